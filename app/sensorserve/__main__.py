@@ -1,0 +1,3 @@
+from sensorserve.cli import main
+
+main()

@@ -1,0 +1,11 @@
+"""Files that ship with the package: inside it in a wheel, beside `app/` in a checkout."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+_BUNDLED = _PACKAGE / "bundled"
+_ROOT = _BUNDLED if _BUNDLED.is_dir() else _PACKAGE.parents[1]
+
+CSRC = _ROOT / "csrc"
+MODELS = _ROOT / "models"
+PREBUILT = _BUNDLED / "prebuilt"

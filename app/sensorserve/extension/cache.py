@@ -1,0 +1,79 @@
+"""The kernel cache: one folder for each combination of sources and toolchain."""
+
+import atexit
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+
+from sensorserve.extension.build import build
+from sensorserve.extension.library import Library, find_library, publish
+from sensorserve.extension.recipe import source_hash, toolchain_hash
+from sensorserve.extension.toolchain import BuildError, Kind, Toolchain, find_toolchain
+
+log = logging.getLogger(__name__)
+
+Found = tuple[Library, Literal["cached", "built"]]
+
+
+def cache_dir() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    chosen = os.environ.get("SENSORSERVE_CACHE_DIR") or f"{home}/sensorserve"
+    # Unlike Path.expanduser, this does not raise for a container's user who has no home.
+    return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
+
+
+def cached_or_built(kind: Kind) -> Found:
+    sources = source_hash()
+    try:
+        toolchain = find_toolchain(kind)
+    except BuildError:
+        # Without a compiler, a library that any compiler made from these sources will do.
+        for folder in sorted(cache_dir().glob(f"{kind}-{sources}-*")):
+            if library := find_library(folder, kind, sources):
+                return library, "cached"
+        raise
+    folder = cache_dir() / f"{kind}-{sources}-{toolchain_hash(toolchain)}"
+    if library := find_library(folder, kind, sources):
+        return library, "cached"
+    try:
+        return _build_once(folder, kind, sources, toolchain)
+    except OSError as error:
+        log.warning(
+            "The kernel cache is not writable (%s), so every start will build. "
+            "Set SENSORSERVE_CACHE_DIR to a writable folder.",
+            error,
+        )
+    try:
+        scratch = tempfile.mkdtemp(prefix="sensorserve-")
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        return _build_once(Path(scratch), kind, sources, toolchain)
+    except OSError as error:
+        raise BuildError(
+            f"There is no folder to build in ({error}). Set SENSORSERVE_CACHE_DIR."
+        ) from error
+
+
+def _build_once(folder: Path, kind: Kind, sources: str, toolchain: Toolchain) -> Found:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / "lock")  # The system releases it when its holder dies.
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for another process to build the %s kernels", kind)
+        lock.acquire()
+    try:
+        if library := find_library(folder, kind, sources):
+            return library, "cached"
+        # A killed build's compilers may still be writing, so each build gets a folder of its own.
+        for abandoned in folder.glob("build-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix="build-", dir=folder) as scratch:
+            built = Library(build(toolchain, Path(scratch)), sources, toolchain.describe())
+            return publish(built, folder), "built"
+    finally:
+        lock.release()

@@ -1,0 +1,54 @@
+"""A built library on disk, and the manifest that vouches for it."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sensorserve.extension.recipe import library_name
+from sensorserve.extension.toolchain import Kind
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    source_hash: str
+    compiler: str
+
+
+def find_library(folder: Path, kind: Kind, source_hash: str) -> Library | None:
+    """The library in `folder`, if it is whole and was built from these sources.
+
+    Loading a truncated library kills the process, so the checksum comes first.
+    """
+    path = folder / library_name(kind)
+    try:
+        manifest = json.loads(path.with_suffix(".json").read_bytes())
+        whole = manifest["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()
+        if whole and manifest["source_hash"] == source_hash:
+            return Library(path, source_hash, manifest["compiler"])
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return None
+
+
+def publish(library: Library, folder: Path) -> Library:
+    """Copies a library into `folder`. A process that has the old file loaded is not disturbed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / library.path.name
+    content = library.path.read_bytes()
+    manifest = {
+        "sha256": hashlib.sha256(content).hexdigest(),
+        "source_hash": library.source_hash,
+        "compiler": library.compiler,
+    }
+    _replace(path, content)
+    _replace(path.with_suffix(".json"), json.dumps(manifest, indent=2).encode())
+    return Library(path, library.source_hash, library.compiler)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_bytes(content)
+    partial.replace(path)

@@ -1,0 +1,101 @@
+"""Loads each library once per process: a prebuilt one, else a cached one, else a new one."""
+
+import logging
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from sensorserve import bundle
+from sensorserve.extension.cache import cached_or_built
+from sensorserve.extension.library import find_library
+from sensorserve.extension.recipe import library_name, source_hash
+from sensorserve.extension.toolchain import BuildError, Kind
+from sensorserve.extension.variants import Variants
+
+log = logging.getLogger(__name__)
+
+Source = Literal["prebuilt", "cached", "built", "none"]
+
+
+@dataclass(frozen=True)
+class Extension:
+    """How the kernels of one device type came to be loaded, or why they are not."""
+
+    kind: Kind
+    source: Source
+    source_hash: str
+    path: str | None = None
+    compiler: str | None = None
+    reason: str | None = None
+
+    @property
+    def backend(self) -> str:
+        """The code that runs when an op is called now."""
+        if self.path is None:
+            return "reference"
+        return "cuda" if self.kind == "cuda" else f"cpu-{Variants(self.path).current()}"
+
+
+_lock = threading.Lock()
+_loaded: dict[Kind, Extension] = {}
+
+
+def load(kind: Kind) -> Extension:
+    """Registers the kernels, if they can be had. If not, the ops run the PyTorch reference."""
+    with _lock:
+        if kind not in _loaded:
+            _loaded[kind] = _first_that_loads(kind)
+        return _force_variant(_loaded[kind])
+
+
+def adopt(extension: Extension) -> None:
+    """Loads exactly what another process has loaded, so that checks here speak for it."""
+    with _lock:
+        if extension.path is not None:
+            torch.ops.load_library(extension.path)
+        _loaded[extension.kind] = _force_variant(extension)
+
+
+def _force_variant(extension: Extension) -> Extension:
+    forced = os.environ.get("SENSORSERVE_CPU_VARIANT")
+    if forced and extension.kind == "cpu" and extension.path is not None:
+        Variants(extension.path).select(forced)
+    return extension
+
+
+def _first_that_loads(kind: Kind) -> Extension:
+    sources = source_hash()
+    problems = []
+    prebuilt = Path(os.environ.get("SENSORSERVE_PREBUILT_DIR") or bundle.PREBUILT).absolute()
+    if library := find_library(prebuilt, kind, sources):
+        try:
+            return _open(Extension(kind, "prebuilt", sources, str(library.path), library.compiler))
+        except BuildError as error:
+            problems.append(str(error))
+    elif (prebuilt / library_name(kind)).exists():
+        problems.append(f"The prebuilt library in {prebuilt} is damaged or from other sources.")
+    if problems:
+        log.warning("%s", problems[0])
+    try:
+        library, source = cached_or_built(kind)
+        return _open(Extension(kind, source, sources, str(library.path), library.compiler))
+    except BuildError as error:
+        reason = " ".join([*problems, str(error)])
+    log.warning("No compiled %s kernels: %s", kind, reason)
+    return Extension(kind, "none", sources, reason=reason)
+
+
+def _open(extension: Extension) -> Extension:
+    try:
+        torch.ops.load_library(extension.path)
+    except OSError as error:
+        raise BuildError(
+            f"{extension.path} does not load ({error.__cause__ or error}). "
+            "It needs a C++ runtime as new as its compiler's and, for CUDA, a CUDA build of torch."
+        ) from error
+    log.info("Loaded the %s kernels (%s)", extension.kind, extension.source)
+    return extension

@@ -1,0 +1,105 @@
+"""The commands that make a library, and the hashes that identify one."""
+
+import hashlib
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from sensorserve import bundle
+from sensorserve.extension.toolchain import Kind, Toolchain
+
+# No fast-math flag, so that NaN and infinity behave. No contraction, so that only an explicit fma()
+# fuses, and a row rounds alike in every kernel.
+CXX_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off")
+NVCC_FLAGS = ("-std=c++17", "-O3", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden")
+# The stable ABI of torch 2.11: one library loads in that release and in every later one.
+ABI_FLAGS = ("-DTORCH_TARGET_VERSION=0x020b000000000000",)
+# In the order of cpu::Variant, which is also the link order: where variants share an inline
+# function of the standard library, the linker keeps the first and plainest copy.
+VARIANT_FLAGS = {
+    "portable": (),
+    "avx2": ("-mavx2", "-mfma"),
+    "avx512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"),
+}
+
+TORCH = Path(torch.__file__).parent
+
+
+@dataclass(frozen=True)
+class Step:
+    label: str
+    command: tuple[str, ...]
+    output: str  # Relative to the folder that the command runs in.
+
+
+def library_name(kind: Kind) -> str:
+    return f"libsensorserve_{kind}.so"
+
+
+def source_hash() -> str:
+    """Identifies every source, header and flag."""
+    digest = hashlib.sha256(repr((CXX_FLAGS, NVCC_FLAGS, ABI_FLAGS, VARIANT_FLAGS)).encode())
+    for path in sorted(bundle.CSRC.rglob("*")):
+        if path.suffix in {".h", ".cpp", ".cuh", ".cu"}:
+            digest.update(path.relative_to(bundle.CSRC).as_posix().encode())
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:16]
+
+
+def toolchain_hash(toolchain: Toolchain) -> str:
+    identity = (toolchain, torch.__version__, platform.machine(), platform.libc_ver())
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+
+
+def compile_steps(toolchain: Toolchain) -> list[Step]:
+    """Independent steps, in link order."""
+    cxx = (*toolchain.cxx.command, *CXX_FLAGS, f"-I{bundle.CSRC}")
+    with_torch = (*cxx, *ABI_FLAGS, "-isystem", str(TORCH / "include"))
+    if toolchain.nvcc is not None:
+        # An empty libtorch_cuda.so to link against, since a CPU build of torch has none. At run
+        # time the name resolves to the real one, which torch has loaded.
+        stub = (*toolchain.cxx.command, "-shared", "-Wl,-soname,libtorch_cuda.so", "-xc++")
+        return [
+            *_each("cuda/*.cu", nvcc_command(toolchain)),
+            *_each("ops/*.cpp", (*with_torch, "-DUSE_CUDA")),
+            Step("link stub", (*stub, "/dev/null"), "libtorch_cuda.so"),
+        ]
+    steps = _each("ops/*.cpp", with_torch)
+    for variant in VARIANT_FLAGS if platform.machine() == "x86_64" else ["portable"]:
+        flags = (*VARIANT_FLAGS[variant], f"-DSENSORSERVE_VARIANT={variant}")
+        steps += _each("cpu/*.cpp", (*cxx, *flags), f" ({variant})")
+    return steps
+
+
+def link_step(toolchain: Toolchain, compiled: list[Step]) -> Step:
+    objects = [step.output for step in compiled if step.output.endswith(".o")]
+    # No run path: `import torch` has loaded these libraries, wherever it is installed.
+    libraries = ["-L.", f"-L{TORCH / 'lib'}", "-ltorch_cpu"]
+    if toolchain.nvcc is None:
+        command = (*toolchain.cxx.command, "-shared", *objects, *libraries)
+        return Step("link", command, library_name("cpu"))
+    # The CUDA runtime is linked in and kept private, so the library needs only the driver.
+    toolkit = Path(toolchain.nvcc.command[0]).resolve().parents[1]
+    libraries += ["-Xlinker=--no-as-needed,--exclude-libs=ALL", "-ltorch_cuda", f"-L{toolkit}/lib"]
+    command = (*nvcc_command(toolchain), "-shared", "--cudart=static", *objects, *libraries)
+    return Step("link", command, library_name("cuda"))
+
+
+def nvcc_command(toolchain: Toolchain) -> tuple[str, ...]:
+    assert toolchain.nvcc is not None
+    targets = [f"-gencode=arch=compute_{a},code=sm_{a}" for a in toolchain.architectures]
+    newest = toolchain.architectures[-1]  # Its PTX runs on GPUs that do not exist yet.
+    targets.append(f"-gencode=arch=compute_{newest},code=compute_{newest}")
+    host = f"-ccbin={toolchain.cxx.command[0]}"
+    return (*toolchain.nvcc.command, host, *NVCC_FLAGS, *targets, f"-I{bundle.CSRC}")
+
+
+def _each(pattern: str, compiler: tuple[str, ...], note: str = "") -> list[Step]:
+    steps = []
+    for path in sorted(bundle.CSRC.glob(pattern)):
+        label = f"{path.relative_to(bundle.CSRC)}{note}"
+        steps.append(Step(label, (*compiler, "-c", str(path)), re.sub(r"\W", "_", label) + ".o"))
+    return steps

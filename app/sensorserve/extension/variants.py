@@ -1,0 +1,29 @@
+"""Chooses among the CPU library's instruction sets."""
+
+import ctypes
+
+from sensorserve.errors import SensorserveError
+from sensorserve.extension.recipe import VARIANT_FLAGS
+
+_NAMES = list(VARIANT_FLAGS)
+
+
+class Variants:
+    """The library starts on the best variant that this CPU runs."""
+
+    def __init__(self, library_path: str) -> None:
+        self._library = ctypes.CDLL(library_path)
+
+    def supported(self) -> list[str]:
+        return _NAMES[: self._library.sensorserve_best_variant() + 1]
+
+    def current(self) -> str:
+        return _NAMES[int(self._library.sensorserve_current_variant())]
+
+    def select(self, name: str) -> None:
+        if name not in self.supported():
+            raise SensorserveError(
+                f"The CPU variant {name!r} does not run here. "
+                f"Set SENSORSERVE_CPU_VARIANT to one of {', '.join(self.supported())}, or unset it."
+            )
+        self._library.sensorserve_select_variant(_NAMES.index(name))

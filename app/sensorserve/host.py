@@ -1,0 +1,23 @@
+"""What this machine, or this container, has to offer."""
+
+import math
+import os
+from pathlib import Path
+
+
+def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The CPUs this process may keep busy, given its affinity and its container's quota."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
+        try:
+            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+        except (OSError, ValueError):  # No such controller, or the quota is "max".
+            continue
+        if quota > 0:
+            return min(cpus, math.ceil(quota / period))
+    return cpus
+
+
+def has_gpu() -> bool:
+    """Whether an NVIDIA GPU is attached, whether or not PyTorch can use it."""
+    return any(Path("/dev").glob("nvidia[0-9]*"))

@@ -1,0 +1,1 @@
+"""A whole multilayer perceptron in one kernel call."""

@@ -1,0 +1,82 @@
+"""`fused_mlp`, and how it divides a network that is too large for one call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sensorserve.ops.activations import activation_code
+from sensorserve.ops.mlp import reference
+from sensorserve.ops.mlp.arguments import MAX_LAYERS, MAX_WIDTH, check_layers
+from sensorserve.ops.registry import define, define_gradient
+
+
+def fused_mlp(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], activation: str
+) -> Tensor:
+    """Runs linear layers with `activation` between them, and none after the last.
+
+    x is [..., inputs], each weight [outputs, inputs] and each bias [outputs], as in `nn.Linear`.
+    `activation` is "relu", "elu" or "silu". Up to 16 layers of up to 1,024 units take one kernel
+    call; a larger network takes several.
+    """
+    code = activation_code(activation)
+    weights, biases = list(weights), list(biases)
+    if len(weights) <= MAX_LAYERS and not any(_is_wide(weight) for weight in weights):
+        result: Tensor = FUSED_MLP(x, weights, biases, code, False)
+        return result
+    check_layers(x, weights, biases)
+    start = 0
+    while start < len(weights):
+        end = start + 1
+        if _is_wide(weights[start]):
+            x = _wide_layer(x, weights[start], biases[start], code, start > 0)
+        else:
+            while end < min(len(weights), start + MAX_LAYERS) and not _is_wide(weights[end]):
+                end += 1
+            x = FUSED_MLP(x, weights[start:end], biases[start:end], code, start > 0)
+        start = end
+    return x
+
+
+def _is_wide(weight: Tensor) -> bool:
+    return weight.dim() == 2 and (weight.shape[0] > MAX_WIDTH or weight.shape[1] > MAX_WIDTH)
+
+
+def _wide_layer(x: Tensor, weight: Tensor, bias: Tensor, code: int, activate_input: bool) -> Tensor:
+    """One layer in blocks. The kernels apply the activation, so a row keeps its bits in any batch."""
+    outputs = []
+    for n in range(0, weight.shape[0], MAX_WIDTH):
+        rows, offset = weight[n : n + MAX_WIDTH], bias[n : n + MAX_WIDTH]
+        total = FUSED_MLP(x[..., :MAX_WIDTH], [rows[:, :MAX_WIDTH]], [offset], code, activate_input)
+        for k in range(MAX_WIDTH, weight.shape[1], MAX_WIDTH):
+            part, block = x[..., k : k + MAX_WIDTH], rows[:, k : k + MAX_WIDTH]
+            total = total + FUSED_MLP(part, [block], [torch.zeros_like(offset)], code, activate_input)
+        outputs.append(total)
+    return torch.cat(outputs, dim=-1)
+
+
+def _fake(x: Tensor, weights: list[Tensor], biases: list[Tensor], *_: Any) -> Tensor:
+    check_layers(x, weights, biases)
+    return x.new_empty((*x.shape[:-1], weights[-1].shape[0]))
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weights, biases, *ctx.options = inputs
+    ctx.save_for_backward(x, *weights, *biases)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    x, *layers = ctx.saved_tensors
+    depth = len(layers) // 2
+    return *reference.backward(grad, x, layers[:depth], layers[depth:], *ctx.options), None, None
+
+
+FUSED_MLP = define(
+    "fused_mlp(Tensor x, Tensor[] weights, Tensor[] biases, int activation, bool activate_input)"
+    " -> Tensor",
+    fake=_fake,
+    reference=reference.forward,
+)
+define_gradient(FUSED_MLP, _backward, _setup_context)

@@ -1,0 +1,63 @@
+"""The op table's records for `fused_mlp` and `packed_mlp`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from torch import Tensor
+
+from sensorserve.ops.activations import NAMES, activation_code
+from sensorserve.ops.mlp import reference
+from sensorserve.ops.mlp.fused import fused_mlp
+from sensorserve.ops.mlp.packed import PACKED_MLP, pack, packed_reference
+from sensorserve.ops.record import Maker, OpRecord, Sample
+
+
+def network(make: Maker, rows: int, widths: Sequence[int], activation: str) -> Sample:
+    """Arguments for `fused_mlp`, scaled so that values stay near 1 from layer to layer."""
+    weights = [make(outputs, inputs, scale=inputs**-0.5) for inputs, outputs in pairwise(widths)]
+    biases = [make(outputs, scale=0.5) for outputs in widths[1:]]
+    return Sample(make(rows, widths[0]), weights, biases, activation)
+
+
+def _reference(x: Tensor, weights: list[Tensor], biases: list[Tensor], activation: str) -> Tensor:
+    return reference.forward(x, weights, biases, activation_code(activation), False)
+
+
+def _samples(make: Maker) -> Iterator[Sample]:
+    for activation in NAMES:
+        yield network(make, 83, (9, 37, 19, 5), activation)
+    for rows in (1, 2, 3, 7, 15, 23):
+        yield network(make, rows, (7, 35, 3), "silu")
+    yield network(make, 5, (1, 1), "relu")
+    yield network(make, 33, (5,) * 17, "elu")
+    yield network(make, 3, (1024, 3, 1024, 2), "silu")
+    yield network(make, 70, (3, 131, 67), "relu")
+    yield network(make, 8501, (4, 8, 2), "relu")  # Threads on a CPU, the tallest tile on a GPU.
+    yield network(make, 1301, (5, 9, 2), "elu")  # The middle tile on a GPU.
+
+
+def _gradient_samples(make: Maker) -> Iterator[Sample]:
+    for activation in NAMES:
+        yield network(make, 3, (3, 5, 4, 2), activation)
+
+
+def _benchmark(make: Maker) -> Sample:
+    return network(make, 1024, (9, 64, 64, 2), "silu")
+
+
+def _packed(sample: Sample, activate_input: bool = False) -> Sample:
+    x, weights, biases, activation = sample.args
+    return Sample(x, *pack(weights, biases), activation_code(activation), activate_input)
+
+
+RECORDS = (
+    OpRecord("fused_mlp", fused_mlp, _reference, _samples, _gradient_samples, _benchmark),
+    OpRecord(
+        "packed_mlp",
+        PACKED_MLP,
+        packed_reference,
+        lambda make: (_packed(s, i % 2 == 1) for i, s in enumerate(_samples(make))),
+        lambda make: (_packed(s, i % 2 == 1) for i, s in enumerate(_gradient_samples(make))),
+        lambda make: _packed(_benchmark(make)),
+    ),
+)

@@ -1,0 +1,86 @@
+// SIMD vectors of the variant being compiled, on the vector extensions of GCC and Clang.
+//
+// Everything lives in a namespace named after the variant, so that the linker cannot hand one
+// variant's instructions to another.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "cpu/variant.h"
+#include "math/inline.h"
+
+// Loops over registers must be unrolled, or their arrays land on the stack.
+#define SENSORSERVE_UNROLL _Pragma("GCC unroll 16")
+
+namespace sensorserve::cpu {
+inline namespace SENSORSERVE_VARIANT {
+
+constexpr Variant kVariant = Variant::SENSORSERVE_VARIANT;
+constexpr int kVectorBytes = kVariant == Variant::avx512 ? 64 : kVariant == Variant::avx2 ? 32 : 16;
+
+template <typename T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kVectorBytes)));
+};
+template <typename T>
+using Vec = typename VectorOf<T>::type;
+template <typename T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <typename T>
+SENSORSERVE_INLINE Vec<T> load(const T* from) {
+  Vec<T> v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <typename T>
+SENSORSERVE_INLINE void store(T* to, Vec<T> v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+template <typename T>
+SENSORSERVE_INLINE Vec<T> broadcast(T value) {
+  return value - Vec<T>{};  // Subtracting zero keeps -0, so the compiler drops the arithmetic.
+}
+
+// a * b + c, fused where the variant has the instruction. The build turns contraction off, so this
+// is the only source of fused operations and every kernel of a variant rounds alike.
+#if defined(__AVX512F__)
+SENSORSERVE_INLINE Vec<float> fma(Vec<float> a, Vec<float> b, Vec<float> c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+SENSORSERVE_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm512_fmadd_pd(a, b, c);
+}
+#elif defined(__AVX2__)
+SENSORSERVE_INLINE Vec<float> fma(Vec<float> a, Vec<float> b, Vec<float> c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+SENSORSERVE_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm256_fmadd_pd(a, b, c);
+}
+#elif defined(__aarch64__)
+SENSORSERVE_INLINE Vec<float> fma(Vec<float> a, Vec<float> b, Vec<float> c) {
+  return vfmaq_f32(c, a, b);
+}
+SENSORSERVE_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return vfmaq_f64(c, a, b);
+}
+#else
+template <typename V>
+SENSORSERVE_INLINE V fma(V a, V b, V c) {
+  return a * b + c;
+}
+#endif
+
+}  // namespace SENSORSERVE_VARIANT
+}  // namespace sensorserve::cpu
