@@ -77,7 +77,9 @@ def time_cell(model: SensorRegressor, rows: int, threads: int, rounds: int) -> d
 
 def report(device: str, threads: int, rounds: int) -> None:
     torch.set_num_threads(threads)
-    print(f"\n{threads} thread(s). Median µs per call; in brackets, how many times as fast we are.\n")
+    print(
+        f"\n{threads} thread(s). Median µs per call; in brackets, how many times as fast we are.\n"
+    )
     cells = []
     for label, shape in MODELS.items():
         torch.manual_seed(0)

@@ -13,10 +13,15 @@ namespace {
 template <typename T>
 void activate(Activation activation, T* buffer, int vectors) {
   with_activation<VectorMath<T>>(activation, [=](auto formula) {
-#pragma GCC unroll 2
-    for (T* at = buffer; at != buffer + vectors * kLanes<T>; at += kLanes<T>) {
-      store(at, formula(load(at)));
+    int v = 0;
+    for (; v + 4 <= vectors; v += 4) {
+      Vec<T> values[4];
+      SENSORSERVE_UNROLL
+      for (int i = 0; i < 4; ++i) values[i] = formula(load(buffer + (v + i) * kLanes<T>));
+      SENSORSERVE_UNROLL
+      for (int i = 0; i < 4; ++i) store(buffer + (v + i) * kLanes<T>, values[i]);
     }
+    for (; v < vectors; ++v) store(buffer + v * kLanes<T>, formula(load(buffer + v * kLanes<T>)));
   });
 }
 

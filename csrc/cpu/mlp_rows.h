@@ -75,6 +75,11 @@ struct RowsKernel {
     };
     int64_t k = 0;
     for (; k + kPiece<T> <= inputs; k += kPiece<T>) {
+      // The next block's weights, at the pace that this block's are used.
+      SENSORSERVE_UNROLL
+      for (int i = 0; i < Vectors * kLanes<T>; i += 4) {
+        prefetch(weights[0][0], (inputs + k) * Vectors * kLanes<T> + i * kPiece<T>);
+      }
       SENSORSERVE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         Vec<T> columns[kPiece<T>];

@@ -47,6 +47,13 @@ SENSORSERVE_INLINE void store(T* to, Vec<T> v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// Asks for the cache line of base[offset], which may lie past the end of the array.
+template <typename T>
+SENSORSERVE_INLINE void prefetch(const T* base, int64_t offset) {
+  __builtin_prefetch(
+      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + offset * sizeof(T)));
+}
+
 template <typename T>
 SENSORSERVE_INLINE Vec<T> broadcast(T value) {
   return value - Vec<T>{};  // Subtracting zero keeps -0, so the compiler drops the arithmetic.
@@ -81,6 +88,27 @@ SENSORSERVE_INLINE V fma(V a, V b, V c) {
   return a * b + c;
 }
 #endif
+
+// Clamps that keep a NaN in x. On x86 each is one instruction, which compilers fail to find.
+template <typename V>
+SENSORSERVE_INLINE V at_least(V x, V low) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(x[0]) == 4) return (V)_mm512_max_ps((__m512)low, (__m512)x);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(x[0]) == 4) return (V)_mm256_max_ps((__m256)low, (__m256)x);
+#endif
+  return low > x ? low : x;
+}
+
+template <typename V>
+SENSORSERVE_INLINE V at_most(V x, V high) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(x[0]) == 4) return (V)_mm512_min_ps((__m512)high, (__m512)x);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(x[0]) == 4) return (V)_mm256_min_ps((__m256)high, (__m256)x);
+#endif
+  return high < x ? high : x;
+}
 
 }  // namespace SENSORSERVE_VARIANT
 }  // namespace sensorserve::cpu

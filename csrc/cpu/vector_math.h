@@ -59,20 +59,19 @@ class VectorMath {
     return T(value);
   }
 
-  // expm1(r) / r, from the term of degree First on.
+  // expm1(r) / r, from the term of degree First on. Taking terms in pairs halves the chain of
+  // dependent instructions.
   template <int First = 1>
   static SENSORSERVE_INLINE Vec<T> series(Vec<T> r) {
     constexpr T kCoefficient = inverse_factorial(First);
     if constexpr (First == kDegree) {
       return broadcast(kCoefficient);
     } else {
-      return fma(series<First + 1>(r), r, broadcast(kCoefficient));
+      constexpr T kNext = inverse_factorial(First + 1);
+      const Vec<T> pair = fma(broadcast(kNext), r, broadcast(kCoefficient));
+      return fma(series<First + 2>(r), r * r, pair);
     }
   }
-
-  // Both keep NaN.
-  static SENSORSERVE_INLINE Vec<T> at_least(Vec<T> x, Vec<T> low) { return low > x ? low : x; }
-  static SENSORSERVE_INLINE Vec<T> at_most(Vec<T> x, Vec<T> high) { return high < x ? high : x; }
 };
 
 }  // namespace SENSORSERVE_VARIANT

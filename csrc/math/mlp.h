@@ -10,8 +10,8 @@
 
 namespace sensorserve {
 
-// One call's limits; ops/mlp/arguments.py mirrors them. Two float64 activation buffers of this width
-// fit the 64 KiB of shared memory of the smallest supported GPU.
+// One call's limits; ops/mlp/arguments.py mirrors them. Two float64 activation buffers of this
+// width fit the 64 KiB of shared memory of the smallest supported GPU.
 constexpr int kMaxLayers = 16;
 constexpr int kMaxWidth = 1024;
 

@@ -27,7 +27,8 @@ def cache_dir() -> Path:
     return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
 
 
-def cached_or_built(kind: Kind) -> Found:
+def cached_or_built(kind: Kind, *, must_keep: bool = False) -> Found:
+    """Where the cache is not writable it builds for this process alone, unless `must_keep`."""
     sources = source_hash()
     try:
         toolchain = find_toolchain(kind)
@@ -43,19 +44,16 @@ def cached_or_built(kind: Kind) -> Found:
     try:
         return _build_once(folder, kind, sources, toolchain)
     except OSError as error:
-        log.warning(
-            "The kernel cache is not writable (%s), so every start will build. "
-            "Set SENSORSERVE_CACHE_DIR to a writable folder.",
-            error,
-        )
+        problem = f"The kernel cache is not writable ({error}). Set SENSORSERVE_CACHE_DIR."
+        if must_keep:
+            raise BuildError(problem) from error
+        log.warning("%s Until then every start builds again.", problem)
     try:
         scratch = tempfile.mkdtemp(prefix="sensorserve-")
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         return _build_once(Path(scratch), kind, sources, toolchain)
     except OSError as error:
-        raise BuildError(
-            f"There is no folder to build in ({error}). Set SENSORSERVE_CACHE_DIR."
-        ) from error
+        raise BuildError(problem) from error
 
 
 def _build_once(folder: Path, kind: Kind, sources: str, toolchain: Toolchain) -> Found:

@@ -60,7 +60,9 @@ def _trace(model: nn.Module, example: Tensor) -> tuple[fx.GraphModule, list[Any]
     with torch.no_grad():
         torch.compile(call, backend=backend, fullgraph=True)(model, example)
     if not calls:
-        raise RuntimeError("torch.compile is disabled; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
+        raise RuntimeError(
+            "torch.compile is disabled; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE"
+        )
     return calls.pop()
 
 
@@ -101,10 +103,19 @@ def _specialise(traced: fx.GraphModule, inputs: list[Any], example: Tensor) -> f
             values[node] = target(*args, **kwargs)  # A block of a very wide layer.
             continue
         if target is FUSED_MLP and _constant(args[1:]):
-            target, args = PACKED_MLP, (args[0], *pack(args[1], args[2]), *args[3:])
+            target, args = _packed(*args[1:]), args[:1]
         args, kwargs = fx.node.map_aggregate((args, kwargs), embed)
         values[node] = graph.create_node(node.op, target, args, kwargs)
     return fx.GraphModule(attributes, graph)
+
+
+def _packed(weights: list[Tensor], biases: list[Tensor], *options: Any) -> Callable[[Tensor], Any]:
+    constants = (*pack(weights, biases), *options)
+
+    def packed_mlp(x: Tensor) -> Any:
+        return PACKED_MLP(x, *constants)
+
+    return packed_mlp
 
 
 def _constant(arguments: Any) -> bool:

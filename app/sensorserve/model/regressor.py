@@ -46,10 +46,10 @@ class SensorRegressor(nn.Module):
         if activation is not None and _fusable(layers, self.activation):
             weights, biases = [each.weight for each in layers], [each.bias for each in layers]
             return fused_mlp(x, weights, biases, activation)
-        x = layers[0](x)
+        y: Tensor = layers[0](x)
         for layer in layers[1:]:
-            x = layer(self.activation(x))
-        return x
+            y = layer(self.activation(y))
+        return y
 
 
 def linear_layers(model: SensorRegressor) -> list[nn.Linear]:

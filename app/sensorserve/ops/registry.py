@@ -45,4 +45,6 @@ def define(schema: str, *, fake: Op, reference: Op) -> Op:
 
 
 def define_gradient(op: Op, backward: Op, setup_context: Op) -> None:
-    torch.library.register_autograd(cast(Any, op), backward, setup_context=setup_context, lib=_library)
+    torch.library.register_autograd(
+        cast(Any, op), backward, setup_context=setup_context, lib=_library
+    )

@@ -45,14 +45,16 @@ def _is_wide(weight: Tensor) -> bool:
 
 
 def _wide_layer(x: Tensor, weight: Tensor, bias: Tensor, code: int, activate_input: bool) -> Tensor:
-    """One layer in blocks. The kernels apply the activation, so a row keeps its bits in any batch."""
+    """One layer in blocks. The kernels apply the activation, to keep a row's bits constant."""
     outputs = []
     for n in range(0, weight.shape[0], MAX_WIDTH):
         rows, offset = weight[n : n + MAX_WIDTH], bias[n : n + MAX_WIDTH]
         total = FUSED_MLP(x[..., :MAX_WIDTH], [rows[:, :MAX_WIDTH]], [offset], code, activate_input)
         for k in range(MAX_WIDTH, weight.shape[1], MAX_WIDTH):
             part, block = x[..., k : k + MAX_WIDTH], rows[:, k : k + MAX_WIDTH]
-            total = total + FUSED_MLP(part, [block], [torch.zeros_like(offset)], code, activate_input)
+            total = total + FUSED_MLP(
+                part, [block], [torch.zeros_like(offset)], code, activate_input
+            )
         outputs.append(total)
     return torch.cat(outputs, dim=-1)
 

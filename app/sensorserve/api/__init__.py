@@ -1,0 +1,1 @@
+"""HTTP: parse the request, call the service, encode the answer."""

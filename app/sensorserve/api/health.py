@@ -1,0 +1,66 @@
+"""The probes and the diagnostics."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from sensorserve.api.errors import documented
+from sensorserve.api.schemas import Health, Probe
+from sensorserve.api.state import service_of
+from sensorserve.diagnostics.report import Report, Status
+
+router = APIRouter(tags=["health"])
+
+
+def _or_failed(shape: type) -> dict[int | str, dict[str, Any]]:
+    return {503: {"model": shape, "description": "The status is failed"}}
+
+
+def _set_code(response: Response, status: Status) -> None:
+    response.status_code = 503 if status == "failed" else 200
+
+
+@router.get("/health/live")
+async def live() -> Probe:
+    """Answers for as long as the process does."""
+    return Probe(status="live")
+
+
+@router.get("/health/ready", responses=documented(503))
+async def ready(request: Request) -> Probe:
+    """Succeeds while predictions are being served."""
+    service_of(request).require_ready()
+    return Probe(status="ready")
+
+
+@router.get("/health", responses=_or_failed(Health))
+async def health(request: Request, response: Response) -> Health:
+    """A summary. It does not wait for the diagnostics."""
+    service = service_of(request)
+    status, reason = service.status()
+    _set_code(response, status)
+    return Health(
+        status=status,
+        reason=reason,
+        ready=service.why_not_ready() is None,
+        device=service.extension.kind,
+        backend=service.extension.backend,
+        models=list(service.catalog.versions),
+        checked_at=service.monitor.latest.checked_at if service.monitor.latest else None,
+    )
+
+
+@router.get("/health/ops", responses=_or_failed(Report))
+async def get_diagnostics(request: Request, response: Response) -> Report:
+    """Each op's forward check, gradient check and benchmark. Waits for the first report."""
+    report = await service_of(request).report()
+    _set_code(response, report.status)
+    return report
+
+
+@router.post("/health/ops", responses=_or_failed(Report))
+async def run_diagnostics(request: Request, response: Response) -> Report:
+    """Runs the diagnostics again, or joins the run under way, and returns its report."""
+    report = await service_of(request).report(fresh=True)
+    _set_code(response, report.status)
+    return report

@@ -1,0 +1,86 @@
+"""The shape of a diagnostics report. A figure that is not finite is None."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["ok", "degraded", "failed"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The largest |result - reference| / (1 + |reference|) against plain PyTorch in float64."""
+
+    passed: bool
+    max_error: float | None
+    tolerance: float
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    """It passes only if every dtype does."""
+
+    passed: bool
+    max_error: float | None
+    by_dtype: dict[str, Comparison]
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The median and the interquartile range of one call, in microseconds."""
+
+    median_us: float
+    iqr_us: float
+
+
+@dataclass(frozen=True)
+class Run:
+    """One implementation's timings, or the reason why it was skipped."""
+
+    forward: Timing | None = None
+    backward: Timing | None = None
+    skipped: str | None = None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Forward time beside eager PyTorch's. A speedup below 1 is a loss."""
+
+    shape: list[int]
+    dtype: str
+    threads: int
+    custom_us: float | None
+    torch_us: float | None
+    speedup: float | None
+    runs: dict[str, Run]
+
+
+@dataclass(frozen=True)
+class OpReport:
+    """`backend` names the code that ran; plain PyTorch is `reference`."""
+
+    backend: str
+    forward: Check
+    gradcheck: Check
+    benchmark: Benchmark
+
+
+@dataclass(frozen=True)
+class ExtensionReport:
+    source: Literal["prebuilt", "cached", "built", "none"]
+    compiler: str | None
+    torch: str
+    source_hash: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """`degraded` is correct, but on a slower fallback. `reason` explains anything but `ok`."""
+
+    status: Status
+    reason: str | None
+    device: str
+    checked_at: str
+    extension: ExtensionReport
+    ops: dict[str, OpReport]

@@ -1,0 +1,1 @@
+"""The running service, without HTTP: its device, its models and its health."""

@@ -1,0 +1,60 @@
+"""The service's state, and its verdict on its own health."""
+
+import logging
+from dataclasses import replace
+
+from sensorserve.diagnostics.report import Report, Status
+from sensorserve.errors import SensorserveError
+from sensorserve.serving.monitor import Monitor
+from sensorserve.serving.startup import deploy
+from sensorserve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# The ops that compiled models call. Only these decide readiness, and only by their forward check.
+SERVING_OPS = frozenset({"packed_mlp"})
+
+
+class NotReadyError(SensorserveError):
+    """The service cannot vouch for its answers."""
+
+
+class Service:
+    """Making one loads the kernels, and compiles and checks the models."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._deployment = deploy(settings)
+        self.extension = self._deployment.extension
+        self.catalog = self._deployment.catalog
+        self.monitor = Monitor(self.extension)
+        for problem in self.catalog.problems:
+            log.warning("Not serving: %s", problem)
+        if self._deployment.failure:
+            log.error("No prediction will be served. %s", self._deployment.failure)
+
+    def why_not_ready(self) -> str | None:
+        if wrong := SERVING_OPS & self.monitor.wrong_forward:
+            return self._deployment.failure or f"{', '.join(wrong)} failed its forward check."
+        return self._deployment.failure
+
+    def require_ready(self) -> None:
+        if reason := self.why_not_ready():
+            raise NotReadyError(reason)
+
+    def status(self) -> tuple[Status, str | None]:
+        report = self.monitor.latest
+        failures = [
+            self._deployment.failure,
+            report.reason if report and report.status == "failed" else None,
+        ]
+        if any(failures):
+            return "failed", " ".join(filter(None, failures))
+        fallback = self._deployment.fallback
+        return "degraded" if fallback else "ok", fallback
+
+    async def report(self, *, fresh: bool = False) -> Report:
+        """The diagnostics, with what start-up found folded into their status."""
+        report = await self.monitor.report(fresh=fresh)
+        status, reason = self.status()
+        return replace(report, status=status, reason=reason)
