@@ -1,0 +1,101 @@
+"""The probes and the diagnostics, on right kernels and on wrong ones."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from sensorserve import extension
+from sensorserve.ops.table import OPS
+from tests.support.server import READING, Server, copy_project, plant
+
+
+def test_the_report(shipped_server, device):
+    response = shipped_server.get("/health/ops")
+    report = response.json()
+    assert (response.status_code, report["status"], report["device"]) == (200, "ok", device)
+    assert report["extension"]["source"] == "cached"
+    assert report["extension"]["source_hash"] == extension.load(device).source_hash
+    assert list(report["ops"]) == list(OPS)
+    for op in report["ops"].values():
+        assert op["backend"] == extension.load(device).backend != "reference"
+        assert op["forward"]["passed"]
+        assert op["gradcheck"]["passed"]
+        assert 0 <= op["gradcheck"]["max_error"] < 1e-7
+        timing = op["benchmark"]
+        assert timing["speedup"] == round(timing["torch_us"] / timing["custom_us"], 2)
+    assert 0 < report["ops"]["fused_mlp"]["forward"]["max_error"] < 1e-5
+    assert shipped_server.get("/health/ops").json() == report
+
+
+def test_the_probes(shipped_server):
+    for route in ("/health/live", "/health/ready", "/health"):
+        assert shipped_server.get(route).status_code == 200
+    summary = shipped_server.get("/health").json()
+    assert (summary["status"], summary["ready"], summary["models"]) == ("ok", True, ["turbine"])
+
+
+def test_runs_share_one_process_and_predictions_go_on(shipped_server):
+    first, counts = shipped_server.get("/health/ops").json(), set()
+    with ThreadPoolExecutor(3) as pool:
+        reruns = [pool.submit(shipped_server.post, "/health/ops") for _ in range(3)]
+        while not all(rerun.done() for rerun in reruns):
+            counts.add(len(psutil.Process(shipped_server.process.pid).children()))
+            assert shipped_server.predict(READING).status_code == 200
+    assert max(counts) == 1
+    assert len({rerun.result().text for rerun in reruns}) == 1
+    assert reruns[0].result().json()["checked_at"] > first["checked_at"]
+
+
+def test_a_wrong_forward_kernel_never_serves(tmp_path):
+    env = copy_project(tmp_path)
+    plant(tmp_path / "csrc/math/activation.h", "x / (1 + Math::exp(-x))", "x / (2 + Math::exp(-x))")
+    with Server(tmp_path, env=env) as server:
+        refused = server.predict(READING)
+        assert refused.status_code == 503
+        assert "failed its start-up check" in refused.json()["detail"]
+        assert server.get("/health/ready").status_code == 503
+        assert server.get("/health/live").status_code == 200
+        response = server.get("/health/ops")
+    assert (response.status_code, response.json()["status"]) == (503, "failed")
+    op = response.json()["ops"]["fused_mlp"]
+    assert not op["forward"]["passed"]
+    assert op["benchmark"]["speedup"] is None
+
+
+def test_a_wrong_gradient_fails_the_report_but_not_the_predictions(tmp_path):
+    env = copy_project(tmp_path)
+    plant(
+        tmp_path / "app/sensorserve/ops/mlp/packed.py", "return x_grad,", "return x_grad * 1.001,"
+    )
+    with Server(tmp_path, env=env) as server:
+        response = server.get("/health/ops")
+        assert (response.status_code, response.json()["status"]) == (503, "failed")
+        op = response.json()["ops"]["packed_mlp"]
+        assert (op["forward"]["passed"], op["gradcheck"]["passed"]) == (True, False)
+        assert "Jacobian mismatch" in op["gradcheck"]["reason"]
+        assert server.get("/health").status_code == 503
+        assert server.get("/health/ready").status_code == 200
+        assert server.predict(READING).status_code == 200
+
+
+def test_a_forward_fault_that_only_the_diagnostics_find_ends_serving(tmp_path):
+    env = copy_project(tmp_path)
+    reference = "return reference.forward(x, *_unpack(parameters, widths), code, activate_input)"
+    plant(tmp_path / "app/sensorserve/ops/mlp/packed.py", reference, reference + " + 1")
+    with Server(tmp_path, env=env) as server:
+        assert server.get("/health/ops").status_code == 503
+        assert "packed_mlp failed its forward check" in server.predict(READING).json()["detail"]
+
+
+def test_a_crash_in_the_diagnostics_is_a_failed_report_and_a_stop_ends_them(tmp_path):
+    with Server(tmp_path) as server:
+        process = psutil.Process(server.process.pid)
+        (child,) = process.children()
+        child.kill()
+        response = server.get("/health/ops")
+        assert response.status_code == 503
+        assert "exit status -9" in response.json()["reason"]
+        assert server.predict(READING).status_code == 200
+    with Server(tmp_path) as server:
+        (child,) = psutil.Process(server.process.pid).children()
+    assert not child.is_running()

@@ -1,0 +1,105 @@
+"""Options, and the back ends that op tests run on. Nothing here imports the web stack."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from sensorserve import extension
+from sensorserve.extension.recipe import VARIANT_FLAGS
+from sensorserve.extension.variants import Variants
+from tests import emulator as emulation
+from tests.support.needs import ROOT, need_program
+from tests.support.server import Server
+
+GPUS = {
+    "emulator": emulation.TINY,
+    "emulator-reversed": emulation.TINY_REVERSED,
+    "emulator-large": emulation.LARGE,
+}
+
+# The tests keep their own kernel cache, and take no other setting from the shell.
+for variable in [name for name in os.environ if name.startswith("SENSORSERVE_")]:
+    del os.environ[variable]
+os.environ["SENSORSERVE_CACHE_DIR"] = str(ROOT / "build/test-cache")
+# Inductor's caches do not know when an op's gradient formula changes.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked full")
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where ops run")
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--device cuda: torch {torch.__version__} finds no GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselects what this run was not asked for, so that a skip always means something is missing."""
+    unwanted = set() if config.getoption("full") else {"full"}
+    unwanted |= set() if config.getoption("device") == "cuda" else {"gpu"}
+    left_out = [item for item in items if unwanted & {m.name for m in item.iter_markers()}]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = [*(f"cpu-{variant}" for variant in VARIANT_FLAGS), *GPUS]
+        on_gpu = metafunc.config.getoption("device") == "cuda"
+        metafunc.parametrize("backend", ["cuda"] if on_gpu else names, indirect=True)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: str
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """The real device, with its compiled kernels loaded."""
+    kind = request.config.getoption("device")
+    loaded = extension.load(kind)
+    assert loaded.path, loaded.reason
+    return kind
+
+
+@pytest.fixture
+def backend(request, device):
+    """Runs the test on each CPU variant and each emulated GPU, or else on the real GPU."""
+    with contextlib.ExitStack() as stack:
+        if request.param in GPUS:
+            stack.enter_context(request.getfixturevalue("emulator").on(GPUS[request.param]))
+        elif request.param != "cuda":
+            variants = Variants(extension.load("cpu").path)
+            variant = request.param.removeprefix("cpu-")
+            if variant not in variants.supported():
+                pytest.skip(f"this CPU lacks {variant}")
+            stack.callback(variants.select, variants.current())
+            variants.select(variant)
+        yield Backend(request.param, device)
+
+
+@pytest.fixture(scope="session")
+def emulator_objects(tmp_path_factory):
+    need_program("g++")
+    return emulation.compile_sources(
+        emulation.shipped_sources(), tmp_path_factory.mktemp("objects")
+    )
+
+
+@pytest.fixture(scope="session")
+def emulator(emulator_objects, tmp_path_factory):
+    return emulation.Emulator(emulator_objects.values(), tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture(scope="session")
+def shipped_server(tmp_path_factory, device):
+    """`sensorserve serve` with its defaults, in an empty folder. Tests must leave it as it is."""
+    with Server(tmp_path_factory.mktemp("shipped"), "--device", device) as server:
+        yield server

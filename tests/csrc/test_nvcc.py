@@ -1,0 +1,46 @@
+"""The CUDA kernels compile for real GPUs, and their float32 forms spill no register."""
+
+import re
+
+import pytest
+
+from sensorserve import bundle
+from sensorserve.extension.recipe import NVCC_FLAGS
+from sensorserve.extension.toolchain import CUDA_ARCHITECTURES, find_nvcc
+from tests.support.needs import need_nvcc
+from tests.support.server import run
+
+IN_CI = ("75", "90")
+USAGE = re.compile(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores")
+
+
+def spilling(source, architecture, folder, *flags):
+    """The kernels other than float64 ones that spill registers, or keep arrays in local memory."""
+    need_nvcc()
+    flags = (*NVCC_FLAGS, *flags, f"-I{bundle.CSRC}", f"-arch=sm_{architecture}", "-Xptxas=-v")
+    flags += ("--Werror=all-warnings", "--cubin", "-o", folder / "out.cubin")
+    usage = USAGE.findall(run(*find_nvcc().command, *flags, source).stderr)
+    names = run("c++filt", *(name for name, _, _ in usage)).stdout.splitlines() if usage else []
+    kernels = {name: each[1:] for name, each in zip(names, usage, strict=True)}
+    assert any("float" in name for name in kernels), "ptxas reported no float32 kernel"
+    return [name for name, used in kernels.items() if "double" not in name and used != ("0", "0")]
+
+
+@pytest.mark.parametrize(
+    "source", sorted(bundle.CSRC.glob("cuda/*.cu")), ids=lambda path: path.name
+)
+@pytest.mark.parametrize(
+    "architecture",
+    [a if a in IN_CI else pytest.param(a, marks=pytest.mark.full) for a in CUDA_ARCHITECTURES],
+)
+def test_compiles_without_spills(tmp_path, source, architecture):
+    assert spilling(source, architecture, tmp_path) == []
+
+
+def test_a_spill_is_noticed(tmp_path):
+    text = (bundle.CSRC / "cuda/mlp.cu").read_text()
+    starved = tmp_path / "starved.cu"
+    starved.write_text(
+        text.replace("__launch_bounds__(kThreads)", "__launch_bounds__(kThreads, 8)")
+    )
+    assert spilling(starved, "90", tmp_path)

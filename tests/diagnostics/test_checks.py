@@ -1,0 +1,52 @@
+"""The checks can fail."""
+
+from dataclasses import replace
+from math import inf, nan
+
+import pytest
+import torch
+
+from sensorserve.diagnostics.checks import check_forward, check_gradients
+from sensorserve.diagnostics.compare import error
+from sensorserve.ops.table import OPS
+
+RECORD = OPS["fused_mlp"]
+
+
+def spoilt(change):
+    return replace(RECORD, function=lambda *arguments: change(RECORD.function(*arguments)))
+
+
+@pytest.mark.parametrize(
+    ("result", "expected", "distance"),
+    [
+        ([1, 2], [1, 1], 0.5),
+        ([nan, inf, -inf], [nan, inf, -inf], 0),
+        ([nan], [0], inf),
+        ([0], [nan], inf),
+        ([0], [inf], inf),
+        ([inf], [-inf], inf),
+        ([1], [1, 1], inf),
+    ],
+)
+def test_error(result, expected, distance):
+    assert error(torch.tensor(result), torch.tensor(expected)) == distance
+
+
+@pytest.mark.parametrize("change", [lambda y: y * nan, lambda y: y[:1], lambda y: 1 // 0])
+def test_a_result_with_no_finite_error_fails_with_none(change):
+    check = check_forward(spoilt(change), "cpu")
+    assert (check.passed, check.max_error) == (False, None)
+    assert check.reason.startswith("float32: ")
+
+
+def test_one_wrong_dtype_fails_the_whole_check():
+    check = check_forward(spoilt(lambda y: y.float().to(y.dtype)), "cpu")
+    assert not check.passed
+    assert (check.by_dtype["float32"].passed, check.by_dtype["float64"].passed) == (True, False)
+
+
+def test_a_gradient_that_is_wrong_only_in_float32_fails():
+    check = check_gradients(spoilt(lambda y: y if y.dtype == torch.float64 else y * 1.01), "cpu")
+    assert not check.passed
+    assert check.max_error < 1e-7

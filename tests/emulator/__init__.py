@@ -1,0 +1,100 @@
+"""Runs the shipped CUDA kernels and their launch code on the CPU. It needs GCC."""
+
+import ctypes
+import itertools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sensorserve import bundle
+from sensorserve.extension.build import run_steps
+from sensorserve.extension.recipe import ABI_FLAGS, TORCH, Step
+from tests.support.ops import registered_ops
+
+HERE = Path(__file__).parent
+_CXX = ("g++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off")
+_CXX += ("-DUSE_CUDA", *ABI_FLAGS, f"-I{HERE / 'include'}", f"-I{bundle.CSRC}")
+_CXX += ("-isystem", str(TORCH / "include"))
+# Calls the hooks in memory.cpp before every access, and leaves no loop to become a memset.
+_CHECKED = ("-xc++", "-fsanitize=thread,alignment", "-fno-tree-loop-distribute-patterns")
+_CHECKED += ("--param=tsan-instrument-func-entry-exit=0", "-fno-strict-aliasing")
+_WRAPPED = (
+    "aoti_torch_library_init_impl",
+    "torch_get_const_data_ptr",
+    "torch_get_mutable_data_ptr",
+)
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Gpu:
+    multiprocessors: int
+    shared_bytes: int
+    reverse: bool = False  # Runs the last block and the last thread first.
+
+
+# With two multiprocessors, small inputs reach the tall tiles and the grid-stride loops.
+TINY = Gpu(2, 64 * 1024)
+TINY_REVERSED = Gpu(2, 64 * 1024, reverse=True)
+LARGE = Gpu(132, 227 * 1024)
+
+
+def compile_sources(sources, folder):
+    """The object file of each source, by the source's path."""
+    steps = []
+    for source in sources:
+        flags = _CHECKED if source.suffix == ".cu" else ()
+        output = f"{source.name}.{next(_numbers)}.o"
+        steps.append(Step(source.name, (*_CXX, *flags, "-c", str(source)), output))
+    run_steps(steps, folder)
+    return {source: folder / step.output for source, step in zip(sources, steps, strict=True)}
+
+
+def shipped_sources():
+    return [
+        *sorted(HERE.glob("*.cpp")),  # First, so that shared inline functions carry no hooks.
+        *sorted(bundle.CSRC.glob("ops/*.cpp")),
+        *sorted(bundle.CSRC.glob("cuda/*.cu")),
+        HERE / "faults.cu",
+    ]
+
+
+class Emulator(TorchDispatchMode):
+    """Inside `with emulator.on(gpu):`, every sensorserve op runs its CUDA kernel, emulated."""
+
+    def __init__(self, objects, folder):
+        super().__init__()
+        name = f"emulated_{next(_numbers)}"
+        link = ("g++", "-shared", *map(str, objects), f"-L{TORCH / 'lib'}", "-ltorch_cpu")
+        link += ("-Wl,-Bsymbolic,--no-undefined", *(f"-Wl,--wrap={each}" for each in _WRAPPED))
+        run_steps([Step("link", link, f"{name}.so")], folder)
+        self._schemas = torch.library.Library(name, "DEF")
+        self._schemas.define("faulty_sum(Tensor x, int fault) -> Tensor")
+        for op in registered_ops().values():
+            self._schemas.define(str(op._schema).removeprefix("sensorserve::"))
+        with mock.patch.dict(os.environ, EMULATOR_NAMESPACE=name):
+            self._library = ctypes.CDLL(str(folder / f"{name}.so"))
+        self._ops = getattr(torch.ops, name)
+
+    def on(self, gpu):
+        self._library.emulator_configure(gpu.multiprocessors, gpu.shared_bytes, gpu.reverse)
+        return self
+
+    @property
+    def launches(self):
+        return self._library.emulator_launches()
+
+    def call(self, name, *args, **kwargs):
+        try:
+            return getattr(self._ops, name)(*args, **kwargs)
+        finally:
+            self._library.emulator_end_op()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "sensorserve":
+            return self.call(func._opname, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,79 @@
+"""The emulator catches planted faults, in a toy kernel and in the shipped one."""
+
+import re
+
+import pytest
+import torch
+
+from sensorserve import bundle
+from sensorserve.ops.record import Maker
+from sensorserve.ops.table import OPS
+from tests.emulator import TINY, TINY_REVERSED, Emulator, compile_sources
+
+FAULTS = {
+    "none": None,
+    "skipped shuffle": "skip a shuffle",
+    "skipped barrier": "skip a barrier",
+    "shared overrun": "out-of-bounds write at byte 8 of 8 of shared memory",
+    "read overrun": "thread 63: out-of-bounds read",
+    "input write": "out-of-bounds write",
+    "misaligned": "misaligned access",
+    "huge block": "invalid block size",
+    "huge shared": "less shared memory|too much shared memory",
+    "wrong stream": "current stream",
+    "unwritten shared": None,
+    "unwritten output": None,
+    "order dependent": None,
+}
+KERNEL = bundle.CSRC / "cuda/mlp.cu"
+BARRIERS = [match.span() for match in re.finditer(r"__syncthreads\(\);", KERNEL.read_text())]
+
+
+def toy_sum(emulator, fault, gpu=TINY):
+    return emulator.on(gpu).call("faulty_sum", torch.arange(64.0), list(FAULTS).index(fault))
+
+
+@pytest.mark.parametrize("gpu", [TINY, TINY_REVERSED])
+def test_shuffles_and_barriers_work(emulator, gpu):
+    assert toy_sum(emulator, "none", gpu).item() == 2016
+
+
+@pytest.mark.parametrize("fault", [name for name, message in FAULTS.items() if message])
+def test_a_fault_is_named(emulator, fault):
+    with pytest.raises(RuntimeError, match=FAULTS[fault]):
+        toy_sum(emulator, fault)
+
+
+@pytest.mark.parametrize("fault", ["unwritten shared", "unwritten output"])
+def test_unwritten_memory_is_nan(emulator, fault):
+    assert toy_sum(emulator, fault).isnan().all()
+
+
+def test_lanes_run_in_both_orders(emulator):
+    assert toy_sum(emulator, "order dependent", TINY).item() == 63
+    assert toy_sum(emulator, "order dependent", TINY_REVERSED).item() == 0
+
+
+def run_mutant(text, emulator_objects, folder):
+    mutant = folder / KERNEL.name
+    mutant.write_text(text)
+    objects = emulator_objects | {KERNEL: compile_sources([mutant], folder)[mutant]}
+    record = OPS["fused_mlp"]
+    with Emulator(objects.values(), folder).on(TINY):
+        for sample in record.samples(Maker("cpu", torch.float32)):
+            sample.call(record.function)
+
+
+@pytest.mark.parametrize(("start", "end"), BARRIERS)
+def test_removing_any_barrier_from_the_shipped_kernel_is_caught(
+    emulator_objects, tmp_path, start, end
+):
+    text = KERNEL.read_text()
+    with pytest.raises(RuntimeError, match="missing barrier"):
+        run_mutant(text[:start] + text[end:], emulator_objects, tmp_path)
+
+
+def test_an_out_of_bounds_write_in_the_shipped_kernel_is_caught(emulator_objects, tmp_path):
+    text = KERNEL.read_text().replace("i < rows * width; i +=", "i <= rows * width; i +=")
+    with pytest.raises(RuntimeError, match=r"out-of-bounds write .* global memory"):
+        run_mutant(text, emulator_objects, tmp_path)

@@ -1,0 +1,88 @@
+"""Which device and which kernels the service ends up on."""
+
+import pytest
+import torch
+
+from sensorserve import extension, host
+from sensorserve.errors import SensorserveError
+from sensorserve.model.repository import add_version
+from sensorserve.model.runner import CpuRunner
+from sensorserve.serving import startup
+from sensorserve.settings import Settings
+from tests.support.models import small_model
+from tests.support.server import READING, SENSORSERVE, Server, run
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_without_a_compiler_the_reference_serves(tmp_path, shipped_server):
+    with Server(tmp_path, "--cache-dir", tmp_path, env={"PATH": ""} | NO_GPU) as server:
+        (found,) = server.predict(READING).json()["predictions"]
+        response = server.get("/health/ops")
+    assert found == pytest.approx(shipped_server.predict(READING).json()["predictions"][0], 1e-5)
+    report = response.json()
+    assert (response.status_code, report["status"]) == (200, "degraded")
+    assert "compiler was not found. Install one" in report["reason"]
+    assert report["extension"]["source"] == "none"
+    assert {op["backend"] for op in report["ops"].values()} == {"reference"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "words"),
+    [
+        (["--device", "cuda"], {}, "error: Cannot serve on CUDA. torch"),
+        ([], {"SENSORSERVE_DEVICE": "tpu"}, "error: SENSORSERVE_DEVICE is 'tpu'"),
+        (["--default-model", "kiln"], {}, "error: The default model 'kiln' is not among"),
+    ],
+)
+def test_it_exits_with_the_reason(tmp_path, flags, env, words):
+    done = run(
+        *SENSORSERVE, "serve", "--port", 0, *flags, env=env | NO_GPU, cwd=tmp_path, check=False
+    )
+    assert done.returncode == 1
+    assert words in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_folder_of_broken_models_is_not_replaced_by_the_shipped_one(tmp_path):
+    add_version(tmp_path, "kiln", small_model()).write_bytes(b"")
+    with pytest.raises(SensorserveError, match=r"no model to serve.*kiln/1"):
+        startup.deploy(Settings(models=tmp_path, device="cpu"))
+
+
+def test_the_only_model_is_the_default(tmp_path):
+    add_version(tmp_path, "kiln", small_model())
+    assert startup.deploy(Settings(models=tmp_path, device="cpu")).catalog.find().name == "kiln"
+
+
+@pytest.mark.parametrize("present", [False, True])
+def test_an_unusable_gpu_is_degraded_and_no_gpu_is_not(tmp_path, monkeypatch, present):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(host, "has_gpu", lambda: present)
+    fallback = startup.deploy(Settings(models=tmp_path)).fallback
+    assert fallback.startswith("The GPU is not in use. torch") if present else fallback is None
+
+
+def no_image(_):
+    raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"), [(lambda y: y + 1, "start-up check"), (no_image, "no kernel image")]
+)
+def test_a_faulty_gpu_falls_back_or_exits(tmp_path, monkeypatch, spoil, words):
+    """A CPU runner stands in for the GPU, to test the decision alone."""
+
+    def faulty(network, stream):
+        runner = CpuRunner(network)
+        return lambda x: spoil(runner(x))
+
+    monkeypatch.setattr(startup, "_cuda_kernels", lambda: extension.Extension("cuda", "built", ""))
+    monkeypatch.setattr(startup, "CudaRunner", faulty)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
+    monkeypatch.setattr(host, "has_gpu", lambda: True)
+    deployment = startup.deploy(Settings(models=tmp_path))
+    assert (deployment.extension.kind, deployment.failure) == ("cpu", None)
+    assert words in deployment.fallback
+    with pytest.raises(SensorserveError, match=f"Cannot serve on CUDA.*{words}"):
+        startup.deploy(Settings(models=tmp_path, device="cuda"))

@@ -1,0 +1,17 @@
+"""Small models for tests."""
+
+import torch
+
+from sensorserve.model import SensorRegressor
+from sensorserve.model.card import Column, ModelCard
+from sensorserve.model.file import Model
+
+
+def small_model(inputs=("a", "b"), outputs=("y",), seed=0):
+    torch.manual_seed(seed)
+    card = ModelCard(
+        activation="elu",
+        inputs=[Column(name=name, mean=10, scale=2, min=0, max=20) for name in inputs],
+        outputs=[Column(name=name, mean=100, scale=5) for name in outputs],
+    )
+    return Model(SensorRegressor(len(inputs), 6, len(outputs), 2, "elu"), card)

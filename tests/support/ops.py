@@ -1,0 +1,49 @@
+"""Helpers for tests of ops."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import sensorserve.ops.table  # noqa: F401 (defines every op)
+from sensorserve.diagnostics.compare import error
+
+
+class Calls(TorchDispatchMode):
+    """Records the calls to our ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "sensorserve":
+            self.seen.append((func, args))
+        return func(*args, **(kwargs or {}))
+
+
+def registered_ops():
+    prefix = "sensorserve::"
+    names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith(prefix)]
+    short = sorted(name.removeprefix(prefix) for name in names)
+    return {name: getattr(torch.ops.sensorserve, name).default for name in short}
+
+
+def assert_close(result, expected, tolerance):
+    assert error(result, expected) <= tolerance, f"\n{result}\nis not\n{expected}"
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and torch.equal(
+        a.contiguous().flatten().view(torch.uint8), b.contiguous().flatten().view(torch.uint8)
+    )
+
+
+def strided(tensor):
+    """The same values, with gaps, and with the first dimension innermost."""
+    order = list(reversed(range(tensor.dim())))
+    spaced = tensor.new_zeros((*reversed(tensor.shape), 2))[..., 0].permute(order)
+    return spaced.copy_(tensor)
+
+
+def misaligned(tensor):
+    """The same values, contiguous, one element into their storage."""
+    return tensor.new_zeros(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)

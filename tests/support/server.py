@@ -1,0 +1,91 @@
+"""Real server processes, and copies of the project to plant faults in."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import httpx
+import pytest
+
+from tests.support.needs import ROOT
+
+SENSORSERVE = (sys.executable, "-m", "sensorserve")
+READING = [15.0, 1013.0, 80.0, 3.9, 25.0, 1086.0, 549.0, 133.0, 12.0]
+INPUTS = ["AT", "AP", "AH", "AFDP", "GTEP", "TIT", "TAT", "TEY", "CDP"]
+
+
+def run(*command, env=None, cwd=None, check=True):
+    done = subprocess.run(
+        [str(word) for word in command],
+        env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert done.returncode == 0 or not check, done.stdout + done.stderr
+    return done
+
+
+class Server:
+    """A server on a free loopback port. Entering waits until it listens."""
+
+    def __init__(self, folder, *flags, env=None, command=(*SENSORSERVE, "serve")):
+        if not importlib.util.find_spec("fastapi"):
+            pytest.skip("the web stack is not installed")
+        self._log = folder / f"server-{time.monotonic_ns()}.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*map(str, (*command, *flags)), "--host", "127.0.0.1", "--port", "0"],
+                env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+                cwd=folder,
+                stdout=log,
+                stderr=log,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def __enter__(self):
+        deadline = time.monotonic() + 600
+        while not (found := re.search(r"running on (http://127.0.0.1:(\d+))", self.log)):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                pytest.fail(f"The server did not start:\n{self.log}")
+            time.sleep(0.05)
+        self.url, self.port = found[1], int(found[2])
+        self.client = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        self.get, self.post = self.client.get, self.client.post
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.stop()
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+
+    def predict(self, features, route="/predict"):
+        return self.post(route, json={"features": features})
+
+
+def copy_project(folder):
+    """Copies the package and what it bundles. Returns the variables that make Python use it."""
+    for name in ("app", "csrc", "models"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    return {"PYTHONPATH": folder / "app"}
+
+
+def plant(path, old, new):
+    text = path.read_text()
+    assert old in text, f"{path} no longer holds {old!r}"
+    path.write_text(text.replace(old, new))
