@@ -39,7 +39,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Deselects what this run was not asked for, so that a skip always means something is missing."""
+    """Deselects what was not asked for, so that a skip always means something is missing."""
     unwanted = set() if config.getoption("full") else {"full"}
     unwanted |= set() if config.getoption("device") == "cuda" else {"gpu"}
     left_out = [item for item in items if unwanted & {m.name for m in item.iter_markers()}]

@@ -1,4 +1,4 @@
-"""The CPU kernels where this process cannot take them: under sanitizers, and on other processors."""
+"""The CPU kernels outside torch: under sanitizers, and on other processors."""
 
 import platform
 import re
@@ -23,7 +23,7 @@ def build_driver(folder, compiler, variant, *flags):
 
 
 def test_the_avx512_tile_shapes_on_any_cpu(tmp_path):
-    """Without its flags the variant keeps its 64-byte vectors, in whatever instructions there are."""
+    """Without its flags the variant keeps its 64-byte vectors, in plainer instructions."""
     assert run(build_driver(tmp_path, "g++", "avx512", "-O1")).stdout == "0 wrong\n"
 
 

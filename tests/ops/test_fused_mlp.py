@@ -1,8 +1,8 @@
 import math
+import os
 import random
 from itertools import pairwise
 
-import psutil
 import pytest
 import torch
 from torch.nn import functional
@@ -176,9 +176,13 @@ def test_other_wrong_arguments(device):
 
 @pytest.mark.full
 def test_more_than_two_billion_elements(device):
-    free = torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available
-    if free < 10 * 2**30:
-        pytest.skip("it needs 10 GiB of memory")
+    memory = (
+        torch.cuda.mem_get_info()[0]
+        if device == "cuda"
+        else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    )
+    if memory < 12 * 2**30:
+        pytest.skip("it needs 12 GiB of memory")
     x = torch.zeros(2**23 + 3, 256, device=device)
     x[-1] = 2
     y = fused_mlp(x, *layers(256, 1, device=device), "relu")

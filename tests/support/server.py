@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 
-import httpx
 import pytest
 
 from tests.support.needs import ROOT
@@ -52,6 +51,8 @@ class Server:
         return self._log.read_text()
 
     def __enter__(self):
+        import httpx  # Not at the top: the op tests run without it.
+
         deadline = time.monotonic() + 600
         while not (found := re.search(r"running on (http://127.0.0.1:(\d+))", self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:

@@ -1,0 +1,57 @@
+# Every target but test-gpu sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: run test test-full test-gpu lint format bench wheel
+
+run: .venv/.installed
+	$(BIN)/sensorserve serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-full: lint
+	$(BIN)/pytest --full $(ARGS)
+
+# Installs nothing: it uses .venv if there is one, else the machine's own Python.
+test-gpu:
+	PYTHONPATH="$(CURDIR)/app$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest --device cuda --full $(ARGS) \
+		tests/ops tests/model/test_regressor.py tests/model/test_compile.py \
+		tests/api/test_predict.py tests/api/test_health.py::test_the_report
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.model_call
+	$(BIN)/python -m benchmarks.startup
+
+# A pure wheel, and a platform wheel with prebuilt libraries. CUDA= leaves the CUDA one out.
+CUDA ?= $(shell $(BIN)/python -c 'from sensorserve.extension.toolchain import find_nvcc; find_nvcc()' 2>/dev/null && echo --cuda)
+DIST ?= dist
+wheel: .venv/.dev
+	rm -rf build/prebuilt
+	$(BIN)/sensorserve build $(CUDA) --out build/prebuilt
+	$(BIN)/python -m build --outdir $(DIST)
+	SENSORSERVE_WHEEL_PREBUILT=build/prebuilt $(BIN)/python -m build --wheel --outdir $(DIST)
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed; set PYTHON" if sys.version_info < (3, 11) else 0)'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.installed
+	$(INSTALL) '.[$*]'
+	touch $@
