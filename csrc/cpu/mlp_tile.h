@@ -93,8 +93,7 @@ struct TileKernel {
       SENSORSERVE_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[n][v] = broadcast(bias[n]);
     }
-    int64_t k = 0;
-    do {
+    auto accumulate = [&](int64_t k) __attribute__((always_inline)) {
       Vec<T> feature[Vectors];
       SENSORSERVE_UNROLL
       for (int v = 0; v < Vectors; ++v) feature[v] = load(in + k * kRows + v * kLanes<T>);
@@ -104,7 +103,13 @@ struct TileKernel {
         SENSORSERVE_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[n][v] = fma(w, feature[v], sums[n][v]);
       }
-    } while (++k < inputs);
+    };
+    int64_t k = 0;
+    for (; k + 4 <= inputs; k += 4) {
+      SENSORSERVE_UNROLL
+      for (int i = 0; i < 4; ++i) accumulate(k + i);
+    }
+    for (; k < inputs; ++k) accumulate(k);
     SENSORSERVE_UNROLL
     for (int n = 0; n < Outputs; ++n) {
       SENSORSERVE_UNROLL

@@ -1,5 +1,6 @@
 """`sensorserve serve`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -38,11 +39,15 @@ def serve(
 
     settings = read_settings()
 
+    gc.disable()  # Collections during these imports free next to nothing, and take over a second.
+    import torch._dynamo  # noqa: F401
     import uvicorn
 
     from sensorserve.api.app import create_app
     from sensorserve.serving.service import Service
 
+    gc.freeze()
+    gc.enable()
     service = Service(settings)  # Before uvicorn, which would bury an error in a traceback.
     app = create_app(lambda: service)
     uvicorn.run(app, host=settings.host, port=settings.port, access_log=False)
