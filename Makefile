@@ -35,6 +35,8 @@ format: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.model_call
+	$(BIN)/python -m benchmarks.ops
+	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
 
 # A pure wheel, and a platform wheel with prebuilt libraries. CUDA= leaves the CUDA one out.

@@ -10,8 +10,8 @@ import numpy as np
 import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from torch import nn
 
+from benchmarks.stock import stock_layers
 from benchmarks.timing import hardware, interleaved
 from sensorserve import extension
 from sensorserve.model import SensorRegressor, compile_for_inference
@@ -24,11 +24,6 @@ MODELS = {
 }
 ROWS = (1, 64, 4096, 65536)
 OURS, ONNX = "sensorserve", "ONNX Runtime"
-
-
-def stock_layers(model: SensorRegressor) -> nn.Sequential:
-    layers = [module for layer in linear_layers(model) for module in (layer, model.activation)]
-    return nn.Sequential(*layers[:-1]).eval()
 
 
 def onnx_session(model: SensorRegressor, threads: int) -> onnxruntime.InferenceSession:

@@ -5,6 +5,7 @@
 // [width / lanes][Rows] vectors, the last of them padded.
 #pragma once
 
+#include "cpu/convert.h"
 #include "cpu/transpose.h"
 #include "math/mlp.h"
 
@@ -32,7 +33,7 @@ struct RowsKernel {
     }
   }
 
-  static void linear(const Layer<T>& layer, const T* in, T* out) {
+  static void linear(const Layer& layer, const T* in, T* out) {
     // One row alone has too few independent sums to hide the latency of an FMA.
     constexpr int kVectors = Rows == 1 && kLanes<T> <= 8 ? 2 : 1;
     constexpr int kStep = kVectors * kLanes<T>;
@@ -52,7 +53,7 @@ struct RowsKernel {
 
   // Computes Vectors vectors of outputs, of which lane i is the layer's output number output(i).
   template <int Vectors, typename Output>
-  static SENSORSERVE_INLINE void block(const Layer<T>& layer, Output output, const T* in, T* out) {
+  static SENSORSERVE_INLINE void block(const Layer& layer, Output output, const T* in, T* out) {
     const int64_t inputs = layer.inputs;
     const T* weights[Vectors][kLanes<T>];
     Vec<T> sums[Vectors][Rows];
@@ -61,8 +62,8 @@ struct RowsKernel {
       Vec<T> bias{};
       SENSORSERVE_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) {
-        weights[v][lane] = layer.weight + output(v * kLanes<T> + lane) * inputs;
-        bias[lane] = layer.bias[output(v * kLanes<T> + lane)];
+        weights[v][lane] = native<T>(layer.weight) + output(v * kLanes<T> + lane) * inputs;
+        bias[lane] = native<T>(layer.bias)[output(v * kLanes<T> + lane)];
       }
       SENSORSERVE_UNROLL
       for (int row = 0; row < Rows; ++row) sums[v][row] = bias;

@@ -4,6 +4,7 @@
 // holds [width][Vectors] vectors: one feature of all the tile's rows, then the next.
 #pragma once
 
+#include "cpu/convert.h"
 #include "cpu/transpose.h"
 #include "math/mlp.h"
 
@@ -11,10 +12,8 @@ namespace sensorserve::cpu {
 inline namespace SENSORSERVE_VARIANT {
 
 #if defined(__aarch64__)
-constexpr int kAccumulators = 16;  // Of 32 registers.
 constexpr int kTileVectors = 4;
 #else
-constexpr int kAccumulators = kVariant == Variant::avx512 ? 16 : kVariant == Variant::avx2 ? 12 : 8;
 constexpr int kTileVectors = kVariant == Variant::avx2 ? 3 : 2;
 #endif
 
@@ -66,7 +65,7 @@ struct TileKernel {
     }
   }
 
-  static void linear(const Layer<T>& layer, const T* in, T* out) {
+  static void linear(const Layer& layer, const T* in, T* out) {
     // More than eight weight rows at a time would run out of address registers.
     constexpr int kWidest = kAccumulators / Vectors < 8 ? kAccumulators / Vectors : 8;
     outputs_from<kWidest>(0, layer, in, out);
@@ -75,10 +74,10 @@ struct TileKernel {
  private:
   // Computes outputs n and up in blocks of Outputs, and the rest in ever smaller blocks.
   template <int Outputs>
-  static SENSORSERVE_INLINE void outputs_from(int n, const Layer<T>& layer, const T* in, T* out) {
+  static SENSORSERVE_INLINE void outputs_from(int n, const Layer& layer, const T* in, T* out) {
     for (; n + Outputs <= layer.outputs; n += Outputs) {
-      block<Outputs>(layer.weight + n * layer.inputs, layer.bias + n, layer.inputs, in,
-                     out + n * kRows);
+      block<Outputs>(native<T>(layer.weight) + n * layer.inputs, native<T>(layer.bias) + n,
+                     layer.inputs, in, out + n * kRows);
     }
     if constexpr (Outputs > 1) outputs_from<(Outputs + 1) / 2>(n, layer, in, out);
   }

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 #include <cstring>
+#include <memory>
+#include <type_traits>
 #include <utility>
 
 #if defined(__AVX2__)
@@ -35,6 +37,13 @@ using Vec = typename VectorOf<T>::type;
 template <typename T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
+// How many vectors of sums a matrix product can keep in registers, beside its operands.
+#if defined(__aarch64__)
+constexpr int kAccumulators = 16;
+#else
+constexpr int kAccumulators = kVariant == Variant::avx512 ? 16 : kVariant == Variant::avx2 ? 12 : 8;
+#endif
+
 template <typename T>
 SENSORSERVE_INLINE Vec<T> load(const T* from) {
   Vec<T> v;
@@ -46,6 +55,84 @@ template <typename T>
 SENSORSERVE_INLINE void store(T* to, Vec<T> v) {
   std::memcpy(to, &v, sizeof v);
 }
+
+// Unsigned lanes as wide as T.
+template <typename T>
+using Bits = Vec<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+
+// 0, 1, 2, ...
+template <typename T>
+SENSORSERVE_INLINE Vec<T> lane_numbers() {
+  static constexpr T kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
+// These two touch only the first `count` elements, for 0 < count <= kLanes. Other lanes load as 0.
+template <typename T>
+SENSORSERVE_INLINE Vec<T> load_first(const T* from, int count) {
+#if defined(__AVX512F__)
+  return (Vec<T>)_mm512_maskz_loadu_ps((1u << count * sizeof(T) / 4) - 1, from);
+#elif defined(__AVX2__)
+  const auto mask = (__m256i)(lane_numbers<T>() < T(count));
+  return (Vec<T>)_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask);
+#else
+  Vec<T> v{};
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    if (lane < count) v[lane] = from[lane];
+  }
+  return v;
+#endif
+}
+
+template <typename T>
+SENSORSERVE_INLINE void store_first(T* to, Vec<T> v, int count) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1u << count * sizeof(T) / 4) - 1, (__m512)v);
+#elif defined(__AVX2__)
+  const auto mask = (__m256i)(lane_numbers<T>() < T(count));
+  _mm256_maskstore_ps(reinterpret_cast<float*>(to), mask, (__m256)v);
+#else
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    if (lane < count) to[lane] = v[lane];
+  }
+#endif
+}
+
+// Lane i takes lane i ^ Distance.
+template <int Distance, typename V, int... Lane>
+SENSORSERVE_INLINE V swap_lanes(V v, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(v, decltype(v < v){(Lane ^ Distance)...});
+#endif
+}
+
+// Combines all lanes into one value.
+template <typename T, int Distance = kLanes<T> / 2, typename Combine>
+SENSORSERVE_INLINE T across_lanes(Vec<T> v, Combine combine) {
+  v = combine(v, swap_lanes<Distance>(v, std::make_integer_sequence<int, kLanes<T>>{}));
+  if constexpr (Distance == 1) {
+    return v[0];
+  } else {
+    return across_lanes<T, Distance / 2>(v, combine);
+  }
+}
+
+// Uninitialised, aligned working memory.
+template <typename T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : lines_(count ? new Line[count / kPerLine + 1] : nullptr) {}
+  T* get() const { return reinterpret_cast<T*>(lines_.get()); }
+
+ private:
+  static constexpr int kPerLine = 64 / sizeof(T);
+  struct alignas(64) Line {
+    T values[kPerLine];
+  };
+  std::unique_ptr<Line[]> lines_;
+};
 
 // Asks for the cache line of base[offset], which may lie past the end of the array.
 template <typename T>

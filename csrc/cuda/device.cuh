@@ -1,11 +1,17 @@
 // Device code that every kernel shares.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include "math/inline.h"
+#include "math/activation.h"
+#include "math/array.h"
 
 namespace sensorserve::cuda {
+
+constexpr int kThreads = 256;  // In a block, for every kernel.
+constexpr int kWarp = 32;
 
 // All shared memory is dynamic, so that the host emulator can poison and bound it.
 extern __shared__ __align__(16) unsigned char shared_memory[];
@@ -26,13 +32,95 @@ SENSORSERVE_INLINE void store_pack(T* to, Pack<T, N> pack) {
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 
+// Between a stored element and its compute type.
+SENSORSERVE_INLINE float widen(__half x) { return __half2float(x); }
+SENSORSERVE_INLINE float widen(__nv_bfloat16 x) { return __bfloat162float(x); }
+SENSORSERVE_INLINE float widen(float x) { return x; }
+SENSORSERVE_INLINE double widen(double x) { return x; }
+SENSORSERVE_INLINE void narrow(float x, __half& to) { to = __float2half(x); }
+SENSORSERVE_INLINE void narrow(float x, __nv_bfloat16& to) { to = __float2bfloat16(x); }
+SENSORSERVE_INLINE void narrow(float x, float& to) { to = x; }
+SENSORSERVE_INLINE void narrow(double x, double& to) { to = x; }
+
+// Calls body(pointer) with the array's elements, whose compute type is T. Every thread takes the
+// same branch.
+template <typename T, typename Array, typename Body>
+SENSORSERVE_INLINE void with_elements(Array array, Body body) {
+  auto as = [&](auto element) {
+    using E = decltype(element);
+    body(static_cast<std::conditional_t<std::is_same_v<Array, Input>, const E, E>*>(array.data));
+  };
+  if constexpr (sizeof(T) == 8) {
+    as(double{});
+  } else if (array.dtype == DType::f32) {
+    as(float{});
+  } else if (array.dtype == DType::f16) {
+    as(__half{});
+  } else {
+    as(__nv_bfloat16{});
+  }
+}
+
+template <typename T>
+SENSORSERVE_INLINE T load(Input array, int64_t index) {
+  T value;
+  with_elements<T>(array, [&](auto* elements) { value = widen(elements[index]); });
+  return value;
+}
+
+template <typename T>
+SENSORSERVE_INLINE void store(Output array, int64_t index, T value) {
+  with_elements<T>(array, [&](auto* elements) { narrow(value, elements[index]); });
+}
+
+// What a formula may call. These are the accurate library functions, not the fast intrinsics.
+template <typename T>
 struct DeviceMath {
-  static SENSORSERVE_INLINE float exp(float x) { return ::expf(x); }
-  static SENSORSERVE_INLINE double exp(double x) { return ::exp(x); }
-  static SENSORSERVE_INLINE float expm1(float x) { return ::expm1f(x); }
-  static SENSORSERVE_INLINE double expm1(double x) { return ::expm1(x); }
-  static SENSORSERVE_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
-  static SENSORSERVE_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
+  using Scalar = T;
+  static constexpr bool kSingle = sizeof(T) == 4;
+  T scalars[2] = {1, 1};
+
+  static SENSORSERVE_INLINE T all(T value) { return value; }
+  static SENSORSERVE_INLINE T at_least(T x, T low) { return low > x ? low : x; }
+  static SENSORSERVE_INLINE T exp(T x) { return kSingle ? T(::expf(x)) : T(::exp(x)); }
+  static SENSORSERVE_INLINE T exp_of_negative(T x) { return exp(x); }
+  static SENSORSERVE_INLINE T expm1(T x) { return kSingle ? T(::expm1f(x)) : T(::expm1(x)); }
+  static SENSORSERVE_INLINE T log(T x) { return kSingle ? T(::logf(x)) : T(::log(x)); }
+  static SENSORSERVE_INLINE T sqrt(T x) { return kSingle ? T(::sqrtf(x)) : T(::sqrt(x)); }
+  static SENSORSERVE_INLINE T fma(T a, T b, T c) {
+    return kSingle ? T(::fmaf(a, b, c)) : T(::fma(a, b, c));
+  }
 };
+
+template <typename T>
+SENSORSERVE_INLINE T activated(int activation, T x) {
+  Activations::visit(activation, [&](auto formula) { x = formula.forward(DeviceMath<T>{}, x); });
+  return x;
+}
+
+struct Plus {
+  template <typename T>
+  SENSORSERVE_INLINE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+// It passes over a NaN in b.
+struct Larger {
+  template <typename T>
+  SENSORSERVE_INLINE T operator()(T a, T b) const {
+    return b > a ? b : a;
+  }
+};
+
+// Combines the values of the lanes whose numbers differ only in the bits from `low` up to `high`,
+// both powers of two. Each of them gets the result. The whole warp must call it.
+template <typename T, typename Combine>
+SENSORSERVE_INLINE T across_lanes(T value, int low, int high, Combine combine) {
+  for (int distance = high / 2; distance >= low; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+  }
+  return value;
+}
 
 }  // namespace sensorserve::cuda

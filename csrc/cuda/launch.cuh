@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/stream.h"
+#include "cuda/kernels.h"
 
 namespace sensorserve::cuda {
 

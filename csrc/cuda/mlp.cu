@@ -6,12 +6,9 @@
 // registers. It uses FP32 FMA, not tensor cores: TF32 keeps only three decimal digits of a reading.
 #include "cuda/device.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/mlp.h"
 
 namespace sensorserve::cuda {
 namespace {
-
-constexpr int kThreads = 256;
 
 // A block has Rows rows, and a thread sums ThreadRows x ThreadOutputs values at a time.
 template <typename T, int Rows, int ThreadRows, int ThreadOutputs>
@@ -31,38 +28,40 @@ struct Tile {
 
   using Sums = Pack<T, ThreadRows>[ThreadOutputs];
 
-  static size_t shared_bytes(const Mlp<T>& mlp) {
+  static size_t shared_bytes(const Mlp& mlp) {
     return sizeof(T) * (kSliceSize + kRowStride * (mlp.buffer_width(0) + mlp.buffer_width(1)));
   }
 
   // x: [rows, inputs] -> buffer: [inputs][kRowStride]. Rows past the last are zero.
-  static SENSORSERVE_INLINE void read(const Mlp<T>& mlp, const T* x, int rows, T* buffer) {
-    const int width = mlp.layers[0].inputs;
+  static SENSORSERVE_INLINE void read(const Mlp& mlp, Input x, int rows, T* buffer) {
+    const int width = mlp.inputs();
     for (int i = threadIdx.x; i < Rows * width; i += kThreads) {
-      T value = i < rows * width ? x[i] : T(0);
+      T value = i < rows * width ? load<T>(x, i) : T(0);
       if (mlp.activate_input) {
-        with_activation<DeviceMath>(mlp.activation, [&](auto formula) { value = formula(value); });
+        value = activated(mlp.activation, value);
       }
       buffer[i % width * kRowStride + i / width] = value;
     }
   }
 
   // buffer: [width][kRowStride] -> y: [rows, width].
-  static SENSORSERVE_INLINE void write(const T* buffer, int rows, int width, T* y) {
+  static SENSORSERVE_INLINE void write(const T* buffer, int rows, int width, Output y) {
     for (int i = threadIdx.x; i < rows * width; i += kThreads) {
-      y[i] = buffer[i % width * kRowStride + i / width];
+      store(y, i, buffer[i % width * kRowStride + i / width]);
     }
   }
 
   // This thread's share of the weight slice that starts at output n0 and input k0.
-  static SENSORSERVE_INLINE void fetch(const Layer<T>& layer, int n0, int k0,
-                                       T (&share)[kFetches]) {
+  static SENSORSERVE_INLINE void fetch(const Layer& layer, int n0, int k0, T (&share)[kFetches]) {
     const int k = k0 + threadIdx.x % kSliceInputs;
+    with_elements<T>(layer.weight, [&](auto* weight) {
 #pragma unroll
-    for (int i = 0; i < kFetches; ++i) {
-      const int n = n0 + (i * kThreads + threadIdx.x) / kSliceInputs;
-      share[i] = n < layer.outputs && k < layer.inputs ? layer.weight[n * layer.inputs + k] : T(0);
-    }
+      for (int i = 0; i < kFetches; ++i) {
+        const int n = n0 + (i * kThreads + threadIdx.x) / kSliceInputs;
+        share[i] =
+            n < layer.outputs && k < layer.inputs ? widen(weight[n * layer.inputs + k]) : T(0);
+      }
+    });
   }
 
   // slice: [kSliceInputs][kSliceStride].
@@ -85,27 +84,28 @@ struct Tile {
 #pragma unroll
         for (int r = 0; r < ThreadRows; ++r) {
           T& sum = sums[n].values[r];
-          sum = DeviceMath::fma(weight.values[n], feature.values[r], sum);
+          sum = DeviceMath<T>::fma(weight.values[n], feature.values[r], sum);
         }
       }
     }
   }
 
-  static SENSORSERVE_INLINE void activate(Activation activation, Sums& sums) {
-    with_activation<DeviceMath>(activation, [&](auto formula) {
+  static SENSORSERVE_INLINE void activate(int activation, Sums& sums) {
+    Activations::visit(activation, [&](auto formula) {
 #pragma unroll
       for (int n = 0; n < ThreadOutputs; ++n) {
 #pragma unroll
-        for (int r = 0; r < ThreadRows; ++r) sums[n].values[r] = formula(sums[n].values[r]);
+        for (int r = 0; r < ThreadRows; ++r)
+          sums[n].values[r] = formula.forward(DeviceMath<T>{}, sums[n].values[r]);
       }
     });
   }
 
   // in: [inputs][kRowStride] -> out: [outputs][kRowStride]. Its first barrier comes before it reads
   // `in` or writes `out`, so the caller needs none between layers.
-  static SENSORSERVE_INLINE void layer_forward(const Mlp<T>& mlp, int index, const T* in, T* slice,
+  static SENSORSERVE_INLINE void layer_forward(const Mlp& mlp, int index, const T* in, T* slice,
                                                T* out) {
-    const Layer<T> layer = mlp.layers[index];
+    const Layer layer = mlp.layers[index];
     const int row = threadIdx.x % kRowGroups * ThreadRows;
     const int column = threadIdx.x / kRowGroups * ThreadOutputs;
     for (int n0 = 0; n0 < layer.outputs; n0 += kSliceOutputs) {
@@ -115,7 +115,7 @@ struct Tile {
       Sums sums;
 #pragma unroll
       for (int n = 0; n < ThreadOutputs; ++n) {
-        const T bias = n < owned ? layer.bias[n0 + column + n] : T(0);
+        const T bias = n < owned ? load<T>(layer.bias, n0 + column + n) : T(0);
 #pragma unroll
         for (int r = 0; r < ThreadRows; ++r) sums[n].values[r] = bias;
       }
@@ -141,16 +141,14 @@ struct Tile {
 
 template <typename Shape, typename T>
 __global__ void __launch_bounds__(kThreads)
-    mlp_kernel(const __grid_constant__ Mlp<T> mlp, const T* __restrict__ x, T* __restrict__ y,
-               int64_t rows, int first_buffer_width) {
+    mlp_kernel(const __grid_constant__ Mlp mlp, int first_buffer_width) {
   T* const slice = reinterpret_cast<T*>(shared_memory);
-  const int inputs = mlp.layers[0].inputs, outputs = mlp.layers[mlp.depth - 1].outputs;
-  const int64_t stride = int64_t{gridDim.x} * Shape::kRows;
+  const int64_t rows = mlp.rows, stride = int64_t{gridDim.x} * Shape::kRows;
   for (int64_t first = int64_t{blockIdx.x} * Shape::kRows; first < rows; first += stride) {
-    const int count = rows - first < Shape::kRows ? static_cast<int>(rows - first) : Shape::kRows;
+    const int count = smaller(Shape::kRows, rows - first);
     T* in = slice + Shape::kSliceSize;
     T* out = in + first_buffer_width * Shape::kRowStride;
-    Shape::read(mlp, x + first * inputs, count, in);
+    Shape::read(mlp, mlp.x + first * mlp.inputs(), count, in);
     for (int i = 0; i < mlp.depth; ++i) {
       Shape::layer_forward(mlp, i, in, slice, out);
       T* const spent = in;
@@ -158,24 +156,22 @@ __global__ void __launch_bounds__(kThreads)
       out = spent;
     }
     __syncthreads();  // The last layer's outputs are complete.
-    Shape::write(in, count, outputs, y + first * outputs);
+    Shape::write(in, count, mlp.outputs(), mlp.y + first * mlp.outputs());
     __syncthreads();  // The next tile may overwrite them.
   }
 }
 
-}  // namespace
-
 template <typename T>
-void mlp_forward(const Mlp<T>& mlp, const T* x, T* y, int64_t rows, Stream stream) {
+void forward(const Mlp& mlp, Stream stream) {
   // A taller tile reuses each weight more often. Take the tallest that fits in shared memory and
   // still gives half of the multiprocessors a block.
   auto suits = [&](auto shape) {
     return shape.shared_bytes(mlp) <= max_shared_bytes() &&
-           2 * rows >= int64_t{shape.kRows} * multiprocessors();
+           2 * mlp.rows >= int64_t{shape.kRows} * multiprocessors();
   };
   auto run = [&](auto shape) {
-    launch(mlp_kernel<decltype(shape), T>, (rows + shape.kRows - 1) / shape.kRows, kThreads,
-           shape.shared_bytes(mlp), stream, mlp, x, y, rows, mlp.buffer_width(0));
+    launch(mlp_kernel<decltype(shape), T>, ceil_div(mlp.rows, shape.kRows), kThreads,
+           shape.shared_bytes(mlp), stream, mlp, mlp.buffer_width(0));
   };
   constexpr int kFewRows = 16 / sizeof(T);
   if (Tile<T, 64, 4, 4> tall; suits(tall)) {
@@ -187,7 +183,10 @@ void mlp_forward(const Mlp<T>& mlp, const T* x, T* y, int64_t rows, Stream strea
   }
 }
 
-template void mlp_forward(const Mlp<float>&, const float*, float*, int64_t, Stream);
-template void mlp_forward(const Mlp<double>&, const double*, double*, int64_t, Stream);
+}  // namespace
+
+void run(const Mlp& job, Stream stream) {
+  with_compute_type(job.x.dtype, [&](auto zero) { forward<decltype(zero)>(job, stream); });
+}
 
 }  // namespace sensorserve::cuda

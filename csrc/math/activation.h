@@ -1,50 +1,61 @@
-// Activation formulas. V is a scalar on CUDA and a SIMD vector on the CPU, where `?:` picks lane by
-// lane. Math supplies exp and expm1 for V. Comparisons are written so that NaN passes through.
+// Activation formulas.
+//
+// V is a scalar on CUDA and a SIMD vector on the CPU, where `?:` picks lane by lane. `m` supplies
+// exp, expm1 and log for V, and the op's scalar arguments. Comparisons let NaN through as PyTorch
+// does.
 #pragma once
 
-#include "math/inline.h"
+#include "math/list.h"
 
 namespace sensorserve {
 
-// The values are the positions in ACTIVATIONS in ops/activations.py.
-enum class Activation : int { relu, elu, silu };
-constexpr int kActivationCount = 3;
-
-template <typename Math>
 struct Relu {
-  template <typename V>
-  SENSORSERVE_INLINE V operator()(V x) const {
-    return x < V{} ? V{} : x;
+  static constexpr const char* kName = "relu";
+  static constexpr const char* kInputs[] = {"x"};
+
+  template <typename M, typename V>
+  static SENSORSERVE_INLINE V forward(M m, V x) {
+    return m.at_least(x, V{});
+  }
+  template <typename M, typename V>
+  static SENSORSERVE_INLINE V backward(M, V grad, V x) {
+    return x <= V{} ? V{} : grad;
   }
 };
 
-template <typename Math>
+// scalars[0] is alpha.
 struct Elu {
-  template <typename V>
-  SENSORSERVE_INLINE V operator()(V x) const {
-    return x < V{} ? Math::expm1(x) : x;
+  static constexpr const char* kName = "elu";
+  static constexpr const char* kInputs[] = {"x"};
+
+  template <typename M, typename V>
+  static SENSORSERVE_INLINE V forward(M m, V x) {
+    return x < V{} ? m.scalars[0] * m.expm1(x) : x;
+  }
+  template <typename M, typename V>
+  static SENSORSERVE_INLINE V backward(M m, V grad, V x) {
+    return x > V{} ? grad : grad * m.scalars[0] * m.exp(x);
   }
 };
 
-template <typename Math>
 struct Silu {
-  template <typename V>
-  SENSORSERVE_INLINE V operator()(V x) const {
-    return x / (1 + Math::exp(-x));
+  static constexpr const char* kName = "silu";
+  static constexpr const char* kInputs[] = {"x"};
+
+  template <typename M, typename V>
+  static SENSORSERVE_INLINE V forward(M m, V x) {
+    return x / (1 + m.exp(-x));
+  }
+  template <typename M, typename V>
+  static SENSORSERVE_INLINE V backward(M m, V grad, V x) {
+    const V sigmoid = 1 / (1 + m.exp(-x));
+    return grad * sigmoid * (1 + x * (1 - sigmoid));
   }
 };
 
-// Calls body(formula), so that the choice is made once, outside the body's loop.
-template <typename Math, typename Body>
-SENSORSERVE_INLINE void with_activation(Activation activation, Body body) {
-  switch (activation) {
-    case Activation::relu:
-      return body(Relu<Math>{});
-    case Activation::elu:
-      return body(Elu<Math>{});
-    case Activation::silu:
-      return body(Silu<Math>{});
-  }
-}
+// The ones that fused_mlp and linear_act can apply, in the order of ACTIVATIONS in
+// ops/activations.py. There their scalars are 1.
+using Activations = List<Relu, Elu, Silu>;
+constexpr int kNoActivation = -1;
 
 }  // namespace sensorserve

@@ -1,4 +1,4 @@
-// A multilayer perceptron as the kernels see it.
+// A multilayer perceptron as the forward kernels see it.
 //
 // Every kernel computes an output as one chain, in this order:
 //   sum = bias[n];  for k in 0..inputs: sum = fma(weight[n][k], input[k], sum)
@@ -7,6 +7,7 @@
 #pragma once
 
 #include "math/activation.h"
+#include "math/array.h"
 
 namespace sensorserve {
 
@@ -15,23 +16,24 @@ namespace sensorserve {
 constexpr int kMaxLayers = 16;
 constexpr int kMaxWidth = 1024;
 
-template <typename T>
 struct Layer {
-  const T* weight;  // [outputs, inputs]
-  const T* bias;    // [outputs]
+  Input weight;  // [outputs, inputs]
+  Input bias;    // [outputs]
   int inputs;
   int outputs;
 };
 
-template <typename T>
 struct Mlp {
-  Layer<T> layers[kMaxLayers];
+  Layer layers[kMaxLayers];
   int depth;
-  Activation activation;  // Applied between layers, never after the last.
-  bool activate_input;    // Also applied to the input: this call continues an earlier one.
+  int activation;       // Applied between layers, never after the last.
+  bool activate_input;  // Also applied to the input: this call continues an earlier one.
+  int64_t rows;
+  Input x;   // [rows, inputs()]
+  Output y;  // [rows, outputs()]
 
-  int inputs() const { return layers[0].inputs; }
-  int outputs() const { return layers[depth - 1].outputs; }
+  SENSORSERVE_ANYWHERE int inputs() const { return layers[0].inputs; }
+  SENSORSERVE_ANYWHERE int outputs() const { return layers[depth - 1].outputs; }
 
   // Activations alternate between two buffers, starting with the input in buffer 0.
   int buffer_width(int buffer) const {

@@ -1,5 +1,5 @@
 // The files in this folder are compiled twice: into the CPU library, and with USE_CUDA into the
-// CUDA library. This header holds what differs.
+// CUDA library. This header holds what differs: how a job is run.
 //
 // The libraries register kernels only. The schemas are defined in Python, so that the ops exist,
 // and fall back to the reference, where no library can be had.
@@ -9,31 +9,33 @@
 
 #ifdef USE_CUDA
 
-#include "cuda/stream.h"
+#include "cuda/kernels.h"
 
 #define SENSORSERVE_REGISTER(m) STABLE_TORCH_LIBRARY_IMPL(sensorserve, CUDA, m)
 
 namespace sensorserve::ops {
 
-// Makes a tensor's device current for as long as it lives.
-class DeviceScope {
+// Makes a tensor's device current for as long as it lives, and runs jobs on PyTorch's stream there.
+class Backend {
  public:
-  explicit DeviceScope(const Tensor& tensor) : device_(tensor.get_device_index()) {
-    TORCH_ERROR_CODE_CHECK(aoti_torch_create_cuda_guard(device_, &guard_));
+  explicit Backend(const Tensor& tensor) {
+    TORCH_ERROR_CODE_CHECK(
+        aoti_torch_get_current_cuda_stream(tensor.get_device_index(), &stream_.handle));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_create_cuda_guard(tensor.get_device_index(), &guard_));
   }
-  ~DeviceScope() { aoti_torch_delete_cuda_guard(guard_); }
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~Backend() { aoti_torch_delete_cuda_guard(guard_); }
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
 
-  // PyTorch's current stream on that device.
-  cuda::Stream stream() const {
-    void* handle = nullptr;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_, &handle));
-    return {handle};
+  cuda::Stream stream() const { return stream_; }
+
+  template <typename Job>
+  void run(const Job& job) const {
+    cuda::run(job, stream_);
   }
 
  private:
-  int32_t device_;
+  cuda::Stream stream_{};
   CUDAGuardHandle guard_ = nullptr;
 };
 
@@ -41,10 +43,7 @@ class DeviceScope {
 
 #else
 
-#include <algorithm>
-#include <type_traits>
-
-#include "cpu/variant.h"
+#include "cpu/kernels.h"
 
 #define SENSORSERVE_REGISTER(m) STABLE_TORCH_LIBRARY_IMPL(sensorserve, CPU, m)
 
@@ -52,35 +51,32 @@ namespace sensorserve::ops {
 
 cpu::Variant current_variant();
 
-// Calls body(variant) with the current variant as a compile-time constant.
-template <typename Body>
-void with_variant(Body body) {
-  using cpu::Variant;
-  switch (current_variant()) {
-#if defined(__x86_64__)
-    case Variant::avx512:
-      return body(std::integral_constant<Variant, Variant::avx512>{});
-    case Variant::avx2:
-      return body(std::integral_constant<Variant, Variant::avx2>{});
-#endif
-    default:
-      return body(std::integral_constant<Variant, Variant::portable>{});
-  }
-}
+// Runs jobs in the current variant, on PyTorch's threads if they are worth waking.
+class Backend {
+ public:
+  explicit Backend(const Tensor&) {}
 
-// Calls body(first, count) over [0, rows) on PyTorch's threads, or on this thread alone if the work
-// would not repay waking another. row_cost counts multiply-adds.
-template <typename Body>
-void parallel_rows(int64_t rows, int64_t row_cost, Body body) {
-  constexpr int64_t kGroup = 16;          // Shares start on whole vectors.
-  constexpr int64_t kShareCost = 400000;  // About ten microseconds.
-  const int64_t groups = (rows + kGroup - 1) / kGroup;
-  const int64_t grain = std::max<int64_t>(1, kShareCost / (kGroup * row_cost));
-  if (groups < 2 * grain) return body(0, rows);
-  torch::stable::parallel_for(0, groups, grain, [&](int64_t begin, int64_t end) {
-    body(begin * kGroup, std::min(end * kGroup, rows) - begin * kGroup);
-  });
-}
+  template <typename Job>
+  void run(const Job& job) const {
+    using cpu::Variant;
+#if defined(__x86_64__)
+    if (current_variant() == Variant::avx512) return run<cpu::Kernel<Variant::avx512, Job> >(job);
+    if (current_variant() == Variant::avx2) return run<cpu::Kernel<Variant::avx2, Job> >(job);
+#endif
+    run<cpu::Kernel<Variant::portable, Job> >(job);
+  }
+
+ private:
+  template <typename Kernel, typename Job>
+  static void run(const Job& job) {
+    constexpr int64_t kShareCost = 400000;  // About ten microseconds.
+    const cpu::Tasks tasks = Kernel::tasks(job);
+    const int64_t grain = tasks.cost < kShareCost ? kShareCost / tasks.cost : 1;
+    if (tasks.count < 2 * grain) return Kernel::run(job, 0, tasks.count);
+    torch::stable::parallel_for(0, tasks.count, grain,
+                                [&](int64_t begin, int64_t end) { Kernel::run(job, begin, end); });
+  }
+};
 
 }  // namespace sensorserve::ops
 

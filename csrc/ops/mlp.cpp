@@ -1,25 +1,27 @@
 // fused_mlp takes one tensor per weight and bias. packed_mlp takes them all in one flat tensor,
-// which is cheaper to pass. Both run the same kernels.
-#include "ops/backend.h"
-
-#ifdef USE_CUDA
-#include "cuda/mlp.h"
-#else
-#include "cpu/mlp.h"
-#endif
+// which is cheaper to pass. Both run the same kernels, and share one backward pass.
+#include "ops/device.h"
 
 namespace sensorserve::ops {
 namespace {
 
-// The network without its layers.
-template <typename T>
-Mlp<T> outline(const Tensor& x, int64_t depth, int64_t activation, bool activate_input) {
+using Tensors = std::vector<Tensor>;
+
+// The network without its layers. Replaces x with a dense tensor.
+Mlp outline(Tensor& x, int64_t depth, int64_t activation, bool activate_input) {
+  dtype_of(x, "x");
   STD_TORCH_CHECK(x.dim() >= 1, "x must have at least one dimension");
   STD_TORCH_CHECK(depth >= 1 && depth <= kMaxLayers, "weights must hold 1 to ", kMaxLayers,
                   " layers, not ", depth);
-  STD_TORCH_CHECK(activation >= 0 && activation < kActivationCount, "activation ", activation,
+  STD_TORCH_CHECK(activation >= 0 && activation < Activations::kSize, "activation ", activation,
                   " is unknown");
-  return {{}, static_cast<int>(depth), static_cast<Activation>(activation), activate_input};
+  x = dense(x);
+  return {{},
+          static_cast<int>(depth),
+          static_cast<int>(activation),
+          activate_input,
+          leading_count(x),
+          input(x)};
 }
 
 int checked_width(int64_t width) {
@@ -28,93 +30,138 @@ int checked_width(int64_t width) {
   return static_cast<int>(width);
 }
 
-template <typename T>
-Tensor run(const Mlp<T>& mlp, const Tensor& x) {
-  std::vector<int64_t> sizes = x.sizes().vec();
-  sizes.back() = mlp.outputs();
-  const Tensor input = dense(x), output = new_output(x, sizes);
-  const int64_t rows = x.numel() / mlp.inputs();
-  if (rows == 0) return output;
-  const T* from = input_data<T>(input);
-  T* to = output_data<T>(output);
-#ifdef USE_CUDA
-  const DeviceScope scope(x);
-  cuda::mlp_forward(mlp, from, to, rows, scope.stream());
-#else
-  constexpr int kOutputCost = 16;  // Storing and activating a value, in multiply-adds.
-  int64_t row_cost = 0;
+// Checks the arguments, and replaces them with dense tensors.
+Mlp describe(Tensor& x, Tensors& weights, Tensors& biases, int64_t activation,
+             bool activate_input) {
+  Mlp mlp = outline(x, weights.size(), activation, activate_input);
+  STD_TORCH_CHECK(biases.size() == weights.size(), "biases must hold one tensor for each of the ",
+                  weights.size(), " weights, not ", biases.size());
+  const Lead lead(x, "x");
+  int inputs = checked_width(x.sizes().back());
   for (int i = 0; i < mlp.depth; ++i) {
-    row_cost += (mlp.layers[i].inputs + kOutputCost) * mlp.layers[i].outputs;
+    Tensor &weight = weights[i], &bias = biases[i];
+    lead.check(weight, {"weights", i});
+    STD_TORCH_CHECK(weight.dim() == 2 && weight.size(1) == inputs, Name("weights", i),
+                    " must have shape [outputs, ", inputs, "] to follow ",
+                    i == 0 ? "x" : "the layer before", ", not ", text(weight.sizes()));
+    const int outputs = checked_width(weight.size(0));
+    lead.check(bias, {"biases", i}, {int64_t{outputs}});
+    weight = dense(weight), bias = dense(bias);
+    mlp.layers[i] = {input(weight), input(bias), inputs, outputs};
+    inputs = outputs;
   }
-  with_variant([&](auto variant) {
-    parallel_rows(rows, row_cost, [&](int64_t first, int64_t count) {
-      cpu::mlp_forward<decltype(variant)::value>(mlp, from + first * mlp.inputs(),
-                                                 to + first * mlp.outputs(), count);
-    });
-  });
-#endif
-  return output;
+  return mlp;
 }
 
-Tensor fused_mlp(const Tensor& x, std::vector<Tensor> weights, std::vector<Tensor> biases,
-                 int64_t activation, bool activate_input) {
-  return with_dtype(x, [&](auto zero) {
-    using T = decltype(zero);
-    Mlp<T> mlp = outline<T>(x, weights.size(), activation, activate_input);
-    STD_TORCH_CHECK(biases.size() == weights.size(), "biases must hold one tensor for each of the ",
-                    weights.size(), " weights, not ", biases.size());
-    int inputs = checked_width(x.sizes().back());
-    for (int i = 0; i < mlp.depth; ++i) {
-      Tensor &weight = weights[i], &bias = biases[i];
-      auto weight_name = [i] { return "weights[" + std::to_string(i) + "]"; };
-      auto bias_name = [i] { return "biases[" + std::to_string(i) + "]"; };
-      STD_TORCH_CHECK(weight.defined(), weight_name(), " must be a tensor");
-      STD_TORCH_CHECK(bias.defined(), bias_name(), " must be a tensor");
-      check_like_x(weight, x, weight_name);
-      check_like_x(bias, x, bias_name);
-      STD_TORCH_CHECK(weight.dim() == 2 && weight.size(1) == inputs, weight_name(),
-                      " must have shape [outputs, ", inputs, "] to follow ",
-                      i == 0 ? "x" : "the layer before", ", not ", shape_text(weight));
-      const int outputs = checked_width(weight.size(0));
-      STD_TORCH_CHECK(bias.dim() == 1 && bias.size(0) == outputs, bias_name(), " must have shape [",
-                      outputs, "], not ", shape_text(bias));
-      weight = dense(weight);
-      bias = dense(bias);
-      mlp.layers[i] = {input_data<T>(weight), input_data<T>(bias), inputs, outputs};
-      inputs = outputs;
-    }
-    return run(mlp, x);
-  });
+Tensor forward(Mlp& mlp, const Tensor& x) {
+  const Tensor y = new_output(x, with_last(x, mlp.outputs()));
+  if (mlp.rows == 0) return y;
+  mlp.y = output(y);
+  Backend(x).run(mlp);
+  return y;
+}
+
+Tensor fused_mlp(Tensor x, Tensors weights, Tensors biases, int64_t activation,
+                 bool activate_input) {
+  Mlp mlp = describe(x, weights, biases, activation, activate_input);
+  return forward(mlp, x);
 }
 
 // parameters: each layer's weight and then its bias, flattened. widths: the input's and then each
 // layer's.
-Tensor packed_mlp(const Tensor& x, const Tensor& parameters, std::vector<int64_t> widths,
-                  int64_t activation, bool activate_input) {
-  return with_dtype(x, [&](auto zero) {
-    using T = decltype(zero);
-    Mlp<T> mlp = outline<T>(x, static_cast<int64_t>(widths.size()) - 1, activation, activate_input);
-    check_like_x(parameters, x, [] { return "parameters"; });
-    STD_TORCH_CHECK(x.sizes().back() == widths[0], "x must have shape [..., ", widths[0], "], not ",
-                    shape_text(x));
-    int64_t count = 0;
-    for (int i = 0; i < mlp.depth; ++i) {
-      mlp.layers[i].inputs = checked_width(widths[i]);
-      mlp.layers[i].outputs = checked_width(widths[i + 1]);
-      count += (widths[i] + 1) * widths[i + 1];
+Tensor packed_mlp(Tensor x, Tensor parameters, Sizes widths, int64_t activation,
+                  bool activate_input) {
+  Mlp mlp = outline(x, static_cast<int64_t>(widths.size()) - 1, activation, activate_input);
+  STD_TORCH_CHECK(x.sizes().back() == widths[0], "x must have shape [..., ", widths[0], "], not ",
+                  text(x.sizes()));
+  int64_t count = 0;
+  for (int i = 0; i < mlp.depth; ++i) {
+    mlp.layers[i].inputs = checked_width(widths[i]);
+    mlp.layers[i].outputs = checked_width(widths[i + 1]);
+    count += (widths[i] + 1) * widths[i + 1];
+  }
+  Lead(x, "x").check(parameters, "parameters", {count});
+  parameters = dense(parameters);
+  Input next = input(parameters);
+  for (int i = 0; i < mlp.depth; ++i) {
+    Layer& layer = mlp.layers[i];
+    layer.weight = next;
+    layer.bias = layer.weight + layer.outputs * layer.inputs;
+    next = layer.bias + layer.outputs;
+  }
+  return forward(mlp, x);
+}
+
+// Returns each layer's weight and bias gradients, and then that of x if it is wanted. The forward
+// pass kept nothing, so this one works the activations out again, in the compute type.
+Tensors fused_mlp_backward(Tensor grad, Tensor x, Tensors weights, Tensors biases,
+                           int64_t activation, bool activate_input, bool for_x) {
+  const Mlp mlp = describe(x, weights, biases, activation, activate_input);
+  Lead(x, "x").check(grad, "grad", with_last(x, mlp.outputs()));
+  Tensors results;
+  for (int i = 0; i < mlp.depth; ++i) {
+    results.push_back(new_output(x, weights[i].sizes().vec()));
+    results.push_back(new_output(x, biases[i].sizes().vec()));
+  }
+  if (for_x) results.push_back(new_output(x, x.sizes().vec()));
+  const int64_t rows = mlp.rows;
+  if (rows == 0) {
+    for (const Tensor& result : results) filled(result, 0);
+    return results;
+  }
+
+  Device device(x);
+  // Each layer's input, before and after its activation.
+  Input before[kMaxLayers] = {mlp.x}, after[kMaxLayers] = {mlp.x};
+  for (int i = 0; i < mlp.depth; ++i) {
+    const int64_t width = mlp.layers[i].inputs;
+    if (i > 0) {
+      const Layer& last = mlp.layers[i - 1];
+      const Output sums = device.scratch(rows * width);
+      device.run(Gemm{{after[i - 1], last.inputs, 1},
+                      {last.weight, 1, last.inputs},
+                      sums,
+                      rows,
+                      width,
+                      last.inputs,
+                      1,
+                      last.bias});
+      before[i] = sums;
     }
-    STD_TORCH_CHECK(parameters.dim() == 1 && parameters.numel() == count,
-                    "parameters must have shape [", count, "], not ", shape_text(parameters));
-    const Tensor flat = dense(parameters);
-    const T* next = input_data<T>(flat);
-    for (int i = 0; i < mlp.depth; ++i) {
-      Layer<T>& layer = mlp.layers[i];
-      layer.weight = next;
-      layer.bias = layer.weight + layer.outputs * layer.inputs;
-      next = layer.bias + layer.outputs;
+    if (i > 0 || activate_input) {
+      const Output values = device.scratch(rows * width);
+      device.run(Map{mlp.activation, false, {1, 1}, rows * width, {{before[i]}}, values});
+      after[i] = values;
     }
-    return run(mlp, x);
-  });
+  }
+
+  grad = dense(grad);
+  Input slope = input(grad);  // Of the current layer's output.
+  for (int i = mlp.depth - 1; i >= 0; --i) {
+    const int64_t inputs = mlp.layers[i].inputs, outputs = mlp.layers[i].outputs;
+    device.multiply({{slope, 1, outputs},
+                     {after[i], inputs, 1},
+                     output(results[2 * i]),
+                     outputs,
+                     inputs,
+                     rows});
+    device.sum(slope, output(results[2 * i + 1]), 1, rows, outputs);
+    if (i == 0 && !for_x) break;
+    // The activated input has served its purpose, so its memory takes its gradient.
+    const bool activated = i > 0 || activate_input;
+    const Output spare{const_cast<void*>(after[i].data), after[i].dtype};
+    const Output next = i > 0 ? spare : output(results.back());
+    device.run(Gemm{{slope, outputs, 1},
+                    {mlp.layers[i].weight, inputs, 1},
+                    activated ? spare : next,
+                    rows,
+                    inputs,
+                    outputs});
+    if (activated)
+      device.run(Map{mlp.activation, true, {1, 1}, rows * inputs, {{spare}, {before[i]}}, next});
+    slope = next;
+  }
+  return results;
 }
 
 }  // namespace
@@ -122,6 +169,7 @@ Tensor packed_mlp(const Tensor& x, const Tensor& parameters, std::vector<int64_t
 SENSORSERVE_REGISTER(m) {
   m.impl("fused_mlp", TORCH_BOX(&fused_mlp));
   m.impl("packed_mlp", TORCH_BOX(&packed_mlp));
+  m.impl("fused_mlp_backward", TORCH_BOX(&fused_mlp_backward));
 }
 
 }  // namespace sensorserve::ops

@@ -1,4 +1,4 @@
-// Argument checks and allocation that every op shares.
+// Argument checks and allocation that every op shares. A check's message names the argument.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -8,68 +8,116 @@
 #include <string>
 #include <vector>
 
+#include "math/array.h"
+
 namespace sensorserve::ops {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using Sizes = std::vector<int64_t>;
 
-inline std::string shape_text(const Tensor& tensor) {
-  std::string text;
-  for (const int64_t size : tensor.sizes()) {
-    text += (text.empty() ? "" : ", ") + std::to_string(size);
+// An argument's name, or that of one element of a list. It becomes text only for an error.
+struct Name {
+  const char* name;
+  int index = -1;
+
+  Name(const char* name, int index = -1) : name(name), index(index) {}
+  friend std::ostream& operator<<(std::ostream& out, Name n) {
+    return n.index < 0 ? out << n.name : out << n.name << '[' << n.index << ']';
   }
+};
+
+inline std::string text(torch::headeronly::IntHeaderOnlyArrayRef sizes) {
+  std::string text;
+  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
 }
 
-// name() gives the argument's name. It is called only to report an error.
-template <typename Name>
-void check_like_x(const Tensor& tensor, const Tensor& x, Name name) {
-  STD_TORCH_CHECK(tensor.scalar_type() == x.scalar_type(), name(), " must have the dtype of x, ",
-                  toString(x.scalar_type()), ", not ", toString(tensor.scalar_type()));
-  STD_TORCH_CHECK(tensor.device() == x.device(), name(), " must be on the same device as x");
+inline DType dtype_of(const Tensor& tensor, Name name = "a tensor") {
+  STD_TORCH_CHECK(tensor.defined(), name, " must be a tensor");
+  const ScalarType type = tensor.scalar_type();
+  if (type == ScalarType::Float) return DType::f32;
+  if (type == ScalarType::Double) return DType::f64;
+  if (type == ScalarType::Half) return DType::f16;
+  STD_TORCH_CHECK(type == ScalarType::BFloat16, name,
+                  " must be float32, float64, float16 or bfloat16, not ", toString(type));
+  return DType::bf16;
 }
 
-// Calls body(T{}) with the element type of x.
-template <typename Body>
-Tensor with_dtype(const Tensor& x, Body body) {
-  const ScalarType dtype = x.scalar_type();
-  if (dtype == ScalarType::Float) return body(float{});
-  STD_TORCH_CHECK(dtype == ScalarType::Double, "x must be float32 or float64, not ",
-                  toString(dtype));
-  return body(double{});
-}
+// The argument whose dtype and device the others must share.
+class Lead {
+ public:
+  const DType dtype;
+
+  Lead(const Tensor& tensor, Name name)
+      : dtype(dtype_of(tensor, name)), tensor_(tensor), name_(name) {}
+
+  void check(const Tensor& other, Name name) const { check(other, name, dtype); }
+
+  void check(const Tensor& other, Name name, DType expected) const {
+    STD_TORCH_CHECK(dtype_of(other, name) == expected, name, " must have the dtype of ", name_,
+                    ", ", toString(tensor_.scalar_type()), ", not ", toString(other.scalar_type()));
+    STD_TORCH_CHECK(other.device() == tensor_.device(), name, " must be on the same device as ",
+                    name_);
+  }
+
+  void check(const Tensor& other, Name name, torch::headeronly::IntHeaderOnlyArrayRef sizes) const {
+    check(other, name);
+    STD_TORCH_CHECK(other.sizes().equals(sizes), name, " must have shape ", text(sizes), ", not ",
+                    text(other.sizes()));
+  }
+
+ private:
+  const Tensor& tensor_;
+  Name name_;
+};
 
 inline Tensor dense(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
 
-template <typename T>
-const T* input_data(const Tensor& tensor) {
-  return static_cast<const T*>(tensor.const_data_ptr());
+inline Input input(const Tensor& tensor) { return {tensor.const_data_ptr(), dtype_of(tensor)}; }
+inline Output output(const Tensor& tensor) { return {tensor.mutable_data_ptr(), dtype_of(tensor)}; }
+
+// The product of all sizes but the last `skipped`.
+inline int64_t leading_count(const Tensor& tensor, int skipped = 1) {
+  int64_t count = 1;
+  const auto sizes = tensor.sizes();
+  for (size_t d = 0; d + skipped < sizes.size(); ++d) count *= sizes[d];
+  return count;
 }
 
-template <typename T>
-T* output_data(const Tensor& tensor) {
-  return static_cast<T*>(tensor.mutable_data_ptr());
+// The sizes of a tensor with at least one dimension, with another last one.
+inline Sizes with_last(const Tensor& tensor, int64_t last) {
+  Sizes sizes = tensor.sizes().vec();
+  sizes.back() = last;
+  return sizes;
 }
 
-// A contiguous tensor with the dtype and device of `like`. torch::stable::new_empty does the same
-// through a boxed call, which costs more than a small kernel.
-inline Tensor new_output(const Tensor& like, const std::vector<int64_t>& sizes) {
-  std::vector<int64_t> strides(sizes.size(), 1);
+// A contiguous tensor on the device of `like`, with its dtype or else its compute type.
+// torch::stable::new_empty does the same through a boxed call, which costs more than a small
+// kernel.
+inline Tensor new_output(const Tensor& like, const Sizes& sizes, bool compute_type = false) {
+  Sizes strides(sizes.size(), 1);
   for (size_t i = sizes.size(); i > 1; --i) {
     strides[i - 2] = strides[i - 1] * (sizes[i - 1] > 0 ? sizes[i - 1] : 1);
   }
-  int32_t dtype = 0, device_type = 0;
+  const bool widen = compute_type && dtype_of(like) != DType::f64;
+  int32_t dtype = aoti_torch_dtype_float32(), device_type = 0;
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
+  if (!widen) TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
                                like.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
     // The C interface drops the reason, such as a lack of memory. This call reports it.
-    return torch::stable::new_empty(like, {sizes.data(), sizes.size()});
+    return torch::stable::new_empty(like, sizes, widen ? ScalarType::Float : like.scalar_type());
   }
   return Tensor(handle);
+}
+
+// For a result that sums over nothing.
+inline Tensor filled(const Tensor& tensor, double value) {
+  return tensor.numel() == 0 ? tensor : torch::stable::fill_(tensor, value);
 }
 
 }  // namespace sensorserve::ops

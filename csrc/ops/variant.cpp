@@ -13,7 +13,8 @@ using cpu::Variant;
 Variant best_variant() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (__builtin_cpu_supports("avx2") &&
+      __builtin_cpu_supports("fma")) {  // Each of these also has F16C.
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
     return avx512 ? Variant::avx512 : Variant::avx2;

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from sensorserve import extension
-from sensorserve.ops.table import OPS
+from sensorserve.ops.records import OPS
 from tests.support.server import READING, Server, copy_project, plant
 
 

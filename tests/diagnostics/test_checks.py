@@ -8,7 +8,7 @@ import torch
 
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import error
-from sensorserve.ops.table import OPS
+from sensorserve.ops.records import OPS
 
 RECORD = OPS["fused_mlp"]
 

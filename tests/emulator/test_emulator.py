@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from sensorserve import bundle
-from sensorserve.ops.record import Maker
-from sensorserve.ops.table import OPS
+from sensorserve.ops.records import OPS
+from sensorserve.ops.records.record import Maker
 from tests.emulator import TINY, TINY_REVERSED, Emulator, compile_sources
 
 FAULTS = {

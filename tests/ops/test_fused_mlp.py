@@ -11,9 +11,9 @@ from sensorserve.diagnostics.compare import gradients, widen
 from sensorserve.ops import fused_mlp
 from sensorserve.ops.activations import NAMES
 from sensorserve.ops.mlp.packed import PACKED_MLP, pack
-from sensorserve.ops.mlp.records import network
-from sensorserve.ops.record import TOLERANCES, Maker
-from sensorserve.ops.table import OPS
+from sensorserve.ops.records import OPS
+from sensorserve.ops.records.mlp import network
+from sensorserve.ops.records.record import TOLERANCES, Maker
 from tests.emulator import TINY
 from tests.support.ops import assert_close, registered_ops, same_bits
 

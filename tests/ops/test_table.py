@@ -5,8 +5,8 @@ import torch
 
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import gradients, upstream, with_gradients
-from sensorserve.ops.record import Maker
-from sensorserve.ops.table import OPS
+from sensorserve.ops.records import OPS
+from sensorserve.ops.records.record import Maker
 from tests.support.ops import Calls, assert_close, misaligned, registered_ops, same_bits, strided
 
 pytestmark = pytest.mark.parametrize("record", OPS.values(), ids=OPS)

@@ -5,14 +5,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from sensorserve.api.errors import documented
-from sensorserve.api.schemas import Health, Probe
+from sensorserve.api.schemas import Health, Probe, Problem
 from sensorserve.api.state import service_of
-from sensorserve.diagnostics.report import Report, Status
+from sensorserve.diagnostics.report import OpHealth, Report, Status
 
 router = APIRouter(tags=["health"])
 
 
-def _or_failed(shape: type) -> dict[int | str, dict[str, Any]]:
+def _or_failed(shape: object) -> dict[int | str, dict[str, Any]]:
     return {503: {"model": shape, "description": "The status is failed"}}
 
 
@@ -62,5 +62,13 @@ async def get_diagnostics(request: Request, response: Response) -> Report:
 async def run_diagnostics(request: Request, response: Response) -> Report:
     """Runs the diagnostics again, or joins the run under way, and returns its report."""
     report = await service_of(request).report(fresh=True)
+    _set_code(response, report.status)
+    return report
+
+
+@router.get("/health/ops/{op}", responses=documented(404) | _or_failed(OpHealth | Problem))
+async def get_op_diagnostics(request: Request, response: Response, op: str) -> OpHealth:
+    """One op's checks and benchmark. Waits for the first report."""
+    report = await service_of(request).op_report(op)
     _set_code(response, report.status)
     return report

@@ -17,7 +17,7 @@ def add_examples(schema: dict[str, Any], catalog: Catalog) -> None:
             "value": {"features": [row, [*row[:-1], None]]},
         },
     }
-    parameters = {"name": model.name, "version": model.version}
+    parameters = {"name": model.name, "version": model.version, "op": "fused_mlp"}
     for operations in schema["paths"].values():
         for operation in operations.values():
             for parameter in operation.get("parameters", []):

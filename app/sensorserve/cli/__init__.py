@@ -8,6 +8,7 @@ import sys
 import typer
 
 from sensorserve.cli.build import build
+from sensorserve.cli.check import check
 from sensorserve.cli.serve import serve
 from sensorserve.cli.train import train
 from sensorserve.errors import SensorserveError
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, build, train):
+for command in (serve, build, check, train):
     app.command()(command)
 
 

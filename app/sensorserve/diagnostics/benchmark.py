@@ -1,41 +1,44 @@
-"""Times an op beside eager PyTorch, with `torch.utils.benchmark`, which waits for the GPU."""
+"""Times an op beside its rivals, with `torch.utils.benchmark`, which waits for the GPU."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
-from torch import Tensor
 from torch.utils.benchmark import Measurement, Timer
 
 from sensorserve.diagnostics.compare import upstream, with_gradients
 from sensorserve.diagnostics.report import Benchmark, Run, Timing
-from sensorserve.ops.record import Maker, OpRecord, Sample
+from sensorserve.diagnostics.rivals import Function, find_rivals
+from sensorserve.ops.records.record import Maker, OpRecord, Sample
 
-_ROUNDS = 7
+_ROUNDS = 5
 _TURN_SECONDS = 0.004
 
 
 def benchmark(record: OpRecord, device: str, *, correct: bool) -> Benchmark:
     """An op that failed its checks is not timed."""
     sample = record.benchmark(Maker(device, torch.float32))
-    rivals = {"custom": record.function, "torch": record.reference}
-    runs = {}
+    if device == "cuda":
+        torch._functorch.config.donated_buffer = False  # Lets a compiled backward pass run twice.
+    rivals = find_rivals(record, sample, inductor=device == "cuda")
     if not correct:
-        del rivals["custom"]
-        runs["custom"] = Run(skipped="it failed its checks")
-    forward = _in_turns({n: partial(f, *sample.args, **sample.kwargs) for n, f in rivals.items()})
-    backward = _in_turns({name: _backward(function, sample) for name, function in rivals.items()})
-    runs |= {name: Run(forward[name], backward[name]) for name in rivals}
-    custom = forward["custom"].median_us if correct else None
+        rivals["custom"] = "it failed its checks"
+    running = {name: rival for name, rival in rivals.items() if not isinstance(rival, str)}
+    forward = _in_turns({name: partial(sample.call, each) for name, each in running.items()})
+    backward = _in_turns({name: _backward(record, each, sample) for name, each in running.items()})
+    runs = {
+        name: Run(skipped=rival) if isinstance(rival, str) else Run(forward[name], backward[name])
+        for name, rival in rivals.items()
+    }
+    custom = forward["custom"].median_us if "custom" in forward else None
     eager = forward["torch"].median_us
     speedup = round(eager / custom, 2) if custom else None
     return Benchmark(list(sample.tensors()[0].shape), "float32", 1, custom, eager, speedup, runs)
 
 
-def _backward(function: Callable[..., Tensor], sample: Sample) -> Callable[[], object]:
-    sample = with_gradients(sample)
-    output = sample.call(function)
-    inputs = sample.tensors()
+def _backward(record: OpRecord, function: Function, sample: Sample) -> Callable[[], object]:
+    sample = with_gradients(record, sample)
+    output, inputs = sample.call(function), record.inputs(sample)
     return partial(torch.autograd.grad, output, inputs, upstream(output), retain_graph=True)
 
 

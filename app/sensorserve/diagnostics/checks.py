@@ -1,7 +1,7 @@
 """An op's forward check and gradient check."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -9,78 +9,93 @@ from torch import Tensor
 
 from sensorserve.diagnostics.compare import error, gradients, upstream, widen, with_gradients
 from sensorserve.diagnostics.report import Check, Comparison
-from sensorserve.ops.record import Maker, OpRecord, Sample
+from sensorserve.ops.records.record import GRADIENT_TOLERANCES, TOLERANCES, Maker, OpRecord, Sample
 
 _STEP = 1e-6
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def check_forward(record: OpRecord, device: str) -> Check:
+def check_forward(
+    record: OpRecord, device: str, tolerances: Mapping[torch.dtype, float] = TOLERANCES
+) -> Check:
     """Compares every sample, in every dtype, with the float64 reference."""
 
-    def errors(make: Maker) -> Iterator[float]:
-        for sample in record.samples(make):
-            yield error(sample.call(record.function), sample.map(widen).call(record.reference))
+    def errors(sample: Sample) -> Iterator[float]:
+        result, dtype = sample.call(record.function), sample.tensors()[0].dtype
+        if result.dtype != dtype:
+            raise TypeError(f"the result is {result.dtype}")
+        yield error(result, sample.map(widen).call(record.reference))
 
-    return _over_dtypes(record, device, errors)
+    return _over_samples(record, device, tolerances, errors)
+
+
+def compare_gradients(
+    record: OpRecord, device: str, tolerances: Mapping[torch.dtype, float] = GRADIENT_TOLERANCES
+) -> Check:
+    """Compares every sample's gradients, in every dtype, with the float64 reference's."""
+
+    def errors(sample: Sample) -> Iterator[float]:
+        found = gradients(record, record.function, sample)
+        expected = gradients(record, record.reference, sample.map(widen))
+        return (error(a, b, overall=True) for a, b in zip(found, expected, strict=True))
+
+    return _over_samples(record, device, tolerances, errors)
 
 
 def check_gradients(record: OpRecord, device: str) -> Check:
-    """Runs `torch.autograd.gradcheck`, and compares each dtype's gradients with the reference's.
+    """Runs `torch.autograd.gradcheck` as well as `compare_gradients`.
 
     gradcheck gives no figure, so max_error is the distance from a float64 central difference.
     """
-
-    def errors(make: Maker) -> Iterator[float]:
-        for sample in record.gradient_samples(make):
-            expected = gradients(record.reference, sample.map(widen))
-            yield from map(error, gradients(record.function, sample), expected)
-
-    check = _over_dtypes(record, device, errors)
-    distance = None
+    check, distance = compare_gradients(record, device), None
     try:
         samples = list(record.gradient_samples(Maker(device, torch.float64)))
         distance = _finite(max(_finite_difference_error(record, sample) for sample in samples))
         for sample in samples:
-            _gradcheck(record, with_gradients(sample))
+            function, inputs = as_function(record, sample)
+            torch.autograd.gradcheck(function, inputs, eps=_STEP, atol=1e-7, rtol=1e-5)
     except Exception as failure:
-        reason = f"gradcheck: {_first_line(failure)}"
+        reason = f"gradcheck: {first_line(failure)}"
         return replace(check, passed=False, max_error=distance, reason=reason)
     return replace(check, max_error=distance)
 
 
-def _gradcheck(record: OpRecord, sample: Sample) -> None:
-    def call(*tensors: Tensor) -> Tensor:
+def as_function(
+    record: OpRecord, sample: Sample
+) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:
+    """The call as a function of its differentiable inputs alone, and those inputs."""
+
+    def function(*tensors: Tensor) -> Tensor:
         return sample.with_tensors(tensors).call(record.function)
 
-    torch.autograd.gradcheck(call, tuple(sample.tensors()), eps=_STEP, atol=1e-7, rtol=1e-5)
+    return function, tuple(record.inputs(with_gradients(record, sample)))
 
 
 def _finite_difference_error(record: OpRecord, sample: Sample) -> float:
     """Along one seeded direction."""
+    function, inputs = as_function(record, sample)
     ahead, behind = (
-        sample.map(lambda tensor, step=step: tensor + step * upstream(tensor)).call(record.function)  # type: ignore[misc]
-        for step in (_STEP, -_STEP)
+        function(*(x + step * upstream(x) for x in inputs)) for step in (_STEP, -_STEP)
     )
     numerical = ((ahead - behind) / (2 * _STEP) * upstream(ahead)).sum()
-    slopes = [(grad * upstream(grad)).sum() for grad in gradients(record.function, sample)]
+    slopes = [(grad * upstream(grad)).sum() for grad in gradients(record, record.function, sample)]
     return error(torch.stack(slopes).sum(), numerical)
 
 
-def _over_dtypes(
-    record: OpRecord, device: str, errors: Callable[[Maker], Iterable[float]]
+def _over_samples(
+    record: OpRecord,
+    device: str,
+    tolerances: Mapping[torch.dtype, float],
+    errors: Callable[[Sample], Iterable[float]],
 ) -> Check:
     by_dtype = {}
-    for dtype, tolerance in record.tolerances.items():
+    for dtype, tolerance in tolerances.items():
         try:
-            worst = max(errors(Maker(device, dtype)))
+            worst = max(max(errors(sample)) for sample in record.samples(Maker(device, dtype)))
             reason = None if worst <= tolerance else f"error {worst:.2g} exceeds {tolerance:.2g}"
         except Exception as failure:  # A kernel that raises has failed; the report goes on.
-            worst, reason = math.inf, _first_line(failure)
-        by_dtype[dtype_name(dtype)] = Comparison(reason is None, _finite(worst), tolerance, reason)
+            worst, reason = math.inf, first_line(failure)
+        name = str(dtype).removeprefix("torch.")
+        by_dtype[name] = Comparison(reason is None, _finite(worst), tolerance, reason)
     reasons = [f"{name}: {each.reason}" for name, each in by_dtype.items() if not each.passed]
     return Check(not reasons, by_dtype["float32"].max_error, by_dtype, "; ".join(reasons) or None)
 
@@ -89,5 +104,5 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _first_line(failure: Exception) -> str:
+def first_line(failure: Exception) -> str:
     return str(failure).strip().partition("\n")[0] or type(failure).__name__

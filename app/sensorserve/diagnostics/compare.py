@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sensorserve.ops.record import Maker, Sample
+from sensorserve.ops.records.record import Maker, OpRecord, Sample
 
 
-def error(result: Tensor, expected: Tensor) -> float:
-    """The largest |result - expected| / (1 + |expected|).
+def error(result: Tensor, expected: Tensor, *, overall: bool = False) -> float:
+    """The largest |result - expected| / (1 + |expected|); with `overall`, the largest |expected|.
 
     It is infinite for another shape, and where the two disagree about a NaN or an infinity.
     """
@@ -20,7 +20,8 @@ def error(result: Tensor, expected: Tensor) -> float:
         return 0.0
     result, expected = widen(result), widen(expected)
     same = (result == expected) | (result.isnan() & expected.isnan())
-    errors = (result - expected).abs() / (1 + expected.abs())
+    size = expected.abs().nan_to_num(nan=0, posinf=0)
+    errors = (result - expected).abs() / (1 + (size.max() if overall else size))
     return errors.nan_to_num(nan=math.inf, posinf=math.inf).masked_fill(same, 0).max().item()
 
 
@@ -28,8 +29,8 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float64)
 
 
-def with_gradients(sample: Sample) -> Sample:
-    return sample.map(lambda tensor: tensor.detach().requires_grad_())
+def with_gradients(record: OpRecord, sample: Sample) -> Sample:
+    return sample.with_tensors(tensor.detach().requires_grad_() for tensor in record.inputs(sample))
 
 
 def upstream(output: Tensor) -> Tensor:
@@ -38,8 +39,10 @@ def upstream(output: Tensor) -> Tensor:
     return values.masked_fill(values.abs() < 2**-6, 1).to(output)
 
 
-def gradients(function: Callable[..., Tensor], sample: Sample) -> tuple[Tensor, ...]:
-    """The gradient of each of the sample's tensors, under `upstream`."""
-    sample = with_gradients(sample)
+def gradients(
+    record: OpRecord, function: Callable[..., Tensor], sample: Sample
+) -> tuple[Tensor, ...]:
+    """The gradient of each of the sample's inputs, under `upstream`."""
+    sample = with_gradients(record, sample)
     output = sample.call(function)
-    return torch.autograd.grad(output, sample.tensors(), upstream(output))
+    return torch.autograd.grad(output, record.inputs(sample), upstream(output))

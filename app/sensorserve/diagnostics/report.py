@@ -45,7 +45,10 @@ class Run:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Forward time beside eager PyTorch's. A speedup below 1 is a loss."""
+    """Forward time beside eager PyTorch's. A speedup below 1 is a loss.
+
+    `runs` has custom (our kernel), torch (eager), triton (our Triton kernel) and inductor.
+    """
 
     shape: list[int]
     dtype: str
@@ -72,6 +75,17 @@ class ExtensionReport:
     compiler: str | None
     torch: str
     source_hash: str
+
+
+@dataclass(frozen=True)
+class OpHealth(OpReport):
+    """One op's part of the report, with a status of its own."""
+
+    op: str
+    status: Status
+    reason: str | None
+    device: str
+    checked_at: str
 
 
 @dataclass(frozen=True)

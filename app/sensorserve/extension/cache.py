@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -27,8 +28,12 @@ def cache_dir() -> Path:
     return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
 
 
-def cached_or_built(kind: Kind, *, must_keep: bool = False) -> Found:
-    """Where the cache is not writable it builds for this process alone, unless `must_keep`."""
+def cached_or_built(kind: Kind, *, must_keep: bool = False, gpus: Iterable[str] = ()) -> Found:
+    """Where the cache is not writable it builds for this process alone, unless `must_keep`.
+
+    Given the architectures of the `gpus` at hand, a new build is for those alone, which takes a
+    fraction of the time.
+    """
     sources = source_hash()
     try:
         toolchain = find_toolchain(kind)
@@ -38,11 +43,13 @@ def cached_or_built(kind: Kind, *, must_keep: bool = False) -> Found:
             if library := find_library(folder, kind, sources):
                 return library, "cached"
         raise
-    folder = cache_dir() / f"{kind}-{sources}-{toolchain_hash(toolchain)}"
-    if library := find_library(folder, kind, sources):
-        return library, "cached"
+    narrow = toolchain.only_for(gpus)
+    for each in (toolchain, narrow):
+        folder = cache_dir() / f"{kind}-{sources}-{toolchain_hash(each)}"
+        if library := find_library(folder, kind, sources):
+            return library, "cached"
     try:
-        return _build_once(folder, kind, sources, toolchain)
+        return _build_once(folder, kind, sources, narrow)
     except OSError as error:
         problem = f"The kernel cache is not writable ({error}). Set SENSORSERVE_CACHE_DIR."
         if must_keep:
@@ -51,7 +58,7 @@ def cached_or_built(kind: Kind, *, must_keep: bool = False) -> Found:
     try:
         scratch = tempfile.mkdtemp(prefix="sensorserve-")
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-        return _build_once(Path(scratch), kind, sources, toolchain)
+        return _build_once(Path(scratch), kind, sources, narrow)
     except OSError as error:
         raise BuildError(problem) from error
 

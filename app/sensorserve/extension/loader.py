@@ -81,12 +81,17 @@ def _first_that_loads(kind: Kind) -> Extension:
     if problems:
         log.warning("%s", problems[0])
     try:
-        library, source = cached_or_built(kind)
+        library, source = cached_or_built(kind, gpus=_gpus() if kind == "cuda" else ())
         return _open(Extension(kind, source, sources, str(library.path), library.compiler))
     except BuildError as error:
         reason = " ".join([*problems, str(error)])
     log.warning("No compiled %s kernels: %s", kind, reason)
     return Extension(kind, "none", sources, reason=reason)
+
+
+def _gpus() -> list[str]:
+    found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    return [f"{major}{minor}" for major, minor in found]
 
 
 def _open(extension: Extension) -> Extension:

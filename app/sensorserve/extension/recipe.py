@@ -2,7 +2,6 @@
 
 import hashlib
 import platform
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +20,7 @@ ABI_FLAGS = ("-DTORCH_TARGET_VERSION=0x020b000000000000",)
 # function of the standard library, the linker keeps the first and plainest copy.
 VARIANT_FLAGS = {
     "portable": (),
-    "avx2": ("-mavx2", "-mfma"),
+    "avx2": ("-mavx2", "-mfma", "-mf16c"),
     "avx512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"),
 }
 
@@ -63,14 +62,21 @@ def compile_steps(toolchain: Toolchain) -> list[Step]:
         # time the name resolves to the real one, which torch has loaded.
         stub = (*toolchain.cxx.command, "-shared", "-Wl,-soname,libtorch_cuda.so", "-xc++")
         return [
-            *_each("cuda/*.cu", nvcc_command(toolchain)),
-            *_each("ops/*.cpp", (*with_torch, "-DUSE_CUDA")),
+            *(
+                Step(
+                    f"cuda/{path.name}",
+                    (*nvcc_command(toolchain), "-c", str(path)),
+                    f"{path.name}.o",
+                )
+                for path in sorted(bundle.CSRC.glob("cuda/*.cu"))
+            ),
+            folder_step("ops", (*with_torch, "-DUSE_CUDA")),
             Step("link stub", (*stub, "/dev/null"), "libtorch_cuda.so"),
         ]
-    steps = _each("ops/*.cpp", with_torch)
+    steps = [folder_step("ops", with_torch)]
     for variant in VARIANT_FLAGS if platform.machine() == "x86_64" else ["portable"]:
         flags = (*VARIANT_FLAGS[variant], f"-DSENSORSERVE_VARIANT={variant}")
-        steps += _each("cpu/*.cpp", (*cxx, *flags), f" ({variant})")
+        steps.append(folder_step("cpu", (*cxx, *flags), f"-{variant}"))
     return steps
 
 
@@ -97,9 +103,13 @@ def nvcc_command(toolchain: Toolchain) -> tuple[str, ...]:
     return (*toolchain.nvcc.command, host, *NVCC_FLAGS, *targets, f"-I{bundle.CSRC}")
 
 
-def _each(pattern: str, compiler: tuple[str, ...], note: str = "") -> list[Step]:
-    steps = []
-    for path in sorted(bundle.CSRC.glob(pattern)):
-        label = f"{path.relative_to(bundle.CSRC)}{note}"
-        steps.append(Step(label, (*compiler, "-c", str(path)), re.sub(r"\W", "_", label) + ".o"))
-    return steps
+def folder_step(folder: str, compiler: tuple[str, ...], suffix: str = "") -> Step:
+    """Compiles a folder's files as one unit. Parsing the headers once nearly halves the build."""
+    includes = [
+        word
+        for path in sorted(bundle.CSRC.glob(f"{folder}/*.cpp"))
+        for word in ("-include", str(path))
+    ]
+    return Step(
+        folder + suffix, (*compiler, *includes, "-c", "-xc++", "/dev/null"), f"{folder}{suffix}.o"
+    )

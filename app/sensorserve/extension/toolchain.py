@@ -6,7 +6,8 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +33,13 @@ class Toolchain:
     cxx: Compiler
     nvcc: Compiler | None = None
     architectures: tuple[str, ...] = ()
+
+    def only_for(self, gpus: Iterable[str]) -> "Toolchain":
+        """Keeps, for each GPU, the newest architecture that it runs, as machine code or as PTX."""
+        runs = [[a for a in self.architectures if int(a) <= int(gpu)] for gpu in gpus]
+        if not runs or not all(runs):
+            return self
+        return replace(self, architectures=tuple(sorted({each[-1] for each in runs}, key=int)))
 
     def describe(self) -> str:
         return self.cxx.version if self.nvcc is None else f"{self.nvcc.version}; {self.cxx.version}"

@@ -57,7 +57,7 @@ def _trace(model: nn.Module, example: Tensor) -> tuple[fx.GraphModule, list[Any]
     # Dynamo counts compilations per code object and refuses the ninth, so each model gets its own.
     call = FunctionType(_call.__code__.replace(), dict(globals()))
     torch._dynamo.mark_dynamic(example, 0)
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(example.device.type, enabled=False):
         torch.compile(call, backend=backend, fullgraph=True)(model, example)
     if not calls:
         raise RuntimeError(
@@ -102,7 +102,7 @@ def _specialise(traced: fx.GraphModule, inputs: list[Any], example: Tensor) -> f
         if target in (operator.getitem, torch.zeros_like) and _constant((args, kwargs)):
             values[node] = target(*args, **kwargs)  # A block of a very wide layer.
             continue
-        if target is FUSED_MLP and _constant(args[1:]):
+        if target is FUSED_MLP.overload and _constant(args[1:]):
             target, args = _packed(*args[1:]), args[:1]
         args, kwargs = fx.node.map_aggregate((args, kwargs), embed)
         values[node] = graph.create_node(node.op, target, args, kwargs)
@@ -110,10 +110,10 @@ def _specialise(traced: fx.GraphModule, inputs: list[Any], example: Tensor) -> f
 
 
 def _packed(weights: list[Tensor], biases: list[Tensor], *options: Any) -> Callable[[Tensor], Any]:
-    constants = (*pack(weights, biases), *options)
+    op, constants = PACKED_MLP.overload, (*pack(weights, biases), *options)
 
     def packed_mlp(x: Tensor) -> Any:
-        return PACKED_MLP(x, *constants)
+        return op(x, *constants)
 
     return packed_mlp
 

@@ -1,5 +1,26 @@
 """Custom ops with compiled CPU and CUDA kernels. The first call loads or builds the kernels."""
 
+from sensorserve.ops.attention import attention
+from sensorserve.ops.backend import use_backend
+from sensorserve.ops.elementwise import add, elu, relu, silu
+from sensorserve.ops.focal import focal_loss, focal_loss_with_logits
+from sensorserve.ops.matmul import bmm, linear_act
 from sensorserve.ops.mlp.fused import fused_mlp
+from sensorserve.ops.rows import layer_norm, logsumexp, softmax
 
-__all__ = ["fused_mlp"]
+__all__ = [
+    "add",
+    "attention",
+    "bmm",
+    "elu",
+    "focal_loss",
+    "focal_loss_with_logits",
+    "fused_mlp",
+    "layer_norm",
+    "linear_act",
+    "logsumexp",
+    "relu",
+    "silu",
+    "softmax",
+    "use_backend",
+]

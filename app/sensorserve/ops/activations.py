@@ -1,11 +1,12 @@
-"""The activations that the fused kernels know, and their plain PyTorch forms."""
+"""The activations that the fused kernels know: their ops, and their plain PyTorch forms."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from sensorserve.ops import elementwise
 
 
 @dataclass(frozen=True)
@@ -13,31 +14,30 @@ class Activation:
     name: str
     module: type[nn.Module]
     function: Callable[[Tensor], Tensor]
-    # (gradient of the output, input) -> gradient of the input. It is itself differentiable.
+    # (gradient of the output, input) -> gradient of the input: in plain PyTorch, and on our kernel.
     backward: Callable[[Tensor, Tensor], Tensor]
+    native_backward: Callable[[Tensor, Tensor], Tensor]
 
 
-def _relu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    return torch.where(x <= 0, 0, grad)
-
-
-def _elu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    return grad * x.clamp(max=0).exp()
-
-
-def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    sigmoid = x.sigmoid()
-    return grad * sigmoid * (1 + x * (1 - sigmoid))
-
-
-# In the order of Activation in csrc/math/activation.h. The schemas take the position, because the
+# In the order of Activations in csrc/math/activation.h. The schemas take the position, because the
 # stable ABI leaks string arguments.
 ACTIVATIONS = (
-    Activation("relu", nn.ReLU, functional.relu, _relu_backward),
-    Activation("elu", nn.ELU, functional.elu, _elu_backward),
-    Activation("silu", nn.SiLU, functional.silu, _silu_backward),
+    Activation(
+        "relu", nn.ReLU, functional.relu, elementwise.relu_gradient, elementwise.RELU_BACKWARD
+    ),
+    Activation(
+        "elu",
+        nn.ELU,
+        functional.elu,
+        elementwise.elu_gradient,
+        lambda grad, x: elementwise.ELU_BACKWARD(grad, x, 1.0),
+    ),
+    Activation(
+        "silu", nn.SiLU, functional.silu, elementwise.silu_gradient, elementwise.SILU_BACKWARD
+    ),
 )
 NAMES = tuple(activation.name for activation in ACTIVATIONS)
+NO_ACTIVATION = -1
 
 
 def activation_code(name: str) -> int:

@@ -6,45 +6,79 @@ then on the dispatcher goes straight to the compiled kernel.
 """
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
 
 from sensorserve import extension
+from sensorserve.ops.gradient import Backward, Gradient, Keep
 
-Op = Callable[..., Any]
+Result = TypeVar("Result")
 
 _library = torch.library.Library("sensorserve", "DEF")
 
 
-def define(schema: str, *, fake: Op, reference: Op) -> Op:
-    """Defines an op whose first argument is a tensor.
+class Op(Generic[Result]):
+    """An op whose first argument is a tensor.
 
     `fake` checks the arguments and returns empty results. `reference` computes the op in plain
-    PyTorch, and runs on devices that have no library.
+    PyTorch, and runs on devices that have no library. For `backward` and `keep`, see Gradient.
+    An op without a `backward` is differentiated through its reference; that is how backward ops
+    give second derivatives.
     """
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    op: Op = getattr(torch.ops.sensorserve, name).default
 
-    def load_or_fall_back(first: Tensor, *rest: Any) -> Any:
-        for argument in (first, *rest):
-            for tensor in argument if isinstance(argument, list) else [argument]:
-                if isinstance(tensor, Tensor) and tensor.layout != torch.strided:
-                    raise RuntimeError(f"{name} takes dense tensors, not {tensor.layout}")
-        fake(first, *rest)
-        kind = first.device.type
+    def __init__(
+        self,
+        schema: str,
+        *,
+        fake: Callable[..., Any],
+        reference: Callable[..., Any],
+        backward: Backward | None = None,
+        keep: Keep = lambda _, *arguments: arguments,
+    ) -> None:
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.overload: Any = getattr(torch.ops.sensorserve, name).default
+        self._fake = fake
+        self._reference = reference
+        _library.impl(name, self._load_or_fall_back, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.overload, fake, lib=_library)
+        self._with_gradient: Callable[..., Any] = self._plain
+        if backward is not None:
+            self._with_gradient = Gradient(self.overload, backward, keep, _library).apply
+
+    def __call__(self, *arguments: Any) -> Result:
+        """Calls the op, avoiding the dispatcher's slow route through Python where it can."""
+        result: Result
+        if torch.compiler.is_compiling():
+            result = self.overload(*arguments)
+        elif forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            result = self._plain(*arguments)  # The kernels know nothing of tangents or vmap.
+        elif torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            result = self._with_gradient(*arguments)
+        else:
+            with torch._C._AutoDispatchBelowAutograd():
+                result = self.overload(*arguments)
+        return result
+
+    def _load_or_fall_back(self, *arguments: Any) -> Any:
+        for tensor in pytree.tree_leaves(arguments):
+            if isinstance(tensor, Tensor) and tensor.layout != torch.strided:
+                raise RuntimeError(f"{self.overload} takes dense tensors, not {tensor.layout}")
+        self._fake(*arguments)
+        kind = arguments[0].device.type
         if kind in ("cpu", "cuda") and extension.load(cast(extension.Kind, kind)).path:
-            return op(first, *rest)
-        with torch.autocast(kind, enabled=False):
-            return reference(first, *rest)
+            return self.overload(*arguments)
+        return self._plain(*arguments)
 
-    _library.impl(name, load_or_fall_back, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sensorserve::{name}", fake, lib=_library)
-    return op
-
-
-def define_gradient(op: Op, backward: Op, setup_context: Op) -> None:
-    torch.library.register_autograd(
-        cast(Any, op), backward, setup_context=setup_context, lib=_library
-    )
+    def _plain(self, *arguments: Any) -> Any:
+        """The reference, with the kernels' ways: float32 arithmetic, and contiguous results."""
+        like = self._fake(*arguments)
+        wide = pytree.tree_map_only(
+            Tensor, lambda t: t.to(torch.promote_types(t.dtype, torch.float32)), arguments
+        )
+        with torch.autocast(arguments[0].device.type, enabled=False):
+            results = self._reference(*wide)
+        return pytree.tree_map(lambda r, fake: r.to(fake.dtype).contiguous(), results, like)

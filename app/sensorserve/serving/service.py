@@ -3,8 +3,11 @@
 import logging
 from dataclasses import replace
 
-from sensorserve.diagnostics.report import Report, Status
+from sensorserve.diagnostics.report import OpHealth, Report, Status
+from sensorserve.diagnostics.run import failures_of
 from sensorserve.errors import SensorserveError
+from sensorserve.ops.records import OPS
+from sensorserve.serving.catalog import NotFoundError
 from sensorserve.serving.monitor import Monitor
 from sensorserve.serving.startup import deploy
 from sensorserve.settings import Settings
@@ -58,3 +61,21 @@ class Service:
         report = await self.monitor.report(fresh=fresh)
         status, reason = self.status()
         return replace(report, status=status, reason=reason)
+
+    async def op_report(self, name: str) -> OpHealth:
+        if name not in OPS:
+            raise NotFoundError(f"There is no op {name[:64]!r}. The ops are {', '.join(OPS)}.")
+        report = await self.report()
+        if name not in report.ops:  # The diagnostics crashed.
+            raise NotReadyError(report.reason)
+        failures, fallback = failures_of(name, report.ops[name]), self._deployment.fallback
+        if name in SERVING_OPS and self._deployment.failure:
+            failures.append(self._deployment.failure)
+        return OpHealth(
+            **vars(report.ops[name]),
+            op=name,
+            status="failed" if failures else "degraded" if fallback else "ok",
+            reason=" ".join(failures) or fallback,
+            device=report.device,
+            checked_at=report.checked_at,
+        )

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
+
+from sensorserve.ops.arguments import check_floating, check_like, check_shape
 
 # One call's limits, as in csrc/math/mlp.h.
 MAX_LAYERS = 16
@@ -11,8 +12,7 @@ MAX_WIDTH = 1024
 
 
 def check_layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> None:
-    if x.dtype not in (torch.float32, torch.float64):
-        raise RuntimeError(f"x must be float32 or float64, not {x.dtype}")
+    check_floating(x, "x")
     if x.dim() < 1:
         raise RuntimeError("x must have at least one dimension")
     if not weights:
@@ -23,8 +23,8 @@ def check_layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor])
         )
     inputs = x.shape[-1]
     for i, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        check_like_x(weight, x, f"weights[{i}]")
-        check_like_x(bias, x, f"biases[{i}]")
+        check_like(weight, f"weights[{i}]", x, "x")
+        check_like(bias, f"biases[{i}]", x, "x")
         if weight.dim() != 2 or weight.shape[1] != inputs:
             raise RuntimeError(
                 f"weights[{i}] must have shape [outputs, {inputs}] to follow "
@@ -33,14 +33,4 @@ def check_layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor])
         if weight.numel() == 0:
             raise RuntimeError("x and weights must be at least 1 wide")
         inputs = weight.shape[0]
-        if bias.shape != (inputs,):
-            raise RuntimeError(f"biases[{i}] must have shape [{inputs}], not {list(bias.shape)}")
-
-
-def check_like_x(tensor: Tensor | None, x: Tensor, name: str) -> None:
-    if tensor is None:
-        raise RuntimeError(f"{name} must be a tensor")
-    if tensor.dtype != x.dtype:
-        raise RuntimeError(f"{name} must have the dtype of x, {x.dtype}, not {tensor.dtype}")
-    if tensor.device != x.device:
-        raise RuntimeError(f"{name} must be on the same device as x")
+        check_shape(bias, f"biases[{i}]", [inputs])

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sensorserve.ops import autocast
 from sensorserve.ops.activations import activation_code
 from sensorserve.ops.mlp import reference
 from sensorserve.ops.mlp.arguments import MAX_LAYERS, MAX_WIDTH, check_layers
-from sensorserve.ops.registry import define, define_gradient
+from sensorserve.ops.registry import Op
 
 
 def fused_mlp(
@@ -22,11 +23,18 @@ def fused_mlp(
     call; a larger network takes several.
     """
     code = activation_code(activation)
-    weights, biases = list(weights), list(biases)
+    x, *weights = autocast.narrow(x, *weights)
+    biases = list(autocast.narrow(x, *biases)[1:])
     if len(weights) <= MAX_LAYERS and not any(_is_wide(weight) for weight in weights):
-        result: Tensor = FUSED_MLP(x, weights, biases, code, False)
-        return result
+        return FUSED_MLP(x, weights, biases, code, False)
     check_layers(x, weights, biases)
+    if x.dtype in (torch.float16, torch.bfloat16):  # What passes between calls must not be rounded.
+        wide = [[tensor.float() for tensor in tensors] for tensors in (weights, biases)]
+        return _in_several_calls(x.float(), wide[0], wide[1], code).to(x.dtype)
+    return _in_several_calls(x, weights, biases, code)
+
+
+def _in_several_calls(x: Tensor, weights: list[Tensor], biases: list[Tensor], code: int) -> Tensor:
     start = 0
     while start < len(weights):
         end = start + 1
@@ -64,21 +72,32 @@ def _fake(x: Tensor, weights: list[Tensor], biases: list[Tensor], *_: Any) -> Te
     return x.new_empty((*x.shape[:-1], weights[-1].shape[0]))
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weights, biases, *ctx.options = inputs
-    ctx.save_for_backward(x, *weights, *biases)
+def _fake_backward(
+    grad: Tensor, x: Tensor, weights: list[Tensor], biases: list[Tensor], *options: Any
+) -> list[Tensor]:
+    like = [tensor for layer in zip(weights, biases, strict=True) for tensor in layer]
+    return [x.new_empty(tensor.shape) for tensor in ([*like, x] if options[-1] else like)]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    x, *layers = ctx.saved_tensors
-    depth = len(layers) // 2
-    return *reference.backward(grad, x, layers[:depth], layers[depth:], *ctx.options), None, None
+def _backward(
+    needs: Sequence[bool], grad: Tensor, code: int, activate_input: bool, x: Tensor, *layers: Tensor
+) -> tuple[Any, ...]:
+    count = len(layers)
+    weights, biases = list(layers[: count // 2]), list(layers[count // 2 :])
+    grads = FUSED_MLP_BACKWARD(grad, x, weights, biases, code, activate_input, needs[0])
+    return grads[count] if needs[0] else None, grads[0:count:2], grads[1:count:2]
 
 
-FUSED_MLP = define(
-    "fused_mlp(Tensor x, Tensor[] weights, Tensor[] biases, int activation, bool activate_input)"
-    " -> Tensor",
+_NETWORK = "Tensor x, Tensor[] weights, Tensor[] biases, int activation, bool activate_input"
+FUSED_MLP: Op[Tensor] = Op(
+    f"fused_mlp({_NETWORK}) -> Tensor",
     fake=_fake,
     reference=reference.forward,
+    keep=lambda _, x, weights, biases, *options: (*options, x, *weights, *biases),
+    backward=_backward,
 )
-define_gradient(FUSED_MLP, _backward, _setup_context)
+FUSED_MLP_BACKWARD: Op[list[Tensor]] = Op(
+    f"fused_mlp_backward(Tensor grad, {_NETWORK}, bool for_x) -> Tensor[]",
+    fake=_fake_backward,
+    reference=reference.backward,
+)

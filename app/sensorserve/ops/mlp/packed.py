@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sensorserve.ops.arguments import check_like, check_shape
 from sensorserve.ops.mlp import reference
-from sensorserve.ops.mlp.arguments import check_layers, check_like_x
-from sensorserve.ops.registry import define, define_gradient
+from sensorserve.ops.mlp.arguments import check_layers
+from sensorserve.ops.mlp.fused import FUSED_MLP_BACKWARD
+from sensorserve.ops.registry import Op
 
 
 def pack(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
@@ -24,10 +26,7 @@ def pack(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> tuple[Tensor, l
 def _unpack(parameters: Tensor, widths: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
     shapes = [(outputs, inputs) for inputs, outputs in pairwise(widths)]
     sizes = [size for outputs, inputs in shapes for size in (outputs * inputs, outputs)]
-    if parameters.shape != (sum(sizes),):
-        raise RuntimeError(
-            f"parameters must have shape [{sum(sizes)}], not {list(parameters.shape)}"
-        )
+    check_shape(parameters, "parameters", [sum(sizes)])
     parts = parameters.split(sizes)
     weights = [part.reshape(shape) for part, shape in zip(parts[::2], shapes, strict=True)]
     return weights, list(parts[1::2])
@@ -40,28 +39,24 @@ def packed_reference(
 
 
 def _fake(x: Tensor, parameters: Tensor, widths: list[int], *_: Any) -> Tensor:
-    check_like_x(parameters, x, "parameters")
+    check_like(parameters, "parameters", x, "x")
     if x.dim() and x.shape[-1] != widths[0]:
         raise RuntimeError(f"x must have shape [..., {widths[0]}], not {list(x.shape)}")
     check_layers(x, *_unpack(parameters, widths))
     return x.new_empty((*x.shape[:-1], widths[-1]))
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, parameters, ctx.widths, *ctx.options = inputs
-    ctx.save_for_backward(x, parameters)
+def _backward(
+    _: Sequence[bool], grad: Tensor, x: Tensor, parameters: Tensor, widths: list[int], *options: Any
+) -> tuple[Tensor, Tensor]:
+    *layers, x_grad = FUSED_MLP_BACKWARD(grad, x, *_unpack(parameters, widths), *options, True)
+    return x_grad, pack(layers[::2], layers[1::2])[0]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    x, parameters = ctx.saved_tensors
-    x_grad, *layers = reference.backward(grad, x, *_unpack(parameters, ctx.widths), *ctx.options)
-    return x_grad, pack(*layers)[0], None, None, None
-
-
-PACKED_MLP = define(
+PACKED_MLP: Op[Tensor] = Op(
     "packed_mlp(Tensor x, Tensor parameters, int[] widths, int activation, bool activate_input)"
     " -> Tensor",
     fake=_fake,
     reference=packed_reference,
+    backward=_backward,
 )
-define_gradient(PACKED_MLP, _backward, _setup_context)

@@ -24,8 +24,9 @@ def backward(
     biases: Sequence[Tensor],
     code: int,
     activate_input: bool,
-) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """The gradients of x, the weights and the biases. Recomputes what the kernel did not keep."""
+    for_x: bool,
+) -> list[Tensor]:
+    """Each layer's weight and bias gradients, and then that of x if it is wanted."""
     activation = ACTIVATIONS[code]
     before = [x.reshape(-1, x.shape[-1])]  # Each layer's input, before and after its activation.
     after = [activation.function(before[0]) if activate_input else before[0]]
@@ -33,11 +34,10 @@ def backward(
         before.append(functional.linear(after[-1], weight, bias))
         after.append(activation.function(before[-1]))
     grad = grad.reshape(-1, grad.shape[-1])
-    weight_grads, bias_grads = [], []
+    grads: list[Tensor] = []
     for i in reversed(range(len(weights))):
-        weight_grads.append(grad.t() @ after[i])
-        bias_grads.append(grad.sum(0))
+        grads[:0] = grad.t() @ after[i], grad.sum(0)
         grad = grad @ weights[i]
         if i or activate_input:
             grad = activation.backward(grad, before[i])
-    return grad.reshape(x.shape), weight_grads[::-1], bias_grads[::-1]
+    return [*grads, grad.reshape(x.shape)] if for_x else grads

@@ -1,12 +1,24 @@
 """The record that describes an op to the diagnostics, the tests and the benchmarks."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+# The largest |result - reference| / (1 + |reference|) allowed, against float64. The 16-bit ones are
+# twice the error of one correct rounding, so they fail an op that accumulates in 16 bits.
+TOLERANCES = {
+    torch.float32: 1e-5,
+    torch.float64: 1e-12,
+    torch.float16: 2**-10,
+    torch.bfloat16: 2**-7,
+}
+# The same for a gradient, with its largest |reference| as the measure. A backward pass made of
+# several kernels rounds between them.
+GRADIENT_TOLERANCES = TOLERANCES | {torch.float16: 2**-8, torch.bfloat16: 2**-5}
 
 
 class Sample:
@@ -27,8 +39,9 @@ class Sample:
         return Sample(*args, **kwargs)
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "Sample":
+        """Replaces the leading tensors."""
         remaining = iter(tensors)
-        return self.map(lambda _: next(remaining))
+        return self.map(lambda tensor: next(remaining, tensor))
 
 
 class Maker:
@@ -44,19 +57,27 @@ class Maker:
         return values.to(self._device, self._dtype)
 
 
-# |result - reference| may be at most tolerance * (1 + |reference|), against float64.
-TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-12}
-
-
 @dataclass(frozen=True)
 class OpRecord:
     name: str
     function: Callable[..., Tensor]
-    # Plain PyTorch, with the same signature.
+    # Plain PyTorch with the same signature, as a user would write it. It is also the rival.
     reference: Callable[..., Tensor]
     # Awkward sizes that reach every path through the kernels.
     samples: Callable[[Maker], Iterable[Sample]]
     # Small, since gradcheck calls the op twice for each element.
     gradient_samples: Callable[[Maker], Iterable[Sample]]
-    benchmark: Callable[[Maker], Sample]
-    tolerances: Mapping[torch.dtype, float] = field(default_factory=lambda: TOLERANCES)
+    # A typical call with this many rows: `benchmark_rows` for timing, and 0 for an empty batch.
+    batch: Callable[[Maker, int], Sample]
+    benchmark_rows: int = 1024
+    # How many of the leading tensors have a gradient, if not all.
+    differentiable: int | None = None
+    autocast: Literal["narrow", "widen"] | None = None
+    triton: bool = False
+
+    def benchmark(self, make: Maker) -> Sample:
+        return self.batch(make, self.benchmark_rows)
+
+    def inputs(self, sample: Sample) -> list[Tensor]:
+        """The tensors that have a gradient."""
+        return sample.tensors()[: self.differentiable]

@@ -9,7 +9,7 @@ from sensorserve.ops.activations import NAMES, activation_code
 from sensorserve.ops.mlp import reference
 from sensorserve.ops.mlp.fused import fused_mlp
 from sensorserve.ops.mlp.packed import PACKED_MLP, pack, packed_reference
-from sensorserve.ops.record import Maker, OpRecord, Sample
+from sensorserve.ops.records.record import Maker, OpRecord, Sample
 
 
 def network(make: Maker, rows: int, widths: Sequence[int], activation: str) -> Sample:
@@ -31,8 +31,8 @@ def _samples(make: Maker) -> Iterator[Sample]:
     yield network(make, 5, (1, 1), "relu")
     yield network(make, 33, (5,) * 17, "elu")
     yield network(make, 3, (1024, 3, 1024, 2), "silu")
-    yield network(make, 70, (3, 131, 67), "relu")
-    yield network(make, 8501, (4, 8, 2), "relu")  # Threads on a CPU, the tallest tile on a GPU.
+    yield network(make, 70, (3, 131, 67), "elu")
+    yield network(make, 8501, (4, 8, 2), "silu")  # Threads on a CPU, the tallest tile on a GPU.
     yield network(make, 1301, (5, 9, 2), "elu")  # The middle tile on a GPU.
 
 
@@ -41,8 +41,8 @@ def _gradient_samples(make: Maker) -> Iterator[Sample]:
         yield network(make, 3, (3, 5, 4, 2), activation)
 
 
-def _benchmark(make: Maker) -> Sample:
-    return network(make, 1024, (9, 64, 64, 2), "silu")
+def _batch(make: Maker, rows: int) -> Sample:
+    return network(make, rows, (9, 64, 64, 2), "silu")
 
 
 def _packed(sample: Sample, activate_input: bool = False) -> Sample:
@@ -51,13 +51,15 @@ def _packed(sample: Sample, activate_input: bool = False) -> Sample:
 
 
 RECORDS = (
-    OpRecord("fused_mlp", fused_mlp, _reference, _samples, _gradient_samples, _benchmark),
+    OpRecord(
+        "fused_mlp", fused_mlp, _reference, _samples, _gradient_samples, _batch, autocast="narrow"
+    ),
     OpRecord(
         "packed_mlp",
         PACKED_MLP,
         packed_reference,
         lambda make: (_packed(s, i % 2 == 1) for i, s in enumerate(_samples(make))),
         lambda make: (_packed(s, i % 2 == 1) for i, s in enumerate(_gradient_samples(make))),
-        lambda make: _packed(_benchmark(make)),
+        lambda make, rows: _packed(_batch(make, rows)),
     ),
 )

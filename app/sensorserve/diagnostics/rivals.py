@@ -1,0 +1,56 @@
+"""The implementations that an op is timed against. Each is checked before it is timed."""
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sensorserve.diagnostics.checks import first_line
+from sensorserve.diagnostics.compare import error, gradients
+from sensorserve.ops.backend import load_triton
+from sensorserve.ops.records.record import OpRecord, Sample
+
+Function = Callable[..., Tensor]
+
+# Rivals are compared with eager PyTorch in the same dtype, to catch a wrong formula, not rounding.
+_AGREEMENT = {torch.float32: 1e-4, torch.float16: 2**-6, torch.bfloat16: 2**-3}
+
+
+def find_rivals(record: OpRecord, sample: Sample, *, inductor: bool) -> dict[str, Function | str]:
+    """Each implementation by name, or else the reason why it cannot be timed."""
+    rivals: dict[str, Function | str] = {
+        "custom": _checked(record, sample, lambda: record.function),
+        "torch": record.reference,
+        "triton": "it needs a GPU" if record.triton else "this op has no Triton kernel",
+        "inductor": "on a CPU it takes too long to compile here; `make bench` times it",
+    }
+    if record.triton and sample.tensors()[0].is_cuda:
+        rivals["triton"] = _checked(record, sample, lambda: getattr(load_triton(), record.name))
+    if inductor:
+        rivals["inductor"] = _checked(record, sample, lambda: _compiled(record.reference))
+    return rivals
+
+
+def _call(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    return function(*args, **kwargs)
+
+
+def _compiled(function: Function) -> Function:
+    call = FunctionType(_call.__code__.replace(), dict(globals()))  # Its own compilation count.
+    return partial(torch.compile(call, fullgraph=True, dynamic=False), function)
+
+
+def _checked(record: OpRecord, sample: Sample, make: Callable[[], Function]) -> Function | str:
+    try:
+        function = make()
+        found, expected = (
+            (sample.call(each), *gradients(record, each, sample))
+            for each in (function, record.reference)
+        )
+        worst = max(error(a, b, overall=True) for a, b in zip(found, expected, strict=True))
+    except Exception as failure:  # No compiler, no Triton, or a fault in either.
+        return f"it does not run: {first_line(failure)}"
+    return function if worst <= _AGREEMENT[found[0].dtype] else f"it is wrong by {worst:.2g}"

@@ -1,0 +1,93 @@
+"""Scaled dot-product attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sensorserve.ops import autocast
+from sensorserve.ops.arguments import check_like, check_shape
+from sensorserve.ops.registry import Op
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool = False, scale: float | None = None
+) -> Tensor:
+    """softmax(scale * q k^T) v, without ever storing all the scores.
+
+    q is [..., queries, depth], k [..., keys, depth] and v [..., keys, any]. The leading dimensions
+    broadcast. `scale` defaults to depth^-0.5. With `is_causal`, query i sees keys 0 to i.
+    """
+    q, k, v = autocast.narrow(q, k, v)
+    if min(q.dim(), k.dim(), v.dim()) >= 2 and not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        q, k, v = _broadcast(q, k, v)
+    return ATTENTION(q, k, v, scale, is_causal)[0]
+
+
+def _broadcast(*tensors: Tensor) -> list[Tensor]:
+    count = max(tensor.dim() for tensor in tensors) - 2
+    shapes = [[1] * (count + 2 - t.dim()) + list(t.shape[:-2]) for t in tensors]
+    leading = [next((s[d] for s in shapes if s[d] != 1), 1) for d in range(count)]
+    for name, shape in zip("qkv", shapes, strict=True):
+        if any(size not in (1, wanted) for size, wanted in zip(shape, leading, strict=True)):
+            raise RuntimeError(
+                f"{name} has leading dimensions {shape}, which do not broadcast to {leading}"
+            )
+    return [tensor.expand(*leading, -1, -1) for tensor in tensors]
+
+
+def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    if q.dim() < 2 or q.shape[-1] == 0:
+        raise RuntimeError(
+            f"q must have shape [..., queries, depth] with depth at least 1, not {list(q.shape)}"
+        )
+    for name, tensor in (("k", k), ("v", v)):
+        check_like(tensor, name, q, "q")
+        if tensor.dim() != q.dim():
+            raise RuntimeError(f"{name} must have as many dimensions as q")
+    check_shape(k, "k", [*q.shape[:-2], k.shape[-2], q.shape[-1]])
+    check_shape(v, "v", [*k.shape[:-1], v.shape[-1]])
+    lse = q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+    return q.new_empty((*q.shape[:-1], v.shape[-1])), lse
+
+
+def _scale(q: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+
+
+def _weights(q: Tensor, k: Tensor, scale: float | None, causal: bool) -> tuple[Tensor, Tensor]:
+    scores = q @ k.mT * _scale(q, scale)
+    if causal:
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        scores = scores.masked_fill(hidden, -math.inf)
+    return scores.softmax(-1), scores.logsumexp(-1)
+
+
+def _plain(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    weights, lse = _weights(q, k, *options)
+    return weights @ v, lse
+
+
+def _plain_gradients(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, _: Tensor, __: Tensor, *options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """It starts from q, k and v alone, so that autograd can differentiate it."""
+    weights, slopes = _weights(q, k, *options)[0], grad @ v.mT
+    slopes = weights * (slopes - (weights * slopes).sum(-1, keepdim=True)) * _scale(q, options[0])
+    return slopes @ k, slopes.mT @ q, weights.mT @ grad
+
+
+ATTENTION_BACKWARD: Op[tuple[Tensor, Tensor, Tensor]] = Op(
+    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
+    "float? scale, bool causal) -> (Tensor, Tensor, Tensor)",
+    fake=lambda grad, q, k, v, *_: tuple(tensor.new_empty(tensor.shape) for tensor in (q, k, v)),
+    reference=_plain_gradients,
+)
+ATTENTION: Op[tuple[Tensor, Tensor]] = Op(
+    "attention(Tensor q, Tensor k, Tensor v, float? scale, bool causal) -> (Tensor, Tensor)",
+    fake=_fake,
+    reference=_plain,
+    keep=lambda results, q, k, v, *options: (q, k, v, *results, *options),
+    backward=lambda _, grad, *kept: ATTENTION_BACKWARD(grad, *kept),
+)

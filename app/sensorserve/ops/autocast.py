@@ -1,0 +1,29 @@
+"""The autocast rules. Like PyTorch's, they leave float64 alone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def narrow(first: Tensor, *rest: Tensor | None) -> tuple[Any, ...]:
+    """For matrix products: under autocast, casts to its 16-bit dtype."""
+    if not _active(first):
+        return (first, *rest)
+    return _cast((first, *rest), torch.get_autocast_dtype(first.device.type))
+
+
+def widen(first: Tensor, *rest: Tensor | None) -> tuple[Any, ...]:
+    """For reductions and losses: under autocast, casts to float32."""
+    return _cast((first, *rest), torch.float32) if _active(first) else (first, *rest)
+
+
+def _active(tensor: Tensor) -> bool:
+    if not torch._C._is_any_autocast_enabled():  # A tenth of the cost of what follows.
+        return False
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def _cast(tensors: tuple[Tensor | None, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+    eligible = (torch.float32, torch.float16, torch.bfloat16)
+    return tuple(t.to(dtype) if t is not None and t.dtype in eligible else t for t in tensors)

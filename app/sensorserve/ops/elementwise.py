@@ -1,0 +1,113 @@
+"""The activations and `add`, and the definition that every formula in csrc/math/map.h shares."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sensorserve.ops.arguments import check_floating, check_like
+from sensorserve.ops.backend import triton_for
+from sensorserve.ops.registry import Op
+from sensorserve.ops.sums import sum_to
+
+
+def relu(x: Tensor) -> Tensor:
+    """max(x, 0)."""
+    triton = triton_for(x)
+    return RELU(x) if triton is None else triton.relu(x)
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """x where it is positive, else alpha * (exp(x) - 1)."""
+    triton = triton_for(x)
+    return ELU(x, alpha) if triton is None else triton.elu(x, alpha)
+
+
+def silu(x: Tensor) -> Tensor:
+    """x * sigmoid(x)."""
+    triton = triton_for(x)
+    return SILU(x) if triton is None else triton.silu(x)
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    """x + y for two floating-point tensors, with PyTorch's broadcasting and type promotion."""
+    if not isinstance(y, Tensor):
+        raise TypeError(f"y must be a tensor, not {type(y).__name__}")
+    if x.dtype != y.dtype and x.is_floating_point() and y.is_floating_point():
+        dtype = torch.promote_types(x.dtype, y.dtype)
+        if (x.dim() == 0) != (y.dim() == 0):  # A single number does not widen a tensor.
+            dtype = x.dtype if x.dim() else y.dtype
+        x, y = x.to(dtype), y.to(dtype)
+    return ADD(x, y)
+
+
+def define_formula(
+    name: str,
+    inputs: Sequence[str],
+    scalars: Sequence[str],
+    reference: Callable[..., Tensor],
+    gradient: Callable[..., Tensor],
+) -> tuple[Op[Tensor], Op[Tensor]]:
+    """Defines a formula's op and its backward op, which gives the gradient of the first input.
+
+    In plain PyTorch these are reference(*inputs, *scalars) and gradient(grad, *inputs, *scalars).
+    """
+    listed = ", ".join([*(f"Tensor {n}" for n in inputs), *(f"float {n}" for n in scalars)])
+    backward: Op[Tensor] = Op(
+        f"{name}_backward(Tensor grad, {listed}) -> Tensor",
+        fake=_fake("grad", *inputs),
+        reference=gradient,
+    )
+    forward: Op[Tensor] = Op(
+        f"{name}({listed}) -> Tensor",
+        fake=_fake(*inputs),
+        reference=reference,
+        backward=lambda _, grad, *arguments: (backward(grad, *arguments),),
+    )
+    return forward, backward
+
+
+def _fake(*names: str) -> Callable[..., Tensor]:
+    def fake(first: Tensor, *rest: Any) -> Tensor:
+        check_floating(first, names[0])
+        shape = first.shape
+        for name, tensor in zip(names[1:], rest, strict=False):
+            check_like(tensor, name, first, names[0])
+            try:
+                shape = torch.broadcast_shapes(shape, tensor.shape)
+            except RuntimeError:
+                raise RuntimeError(
+                    f"{name} has shape {list(tensor.shape)}, which does not broadcast with {list(shape)}"
+                ) from None
+        return first.new_empty(shape)
+
+    return fake
+
+
+def relu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return torch.where(x <= 0, 0, grad)
+
+
+def elu_gradient(grad: Tensor, x: Tensor, alpha: float = 1.0) -> Tensor:
+    return torch.where(x > 0, grad, grad * alpha * x.clamp(max=0).exp())
+
+
+def silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    sigmoid = x.sigmoid()
+    return grad * sigmoid * (1 + x * (1 - sigmoid))
+
+
+RELU, RELU_BACKWARD = define_formula("relu", ["x"], [], functional.relu, relu_gradient)
+ELU, ELU_BACKWARD = define_formula("elu", ["x"], ["alpha"], functional.elu, elu_gradient)
+SILU, SILU_BACKWARD = define_formula("silu", ["x"], [], functional.silu, silu_gradient)
+ADD: Op[Tensor] = Op(
+    "add(Tensor x, Tensor y) -> Tensor",
+    fake=_fake("x", "y"),
+    reference=torch.add,
+    keep=lambda _, x, y: (x.shape, y.shape),
+    backward=lambda needs, grad, *shapes: tuple(
+        sum_to(grad, shape) if needs[i] else None for i, shape in enumerate(shapes)
+    ),
+)

@@ -1,0 +1,95 @@
+"""`bmm` and `linear_act`."""
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sensorserve.ops import autocast
+from sensorserve.ops.activations import ACTIVATIONS, NO_ACTIVATION, activation_code
+from sensorserve.ops.arguments import check_like, check_shape
+from sensorserve.ops.backend import triton_for
+from sensorserve.ops.registry import Op
+from sensorserve.ops.sums import sum_to
+
+
+def bmm(a: Tensor, b: Tensor) -> Tensor:
+    """[batches, m, k] times [batches, k, n]."""
+    return BMM(*autocast.narrow(a, b))
+
+
+def linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """activation(x weight^T + bias), in one kernel. `activation` is "relu", "elu" or "silu"."""
+    x, weight, bias = autocast.narrow(x, weight, bias)
+    triton = triton_for(x)
+    if triton is not None:
+        return triton.linear_act(x, weight, bias, activation)  # type: ignore[no-any-return]
+    return LINEAR_ACT(x, weight, bias, activation_code(activation))
+
+
+def _bmm_fake(a: Tensor, b: Tensor) -> Tensor:
+    check_like(b, "b", a, "a")
+    if a.dim() != 3:
+        raise RuntimeError(f"a must have shape [batches, m, k], not {list(a.shape)}")
+    batches, m, k = a.shape
+    if b.dim() != 3 or b.shape[:2] != (batches, k):
+        raise RuntimeError(f"b must have shape [{batches}, {k}, n], not {list(b.shape)}")
+    return a.new_empty((batches, m, b.shape[2]))
+
+
+BMM: Op[Tensor] = Op(
+    "bmm(Tensor a, Tensor b) -> Tensor",
+    fake=_bmm_fake,
+    reference=torch.bmm,
+    backward=lambda needs, grad, a, b: (
+        BMM(grad, b.mT) if needs[0] else None,
+        BMM(a.mT, grad) if needs[1] else None,
+    ),
+)
+
+
+def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_like(weight, "weight", x, "x")
+    if x.dim() == 0 or x.shape[-1] == 0:
+        raise RuntimeError("x must be at least 1 wide")
+    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+        raise RuntimeError(
+            f"weight must have shape [outputs, {x.shape[-1]}], not {list(weight.shape)}"
+        )
+    if bias is not None:
+        check_like(bias, "bias", x, "x")
+        check_shape(bias, "bias", weight.shape[:1])
+
+
+def _linear_fake(x: Tensor, weight: Tensor, bias: Tensor | None, code: int) -> Tensor:
+    check_linear(x, weight, bias)
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def linear_plain(x: Tensor, weight: Tensor, bias: Tensor | None, code: int) -> Tensor:
+    sums = functional.linear(x, weight, bias)
+    return sums if code == NO_ACTIVATION else ACTIVATIONS[code].function(sums)
+
+
+def _linear_backward(
+    needs: Sequence[bool], grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, code: int
+) -> tuple[Tensor | None, ...]:
+    if code != NO_ACTIVATION:  # The forward pass did not keep the activation's input.
+        grad = ACTIVATIONS[code].native_backward(grad, LINEAR_ACT(x, weight, bias, NO_ACTIVATION))
+    rows, (outputs, inputs) = prod(x.shape[:-1]), weight.shape
+    slopes = grad.reshape(1, rows, outputs)
+    return (
+        BMM(slopes, weight[None]).reshape(x.shape) if needs[0] else None,
+        BMM(slopes.mT, x.reshape(1, rows, inputs))[0] if needs[1] else None,
+        sum_to(grad, [outputs]) if needs[2] else None,
+    )
+
+
+LINEAR_ACT: Op[Tensor] = Op(
+    "linear_act(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor",
+    fake=_linear_fake,
+    reference=linear_plain,
+    backward=_linear_backward,
+)

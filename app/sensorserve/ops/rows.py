@@ -1,0 +1,144 @@
+"""`logsumexp`, `softmax` and `layer_norm`. The kernels work on the last dimension."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sensorserve.ops import autocast
+from sensorserve.ops.arguments import check_floating, check_like, check_shape
+from sensorserve.ops.registry import Op
+from sensorserve.ops.sums import sum_to
+
+
+def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """log(sum(exp(x))) over one dimension or several, without overflow."""
+    (x,) = autocast.widen(x)
+    dims = [_dimension(x, d) for d in (dim if isinstance(dim, (tuple, list)) else [dim])]
+    if not dims or len(set(dims)) < len(dims):
+        raise RuntimeError(f"dim must name at least one dimension, and none twice, not {dim}")
+    if dims == [x.dim() - 1] and not keepdim:
+        return LOGSUMEXP(x)
+    if x.dim() == 0:
+        return LOGSUMEXP(x.reshape(1))
+    kept = [d for d in range(x.dim()) if d not in dims]
+    shape = [*(x.shape[d] for d in kept), prod([x.shape[d] for d in dims])]
+    result = LOGSUMEXP(x.permute(*kept, *sorted(dims)).reshape(shape))
+    if keepdim:
+        return result.reshape([1 if d in dims else x.shape[d] for d in range(x.dim())])
+    return result
+
+
+def softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """exp(x) / sum(exp(x)) over one dimension, without overflow."""
+    (x,) = autocast.widen(x)
+    dim = _dimension(x, dim)
+    if dim == x.dim() - 1:
+        return SOFTMAX(x)
+    if x.dim() == 0:
+        return SOFTMAX(x.reshape(1)).reshape(())
+    return SOFTMAX(x.movedim(dim, -1)).movedim(-1, dim).contiguous()
+
+
+def layer_norm(
+    x: Tensor, *, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalises the last dimension to mean 0 and variance 1, then applies weight and bias."""
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.dim() != 1:
+            check_shape(tensor, name, x.shape[-1:])
+    return LAYER_NORM(*autocast.widen(x, weight, bias), eps)
+
+
+def _dimension(x: Tensor, dim: Any) -> int:
+    count = max(x.dim(), 1)
+    if not -count <= dim < count:
+        raise IndexError(f"dim must be between {-count} and {count - 1}, not {dim}")
+    return int(dim % count)
+
+
+def _like(x: Tensor) -> Tensor:
+    check_floating(x, "x")
+    if x.dim() == 0:
+        raise RuntimeError("x must have at least one dimension")
+    return x.new_empty(x.shape)
+
+
+def _logsumexp_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return grad[..., None] * (x - x.logsumexp(-1, keepdim=True)).exp()
+
+
+LOGSUMEXP_BACKWARD: Op[Tensor] = Op(
+    "logsumexp_backward(Tensor grad, Tensor x) -> Tensor",
+    fake=lambda _, x: _like(x),
+    reference=_logsumexp_gradient,
+)
+LOGSUMEXP: Op[Tensor] = Op(
+    "logsumexp(Tensor x) -> Tensor",
+    fake=lambda x: _like(x).new_empty(x.shape[:-1]),
+    reference=lambda x: x.logsumexp(-1),
+    backward=lambda _, grad, x: (LOGSUMEXP_BACKWARD(grad, x),),
+)
+
+SOFTMAX_BACKWARD: Op[Tensor] = Op(
+    "softmax_backward(Tensor grad, Tensor y) -> Tensor",
+    fake=lambda _, y: _like(y),
+    reference=lambda grad, y: y * (grad - (grad * y).sum(-1, keepdim=True)),
+)
+SOFTMAX: Op[Tensor] = Op(
+    "softmax(Tensor x) -> Tensor",
+    fake=_like,
+    reference=lambda x: x.softmax(-1),
+    keep=lambda y, _: (y,),
+    backward=lambda _, grad, y: (SOFTMAX_BACKWARD(grad, y),),
+)
+
+
+def _layer_norm_fake(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    result = _like(x)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None:
+            check_like(tensor, name, x, "x")
+            check_shape(tensor, name, x.shape if tensor.dim() > 1 else x.shape[-1:])
+    return result
+
+
+def _layer_norm_plain(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    y = functional.layer_norm(x, x.shape[-1:], eps=eps)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def _layer_norm_gradient(grad: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    grad = grad if weight is None else grad * weight
+    centred = x - x.mean(-1, keepdim=True)
+    factor = torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
+    along = (grad * centred).mean(-1, keepdim=True) * factor * factor
+    return (grad - grad.mean(-1, keepdim=True) - centred * along) * factor
+
+
+def _layer_norm_backward(
+    needs: Sequence[bool], grad: Tensor, x: Tensor, weight: Any, bias: Any, eps: float
+) -> tuple[Tensor | None, ...]:
+    return (
+        LAYER_NORM_BACKWARD(grad, x, weight, eps) if needs[0] else None,
+        # The op also takes a weight for each row, so it can multiply by grad as it normalises.
+        sum_to(LAYER_NORM(x, grad, None, eps), weight.shape) if needs[1] else None,
+        sum_to(grad, bias.shape) if needs[2] else None,
+    )
+
+
+LAYER_NORM_BACKWARD: Op[Tensor] = Op(
+    "layer_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps) -> Tensor",
+    fake=lambda _, x, *rest: _like(x),
+    reference=_layer_norm_gradient,
+)
+LAYER_NORM: Op[Tensor] = Op(
+    "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
+    fake=_layer_norm_fake,
+    reference=_layer_norm_plain,
+    backward=_layer_norm_backward,
+)

@@ -1,0 +1,1 @@
+"""The optional Triton back end. Nothing else imports triton."""

@@ -1,0 +1,98 @@
+"""The Triton kernels. ACTIVATION is a position in ops.activations.ACTIVATIONS, or -1 for none."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _activate(x: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == 0:
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == 1:
+        # exp(x) - 1 would lose the digits of a small x, so its series takes over there.
+        low = tl.where(x < 0, x, 0.0)
+        near = tl.maximum(low, -0.25)
+        series = near * (
+            1 + near / 2 * (1 + near / 3 * (1 + near / 4 * (1 + near / 5 * (1 + near / 6))))
+        )
+        x = tl.where(x < 0, alpha * tl.where(low > -0.25, series, tl.exp(low) - 1), x)
+    elif ACTIVATION == 2:
+        x = x * tl.sigmoid(x)
+    return x
+
+
+@triton.jit
+def activation_kernel(
+    x: tl.tensor,
+    y: tl.tensor,
+    count: tl.tensor,
+    alpha: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + at, mask=at < count, other=0).to(tl.float32)
+    tl.store(y + at, _activate(values, alpha, ACTIVATION), mask=at < count)
+
+
+@triton.jit
+def activation_backward_kernel(
+    grad: tl.tensor,
+    x: tl.tensor,
+    x_grad: tl.tensor,
+    count: tl.tensor,
+    alpha: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    slope = tl.load(grad + at, mask=at < count, other=0).to(tl.float32)
+    values = tl.load(x + at, mask=at < count, other=0).to(tl.float32)
+    if ACTIVATION == 0:
+        slope = tl.where(values <= 0, 0.0, slope)
+    elif ACTIVATION == 1:
+        slope = tl.where(
+            values > 0, slope, slope * alpha * tl.exp(tl.where(values > 0, 0.0, values))
+        )
+    else:
+        sigmoid = tl.sigmoid(values)
+        slope = slope * sigmoid * (1 + values * (1 - sigmoid))
+    tl.store(x_grad + at, slope, mask=at < count)
+
+
+@triton.jit
+def linear_kernel(
+    x: tl.tensor,  # [rows, inputs], any strides
+    weight: tl.tensor,  # [outputs, inputs], any strides
+    bias: tl.tensor,  # [outputs]
+    y: tl.tensor,  # [rows, outputs]
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    x_row: tl.tensor,
+    x_column: tl.tensor,
+    weight_row: tl.tensor,
+    weight_column: tl.tensor,
+    HAS_BIAS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """One tile of y. 16-bit inputs use tensor cores; float32 ones are not rounded to TF32."""
+    across = tl.cdiv(outputs, TILE)
+    i = (tl.program_id(0) // across).to(tl.int64) * TILE + tl.arange(0, TILE)
+    j = (tl.program_id(0) % across).to(tl.int64) * TILE + tl.arange(0, TILE)
+    sums = tl.zeros((TILE, TILE), dtype=tl.float32)
+    for first in range(0, inputs, DEPTH):
+        k = first + tl.arange(0, DEPTH).to(tl.int64)
+        in_x = (i[:, None] < rows) & (k[None, :] < inputs)
+        in_weight = (k[:, None] < inputs) & (j[None, :] < outputs)
+        left = tl.load(x + i[:, None] * x_row + k[None, :] * x_column, mask=in_x, other=0)
+        at = k[:, None] * weight_column + j[None, :] * weight_row
+        sums = tl.dot(
+            left, tl.load(weight + at, mask=in_weight, other=0), sums, input_precision="ieee"
+        )
+    if HAS_BIAS:
+        sums += tl.load(bias + j, mask=j < outputs, other=0).to(tl.float32)[None, :]
+    in_y = (i[:, None] < rows) & (j[None, :] < outputs)
+    tl.store(y + i[:, None] * outputs + j[None, :], _activate(sums, 1.0, ACTIVATION), mask=in_y)

@@ -1,0 +1,81 @@
+// Batched matrix products. A task is one block of one product's output, small enough for L2.
+#include "cpu/activate.h"
+#include "cpu/convert.h"
+#include "cpu/kernels.h"
+#include "cpu/multiply.h"
+
+namespace sensorserve::cpu {
+namespace {
+
+constexpr int64_t kBlockRows = 120, kBlockColumns = 256, kBlockDepth = 256;
+
+// The first [rows, columns] of a matrix, in the compute type.
+template <typename T>
+View<T> view(const Matrix& matrix, int64_t rows, int64_t columns, T* buffer) {
+  if (matrix.array.dtype == kDType<T>) return {native<T>(matrix.array), matrix.row, matrix.column};
+  const bool by_column = matrix.row == 1 && matrix.column != 1;  // Follow the memory.
+  const Matrix lines = by_column ? matrix.transposed() : matrix;
+  if (by_column) std::swap(rows, columns);
+  for (int64_t i = 0; i < rows; ++i) {
+    read(lines.array + i * lines.row, lines.column, columns, buffer + i * columns);
+  }
+  return by_column ? View<T>{buffer, 1, columns} : View<T>{buffer, columns, 1};
+}
+
+template <typename T>
+void run_tasks(const Gemm& job, int64_t begin, int64_t end) {
+  auto room = [](Input array, int64_t count) { return array.dtype == kDType<T> ? 0 : count; };
+  const int64_t most_rows = smaller(job.m, kBlockRows),
+                most_columns = smaller(job.n, kBlockColumns);
+  const int64_t most_depth = smaller(job.k, kBlockDepth);
+  const Scratch<T> a(room(job.a.array, most_rows * most_depth));
+  const Scratch<T> b(room(job.b.array, most_depth * most_columns));
+  const Scratch<T> c(room(job.c, most_rows * most_columns));
+  T bias[kBlockColumns];
+
+  // Stepping through the tasks spares each small product four divisions.
+  const int64_t across = ceil_div(job.n, kBlockColumns), down = ceil_div(job.m, kBlockRows);
+  const int64_t parts = job.parts();
+  int64_t j = begin % across * kBlockColumns, i = begin / across % down * kBlockRows;
+  int64_t part = begin / across / down % parts, batch = begin / across / down / parts;
+  for (int64_t task = begin; task < end; ++task) {
+    const int64_t rows = smaller(kBlockRows, job.m - i),
+                  columns = smaller(kBlockColumns, job.n - j);
+    const Output to = job.c + (((batch * parts + part) * job.m + i) * job.n + j);
+    const Lines<T> sums{writable(to, c.get()), c.get() ? columns : job.n};
+    Lines<const T> start{job.bias.data ? readable(job.bias + j, columns, bias) : nullptr, 0};
+    const int64_t k_end = smaller(job.k, (part + 1) * job.part_depth);
+    for (int64_t k = part * job.part_depth; k < k_end; k += kBlockDepth) {
+      const int64_t depth = smaller(kBlockDepth, k_end - k);
+      multiply(rows, columns, depth, view(job.a.from(batch, i, k), rows, depth, a.get()),
+               view(job.b.from(batch, k, j), depth, columns, b.get()), sums, start);
+      start = {sums.data, sums.stride};
+    }
+    for (int64_t r = 0; r < rows && (c.get() || job.activation != kNoActivation); ++r) {
+      activate(job.activation, sums.data + r * sums.stride, columns);
+      commit(sums.data + r * sums.stride, columns, to + r * job.n);
+    }
+    if ((j += kBlockColumns) < job.n) continue;
+    j = 0;
+    if ((i += kBlockRows) < job.m) continue;
+    i = 0;
+    if (++part < parts) continue;
+    part = 0;
+    ++batch;
+  }
+}
+
+}  // namespace
+
+template <>
+Tasks Kernel<kVariant, Gemm>::tasks(const Gemm& job) {
+  return {job.batches * job.parts() * ceil_div(job.m, kBlockRows) * ceil_div(job.n, kBlockColumns),
+          smaller(job.m, kBlockRows) * smaller(job.n, kBlockColumns) * job.part_depth + 500};
+}
+
+template <>
+void Kernel<kVariant, Gemm>::run(const Gemm& job, int64_t begin, int64_t end) {
+  with_compute_type(job.c.dtype, [&](auto zero) { run_tasks<decltype(zero)>(job, begin, end); });
+}
+
+}  // namespace sensorserve::cpu

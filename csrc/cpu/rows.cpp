@@ -1,0 +1,126 @@
+// The row kernel. A formula passes over its row several times, while the row is in the cache.
+#include "cpu/convert.h"
+#include "cpu/kernels.h"
+#include "cpu/vector_math.h"
+
+namespace sensorserve::cpu {
+namespace {
+
+// The `row` of math/rows.h.
+template <typename T>
+struct Row {
+  const T* inputs[Rows::kMaxInputs];
+  T* output;
+  int64_t width;
+
+  T first(int i) const { return inputs[i][0]; }
+  bool has(int i) const { return inputs[i] != nullptr; }
+
+  template <typename F>
+  T max(F f) const {
+    return reduce<false>(f, -INFINITY, [](Vec<T> most, Vec<T> x) { return at_least(most, x); });
+  }
+
+  template <typename F>
+  T sum(F f) const {
+    return reduce<false>(f, 0, add);
+  }
+
+  template <typename F>
+  void write(F f) const {
+    int64_t i = 0;
+    for (; i + kLanes<T> <= width; i += kLanes<T>) store(output + i, f(whole(i)));
+    if (i < width) store_first(output + i, f(part(i, width - i)), width - i);
+  }
+
+  template <typename F>
+  void write_shares(F f, T total) const {
+    const T factor = total / reduce<true>(f, 0, add);
+    transform<T, 1>({output}, output, width, [=](const auto& in) { return in[0] * factor; });
+  }
+
+  void write_result(T value) const { *output = value; }
+
+ private:
+  static constexpr auto add = [](Vec<T> a, Vec<T> b) { return a + b; };
+
+  auto whole(int64_t i) const {
+    return [this, i](int input) { return load(inputs[input] + i); };
+  }
+  auto part(int64_t i, int lanes) const {
+    return [this, i, lanes](int input) { return load_first(inputs[input] + i, lanes); };
+  }
+
+  // With Keep, it also stores f to the output.
+  template <bool Keep, typename F, typename Combine>
+  T reduce(F f, T identity, Combine combine) const {
+    constexpr int kVectors = sizeof(T) == 4 ? 4 : 1, kStep = kVectors * kLanes<T>;
+    // Partial results start afresh in each block, so that a long row does not swamp its last terms.
+    constexpr int kBlock = 128 * kStep;
+    Vec<T> total = broadcast(identity);
+    int64_t i = 0;
+    while (i + kStep <= width) {
+      Vec<T> partial[kVectors];
+      SENSORSERVE_UNROLL
+      for (Vec<T>& each : partial) each = broadcast(identity);
+      for (const int64_t end = smaller(width, i + kBlock); i + kStep <= end; i += kStep) {
+        SENSORSERVE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Vec<T> value = f(whole(i + v * kLanes<T>));
+          if constexpr (Keep) store(output + i + v * kLanes<T>, value);
+          partial[v] = combine(partial[v], value);
+        }
+      }
+      if constexpr (kVectors == 4) {
+        partial[0] = combine(combine(partial[0], partial[1]), combine(partial[2], partial[3]));
+      }
+      total = combine(total, partial[0]);
+    }
+    for (; i < width; i += kLanes<T>) {
+      const int lanes = smaller(kLanes<T>, width - i);
+      const Vec<T> value = f(part(i, lanes));
+      if constexpr (Keep) store_first(output + i, value, lanes);
+      total = combine(total, lane_numbers<T>() < T(lanes) ? value : broadcast(identity));
+    }
+    return across_lanes<T>(total, combine);
+  }
+};
+
+template <typename Formula, typename T>
+__attribute__((flatten, noinline)) void run_rows(const Rows& job, int64_t begin, int64_t end) {
+  const VectorMath<T> m{{T(job.scalar)}};
+  const int64_t outputs = Formula::kReduces ? 1 : job.width;
+  const bool converts = job.inputs[0].array.dtype != kDType<T>;
+  const Scratch<T> scratch(converts ? (Rows::kMaxInputs + 1) * (job.width + 1) : 0);
+  auto buffer = [&](int j) { return converts ? scratch.get() + j * (job.width + 1) : nullptr; };
+  Row<T> row{{}, nullptr, job.width};
+  for (int64_t r = begin; r < end; ++r) {
+    SENSORSERVE_UNROLL
+    for (int j = 0; j < Rows::kMaxInputs; ++j) {
+      const Rows::Operand& input = job.inputs[j];
+      if (input.array.data && (input.stride != 0 || r == begin)) {
+        row.inputs[j] = readable(input.array + r * input.stride, input.width, buffer(j));
+      }
+    }
+    row.output = writable(job.output + r * outputs, buffer(Rows::kMaxInputs));
+    Formula::run(m, row);
+    commit(row.output, outputs, job.output + r * outputs);
+  }
+}
+
+}  // namespace
+
+template <>
+Tasks Kernel<kVariant, Rows>::tasks(const Rows& job) {
+  return {job.rows, 16 * job.width + 500};
+}
+
+template <>
+void Kernel<kVariant, Rows>::run(const Rows& job, int64_t begin, int64_t end) {
+  with_compute_type(job.output.dtype, [&](auto zero) {
+    job.with_formula(
+        [&](auto formula) { run_rows<decltype(formula), decltype(zero)>(job, begin, end); });
+  });
+}
+
+}  // namespace sensorserve::cpu

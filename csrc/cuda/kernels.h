@@ -1,0 +1,26 @@
+// The CUDA kernels. Each call only queues work, and its job must not be empty.
+#pragma once
+
+#include "math/attention.h"
+#include "math/gemm.h"
+#include "math/map.h"
+#include "math/mlp.h"
+#include "math/rows.h"
+#include "math/sum.h"
+
+namespace sensorserve::cuda {
+
+// A cudaStream_t on the current device. Opaque, so that callers need no CUDA header.
+struct Stream {
+  void* handle;
+};
+
+void run(const Map& job, Stream stream);
+void run(const Rows& job, Stream stream);
+void run(const Sum& job, Stream stream);
+void run(const Gemm& job, Stream stream);
+void run(const Attention& job, Stream stream);
+void run(const AttentionBackward& job, Stream stream);
+void run(const Mlp& job, Stream stream);
+
+}  // namespace sensorserve::cuda

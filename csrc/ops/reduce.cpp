@@ -1,0 +1,115 @@
+// The ops over the last dimension, and the sum that gradients and losses are reduced with.
+#include <cmath>
+#include <optional>
+
+#include "ops/device.h"
+
+namespace sensorserve::ops {
+namespace {
+
+// Collects a row job's inputs. The first gives the shape.
+class RowCall {
+ public:
+  RowCall(const Tensor& first, Name name) : lead_(first, name), sizes_(first.sizes().vec()) {
+    STD_TORCH_CHECK(!sizes_.empty(), name, " must have at least one dimension");
+    job_.rows = leading_count(first);
+    job_.width = sizes_.back();
+    add(first, job_.width, job_.width);
+  }
+
+  RowCall& same_shape(const Tensor& tensor, Name name) {
+    lead_.check(tensor, name, sizes_);
+    return add(tensor, job_.width, job_.width);
+  }
+
+  RowCall& one_a_row(const Tensor& tensor, Name name) {
+    lead_.check(tensor, name, leading());
+    return add(tensor, 1, 1);
+  }
+
+  // One row that all share, or a row for each.
+  RowCall& optional_rows(const std::optional<Tensor>& tensor, Name name) {
+    if (!tensor) return ++count_, *this;
+    if (tensor->dim() > 1) return same_shape(*tensor, name);
+    lead_.check(*tensor, name, {job_.width});
+    return add(*tensor, job_.width, 0);
+  }
+
+  template <typename Formula>
+  Tensor run(double scalar = 0) {
+    const Tensor result = new_output(held_[0], Formula::kReduces ? leading() : sizes_);
+    if (result.numel() == 0) return result;
+    job_.formula = RowFormulas::position<Formula>();
+    job_.scalar = scalar;
+    job_.output = output(result);
+    Backend(result).run(job_);
+    return result;
+  }
+
+ private:
+  Sizes leading() const { return {sizes_.begin(), sizes_.end() - 1}; }
+
+  RowCall& add(const Tensor& tensor, int64_t width, int64_t stride) {
+    job_.inputs[count_++] = {input(held_.emplace_back(dense(tensor))), width, stride};
+    return *this;
+  }
+
+  Lead lead_;
+  Sizes sizes_;
+  Rows job_{};
+  int count_ = 0;
+  std::vector<Tensor> held_;
+};
+
+Tensor logsumexp(const Tensor& x) { return RowCall(x, "x").run<LogSumExp>(); }
+
+Tensor logsumexp_backward(const Tensor& grad, const Tensor& x) {
+  return RowCall(x, "x").one_a_row(grad, "grad").run<LogSumExpBackward>();
+}
+
+Tensor softmax(const Tensor& x) { return RowCall(x, "x").run<Softmax>(); }
+
+Tensor softmax_backward(const Tensor& grad, const Tensor& y) {
+  return RowCall(y, "y").same_shape(grad, "grad").run<SoftmaxBackward>();
+}
+
+Tensor layer_norm(const Tensor& x, std::optional<Tensor> weight, std::optional<Tensor> bias,
+                  double eps) {
+  return RowCall(x, "x")
+      .optional_rows(weight, "weight")
+      .optional_rows(bias, "bias")
+      .run<LayerNorm>(eps);
+}
+
+Tensor layer_norm_backward(const Tensor& grad, const Tensor& x, std::optional<Tensor> weight,
+                           double eps) {
+  return RowCall(x, "x")
+      .optional_rows(weight, "weight")
+      .same_shape(grad, "grad")
+      .run<LayerNormBackward>(eps);
+}
+
+// [outer, length, inner] -> [outer, inner]
+Tensor sum_middle(const Tensor& x, bool mean) {
+  dtype_of(x, "x");
+  STD_TORCH_CHECK(x.dim() == 3, "x must have three dimensions, not ", x.dim());
+  const int64_t outer = x.size(0), length = x.size(1), inner = x.size(2);
+  const Tensor values = dense(x), result = new_output(x, {outer, inner});
+  if (x.numel() == 0) return filled(result, mean ? NAN : 0);
+  Device(x).sum(input(values), output(result), outer, length, inner, mean ? 1.0 / length : 1);
+  return result;
+}
+
+}  // namespace
+
+SENSORSERVE_REGISTER(m) {
+  m.impl("logsumexp", TORCH_BOX(&logsumexp));
+  m.impl("logsumexp_backward", TORCH_BOX(&logsumexp_backward));
+  m.impl("softmax", TORCH_BOX(&softmax));
+  m.impl("softmax_backward", TORCH_BOX(&softmax_backward));
+  m.impl("layer_norm", TORCH_BOX(&layer_norm));
+  m.impl("layer_norm_backward", TORCH_BOX(&layer_norm_backward));
+  m.impl("sum_middle", TORCH_BOX(&sum_middle));
+}
+
+}  // namespace sensorserve::ops
