@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: run test test-full test-gpu lint format bench wheel
@@ -10,17 +11,18 @@ run: .venv/.installed
 	$(BIN)/sensorserve serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-full: lint
-	$(BIN)/pytest --full $(ARGS)
+	$(PYTEST) --full $(ARGS)
 
 # Installs nothing: it uses .venv if there is one, else the machine's own Python.
 test-gpu:
 	PYTHONPATH="$(CURDIR)/app$${PYTHONPATH:+:$$PYTHONPATH}" \
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest --device cuda --full $(ARGS) \
 		tests/ops tests/model/test_regressor.py tests/model/test_compile.py \
-		tests/api/test_predict.py tests/api/test_health.py::test_the_report
+		tests/api/test_predict.py tests/api/test_health.py::test_the_report \
+		tests/api/test_health.py::test_one_op
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

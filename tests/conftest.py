@@ -59,6 +59,12 @@ class Backend:
     name: str
     device: str
 
+    def only(self, tolerances):
+        """Emulation is slow, so one emulated GPU takes every dtype and the others float32."""
+        if self.name.startswith("emulator-"):
+            return {torch.float32: tolerances[torch.float32]}
+        return tolerances
+
 
 @pytest.fixture(scope="session")
 def device(request):
@@ -88,9 +94,7 @@ def backend(request, device):
 @pytest.fixture(scope="session")
 def emulator_objects(tmp_path_factory):
     need_program("g++")
-    return emulation.compile_sources(
-        emulation.shipped_sources(), tmp_path_factory.mktemp("objects")
-    )
+    return emulation.compile_everything(tmp_path_factory.mktemp("objects"))
 
 
 @pytest.fixture(scope="session")

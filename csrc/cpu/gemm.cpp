@@ -22,8 +22,29 @@ View<T> view(const Matrix& matrix, int64_t rows, int64_t columns, T* buffer) {
   return by_column ? View<T>{buffer, 1, columns} : View<T>{buffer, columns, 1};
 }
 
+// Small products spend longer on being set up than on arithmetic, so they go in runs that fit L1.
+// Returns false if the job is not of that kind.
+template <typename T>
+bool run_small(const Gemm& job, int64_t begin, int64_t end) {
+  constexpr int64_t kRunElements = 4096;
+  const int64_t run = kRunElements / (job.m * job.k + job.k * job.n + job.m * job.n);
+  const bool one_task_each = job.m <= kBlockRows && job.n <= kBlockColumns && job.parts() == 1;
+  const bool as_stored =
+      job.a.array.dtype == kDType<T> && job.b.array.dtype == kDType<T> && job.c.dtype == kDType<T>;
+  if (run < 2 || !one_task_each || !as_stored || job.bias.data || job.activation != kNoActivation)
+    return false;
+  for (int64_t batch = begin; batch < end; batch += run) {
+    multiply<T>(job.m, job.n, job.k, view<T>(job.a.from(batch, 0, 0), job.m, job.k, nullptr),
+                view<T>(job.b.from(batch, 0, 0), job.k, job.n, nullptr),
+                {static_cast<T*>(job.c.data) + batch * job.m * job.n, job.n}, {},
+                {smaller(run, end - batch), job.a.batch, job.b.batch, job.m * job.n});
+  }
+  return true;
+}
+
 template <typename T>
 void run_tasks(const Gemm& job, int64_t begin, int64_t end) {
+  if (run_small<T>(job, begin, end)) return;
   auto room = [](Input array, int64_t count) { return array.dtype == kDType<T> ? 0 : count; };
   const int64_t most_rows = smaller(job.m, kBlockRows),
                 most_columns = smaller(job.n, kBlockColumns);
@@ -33,12 +54,11 @@ void run_tasks(const Gemm& job, int64_t begin, int64_t end) {
   const Scratch<T> c(room(job.c, most_rows * most_columns));
   T bias[kBlockColumns];
 
-  // Stepping through the tasks spares each small product four divisions.
   const int64_t across = ceil_div(job.n, kBlockColumns), down = ceil_div(job.m, kBlockRows);
   const int64_t parts = job.parts();
-  int64_t j = begin % across * kBlockColumns, i = begin / across % down * kBlockRows;
-  int64_t part = begin / across / down % parts, batch = begin / across / down / parts;
   for (int64_t task = begin; task < end; ++task) {
+    const int64_t j = task % across * kBlockColumns, i = task / across % down * kBlockRows;
+    const int64_t part = task / across / down % parts, batch = task / across / down / parts;
     const int64_t rows = smaller(kBlockRows, job.m - i),
                   columns = smaller(kBlockColumns, job.n - j);
     const Output to = job.c + (((batch * parts + part) * job.m + i) * job.n + j);
@@ -55,13 +75,6 @@ void run_tasks(const Gemm& job, int64_t begin, int64_t end) {
       activate(job.activation, sums.data + r * sums.stride, columns);
       commit(sums.data + r * sums.stride, columns, to + r * job.n);
     }
-    if ((j += kBlockColumns) < job.n) continue;
-    j = 0;
-    if ((i += kBlockRows) < job.m) continue;
-    i = 0;
-    if (++part < parts) continue;
-    part = 0;
-    ++batch;
   }
 }
 

@@ -42,8 +42,12 @@ void run_elements(const Map& job, int64_t first, int64_t end) {
   });
   const VectorMath<T> m{{T(job.scalars[0]), T(job.scalars[1])}};
   alignas(64) T buffers[Map::kMaxInputs + 1][kChunk];
-  for (; first < end; first += kChunk) {
-    const int64_t count = smaller(kChunk, end - first);
+  bool buffered = job.output.dtype != kDType<T>;
+  for (int j = 0; j < arity; ++j) {
+    buffered |= job.inputs[j].strided || job.inputs[j].array.dtype != kDType<T>;
+  }
+  for (int64_t count; first < end; first += count) {
+    count = buffered ? smaller(kChunk, end - first) : end - first;
     const T* inputs[Map::kMaxInputs];
     for (int j = 0; j < arity; ++j)
       inputs[j] = gather(job, job.inputs[j], first, count, buffers[j]);

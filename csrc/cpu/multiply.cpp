@@ -1,5 +1,5 @@
 // A panel of b, two vectors wide, stays in L1 while tiles of a pass by. Elements of a are broadcast
-// from where they lie, so a is never packed, and b only if its layout would be slow or ragged.
+// from where they lie, so a is never packed, and b only if its layout would be slow.
 #include "cpu/multiply.h"
 
 #include "cpu/transpose.h"
@@ -11,79 +11,79 @@ namespace {
 
 constexpr int64_t kPanelDepth = 256;
 
-// The product of some rows of a with one panel.
+// The product of a with a panel of b that is one or two vectors wide.
 template <typename T>
 struct Strip {
-  int64_t depth;
+  int64_t rows, depth;
   View<T> a;
   Lines<const T> b;
   Lines<T> c;
   Lines<const T> start;
-  int last_lanes;  // Of c's last vector.
+  int lanes;  // Of a ragged panel.
 };
 
-template <typename T, int Rows, int Vectors>
-SENSORSERVE_INLINE void tile(const Strip<T>& strip, int64_t row) {
-  const bool ragged = strip.last_lanes < kLanes<T>;
+template <typename T, int Rows, int Vectors, bool Ragged>
+SENSORSERVE_INLINE void tile(const Strip<T>& strip, const T* a, const T* b, T* c, int64_t row) {
+  auto get = [&](const T* from) { return Ragged ? load_first(from, strip.lanes) : load(from); };
   Vec<T> sums[Rows][Vectors];
   SENSORSERVE_UNROLL
   for (int i = 0; i < Rows; ++i) {
     SENSORSERVE_UNROLL
     for (int v = 0; v < Vectors; ++v) sums[i][v] = Vec<T>{};
   }
-  const int64_t a_row = strip.a.row, a_column = strip.a.column, b_row = strip.b.stride;
-  const T* a = strip.a.data + row * a_row;
-  const T* b = strip.b.data;
-  int64_t a_at = 0, b_at = 0, left = strip.depth;
-  auto step = [&]() __attribute__((always_inline)) {
+  // Two pointers, each with offsets of up to three rows, leave the loop enough registers.
+  const T* half[2] = {a + row * strip.a.row, a + (row + (Rows + 1) / 2) * strip.a.row};
+  int64_t left = strip.depth;
+  do {
     Vec<T> right[Vectors];
     SENSORSERVE_UNROLL
-    for (int v = 0; v < Vectors; ++v) right[v] = load(b + b_at + v * kLanes<T>);
+    for (int v = 0; v < Vectors; ++v) right[v] = get(b + v * kLanes<T>);
     SENSORSERVE_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      const Vec<T> value = broadcast(a[i * a_row + a_at]);
+      const Vec<T> value =
+          broadcast(half[i / ((Rows + 1) / 2)][i % ((Rows + 1) / 2) * strip.a.row]);
       SENSORSERVE_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[i][v] = fma(value, right[v], sums[i][v]);
     }
-    a_at += a_column;
-    b_at += b_row;
-  };
-  for (; left >= 2; left -= 2) step(), step();
-  if (left) step();
-  // Each of these is copied out, since a store of T could alias anything in `strip`.
-  const Lines<const T> start = strip.start;
-  const Lines<T> c = strip.c;
-  const int last_lanes = strip.last_lanes;
-  auto finish = [&](bool partly, bool adding) __attribute__((always_inline)) {
+    half[0] += strip.a.column;
+    half[1] += strip.a.column;
+    b += strip.b.stride;
+  } while (--left);
+  if (strip.start.data) {
+    const T* from = strip.start.data + row * strip.start.stride;
     SENSORSERVE_UNROLL
-    for (int i = 0; i < Rows; ++i) {
+    for (int i = 0; i < Rows; ++i, from += strip.start.stride) {
       SENSORSERVE_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        const bool part = partly && v == Vectors - 1;
-        if (adding) {
-          const T* from = start.data + (row + i) * start.stride + v * kLanes<T>;
-          sums[i][v] += part ? load_first(from, last_lanes) : load(from);
-        }
-        T* to = c.data + (row + i) * c.stride + v * kLanes<T>;
-        part ? store_first(to, sums[i][v], last_lanes) : store(to, sums[i][v]);
-      }
+      for (int v = 0; v < Vectors; ++v) sums[i][v] += get(from + v * kLanes<T>);
     }
-  };
-  if (ragged) {
-    finish(true, start.data != nullptr);
-  } else if (start.data) {
-    finish(false, true);
-  } else {
-    finish(false, false);
+  }
+  c += row * strip.c.stride;
+  SENSORSERVE_UNROLL
+  for (int i = 0; i < Rows; ++i, c += strip.c.stride) {
+    SENSORSERVE_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      Ragged ? store_first(c, sums[i][v], strip.lanes) : store(c + v * kLanes<T>, sums[i][v]);
+    }
   }
 }
 
 // Rows from `row` on, in tiles of Rows, and the rest in ever smaller tiles.
-template <typename T, int Vectors,
-          int Rows = (kAccumulators / Vectors < 8 ? kAccumulators / Vectors : 8)>
-SENSORSERVE_INLINE void tiles(const Strip<T>& strip, int64_t row, int64_t rows) {
-  for (; row + Rows <= rows; row += Rows) tile<T, Rows, Vectors>(strip, row);
-  if constexpr (Rows > 1) tiles<T, Vectors, (Rows > 4 ? 4 : Rows / 2)>(strip, row, rows);
+template <typename T, int Rows, int Vectors, bool Ragged>
+SENSORSERVE_INLINE void tiles(const Strip<T>& strip, const T* a, const T* b, T* c, int64_t row) {
+  for (; row + Rows <= strip.rows; row += Rows) tile<T, Rows, Vectors, Ragged>(strip, a, b, c, row);
+  if constexpr (Rows > 1) {
+    if (row < strip.rows) tiles<T, (Rows > 4 ? 4 : Rows / 2), Vectors, Ragged>(strip, a, b, c, row);
+  }
+}
+
+template <typename T, int Vectors, bool Ragged>
+__attribute__((noinline)) void run_strip(const Strip<T>& given, const Repeat& repeat) {
+  constexpr int kRows = kAccumulators / Vectors < 8 ? kAccumulators / Vectors : 8;
+  const Strip<T> strip = given;  // A local copy cannot alias the stores to c.
+  for (int64_t r = 0; r < repeat.count; ++r) {
+    tiles<T, kRows, Vectors, Ragged>(strip, strip.a.data + r * repeat.a,
+                                     strip.b.data + r * repeat.b, strip.c.data + r * repeat.c, 0);
+  }
 }
 
 }  // namespace
@@ -119,28 +119,39 @@ void copy(View<T> from, int64_t rows, int64_t columns, Lines<T> to) {
 
 template <typename T>
 void multiply(int64_t m, int64_t n, int64_t k, View<T> a, View<T> b, Lines<T> c,
-              Lines<const T> start) {
-  constexpr int kWidth = 2 * kLanes<T>;
-  alignas(64) T panel[kPanelDepth * kWidth];
-  // Rows this far apart share too few cache sets to stay in L1.
+              Lines<const T> start, const Repeat& repeat) {
+  // Rows a multiple of 512 bytes apart share too few cache sets to stay in L1.
   const bool in_place = b.column == 1 && (b.row * sizeof(T) % 512 != 0 || m <= 8);
+  if (repeat.count > 1 && (!in_place || k > kPanelDepth)) {
+    for (int64_t r = 0; r < repeat.count; ++r) {
+      multiply(m, n, k, a, b, c, start);
+      a.data += repeat.a, b.data += repeat.b, c.data += repeat.c;
+    }
+    return;
+  }
+  alignas(64) T panel[kPanelDepth * 2 * kLanes<T>];
   for (int64_t k0 = 0; k0 < k; k0 += kPanelDepth) {
-    const int64_t depth = smaller(kPanelDepth, k - k0);
-    for (int64_t j = 0; j < n; j += kWidth) {
-      const int width = smaller(kWidth, n - j), padded = width > kLanes<T> ? kWidth : kLanes<T>;
+    for (int64_t j = 0, width; j < n; j += width) {
+      width = n - j >= 2 * kLanes<T> ? 2 * kLanes<T> : smaller(kLanes<T>, n - j);
       const View<T> part{b.data + k0 * b.row + j * b.column, b.row, b.column};
-      Strip<T> strip{depth,
+      Strip<T> strip{m,
+                     smaller(kPanelDepth, k - k0),
                      {a.data + k0 * a.column, a.row, a.column},
                      {part.data, part.row},
                      {c.data + j, c.stride},
                      {start.data ? start.data + j : nullptr, start.stride},
-                     width - padded + kLanes<T>};
-      if (!in_place || width < padded) {
-        if (width < padded) std::memset(panel, 0, depth * padded * sizeof(T));
-        copy(part, depth, width, {panel, padded});
-        strip.b = {panel, padded};
+                     static_cast<int>(width)};
+      if (!in_place) {
+        strip.b = {panel, width};
+        copy(part, strip.depth, width, {panel, width});
       }
-      padded == kWidth ? tiles<T, 2>(strip, 0, m) : tiles<T, 1>(strip, 0, m);
+      if (width == 2 * kLanes<T>) {
+        run_strip<T, 2, false>(strip, repeat);
+      } else if (width == kLanes<T>) {
+        run_strip<T, 1, false>(strip, repeat);
+      } else {
+        run_strip<T, 1, true>(strip, repeat);
+      }
     }
     start = {c.data, c.stride};
   }
@@ -149,9 +160,9 @@ void multiply(int64_t m, int64_t n, int64_t k, View<T> a, View<T> b, Lines<T> c,
 template void copy(View<float>, int64_t, int64_t, Lines<float>);
 template void copy(View<double>, int64_t, int64_t, Lines<double>);
 template void multiply(int64_t, int64_t, int64_t, View<float>, View<float>, Lines<float>,
-                       Lines<const float>);
+                       Lines<const float>, const Repeat&);
 template void multiply(int64_t, int64_t, int64_t, View<double>, View<double>, Lines<double>,
-                       Lines<const double>);
+                       Lines<const double>, const Repeat&);
 
 }  // namespace SENSORSERVE_VARIANT
 }  // namespace sensorserve::cpu

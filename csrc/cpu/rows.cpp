@@ -18,32 +18,33 @@ struct Row {
 
   template <typename F>
   T max(F f) const {
-    return reduce<false>(f, -INFINITY, [](Vec<T> most, Vec<T> x) { return at_least(most, x); });
+    return reduce<false>(f, 0, width, -INFINITY,
+                         [](Vec<T> most, Vec<T> x) { return at_least(most, x); });
   }
 
   template <typename F>
   T sum(F f) const {
-    return reduce<false>(f, 0, add);
+    return blockwise_sum<false>(f);
   }
 
   template <typename F>
   void write(F f) const {
-    int64_t i = 0;
-    for (; i + kLanes<T> <= width; i += kLanes<T>) store(output + i, f(whole(i)));
+    const int64_t whole_end = width / kLanes<T> * kLanes<T>;
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < whole_end; i += kLanes<T>) store(output + i, f(whole(i)));
+    const int64_t i = whole_end;
     if (i < width) store_first(output + i, f(part(i, width - i)), width - i);
   }
 
   template <typename F>
   void write_shares(F f, T total) const {
-    const T factor = total / reduce<true>(f, 0, add);
+    const T factor = total / blockwise_sum<true>(f);
     transform<T, 1>({output}, output, width, [=](const auto& in) { return in[0] * factor; });
   }
 
   void write_result(T value) const { *output = value; }
 
  private:
-  static constexpr auto add = [](Vec<T> a, Vec<T> b) { return a + b; };
-
   auto whole(int64_t i) const {
     return [this, i](int input) { return load(inputs[input] + i); };
   }
@@ -51,33 +52,38 @@ struct Row {
     return [this, i, lanes](int input) { return load_first(inputs[input] + i, lanes); };
   }
 
-  // With Keep, it also stores f to the output.
-  template <bool Keep, typename F, typename Combine>
-  T reduce(F f, T identity, Combine combine) const {
-    constexpr int kVectors = sizeof(T) == 4 ? 4 : 1, kStep = kVectors * kLanes<T>;
-    // Partial results start afresh in each block, so that a long row does not swamp its last terms.
-    constexpr int kBlock = 128 * kStep;
-    Vec<T> total = broadcast(identity);
-    int64_t i = 0;
-    while (i + kStep <= width) {
-      Vec<T> partial[kVectors];
-      SENSORSERVE_UNROLL
-      for (Vec<T>& each : partial) each = broadcast(identity);
-      for (const int64_t end = smaller(width, i + kBlock); i + kStep <= end; i += kStep) {
-        SENSORSERVE_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Vec<T> value = f(whole(i + v * kLanes<T>));
-          if constexpr (Keep) store(output + i + v * kLanes<T>, value);
-          partial[v] = combine(partial[v], value);
-        }
-      }
-      if constexpr (kVectors == 4) {
-        partial[0] = combine(combine(partial[0], partial[1]), combine(partial[2], partial[3]));
-      }
-      total = combine(total, partial[0]);
+  // Blocks are added up in double, so that a long row does not swamp its last terms.
+  template <bool Keep, typename F>
+  T blockwise_sum(F f) const {
+    constexpr int64_t kBlock = 2048;
+    double total = 0;
+    for (int64_t i = 0; i < width; i += kBlock) {
+      total += reduce<Keep>(f, i, smaller(width, i + kBlock), 0,
+                            [](Vec<T> a, Vec<T> b) { return a + b; });
     }
-    for (; i < width; i += kLanes<T>) {
-      const int lanes = smaller(kLanes<T>, width - i);
+    return total;
+  }
+
+  // Over the places i to end - 1. With Keep, it also stores f to the output.
+  template <bool Keep, typename F, typename Combine>
+  T reduce(F f, int64_t i, int64_t end, T identity, Combine combine) const {
+    constexpr int kVectors = sizeof(T) == 4 ? 4 : 1, kStep = kVectors * kLanes<T>;
+    Vec<T> partial[kVectors];
+    SENSORSERVE_UNROLL
+    for (Vec<T>& each : partial) each = broadcast(identity);
+    for (; i + kStep <= end; i += kStep) {
+      SENSORSERVE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec<T> value = f(whole(i + v * kLanes<T>));
+        if constexpr (Keep) store(output + i + v * kLanes<T>, value);
+        partial[v] = combine(partial[v], value);
+      }
+    }
+    Vec<T> total = partial[0];
+    if constexpr (kVectors == 4)
+      total = combine(combine(total, partial[1]), combine(partial[2], partial[3]));
+    for (; i < end; i += kLanes<T>) {
+      const int lanes = smaller(kLanes<T>, end - i);
       const Vec<T> value = f(part(i, lanes));
       if constexpr (Keep) store_first(output + i, value, lanes);
       total = combine(total, lane_numbers<T>() < T(lanes) ? value : broadcast(identity));

@@ -16,7 +16,8 @@ struct VectorMath {
 
   static SENSORSERVE_INLINE Vec<T> all(T value) { return broadcast(value); }
   static SENSORSERVE_INLINE Vec<T> at_least(Vec<T> x, Vec<T> low) { return cpu::at_least(x, low); }
-  static SENSORSERVE_INLINE T log(T x) { return __builtin_log(x); }
+  static SENSORSERVE_INLINE Vec<T> fma(Vec<T> a, Vec<T> b, Vec<T> c) { return cpu::fma(a, b, c); }
+  static SENSORSERVE_INLINE T log(T x) { return kSingle ? __builtin_logf(x) : __builtin_log(x); }
   static SENSORSERVE_INLINE T sqrt(T x) { return kSingle ? __builtin_sqrtf(x) : __builtin_sqrt(x); }
 
   // Results below the normal range are 0, and those above 2^-0.5 of the maximum are infinite.
@@ -53,6 +54,14 @@ struct VectorMath {
     const Vec<T> result = fma(n, all(kLn2), polynomial(kAtanh, s * s) * s);
     const Vec<T> edge = x == 0 ? all(-kInfinity) : x < 0 ? all(Limits::quiet_NaN()) : x;
     return (x > 0) & (x < kInfinity) ? result : edge;
+  }
+
+  // log(1 + x) = 2 atanh(x / (2 + x)), for 0 <= x <= 1.
+  static SENSORSERVE_INLINE Vec<T> log1p_of_fraction(Vec<T> x) {
+    const auto high =
+        x > T(0.41421356);  // These are halved first, to stay within the series' reach.
+    const Vec<T> f = high ? fma(x, all(0.5), all(-0.5)) : x, s = f / (f + 2);
+    return fma(polynomial(kAtanh, s * s), s, high ? all(kLn2) : Vec<T>{});
   }
 
  private:
@@ -132,6 +141,9 @@ SENSORSERVE_INLINE void transform(const T* const (&from)[Arity], T* to, int64_t 
   int64_t i = 0;
   for (; i + kVectors * kLanes<T> <= count; i += kVectors * kLanes<T>) {
     Vec<T> results[kVectors];
+    SENSORSERVE_UNROLL
+    for (int line = 0; line < kVectors * kLanes<T>; line += 64 / sizeof(T))
+      prefetch(to, i + line + 256);
     SENSORSERVE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       results[v] = at([&](const T* p) { return load(p + i + v * kLanes<T>); });

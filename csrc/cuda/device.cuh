@@ -86,6 +86,9 @@ struct DeviceMath {
   static SENSORSERVE_INLINE T exp_of_negative(T x) { return exp(x); }
   static SENSORSERVE_INLINE T expm1(T x) { return kSingle ? T(::expm1f(x)) : T(::expm1(x)); }
   static SENSORSERVE_INLINE T log(T x) { return kSingle ? T(::logf(x)) : T(::log(x)); }
+  static SENSORSERVE_INLINE T log1p_of_fraction(T x) {
+    return kSingle ? T(::log1pf(x)) : T(::log1p(x));
+  }
   static SENSORSERVE_INLINE T sqrt(T x) { return kSingle ? T(::sqrtf(x)) : T(::sqrt(x)); }
   static SENSORSERVE_INLINE T fma(T a, T b, T c) {
     return kSingle ? T(::fmaf(a, b, c)) : T(::fma(a, b, c));

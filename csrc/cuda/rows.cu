@@ -56,9 +56,15 @@ struct Row {
 
   template <typename F, typename Combine>
   SENSORSERVE_INLINE T reduce(F f, T identity, Combine combine) const {
-    T value = identity;
-    for (int64_t i = thread; i < width; i += threads) value = combine(value, f(at(i)));
-    value = across_lanes(value, 1, kWarp, combine);
+    // Runs of values are combined in double, so that a long row does not swamp its last terms.
+    double total = identity;
+    for (int64_t i = thread; i < width;) {
+      T run = identity;
+      for (const int64_t end = smaller(width, i + 32 * threads); i < end; i += threads)
+        run = combine(run, f(at(i)));
+      total = combine(total, double{run});
+    }
+    T value = across_lanes(T(total), 1, kWarp, combine);
     if (threads == kWarp) return value;
     T* const warps = reinterpret_cast<T*>(shared_memory);
     if (thread % kWarp == 0) warps[thread / kWarp] = value;

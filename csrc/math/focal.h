@@ -17,12 +17,6 @@ struct FocalTerms {
     if (gamma == 2) return alpha_t * q * q;
     return gamma == 0 ? alpha_t : alpha_t * m.exp(gamma * m.log(q));
   }
-
-  // log(1 + x), where sum is 1 + x rounded. Adding what the rounding lost keeps small x accurate.
-  template <typename M, typename V>
-  static SENSORSERVE_INLINE V log1p(M m, V x, V sum) {
-    return m.log(sum) + (x - (sum - 1));
-  }
 };
 
 // The logarithm is clamped at -100, as in binary_cross_entropy. A probability outside [0, 1] gives
@@ -56,7 +50,9 @@ struct FocalLoss : FocalTerms {
   static SENSORSERVE_INLINE Terms<V> terms(M m, V probability, V target) {
     const V p = target == 1 ? probability : 1 - probability;
     const V q = target == 1 ? 1 - probability : probability;
-    return {p, q, q < 0 ? m.all(NAN) : m.at_least(log1p(m, -q, p), m.all(-100))};
+    // Adding what rounding took from p keeps the logarithm accurate where q is small.
+    const V log_p = m.log(p) + ((1 - p) - q);
+    return {p, q, q < 0 ? m.all(NAN) : m.at_least(log_p, m.all(-100))};
   }
 };
 
@@ -87,10 +83,10 @@ struct FocalLossWithLogits : FocalTerms {
   template <typename M, typename V>
   static SENSORSERVE_INLINE Terms<V> terms(M m, V logit, V target) {
     const V z = target == 1 ? -logit : logit;
-    const V e = m.exp(z < 0 ? z : -z);
+    const V e = m.exp_of_negative(z < 0 ? z : -z);
     const V likelier = 1 / (1 + e), rarer = e * likelier;
     return {z < 0 ? likelier : rarer, z < 0 ? rarer : likelier,
-            m.at_least(z, V{}) + log1p(m, e, 1 + e)};
+            m.at_least(z, V{}) + m.log1p_of_fraction(e)};
   }
 };
 

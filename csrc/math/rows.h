@@ -16,22 +16,20 @@
 
 namespace sensorserve {
 
-// What to subtract before exp, so that it cannot overflow. An infinite maximum is left in place, to
-// give an infinite result rather than NaN.
-template <typename Row>
-SENSORSERVE_INLINE auto finite_maximum(Row& row) {
-  const auto maximum = row.max([](auto at) { return at(0); });
-  return maximum == INFINITY || maximum == -INFINITY ? 0 : maximum;
-}
-
 // Inputs: x.
 struct LogSumExp {
   static constexpr bool kReduces = true;
 
   template <typename M, typename Row>
   static SENSORSERVE_INLINE void run(M m, Row& row) {
-    const auto shift = finite_maximum(row);
-    row.write_result(shift + m.log(row.sum([=](auto at) { return m.exp(at(0) - shift); })));
+    const auto maximum = row.max([](auto at) { return at(0); });
+    if (maximum == INFINITY ||
+        maximum == -INFINITY) {  // That is the result, unless there is a NaN.
+      return row.write_result(maximum +
+                              row.sum([=](auto at) { return at(0) == at(0) ? m.all(0) : at(0); }));
+    }
+    row.write_result(maximum +
+                     m.log(row.sum([=](auto at) { return m.exp_of_negative(at(0) - maximum); })));
   }
 };
 
@@ -42,8 +40,10 @@ struct LogSumExpBackward {
 
   template <typename M, typename Row>
   static SENSORSERVE_INLINE void run(M m, Row& row) {
-    const auto shift = finite_maximum(row);
-    row.write_shares([=](auto at) { return m.exp(at(0) - shift); }, row.first(1));
+    const auto shift = row.max([](auto at) { return at(0); }), grad = row.first(1);
+    const auto weight = [=](auto at) { return m.exp_of_negative(at(0) - shift); };
+    if (shift != INFINITY) return row.write_shares(weight, grad);
+    row.write([=](auto at) { return weight(at) * grad; });  // NaN only at the infinities.
   }
 };
 
@@ -69,16 +69,22 @@ struct SoftmaxBackward {
   }
 };
 
-// Input 0, less its mean, over its standard deviation. The first value is taken off before any sum,
-// so that a large common offset costs no digits. scalars[0] is eps.
+// Input 0, less its mean, over its standard deviation. scalars[0] is eps.
 template <typename M, typename Row>
 SENSORSERVE_INLINE auto standardise(M m, Row& row, typename M::Scalar& inverse_deviation) {
-  const auto origin = row.first(0);
-  const auto mean = row.sum([=](auto at) { return at(0) - origin; }) / row.width;
-  const auto centred = [=](auto at) { return at(0) - origin - mean; };
-  const auto variance = row.sum([=](auto at) { return centred(at) * centred(at); }) / row.width;
-  const auto factor = inverse_deviation = 1 / m.sqrt(variance + m.scalars[0]);
-  return [=](auto at) { return centred(at) * factor; };
+  using T = typename M::Scalar;
+  const T share = T(1) / row.width, mean = row.sum([](auto at) { return at(0); }) * share;
+  const auto centred = [=](auto at) { return at(0) - mean; };
+  T rest = 0, variance = row.sum([=](auto at) { return centred(at) * centred(at); }) * share;
+  if (mean * mean > 4 * variance) {
+    // Beside a large common offset, what rounding took from the mean matters.
+    rest = row.sum(centred) * share;
+    variance =
+        row.sum([=](auto at) { return (centred(at) - rest) * (centred(at) - rest); }) * share;
+  }
+  const T factor = inverse_deviation = 1 / m.sqrt(variance + m.scalars[0]);
+  const auto scale = m.all(factor), offset = m.all(-rest * factor);
+  return [=](auto at) { return m.fma(centred(at), scale, offset); };
 }
 
 // Inputs: x, optional weight, optional bias.
@@ -90,9 +96,10 @@ struct LayerNorm {
     typename M::Scalar unused;
     const auto standard = standardise(m, row, unused);
     const bool weight = row.has(1), bias = row.has(2);
+    if (weight && bias)
+      return row.write([=](auto at) { return m.fma(standard(at), at(1), at(2)); });
     row.write([=](auto at) {
-      const auto scaled = weight ? standard(at) * at(1) : standard(at);
-      return bias ? scaled + at(2) : scaled;
+      return weight ? standard(at) * at(1) : bias ? standard(at) + at(2) : standard(at);
     });
   }
 };

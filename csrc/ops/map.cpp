@@ -19,6 +19,7 @@ int64_t stride_from_end(const Tensor& tensor, size_t d) {
 Sizes broadcast_sizes(const std::vector<Tensor>& tensors, const char* const* names) {
   Sizes sizes = tensors[0].sizes().vec();
   for (size_t j = 1; j < tensors.size(); ++j) {
+    if (tensors[j].sizes().equals(sizes)) continue;
     const Sizes before = sizes;
     sizes.insert(sizes.begin(), std::max<int64_t>(0, tensors[j].dim() - sizes.size()), 1);
     for (size_t d = 0; d < sizes.size(); ++d) {
@@ -86,6 +87,7 @@ void boxed(StableIValue* stack, uint64_t arguments, uint64_t) {
   using torch::stable::detail::to;
   Map job{Maps::position<typename D::Formula>(), D::kBackward};
   std::vector<Tensor> tensors;
+  tensors.reserve(D::kArity);
   const char* names[D::kArity] = {"grad"};
   for (int j = 0; j < D::kArity; ++j) {
     tensors.push_back(to<Tensor>(stack[j]));

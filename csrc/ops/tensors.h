@@ -5,6 +5,8 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <sys/mman.h>
+
 #include <string>
 #include <vector>
 
@@ -94,6 +96,17 @@ inline Sizes with_last(const Tensor& tensor, int64_t last) {
   return sizes;
 }
 
+// malloc maps a block this large afresh on every call, and faulting it in 4 KiB at a time takes
+// longer than most kernels. The system may ignore the advice.
+inline void ask_for_huge_pages(const Tensor& tensor) {
+  constexpr size_t kFreshlyMapped = 32 << 20, kPage = 64 << 10;  // No smaller than any base page.
+  if (tensor.numel() < static_cast<int64_t>(kFreshlyMapped / 8)) return;
+  const size_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes < kFreshlyMapped) return;
+  const uintptr_t start = (reinterpret_cast<uintptr_t>(tensor.data_ptr()) / kPage + 1) * kPage;
+  madvise(reinterpret_cast<void*>(start), (bytes / kPage - 1) * kPage, MADV_HUGEPAGE);
+}
+
 // A contiguous tensor on the device of `like`, with its dtype or else its compute type.
 // torch::stable::new_empty does the same through a boxed call, which costs more than a small
 // kernel.
@@ -112,7 +125,11 @@ inline Tensor new_output(const Tensor& like, const Sizes& sizes, bool compute_ty
     // The C interface drops the reason, such as a lack of memory. This call reports it.
     return torch::stable::new_empty(like, sizes, widen ? ScalarType::Float : like.scalar_type());
   }
-  return Tensor(handle);
+  const Tensor tensor(handle);
+#ifndef USE_CUDA
+  ask_for_huge_pages(tensor);
+#endif
+  return tensor;
 }
 
 // For a result that sums over nothing.

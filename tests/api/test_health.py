@@ -6,7 +6,7 @@ import psutil
 
 from sensorserve import extension
 from sensorserve.ops.records import OPS
-from tests.support.server import READING, Server, copy_project, plant
+from tests.support.server import READING, SENSORSERVE, Server, copy_project, plant, run
 
 
 def test_the_report(shipped_server, device):
@@ -25,6 +25,21 @@ def test_the_report(shipped_server, device):
         assert timing["speedup"] == round(timing["torch_us"] / timing["custom_us"], 2)
     assert 0 < report["ops"]["fused_mlp"]["forward"]["max_error"] < 1e-5
     assert shipped_server.get("/health/ops").json() == report
+
+
+def test_one_op(shipped_server, device):
+    whole = shipped_server.get("/health/ops").json()["ops"]["silu"]
+    one = shipped_server.get("/health/ops/silu").json()
+    assert one == one | whole | {"op": "silu", "status": "ok", "device": device}
+    assert list(one["forward"]["by_dtype"]) == ["float32", "float64", "float16", "bfloat16"]
+    for name, timed in one["benchmark"]["runs"].items():
+        if device == "cpu" and name in ("triton", "inductor"):
+            assert timed["skipped"]
+        else:
+            assert min(timed["forward"]["median_us"], timed["backward"]["median_us"]) > 0
+    response = shipped_server.get("/health/ops/gelu")
+    assert response.status_code == 404
+    assert "The ops are relu, elu" in response.json()["detail"]
 
 
 def test_the_probes(shipped_server):
@@ -48,7 +63,7 @@ def test_runs_share_one_process_and_predictions_go_on(shipped_server):
 
 def test_a_wrong_forward_kernel_never_serves(tmp_path):
     env = copy_project(tmp_path)
-    plant(tmp_path / "csrc/math/activation.h", "x / (1 + Math::exp(-x))", "x / (2 + Math::exp(-x))")
+    plant(tmp_path / "csrc/math/activation.h", "x / (1 + m.exp(-x))", "x / (2 + m.exp(-x))")
     with Server(tmp_path, env=env) as server:
         refused = server.predict(READING)
         assert refused.status_code == 503
@@ -62,11 +77,15 @@ def test_a_wrong_forward_kernel_never_serves(tmp_path):
     assert op["benchmark"]["speedup"] is None
 
 
-def test_a_wrong_gradient_fails_the_report_but_not_the_predictions(tmp_path):
+def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(tmp_path):
     env = copy_project(tmp_path)
     plant(
         tmp_path / "app/sensorserve/ops/mlp/packed.py", "return x_grad,", "return x_grad * 1.001,"
     )
+    plant(tmp_path / "app/sensorserve/ops/rows.py", "return LOGSUMEXP(x)", "return -LOGSUMEXP(x)")
+    done = run(*SENSORSERVE, "check", "packed_mlp", "relu", env=env, check=False)
+    assert done.returncode == 1
+    assert done.stdout.count("FAILED") == 1
     with Server(tmp_path, env=env) as server:
         response = server.get("/health/ops")
         assert (response.status_code, response.json()["status"]) == (503, "failed")
@@ -74,6 +93,9 @@ def test_a_wrong_gradient_fails_the_report_but_not_the_predictions(tmp_path):
         assert (op["forward"]["passed"], op["gradcheck"]["passed"]) == (True, False)
         assert "Jacobian mismatch" in op["gradcheck"]["reason"]
         assert server.get("/health").status_code == 503
+        assert server.get("/health/ops/packed_mlp").status_code == 503
+        assert server.get("/health/ops/relu").json()["status"] == "ok"
+        assert server.get("/health/ops/logsumexp").json()["forward"]["passed"] is False
         assert server.get("/health/ready").status_code == 200
         assert server.predict(READING).status_code == 200
 

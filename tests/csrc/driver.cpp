@@ -1,12 +1,12 @@
-// Checks one CPU variant's kernels without torch, so that they can run under sanitizers and on
-// emulated processors. Buffers have their exact sizes, so a sanitizer sees any overrun.
+// Checks one CPU variant's network kernels without torch, so that they can run on an emulated
+// processor.
 #include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <random>
 #include <vector>
 
-#include "cpu/mlp.h"
+#include "cpu/kernels.h"
 
 using namespace sensorserve;
 
@@ -21,20 +21,22 @@ std::vector<T> random_values(size_t count, double scale) {
   return values;
 }
 
-double activate(Activation activation, double x) {
-  if (activation == Activation::silu) return x / (1 + std::exp(-x));
-  return x > 0 ? x : activation == Activation::elu ? std::expm1(x) : 0;
+double activate(int activation, double x) {
+  if (activation == Activations::position<Silu>()) return x / (1 + std::exp(-x));
+  return x > 0 ? x : activation == Activations::position<Elu>() ? std::expm1(x) : 0;
 }
 
 template <typename T>
-std::vector<double> plain(const Mlp<T>& mlp, const T* x) {
+std::vector<double> plain(const Mlp& mlp, const T* x) {
   std::vector<double> in(x, x + mlp.inputs());
   for (int i = 0; i < mlp.depth; ++i) {
-    const Layer<T>& layer = mlp.layers[i];
-    std::vector<double> out(layer.bias, layer.bias + layer.outputs);
+    const Layer& layer = mlp.layers[i];
+    const T *weight = static_cast<const T*>(layer.weight.data),
+            *bias = static_cast<const T*>(layer.bias.data);
+    std::vector<double> out(bias, bias + layer.outputs);
     for (int k = 0; k < layer.inputs; ++k) {
       const double value = i || mlp.activate_input ? activate(mlp.activation, in[k]) : in[k];
-      for (int n = 0; n < layer.outputs; ++n) out[n] += layer.weight[n * layer.inputs + k] * value;
+      for (int n = 0; n < layer.outputs; ++n) out[n] += weight[n * layer.inputs + k] * value;
     }
     in = out;
   }
@@ -43,15 +45,20 @@ std::vector<double> plain(const Mlp<T>& mlp, const T* x) {
 
 template <typename T>
 bool random_network_is_right(int rows, double tolerance) {
-  constexpr auto forward = cpu::mlp_forward<cpu::Variant::SENSORSERVE_VARIANT, T>;
+  auto forward = [](Mlp job, const T* x, T* y, int rows) {
+    using Kernel = cpu::Kernel<cpu::Variant::SENSORSERVE_VARIANT, Mlp>;
+    job.rows = rows, job.x = {x, kDType<T>}, job.y = {y, kDType<T>};
+    Kernel::run(job, 0, Kernel::tasks(job).count);
+  };
   auto width = [] { return 1 + static_cast<int>(generator() % (generator() % 2 ? 6 : 70)); };
-  Mlp<T> mlp{{}, 1 + rows % 4, Activation(generator() % kActivationCount), rows % 5 == 0};
+  Mlp mlp{{}, 1 + rows % 4, static_cast<int>(generator() % Activations::kSize), rows % 5 == 0};
   std::vector<T> weights[4], biases[4];
   for (int i = 0, inputs = width(); i < mlp.depth; ++i) {
     const int outputs = width();
     weights[i] = random_values<T>(outputs * inputs, 1 / std::sqrt(inputs));
     biases[i] = random_values<T>(outputs, 0.5);
-    mlp.layers[i] = {weights[i].data(), biases[i].data(), inputs, outputs};
+    mlp.layers[i] = {
+        {weights[i].data(), kDType<T>}, {biases[i].data(), kDType<T>}, inputs, outputs};
     inputs = outputs;
   }
   const std::vector<T> x = random_values<T>(rows * mlp.inputs(), 1);

@@ -1,44 +1,78 @@
-"""The CPU kernels outside torch: under sanitizers, and on other processors."""
+"""The CPU kernels under sanitizers, at other vector widths, and on other processors."""
 
 import platform
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
-from sensorserve import bundle
-from sensorserve.extension.recipe import CXX_FLAGS, VARIANT_FLAGS
+from sensorserve import bundle, extension
+from sensorserve.extension.build import run_steps
+from sensorserve.extension.recipe import (
+    ABI_FLAGS,
+    CXX_FLAGS,
+    TORCH,
+    VARIANT_FLAGS,
+    Step,
+    folder_step,
+)
+from sensorserve.extension.variants import Variants
+from sensorserve.ops.records import OPS
 from tests.support.needs import need_program
 from tests.support.server import run
 
-SOURCES = (Path(__file__).with_name("driver.cpp"), bundle.CSRC / "cpu/mlp.cpp")
+HERE = Path(__file__).parent
 SANITIZE = ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these variants are for x86")
 
 
-def build_driver(folder, compiler, variant, *flags):
-    program = folder / "driver"
-    flags = (*CXX_FLAGS, *flags, f"-I{bundle.CSRC}", f"-DSENSORSERVE_VARIANT={variant}")
-    run(need_program(compiler), *flags, "-Wno-psabi", *SOURCES, "-o", program)
-    return program
+def check_variant(folder, variant, flags, env):
+    """Builds a library in which every variant's name leads to this one, and checks every op."""
+    cxx = (need_program("g++"), *CXX_FLAGS, "-Wno-psabi", f"-I{bundle.CSRC}")
+    aliases = folder / "aliases.h"  # Makes the op layer call this variant, whichever is selected.
+    others = [name for name in VARIANT_FLAGS if name != variant]
+    aliases.write_text(
+        '#include "cpu/variant.h"\n' + "".join(f"#define {o} {variant}\n" for o in others)
+    )
+    ops = (*cxx, "-O0", *ABI_FLAGS, "-isystem", str(TORCH / "include"), "-include", str(aliases))
+    steps = [
+        folder_step("cpu", (*cxx, *flags, f"-DSENSORSERVE_VARIANT={variant}")),
+        folder_step("ops", ops),
+    ]
+    run_steps(steps, folder)
+    link = (*cxx, *flags, "-shared", "ops.o", "cpu.o", f"-L{TORCH / 'lib'}", "-ltorch_cpu")
+    run_steps([Step("link", link, "library.so")], folder)
+    done = run(sys.executable, HERE / "instrumented.py", folder / "library.so", env=env)
+    assert done.stdout == f"{len(OPS)} ops passed\n"
 
 
-def test_the_avx512_tile_shapes_on_any_cpu(tmp_path):
+@ON_X86
+@pytest.mark.parametrize(
+    "variant",
+    [v if v == "avx2" else pytest.param(v, marks=pytest.mark.full) for v in VARIANT_FLAGS],
+)
+def test_every_op_under_address_and_undefined_behaviour_sanitizers(tmp_path, variant):
+    native = variant in Variants(extension.load("cpu").path).supported()
+    runtimes = [
+        run("g++", f"-print-file-name=lib{n}.so").stdout.strip() for n in ("asan", "stdc++")
+    ]
+    env = {"LD_PRELOAD": ":".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    check_variant(tmp_path, variant, (*(VARIANT_FLAGS[variant] if native else ()), *SANITIZE), env)
+
+
+def test_every_op_at_the_avx512_vector_width(tmp_path):
     """Without its flags the variant keeps its 64-byte vectors, in plainer instructions."""
-    assert run(build_driver(tmp_path, "g++", "avx512", "-O1")).stdout == "0 wrong\n"
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("variant", VARIANT_FLAGS)
-def test_under_sanitizers(tmp_path, variant):
-    native = platform.machine() == "x86_64" and variant in Path("/proc/cpuinfo").read_text()
-    flags = VARIANT_FLAGS[variant] if native else ()
-    assert run(build_driver(tmp_path, "g++", variant, *flags, *SANITIZE)).stdout == "0 wrong\n"
+    check_variant(tmp_path, "avx512", ["-O0"], {})
 
 
 @pytest.mark.full
 def test_the_portable_variant_vectorises_and_is_right_on_arm(tmp_path):
-    program = build_driver(tmp_path, "aarch64-linux-gnu-g++", "portable", "-static")
-    listing = run("aarch64-linux-gnu-objdump", "-dC", program).stdout
+    cxx = (need_program("aarch64-linux-gnu-g++"), *CXX_FLAGS, f"-I{bundle.CSRC}")
+    cxx += ("-DSENSORSERVE_VARIANT=portable",)
+    run_steps([folder_step("cpu", cxx)], tmp_path)
+    run(*cxx, "-static", HERE / "driver.cpp", "cpu.o", "-o", "driver", cwd=tmp_path)
+    listing = run("aarch64-linux-gnu-objdump", "-dC", tmp_path / "driver").stdout
     kernel = re.search(r"TileKernel<float, 4>::linear[^\n]*>:\n(.*?)\n\n", listing, re.DOTALL)[1]
     assert len(re.findall(r"fmla\s+v\d+\.4s", kernel)) >= 16
-    assert run(need_program("qemu-aarch64"), program).stdout == "0 wrong\n"
+    assert run(need_program("qemu-aarch64"), tmp_path / "driver").stdout == "0 wrong\n"

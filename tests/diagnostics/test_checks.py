@@ -8,7 +8,9 @@ import torch
 
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import error
+from sensorserve.diagnostics.rivals import find_rivals
 from sensorserve.ops.records import OPS
+from sensorserve.ops.records.record import Maker
 
 RECORD = OPS["fused_mlp"]
 
@@ -50,3 +52,21 @@ def test_a_gradient_that_is_wrong_only_in_float32_fails():
     check = check_gradients(spoilt(lambda y: y if y.dtype == torch.float64 else y * 1.01), "cpu")
     assert not check.passed
     assert check.max_error < 1e-7
+
+
+def test_accumulating_in_16_bits_fails():
+    def naive(a, b):
+        return (
+            sum(a[:, :, k, None] * b[:, None, k] for k in range(a.shape[2]))
+            + a[:, :, :0] @ b[:, :0]
+        )
+
+    check = check_forward(replace(OPS["bmm"], function=naive), "cpu")
+    assert [each.passed for each in check.by_dtype.values()] == [True, True, False, False]
+
+
+def test_a_wrong_rival_is_not_timed_and_the_compiled_one_is():
+    sample = RECORD.batch(Maker("cpu", torch.float32), 5)
+    rivals = find_rivals(spoilt(lambda y: y + 1), sample, inductor=True)
+    assert rivals["custom"].startswith("it is wrong by")
+    torch.testing.assert_close(sample.call(rivals["inductor"]), sample.call(RECORD.reference))

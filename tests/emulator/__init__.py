@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sensorserve import bundle
 from sensorserve.extension.build import run_steps
-from sensorserve.extension.recipe import ABI_FLAGS, TORCH, Step
+from sensorserve.extension.recipe import ABI_FLAGS, TORCH, Step, folder_step
 from tests.support.ops import registered_ops
 
 HERE = Path(__file__).parent
@@ -54,13 +54,15 @@ def compile_sources(sources, folder):
     return {source: folder / step.output for source, step in zip(sources, steps, strict=True)}
 
 
-def shipped_sources():
-    return [
-        *sorted(HERE.glob("*.cpp")),  # First, so that shared inline functions carry no hooks.
-        *sorted(bundle.CSRC.glob("ops/*.cpp")),
+def compile_everything(folder):
+    """In link order: the host code first, so that shared inline functions carry no hooks."""
+    run_steps([ops := folder_step("ops", _CXX)], folder)
+    sources = [
+        *sorted(HERE.glob("*.cpp")),
         *sorted(bundle.CSRC.glob("cuda/*.cu")),
         HERE / "faults.cu",
     ]
+    return {"ops": folder / ops.output} | compile_sources(sources, folder)
 
 
 class Emulator(TorchDispatchMode):

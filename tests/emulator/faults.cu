@@ -41,10 +41,11 @@ __global__ void sum_kernel(const float* x, float* y, int fault) {
 
 ops::Tensor faulty_sum(const ops::Tensor& x, int64_t fault) {
   const ops::Tensor y = ops::new_output(x, {1});
-  const ops::DeviceScope scope(x);
+  const ops::Backend scope(x);
   launch(sum_kernel, 1, fault == kHugeBlock ? 1025 : 64, fault == kHugeShared ? 65 * 1024 : 8,
-         fault == kWrongStream ? Stream{} : scope.stream(), ops::input_data<float>(x),
-         ops::output_data<float>(y), static_cast<int>(fault));
+         fault == kWrongStream ? Stream{} : scope.stream(),
+         static_cast<const float*>(ops::input(x).data), static_cast<float*>(ops::output(y).data),
+         static_cast<int>(fault));
   return y;
 }
 

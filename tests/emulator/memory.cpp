@@ -90,7 +90,8 @@ extern "C" {
 #define BOTH_HOOKS(bytes) HOOKS(__tsan_, bytes) HOOKS(__tsan_unaligned_, bytes)
 BOTH_HOOKS(1)
 BOTH_HOOKS(2)
-BOTH_HOOKS(4) BOTH_HOOKS(8) BOTH_HOOKS(16)
+BOTH_HOOKS(4)
+BOTH_HOOKS(8) BOTH_HOOKS(16)
 
     void __tsan_read_range(void* p, size_t bytes) {
   emulator::check(p, bytes, false);

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sensorserve import bundle
+from sensorserve.diagnostics.compare import gradients
 from sensorserve.ops.records import OPS
 from sensorserve.ops.records.record import Maker
 from tests.emulator import TINY, TINY_REVERSED, Emulator, compile_sources
@@ -26,7 +27,14 @@ FAULTS = {
     "order dependent": None,
 }
 KERNEL = bundle.CSRC / "cuda/mlp.cu"
-BARRIERS = [match.span() for match in re.finditer(r"__syncthreads\(\);", KERNEL.read_text())]
+# Each barrier in the shipped kernels. CI removes those of one file, and --full the rest.
+BARRIERS = [
+    pytest.param(
+        path, match.span(), id=f"{path.name}-{i}", marks=[] if path == KERNEL else pytest.mark.full
+    )
+    for path in sorted(bundle.CSRC.glob("cuda/*"))
+    for i, match in enumerate(re.finditer(r"__syncthreads\(\);", path.read_text()))
+]
 
 
 def toy_sum(emulator, fault, gpu=TINY):
@@ -54,26 +62,31 @@ def test_lanes_run_in_both_orders(emulator):
     assert toy_sum(emulator, "order dependent", TINY_REVERSED).item() == 0
 
 
-def run_mutant(text, emulator_objects, folder):
-    mutant = folder / KERNEL.name
-    mutant.write_text(text)
-    objects = emulator_objects | {KERNEL: compile_sources([mutant], folder)[mutant]}
-    record = OPS["fused_mlp"]
+def run_mutant(path, text, emulator_objects, folder):
+    """Runs every op's samples with one file changed. A changed header goes in through gemm.cu."""
+    source = path if path.suffix == ".cu" else path.with_name("gemm.cu")
+    (folder / "cuda").mkdir()
+    mutant = folder / source.name
+    mutant.write_text(source.read_text())
+    (mutant if path == source else folder / "cuda" / path.name).write_text(text)
+    objects = emulator_objects | {source: compile_sources([mutant], folder)[mutant]}
+    make = Maker("cpu", torch.float32)
     with Emulator(objects.values(), folder).on(TINY):
-        for sample in record.samples(Maker("cpu", torch.float32)):
-            sample.call(record.function)
+        for record in reversed(OPS.values()):
+            for sample in record.samples(make):
+                gradients(record, record.function, sample)
 
 
-@pytest.mark.parametrize(("start", "end"), BARRIERS)
-def test_removing_any_barrier_from_the_shipped_kernel_is_caught(
-    emulator_objects, tmp_path, start, end
+@pytest.mark.parametrize(("path", "span"), BARRIERS)
+def test_removing_any_barrier_from_a_shipped_kernel_is_caught(
+    emulator_objects, tmp_path, path, span
 ):
-    text = KERNEL.read_text()
+    text = path.read_text()
     with pytest.raises(RuntimeError, match="missing barrier"):
-        run_mutant(text[:start] + text[end:], emulator_objects, tmp_path)
+        run_mutant(path, text[: span[0]] + text[span[1] :], emulator_objects, tmp_path)
 
 
-def test_an_out_of_bounds_write_in_the_shipped_kernel_is_caught(emulator_objects, tmp_path):
+def test_an_out_of_bounds_write_in_a_shipped_kernel_is_caught(emulator_objects, tmp_path):
     text = KERNEL.read_text().replace("i < rows * width; i +=", "i <= rows * width; i +=")
     with pytest.raises(RuntimeError, match=r"out-of-bounds write .* global memory"):
-        run_mutant(text, emulator_objects, tmp_path)
+        run_mutant(KERNEL, text, emulator_objects, tmp_path)

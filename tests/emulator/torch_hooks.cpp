@@ -1,6 +1,12 @@
 // The linker's --wrap sends the op layer's calls into torch through here. So csrc/ops is built
-// unchanged, as for CUDA, and yet runs on CPU tensors under a namespace of its own.
+// unchanged, as for CUDA, and yet runs on CPU tensors under a namespace of its own. The 16-bit
+// conversions are torch's.
 #include <torch/csrc/stable/tensor.h>
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
 
 #include <cstdlib>
 
@@ -19,6 +25,13 @@ size_t span_bytes(AtenTensorHandle handle) {
 }
 
 }  // namespace
+
+float __half2float(__half x) { return c10::Half(x.bits, c10::Half::from_bits()); }
+__half __float2half(float x) { return {c10::Half(x).x}; }
+float __bfloat162float(__nv_bfloat16 x) {
+  return c10::BFloat16(x.bits, c10::BFloat16::from_bits());
+}
+__nv_bfloat16 __float2bfloat16(float x) { return {c10::BFloat16(x).x}; }
 
 extern "C" {
 

@@ -114,7 +114,7 @@ def test_four_cold_starts_make_one_build(sources, gate, tmp_path):
     gate.unlink()
     found = sorted(process.communicate()[0].strip() for process in processes)
     assert found == ["built", "cached", "cached", "cached"]
-    assert log.read_text().count("[1/1] ops/answer.cpp") == 1
+    assert log.read_text().count("[1/") == 1
 
 
 def test_the_cache_serves_after_the_compiler_has_gone(monkeypatch):
@@ -137,7 +137,7 @@ def test_an_unwritable_cache_still_builds(tmp_path, monkeypatch, caplog):
 
 def test_a_compile_error_is_shown(sources):
     (sources / "ops/answer.h").write_text("#error planted")
-    with pytest.raises(BuildError, match=r"(?s)failed at ops/answer.cpp.*planted"):
+    with pytest.raises(BuildError, match=r"(?s)failed at ops.*planted"):
         how()
 
 

@@ -90,6 +90,8 @@ def test_the_cuda_library_builds_without_a_gpu(architectures):
 def test_cuda_architectures(monkeypatch):
     need_nvcc()
     assert find_toolchain("cuda").architectures == CUDA_ARCHITECTURES
+    assert find_toolchain("cuda").only_for(["121", "87", "86"]).architectures == ("86", "120")
+    assert find_toolchain("cuda").only_for(["70"]).architectures == CUDA_ARCHITECTURES
     monkeypatch.setenv("SENSORSERVE_CUDA_ARCHS", "9.0")
     with pytest.raises(extension.BuildError, match=r"names '9.0', but nvcc .* builds for 75"):
         find_toolchain("cuda")

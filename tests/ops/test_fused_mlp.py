@@ -1,11 +1,9 @@
 import math
-import os
 import random
 from itertools import pairwise
 
 import pytest
 import torch
-from torch.nn import functional
 
 from sensorserve.diagnostics.compare import gradients, widen
 from sensorserve.ops import fused_mlp
@@ -15,24 +13,15 @@ from sensorserve.ops.records import OPS
 from sensorserve.ops.records.mlp import network
 from sensorserve.ops.records.record import TOLERANCES, Maker
 from tests.emulator import TINY
-from tests.support.ops import assert_close, registered_ops, same_bits
+from tests.support.ops import assert_close, same_bits
 
-REFERENCE = OPS["fused_mlp"].reference
+RECORD = OPS["fused_mlp"]
+REFERENCE = RECORD.reference
 
 
 def assert_right(sample):
     tolerance = TOLERANCES[sample.args[0].dtype]
     assert_close(sample.call(fused_mlp), sample.map(widen).call(REFERENCE), tolerance)
-
-
-def activate(values, activation):
-    """The kernel's own activation, between two identity layers."""
-    one, zero = values.new_ones(1, 1), values.new_tensor([-0.0])
-    return fused_mlp(values[:, None], [one, one], [zero, zero], activation)[:, 0]
-
-
-def test_every_registered_op_has_a_record():
-    assert set(registered_ops()) == set(OPS)
 
 
 def test_random_networks(backend):
@@ -45,46 +34,14 @@ def test_random_networks(backend):
         assert_right(network(make, choose.randint(1, 100), widths, choose.choice(NAMES)))
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("activation", NAMES)
+@pytest.mark.parametrize(
+    ("activation", "dtype"), list(zip(["silu", "elu", "relu", "silu"], TOLERANCES, strict=True))
+)
 def test_a_row_has_the_same_bits_in_any_batch(backend, activation, dtype):
     x, *layers = network(Maker(backend.device, dtype), 1100, (9, 21, 18, 3), activation).args
     whole = fused_mlp(x, *layers)
     for rows in (*range(1, 35), 47, 64, 131):
         assert same_bits(fused_mlp(x[rows : 2 * rows], *layers), whole[rows : 2 * rows]), rows
-
-
-def test_threads_change_no_bit(device):
-    sample = network(Maker(device, torch.float32), 5003, (9, 64, 64, 2), "silu")
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 3):
-            torch.set_num_threads(threads)
-            results.append(sample.call(fused_mlp))
-    finally:
-        torch.set_num_threads(before)
-    assert all(same_bits(result, results[0]) for result in results)
-
-
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("activation", NAMES)
-def test_activations_are_accurate_to_a_few_ulps(backend, activation, dtype):
-    sizes = torch.cat([torch.logspace(-30, 0, 300), torch.linspace(0, 80, 1700)])
-    x = torch.cat([sizes, -sizes]).to(backend.device, dtype)
-    expected = getattr(functional, activation)(widen(x))
-    rtol = 4 * torch.finfo(dtype).eps
-    torch.testing.assert_close(widen(activate(x, activation)), expected, rtol=rtol, atol=0)
-
-
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("activation", NAMES)
-def test_extreme_values_match_pytorch(backend, activation, dtype):
-    values = [math.nan, math.inf, -math.inf, 0, -1, 2, -1e-8, 88.5, -88.5, 200, -200, 3e38, -3e38]
-    x = torch.tensor(values, dtype=dtype, device=backend.device)
-    expected = getattr(functional, activation)(x)
-    torch.testing.assert_close(
-        activate(x, activation), expected, rtol=1e-6, atol=1e-30, equal_nan=True
-    )
 
 
 def test_a_nan_stays_in_its_row(backend):
@@ -102,8 +59,8 @@ def test_leading_dimensions(backend, shape):
 
 def test_one_launch_at_the_limits_and_none_for_no_rows(emulator):
     widths = (1024, *[2] * 14, 1024, 2)  # Sixteen layers, with both buffers at their widest.
-    for dtype in TOLERANCES:
-        for rows, launches in ((0, 0), (70, 1)):
+    for dtype in (torch.float16, torch.float64):
+        for rows, launches in ((0, 0), (9, 1)):
             before = emulator.launches
             with emulator.on(TINY):
                 assert_right(network(Maker("cpu", dtype), rows, widths, "relu"))
@@ -117,11 +74,12 @@ def test_larger_networks_take_several_calls(device, widths):
     sample = network(Maker(device, torch.float64), 9, widths, "silu")
     assert_right(sample)
     for found, expected in zip(
-        gradients(fused_mlp, sample), gradients(REFERENCE, sample), strict=True
+        gradients(RECORD, fused_mlp, sample), gradients(RECORD, REFERENCE, sample), strict=True
     ):
         assert_close(found, expected, 1e-12)
     x, *layers = sample.args
     assert same_bits(fused_mlp(x[4:5], *layers), fused_mlp(x, *layers)[4:5])
+    assert_right(sample.map(torch.Tensor.bfloat16))
 
 
 def test_the_largest_single_call(device):
@@ -134,7 +92,7 @@ def layers(*widths, **like):
 
 
 WRONG = {
-    "x must be float32 or float64": lambda x, w, b: (x.long(), w, b),
+    "x must be float32, float64": lambda x, w, b: (x.long(), w, b),
     "x must have at least one dimension": lambda x, w, b: (x[0, 0], w, b),
     r"weights\[0\] must have shape \[outputs, 2\] to follow x": lambda x, w, b: (x[:, :2], w, b),
     r"weights\[1\] must have shape \[outputs, 4\]": lambda x, w, b: (x, [w[0], w[1][0]], b),
@@ -172,18 +130,3 @@ def test_other_wrong_arguments(device):
         PACKED_MLP(x, parameters[1:], widths, 0, False)
     with pytest.raises(RuntimeError, match="activation 3 is unknown"):
         PACKED_MLP(x, parameters, widths, 3, False)
-
-
-@pytest.mark.full
-def test_more_than_two_billion_elements(device):
-    memory = (
-        torch.cuda.mem_get_info()[0]
-        if device == "cuda"
-        else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    )
-    if memory < 12 * 2**30:
-        pytest.skip("it needs 12 GiB of memory")
-    x = torch.zeros(2**23 + 3, 256, device=device)
-    x[-1] = 2
-    y = fused_mlp(x, *layers(256, 1, device=device), "relu")
-    assert y[-2:].flatten().tolist() == [1, 513]

@@ -1,99 +1,216 @@
 """What must hold for every op, derived from its record."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.autograd import forward_ad
 
-from sensorserve.diagnostics.checks import check_forward, check_gradients
+from sensorserve.diagnostics.checks import (
+    as_function,
+    check_forward,
+    check_gradients,
+    compare_gradients,
+)
 from sensorserve.diagnostics.compare import gradients, upstream, with_gradients
 from sensorserve.ops.records import OPS
-from sensorserve.ops.records.record import Maker
+from sensorserve.ops.records.record import GRADIENT_TOLERANCES, TOLERANCES, Maker, Sample
+from tests.emulator import TINY
 from tests.support.ops import Calls, assert_close, misaligned, registered_ops, same_bits, strided
 
-pytestmark = pytest.mark.parametrize("record", OPS.values(), ids=OPS)
+every_op = pytest.mark.parametrize("record", OPS.values(), ids=OPS)
+TOLERANCE = TOLERANCES[torch.float32]
 
 
 def small_samples(record, device, dtype=torch.float32):
     return list(record.gradient_samples(Maker(device, dtype)))
 
 
+def kernel_calls(record, sample):
+    with Calls() as calls:
+        gradients(record, record.function, sample)
+    return calls.seen
+
+
+def test_every_registered_op_is_reached_through_a_record():
+    reached = {
+        op
+        for record in OPS.values()
+        for sample in small_samples(record, "cpu")
+        for op, _ in kernel_calls(record, sample)
+    }
+    assert reached == set(registered_ops().values())
+    assert set(OPS) <= set(registered_ops())
+
+
+@every_op
 def test_forward_matches_float64(record, backend):
-    check = check_forward(record, backend.device)
+    check = check_forward(record, backend.device, backend.only(TOLERANCES))
     assert check.passed, check.reason
 
 
-def test_gradients_match_and_pass_gradcheck(record, backend):
-    check = check_gradients(record, backend.device)
+@every_op
+def test_gradients_match_float64(record, backend):
+    check = compare_gradients(record, backend.device, backend.only(GRADIENT_TOLERANCES))
     assert check.passed, check.reason
 
 
-@pytest.mark.parametrize("layout", [strided, misaligned])
-def test_layout_changes_no_bit(record, backend, layout):
-    sample = next(iter(record.samples(Maker(backend.device, torch.float32))))
-    assert same_bits(sample.map(layout).call(record.function), sample.call(record.function))
+@every_op
+def test_gradcheck(record, backend):
+    check = check_gradients(replace(record, samples=record.gradient_samples), backend.device)
+    assert check.passed, check.reason
 
 
-def test_an_empty_batch(record, backend):
-    for sample in small_samples(record, backend.device):
-        first, *others = sample.tensors()
-        empty = sample.with_tensors([first[:0], *others])
-        assert empty.call(record.function).shape == empty.call(record.reference).shape
-        for gradient, tensor in zip(
-            gradients(record.function, empty), empty.tensors(), strict=True
-        ):
-            assert torch.equal(gradient, torch.zeros_like(tensor))
+@every_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_layout_changes_no_bit(record, backend, dtype):
+    sample = next(iter(record.samples(Maker(backend.device, dtype))))
+    expected = (sample.call(record.function), *gradients(record, record.function, sample))
+    for moved in (sample.map(strided), sample.map(misaligned)):
+        found = (moved.call(record.function), *gradients(record, record.function, moved))
+        assert all(map(same_bits, found, expected))
 
 
+@every_op
+def test_threads_change_no_bit(record, device):
+    sample, before, results = (
+        record.benchmark(Maker(device, torch.float32)),
+        torch.get_num_threads(),
+        [],
+    )
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(
+                (sample.call(record.function), *gradients(record, record.function, sample))
+            )
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(same_bits, *results))
+
+
+def assert_empty_batch(record, device):
+    empty = record.batch(Maker(device, torch.float32), 0)
+    assert empty.call(record.function).shape == empty.call(record.reference).shape
+    found = gradients(record, record.function, empty)
+    for gradient, tensor in zip(found, record.inputs(empty), strict=True):
+        assert torch.equal(gradient, torch.zeros_like(tensor))
+
+
+@every_op
+def test_an_empty_batch_has_zero_gradients_and_launches_nothing(record, device, emulator):
+    assert_empty_batch(record, device)
+    before = emulator.launches
+    with emulator.on(TINY):
+        assert_empty_batch(record, "cpu")
+    assert emulator.launches == before
+
+
+@every_op
 def test_a_gradient_with_stride_zero(record, backend):
-    for sample in map(with_gradients, small_samples(record, backend.device)):
-        output = sample.call(record.function)
-        summed = torch.autograd.grad(output.sum(), sample.tensors(), retain_graph=True)
-        dense = torch.autograd.grad(output, sample.tensors(), torch.ones_like(output))
-        for a, b in zip(summed, dense, strict=True):
-            assert_close(a, b, record.tolerances[torch.float32])
-
-
-def test_second_derivatives(record, device):
-    for sample in map(with_gradients, small_samples(record, device, torch.float64)):
-        assert torch.autograd.gradgradcheck(
-            lambda *tensors, sample=sample: sample.with_tensors(tensors).call(record.function),
-            sample.tensors(),
+    for sample in small_samples(record, backend.device):
+        function, inputs = as_function(record, sample)
+        output = function(*inputs)
+        summed = torch.autograd.grad(output.sum(), inputs, retain_graph=True)
+        assert all(
+            map(same_bits, summed, torch.autograd.grad(output, inputs, torch.ones_like(output)))
         )
 
 
+@every_op
+def test_second_derivatives(record, device):
+    for sample in small_samples(record, device, torch.float64):
+        function, inputs = as_function(record, sample)
+        output = function(*inputs)
+        first = torch.autograd.grad(output, inputs, upstream(output), create_graph=True)
+        for found, expected in zip(first, gradients(record, record.function, sample), strict=True):
+            assert_close(found, expected, TOLERANCES[torch.float64])
+        assert torch.autograd.gradgradcheck(function, inputs)
+
+
+@every_op
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_function_transforms_and_tangents(record, device):
+    sample = small_samples(record, device, torch.float64)[0]
+    function, (first, *_) = as_function(record, sample)
+    plain = as_function(replace(record, function=record.reference), sample)[0]
+    expected = torch.autograd.functional.jacobian(plain, first)
+    assert_close(torch.func.jacrev(function)(first), expected, 1e-12)
+    with forward_ad.dual_level():
+        dual = function(forward_ad.make_dual(first.detach(), torch.ones_like(first)))
+        tangent = forward_ad.unpack_dual(dual).tangent
+    assert_close(tangent, expected.reshape(*dual.shape, -1).sum(-1), 1e-12)
+
+
+@every_op
 def test_opcheck(record, device):
-    sample = with_gradients(small_samples(record, device)[-1].map(strided))
-    with Calls() as calls:
-        sample.call(record.function)
-    assert [op for op, _ in calls.seen] == [registered_ops()[record.name]]
-    assert set(torch.library.opcheck(*calls.seen[0]).values()) == {"SUCCESS"}
+    sample = small_samples(record, device)[-1].map(strided)
+    for op, arguments in dict(kernel_calls(record, sample)).items():
+        call = Sample(*arguments).map(torch.Tensor.detach)
+        if "backward" not in str(op):
+            call = with_gradients(record, call)
+        assert set(torch.library.opcheck(op, call.args).values()) == {"SUCCESS"}
 
 
-def test_inductor_compiles_forward_and_backward(record, device):
-    sample = with_gradients(small_samples(record, device)[-1])
+@every_op
+def test_inductor_compiles_forward_and_backward_with_dynamic_shapes(record, device):
     torch.compiler.reset()
     compiled = torch.compile(lambda *a, **k: record.function(*a, **k), fullgraph=True, dynamic=True)
-    output = sample.call(compiled)
-    tolerance = record.tolerances[torch.float32]
-    assert_close(output, sample.call(record.reference), tolerance)
-    found = torch.autograd.grad(output, sample.tensors(), upstream(output))
-    for a, b in zip(found, gradients(record.reference, sample), strict=True):
-        assert_close(a, b, tolerance)
+    make = Maker(device, torch.float32)
+    for sample, stance in (
+        (small_samples(record, device)[-1], "default"),
+        (record.batch(make, 11), "default"),
+        (record.batch(make, 13), "fail_on_recompile"),
+    ):
+        with torch.compiler.set_stance(stance):
+            found = gradients(record, compiled, sample)
+            output = with_gradients(record, sample).call(compiled)
+        assert same_bits(output.detach(), sample.call(record.function))
+        for a, b in zip(found, gradients(record, record.function, sample), strict=True):
+            assert_close(a, b, TOLERANCE)
 
 
+@every_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_autocast(record, device, dtype):
+    sample = small_samples(record, device, dtype)[-1]
+    rule = {"narrow": torch.bfloat16, "widen": torch.float32, None: dtype}[record.autocast]
+    wanted = dtype if dtype == torch.float64 else rule
+    with torch.autocast(device, torch.bfloat16):
+        result, found = sample.call(record.function), gradients(record, record.function, sample)
+    assert result.dtype == wanted
+    assert same_bits(result, sample.map(lambda tensor: tensor.to(wanted)).call(record.function))
+    assert {gradient.dtype for gradient in found} == {dtype}
+
+
+@every_op
+@pytest.mark.parametrize("traced", [False, True], ids=["kernel", "fake"])
+def test_a_wrong_dtype_or_device_is_an_error(record, device, traced):
+    sample = small_samples(record, "meta" if traced else device)[-1]
+    inputs = record.inputs(sample)
+    for i, tensor in enumerate(inputs):
+        with pytest.raises(RuntimeError, match=r"^[\w\[\]]+ must be float32, float64"):
+            sample.with_tensors([*inputs[:i], tensor.long()]).call(record.function)
+        if i > 0 and not traced:
+            elsewhere = tensor.to("meta" if device == "cpu" else "cpu")
+            with pytest.raises(RuntimeError, match=r"^[\w\[\]]+ must be on the same device"):
+                sample.with_tensors([*inputs[:i], elsewhere]).call(record.function)
+
+
+@every_op
 @pytest.mark.gpu
 def test_runs_on_the_current_stream_and_in_a_cuda_graph(record, device):
     sample = record.benchmark(Maker(device, torch.float32))
     expected = sample.call(record.function)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(
-        graph
-    ):  # It captures a side stream, so a launch elsewhere is not replayed.
+    with torch.cuda.graph(graph):  # It captures a side stream, and replays nothing else.
         output = sample.call(record.function)
     output.fill_(torch.nan)
     graph.replay()
     assert same_bits(output, expected)
 
 
+@every_op
 @pytest.mark.gpu
 def test_runs_on_the_tensors_device(record, device):
     if torch.cuda.device_count() < 2:

@@ -7,7 +7,7 @@ from sensorserve import extension, host
 from sensorserve.errors import SensorserveError
 from sensorserve.model.repository import add_version
 from sensorserve.model.runner import CpuRunner
-from sensorserve.serving import startup
+from sensorserve.serving import devices, startup
 from sensorserve.settings import Settings
 from tests.support.models import small_model
 from tests.support.server import READING, SENSORSERVE, Server, run
@@ -30,7 +30,7 @@ def test_without_a_compiler_the_reference_serves(tmp_path, shipped_server):
 @pytest.mark.parametrize(
     ("flags", "env", "words"),
     [
-        (["--device", "cuda"], {}, "error: Cannot serve on CUDA. torch"),
+        (["--device", "cuda"], {}, "error: Cannot run on CUDA. torch"),
         ([], {"SENSORSERVE_DEVICE": "tpu"}, "error: SENSORSERVE_DEVICE is 'tpu'"),
         (["--default-model", "kiln"], {}, "error: The default model 'kiln' is not among"),
     ],
@@ -77,12 +77,12 @@ def test_a_faulty_gpu_falls_back_or_exits(tmp_path, monkeypatch, spoil, words):
         runner = CpuRunner(network)
         return lambda x: spoil(runner(x))
 
-    monkeypatch.setattr(startup, "_cuda_kernels", lambda: extension.Extension("cuda", "built", ""))
+    monkeypatch.setattr(devices, "_cuda_kernels", lambda: extension.Extension("cuda", "built", ""))
     monkeypatch.setattr(startup, "CudaRunner", faulty)
     monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
     monkeypatch.setattr(host, "has_gpu", lambda: True)
     deployment = startup.deploy(Settings(models=tmp_path))
     assert (deployment.extension.kind, deployment.failure) == ("cpu", None)
     assert words in deployment.fallback
-    with pytest.raises(SensorserveError, match=f"Cannot serve on CUDA.*{words}"):
+    with pytest.raises(SensorserveError, match=f"Cannot run on CUDA.*{words}"):
         startup.deploy(Settings(models=tmp_path, device="cuda"))

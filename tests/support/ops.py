@@ -37,6 +37,18 @@ def same_bits(a, b):
     )
 
 
+def assert_values(result, expected, tolerance=1e-6):
+    expected = torch.tensor(expected, dtype=result.dtype, device=result.device)
+    torch.testing.assert_close(result, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def with_gradient(function, values, device, *args, **kwargs):
+    """The result for a tensor of `values`, and the gradient of its sum."""
+    x = torch.tensor(values, dtype=torch.float32, device=device, requires_grad=True)
+    result = function(x, *args, **kwargs)
+    return result.detach(), torch.autograd.grad(result.sum(), x)[0]
+
+
 def strided(tensor):
     """The same values, with gaps, and with the first dimension innermost."""
     order = list(reversed(range(tensor.dim())))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
+from torch._functorch import config as functorch_config
 from torch.utils.benchmark import Measurement, Timer
 
 from sensorserve.diagnostics.compare import upstream, with_gradients
@@ -19,7 +20,7 @@ def benchmark(record: OpRecord, device: str, *, correct: bool) -> Benchmark:
     """An op that failed its checks is not timed."""
     sample = record.benchmark(Maker(device, torch.float32))
     if device == "cuda":
-        torch._functorch.config.donated_buffer = False  # Lets a compiled backward pass run twice.
+        functorch_config.donated_buffer = False  # Lets a compiled backward pass run twice.
     rivals = find_rivals(record, sample, inductor=device == "cuda")
     if not correct:
         rivals["custom"] = "it failed its checks"

@@ -1,5 +1,7 @@
 """The network."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -41,11 +43,10 @@ class SensorRegressor(nn.Module):
         self.output = nn.Linear(hidden_features, out_features)
 
     def forward(self, x: Tensor) -> Tensor:
+        network = _as_fused(self._modules)
+        if network is not None:
+            return fused_mlp(x, *network)
         layers = linear_layers(self)
-        activation = activation_name(self.activation)
-        if activation is not None and _fusable(layers, self.activation):
-            weights, biases = [each.weight for each in layers], [each.bias for each in layers]
-            return fused_mlp(x, weights, biases, activation)
         y: Tensor = layers[0](x)
         for layer in layers[1:]:
             y = layer(self.activation(y))
@@ -56,29 +57,47 @@ def linear_layers(model: SensorRegressor) -> list[nn.Linear]:
     return [model.input, *getattr(model, "hidden", ()), model.output]
 
 
+_NAMES = {activation.module: activation.name for activation in ACTIVATIONS}
+
+
 def activation_name(module: nn.Module) -> str | None:
     """The kernels' name for what this module computes, if they have one."""
-    for activation in ACTIVATIONS:
-        if type(module) is activation.module and getattr(module, "alpha", 1.0) == 1.0:
-            return activation.name
-    return None
+    if type(module) is nn.ELU and module.alpha != 1.0:
+        return None
+    return _NAMES.get(type(module))
 
 
-def _fusable(layers: list[nn.Linear], activation: nn.Module) -> bool:
-    """Whether skipping the children's own calls would go unnoticed."""
+def _as_fused(children: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], str] | None:
+    """The arguments for fused_mlp, unless skipping the children's own calls would be noticed.
+
+    It reads the modules' dictionaries, since their attribute lookups would outlast the kernel.
+    """
+    activation = children["activation"]
+    name = activation_name(activation)
     if (
-        torch_module._global_forward_hooks
+        name is None
+        or _hooked(activation)
+        or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     ):
-        return False
-    for child in (*layers, activation):
-        if (
-            child._forward_hooks
-            or child._forward_pre_hooks
-            or child._backward_hooks
-            or child._backward_pre_hooks
-        ):
-            return False
-    return all(type(layer) is nn.Linear and layer.bias is not None for layer in layers)
+        return None
+    hidden = children["hidden"]._modules.values() if "hidden" in children else ()
+    weights, biases = [], []
+    for layer in (children["input"], *hidden, children["output"]):
+        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+        if type(layer) is not nn.Linear or weight is None or bias is None or _hooked(layer):
+            return None
+        weights.append(weight)
+        biases.append(bias)
+    return weights, biases, name
+
+
+def _hooked(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )

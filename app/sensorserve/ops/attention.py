@@ -61,7 +61,8 @@ def _weights(q: Tensor, k: Tensor, scale: float | None, causal: bool) -> tuple[T
     if causal:
         hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
         scores = scores.masked_fill(hidden, -math.inf)
-    return scores.softmax(-1), scores.logsumexp(-1)
+    blind = scores.isneginf().all(-1, keepdim=True)  # Such a query gets zeros, not NaN.
+    return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), scores.logsumexp(-1)
 
 
 def _plain(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -88,6 +89,6 @@ ATTENTION: Op[tuple[Tensor, Tensor]] = Op(
     "attention(Tensor q, Tensor k, Tensor v, float? scale, bool causal) -> (Tensor, Tensor)",
     fake=_fake,
     reference=_plain,
-    keep=lambda results, q, k, v, *options: (q, k, v, *results, *options),
+    keep=lambda results, q, k, v, *options: ((q, k, v, *results), options),
     backward=lambda _, grad, *kept: ATTENTION_BACKWARD(grad, *kept),
 )

@@ -33,9 +33,12 @@ def silu(x: Tensor) -> Tensor:
 
 def add(x: Tensor, y: Tensor) -> Tensor:
     """x + y for two floating-point tensors, with PyTorch's broadcasting and type promotion."""
-    if not isinstance(y, Tensor):
-        raise TypeError(f"y must be a tensor, not {type(y).__name__}")
-    if x.dtype != y.dtype and x.is_floating_point() and y.is_floating_point():
+    if (
+        isinstance(y, Tensor)
+        and x.dtype != y.dtype
+        and x.is_floating_point()
+        and y.is_floating_point()
+    ):
         dtype = torch.promote_types(x.dtype, y.dtype)
         if (x.dim() == 0) != (y.dim() == 0):  # A single number does not widen a tensor.
             dtype = x.dtype if x.dim() else y.dtype
@@ -106,7 +109,7 @@ ADD: Op[Tensor] = Op(
     "add(Tensor x, Tensor y) -> Tensor",
     fake=_fake("x", "y"),
     reference=torch.add,
-    keep=lambda _, x, y: (x.shape, y.shape),
+    keep=lambda _, x, y: ((), (x.shape, y.shape)),
     backward=lambda needs, grad, *shapes: tuple(
         sum_to(grad, shape) if needs[i] else None for i, shape in enumerate(shapes)
     ),

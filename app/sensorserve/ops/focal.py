@@ -54,42 +54,61 @@ def _loss(
     return losses if reduction == "none" else total(losses, mean=reduction == "mean")
 
 
-def _alpha_t(targets: Tensor, alpha: float) -> Tensor:
-    return (1 - alpha) + (2 * alpha - 1) * targets
+def _weight(log_q: Tensor, targets: Tensor, gamma: float, alpha: float) -> Tensor:
+    """alpha_t * q^gamma. Unlike pow, exp keeps derivatives finite where q is 0."""
+    alpha_t = targets * alpha + (1 - targets) * (1 - alpha)
+    alpha_t = alpha_t.masked_fill((targets != 0) & (targets != 1), torch.nan)
+    return alpha_t * (gamma * log_q).exp() if gamma else alpha_t
 
 
-def from_probabilities(x: Tensor, targets: Tensor, gamma: float, alpha: float) -> Tensor:
-    entropy = functional.binary_cross_entropy(x, targets, reduction="none")
-    return _alpha_t(targets, alpha) * (x - targets).abs().pow(gamma) * entropy
+def _log_of_rest(x: Tensor) -> Tensor:
+    """log(1 - x), with derivative 0 where it is -inf."""
+    return x.masked_fill(x == 1, 0).neg().log1p().masked_fill(x == 1, -torch.inf)
 
 
-def from_logits(x: Tensor, targets: Tensor, gamma: float, alpha: float) -> Tensor:
-    entropy = functional.binary_cross_entropy_with_logits(x, targets, reduction="none")
-    miss = (x * (1 - 2 * targets)).sigmoid()
-    return _alpha_t(targets, alpha) * miss.pow(gamma) * entropy
+def _log(x: Tensor) -> Tensor:
+    return x.masked_fill(x == 0, 1).log().masked_fill(x == 0, -torch.inf)
 
 
-def _probability_gradient(
-    grad: Tensor, x: Tensor, targets: Tensor, gamma: float, alpha: float
-) -> Tensor:
-    p, q = torch.where(targets == 1, x, 1 - x), (x - targets).abs()
-    log_p = -functional.binary_cross_entropy(x, targets, reduction="none")
-    log_p_over_q = torch.where(q == 0, -1, log_p / q)
-    log_slope = torch.where(log_p <= -100, 0, 1 / p.clamp(min=1e-12))
-    slope = _alpha_t(targets, alpha) * q.pow(gamma) * (gamma * log_p_over_q - log_slope)
+def _logarithms(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """log p, clamped, and log q: of the probabilities given to the target's class and the other."""
+    x = x.masked_fill((x < 0) | (x > 1), torch.nan)
+    one, zero = _log(x), _log_of_rest(x)
+    return torch.where(targets == 1, one, zero).clamp(min=-100), torch.where(
+        targets == 1, zero, one
+    )
+
+
+def _from_probabilities(x: Tensor, targets: Tensor, *scalars: float) -> Tensor:
+    log_p, log_q = _logarithms(x, targets)
+    return _weight(log_q, targets, *scalars) * -log_p
+
+
+def _probability_gradient(grad: Tensor, x: Tensor, targets: Tensor, *scalars: float) -> Tensor:
+    log_p, log_q = _logarithms(x, targets)
+    p, q = torch.where(targets == 1, x, 1 - x), torch.where(targets == 1, 1 - x, x)
+    log_p_over_q = (log_p / q.masked_fill(q == 0, 1)).masked_fill(q == 0, -1)
+    log_slope = p.clamp(min=1e-12).reciprocal().masked_fill(log_p <= -100, 0)
+    slope = _weight(log_q, targets, *scalars) * (scalars[0] * log_p_over_q - log_slope)
     return grad * slope * (2 * targets - 1)
 
 
-def _logit_gradient(grad: Tensor, x: Tensor, targets: Tensor, gamma: float, alpha: float) -> Tensor:
-    sign = 1 - 2 * targets
-    p, q, entropy = (-sign * x).sigmoid(), (sign * x).sigmoid(), -functional.logsigmoid(-sign * x)
-    return grad * sign * _alpha_t(targets, alpha) * q.pow(gamma) * (gamma * p * entropy + q)
+def _from_logits(x: Tensor, targets: Tensor, *scalars: float) -> Tensor:
+    z = x * (1 - 2 * targets)  # The logit of q.
+    return _weight(functional.logsigmoid(z), targets, *scalars) * -functional.logsigmoid(-z)
+
+
+def _logit_gradient(grad: Tensor, x: Tensor, targets: Tensor, *scalars: float) -> Tensor:
+    z = x * (1 - 2 * targets)
+    log_p, log_q = functional.logsigmoid(-z), functional.logsigmoid(z)
+    slope = _weight(log_q, targets, *scalars) * (log_q.exp() - scalars[0] * log_p.exp() * log_p)
+    return grad * slope * (1 - 2 * targets)
 
 
 _SCALARS = ["gamma", "alpha"]
 FOCAL_LOSS, _ = define_formula(
-    "focal_loss", ["probabilities", "targets"], _SCALARS, from_probabilities, _probability_gradient
+    "focal_loss", ["probabilities", "targets"], _SCALARS, _from_probabilities, _probability_gradient
 )
 FOCAL_LOSS_WITH_LOGITS, _ = define_formula(
-    "focal_loss_with_logits", ["logits", "targets"], _SCALARS, from_logits, _logit_gradient
+    "focal_loss_with_logits", ["logits", "targets"], _SCALARS, _from_logits, _logit_gradient
 )

@@ -9,8 +9,14 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _AutoDispatchBelowAutograd,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.utils import _pytree as pytree
 
 from sensorserve import extension
@@ -37,7 +43,7 @@ class Op(Generic[Result]):
         fake: Callable[..., Any],
         reference: Callable[..., Any],
         backward: Backward | None = None,
-        keep: Keep = lambda _, *arguments: arguments,
+        keep: Keep | None = None,
     ) -> None:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload: Any = getattr(torch.ops.sensorserve, name).default
@@ -52,22 +58,24 @@ class Op(Generic[Result]):
     def __call__(self, *arguments: Any) -> Result:
         """Calls the op, avoiding the dispatcher's slow route through Python where it can."""
         result: Result
-        if torch.compiler.is_compiling():
+        if is_compiling():
             result = self.overload(*arguments)
-        elif forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        elif forward_ad._current_level >= 0 or _are_functorch_transforms_active():
             result = self._plain(*arguments)  # The kernels know nothing of tangents or vmap.
-        elif torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        elif is_grad_enabled() and _any_requires_grad(*arguments):
             result = self._with_gradient(*arguments)
         else:
-            with torch._C._AutoDispatchBelowAutograd():
-                result = self.overload(*arguments)
+            with _AutoDispatchBelowAutograd():
+                result = self.overload._op(*arguments)
         return result
 
     def _load_or_fall_back(self, *arguments: Any) -> Any:
-        for tensor in pytree.tree_leaves(arguments):
-            if isinstance(tensor, Tensor) and tensor.layout != torch.strided:
-                raise RuntimeError(f"{self.overload} takes dense tensors, not {tensor.layout}")
+        tensors = [each for each in pytree.tree_leaves(arguments) if isinstance(each, Tensor)]
+        if any(tensor.layout != torch.strided for tensor in tensors):
+            raise RuntimeError(f"{self.overload} takes dense tensors only")
         self._fake(*arguments)
+        if len({tensor.device for tensor in tensors}) > 1:  # Else the second call would land here.
+            raise RuntimeError(f"{self.overload} takes tensors on one device")
         kind = arguments[0].device.type
         if kind in ("cpu", "cuda") and extension.load(cast(extension.Kind, kind)).path:
             return self.overload(*arguments)

@@ -92,7 +92,7 @@ SOFTMAX: Op[Tensor] = Op(
     "softmax(Tensor x) -> Tensor",
     fake=_like,
     reference=lambda x: x.softmax(-1),
-    keep=lambda y, _: (y,),
+    keep=lambda y, _: ((y,), ()),
     backward=lambda _, grad, y: (SOFTMAX_BACKWARD(grad, y),),
 )
 

@@ -39,6 +39,6 @@ SUM_MIDDLE: Op[Tensor] = Op(
     "sum_middle(Tensor x, bool mean) -> Tensor",
     fake=_fake,
     reference=lambda x, mean: x.mean(1) if mean else x.sum(1),
-    keep=lambda _, x, mean: (x.shape[1], mean),
+    keep=lambda _, x, mean: ((), (x.shape[1], mean)),
     backward=_backward,
 )

@@ -23,9 +23,9 @@ def fused_mlp(
     call; a larger network takes several.
     """
     code = activation_code(activation)
-    x, *weights = autocast.narrow(x, *weights)
-    biases = list(autocast.narrow(x, *biases)[1:])
-    if len(weights) <= MAX_LAYERS and not any(_is_wide(weight) for weight in weights):
+    x, *layers = autocast.narrow(x, *weights, *biases)
+    weights, biases = layers[: len(weights)], layers[len(weights) :]
+    if len(weights) <= MAX_LAYERS and not any(map(_is_wide, weights)):
         return FUSED_MLP(x, weights, biases, code, False)
     check_layers(x, weights, biases)
     if x.dtype in (torch.float16, torch.bfloat16):  # What passes between calls must not be rounded.
@@ -49,7 +49,8 @@ def _in_several_calls(x: Tensor, weights: list[Tensor], biases: list[Tensor], co
 
 
 def _is_wide(weight: Tensor) -> bool:
-    return weight.dim() == 2 and (weight.shape[0] > MAX_WIDTH or weight.shape[1] > MAX_WIDTH)
+    shape = weight.shape
+    return len(shape) == 2 and (shape[0] > MAX_WIDTH or shape[1] > MAX_WIDTH)
 
 
 def _wide_layer(x: Tensor, weight: Tensor, bias: Tensor, code: int, activate_input: bool) -> Tensor:
@@ -79,11 +80,10 @@ def _fake_backward(
     return [x.new_empty(tensor.shape) for tensor in ([*like, x] if options[-1] else like)]
 
 
-def _backward(
-    needs: Sequence[bool], grad: Tensor, code: int, activate_input: bool, x: Tensor, *layers: Tensor
-) -> tuple[Any, ...]:
+def _backward(needs: Sequence[bool], grad: Tensor, x: Tensor, *kept: Any) -> tuple[Any, ...]:
+    *layers, code, activate_input = kept
     count = len(layers)
-    weights, biases = list(layers[: count // 2]), list(layers[count // 2 :])
+    weights, biases = layers[: count // 2], layers[count // 2 :]
     grads = FUSED_MLP_BACKWARD(grad, x, weights, biases, code, activate_input, needs[0])
     return grads[count] if needs[0] else None, grads[0:count:2], grads[1:count:2]
 
@@ -93,7 +93,7 @@ FUSED_MLP: Op[Tensor] = Op(
     f"fused_mlp({_NETWORK}) -> Tensor",
     fake=_fake,
     reference=reference.forward,
-    keep=lambda _, x, weights, biases, *options: (*options, x, *weights, *biases),
+    keep=lambda _, x, weights, biases, *options: ((x, *weights, *biases), options),
     backward=_backward,
 )
 FUSED_MLP_BACKWARD: Op[list[Tensor]] = Op(

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from sensorserve import ops
-from sensorserve.ops import focal
 from sensorserve.ops.records.record import Maker, OpRecord, Sample
 
 Function = Callable[..., Tensor]
@@ -45,10 +44,11 @@ def _add_samples(make: Maker) -> Iterator[Sample]:
     yield Sample(make(9, 40).t(), make(40, 9))
     yield Sample(make(2, 1, 2, 1, 2, 1, 2), make(3, 1, 3, 1, 3, 1))  # Too many to index directly.
     yield Sample(make(1100, 19), make(19))  # Its gradient's sum is taken in parts.
+    yield Sample(make(140, 3, 2), make(140, 1, 2))  # Its gradient is many short sums.
     yield Sample(make(2, 0, 3), make(2, 1, 3))
 
 
-def _focal_record(name: str, function: Function, plain: Function, squash: Function) -> OpRecord:
+def _focal_record(name: str, function: Function, entropy: Function, logits: bool) -> OpRecord:
     def reference(
         x: Tensor,
         targets: Tensor,
@@ -57,11 +57,14 @@ def _focal_record(name: str, function: Function, plain: Function, squash: Functi
         alpha: float = 0.25,
         reduction: str = "none",
     ) -> Tensor:
-        losses = plain(x, targets, gamma, alpha)
+        miss = ((x.sigmoid() if logits else x) - targets).abs()
+        alpha_t = (1 - alpha) + (2 * alpha - 1) * targets
+        losses: Tensor = alpha_t * miss.pow(gamma) * entropy(x, targets, reduction="none")
         return losses if reduction == "none" else getattr(losses, reduction)()
 
     def sample(make: Maker, *shape: int, **options: Any) -> Sample:
-        x = squash(make(*shape, scale=2))
+        x = make(*shape, scale=2)
+        x = x if logits else x.sigmoid().clamp(0.01, 0.99)
         return Sample(x, (make(*shape) > 0).to(x.dtype), **options)
 
     def small(make: Maker) -> Iterator[Sample]:
@@ -95,13 +98,11 @@ RECORDS = (
         lambda make: [Sample(make(2, 3), make(2, 3)), Sample(make(2, 1, 3), make(4, 1))],
         lambda make, rows: Sample(make(rows, 256), make(rows, 256)),
     ),
+    _focal_record("focal_loss", ops.focal_loss, functional.binary_cross_entropy, logits=False),
     _focal_record(
-        "focal_loss",
-        ops.focal_loss,
-        focal.from_probabilities,
-        lambda x: x.sigmoid().clamp(0.01, 0.99),
-    ),
-    _focal_record(
-        "focal_loss_with_logits", ops.focal_loss_with_logits, focal.from_logits, torch.clone
+        "focal_loss_with_logits",
+        ops.focal_loss_with_logits,
+        functional.binary_cross_entropy_with_logits,
+        logits=True,
     ),
 )

@@ -1,0 +1,75 @@
+"""The Triton back end: interpreted on a CPU, run on a GPU, and compiled for sm_90 anywhere."""
+
+import importlib.util
+import sys
+
+import pytest
+
+from sensorserve import ops
+from sensorserve.ops.activations import NAMES
+from tests.support.needs import ROOT, missing
+from tests.support.server import run
+
+
+@pytest.fixture
+def triton(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    if not importlib.util.find_spec("triton"):
+        missing("triton is not installed")
+    return importlib.import_module("triton")
+
+
+def test_the_triton_ops_are_right(triton, device):
+    env = {"TRITON_INTERPRET": int(device == "cpu")}
+    done = run(sys.executable, "-m", "tests.ops.triton_checks", device, env=env, cwd=ROOT)
+    assert done.stdout.split() == ["relu", "elu", "silu", "linear_act"]
+
+
+def ptx_for_sm90(triton, kernel, dtype, constants):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    def kind(name):
+        if name in ("x", "y", "grad", "x_grad", "weight", "bias"):
+            return f"*{dtype}"
+        return "constexpr" if name in constants else "fp32" if name == "alpha" else "i32"
+
+    source = ASTSource(kernel, {name: kind(name) for name in kernel.arg_names}, constants)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+    assert compiled.asm["cubin"]
+    return compiled.asm["ptx"]
+
+
+@pytest.mark.parametrize(("code", "dtype"), list(enumerate(["fp32", "fp16", "bf16"])))
+def test_the_kernels_compile_for_sm90(triton, code, dtype):
+    from sensorserve.ops.triton import functions, kernels
+
+    for kernel in (kernels.activation_kernel, kernels.activation_backward_kernel):
+        for each in range(len(NAMES)):
+            constants = {"ACTIVATION": each, "BLOCK": functions.BLOCK}
+            assert ".target sm_90" in ptx_for_sm90(triton, kernel, dtype, constants)
+    constants = {
+        "HAS_BIAS": True,
+        "ACTIVATION": code,
+        "TILE": functions.TILE,
+        "DEPTH": functions.DEPTH,
+    }
+    ptx = ptx_for_sm90(triton, kernels.linear_kernel, dtype, constants)
+    assert ("mma" in ptx) == (dtype != "fp32")  # Tensor cores, but never TF32.
+
+
+def test_triton_is_optional():
+    code = (
+        "import sys; sys.modules['triton'] = None\n"
+        "import torch; from sensorserve import ops\n"
+        "print(ops.relu(torch.ones(1)).item())\n"
+        "with ops.use_backend('triton'): pass"
+    )
+    done = run(sys.executable, "-c", code, check=False)
+    assert done.stdout == "1.0\n"
+    assert "ImportError: The Triton back end needs the triton package" in done.stderr
+
+
+def test_an_unknown_back_end_is_refused():
+    with pytest.raises(ValueError, match="'native' or 'triton'"), ops.use_backend("cutlass"):
+        pass

@@ -1,0 +1,55 @@
+"""Checks the Triton ops in a process of their own: `triton_checks.py DEVICE`.
+
+Triton decides whether to interpret a kernel as it is defined, so the tests cannot switch in place.
+"""
+
+import sys
+
+import pytest
+import torch
+
+from sensorserve import ops
+from sensorserve.diagnostics.checks import check_forward, compare_gradients
+from sensorserve.diagnostics.compare import gradients
+from sensorserve.ops.records import OPS
+from sensorserve.ops.records.record import GRADIENT_TOLERANCES, TOLERANCES, Maker
+from tests.support.ops import assert_close, assert_values
+
+
+def check(record, device):
+    # The interpreter does not round bfloat16 as a GPU does.
+    dtypes = [torch.float32, torch.float16, *([torch.bfloat16] if device == "cuda" else [])]
+    sample = record.batch(Maker(device, torch.float32), 3)
+    with torch.profiler.profile(acc_events=True) as profile:
+        sample.call(record.function)
+    assert any(event.name.startswith("sensorserve_triton::") for event in profile.events())
+    for compare, limits in ((check_forward, TOLERANCES), (compare_gradients, GRADIENT_TOLERANCES)):
+        result = compare(record, device, {dtype: limits[dtype] for dtype in dtypes})
+        assert result.passed, f"{record.name}: {result.reason}"
+    empty = record.batch(Maker(device, torch.float32), 0)
+    assert not any(gradient.any() for gradient in gradients(record, record.function, empty))
+    if device == "cuda":
+        compiled = torch.compile(lambda *a: record.function(*a), fullgraph=True, dynamic=True)
+        found, expected = (gradients(record, each, sample) for each in (compiled, record.reference))
+        for a, b in zip(found, expected, strict=True):
+            assert_close(a, b, 1e-4)
+
+
+def main(device):
+    records = [record for record in OPS.values() if record.triton]
+    with ops.use_backend("triton"):
+        for record in records:
+            check(record, device)
+        x = torch.tensor([torch.nan, -1e-8, -200, 200], device=device, requires_grad=True)
+        assert_values(ops.relu(x).detach(), [torch.nan, 0, 0, 200], 0)
+        assert_values(ops.silu(x).detach(), [torch.nan, 0, 0, 200])
+        assert ops.elu(x)[1] == x[1]
+        (first,) = torch.autograd.grad(ops.silu(x).sum(), x, create_graph=True)
+        with pytest.raises(RuntimeError, match="no second derivatives"):
+            first.sum().backward()
+    assert "triton" not in ops.relu(x).grad_fn.name()
+    print(*(record.name for record in records))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
