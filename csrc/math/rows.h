@@ -16,6 +16,12 @@
 
 namespace sensorserve {
 
+// NaN if input 0 holds one, else 0.
+template <typename M, typename Row>
+SENSORSERVE_INLINE auto any_nan(M m, Row& row) {
+  return row.sum([=](auto at) { return at(0) == at(0) ? m.all(0) : at(0); });
+}
+
 // Inputs: x.
 struct LogSumExp {
   static constexpr bool kReduces = true;
@@ -23,11 +29,8 @@ struct LogSumExp {
   template <typename M, typename Row>
   static SENSORSERVE_INLINE void run(M m, Row& row) {
     const auto maximum = row.max([](auto at) { return at(0); });
-    if (maximum == INFINITY ||
-        maximum == -INFINITY) {  // That is the result, unless there is a NaN.
-      return row.write_result(maximum +
-                              row.sum([=](auto at) { return at(0) == at(0) ? m.all(0) : at(0); }));
-    }
+    if (maximum == INFINITY || maximum == -INFINITY)
+      return row.write_result(maximum + any_nan(m, row));
     row.write_result(maximum +
                      m.log(row.sum([=](auto at) { return m.exp_of_negative(at(0) - maximum); })));
   }
@@ -43,7 +46,8 @@ struct LogSumExpBackward {
     const auto shift = row.max([](auto at) { return at(0); }), grad = row.first(1);
     const auto weight = [=](auto at) { return m.exp_of_negative(at(0) - shift); };
     if (shift != INFINITY) return row.write_shares(weight, grad);
-    row.write([=](auto at) { return weight(at) * grad; });  // NaN only at the infinities.
+    const auto factor = grad + any_nan(m, row);
+    row.write([=](auto at) { return weight(at) * factor; });  // Else NaN only at the infinities.
   }
 };
 

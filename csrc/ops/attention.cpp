@@ -12,12 +12,12 @@ namespace {
 AttentionInputs describe(Tensor& q, Tensor& k, Tensor& v, std::optional<double> scale,
                          bool causal) {
   const Lead lead(q, "q");
-  STD_TORCH_CHECK(q.dim() >= 2 && q.sizes().back() >= 1,
-                  "q must have shape [..., queries, depth] with depth at least 1, not ",
-                  text(q.sizes()));
+  SENSORSERVE_CHECK(q.dim() >= 2 && q.sizes().back() >= 1,
+                    "q must have shape [..., queries, depth] with depth at least 1, not ",
+                    text(q.sizes()));
   for (const auto& [tensor, name] : {std::pair{&k, "k"}, {&v, "v"}}) {
     lead.check(*tensor, name);
-    STD_TORCH_CHECK(tensor->dim() == q.dim(), name, " must have as many dimensions as q");
+    SENSORSERVE_CHECK(tensor->dim() == q.dim(), name, " must have as many dimensions as q");
   }
   const int64_t rows = q.dim() - 2;
   Sizes expected = q.sizes().vec();
@@ -58,7 +58,7 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(Tensor grad, Tensor q, Ten
   lead.check(out, "out", with_last(q, inputs.value_depth));
   lead.check(grad, "grad", out.sizes());
   lead.check(lse, "lse", compute_dtype(lead.dtype));
-  STD_TORCH_CHECK(lse.sizes().equals(one_a_query(q)), "lse must have one value for each query");
+  SENSORSERVE_CHECK(lse.sizes().equals(one_a_query(q)), "lse must have one value for each query");
   const Tensor q_grad = new_output(q, q.sizes().vec()), k_grad = new_output(q, k.sizes().vec());
   const Tensor v_grad = new_output(q, v.sizes().vec());
   if (out.numel() == 0 || inputs.keys == 0)

@@ -25,8 +25,8 @@ Sizes broadcast_sizes(const std::vector<Tensor>& tensors, const char* const* nam
     for (size_t d = 0; d < sizes.size(); ++d) {
       int64_t& size = sizes[sizes.size() - 1 - d];
       const int64_t other = size_from_end(tensors[j], d);
-      STD_TORCH_CHECK(size == other || size == 1 || other == 1, names[j], " has shape ",
-                      text(tensors[j].sizes()), ", which does not broadcast with ", text(before));
+      SENSORSERVE_CHECK(size == other || size == 1 || other == 1, names[j], " has shape ",
+                        text(tensors[j].sizes()), ", which does not broadcast with ", text(before));
       if (size == 1) size = other;
     }
   }

@@ -8,10 +8,10 @@ namespace {
 
 Tensor bmm(const Tensor& a, const Tensor& b) {
   Lead(a, "a").check(b, "b");
-  STD_TORCH_CHECK(a.dim() == 3, "a must have shape [batches, m, k], not ", text(a.sizes()));
+  SENSORSERVE_CHECK(a.dim() == 3, "a must have shape [batches, m, k], not ", text(a.sizes()));
   const int64_t batches = a.size(0), m = a.size(1), k = a.size(2);
-  STD_TORCH_CHECK(b.dim() == 3 && b.size(0) == batches && b.size(1) == k, "b must have shape [",
-                  batches, ", ", k, ", n], not ", text(b.sizes()));
+  SENSORSERVE_CHECK(b.dim() == 3 && b.size(0) == batches && b.size(1) == k, "b must have shape [",
+                    batches, ", ", k, ", n], not ", text(b.sizes()));
   const int64_t n = b.size(2);
   const Tensor c = new_output(a, {batches, m, n});
   if (k == 0 || c.numel() == 0) return filled(c, 0);
@@ -26,12 +26,12 @@ Tensor linear_act(const Tensor& x, const Tensor& weight, std::optional<Tensor> b
                   int64_t activation) {
   const Lead lead(x, "x");
   lead.check(weight, "weight");
-  STD_TORCH_CHECK(x.dim() >= 1 && x.sizes().back() >= 1, "x must be at least 1 wide");
-  STD_TORCH_CHECK(activation >= kNoActivation && activation < Activations::kSize, "activation ",
-                  activation, " is unknown");
+  SENSORSERVE_CHECK(x.dim() >= 1 && x.sizes().back() >= 1, "x must be at least 1 wide");
+  SENSORSERVE_CHECK(activation >= kNoActivation && activation < Activations::kSize, "activation ",
+                    activation, " is unknown");
   const int64_t rows = leading_count(x), inputs = x.sizes().back();
-  STD_TORCH_CHECK(weight.dim() == 2 && weight.size(1) == inputs,
-                  "weight must have shape [outputs, ", inputs, "], not ", text(weight.sizes()));
+  SENSORSERVE_CHECK(weight.dim() == 2 && weight.size(1) == inputs,
+                    "weight must have shape [outputs, ", inputs, "], not ", text(weight.sizes()));
   const int64_t outputs = weight.size(0);
   if (bias) {
     lead.check(*bias, "bias", {outputs});

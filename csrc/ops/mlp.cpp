@@ -10,11 +10,11 @@ using Tensors = std::vector<Tensor>;
 // The network without its layers. Replaces x with a dense tensor.
 Mlp outline(Tensor& x, int64_t depth, int64_t activation, bool activate_input) {
   dtype_of(x, "x");
-  STD_TORCH_CHECK(x.dim() >= 1, "x must have at least one dimension");
-  STD_TORCH_CHECK(depth >= 1 && depth <= kMaxLayers, "weights must hold 1 to ", kMaxLayers,
-                  " layers, not ", depth);
-  STD_TORCH_CHECK(activation >= 0 && activation < Activations::kSize, "activation ", activation,
-                  " is unknown");
+  SENSORSERVE_CHECK(x.dim() >= 1, "x must have at least one dimension");
+  SENSORSERVE_CHECK(depth >= 1 && depth <= kMaxLayers, "weights must hold 1 to ", kMaxLayers,
+                    " layers, not ", depth);
+  SENSORSERVE_CHECK(activation >= 0 && activation < Activations::kSize, "activation ", activation,
+                    " is unknown");
   x = dense(x);
   return {{},
           static_cast<int>(depth),
@@ -25,8 +25,8 @@ Mlp outline(Tensor& x, int64_t depth, int64_t activation, bool activate_input) {
 }
 
 int checked_width(int64_t width) {
-  STD_TORCH_CHECK(width >= 1 && width <= kMaxWidth, "x and weights must be 1 to ", kMaxWidth,
-                  " wide, not ", width);
+  SENSORSERVE_CHECK(width >= 1 && width <= kMaxWidth, "x and weights must be 1 to ", kMaxWidth,
+                    " wide, not ", width);
   return static_cast<int>(width);
 }
 
@@ -34,16 +34,16 @@ int checked_width(int64_t width) {
 Mlp describe(Tensor& x, Tensors& weights, Tensors& biases, int64_t activation,
              bool activate_input) {
   Mlp mlp = outline(x, weights.size(), activation, activate_input);
-  STD_TORCH_CHECK(biases.size() == weights.size(), "biases must hold one tensor for each of the ",
-                  weights.size(), " weights, not ", biases.size());
+  SENSORSERVE_CHECK(biases.size() == weights.size(), "biases must hold one tensor for each of the ",
+                    weights.size(), " weights, not ", biases.size());
   const Lead lead(x, "x");
   int inputs = checked_width(x.sizes().back());
   for (int i = 0; i < mlp.depth; ++i) {
     Tensor &weight = weights[i], &bias = biases[i];
     lead.check(weight, {"weights", i});
-    STD_TORCH_CHECK(weight.dim() == 2 && weight.size(1) == inputs, Name("weights", i),
-                    " must have shape [outputs, ", inputs, "] to follow ",
-                    i == 0 ? "x" : "the layer before", ", not ", text(weight.sizes()));
+    SENSORSERVE_CHECK(weight.dim() == 2 && weight.size(1) == inputs, Name("weights", i),
+                      " must have shape [outputs, ", inputs, "] to follow ",
+                      i == 0 ? "x" : "the layer before", ", not ", text(weight.sizes()));
     const int outputs = checked_width(weight.size(0));
     lead.check(bias, {"biases", i}, {int64_t{outputs}});
     weight = dense(weight), bias = dense(bias);
@@ -72,8 +72,8 @@ Tensor fused_mlp(Tensor x, Tensors weights, Tensors biases, int64_t activation,
 Tensor packed_mlp(Tensor x, Tensor parameters, Sizes widths, int64_t activation,
                   bool activate_input) {
   Mlp mlp = outline(x, static_cast<int64_t>(widths.size()) - 1, activation, activate_input);
-  STD_TORCH_CHECK(x.sizes().back() == widths[0], "x must have shape [..., ", widths[0], "], not ",
-                  text(x.sizes()));
+  SENSORSERVE_CHECK(x.sizes().back() == widths[0], "x must have shape [..., ", widths[0], "], not ",
+                    text(x.sizes()));
   int64_t count = 0;
   for (int i = 0; i < mlp.depth; ++i) {
     mlp.layers[i].inputs = checked_width(widths[i]);

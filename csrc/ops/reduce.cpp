@@ -11,7 +11,7 @@ namespace {
 class RowCall {
  public:
   RowCall(const Tensor& first, Name name) : lead_(first, name), sizes_(first.sizes().vec()) {
-    STD_TORCH_CHECK(!sizes_.empty(), name, " must have at least one dimension");
+    SENSORSERVE_CHECK(!sizes_.empty(), name, " must have at least one dimension");
     job_.rows = leading_count(first);
     job_.width = sizes_.back();
     add(first, job_.width, job_.width);
@@ -92,7 +92,7 @@ Tensor layer_norm_backward(const Tensor& grad, const Tensor& x, std::optional<Te
 // [outer, length, inner] -> [outer, inner]
 Tensor sum_middle(const Tensor& x, bool mean) {
   dtype_of(x, "x");
-  STD_TORCH_CHECK(x.dim() == 3, "x must have three dimensions, not ", x.dim());
+  SENSORSERVE_CHECK(x.dim() == 3, "x must have three dimensions, not ", x.dim());
   const int64_t outer = x.size(0), length = x.size(1), inner = x.size(2);
   const Tensor values = dense(x), result = new_output(x, {outer, inner});
   if (x.numel() == 0) return filled(result, mean ? NAN : 0);

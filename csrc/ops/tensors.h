@@ -7,12 +7,25 @@
 
 #include <sys/mman.h>
 
+#include <sstream>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "math/array.h"
 
+// Raises a RuntimeError in Python. Unlike STD_TORCH_CHECK, it adds no path of the build machine.
+#define SENSORSERVE_CHECK(condition, ...) \
+  ((condition) ? void() : sensorserve::ops::fail(__VA_ARGS__))
+
 namespace sensorserve::ops {
+
+template <typename... Parts>
+[[noreturn]] __attribute__((cold, noinline)) void fail(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::runtime_error(message.str());
+}
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
@@ -36,13 +49,13 @@ inline std::string text(torch::headeronly::IntHeaderOnlyArrayRef sizes) {
 }
 
 inline DType dtype_of(const Tensor& tensor, Name name = "a tensor") {
-  STD_TORCH_CHECK(tensor.defined(), name, " must be a tensor");
+  SENSORSERVE_CHECK(tensor.defined(), name, " must be a tensor");
   const ScalarType type = tensor.scalar_type();
   if (type == ScalarType::Float) return DType::f32;
   if (type == ScalarType::Double) return DType::f64;
   if (type == ScalarType::Half) return DType::f16;
-  STD_TORCH_CHECK(type == ScalarType::BFloat16, name,
-                  " must be float32, float64, float16 or bfloat16, not ", toString(type));
+  SENSORSERVE_CHECK(type == ScalarType::BFloat16, name,
+                    " must be float32, float64, float16 or bfloat16, not ", toString(type));
   return DType::bf16;
 }
 
@@ -57,16 +70,17 @@ class Lead {
   void check(const Tensor& other, Name name) const { check(other, name, dtype); }
 
   void check(const Tensor& other, Name name, DType expected) const {
-    STD_TORCH_CHECK(dtype_of(other, name) == expected, name, " must have the dtype of ", name_,
-                    ", ", toString(tensor_.scalar_type()), ", not ", toString(other.scalar_type()));
-    STD_TORCH_CHECK(other.device() == tensor_.device(), name, " must be on the same device as ",
-                    name_);
+    SENSORSERVE_CHECK(dtype_of(other, name) == expected, name, " must have the dtype of ", name_,
+                      ", ", toString(tensor_.scalar_type()), ", not ",
+                      toString(other.scalar_type()));
+    SENSORSERVE_CHECK(other.device() == tensor_.device(), name, " must be on the same device as ",
+                      name_);
   }
 
   void check(const Tensor& other, Name name, torch::headeronly::IntHeaderOnlyArrayRef sizes) const {
     check(other, name);
-    STD_TORCH_CHECK(other.sizes().equals(sizes), name, " must have shape ", text(sizes), ", not ",
-                    text(other.sizes()));
+    SENSORSERVE_CHECK(other.sizes().equals(sizes), name, " must have shape ", text(sizes), ", not ",
+                      text(other.sizes()));
   }
 
  private:

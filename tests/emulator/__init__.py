@@ -97,6 +97,6 @@ class Emulator(TorchDispatchMode):
             self._library.emulator_end_op()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "sensorserve":
+        if func.namespace == "sensorserve" and args[0].is_cpu:
             return self.call(func._opname, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))

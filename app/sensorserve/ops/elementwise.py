@@ -82,7 +82,8 @@ def _fake(*names: str) -> Callable[..., Tensor]:
                 shape = torch.broadcast_shapes(shape, tensor.shape)
             except RuntimeError:
                 raise RuntimeError(
-                    f"{name} has shape {list(tensor.shape)}, which does not broadcast with {list(shape)}"
+                    f"{name} has shape {list(tensor.shape)}, "
+                    f"which does not broadcast with {list(shape)}"
                 ) from None
         return first.new_empty(shape)
 

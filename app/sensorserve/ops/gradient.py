@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# (result, *arguments) -> what the formula needs, as (tensors, other values). By default that is the
-# arguments, whose tensors must then come first.
+# (result, *arguments) -> what the formula needs, as (tensors, other values). By default
+# that is the arguments, whose tensors must then come first.
 Keep = Callable[..., tuple[Sequence[Tensor | None], Sequence[Any]]]
 # (needs, grad, *tensors, *values) -> the gradients of the leading arguments. needs[i] says whether argument i
 # wants one; it is meaningful up to the first list of tensors.
@@ -18,8 +18,8 @@ class Gradient:
     """Registers the formula for tracing, and offers `apply` for eager calls.
 
     `apply` is a plain autograd.Function around the same formula. It spares a small training step
-    the registered kernel's bookkeeping, which costs more than the kernels. Only an op's first result
-    has a gradient.
+    the registered kernel's bookkeeping, which costs more than the kernels. Only an op's first
+    result has a gradient.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """`logsumexp`, `softmax` and `layer_norm`. The kernels work on the last dimension."""
 
+import operator
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -53,11 +54,11 @@ def layer_norm(
     return LAYER_NORM(*autocast.widen(x, weight, bias), eps)
 
 
-def _dimension(x: Tensor, dim: Any) -> int:
-    count = max(x.dim(), 1)
+def _dimension(x: Tensor, dim: int) -> int:
+    count, dim = max(x.dim(), 1), operator.index(dim)  # A plain int, even while tracing.
     if not -count <= dim < count:
         raise IndexError(f"dim must be between {-count} and {count - 1}, not {dim}")
-    return int(dim % count)
+    return dim % count
 
 
 def _like(x: Tensor) -> Tensor:
