@@ -1,7 +1,7 @@
 # Every target but test-gpu sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
@@ -51,7 +51,8 @@ wheel: .venv/.dev
 	SENSORSERVE_WHEEL_PREBUILT=build/prebuilt $(BIN)/python -m build --wheel --outdir $(DIST)
 
 .venv/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed; set PYTHON" if sys.version_info < (3, 11) else 0)'
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed; set PYTHON" if sys.version_info < (3, 11) else 0)'
+	@echo "Installing into .venv. The first time, PyTorch takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) .
 	touch $@

@@ -9,8 +9,8 @@ from torch import Tensor
 # (result, *arguments) -> what the formula needs, as (tensors, other values). By default
 # that is the arguments, whose tensors must then come first.
 Keep = Callable[..., tuple[Sequence[Tensor | None], Sequence[Any]]]
-# (needs, grad, *tensors, *values) -> the gradients of the leading arguments. needs[i] says whether argument i
-# wants one; it is meaningful up to the first list of tensors.
+# (needs, grad, *tensors, *values) -> the gradients of the leading arguments. needs[i] says
+# whether argument i wants one; it is meaningful up to the first list of tensors.
 Backward = Callable[..., tuple[Any, ...]]
 
 

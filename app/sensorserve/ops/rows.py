@@ -54,11 +54,11 @@ def layer_norm(
     return LAYER_NORM(*autocast.widen(x, weight, bias), eps)
 
 
-def _dimension(x: Tensor, dim: int) -> int:
+def _dimension(x: Tensor, dim: Any) -> int:
     count, dim = max(x.dim(), 1), operator.index(dim)  # A plain int, even while tracing.
     if not -count <= dim < count:
         raise IndexError(f"dim must be between {-count} and {count - 1}, not {dim}")
-    return dim % count
+    return int(dim % count)
 
 
 def _like(x: Tensor) -> Tensor:
