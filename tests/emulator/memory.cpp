@@ -88,14 +88,13 @@ extern "C" {
   void prefix##read##bytes(void* p) { emulator::check(p, bytes, false); } \
   void prefix##write##bytes(void* p) { emulator::check(p, bytes, true); }
 #define BOTH_HOOKS(bytes) HOOKS(__tsan_, bytes) HOOKS(__tsan_unaligned_, bytes)
-BOTH_HOOKS(1)
-BOTH_HOOKS(2)
-BOTH_HOOKS(4)
-BOTH_HOOKS(8) BOTH_HOOKS(16)
+BOTH_HOOKS(1);
+BOTH_HOOKS(2);
+BOTH_HOOKS(4);
+BOTH_HOOKS(8);
+BOTH_HOOKS(16);
 
-    void __tsan_read_range(void* p, size_t bytes) {
-  emulator::check(p, bytes, false);
-}
+void __tsan_read_range(void* p, size_t bytes) { emulator::check(p, bytes, false); }
 void __tsan_write_range(void* p, size_t bytes) { emulator::check(p, bytes, true); }
 // Host code in a .cu file counts references with this.
 int __tsan_atomic32_fetch_add(int* p, int n, int) { return __sync_fetch_and_add(p, n); }
