@@ -36,12 +36,15 @@ def train(
     if repeated := [column for column in named if named.count(column) > 1]:
         raise BadParameter(f"{repeated[0]!r} is named twice", param_hint="--target and --input")
 
+    import torch
+
     from sensorserve import extension
     from sensorserve.model.repository import add_version, check_name
     from sensorserve.tables.read import read_tables
     from sensorserve.training import train as training
 
     check_name(name)
+    torch.set_num_threads(1)  # A batch is too small to gain from a second.
     table = read_tables(files, named if inputs else None)
     extension.load("cpu")  # Any build logs before the progress bar starts.
     console = Console(stderr=True)

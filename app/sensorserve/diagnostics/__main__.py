@@ -7,7 +7,9 @@ from dataclasses import asdict
 
 
 def main() -> None:
-    os.nice(10)  # Predictions come first, from before the slow import of torch.
+    os.nice(5)  # Predictions come first, from before the slow import of torch.
+    # On a busy machine, a thread that spins for its partner slows the checks tenfold.
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     report_file = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints stays out of the report.
 
