@@ -81,8 +81,8 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(Tensor grad, Tensor q, Ten
 }  // namespace
 
 SENSORSERVE_REGISTER(m) {
-  m.impl("attention", TORCH_BOX(&attention));
-  m.impl("attention_backward", TORCH_BOX(&attention_backward));
+  implement(m, "attention", TORCH_BOX(&attention));
+  implement(m, "attention_backward", TORCH_BOX(&attention_backward));
 }
 
 }  // namespace sensorserve::ops

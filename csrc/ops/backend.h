@@ -7,6 +7,18 @@
 
 #include "ops/tensors.h"
 
+namespace sensorserve::ops {
+
+// Registers a kernel for both of an op's overloads; see ops/registry.py.
+template <typename Library>
+void implement(Library& library, const std::string& name,
+               void (*kernel)(StableIValue*, uint64_t, uint64_t)) {
+  library.impl(name.c_str(), kernel);
+  library.impl((name + ".untracked").c_str(), kernel);
+}
+
+}  // namespace sensorserve::ops
+
 #ifdef USE_CUDA
 
 #include "cuda/kernels.h"

@@ -104,7 +104,7 @@ void boxed(StableIValue* stack, uint64_t arguments, uint64_t) {
 SENSORSERVE_REGISTER(m) {
   each_direction([&](auto direction, int) {
     using D = decltype(direction);
-    m.impl((std::string(D::Formula::kName) + (D::kBackward ? "_backward" : "")).c_str(), boxed<D>);
+    implement(m, std::string(D::Formula::kName) + (D::kBackward ? "_backward" : ""), boxed<D>);
   });
 }
 

@@ -54,8 +54,8 @@ Tensor linear_act(const Tensor& x, const Tensor& weight, std::optional<Tensor> b
 }  // namespace
 
 SENSORSERVE_REGISTER(m) {
-  m.impl("bmm", TORCH_BOX(&bmm));
-  m.impl("linear_act", TORCH_BOX(&linear_act));
+  implement(m, "bmm", TORCH_BOX(&bmm));
+  implement(m, "linear_act", TORCH_BOX(&linear_act));
 }
 
 }  // namespace sensorserve::ops

@@ -167,9 +167,9 @@ Tensors fused_mlp_backward(Tensor grad, Tensor x, Tensors weights, Tensors biase
 }  // namespace
 
 SENSORSERVE_REGISTER(m) {
-  m.impl("fused_mlp", TORCH_BOX(&fused_mlp));
-  m.impl("packed_mlp", TORCH_BOX(&packed_mlp));
-  m.impl("fused_mlp_backward", TORCH_BOX(&fused_mlp_backward));
+  implement(m, "fused_mlp", TORCH_BOX(&fused_mlp));
+  implement(m, "packed_mlp", TORCH_BOX(&packed_mlp));
+  implement(m, "fused_mlp_backward", TORCH_BOX(&fused_mlp_backward));
 }
 
 }  // namespace sensorserve::ops

@@ -103,13 +103,13 @@ Tensor sum_middle(const Tensor& x, bool mean) {
 }  // namespace
 
 SENSORSERVE_REGISTER(m) {
-  m.impl("logsumexp", TORCH_BOX(&logsumexp));
-  m.impl("logsumexp_backward", TORCH_BOX(&logsumexp_backward));
-  m.impl("softmax", TORCH_BOX(&softmax));
-  m.impl("softmax_backward", TORCH_BOX(&softmax_backward));
-  m.impl("layer_norm", TORCH_BOX(&layer_norm));
-  m.impl("layer_norm_backward", TORCH_BOX(&layer_norm_backward));
-  m.impl("sum_middle", TORCH_BOX(&sum_middle));
+  implement(m, "logsumexp", TORCH_BOX(&logsumexp));
+  implement(m, "logsumexp_backward", TORCH_BOX(&logsumexp_backward));
+  implement(m, "softmax", TORCH_BOX(&softmax));
+  implement(m, "softmax_backward", TORCH_BOX(&softmax_backward));
+  implement(m, "layer_norm", TORCH_BOX(&layer_norm));
+  implement(m, "layer_norm_backward", TORCH_BOX(&layer_norm_backward));
+  implement(m, "sum_middle", TORCH_BOX(&sum_middle));
 }
 
 }  // namespace sensorserve::ops

@@ -16,13 +16,15 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "sensorserve":
-            self.seen.append((func, args))
+            self.seen.append((func.overloadpacket.default, args))
         return func(*args, **(kwargs or {}))
 
 
 def registered_ops():
     prefix = "sensorserve::"
-    names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith(prefix)]
+    names = [
+        n for n in torch._C._dispatch_get_all_op_names() if n.startswith(prefix) and "." not in n
+    ]
     short = sorted(name.removeprefix(prefix) for name in names)
     return {name: getattr(torch.ops.sensorserve, name).default for name in short}
 

@@ -28,13 +28,9 @@ def compile_for_inference(model: SensorRegressor) -> Callable[[Tensor], Tensor]:
     example = next(snapshot.parameters()).new_zeros(2, snapshot.input.in_features)
     graph, inputs = _trace(snapshot, example)
     forward = _specialise(graph, inputs, example).forward
-    # Skips the ops' Python autograd kernels, at a fifth of the cost of torch.inference_mode(), and
-    # leaves the result an ordinary tensor.
-    below_autograd = torch._C._AutoDispatchBelowAutograd
 
     def run(x: Tensor) -> Tensor:
-        with below_autograd():
-            return forward(x)  # type: ignore[no-any-return]
+        return forward(x.detach() if x.requires_grad else x)  # type: ignore[no-any-return]
 
     return run
 
@@ -110,7 +106,7 @@ def _specialise(traced: fx.GraphModule, inputs: list[Any], example: Tensor) -> f
 
 
 def _packed(weights: list[Tensor], biases: list[Tensor], *options: Any) -> Callable[[Tensor], Any]:
-    op, constants = PACKED_MLP.overload, (*pack(weights, biases), *options)
+    op, constants = PACKED_MLP.untracked, (*pack(weights, biases), *options)
 
     def packed_mlp(x: Tensor) -> Any:
         return op(x, *constants)

@@ -23,7 +23,12 @@ class Gradient:
     """
 
     def __init__(
-        self, op: Any, backward: Backward, keep: Keep | None, library: torch.library.Library
+        self,
+        op: Any,
+        untracked: Callable[..., Any],
+        backward: Backward,
+        keep: Keep | None,
+        library: torch.library.Library,
     ) -> None:
         kinds = [str(argument.type) for argument in op._schema.arguments]
         lists = self._lists = [i for i, kind in enumerate(kinds) if kind == "List[Tensor]"]
@@ -41,8 +46,7 @@ class Gradient:
             return grads + (None,) * (len(kinds) - len(grads))
 
         def flat_forward(ctx: Any, *flat: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                output = op._op(*flat[-1])
+            output = untracked(*flat[-1])
             setup_context(ctx, flat[-1], output)
             return output
 

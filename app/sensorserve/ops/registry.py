@@ -3,6 +3,9 @@
 The schemas live here and the kernels in the libraries, so an op exists before its library is loaded
 and where none can be. Each op's catch-all kernel loads the library and calls the op again. From
 then on the dispatcher goes straight to the compiled kernel.
+
+Each op has two overloads on the same kernels. The default one has autograd, which passes every call
+through Python, and is what compilers trace. Eager calls take `untracked`, which has none.
 """
 
 from collections.abc import Callable
@@ -13,7 +16,6 @@ from torch import Tensor, is_grad_enabled
 from torch._C import (
     _any_requires_grad,
     _are_functorch_transforms_active,
-    _AutoDispatchBelowAutograd,
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -45,18 +47,26 @@ class Op(Generic[Result]):
         backward: Backward | None = None,
         keep: Keep | None = None,
     ) -> None:
-        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        self.overload: Any = getattr(torch.ops.sensorserve, name).default
         self._fake = fake
         self._reference = reference
-        _library.impl(name, self._load_or_fall_back, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.overload, fake, lib=_library)
+        self.overload = self._define(schema)
+        self.untracked = self._define(schema.replace("(", ".untracked(", 1))
+        _library.impl(self.untracked, torch.library.fallthrough_kernel, "Autograd")
+        self._kernel = self.untracked._op  # What calling the overload calls.
         self._with_gradient: Callable[..., Any] = self._plain
         if backward is not None:
-            self._with_gradient = Gradient(self.overload, backward, keep, _library).apply
+            gradient = Gradient(self.overload, self._kernel, backward, keep, _library)
+            self._with_gradient = gradient.apply
+
+    def _define(self, schema: str) -> Any:
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        packet, _, overload = schema.partition("(")[0].partition(".")
+        op = getattr(getattr(torch.ops.sensorserve, packet), overload or "default")
+        _library.impl(op, self._load_or_fall_back, "CompositeExplicitAutograd")
+        torch.library.register_fake(op, self._fake, lib=_library)
+        return op
 
     def __call__(self, *arguments: Any) -> Result:
-        """Calls the op, avoiding the dispatcher's slow route through Python where it can."""
         result: Result
         if is_compiling():
             result = self.overload(*arguments)
@@ -65,8 +75,7 @@ class Op(Generic[Result]):
         elif is_grad_enabled() and _any_requires_grad(*arguments):
             result = self._with_gradient(*arguments)
         else:
-            with _AutoDispatchBelowAutograd():
-                result = self.overload._op(*arguments)
+            result = self._kernel(*arguments)
         return result
 
     def _load_or_fall_back(self, *arguments: Any) -> Any:
@@ -78,7 +87,7 @@ class Op(Generic[Result]):
             raise RuntimeError(f"{self.overload} takes tensors on one device")
         kind = arguments[0].device.type
         if kind in ("cpu", "cuda") and extension.load(cast(extension.Kind, kind)).path:
-            return self.overload(*arguments)
+            return self._kernel(*arguments)
         return self._plain(*arguments)
 
     def _plain(self, *arguments: Any) -> Any:
