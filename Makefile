@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadscope
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test test-full test-gpu lint format bench wheel
+.PHONY: run test test-full test-gpu lint format bench bench-training wheel
 
 run: .venv/.installed
 	$(BIN)/sensorserve serve $(ARGS)
@@ -41,6 +41,10 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
+
+bench-training: .venv/.bench
+	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.files
 
 # A pure wheel, and a platform wheel with prebuilt libraries. CUDA= leaves the CUDA one out.
 CUDA ?= $(shell $(BIN)/python -c 'from sensorserve.extension.toolchain import find_nvcc; find_nvcc()' 2>/dev/null && echo --cuda)

@@ -90,6 +90,7 @@ def test_a_bad_row_never_fails_the_others(shipped_server):
         ('{"features": null}', ["features"], "must be a row"),
         ('{"feature": [1]}', ["feature"], "nearest is 'features'"),
         ('{"\\ud800": 1}', ["?"], "no field"),
+        ('{"features": [1], "intervals": 1}', ["intervals"], "true or false"),
         ("{}", ["features"], "required"),
         ("[1]", [], "must be an object"),
         ("", [], "not JSON"),
@@ -98,7 +99,7 @@ def test_a_bad_row_never_fails_the_others(shipped_server):
         ("[" * 10_000, [], "nested"),
         ("[" * 100_000, ["features"], "nesting"),
     ],
-    ids=range(26),
+    ids=range(27),
 )
 def test_a_bad_request_names_the_place(shipped_server, body, place, words):
     response = shipped_server.post("/predict", content=body)

@@ -38,6 +38,18 @@ def test_format_1_opens_whole():
     np.testing.assert_allclose(answers.predictions[:, 0], expected, rtol=1e-6)
 
 
+def test_format_1_with_a_full_card_opens_whole():
+    """Also frozen: the same network, with everything that training adds."""
+    model = read_model(FROZEN.with_stem("model-format-1-trained"))
+    accuracy = model.card.accuracy
+    assert (accuracy.baselines["linear"]["y"].mae, accuracy.without["b"]["y"].mae) == (4, 5)
+    predictor = Predictor(model.card, CpuRunner(model.network))
+    # b is a sentinel. Its estimate is half of a, in scaled units.
+    answers, (lower, upper) = predictor.with_intervals(np.array([[14.0, 2.0], [14.0, -999]]))
+    np.testing.assert_allclose(answers.predictions[:, 0], [167.5, 145], rtol=1e-6)
+    np.testing.assert_allclose((upper - lower)[:, 0], [6, 14], rtol=1e-5)
+
+
 def test_a_model_survives_a_round_trip(tmp_path):
     model = small_model(inputs=("Température, °C", 'a "b" <c>'))
     state = torch.get_rng_state()
@@ -59,6 +71,8 @@ DAMAGE = {
     "not torch.float64": lambda t, m, c: t.update({"input.bias": t["input.bias"].double()}),
     r"inputs\[0\].scale": lambda t, m, c: c["inputs"][0].update(scale=0),
     "the same name": lambda t, m, c: c["inputs"][0].update(name="b"),
+    "margins do not fit": lambda t, m, c: c.update(margins={"complete": [1], "without": []}),
+    "positive definite": lambda t, m, c: c.update(precision=[[1, 1], [1, 0]]),
     "activation must be": lambda t, m, c: c.update(activation="gelu"),
 }
 

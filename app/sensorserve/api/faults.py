@@ -7,6 +7,7 @@ from typing import Any
 
 from sensorserve.api.errors import InvalidError, Place
 
+_FIELDS = ["features", "intervals"]
 _KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 
 
@@ -24,8 +25,10 @@ def explain(body: bytes) -> InvalidError:
     if not isinstance(document, dict):
         return InvalidError((), "dict_type", 'The body must be an object: {"features": [...]}')
     for key in document:
-        if key != "features":
-            return unknown_key((), key, ["features"], "field")
+        if key not in _FIELDS:
+            return unknown_key((), key, _FIELDS, "field")
+    if not isinstance(document.get("intervals", False), bool):
+        return InvalidError(("intervals",), "bool_type", "intervals must be true or false")
     if "features" not in document:
         return InvalidError(("features",), "missing", "features is required")
     features = document["features"]

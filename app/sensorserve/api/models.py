@@ -28,6 +28,12 @@ async def get_model(request: Request, name: str) -> ModelInfo:
     return _describe(service_of(request).catalog, name)
 
 
+@router.get("/models/{name}/versions/{version}", responses=documented(404))
+async def get_model_version(request: Request, name: str, version: str) -> ModelInfo:
+    """Describes one version of a model."""
+    return _describe(service_of(request).catalog, name, version)
+
+
 def example_request(card: ModelCard) -> dict[str, Any]:
     return {"features": [{column.name: _typical(column) for column in card.inputs}]}
 
@@ -40,12 +46,13 @@ def _typical(column: Column) -> float:
     return column.mean if below or above else rounded
 
 
-def _describe(catalog: Catalog, name: str) -> ModelInfo:
-    model = catalog.find(name)
+def _describe(catalog: Catalog, name: str, version: str | None = None) -> ModelInfo:
+    model = catalog.find(name, version)
     return ModelInfo(
         name=name,
         version=model.version,
         versions=list(catalog.versions[name]),
         example=example_request(model.card),  # type: ignore[arg-type]
+        intervals=model.card.margins is not None,
         **msgspec.to_builtins(model.card),
     )

@@ -6,8 +6,8 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from sensorserve.api.body import read_body
-from sensorserve.api.errors import documented
-from sensorserve.api.readings import parse_readings
+from sensorserve.api.errors import InvalidError, documented
+from sensorserve.api.readings import parse_request
 from sensorserve.api.schemas import Prediction
 from sensorserve.api.state import service_of
 
@@ -51,15 +51,22 @@ async def _predict(
     model = service.catalog.find(name, version)
     body = await read_body(request, service.settings.max_body_bytes)
     service.require_ready()
-    names = [column.name for column in model.card.inputs]
-    answers = model.predictor(parse_readings(body, names, service.settings.max_rows))
-    content = {
+    predictor = model.predictor
+    readings, intervals = parse_request(body, predictor.inputs, service.settings.max_rows)
+    if intervals and model.card.margins is None:
+        message = f"{model.name} was imported, so it has no calibrated intervals"
+        raise InvalidError(("intervals",), "not_calibrated", message)
+    answers, bounds = (
+        predictor.with_intervals(readings) if intervals else (predictor(readings), None)
+    )
+    content: dict[str, Any] = {
         "model": model.name,
         "version": model.version,
-        "outputs": [column.name for column in model.card.outputs],
+        "outputs": predictor.outputs,
         "predictions": answers.predictions,  # orjson writes NaN as null.
-        "quality": answers.quality,
-        "flags": answers.flags,
     }
+    if bounds:
+        content["lower"], content["upper"] = bounds
+    content |= {"quality": answers.quality(), "flags": answers.flags(predictor.inputs)}
     encoded = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
     return Response(encoded, media_type="application/json")

@@ -16,13 +16,14 @@ _Row = list[_Reading] | dict[str, _Reading]
 
 class _Request(msgspec.Struct, forbid_unknown_fields=True):
     features: list[_Reading | _Row] | dict[str, _Reading]
+    intervals: bool = False
 
 
 _decode = msgspec.json.Decoder(_Request).decode
 
 
-def parse_readings(body: bytes, names: list[str], max_rows: int) -> NDArray[np.float64]:
-    """[rows, len(names)], with NaN for a missing reading. The Content-Type plays no part."""
+def parse_request(body: bytes, names: list[str], max_rows: int) -> tuple[NDArray[np.float64], bool]:
+    """The readings, with NaN for a missing one, and whether intervals are wanted."""
     body = body.removeprefix(codecs.BOM_UTF8)
     if len(body) > max_rows:
         # Refuses a flood of tiny rows before building them. Names may hold brackets of their own.
@@ -30,9 +31,15 @@ def parse_readings(body: bytes, names: list[str], max_rows: int) -> NDArray[np.f
         if _brackets(body) > max_rows * per_row + 2:
             raise _too_many(max_rows, "has more rows, or more nesting,")
     try:
-        features = _decode(body).features
+        request = _decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise explain(body) from None
+    return _to_array(request.features, names, max_rows), request.intervals
+
+
+def _to_array(
+    features: list[_Reading | _Row] | dict[str, _Reading], names: list[str], max_rows: int
+) -> NDArray[np.float64]:
     if not features:
         raise InvalidError(("features",), "too_short", "features is empty; send at least one row")
     if isinstance(features, dict) or not isinstance(features[0], list | dict):

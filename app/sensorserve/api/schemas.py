@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from sensorserve.diagnostics.report import Status
-from sensorserve.model.predictor import FlagCode, Quality
+from sensorserve.model.answers import FlagCode, Quality
 
 Row = Annotated[list[float | None], Field(min_length=1)] | dict[str, float | None]
 
@@ -17,6 +17,7 @@ class PredictRequest(BaseModel):
         description="One row or a list of rows. A row is a list in the model's input order, or an "
         "object with every input's name. null is a missing reading."
     )
+    intervals: bool = Field(default=False, description="Also give 90% intervals")
 
 
 class Flag(BaseModel):
@@ -30,6 +31,8 @@ class Prediction(BaseModel):
     version: str
     outputs: list[str] = Field(description="The names of each prediction's values")
     predictions: list[list[float | None]] = Field(description="One per row; all null if it is bad")
+    lower: list[list[float | None]] = Field(default=[], description="Only with intervals")
+    upper: list[list[float | None]] = Field(default=[], description="Only with intervals")
     quality: list[Quality] = Field(
         description="uncertain: a reading was missing or outside its training range. "
         "bad: there is no usable answer."
@@ -54,16 +57,20 @@ class Accuracy(BaseModel):
     method: str
     rows: int
     outputs: dict[str, Errors]
+    baselines: dict[str, dict[str, Errors]] = Field(description="For `mean` and `linear`")
+    without: dict[str, dict[str, Errors]] = Field(description="With each input missing in turn")
 
 
 class ModelInfo(BaseModel):
     name: str
-    version: str = Field(description="The newest version, which the other fields describe")
+    version: str = Field(description="The version that the other fields describe")
     versions: list[str]
     description: str
     inputs: list[Quantity]
     outputs: list[Quantity]
     accuracy: Accuracy | None
+    missing_values: list[float] = Field(description="Readings that count as null")
+    intervals: bool = Field(description="Whether it can give intervals")
     example: PredictRequest
 
 

@@ -9,7 +9,12 @@ import typer
 
 from sensorserve.cli.build import build
 from sensorserve.cli.check import check
+from sensorserve.cli.evaluate import evaluate
+from sensorserve.cli.import_ import import_model
+from sensorserve.cli.inspect import inspect
+from sensorserve.cli.predict import predict
 from sensorserve.cli.serve import serve
+from sensorserve.cli.show import printable
 from sensorserve.cli.train import train
 from sensorserve.errors import SensorserveError
 from sensorserve.logs import show_logs
@@ -20,8 +25,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, build, check, train):
+for command in (serve, build, check, inspect, train, evaluate, predict):
     app.command()(command)
+app.command("import")(import_model)
 
 
 def main() -> None:
@@ -29,4 +35,4 @@ def main() -> None:
     try:
         app(prog_name="sensorserve")
     except SensorserveError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))

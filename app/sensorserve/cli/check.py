@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer import Argument, BadParameter, Exit, Option
 
-from sensorserve.cli.options import CacheDir, Device, export
+from sensorserve.cli.options import CacheDir, Device, DeviceFlag, export
 from sensorserve.diagnostics.report import Report, Run, Timing
 
 
@@ -18,9 +18,7 @@ def check(
         list[str] | None, Argument(metavar="[OP]...", help="The ops to check.", show_default="all")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report of /health/ops.")] = False,
-    device: Annotated[
-        Device, Option(envvar="SENSORSERVE_DEVICE", help="auto takes a GPU that works.")
-    ] = Device.auto,
+    device: DeviceFlag = Device.auto,
     cache_dir: CacheDir = None,
 ) -> None:
     """Check and time the ops on this machine. The exit status is 1 if a check fails."""

@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 
 class Device(StrEnum):
@@ -14,6 +14,21 @@ class Device(StrEnum):
     cuda = "cuda"
 
 
+class Activation(StrEnum):
+    relu = "relu"
+    elu = "elu"
+    silu = "silu"
+
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Description = Annotated[str, Option(help="A note for /models, such as the data's credit.")]
+DeviceFlag = Annotated[
+    Device, Option(envvar="SENSORSERVE_DEVICE", help="auto takes a GPU that works.")
+]
+ModelName = Annotated[str, Argument(metavar="NAME", help="The model.")]
+Models = Annotated[Path, Option(envvar="SENSORSERVE_MODELS", help="The model folder.")]
+Name = Annotated[str, Option(help="The model's name.")]
+Version = Annotated[int | None, Option(min=1, help="The version.", show_default="the newest")]
 CacheDir = Annotated[
     Path | None,
     Option(help="Where built kernels are kept.", show_default="~/.cache/sensorserve"),

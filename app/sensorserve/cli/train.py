@@ -1,67 +1,161 @@
 """`sensorserve train`."""
 
+import logging
+import math
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, BadParameter, Option
 
+from sensorserve.cli.options import Activation, Description, Device, DeviceFlag, Models, Name
+from sensorserve.cli.reading import read_files, reads_files
+from sensorserve.cli.show import figure, print_table, printable
+from sensorserve.tables.options import ReadOptions
 
+if TYPE_CHECKING:
+    from sensorserve.training.dataset import Dataset
+    from sensorserve.training.train import Outcome
+
+log = logging.getLogger(__name__)
+
+
+class Split(StrEnum):
+    time = "time"
+    random = "random"
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise BadParameter("it must be a finite number")
+    return value
+
+
+def _choice(text: str, **limits: Any) -> Any:
+    return Option(
+        help=text, rich_help_panel="Chosen on the validation rows, unless given", **limits
+    )
+
+
+@reads_files
 def train(
-    files: Annotated[list[Path], Argument(help="CSV files with a header line, in time order.")],
-    target: Annotated[list[str], Option(help="A column to predict. Repeat it for several.")],
-    name: Annotated[str, Option(help="The model's name.")],
-    models: Annotated[Path, Option(envvar="SENSORSERVE_MODELS", help="The model folder.")] = Path(
-        "models"
-    ),
+    options: ReadOptions,
+    files: Annotated[list[Path], Argument(help="Text, Excel or Parquet files, oldest first.")],
+    target: Annotated[list[str], Option(help="A column to predict. Repeatable.")],
+    name: Name,
+    models: Models = Path("models"),
     inputs: Annotated[
         list[str] | None,
-        Option("--input", help="A column to predict from.", show_default="all the others"),
+        Option("--input", help="A column to predict from.", show_default="every usable one"),
     ] = None,
-    unit: Annotated[
-        list[str] | None, Option(metavar="COLUMN=UNIT", help="A column's unit, for /models.")
-    ] = None,
-    description: Annotated[str, Option(help="A note for /models, such as the data's credit.")] = "",
+    description: Description = "",
+    split: Annotated[Split, Option(help="Validate on the latest rows, or on any.")] = Split.time,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the training.")] = 0,
+    time_budget: Annotated[
+        float, Option(min=1, callback=_finite, help="Seconds for the search and the refit.")
+    ] = 60,
+    device: DeviceFlag = Device.auto,
+    hidden_features: Annotated[int | None, _choice("Units a layer.", min=1, max=4096)] = None,
+    hidden_layers: Annotated[int | None, _choice("Hidden layers.", min=1, max=64)] = None,
+    activation: Annotated[Activation | None, _choice("The activation.")] = None,
+    noise: Annotated[
+        float | None, _choice("Input noise, in deviations.", min=0, max=10, callback=_finite)
+    ] = None,
+    weight_decay: Annotated[
+        float | None, _choice("AdamW's weight decay.", min=0, max=50, callback=_finite)
+    ] = None,
+    steps: Annotated[int | None, _choice("Steps of 256 rows in a fit.", min=1)] = None,
 ) -> None:
-    """Train a model, and write it to the model folder as its next version."""
-    units = {}
-    for pair in unit or []:
-        column, _, text = pair.rpartition("=")
-        if not column:
-            raise BadParameter(f"{pair!r} is not COLUMN=UNIT", param_hint="--unit")
-        units[column] = text
-    named = [*(inputs or []), *target]
-    if repeated := [column for column in named if named.count(column) > 1]:
-        raise BadParameter(f"{repeated[0]!r} is named twice", param_hint="--target and --input")
+    """Train a model, and write it with a report to the model folder as its next version."""
+    from sensorserve.model.repository import add_version, check_writable
+    from sensorserve.tables.read import sentinels
+
+    check_writable(models, name)
+    data, notes = _read(files, options, target, inputs or [])
 
     import torch
 
-    from sensorserve import extension
-    from sensorserve.model.repository import add_version, check_name
-    from sensorserve.tables.read import read_tables
+    from sensorserve.serving.devices import on_best_device
     from sensorserve.training import train as training
+    from sensorserve.training.report import render_report, write_report
+    from sensorserve.training.search import Plan
 
-    check_name(name)
-    torch.set_num_threads(1)  # A batch is too small to gain from a second.
-    table = read_tables(files, named if inputs else None)
-    extension.load("cpu")  # Any build logs before the progress bar starts.
+    given = {
+        "hidden_features": hidden_features,
+        "hidden_layers": hidden_layers,
+        "activation": activation and activation.value,
+        "noise": noise,
+        "weight_decay": weight_decay,
+        "steps": steps,
+    }
+    kernels, _ = on_best_device(device.value, lambda kernels: kernels)
+    torch.set_num_threads(1)  # A batch is too small to share, so the trials run side by side.
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Training", total=training.TOTAL_STEPS)
-        model = training.train(
-            table,
-            target,
-            units=units,
-            description=description,
+        task = progress.add_task("Training", total=1)
+        plan = Plan(
+            shuffle=split == Split.random,
             seed=seed,
-            on_step=lambda: progress.advance(task),
+            seconds=time_budget,
+            device=kernels.kind,
+            fixed={key: value for key, value in given.items() if value is not None},
+            advance=lambda share: progress.advance(task, share),
         )
-    print(f"Wrote {add_version(models, name, model)}")
-    if accuracy := model.card.accuracy:
-        print(f"Errors on the last {accuracy.rows:,} rows, before the refit to all rows:")
-        for output, errors in accuracy.outputs.items():
-            print(
-                f"  {output}: MAE {errors.mae:.4g}, RMSE {errors.rmse:.4g}, bias {errors.bias:+.4g}"
-            )
+        outcome = training.train(data, plan, description, sentinels(options.missing))
+    path = add_version(models, name, outcome.model)
+    _show(outcome)
+    print(f"\nWrote {path}")
+    try:
+        write_report(path.with_suffix(".html"), render_report(name, outcome, notes))
+        print(f"Wrote {path.with_suffix('.html')}")
+    except OSError as error:
+        log.warning("The report could not be written: %s", error.strerror)
+
+
+def _read(
+    files: list[Path], options: ReadOptions, targets: list[str], inputs: list[str]
+) -> "tuple[Dataset, list[str]]":
+    from sensorserve.tables.combine import combine
+    from sensorserve.tables.summary import remarks
+    from sensorserve.training.dataset import make_dataset
+
+    history = combine(read_files(files, options), options.date_order)
+    data = make_dataset(history, targets, inputs)
+    notes = [
+        f"{len(data.truth):,} rows. The inputs are {', '.join(c.name for c in data.inputs)}.",
+        *history.table.notes,
+        *(f"Left out {name!r}: {why}." for name, why in data.dropped.items()),
+    ]
+    if data.unusable_rows:
+        notes.append(f"Left out {data.unusable_rows:,} rows with no target or no reading.")
+    notes += remarks(history.table.find(c.name) for c in data.inputs + data.outputs)
+    print(printable("\n".join(notes)), flush=True)
+    return data, notes
+
+
+def _show(outcome: "Outcome") -> None:
+    from sensorserve.training.verdict import warnings
+
+    accuracy = outcome.accuracy
+    print(f"\nChose {outcome.recipe}.\n{accuracy.method}\n")
+    methods = {
+        "network": accuracy.outputs,
+        "linear model": accuracy.baselines["linear"],
+        "training mean": accuracy.baselines["mean"],
+    }
+    rows = []
+    for output, margin in zip(accuracy.outputs, outcome.margins.complete, strict=True):
+        for method, errors in methods.items():
+            each = errors[output]
+            interval = f"± {figure(margin)}" if method == "network" else ""
+            rows.append([output, method, *map(figure, (each.mae, each.rmse, each.bias)), interval])
+    print_table(["Output", "Method", "MAE", "RMSE", "Bias", "90% interval"], rows, left=(0, 1))
+    print()
+    rows = [
+        [name, *(figure(e.mae) for e in each.values())] for name, each in accuracy.without.items()
+    ]
+    print_table(["MAE without", *accuracy.outputs], rows, left=(0,))
+    if found := warnings(outcome):
+        print(printable("\n".join(["", *found])))

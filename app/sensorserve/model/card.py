@@ -6,6 +6,9 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+COVERAGE = 0.9
+_Margin = Annotated[float, Meta(ge=0)]
+
 
 class Column(Struct, frozen=True, kw_only=True):
     """The network sees, or gives, (value - mean) / scale. min and max are the training range."""
@@ -30,6 +33,15 @@ class Accuracy(Struct, frozen=True):
     method: str
     rows: int
     outputs: dict[str, Errors]
+    baselines: dict[str, dict[str, Errors]] = {}  # "mean" and "linear", on the same rows.
+    without: dict[str, dict[str, Errors]] = {}  # With each input missing in turn.
+
+
+class Margins(Struct, frozen=True):
+    """Half the width of each output's 90% interval."""
+
+    complete: list[_Margin]
+    without: list[list[_Margin]]  # With each input missing in turn.
 
 
 class ModelCard(Struct, frozen=True, kw_only=True):
@@ -38,11 +50,25 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     outputs: Annotated[list[Column], Meta(min_length=1)]
     description: str = ""
     accuracy: Accuracy | None = None
+    missing_values: list[float] = []  # Readings that mean "no reading".
+    precision: list[list[float]] | None = None  # The scaled inputs' inverse covariance.
+    margins: Margins | None = None
 
     def __post_init__(self) -> None:
         for columns in (self.inputs, self.outputs):
             if len({column.name for column in columns}) < len(columns):
                 raise ValueError("two inputs or two outputs have the same name")
+        inputs, outputs = len(self.inputs), len(self.outputs)
+        if self.margins is not None:
+            rows = [self.margins.complete, *self.margins.without]
+            if [len(row) for row in rows] != [outputs] * (1 + inputs):
+                raise ValueError("its margins do not fit its inputs and outputs")
+        if self.precision is not None:
+            if [len(row) for row in self.precision] != [inputs] * inputs:
+                raise ValueError("its precision matrix does not fit its inputs")
+            matrix = np.array(self.precision)
+            if (matrix != matrix.T).any() or np.linalg.eigvalsh(matrix)[0] <= 0:
+                raise ValueError("its precision matrix is not symmetric and positive definite")
 
 
 def scaling(columns: list[Column]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

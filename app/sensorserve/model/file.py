@@ -35,6 +35,15 @@ def encode_model(model: Model) -> bytes:
     return safetensors.torch.save(tensors, {_VERSION_KEY: str(FORMAT_VERSION), _CARD_KEY: card})
 
 
+def is_model_file(path: Path) -> bool:
+    """Whether it claims to be one, of any format version."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return _VERSION_KEY in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
 def read_model(path: Path) -> Model:
     try:
         path.open("rb").close()  # safetensors reports an unreadable file as a missing one.
@@ -54,7 +63,7 @@ def read_model(path: Path) -> Model:
 def _read_card(metadata: dict[str, str]) -> ModelCard:
     version = metadata.get(_VERSION_KEY)
     if version is None:
-        raise ValueError("it has no sensorserve format version")
+        raise ValueError("it has no sensorserve format version; use `sensorserve import`")
     if version != str(FORMAT_VERSION):
         raise ValueError(
             f"its format version is {version[:20]!r}, and this release reads {FORMAT_VERSION}; "

@@ -20,6 +20,16 @@ def check_name(name: str) -> None:
         )
 
 
+def check_writable(folder: Path, name: str) -> None:
+    """Fails now, rather than after the training."""
+    check_name(name)
+    nearest = next(p for p in (folder / name, *(folder / name).parents) if os.path.exists(p))  # noqa: PTH110
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise SensorserveError(
+            f"Cannot write to {folder / name}: {nearest} is not a writable folder."
+        )
+
+
 def scan(folder: Path) -> tuple[dict[str, dict[int, Path]], list[str]]:
     """Each model's files, oldest first, and a sentence for everything that is passed over."""
     models: dict[str, dict[int, Path]] = {}

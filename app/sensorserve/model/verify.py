@@ -25,14 +25,12 @@ def verify(
     network: SensorRegressor, run: Callable[[NDArray[np.float32]], NDArray[np.float32]]
 ) -> float:
     """Returns the largest error, as a share of the largest output. Doubles as the warm-up."""
-    generator = torch.Generator().manual_seed(0)
-    x = 2 * torch.randn(max(_BATCH_SIZES), network.input.in_features, generator=generator)
+    check_finite(network)
+    x = _sample(network)
     expected = _plain(network, x.double()).numpy()
     size = np.abs(expected).max() or 1.0
     # Weights that cancel each other cost any float32 code digits; that is no fault of the kernel.
     rounding = np.abs(_plain(network, x).numpy() - expected).max() / size
-    if not np.isfinite(rounding):
-        raise OverflowError("its outputs overflow float32")
     allowed, worst = max(_TOLERANCE, 10 * rounding), 0.0
     for rows in (*_BATCH_SIZES, _LARGE_BATCH):
         chosen = np.arange(rows) % len(x)
@@ -44,6 +42,16 @@ def verify(
             )
         worst = max(worst, error)
     return worst
+
+
+def check_finite(network: SensorRegressor) -> None:
+    if not _plain(network, _sample(network)).isfinite().all():
+        raise OverflowError("its outputs overflow float32")
+
+
+def _sample(network: SensorRegressor) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return 2 * torch.randn(max(_BATCH_SIZES), network.input.in_features, generator=generator)
 
 
 @torch.no_grad()

@@ -28,12 +28,18 @@ class ServedModel:
     predictor: Predictor
 
 
-def read_models(folder: Path) -> tuple[dict[tuple[str, str], Model], list[str]]:
-    """Every readable model by name and version, oldest first, and what was wrong with the rest."""
+def find_files(folder: Path) -> tuple[dict[str, dict[int, Path]], list[str]]:
+    """The folder's model files or, if it has none, the shipped one."""
     files, problems = scan(folder)
     if not files and not problems:
-        log.info("%s holds no model, so the shipped %s model is served", folder, SHIPPED_MODEL)
+        log.info("%s holds no model, so the shipped %s model is used", folder, SHIPPED_MODEL)
         files = {SHIPPED_MODEL: {1: bundle.MODELS / SHIPPED_MODEL / "1.safetensors"}}
+    return files, problems
+
+
+def read_models(folder: Path) -> tuple[dict[tuple[str, str], Model], list[str]]:
+    """Every readable model by name and version, oldest first, and what was wrong with the rest."""
+    files, problems = find_files(folder)
     models = {}
     for name, versions in files.items():
         for version, path in versions.items():

@@ -1,116 +1,127 @@
-"""Chooses the regularisation on the latest rows, then refits on all of them."""
+"""Searches, measures the winner on the validation rows, then refits it to all rows."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import polars as pl
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
 from sensorserve.model import SensorRegressor
-from sensorserve.model.card import Accuracy, Column, Errors, ModelCard, scaling
+from sensorserve.model.card import Accuracy, Errors, Margins, ModelCard, scaling
 from sensorserve.model.file import Model
-from sensorserve.training.fit import ACTIVATION, STEPS, fit
+from sensorserve.model.predictor import Predictor
+from sensorserve.training.dataset import Dataset, Rows, split
+from sensorserve.training.fit import Recipe
+from sensorserve.training.measure import Values, conformal_margin, errors
+from sensorserve.training.scaled import Scaled, scale
+from sensorserve.training.search import Plan, Search
 
-log = logging.getLogger(__name__)
-
-MIN_ROWS = 20
-_VALIDATION_SHARE = 0.2
-_NOISE_LEVELS = (0.0, 0.1, 0.2, 0.4)
-TOTAL_STEPS = STEPS * (len(_NOISE_LEVELS) + 1)
+_SENSITIVITY_ROWS = 2000
 
 
-def train(
-    table: pl.DataFrame,
-    targets: Sequence[str],
-    *,
-    units: Mapping[str, str],
-    description: str,
-    seed: int,
-    on_step: Callable[[], None],
-) -> Model:
-    """Every column that is not a target is an input. The rows are in time order."""
-    table, inputs = _usable(table, targets, units)
+@dataclass(frozen=True)
+class Outcome:
+    """Every figure comes from the network as it was before the refit."""
 
-    def fit_to(
-        rows: pl.DataFrame, noise: float
-    ) -> tuple[SensorRegressor, list[Column], list[Column]]:
-        ins, outs = _describe(rows, inputs, units), _describe(rows, targets, units)
-        network = fit(
-            _scaled(rows, ins), _scaled(rows, outs), noise=noise, seed=seed, on_step=on_step
-        )
-        return network, ins, outs
+    model: Model
+    accuracy: Accuracy
+    margins: Margins
+    data: Dataset
+    validation: Rows
+    residuals: NDArray[np.float64]  # [validation rows, outputs]: prediction minus truth.
+    sensitivity: NDArray[np.float64]  # [inputs, outputs]: mean size of the change, per scale.
+    recipe: Recipe
+    trials: list[tuple[Recipe, float]]
+    cut_short: bool
 
-    held_out = round(len(table) * _VALIDATION_SHARE)
-    earlier, latest = table.head(-held_out), table.tail(held_out)
-    trials = []
-    for noise in _NOISE_LEVELS:
-        network, ins, outs = fit_to(earlier, noise)
-        misses = (network(_scaled(latest, ins)) - _scaled(latest, outs)).double().numpy()
-        trials.append((np.abs(misses).mean(), noise, misses * scaling(outs)[1]))
-    _, noise, residuals = min(trials, key=lambda trial: trial[0])
-    log.info("Input noise of %g standard deviations validates best", noise)
 
-    accuracy = Accuracy(
-        f"Fitted to the first {len(earlier):,} rows, and measured on the last {held_out:,}, "
-        "which also chose the regularisation. The served network was then refitted to all rows.",
-        held_out,
-        {name: _errors(column) for name, column in zip(targets, residuals.T, strict=True)},
-    )
-    network, ins, outs = fit_to(table, noise)
+def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float]) -> Outcome:
+    fitted, validation = split(data, shuffle=plan.shuffle, seed=plan.seed)
+    fitting = scale(data, fitted)
+    search = Search(fitting, scale(data, validation), plan)
+    best = search.run()
     card = ModelCard(
-        activation=ACTIVATION, inputs=ins, outputs=outs, description=description, accuracy=accuracy
+        activation=best.recipe.activation,
+        inputs=data.inputs,
+        outputs=data.outputs,
+        description=description,
+        missing_values=list(missing),
+        precision=_listed(fitting),
     )
-    return Model(network, card)
+    predictor = _predictor(card, best.network)
+    readings, truth = data.readings[validation], data.truth[validation]
+    residuals = predictor(readings).predictions - truth
+    if np.isnan(residuals).all(axis=0).any():
+        raise SensorserveError("The network has no usable answer for any validation row.")
+    baselines = _baselines(card, fitting, readings, truth)
+    # With its one input missing a model gives no answer, so the mean stands for what is lost.
+    without = [
+        np.where(np.isnan(lost), baselines["mean"], lost)
+        for lost in (_without(predictor, readings, i) - truth for i in range(len(data.inputs)))
+    ]
 
+    def by_output(misses: Values) -> dict[str, Errors]:
+        return dict(zip(predictor.outputs, map(errors, misses.T), strict=True))
 
-def _usable(
-    table: pl.DataFrame, targets: Sequence[str], units: Mapping[str, str]
-) -> tuple[pl.DataFrame, list[str]]:
-    """The complete rows, and the names of the inputs."""
-    for name in (*targets, *units):
-        if name not in table.columns:
-            raise SensorserveError(f"There is no column {name!r} among {table.columns[:30]}.")
-    inputs = [name for name in table.columns if name not in targets]
-    if not inputs:
-        raise SensorserveError("Every column is a target, which leaves no input.")
-    complete = table.drop_nulls()
-    if len(complete) < MIN_ROWS:
-        raise SensorserveError(
-            f"Training needs at least {MIN_ROWS} rows with no empty cell, and there are "
-            f"{len(complete)}. Use --input to leave sparse columns out."
-        )
-    if len(complete) < len(table):
-        log.warning("Left out %d rows that have an empty cell", len(table) - len(complete))
-    return complete, inputs
-
-
-def _describe(table: pl.DataFrame, names: Sequence[str], units: Mapping[str, str]) -> list[Column]:
-    columns = []
-    for name in names:
-        values = table.get_column(name).to_numpy()
-        low, high = float(values.min()), float(values.max())
-        if max(-low, high) > float(np.finfo(np.float32).max):
-            raise SensorserveError(f"The column {name!r} holds a value too large for float32.")
-        mean = min(max(float(values.mean()), low), high)
-        scale = float(values.std()) if high > low else 1.0
-        columns.append(
-            Column(name=name, unit=units.get(name), mean=mean, scale=scale, min=low, max=high)
-        )
-    return columns
-
-
-def _scaled(table: pl.DataFrame, columns: list[Column]) -> torch.Tensor:
-    mean, scale = scaling(columns)
-    values = np.column_stack([table.get_column(column.name).to_numpy() for column in columns])
-    return torch.from_numpy((values - mean) / scale).float()
-
-
-def _errors(residuals: NDArray[np.float64]) -> Errors:
-    return Errors(
-        mae=float(np.abs(residuals).mean()),
-        rmse=float(np.sqrt(np.square(residuals).mean())),
-        bias=float(residuals.mean()),
+    which = "chosen at random" if plan.shuffle else "the latest"
+    accuracy = Accuracy(
+        f"Fitted to {len(fitted):,} rows and measured on {len(validation):,} others, {which}, "
+        "which also chose its settings. The served network was then refitted to all rows.",
+        len(validation),
+        by_output(residuals),
+        baselines={name: by_output(misses) for name, misses in baselines.items()},
+        without=dict(zip(predictor.inputs, map(by_output, without), strict=True)),
     )
+    complete, *gappy = ([*map(conformal_margin, each.T)] for each in (residuals, *without))
+    margins = Margins(complete, gappy)
+    everything = scale(data, np.arange(len(data.truth)))
+    card = replace(card, accuracy=accuracy, margins=margins, precision=_listed(everything))
+    return Outcome(
+        Model(search.refit(everything, best.recipe), card),
+        accuracy,
+        margins,
+        data,
+        validation,
+        residuals,
+        _sensitivity(predictor, readings[:: 1 + len(readings) // _SENSITIVITY_ROWS]),
+        best.recipe,
+        [(trial.recipe, trial.score) for trial in search.trials],
+        search.cut_short,
+    )
+
+
+def _listed(rows: Scaled) -> list[list[float]] | None:
+    return None if rows.precision is None else list(rows.precision.tolist())
+
+
+def _predictor(card: ModelCard, network: SensorRegressor) -> Predictor:
+    return Predictor(card, lambda x: network(torch.from_numpy(x)).numpy())
+
+
+def _without(predictor: Predictor, readings: NDArray[np.float64], column: int) -> Values:
+    readings = readings.copy()
+    readings[:, column] = np.nan
+    return predictor(readings).predictions
+
+
+def _baselines(
+    card: ModelCard, fitting: Scaled, readings: NDArray[np.float64], truth: Values
+) -> dict[str, Values]:
+    """The residuals of the training mean and of a linear model."""
+    mean, spread = scaling(card.outputs)
+    return {
+        "mean": np.nanmean(fitting.y, axis=0, dtype=float) * spread + mean - truth,
+        "linear": Predictor(card, fitting.linear)(readings).predictions - truth,
+    }
+
+
+def _sensitivity(predictor: Predictor, readings: NDArray[np.float64]) -> NDArray[np.float64]:
+    changes = []
+    for i, step in enumerate(np.diag(scaling(predictor.card.inputs)[1] / 2)):
+        known = readings[np.isfinite(readings[:, i])]
+        change = predictor(known + step).predictions - predictor(known - step).predictions
+        changes.append(np.nansum(np.abs(change), axis=0, dtype=float) / max(1, len(known)))
+    return np.array(changes)

@@ -1,0 +1,48 @@
+"""`sensorserve predict`."""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sensorserve.cli.options import ModelName, Models, Version
+from sensorserve.cli.reading import read_files, reads_files
+from sensorserve.tables.options import ReadOptions
+
+_ROWS_AT_ONCE = 65536
+
+
+@reads_files
+def predict(
+    options: ReadOptions,
+    name: ModelName,
+    file: Annotated[Path, Argument(help="A text, Excel or Parquet file with the inputs.")],
+    models: Models = Path("models"),
+    url: Annotated[str | None, Option(help="Ask this service, not the model folder.")] = None,
+    version: Version = None,
+) -> None:
+    """Print CSV with each row's timestamps, predictions, intervals and quality."""
+    from sensorserve.model.answers import Scorer
+    from sensorserve.tables.combine import readings_for
+    from sensorserve.tables.write import answers_csv, timestamps
+
+    with ExitStack() as stack:
+        scorer: Scorer
+        if url is None:
+            from sensorserve.serving.offline import open_model
+
+            scorer = open_model(models, name, version)[1]
+        else:
+            from sensorserve.cli.remote import connect
+
+            scorer = stack.enter_context(connect(url, name, version))
+        (table,) = read_files([file], options.also_missing(scorer.card.missing_values))
+        readings, times = readings_for(table, scorer.card.inputs), timestamps(table, scorer.card)
+        for first in range(0, table.rows, _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            scored = scorer.with_intervals(readings[rows])
+            kept = [column[rows] for column in times]
+            sys.stdout.buffer.write(answers_csv(scorer.card, kept, *scored, header=not first))
+        sys.stdout.buffer.flush()

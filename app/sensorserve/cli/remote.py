@@ -1,0 +1,97 @@
+"""Scores readings with a running service."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from sensorserve.errors import SensorserveError
+from sensorserve.model.answers import FLAG_CODES, QUALITIES, Answers, Bounds
+from sensorserve.model.card import Column, ModelCard
+
+_VALUES_AT_ONCE = 50_000
+_CODES = {name: code for code, name in FLAG_CODES.items()}
+
+
+class _TooMuchError(SensorserveError):
+    """The request is over one of the service's limits."""
+
+
+@contextmanager
+def connect(url: str, name: str, version: int | None) -> Iterator["Remote"]:
+    key = os.environ.get("SENSORSERVE_API_KEY")
+    headers = {"X-API-Key": key} if key else {}
+    try:
+        with httpx.Client(base_url=url, headers=headers, timeout=120) as client:
+            yield Remote(client, name, version)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise SensorserveError(f"No answer from {url}: {error or type(error).__name__}") from error
+
+
+class Remote:
+    """It keeps to one version, so that a file is never scored by two."""
+
+    def __init__(self, client: httpx.Client, name: str, version: int | None) -> None:
+        self._client = client
+        route = f"/models/{quote(name, safe='')}"
+        info = self._ask("GET", route if version is None else f"{route}/versions/{version}")
+        try:
+            inputs, outputs = (
+                [Column(name=c["name"], unit=c["unit"], mean=0, scale=1) for c in info[side]]
+                for side in ("inputs", "outputs")
+            )
+            self.card = ModelCard(
+                activation="", inputs=inputs, outputs=outputs, missing_values=info["missing_values"]
+            )
+            self._intervals = info["intervals"]
+            self._route = f"{route}/versions/{info['version']}/predict"
+        except (KeyError, TypeError) as error:
+            raise SensorserveError(f"{client.base_url} is not a sensorserve service.") from error
+        self._step = max(1, _VALUES_AT_ONCE // len(inputs))
+
+    def with_intervals(self, readings: NDArray[np.float64]) -> tuple[Answers, Bounds | None]:
+        replies, first = [], 0
+        doubts = np.zeros(readings.shape, np.uint8)
+        places = {column.name: i for i, column in enumerate(self.card.inputs)}
+        while len(part := readings[first : first + self._step]):
+            try:
+                body = {"features": part, "intervals": self._intervals}
+                replies.append(self._ask("POST", self._route, body))
+            except _TooMuchError:
+                if len(part) == 1:
+                    raise
+                self._step = len(part) // 2
+                continue
+            for flag in replies[-1]["flags"]:
+                doubts[first + flag["row"], places[flag["input"]]] = _CODES[flag["code"]]
+            first += len(part)
+
+        def joined(key: str) -> NDArray[np.float32]:
+            return np.concatenate([np.array(reply[key], np.float32) for reply in replies])
+
+        grades = [QUALITIES.index(quality) for reply in replies for quality in reply["quality"]]
+        answers = Answers(joined("predictions"), np.array(grades, np.uint8), doubts)
+        return answers, (joined("lower"), joined("upper")) if self._intervals else None
+
+    def _ask(self, method: str, route: str, body: object = None) -> Any:
+        content = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+        response = self._client.request(method, route, content=content)
+        status = response.status_code
+        try:
+            reply = orjson.loads(response.content)
+        except orjson.JSONDecodeError:
+            reply = None
+        if status == 200 and reply is not None:
+            return reply
+        detail = (
+            reply.get("detail") if isinstance(reply, dict) else "It is not sensorserve's reply."
+        )
+        too_much = status == 413 or (status == 422 and b'"too_long"' in response.content)
+        kind = _TooMuchError if too_much else SensorserveError
+        raise kind(f"{response.url.copy_with(userinfo=b'')} answered {status}: {detail}")

@@ -1,0 +1,44 @@
+"""What one cell's text looks like. The patterns suit both Python and Polars."""
+
+import re
+from typing import Literal
+
+_MONTH = r"(?:jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
+_DAY = r"\d{1,2}(?:st|nd|rd|th)?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+DATE = (
+    r"(?:\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/.]\d{1,2}[-/.](?:\d{4}|\d\d)"
+    rf"|{_WEEKDAY}(?:{_DAY}[-/. ]*{_MONTH}[-/, ]*(?:\d{{4}}|\d\d)"
+    rf"|{_MONTH}[-/ ]{_DAY}[-/, ]+(?:\d{{4}}|\d\d)|\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}))"
+)
+CLOCK = (
+    r"(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
+    r"(?:\s?(?P<half>[ap])\.?m\.?)?"
+    r"(?:\s?(?:z|utc|gmt|[a-z]{1,3}t)?(?P<zone>[+-]\d\d(?::?\d\d)?)?)"
+)
+# Words that are known to stand for a missing value. In a numeric column any other text does too,
+# but only these are never mistaken for a header.
+MISSING = (
+    r"(?:[+-]?(?:nan|inf(?:inity)?|1\.#[a-z]+\d*)|n/?a|n\.a\.|null|none|nil|missing|[-–—?*.]+"  # noqa: RUF001
+    r"|#(?:n/a|nv|div/0!|value!|wert!|num!|ref!|name\?|null!)|err(?:or)?"
+    r"|bad(?: input| data| quality)?|i/o timeout|no (?:data|sample|result|value)|comm fail"
+    r"|(?:calc|scan) (?:failed|off|timeout)|shutdown|pt created|(?:over|under) ?range"
+    r"|not connect(?:ed)?|intf shut|out of serv(?:ice)?|configure)"
+)
+NUMBER = r"[+\-\u2212]?(?:\d[\d.,'\u2019 \u00a0\u2009\u202f]*|[.,]\d+)(?:[eE][+\-\u2212]?\d+)?"
+
+Kind = Literal["empty", "missing", "value", "text"]
+
+_MISSING = re.compile(MISSING, re.IGNORECASE)
+_VALUE = re.compile(
+    rf"{NUMBER}(?: ?(?:%|°[CF]?))?|{DATE}|(?:{DATE}[t, ]+)?{CLOCK}|true|false", re.IGNORECASE
+)
+
+
+def kind_of(cell: str) -> Kind:
+    """A value is a number, a date or a time."""
+    if not cell:
+        return "empty"
+    if _MISSING.fullmatch(cell):
+        return "missing"
+    return "value" if len(cell) < 80 and _VALUE.fullmatch(cell) else "text"

@@ -1,0 +1,88 @@
+"""Joins several files' rows, matching their columns by name."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from sensorserve.model.card import Column
+from sensorserve.tables.table import Field, Table, TableError
+from sensorserve.tables.times import Seconds, timeline
+from sensorserve.tables.units import same_unit
+
+
+@dataclass(frozen=True)
+class History:
+    """The rows of all the files, earliest first."""
+
+    table: Table
+    seconds: Seconds | None
+
+
+def combine(tables: Sequence[Table], date_order: str | None) -> History:
+    """A column that a file lacks is missing in that file's rows."""
+    times = timeline(tables, date_order)
+    notes, fields, taken = [], [], set()
+    in_order = bool((np.diff(times.order) > 0).all())
+    if not in_order:
+        notes.append("Sorted the rows by their timestamps.")
+    for table in tables:
+        for field in table.fields:
+            if id(field) in taken:
+                continue
+            parts = [each.get(field.name) for each in tables]
+            parts = [None if id(part) in taken else part for part in parts]
+            taken |= {id(part) for part in parts if part}
+            if lacking := [t.source for t, part in zip(tables, parts, strict=True) if not part]:
+                notes.append(f"{field.name!r} is not in {', '.join(lacking)}.")
+            joined = _join(field, parts, tables)
+            fields.append(
+                joined if in_order else replace(joined, values=joined.values[times.order])
+            )
+    source = tables[0].source + (" (with the other files)" if len(tables) > 1 else "")
+    return History(Table(source, fields, notes), times.seconds)
+
+
+def _join(first: Field, parts: list[Field | None], tables: Sequence[Table]) -> Field:
+    found = [part for part in parts if part]
+    kind = next(k for k in ("number", "time", "text", "empty") if any(p.kind == k for p in found))
+    unit = next((part.unit for part in found if part.unit), None)
+    fault = next((part.fault for part in found if part.fault), None)
+    values, words = [], Counter[str]()
+    for part, table in zip(parts, tables, strict=True):
+        if part and not same_unit(part.unit, unit):
+            fault = fault or _unit_clash(table, part, unit, "an earlier file")
+        if part and part.kind == kind:
+            values.append(part.values if kind == "number" else part.values.cast(pl.String))
+            words.update(part.words)
+        else:
+            dtype = pl.Float64 if kind == "number" else pl.String
+            values.append(pl.Series(dtype=dtype).clear(table.rows))
+    return replace(first, kind=kind, unit=unit, values=pl.concat(values), words=words, fault=fault)  # type: ignore[arg-type]
+
+
+def readings_for(table: Table, columns: Sequence[Column]) -> NDArray[np.float64]:
+    """[rows, columns] in a model's order, with NaN for a missing value."""
+    readings = np.empty((table.rows, len(columns)))
+    for i, column in enumerate(columns):
+        field = table.find(column.name)
+        if not same_unit(field.unit, column.unit):
+            raise TableError(_unit_clash(table, field, column.unit, "the model"))
+        if field.kind == "text":
+            example = field.values.drop_nulls()[0][:40]
+            raise TableError(
+                f"{table.source}: the column {field.name!r} holds no number, only text such as "
+                f"{example!r}. If that means a missing reading, give it to --missing."
+            )
+        readings[:, i] = field.numbers()
+    return readings
+
+
+def _unit_clash(table: Table, field: Field, unit: str | None, other: str) -> str:
+    return (
+        f"{table.source} has {field.name!r} in {field.unit}, but {other} has it in {unit}. "
+        f"Convert it or, if they are the same unit, give --unit '{field.name}={unit}'."
+    )

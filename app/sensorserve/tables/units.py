@@ -1,0 +1,63 @@
+"""Recognises units, in a row of their own or inside a column's header."""
+
+import re
+from collections import Counter
+
+_SYMBOL = re.compile(
+    r"[kMGmcdhnuµμ]?(?:m|g|s|A|V|W|Wh|VA|var|Pa|bar[ag]?|Hz|J|N|Nm|S|[lL]|mol|[oO]hms?|m[23])|[KCFht-]"
+)
+_WORD = re.compile(
+    r"deg(?:rees?)?[ _]?[cfk]?|celsius|fahrenheit|kelvin|percent|pct|pp[mb]v?|rpm|psi[ag]?|volts?"
+    r"|amps?|watts?|[cm]m ?hg|in ?hg|in ?h2o|atm|torr|lux|ntu|db|mph|knots?|[gl]pm|s?cfm|lbs?|ft"
+    r"|in|gal|min|sec|hours?|tph|cp|cst|btu|hp|met(?:er|re)s?",
+    re.IGNORECASE,
+)
+_SERIAL_NUMBER = re.compile(r"\s*\((?:LGR|SEN) S/N:[^)]*\)$")  # HOBOware adds it to every header.
+_WITH_UNIT = re.compile(
+    r"(?P<name>.*\S)\s*(?:\[(?P<sure>[^\[\]]+)\]|\((?P<a>[^()]+)\)|, (?P<b>[^,]+))", re.DOTALL
+)
+
+
+def is_unit(text: str) -> bool:
+    text = text.strip("[]() ")
+    if len(text) > 20:
+        return False
+    if re.search(r"[°º%‰²³^℃℉]", text):
+        return True
+    return any(_SYMBOL.fullmatch(part) or _WORD.fullmatch(part) for part in text.split("/"))
+
+
+def names_and_units(headers: list[str]) -> list[tuple[str, str | None]]:
+    """Splits "Temp (°C)", "Temp [°C]" and "Temp, °C". Every name that it returns is different."""
+    split = [_split(header) for header in headers]
+    counts = Counter(name for name, _ in split)
+    named = []
+    for i, (header, (name, unit)) in enumerate(zip(headers, split, strict=True), 1):
+        if not header:
+            name = f"column_{i}"
+        elif counts[name] > 1:
+            name = header
+        named.append((name, unit))
+    while len({name for name, _ in named}) < len(named):
+        counts = Counter(name for name, _ in named)
+        named = [(f"{n}_{i}" if counts[n] > 1 else n, u) for i, (n, u) in enumerate(named, 1)]
+    return named
+
+
+def _split(header: str) -> tuple[str, str | None]:
+    header = _SERIAL_NUMBER.sub("", header)
+    if len(header) < 300 and (found := _WITH_UNIT.fullmatch(header)):
+        unit = (found["sure"] or found["a"] or found["b"]).strip()
+        if is_unit(unit) or (found["sure"] and not unit.isdigit()):
+            return found["name"], unit
+    return header, None
+
+
+def same_unit(a: str | None, b: str | None) -> bool:
+    """An unknown unit matches any."""
+    return not a or not b or _plain(a) == _plain(b)
+
+
+def _plain(unit: str) -> str:
+    unit = re.sub(r"(?i)deg(rees?)?|[\s°º^_]", "", unit).translate(str.maketrans("²³µμ", "23uu"))
+    return unit[:1] + unit[1:].lower() if unit[:1] in "mM" else unit.lower()  # mW is not MW.

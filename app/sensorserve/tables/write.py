@@ -1,0 +1,63 @@
+"""Answers -> CSV that is safe to open in a spreadsheet."""
+
+import numpy as np
+import polars as pl
+
+from sensorserve.model.answers import FLAG_CODES, QUALITIES, Answers, Bounds
+from sensorserve.model.card import ModelCard
+from sensorserve.tables.survey import is_timestamp, why_not_an_input
+from sensorserve.tables.table import Table
+
+
+def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
+    """The columns that say when each row was taken, as text."""
+    columns = []
+    for field in table.fields:
+        if any(table.get(column.name) is field for column in card.inputs + card.outputs):
+            continue
+        if is_timestamp(field) or why_not_an_input(field) == "part of a timestamp":
+            text = field.values.cast(pl.String).alias(field.header or field.name)
+            columns.append(text.str.strip_suffix(".0") if field.kind == "number" else inert(text))
+    return columns
+
+
+def inert(text: pl.Series) -> pl.Series:
+    """An apostrophe before anything that a spreadsheet would run as a formula."""
+    return text.str.replace(r"^([=+\-@\t\r])", "'$1")
+
+
+def to_csv(columns: list[pl.Series], *, header: bool = True) -> bytes:
+    """A name that is already taken gets an underscore."""
+    named: dict[str, pl.Series] = {}
+    for name, column in zip(inert(pl.Series([c.name for c in columns])), columns, strict=True):
+        while name in named:
+            name += "_"
+        named[name] = column
+    return pl.DataFrame(named).write_csv(include_header=header).encode()
+
+
+def answers_csv(
+    card: ModelCard, times: list[pl.Series], answers: Answers, bounds: Bounds | None, header: bool
+) -> bytes:
+    parts = {"": answers.predictions}
+    if bounds is not None:
+        parts["_lower"], parts["_upper"] = bounds
+    numbers = [
+        pl.Series(output.name + suffix, values[:, i], nan_to_null=True)
+        for i, output in enumerate(card.outputs)
+        for suffix, values in parts.items()
+    ]
+    quality = pl.Series("quality", QUALITIES).gather(answers.grades)
+    return to_csv([*times, *numbers, quality, _flags(card, answers)], header=header)
+
+
+def _flags(card: ModelCard, answers: Answers) -> pl.Series:
+    flags = pl.Series("flags", dtype=pl.String).clear(len(answers.grades))
+    if answers.doubts is None or not len(rows := np.flatnonzero(answers.doubts.any(axis=1))):
+        return flags
+    patterns, which = np.unique(answers.doubts[rows], axis=0, return_inverse=True)
+    texts = [
+        "; ".join(f"{card.inputs[i].name}: {FLAG_CODES[each[i]]}" for i in np.flatnonzero(each))
+        for each in patterns
+    ]
+    return flags.scatter(rows, inert(pl.Series(texts)).gather(which.ravel()))

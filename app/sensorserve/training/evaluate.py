@@ -1,0 +1,48 @@
+"""Measures a finished model on rows whose true values are known."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sensorserve.model.answers import QUALITIES
+from sensorserve.model.card import ModelCard
+from sensorserve.model.predictor import Predictor
+from sensorserve.tables.combine import readings_for
+from sensorserve.tables.table import Table, TableError
+from sensorserve.training.measure import Score, score
+
+Array = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: int
+    quality: dict[str, int]
+    outputs: dict[str, Score]
+
+
+def labelled_rows(table: Table, card: ModelCard) -> tuple[Array, Array]:
+    """The readings and the true values. The table may lack some of the outputs."""
+    readings = readings_for(table, card.inputs)
+    truth = np.full((table.rows, len(card.outputs)), np.nan)
+    present = [i for i, column in enumerate(card.outputs) if table.get(column.name)] or [0]
+    truth[:, present] = readings_for(table, [card.outputs[i] for i in present])
+    if np.isnan(truth).all():
+        raise TableError(f"{table.source} has no true value to compare with.")
+    if (extreme := float(np.nanmax(np.abs(truth)))) > float(np.finfo(np.float32).max):
+        raise TableError(f"{table.source} has a true value of size {extreme:g}; use --missing.")
+    return readings, truth
+
+
+def evaluate_model(predictor: Predictor, readings: Array, truth: Array) -> Evaluation:
+    answers = predictor(readings)
+    margins = predictor.margins(answers)
+    counts = np.bincount(answers.grades, minlength=len(QUALITIES)).tolist()
+    scores = {
+        name: score(
+            answers.predictions[:, i], truth[:, i], None if margins is None else margins[:, i]
+        )
+        for i, name in enumerate(predictor.outputs)
+    }
+    return Evaluation(len(readings), dict(zip(QUALITIES, counts, strict=True)), scores)

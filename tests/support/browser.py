@@ -1,0 +1,28 @@
+"""A real Chromium."""
+
+import contextlib
+
+from tests.support.needs import need_program
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@contextlib.contextmanager
+def open_page(url, width=1200):
+    """Yields the page. It fails on any script error, and on a request to anywhere else."""
+    from playwright.sync_api import sync_playwright
+
+    problems, home = [], "/".join(url.split("/")[:3]) + "/"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=need_program("chromium"), args=QUIET)
+        page = browser.new_page(viewport={"width": width, "height": 900})
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda r: r.url.startswith((home, "data:")) or problems.append(r.url))
+        page.goto(url)
+        yield page
+        browser.close()
+    assert not problems
+
+
+def fits_its_width(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
