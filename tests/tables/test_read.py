@@ -159,7 +159,7 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, words, 
     ("content", "words"),
     [
         ("", "it is empty"),
-        ("a,b\n", "no number"),
+        ("a,b\n", "no row of data"),
         ("a,b\n1,5,2,5\n3,5,4,5\n", "Decimal commas"),
         ("a,b\n" + "1,2\n" * 500 + "1,2,3\n", "line 502 has 3 cells"),
         ("a b c\n1 2 3\n4 5 6\n7 8\n1 2 3\n1 2 3\n", "line 4 has 2 cells"),

@@ -55,8 +55,11 @@ def _read(file: IO[bytes], encoding: str, options: ReadOptions, notes: list[str]
     text = io.TextIOWrapper(file, encoding)  # It turns every line ending into \n.
     try:
         lines = list(islice(iter(lambda: _line(text), ""), SAMPLE_ROWS))
-        if any("\0" in line.rstrip("\0") for line in lines):
-            raise TableError("it is not a text, Excel or Parquet file. Unpack it if it is packed.")
+        if binary := [n for n, line in enumerate(lines, 1) if "\0" in line.rstrip("\0")]:
+            raise TableError(
+                f"line {binary[0]} has a NUL byte, so it is damaged, or not a text, Excel or "
+                "Parquet file. Unpack it if it is packed."
+            )
         delimiter = options.delimiter
         if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0])):  # Excel's own hint.
             delimiter, lines[0] = delimiter or hint[1], "\n"

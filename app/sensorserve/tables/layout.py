@@ -42,7 +42,7 @@ class _Sample:
         valued = [each for each in kinds if "value" in each]
         if not valued:
             raise TableError(
-                f"there is no number in its first {SAMPLE_ROWS} lines. If its columns are not "
+                f"no row of data is in its first {SAMPLE_ROWS} lines. If its columns are not "
                 "separated by commas, semicolons, tabs, bars or spaces, give --delimiter."
             )
         body = valued[len(valued) // 2 :]

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from sensorserve.model.card import COVERAGE
-from sensorserve.training.measure import Values, conformal_margin
+from sensorserve.training.measure import Values, later_coverage
 from sensorserve.training.train import Outcome
 
 _MAX_POINTS = 5000
@@ -43,12 +43,6 @@ def charts(outcome: Outcome, output: int) -> dict[str, str]:
         "Interval coverage on the later half of the validation rows, "
         "if calibrated on the earlier half alone": _url(_coverage(residuals)),
     }
-
-
-def later_coverage(residuals: Values, level: float = COVERAGE) -> float:
-    """On the rows that calibrated it, coverage could not miss. This can."""
-    earlier, later = np.array_split(residuals[np.isfinite(residuals)], 2)
-    return float((np.abs(later) <= conformal_margin(earlier, level)).mean())
 
 
 def _coverage(residuals: Values) -> Axes:

@@ -54,3 +54,9 @@ def conformal_margin(residuals: Values, coverage: float = COVERAGE) -> float:
     """Split conformal: a new residual like these is within it with at least that probability."""
     sizes = np.sort(np.abs(residuals[np.isfinite(residuals)]))
     return float(sizes[min(math.ceil((len(sizes) + 1) * coverage), len(sizes)) - 1])
+
+
+def later_coverage(residuals: Values, level: float = COVERAGE) -> float:
+    """On the rows that calibrated it, coverage could not miss. This can."""
+    earlier, later = np.array_split(residuals[np.isfinite(residuals)], 2)
+    return float((np.abs(later) <= conformal_margin(earlier, level)).mean())

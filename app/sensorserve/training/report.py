@@ -6,7 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from sensorserve.training.charts import charts, later_coverage
+from sensorserve.training.charts import charts
+from sensorserve.training.measure import later_coverage
 from sensorserve.training.train import Outcome
 from sensorserve.training.verdict import warnings
 

@@ -1,5 +1,6 @@
 """Plain sentences on how far to trust a model. The terminal and the report share them."""
 
+from sensorserve.training.measure import later_coverage
 from sensorserve.training.train import Outcome
 
 BASELINES = {"mean": "the training mean", "linear": "a linear model"}
@@ -7,7 +8,7 @@ BASELINES = {"mean": "the training mean", "linear": "a linear model"}
 
 def warnings(outcome: Outcome) -> list[str]:
     accuracy, found = outcome.accuracy, []
-    for output, ours in accuracy.outputs.items():
+    for (output, ours), misses in zip(accuracy.outputs.items(), outcome.residuals.T, strict=True):
         for key, rival in BASELINES.items():
             theirs = accuracy.baselines[key][output]
             if theirs.mae <= ours.mae:
@@ -20,6 +21,11 @@ def warnings(outcome: Outcome) -> list[str]:
                 f"For {output} the network is {abs(ours.bias):.4g} too "
                 f"{'high' if ours.bias > 0 else 'low'} on average in the validation rows, so the "
                 "process may have moved since the earlier ones."
+            )
+        if accuracy.rows >= 100 and (covered := later_coverage(misses)) < 0.7:
+            found.append(
+                f"For {output} the errors grew during the validation rows: 90% intervals from "
+                f"their first half cover {covered:.0%} of the second. Expect more drift."
             )
     if accuracy.rows < 100:
         found.append(
