@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadscope
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test test-full test-gpu lint format bench bench-training wheel
+.PHONY: run test test-full test-gpu lint format bench bench-http bench-training soak wheel
 
 run: .venv/.installed
 	$(BIN)/sensorserve serve $(ARGS)
@@ -14,7 +14,7 @@ run: .venv/.installed
 test: lint
 	$(PYTEST) $(ARGS)
 
-test-full: lint
+test-full: lint .venv/.ray
 	$(PYTEST) --full $(ARGS)
 
 # Installs nothing: it uses .venv if there is one, else the machine's own Python.
@@ -42,6 +42,12 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
 
+bench-http: .venv/.bench
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+soak: .venv/.bench
+	$(BIN)/python -m benchmarks.soak
+
 bench-training: .venv/.bench
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.files
@@ -62,6 +68,6 @@ wheel: .venv/.dev
 	$(INSTALL) .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.installed
+.venv/.dev .venv/.bench .venv/.ray: .venv/.%: .venv/.installed
 	$(INSTALL) '.[$*]'
 	touch $@

@@ -3,11 +3,17 @@
 x-service: &service
   build: .
   init: true
+  stop_grace_period: 35s
   restart: unless-stopped
   ports:
     - "${SENSORSERVE_PUBLISH_HOST:-127.0.0.1}:${SENSORSERVE_PUBLISH_PORT:-8000}:8000"
   environment:
-    SENSORSERVE_DEFAULT_MODEL: ${SENSORSERVE_DEFAULT_MODEL:-}
+    - SENSORSERVE_API_KEY
+    - SENSORSERVE_DEFAULT_MODEL
+    - SENSORSERVE_WORKERS
+    # The host's own clients do not look like loopback ones from inside. Publishing on any
+    # chosen address renames this variable, which turns it off.
+    - SENSORSERVE_ALLOW_WRITES${SENSORSERVE_PUBLISH_HOST:+_OFF}=1
   volumes:
     - ./models:/models:ro # The files must be readable by user 10001.
     - cache:/cache

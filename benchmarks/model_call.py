@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.stock import stock_layers
+from benchmarks.stock import onnx_graph, stock_layers
 from benchmarks.timing import hardware, interleaved
 from sensorserve import extension
 from sensorserve.model import SensorRegressor, compile_for_inference
-from sensorserve.model.regressor import activation_name, linear_layers
 
 MODELS = {
     "4-8-2 ReLU": (4, 8, 2, 1, "relu"),
@@ -27,27 +25,10 @@ OURS, ONNX = "sensorserve", "ONNX Runtime"
 
 
 def onnx_session(model: SensorRegressor, threads: int) -> onnxruntime.InferenceSession:
-    """The graph that torch.onnx exports for these layers, with every optimisation on."""
-    nodes, weights, value = [], [], "x"
-    for i, layer in enumerate(linear_layers(model)):
-        if i and activation_name(model.activation) == "relu":
-            nodes.append(helper.make_node("Relu", [value], [value := f"a{i}"]))
-        elif i:
-            nodes.append(helper.make_node("Sigmoid", [value], [f"s{i}"]))
-            nodes.append(helper.make_node("Mul", [value, f"s{i}"], [value := f"a{i}"]))
-        for name, tensor in ((f"w{i}", layer.weight), (f"b{i}", layer.bias)):
-            weights.append(numpy_helper.from_array(tensor.detach().numpy(), name))
-        nodes.append(
-            helper.make_node("Gemm", [value, f"w{i}", f"b{i}"], [value := f"z{i}"], transB=1)
-        )
-    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", model.input.in_features])
-    y = helper.make_tensor_value_info(value, TensorProto.FLOAT, ["n", model.output.out_features])
-    graph = helper.make_graph(nodes, "mlp", [x], [y], weights)
-    proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     return onnxruntime.InferenceSession(
-        proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        onnx_graph(model), options, providers=["CPUExecutionProvider"]
     )
 
 

@@ -53,6 +53,11 @@ def test_the_tutorials_registered_kernel(tmp_path):
     assert report["ops"]["softsign"]["backend"].startswith("cpu-")
 
 
+def test_the_tritonclient_example(shipped_server):
+    (code,) = (code for kind, _, code in blocks("docs/http.md") if kind == "python")
+    run(sys.executable, "-c", code.replace("8000", str(shipped_server.port)))
+
+
 def test_the_readmes_curl_example(shipped_server):
     found = blocks("README.md")
     command = next(code for _, _, code in found if code.startswith("curl"))

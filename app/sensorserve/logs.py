@@ -1,7 +1,9 @@
-"""Sends the package's log to stderr."""
+"""Sends the package's log to stderr, as text or as one JSON object a line."""
 
+import json
 import logging
 import sys
+from datetime import UTC, datetime
 
 
 class _Stderr(logging.Handler):
@@ -14,11 +16,29 @@ class _Stderr(logging.Handler):
             self.handleError(record)
 
 
-def show_logs() -> None:
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "process": record.process,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+_handler = _Stderr()
+
+
+def show_logs(form: str = "text", *, name: str = "sensorserve") -> None:
     """Does nothing where the host program has set up logging itself."""
-    logger = logging.getLogger("sensorserve")
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    _handler.setFormatter(_Json() if form == "json" else text)
+    logger = logging.getLogger(name)
     if not logger.hasHandlers():
-        handler = _Stderr()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        logger.addHandler(handler)
+        logger.addHandler(_handler)
         logger.setLevel(logging.INFO)

@@ -5,10 +5,12 @@ from sensorserve.logs import show_logs
 from sensorserve.serving.service import Service
 from sensorserve.settings import read_settings
 
+_settings = read_settings()
+
 
 def _service() -> Service:
-    show_logs()
-    return Service(read_settings())
+    show_logs(_settings.log_format)
+    return Service(_settings)
 
 
-app = create_app(_service)
+app = create_app(_settings, _service)

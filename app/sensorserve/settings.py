@@ -6,10 +6,12 @@ The kernel libraries' variables are read in `extension/`, since they also apply 
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sensorserve.errors import SensorserveError
+
+DRAIN_SECONDS = 30
 
 
 class Settings(BaseSettings):
@@ -17,11 +19,21 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
+    workers: int = Field(default=1, ge=1, le=256)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     models: Path = Path("models")
     default_model: str | None = None
     max_rows: int = Field(default=65536, ge=1)
     max_body_bytes: int = Field(default=8 * 2**20, ge=1024)
+    max_batch_rows: int = Field(default=8192, ge=1)
+    max_queued_rows: int = Field(default=262144, ge=1)
+    max_queued_bytes: int = Field(default=128 * 2**20, ge=1024)
+    upload_seconds: float = Field(default=30, gt=0, le=86400)
+    api_key: SecretStr | None = None
+    allow_writes: bool = False
+    log_format: Literal["text", "json"] = "text"
+    access_log: bool = False
+    traces: bool = False
 
 
 def read_settings() -> Settings:

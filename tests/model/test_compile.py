@@ -75,13 +75,14 @@ def test_a_wrong_input_is_named(device):
 
 
 def make_runner(network, device):
-    return CudaRunner(network, torch.cuda.Stream()) if device == "cuda" else CpuRunner(network)
+    return CudaRunner(network) if device == "cuda" else CpuRunner(network)
 
 
-def test_a_runner_serves_threads_and_large_batches(device):
+def test_the_lanes_serve_threads_and_large_batches(device):
+    """On the CPU the streams do nothing, so there it tests only how the parts are dealt out."""
     network = SensorRegressor(9, 16, 2)
-    runner = make_runner(network, device)
-    x = np.random.default_rng(0).standard_normal((CudaRunner.BUFFER_VALUES // 4, 9), np.float32)
+    runner = CudaRunner(network, device)
+    x = np.random.default_rng(0).standard_normal((CudaRunner.PART_VALUES // 2, 9), np.float32)
     whole = runner(x)
     np.testing.assert_allclose(whole, network(torch.from_numpy(x)).detach(), atol=1e-5)
     with ThreadPoolExecutor(4) as pool:

@@ -51,6 +51,13 @@ def test_both_services_publish_on_loopback_and_mount_the_models():
         assert mounts == {"/models": str(ROOT / "models"), "/cache": "cache", "/data": "data"}
 
 
+@pytest.mark.parametrize(("host", "allowed"), [("", "1"), ("0.0.0.0", None)])
+def test_writes_are_allowed_only_while_it_publishes_on_loopback(monkeypatch, host, allowed):
+    monkeypatch.setenv("SENSORSERVE_PUBLISH_HOST", host)
+    environment = compose_config()["services"]["api"]["environment"]
+    assert environment.get("SENSORSERVE_ALLOW_WRITES") == allowed
+
+
 def test_the_health_check_follows_the_server(tmp_path):
     command = dict(stages()[-1])["HEALTHCHECK"].partition(" CMD ")[2]
     env = {"PATH": f"{ROOT / '.venv/bin'}:{os.environ['PATH']}"}

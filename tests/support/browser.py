@@ -8,7 +8,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @contextlib.contextmanager
-def open_page(url, width=1200):
+def open_page(url, width=1200, also="data:"):
     """Yields the page. It fails on any script error, and on a request to anywhere else."""
     from playwright.sync_api import sync_playwright
 
@@ -16,8 +16,11 @@ def open_page(url, width=1200):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=need_program("chromium"), args=QUIET)
         page = browser.new_page(viewport={"width": width, "height": 900})
+        page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda r: r.url.startswith((home, "data:")) or problems.append(r.url))
+        page.on(
+            "request", lambda r: r.url.startswith((home, also, "data:")) or problems.append(r.url)
+        )
         page.goto(url)
         yield page
         browser.close()

@@ -1,11 +1,15 @@
 """Real server processes, and copies of the project to plant faults in."""
 
+import http.client
 import importlib.util
+import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
+import textwrap
 import time
 
 import pytest
@@ -36,6 +40,7 @@ class Server:
     def __init__(self, folder, *flags, env=None, command=(*SENSORSERVE, "serve")):
         if not importlib.util.find_spec("fastapi"):
             pytest.skip("the web stack is not installed")
+        self.folder = folder
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -75,6 +80,14 @@ class Server:
         finally:
             self.process.kill()
 
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = [s for f in families for s in f.samples if s.name == f"sensorserve_{name}"]
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
     def predict(self, features, route="/predict"):
         return self.post(route, json={"features": features})
 
@@ -90,3 +103,38 @@ def plant(path, old, new):
     text = path.read_text()
     assert old in text, f"{path} no longer holds {old!r}"
     path.write_text(text.replace(old, new))
+
+
+def eventually(condition, seconds=120):
+    """Waits for a true value, and returns it."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def altered(code):
+    """A `command` for Server that runs this code first."""
+    script = f"{textwrap.dedent(code)}\nfrom sensorserve.cli import main\nmain()"
+    return sys.executable, "-c", script, "serve"
+
+
+class Raw:
+    """A connection that sends exactly the bytes it is given."""
+
+    def __init__(self, server, data=b""):
+        self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=120)
+        self.send = self.socket.sendall
+        self.send(data)
+
+    def answer(self):
+        """The status, the headers and the body. It closes the connection."""
+        with self.socket, http.client.HTTPResponse(self.socket) as response:
+            response.begin()
+            return response.status, response.headers, response.read()
+
+
+def request_bytes(features, route="/predict"):
+    body = json.dumps({"features": features})
+    return f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()

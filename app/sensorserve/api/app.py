@@ -3,38 +3,48 @@
 import gc
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from importlib.util import find_spec
 
 from fastapi import FastAPI
 
 from sensorserve import __version__
-from sensorserve.api import health, models, predict
+from sensorserve.api import health, models, page, predict, v2
 from sensorserve.api.errors import handle_errors
-from sensorserve.api.openapi import add_examples
+from sensorserve.api.gate import Gate
+from sensorserve.api.openapi import complete_schema
+from sensorserve.errors import SensorserveError
 from sensorserve.serving.service import Service
+from sensorserve.settings import Settings
 
 
-def create_app(get_service: Callable[[], Service]) -> FastAPI:
+def create_app(settings: Settings, get_service: Callable[[], Service]) -> FastAPI:
     """`get_service` is called at start-up, before the server accepts connections."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         service = app.state.service = get_service()
-        add_examples(app.openapi(), service.catalog)
+        app.openapi()
         gc.freeze()  # Else every full collection walks all of torch, and stalls a request.
-        service.monitor.start()
-        try:
+        async with service.running():
             yield
-        finally:
-            await service.monitor.stop()
 
+    traces = settings.traces
+    if traces and not find_spec("opentelemetry.sdk"):
+        raise SensorserveError("SENSORSERVE_TRACES needs the extra: pip install '.[traces]'")
     app = FastAPI(
         title="sensorserve",
         version=__version__,
         description="Sensor readings in, predictions out, on kernels checked on this hardware.",
         lifespan=lifespan,
         generate_unique_id_function=lambda route: route.name,
+        # Its log records could quote a body, and /metrics has the metrics.
+        telemetry={"tracing": traces, "auto_configure": traces, "metrics": False, "logs": False},
     )
-    for module in (predict, models, health):
+    for module in (predict, models, health, v2, page):
         app.include_router(module.router)
+    # Traces take their names from FastAPI's router, so with them nothing goes round it.
+    direct = [] if traces else [*predict.router.routes, *v2.inference.routes]
+    app.add_middleware(Gate, settings=settings, direct=direct)
     handle_errors(app)
+    complete_schema(app, settings)
     return app

@@ -1,13 +1,16 @@
-"""The probes and the diagnostics."""
+"""The probes, the diagnostics and the metrics."""
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import PlainTextResponse
 
+from sensorserve.api.access import guard
 from sensorserve.api.errors import documented
 from sensorserve.api.schemas import Health, Probe, Problem
 from sensorserve.api.state import service_of
 from sensorserve.diagnostics.report import OpHealth, Report, Status
+from sensorserve.serving.gauges import gauges
 
 router = APIRouter(tags=["health"])
 
@@ -20,9 +23,10 @@ def _set_code(response: Response, status: Status) -> None:
     response.status_code = 503 if status == "failed" else 200
 
 
-@router.get("/health/live")
-async def live() -> Probe:
-    """Answers for as long as the process does."""
+@router.get("/health/live", responses=documented(503))
+async def live(request: Request) -> Probe:
+    """Succeeds unless the process must be restarted."""
+    service_of(request).require_live()
     return Probe(status="live")
 
 
@@ -45,6 +49,8 @@ async def health(request: Request, response: Response) -> Health:
         ready=service.why_not_ready() is None,
         device=service.extension.kind,
         backend=service.extension.backend,
+        workers=service.settings.workers,
+        threads=service.threads,
         models=list(service.catalog.versions),
         checked_at=service.monitor.latest.checked_at if service.monitor.latest else None,
     )
@@ -58,7 +64,9 @@ async def get_diagnostics(request: Request, response: Response) -> Report:
     return report
 
 
-@router.post("/health/ops", responses=_or_failed(Report))
+@router.post(
+    "/health/ops", responses=_or_failed(Report) | documented(403), dependencies=[Depends(guard)]
+)
 async def run_diagnostics(request: Request, response: Response) -> Report:
     """Runs the diagnostics again, or joins the run under way, and returns its report."""
     report = await service_of(request).report(fresh=True)
@@ -72,3 +80,10 @@ async def get_op_diagnostics(request: Request, response: Response, op: str) -> O
     report = await service_of(request).op_report(op)
     _set_code(response, report.status)
     return report
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(request: Request) -> Response:
+    """Prometheus metrics, summed over the workers."""
+    service = service_of(request)
+    return Response(service.metrics.render(gauges(service)), media_type="text/plain; version=0.0.4")

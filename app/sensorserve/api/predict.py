@@ -1,40 +1,36 @@
 """The prediction routes."""
 
+from functools import partial
 from typing import Any
 
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from sensorserve.api.body import read_body
-from sensorserve.api.errors import InvalidError, documented
+from sensorserve.api.body import LARGE_BYTES
+from sensorserve.api.errors import WITH_A_BODY, InvalidError, documented
+from sensorserve.api.openapi import body_of
 from sensorserve.api.readings import parse_request
-from sensorserve.api.schemas import Prediction
-from sensorserve.api.state import service_of
+from sensorserve.api.schemas import Prediction, PredictRequest
+from sensorserve.api.scoring import is_large, score
+from sensorserve.api.state import exchange_of
+from sensorserve.model.answers import Answers
+from sensorserve.model.predictor import bounds
+from sensorserve.serving.catalog import ServedModel
 
-router = APIRouter(tags=["predict"], responses=documented(404, 413, 422, 503))
+router = APIRouter(tags=["predict"], responses=documented(404, 422, *WITH_A_BODY))
 
-_SHAPES: dict[str, Any] = {
-    "response_model": Prediction,
-    "openapi_extra": {
-        "requestBody": {
-            "required": True,
-            "content": {
-                "application/json": {"schema": {"$ref": "#/components/schemas/PredictRequest"}}
-            },
-        }
-    },
-}
+_SHAPES: dict[str, Any] = {"response_model": Prediction, "openapi_extra": body_of(PredictRequest)}
 
 
 @router.post("/predict", **_SHAPES)
 async def predict(request: Request) -> Response:
-    """Predicts with the newest version of the default model."""
+    """Predicts with the current version of the default model."""
     return await _predict(request)
 
 
 @router.post("/models/{name}/predict", **_SHAPES)
 async def predict_with_model(request: Request, name: str) -> Response:
-    """Predicts with the newest version of a model."""
+    """Predicts with the current version of a model."""
     return await _predict(request, name)
 
 
@@ -47,26 +43,30 @@ async def predict_with_version(request: Request, name: str, version: str) -> Res
 async def _predict(
     request: Request, name: str | None = None, version: str | None = None
 ) -> Response:
-    service = service_of(request)
+    exchange = exchange_of(request)
+    service = exchange.service
     model = service.catalog.find(name, version)
-    body = await read_body(request, service.settings.max_body_bytes)
-    service.require_ready()
-    predictor = model.predictor
-    readings, intervals = parse_request(body, predictor.inputs, service.settings.max_rows)
-    if intervals and model.card.margins is None:
+    body = await exchange.read()
+    parse = partial(parse_request, body, model.predictor.inputs, service.settings.max_rows)
+    readings, question = parse() if len(body) <= LARGE_BYTES else await exchange.in_thread(parse)
+    if question.intervals and model.card.margins is None:
         message = f"{model.name} was imported, so it has no calibrated intervals"
         raise InvalidError(("intervals",), "not_calibrated", message)
-    answers, bounds = (
-        predictor.with_intervals(readings) if intervals else (predictor(readings), None)
-    )
+    answers = await score(exchange, model, readings)
+    encode = partial(_encode, model, answers, question.intervals)
+    content = await exchange.in_thread(encode) if is_large(answers) else encode()
+    return exchange.reply(content, "application/json")
+
+
+def _encode(model: ServedModel, answers: Answers, intervals: bool) -> bytes:
+    predictor = model.predictor
     content: dict[str, Any] = {
         "model": model.name,
         "version": model.version,
         "outputs": predictor.outputs,
         "predictions": answers.predictions,  # orjson writes NaN as null.
     }
-    if bounds:
-        content["lower"], content["upper"] = bounds
-    content |= {"quality": answers.quality(), "flags": answers.flags(predictor.inputs)}
-    encoded = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
-    return Response(encoded, media_type="application/json")
+    if intervals and (margins := predictor.margins(answers)) is not None:
+        content["lower"], content["upper"] = bounds(answers.predictions, margins)
+    content["quality"], content["flags"] = answers.quality(), answers.flags(predictor.inputs)
+    return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)

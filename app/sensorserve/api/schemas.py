@@ -77,7 +77,7 @@ class ModelInfo(BaseModel):
 class ModelList(BaseModel):
     default: str | None = Field(description="The model behind POST /predict")
     models: list[ModelInfo]
-    problems: list[str] = Field(description="Files that are not served, and why")
+    problems: list[str] = Field(description="Files that are not served or not current, and why")
 
 
 class Probe(BaseModel):
@@ -90,6 +90,8 @@ class Health(BaseModel):
     ready: bool
     device: str
     backend: str
+    workers: int
+    threads: int = Field(description="The most that this worker gives a large batch")
     models: list[str]
     checked_at: str | None = Field(description="When the diagnostics last finished")
 

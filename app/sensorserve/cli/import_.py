@@ -44,6 +44,7 @@ def import_model(
     from sensorserve.model.foreign import read_network
     from sensorserve.model.repository import add_version, check_name
     from sensorserve.model.verify import check_finite
+    from sensorserve.serving.offline import warn_if_not_current
 
     check_name(name)
     if is_model_file(state_dict):
@@ -82,7 +83,9 @@ def import_model(
     )
     if units:
         raise BadParameter(f"there is no input or output {min(units)!r}", param_hint="--unit")
-    print(f"Wrote {add_version(models, name, Model(network, card))}")
+    path = add_version(models, name, Model(network, card))
+    print(f"Wrote {path}")
+    warn_if_not_current(path, card)
 
 
 def _numbers(text: str | None, count: int, default: float, flag: str) -> list[float]:

@@ -1,17 +1,20 @@
 """`sensorserve serve`."""
 
 import gc
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from sensorserve.cli.options import CacheDir, Device, export
+from sensorserve.logs import show_logs
 
 
 def serve(
     host: Annotated[str | None, Option(help="The address.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(help="The port.", show_default="8000")] = None,
+    workers: Annotated[int | None, Option(help="Processes that serve.", show_default="1")] = None,
     device: Annotated[
         Device | None,
         Option(help="auto falls back to the CPU; cuda exits instead.", show_default="auto"),
@@ -30,24 +33,33 @@ def serve(
     export(
         host=host,
         port=port,
+        workers=workers,
         device=device,
         models=models,
         default_model=default_model,
         cache_dir=cache_dir,
     )
+    from sensorserve.api.sockets import bind
+    from sensorserve.serving.worker import Worker
     from sensorserve.settings import read_settings
 
     settings = read_settings()
+    show_logs(settings.log_format, name="uvicorn")
+    worker = Worker.current()
+    with bind(settings.host, settings.port, shared=worker is not None) as bound:
+        if settings.workers > 1 and worker is None:
+            from sensorserve.api.supervisor import supervise
 
-    gc.disable()  # Collections during these imports free next to nothing, and take over a second.
-    import torch._dynamo  # noqa: F401
-    import uvicorn
+            supervise(settings.workers, bound)
+            return
+        # Idle compute threads sleep, and leave their cores to the event loops.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        gc.disable()  # Collections during these imports free next to nothing, and take a second.
+        import torch._dynamo  # noqa: F401
 
-    from sensorserve.api.app import create_app
-    from sensorserve.serving.service import Service
+        from sensorserve.api.server import run_server
 
-    gc.freeze()
-    gc.enable()
-    service = Service(settings)  # Before uvicorn, which would bury an error in a traceback.
-    app = create_app(lambda: service)
-    uvicorn.run(app, host=settings.host, port=settings.port, access_log=False)
+        gc.freeze()
+        gc.enable()
+        run_server(settings, bound, worker)

@@ -78,6 +78,7 @@ def train(
     import torch
 
     from sensorserve.serving.devices import on_best_device
+    from sensorserve.serving.offline import warn_if_not_current
     from sensorserve.training import train as training
     from sensorserve.training.report import render_report, write_report
     from sensorserve.training.search import Plan
@@ -107,6 +108,7 @@ def train(
     path = add_version(models, name, outcome.model)
     _show(outcome)
     print(f"\nWrote {path}")
+    warn_if_not_current(path, outcome.model.card)
     try:
         write_report(path.with_suffix(".html"), render_report(name, outcome, notes))
         print(f"Wrote {path.with_suffix('.html')}")

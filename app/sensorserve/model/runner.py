@@ -2,47 +2,79 @@
 
 import copy
 import threading
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from sensorserve.model.compile import compile_for_inference
 from sensorserve.model.regressor import SensorRegressor
+
+Array = NDArray[np.float32]
 
 
 class CpuRunner:
     def __init__(self, network: SensorRegressor) -> None:
         self._run = compile_for_inference(network)
 
-    def __call__(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
+    def __call__(self, x: Array) -> Array:
         return self._run(torch.from_numpy(x)).numpy()
 
 
+class _Lane:
+    """A stream with its own pinned buffers. It holds one part of a batch at a time."""
+
+    def __init__(self, device: str, values: int) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+        self._stream, self._done = self._module.Stream(), self._module.Event()
+        self._input, self._output = torch.empty(2, values, pin_memory=device == "cuda")
+        self._landing: tuple[Tensor, Array] | None = None
+
+    def start(self, run: Callable[[Tensor], Tensor], x: Array, y: Array) -> None:
+        staged, landed = self._input[: x.size].view(x.shape), self._output[: y.size].view(y.shape)
+        staged.numpy()[:] = x
+        with self._module.stream(self._stream):
+            landed.copy_(run(staged.to(self._device, non_blocking=True)), non_blocking=True)
+            self._done.record(self._stream)
+        self._landing = landed, y
+
+    def finish(self) -> None:
+        if self._landing is not None:
+            (landed, y), self._landing = self._landing, None
+            self._done.synchronize()
+            y[:] = landed.numpy()
+
+
 class CudaRunner:
-    """Copies through pinned buffers, and keeps the copies and the kernel on one stream."""
+    """Sends a batch in parts down two lanes, so that one part's copies overlap another's kernel.
 
-    BUFFER_VALUES = 1 << 20  # A larger batch goes through in parts.
+    Each thread has its own lanes, which all models share, so two batches overlap in the same way.
+    """
 
-    def __init__(self, network: SensorRegressor, stream: torch.cuda.Stream) -> None:
-        self._stream = stream
-        self._lock = threading.Lock()
-        inputs, outputs = network.input.in_features, network.output.out_features
-        rows = max(1, self.BUFFER_VALUES // max(inputs, outputs))
-        with torch.cuda.stream(stream):
-            self._run = compile_for_inference(copy.deepcopy(network).to(stream.device))
-            self._input = torch.empty(rows, inputs, pin_memory=True)
-            self._output = torch.empty(rows, outputs, pin_memory=True)
+    PART_VALUES = 1 << 18
+    _local = threading.local()
 
-    def __call__(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
-        y = np.empty((len(x), self._output.shape[1]), dtype=np.float32)
-        with self._lock, torch.cuda.stream(self._stream):
-            for first in range(0, len(x), len(self._input)):
-                part = x[first : first + len(self._input)]
-                staged, landed = self._input[: len(part)], self._output[: len(part)]
-                staged.numpy()[:] = part
-                result = self._run(staged.to(self._stream.device, non_blocking=True))
-                landed.copy_(result, non_blocking=True)
-                self._stream.synchronize()
-                y[first : first + len(part)] = landed.numpy()
+    def __init__(self, network: SensorRegressor, device: str = "cuda") -> None:
+        self._device, self._outputs = device, network.output.out_features
+        widest = max(network.input.in_features, self._outputs)
+        self._values = max(self.PART_VALUES, widest)
+        self._rows = self._values // widest
+        self._run = compile_for_inference(copy.deepcopy(network).to(device))
+        torch.get_device_module(device).synchronize()  # The lanes will not wait for the weights.
+
+    def __call__(self, x: Array) -> Array:
+        kept, key = vars(self._local), f"{self._device} {self._values}"
+        if key not in kept:
+            kept[key] = [_Lane(self._device, self._values) for _ in range(2)]
+        lanes, y = kept[key], np.empty((len(x), self._outputs), np.float32)
+        try:
+            for i, first in enumerate(range(0, len(x), self._rows)):
+                part = slice(first, first + self._rows)
+                lanes[i % 2].finish()
+                lanes[i % 2].start(self._run, x[part], y[part])
+        finally:
+            for lane in lanes:
+                lane.finish()
         return y

@@ -1,17 +1,11 @@
-"""The models being served, by name and version."""
+"""The models being served, by name and version. A catalog never changes: a reload replaces it."""
 
-import logging
 from dataclasses import dataclass
-from pathlib import Path
 
-from sensorserve import bundle
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import ModelCard
-from sensorserve.model.file import Model, ModelFileError, read_model
 from sensorserve.model.predictor import Predictor
-from sensorserve.model.repository import scan
-
-log = logging.getLogger(__name__)
+from sensorserve.tables.units import same_unit
 
 SHIPPED_MODEL = "turbine"
 
@@ -20,54 +14,57 @@ class NotFoundError(SensorserveError):
     """No such model, version or op."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ServedModel:
     name: str
     version: str
     card: ModelCard
     predictor: Predictor
+    quick_rows: int  # So many take about a millisecond, and may run on the event loop.
 
 
-def find_files(folder: Path) -> tuple[dict[str, dict[int, Path]], list[str]]:
-    """The folder's model files or, if it has none, the shipped one."""
-    files, problems = scan(folder)
-    if not files and not problems:
-        log.info("%s holds no model, so the shipped %s model is used", folder, SHIPPED_MODEL)
-        files = {SHIPPED_MODEL: {1: bundle.MODELS / SHIPPED_MODEL / "1.safetensors"}}
-    return files, problems
-
-
-def read_models(folder: Path) -> tuple[dict[tuple[str, str], Model], list[str]]:
-    """Every readable model by name and version, oldest first, and what was wrong with the rest."""
-    files, problems = find_files(folder)
-    models = {}
-    for name, versions in files.items():
-        for version, path in versions.items():
-            try:
-                models[name, str(version)] = read_model(path)
-            except ModelFileError as error:
-                problems.append(str(error))
-    return models, problems
+def interchangeable(old: ModelCard, new: ModelCard) -> bool:
+    """Whether a caller that sends and reads values by position can take one for the other."""
+    return all(
+        [c.name for c in before] == [c.name for c in after]
+        and all(same_unit(a.unit, b.unit) for a, b in zip(before, after, strict=True))
+        for before, after in ((old.inputs, new.inputs), (old.outputs, new.outputs))
+    )
 
 
 class Catalog:
-    def __init__(self, models: list[ServedModel], default: str | None, problems: list[str]) -> None:
+    def __init__(
+        self,
+        models: list[ServedModel],
+        default: str | None,
+        problems: list[str],
+        previous: "Catalog | None" = None,
+    ) -> None:
         """`models` has each name's versions oldest first."""
-        self.problems = problems
+        self.problems = list(problems)
         self.versions: dict[str, dict[str, ServedModel]] = {}
         for model in models:
             self.versions.setdefault(model.name, {})[model.version] = model
-        self._newest = {model.name: model for model in models}
-        if not models:
-            raise SensorserveError(f"There is no model to serve. {'; '.join(problems)}")
-        if default is not None and default not in self.versions:
-            raise SensorserveError(
-                f"The default model {default!r} is not among those that loaded: "
-                f"{', '.join(self.versions)}. {'; '.join(problems)}".strip()
-            )
-        # Never the first of several: adding a model would then change what /predict means.
+        self._current: dict[str, ServedModel] = {}
+        for name in self.versions:
+            self._choose(name, previous._current.get(name) if previous else None)
+        # Never the first of several, nor another than before: /predict must keep its meaning.
         only = models[0].name if len(self.versions) == 1 else None
-        self.default = default or (SHIPPED_MODEL if SHIPPED_MODEL in self.versions else only)
+        usual = SHIPPED_MODEL if SHIPPED_MODEL in self.versions else only
+        self.default: str | None = default or (previous and previous.default) or usual
+
+    def _choose(self, name: str, serving: ServedModel | None) -> None:
+        """The newest version like the one being served, or else like the oldest."""
+        versions = list(self.versions[name].values())
+        alike = [v for v in versions if serving and interchangeable(serving.card, v.card)]
+        alike = alike or [v for v in versions if interchangeable(versions[0].card, v.card)]
+        current = self._current[name] = alike[-1]
+        self.problems += [
+            f"{name} version {newer.version} has other inputs, outputs or units than version "
+            f"{current.version}, so it is served only by its version number. Remove the older "
+            "versions to switch to it."
+            for newer in versions[versions.index(current) + 1 :]
+        ]
 
     def find(self, name: str | None = None, version: str | None = None) -> ServedModel:
         name = name or self.default
@@ -81,7 +78,7 @@ class Catalog:
                 f"There is no model {name[:64]!r}. The models are {', '.join(self.versions)}."
             )
         if version is None:
-            return self._newest[name]
+            return self._current[name]
         if version not in self.versions[name]:
             raise NotFoundError(
                 f"{name} has no version {version[:64]!r}. It has {', '.join(self.versions[name])}."

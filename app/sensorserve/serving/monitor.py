@@ -7,8 +7,10 @@ import asyncio
 import contextlib
 import logging
 import sys
+from pathlib import Path
 
 import msgspec
+from filelock import AsyncFileLock
 
 from sensorserve.diagnostics.report import Report
 from sensorserve.diagnostics.run import make_report
@@ -20,23 +22,36 @@ TIME_LIMIT_SECONDS = 600
 
 
 class Monitor:
-    def __init__(self, extension: Extension) -> None:
+    def __init__(self, extension: Extension, folder: Path | None) -> None:
+        """Workers share their runs and reports through `folder`."""
         self._extension = extension
+        self._file = folder / f"report-{extension.backend}.json" if folder else None
+        self._stamp: int | None = None
         self._task: asyncio.Task[Report] | None = None
         self.latest: Report | None = None
         # A run that gives no verdict on an op does not clear the last one.
         self.wrong_forward: set[str] = set()
 
-    def start(self) -> asyncio.Task[Report]:
-        """Starts a run, unless one is under way."""
+    def start(self, *, fresh: bool) -> asyncio.Task[Report]:
+        """Starts a run, unless one is under way here or in another worker."""
         if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._run())
+            self.refresh()
+            self._task = asyncio.create_task(self._run_once(self.latest if fresh else None))
         return self._task
 
     async def report(self, *, fresh: bool = False) -> Report:
+        self.refresh()
         if self.latest is not None and not fresh:
             return self.latest
-        return await asyncio.shield(self.start())  # A client that leaves does not end the run.
+        # A client that leaves does not end the run.
+        return await asyncio.shield(self.start(fresh=fresh))
+
+    def refresh(self) -> None:
+        """Takes up another worker's report."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._file and (stamp := self._file.stat().st_mtime_ns) != self._stamp:
+                shared = msgspec.json.decode(self._file.read_bytes(), type=tuple[Report, set[str]])
+                (self.latest, self.wrong_forward), self._stamp = shared, stamp
 
     async def stop(self) -> None:
         """Ends a run under way."""
@@ -44,6 +59,18 @@ class Monitor:
             self._task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await self._task
+
+    async def _run_once(self, stale: Report | None) -> Report:
+        if self._file is None:
+            return await self._run()
+        async with AsyncFileLock(self._file.with_suffix(".lock"), run_in_executor=False):
+            self.refresh()
+            if self.latest is not None and self.latest is not stale:
+                return self.latest
+            report, partial = await self._run(), self._file.with_suffix(".partial")
+            partial.write_bytes(msgspec.json.encode((report, self.wrong_forward)))
+            partial.replace(self._file)
+            return report
 
     async def _run(self) -> Report:
         try:

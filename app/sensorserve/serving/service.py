@@ -1,45 +1,118 @@
 """The service's state, and its verdict on its own health."""
 
+import asyncio
 import logging
+import os
+import signal
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
+import torch
+
+from sensorserve import host
 from sensorserve.diagnostics.report import OpHealth, Report, Status
 from sensorserve.diagnostics.run import failures_of
-from sensorserve.errors import SensorserveError
+from sensorserve.errors import NotReadyError
 from sensorserve.ops.records import OPS
-from sensorserve.serving.catalog import NotFoundError
+from sensorserve.serving.batcher import Batcher, use_threads
+from sensorserve.serving.catalog import Catalog, NotFoundError
+from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.monitor import Monitor
 from sensorserve.serving.startup import deploy
+from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 
 log = logging.getLogger(__name__)
 
 # The ops that compiled models call. Only these decide readiness, and only by their forward check.
 SERVING_OPS = frozenset({"packed_mlp"})
-
-
-class NotReadyError(SensorserveError):
-    """The service cannot vouch for its answers."""
+_WATCH_SECONDS = 1.0
 
 
 class Service:
     """Making one loads the kernels, and compiles and checks the models."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, worker: Worker | None = None) -> None:
         self.settings = settings
+        self.threads = min(torch.get_num_threads(), host.available_cpus())
+        if worker is not None:
+            self.threads = min(self.threads, worker.share(host.available_cpus()))
+            if settings.device != "cpu":
+                worker.take_gpu(torch.cuda.device_count())
+        use_threads(self.threads)
         self._deployment = deploy(settings)
+        self._fatal: str | None = None
         self.extension = self._deployment.extension
         self.catalog = self._deployment.catalog
-        self.monitor = Monitor(self.extension)
+        self.monitor = Monitor(self.extension, worker.folder if worker else None)
+        self.metrics = Metrics()
+        slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
+        self.batcher = Batcher(
+            settings, self.metrics, slots=slots, threads=self.threads, on_fatal=self._die
+        )
         for problem in self.catalog.problems:
-            log.warning("Not serving: %s", problem)
+            log.warning("%s", problem)
         if self._deployment.failure:
             log.error("No prediction will be served. %s", self._deployment.failure)
 
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        use_threads(1)  # Batches on the event loop are too short to share.
+        self.monitor.start(fresh=False)
+        watcher = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+            await self.monitor.stop()
+            self.batcher.close()
+            if self._fatal:
+                os._exit(1)  # An orderly exit could hang in the failed driver.
+
+    async def _watch(self) -> None:
+        with ThreadPoolExecutor(1, "reload", use_threads, (1,)) as pool:
+            while True:
+                await asyncio.sleep(_WATCH_SECONDS)
+                try:
+                    self.monitor.refresh()
+                    if await asyncio.wrap_future(pool.submit(self._deployment.loader.refresh)):
+                        self._swap_catalog()
+                except Exception:
+                    log.exception("The model folder could not be checked")
+
+    def _swap_catalog(self) -> None:
+        """Requests under way keep the models that they found."""
+        old, loader = self.catalog, self._deployment.loader
+        self.catalog = Catalog(loader.models, self.settings.default_model, loader.problems, old)
+        for problem in self.catalog.problems:
+            if problem not in old.problems:
+                log.warning("%s", problem)
+        serving = (f"{name} {self.catalog.find(name).version}" for name in self.catalog.versions)
+        log.info("Serving %s", ", ".join(serving))
+
+    def _die(self, reason: str) -> None:
+        """Fails the probes, answers what it has accepted, and exits so that it is restarted."""
+        if self._fatal is None:
+            self._fatal = reason
+            log.critical("%s", reason)
+            loop = asyncio.get_running_loop()
+            loop.call_later(1, os.kill, os.getpid(), signal.SIGTERM)
+            loop.call_later(10, os._exit, 1)
+
+    @property
+    def _failure(self) -> str | None:
+        return self._fatal or self._deployment.failure
+
+    def require_live(self) -> None:
+        if self._fatal:
+            raise NotReadyError(self._fatal)
+
     def why_not_ready(self) -> str | None:
         if wrong := SERVING_OPS & self.monitor.wrong_forward:
-            return self._deployment.failure or f"{', '.join(wrong)} failed its forward check."
-        return self._deployment.failure
+            return self._failure or f"{', '.join(wrong)} failed its forward check."
+        return self._failure
 
     def require_ready(self) -> None:
         if reason := self.why_not_ready():
@@ -48,7 +121,7 @@ class Service:
     def status(self) -> tuple[Status, str | None]:
         report = self.monitor.latest
         failures = [
-            self._deployment.failure,
+            self._failure,
             report.reason if report and report.status == "failed" else None,
         ]
         if any(failures):
@@ -69,8 +142,8 @@ class Service:
         if name not in report.ops:  # The diagnostics crashed.
             raise NotReadyError(report.reason)
         failures, fallback = failures_of(name, report.ops[name]), self._deployment.fallback
-        if name in SERVING_OPS and self._deployment.failure:
-            failures.append(self._deployment.failure)
+        if name in SERVING_OPS and self._failure:
+            failures.append(self._failure)
         return OpHealth(
             **vars(report.ops[name]),
             op=name,

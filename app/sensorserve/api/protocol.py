@@ -1,0 +1,75 @@
+"""uvicorn's HTTP protocol, with the limits on a request's headers that it lacks."""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+MAX_HEADER_BYTES = 64 * 1024
+HEADER_SECONDS = 10.0
+
+
+class LimitedProtocol(HttpToolsProtocol):
+    """Headers that arrive in one piece, as nearly all do, cost no timer."""
+
+    header_seconds = HEADER_SECONDS
+    _in_headers = False
+    _unfinished_bytes = 0
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._start_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        continues = self._in_headers
+        super().data_received(data)
+        if self._in_headers:
+            # The piece in which they began may be mostly an earlier request's body.
+            self._unfinished_bytes += len(data) * (continues or self.cycle is None)
+            if self._unfinished_bytes > MAX_HEADER_BYTES:
+                self._refuse(431, f"The headers are over the limit of {MAX_HEADER_BYTES:,} bytes.")
+        if self._timer is None and (self._in_headers or self.cycle.response_complete):
+            self._start_timer()  # The second case is the rest of a body that was refused.
+
+    def on_message_begin(self) -> None:
+        self._in_headers, self._unfinished_bytes = True, 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._in_headers = False
+        if self._timer is not None:
+            self._stop_timer()
+        super().on_headers_complete()
+
+    def shutdown(self) -> None:
+        if self._in_headers:
+            self.deadline = time.monotonic()  # It is answered, and then closed.
+        else:
+            super().shutdown()
+
+    def _start_timer(self) -> None:
+        self._timer = self.loop.call_later(self.header_seconds, self._expire)
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _expire(self) -> None:
+        if self._in_headers:
+            self._refuse(408, f"The headers did not arrive within {self.header_seconds:g} s.")
+        self.transport.close()
+
+    def _refuse(self, status: int, detail: str) -> None:
+        if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
+            body = json.dumps({"detail": detail}).encode()
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close"
+            self.transport.write(STATUS_LINE[status] + head % len(body) + b"\r\n\r\n" + body)
+        self.transport.close()

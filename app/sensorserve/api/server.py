@@ -1,0 +1,50 @@
+"""Runs the application in this process, alone or as one worker."""
+
+import logging
+import os
+import socket
+
+import uvicorn
+
+from sensorserve.api.app import create_app
+from sensorserve.api.protocol import HEADER_SECONDS, LimitedProtocol
+from sensorserve.api.sockets import url_of
+from sensorserve.serving.service import Service
+from sensorserve.serving.worker import Worker
+from sensorserve.settings import DRAIN_SECONDS, Settings
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    worker: Worker | None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self.worker is not None:
+            self.worker.ready_file(os.getpid()).touch()
+        elif sockets:
+            log.info("sensorserve is running on %s", url_of(sockets[0]))
+
+    async def on_tick(self, counter: int) -> bool:
+        orphaned = self.worker is not None and os.getppid() != self.worker.supervisor
+        return await super().on_tick(counter) or orphaned
+
+
+def run_server(settings: Settings, bound: socket.socket, worker: Worker | None) -> None:
+    app = create_app(settings, lambda: service)
+    service = Service(settings, worker)  # Before uvicorn, which would bury an error in a traceback.
+    LimitedProtocol.header_seconds = min(HEADER_SECONDS, settings.upload_seconds)
+    config = uvicorn.Config(
+        app,
+        http=LimitedProtocol,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    server = _Server(config)
+    server.worker = worker
+    server.run([bound])

@@ -1,0 +1,69 @@
+// The models, and the form that tries one.
+import { call } from "./api.js";
+import { byId, figure, html, show, table } from "./dom.js";
+
+let models = [];
+let shown = null;
+
+const chosen = () => models.find((model) => model.name === byId("model").value);
+const labelled = (column) => (column.unit ? `${column.name} (${column.unit})` : column.name);
+
+function describe(model, isDefault) {
+  const error = (errors, name) => figure(errors?.[name]?.mae, 3);
+  const rows = model.outputs.map((output) => [labelled(output),
+    error(model.accuracy?.outputs, output.name), error(model.accuracy?.baselines.linear, output.name)]);
+  const versions = ` version ${model.version} of ${model.versions.join(", ")}`;
+  return [
+    html("h3", {}, model.name, html("small", {}, versions, isDefault ? "; the default" : "")),
+    html("p", {}, html("small", {}, model.description)),
+    table(["Output", "Validation MAE", "Linear model"], rows),
+  ];
+}
+
+export function showModels(listing) {
+  const text = JSON.stringify(listing);
+  if (text === shown) return;
+  const before = chosen();
+  [shown, models] = [text, listing.models];
+  show("models", ...listing.problems.map((problem) => html("p", { class: "notice" }, problem)),
+    ...models.flatMap((model) => describe(model, model.name === listing.default)));
+  show("model", ...models.map((model) => html("option", {}, model.name)));
+  const names = models.map((model) => model.name);
+  byId("model").value = [before?.name, listing.default, names[0]].find((n) => names.includes(n));
+  // What has been typed stays, unless the inputs have changed.
+  const inputs = (model) => JSON.stringify([model?.name, model?.inputs.map(labelled)]);
+  if (inputs(before) !== inputs(chosen())) showForm();
+}
+
+function showForm() {
+  const model = chosen();
+  show("answer");
+  show("readings", ...model.inputs.map((input) => html("label", {}, labelled(input), html("input", {
+    type: "number",
+    step: "any",
+    value: model.example.features[0][input.name],
+    title: input.min == null ? "" : `Trained on ${input.min} to ${input.max}`,
+  }))));
+}
+
+async function predict(event) {
+  event.preventDefault();
+  const model = chosen();
+  const features = [...byId("readings").querySelectorAll("input")]
+    .map((input) => (input.value === "" ? null : input.valueAsNumber));
+  try {
+    const body = JSON.stringify({ features, intervals: model.intervals });
+    const route = `models/${model.name}/versions/${model.version}/predict`;
+    const answer = await call(route, { method: "POST", body });
+    const rows = model.outputs.map((output, i) => [labelled(output), figure(answer.predictions[0][i]),
+      answer.lower ? `${figure(answer.lower[0][i])} to ${figure(answer.upper[0][i])}` : "–"]);
+    const flags = answer.flags.map((flag) => `; ${flag.input} is ${flag.code.replaceAll("_", " ")}`);
+    show("answer", table(["Output", "Prediction", "90% interval"], rows),
+      html("p", { class: answer.quality[0] }, `Quality: ${answer.quality[0]}`, ...flags));
+  } catch (error) {
+    show("answer", html("p", { class: "notice" }, error.message));
+  }
+}
+
+byId("model").addEventListener("change", showForm);
+byId("try").addEventListener("submit", predict);

@@ -1,0 +1,46 @@
+// Live traffic, from the change in /metrics between two readings.
+import { figure, show, svg, terms } from "./dom.js";
+
+const POINTS = 60;
+const PREDICTIONS = /route="[^"]*\/(predict|infer)"/;
+const rates = [];
+let last = null;
+
+function read(text) {
+  const samples = [...text.matchAll(/^sensorserve_(\w+)(\{.*\})? (\S+)$/gm)];
+  const sum = (name, ...patterns) => samples
+    .filter(([, found, labels]) => found === name && patterns.every((p) => p.test(labels)))
+    .reduce((total, sample) => total + Number(sample[3]), 0);
+  return {
+    time: performance.now() / 1000,
+    requests: sum("requests_total", PREDICTIONS),
+    refused: sum("requests_total", PREDICTIONS, /status="[45]/),
+    seconds: sum("request_seconds_sum", PREDICTIONS),
+    rows: ["good", "uncertain", "bad"].map((q) => sum("rows_total", RegExp(`quality="${q}"`))),
+    queued: sum("queued_rows"),
+  };
+}
+
+export function showTraffic(text) {
+  const now = read(text);
+  const before = last ?? now;
+  const requests = Math.max(0, now.requests - before.requests);
+  if (last) rates.push(requests / (now.time - before.time));
+  rates.splice(0, rates.length - POINTS);
+  last = now;
+  const [good, uncertain, bad] = now.rows.map((count) => count.toLocaleString("en"));
+  const latency = requests ? `, ${figure((now.seconds - before.seconds) / requests * 1e3, 2)} ms each` : "";
+  show("traffic", ...terms({
+    Now: `${figure(rates.at(-1) ?? 0, 3)} requests a second${latency}`,
+    Requests: `${now.requests.toLocaleString("en")}, of which ${now.refused.toLocaleString("en")} refused`,
+    Rows: `${good} good, ${uncertain} uncertain, ${bad} bad`,
+    Queue: `${now.queued.toLocaleString("en")} rows`,
+  }));
+  const top = Math.max(1, ...rates);
+  const points = rates.map((rate, i) => `${480 - 8 * (rates.length - 1 - i)},${54 - 40 * rate / top}`);
+  show("traffic-chart", svg("svg", { class: "plot", viewBox: "0 0 480 56", role: "img" },
+    svg("title", {}, "Requests a second"),
+    svg("text", { y: 10 }, `Peak ${figure(Math.max(0, ...rates), 3)} a second in the last two minutes`),
+    svg("line", { class: "axis", x2: 480, y1: 54, y2: 54 }),
+    svg("polyline", { class: "line", points: points.join(" ") })));
+}

@@ -1,0 +1,80 @@
+"""Prometheus metrics. With several workers they are kept in files, and summed when read."""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+
+from sensorserve.model.answers import GOOD, QUALITIES
+
+_SECONDS = [step * 10.0**power for power in range(-4, 1) for step in (1, 2.5, 5)]
+
+
+class _Computed(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self._registry = CollectorRegistry()
+        requests = Counter(
+            "sensorserve_requests", "Requests answered.", ["route", "status"], registry=registry
+        )
+        seconds = Histogram(
+            "sensorserve_request_seconds",
+            "Time from a request's headers to its answer.",
+            ["route"],
+            buckets=[round(bound, 5) for bound in _SECONDS],
+            registry=registry,
+        )
+        batches = Histogram(
+            "sensorserve_batch_rows",
+            "Rows in a kernel call.",
+            ["model"],
+            buckets=[4**power for power in range(9)],
+            registry=registry,
+        )
+        rows = Counter(
+            "sensorserve_rows", "Rows predicted.", ["model", "quality"], registry=registry
+        )
+        self.queued_rows = Gauge(
+            "sensorserve_queued_rows",
+            "Rows waiting for a kernel call.",
+            multiprocess_mode="livesum",
+            registry=registry,
+        )
+        # Looking a label up costs more than counting.
+        self._requests: Callable[..., Counter] = cache(requests.labels)
+        self._seconds: Callable[..., Histogram] = cache(seconds.labels)
+        self._batches: Callable[..., Histogram] = cache(batches.labels)
+        self._rows: Callable[..., Counter] = cache(rows.labels)
+
+    def count_request(self, route: str, status: int, seconds: float) -> None:
+        self._requests(route, status).inc()
+        self._seconds(route).observe(seconds)
+
+    def count_batch(self, model: str, grades: NDArray[np.uint8]) -> None:
+        self._batches(model).observe(len(grades))
+        codes = grades.tobytes()
+        if codes.count(GOOD) == len(codes):
+            self._rows(model, QUALITIES[GOOD]).inc(len(codes))
+            return
+        for grade, quality in enumerate(QUALITIES):
+            self._rows(model, quality).inc(codes.count(grade))
+
+    def render(self, computed: Iterable[Metric]) -> bytes:
+        """`computed` are figures that every worker knows, and that are not summed."""
+        counted: Collector = self._registry
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            counted = MultiProcessCollector(None)  # type: ignore[no-untyped-call]
+        return generate_latest(_Computed([*counted.collect(), *computed]))

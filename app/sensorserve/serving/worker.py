@@ -1,0 +1,40 @@
+"""One of several worker processes: its share of the cores and GPUs, and their common folder."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+_VARIABLE = "_SENSORSERVE_WORKER"
+
+
+@dataclass(frozen=True)
+class Worker:
+    index: int
+    count: int
+    folder: Path
+    supervisor: int  # Its process id.
+
+    @staticmethod
+    def current() -> "Worker | None":
+        if _VARIABLE not in os.environ:
+            return None
+        index, count, folder, supervisor = json.loads(os.environ[_VARIABLE])
+        return Worker(index, count, Path(folder), supervisor)
+
+    def variables(self) -> dict[str, str]:
+        fields = self.index, self.count, str(self.folder), self.supervisor
+        return {_VARIABLE: json.dumps(fields), "PROMETHEUS_MULTIPROC_DIR": str(self.folder)}
+
+    def ready_file(self, pid: int) -> Path:
+        return self.folder / f"ready-{pid}"
+
+    def share(self, cpus: int) -> int:
+        return max(1, cpus // self.count + (self.index < cpus % self.count))
+
+    def take_gpu(self, gpus: int) -> None:
+        """Hides the other GPUs. It must run before CUDA starts."""
+        if gpus > 1:
+            named = os.environ.get("CUDA_VISIBLE_DEVICES")
+            visible = named.split(",") if named else [str(i) for i in range(gpus)]
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible[self.index % gpus].strip()

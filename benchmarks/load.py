@@ -1,0 +1,99 @@
+"""Starts servers on loopback, and loads them with wrk."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = """
+wrk.method = "POST"
+wrk.body = io.open("body", "rb"):read("*a")
+%s
+function done(summary, latency)
+  local e = summary.errors
+  print(string.format("[%%f, %%f, %%f, %%d]", summary.requests / summary.duration * 1e6,
+    latency:percentile(50) / 1e3, latency:percentile(99) / 1e3,
+    e.connect + e.read + e.write + e.status + e.timeout))
+end
+"""
+
+
+@dataclass(frozen=True)
+class Result:
+    rate: float
+    median_ms: float
+    p99_ms: float
+    failed: int
+
+
+@dataclass(frozen=True)
+class Running:
+    process: subprocess.Popen
+    client: httpx.Client
+    folder: Path
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def load(
+        self, body: bytes, connections: int, seconds: int, route: str = "/predict", **headers: str
+    ) -> Result:
+        wrk = shutil.which("wrk") or sys.exit("wrk is not installed")
+        lines = [f'wrk.headers["{k}"] = "{v}"' for k, v in (JSON | headers).items()]
+        (self.folder / "body").write_bytes(body)
+        (self.folder / "load.lua").write_text(SCRIPT % "\n".join(lines))
+        flags = f"-t1 -c{connections} -d{seconds}s --timeout 10s -s load.lua".split()
+        url = str(self.client.base_url.join(route))
+        output = subprocess.check_output([wrk, *flags, url], cwd=self.folder, text=True)
+        return Result(*json.loads(output.splitlines()[-1]))
+
+
+JSON = {"Content-Type": "application/json"}
+
+
+@contextlib.contextmanager
+def serve(command: str, folder: Path, **env: object) -> Iterator[Running]:
+    """`command` follows `python -m`, and has {port} in it. Yields once the port is open."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env |= {"PEER_PORT": port, "PYTHONPATH": ROOT, "SENSORSERVE_HOST": "127.0.0.1"}
+    log = folder / f"{port}.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", *command.format(port=port).split()],
+            env=os.environ | {name: str(value) for name, value in env.items()},
+            cwd=folder,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
+    running = Running(process, client, folder)
+    try:
+        while True:
+            assert process.poll() is None, log.read_text()
+            with contextlib.suppress(httpx.TransportError):
+                client.get("/")
+                break
+            time.sleep(0.2)
+        yield running
+    finally:
+        client.close()
+        running.signal(signal.SIGCONT)
+        running.signal(signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        running.signal(signal.SIGKILL)
+        process.wait()

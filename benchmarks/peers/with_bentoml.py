@@ -1,0 +1,15 @@
+"""Adaptive batching. A batchable route answers with the bare list of rows."""
+
+import bentoml
+
+from benchmarks.peers import WORKERS, load
+
+
+@bentoml.service(workers=WORKERS, logging={"access": {"enabled": False}})
+class Service:
+    def __init__(self) -> None:
+        self.run = load()
+
+    @bentoml.api(batchable=True, max_batch_size=8192)
+    def predict(self, features: list[list[float]]) -> list[list[float]]:
+        return self.run(features)

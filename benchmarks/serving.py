@@ -1,0 +1,156 @@
+"""Requests a second beside other servers, in turns. The ones that wait are paused."""
+
+import argparse
+import json
+import signal
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.load import JSON, Result, Running, serve
+from benchmarks.stock import onnx_graph, stock_layers
+from sensorserve import bundle
+from sensorserve.model.card import scaling
+from sensorserve.model.file import read_model
+
+OURS = "sensorserve"
+FASTAPI = "uvicorn benchmarks.peers.with_fastapi:app --no-access-log --workers {n} --port {port}"
+SERVERS = {
+    OURS: ("sensorserve serve --device cpu --workers {n} --port {port}", ""),
+    "FastAPI, ONNX Runtime": (FASTAPI, "onnx"),
+    "FastAPI, eager PyTorch": (FASTAPI, "torch"),
+    "mosec": (
+        "benchmarks.peers.with_mosec --address 127.0.0.1 --port {port} --log-level error",
+        "",
+    ),
+    "LitServe": ("benchmarks.peers.with_litserve", ""),
+    "BentoML": (
+        "bentoml serve benchmarks.peers.with_bentoml:Service --host 127.0.0.1 -p {port}",
+        "",
+    ),
+}
+CASES = ((1, 1), (1, 64), (1000, 8))  # Rows, and connections.
+MODEL = read_model(bundle.MODELS / "turbine/1.safetensors")
+
+
+def readings(rows: int) -> np.ndarray:
+    mean, scale = scaling(MODEL.card.inputs)
+    return (mean + scale * np.random.default_rng(0).uniform(-0.5, 0.5, (rows, 9))).round(3)
+
+
+def body(rows: int) -> bytes:
+    return json.dumps({"features": readings(rows).tolist()}).encode()
+
+
+def export(folder: Path) -> None:
+    np.savez(folder / "scaling.npz", *scaling(MODEL.card.inputs), *scaling(MODEL.card.outputs))
+    torch.save(stock_layers(MODEL.network), folder / "network.pt")
+    (folder / "network.onnx").write_bytes(onnx_graph(MODEL.network))
+
+
+def check(server: Running) -> None:
+    """Waits until it answers, and compares its answers with plain PyTorch's."""
+    (mean, scale), (output_mean, output_scale) = map(
+        scaling, (MODEL.card.inputs, MODEL.card.outputs)
+    )
+    for rows in (1, 1000):
+        for _ in range(120):
+            if (
+                reply := server.client.post("/predict", content=body(rows), headers=JSON)
+            ).is_success:
+                break
+            time.sleep(0.5)
+        found = reply.raise_for_status().json()
+        x = torch.from_numpy((readings(rows) - mean) / scale).float()
+        expected = stock_layers(MODEL.network)(x).detach().numpy() * output_scale + output_mean
+        found = found["predictions"] if isinstance(found, dict) else found
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def race(servers: dict[tuple[str, int], Running], rounds: int, seconds: int) -> None:
+    results: dict[tuple, list[Result]] = {}
+    for _ in range(rounds):
+        for key, server in servers.items():
+            server.signal(signal.SIGCONT)
+            for rows, connections in CASES:
+                result = server.load(body(rows), connections, seconds)
+                results.setdefault((key, rows, connections), []).append(result)
+                server.client.post("/predict", content=body(1), headers=JSON)  # Its queue drains.
+            server.signal(signal.SIGSTOP)
+    cases = " | ".join(
+        f"{rows:,} row(s), {connections} connection(s)" for rows, connections in CASES
+    )
+    print(f"| Server | Workers | {cases} | Median and p99 at 64, ms | Failed |\n|{' --- |' * 7}")
+    for key in servers:
+        runs = [results[key, *case] for case in CASES]
+        rates = " | ".join(f"{statistics.median(r.rate for r in each):,.0f}" for each in runs)
+        median = statistics.median(r.median_ms for r in runs[1])
+        p99 = statistics.median(r.p99_ms for r in runs[1])
+        failed = sum(r.failed for each in runs for r in each)
+        print(f"| {key[0]} | {key[1]} | {rates} | {median:.1f}, {p99:.1f} | {failed} |")
+
+
+def binary_tensors(server: Running, seconds: int) -> None:
+    for rows in (1000, 8192):
+        data = readings(rows).astype("<f4").tobytes()
+        tensor = {"name": "features", "datatype": "FP32", "shape": [rows, 9]}
+        inputs = [tensor | {"parameters": {"binary_data_size": len(data)}}]
+        text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+        header = {"Inference-Header-Content-Length": str(len(text))}
+        found = server.load(text + data, 8, seconds, "/v2/models/turbine/infer", **header)
+        rate = found.rate * rows / 1e6
+        print(f"Binary tensors of {rows:,} rows: {rate:.2f} million rows/s, {found.failed} failed")
+
+
+def during_diagnostics(server: Running, seconds: int) -> None:
+    quiet = server.load(body(1), 64, seconds)
+    with ThreadPoolExecutor(1) as pool:
+        rerun = pool.submit(server.client.post, "/health/ops")
+        busy = [server.load(body(1), 64, seconds) for _ in range(4)]
+        assert not rerun.done(), "the diagnostics ended before the load did"
+    share, failed = min(r.rate for r in busy) / quiet.rate, sum(r.failed for r in busy)
+    print(f"During diagnostics, at worst: {share:.0%} of the throughput, {failed} failed")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", nargs="*", default=[""], help="parts of their names")
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=2)
+    options = parser.parse_args()
+    names = [name for name in SERVERS if name == OURS or any(p in name for p in options.peers)]
+    with ExitStack() as stack:
+        folder, servers = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
+        export(folder)
+        env = {"PEER_FOLDER": folder, "BENTOML_HOME": folder, "BENTOML_DO_NOT_TRACK": True}
+        for name, count in ((name, count) for name in names for count in options.workers):
+            command, engine = SERVERS[name]
+            starting = serve(
+                command.replace("{n}", str(count)),
+                folder,
+                PEER_ENGINE=engine,
+                PEER_WORKERS=count,
+                **env,
+            )
+            server = servers[name, count] = stack.enter_context(starting)
+            check(server)
+            if name == OURS:
+                assert server.client.get("/health/ops").json()["status"] == "ok"
+            server.load(body(1), 64, 2)  # A warm-up, which also lets the other workers start.
+            server.signal(signal.SIGSTOP)
+        race(servers, options.rounds, options.seconds)
+        ours = servers[OURS, options.workers[0]]
+        ours.signal(signal.SIGCONT)
+        binary_tensors(ours, options.seconds)
+        during_diagnostics(ours, options.seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The Open Inference Protocol, with the real tritonclient."""
+
+import asyncio
+import json
+import random
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+import tritonclient.http.aio as triton_aio
+from tritonclient.utils import InferenceServerException
+
+from tests.support.server import READING
+
+ROWS = np.array([READING, [np.nan, *READING[1:]], [np.nan] * 9, [np.inf] * 9])
+ROUTE, HEADER = "/v2/models/turbine/infer", "Inference-Header-Content-Length"
+TENSOR = {"name": "features", "datatype": "FP32", "shape": [1, 9], "data": READING}
+
+
+@pytest.fixture
+def client(shipped_server):
+    with triton.InferenceServerClient(f"127.0.0.1:{shipped_server.port}") as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def expected(shipped_server):
+    rows = [READING, [None, *READING[1:]], [None] * 9, [None] * 9]
+    return np.array(shipped_server.predict(rows).json()["predictions"], np.float32)
+
+
+def features(rows=ROWS, datatype="FP64", binary=True):
+    values = rows.astype({"FP32": np.float32, "FP64": np.float64}[datatype])
+    tensor = triton.InferInput("features", list(rows.shape), datatype)
+    return [tensor.set_data_from_numpy(values, binary_data=binary)]
+
+
+def test_metadata_and_probes(client, shipped_server):
+    assert client.is_server_live()
+    assert client.is_server_ready()
+    asked = [("turbine", ""), ("turbine", "1"), ("turbine", "2"), ("kiln", "")]
+    assert [client.is_model_ready(*each) for each in asked] == [True, True, False, False]
+    assert client.get_server_metadata() == shipped_server.get("/v2/").json()
+    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    model = client.get_model_metadata("turbine", "1")
+    assert [tensor["shape"] for tensor in model["inputs"] + model["outputs"]] == [
+        [-1, 9],
+        [-1, 2],
+        [-1],
+    ]
+
+
+@pytest.mark.parametrize("datatype", ["FP32", "FP64"])
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("packing", [None, "gzip", "deflate"])
+def test_the_sync_client(client, expected, datatype, binary, packing):
+    options = {"request_compression_algorithm": packing, "response_compression_algorithm": packing}
+    result = client.infer("turbine", features(ROWS, datatype, binary), request_id="7", **options)
+    np.testing.assert_allclose(result.as_numpy("predictions"), expected, rtol=1e-5)
+    assert result.as_numpy("quality").tolist() == [0, 1, 2, 2]
+    assert (result.get_response()["id"], result.get_response()["model_version"]) == ("7", "1")
+
+
+def test_the_async_client_with_chosen_outputs(shipped_server, expected):
+    async def ask():
+        async with triton_aio.InferenceServerClient(f"127.0.0.1:{shipped_server.port}") as client:
+            outputs = [
+                triton.InferRequestedOutput("quality"),
+                triton.InferRequestedOutput("predictions", binary_data=False),
+            ]
+            calls = [
+                client.infer("turbine", features(binary=b), "1", outputs) for b in (True, False)
+            ]
+            return await asyncio.gather(*calls)
+
+    for result in asyncio.run(ask()):
+        np.testing.assert_array_equal(result.as_numpy("predictions"), expected)
+        assert ["data" in output for output in result.get_response()["outputs"]] == [False, True]
+
+
+def test_the_most_rows(client, expected):
+    result = client.infer("turbine", features(np.tile(ROWS, (16384, 1))))
+    np.testing.assert_array_equal(result.as_numpy("predictions"), np.tile(expected, (16384, 1)))
+    with pytest.raises(InferenceServerException, match="limit of 65,536 rows"):
+        client.infer("turbine", features(np.zeros((65537, 9))))
+
+
+def test_nested_data_and_a_raw_tensor(shipped_server, expected):
+    nested = shipped_server.post(ROUTE, json={"inputs": [TENSOR | {"data": [READING]}]}).json()
+    np.testing.assert_allclose(nested["outputs"][0]["data"], expected[0], rtol=1e-6)
+    raw = shipped_server.post(ROUTE, content=ROWS.astype("<f4").tobytes(), headers={HEADER: "0"})
+    found = np.frombuffer(raw.content[int(raw.headers[HEADER]) : -4], "<f4").reshape(4, 2)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"name": "private"}, "The input is features"),
+        ({"datatype": "INT8"}, "FP32 or FP64"),
+        ({"shape": [1, 8]}, "shape [rows, 9]"),
+        ({"shape": [-1, 9]}, "shape[0]"),
+        ({"shape": [2, 9]}, "2 rows of 9"),
+        ({"data": [*READING[1:], "1"]}, "data[8]"),
+        ({"data": [*READING[1:], [1]]}, "flat or nested"),
+        ({"data": None}, "either data or"),
+        ({"data": None, "parameters": {"binary_data_size": 36}}, "0 follow the JSON"),
+        ({"parameters": {"shared_memory_region": "a"}}, "not supported"),
+    ],
+)
+def test_a_bad_tensor_gets_its_cause(shipped_server, change, words):
+    response = shipped_server.post(ROUTE, json={"inputs": [TENSOR | change]})
+    assert response.status_code == 400
+    assert words in response.json()["error"]
+    assert "private" not in response.text
+
+
+def test_every_error_has_the_protocols_shape(shipped_server, client):
+    with pytest.raises(InferenceServerException, match="no model 'kiln'"):
+        client.infer("kiln", features())
+    assert list(shipped_server.get("/v2/absent").json()) == ["error"]
+    assert shipped_server.post(ROUTE, content=b'{"x":' + b"[" * 50_000).status_code == 400
+    choose, statuses = random.Random(0), set()
+    tensor = TENSOR | {"data": None, "parameters": {"binary_data_size": 36}}
+    text = json.dumps({"id": "a", "inputs": [tensor]}).encode()
+    pieces = [b"[", b"NaN", b'"', b"9" * 30, b"\\ud800", b"\xff", b"-", b""]
+    for _ in range(300):
+        at = choose.randrange(len(text))
+        mangled = text[:at] + choose.choice(pieces) + text[at + choose.randrange(3) :]
+        length = choose.choice([len(mangled)] * 5 + [0, -1, "x", 10**30])
+        body = mangled + choose.randbytes(36)
+        statuses.add(
+            shipped_server.post(ROUTE, content=body, headers={HEADER: str(length)}).status_code
+        )
+    assert statuses == {200, 400}

@@ -1,0 +1,129 @@
+"""Several workers on one port, from their start to their end."""
+
+import contextlib
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from sensorserve.serving.worker import Worker
+from tests.support.server import READING, SENSORSERVE, Raw, Server, eventually, request_bytes, run
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, device):
+    with Server(tmp_path_factory.mktemp("workers"), "--workers", 2) as server:
+        yield server
+
+
+def workers_of(server):
+    return psutil.Process(server.process.pid).children()
+
+
+def answering(server, count=40):
+    """Which workers answer new connections, by the first part of their request ids."""
+    answers = [Raw(server, request_bytes(READING)).answer() for _ in range(count)]
+    assert {status for status, *_ in answers} == {200}
+    return {headers["x-request-id"].partition("-")[0] for _, headers, _ in answers}
+
+
+def test_both_answer_and_their_metrics_are_summed(server):
+    assert len(answering(server)) == 2
+    eventually(lambda: server.metric("requests_total", route="/predict", status="200") == 40)
+    assert server.metric("rows_total", model="turbine", quality="good") == 40
+    assert server.metric("request_seconds_count", route="/predict") == 40
+
+
+def test_they_share_one_diagnostics_run(server):
+    def report(_):
+        return Raw(server, b"GET /health/ops HTTP/1.1\r\n\r\n").answer()[2]
+
+    with ThreadPoolExecutor(12) as pool:
+        assert len(set(pool.map(report, range(12)))) == 1
+    assert server.log.count("Diagnostics: ok") == 1
+    assert server.metric("op_passed", op="relu") == 2  # Its two checks.
+
+
+def test_a_second_service_cannot_take_the_port(server):
+    done = run(*SENSORSERVE, "serve", "--port", server.port, "--workers", 2, check=False)
+    assert "Address already in use" in done.stderr
+
+
+def test_a_dead_worker_is_replaced_and_its_counts_stay(server):
+    before, rows = answering(server), server.metric("rows_total")
+    workers_of(server)[0].kill()
+    eventually(lambda: "ended with status -9" in server.log)
+    assert len(answering(server)) == 1
+    with contextlib.suppress(httpx.TransportError):
+        server.get("/health")  # This connection may have been to the dead one.
+    assert server.metric("rows_total") == rows + 40
+    eventually(lambda: answering(server, 4) - before)
+    assert server.log.count("Diagnostics:") == 1
+
+
+def test_sigterm_answers_every_accepted_request(server):
+    """Last, since it ends the server."""
+    request, workers = request_bytes(READING), workers_of(server)
+    cuts = [10, len(request) - 5] * 50  # In the headers, and in the body.
+    connections = [Raw(server, request[:cut]) for cut in cuts]
+    assert len(answering(server)) == 2  # By now they have read what came before.
+    server.process.send_signal(signal.SIGTERM)
+
+    def closed():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port))
+
+    eventually(closed)
+    for connection, cut in zip(connections, cuts, strict=True):
+        connection.send(request[cut:])
+    assert [connection.answer()[0] for connection in connections] == [200] * 100
+    assert server.process.wait(60) == 0
+    assert not any(worker.is_running() for worker in workers)
+
+
+@pytest.mark.full
+def test_four_cold_workers_make_one_build_and_end_with_their_supervisor(tmp_path):
+    with Server(tmp_path, "--workers", 4, "--cache-dir", tmp_path / "cache") as server:
+        assert server.log.count("Building lib") == 1
+        assert len(answering(server, 100)) == 4
+        workers = workers_of(server)
+        server.process.kill()
+        eventually(lambda: not any(w.is_running() and w.status() != "zombie" for w in workers))
+
+
+@pytest.mark.full
+def test_a_start_after_a_killed_build_serves(tmp_path):
+    first = Server(tmp_path, "--cache-dir", tmp_path / "cache")
+    eventually(lambda: "[1/" in first.log)
+    for process in [
+        psutil.Process(first.process.pid),
+        *psutil.Process(first.process.pid).children(True),
+    ]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    first.process.wait()
+    with Server(tmp_path, "--cache-dir", tmp_path / "cache") as server:
+        assert server.get("/health").json()["backend"].startswith("cpu-")
+        assert server.predict(READING).status_code == 200
+
+
+@pytest.mark.full
+def test_workers_that_cannot_start_end_the_service(tmp_path):
+    flags = "--port", 0, "--workers", 2, "--default-model", "kiln"
+    done = run(*SENSORSERVE, "serve", *flags, cwd=tmp_path, check=False)
+    assert (done.returncode, "'kiln' is not among" in done.stderr) == (1, True)
+
+
+def test_cores_and_gpus_are_dealt_out(monkeypatch):
+    workers, seen = [Worker(index, 3, Path(), 0) for index in range(3)], []
+    assert [[worker.share(cpus) for worker in workers] for cpus in (2, 8)] == [[1, 1, 1], [3, 3, 2]]
+    for worker in workers:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a, GPU-b")
+        worker.take_gpu(2)
+        seen.append(os.environ["CUDA_VISIBLE_DEVICES"])
+    assert seen == ["GPU-a", "GPU-b", "GPU-a"]
