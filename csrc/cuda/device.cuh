@@ -11,6 +11,9 @@
 namespace sensorserve::cuda {
 
 constexpr int kThreads = 256;  // In a block, for every kernel.
+// Left to itself, ptxas spills registers to fit more blocks than these on a multiprocessor.
+template <typename T>
+constexpr int kResidentBlocks = sizeof(T) == 4 ? 4 : 1;
 constexpr int kWarp = 32;
 
 // All shared memory is dynamic, so that the host emulator can poison and bound it.

@@ -50,7 +50,8 @@ SENSORSERVE_INLINE void scatter(Output to, int count, const T (&values)[kPack]) 
 }
 
 template <typename D, typename T>
-__global__ void __launch_bounds__(kThreads) map_kernel(const __grid_constant__ Map job) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    map_kernel(const __grid_constant__ Map job) {
   const DeviceMath<T> m{{T(job.scalars[0]), T(job.scalars[1])}};
   const int64_t stride = int64_t{gridDim.x} * kThreads * kPack;
   int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPack;

@@ -77,7 +77,7 @@ struct Row {
 };
 
 template <typename Formula, typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     rows_kernel(const __grid_constant__ Rows job, int row_threads) {
   const int block_rows = kThreads / row_threads;
   const int64_t first = int64_t{blockIdx.x} * block_rows + threadIdx.x / row_threads;

@@ -115,6 +115,18 @@ def test_slow_uploads_are_bounded_in_memory_and_time(server):
     assert server.predict(LARGE).status_code == 200
 
 
+def test_head_pipelined_and_expecting_requests(server):
+    assert server.client.head("/health/live").status_code == 405
+    connection = Raw(server, request_bytes(READING) * 2 + b"GET /v2 HTTP/1.0\r\n\r\n")
+    with connection.socket, connection.socket.makefile("rb") as stream:
+        assert stream.read().count(b"HTTP/1.1 200 OK") == 3
+    head, body = request_bytes(READING).split(b"\r\n\r\n")
+    connection = Raw(server, head + b"\r\nExpect: 100-continue\r\n\r\n")
+    assert connection.socket.recv(100).startswith(b"HTTP/1.1 100")
+    connection.send(body)
+    assert connection.answer()[0] == 200
+
+
 def test_endless_headers_are_refused(server):
     assert Raw(server, b"GET / HTTP/1.1\r\nA: " + b"a" * 65536).answer()[0] == 431
 

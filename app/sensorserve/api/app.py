@@ -44,7 +44,8 @@ def create_app(settings: Settings, get_service: Callable[[], Service]) -> FastAP
         app.include_router(module.router)
     # Traces take their names from FastAPI's router, so with them nothing goes round it.
     direct = [] if traces else [*predict.router.routes, *v2.inference.routes]
-    app.add_middleware(Gate, settings=settings, direct=direct)
+    stack = app.build_middleware_stack  # add_middleware would put FastAPI's own layers outside it.
+    app.build_middleware_stack = lambda: Gate(stack(), settings, direct)  # type: ignore[method-assign]
     handle_errors(app)
     complete_schema(app, settings)
     return app

@@ -15,6 +15,7 @@ from sensorserve.errors import BusyError
 from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 
+ARRIVED = "sensorserve.arrived"  # In a scope: the server already has the whole body.
 LARGE_BYTES = 256 * 1024  # Past this, parsing or encoding would hold up the event loop.
 _REQUEST_BYTES = 16 * 1024  # About what a request holds beside its body.
 _WINDOWS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
@@ -34,12 +35,12 @@ class Budget:
 class Exchange:
     """One request. The gate makes it, and releases what it holds once the answer has gone."""
 
-    __slots__ = ("_budget", "_held", "_receive", "headers", "service")
+    __slots__ = ("_arrived", "_budget", "_held", "_receive", "headers", "service")
 
-    def __init__(
-        self, service: Service, headers: dict[bytes, bytes], receive: Receive, budget: Budget
-    ) -> None:
-        self.service, self.headers = service, headers
+    def __init__(self, scope: Scope, receive: Receive, budget: Budget) -> None:
+        self.service: Service = scope["app"].state.service
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self._arrived = scope.get(ARRIVED)
         self._receive, self._budget, self._held = receive, budget, 0
 
     def release(self) -> None:
@@ -61,27 +62,32 @@ class Exchange:
         if int(self.headers.get(b"content-length", 0)) > limit:
             raise _too_large(limit)
         self.hold(_REQUEST_BYTES)
-        chunks, size, more = [], 0, True
         try:
-            async with asyncio.timeout(settings.upload_seconds):
-                while more:
-                    message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        raise ClientDisconnect
-                    chunks.append(chunk := message.get("body", b""))
-                    if (size := size + len(chunk)) > limit:
-                        raise _too_large(limit)
-                    self.hold(len(chunk))
-                    more = message.get("more_body", False)
+            if self._arrived:  # A timer would cost a small request a twentieth of its time.
+                body = await self._gather(limit)
+            else:
+                async with asyncio.timeout(settings.upload_seconds):
+                    body = await self._gather(limit)
         except TimeoutError:
             raise TooSlowError(
                 f"The body did not arrive within the limit of {settings.upload_seconds:g} s."
             ) from None
-        body, encoding = b"".join(chunks), self.headers.get(b"content-encoding")
+        encoding = self.headers.get(b"content-encoding")
         if encoding and encoding.lower() != b"identity":
             body = await self.in_thread(lambda: _decompress(body, encoding.lower(), limit))
             self.hold(len(body))
         return body
+
+    async def _gather(self, limit: int) -> bytes:
+        chunks, size = [], 0
+        while (message := await self._receive())["type"] != "http.disconnect":
+            chunks.append(chunk := message.get("body", b""))
+            if (size := size + len(chunk)) > limit:
+                raise _too_large(limit)
+            self.hold(len(chunk))
+            if not message.get("more_body"):
+                return b"".join(chunks)
+        raise ClientDisconnect
 
     async def in_thread(self, work: Callable[[], Result]) -> Result:
         return await self.unless_gone(asyncio.wrap_future(self._budget.pool.submit(work)))

@@ -38,13 +38,11 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, status = perf_counter(), 500
-        headers: dict[bytes, bytes] = dict(scope["headers"])
-        request_id = headers.get(b"x-request-id")
+        exchange = scope["sensorserve"] = Exchange(scope, receive, self._budget)
+        request_id = exchange.headers.get(b"x-request-id")
         if request_id is None or not _USABLE_ID(request_id):
             request_id = b"%s-%x" % (self._prefix, next(self._numbers))
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        service = scope["app"].state.service
-        exchange = scope["sensorserve"] = Exchange(service, headers, receive, self._budget)
 
         def send_with_id(message: Message) -> Any:
             nonlocal status
@@ -56,7 +54,7 @@ class Gate:
         try:
             try:
                 if self._key is not None:
-                    self._key.require(path, headers)
+                    self._key.require(path, exchange.headers)
                 endpoint, arguments = self._match(scope, path)
                 if endpoint is None:
                     return await self._app(scope, receive, send_with_id)
@@ -67,7 +65,7 @@ class Gate:
         finally:
             exchange.release()
             seconds, route = perf_counter() - started, getattr(scope.get("route"), "path", "other")
-            service.metrics.count_request(route, status, seconds)
+            exchange.service.metrics.count_request(route, status, seconds)
             if self._access_log or status == 500:
                 _log(scope, request_id.decode(), status, seconds)
 

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP protocol, with the limits on a request's headers that it lacks."""
+"""uvicorn's HTTP protocol, with limits on a request's headers, and one write for an answer."""
 
 import asyncio
 import json
@@ -7,8 +7,31 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from sensorserve.api.body import ARRIVED
+
 MAX_HEADER_BYTES = 64 * 1024
 HEADER_SECONDS = 10.0
+
+
+class _JoinedWrites:
+    """Holds an answer's head until its body comes. A system call costs as much as a prediction."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.is_closing = transport, transport.is_closing
+        self._head: bytes | None = None  # None until it comes, and empty once it has gone.
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and not data.startswith(b"HTTP/1.1 100"):
+            self._head = data
+        elif self._head:
+            self._transport.write(self._head + data)
+            self._head = b""
+        else:
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._transport.write(self._head or b"")
+        self._transport.close()
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -35,8 +58,11 @@ class LimitedProtocol(HttpToolsProtocol):
             self._unfinished_bytes += len(data) * (continues or self.cycle is None)
             if self._unfinished_bytes > MAX_HEADER_BYTES:
                 self._refuse(431, f"The headers are over the limit of {MAX_HEADER_BYTES:,} bytes.")
-        if self._timer is None and (self._in_headers or self.cycle.response_complete):
-            self._start_timer()  # The second case is the rest of a body that was refused.
+        elif self.cycle is not None and not self.cycle.response_complete:
+            self.cycle.scope[ARRIVED] = not self.cycle.more_body  # type: ignore[literal-required]
+            return
+        if self._timer is None:  # For the rest of the headers, or of a body that was refused.
+            self._start_timer()
 
     def on_message_begin(self) -> None:
         self._in_headers, self._unfinished_bytes = True, 0
@@ -47,6 +73,8 @@ class LimitedProtocol(HttpToolsProtocol):
         if self._timer is not None:
             self._stop_timer()
         super().on_headers_complete()
+        if self.cycle and self.cycle.scope is self.scope and self.scope["method"] != "HEAD":
+            self.cycle.transport = _JoinedWrites(self.transport)  # type: ignore[assignment]
 
     def shutdown(self) -> None:
         if self._in_headers:

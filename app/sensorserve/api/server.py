@@ -1,5 +1,6 @@
 """Runs the application in this process, alone or as one worker."""
 
+import gc
 import logging
 import os
 import socket
@@ -45,6 +46,7 @@ def run_server(settings: Settings, bound: socket.socket, worker: Worker | None) 
         server_header=False,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
+    gc.set_threshold(20_000)  # At 700, it would search every busy turn's live requests in vain.
     server = _Server(config)
     server.worker = worker
     server.run([bound])

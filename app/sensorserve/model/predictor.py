@@ -1,11 +1,12 @@
 """Readings in engineering units -> answers and their intervals."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.model.answers import BAD, MISSING, OUT_OF_RANGE, Answers, Bounds
+from sensorserve.model.answers import BAD, MISSING, OUT_OF_RANGE, UNCERTAIN, Answers, Bounds
 from sensorserve.model.card import ModelCard, scaling
 from sensorserve.model.cleaning import fill_gaps, mark_missing
 
@@ -14,6 +15,7 @@ Runner = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 # Beside a scaled reading this large, float32 rounds every ordinary reading away.
 _SWAMPING = 2.0**24
+_REPEATED_VALUES = 20_000
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -25,35 +27,40 @@ class Predictor:
         self.inputs = [column.name for column in card.inputs]
         self.outputs = [column.name for column in card.outputs]
         self._runner = runner
-        self._mean, self._scale = scaling(card.inputs)
-        self._output_mean, self._output_scale = scaling(card.outputs)
         self._precision = None if card.precision is None else np.array(card.precision)
-        self._floor = self._mean - _SWAMPING * self._scale
-        self._ceiling = self._mean + _SWAMPING * self._scale
-        # A missing bound becomes NaN, which fmax and fmin pass over.
-        self._low = np.fmax(self._floor, np.array([c.min for c in card.inputs], dtype=float))
-        self._high = np.fmin(self._ceiling, np.array([c.max for c in card.inputs], dtype=float))
+        mean, scale = scaling(card.inputs)
+        self._floor, self._ceiling = mean - _SWAMPING * scale, mean + _SWAMPING * scale
+        low, high = np.array([(c.min, c.max) for c in card.inputs], dtype=float).T
+        with np.errstate(over="ignore"):  # A reading at a bound may come rounded to float32.
+            low, high = np.minimum(low, low.astype("f")), np.maximum(high, high.astype("f"))
+        # A missing bound is NaN, which fmax and fmin pass over.
+        low, high = np.fmax(self._floor, low), np.fmin(self._ceiling, high)
+        self._constants = _repeated(low, high, mean, scale, *scaling(card.outputs))
 
     def __call__(self, readings: NDArray[np.float64]) -> Answers:
         """readings is [n, inputs], with NaN or one of the card's sentinels for a missing one."""
+        low, high, mean, scale, output_mean, output_scale = self._constants(len(readings))
         readings = mark_missing(readings, self.card.missing_values)
-        in_range = (readings >= self._low) & (readings <= self._high)
+        in_range = (readings >= low) & (readings <= high)
         doubts, grades = None, np.zeros(len(readings), np.uint8)
-        if in_range.all():
-            scaled = self._scaled(readings)
-        else:
+        if not _all(in_range):
             missing = np.isnan(readings)
             doubts = np.where(missing, np.uint8(MISSING), ~in_range * np.uint8(OUT_OF_RANGE))
-            grades[:] = doubts.any(axis=1)
-            swamping = (readings < self._floor) | (readings > self._ceiling)
-            grades[missing.all(axis=1) | swamping.any(axis=1)] = BAD
-            scaled = self._scaled(np.where(swamping, self._mean, readings))
+            rows = np.unique(np.flatnonzero(doubts) // len(self.inputs))
+            swamping = (readings[rows] < self._floor) | (readings[rows] > self._ceiling)
+            grades[rows] = np.where(
+                missing[rows].all(axis=1) | swamping.any(axis=1), BAD, UNCERTAIN
+            )
+            if (bad := grades == BAD).any():
+                readings = np.where(bad[:, None], mean, readings)
+        scaled = ((readings - mean) / scale).astype(np.float32, order="C")
+        if doubts is not None:
             fill_gaps(scaled, self._precision)
 
-        predictions = self._runner(scaled) * self._output_scale + self._output_mean
-        representable = np.abs(predictions) <= _FLOAT32_MAX
-        if doubts is not None or not representable.all():
+        predictions = self._runner(scaled) * output_scale + output_mean
+        if not _all(representable := np.abs(predictions) <= _FLOAT32_MAX):
             grades[~representable.all(axis=1)] = BAD
+        if BAD in grades.tobytes():
             predictions[grades == BAD] = np.nan
         return Answers(predictions.astype(np.float32), grades, doubts)
 
@@ -78,8 +85,16 @@ class Predictor:
                 squares[missing[:, i]] += np.maximum(excess, 0)
         return np.asarray(np.sqrt(squares))
 
-    def _scaled(self, readings: NDArray[np.float64]) -> NDArray[np.float32]:
-        return ((readings - self._mean) / self._scale).astype(np.float32, order="C")
+
+def _all(mask: NDArray[np.bool_]) -> bool:
+    return 0 not in mask.tobytes()  # On a few rows, a tenth of the time of mask.all().
+
+
+def _repeated(*vectors: NDArray[np.float64]) -> Callable[[int], Sequence[NDArray[np.float64]]]:
+    """Gives the vectors repeated for so many rows, as NumPy is slow to broadcast a short row."""
+    most = _REPEATED_VALUES // max(map(len, vectors))
+    tiles = [np.tile(vector, (most, 1)) for vector in vectors]
+    return lru_cache(128)(lambda rows: [tile[:rows] for tile in tiles] if rows <= most else vectors)
 
 
 def bounds(predictions: NDArray[np.float32], margins: NDArray[np.float64]) -> Bounds:

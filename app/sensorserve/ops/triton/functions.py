@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
-from torch.library import triton_op, wrap_triton
+from torch.library import triton_op
 
 from sensorserve.ops.activations import NO_ACTIVATION, activation_code
 from sensorserve.ops.matmul import check_linear
@@ -16,6 +16,8 @@ from sensorserve.ops.triton import kernels
 
 # With TRITON_INTERPRET=1 the kernels run on the CPU, on tensors of any device.
 INTERPRETED = not isinstance(kernels.linear_kernel, triton.JITFunction)
+# torch 2.11 refuses to wrap an interpreted kernel.
+wrap_triton: Any = (lambda kernel: kernel) if INTERPRETED else torch.library.wrap_triton
 BLOCK, TILE, DEPTH = 1024, 64, 32
 
 
