@@ -14,7 +14,7 @@ COPY pyproject.toml hatch_build.py README.md ./
 COPY app app
 COPY csrc csrc
 COPY models/turbine/1.safetensors models/turbine/
-RUN pip install --constraint constraints.txt ".[traces]"
+RUN pip install --constraint constraints.txt ".[postgres,traces]"
 RUN sensorserve build --cuda --out /opt/kernels --cache-dir /opt/src/cache
 RUN SENSORSERVE_PREBUILT_DIR=/opt/kernels python -c \
     "from sensorserve.extension import load; assert load('cpu').source == load('cuda').source == 'prebuilt'"

@@ -42,8 +42,13 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
 
-bench-http: .venv/.bench
+bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+# BentoML needs an older OpenTelemetry than FastAPI's, so it has an environment of its own.
+.venv/bentoml/bin/bentoml:
+	$(PYTHON) -m venv .venv/bentoml
+	.venv/bentoml/bin/pip install --quiet bentoml==1.4.40 onnxruntime==1.32.0 httptools uvloop
 
 soak: .venv/.bench
 	$(BIN)/python -m benchmarks.soak

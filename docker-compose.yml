@@ -9,6 +9,7 @@ x-service: &service
     - "${SENSORSERVE_PUBLISH_HOST:-127.0.0.1}:${SENSORSERVE_PUBLISH_PORT:-8000}:8000"
   environment:
     - SENSORSERVE_API_KEY
+    - SENSORSERVE_DATABASE=${SENSORSERVE_DATABASE:-/data/sensorserve.db}
     - SENSORSERVE_DEFAULT_MODEL
     - SENSORSERVE_WORKERS
     # The host's own clients do not look like loopback ones from inside. Publishing on any

@@ -69,10 +69,11 @@ def serve(command: str, folder: Path, **env: object) -> Iterator[Running]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     env |= {"PEER_PORT": port, "PYTHONPATH": ROOT, "SENSORSERVE_HOST": "127.0.0.1"}
+    python = ROOT / ".venv/bentoml/bin/python" if command.startswith("bentoml") else sys.executable
     log = folder / f"{port}.log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", *command.format(port=port).split()],
+            [python, "-m", *command.format(port=port).split()],
             env=os.environ | {name: str(value) for name, value in env.items()},
             cwd=folder,
             stdout=output,

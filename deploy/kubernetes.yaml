@@ -1,5 +1,6 @@
 # Needs the image from the Dockerfile in a registry, NVIDIA's device plugin, metrics-server, and:
-#   kubectl create secret generic sensorserve --from-literal=api-key=KEY
+#   kubectl create secret generic sensorserve --from-literal=api-key=KEY \
+#     --from-literal=database=postgresql://USER:PASSWORD@HOST/DATABASE
 # It serves the shipped model. For your own, mount a volume that holds them at /models.
 apiVersion: apps/v1
 kind: Deployment
@@ -24,6 +25,9 @@ spec:
             - name: SENSORSERVE_API_KEY
               valueFrom:
                 secretKeyRef: { name: sensorserve, key: api-key }
+            - name: SENSORSERVE_DATABASE # The replicas must share their lab values.
+              valueFrom:
+                secretKeyRef: { name: sensorserve, key: database }
           ports:
             - { name: http, containerPort: 8000 }
           resources:

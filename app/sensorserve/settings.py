@@ -29,6 +29,8 @@ class Settings(BaseSettings):
     max_queued_rows: int = Field(default=262144, ge=1)
     max_queued_bytes: int = Field(default=128 * 2**20, ge=1024)
     upload_seconds: float = Field(default=30, gt=0, le=86400)
+    database: SecretStr = SecretStr("sensorserve.db")
+    max_assets: int = Field(default=1000, ge=1)
     api_key: SecretStr | None = None
     allow_writes: bool = False
     log_format: Literal["text", "json"] = "text"

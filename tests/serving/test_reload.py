@@ -70,7 +70,9 @@ def test_no_batch_size_compiles_again(server):
 
 def test_allowing_writes_admits_proxied_clients_but_no_other_site(server):
     assert server.post("/health/ops", headers={"Origin": "http://other.example"}).status_code == 403
-    assert server.post("/health/ops", headers={"X-Forwarded-For": "192.0.2.1"}).status_code == 200
+    body = {"features": [1, 2], "measured": {"y": 100}, "asset": "other"}
+    proxied = {"X-Forwarded-For": "192.0.2.1"}
+    assert server.post("/models/boiler/observations", json=body, headers=proxied).status_code == 200
 
 
 def test_swapping_in_and_rolling_back(server):
@@ -117,7 +119,7 @@ def test_twenty_more_models_serve_and_the_default_stays(server):
         assert server.predict([10] * i, f"/models/a{i}/predict").json()["quality"] == ["good"]
     assert server.predict([1, 2]).json()["model"] == "boiler"
     with open_page(f"{server.url}/") as page:
-        page.get_by_label("Model").select_option("a2")
+        page.locator("#model").select_option("a2")
         page.get_by_role("button", name="Predict").click()
         page.locator("#answer").get_by_text(HOSTILE).wait_for()
         assert page.locator("img").count() == 0

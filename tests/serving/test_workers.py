@@ -1,9 +1,11 @@
 """Several workers on one port, from their start to their end."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,12 +14,20 @@ import psutil
 import pytest
 
 from sensorserve.serving.worker import Worker
+from tests.support.postgres import Postgres
 from tests.support.server import READING, SENSORSERVE, Raw, Server, eventually, request_bytes, run
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, device):
-    with Server(tmp_path_factory.mktemp("workers"), "--workers", 2) as server:
+def postgres():
+    with Postgres() as postgres:
+        yield postgres
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, device, postgres):
+    flags = "--workers", 2, "--database", postgres.url
+    with Server(tmp_path_factory.mktemp("workers"), *flags) as server:
         yield server
 
 
@@ -49,6 +59,39 @@ def test_they_share_one_diagnostics_run(server):
     assert server.metric("op_passed", op="relu") == 2  # Its two checks.
 
 
+def predictions(server):
+    """The different answers that new connections get."""
+    return {Raw(server, request_bytes(READING)).answer()[2] for _ in range(30)}
+
+
+def test_lab_values_reach_every_worker_and_outlast_the_database(server, postgres):
+    def observe():
+        body = {"features": READING, "measured": {"NOX": 62}}
+        return server.post("/models/turbine/observations", json=body)
+
+    def database():
+        return {
+            json.loads(Raw(server, b"GET /health HTTP/1.1\r\n\r\n").answer()[2])["database"]
+            for _ in range(20)
+        }
+
+    observe().raise_for_status()
+    time.sleep(1)
+    (corrected,) = predictions(server)
+    assert "raw" in json.loads(corrected)
+    postgres.stop()
+    eventually(lambda: database() == {False})
+    refused = observe()
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+    assert "hunter2" not in refused.text + server.get("/health").text + server.log
+    assert predictions(server) == {corrected}
+    assert server.get("/health/ready").status_code == 200
+    postgres.start()
+    eventually(lambda: database() == {True})
+    observe().raise_for_status()
+    assert len(server.get("/models/turbine/observations").json()["observations"]) == 2
+
+
 def test_a_second_service_cannot_take_the_port(server):
     done = run(*SENSORSERVE, "serve", "--port", server.port, "--workers", 2, check=False)
     assert "Address already in use" in done.stderr
@@ -64,6 +107,7 @@ def test_a_dead_worker_is_replaced_and_its_counts_stay(server):
     assert server.metric("rows_total") == rows + 40
     eventually(lambda: answering(server, 4) - before)
     assert server.log.count("Diagnostics:") == 1
+    assert len(predictions(server)) == 1
 
 
 def test_sigterm_answers_every_accepted_request(server):

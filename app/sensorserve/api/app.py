@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from fastapi import FastAPI
 
 from sensorserve import __version__
-from sensorserve.api import health, models, page, predict, v2
+from sensorserve.api import health, labs, models, page, predict, v2
 from sensorserve.api.errors import handle_errors
 from sensorserve.api.gate import Gate
 from sensorserve.api.openapi import complete_schema
@@ -40,7 +40,7 @@ def create_app(settings: Settings, get_service: Callable[[], Service]) -> FastAP
         # Its log records could quote a body, and /metrics has the metrics.
         telemetry={"tracing": traces, "auto_configure": traces, "metrics": False, "logs": False},
     )
-    for module in (predict, models, health, v2, page):
+    for module in (predict, models, labs, health, v2, page):
         app.include_router(module.router)
     # Traces take their names from FastAPI's router, so with them nothing goes round it.
     direct = [] if traces else [*predict.router.routes, *v2.inference.routes]

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from sensorserve.api.schemas import InvalidRequest, Problem
 from sensorserve.errors import BusyError, NotReadyError, SensorserveError
+from sensorserve.feedback.observation import ConflictError, StoreError
 from sensorserve.serving.catalog import NotFoundError
 
 Place = tuple[str | int, ...]
@@ -48,11 +49,13 @@ _STATUS: dict[type[Exception], int] = {
     ForbiddenError: 403,
     NotFoundError: 404,
     TooSlowError: 408,
+    ConflictError: 409,
     TooLargeError: 413,
     UnsupportedError: 415,
     InvalidError: 422,
     ClientDisconnect: 499,  # No one receives it, but the metrics count it.
     BusyError: 503,
+    StoreError: 503,
     NotReadyError: 503,
 }
 HANDLED = tuple(_STATUS)
@@ -65,12 +68,13 @@ _MEANING = {
     400: "The request is not valid",
     401: "The API key is absent or wrong",
     403: "This client may not change anything",
-    404: "No such model, version or op",
+    404: "No such model, version, op or observation",
     408: "The request ran out of time",
+    409: "The id is another observation's, or there are too many assets",
     413: "The body is over the size limit",
     415: "The Content-Encoding is not gzip or deflate",
     422: "The request is not valid",
-    503: "The service is full, or a kernel failed its check",
+    503: "The service is full, or a kernel or the database has failed",
 }
 WITH_A_BODY = (408, 413, 415, 503)
 

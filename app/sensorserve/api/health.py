@@ -42,6 +42,9 @@ async def health(request: Request, response: Response) -> Health:
     """A summary. It does not wait for the diagnostics."""
     service = service_of(request)
     status, reason = service.status()
+    if problem := service.labs.problem:
+        status = "degraded" if status == "ok" else status
+        reason = f"{reason or ''} Predictions use the last offsets. {problem}".strip()
     _set_code(response, status)
     return Health(
         status=status,
@@ -49,6 +52,7 @@ async def health(request: Request, response: Response) -> Health:
         ready=service.why_not_ready() is None,
         device=service.extension.kind,
         backend=service.extension.backend,
+        database=problem is None,
         workers=service.settings.workers,
         threads=service.threads,
         models=list(service.catalog.versions),

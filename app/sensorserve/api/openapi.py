@@ -70,14 +70,16 @@ def _add_examples(schema: dict[str, Any], catalog: Catalog) -> None:
     by_name = example_request(model.card)
     row = list(by_name["features"][0].values())
     tensor = {"name": "features", "datatype": "FP32", "shape": [1, len(row)], "data": row}
+    measured = {output.name: output.mean for output in model.card.outputs[-1:]}
     bodies = {
         "predict": {
             "A row by name": by_name,
             "Two rows by position, one with a gap": {"features": [row, [*row[:-1], None]]},
         },
+        "observations": {"A lab value": {"features": by_name["features"][0], "measured": measured}},
         "infer": {"One row": {"inputs": [tensor]}},
     }
-    parameters = {"name": model.name, "version": model.version, "op": "fused_mlp"}
+    parameters = {"name": model.name, "version": model.version, "op": "fused_mlp", "id": "lab-1"}
     for path, operation in _operations(schema):
         for parameter in operation.get("parameters", []):
             if parameter["in"] == "path":

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from sensorserve.api.body import LARGE_BYTES
 from sensorserve.api.errors import WITH_A_BODY, InvalidError, documented
 from sensorserve.api.openapi import body_of
-from sensorserve.api.readings import parse_request
+from sensorserve.api.readings import Question, parse_request
 from sensorserve.api.schemas import Prediction, PredictRequest
 from sensorserve.api.scoring import is_large, score
 from sensorserve.api.state import exchange_of
@@ -53,20 +53,23 @@ async def _predict(
         message = f"{model.name} was imported, so it has no calibrated intervals"
         raise InvalidError(("intervals",), "not_calibrated", message)
     answers = await score(exchange, model, readings)
-    encode = partial(_encode, model, answers, question.intervals)
+    encode = partial(_encode, model, answers, question)
     content = await exchange.in_thread(encode) if is_large(answers) else encode()
     return exchange.reply(content, "application/json")
 
 
-def _encode(model: ServedModel, answers: Answers, intervals: bool) -> bytes:
+def _encode(model: ServedModel, answers: Answers, question: Question[Any]) -> bytes:
     predictor = model.predictor
+    predictions, adapted = model.correct(answers.predictions, question.asset)
     content: dict[str, Any] = {
         "model": model.name,
         "version": model.version,
         "outputs": predictor.outputs,
-        "predictions": answers.predictions,  # orjson writes NaN as null.
+        "predictions": predictions,  # orjson writes NaN as null.
     }
-    if intervals and (margins := predictor.margins(answers)) is not None:
-        content["lower"], content["upper"] = bounds(answers.predictions, margins)
+    if predictions is not answers.predictions:
+        content["raw"] = answers.predictions
+    if question.intervals and (margins := predictor.margins(answers, adapted)) is not None:
+        content["lower"], content["upper"] = bounds(predictions, margins)
     content["quality"], content["flags"] = answers.quality(), answers.flags(predictor.inputs)
     return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -4,7 +4,7 @@ import codecs
 import contextlib
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from sensorserve.api.body import LARGE_BYTES
 from sensorserve.api.errors import InvalidError, Place
 from sensorserve.api.faults import explain, unknown_key
+from sensorserve.feedback.observation import MAX_NAME
 
 _Reading = float | None
 Row = list[_Reading] | dict[str, _Reading]
+Asset = Annotated[str, msgspec.Meta(max_length=MAX_NAME)] | None
 _Item = TypeVar("_Item")
 _ROWS_AT_ONCE = 2048
 
@@ -23,6 +25,7 @@ _ROWS_AT_ONCE = 2048
 class Question(msgspec.Struct, Generic[_Item], forbid_unknown_fields=True):
     features: list[_Item] | dict[str, _Reading]
     intervals: bool = False
+    asset: Asset = None
 
 
 _decode = msgspec.json.Decoder(Question[_Reading | Row]).decode

@@ -1,12 +1,19 @@
 """The JSON shapes in the OpenAPI schema. The prediction routes parse and encode by faster means."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from sensorserve.diagnostics.report import Status
+from sensorserve.feedback.observation import MAX_NAME
 from sensorserve.model.answers import FlagCode, Quality
 
+NAME_RULES: dict[str, Any] = {
+    "min_length": 1,
+    "max_length": MAX_NAME,
+    "pattern": r"^[^\x00-\x1f\x7f]*$",
+}
+Name = Annotated[str, Field(**NAME_RULES)]
 Row = Annotated[list[float | None], Field(min_length=1)] | dict[str, float | None]
 
 
@@ -18,6 +25,7 @@ class PredictRequest(BaseModel):
         "object with every input's name. null is a missing reading."
     )
     intervals: bool = Field(default=False, description="Also give 90% intervals")
+    asset: Name | None = Field(default=None, description="Whose offsets apply")
 
 
 class Flag(BaseModel):
@@ -31,6 +39,9 @@ class Prediction(BaseModel):
     version: str
     outputs: list[str] = Field(description="The names of each prediction's values")
     predictions: list[list[float | None]] = Field(description="One per row; all null if it is bad")
+    raw: list[list[float | None]] = Field(
+        default=[], description="The model's own, if an offset applies"
+    )
     lower: list[list[float | None]] = Field(default=[], description="Only with intervals")
     upper: list[list[float | None]] = Field(default=[], description="Only with intervals")
     quality: list[Quality] = Field(
@@ -90,6 +101,7 @@ class Health(BaseModel):
     ready: bool
     device: str
     backend: str
+    database: bool = Field(description="Whether lab values can be read and stored")
     workers: int
     threads: int = Field(description="The most that this worker gives a large batch")
     models: list[str]

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
 from sensorserve.api.errors import InvalidError
-from sensorserve.api.readings import count_brackets, too_many
+from sensorserve.api.readings import Asset, count_brackets, too_many
 from sensorserve.model.answers import Answers
 from sensorserve.serving.catalog import ServedModel
 
@@ -25,6 +25,7 @@ class _Parameters(Struct):
     binary_data: bool | None = None
     binary_data_output: bool = False
     timeout: _Size = 0  # Microseconds; 0 is no limit.
+    asset: Asset = None
     shared_memory_region: str | None = None
     classification: int | None = None
 
@@ -138,8 +139,9 @@ def encode_inference(
     model: ServedModel, request: Inference, answers: Answers
 ) -> tuple[bytes, dict[str, str] | None]:
     """The body and, if it has binary tensors, its header."""
+    predictions, _ = model.correct(answers.predictions, request.parameters.asset)
     tensors: dict[str, tuple[str, NDArray[Any]]] = {
-        "predictions": ("FP32", answers.predictions),
+        "predictions": ("FP32", predictions),
         "quality": ("UINT8", answers.grades),
     }
     outputs, binary = [], []

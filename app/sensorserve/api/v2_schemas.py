@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from sensorserve.api.schemas import Name
+
 
 class Error(BaseModel):
     error: str
@@ -42,6 +44,7 @@ class WantedOutput(BaseModel):
 
 class InferParameters(BaseModel):
     timeout: int = Field(default=0, ge=0, description="Microseconds; 0 is no limit")
+    asset: Name | None = Field(default=None, description="Whose offsets apply")
 
 
 class InferRequest(BaseModel):

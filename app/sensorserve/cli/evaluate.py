@@ -3,14 +3,17 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import AsJson, ModelName, Models, Version
 from sensorserve.cli.reading import read_files, reads_files
-from sensorserve.cli.show import figure, print_table
+from sensorserve.cli.show import figure, print_table, printable
 from sensorserve.tables.options import ReadOptions
+
+if TYPE_CHECKING:
+    from sensorserve.training.evaluate import Evaluation
 
 
 @reads_files
@@ -20,30 +23,71 @@ def evaluate(
     files: Annotated[list[Path], Argument(help="Files with the inputs and true outputs.")],
     models: Models = Path("models"),
     version: Version = None,
+    lab_every: Annotated[
+        int | None,
+        Option(min=1, metavar="ROWS", help="Correct it with every so many rows' true values."),
+    ] = None,
+    lab_delay: Annotated[
+        int, Option(min=0, metavar="ROWS", help="How long after its sample each one is known.")
+    ] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's errors, and its intervals' coverage, on files with the true values."""
+    if lab_delay and lab_every is None:
+        raise BadParameter("it needs --lab-every", param_hint="--lab-delay")
+
     from sensorserve.serving.offline import open_model
     from sensorserve.tables.combine import combine
-    from sensorserve.training.evaluate import evaluate_model, labelled_rows
+    from sensorserve.training.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
 
     version, predictor = open_model(models, name, version)
     options = options.also_missing(predictor.card.missing_values)
     table = combine(read_files(files, options), options.date_order).table
-    found = evaluate_model(predictor, *labelled_rows(table, predictor.card))
+    rows = labelled_rows(table, predictor.card)
+    if lab_every is None:
+        found = evaluate_model(predictor, *rows)
+    else:
+        found = evaluate_with_lab(predictor, *rows, lab_every, lab_delay)
     if as_json:
         result = {"model": name, "version": str(version), **asdict(found)}
         print(json.dumps(result, indent=2, allow_nan=False))
         return
     counts = ", ".join(f"{count:,} {quality}" for quality, count in found.quality.items())
     print(f"{name} version {version} on {found.rows:,} rows: {counts}\n")
-    rows = [
-        [
-            output,
-            f"{s.rows:,}",
-            *map(figure, (s.mae, s.rmse, s.bias, s.r2)),
-            "" if s.coverage is None else f"{s.coverage:.1%}",
-        ]
-        for output, s in found.outputs.items()
-    ]
-    print_table(["Output", "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval"], rows, left=(0,))
+    _show(found)
+
+
+def _show(found: "Evaluation") -> None:
+    from sensorserve.training.evaluate import LabEvaluation
+
+    rows, said = [], []
+    for output, ours in found.outputs.items():
+        methods = {"model": ours}
+        if isinstance(found, LabEvaluation):
+            lab = found.lab[output]
+            methods = {
+                "corrected": ours,
+                "uncorrected": lab.uncorrected,
+                "last lab value": lab.last_lab_value,
+            }
+            row = lab.first_alarm_row
+            alarm = "no alarm" if row is None else f"the first alarm at row {row + 1:,}"
+            said.append(
+                f"{output}: {lab.lab_values:,} lab values, {lab.not_applied:,} not applied; "
+                f"{alarm}."
+            )
+        for method, s in methods.items():
+            covered = "" if s.coverage is None else f"{s.coverage:.1%}"
+            rows.append(
+                [
+                    output,
+                    method,
+                    f"{s.rows:,}",
+                    *map(figure, (s.mae, s.rmse, s.bias, s.r2)),
+                    covered,
+                ]
+            )
+    headers = ["Output", "Method", "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval"]
+    print_table(headers, rows, left=(0, 1))
+    if said:
+        print(printable("\n".join(["", *said])))

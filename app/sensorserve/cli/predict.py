@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import ModelName, Models, Version
 from sensorserve.cli.reading import read_files, reads_files
@@ -22,8 +22,12 @@ def predict(
     models: Models = Path("models"),
     url: Annotated[str | None, Option(help="Ask this service, not the model folder.")] = None,
     version: Version = None,
+    asset: Annotated[str | None, Option(help="With --url: whose offsets apply.")] = None,
 ) -> None:
     """Print CSV with each row's timestamps, predictions, intervals and quality."""
+    if asset is not None and url is None:
+        raise BadParameter("offsets are the service's, so it needs --url", param_hint="--asset")
+
     from sensorserve.model.answers import Scorer
     from sensorserve.tables.combine import readings_for
     from sensorserve.tables.write import answers_csv, timestamps
@@ -37,7 +41,7 @@ def predict(
         else:
             from sensorserve.cli.remote import connect
 
-            scorer = stack.enter_context(connect(url, name, version))
+            scorer = stack.enter_context(connect(url, name, version, asset))
         (table,) = read_files([file], options.also_missing(scorer.card.missing_values))
         readings, times = readings_for(table, scorer.card.inputs), timestamps(table, scorer.card)
         for first in range(0, table.rows, _ROWS_AT_ONCE):

@@ -24,12 +24,12 @@ class _TooMuchError(SensorserveError):
 
 
 @contextmanager
-def connect(url: str, name: str, version: int | None) -> Iterator["Remote"]:
+def connect(url: str, name: str, version: int | None, asset: str | None) -> Iterator["Remote"]:
     key = os.environ.get("SENSORSERVE_API_KEY")
     headers = {"X-API-Key": key} if key else {}
     try:
         with httpx.Client(base_url=url, headers=headers, timeout=120) as client:
-            yield Remote(client, name, version)
+            yield Remote(client, name, version, asset)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise SensorserveError(f"No answer from {url}: {error or type(error).__name__}") from error
 
@@ -37,8 +37,10 @@ def connect(url: str, name: str, version: int | None) -> Iterator["Remote"]:
 class Remote:
     """It keeps to one version, so that a file is never scored by two."""
 
-    def __init__(self, client: httpx.Client, name: str, version: int | None) -> None:
-        self._client = client
+    def __init__(
+        self, client: httpx.Client, name: str, version: int | None, asset: str | None
+    ) -> None:
+        self._client, self._asset = client, asset
         route = f"/models/{quote(name, safe='')}"
         info = self._ask("GET", route if version is None else f"{route}/versions/{version}")
         try:
@@ -61,7 +63,7 @@ class Remote:
         places = {column.name: i for i, column in enumerate(self.card.inputs)}
         while len(part := readings[first : first + self._step]):
             try:
-                body = {"features": part, "intervals": self._intervals}
+                body = {"features": part, "intervals": self._intervals, "asset": self._asset}
                 replies.append(self._ask("POST", self._route, body))
             except _TooMuchError:
                 if len(part) == 1:

@@ -28,6 +28,14 @@ def serve(
         Option(help="The model behind POST /predict.", show_default="turbine, or the only one"),
     ] = None,
     cache_dir: CacheDir = None,
+    database: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="For lab values: a file, or postgresql://...",
+            show_default="./sensorserve.db",
+        ),
+    ] = None,
 ) -> None:
     """Serve predictions over HTTP. Every flag is also a SENSORSERVE_* variable."""
     export(
@@ -38,6 +46,7 @@ def serve(
         models=models,
         default_model=default_model,
         cache_dir=cache_dir,
+        database=database,
     )
     from sensorserve.api.sockets import bind
     from sensorserve.serving.worker import Worker

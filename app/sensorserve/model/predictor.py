@@ -69,15 +69,20 @@ class Predictor:
         margins = self.margins(answers)
         return answers, None if margins is None else bounds(answers.predictions, margins)
 
-    def margins(self, answers: Answers) -> NDArray[np.float64] | None:
+    def margins(
+        self, answers: Answers, adapted: NDArray[np.float64] | None = None
+    ) -> NDArray[np.float64] | None:
         """Half the width of each answer's interval, or None if the model was never calibrated.
 
         One missing reading gets its own calibrated margin. Several add in quadrature.
+        `adapted` takes the place of the margins for a complete row.
         """
         if self.card.margins is None:
             return None
         complete = np.array(self.card.margins.complete)
-        squares = np.tile(complete**2, (len(answers.grades), 1))
+        squares = (
+            np.zeros(answers.predictions.shape) + (complete if adapted is None else adapted) ** 2
+        )
         if answers.doubts is not None:
             missing = answers.doubts == MISSING
             for i in np.flatnonzero(missing.any(axis=0)):

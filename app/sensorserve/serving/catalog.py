@@ -1,8 +1,13 @@
 """The models being served, by name and version. A catalog never changes: a reload replaces it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
+from sensorserve.feedback.observation import DEFAULT_ASSET
+from sensorserve.feedback.replay import AssetState
 from sensorserve.model.card import ModelCard
 from sensorserve.model.predictor import Predictor
 from sensorserve.tables.units import same_unit
@@ -21,6 +26,16 @@ class ServedModel:
     card: ModelCard
     predictor: Predictor
     quick_rows: int  # So many take about a millisecond, and may run on the event loop.
+    assets: dict[str, AssetState] = field(default_factory=dict)  # Labs keeps it up to date.
+
+    def correct(
+        self, raw: NDArray[np.float32], asset: str | None
+    ) -> tuple[NDArray[np.float32], NDArray[np.float64] | None]:
+        """The predictions and the adapted margins. With no offset to apply, `raw` itself."""
+        state = self.assets.get(asset or DEFAULT_ASSET)
+        if state is None or state.offsets is None:
+            return raw, None
+        return raw + state.offsets, state.margins
 
 
 def interchangeable(old: ModelCard, new: ModelCard) -> bool:

@@ -1,10 +1,19 @@
 """The metrics that describe the service's state, worked out when they are read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import product
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from sensorserve.serving.catalog import Catalog
 from sensorserve.serving.service import Service
+
+_DRIFT = {
+    "offset": "What is added to the model's own prediction.",
+    "mae": "The recent mean absolute error, after correction.",
+    "coverage": "The share of recent lab values that were inside the 90% interval.",
+    "alarm": "1 if the uncorrected residuals have left their validation level.",
+}
 
 
 def gauges(service: Service) -> Iterator[Metric]:
@@ -29,3 +38,22 @@ def gauges(service: Service) -> Iterator[Metric]:
         passed.add_metric([name, "forward"], op.forward.passed)
         passed.add_metric([name, "gradcheck"], op.gradcheck.passed)
     yield from (versions, passed)
+    yield GaugeMetricFamily(
+        "sensorserve_database_up", "1 while lab values can be stored.", service.labs.problem is None
+    )
+    yield from _drift(catalog)
+
+
+def _drift(catalog: Catalog) -> Iterable[Metric]:
+    families = {
+        field: GaugeMetricFamily(
+            f"sensorserve_drift_{field}", text, labels=["model", "asset", "output"]
+        )
+        for field, text in _DRIFT.items()
+    }
+    for name in catalog.versions:
+        for asset, state in catalog.find(name).assets.copy().items():
+            for (output, drift), field in product(state.drift.items(), _DRIFT):
+                if (value := getattr(drift, field)) is not None:
+                    families[field].add_metric([name, asset, output], value)
+    return families.values()

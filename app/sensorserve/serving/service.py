@@ -18,6 +18,7 @@ from sensorserve.errors import NotReadyError
 from sensorserve.ops.records import OPS
 from sensorserve.serving.batcher import Batcher, use_threads
 from sensorserve.serving.catalog import Catalog, NotFoundError
+from sensorserve.serving.labs import Labs
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.monitor import Monitor
 from sensorserve.serving.startup import deploy
@@ -47,6 +48,7 @@ class Service:
         self.extension = self._deployment.extension
         self.catalog = self._deployment.catalog
         self.monitor = Monitor(self.extension, worker.folder if worker else None)
+        self.labs = Labs(settings, self.catalog)
         self.metrics = Metrics()
         slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
         self.batcher = Batcher(
@@ -61,11 +63,13 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         use_threads(1)  # Batches on the event loop are too short to share.
         self.monitor.start(fresh=False)
-        watcher = asyncio.create_task(self._watch())
+        await self.labs.follow(self.catalog)
+        tasks = [asyncio.create_task(each) for each in (self._watch(), self.labs.run())]
         try:
             yield
         finally:
-            watcher.cancel()
+            for task in tasks:
+                task.cancel()
             await self.monitor.stop()
             self.batcher.close()
             if self._fatal:
@@ -78,14 +82,16 @@ class Service:
                 try:
                     self.monitor.refresh()
                     if await asyncio.wrap_future(pool.submit(self._deployment.loader.refresh)):
-                        self._swap_catalog()
+                        await self._swap_catalog()
                 except Exception:
                     log.exception("The model folder could not be checked")
 
-    def _swap_catalog(self) -> None:
+    async def _swap_catalog(self) -> None:
         """Requests under way keep the models that they found."""
         old, loader = self.catalog, self._deployment.loader
-        self.catalog = Catalog(loader.models, self.settings.default_model, loader.problems, old)
+        new = Catalog(loader.models, self.settings.default_model, loader.problems, old)
+        await self.labs.follow(new)
+        self.catalog = new
         for problem in self.catalog.problems:
             if problem not in old.problems:
                 log.warning("%s", problem)

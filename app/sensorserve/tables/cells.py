@@ -26,6 +26,7 @@ MISSING = (
     r"|not connect(?:ed)?|intf shut|out of serv(?:ice)?|configure)"
 )
 NUMBER = r"[+\-\u2212]?(?:\d[\d.,'\u2019 \u00a0\u2009\u202f]*|[.,]\d+)(?:[eE][+\-\u2212]?\d+)?"
+FORMULA = r"^([=+\-@\t\r])"
 
 Kind = Literal["empty", "missing", "value", "text"]
 
@@ -42,3 +43,8 @@ def kind_of(cell: str) -> Kind:
     if _MISSING.fullmatch(cell):
         return "missing"
     return "value" if len(cell) < 80 and _VALUE.fullmatch(cell) else "text"
+
+
+def inert(text: str) -> str:
+    """An apostrophe before anything that a spreadsheet would run as a formula."""
+    return re.sub(FORMULA, r"'\1", text)

@@ -25,6 +25,8 @@ def why_not_an_input(field: Field, used: NDArray[np.bool_] | None = None) -> str
     """`used` marks the rows that will be learnt from; by default, all."""
     if is_timestamp(field):
         return "a timestamp"
+    if field.name in ("asset", "id"):  # As in an export of observations.
+        return "a label"
     if field.kind != "number":
         return "empty" if field.kind == "empty" else "text"
     values = field.values.drop_nulls().to_numpy()

@@ -5,6 +5,7 @@ import polars as pl
 
 from sensorserve.model.answers import FLAG_CODES, QUALITIES, Answers, Bounds
 from sensorserve.model.card import ModelCard
+from sensorserve.tables.cells import FORMULA, inert
 from sensorserve.tables.survey import is_timestamp, why_not_an_input
 from sensorserve.tables.table import Table
 
@@ -17,19 +18,18 @@ def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
             continue
         if is_timestamp(field) or why_not_an_input(field) == "part of a timestamp":
             text = field.values.cast(pl.String).alias(field.header or field.name)
-            columns.append(text.str.strip_suffix(".0") if field.kind == "number" else inert(text))
+            columns.append(text.str.strip_suffix(".0") if field.kind == "number" else _inert(text))
     return columns
 
 
-def inert(text: pl.Series) -> pl.Series:
-    """An apostrophe before anything that a spreadsheet would run as a formula."""
-    return text.str.replace(r"^([=+\-@\t\r])", "'$1")
+def _inert(text: pl.Series) -> pl.Series:
+    return text.str.replace(FORMULA, "'$1")
 
 
-def to_csv(columns: list[pl.Series], *, header: bool = True) -> bytes:
+def _to_csv(columns: list[pl.Series], *, header: bool = True) -> bytes:
     """A name that is already taken gets an underscore."""
     named: dict[str, pl.Series] = {}
-    for name, column in zip(inert(pl.Series([c.name for c in columns])), columns, strict=True):
+    for name, column in zip((inert(c.name) for c in columns), columns, strict=True):
         while name in named:
             name += "_"
         named[name] = column
@@ -48,7 +48,7 @@ def answers_csv(
         for suffix, values in parts.items()
     ]
     quality = pl.Series("quality", QUALITIES).gather(answers.grades)
-    return to_csv([*times, *numbers, quality, _flags(card, answers)], header=header)
+    return _to_csv([*times, *numbers, quality, _flags(card, answers)], header=header)
 
 
 def _flags(card: ModelCard, answers: Answers) -> pl.Series:
@@ -60,4 +60,4 @@ def _flags(card: ModelCard, answers: Answers) -> pl.Series:
         "; ".join(f"{card.inputs[i].name}: {FLAG_CODES[each[i]]}" for i in np.flatnonzero(each))
         for each in patterns
     ]
-    return flags.scatter(rows, inert(pl.Series(texts)).gather(which.ravel()))
+    return flags.scatter(rows, _inert(pl.Series(texts)).gather(which.ravel()))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from sensorserve.feedback.backtest import backtest
+from sensorserve.feedback.track import Level
 from sensorserve.model.answers import QUALITIES
 from sensorserve.model.card import ModelCard
 from sensorserve.model.predictor import Predictor
@@ -40,9 +42,47 @@ def evaluate_model(predictor: Predictor, readings: Array, truth: Array) -> Evalu
     margins = predictor.margins(answers)
     counts = np.bincount(answers.grades, minlength=len(QUALITIES)).tolist()
     scores = {
-        name: score(
-            answers.predictions[:, i], truth[:, i], None if margins is None else margins[:, i]
-        )
+        name: score(answers.predictions[:, i], truth[:, i], _column(margins, i))
         for i, name in enumerate(predictor.outputs)
     }
     return Evaluation(len(readings), dict(zip(QUALITIES, counts, strict=True)), scores)
+
+
+@dataclass(frozen=True)
+class Lab:
+    """One output's part of a backtest."""
+
+    lab_values: int
+    not_applied: int
+    first_alarm_row: int | None
+    uncorrected: Score
+    last_lab_value: Score
+
+
+@dataclass(frozen=True)
+class LabEvaluation(Evaluation):
+    """`outputs` scores the corrected predictions."""
+
+    lab: dict[str, Lab]
+
+
+def evaluate_with_lab(
+    predictor: Predictor, readings: Array, truth: Array, every: int, delay: int
+) -> LabEvaluation:
+    plain, answers = evaluate_model(predictor, readings, truth), predictor(readings)
+    raw = answers.predictions.astype(float)
+    runs = [
+        backtest(raw[:, i], truth[:, i], Level.of(predictor.card, i), every, delay)
+        for i in range(raw.shape[1])
+    ]
+    margins = predictor.margins(answers, np.column_stack([run.margins for run in runs]))
+    scores, labs = {}, {}
+    for i, (name, run) in enumerate(zip(predictor.outputs, runs, strict=True)):
+        scores[name] = score(raw[:, i] + run.offsets, truth[:, i], _column(margins, i))
+        held = score(run.held, truth[:, i])
+        labs[name] = Lab(run.lab_values, run.refused, run.first_alarm, plain.outputs[name], held)
+    return LabEvaluation(plain.rows, plain.quality, scores, labs)
+
+
+def _column(margins: Array | None, output: int) -> Array | None:
+    return None if margins is None else margins[:, output]

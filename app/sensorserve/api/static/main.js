@@ -1,6 +1,7 @@
 // Asks the service for its state every two seconds.
 import { call } from "./api.js";
 import { byId, show } from "./dom.js";
+import { showDrift } from "./drift.js";
 import { showModels } from "./models.js";
 import { showBuild, showOps } from "./ops.js";
 import { showTraffic } from "./traffic.js";
@@ -23,6 +24,7 @@ async function update() {
     if (!health.checked_at) show("checked", "The first checks are running.");
     else if (health.checked_at !== report?.checked_at) showOps((report = await call("health/ops")));
     showBuild(health, report);
+    await showDrift(listing);
     byId("login").hidden = true;
     document.querySelector("main").hidden = false;
   } catch (error) {

@@ -59,6 +59,7 @@ async function predict(event) {
       answer.lower ? `${figure(answer.lower[0][i])} to ${figure(answer.upper[0][i])}` : "–"]);
     const flags = answer.flags.map((flag) => `; ${flag.input} is ${flag.code.replaceAll("_", " ")}`);
     show("answer", table(["Output", "Prediction", "90% interval"], rows),
+      answer.raw ? html("p", {}, "Corrected by the default asset's lab values.") : "",
       html("p", { class: answer.quality[0] }, `Quality: ${answer.quality[0]}`, ...flags));
   } catch (error) {
     show("answer", html("p", { class: "notice" }, error.message));

@@ -1,0 +1,1 @@
+"""Lab values, the offsets that follow from them, and drift."""

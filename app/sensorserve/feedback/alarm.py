@@ -1,0 +1,38 @@
+"""Whether the recent uncorrected residuals differ from validation's by more than chance."""
+
+import math
+import statistics
+
+from sensorserve.feedback.track import Track
+from sensorserve.model.card import COVERAGE
+
+_CHANCE = 1e-5  # For each test. It is small because they are repeated with every lab value.
+_DEVIATIONS = statistics.NormalDist().inv_cdf(1 - _CHANCE / 2)
+_CLIP = 3  # In deviations, so that a few spikes cannot carry the mean.
+
+
+def alarm(track: Track) -> str | None:
+    level, residuals = track.level, [point.residual for point in track.recent]
+    if level is None or not residuals:
+        return None
+    count, reach = len(residuals), _CLIP * level.deviation
+    # The refit after validation may have removed its bias, so any level between the two is usual.
+    low, high = min(0, level.bias), max(0, level.bias)
+    mean = statistics.fmean(max(low - reach, min(each, high + reach)) for each in residuals)
+    if max(low - mean, mean - high) > _DEVIATIONS * level.deviation / math.sqrt(count):
+        return (
+            f"The last {count} lab values differ from the model's own by "
+            f"{statistics.fmean(residuals):+.3g} on average, "
+            f"against {level.bias:+.3g} in validation."
+        )
+    outside = sum(abs(each) > level.margin for each in residuals)
+    if _at_least(outside, count, 1 - COVERAGE) < _CHANCE:
+        return f"{outside} of the last {count} lab values lie outside the model's own 90% interval."
+    return None
+
+
+def _at_least(hits: int, trials: int, chance: float) -> float:
+    return sum(
+        math.comb(trials, k) * chance**k * (1 - chance) ** (trials - k)
+        for k in range(hits, trials + 1)
+    )

@@ -1,0 +1,39 @@
+"""What the service would have answered, had it been sent a lab value every so many rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sensorserve.feedback.alarm import alarm
+from sensorserve.feedback.track import Level, Track
+
+Array = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Backtest:
+    """For one output. The arrays have a value for each row."""
+
+    offsets: Array
+    margins: Array  # NaN where there is none.
+    held: Array  # The last lab value, or NaN before the first.
+    lab_values: int
+    refused: int
+    first_alarm: int | None  # A row, counted from 0.
+
+
+def backtest(raw: Array, truth: Array, level: Level | None, every: int, delay: int) -> Backtest:
+    """Row i's value is known from row i + delay, and never corrects row i itself."""
+    track, points, first_alarm = Track(level), [], None
+    starts, states = [0], [(track.offset, track.margin, np.nan)]
+    for row in range(0, len(raw) - max(delay, 1), every):
+        if np.isfinite(truth[row] - raw[row]):
+            points.append(track.add(float(truth[row] - raw[row])))
+            starts.append(row + max(delay, 1))
+            states.append((track.offset, track.margin, truth[row]))
+            if first_alarm is None and alarm(track):
+                first_alarm = starts[-1]
+    offsets, margins, held = np.repeat(np.array(states, float), np.diff([*starts, len(raw)]), 0).T
+    refused = sum(point.refusal is not None for point in points)
+    return Backtest(offsets, margins, held, len(points), refused, first_alarm)

@@ -1,0 +1,36 @@
+"""A lab value, with the readings at the time of its sample."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from sensorserve.errors import SensorserveError
+from sensorserve.model.card import Column
+from sensorserve.tables.units import same_unit
+
+DEFAULT_ASSET = "default"
+MAX_NAME = 128  # Characters in an asset's name or an id.
+
+
+class StoreError(SensorserveError):
+    """The database cannot be used just now."""
+
+
+class ConflictError(SensorserveError):
+    """The observation cannot join those that are stored."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Everything is by name, so that another version of the model can use it."""
+
+    id: str
+    asset: str
+    time: datetime
+    features: dict[str, float | None]
+    measured: dict[str, float]
+    units: dict[str, str]
+
+    def fits(self, column: Column) -> bool:
+        """Whether it has this column, in the same unit."""
+        present = column.name in self.features or column.name in self.measured
+        return present and same_unit(self.units.get(column.name), column.unit)

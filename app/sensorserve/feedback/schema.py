@@ -1,0 +1,106 @@
+"""The database's tables, their version, and how to connect to it."""
+
+from typing import Any
+
+import sqlalchemy as sql
+from sqlalchemy import BigInteger, Column, Double, Integer, Table, Text
+
+from sensorserve.errors import SensorserveError
+from sensorserve.feedback.observation import StoreError
+
+SCHEMA_VERSION = 1
+_WAIT_SECONDS = 4
+
+_metadata = sql.MetaData()
+# One row. Every change raises `revision` first, which also makes writers take turns.
+state = Table(
+    "sensorserve_state",
+    _metadata,
+    Column("schema_version", Integer, nullable=False),
+    Column("revision", BigInteger, nullable=False),
+)
+assets = Table(
+    "sensorserve_assets",
+    _metadata,
+    Column("model", Text, primary_key=True),
+    Column("asset", Text, primary_key=True),
+    Column("observations", BigInteger, nullable=False),
+    Column("revision", BigInteger, nullable=False),  # Of its last change.
+)
+observations = Table(
+    "sensorserve_observations",
+    _metadata,
+    Column(
+        "number", BigInteger, primary_key=True, autoincrement=False
+    ),  # The revision that added it.
+    Column("model", Text, nullable=False),
+    Column("id", Text, nullable=False),
+    Column("asset", Text, nullable=False),
+    Column("microseconds", BigInteger, nullable=False),  # Since 1970, in UTC.
+    Column("features", Text, nullable=False),  # JSON, as is `units`.
+    Column("units", Text, nullable=False),
+    sql.UniqueConstraint("model", "id"),
+    sql.Index("sensorserve_by_asset", "model", "asset", "microseconds"),
+    sql.Index("sensorserve_by_time", "model", "microseconds", "number"),
+)
+values = Table(
+    "sensorserve_values",
+    _metadata,
+    Column("number", sql.ForeignKey(observations.c.number), primary_key=True),
+    Column("output", Text, primary_key=True),
+    Column("value", Double, nullable=False),
+)
+
+
+def make_engine(url: str) -> sql.Engine:
+    """It does not connect yet."""
+    try:
+        parsed = sql.make_url(url)
+    except (sql.exc.ArgumentError, ValueError):
+        raise SensorserveError("--database is not a valid URL.") from None
+    if parsed.drivername == "sqlite":
+        engine = sql.create_engine(parsed, connect_args={"timeout": _WAIT_SECONDS})
+        sql.event.listen(engine, "connect", _make_durable)
+        return engine
+    if parsed.drivername not in ("postgres", "postgresql", "postgresql+psycopg"):
+        raise SensorserveError("--database must be a path, a sqlite:/// or a postgresql:// URL.")
+    waits = {"connect_timeout": str(_WAIT_SECONDS), "tcp_user_timeout": str(_WAIT_SECONDS * 2000)}
+    parsed = parsed.set(drivername="postgresql+psycopg", query={**waits, **parsed.query})
+    try:
+        return sql.create_engine(parsed, pool_pre_ping=True)
+    except ImportError:
+        raise SensorserveError("PostgreSQL needs the extra: pip install '.[postgres]'") from None
+
+
+def _make_durable(connection: Any, _: object) -> None:
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("PRAGMA synchronous = FULL")
+
+
+def limit_waits(connection: sql.Connection) -> None:
+    """For this transaction, so that a stalled replica cannot hold up the others' writes."""
+    if connection.dialect.name == "postgresql":
+        for limit in ("lock_timeout", "idle_in_transaction_session_timeout"):
+            connection.exec_driver_sql(f"SET LOCAL {limit} = '{_WAIT_SECONDS}s'")
+
+
+def prepare(engine: sql.Engine) -> None:
+    """Creates the tables if they are absent. Several processes may do so at once."""
+    with engine.begin() as connection:
+        if not sql.inspect(connection).has_table(state.name):
+            sqlite = connection.dialect.name == "sqlite"
+            lock = "BEGIN IMMEDIATE" if sqlite else "SELECT pg_advisory_xact_lock(7365276)"
+            connection.exec_driver_sql(lock)
+            _metadata.create_all(connection)
+            if connection.execute(state.select()).first() is None:
+                connection.execute(state.insert().values(schema_version=SCHEMA_VERSION, revision=0))
+
+
+def read_revision(connection: sql.Connection) -> int:
+    version, revision = connection.execute(state.select()).one()
+    if version != SCHEMA_VERSION:
+        raise StoreError(
+            f"The database has schema version {version}, and this release reads {SCHEMA_VERSION}. "
+            "Upgrade sensorserve."
+        )
+    return int(revision)

@@ -1,0 +1,93 @@
+"""Follows one output's residuals, measured minus predicted, in time order.
+
+The offset is an exponential average in which no single value can pull far. The constants were
+chosen with benchmarks/filter_settings.py.
+"""
+
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass
+
+from sensorserve.model.card import COVERAGE, ModelCard
+
+GAIN = 0.3
+PULL = 0.5  # The most that one error counts for, in spreads.
+WINDOW = 50  # The values that count as recent.
+_GATE = 3.0  # Beyond this many spreads, a value is implausible.
+_STEP_VALUES = 3  # So many implausible values in a row, if they agree, are a real step.
+_ENOUGH = 20  # For an interval that one wild value cannot set.
+
+
+@dataclass(frozen=True)
+class Level:
+    """An output's residuals in validation."""
+
+    bias: float
+    deviation: float
+    margin: float
+
+    @staticmethod
+    def of(card: ModelCard, output: int) -> "Level | None":
+        found = card.accuracy and card.accuracy.outputs.get(card.outputs[output].name)
+        if not found or card.margins is None:
+            return None
+        deviation = math.sqrt(max(found.rmse**2 - found.bias**2, 0))
+        return Level(-found.bias, deviation, card.margins.complete[output])
+
+
+@dataclass(slots=True)
+class Point:
+    residual: float
+    error: float  # What was left of it after the offset of the time.
+    covered: bool | None  # By the interval of the time.
+    offset: float  # After it.
+    refusal: str | None = None
+
+
+class Track:
+    def __init__(self, level: Level | None) -> None:
+        self.level = level
+        self.offset = 0.0
+        self.margin = level.margin if level else None
+        self.recent: deque[Point] = deque(maxlen=WINDOW)  # Only those that were applied.
+        self._doubted: list[Point] = []
+
+    def add(self, residual: float) -> Point:
+        """A refusal may be lifted by the values that follow."""
+        error, spread = residual - self.offset, self._spread()
+        covered = None if self.margin is None else abs(error) <= self.margin
+        point = Point(residual, error, covered, self.offset)
+        if abs(error) <= _GATE * spread:
+            self.offset += GAIN * max(-PULL * spread, min(error, PULL * spread))
+            self._apply([point])
+            return point
+        self._doubted = run = [*self._doubted, point][-_STEP_VALUES:]
+        step = statistics.median(each.error for each in run)
+        leeway = min(max(_GATE * spread, abs(step) / 4), abs(step))
+        if len(run) == _STEP_VALUES and all(abs(each.error - step) < leeway for each in run):
+            self.offset += step
+            for each in run:  # The step is corrected now, so it must not widen the intervals.
+                each.error -= step
+            self._apply(run)
+        else:
+            point.refusal = (
+                f"It is {abs(error):.4g} {'above' if error > 0 else 'below'} the corrected "
+                f"prediction, and at most {_GATE * spread:.4g} is plausible. Check its decimal "
+                f"point and unit. If {_STEP_VALUES} such values in a row agree, they are applied."
+            )
+        return point
+
+    def _spread(self) -> float:
+        """Never under the validation margin, lest a quiet spell shut real values out."""
+        return max(self.margin or 0, self.level.margin if self.level else 0) or math.inf
+
+    def _apply(self, points: list[Point]) -> None:
+        self._doubted = []
+        points[-1].offset = self.offset
+        for point in points:
+            point.refusal = None
+        self.recent += points
+        if len(self.recent) >= (_ENOUGH if self.level else 5):
+            sizes = sorted(abs(point.error) for point in self.recent)
+            self.margin = sizes[min(math.ceil((len(sizes) + 1) * COVERAGE), len(sizes)) - 1]

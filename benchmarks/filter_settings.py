@@ -1,0 +1,52 @@
+"""Compares the offset filter's settings on 2011-2013 alone, leaving out one year at a time."""
+
+import itertools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.accuracy import sensorserve
+from sensorserve.feedback import track
+from sensorserve.feedback.backtest import backtest
+from sensorserve.serving.offline import open_model
+
+YEARS = [Path(f"../shared/data/turbine/gt_{year}.csv") for year in (2011, 2012, 2013)]
+GAINS, PULLS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6), (0.25, 0.5, 1, 3)
+
+
+def left_out(year: Path) -> list[tuple[np.ndarray, np.ndarray, track.Level]]:
+    """For each output: the raw predictions, the truth and the validation level."""
+    with tempfile.TemporaryDirectory() as models:
+        flags = "--target", "CO", "--target", "NOX", "--name", "m", "--models", models
+        sensorserve("train", *(each for each in YEARS if each != year), *flags)
+        predictor = open_model(Path(models), "m", None)[1]
+    table = np.loadtxt(year, delimiter=",", skiprows=1)
+    raw = predictor(table[:, :9]).predictions.astype(float)
+    return [(raw[:, i], table[:, 9 + i], track.Level.of(predictor.card, i)) for i in range(2)]
+
+
+def measure(raw: np.ndarray, truth: np.ndarray, level: track.Level) -> np.ndarray:
+    """The mean absolute error and the coverage, over several times of day for the sample."""
+    scores = []
+    for start in range(0, 24, 3):
+        found = backtest(raw[start:], truth[start:], level, every=24, delay=4)
+        errors = np.abs(raw[start:] + found.offsets - truth[start:])
+        scores.append((errors.mean(), (errors <= found.margins).mean()))
+    return np.mean(scores, axis=0)
+
+
+def main() -> None:
+    folds, results = [left_out(year) for year in YEARS], {}
+    for track.GAIN, track.PULL in itertools.product(GAINS, PULLS):
+        scores = [[measure(*output) for output in fold] for fold in folds]
+        results[track.GAIN, track.PULL] = np.mean(scores, axis=0)
+    best = np.min([each[:, 0] for each in results.values()], axis=0)
+    print("| Gain | Pull | CO | NOX | Coverage | Over the best |\n|" + " --- |" * 6)
+    for (gain, pull), each in sorted(results.items(), key=lambda r: (r[1][:, 0] / best).mean()):
+        (co, nox), covered, excess = each[:, 0], each[:, 1].mean(), (each[:, 0] / best).mean() - 1
+        print(f"| {gain} | {pull} | {co:.3f} | {nox:.3f} | {covered:.1%} | {excess:.2%} |")
+
+
+if __name__ == "__main__":
+    main()
