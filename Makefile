@@ -44,6 +44,7 @@ bench: .venv/.bench
 
 bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+	$(BIN)/python -m benchmarks.offsets
 
 # BentoML needs an older OpenTelemetry than FastAPI's, so it has an environment of its own.
 .venv/bentoml/bin/bentoml:

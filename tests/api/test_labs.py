@@ -17,7 +17,7 @@ from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
 from sensorserve.training.dataset import make_dataset
 from tests.support.browser import fits_its_width, open_page
-from tests.support.needs import need_data
+from tests.support.needs import ROOT, need_data
 from tests.support.server import INPUTS, READING, SENSORSERVE, Server, eventually, run
 
 ROUTE, START = "/models/turbine/observations", datetime(2014, 1, 1, tzinfo=UTC)
@@ -102,6 +102,9 @@ def test_a_slipped_decimal_point_is_stored_but_not_applied(server, slipped):
     assert "raw" not in ask(server, asset)
     (stored,) = server.get(ROUTE, params={"asset": asset}).json()["observations"]
     assert (stored["measured"], list(stored["not_applied"])) == ({"NOX": slipped}, ["NOX"])
+    for wanted in (False, True):
+        exported = server.get(f"{ROUTE}.csv", params={"asset": asset, "implausible": wanted}).text
+        assert exported.endswith(f",{slipped}\r\n") == wanted
 
 
 @pytest.mark.parametrize(
@@ -128,6 +131,11 @@ def test_a_bad_observation_names_the_place(server, change, place, words):
     assert words in fault["msg"]
 
 
+def test_the_manuals_example(server):
+    body = (ROOT / "docs/lab-values.md").read_text().split("'")[1]
+    assert server.post(ROUTE, content=body).json()["applied"]
+
+
 def test_writing_and_withdrawing_are_guarded(server):
     for method, route in (("POST", ROUTE), ("DELETE", f"{ROUTE}/a/0")):
         assert server.client.request(method, route, headers={"Via": "1.1 x"}).status_code == 403
@@ -147,6 +155,8 @@ def test_the_later_years_over_http(server):
     covered = ((low <= table[:, 9:]) & (table[:, 9:] <= high)).mean(axis=0)
     assert (errors <= [0.72, 3.9]).all()
     assert ((covered >= 0.85) & (covered <= 0.95)).all()
+    assert "older than the latest 500" in observe(server, "replay", -1, NOX=60).json()["reason"]
+    server.client.delete(f"{ROUTE}/replay/-1")
     assert drift(server, "replay")["outputs"]["NOX"]["alarm"]
     assert server.metric("drift_alarm", asset="replay", output="NOX") == 1
 
@@ -158,7 +168,7 @@ def test_the_later_years_over_http(server):
     assert found["lab"]["NOX"]["last_lab_value"]["mae"] == pytest.approx(5.58, abs=0.01)
 
     (export := server.folder / "export.csv").write_bytes(
-        server.get(f"{ROUTE}.csv?asset=replay").content
+        server.get(f"{ROUTE}.csv?asset=replay&implausible=true").content
     )
     data = make_dataset(combine([read_table(export, ReadOptions())], None), ["CO", "NOX"], [])
     assert [(c.name, c.unit) for c in data.inputs][:2] == [("AT", "°C"), ("AP", "mbar")]
@@ -218,8 +228,8 @@ def test_a_full_disk_refuses_observations_and_nothing_else(server):
         assert ask(server, "full") == before
     finally:
         process.rlimit(psutil.RLIMIT_FSIZE, limits)
-    assert eventually(lambda: observe(server, "full", 1, NOX=60).is_success)
-    assert server.get("/health").json()["database"]
+    eventually(lambda: server.get("/health").json()["database"])
+    assert observe(server, "full", 1, NOX=60).json()["applied"]
 
 
 def test_an_acknowledged_observation_survives_kill_9(server):

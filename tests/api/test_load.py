@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import signal
 import zlib
 
@@ -125,6 +126,38 @@ def test_head_pipelined_and_expecting_requests(server):
     assert connection.socket.recv(100).startswith(b"HTTP/1.1 100")
     connection.send(body)
     assert connection.answer()[0] == 200
+
+
+def test_the_short_cut_answers_as_the_route_does(server):
+    """A request that asks to close its connection goes the usual way."""
+    request = request_bytes([READING, [None, *READING[1:]]]).replace(
+        b"Host", b"X-Request-ID: a\r\nHost"
+    )
+    short, usual = (
+        Raw(server, each).answer()
+        for each in (request, request.replace(b"Host", b"Connection: close\r\nHost"))
+    )
+    for name in ("date", "connection"):
+        del short[1][name], usual[1][name]
+    assert (short[0], dict(short[1]), short[2]) == (usual[0], dict(usual[1]), usual[2])
+
+
+def test_pipelined_answers_keep_their_order(server):
+    choose = random.Random(0)
+    counts = [choose.choice([0, 1, 2, 3, 200]) for _ in range(60)]
+    data = b"".join(request_bytes([READING] * count) for count in counts)
+    connection = Raw(server)
+    for first in range(0, len(data), 5000):
+        connection.send(data[first : first + 5000])
+    connection.send(b"GET /v2 HTTP/1.0\r\n\r\n")
+    with connection.socket, connection.socket.makefile("rb") as stream:
+        answers = stream.read().split(b"HTTP/1.1 ")[1:-1]
+    assert [answer.count(b'"good"') for answer in answers] == counts
+
+
+def test_an_offer_to_upgrade_is_declined_and_the_body_kept(server):
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHost:"
+    assert Raw(server, request_bytes(READING).replace(b"Host:", offer)).answer()[0] == 200
 
 
 def test_endless_headers_are_refused(server):

@@ -73,6 +73,9 @@ def test_schemathesis_finds_no_server_error_and_no_schema_violation(server, tmp_
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
     flags = f"--checks {checks},response_schema_conformance --seed 1 --max-examples 15"
     flags += " --phases examples,coverage,fuzzing --exclude-operation-id run_diagnostics"
+    flags += " --suppress-health-check all"  # They judge its own generator, not the service.
+    # Else nearly every request would end at an unknown model's 404.
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\nname = "turbine"\nversion = "1"')
     command = Path(sys.executable).with_name("schemathesis"), "run", *flags.split()
     done = run(*command, f"{server.url}/openapi.json", cwd=tmp_path, env={"NO_PROXY": "*"})
     assert "passed" in done.stdout

@@ -41,6 +41,16 @@ def test_a_lasting_step_is_followed(step):
     assert track.margin < 4
 
 
+def test_without_validation_an_early_slip_is_outvoted():
+    track, points = fed([0.5, -0.3, 585, 0.9, -0.6, 0.1, 590, 0.2], level=None)
+    assert abs(track.offset) < 1
+    assert points[6].refusal
+
+
+def test_many_refused_values_raise_the_alarm():
+    assert "too far off" in alarm(fed(np.resize([0, 40, 40], 30))[0])
+
+
 def test_wild_values_that_are_not_in_a_row_are_no_step():
     assert fed([0, 50, 0, 50, 50, 0, 50])[0].offset == 0
 

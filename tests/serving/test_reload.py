@@ -102,6 +102,16 @@ def test_a_version_with_other_columns_is_served_only_by_number(server):
     assert versions == ["1"]
 
 
+def test_an_overwritten_version_with_other_columns_is_not_swapped_in(server):
+    path, before = server.folder / "models/boiler/1.safetensors", server.predict([1, 2]).json()
+    content = path.read_bytes()
+    path.write_bytes(encode_model(small_model(inputs=("b", "a"))))
+    eventually(lambda: reported(server, "than the version that it replaces"))
+    assert server.predict([1, 2]).json() == before
+    path.write_bytes(content)
+    eventually(lambda: not reported(server, ""))
+
+
 def test_a_lost_folder_keeps_the_last_models(server):
     with traffic(server):
         shutil.move(server.folder / "models", server.folder / "away")

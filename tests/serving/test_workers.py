@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import time
@@ -13,7 +14,10 @@ import httpx
 import psutil
 import pytest
 
+from sensorserve import bundle
+from sensorserve.model.repository import add_version
 from sensorserve.serving.worker import Worker
+from tests.support.models import small_model
 from tests.support.postgres import Postgres
 from tests.support.server import READING, SENSORSERVE, Raw, Server, eventually, request_bytes, run
 
@@ -84,10 +88,19 @@ def test_lab_values_reach_every_worker_and_outlast_the_database(server, postgres
     refused = observe()
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
     assert "hunter2" not in refused.text + server.get("/health").text + server.log
-    assert predictions(server) == {corrected}
+    (server.folder / "models/turbine").mkdir(parents=True)
+    shutil.copy(
+        bundle.MODELS / "turbine/1.safetensors",
+        second := server.folder / "models/turbine/2.safetensors",
+    )
+    eventually(lambda: server.log.count("turbine version 2 matches") == 2)
+    time.sleep(0.5)
+    assert predictions(server) == {corrected}  # The new version waits for its offsets.
     assert server.get("/health/ready").status_code == 200
     postgres.start()
     eventually(lambda: database() == {True})
+    eventually(lambda: predictions(server) == {corrected.replace(b'"1"', b'"2"')})
+    second.unlink()
     observe().raise_for_status()
     assert len(server.get("/models/turbine/observations").json()["observations"]) == 2
 
@@ -98,6 +111,9 @@ def test_a_second_service_cannot_take_the_port(server):
 
 
 def test_a_dead_worker_is_replaced_and_its_counts_stay(server):
+    add_version(
+        server.folder / "models", "kiln", small_model()
+    )  # A fresh start would default to it.
     before, rows = answering(server), server.metric("rows_total")
     workers_of(server)[0].kill()
     eventually(lambda: "ended with status -9" in server.log)
@@ -107,7 +123,7 @@ def test_a_dead_worker_is_replaced_and_its_counts_stay(server):
     assert server.metric("rows_total") == rows + 40
     eventually(lambda: answering(server, 4) - before)
     assert server.log.count("Diagnostics:") == 1
-    assert len(predictions(server)) == 1
+    eventually(lambda: len(predictions(server)) == 1)
 
 
 def test_sigterm_answers_every_accepted_request(server):

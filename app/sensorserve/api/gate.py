@@ -24,6 +24,12 @@ from sensorserve.settings import Settings
 log = logging.getLogger("sensorserve.access")
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}").fullmatch
+_PREFIX, _numbers = os.urandom(6).hex().encode(), itertools.count(1)
+
+
+def request_id_for(headers: dict[bytes, bytes]) -> bytes:
+    given = headers.get(b"x-request-id")
+    return given if given and _USABLE_ID(given) else b"%s-%x" % (_PREFIX, next(_numbers))
 
 
 class Gate:
@@ -32,16 +38,13 @@ class Gate:
         self._key = KeyCheck(settings.api_key.get_secret_value()) if settings.api_key else None
         self._budget = Budget(settings)
         self._direct = [route for route in direct if isinstance(route, Route)]
-        self._prefix, self._numbers = os.urandom(6).hex().encode(), itertools.count(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, status = perf_counter(), 500
         exchange = scope["sensorserve"] = Exchange(scope, receive, self._budget)
-        request_id = exchange.headers.get(b"x-request-id")
-        if request_id is None or not _USABLE_ID(request_id):
-            request_id = b"%s-%x" % (self._prefix, next(self._numbers))
+        request_id = request_id_for(exchange.headers)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
 
         def send_with_id(message: Message) -> Any:

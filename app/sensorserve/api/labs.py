@@ -50,6 +50,8 @@ async def add_observation(request: Request, name: str) -> Receipt:
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
     model = service.catalog.versions.get(name, {}).get(model.version, model)
     stored, state = _stored(model, known or new), model.assets.get(new.asset)
+    if service.labs.problem:
+        stored.not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
     return Receipt(
         **vars(stored),
         model=name,
@@ -82,18 +84,23 @@ async def list_observations(
 
 @router.get("/observations.csv", response_class=StreamingResponse, responses=_CSV | documented(503))
 async def export_observations(
-    request: Request, name: str, asset: Asset = None, version: Version = None
+    request: Request,
+    name: str,
+    asset: Asset = None,
+    version: Version = None,
+    implausible: Annotated[bool, Query(description="Also the values that were refused")] = False,
 ) -> StreamingResponse:
     """Exports them, the oldest first, as a file that `sensorserve train` reads."""
     service = service_of(request)
-    card = service.catalog.find(name, version).card
+    model = service.catalog.find(name, version)
+    card, judged = model.card, {} if implausible else model.assets
     first = await service.labs.page(name, asset, None, _EXPORT_ROWS, oldest_first=True)
 
     async def lines() -> AsyncIterator[str]:
         page = first
         yield export.header(card)
         while page:
-            yield export.rows(card, (observation for _, observation in page))
+            yield export.rows(card, (observation for _, observation in page), judged)
             page = await service.labs.page(
                 name, asset, page[-1][0], _EXPORT_ROWS, oldest_first=True
             )
@@ -137,5 +144,5 @@ async def get_drift(
 
 def _stored(model: ServedModel, observation: Observation) -> Stored:
     state = model.assets.get(observation.asset)
-    refusals = state.refusals.get(observation.id, {}) if state else {}
+    refusals = state.not_applied(observation) if state else {}
     return Stored(**vars(observation), not_applied=refusals)

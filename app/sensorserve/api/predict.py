@@ -53,12 +53,12 @@ async def _predict(
         message = f"{model.name} was imported, so it has no calibrated intervals"
         raise InvalidError(("intervals",), "not_calibrated", message)
     answers = await score(exchange, model, readings)
-    encode = partial(_encode, model, answers, question)
-    content = await exchange.in_thread(encode) if is_large(answers) else encode()
+    write = partial(encode, model, answers, question)
+    content = await exchange.in_thread(write) if is_large(answers) else write()
     return exchange.reply(content, "application/json")
 
 
-def _encode(model: ServedModel, answers: Answers, question: Question[Any]) -> bytes:
+def encode(model: ServedModel, answers: Answers, question: Question[Any]) -> bytes:
     predictor = model.predictor
     predictions, adapted = model.correct(answers.predictions, question.asset)
     content: dict[str, Any] = {

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import sys
 import time
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from sensorserve.api.body import ARRIVED
@@ -38,6 +40,8 @@ class LimitedProtocol(HttpToolsProtocol):
     """Headers that arrive in one piece, as nearly all do, cost no timer."""
 
     header_seconds = HEADER_SECONDS
+    closing = False
+    _data = b""
     _in_headers = False
     _unfinished_bytes = 0
     _timer: asyncio.TimerHandle | None = None
@@ -51,14 +55,18 @@ class LimitedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        continues = self._in_headers
+        continues, self._data = self._in_headers, data
         super().data_received(data)
+        self._data = b""
         if self._in_headers:
             # The piece in which they began may be mostly an earlier request's body.
             self._unfinished_bytes += len(data) * (continues or self.cycle is None)
             if self._unfinished_bytes > MAX_HEADER_BYTES:
                 self._refuse(431, f"The headers are over the limit of {MAX_HEADER_BYTES:,} bytes.")
-        elif self.cycle is not None and not self.cycle.response_complete:
+        self.after_data()
+
+    def after_data(self) -> None:
+        if not self._in_headers and self.cycle is not None and not self.cycle.response_complete:
             self.cycle.scope[ARRIVED] = not self.cycle.more_body  # type: ignore[literal-required]
             return
         if self._timer is None:  # For the rest of the headers, or of a body that was refused.
@@ -68,15 +76,35 @@ class LimitedProtocol(HttpToolsProtocol):
         self._in_headers, self._unfinished_bytes = True, 0
         super().on_message_begin()
 
-    def on_headers_complete(self) -> None:
+    def end_headers(self) -> None:
         self._in_headers = False
         if self._timer is not None:
             self._stop_timer()
+
+    def on_headers_complete(self) -> None:
+        self.end_headers()
         super().on_headers_complete()
         if self.cycle and self.cycle.scope is self.scope and self.scope["method"] != "HEAD":
             self.cycle.transport = _JoinedWrites(self.transport)  # type: ignore[assignment]
 
+    def _should_upgrade(self) -> bool:
+        return any(name == b"upgrade" for name, _ in self.headers)
+
+    def handle_websocket_upgrade(self) -> None:
+        """Declines any upgrade, and parses the request again without it.
+
+        Java's client and `curl --http2` offer HTTP/2 this way, and the parser then drops the body.
+        """
+        stop = sys.exception()
+        assert isinstance(stop, httptools.HttpParserUpgrade)
+        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self._data = b"\r\n".join([*lines, b"", self._data[stop.args[0] :]])
+        super().data_received(self._data)
+
     def shutdown(self) -> None:
+        self.closing = True
         if self._in_headers:
             self.deadline = time.monotonic()  # It is answered, and then closed.
         else:

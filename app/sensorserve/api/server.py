@@ -8,6 +8,8 @@ import socket
 import uvicorn
 
 from sensorserve.api.app import create_app
+from sensorserve.api.express import Express
+from sensorserve.api.express_protocol import ExpressProtocol
 from sensorserve.api.protocol import HEADER_SECONDS, LimitedProtocol
 from sensorserve.api.sockets import url_of
 from sensorserve.serving.service import Service
@@ -36,14 +38,17 @@ def run_server(settings: Settings, bound: socket.socket, worker: Worker | None) 
     app = create_app(settings, lambda: service)
     service = Service(settings, worker)  # Before uvicorn, which would bury an error in a traceback.
     LimitedProtocol.header_seconds = min(HEADER_SECONDS, settings.upload_seconds)
+    ExpressProtocol.express = Express(service)
     config = uvicorn.Config(
         app,
-        http=LimitedProtocol,
+        # The short cut makes no spans and no log lines.
+        http=LimitedProtocol if settings.traces or settings.access_log else ExpressProtocol,
         ws="none",
         log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they close first.
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     gc.set_threshold(20_000)  # At 700, it would search every busy turn's live requests in vain.

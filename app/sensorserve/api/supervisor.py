@@ -57,7 +57,9 @@ def supervise(count: int, bound: socket.socket) -> None:
     signals = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
-    with tempfile.TemporaryDirectory(prefix="sensorserve-") as folder:
+    # The metrics' files are mapped into memory, where a full disk would be a fatal signal.
+    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="sensorserve-", dir=parent) as folder:
         workers = [Worker(index, count, Path(folder), os.getpid()) for index in range(count)]
         slots, started = [_Slot(worker, bound.getsockname()[1]) for worker in workers], False
         try:

@@ -65,7 +65,11 @@ def serve(
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         gc.disable()  # Collections during these imports free next to nothing, and take a second.
-        import torch._dynamo  # noqa: F401
+        import torch
+
+        if worker is not None and settings.device != "cpu":
+            worker.take_gpu(torch.cuda.device_count())  # Counting them does not start CUDA.
+        import torch._dynamo
 
         from sensorserve.api.server import run_server
 

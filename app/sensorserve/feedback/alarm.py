@@ -8,11 +8,14 @@ from sensorserve.model.card import COVERAGE
 
 _CHANCE = 1e-5  # For each test. It is small because they are repeated with every lab value.
 _DEVIATIONS = statistics.NormalDist().inv_cdf(1 - _CHANCE / 2)
+_TOO_MANY_REFUSED = 10
 _CLIP = 3  # In deviations, so that a few spikes cannot carry the mean.
 
 
 def alarm(track: Track) -> str | None:
     level, residuals = track.level, [point.residual for point in track.recent]
+    if (refused := sum(point.refusal is not None for point in track.seen)) >= _TOO_MANY_REFUSED:
+        return f"{refused} of the last {len(track.seen)} lab values were too far off to be applied."
     if level is None or not residuals:
         return None
     count, reach = len(residuals), _CLIP * level.deviation

@@ -2,9 +2,10 @@
 
 import csv
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from sensorserve.feedback.observation import Observation
+from sensorserve.feedback.replay import AssetState
 from sensorserve.model.card import ModelCard
 from sensorserve.tables.cells import inert
 
@@ -14,18 +15,19 @@ def header(card: ModelCard) -> str:
     return "\ufeff" + _lines([["time", "asset", "id", *map(inert, names)]])  # Excel needs the BOM.
 
 
-def rows(card: ModelCard, observations: Iterable[Observation]) -> str:
-    """A value in another unit than the card's is left out."""
-    return _lines(
-        [
-            each.time.isoformat(),
-            inert(each.asset),
-            inert(each.id),
-            *(each.features.get(c.name) if each.fits(c) else None for c in card.inputs),
-            *(each.measured.get(c.name) if each.fits(c) else None for c in card.outputs),
-        ]
-        for each in observations
-    )
+def rows(
+    card: ModelCard, observations: Iterable[Observation], states: Mapping[str, AssetState]
+) -> str:
+    """It leaves out values in other units than the card's, and those that `states` refused."""
+
+    def cells(each: Observation) -> list[object]:
+        state = states.get(each.asset)
+        refused = state.refusals.get(each.id, {}) if state else {}
+        values = each.features | {k: v for k, v in each.measured.items() if k not in refused}
+        numbers = (values.get(c.name) if each.fits(c) else None for c in card.inputs + card.outputs)
+        return [each.time.isoformat(), inert(each.asset), inert(each.id), *numbers]
+
+    return _lines(map(cells, observations))
 
 
 def _lines(cells: Iterable[Iterable[object]]) -> str:

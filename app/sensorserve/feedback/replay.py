@@ -32,7 +32,7 @@ class Residual:
 
 @dataclass(frozen=True)
 class Drift:
-    """The errors and the coverage are over the last 50 values that were applied."""
+    """The errors are over the last 50 applied values, the coverage over the last 50 of all."""
 
     offset: float
     applied: int
@@ -51,6 +51,16 @@ class AssetState:
     drift: dict[str, Drift]
     residuals: dict[str, list[Residual]]
     refusals: dict[str, dict[str, str]]  # By id, then output.
+    horizons: dict[str, datetime]  # For an output with a full history, its oldest value's time.
+
+    def not_applied(self, observation: Observation) -> dict[str, str]:
+        why = f"It is older than the latest {HISTORY} values, which set the offset."
+        old = [
+            k
+            for k in observation.measured
+            if observation.time < self.horizons.get(k, observation.time)
+        ]
+        return dict.fromkeys(old, why) | self.refusals.get(observation.id, {})
 
 
 def replay(predictor: Predictor, history: Mapping[str, Sequence[Observation]]) -> AssetState:
@@ -68,12 +78,13 @@ def replay(predictor: Predictor, history: Mapping[str, Sequence[Observation]]) -
             Residual(each.time, point.residual, point.offset, not point.refusal)
             for each, point in points[-_PLOTTED:]
         ]
+    horizons = {k: min(each.time for each in v) for k, v in history.items() if len(v) >= HISTORY}
     if not any(each.applied for each in drift.values()):
-        return AssetState(None, None, drift, plotted, refusals)
+        return AssetState(None, None, drift, plotted, refusals, horizons)
     offsets = np.array([[each.offset for each in drift.values()]], np.float32)
     margins = np.array([each.margin for each in drift.values()], float)
     return AssetState(
-        offsets, None if np.isnan(margins).any() else margins, drift, plotted, refusals
+        offsets, None if np.isnan(margins).any() else margins, drift, plotted, refusals, horizons
     )
 
 
@@ -88,7 +99,7 @@ def describe(track: Track, applied: int) -> Drift:
         mae=mean([abs(point.error) for point in track.recent]),
         raw_mae=mean([abs(point.residual) for point in track.recent]),
         margin=track.margin,
-        coverage=mean([point.covered for point in track.recent if point.covered is not None]),
+        coverage=mean([point.covered for point in track.seen if point.covered is not None]),
         alarm=reason is not None,
         reason=reason,
     )

@@ -66,6 +66,10 @@ class Store:
             connection.rollback()
         return None
 
+    def try_writing(self) -> None:
+        with self._change():
+            pass
+
     def changes(self, since: int) -> tuple[int, list[tuple[str, str]]]:
         """The revision, and each model and asset that has changed after `since`."""
         with self._connect() as connection:

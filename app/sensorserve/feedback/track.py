@@ -16,6 +16,7 @@ PULL = 0.5  # The most that one error counts for, in spreads.
 WINDOW = 50  # The values that count as recent.
 _GATE = 3.0  # Beyond this many spreads, a value is implausible.
 _STEP_VALUES = 3  # So many implausible values in a row, if they agree, are a real step.
+_FIRST = 5
 _ENOUGH = 20  # For an interval that one wild value cannot set.
 
 
@@ -51,6 +52,7 @@ class Track:
         self.offset = 0.0
         self.margin = level.margin if level else None
         self.recent: deque[Point] = deque(maxlen=WINDOW)  # Only those that were applied.
+        self.seen: deque[Point] = deque(maxlen=WINDOW)  # The refused ones too.
         self._doubted: list[Point] = []
 
     def add(self, residual: float) -> Point:
@@ -58,6 +60,10 @@ class Track:
         error, spread = residual - self.offset, self._spread()
         covered = None if self.margin is None else abs(error) <= self.margin
         point = Point(residual, error, covered, self.offset)
+        self.seen.append(point)
+        if self.level is None and len(self.recent) < _FIRST:
+            self._begin(point)
+            return point
         if abs(error) <= _GATE * spread:
             self.offset += GAIN * max(-PULL * spread, min(error, PULL * spread))
             self._apply([point])
@@ -78,6 +84,15 @@ class Track:
             )
         return point
 
+    def _begin(self, point: Point) -> None:
+        """With no validation to judge the first values by, medians outvote a wild one."""
+        self.recent.append(point)
+        self.offset = point.offset = statistics.median(each.residual for each in self.recent)
+        for each in self.recent:
+            each.error = each.residual - self.offset
+        if len(self.recent) == _FIRST:
+            self.margin = 4 * statistics.median(abs(each.error) for each in self.recent)
+
     def _spread(self) -> float:
         """Never under the validation margin, lest a quiet spell shut real values out."""
         return max(self.margin or 0, self.level.margin if self.level else 0) or math.inf
@@ -88,6 +103,6 @@ class Track:
         for point in points:
             point.refusal = None
         self.recent += points
-        if len(self.recent) >= (_ENOUGH if self.level else 5):
+        if len(self.recent) >= _ENOUGH:
             sizes = sorted(abs(point.error) for point in self.recent)
             self.margin = sizes[min(math.ceil((len(sizes) + 1) * COVERAGE), len(sizes)) - 1]

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -20,7 +21,16 @@ from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.metrics import Metrics
 from sensorserve.settings import Settings
 
-_Job = tuple[NDArray[np.float64], asyncio.Future[Answers]]
+
+class Waiter(Protocol):
+    """The part of a future that the batcher uses. One that is done early was cancelled."""
+
+    def done(self) -> bool: ...
+    def set_result(self, answers: Answers, /) -> None: ...
+    def set_exception(self, error: Exception, /) -> None: ...
+
+
+_Job = tuple[NDArray[np.float64], Waiter]
 _Queues = dict[ServedModel, deque[_Job]]
 
 
@@ -47,9 +57,7 @@ class Batcher:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Answers] = loop.create_future()
         if len(readings) <= model.quick_rows:
-            if not self._quick:
-                loop.call_soon(self._run_quick)
-            self._quick.setdefault(model, deque()).append((readings, future))
+            self.submit_quick(model, readings, future)
             return future
         limit = self._settings.max_queued_rows
         if self._waiting_rows and self._waiting_rows + len(readings) > limit:
@@ -59,10 +67,17 @@ class Batcher:
         loop.call_soon(self._start_slow)
         return future
 
+    def submit_quick(self, model: ServedModel, readings: NDArray[np.float64], to: Waiter) -> None:
+        if model not in self._quick:
+            if not self._quick:
+                asyncio.get_running_loop().call_soon(self.run_quick)
+            self._quick[model] = deque()
+        self._quick[model].append((readings, to))
+
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _run_quick(self) -> None:
+    def run_quick(self) -> None:
         queues, self._quick = self._quick, {}
         for model, queue in queues.items():
             while queue:
@@ -130,7 +145,7 @@ def _take(queue: deque[_Job], limit: int) -> tuple[list[_Job], int]:
     rows = dropped = 0
     while queue:
         readings, future = queue[0]
-        if future.cancelled():
+        if future.done():
             dropped += len(queue.popleft()[0])
         elif batch and rows + len(readings) > limit:
             break

@@ -47,13 +47,22 @@ def interchangeable(old: ModelCard, new: ModelCard) -> bool:
     )
 
 
+@dataclass(frozen=True)
+class Choices:
+    """What callers have come to rely on. A reload, or a worker's replacement, keeps to it."""
+
+    default: str | None = None
+    cards: dict[str, ModelCard] = field(default_factory=dict)  # Of each name's current version.
+    shipped: bool = False  # The folder was empty at the start, so the shipped model serves.
+
+
 class Catalog:
     def __init__(
         self,
         models: list[ServedModel],
         default: str | None,
         problems: list[str],
-        previous: "Catalog | None" = None,
+        previous: Choices,
     ) -> None:
         """`models` has each name's versions oldest first."""
         self.problems = list(problems)
@@ -62,16 +71,18 @@ class Catalog:
             self.versions.setdefault(model.name, {})[model.version] = model
         self._current: dict[str, ServedModel] = {}
         for name in self.versions:
-            self._choose(name, previous._current.get(name) if previous else None)
+            self._choose(name, previous.cards.get(name))
         # Never the first of several, nor another than before: /predict must keep its meaning.
         only = models[0].name if len(self.versions) == 1 else None
         usual = SHIPPED_MODEL if SHIPPED_MODEL in self.versions else only
-        self.default: str | None = default or (previous and previous.default) or usual
+        self.default = default or previous.default or usual
+        cards = {name: model.card for name, model in self._current.items()}
+        self.choices = Choices(self.default, cards, previous.shipped)
 
-    def _choose(self, name: str, serving: ServedModel | None) -> None:
+    def _choose(self, name: str, serving: ModelCard | None) -> None:
         """The newest version like the one being served, or else like the oldest."""
         versions = list(self.versions[name].values())
-        alike = [v for v in versions if serving and interchangeable(serving.card, v.card)]
+        alike = [v for v in versions if serving and interchangeable(serving, v.card)]
         alike = alike or [v for v in versions if interchangeable(versions[0].card, v.card)]
         current = self._current[name] = alike[-1]
         self.problems += [

@@ -13,7 +13,7 @@ from sensorserve.model.file import ModelFileError, read_model
 from sensorserve.model.predictor import Predictor, Runner
 from sensorserve.model.repository import scan
 from sensorserve.model.verify import WrongAnswerError, verify
-from sensorserve.serving.catalog import SHIPPED_MODEL, ServedModel
+from sensorserve.serving.catalog import SHIPPED_MODEL, ServedModel, interchangeable
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +41,19 @@ class Loader:
     """Making one loads everything. A wrong answer then is the kernels' fault, and is `failure`."""
 
     def __init__(
-        self, folder: Path, make_runner: Callable[[SensorRegressor], Runner], *, on_gpu: bool
+        self,
+        folder: Path,
+        make_runner: Callable[[SensorRegressor], Runner],
+        *,
+        on_gpu: bool,
+        shipped: bool,
     ) -> None:
+        """With `shipped`, or an empty folder, the shipped model serves beside whatever comes."""
         self.failure: str | None = None
         self._folder, self._make_runner, self._on_gpu = folder, make_runner, on_gpu
         self._entries: dict[tuple[str, int], _Entry] = {}
-        files, self._passed_over = find_files(folder)
-        self._fallback = files if files is _SHIPPED else {}  # It stays, for its callers' sake.
-        self._update(files, starting=True)
+        self.shipped = shipped or find_files(folder)[0] is _SHIPPED
+        self._update(starting=True)
 
     @property
     def models(self) -> list[ServedModel]:
@@ -61,10 +66,7 @@ class Loader:
     def refresh(self) -> bool:
         """Returns whether anything changed. It blocks, so the service calls it in a thread."""
         before = self._entries, self._passed_over
-        files, self._passed_over = scan(self._folder)
-        for name, versions in self._fallback.items():
-            files[name] = versions | files.get(name, {})
-        self._update(files, starting=False)
+        self._update(starting=False)
         if not self.models:  # More likely a lost mount than a wish to serve nothing.
             self._entries |= {key: entry for key, entry in before[0].items() if entry.model}
             self._passed_over.append(
@@ -72,18 +74,30 @@ class Loader:
             )
         return (self._entries, self._passed_over) != before
 
-    def _update(self, files: dict[str, dict[int, Path]], *, starting: bool) -> None:
-        entries = {}
-        for name, versions in files.items():
-            for version, path in versions.items():
-                entry, stamp = self._entries.get((name, version)), _stamp(path)
-                if entry is None or entry.stamp != stamp:
-                    try:
-                        entry = _Entry(stamp, self._load(name, version, path, starting), None)
-                    except ModelFileError as error:  # An overwritten version keeps its old weights.
-                        entry = _Entry(stamp, entry.model if entry else None, str(error))
-                entries[name, version] = entry
-        self._entries = entries
+    def _update(self, *, starting: bool) -> None:
+        files, self._passed_over = scan(self._folder)
+        if self.shipped:
+            files[SHIPPED_MODEL] = _SHIPPED[SHIPPED_MODEL] | files.get(SHIPPED_MODEL, {})
+        self._entries = {
+            (name, version): self._entry(name, version, path, starting)
+            for name, versions in files.items()
+            for version, path in versions.items()
+        }
+
+    def _entry(self, name: str, version: int, path: Path, starting: bool) -> _Entry:
+        """A version that is overwritten with something unfit keeps its old weights."""
+        entry, stamp = self._entries.get((name, version)), _stamp(path)
+        if entry is not None and entry.stamp == stamp:
+            return entry
+        old = entry.model if entry else None
+        try:
+            new = self._load(name, version, path, starting)
+        except ModelFileError as error:
+            return _Entry(stamp, old, str(error))
+        if old and not interchangeable(old.card, new.card):
+            why = "has other inputs, outputs or units than the version that it replaces"
+            return _Entry(stamp, old, f"{path} {why}, so it is not served until a restart.")
+        return _Entry(stamp, new, None)
 
     def _load(self, name: str, version: int, path: Path, starting: bool) -> ServedModel:
         model, label = read_model(path), f"{name} version {version}"

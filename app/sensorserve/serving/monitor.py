@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import logging
 import sys
-from pathlib import Path
 
 import msgspec
 from filelock import AsyncFileLock
@@ -15,6 +14,7 @@ from filelock import AsyncFileLock
 from sensorserve.diagnostics.report import Report
 from sensorserve.diagnostics.run import make_report
 from sensorserve.extension import Extension
+from sensorserve.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +22,11 @@ TIME_LIMIT_SECONDS = 600
 
 
 class Monitor:
-    def __init__(self, extension: Extension, folder: Path | None) -> None:
-        """Workers share their runs and reports through `folder`."""
+    def __init__(self, extension: Extension, worker: Worker | None) -> None:
+        """Workers share their runs and reports through their common folder."""
         self._extension = extension
-        self._file = folder / f"report-{extension.backend}.json" if folder else None
+        self._worker = worker
+        self._file = worker.folder / f"report-{extension.backend}.json" if worker else None
         self._stamp: int | None = None
         self._task: asyncio.Task[Report] | None = None
         self.latest: Report | None = None
@@ -61,15 +62,14 @@ class Monitor:
                 await self._task
 
     async def _run_once(self, stale: Report | None) -> Report:
-        if self._file is None:
+        if self._worker is None or self._file is None:
             return await self._run()
         async with AsyncFileLock(self._file.with_suffix(".lock"), run_in_executor=False):
             self.refresh()
             if self.latest is not None and self.latest is not stale:
                 return self.latest
-            report, partial = await self._run(), self._file.with_suffix(".partial")
-            partial.write_bytes(msgspec.json.encode((report, self.wrong_forward)))
-            partial.replace(self._file)
+            report = await self._run()
+            self._worker.write(self._file.name, (report, self.wrong_forward))
             return report
 
     async def _run(self) -> Report:

@@ -17,7 +17,7 @@ from sensorserve.diagnostics.run import failures_of
 from sensorserve.errors import NotReadyError
 from sensorserve.ops.records import OPS
 from sensorserve.serving.batcher import Batcher, use_threads
-from sensorserve.serving.catalog import Catalog, NotFoundError
+from sensorserve.serving.catalog import Catalog, Choices, NotFoundError
 from sensorserve.serving.labs import Labs
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.monitor import Monitor
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # The ops that compiled models call. Only these decide readiness, and only by their forward check.
 SERVING_OPS = frozenset({"packed_mlp"})
+_CHOICES = "choices.json"
 _WATCH_SECONDS = 1.0
 
 
@@ -36,18 +37,16 @@ class Service:
     """Making one loads the kernels, and compiles and checks the models."""
 
     def __init__(self, settings: Settings, worker: Worker | None = None) -> None:
-        self.settings = settings
+        self.settings, self._worker = settings, worker
         self.threads = min(torch.get_num_threads(), host.available_cpus())
         if worker is not None:
             self.threads = min(self.threads, worker.share(host.available_cpus()))
-            if settings.device != "cpu":
-                worker.take_gpu(torch.cuda.device_count())
         use_threads(self.threads)
-        self._deployment = deploy(settings)
+        self._deployment = deploy(settings, worker.read(_CHOICES, Choices) if worker else None)
         self._fatal: str | None = None
         self.extension = self._deployment.extension
-        self.catalog = self._deployment.catalog
-        self.monitor = Monitor(self.extension, worker.folder if worker else None)
+        self._serve(self._deployment.catalog)
+        self.monitor = Monitor(self.extension, worker)
         self.labs = Labs(settings, self.catalog)
         self.metrics = Metrics()
         slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
@@ -75,28 +74,38 @@ class Service:
             if self._fatal:
                 os._exit(1)  # An orderly exit could hang in the failed driver.
 
+    def _serve(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        if self._worker is not None:
+            self._worker.write(_CHOICES, catalog.choices)
+
     async def _watch(self) -> None:
+        changed, refresh = False, self._deployment.loader.refresh
         with ThreadPoolExecutor(1, "reload", use_threads, (1,)) as pool:
             while True:
                 await asyncio.sleep(_WATCH_SECONDS)
                 try:
                     self.monitor.refresh()
-                    if await asyncio.wrap_future(pool.submit(self._deployment.loader.refresh)):
-                        await self._swap_catalog()
+                    if changed := await asyncio.wrap_future(pool.submit(refresh)) or changed:
+                        changed = not await self._swap_catalog()
                 except Exception:
                     log.exception("The model folder could not be checked")
 
-    async def _swap_catalog(self) -> None:
+    async def _swap_catalog(self) -> bool:
         """Requests under way keep the models that they found."""
         old, loader = self.catalog, self._deployment.loader
-        new = Catalog(loader.models, self.settings.default_model, loader.problems, old)
+        new = Catalog(loader.models, self.settings.default_model, loader.problems, old.choices)
         await self.labs.follow(new)
-        self.catalog = new
+        for name in old.versions.keys() & new.versions.keys():
+            if old.find(name).assets and not self.labs.has_replayed(new.find(name)):
+                return False  # The database is down, and the new version would lack its offsets.
+        self._serve(new)
         for problem in self.catalog.problems:
             if problem not in old.problems:
                 log.warning("%s", problem)
         serving = (f"{name} {self.catalog.find(name).version}" for name in self.catalog.versions)
         log.info("Serving %s", ", ".join(serving))
+        return True
 
     def _die(self, reason: str) -> None:
         """Fails the probes, answers what it has accepted, and exits so that it is restarted."""

@@ -1,10 +1,15 @@
 """One of several worker processes: its share of the cores and GPUs, and their common folder."""
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
+
+Shared = TypeVar("Shared")
 _VARIABLE = "_SENSORSERVE_WORKER"
 
 
@@ -28,6 +33,19 @@ class Worker:
 
     def ready_file(self, pid: int) -> Path:
         return self.folder / f"ready-{pid}"
+
+    def read(self, name: str, shape: type[Shared]) -> Shared | None:
+        try:
+            return msgspec.json.decode((self.folder / name).read_bytes(), type=shape)
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, value: object) -> None:
+        """For the other workers. On a full disk they keep what they had."""
+        partial = self.folder / f"partial-{self.index}"
+        with contextlib.suppress(OSError):
+            partial.write_bytes(msgspec.json.encode(value))
+            partial.replace(self.folder / name)
 
     def share(self, cpus: int) -> int:
         return max(1, cpus // self.count + (self.index < cpus % self.count))

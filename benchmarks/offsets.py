@@ -1,0 +1,57 @@
+"""What lab values cost /predict: a server with offsets beside one that has none.
+
+The difference is smaller than a machine's noise, so both run at once on one core, and share it.
+"""
+
+import json
+import os
+import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from benchmarks.load import Running, serve
+from benchmarks.serving import CASES, body
+
+ROUNDS, SECONDS = 7, 2
+
+
+def rate(server: Running, rows: int, connections: int) -> float:
+    """Requests for each second of the server's own CPU time."""
+    process = psutil.Process(server.process.pid)
+    before = sum(process.cpu_times()[:2])
+    found = server.load(body(rows), connections, SECONDS)
+    return found.rate * SECONDS / (sum(process.cpu_times()[:2]) - before)
+
+
+def main() -> None:
+    with ExitStack() as stack:
+        folders = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2)]
+        servers = [
+            stack.enter_context(serve("sensorserve serve --port {port}", f)) for f in folders
+        ]
+        observation = json.loads(body(1)) | {"measured": {"CO": 2, "NOX": 65}}
+        servers[1].client.post("/models/turbine/observations", json=observation).raise_for_status()
+        assert "raw" in servers[1].client.post("/predict", content=body(1)).json()
+        core = min(os.sched_getaffinity(0))
+        for server in servers:
+            server.client.get("/health/ops").raise_for_status()
+            for thread in psutil.Process(server.process.pid).threads():
+                os.sched_setaffinity(thread.id, {core})
+        os.sched_setaffinity(0, os.sched_getaffinity(0) - {core})  # wrk inherits it.
+        pool = stack.enter_context(ThreadPoolExecutor(2))
+        for rows, connections in CASES:
+            measure = partial(rate, rows=rows, connections=connections)
+            pairs = [list(pool.map(measure, servers)) for _ in range(ROUNDS)]
+            ratios = [corrected / plain for plain, corrected in pairs]
+            low, median, high = statistics.quantiles(ratios)
+            case = f"{rows:,} row(s), {connections} connection(s)"
+            print(f"With offsets, {case}: {median:.1%} (quartiles {low:.0%} to {high:.0%})")
+
+
+if __name__ == "__main__":
+    main()
