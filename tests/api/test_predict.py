@@ -96,8 +96,8 @@ def test_a_bad_row_never_fails_the_others(shipped_server):
         ("", [], "not JSON"),
         ('{"features": [1,]}', [], "line 1, column"),
         (b'{"features": {"\xff": 1}}', [], "not UTF-8"),
-        ("[" * 10_000, [], "nested"),
-        ("[" * 100_000, ["features"], "nesting"),
+        ("[" * 100_000, [], "nested"),
+        ("[" * 300_000, ["features"], "nesting"),
     ],
     ids=range(27),
 )

@@ -38,7 +38,7 @@ def parse_request(
 ) -> tuple[NDArray[np.float64], Question[Any]]:
     """The readings, with NaN for a missing one, and the request's other fields."""
     body = body.removeprefix(codecs.BOM_UTF8)
-    if len(body) > max_rows:
+    if len(body) > LARGE_BYTES:
         _refuse_floods(body, names, max_rows)
     try:
         if len(body) > LARGE_BYTES and (parsed := _in_parts(body, names, max_rows)):
