@@ -6,16 +6,19 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadscope
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test test-full test-gpu lint format bench bench-http bench-training soak wheel
+.PHONY: run test test-kernels test-full test-gpu lint format bench bench-http bench-training soak wheel
 
 run: .venv/.installed
 	$(BIN)/sensorserve serve $(ARGS)
 
-test: lint
+test: lint test-kernels
 	$(PYTEST) $(ARGS)
 
-test-full: lint .venv/.ray
+test-full: lint test-kernels .venv/.ray
 	$(PYTEST) --full $(ARGS)
+
+test-kernels: .venv/.dev
+	$(BIN)/sensorserve build --cache-dir build/test-cache
 
 # Installs nothing: it uses .venv if there is one, else the machine's own Python.
 test-gpu:

@@ -106,4 +106,5 @@ def emulator(emulator_objects, tmp_path_factory):
 def shipped_server(tmp_path_factory, device):
     """`sensorserve serve` with its defaults, in an empty folder. Tests must leave it as it is."""
     with Server(tmp_path_factory.mktemp("shipped"), "--device", device) as server:
+        server.get("/health/ops")  # It lives too long to leave its diagnostics paused.
         yield server

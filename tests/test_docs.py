@@ -39,6 +39,7 @@ def test_the_python_examples(tmp_path, page):
     )
 
 
+@pytest.mark.full
 def test_the_tutorials_registered_kernel(tmp_path):
     env = copy_project(tmp_path)
     for kind, name, code in blocks(TUTORIAL):

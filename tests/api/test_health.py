@@ -1,5 +1,6 @@
 """The probes and the diagnostics, on right kernels and on wrong ones."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -56,6 +57,7 @@ def test_runs_share_one_process_and_predictions_go_on(shipped_server):
         while not all(rerun.done() for rerun in reruns):
             counts.add(len(psutil.Process(shipped_server.process.pid).children()))
             assert shipped_server.predict(READING).status_code == 200
+            time.sleep(0.1)
     assert max(counts) == 1
     assert len({rerun.result().text for rerun in reruns}) == 1
     assert reruns[0].result().json()["checked_at"] > first["checked_at"]

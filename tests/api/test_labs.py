@@ -141,6 +141,16 @@ def test_writing_and_withdrawing_are_guarded(server):
         assert server.client.request(method, route, headers={"Via": "1.1 x"}).status_code == 403
 
 
+def test_the_backtest_on_the_later_years(tmp_path):
+    words = "evaluate", "turbine", *years(2014, 2015)[0], "--lab-every", 24, "--lab-delay", 4
+    found = json.loads(run(*SENSORSERVE, *words, "--json", cwd=tmp_path).stdout)
+    for name, limit in (("CO", 0.72), ("NOX", 3.9)):
+        assert found["outputs"][name]["mae"] <= limit
+        assert 0.85 <= found["outputs"][name]["coverage"] <= 0.95
+    assert found["lab"]["NOX"]["first_alarm_row"]
+
+
+@pytest.mark.full
 def test_the_later_years_over_http(server):
     paths, table = years(2014, 2015)
     answers = [ask(server, "replay", table[:4, :9].tolist())]
@@ -190,6 +200,11 @@ def test_an_assets_name_stays_text(server):
     for hour in range(40):
         observe(server, asset, hour, NOX=550 if hour == 9 else 55 + hour % 5)
     assert ",\"'=1+1" in server.get(f"{ROUTE}.csv", params={"asset": asset}).text
+    (export := server.folder / "a.csv").write_bytes(
+        server.get(f"{ROUTE}.csv", params={"asset": asset}).content
+    )
+    nox = read_table(export, ReadOptions()).find("NOX")
+    assert (nox.unit, nox.values[7:11].to_list()) == ("mg/m³", [57, 58, None, 55])
     assert server.metric("drift_alarm", asset=asset) == 1
     with open_page(f"{server.url}/", width=360) as page:
         page.get_by_label("Plot of").select_option(asset)

@@ -13,6 +13,7 @@ from tests.support.server import READING, Server, run
 def server(tmp_path_factory, device):
     """Its own, since these tests store observations."""
     with Server(tmp_path_factory.mktemp("openapi")) as server:
+        server.get("/health/ops")
         yield server
 
 
@@ -71,11 +72,13 @@ def test_errors_and_bad_rows_fit_their_schemas(server):
 
 def test_schemathesis_finds_no_server_error_and_no_schema_violation(server, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
-    flags = f"--checks {checks},response_schema_conformance --seed 1 --max-examples 15"
+    flags = f"--checks {checks},response_schema_conformance --seed 1 --max-examples 40"
     flags += " --phases examples,coverage,fuzzing --exclude-operation-id run_diagnostics"
-    flags += " --suppress-health-check all"  # They judge its own generator, not the service.
     # Else nearly every request would end at an unknown model's 404.
-    (tmp_path / "schemathesis.toml").write_text('[parameters]\nname = "turbine"\nversion = "1"')
+    settings = '[parameters]\nname = "turbine"\nversion = "1"\n'
+    # It would infer rules from the 422s, and then be unable to generate an observation.
+    settings += "[phases.fuzzing.error-feedback]\nenabled = false"
+    (tmp_path / "schemathesis.toml").write_text(settings)
     command = Path(sys.executable).with_name("schemathesis"), "run", *flags.split()
     done = run(*command, f"{server.url}/openapi.json", cwd=tmp_path, env={"NO_PROXY": "*"})
     assert "passed" in done.stdout

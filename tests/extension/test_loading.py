@@ -78,10 +78,10 @@ def test_clang_builds_the_kernels():
     assert " cpu-" in use(CXX=need_program("clang++")).stdout
 
 
-@pytest.mark.parametrize("architectures", ["75", pytest.param("", marks=pytest.mark.full)])
-def test_the_cuda_library_builds_without_a_gpu(architectures):
+@pytest.mark.full
+def test_the_cuda_library_builds_without_a_gpu():
     need_nvcc()
-    done = run(*SENSORSERVE, "build", "--cuda", env={"SENSORSERVE_CUDA_ARCHS": architectures})
+    done = run(*SENSORSERVE, "build", "--cuda")
     dynamic = run("readelf", "--dynamic", done.stdout.splitlines()[1]).stdout
     assert "libtorch_cuda.so" in dynamic
     assert "libcudart" not in dynamic

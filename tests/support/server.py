@@ -1,11 +1,13 @@
 """Real server processes, and copies of the project to plant faults in."""
 
+import contextlib
 import http.client
 import importlib.util
 import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -67,7 +69,26 @@ class Server:
         self.url, self.port = found[1], int(found[2])
         self.client = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.get, self.post = self.client.get, self.client.post
+        self._pause_diagnostics()
         return self
+
+    def _pause_diagnostics(self):
+        """Until a test asks for them. Most never do, and each run takes a core for ten seconds."""
+
+        def send(number):
+            for child in psutil.Process(self.process.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if "sensorserve.diagnostics" in child.cmdline():
+                        child.send_signal(number)
+
+        def resume(request):
+            if request.url.path.startswith("/health/ops"):
+                send(signal.SIGCONT)
+
+        import psutil
+
+        send(signal.SIGSTOP)
+        self.client.event_hooks["request"].append(resume)
 
     def __exit__(self, *_):
         self.client.close()
