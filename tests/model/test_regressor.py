@@ -50,7 +50,7 @@ def test_a_pinned_training_step(backend):
 def test_forward_is_the_fused_op(device, activation):
     model = SensorRegressor(3, 7, 2, 3, activation).to(device)
     x = torch.randn(5, 3, device=device)
-    assert "fused_mlp" in model(x).grad_fn.name()
+    assert "fused_mlp" in type(model(x).grad_fn).__name__
     torch.testing.assert_close(model(x), layer_by_layer(model, x))
 
 

@@ -44,10 +44,11 @@ def main(device):
         assert_values(ops.relu(x).detach(), [torch.nan, 0, 0, 200], 0)
         assert_values(ops.silu(x).detach(), [torch.nan, 0, 0, 200])
         assert ops.elu(x)[1] == x[1]
+        assert "triton" in type(ops.relu(x).grad_fn).__name__
         (first,) = torch.autograd.grad(ops.silu(x).sum(), x, create_graph=True)
         with pytest.raises(RuntimeError, match="no second derivatives"):
             first.sum().backward()
-    assert "triton" not in ops.relu(x).grad_fn.name()
+    assert "triton" not in type(ops.relu(x).grad_fn).__name__
     print(*(record.name for record in records))
 
 
