@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.accuracy import sensorserve
-from sensorserve.feedback import track
+from sensorserve.feedback import bias_filter
 from sensorserve.feedback.backtest import backtest
 from sensorserve.serving.offline import open_model
 
@@ -15,7 +15,7 @@ YEARS = [Path(f"../shared/data/turbine/gt_{year}.csv") for year in (2011, 2012, 
 GAINS, PULLS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6), (0.25, 0.5, 1, 3)
 
 
-def left_out(year: Path) -> list[tuple[np.ndarray, np.ndarray, track.Level]]:
+def left_out(year: Path) -> list[tuple[np.ndarray, np.ndarray, bias_filter.ValidationResiduals]]:
     """For each output: the raw predictions, the truth and the validation level."""
     with tempfile.TemporaryDirectory() as models:
         flags = "--target", "CO", "--target", "NOX", "--name", "m", "--models", models
@@ -23,10 +23,15 @@ def left_out(year: Path) -> list[tuple[np.ndarray, np.ndarray, track.Level]]:
         predictor = open_model(Path(models), "m", None)[1]
     table = np.loadtxt(year, delimiter=",", skiprows=1)
     raw = predictor(table[:, :9]).predictions.astype(float)
-    return [(raw[:, i], table[:, 9 + i], track.Level.of(predictor.card, i)) for i in range(2)]
+    return [
+        (raw[:, i], table[:, 9 + i], bias_filter.ValidationResiduals.of(predictor.card, i))
+        for i in range(2)
+    ]
 
 
-def measure(raw: np.ndarray, truth: np.ndarray, level: track.Level) -> np.ndarray:
+def measure(
+    raw: np.ndarray, truth: np.ndarray, level: bias_filter.ValidationResiduals
+) -> np.ndarray:
     """The mean absolute error and the coverage, over several times of day for the sample."""
     scores = []
     for start in range(0, 24, 3):
@@ -38,9 +43,9 @@ def measure(raw: np.ndarray, truth: np.ndarray, level: track.Level) -> np.ndarra
 
 def main() -> None:
     folds, results = [left_out(year) for year in YEARS], {}
-    for track.GAIN, track.PULL in itertools.product(GAINS, PULLS):
+    for bias_filter.GAIN, bias_filter.PULL in itertools.product(GAINS, PULLS):
         scores = [[measure(*output) for output in fold] for fold in folds]
-        results[track.GAIN, track.PULL] = np.mean(scores, axis=0)
+        results[bias_filter.GAIN, bias_filter.PULL] = np.mean(scores, axis=0)
     best = np.min([each[:, 0] for each in results.values()], axis=0)
     print("| Gain | Pull | CO | NOX | Coverage | Over the best |\n|" + " --- |" * 6)
     for (gain, pull), each in sorted(results.items(), key=lambda r: (r[1][:, 0] / best).mean()):

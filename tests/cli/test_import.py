@@ -9,7 +9,7 @@ from torch import nn
 
 from sensorserve.model import SensorRegressor
 from sensorserve.model.file import ModelFileError
-from sensorserve.model.foreign import read_network
+from sensorserve.model.import_weights import read_network
 from tests.support.server import SENSORSERVE, Server, run
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 
-from sensorserve.model.cleaning import fill_gaps, mark_missing
+from sensorserve.missing import mark_missing
+from sensorserve.model.cleaning import fill_gaps
 
 
 def test_a_gap_gets_its_conditional_mean_whatever_the_batch():

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from fastapi import Request
 
 from sensorserve.api.errors import ForbiddenError, UnauthorisedError
-from sensorserve.api.page import FILES
+from sensorserve.api.routes.pages import FILES
 from sensorserve.api.state import service_of
 
 OPEN = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", *FILES})

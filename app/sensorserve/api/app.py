@@ -8,10 +8,13 @@ from importlib.util import find_spec
 from fastapi import FastAPI
 
 from sensorserve import __version__
-from sensorserve.api import health, labs, models, page, predict, v2
 from sensorserve.api.errors import handle_errors
-from sensorserve.api.gate import Gate
+from sensorserve.api.middleware import RequestMiddleware
 from sensorserve.api.openapi import complete_schema
+from sensorserve.api.routes import health, models, predict
+from sensorserve.api.routes import observations as labs
+from sensorserve.api.routes import open_inference as v2
+from sensorserve.api.routes import pages as page
 from sensorserve.errors import SensorserveError
 from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
@@ -45,7 +48,7 @@ def create_app(settings: Settings, get_service: Callable[[], Service]) -> FastAP
     # Traces take their names from FastAPI's router, so with them nothing goes round it.
     direct = [] if traces else [*predict.router.routes, *v2.inference.routes]
     stack = app.build_middleware_stack  # add_middleware would put FastAPI's own layers outside it.
-    app.build_middleware_stack = lambda: Gate(stack(), settings, direct)  # type: ignore[method-assign]
+    app.build_middleware_stack = lambda: RequestMiddleware(stack(), settings, direct)  # type: ignore[method-assign]
     handle_errors(app)
     complete_schema(app, settings)
     return app

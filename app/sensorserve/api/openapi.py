@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from sensorserve.api.access import OPEN
-from sensorserve.api.models import example_request
+from sensorserve.api.routes.models import example_request
 from sensorserve.api.schemas import Problem
 from sensorserve.api.v2_schemas import Error
 from sensorserve.serving.catalog import Catalog

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sensorserve.diagnostics.report import Status
 from sensorserve.feedback.observation import MAX_NAME
-from sensorserve.model.answers import FlagCode, Quality
+from sensorserve.model.result import FlagCode, Quality
 
 NAME_RULES: dict[str, Any] = {
     "min_length": 1,

@@ -2,12 +2,12 @@
 
 from fastapi import Request
 
-from sensorserve.api.body import Exchange
+from sensorserve.api.context import RequestContext
 from sensorserve.serving.service import Service
 
 
-def exchange_of(request: Request) -> Exchange:
-    exchange: Exchange = request.scope["sensorserve"]
+def exchange_of(request: Request) -> RequestContext:
+    exchange: RequestContext = request.scope["sensorserve"]
     return exchange
 
 

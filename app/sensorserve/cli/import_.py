@@ -41,7 +41,7 @@ def import_model(
     """Add a SensorRegressor's or nn.Sequential's weights to the model folder."""
     from sensorserve.model.card import Column, ModelCard
     from sensorserve.model.file import Model, is_model_file, read_model
-    from sensorserve.model.foreign import read_network
+    from sensorserve.model.import_weights import read_network
     from sensorserve.model.repository import add_version, check_name
     from sensorserve.model.verify import check_finite
     from sensorserve.serving.offline import warn_if_not_current

@@ -28,9 +28,9 @@ def predict(
     if asset is not None and url is None:
         raise BadParameter("offsets are the service's, so it needs --url", param_hint="--asset")
 
-    from sensorserve.model.answers import Scorer
+    from sensorserve.codecs.spreadsheet import answers_csv, timestamps
+    from sensorserve.model.result import Scorer
     from sensorserve.tables.combine import readings_for
-    from sensorserve.tables.write import answers_csv, timestamps
 
     with ExitStack() as stack:
         scorer: Scorer

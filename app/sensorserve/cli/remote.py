@@ -12,8 +12,8 @@ import orjson
 from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
-from sensorserve.model.answers import FLAG_CODES, QUALITIES, Answers, Bounds
 from sensorserve.model.card import Column, ModelCard
+from sensorserve.model.result import FLAG_CODES, QUALITIES, Bounds, InferenceResult
 
 _VALUES_AT_ONCE = 50_000
 _CODES = {name: code for code, name in FLAG_CODES.items()}
@@ -57,9 +57,11 @@ class Remote:
             raise SensorserveError(f"{client.base_url} is not a sensorserve service.") from error
         self._step = max(1, _VALUES_AT_ONCE // len(inputs))
 
-    def with_intervals(self, readings: NDArray[np.float64]) -> tuple[Answers, Bounds | None]:
+    def with_intervals(
+        self, readings: NDArray[np.float64]
+    ) -> tuple[InferenceResult, Bounds | None]:
         replies, first = [], 0
-        doubts = np.zeros(readings.shape, np.uint8)
+        input_flags = np.zeros(readings.shape, np.uint8)
         places = {column.name: i for i, column in enumerate(self.card.inputs)}
         while len(part := readings[first : first + self._step]):
             try:
@@ -71,14 +73,14 @@ class Remote:
                 self._step = len(part) // 2
                 continue
             for flag in replies[-1]["flags"]:
-                doubts[first + flag["row"], places[flag["input"]]] = _CODES[flag["code"]]
+                input_flags[first + flag["row"], places[flag["input"]]] = _CODES[flag["code"]]
             first += len(part)
 
         def joined(key: str) -> NDArray[np.float32]:
             return np.concatenate([np.array(reply[key], np.float32) for reply in replies])
 
-        grades = [QUALITIES.index(quality) for reply in replies for quality in reply["quality"]]
-        answers = Answers(joined("predictions"), np.array(grades, np.uint8), doubts)
+        quality = [QUALITIES.index(quality) for reply in replies for quality in reply["quality"]]
+        answers = InferenceResult(joined("predictions"), np.array(quality, np.uint8), input_flags)
         return answers, (joined("lower"), joined("upper")) if self._intervals else None
 
     def _ask(self, method: str, route: str, body: object = None) -> Any:

@@ -48,7 +48,7 @@ def serve(
         cache_dir=cache_dir,
         database=database,
     )
-    from sensorserve.api.sockets import bind
+    from sensorserve.server.sockets import bind
     from sensorserve.serving.worker import Worker
     from sensorserve.settings import read_settings
 
@@ -57,7 +57,7 @@ def serve(
     worker = Worker.current()
     with bind(settings.host, settings.port, shared=worker is not None) as bound:
         if settings.workers > 1 and worker is None:
-            from sensorserve.api.supervisor import supervise
+            from sensorserve.server.supervisor import supervise
 
             supervise(settings.workers, bound)
             return
@@ -71,7 +71,7 @@ def serve(
             worker.take_gpu(torch.cuda.device_count())  # Counting them does not start CUDA.
         import torch._dynamo
 
-        from sensorserve.api.server import run_server
+        from sensorserve.server.run import run_server
 
         gc.freeze()
         gc.enable()

@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from sensorserve.feedback.track import Track
+from sensorserve.feedback.bias_filter import BiasFilter
 from sensorserve.model.card import COVERAGE
 
 _CHANCE = 1e-5  # For each test. It is small because they are repeated with every lab value.
@@ -12,7 +12,7 @@ _TOO_MANY_REFUSED = 10
 _CLIP = 3  # In deviations, so that a few spikes cannot carry the mean.
 
 
-def alarm(track: Track) -> str | None:
+def alarm(track: BiasFilter) -> str | None:
     level, residuals = track.level, [point.residual for point in track.recent]
     if (refused := sum(point.refusal is not None for point in track.seen)) >= _TOO_MANY_REFUSED:
         return f"{refused} of the last {len(track.seen)} lab values were too far off to be applied."

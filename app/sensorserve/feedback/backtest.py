@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sensorserve.feedback.alarm import alarm
-from sensorserve.feedback.track import Level, Track
+from sensorserve.feedback.bias_filter import BiasFilter, ValidationResiduals
 
 Array = NDArray[np.float64]
 
@@ -23,9 +23,11 @@ class Backtest:
     first_alarm: int | None  # A row, counted from 0.
 
 
-def backtest(raw: Array, truth: Array, level: Level | None, every: int, delay: int) -> Backtest:
+def backtest(
+    raw: Array, truth: Array, level: ValidationResiduals | None, every: int, delay: int
+) -> Backtest:
     """Row i's value is known from row i + delay, and never corrects row i itself."""
-    track, points, first_alarm = Track(level), [], None
+    track, points, first_alarm = BiasFilter(level), [], None
     starts, states = [0], [(track.offset, track.margin, np.nan)]
     for row in range(0, len(raw) - max(delay, 1), every):
         if np.isfinite(truth[row] - raw[row]):

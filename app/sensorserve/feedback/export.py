@@ -7,12 +7,14 @@ from collections.abc import Iterable, Mapping
 from sensorserve.feedback.observation import Observation
 from sensorserve.feedback.replay import AssetState
 from sensorserve.model.card import ModelCard
-from sensorserve.tables.cells import inert
+from sensorserve.tables.cells import escape_formula
 
 
 def header(card: ModelCard) -> str:
     names = [f"{c.name} [{c.unit}]" if c.unit else c.name for c in card.inputs + card.outputs]
-    return "\ufeff" + _lines([["time", "asset", "id", *map(inert, names)]])  # Excel needs the BOM.
+    return "\ufeff" + _lines(
+        [["time", "asset", "id", *map(escape_formula, names)]]
+    )  # Excel needs the BOM.
 
 
 def rows(
@@ -25,7 +27,12 @@ def rows(
         refused = state.refusals.get(each.id, {}) if state else {}
         values = each.features | {k: v for k, v in each.measured.items() if k not in refused}
         numbers = (values.get(c.name) if each.fits(c) else None for c in card.inputs + card.outputs)
-        return [each.time.isoformat(), inert(each.asset), inert(each.id), *numbers]
+        return [
+            each.time.isoformat(),
+            escape_formula(each.asset),
+            escape_formula(each.id),
+            *numbers,
+        ]
 
     return _lines(map(cells, observations))
 

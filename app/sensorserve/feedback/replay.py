@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sensorserve.feedback.alarm import alarm
+from sensorserve.feedback.bias_filter import BiasFilter, ValidationResiduals
 from sensorserve.feedback.observation import Observation
-from sensorserve.feedback.track import Level, Track
 from sensorserve.model.predictor import Predictor
 
 HISTORY = 500  # The latest values of an output that are replayed. Older ones have faded by then.
@@ -67,7 +67,7 @@ def replay(predictor: Predictor, history: Mapping[str, Sequence[Observation]]) -
     """`history` has each output's observations, in any order."""
     drift, plotted, refusals = {}, {}, dict[str, dict[str, str]]()
     for i, name in enumerate(predictor.outputs):
-        track = Track(Level.of(predictor.card, i))
+        track = BiasFilter(ValidationResiduals.of(predictor.card, i))
         usable, refused = _residuals(predictor, i, history.get(name, []))
         points = [(each, track.add(residual)) for each, residual in usable]
         refused |= {each.id: point.refusal for each, point in points if point.refusal}
@@ -88,7 +88,7 @@ def replay(predictor: Predictor, history: Mapping[str, Sequence[Observation]]) -
     )
 
 
-def describe(track: Track, applied: int) -> Drift:
+def describe(track: BiasFilter, applied: int) -> Drift:
     def mean(values: list[float]) -> float | None:
         return statistics.fmean(values) if values else None
 

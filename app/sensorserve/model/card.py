@@ -1,5 +1,6 @@
 """What a model file says about its network: names, units, scaling, ranges and accuracy."""
 
+import math
 from typing import Annotated
 
 import numpy as np
@@ -7,6 +8,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 COVERAGE = 0.9
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 _Margin = Annotated[float, Meta(ge=0)]
 
 
@@ -69,6 +71,11 @@ class ModelCard(Struct, frozen=True, kw_only=True):
             matrix = np.array(self.precision)
             if (matrix != matrix.T).any() or np.linalg.eigvalsh(matrix)[0] <= 0:
                 raise ValueError("its precision matrix is not symmetric and positive definite")
+
+
+def conformal_index(count: int, coverage: float = COVERAGE) -> int:
+    """Returns which of so many errors, sorted by size, bounds the next one with that chance."""
+    return min(math.ceil((count + 1) * coverage), count) - 1
 
 
 def scaling(columns: list[Column]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

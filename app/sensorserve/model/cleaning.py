@@ -1,22 +1,10 @@
-"""What counts as a missing reading, and what stands in for one: in training, files and HTTP."""
-
-from collections.abc import Sequence
+"""Estimates missing readings, alike in training, files and requests."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 MAX_INFERRED = 8  # In a row with more gaps than this, the training means stand in.
 _VALUES_AT_ONCE = 1 << 20
-
-
-def mark_missing(values: NDArray[np.float64], sentinels: Sequence[float]) -> NDArray[np.float64]:
-    """NaN in place of each sentinel, even one that was rounded to float32 on its way here."""
-    for sentinel in sentinels:
-        with np.errstate(over="ignore"):
-            found = (values == sentinel) | (values == float(np.float32(sentinel)))
-        if found.any():
-            values = np.where(found, np.nan, values)
-    return values
 
 
 def fill_gaps(scaled: NDArray[np.float32], precision: NDArray[np.float64] | None) -> None:

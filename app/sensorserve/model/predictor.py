@@ -6,9 +6,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.model.answers import BAD, MISSING, OUT_OF_RANGE, UNCERTAIN, Answers, Bounds
-from sensorserve.model.card import ModelCard, scaling
-from sensorserve.model.cleaning import fill_gaps, mark_missing
+from sensorserve.missing import mark_missing
+from sensorserve.model.card import FLOAT32_MAX, ModelCard, scaling
+from sensorserve.model.cleaning import fill_gaps
+from sensorserve.model.result import BAD, MISSING, OUT_OF_RANGE, UNCERTAIN, Bounds, InferenceResult
 
 # Scaled inputs [n, inputs] -> scaled outputs [n, outputs].
 Runner = Callable[[NDArray[np.float32]], NDArray[np.float32]]
@@ -16,7 +17,6 @@ Runner = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 # Beside a scaled reading this large, float32 rounds every ordinary reading away.
 _SWAMPING = 2.0**24
 _REPEATED_VALUES = 20_000
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Predictor:
@@ -37,40 +37,42 @@ class Predictor:
         low, high = np.fmax(self._floor, low), np.fmin(self._ceiling, high)
         self._constants = _repeated(low, high, mean, scale, *scaling(card.outputs))
 
-    def __call__(self, readings: NDArray[np.float64]) -> Answers:
+    def __call__(self, readings: NDArray[np.float64]) -> InferenceResult:
         """readings is [n, inputs], with NaN or one of the card's sentinels for a missing one."""
         low, high, mean, scale, output_mean, output_scale = self._constants(len(readings))
         readings = mark_missing(readings, self.card.missing_values)
         in_range = (readings >= low) & (readings <= high)
-        doubts, grades = None, np.zeros(len(readings), np.uint8)
+        input_flags, quality = None, np.zeros(len(readings), np.uint8)
         if not _all(in_range):
             missing = np.isnan(readings)
-            doubts = np.where(missing, np.uint8(MISSING), ~in_range * np.uint8(OUT_OF_RANGE))
-            rows = np.unique(np.flatnonzero(doubts) // len(self.inputs))
+            input_flags = np.where(missing, np.uint8(MISSING), ~in_range * np.uint8(OUT_OF_RANGE))
+            rows = np.unique(np.flatnonzero(input_flags) // len(self.inputs))
             swamping = (readings[rows] < self._floor) | (readings[rows] > self._ceiling)
-            grades[rows] = np.where(
+            quality[rows] = np.where(
                 missing[rows].all(axis=1) | swamping.any(axis=1), BAD, UNCERTAIN
             )
-            if (bad := grades == BAD).any():
+            if (bad := quality == BAD).any():
                 readings = np.where(bad[:, None], mean, readings)
         scaled = ((readings - mean) / scale).astype(np.float32, order="C")
-        if doubts is not None:
+        if input_flags is not None:
             fill_gaps(scaled, self._precision)
 
         predictions = self._runner(scaled) * output_scale + output_mean
-        if not _all(representable := np.abs(predictions) <= _FLOAT32_MAX):
-            grades[~representable.all(axis=1)] = BAD
-        if BAD in grades.tobytes():
-            predictions[grades == BAD] = np.nan
-        return Answers(predictions.astype(np.float32), grades, doubts)
+        if not _all(representable := np.abs(predictions) <= FLOAT32_MAX):
+            quality[~representable.all(axis=1)] = BAD
+        if BAD in quality.tobytes():
+            predictions[quality == BAD] = np.nan
+        return InferenceResult(predictions.astype(np.float32), quality, input_flags)
 
-    def with_intervals(self, readings: NDArray[np.float64]) -> tuple[Answers, Bounds | None]:
+    def with_intervals(
+        self, readings: NDArray[np.float64]
+    ) -> tuple[InferenceResult, Bounds | None]:
         answers = self(readings)
         margins = self.margins(answers)
         return answers, None if margins is None else bounds(answers.predictions, margins)
 
     def margins(
-        self, answers: Answers, adapted: NDArray[np.float64] | None = None
+        self, answers: InferenceResult, adapted: NDArray[np.float64] | None = None
     ) -> NDArray[np.float64] | None:
         """Half the width of each answer's interval, or None if the model was never calibrated.
 
@@ -83,8 +85,8 @@ class Predictor:
         squares = (
             np.zeros(answers.predictions.shape) + (complete if adapted is None else adapted) ** 2
         )
-        if answers.doubts is not None:
-            missing = answers.doubts == MISSING
+        if answers.input_flags is not None:
+            missing = answers.input_flags == MISSING
             for i in np.flatnonzero(missing.any(axis=0)):
                 excess = np.square(self.card.margins.without[i]) - complete**2
                 squares[missing[:, i]] += np.maximum(excess, 0)
@@ -103,6 +105,6 @@ def _repeated(*vectors: NDArray[np.float64]) -> Callable[[int], Sequence[NDArray
 
 
 def bounds(predictions: NDArray[np.float32], margins: NDArray[np.float64]) -> Bounds:
-    lower = np.maximum(predictions - margins, -_FLOAT32_MAX)
-    upper = np.minimum(predictions + margins, _FLOAT32_MAX)
+    lower = np.maximum(predictions - margins, -FLOAT32_MAX)
+    upper = np.minimum(predictions + margins, FLOAT32_MAX)
     return lower.astype(np.float32), upper.astype(np.float32)

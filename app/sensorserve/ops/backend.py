@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
-
-_triton: Any = None  # The module of Triton ops, while they are chosen.
+from sensorserve.ops import triton_switch
 
 
 @contextmanager
@@ -17,14 +14,14 @@ def use_backend(name: Literal["native", "triton"]) -> Iterator[None]:
 
     That applies to CUDA tensors other than float64 ones. The choice holds for the whole process.
     """
-    global _triton
     if name not in ("native", "triton"):
         raise ValueError(f"name must be 'native' or 'triton', not {name!r}")
-    before, _triton = _triton, load_triton() if name == "triton" else None
+    before = triton_switch.chosen
+    triton_switch.chosen = load_triton() if name == "triton" else None
     try:
         yield
     finally:
-        _triton = before
+        triton_switch.chosen = before
 
 
 def load_triton() -> Any:
@@ -32,10 +29,3 @@ def load_triton() -> Any:
         return importlib.import_module("sensorserve.ops.triton.functions")
     except ModuleNotFoundError as error:
         raise ImportError("The Triton back end needs the triton package") from error
-
-
-def triton_for(x: Tensor) -> Any:
-    """The Triton ops, if they are chosen and take this tensor."""
-    if _triton is None or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        return None
-    return _triton if x.is_cuda or _triton.INTERPRETED else None

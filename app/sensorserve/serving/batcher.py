@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from sensorserve.errors import BusyError, NotReadyError
-from sensorserve.model.answers import Answers
+from sensorserve.model.result import InferenceResult
 from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.metrics import Metrics
 from sensorserve.settings import Settings
@@ -26,7 +26,7 @@ class Waiter(Protocol):
     """The part of a future that the batcher uses. One that is done early was cancelled."""
 
     def done(self) -> bool: ...
-    def set_result(self, answers: Answers, /) -> None: ...
+    def set_result(self, answers: InferenceResult, /) -> None: ...
     def set_exception(self, error: Exception, /) -> None: ...
 
 
@@ -52,11 +52,13 @@ class Batcher:
         self._free_slots = slots
         self._pool = ThreadPoolExecutor(slots, "batch", use_threads, (threads,))
 
-    def submit(self, model: ServedModel, readings: NDArray[np.float64]) -> asyncio.Future[Answers]:
+    def submit(
+        self, model: ServedModel, readings: NDArray[np.float64]
+    ) -> asyncio.Future[InferenceResult]:
         """Cancelling the future drops the work, if it has not begun."""
         loop = asyncio.get_running_loop()
-        future: asyncio.Future[Answers] = loop.create_future()
-        if len(readings) <= model.quick_rows:
+        future: asyncio.Future[InferenceResult] = loop.create_future()
+        if len(readings) <= model.max_inline_rows:
             self.submit_quick(model, readings, future)
             return future
         limit = self._settings.max_queued_rows
@@ -81,7 +83,9 @@ class Batcher:
         queues, self._quick = self._quick, {}
         for model, queue in queues.items():
             while queue:
-                if batch := _take(queue, min(model.quick_rows, self._settings.max_batch_rows))[0]:
+                if batch := _take(queue, min(model.max_inline_rows, self._settings.max_batch_rows))[
+                    0
+                ]:
                     self._deliver(model, batch, partial(_run, model, batch))
 
     def _start_slow(self) -> None:
@@ -99,13 +103,15 @@ class Batcher:
         self._metrics.queued_rows.set(self._waiting_rows)
 
     def _finish_slow(
-        self, model: ServedModel, batch: list[_Job], running: asyncio.Future[Answers]
+        self, model: ServedModel, batch: list[_Job], running: asyncio.Future[InferenceResult]
     ) -> None:
         self._free_slots += 1
         self._start_slow()
         self._deliver(model, batch, running.result)
 
-    def _deliver(self, model: ServedModel, batch: list[_Job], get: Callable[[], Answers]) -> None:
+    def _deliver(
+        self, model: ServedModel, batch: list[_Job], get: Callable[[], InferenceResult]
+    ) -> None:
         try:
             answers = get()
         except Exception as error:
@@ -114,7 +120,7 @@ class Batcher:
                 if not future.done():
                     future.set_exception(failure)
             return
-        self._metrics.count_batch(model.name, answers.grades)
+        self._metrics.count_batch(model.name, answers.quality)
         first = 0
         for readings, future in batch:
             if not future.done():
@@ -155,6 +161,6 @@ def _take(queue: deque[_Job], limit: int) -> tuple[list[_Job], int]:
     return batch, rows + dropped
 
 
-def _run(model: ServedModel, batch: list[_Job]) -> Answers:
+def _run(model: ServedModel, batch: list[_Job]) -> InferenceResult:
     rows = batch[0][0] if len(batch) == 1 else np.concatenate([readings for readings, _ in batch])
     return model.predictor(rows)

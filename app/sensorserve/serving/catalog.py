@@ -25,8 +25,8 @@ class ServedModel:
     version: str
     card: ModelCard
     predictor: Predictor
-    quick_rows: int  # So many take about a millisecond, and may run on the event loop.
-    assets: dict[str, AssetState] = field(default_factory=dict)  # Labs keeps it up to date.
+    max_inline_rows: int  # So many take about a millisecond, and may run on the event loop.
+    assets: dict[str, AssetState] = field(default_factory=dict)  # ReplayQueue keeps it current.
 
     def correct(
         self, raw: NDArray[np.float32], asset: str | None

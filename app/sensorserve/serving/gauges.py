@@ -39,7 +39,9 @@ def gauges(service: Service) -> Iterator[Metric]:
         passed.add_metric([name, "gradcheck"], op.gradcheck.passed)
     yield from (versions, passed)
     yield GaugeMetricFamily(
-        "sensorserve_database_up", "1 while lab values can be stored.", service.labs.problem is None
+        "sensorserve_database_up",
+        "1 while lab values can be stored.",
+        service.feedback.problem is None,
     )
     yield from _drift(catalog)
 

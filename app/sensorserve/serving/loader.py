@@ -114,9 +114,9 @@ class Loader:
             self.failure = self.failure or f"{label} failed its start-up check: {error}."
         # Cleaning a row costs about as much as this many of the network's products.
         products = sum(p.numel() for p in model.network.parameters()) + 500 * len(model.card.inputs)
-        quick_rows = 0 if self._on_gpu else _QUICK_PRODUCTS // products
+        max_inline_rows = 0 if self._on_gpu else _QUICK_PRODUCTS // products
         predictor = Predictor(model.card, runner)
-        return ServedModel(name, str(version), model.card, predictor, quick_rows)
+        return ServedModel(name, str(version), model.card, predictor, max_inline_rows)
 
 
 def _stamp(path: Path) -> object:

@@ -11,7 +11,7 @@ from prometheus_client.core import Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from sensorserve.model.answers import GOOD, QUALITIES
+from sensorserve.model.result import GOOD, QUALITIES
 
 _SECONDS = [step * 10.0**power for power in range(-4, 1) for step in (1, 2.5, 5)]
 
@@ -63,14 +63,14 @@ class Metrics:
         self._requests(route, status).inc()
         self._seconds(route).observe(seconds)
 
-    def count_batch(self, model: str, grades: NDArray[np.uint8]) -> None:
-        self._batches(model).observe(len(grades))
-        codes = grades.tobytes()
+    def count_batch(self, model: str, quality: NDArray[np.uint8]) -> None:
+        self._batches(model).observe(len(quality))
+        codes = quality.tobytes()
         if codes.count(GOOD) == len(codes):
             self._rows(model, QUALITIES[GOOD]).inc(len(codes))
             return
-        for grade, quality in enumerate(QUALITIES):
-            self._rows(model, quality).inc(codes.count(grade))
+        for code, name in enumerate(QUALITIES):
+            self._rows(model, name).inc(codes.count(code))
 
     def render(self, computed: Iterable[Metric]) -> bytes:
         """`computed` are figures that every worker knows, and that are not summed."""

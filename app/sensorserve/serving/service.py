@@ -18,7 +18,7 @@ from sensorserve.errors import NotReadyError
 from sensorserve.ops.records import OPS
 from sensorserve.serving.batcher import Batcher, use_threads
 from sensorserve.serving.catalog import Catalog, Choices, NotFoundError
-from sensorserve.serving.labs import Labs
+from sensorserve.serving.feedback import FeedbackService
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.monitor import Monitor
 from sensorserve.serving.startup import deploy
@@ -47,7 +47,7 @@ class Service:
         self.extension = self._deployment.extension
         self._serve(self._deployment.catalog)
         self.monitor = Monitor(self.extension, worker)
-        self.labs = Labs(settings, self.catalog)
+        self.feedback = FeedbackService(settings, self.catalog)
         self.metrics = Metrics()
         slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
         self.batcher = Batcher(
@@ -62,8 +62,8 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         use_threads(1)  # Batches on the event loop are too short to share.
         self.monitor.start(fresh=False)
-        await self.labs.follow(self.catalog)
-        tasks = [asyncio.create_task(each) for each in (self._watch(), self.labs.run())]
+        await self.feedback.follow(self.catalog)
+        tasks = [asyncio.create_task(each) for each in (self._watch(), self.feedback.run())]
         try:
             yield
         finally:
@@ -95,9 +95,9 @@ class Service:
         """Requests under way keep the models that they found."""
         old, loader = self.catalog, self._deployment.loader
         new = Catalog(loader.models, self.settings.default_model, loader.problems, old.choices)
-        await self.labs.follow(new)
+        await self.feedback.follow(new)
         for name in old.versions.keys() & new.versions.keys():
-            if old.find(name).assets and not self.labs.has_replayed(new.find(name)):
+            if old.find(name).assets and not self.feedback.has_replayed(new.find(name)):
                 return False  # The database is down, and the new version would lack its offsets.
         self._serve(new)
         for problem in self.catalog.problems:

@@ -45,6 +45,6 @@ def kind_of(cell: str) -> Kind:
     return "value" if len(cell) < 80 and _VALUE.fullmatch(cell) else "text"
 
 
-def inert(text: str) -> str:
+def escape_formula(text: str) -> str:
     """An apostrophe before anything that a spreadsheet would run as a formula."""
     return re.sub(FORMULA, r"'\1", text)

@@ -3,15 +3,24 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sensorserve.model.card import Column
 from sensorserve.tables.table import Field, Table, TableError
 from sensorserve.tables.times import Seconds, timeline
 from sensorserve.tables.units import same_unit
+
+
+class Wanted(Protocol):
+    """A column that a caller asks for."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def unit(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ def _join(first: Field, parts: list[Field | None], tables: Sequence[Table]) -> F
     return replace(first, kind=kind, unit=unit, values=pl.concat(values), words=words, fault=fault)  # type: ignore[arg-type]
 
 
-def readings_for(table: Table, columns: Sequence[Column]) -> NDArray[np.float64]:
+def readings_for(table: Table, columns: Sequence[Wanted]) -> NDArray[np.float64]:
     """[rows, columns] in a model's order, with NaN for a missing value."""
     readings = np.empty((table.rows, len(columns)))
     for i, column in enumerate(columns):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
-from sensorserve.model.cleaning import mark_missing
+from sensorserve.missing import mark_missing
 from sensorserve.tables.cells import MISSING
 from sensorserve.tables.delimited import read_delimited
 from sensorserve.tables.grid import LINE, Grid

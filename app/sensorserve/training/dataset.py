@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
-from sensorserve.model.card import Column
+from sensorserve.model.card import FLOAT32_MAX, Column
 from sensorserve.tables.combine import History
 from sensorserve.tables.survey import why_not_an_input
 from sensorserve.tables.table import Field, Table
@@ -16,7 +16,6 @@ from sensorserve.tables.times import Seconds
 MIN_ROWS = 20
 _VALIDATION_SHARE = 0.2
 _VALIDATION_ROWS = (10, 50_000)  # A 90% interval needs nine rows.
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 Rows = NDArray[np.intp]
 
@@ -99,7 +98,7 @@ def _numbers(field: Field) -> NDArray[np.float64]:
     values = field.numbers()
     if np.isnan(values).all():
         raise SensorserveError(f"The column {field.name!r} holds no number.")
-    if abs(extreme := float(values[np.nanargmax(np.abs(values))])) > _FLOAT32_MAX:
+    if abs(extreme := float(values[np.nanargmax(np.abs(values))])) > FLOAT32_MAX:
         raise SensorserveError(
             f"The column {field.name!r} holds {extreme!r}, which is too large for float32. "
             f"If it stands for a failed reading, give --missing {extreme!r}."

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sensorserve.feedback.backtest import backtest
-from sensorserve.feedback.track import Level
-from sensorserve.model.answers import QUALITIES
-from sensorserve.model.card import ModelCard
+from sensorserve.feedback.bias_filter import ValidationResiduals
+from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.model.predictor import Predictor
+from sensorserve.model.result import QUALITIES
 from sensorserve.tables.combine import readings_for
 from sensorserve.tables.table import Table, TableError
 from sensorserve.training.measure import Score, score
@@ -32,7 +32,7 @@ def labelled_rows(table: Table, card: ModelCard) -> tuple[Array, Array]:
     truth[:, present] = readings_for(table, [card.outputs[i] for i in present])
     if np.isnan(truth).all():
         raise TableError(f"{table.source} has no true value to compare with.")
-    if (extreme := float(np.nanmax(np.abs(truth)))) > float(np.finfo(np.float32).max):
+    if (extreme := float(np.nanmax(np.abs(truth)))) > FLOAT32_MAX:
         raise TableError(f"{table.source} has a true value of size {extreme:g}; use --missing.")
     return readings, truth
 
@@ -40,7 +40,7 @@ def labelled_rows(table: Table, card: ModelCard) -> tuple[Array, Array]:
 def evaluate_model(predictor: Predictor, readings: Array, truth: Array) -> Evaluation:
     answers = predictor(readings)
     margins = predictor.margins(answers)
-    counts = np.bincount(answers.grades, minlength=len(QUALITIES)).tolist()
+    counts = np.bincount(answers.quality, minlength=len(QUALITIES)).tolist()
     scores = {
         name: score(answers.predictions[:, i], truth[:, i], _column(margins, i))
         for i, name in enumerate(predictor.outputs)
@@ -72,7 +72,7 @@ def evaluate_with_lab(
     plain, answers = evaluate_model(predictor, readings, truth), predictor(readings)
     raw = answers.predictions.astype(float)
     runs = [
-        backtest(raw[:, i], truth[:, i], Level.of(predictor.card, i), every, delay)
+        backtest(raw[:, i], truth[:, i], ValidationResiduals.of(predictor.card, i), every, delay)
         for i in range(raw.shape[1])
     ]
     margins = predictor.margins(answers, np.column_stack([run.margins for run in runs]))

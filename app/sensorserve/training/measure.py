@@ -1,12 +1,11 @@
 """Errors and intervals, from predictions and the true values. NaN in either leaves a row out."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.model.card import COVERAGE, Errors
+from sensorserve.model.card import COVERAGE, Errors, conformal_index
 
 Values = NDArray[np.floating]
 
@@ -53,7 +52,7 @@ def score(predictions: Values, truth: Values, margins: Values | None = None) -> 
 def conformal_margin(residuals: Values, coverage: float = COVERAGE) -> float:
     """Split conformal: a new residual like these is within it with at least that probability."""
     sizes = np.sort(np.abs(residuals[np.isfinite(residuals)]))
-    return float(sizes[min(math.ceil((len(sizes) + 1) * coverage), len(sizes)) - 1])
+    return float(sizes[conformal_index(len(sizes), coverage)])
 
 
 def later_coverage(residuals: Values, level: float = COVERAGE) -> float:

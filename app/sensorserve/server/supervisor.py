@@ -12,8 +12,8 @@ from pathlib import Path
 
 from prometheus_client.multiprocess import mark_process_dead
 
-from sensorserve.api.sockets import url_of
 from sensorserve.errors import SensorserveError
+from sensorserve.server.sockets import url_of
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import DRAIN_SECONDS
 

@@ -8,9 +8,8 @@ from fastapi import APIRouter, Depends, Path, Query, Request
 from fastapi.responses import StreamingResponse
 
 from sensorserve.api.access import guard
-from sensorserve.api.body import LARGE_BYTES
+from sensorserve.api.context import LARGE_BYTES
 from sensorserve.api.errors import WITH_A_BODY, documented
-from sensorserve.api.lab_body import parse_observation
 from sensorserve.api.lab_schemas import (
     AssetDrift,
     Listing,
@@ -22,6 +21,7 @@ from sensorserve.api.lab_schemas import (
 from sensorserve.api.openapi import body_of
 from sensorserve.api.schemas import NAME_RULES, Name
 from sensorserve.api.state import exchange_of, service_of
+from sensorserve.codecs.observations import parse_observation
 from sensorserve.feedback import export
 from sensorserve.feedback.observation import ConflictError, Observation
 from sensorserve.serving.catalog import NotFoundError, ServedModel
@@ -45,12 +45,12 @@ async def add_observation(request: Request, name: str) -> Receipt:
     service = service_of(request)
     model = service.catalog.find(name)
     new, timed = parse_observation(await exchange_of(request).read(LARGE_BYTES), model.card)
-    known = await service.labs.add(name, new)
+    known = await service.feedback.add(name, new)
     if known and known != replace(new, time=new.time if timed else known.time, units=known.units):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
     model = service.catalog.versions.get(name, {}).get(model.version, model)
     stored, state = _stored(model, known or new), model.assets.get(new.asset)
-    if service.labs.problem:
+    if service.feedback.problem:
         stored.not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
     return Receipt(
         **vars(stored),
@@ -75,7 +75,7 @@ async def list_observations(
     service = service_of(request)
     model = service.catalog.find(name)
     place = (int(after.split("_")[0]), int(after.split("_")[1])) if after else None
-    page = await service.labs.page(name, asset, place, limit + 1, oldest_first=False)
+    page = await service.feedback.page(name, asset, place, limit + 1, oldest_first=False)
     return Listing(
         observations=[_stored(model, observation) for _, observation in page[:limit]],
         next="_".join(map(str, page[limit - 1][0])) if len(page) > limit else None,
@@ -94,14 +94,14 @@ async def export_observations(
     service = service_of(request)
     model = service.catalog.find(name, version)
     card, judged = model.card, {} if implausible else model.assets
-    first = await service.labs.page(name, asset, None, _EXPORT_ROWS, oldest_first=True)
+    first = await service.feedback.page(name, asset, None, _EXPORT_ROWS, oldest_first=True)
 
     async def lines() -> AsyncIterator[str]:
         page = first
         yield export.header(card)
         while page:
             yield export.rows(card, (observation for _, observation in page), judged)
-            page = await service.labs.page(
+            page = await service.feedback.page(
                 name, asset, page[-1][0], _EXPORT_ROWS, oldest_first=True
             )
 
@@ -118,7 +118,7 @@ async def withdraw_observation(
     """Deletes an observation, and returns it. The offsets become as if it had never been sent."""
     service = service_of(request)
     model = service.catalog.find(name)
-    if (found := await service.labs.withdraw(name, id)) is None:
+    if (found := await service.feedback.withdraw(name, id)) is None:
         raise NotFoundError(f"{name} has no observation {id!r}.")
     return _stored(model, found)
 

@@ -16,7 +16,7 @@ from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import Observation, StoreError
 from sensorserve.serving.batcher import use_threads
 from sensorserve.serving.catalog import Catalog, ServedModel
-from sensorserve.serving.offsets import Key, Offsets
+from sensorserve.serving.replay_queue import Key, ReplayQueue
 from sensorserve.settings import Settings
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _PATIENCE_SECONDS = 10  # Longer than the database's own waits, whose errors say
 Result = TypeVar("Result")
 
 
-class Labs:
+class FeedbackService:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self._max_assets, self._catalog = settings.max_assets, catalog
         self._url = settings.database.get_secret_value()
@@ -40,7 +40,7 @@ class Labs:
         self._store: Store | None = None
         if self._file is None:
             self._open()  # A bad URL stops the start.
-        self._offsets = Offsets()
+        self._offsets = ReplayQueue()
         self._chosen = "database" in settings.model_fields_set
         self._read_problem: str | None = None
         self._write_problem: str | None = None  # A full disk fails only the writes.

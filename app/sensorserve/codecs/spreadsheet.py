@@ -1,11 +1,11 @@
-"""Answers -> CSV that is safe to open in a spreadsheet."""
+"""Writes results as CSV that is safe to open in a spreadsheet."""
 
 import numpy as np
 import polars as pl
 
-from sensorserve.model.answers import FLAG_CODES, QUALITIES, Answers, Bounds
 from sensorserve.model.card import ModelCard
-from sensorserve.tables.cells import FORMULA, inert
+from sensorserve.model.result import FLAG_CODES, QUALITIES, Bounds, InferenceResult
+from sensorserve.tables.cells import FORMULA, escape_formula
 from sensorserve.tables.survey import is_timestamp, why_not_an_input
 from sensorserve.tables.table import Table
 
@@ -18,18 +18,20 @@ def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
             continue
         if is_timestamp(field) or why_not_an_input(field) == "part of a timestamp":
             text = field.values.cast(pl.String).alias(field.header or field.name)
-            columns.append(text.str.strip_suffix(".0") if field.kind == "number" else _inert(text))
+            columns.append(
+                text.str.strip_suffix(".0") if field.kind == "number" else _escape_formulas(text)
+            )
     return columns
 
 
-def _inert(text: pl.Series) -> pl.Series:
+def _escape_formulas(text: pl.Series) -> pl.Series:
     return text.str.replace(FORMULA, "'$1")
 
 
 def _to_csv(columns: list[pl.Series], *, header: bool = True) -> bytes:
     """A name that is already taken gets an underscore."""
     named: dict[str, pl.Series] = {}
-    for name, column in zip((inert(c.name) for c in columns), columns, strict=True):
+    for name, column in zip((escape_formula(c.name) for c in columns), columns, strict=True):
         while name in named:
             name += "_"
         named[name] = column
@@ -37,7 +39,11 @@ def _to_csv(columns: list[pl.Series], *, header: bool = True) -> bytes:
 
 
 def answers_csv(
-    card: ModelCard, times: list[pl.Series], answers: Answers, bounds: Bounds | None, header: bool
+    card: ModelCard,
+    times: list[pl.Series],
+    answers: InferenceResult,
+    bounds: Bounds | None,
+    header: bool,
 ) -> bytes:
     parts = {"": answers.predictions}
     if bounds is not None:
@@ -47,17 +53,19 @@ def answers_csv(
         for i, output in enumerate(card.outputs)
         for suffix, values in parts.items()
     ]
-    quality = pl.Series("quality", QUALITIES).gather(answers.grades)
+    quality = pl.Series("quality", QUALITIES).gather(answers.quality)
     return _to_csv([*times, *numbers, quality, _flags(card, answers)], header=header)
 
 
-def _flags(card: ModelCard, answers: Answers) -> pl.Series:
-    flags = pl.Series("flags", dtype=pl.String).clear(len(answers.grades))
-    if answers.doubts is None or not len(rows := np.flatnonzero(answers.doubts.any(axis=1))):
+def _flags(card: ModelCard, answers: InferenceResult) -> pl.Series:
+    flags = pl.Series("flags", dtype=pl.String).clear(len(answers.quality))
+    if answers.input_flags is None or not len(
+        rows := np.flatnonzero(answers.input_flags.any(axis=1))
+    ):
         return flags
-    patterns, which = np.unique(answers.doubts[rows], axis=0, return_inverse=True)
+    patterns, which = np.unique(answers.input_flags[rows], axis=0, return_inverse=True)
     texts = [
         "; ".join(f"{card.inputs[i].name}: {FLAG_CODES[each[i]]}" for i in np.flatnonzero(each))
         for each in patterns
     ]
-    return flags.scatter(rows, _inert(pl.Series(texts)).gather(which.ravel()))
+    return flags.scatter(rows, _escape_formulas(pl.Series(texts)).gather(which.ravel()))

@@ -13,12 +13,12 @@ from typing import Any
 
 from starlette.routing import Route
 
-from sensorserve.api import predict
 from sensorserve.api.access import KeyCheck
 from sensorserve.api.errors import HANDLED, error_response
-from sensorserve.api.gate import request_id_for
-from sensorserve.api.readings import Question, parse_request
-from sensorserve.model.answers import Answers
+from sensorserve.api.middleware import request_id_for
+from sensorserve.api.routes import predict
+from sensorserve.codecs.rows import Question, parse_request
+from sensorserve.model.result import InferenceResult
 from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.service import Service
 
@@ -30,7 +30,7 @@ _ROUTES = [route for route in predict.router.routes if isinstance(route, Route)]
 Respond = Callable[[int, bytes, bytes], None]  # The status, further header lines, and the body.
 
 
-class Express:
+class FastPath:
     def __init__(self, service: Service) -> None:
         self._service, key = service, service.settings.api_key
         self._key = KeyCheck(key.get_secret_value()) if key else None
@@ -57,12 +57,12 @@ class Express:
                 self._key.require(path, headers)
             service.require_ready()
             model = service.catalog.find(*found.groups())
-            if not model.quick_rows:
+            if not model.max_inline_rows:
                 return False
             rows, question = parse_request(body, model.predictor.inputs, service.settings.max_rows)
         except HANDLED:
             return False
-        if len(rows) > model.quick_rows or (question.intervals and model.card.margins is None):
+        if len(rows) > model.max_inline_rows or (question.intervals and model.card.margins is None):
             return False
         id_line = b"x-request-id: %s\r\n" % request_id_for(headers)
         reply = _Reply(service, model, question, route.path, id_line, started, respond)
@@ -85,7 +85,7 @@ class _Reply:
     def done(self) -> bool:
         return False
 
-    def set_result(self, answers: Answers, /) -> None:
+    def set_result(self, answers: InferenceResult, /) -> None:
         try:
             body = predict.encode(self.model, answers, self.question)
         except Exception as error:  # It must not cost the rest of the batch their answers.

@@ -42,7 +42,7 @@ async def health(request: Request, response: Response) -> Health:
     """A summary. It does not wait for the diagnostics."""
     service = service_of(request)
     status, reason = service.status()
-    if problem := service.labs.problem:
+    if problem := service.feedback.problem:
         status = "degraded" if status == "ok" else status
         reason = f"{reason or ''} Predictions use the last offsets. {problem}".strip()
     _set_code(response, status)

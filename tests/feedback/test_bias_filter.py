@@ -7,17 +7,17 @@ from msgspec.structs import replace
 
 from sensorserve.feedback.alarm import alarm
 from sensorserve.feedback.backtest import backtest
+from sensorserve.feedback.bias_filter import BiasFilter, ValidationResiduals
 from sensorserve.feedback.observation import Observation
 from sensorserve.feedback.replay import replay
-from sensorserve.feedback.track import Level, Track
 from sensorserve.model.predictor import Predictor
 from tests.support.models import small_model
 
-LEVEL = Level(bias=0, deviation=1, margin=1.645)
+LEVEL = ValidationResiduals(bias=0, deviation=1, margin=1.645)
 
 
 def fed(residuals, level=LEVEL):
-    track = Track(level)
+    track = BiasFilter(level)
     return track, [track.add(float(each)) for each in residuals]
 
 
@@ -67,7 +67,9 @@ def first_alarm(residuals, level=LEVEL):
 
 def test_the_alarm_needs_more_than_chance():
     assert first_alarm(noise(3000)) is None
-    assert first_alarm(-2 + noise(500), Level(-2, 1, 3.3)) is None  # As in validation.
+    assert (
+        first_alarm(-2 + noise(500), ValidationResiduals(-2, 1, 3.3)) is None
+    )  # As in validation.
     assert 200 < first_alarm(np.r_[noise(200), 1 + noise(100, seed=1)]) < 260
     assert "outside the model's own" in alarm(fed(np.resize([2, -2], 50))[0])
     assert alarm(fed([*(3 + noise(50)), *noise(50)])[0]) is None  # It clears.

@@ -7,14 +7,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from sensorserve import __version__
-from sensorserve.api.body import LARGE_BYTES
+from sensorserve.api.context import LARGE_BYTES
 from sensorserve.api.errors import WITH_A_BODY, TooSlowError, documented
 from sensorserve.api.openapi import body_of
 from sensorserve.api.schemas import Probe
 from sensorserve.api.scoring import is_large, score
 from sensorserve.api.state import exchange_of, service_of
-from sensorserve.api.tensors import HEADER, encode_inference, parse_inference
 from sensorserve.api.v2_schemas import Error, InferAnswer, InferRequest, Metadata, Server, Tensor
+from sensorserve.codecs.open_inference import HEADER, encode_inference, parse_inference
 
 _errors = partial(documented, shape=Error)
 router = APIRouter(tags=["Open Inference Protocol"])

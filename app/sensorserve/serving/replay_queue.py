@@ -17,7 +17,7 @@ _TURN_SECONDS = 0.2  # Then writes and polls get their turn, however many assets
 Key = tuple[str, str]  # A model's name, and an asset.
 
 
-class Offsets:
+class ReplayQueue:
     """One thread at a time may use it."""
 
     def __init__(self) -> None:

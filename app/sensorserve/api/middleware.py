@@ -17,7 +17,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sensorserve.api.access import KeyCheck
-from sensorserve.api.body import Budget, Exchange
+from sensorserve.api.context import Budget, RequestContext
 from sensorserve.api.errors import HANDLED, error_response
 from sensorserve.settings import Settings
 
@@ -32,7 +32,7 @@ def request_id_for(headers: dict[bytes, bytes]) -> bytes:
     return given if given and _USABLE_ID(given) else b"%s-%x" % (_PREFIX, next(_numbers))
 
 
-class Gate:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings, direct: Sequence[BaseRoute]) -> None:
         self._app, self._access_log = app, settings.access_log
         self._key = KeyCheck(settings.api_key.get_secret_value()) if settings.api_key else None
@@ -43,7 +43,7 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, status = perf_counter(), 500
-        exchange = scope["sensorserve"] = Exchange(scope, receive, self._budget)
+        exchange = scope["sensorserve"] = RequestContext(scope, receive, self._budget)
         request_id = request_id_for(exchange.headers)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
 

@@ -8,10 +8,10 @@ import socket
 import uvicorn
 
 from sensorserve.api.app import create_app
-from sensorserve.api.express import Express
-from sensorserve.api.express_protocol import ExpressProtocol
-from sensorserve.api.protocol import HEADER_SECONDS, LimitedProtocol
-from sensorserve.api.sockets import url_of
+from sensorserve.api.fast_path import FastPath
+from sensorserve.server.express_protocol import ExpressProtocol
+from sensorserve.server.protocol import HEADER_SECONDS, LimitedProtocol
+from sensorserve.server.sockets import url_of
 from sensorserve.serving.service import Service
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import DRAIN_SECONDS, Settings
@@ -38,7 +38,7 @@ def run_server(settings: Settings, bound: socket.socket, worker: Worker | None) 
     app = create_app(settings, lambda: service)
     service = Service(settings, worker)  # Before uvicorn, which would bury an error in a traceback.
     LimitedProtocol.header_seconds = min(HEADER_SECONDS, settings.upload_seconds)
-    ExpressProtocol.express = Express(service)
+    ExpressProtocol.express = FastPath(service)
     config = uvicorn.Config(
         app,
         # The short cut makes no spans and no log lines.

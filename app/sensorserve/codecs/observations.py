@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 from pydantic import ValidationError
 
 from sensorserve.api.errors import InvalidError
-from sensorserve.api.faults import bad_reading, load_object, printable, unknown_key
 from sensorserve.api.lab_schemas import ObservationRequest
-from sensorserve.api.readings import in_order
+from sensorserve.codecs.rows import in_order
+from sensorserve.codecs.validation_errors import bad_reading, load_object, printable, unknown_key
 from sensorserve.feedback.observation import DEFAULT_ASSET, Observation
 from sensorserve.model.card import ModelCard
 

@@ -6,15 +6,15 @@ from typing import Any
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from sensorserve.api.body import LARGE_BYTES
+from sensorserve.api.context import LARGE_BYTES
 from sensorserve.api.errors import WITH_A_BODY, InvalidError, documented
 from sensorserve.api.openapi import body_of
-from sensorserve.api.readings import Question, parse_request
 from sensorserve.api.schemas import Prediction, PredictRequest
 from sensorserve.api.scoring import is_large, score
 from sensorserve.api.state import exchange_of
-from sensorserve.model.answers import Answers
+from sensorserve.codecs.rows import Question, parse_request
 from sensorserve.model.predictor import bounds
+from sensorserve.model.result import InferenceResult
 from sensorserve.serving.catalog import ServedModel
 
 router = APIRouter(tags=["predict"], responses=documented(404, 422, *WITH_A_BODY))
@@ -58,7 +58,7 @@ async def _predict(
     return exchange.reply(content, "application/json")
 
 
-def encode(model: ServedModel, answers: Answers, question: Question[Any]) -> bytes:
+def encode(model: ServedModel, answers: InferenceResult, question: Question[Any]) -> bytes:
     predictor = model.predictor
     predictions, adapted = model.correct(answers.predictions, question.asset)
     content: dict[str, Any] = {
@@ -71,5 +71,5 @@ def encode(model: ServedModel, answers: Answers, question: Question[Any]) -> byt
         content["raw"] = answers.predictions
     if question.intervals and (margins := predictor.margins(answers, adapted)) is not None:
         content["lower"], content["upper"] = bounds(predictions, margins)
-    content["quality"], content["flags"] = answers.quality(), answers.flags(predictor.inputs)
+    content["quality"], content["flags"] = answers.quality_names(), answers.flags(predictor.inputs)
     return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)

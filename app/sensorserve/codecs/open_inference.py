@@ -11,8 +11,8 @@ from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
 from sensorserve.api.errors import InvalidError
-from sensorserve.api.readings import Asset, count_brackets, too_many
-from sensorserve.model.answers import Answers
+from sensorserve.codecs.rows import Asset, count_brackets, too_many
+from sensorserve.model.result import InferenceResult
 from sensorserve.serving.catalog import ServedModel
 
 HEADER = "inference-header-content-length"
@@ -136,13 +136,13 @@ def _values(tensor: _Input, binary: memoryview) -> NDArray[np.float64]:
 
 
 def encode_inference(
-    model: ServedModel, request: Inference, answers: Answers
+    model: ServedModel, request: Inference, answers: InferenceResult
 ) -> tuple[bytes, dict[str, str] | None]:
     """The body and, if it has binary tensors, its header."""
     predictions, _ = model.correct(answers.predictions, request.parameters.asset)
     tensors: dict[str, tuple[str, NDArray[Any]]] = {
         "predictions": ("FP32", predictions),
-        "quality": ("UINT8", answers.grades),
+        "quality": ("UINT8", answers.quality),
     }
     outputs, binary = [], []
     for name, as_binary in request.wanted().items():

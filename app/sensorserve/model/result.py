@@ -24,23 +24,25 @@ class Flag(TypedDict):
 
 
 @dataclass(slots=True)
-class Answers:
+class InferenceResult:
     predictions: NDArray[np.float32]  # [rows, outputs]. A bad row is all NaN.
-    grades: NDArray[np.uint8]  # [rows]: GOOD, UNCERTAIN or BAD.
-    doubts: NDArray[np.uint8] | None  # [rows, inputs]: 0, MISSING or OUT_OF_RANGE. None if all 0.
+    quality: NDArray[np.uint8]  # [rows]: GOOD, UNCERTAIN or BAD.
+    input_flags: (
+        NDArray[np.uint8] | None
+    )  # [rows, inputs]: 0, MISSING or OUT_OF_RANGE. None if all 0.
 
-    def __getitem__(self, rows: slice) -> "Answers":
-        doubts = None if self.doubts is None else self.doubts[rows]
-        return Answers(self.predictions[rows], self.grades[rows], doubts)
+    def __getitem__(self, rows: slice) -> "InferenceResult":
+        input_flags = None if self.input_flags is None else self.input_flags[rows]
+        return InferenceResult(self.predictions[rows], self.quality[rows], input_flags)
 
-    def quality(self) -> list[Quality]:
-        return [QUALITIES[grade] for grade in self.grades.tobytes()]
+    def quality_names(self) -> list[Quality]:
+        return [QUALITIES[grade] for grade in self.quality.tobytes()]
 
     def flags(self, inputs: list[str]) -> list[Flag]:
-        if self.doubts is None:
+        if self.input_flags is None:
             return []
-        rows, columns = self.doubts.nonzero()
-        codes = self.doubts[rows, columns].tolist()
+        rows, columns = self.input_flags.nonzero()
+        codes = self.input_flags[rows, columns].tolist()
         return [
             {"row": row, "input": inputs[column], "code": FLAG_CODES[code]}
             for row, column, code in zip(rows.tolist(), columns.tolist(), codes, strict=True)
@@ -52,4 +54,6 @@ class Scorer(Protocol):
 
     card: ModelCard
 
-    def with_intervals(self, readings: NDArray[np.float64]) -> tuple[Answers, Bounds | None]: ...
+    def with_intervals(
+        self, readings: NDArray[np.float64]
+    ) -> tuple[InferenceResult, Bounds | None]: ...

@@ -2,8 +2,8 @@
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-from sensorserve.api.express import Express
-from sensorserve.api.protocol import LimitedProtocol
+from sensorserve.api.fast_path import FastPath
+from sensorserve.server.protocol import LimitedProtocol
 
 _ANSWER = b"%s%s%scontent-length: %d\r\ncontent-type: application/json\r\n\r\n%s"
 
@@ -11,7 +11,7 @@ _ANSWER = b"%s%s%scontent-length: %d\r\ncontent-type: application/json\r\n\r\n%s
 class ExpressProtocol(LimitedProtocol):
     """It holds a likely request back until its body is parsed, or else hands it on unchanged."""
 
-    express: Express
+    express: FastPath
     _held: dict[bytes, bytes] | None = None  # That request's headers.
     _body = b""
     _unanswered = False

@@ -9,7 +9,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from sensorserve.api.body import ARRIVED
+from sensorserve.api.context import ARRIVED
 
 MAX_HEADER_BYTES = 64 * 1024
 HEADER_SECONDS = 10.0

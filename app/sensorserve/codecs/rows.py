@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.api.body import LARGE_BYTES
+from sensorserve.api.context import LARGE_BYTES
 from sensorserve.api.errors import InvalidError, Place
-from sensorserve.api.faults import explain, unknown_key
+from sensorserve.codecs.validation_errors import explain, unknown_key
 from sensorserve.feedback.observation import MAX_NAME
 
 _Reading = float | None

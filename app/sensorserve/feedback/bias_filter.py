@@ -9,7 +9,7 @@ import statistics
 from collections import deque
 from dataclasses import dataclass
 
-from sensorserve.model.card import COVERAGE, ModelCard
+from sensorserve.model.card import ModelCard, conformal_index
 
 GAIN = 0.3
 PULL = 0.5  # The most that one error counts for, in spreads.
@@ -21,7 +21,7 @@ _ENOUGH = 20  # For an interval that one wild value cannot set.
 
 
 @dataclass(frozen=True)
-class Level:
+class ValidationResiduals:
     """An output's residuals in validation."""
 
     bias: float
@@ -29,12 +29,12 @@ class Level:
     margin: float
 
     @staticmethod
-    def of(card: ModelCard, output: int) -> "Level | None":
+    def of(card: ModelCard, output: int) -> "ValidationResiduals | None":
         found = card.accuracy and card.accuracy.outputs.get(card.outputs[output].name)
         if not found or card.margins is None:
             return None
         deviation = math.sqrt(max(found.rmse**2 - found.bias**2, 0))
-        return Level(-found.bias, deviation, card.margins.complete[output])
+        return ValidationResiduals(-found.bias, deviation, card.margins.complete[output])
 
 
 @dataclass(slots=True)
@@ -46,8 +46,8 @@ class Point:
     refusal: str | None = None
 
 
-class Track:
-    def __init__(self, level: Level | None) -> None:
+class BiasFilter:
+    def __init__(self, level: ValidationResiduals | None) -> None:
         self.level = level
         self.offset = 0.0
         self.margin = level.margin if level else None
@@ -105,4 +105,4 @@ class Track:
         self.recent += points
         if len(self.recent) >= _ENOUGH:
             sizes = sorted(abs(point.error) for point in self.recent)
-            self.margin = sizes[min(math.ceil((len(sizes) + 1) * COVERAGE), len(sizes)) - 1]
+            self.margin = sizes[conformal_index(len(sizes))]

@@ -32,7 +32,7 @@ class Budget:
         self.pool = ThreadPoolExecutor(1, "body")  # One, since a parsed body is many times larger.
 
 
-class Exchange:
+class RequestContext:
     """One request. The gate makes it, and releases what it holds once the answer has gone."""
 
     __slots__ = ("_arrived", "_budget", "_held", "_receive", "headers", "service")
@@ -90,9 +90,9 @@ class Exchange:
         raise ClientDisconnect
 
     async def in_thread(self, work: Callable[[], Result]) -> Result:
-        return await self.unless_gone(asyncio.wrap_future(self._budget.pool.submit(work)))
+        return await self.cancel_on_disconnect(asyncio.wrap_future(self._budget.pool.submit(work)))
 
-    async def unless_gone(self, work: Awaitable[Result]) -> Result:
+    async def cancel_on_disconnect(self, work: Awaitable[Result]) -> Result:
         """Cancels the work if the client leaves. Call it only once the body has been read."""
         future, gone = asyncio.ensure_future(work), asyncio.ensure_future(self._receive())
         gone.add_done_callback(lambda _: future.cancel())
