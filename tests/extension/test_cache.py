@@ -18,6 +18,7 @@ from sensorserve.extension.library import find_library
 CHILD = """
 import pathlib, sys
 from sensorserve import bundle, extension
+extension.recipe.simdjson_source = lambda: None
 from sensorserve.logs import show_logs
 show_logs()
 bundle.CSRC = pathlib.Path(sys.argv[1])
@@ -32,6 +33,7 @@ def sources(tmp_path, monkeypatch):
     (folder / "ops/answer.h").write_text("constexpr int kAnswer = 42;")
     (folder / "ops/answer.cpp").write_text('#include "ops/answer.h"\nint f() { return kAnswer; }')
     monkeypatch.setattr(bundle, "CSRC", folder)
+    monkeypatch.setattr(recipe, "simdjson_source", lambda: None)
     monkeypatch.setenv("SENSORSERVE_CACHE_DIR", str(tmp_path / "the cache"))
     return folder
 

@@ -3,6 +3,7 @@
 import hashlib
 import platform
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -23,6 +24,8 @@ VARIANT_FLAGS = {
     "avx2": ("-mavx2", "-mfma", "-mf16c"),
     "avx512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"),
 }
+# Its AVX2 and portable scanners are enough, and each further one lengthens the build.
+SIMDJSON_FLAGS = ("-DSIMDJSON_IMPLEMENTATION_ICELAKE=0", "-DSIMDJSON_IMPLEMENTATION_WESTMERE=0")
 
 TORCH = Path(torch.__file__).parent
 
@@ -39,8 +42,9 @@ def library_name(kind: Kind) -> str:
 
 
 def source_hash() -> str:
-    """Identifies every source, header and flag."""
-    digest = hashlib.sha256(repr((CXX_FLAGS, NVCC_FLAGS, ABI_FLAGS, VARIANT_FLAGS)).encode())
+    """Returns a hash of every source, header and flag of ours."""
+    flags = CXX_FLAGS, NVCC_FLAGS, ABI_FLAGS, VARIANT_FLAGS, SIMDJSON_FLAGS
+    digest = hashlib.sha256(repr(flags).encode())
     for path in sorted(bundle.CSRC.rglob("*")):
         if path.suffix in {".h", ".cpp", ".cuh", ".cu"}:
             digest.update(path.relative_to(bundle.CSRC).as_posix().encode())
@@ -49,12 +53,21 @@ def source_hash() -> str:
 
 
 def toolchain_hash(toolchain: Toolchain) -> str:
+    """Returns a hash of everything else that goes into a library."""
     identity = (toolchain, torch.__version__, platform.machine(), platform.libc_ver())
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    parser = source.read_bytes() if (source := simdjson_source()) else b""
+    return hashlib.sha256(repr(identity).encode() + parser).hexdigest()[:16]
+
+
+def simdjson_source() -> Path | None:
+    """Returns simdjson.cpp from the pysimdjson package. The kernels also build without it."""
+    package = find_spec("simdjson")
+    source = Path(package.origin).with_name("simdjson.cpp") if package and package.origin else None
+    return source if source and source.exists() else None
 
 
 def compile_steps(toolchain: Toolchain) -> list[Step]:
-    """Independent steps, in link order."""
+    """Returns steps that are independent of each other, in link order."""
     cxx = (*toolchain.cxx.command, *CXX_FLAGS, f"-I{bundle.CSRC}")
     with_torch = (*cxx, *ABI_FLAGS, "-isystem", str(TORCH / "include"))
     if toolchain.nvcc is not None:
@@ -71,13 +84,23 @@ def compile_steps(toolchain: Toolchain) -> list[Step]:
                 for path in sorted(bundle.CSRC.glob("cuda/*.cu"))
             ),
             folder_step("ops", (*with_torch, "-DUSE_CUDA")),
+            *host_steps(cxx),
             Step("link stub", (*stub, "/dev/null"), "libtorch_cuda.so"),
         ]
-    steps = [folder_step("ops", with_torch)]
+    steps = [folder_step("ops", with_torch), *host_steps(cxx)]
     for variant in VARIANT_FLAGS if platform.machine() == "x86_64" else ["portable"]:
         flags = (*VARIANT_FLAGS[variant], f"-DSENSORSERVE_VARIANT={variant}")
         steps.append(folder_step("cpu", (*cxx, *flags), f"-{variant}"))
     return steps
+
+
+def host_steps(cxx: tuple[str, ...]) -> list[Step]:
+    """Returns the steps for `csrc/host`, which both libraries hold."""
+    if (source := simdjson_source()) is None:
+        return [folder_step("host", cxx)]
+    cxx = (*cxx, *SIMDJSON_FLAGS, "-isystem", str(source.parent))
+    parser = Step("simdjson", (*cxx, "-c", str(source)), "simdjson.o")
+    return [folder_step("host", (*cxx, "-DSENSORSERVE_SIMDJSON")), parser]
 
 
 def link_step(toolchain: Toolchain, compiled: list[Step]) -> Step:
