@@ -32,6 +32,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --cache-dir build/import-linter
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/.dev

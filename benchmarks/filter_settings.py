@@ -20,7 +20,7 @@ def left_out(year: Path) -> list[tuple[np.ndarray, np.ndarray, bias_filter.Valid
     with tempfile.TemporaryDirectory() as models:
         flags = "--target", "CO", "--target", "NOX", "--name", "m", "--models", models
         sensorserve("train", *(each for each in YEARS if each != year), *flags)
-        predictor = open_model(Path(models), "m", None)[1]
+        predictor = open_model(Path(models), "m", None).predictor
     table = np.loadtxt(year, delimiter=",", skiprows=1)
     raw = predictor(table[:, :9]).predictions.astype(float)
     return [

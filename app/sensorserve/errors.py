@@ -11,3 +11,39 @@ class BusyError(SensorserveError):
 
 class NotReadyError(SensorserveError):
     """The service cannot vouch for its answers."""
+
+
+class NotFoundError(SensorserveError):
+    """There is no such model, version, op or observation."""
+
+
+class UnauthorisedError(SensorserveError):
+    """The API key is absent or wrong."""
+
+
+class ForbiddenError(SensorserveError):
+    """This client may not call a route that changes something."""
+
+
+class TooSlowError(SensorserveError):
+    """The request ran out of time."""
+
+
+class TooLargeError(SensorserveError):
+    """The body is over the limit."""
+
+
+class UnsupportedError(SensorserveError):
+    """The body is compressed in an unknown way."""
+
+
+Place = tuple[str | int, ...]  # The keys and positions that lead to a value in a JSON body.
+
+
+class InvalidError(SensorserveError):
+    """The request is not valid. `kind` is the fault's `type` in the answer."""
+
+    def __init__(self, place: Place, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.place = place
+        self.kind = kind

@@ -3,10 +3,11 @@
 The kernel libraries' variables are read in `extension/`, since they also apply without the service.
 """
 
+import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sensorserve.errors import SensorserveError
@@ -19,6 +20,7 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
+    root_path: str = ""
     workers: int = Field(default=1, ge=1, le=256)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     models: Path = Path("models")
@@ -36,6 +38,13 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
     access_log: bool = False
     traces: bool = False
+
+    @field_validator("root_path")
+    @classmethod
+    def _as_prefix(cls, path: str) -> str:
+        if not re.fullmatch(r"(/[\w.~-]+)*/?", path, re.ASCII):
+            raise ValueError("it must be a path such as /ml, of letters, digits and _.~-")
+        return path.rstrip("/")
 
 
 def read_settings() -> Settings:

@@ -58,7 +58,7 @@ def test_only_the_probes_and_the_pages_files_are_open(locked):
     routes += [("get", path) for path in ("/", "/static/main.js", "/docs", "/openapi.json", "/x")]
     answered = [path for m, path in routes if locked.client.request(m, path).status_code != 401]
     probes = [f"{prefix}/health/{probe}" for prefix in ("", "/v2") for probe in ("live", "ready")]
-    assert answered == [*probes, "/", "/static/main.js"]
+    assert answered == [*probes, "/", "/static/main.js", "/docs"]
     assert "401" in document["paths"]["/predict"]["post"]["responses"]
     assert list(locked.get("/v2").json()) == ["error"]
 

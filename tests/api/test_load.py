@@ -117,7 +117,7 @@ def test_slow_uploads_are_bounded_in_memory_and_time(server):
 
 
 def test_head_pipelined_and_expecting_requests(server):
-    assert server.client.head("/health/live").status_code == 405
+    assert server.client.head("/health/live").status_code == 200
     connection = Raw(server, request_bytes(READING) * 2 + b"GET /v2 HTTP/1.0\r\n\r\n")
     with connection.socket, connection.socket.makefile("rb") as stream:
         assert stream.read().count(b"HTTP/1.1 200 OK") == 3

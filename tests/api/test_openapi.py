@@ -32,10 +32,7 @@ def assert_documented(response, operation, document):
 
 def test_every_example_works_and_every_answer_fits_its_schema(server):
     document = server.get("/openapi.json").json()
-    observation = {"features": READING, "measured": {"CO": 1}, "id": "lab-1"}
-    server.post(
-        "/models/turbine/observations", json=observation
-    )  # For the example that withdraws it.
+    before = server.predict(READING).json()
     assert {"/predict", "/models", "/health/ops"} < set(document["paths"])
     for template, operations in document["paths"].items():
         for method, operation in operations.items():
@@ -55,6 +52,8 @@ def test_every_example_works_and_every_answer_fits_its_schema(server):
                 response = server.client.request(method, path, json=body)
                 assert response.status_code == 200, (path, response.text)
                 assert_documented(response, operation, document)
+                assert server.predict(READING).json() == before  # No example shifts a real one.
+    assert server.get("/models/turbine/observations?asset=example").json()["observations"] == []
 
 
 def test_errors_and_bad_rows_fit_their_schemas(server):

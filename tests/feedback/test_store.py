@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.observation import ConflictError, Observation, StoreError
+from sensorserve.feedback.observation import ConflictError, Observation, Selection, StoreError
 from sensorserve.feedback.store import Store
 from tests.support.needs import ROOT
 from tests.support.postgres import Postgres
@@ -40,10 +40,10 @@ def test_a_round_trip_paging_and_withdrawal(stores):
         store.add(
             "m", replace(FIRST, id=str(i), time=TIME - timedelta(i // 2), measured={"z": i}), 2
         )
-    assert other.latest("m", "unit-2", "y", 1) == [FIRST]
-    assert other.latest("another", "unit-2", "y", 1) == []
-    start = other.page("m", None, None, 3, oldest_first=True)
-    rest = other.page("m", "unit-2", start[-1][0], 9, oldest_first=True)
+    assert other.latest("m", "unit-2", ["y"], 1) == {"y": [FIRST]}
+    assert other.latest("another", "unit-2", ["y"], 1) == {"y": []}
+    start = other.page(Selection("m"), None, 3, oldest_first=True)
+    rest = other.page(Selection("m", "unit-2"), start[-1][0], 9, oldest_first=True)
     assert [each.id for _, each in start + rest] == ["4", "2", "3", FIRST.id, "0", "1"]
 
     store.add("m", replace(FIRST, id="b", asset="b"), 2)
@@ -68,13 +68,13 @@ def test_schema_1_opens_whole_and_a_newer_one_is_refused(tmp_path):
     """The fixture is frozen."""
     path = shutil.copy(ROOT / "tests/fixtures/labs-schema-1.db", tmp_path)
     with closing(Store(f"sqlite:///{path}")) as store:
-        assert store.latest("turbine", "unit-2", "y", 9) == [FIRST]
+        assert store.latest("turbine", "unit-2", ["y"], 9)["y"] == [FIRST]
         assert store.add("turbine", replace(FIRST, id="next"), 1) is None
         with closing(sqlite3.connect(path)) as database, database:
-            database.execute("UPDATE sensorserve_state SET schema_version = 2")
-        with pytest.raises(StoreError, match=r"version 2.*Upgrade"):
+            database.execute("UPDATE sensorserve_state SET schema_version = 99")
+        with pytest.raises(StoreError, match=r"version 99.*Upgrade"):
             store.withdraw("turbine", FIRST.id)
-        assert len(store.latest("turbine", "unit-2", "y", 9)) == 2
+        assert len(store.latest("turbine", "unit-2", ["y"], 9)["y"]) == 2
 
 
 def test_an_unknown_kind_of_database_is_refused():

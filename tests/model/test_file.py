@@ -45,7 +45,9 @@ def test_format_1_with_a_full_card_opens_whole():
     assert (accuracy.baselines["linear"]["y"].mae, accuracy.without["b"]["y"].mae) == (4, 5)
     predictor = Predictor(model.card, CpuRunner(model.network))
     # b is a sentinel. Its estimate is half of a, in scaled units.
-    answers, (lower, upper) = predictor.with_intervals(np.array([[14.0, 2.0], [14.0, -999]]))
+    answers = predictor(np.array([[14.0, 2.0], [14.0, -999]]))
+    predictor.add_intervals(answers)
+    lower, upper = answers.lower, answers.upper
     np.testing.assert_allclose(answers.predictions[:, 0], [167.5, 145], rtol=1e-6)
     np.testing.assert_allclose((upper - lower)[:, 0], [6, 14], rtol=1e-5)
 

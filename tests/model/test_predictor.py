@@ -3,9 +3,14 @@ import pytest
 
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.predictor import Predictor
+from sensorserve.model.result import FLAG_CODES, QUALITIES
 from tests.support.models import small_model
 
 NAN = np.nan
+
+
+def qualities(result):
+    return [QUALITIES[code] for code in result.quality]
 
 
 def summing(card):
@@ -27,10 +32,10 @@ def summing(card):
 def test_quality_and_flags(row, prediction, quality, codes):
     answers = summing(small_model().card)(np.array([[10.0, 10.0], row]))
     np.testing.assert_array_equal(answers.predictions, [[100], [prediction]])
-    assert answers.quality_names() == ["good", quality]
-    assert answers.flags(["a", "b"]) == [
-        {"row": 1, "input": name, "code": c} for name, c in codes.items()
-    ]
+    assert qualities(answers) == ["good", quality]
+    flags = np.zeros((2, 2)) if answers.input_flags is None else answers.input_flags
+    found = {(row, "ab"[i]): FLAG_CODES[code] for (row, i), code in np.ndenumerate(flags) if code}
+    assert found == {(1, name): code for name, code in codes.items()}
 
 
 @pytest.mark.parametrize("value", [NAN, np.inf, 3e38])
@@ -38,11 +43,11 @@ def test_an_answer_that_float32_cannot_hold_is_bad(value):
     predictor = Predictor(small_model().card, lambda _: np.array([[value], [0]], np.float32))
     answers = predictor(np.full((2, 2), 10.0))
     np.testing.assert_array_equal(answers.predictions, [[NAN], [100]])
-    assert answers.quality_names() == ["bad", "good"]
+    assert qualities(answers) == ["bad", "good"]
 
 
 def test_a_small_change_on_a_large_reading_is_kept():
     inputs = [Column(name="p", mean=101325000.0, scale=0.25)]
     card = ModelCard(activation="relu", inputs=inputs, outputs=[Column(name="y", mean=0, scale=1)])
     answers = summing(card)(np.array([[101325000.5]]))
-    assert (answers.predictions.item(), answers.quality_names()) == (2, ["good"])
+    assert (answers.predictions.item(), qualities(answers)) == (2, ["good"])

@@ -7,7 +7,7 @@ from sensorserve import extension, host
 from sensorserve.errors import SensorserveError
 from sensorserve.model.repository import add_version
 from sensorserve.model.runner import CpuRunner
-from sensorserve.serving import devices, startup
+from sensorserve.serving import devices, prepare, startup
 from sensorserve.settings import Settings
 from tests.support.models import small_model
 from tests.support.server import READING, SENSORSERVE, Server, run
@@ -78,7 +78,7 @@ def test_a_faulty_gpu_falls_back_or_exits(tmp_path, monkeypatch, spoil, words):
         return lambda x: spoil(runner(x))
 
     monkeypatch.setattr(devices, "_cuda_kernels", lambda: extension.Extension("cuda", "built", ""))
-    monkeypatch.setattr(startup, "CudaRunner", faulty)
+    monkeypatch.setattr(prepare, "CudaRunner", faulty)
     monkeypatch.setattr(host, "has_gpu", lambda: True)
     deployment = startup.deploy(Settings(models=tmp_path))
     assert (deployment.extension.kind, deployment.failure) == ("cpu", None)

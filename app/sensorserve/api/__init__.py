@@ -1,1 +1,1 @@
-"""HTTP: parse the request, call the service, encode the answer."""
+"""The FastAPI application: its middleware, access rules, routes, pages and fast path."""

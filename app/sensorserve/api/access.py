@@ -6,37 +6,55 @@ import ipaddress
 from urllib.parse import urlsplit
 
 from fastapi import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sensorserve.api.errors import ForbiddenError, UnauthorisedError
+from sensorserve.api.context import service_of
+from sensorserve.api.errors import error_reply
+from sensorserve.api.paths import route_path
 from sensorserve.api.routes.pages import FILES
-from sensorserve.api.state import service_of
+from sensorserve.codecs.codec import Headers
+from sensorserve.errors import ForbiddenError, UnauthorisedError
 
 OPEN = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", *FILES})
 _PROXIED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
+_NO_KEY = (
+    "The API key is absent or wrong. Send it as 'Authorization: Bearer KEY' or 'X-API-Key: KEY'."
+)
 
 
 class KeyCheck:
     def __init__(self, key: str) -> None:
         self._digest = hashlib.sha256(key.encode()).digest()  # Digests hide even its length.
 
-    def require(self, path: str, headers: dict[bytes, bytes]) -> None:
+    def accepts(self, headers: Headers) -> bool:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offers = headers.get(b"x-api-key"), token.strip() if scheme.lower() == b"bearer" else None
-        if path not in OPEN and not any(map(self._is_key, filter(None, offers))):
-            raise UnauthorisedError(
-                "The API key is absent or wrong. Send it as 'Authorization: Bearer KEY' or "
-                "'X-API-Key: KEY'."
-            )
+        return any(map(self._is_key, filter(None, offers)))
 
     def _is_key(self, offer: bytes) -> bool:
         return hmac.compare_digest(hashlib.sha256(offer).digest(), self._digest)
 
 
-async def guard(request: Request) -> None:
-    """A dependency of every route that changes something."""
+class KeyMiddleware:
+    """Answers 401 to a request without the key, unless its route is open."""
+
+    def __init__(self, app: ASGIApp, key: KeyCheck) -> None:
+        self._app, self._key = app, key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http":
+            path = route_path(scope) or "/"
+            if path not in OPEN and not self._key.accepts(dict(scope["headers"])):
+                app = error_reply(path, UnauthorisedError(_NO_KEY)).as_response()
+        await app(scope, receive, send)
+
+
+async def require_write_access(request: Request) -> None:
+    """Refuses a client that may not change anything. Every route that does depends on it."""
     settings, headers = service_of(request).settings, request.headers
     if settings.api_key:
-        return  # The gate has checked it, and another site's page cannot know it.
+        return  # KeyMiddleware has checked it, and another site's page cannot know it.
     if _from_another_site(request):
         raise ForbiddenError(
             "A page may do this only from the service's own address, as localhost or an IP "

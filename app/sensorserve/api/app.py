@@ -1,54 +1,138 @@
 """Assembles the FastAPI application."""
 
 import gc
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
+from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
+from fastapi.routing import iter_route_contexts
+from starlette.middleware import Middleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sensorserve import __version__
-from sensorserve.api.errors import handle_errors
+from sensorserve.api.access import KeyCheck, KeyMiddleware
+from sensorserve.api.context import not_started
+from sensorserve.api.errors import EXPECTED, error_reply, handle_error
+from sensorserve.api.fast_path import FastPath
+from sensorserve.api.inference import CODECS
 from sensorserve.api.middleware import RequestMiddleware
 from sensorserve.api.openapi import complete_schema
-from sensorserve.api.routes import health, models, predict
-from sensorserve.api.routes import observations as labs
-from sensorserve.api.routes import open_inference as v2
-from sensorserve.api.routes import pages as page
+from sensorserve.api.paths import route_path, without_prefix
+from sensorserve.api.routes import (
+    drift,
+    health,
+    models,
+    observations,
+    open_inference,
+    pages,
+    predict,
+)
 from sensorserve.errors import SensorserveError
+from sensorserve.logs import show_logs
 from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 
+_ROUTES = APIRouter()
+for _module in (predict, models, observations, drift, health, open_inference, pages):
+    _ROUTES.include_router(_module.router)
 
-def create_app(settings: Settings, get_service: Callable[[], Service]) -> FastAPI:
-    """`get_service` is called at start-up, before the server accepts connections."""
+
+class App(FastAPI):
+    """The service's application. Until it starts, a user may add middleware and dependencies."""
+
+    def __init__(self, settings: Settings) -> None:
+        traces = settings.traces
+        if traces and not find_spec("opentelemetry.sdk"):
+            raise SensorserveError("SENSORSERVE_TRACES needs the extra: pip install '.[traces]'")
+        super().__init__(
+            title="sensorserve",
+            version=__version__,
+            description="Sensor readings in, predictions out, on kernels checked on this hardware.",
+            lifespan=lambda _: self.running(),
+            root_path=_checked_root_path(settings.root_path),
+            openapi_url=None,  # It and the pages that show it are among our own routes.
+            exception_handlers=dict.fromkeys((*EXPECTED, Exception), handle_error),
+            generate_unique_id_function=lambda route: route.name,
+            # Its log records could quote a body, and /metrics has the metrics.
+            telemetry={
+                "tracing": traces,
+                "auto_configure": traces,
+                "metrics": False,
+                "logs": False,
+            },
+        )
+        self.openapi_url, self.docs_url, self.redoc_url = "/openapi.json", "/docs", "/redoc"
+        self.settings = settings
+        self.service: Service | None = None  # Unless one is given, each start makes its own.
+        self.entrance: RequestMiddleware | None = None  # Set while it runs.
+        self._key = KeyCheck(settings.api_key.get_secret_value()) if settings.api_key else None
+        self.include_router(_ROUTES)
+        self._included, self._own_handlers = self.routes[0], dict(self.exception_handlers)
 
     @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        service = app.state.service = get_service()
-        app.openapi()
+    async def running(self) -> AsyncIterator[None]:
+        """Starts the service, and stops it at the end."""
+        show_logs(self.settings.log_format)
+        service = self.state.service = self.service or Service(self.settings)
+        self.middleware_stack = self.middleware_stack or self.build_middleware_stack()
+        fast_path = None
+        if not self._is_customised():
+            fast_path = FastPath(service, self._key, iter_route_contexts(self.routes))
+        self.openapi()
         gc.freeze()  # Else every full collection walks all of torch, and stalls a request.
         async with service.running():
+            self.entrance = RequestMiddleware(super().__call__, service, fast_path)
             yield
 
-    traces = settings.traces
-    if traces and not find_spec("opentelemetry.sdk"):
-        raise SensorserveError("SENSORSERVE_TRACES needs the extra: pip install '.[traces]'")
-    app = FastAPI(
-        title="sensorserve",
-        version=__version__,
-        description="Sensor readings in, predictions out, on kernels checked on this hardware.",
-        lifespan=lifespan,
-        generate_unique_id_function=lambda route: route.name,
-        # Its log records could quote a body, and /metrics has the metrics.
-        telemetry={"tracing": traces, "auto_configure": traces, "metrics": False, "logs": False},
-    )
-    for module in (predict, models, labs, health, v2, page):
-        app.include_router(module.router)
-    # Traces take their names from FastAPI's router, so with them nothing goes round it.
-    direct = [] if traces else [*predict.router.routes, *v2.inference.routes]
-    stack = app.build_middleware_stack  # add_middleware would put FastAPI's own layers outside it.
-    app.build_middleware_stack = lambda: RequestMiddleware(stack(), settings, direct)  # type: ignore[method-assign]
-    handle_errors(app)
-    complete_schema(app, settings)
-    return app
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp = super().__call__
+        if scope["type"] == "http":
+            if self.root_path:  # A proxy may have taken it off the path, or left it on.
+                scope["root_path"] = self.root_path
+                scope["path"] = self.root_path + without_prefix(scope["path"], self.root_path)
+            app = self.entrance or error_reply(route_path(scope), not_started()).as_response()
+        await app(scope, receive, send)
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Applies a user's dependencies to our routes, and checks the key inside their middleware.
+
+        That order lets a CORS middleware answer preflight requests, which carry no key.
+        """
+        routes = self.router.routes
+        if self.router.dependencies and self._included in routes:
+            self.include_router(_ROUTES)  # FastAPI reads them only as it includes a router.
+            routes[routes.index(self._included)] = routes.pop()
+        users = self.user_middleware
+        if self._key is not None:
+            self.user_middleware = [*users, Middleware(KeyMiddleware, self._key)]
+        try:
+            return super().build_middleware_stack()
+        finally:
+            self.user_middleware = users
+
+    def openapi(self) -> dict[str, Any]:
+        service: Service | None = getattr(self.state, "service", None)
+        catalog = service.catalog if service else None
+        return complete_schema(super().openapi(), _ROUTES, catalog, locked=self._key is not None)
+
+    def _is_customised(self) -> bool:
+        """Returns whether anything was added that the fast path would go round."""
+        predicting = (each for each in iter_route_contexts(self.routes) if each.endpoint in CODECS)
+        return bool(
+            self.settings.traces
+            or self.user_middleware
+            or self.routes[:1] != [self._included]
+            or self.exception_handlers != self._own_handlers
+            or self.max_body_size is not None
+            or "build_middleware_stack" in vars(self)  # Tracing libraries replace it.
+            or any(route.dependant.dependencies for route in predicting)
+        )
+
+
+def _checked_root_path(prefix: str) -> str:
+    for route in iter_route_contexts(_ROUTES.routes):
+        if route.path and without_prefix(route.path, prefix) != route.path:
+            raise SensorserveError(f"The root path {prefix} is also the start of a route.")
+    return prefix

@@ -1,155 +1,102 @@
-"""Takes a request's body in and sends a large answer out, within the limits on size and time."""
+"""What a route needs to serve one request: the service, and the body within the limits."""
 
 import asyncio
-import zlib
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
-from starlette.requests import ClientDisconnect
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 
-from sensorserve.api.errors import InvalidError, TooLargeError, TooSlowError, UnsupportedError
-from sensorserve.errors import BusyError
+from sensorserve.codecs.codec import Headers
+from sensorserve.codecs.compression import decompress, too_large
+from sensorserve.errors import InvalidError, TooSlowError
+from sensorserve.serving.budget import REQUEST_BYTES, Reservation
 from sensorserve.serving.service import Service
-from sensorserve.settings import Settings
 
-ARRIVED = "sensorserve.arrived"  # In a scope: the server already has the whole body.
-LARGE_BYTES = 256 * 1024  # Past this, parsing or encoding would hold up the event loop.
-_REQUEST_BYTES = 16 * 1024  # About what a request holds beside its body.
-_WINDOWS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
+SCOPE_KEY = "sensorserve"  # RequestMiddleware puts the service and the request's Reservation there.
 
 Result = TypeVar("Result")
 
 
-class Budget:
-    """The bytes that all of a worker's requests hold, and the thread for their large bodies."""
+def not_started() -> HTTPException:
+    return HTTPException(
+        503,
+        "sensorserve's start-up has not run. Inside another application, add it with "
+        'sensorserve.mount(app, "/ml"). Under an ASGI server, turn lifespan events on.',
+    )
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.held = 0
-        self.pool = ThreadPoolExecutor(1, "body")  # One, since a parsed body is many times larger.
+
+def upload_too_slow(seconds: float) -> TooSlowError:
+    return TooSlowError(f"The body did not arrive within the limit of {seconds:g} s.")
+
+
+def service_of(request: Request) -> Service:
+    return RequestContext(request).service
 
 
 class RequestContext:
-    """One request. The gate makes it, and releases what it holds once the answer has gone."""
+    __slots__ = ("_request", "headers", "held", "service")
 
-    __slots__ = ("_arrived", "_budget", "_held", "_receive", "headers", "service")
+    def __init__(self, request: Request) -> None:
+        if SCOPE_KEY not in request.scope:
+            raise not_started()
+        self.service: Service
+        self.held: Reservation
+        self.service, self.held = request.scope[SCOPE_KEY]
+        self.headers: Headers = dict(request.scope["headers"])
+        self._request = request
 
-    def __init__(self, scope: Scope, receive: Receive, budget: Budget) -> None:
-        self.service: Service = scope["app"].state.service
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self._arrived = scope.get(ARRIVED)
-        self._receive, self._budget, self._held = receive, budget, 0
-
-    def release(self) -> None:
-        self._budget.held -= self._held
-
-    def hold(self, size: int) -> None:
-        """A request that is alone always fits."""
-        budget = self._budget
-        budget.held += size
-        self._held += size
-        if budget.held > budget.settings.max_queued_bytes and budget.held > self._held:
-            limit = budget.settings.max_queued_bytes
-            raise BusyError(f"Requests hold the limit of {limit:,} bytes. Try again shortly.")
-
-    async def read(self, limit: int | None = None) -> bytes:
-        """Refuses by the declared length if there is one, else as soon as the limit is passed."""
-        settings = self._budget.settings
+    async def read_body(self, limit: int | None = None) -> bytes:
+        """Returns the body, decompressed. One that declares too great a length is never read."""
+        settings = self.service.settings
         limit = min(limit or settings.max_body_bytes, settings.max_body_bytes)
-        if int(self.headers.get(b"content-length", 0)) > limit:
-            raise _too_large(limit)
-        self.hold(_REQUEST_BYTES)
+        declared = int(self.headers.get(b"content-length", 0))
+        if declared > limit:
+            raise too_large(limit)
+        self.held.add(REQUEST_BYTES)
+        chunks, size = [], 0
         try:
-            if self._arrived:  # A timer would cost a small request a twentieth of its time.
-                body = await self._gather(limit)
-            else:
-                async with asyncio.timeout(settings.upload_seconds):
-                    body = await self._gather(limit)
+            async with asyncio.timeout(settings.upload_seconds):
+                async for chunk in self._request.stream():
+                    if (size := size + len(chunk)) > limit:
+                        raise too_large(limit)
+                    if chunk:
+                        self.held.add(len(chunk))
+                        chunks.append(chunk)
         except TimeoutError:
-            raise TooSlowError(
-                f"The body did not arrive within the limit of {settings.upload_seconds:g} s."
-            ) from None
-        encoding = self.headers.get(b"content-encoding")
-        if encoding and encoding.lower() != b"identity":
-            body = await self.in_thread(lambda: _decompress(body, encoding.lower(), limit))
-            self.hold(len(body))
+            raise upload_too_slow(settings.upload_seconds) from None
+        if not size and b"upgrade" in self.headers:
+            message = (
+                "The body is empty. The client offers an HTTP/2 upgrade, for which plain uvicorn "
+                "drops it. Use HTTP/1.1 with no Upgrade header, or run `sensorserve serve`"
+            )
+            raise InvalidError((), "upgrade", message)
+        body, encoding = b"".join(chunks), self.headers.get(b"content-encoding", b"").lower()
+        if encoding not in (b"", b"identity"):
+            body = await self.in_thread(partial(decompress, body, encoding, limit))
+            self.held.add(len(body))
         return body
 
-    async def _gather(self, limit: int) -> bytes:
-        chunks, size = [], 0
-        while (message := await self._receive())["type"] != "http.disconnect":
-            chunks.append(chunk := message.get("body", b""))
-            if (size := size + len(chunk)) > limit:
-                raise _too_large(limit)
-            self.hold(len(chunk))
-            if not message.get("more_body"):
-                return b"".join(chunks)
-        raise ClientDisconnect
-
     async def in_thread(self, work: Callable[[], Result]) -> Result:
-        return await self.cancel_on_disconnect(asyncio.wrap_future(self._budget.pool.submit(work)))
+        running = asyncio.wrap_future(self.service.decoding_pool.submit(work))
+        return await self.cancel_on_disconnect(running)
 
     async def cancel_on_disconnect(self, work: Awaitable[Result]) -> Result:
-        """Cancels the work if the client leaves. Call it only once the body has been read."""
-        future, gone = asyncio.ensure_future(work), asyncio.ensure_future(self._receive())
-        gone.add_done_callback(lambda _: future.cancel())
+        """Awaits the work, and cancels it if the client leaves. The body must have been read."""
+        running, left = asyncio.ensure_future(work), False
+
+        async def watch() -> None:
+            nonlocal left
+            if left := (await self._request.receive())["type"] == "http.disconnect":
+                running.cancel()
+
+        watching = asyncio.create_task(watch())
         try:
-            return await future
+            return await running
         except asyncio.CancelledError:
-            if gone.done():
+            if left:
                 raise ClientDisconnect from None
             raise
         finally:
-            gone.cancel()
-
-    def reply(
-        self, content: bytes, media_type: str, headers: dict[str, str] | None = None
-    ) -> Response:
-        if len(content) <= LARGE_BYTES:
-            return Response(content, 200, headers, media_type)
-        self.hold(len(content))
-        response = _InParts(content, 200, headers, media_type)
-        response.seconds = self._budget.settings.upload_seconds
-        return response
-
-
-class _InParts(Response):
-    """Waits for the client to take each part, so that an unread answer stays on the budget."""
-
-    seconds: float
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        try:
-            async with asyncio.timeout(self.seconds):
-                for first in range(0, len(self.body), LARGE_BYTES):
-                    end = first + LARGE_BYTES
-                    part = {"body": self.body[first:end], "more_body": end < len(self.body)}
-                    await send({"type": "http.response.body", **part})
-        except TimeoutError:
-            return  # The server closes a connection whose answer is unfinished.
-
-
-def _decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
-    if encoding not in _WINDOWS:
-        raise UnsupportedError("The Content-Encoding must be gzip or deflate, or absent.")
-    reader = zlib.decompressobj(_WINDOWS[encoding])
-    try:
-        body = reader.decompress(body, limit + 1)
-    except zlib.error as error:
-        raise InvalidError((), "encoding", f"The body does not decompress: {error}") from None
-    if len(body) > limit:
-        raise _too_large(limit)
-    if not reader.eof or reader.unused_data:
-        raise InvalidError((), "encoding", "The body is not one whole compressed stream")
-    return body
-
-
-def _too_large(limit: int) -> TooLargeError:
-    return TooLargeError(
-        f"The body is over the limit of {limit:,} bytes. "
-        "Send fewer rows at a time, or raise SENSORSERVE_MAX_BODY_BYTES."
-    )
+            watching.cancel()

@@ -1,68 +1,40 @@
-"""The errors that a request can meet, and their status codes."""
+"""Gives each error its status and body, in one place for every path that a request can take."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
+import orjson
+from fastapi import Request, Response
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from sensorserve.api.schemas import InvalidRequest, Problem
-from sensorserve.errors import BusyError, NotReadyError, SensorserveError
+from sensorserve import errors
+from sensorserve.api.paths import route_path
+from sensorserve.codecs.codec import JSON_TYPE, HeaderLines
 from sensorserve.feedback.observation import ConflictError, StoreError
-from sensorserve.serving.catalog import NotFoundError
-
-Place = tuple[str | int, ...]
-
-
-class UnauthorisedError(SensorserveError):
-    """The API key is absent or wrong."""
-
-
-class ForbiddenError(SensorserveError):
-    """This client may not call a guarded route."""
-
-
-class TooSlowError(SensorserveError):
-    """The request ran out of time."""
-
-
-class TooLargeError(SensorserveError):
-    """The body is over the limit."""
-
-
-class UnsupportedError(SensorserveError):
-    """The body is compressed in an unknown way."""
-
-
-class InvalidError(SensorserveError):
-    """The body is not a valid request. `place` is the path to the fault."""
-
-    def __init__(self, place: Place, kind: str, message: str) -> None:
-        super().__init__(message)
-        self.place = place
-        self.kind = kind
-
 
 _STATUS: dict[type[Exception], int] = {
-    UnauthorisedError: 401,
-    ForbiddenError: 403,
-    NotFoundError: 404,
-    TooSlowError: 408,
+    errors.UnauthorisedError: 401,
+    errors.ForbiddenError: 403,
+    errors.NotFoundError: 404,
+    errors.TooSlowError: 408,
     ConflictError: 409,
-    TooLargeError: 413,
-    UnsupportedError: 415,
-    InvalidError: 422,
+    errors.TooLargeError: 413,
+    errors.UnsupportedError: 415,
+    errors.InvalidError: 422,
     ClientDisconnect: 499,  # No one receives it, but the metrics count it.
-    BusyError: 503,
+    errors.BusyError: 503,
+    errors.NotReadyError: 503,
+    MemoryError: 503,
     StoreError: 503,
-    NotReadyError: 503,
 }
-HANDLED = tuple(_STATUS)
-_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    408: {"Connection": "close"},
-    503: {"Retry-After": "1"},
+# Anything else is a fault of ours, and gets 500.
+EXPECTED: tuple[type[Exception], ...] = (*_STATUS, HTTPException)
+CLOSE = b"connection", b"close"
+_HEADERS: dict[int, HeaderLines] = {
+    401: ((b"www-authenticate", b"Bearer"),),
+    408: (CLOSE,),
+    503: ((b"retry-after", b"1"),),
 }
 _MEANING = {
     400: "The request is not valid",
@@ -79,7 +51,41 @@ _MEANING = {
 WITH_A_BODY = (408, 413, 415, 503)
 
 
+class Problem(BaseModel):
+    detail: str
+
+
+class Fault(BaseModel):
+    loc: list[str | int]
+    msg: str
+    type: str
+
+
+class InvalidRequest(BaseModel):
+    detail: list[Fault]
+
+
+class Error(BaseModel):
+    """The Open Inference Protocol's shape of an error."""
+
+    error: str
+
+
+class Reply(NamedTuple):
+    """A whole answer, which any transport can send."""
+
+    status: int
+    headers: HeaderLines
+    body: bytes
+
+    def as_response(self) -> Response:
+        response = Response(self.body, self.status)
+        response.raw_headers += self.headers
+        return response
+
+
 def documented(*statuses: int, shape: object = None) -> dict[int | str, dict[str, Any]]:
+    """Returns a route's `responses` for these errors."""
     return {
         status: {
             "description": _MEANING[status],
@@ -89,25 +95,25 @@ def documented(*statuses: int, shape: object = None) -> dict[int | str, dict[str
     }
 
 
-def error_response(path: str, error: Exception) -> JSONResponse:
+def error_reply(path: str, error: Exception) -> Reply:
     detail: Any = str(error)
+    status = next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), 500)
+    headers = _HEADERS.get(status, ())
     if isinstance(error, HTTPException):
-        status, detail, headers = error.status_code, error.detail, error.headers
+        status, detail, own = error.status_code, error.detail, (error.headers or {}).items()
+        headers = tuple((name.lower().encode(), value.encode("latin-1")) for name, value in own)
+    elif isinstance(error, MemoryError):
+        detail = "There is no memory for this request. Try again, with fewer rows."
+    elif status == 500:
+        detail = "The service has a fault. Its log has the cause, under this request's id."
+    if path == "/v2" or path.startswith("/v2/"):
+        status, document = 400 if status == 422 else status, {"error": detail}
+    elif isinstance(error, errors.InvalidError):
+        document = {"detail": [{"loc": ["body", *error.place], "msg": detail, "type": error.kind}]}
     else:
-        status = _STATUS[type(error)]
-        headers = _HEADERS.get(status)
-    if path.startswith("/v2"):
-        return JSONResponse({"error": detail}, 400 if status == 422 else status, headers)
-    if isinstance(error, InvalidError):
-        detail = [{"loc": ["body", *error.place], "msg": detail, "type": error.kind}]
-    return JSONResponse({"detail": detail}, status, headers)
+        document = {"detail": detail}
+    return Reply(status, headers + JSON_TYPE, orjson.dumps(document))
 
 
-def handle_errors(app: FastAPI) -> None:
-    for kind in (*HANDLED, HTTPException):
-        app.add_exception_handler(kind, _respond)
-
-
-async def _respond(request: Request, error: Exception) -> JSONResponse:
-    scope = request.scope
-    return error_response(scope["path"].removeprefix(scope.get("root_path", "")), error)
+async def handle_error(request: Request, error: Exception) -> Response:
+    return error_reply(route_path(request.scope), error).as_response()

@@ -1,106 +1,113 @@
-"""A short cut from the socket to the batcher, for small prediction requests that are in order.
+"""Serves small, valid prediction requests without FastAPI's router.
 
-For one row, ASGI's task, events and messages cost as much as all the rest. This takes only what it
-is sure to answer with 200, by the routes' own parser and encoder. Anything else is declined, and
-goes the usual way to get its error.
+For one row, the router costs more than all the rest. This uses the routes' own codecs and the same
+inference step. It declines any request that is refused or too large to run inline, and the router
+then serves that as if this had not seen it.
+
+Two callers feed it: the connection, under `sensorserve serve`, and otherwise RequestMiddleware.
 """
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from time import perf_counter
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
-from starlette.routing import Route
+from fastapi.routing import RouteContext
 
 from sensorserve.api.access import KeyCheck
-from sensorserve.api.errors import HANDLED, error_response
-from sensorserve.api.middleware import request_id_for
-from sensorserve.api.routes import predict
-from sensorserve.codecs.rows import Question, parse_request
+from sensorserve.api.errors import EXPECTED, Reply, error_reply
+from sensorserve.api.inference import CODECS
+from sensorserve.codecs.codec import LARGE_BYTES, Codec, Headers
+from sensorserve.errors import NotFoundError
 from sensorserve.model.result import InferenceResult
+from sensorserve.serving.budget import Reservation
 from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.request import InferenceRequest
 from sensorserve.serving.service import Service
 
-log = logging.getLogger(__name__)
+_UNUSUAL = b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"
+_LONGEST_PATH = 256
 
-_MAX_BODY_BYTES = 8192
-_ROUTES = [route for route in predict.router.routes if isinstance(route, Route)]
+Respond = Callable[[Reply, Exception | None], None]  # With any unexpected exception, for the log.
 
-Respond = Callable[[int, bytes, bytes], None]  # The status, further header lines, and the body.
+
+class Target(NamedTuple):
+    route: str
+    codec: Codec
+    model: ServedModel
 
 
 class FastPath:
-    def __init__(self, service: Service) -> None:
-        self._service, key = service, service.settings.api_key
-        self._key = KeyCheck(key.get_secret_value()) if key else None
-        self._limit = min(_MAX_BODY_BYTES, service.settings.max_body_bytes)
-        self.finish = service.batcher.run_quick  # Answers whatever it has taken, at once.
+    def __init__(
+        self, service: Service, key: KeyCheck | None, routes: Iterable[RouteContext]
+    ) -> None:
+        self._service, self._key = service, key
+        self._max_bytes = min(LARGE_BYTES, service.settings.max_body_bytes)
+        self._routes = [route for route in routes if route.endpoint in CODECS]
+        self._route_of = lru_cache(256)(self._find_route)
 
-    def may_take(self, url: bytes, headers: dict[bytes, bytes]) -> bool:
-        return (
-            url.endswith(b"/predict")
-            and 0 < int(headers.get(b"content-length", 0)) <= self._limit
-            and headers.keys().isdisjoint((b"expect", b"content-encoding", b"upgrade"))
-        )
-
-    def take(self, url: bytes, headers: dict[bytes, bytes], body: bytes, respond: Respond) -> bool:
-        """If it does, it calls `respond` by the end of this turn of the event loop."""
-        started, service, path = perf_counter(), self._service, url.decode("latin-1")
-        for route in _ROUTES:
-            if found := route.path_regex.fullmatch(path):
-                break
-        else:
-            return False
+    def match(self, path: str, headers: Headers) -> Target | None:
+        """Returns what would serve a POST with this path and these headers, or None to decline."""
+        if (
+            len(path) > _LONGEST_PATH
+            or (found := self._route_of(path)) is None
+            or not 0 < int(headers.get(b"content-length", 0)) <= self._max_bytes
+            or not headers.keys().isdisjoint(_UNUSUAL)
+            or (self._key is not None and not self._key.accepts(headers))
+        ):
+            return None
+        route, codec, name, version = found
         try:
-            if self._key is not None:
-                self._key.require(path, headers)
-            service.require_ready()
-            model = service.catalog.find(*found.groups())
-            if not model.max_inline_rows:
+            model = self._service.catalog.find(name, version)
+        except NotFoundError:
+            return None
+        return Target(route, codec, model) if model.max_inline_rows else None
+
+    def start(
+        self, target: Target, headers: Headers, body: bytes, held: Reservation, respond: Respond
+    ) -> bool:
+        """Starts the request, or returns False to decline. `respond` is called in the next turn."""
+        service, (_, codec, model) = self._service, target
+        try:
+            request = codec.decode(body, headers, model, service.settings.max_rows)
+            if not model.runs_inline(request):
                 return False
-            rows, question = parse_request(body, model.predictor.inputs, service.settings.max_rows)
-        except HANDLED:
+            service.inference.submit(model, request, held, _Waiter(target, request, respond))
+        except Exception:  # The router meets it again, and answers it.
             return False
-        if len(rows) > model.max_inline_rows or (question.intervals and model.card.margins is None):
-            return False
-        id_line = b"x-request-id: %s\r\n" % request_id_for(headers)
-        reply = _Reply(service, model, question, route.path, id_line, started, respond)
-        service.batcher.submit_quick(model, rows, reply)
+        service.metrics.fast_path.inc()
         return True
+
+    def _find_route(self, path: str) -> tuple[str, Codec, str | None, str | None] | None:
+        for route in self._routes:
+            if found := route.path_regex.fullmatch(path):
+                assert route.path is not None
+                assert route.endpoint is not None
+                parts = found.groupdict()
+                return route.path, CODECS[route.endpoint], parts.get("name"), parts.get("version")
+        return None
 
 
 @dataclass(slots=True)
-class _Reply:
-    """Stands where the batcher would have a future, and answers the moment it is resolved."""
+class _Waiter:
+    """Stands where the batcher would have a future, and responds the moment it has its result."""
 
-    service: Service
-    model: ServedModel
-    question: Question[Any]
-    route: str
-    id_line: bytes
-    started: float
+    target: Target
+    request: InferenceRequest
     respond: Respond
 
     def done(self) -> bool:
         return False
 
-    def set_result(self, answers: InferenceResult, /) -> None:
+    def set_result(self, result: InferenceResult, /) -> None:
         try:
-            body = predict.encode(self.model, answers, self.question)
+            headers, parts = self.target.codec.encode(self.target.model, self.request, result)
+            body = b"".join(parts)
         except Exception as error:  # It must not cost the rest of the batch their answers.
             self.set_exception(error)
         else:
-            self._send(200, b"", body)
+            self.respond(Reply(200, headers, body), None)
 
     def set_exception(self, error: Exception, /) -> None:
-        if isinstance(error, HANDLED):
-            response = error_response(self.route, error)
-            self._send(response.status_code, b"retry-after: 1\r\n", bytes(response.body))
-        else:
-            log.error("A prediction failed", exc_info=error)
-            self._send(500, b"", b'{"detail": "Internal Server Error"}')
-
-    def _send(self, status: int, lines: bytes, body: bytes) -> None:
-        self.respond(status, self.id_line + lines, body)
-        self.service.metrics.count_request(self.route, status, perf_counter() - self.started)
+        fault = None if isinstance(error, EXPECTED) else error
+        self.respond(error_reply(self.target.route, error), fault)

@@ -1,88 +1,92 @@
-"""What every request passes through: its id, the key, the memory budget, metrics and the log.
+"""What every request passes through, outside all else: its id, its memory, metrics and the log."""
 
-It also calls the prediction routes itself. FastAPI's routing and dependency machinery would cost
-more than everything else that they do.
-"""
-
-import itertools
-import logging
-import os
-import re
-from collections.abc import Callable, Sequence
-from time import perf_counter
-from typing import Any
+import asyncio
+from collections.abc import Awaitable
 
 from starlette.requests import Request
-from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sensorserve.api.access import KeyCheck
-from sensorserve.api.context import Budget, RequestContext
-from sensorserve.api.errors import HANDLED, error_response
-from sensorserve.settings import Settings
+from sensorserve.api.context import SCOPE_KEY, RequestContext
+from sensorserve.api.errors import EXPECTED, Reply, error_reply
+from sensorserve.api.fast_path import FastPath, Target
+from sensorserve.api.paths import route_path
+from sensorserve.api.request_log import RequestRecord
+from sensorserve.codecs.codec import Headers
+from sensorserve.serving.budget import Reservation
+from sensorserve.serving.service import Service
 
-log = logging.getLogger("sensorserve.access")
+DECLINED = "sensorserve.declined"  # In a scope: the server has already tried the fast path.
 
-_USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}").fullmatch
-_PREFIX, _numbers = os.urandom(6).hex().encode(), itertools.count(1)
-
-
-def request_id_for(headers: dict[bytes, bytes]) -> bytes:
-    given = headers.get(b"x-request-id")
-    return given if given and _USABLE_ID(given) else b"%s-%x" % (_PREFIX, next(_numbers))
+_Outcome = tuple[Reply, Exception | None]
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, settings: Settings, direct: Sequence[BaseRoute]) -> None:
-        self._app, self._access_log = app, settings.access_log
-        self._key = KeyCheck(settings.api_key.get_secret_value()) if settings.api_key else None
-        self._budget = Budget(settings)
-        self._direct = [route for route in direct if isinstance(route, Route)]
+    def __init__(self, app: ASGIApp, service: Service, fast_path: FastPath | None) -> None:
+        self._app, self.service, self.fast_path = app, service, fast_path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        started, status = perf_counter(), 500
-        exchange = scope["sensorserve"] = RequestContext(scope, receive, self._budget)
-        request_id = request_id_for(exchange.headers)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        headers, held = dict(scope["headers"]), Reservation(self.service.budget)
+        record = RequestRecord(scope["method"], scope["path"], headers)
+        scope[SCOPE_KEY] = self.service, held
+        scope.pop("route", None)  # A host application's.
+        status, complete, route, fault = 500, False, None, None
 
-        def send_with_id(message: Message) -> Any:
-            nonlocal status
+        def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal status, complete
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", record.id)]
+            else:
+                complete = not message.get("more_body")
             return send(message)
 
         try:
-            try:
-                if self._key is not None:
-                    self._key.require(path, exchange.headers)
-                endpoint, arguments = self._match(scope, path)
-                if endpoint is None:
-                    return await self._app(scope, receive, send_with_id)
-                response = await endpoint(Request(scope), **arguments)
-            except HANDLED as error:
-                response = error_response(path, error)
-            await response(scope, receive, send_with_id)
+            if target := self._match(scope, headers):
+                outcome = await self._try_fast_path(target, Request(scope, receive))
+                if not isinstance(outcome, bytes):
+                    route, (reply, fault) = target.route, outcome
+                    return await reply.as_response()(scope, receive, send_with_id)
+                held.set(0)
+                receive = _replaying(outcome, receive)
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            fault = error
+            if not complete:  # Otherwise the 500 has gone, and the connection can stay.
+                raise
         finally:
-            exchange.release()
-            seconds, route = perf_counter() - started, getattr(scope.get("route"), "path", "other")
-            exchange.service.metrics.count_request(route, status, seconds)
-            if self._access_log or status == 500:
-                _log(scope, request_id.decode(), status, seconds)
+            held.set(0)
+            route = route or getattr(scope.get("route"), "path", "other")
+            record.finish(self.service, route, status, fault)
 
-    def _match(self, scope: Scope, path: str) -> tuple[Callable[..., Any] | None, dict[str, str]]:
-        if scope["method"] == "POST":
-            for route in self._direct:
-                if found := route.path_regex.fullmatch(path):
-                    scope["route"] = route
-                    return route.endpoint, found.groupdict()
-        return None, {}
+    def _match(self, scope: Scope, headers: Headers) -> Target | None:
+        if self.fast_path is None or scope["method"] != "POST" or DECLINED in scope:
+            return None
+        return self.fast_path.match(route_path(scope), headers)
+
+    async def _try_fast_path(self, target: Target, request: Request) -> _Outcome | bytes:
+        """Returns the answer or, if the fast path declines, the body that it has read."""
+        assert self.fast_path is not None
+        context = RequestContext(request)
+        try:
+            body = await context.read_body()
+        except EXPECTED as error:
+            return error_reply(target.route, error), None
+        answered: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
+
+        def respond(reply: Reply, fault: Exception | None) -> None:
+            if not answered.cancelled():
+                answered.set_result((reply, fault))
+
+        if self.fast_path.start(target, context.headers, body, context.held, respond):
+            return await answered
+        return body
 
 
-def _log(scope: Scope, request_id: str, status: int, seconds: float) -> None:
-    method, path = scope["method"], scope["path"][:200]
-    fields = {"request_id": request_id, "method": method, "path": path, "status": status}
-    extra = {"fields": fields | {"seconds": round(seconds, 6)}}
-    log.info("%s %r %d %.1f ms %s", method, path, status, seconds * 1e3, request_id, extra=extra)
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Returns a `receive` that gives the body once more."""
+    waiting = [body]
+
+    async def again() -> Message:
+        return {"type": "http.request", "body": waiting.pop()} if waiting else await receive()
+
+    return again

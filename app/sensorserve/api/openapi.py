@@ -1,89 +1,64 @@
 """Completes the OpenAPI schema: bodies that routes parse themselves, the key, and examples."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from fastapi import FastAPI
+import msgspec
+from fastapi import APIRouter
+from fastapi.routing import iter_route_contexts
 from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
 
 from sensorserve.api.access import OPEN
-from sensorserve.api.routes.models import example_request
-from sensorserve.api.schemas import Problem
-from sensorserve.api.v2_schemas import Error
+from sensorserve.api.errors import Error, Problem
+from sensorserve.api.examples import body_examples, parameter_examples
 from sensorserve.serving.catalog import Catalog
-from sensorserve.settings import Settings
 
-_REFERENCE = "#/components/schemas/{model}"
-_bodies: dict[str, type[BaseModel]] = {}
+_FOLDER = "#/components/schemas/"
+_bodies: dict[str, Any] = {}  # The schemas of the request bodies and of their parts, by name.
+_KEYS = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+}
 
 
-def body_of(shape: type[BaseModel]) -> dict[str, Any]:
-    """A route's `openapi_extra`."""
-    _bodies[shape.__name__] = shape
+def body_of(shape: type[BaseModel | msgspec.Struct]) -> dict[str, Any]:
+    """Returns the `openapi_extra` of a route whose codec parses this shape."""
+    if issubclass(shape, BaseModel):
+        _bodies[shape.__name__] = shape.model_json_schema()
+    else:
+        _bodies.update(msgspec.json.schema_components([shape], ref_template=_FOLDER + "{name}")[1])
     return {"requestBody": {"required": True, "content": _json(shape)}}
 
 
-def complete_schema(app: FastAPI, settings: Settings) -> None:
-    generate = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        fresh, schema = app.openapi_schema is None, generate()
-        if fresh:
-            shapes = [(shape, "validation") for shape in _bodies.values()]
-            defined = models_json_schema(shapes, ref_template=_REFERENCE)[1]["$defs"]  # type: ignore[arg-type]
-            schema["components"]["schemas"] = defined | schema["components"]["schemas"]
-            if settings.api_key:
-                _add_key(schema)
-        _add_examples(schema, app.state.service.catalog)
-        return schema
-
-    app.openapi = openapi  # type: ignore[method-assign]
-
-
-def _json(shape: type[BaseModel]) -> dict[str, Any]:
-    return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=shape.__name__)}}}
-
-
-def _operations(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    return ((path, each) for path, methods in schema["paths"].items() for each in methods.values())
+def complete_schema(
+    schema: dict[str, Any], router: APIRouter, catalog: Catalog | None, *, locked: bool
+) -> dict[str, Any]:
+    """Updates the schema in place, so that its examples fit the models being served now."""
+    schema["components"]["schemas"] |= _bodies
+    ours = {route.path for route in iter_route_contexts(router.routes)}
+    for path, operations in schema["paths"].items():
+        for operation in operations.values():
+            if locked and path not in OPEN:
+                schema["components"].setdefault("securitySchemes", {}).update(_KEYS)
+                operation["security"] = [{name: []} for name in _KEYS]
+                operation["responses"]["401"] = {
+                    "description": "The API key is absent or wrong",
+                    "content": _json(Error if path.startswith("/v2") else Problem),
+                }
+            if catalog is not None and path in ours:
+                _add_examples(path, operation, catalog)
+    return schema
 
 
-def _add_key(schema: dict[str, Any]) -> None:
-    schema["components"]["securitySchemes"] = {
-        "bearer": {"type": "http", "scheme": "bearer"},
-        "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
-    }
-    for path, operation in _operations(schema):
-        if path not in OPEN:
-            operation["security"] = [{"bearer": []}, {"header": []}]
-            operation["responses"]["401"] = {
-                "description": "The API key is absent or wrong",
-                "content": _json(Error if path.startswith("/v2") else Problem),
-            }
+def _json(shape: type) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": _FOLDER + shape.__name__}}}
 
 
-def _add_examples(schema: dict[str, Any], catalog: Catalog) -> None:
-    """They work on the models that are being served now."""
+def _add_examples(path: str, operation: dict[str, Any], catalog: Catalog) -> None:
     name = catalog.default if catalog.default in catalog.versions else next(iter(catalog.versions))
     model = catalog.find(name)
-    by_name = example_request(model.card)
-    row = list(by_name["features"][0].values())
-    tensor = {"name": "features", "datatype": "FP32", "shape": [1, len(row)], "data": row}
-    measured = {output.name: output.mean for output in model.card.outputs[-1:]}
-    bodies = {
-        "predict": {
-            "A row by name": by_name,
-            "Two rows by position, one with a gap": {"features": [row, [*row[:-1], None]]},
-        },
-        "observations": {"A lab value": {"features": by_name["features"][0], "measured": measured}},
-        "infer": {"One row": {"inputs": [tensor]}},
-    }
-    parameters = {"name": model.name, "version": model.version, "op": "fused_mlp", "id": "lab-1"}
-    for path, operation in _operations(schema):
-        for parameter in operation.get("parameters", []):
-            if parameter["in"] == "path":
-                parameter["example"] = parameters[parameter["name"]]
-        if "requestBody" in operation:
-            examples = {k: {"value": body} for k, body in bodies[path.rpartition("/")[2]].items()}
-            operation["requestBody"]["content"]["application/json"]["examples"] = examples
+    for parameter in operation.get("parameters", []):
+        if parameter["in"] == "path":
+            parameter["example"] = parameter_examples(model).get(parameter["name"])
+    if bodies := "requestBody" in operation and body_examples(model).get(path.rpartition("/")[2]):
+        examples = {title: {"value": body} for title, body in bodies.items()}
+        operation["requestBody"]["content"]["application/json"]["examples"] = examples

@@ -40,7 +40,8 @@ def evaluate(
     from sensorserve.tables.combine import combine
     from sensorserve.training.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
 
-    version, predictor = open_model(models, name, version)
+    model = open_model(models, name, version)
+    predictor = model.predictor
     options = options.also_missing(predictor.card.missing_values)
     table = combine(read_files(files, options), options.date_order).table
     rows = labelled_rows(table, predictor.card)
@@ -49,11 +50,11 @@ def evaluate(
     else:
         found = evaluate_with_lab(predictor, *rows, lab_every, lab_delay)
     if as_json:
-        result = {"model": name, "version": str(version), **asdict(found)}
+        result = {"model": name, "version": model.version, **asdict(found)}
         print(json.dumps(result, indent=2, allow_nan=False))
         return
     counts = ", ".join(f"{count:,} {quality}" for quality, count in found.quality.items())
-    print(f"{name} version {version} on {found.rows:,} rows: {counts}\n")
+    print(f"{name} version {model.version} on {found.rows:,} rows: {counts}\n")
     _show(found)
 
 

@@ -1,7 +1,9 @@
 """`sensorserve predict`."""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -28,25 +30,26 @@ def predict(
     if asset is not None and url is None:
         raise BadParameter("offsets are the service's, so it needs --url", param_hint="--asset")
 
-    from sensorserve.codecs.spreadsheet import answers_csv, timestamps
-    from sensorserve.model.result import Scorer
+    from sensorserve.codecs.spreadsheet import result_csv, timestamps
+    from sensorserve.model.result import InferenceResult
     from sensorserve.tables.combine import readings_for
 
     with ExitStack() as stack:
-        scorer: Scorer
+        score: Callable[..., InferenceResult]
         if url is None:
-            from sensorserve.serving.offline import open_model
+            from sensorserve.serving.offline import open_model, predict_with_intervals
 
-            scorer = open_model(models, name, version)[1]
+            model = open_model(models, name, version)
+            card, score = model.card, partial(predict_with_intervals, model)
         else:
             from sensorserve.cli.remote import connect
 
-            scorer = stack.enter_context(connect(url, name, version, asset))
-        (table,) = read_files([file], options.also_missing(scorer.card.missing_values))
-        readings, times = readings_for(table, scorer.card.inputs), timestamps(table, scorer.card)
+            remote = stack.enter_context(connect(url, name, version, asset))
+            card, score = remote.card, remote.predict_with_intervals
+        (table,) = read_files([file], options.also_missing(card.missing_values))
+        readings, times = readings_for(table, card.inputs), timestamps(table, card)
         for first in range(0, table.rows, _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
-            scored = scorer.with_intervals(readings[rows])
             kept = [column[rows] for column in times]
-            sys.stdout.buffer.write(answers_csv(scorer.card, kept, *scored, header=not first))
+            sys.stdout.buffer.write(result_csv(card, kept, score(readings[rows]), header=not first))
         sys.stdout.buffer.flush()

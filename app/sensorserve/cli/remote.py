@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import Column, ModelCard
-from sensorserve.model.result import FLAG_CODES, QUALITIES, Bounds, InferenceResult
+from sensorserve.model.result import FLAG_CODES, QUALITIES, InferenceResult
 
 _VALUES_AT_ONCE = 50_000
 _CODES = {name: code for code, name in FLAG_CODES.items()}
@@ -35,7 +35,7 @@ def connect(url: str, name: str, version: int | None, asset: str | None) -> Iter
 
 
 class Remote:
-    """It keeps to one version, so that a file is never scored by two."""
+    """A model behind a service. It keeps to one version, so that a file is never scored by two."""
 
     def __init__(
         self, client: httpx.Client, name: str, version: int | None, asset: str | None
@@ -57,9 +57,7 @@ class Remote:
             raise SensorserveError(f"{client.base_url} is not a sensorserve service.") from error
         self._step = max(1, _VALUES_AT_ONCE // len(inputs))
 
-    def with_intervals(
-        self, readings: NDArray[np.float64]
-    ) -> tuple[InferenceResult, Bounds | None]:
+    def predict_with_intervals(self, readings: NDArray[np.float64]) -> InferenceResult:
         replies, first = [], 0
         input_flags = np.zeros(readings.shape, np.uint8)
         places = {column.name: i for i, column in enumerate(self.card.inputs)}
@@ -80,8 +78,10 @@ class Remote:
             return np.concatenate([np.array(reply[key], np.float32) for reply in replies])
 
         quality = [QUALITIES.index(quality) for reply in replies for quality in reply["quality"]]
-        answers = InferenceResult(joined("predictions"), np.array(quality, np.uint8), input_flags)
-        return answers, (joined("lower"), joined("upper")) if self._intervals else None
+        result = InferenceResult(joined("predictions"), np.array(quality, np.uint8), input_flags)
+        if self._intervals:
+            result.lower, result.upper = joined("lower"), joined("upper")
+        return result
 
     def _ask(self, method: str, route: str, body: object = None) -> Any:
         content = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)

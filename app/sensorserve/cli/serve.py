@@ -36,6 +36,9 @@ def serve(
             show_default="./sensorserve.db",
         ),
     ] = None,
+    root_path: Annotated[
+        str | None, Option(metavar="PATH", help="The prefix that a proxy serves it under.")
+    ] = None,
 ) -> None:
     """Serve predictions over HTTP. Every flag is also a SENSORSERVE_* variable."""
     export(
@@ -47,6 +50,7 @@ def serve(
         default_model=default_model,
         cache_dir=cache_dir,
         database=database,
+        root_path=root_path,
     )
     from sensorserve.server.sockets import bind
     from sensorserve.serving.worker import Worker

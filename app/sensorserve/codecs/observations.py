@@ -1,23 +1,42 @@
-"""An observation request's body -> an Observation."""
+"""Turns the body of a request that adds a lab value into an Observation."""
 
 import codecs
 import uuid
 from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sensorserve.api.errors import InvalidError
-from sensorserve.api.lab_schemas import ObservationRequest
-from sensorserve.codecs.rows import in_order
+from sensorserve.codecs.rows import NamedRow, Reading, in_order
 from sensorserve.codecs.validation_errors import bad_reading, load_object, printable, unknown_key
-from sensorserve.feedback.observation import DEFAULT_ASSET, Observation
+from sensorserve.errors import InvalidError
+from sensorserve.feedback.observation import DEFAULT_ASSET, MAX_NAME, Observation
 from sensorserve.model.card import ModelCard
 
+NAME_RULES: dict[str, Any] = {"max_length": MAX_NAME, "pattern": r"^[^\x00-\x1f\x7f]*$"}
+Name = Annotated[str, Field(**NAME_RULES)]
+_Measured = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
 
 
+class ObservationRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    features: Annotated[list[Reading], Field(min_length=1)] | NamedRow = Field(
+        description="The readings at the time of the sample"
+    )
+    measured: dict[str, _Measured] = Field(min_length=1, description="Any of the outputs, by name")
+    time: datetime | None = Field(
+        default=None, description="Of the sample; by default now. Without a zone it is UTC."
+    )
+    asset: Name | None = Field(default=None, description="If absent or empty, `default`")
+    id: Annotated[Name, Field(min_length=1)] | None = Field(
+        default=None, description="A repeated one counts once"
+    )
+
+
 def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
-    """Also returns whether it gave its own time."""
+    """Returns the observation, and whether the request gave its time."""
     document = load_object(body.removeprefix(codecs.BOM_UTF8), [*ObservationRequest.model_fields])
     inputs, outputs = ([column.name for column in side] for side in (card.inputs, card.outputs))
     row = document["features"]
@@ -26,7 +45,7 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     if fault := bad_reading(row, ("features",), rows_allowed=False):
         raise fault
     readings = in_order(row, inputs, ("features",))
-    time = _time(document.get("time"))
+    time = _sample_time(document.get("time"))
     try:
         request = ObservationRequest.model_validate(document | {"features": readings, "time": time})
     except ValidationError as error:
@@ -52,15 +71,22 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     return observation, time is not None
 
 
-def _time(text: object) -> datetime | None:
-    if text is None:
-        return None
+def parse_time(text: object) -> datetime:
+    """Reads a time in ISO 8601, which is UTC unless it has a zone. It raises ValueError."""
     try:
         time = datetime.fromisoformat(text if isinstance(text, str) else "")
     except ValueError:
-        message = "time must be in ISO 8601, such as 2026-01-05T06:00:00Z"
-        raise InvalidError(("time",), "datetime_parsing", message) from None
-    time = time.replace(tzinfo=time.tzinfo or UTC)
+        raise ValueError("must be in ISO 8601, such as 2026-01-05T06:00:00Z") from None
+    return time.replace(tzinfo=time.tzinfo or UTC)
+
+
+def _sample_time(text: object) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        time = parse_time(text)
+    except ValueError as error:
+        raise InvalidError(("time",), "datetime_parsing", f"time {error}") from None
     # A mistyped year would stay the newest value, and keep its pull on the offset, for good.
     if not _EARLIEST <= time <= datetime.now(UTC) + timedelta(days=1):
         raise InvalidError(("time",), "time_range", "time is before 1900, or over a day from now")

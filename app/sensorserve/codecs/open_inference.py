@@ -1,111 +1,171 @@
 """The Open Inference Protocol's bodies, in JSON or with binary tensors."""
 
 import json
+from dataclasses import dataclass
 from itertools import chain
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 import orjson
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from sensorserve.api.errors import InvalidError
-from sensorserve.codecs.rows import Asset, count_brackets, too_many
+from sensorserve.codecs.codec import JSON_TYPE, LARGE_BYTES, Encoded, Headers
+from sensorserve.codecs.json_parts import array_list, dump
+from sensorserve.codecs.prediction import Asset, Intervals
+from sensorserve.codecs.rows import count_brackets
+from sensorserve.errors import InvalidError
 from sensorserve.model.result import InferenceResult
 from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.request import InferenceRequest, check_row_count, too_many_rows
 
-HEADER = "inference-header-content-length"
+_JSON_LENGTH = b"inference-header-content-length"
 _DTYPES: dict[str, np.dtype[Any]] = {"FP32": np.dtype("<f4"), "FP64": np.dtype("<f8")}
+_USUAL, _BOUNDS = ("predictions", "quality"), ("lower", "upper")
 _Size = Annotated[int, Meta(ge=0, le=2**62)]
 
 
-class _Parameters(Struct):
+class InferParameters(Struct, frozen=True):
+    timeout: Annotated[_Size, Meta(description="Microseconds; 0 is no limit")] = 0
+    asset: Asset = None
+    intervals: Intervals = False
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
-    timeout: _Size = 0  # Microseconds; 0 is no limit.
-    asset: Asset = None
-    shared_memory_region: str | None = None
-    classification: int | None = None
+    shared_memory_region: Annotated[str | None, Meta(description="Refused")] = None
+    classification: Annotated[int | None, Meta(description="Refused")] = None
 
     def __post_init__(self) -> None:
         if self.shared_memory_region is not None or self.classification:
             raise ValueError("shared memory and classification are not supported")
 
 
-class _Input(Struct):
+_NO_PARAMETERS = InferParameters()
+
+
+class InferInput(Struct):
     name: Literal["features"]
     datatype: Literal["FP32", "FP64"]
-    shape: tuple[_Size, _Size]
+    shape: Annotated[tuple[_Size, _Size], Meta(description="Rows, then inputs")]
     data: list[float | list[float | None] | None] | None = None
-    parameters: _Parameters = field(default_factory=_Parameters)
+    parameters: InferParameters | None = None
 
 
-class _Output(Struct):
-    name: Literal["predictions", "quality"]
-    parameters: _Parameters = field(default_factory=_Parameters)
+class WantedOutput(Struct):
+    name: Literal["predictions", "quality", "lower", "upper"]
+    parameters: InferParameters | None = None
 
 
-class Inference(Struct):
-    inputs: Annotated[list[_Input], Meta(max_length=1)]
+class InferRequest(Struct):
+    inputs: Annotated[list[InferInput], Meta(max_length=1)]
     id: Annotated[str, Meta(max_length=1024)] | None = None
-    outputs: Annotated[list[_Output], Meta(max_length=2)] | None = None
-    parameters: _Parameters = field(default_factory=_Parameters)
-
-    def wanted(self) -> dict[str, bool]:
-        """Each output, and whether it is to be binary."""
-        outputs = self.outputs or [_Output("predictions"), _Output("quality")]
-        usual = self.parameters.binary_data_output
-        return {
-            o.name: usual if (own := o.parameters.binary_data) is None else own for o in outputs
-        }
+    outputs: Annotated[list[WantedOutput], Meta(max_length=4)] | None = None
+    parameters: InferParameters | None = None
 
 
-_decode = msgspec.json.Decoder(Inference).decode
+@dataclass(slots=True, kw_only=True)
+class TensorRequest(InferenceRequest):
+    id: str | None
+    outputs: dict[str, bool]  # Each output that is wanted, and whether it is to be binary.
 
 
-def parse_inference(
-    body: bytes, header: bytes | None, width: int, max_rows: int
-) -> tuple[NDArray[np.float64], Inference]:
-    if header is not None and not (
-        header.isdigit() and len(header) < 19 and int(header) <= len(body)
+_decode = msgspec.json.Decoder(InferRequest).decode
+
+
+class OpenInferenceCodec:
+    def is_slow_to_decode(self, body: bytes, headers: Headers) -> bool:
+        # Binary tensors only need converting, so several times as many bytes are still quick.
+        mostly_binary = 0 < len(headers.get(_JSON_LENGTH, b"")) <= 4
+        return len(body) > LARGE_BYTES * (4 if mostly_binary else 1)
+
+    def decode(
+        self, body: bytes, headers: Headers, model: ServedModel, max_rows: int
+    ) -> TensorRequest:
+        width, header = len(model.card.inputs), headers.get(_JSON_LENGTH, b"%d" % len(body))
+        if not (header.isdigit() and len(header) < 19 and (length := int(header)) <= len(body)):
+            raise _invalid("Inference-Header-Content-Length must be a length within the body")
+        if length == 0 and _JSON_LENGTH in headers:  # The body is one raw tensor.
+            binary = InferParameters(binary_data_size=len(body), binary_data_output=True)
+            raw = InferInput("features", "FP32", (len(body) // (4 * width), width), None, binary)
+            fields = InferRequest([raw], parameters=binary)
+        else:
+            fields = _parse_json(body[:length], width, max_rows)
+        if not fields.inputs:
+            raise _invalid("inputs must hold one tensor, named features")
+        (tensor,), options = fields.inputs, fields.parameters or _NO_PARAMETERS
+        rows, columns = tensor.shape
+        if columns != width or rows == 0:
+            raise _invalid(f"features must have shape [rows, {width}], not {list(tensor.shape)}")
+        check_row_count(rows, max_rows)
+        outputs = _wanted(fields.outputs or [], options)
+        return TensorRequest(
+            _values(tensor, memoryview(body)[length:]).reshape(rows, width),
+            intervals=not outputs.keys().isdisjoint(_BOUNDS),
+            asset=options.asset,
+            timeout_seconds=options.timeout / 1e6 or None,
+            id=fields.id,
+            outputs=outputs,
+        )
+
+    def encode(
+        self, model: ServedModel, request: TensorRequest, result: InferenceResult
+    ) -> Encoded:
+        outputs, binary = [], []
+        for name, as_binary in request.outputs.items():
+            values, datatype = getattr(result, name), "UINT8" if name == "quality" else "FP32"
+            output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": values.shape}
+            if as_binary:
+                binary.append(values.ravel().view(np.uint8))
+                output["parameters"] = {"binary_data_size": values.nbytes}
+            else:
+                output["data"] = array_list(values.ravel())
+            outputs.append(output)
+        document = {"model_name": model.name, "model_version": model.version, "outputs": outputs}
+        if request.id is not None:
+            document["id"] = request.id
+        if not binary:
+            return Encoded(JSON_TYPE, dump(document))
+        text = b"".join(dump(document))  # Its length goes in a header.
+        headers = (b"content-type", b"application/octet-stream"), (_JSON_LENGTH, b"%d" % len(text))
+        parts = (
+            bytes(each[first : first + LARGE_BYTES])
+            for each in (memoryview(text), *(array.data for array in binary))
+            for first in range(0, len(each), LARGE_BYTES)
+        )
+        return Encoded(headers, parts)
+
+
+def _wanted(outputs: list[WantedOutput], options: InferParameters) -> dict[str, bool]:
+    usual = options.binary_data_output
+    wanted: dict[str, bool] = {} if outputs else dict.fromkeys(_USUAL, usual)
+    for output in outputs:
+        own = (output.parameters or _NO_PARAMETERS).binary_data
+        wanted[output.name] = usual if own is None else own
+    for name in _BOUNDS if options.intervals else ():
+        wanted.setdefault(name, wanted.get("predictions", usual))
+    return wanted
+
+
+def _parse_json(text: bytes, width: int, max_rows: int) -> InferRequest:
+    if len(text) > max_rows and (
+        count_brackets(text) > max_rows + 256 or text.count(b",") > max_rows * width + 2048
     ):
-        raise _invalid("Inference-Header-Content-Length must be a length within the body")
-    length = len(body) if header is None else int(header)
-    if header is not None and length == 0:
-        size = _Parameters(binary_data_size=len(body))
-        raw = _Input("features", "FP32", (len(body) // (4 * width), width), parameters=size)
-        request = Inference([raw], parameters=_Parameters(binary_data_output=True))
-    else:
-        request = _parse_json(body[:length], max_rows)
-    if not request.inputs:
-        raise _invalid("inputs must hold one tensor, named features")
-    tensor = request.inputs.pop()
-    rows, columns = tensor.shape
-    if columns != width or rows == 0:
-        raise _invalid(f"features must have shape [rows, {width}], not {list(tensor.shape)}")
-    if rows > max_rows:
-        raise too_many(max_rows, f"has {rows:,} rows, more")
-    return _values(tensor, memoryview(body)[length:]).reshape(rows, width), request
-
-
-def _parse_json(text: bytes, max_rows: int) -> Inference:
-    if len(text) > max_rows and count_brackets(text) > max_rows + 256:
-        raise too_many(max_rows, "has more rows, or more nesting,")
+        raise too_many_rows(max_rows, "has more rows, or more nesting,")
     try:
         try:
             return _decode(text)
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:  # Clients write a missing reading as NaN, which is not JSON.
-            request = msgspec.convert(json.loads(text), Inference)
-            orjson.dumps(request.id)
+            request = msgspec.convert(json.loads(text), InferRequest)
+            orjson.dumps(request.id)  # It refuses a lone surrogate, which could not be sent back.
             return request
     except msgspec.ValidationError as error:
         what, _, place = str(error).rpartition(" - at ")
         if what.startswith("Invalid enum"):  # It would quote the body.
-            what = "The input is features, in FP32 or FP64, and the outputs predictions and quality"
+            outputs = ", ".join(_USUAL + _BOUNDS)
+            what = f"The input is features, in FP32 or FP64, and the outputs are {outputs}"
         raise _invalid(f"{what}: see {place}" if what else place) from None
     except json.JSONDecodeError as error:
         raise _invalid(f"The body is not JSON: {error.msg} at byte {error.pos}") from None
@@ -113,8 +173,8 @@ def _parse_json(text: bytes, max_rows: int) -> Inference:
         raise _invalid("The body is not UTF-8 JSON, or is nested too deeply") from None
 
 
-def _values(tensor: _Input, binary: memoryview) -> NDArray[np.float64]:
-    (rows, width), size = tensor.shape, tensor.parameters.binary_data_size
+def _values(tensor: InferInput, binary: memoryview) -> NDArray[np.float64]:
+    (rows, width), size = tensor.shape, (tensor.parameters or _NO_PARAMETERS).binary_data_size
     if (tensor.data is None) == (size is None):
         raise _invalid("features needs either data or parameters.binary_data_size")
     if tensor.data is None:
@@ -133,32 +193,6 @@ def _values(tensor: _Input, binary: memoryview) -> NDArray[np.float64]:
     if list in kinds or len(data) != rows * width or binary:
         raise _invalid(f"data must hold just {rows:,} rows of {width} values, flat or nested")
     return np.fromiter(data, np.float64, len(data))
-
-
-def encode_inference(
-    model: ServedModel, request: Inference, answers: InferenceResult
-) -> tuple[bytes, dict[str, str] | None]:
-    """The body and, if it has binary tensors, its header."""
-    predictions, _ = model.correct(answers.predictions, request.parameters.asset)
-    tensors: dict[str, tuple[str, NDArray[Any]]] = {
-        "predictions": ("FP32", predictions),
-        "quality": ("UINT8", answers.quality),
-    }
-    outputs, binary = [], []
-    for name, as_binary in request.wanted().items():
-        datatype, values = tensors[name]
-        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": values.shape}
-        if as_binary:
-            binary.append(values.tobytes())
-            output["parameters"] = {"binary_data_size": values.nbytes}
-        else:
-            output["data"] = values.ravel()
-        outputs.append(output)
-    content = {"model_name": model.name, "model_version": model.version, "outputs": outputs}
-    if request.id is not None:
-        content["id"] = request.id
-    text = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
-    return b"".join([text, *binary]), {HEADER: str(len(text))} if binary else None
 
 
 def _invalid(message: str) -> InvalidError:

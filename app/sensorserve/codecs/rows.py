@@ -1,74 +1,52 @@
-"""A prediction request's body -> an array of readings."""
+"""Turns a request's `features` into an array in plain Python, with NaN for a missing reading."""
 
-import codecs
 import contextlib
 from collections.abc import Sequence
 from itertools import chain
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.api.context import LARGE_BYTES
-from sensorserve.api.errors import InvalidError, Place
-from sensorserve.codecs.validation_errors import explain, unknown_key
-from sensorserve.feedback.observation import MAX_NAME
+from sensorserve.codecs.validation_errors import unknown_key
+from sensorserve.errors import InvalidError, Place
+from sensorserve.serving.request import check_row_count, too_many_rows
 
-_Reading = float | None
-Row = list[_Reading] | dict[str, _Reading]
-Asset = Annotated[str, msgspec.Meta(max_length=MAX_NAME)] | None
-_Item = TypeVar("_Item")
+Reading = float | None
+NamedRow = dict[str, Reading]
+_Items = list[Reading | list[Reading] | NamedRow]
+Features = _Items | NamedRow
+
 _ROWS_AT_ONCE = 2048
+_SPARE = 256  # Brackets or commas that a body's other fields may hold.
+_decode_rows = msgspec.json.Decoder(_Items).decode
 
 
-class Question(msgspec.Struct, Generic[_Item], forbid_unknown_fields=True):
-    features: list[_Item] | dict[str, _Reading]
-    intervals: bool = False
-    asset: Asset = None
-
-
-_decode = msgspec.json.Decoder(Question[_Reading | Row]).decode
-_split = msgspec.json.Decoder(Question[msgspec.Raw]).decode
-_decode_rows = msgspec.json.Decoder(list[_Reading | Row]).decode
-
-
-def parse_request(
-    body: bytes, names: list[str], max_rows: int
-) -> tuple[NDArray[np.float64], Question[Any]]:
-    """The readings, with NaN for a missing one, and the request's other fields."""
-    body = body.removeprefix(codecs.BOM_UTF8)
-    if len(body) > LARGE_BYTES:
-        _refuse_floods(body, names, max_rows)
-    try:
-        if len(body) > LARGE_BYTES and (parsed := _in_parts(body, names, max_rows)):
-            return parsed
-        question = _decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise explain(body) from None
-    features, question.features = question.features, []
+def from_parsed(features: Features, names: list[str], max_rows: int) -> NDArray[np.float64]:
     if not features:
         raise InvalidError(("features",), "too_short", "features is empty; send at least one row")
     if isinstance(features, dict) or not isinstance(features[0], list | dict):
-        return np.array([in_order(features, names, ("features",))], dtype=np.float64), question
-    _check_count(len(features), max_rows)
-    return _to_array(features, names, 0), question
+        return np.array([in_order(features, names, ("features",))], dtype=np.float64)
+    check_row_count(len(features), max_rows)
+    return _to_array(features, names, 0)
 
 
-def _in_parts(
-    body: bytes, names: list[str], max_rows: int
-) -> tuple[NDArray[np.float64], Question[Any]] | None:
-    """A few rows at a time, so that the event loop's thread gets its turns."""
-    question = _split(body)
-    rows, question.features = question.features, []
+def from_unparsed(
+    rows: list[msgspec.Raw] | NamedRow, names: list[str], max_rows: int
+) -> NDArray[np.float64] | None:
+    """Parses a few rows at a time, so that the event loop's thread gets its turns.
+
+    Returns None if it is not given a list of rows.
+    """
     if not rows or isinstance(rows, dict) or bytes(rows[0])[:1] not in b"[{":
         return None
-    _check_count(len(rows), max_rows)
+    check_row_count(len(rows), max_rows)
     readings = np.empty((len(rows), len(names)))
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         part = _decode_rows(b"[%s]" % b",".join(rows[first : first + _ROWS_AT_ONCE]))
         readings[first : first + len(part)] = _to_array(part, names, first)
-    return readings, question
+    return readings
 
 
 def _to_array(rows: Sequence[Any], names: list[str], first: int) -> NDArray[np.float64]:
@@ -78,7 +56,8 @@ def _to_array(rows: Sequence[Any], names: list[str], first: int) -> NDArray[np.f
     return np.fromiter(chain.from_iterable(rows), np.float64, count).reshape(len(rows), -1)
 
 
-def in_order(row: object, names: list[str], place: Place) -> list[_Reading]:
+def in_order(row: object, names: list[str], place: Place) -> list[Reading]:
+    """Returns one row's readings in the model's order, or raises what is wrong with it."""
     if isinstance(row, dict):
         if len(row) == len(names):
             with contextlib.suppress(KeyError):
@@ -92,33 +71,31 @@ def in_order(row: object, names: list[str], place: Place) -> list[_Reading]:
     if not isinstance(row, list):
         raise InvalidError(place, "row_type", "A row must be a list or an object, like the first")
     if len(row) != len(names):
-        message = f"A row needs {len(names)} readings ({', '.join(names)}), not {len(row)}"
-        raise InvalidError(place, "row_length", message)
+        raise _wrong_length(place, names, str(len(row)))
     for i, reading in enumerate(row):
         if isinstance(reading, list | dict):
             raise InvalidError((*place, i), "float_type", "A reading must be a number or null")
     return row
 
 
-def _refuse_floods(body: bytes, names: list[str], max_rows: int) -> None:
-    """Before they are built. Names may hold brackets of their own, and other text a few."""
-    per_row = 1 + count_brackets("".join(names).encode())
-    if len(body) > max_rows * per_row and count_brackets(body) > max_rows * per_row + 256:
-        raise too_many(max_rows, "has more rows, or more nesting,")
+def refuse_floods(body: bytes, names: list[str], max_rows: int) -> None:
+    """Refuses oversized JSON before parsing it, by counting its brackets and commas.
+
+    The counts allow for those in the inputs' names. Rows that are only a little too long pass, so
+    that the parser can name the first.
+    """
+    text, brackets = "".join(names).encode(), count_brackets(body)
+    if brackets > max_rows * (1 + count_brackets(text)) + _SPARE:
+        raise too_many_rows(max_rows, "has more rows, or more nesting,")
+    values, rows = body.count(b",") + 1, max(1, brackets - 2)
+    if values > 2 * rows * (len(names) + text.count(b",")) + _SPARE:
+        raise _wrong_length(("features",), names, f"about {values // rows:,}")
 
 
 def count_brackets(text: bytes) -> int:
     return text.count(b"[") + text.count(b"{")
 
 
-def _check_count(rows: int, max_rows: int) -> None:
-    if rows > max_rows:
-        raise too_many(max_rows, f"has {rows:,} rows, more")
-
-
-def too_many(max_rows: int, has: str) -> InvalidError:
-    message = (
-        f"The request {has} than the limit of {max_rows:,} rows allows. "
-        "Send fewer at a time, or raise SENSORSERVE_MAX_ROWS."
-    )
-    return InvalidError(("features",), "too_long", message)
+def _wrong_length(place: Place, names: list[str], found: str) -> InvalidError:
+    message = f"A row needs {len(names)} readings ({', '.join(names)}), not {found}"
+    return InvalidError(place, "row_length", message)

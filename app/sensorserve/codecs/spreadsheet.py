@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from sensorserve.model.card import ModelCard
-from sensorserve.model.result import FLAG_CODES, QUALITIES, Bounds, InferenceResult
+from sensorserve.model.result import FLAG_CODES, QUALITIES, InferenceResult
 from sensorserve.tables.cells import FORMULA, escape_formula
 from sensorserve.tables.survey import is_timestamp, why_not_an_input
 from sensorserve.tables.table import Table
@@ -38,32 +38,27 @@ def _to_csv(columns: list[pl.Series], *, header: bool = True) -> bytes:
     return pl.DataFrame(named).write_csv(include_header=header).encode()
 
 
-def answers_csv(
-    card: ModelCard,
-    times: list[pl.Series],
-    answers: InferenceResult,
-    bounds: Bounds | None,
-    header: bool,
+def result_csv(
+    card: ModelCard, times: list[pl.Series], result: InferenceResult, *, header: bool
 ) -> bytes:
-    parts = {"": answers.predictions}
-    if bounds is not None:
-        parts["_lower"], parts["_upper"] = bounds
+    parts = {"": result.predictions, "_lower": result.lower, "_upper": result.upper}
     numbers = [
         pl.Series(output.name + suffix, values[:, i], nan_to_null=True)
         for i, output in enumerate(card.outputs)
         for suffix, values in parts.items()
+        if values is not None
     ]
-    quality = pl.Series("quality", QUALITIES).gather(answers.quality)
-    return _to_csv([*times, *numbers, quality, _flags(card, answers)], header=header)
+    quality = pl.Series("quality", QUALITIES).gather(result.quality)
+    return _to_csv([*times, *numbers, quality, _flags(card, result)], header=header)
 
 
-def _flags(card: ModelCard, answers: InferenceResult) -> pl.Series:
-    flags = pl.Series("flags", dtype=pl.String).clear(len(answers.quality))
-    if answers.input_flags is None or not len(
-        rows := np.flatnonzero(answers.input_flags.any(axis=1))
+def _flags(card: ModelCard, result: InferenceResult) -> pl.Series:
+    flags = pl.Series("flags", dtype=pl.String).clear(len(result.quality))
+    if result.input_flags is None or not len(
+        rows := np.flatnonzero(result.input_flags.any(axis=1))
     ):
         return flags
-    patterns, which = np.unique(answers.input_flags[rows], axis=0, return_inverse=True)
+    patterns, which = np.unique(result.input_flags[rows], axis=0, return_inverse=True)
     texts = [
         "; ".join(f"{card.inputs[i].name}: {FLAG_CODES[each[i]]}" for i in np.flatnonzero(each))
         for each in patterns

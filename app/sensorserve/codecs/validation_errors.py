@@ -3,16 +3,18 @@
 import difflib
 import json
 import math
-from typing import Any
+from typing import Any, get_args
 
-from sensorserve.api.errors import InvalidError, Place
-from sensorserve.feedback.observation import MAX_NAME
+import msgspec
+
+from sensorserve.errors import InvalidError, Place
 
 _KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
+_TYPES = {bool: "bool_type"}
 
 
 def load_object(body: bytes, fields: list[str]) -> dict[str, Any]:
-    """A request with `features`. The parser lets NaN and 1e999 through, to be located."""
+    """Parses a request with `features`. It lets NaN and 1e999 through, so they can be located."""
     try:
         document = json.loads(body.decode(), parse_int=float)
     except UnicodeDecodeError as error:
@@ -24,9 +26,11 @@ def load_object(body: bytes, fields: list[str]) -> dict[str, Any]:
         raise _not_json(f"is not JSON: {error.msg} at {where}") from None
     if not isinstance(document, dict):
         raise InvalidError((), "dict_type", 'The body must be an object: {"features": [...]}')
-    for key in document:
+    for key, value in document.items():
         if key not in fields:
-            raise unknown_key((), key, fields, "field")
+            # Rows under another server's name, such as `instances`, belong in `features`.
+            holds_rows = isinstance(value, list) and "features" not in document
+            raise unknown_key((), key, ["features"] if holds_rows else fields, "field")
     if "features" not in document:
         raise InvalidError(("features",), "missing", "features is required")
     if not isinstance(document["features"], list | dict):
@@ -34,20 +38,24 @@ def load_object(body: bytes, fields: list[str]) -> dict[str, Any]:
     return document
 
 
-def explain(body: bytes) -> InvalidError:
-    """For a prediction request that the fast parser has refused."""
+def explain(body: bytes, shape: type[msgspec.Struct]) -> InvalidError:
+    """Finds the fault in a body that did not parse as `shape`.
+
+    The description of each optional field begins with what it must be, up to a colon.
+    """
+    fields = msgspec.structs.fields(shape)
     try:
-        document = load_object(body, ["features", "intervals", "asset"])
+        document = load_object(body, [field.name for field in fields])
     except InvalidError as error:
         return error
-    if not isinstance(document.get("intervals", False), bool):
-        return InvalidError(("intervals",), "bool_type", "intervals must be true or false")
-    if (
-        not isinstance(document.get("asset"), str | None)
-        or len(document.get("asset") or "") > MAX_NAME
-    ):
-        message = f"asset must be text of at most {MAX_NAME} characters"
-        return InvalidError(("asset",), "string_type", message)
+    for field in fields:
+        if not field.required and field.name in document:
+            try:
+                msgspec.convert(document[field.name], field.type)
+            except (msgspec.ValidationError, UnicodeError):
+                kind, about = get_args(field.type)
+                message = f"{field.name} must be {about.description.partition(':')[0]}"
+                return InvalidError((field.name,), _TYPES.get(kind, "string_type"), message)
     features = document["features"]
     fault = bad_reading(features, ("features",), rows_allowed=isinstance(features, list))
     return fault or _not_json("has a bad escape or a repeated key")
@@ -66,6 +74,7 @@ def unknown_key(place: Place, key: str, known: list[str], noun: str) -> InvalidE
 
 
 def bad_reading(row: Any, place: Place, *, rows_allowed: bool) -> InvalidError | None:
+    """Returns the error for the first value that is not a finite number or null."""
     for key, value in row.items() if isinstance(row, dict) else enumerate(row):
         if value is None or (type(value) is float and math.isfinite(value)):
             continue

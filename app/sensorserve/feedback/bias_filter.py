@@ -33,7 +33,8 @@ class ValidationResiduals:
         found = card.accuracy and card.accuracy.outputs.get(card.outputs[output].name)
         if not found or card.margins is None:
             return None
-        deviation = math.sqrt(max(found.rmse**2 - found.bias**2, 0))
+        # A product overflows to infinity, where a power would raise.
+        deviation = math.sqrt(max(0, (found.rmse - found.bias) * (found.rmse + found.bias)))
         return ValidationResiduals(-found.bias, deviation, card.margins.complete[output])
 
 

@@ -10,6 +10,8 @@ from sensorserve.tables.units import same_unit
 DEFAULT_ASSET = "default"
 MAX_NAME = 128  # Characters in an asset's name or an id.
 
+Position = tuple[int, int]  # An observation's place in time order: its microseconds and number.
+
 
 class StoreError(SensorserveError):
     """The database cannot be used just now."""
@@ -20,8 +22,18 @@ class ConflictError(SensorserveError):
 
 
 @dataclass(frozen=True)
+class Selection:
+    """Which of a model's observations to list. None leaves a part open."""
+
+    model: str
+    asset: str | None = None
+    start: datetime | None = None
+    end: datetime | None = None  # Not included.
+
+
+@dataclass(slots=True)
 class Observation:
-    """Everything is by name, so that another version of the model can use it."""
+    """A lab value. Everything is by name, so that another version of the model can use it."""
 
     id: str
     asset: str
@@ -31,6 +43,6 @@ class Observation:
     units: dict[str, str]
 
     def fits(self, column: Column) -> bool:
-        """Whether it has this column, in the same unit."""
+        """Returns whether it has this column, in the same unit."""
         present = column.name in self.features or column.name in self.measured
         return present and same_unit(self.units.get(column.name), column.unit)

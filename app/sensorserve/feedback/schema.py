@@ -1,4 +1,4 @@
-"""The database's tables, their version, and how to connect to it."""
+"""The database's current tables, and how to connect to it. `migrations` creates them."""
 
 from typing import Any
 
@@ -8,20 +8,20 @@ from sqlalchemy import BigInteger, Column, Double, Integer, Table, Text
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import StoreError
 
-SCHEMA_VERSION = 1
-_WAIT_SECONDS = 4
+SCHEMA_VERSION = 2
+WAIT_SECONDS = 4
 
-_metadata = sql.MetaData()
+metadata = sql.MetaData()
 # One row. Every change raises `revision` first, which also makes writers take turns.
 state = Table(
     "sensorserve_state",
-    _metadata,
+    metadata,
     Column("schema_version", Integer, nullable=False),
     Column("revision", BigInteger, nullable=False),
 )
 assets = Table(
     "sensorserve_assets",
-    _metadata,
+    metadata,
     Column("model", Text, primary_key=True),
     Column("asset", Text, primary_key=True),
     Column("observations", BigInteger, nullable=False),
@@ -29,10 +29,9 @@ assets = Table(
 )
 observations = Table(
     "sensorserve_observations",
-    _metadata,
-    Column(
-        "number", BigInteger, primary_key=True, autoincrement=False
-    ),  # The revision that added it.
+    metadata,
+    # The revision that added it.
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
     Column("model", Text, nullable=False),
     Column("id", Text, nullable=False),
     Column("asset", Text, nullable=False),
@@ -40,12 +39,12 @@ observations = Table(
     Column("features", Text, nullable=False),  # JSON, as is `units`.
     Column("units", Text, nullable=False),
     sql.UniqueConstraint("model", "id"),
-    sql.Index("sensorserve_by_asset", "model", "asset", "microseconds"),
+    sql.Index("sensorserve_by_asset", "model", "asset", "microseconds", "number"),
     sql.Index("sensorserve_by_time", "model", "microseconds", "number"),
 )
 values = Table(
     "sensorserve_values",
-    _metadata,
+    metadata,
     Column("number", sql.ForeignKey(observations.c.number), primary_key=True),
     Column("output", Text, primary_key=True),
     Column("value", Double, nullable=False),
@@ -53,18 +52,18 @@ values = Table(
 
 
 def make_engine(url: str) -> sql.Engine:
-    """It does not connect yet."""
+    """Checks the URL and returns its engine, which does not connect yet."""
     try:
         parsed = sql.make_url(url)
     except (sql.exc.ArgumentError, ValueError):
         raise SensorserveError("--database is not a valid URL.") from None
     if parsed.drivername == "sqlite":
-        engine = sql.create_engine(parsed, connect_args={"timeout": _WAIT_SECONDS})
+        engine = sql.create_engine(parsed, connect_args={"timeout": WAIT_SECONDS})
         sql.event.listen(engine, "connect", _make_durable)
         return engine
     if parsed.drivername not in ("postgres", "postgresql", "postgresql+psycopg"):
         raise SensorserveError("--database must be a path, a sqlite:/// or a postgresql:// URL.")
-    waits = {"connect_timeout": str(_WAIT_SECONDS), "tcp_user_timeout": str(_WAIT_SECONDS * 2000)}
+    waits = {"connect_timeout": str(WAIT_SECONDS), "tcp_user_timeout": str(WAIT_SECONDS * 2000)}
     parsed = parsed.set(drivername="postgresql+psycopg", query={**waits, **parsed.query})
     try:
         return sql.create_engine(parsed, pool_pre_ping=True)
@@ -78,22 +77,10 @@ def _make_durable(connection: Any, _: object) -> None:
 
 
 def limit_waits(connection: sql.Connection) -> None:
-    """For this transaction, so that a stalled replica cannot hold up the others' writes."""
+    """Limits this transaction's waits, so that a stalled replica cannot hold up others' writes."""
     if connection.dialect.name == "postgresql":
         for limit in ("lock_timeout", "idle_in_transaction_session_timeout"):
-            connection.exec_driver_sql(f"SET LOCAL {limit} = '{_WAIT_SECONDS}s'")
-
-
-def prepare(engine: sql.Engine) -> None:
-    """Creates the tables if they are absent. Several processes may do so at once."""
-    with engine.begin() as connection:
-        if not sql.inspect(connection).has_table(state.name):
-            sqlite = connection.dialect.name == "sqlite"
-            lock = "BEGIN IMMEDIATE" if sqlite else "SELECT pg_advisory_xact_lock(7365276)"
-            connection.exec_driver_sql(lock)
-            _metadata.create_all(connection)
-            if connection.execute(state.select()).first() is None:
-                connection.execute(state.insert().values(schema_version=SCHEMA_VERSION, revision=0))
+            connection.exec_driver_sql(f"SET LOCAL {limit} = '{WAIT_SECONDS}s'")
 
 
 def read_revision(connection: sql.Connection) -> int:

@@ -1,7 +1,7 @@
 """Keeps observations in SQLite or PostgreSQL. Every call blocks, and may raise StoreError."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -10,25 +10,42 @@ import msgspec
 import sqlalchemy as sql
 
 from sensorserve.feedback import schema
-from sensorserve.feedback.observation import ConflictError, Observation, StoreError
+from sensorserve.feedback.migrations import migrate
+from sensorserve.feedback.observation import (
+    ConflictError,
+    Observation,
+    Position,
+    Selection,
+    StoreError,
+)
 from sensorserve.feedback.schema import assets, observations, state, values
+from sensorserve.feedback.sqlite_files import SqliteFiles
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _row = observations.c
-
-Place = tuple[int, int]  # An observation's place in time order.
 
 
 class Store:
     def __init__(self, url: str) -> None:
         self._engine = schema.make_engine(url)
-        self._prepared = False
+        self._files = SqliteFiles(self._engine) if self._engine.name == "sqlite" else None
+        self._migrated: int | None = None  # The generation whose schema is known to be current.
+
+    @property
+    def generation(self) -> int:
+        """It changes when the store moves to another file, whose revisions mean other things."""
+        return self._files.generation if self._files else 0
+
+    def prepare(self) -> None:
+        """Creates or migrates the tables now. Any other call would, before its own work."""
+        with self._connect():
+            pass
 
     def close(self) -> None:
         self._engine.dispose()
 
     def add(self, model: str, new: Observation, max_assets: int) -> Observation | None:
-        """Returns the observation that already has its id, if one does, and then adds nothing."""
+        """Stores the observation, or returns the one that already has its id."""
         with self._change() as (connection, revision):
             if known := _select(connection, model, _row.id == new.id):
                 connection.rollback()
@@ -44,7 +61,7 @@ class Store:
                 "model": model,
                 "id": new.id,
                 "asset": new.asset,
-                "microseconds": (new.time - _EPOCH) // _MICROSECOND,
+                "microseconds": _microseconds(new.time),
                 "features": json.dumps(new.features),
                 "units": json.dumps(new.units),
             }
@@ -71,39 +88,61 @@ class Store:
             pass
 
     def changes(self, since: int) -> tuple[int, list[tuple[str, str]]]:
-        """The revision, and each model and asset that has changed after `since`."""
+        """Returns the revision, and each model and asset that has changed after `since`."""
         with self._connect() as connection:
             if (revision := schema.read_revision(connection)) == since:
                 return revision, []
             query = sql.select(assets.c.model, assets.c.asset).where(assets.c.revision > since)
             return revision, [(model, asset) for model, asset in connection.execute(query)]
 
-    def latest(self, model: str, asset: str, output: str, limit: int) -> list[Observation]:
-        measures = sql.exists().where(values.c.number == _row.number, values.c.output == output)
+    def latest(
+        self, model: str, asset: str, outputs: Sequence[str], limit: int
+    ) -> dict[str, list[Observation]]:
+        """Returns, for each output, the asset's newest observations that measured it."""
         with self._connect() as connection:
-            found = _select(connection, model, _row.asset == asset, measures, limit=limit)
-        return [observation for _, observation in found]
+
+            def newest(*tests: Any) -> list[Observation]:
+                found = _select(connection, model, _row.asset == asset, *tests, limit=limit)
+                return [observation for _, observation in found]
+
+            # Observations mostly measure every output, and then one query serves them all.
+            shared, history = newest(), {}
+            for output in outputs:
+                history[output] = [each for each in shared if output in each.measured]
+                if len(history[output]) < len(shared) == limit:
+                    measured = values.c.number == _row.number, values.c.output == output
+                    history[output] = newest(sql.exists().where(*measured))
+        return history
 
     def page(
-        self, model: str, asset: str | None, after: Place | None, limit: int, *, oldest_first: bool
-    ) -> list[tuple[Place, Observation]]:
-        tests = [] if asset is None else [_row.asset == asset]
+        self, selection: Selection, after: Position | None, limit: int, *, oldest_first: bool
+    ) -> list[tuple[Position, Observation]]:
+        tests = [] if selection.asset is None else [_row.asset == selection.asset]
+        if selection.start is not None:
+            tests.append(_row.microseconds >= _microseconds(selection.start))
+        if selection.end is not None:
+            tests.append(_row.microseconds < _microseconds(selection.end))
         if after is not None:
-            place = sql.tuple_(_row.microseconds, _row.number)
-            tests.append(place > after if oldest_first else place < after)
+            position = sql.tuple_(_row.microseconds, _row.number)
+            tests.append(position > after if oldest_first else position < after)
         with self._connect() as connection:
+            model = selection.model
             return _select(connection, model, *tests, limit=limit, oldest_first=oldest_first)
 
     @contextmanager
     def _connect(self) -> Iterator[sql.Connection]:
         try:
-            if not self._prepared:
-                schema.prepare(self._engine)
-                self._prepared = True
+            if self._files:
+                self._files.before_use()
+            if self._migrated != self.generation:
+                migrate(self._engine)
+                self._migrated = self.generation
             with self._engine.begin() as connection:
                 yield connection
+            if self._files:
+                self._files.after_use()
         except sql.exc.SQLAlchemyError as error:
-            self._prepared = False
+            self._migrated = None
             # Only the driver's own words: SQLAlchemy's would quote the statement and its values.
             cause = str(getattr(error, "orig", type(error).__name__)).partition("\n")[0]
             raise StoreError(f"The database failed: {cause}") from error
@@ -116,14 +155,18 @@ class Store:
             yield connection, schema.read_revision(connection)
 
 
+def _microseconds(time: datetime) -> int:
+    return (time - _EPOCH) // _MICROSECOND
+
+
 def _select(
     connection: sql.Connection, model: str, *tests: Any, limit: int = 1, oldest_first: bool = False
-) -> list[tuple[Place, Observation]]:
+) -> list[tuple[Position, Observation]]:
     order = (c.asc() if oldest_first else c.desc() for c in (_row.microseconds, _row.number))
     rows = observations.select().where(_row.model == model, *tests).order_by(*order).limit(limit)
     chosen = rows.subquery()
     query = sql.select(chosen, values.c.output, values.c.value).join_from(chosen, values)
-    found: dict[Place, Observation] = {}
+    found: dict[Position, Observation] = {}
     for number, _, key, asset, when, features, units, output, value in connection.execute(query):
         if (when, number) not in found:
             time, decode = _EPOCH + when * _MICROSECOND, msgspec.json.decode

@@ -1,5 +1,6 @@
 """The model file: safetensors, with the format version and the card in its metadata."""
 
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def encode_model(model: Model) -> bytes:
 
 
 def is_model_file(path: Path) -> bool:
-    """Whether it claims to be one, of any format version."""
+    """Returns whether the file claims to be a model file, of any format version."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             return _VERSION_KEY in (file.metadata() or {})
@@ -46,6 +47,8 @@ def is_model_file(path: Path) -> bool:
 
 def read_model(path: Path) -> Model:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for a writer.
+            raise OSError("it is not a regular file")
         path.open("rb").close()  # safetensors reports an unreadable file as a missing one.
         with safetensors.safe_open(path, "pt") as file:
             card = _read_card(file.metadata() or {})
@@ -56,8 +59,11 @@ def read_model(path: Path) -> Model:
         raise ModelFileError(f"{path} cannot be read: {error.strerror or error}") from error
     except safetensors.SafetensorError as error:
         raise ModelFileError(f"{path} is not a whole safetensors file: {error}") from error
-    except (ValueError, msgspec.MsgspecError) as error:
-        raise ModelFileError(f"{path} is not a usable model: {error}") from error
+    except RecursionError as error:
+        raise ModelFileError(f"{path} has a card that is nested too deeply") from error
+    except Exception as error:  # torch has many ways to refuse a tensor's shape.
+        reason = str(error).partition("\n")[0][:300] or type(error).__name__
+        raise ModelFileError(f"{path} is not a usable model: {reason}") from error
 
 
 def _read_card(metadata: dict[str, str]) -> ModelCard:

@@ -36,7 +36,7 @@ def scan(folder: Path) -> tuple[dict[str, dict[int, Path]], list[str]]:
     problems: list[str] = []
     files = []
     for entry in _entries(folder, problems):
-        files += _entries(entry, problems) if entry.is_dir() else [entry]
+        files += _entries(entry, problems) if os.path.isdir(entry) else [entry]  # noqa: PTH112
     for path in (path for path in files if path.suffix == ".safetensors"):
         version = _FILE.fullmatch(path.name)
         if version and path.parent != folder and _NAME.fullmatch(path.parent.name):

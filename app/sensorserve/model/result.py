@@ -1,14 +1,11 @@
-"""Predictions, each with its quality."""
+"""The result of inference: predictions, each with its quality."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypedDict
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.model.card import ModelCard
-
-Bounds = tuple[NDArray[np.float32], NDArray[np.float32]]  # The intervals' lower and upper ends.
 Quality = Literal["good", "uncertain", "bad"]
 FlagCode = Literal["missing", "out_of_range"]
 QUALITIES: tuple[Quality, ...] = ("good", "uncertain", "bad")
@@ -17,43 +14,16 @@ MISSING, OUT_OF_RANGE = 1, 2
 FLAG_CODES: dict[int, FlagCode] = {MISSING: "missing", OUT_OF_RANGE: "out_of_range"}
 
 
-class Flag(TypedDict):
-    row: int
-    input: str
-    code: FlagCode
-
-
 @dataclass(slots=True)
 class InferenceResult:
     predictions: NDArray[np.float32]  # [rows, outputs]. A bad row is all NaN.
     quality: NDArray[np.uint8]  # [rows]: GOOD, UNCERTAIN or BAD.
-    input_flags: (
-        NDArray[np.uint8] | None
-    )  # [rows, inputs]: 0, MISSING or OUT_OF_RANGE. None if all 0.
+    input_flags: NDArray[np.uint8] | None  # [rows, inputs]: 0 or a flag's code. None means all 0.
+    raw: NDArray[np.float32] | None = None  # The model's own predictions, if they were corrected.
+    lower: NDArray[np.float32] | None = None  # The ends of the intervals, if they were asked for.
+    upper: NDArray[np.float32] | None = None
 
-    def __getitem__(self, rows: slice) -> "InferenceResult":
-        input_flags = None if self.input_flags is None else self.input_flags[rows]
-        return InferenceResult(self.predictions[rows], self.quality[rows], input_flags)
-
-    def quality_names(self) -> list[Quality]:
-        return [QUALITIES[grade] for grade in self.quality.tobytes()]
-
-    def flags(self, inputs: list[str]) -> list[Flag]:
-        if self.input_flags is None:
-            return []
-        rows, columns = self.input_flags.nonzero()
-        codes = self.input_flags[rows, columns].tolist()
-        return [
-            {"row": row, "input": inputs[column], "code": FLAG_CODES[code]}
-            for row, column, code in zip(rows.tolist(), columns.tolist(), codes, strict=True)
-        ]
-
-
-class Scorer(Protocol):
-    """A model, here or behind a service."""
-
-    card: ModelCard
-
-    def with_intervals(
-        self, readings: NDArray[np.float64]
-    ) -> tuple[InferenceResult, Bounds | None]: ...
+    @property
+    def nbytes(self) -> int:
+        arrays = self.predictions, self.quality, self.input_flags, self.raw, self.lower, self.upper
+        return sum(array.nbytes for array in arrays if array is not None)

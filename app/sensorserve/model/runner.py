@@ -1,6 +1,7 @@
 """Runs a compiled network on NumPy arrays, on the CPU or on a GPU."""
 
 import copy
+import re
 import threading
 from collections.abc import Callable
 
@@ -13,6 +14,15 @@ from sensorserve.model.compile import compile_for_inference
 from sensorserve.model.regressor import SensorRegressor
 
 Array = NDArray[np.float32]
+
+_NO_MEMORY = re.compile("std::bad_alloc|can't allocate memory|out of memory")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether an allocation failed. The stable ABI reports that as a bare RuntimeError."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
 
 
 class CpuRunner:

@@ -1,4 +1,4 @@
-"""Compares a compiled network with float64, on the hardware that will serve it."""
+"""Checks a model's compiled code against plain code, on the hardware that will serve it."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sensorserve.errors import SensorserveError
 from sensorserve.model.regressor import SensorRegressor, linear_layers
+from sensorserve.model.scaling import Scaling
 
 # Between them these reach the few-row kernels, full and partial tiles, and threads.
 _BATCH_SIZES = (1, 2, 3, 7, 17, 83, 1301)
@@ -42,6 +43,28 @@ def verify(
             )
         worst = max(worst, error)
     return worst
+
+
+def verify_scaling(native: Scaling, plain: Scaling) -> None:
+    """Requires the same bits from both, on ordinary readings and on each side of every bound."""
+    generator, (mean, scale, *bounds) = np.random.default_rng(0), plain.inputs
+    edges = [np.nextafter(bound, side) for bound in bounds for side in (-np.inf, bound, np.inf)]
+    edges += [np.full_like(mean, value) for value in (np.nan, *plain.sentinels[:8])]
+    with np.errstate(over="ignore"):
+        readings = mean + scale * generator.uniform(-1, 1, (2 * len(edges), len(mean)))
+    for row, edge in enumerate(edges):  # Once as a whole row, and once as a single reading.
+        column = row % len(mean)
+        readings[2 * row], readings[2 * row + 1, column] = edge, edge[column]
+    outputs = generator.standard_normal((len(readings), plain.outputs.shape[1]), np.float32)
+    outputs[1, -1], outputs[3, 0] = np.inf, np.nan
+
+    def results(scaling: Scaling) -> list[bytes]:
+        prepared = scaling.preprocess(readings)
+        predictions = scaling.postprocess(outputs, prepared).predictions
+        return [array.tobytes() for array in (*prepared, predictions) if array is not None]
+
+    if results(native) != results(plain):
+        raise WrongAnswerError("the compiled range checks and scaling differ from NumPy's")
 
 
 def check_finite(network: SensorRegressor) -> None:

@@ -1,131 +1,222 @@
-"""uvicorn's HTTP protocol, with limits on a request's headers, and one write for an answer."""
+"""uvicorn's HTTP protocol, made to take one request at a time within limits on memory and time.
 
-import asyncio
-import json
-import sys
-import time
+The parser never gets more than one request. What a client sends ahead waits as plain bytes, and no
+more is read until the answer has gone. So a client that pipelines meets TCP's own back-pressure.
+"""
+
+import enum
+import math
+from time import monotonic
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from starlette.exceptions import HTTPException
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from sensorserve.api.context import ARRIVED
+from sensorserve.api.app import App
+from sensorserve.api.errors import CLOSE, error_reply
+from sensorserve.api.middleware import DECLINED
+from sensorserve.api.paths import without_prefix
+from sensorserve.api.request_log import RequestRecord
+from sensorserve.codecs.codec import Headers
+from sensorserve.server.writer import AnswerWriter
+from sensorserve.serving.budget import Reservation
 
 MAX_HEADER_BYTES = 64 * 1024
 HEADER_SECONDS = 10.0
+_BLANK_LINE = b"\r\n\r\n"  # It ends a request's headers, and also a body in chunks.
+_PROBE_SECONDS = 0.2
 
 
-class _JoinedWrites:
-    """Holds an answer's head until its body comes. A system call costs as much as a prediction."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self.is_closing = transport, transport.is_closing
-        self._head: bytes | None = None  # None until it comes, and empty once it has gone.
-
-    def write(self, data: bytes) -> None:
-        if self._head is None and not data.startswith(b"HTTP/1.1 100"):
-            self._head = data
-        elif self._head:
-            self._transport.write(self._head + data)
-            self._head = b""
-        else:
-            self._transport.write(data)
-
-    def close(self) -> None:
-        self._transport.write(self._head or b"")
-        self._transport.close()
+class Reading(enum.Enum):
+    NOTHING, HEADERS, BODY = range(3)
 
 
-class LimitedProtocol(HttpToolsProtocol):
-    """Headers that arrive in one piece, as nearly all do, cost no timer."""
+class _Flow(FlowControl):
+    stalled = False  # Bytes wait to be parsed, so ASGI's `receive` must not ask for more.
 
-    header_seconds = HEADER_SECONDS
-    closing = False
-    _data = b""
-    _in_headers = False
-    _unfinished_bytes = 0
-    _timer: asyncio.TimerHandle | None = None
+    def resume_reading(self) -> None:
+        if not self.stalled:
+            super().resume_reading()
+
+
+class Connection(HttpToolsProtocol):
+    """It has no timers, which are costly. The server calls `expire` once `expires` has passed."""
+
+    flow: _Flow
+
+    def __init__(self, app: App, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        assert app.entrance is not None
+        self.service, self.expires = app.entrance.service, math.inf
+        self._prefix = app.root_path
+        self._header_seconds = min(HEADER_SECONDS, app.settings.upload_seconds)
+        self._buffers = Reservation(self.service.budget)  # For bytes unparsed and unsent.
+        self._data, self._at = b"", 0  # The latest read, and how much of it is parsed.
+        self._reading, self._answering = Reading.NOTHING, False
+        self._body_left = 0  # Of a body whose length is declared.
+        self._header_bytes = 0  # Parsed since a part of a request last ended.
+        self._last_request = self._client_done = False
+        self.url, self.headers = b"", []
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._start_timer()
+        self.flow, self.writer = _Flow(transport), AnswerWriter(transport)
+        self.expires = monotonic() + self._header_seconds
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        self._data = b""
+        self._buffers.set(0)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        continues, self._data = self._in_headers, data
-        super().data_received(data)
-        self._data = b""
-        if self._in_headers:
-            # The piece in which they began may be mostly an earlier request's body.
-            self._unfinished_bytes += len(data) * (continues or self.cycle is None)
-            if self._unfinished_bytes > MAX_HEADER_BYTES:
-                self._refuse(431, f"The headers are over the limit of {MAX_HEADER_BYTES:,} bytes.")
-        self.after_data()
+        self._data, self._at = self._data[self._at :] + data, 0
+        self._parse()
 
-    def after_data(self) -> None:
-        if not self._in_headers and self.cycle is not None and not self.cycle.response_complete:
-            self.cycle.scope[ARRIVED] = not self.cycle.more_body  # type: ignore[literal-required]
-            return
-        if self._timer is None:  # For the rest of the headers, or of a body that was refused.
-            self._start_timer()
+    def _parse(self) -> None:
+        data = self._data
+        while self._at < len(data) and not self.transport.is_closing():
+            if self._reading is Reading.NOTHING and (self._answering or self.flow.write_paused):
+                self.flow.stalled = True
+                self.flow.pause_reading()
+                self._count_buffers()
+                return
+            start, self._at = self._at, self._end_of_piece(data, self._at)
+            self._header_bytes += self._at - start
+            self._feed(data[start : self._at])
+            if self._header_bytes >= MAX_HEADER_BYTES:
+                limit = f"{MAX_HEADER_BYTES:,} bytes"
+                self.refuse(HTTPException(431, f"The headers are over the limit of {limit}."))
+        self._data, self._at = b"", 0
+        if self.flow.stalled and not self.transport.is_closing():
+            self.flow.stalled = False
+            self.flow.resume_reading()
+            self._count_buffers()
+
+    def _end_of_piece(self, data: bytes, start: int) -> int:
+        """Returns how far the parser can go without passing the end of the headers or the body."""
+        if self._body_left:
+            return min(len(data), start + self._body_left)
+        if start < 3 and self._reading is not Reading.NOTHING:
+            return start + 1  # The blank line may have begun in the read before.
+        end = min(len(data), start + MAX_HEADER_BYTES - self._header_bytes)
+        found = data.find(_BLANK_LINE, max(0, start - 3), end)
+        return end if found < 0 else found + len(_BLANK_LINE)
+
+    def _feed(self, piece: bytes) -> None:
+        try:
+            try:
+                self.parser.feed_data(piece)
+            except httptools.HttpParserUpgrade:
+                # Java's client and `curl --http2` offer HTTP/2, and the parser then drops the
+                # body. So the offer is declined, and the headers are parsed again without it.
+                version = self.parser.get_http_version().encode()
+                lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+                lines += [b"%s: %s" % each for each in self.headers if each[0] != b"upgrade"]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.feed_data(b"\r\n".join(lines) + _BLANK_LINE)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.refuse(HTTPException(400, "The request is not valid HTTP/1.1."))
 
     def on_message_begin(self) -> None:
-        self._in_headers, self._unfinished_bytes = True, 0
+        self._reading, self.expires = Reading.HEADERS, monotonic() + self._header_seconds
         super().on_message_begin()
 
-    def end_headers(self) -> None:
-        self._in_headers = False
-        if self._timer is not None:
-            self._stop_timer()
-
     def on_headers_complete(self) -> None:
-        self.end_headers()
+        if not self.parser.should_upgrade():
+            headers = dict(self.headers)
+            self._reading, self._answering, self.expires = Reading.BODY, True, math.inf
+            self._body_left, self._header_bytes = int(headers.get(b"content-length", 0)), 0
+            self.begin_request(headers)
+
+    def begin_request(self, headers: Headers) -> None:
+        """Starts the request's ASGI task."""
+        self.scope[DECLINED] = True  # type: ignore[literal-required]
         super().on_headers_complete()
-        if self.cycle and self.cycle.scope is self.scope and self.scope["method"] != "HEAD":
-            self.cycle.transport = _JoinedWrites(self.transport)  # type: ignore[assignment]
+        self.cycle.transport = self.writer  # type: ignore[assignment]
 
-    def _should_upgrade(self) -> bool:
-        return any(name == b"upgrade" for name, _ in self.headers)
+    def on_body(self, body: bytes) -> None:
+        self._body_left, self._header_bytes = max(0, self._body_left - len(body)), 0
+        self.take_body(body)
 
-    def handle_websocket_upgrade(self) -> None:
-        """Declines any upgrade, and parses the request again without it.
+    def take_body(self, body: bytes) -> None:
+        super().on_body(body)
 
-        Java's client and `curl --http2` offer HTTP/2 this way, and the parser then drops the body.
-        """
-        stop = sys.exception()
-        assert isinstance(stop, httptools.HttpParserUpgrade)
-        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
-        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        self._data = b"\r\n".join([*lines, b"", self._data[stop.args[0] :]])
-        super().data_received(self._data)
+    def on_message_complete(self) -> None:
+        if self._reading is Reading.BODY:
+            self._reading, self._header_bytes = Reading.NOTHING, 0
+            if self._answering:
+                self.end_request()
+            else:
+                self.expires = monotonic() + self.timeout_keep_alive
+
+    def end_request(self) -> None:
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self.writer.end_answer()
+        self._answering = False
+        if self._last_request or self._client_done:
+            self.transport.close()
+        elif self.flow.stalled:
+            self.loop.call_soon(self._parse)  # Other connections get their turn first.
+        elif not self.transport.is_closing():
+            self.flow.resume_reading()
+        # The rest of a body that was refused early is read and dropped, for a short while.
+        idle = self._reading is Reading.NOTHING
+        self.expires = monotonic() + (self.timeout_keep_alive if idle else self._header_seconds)
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """Keeps the connection open for the answer to a whole request."""
+        self._client_done, self.expires = True, monotonic() + _PROBE_SECONDS
+        return self._answering and self._reading is Reading.NOTHING
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._count_buffers()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._count_buffers()
+        if self.flow.stalled:
+            self.loop.call_soon(self._parse)
+
+    def _count_buffers(self) -> None:
+        unsent = self.transport.get_write_buffer_size() if self.flow.write_paused else 0
+        self._buffers.set(len(self._data) + unsent)
 
     def shutdown(self) -> None:
-        self.closing = True
-        if self._in_headers:
-            self.deadline = time.monotonic()  # It is answered, and then closed.
+        """Closes the connection, after the answer to any request that has begun."""
+        self._last_request, self.deadline = True, 0
+        if self.cycle is not None:
+            self.cycle.keep_alive = False
+        if not self._answering and self._reading is not Reading.HEADERS:
+            self.transport.close()
+
+    def expire(self) -> None:
+        self.expires = math.inf
+        if self._client_done and self._answering:
+            self.expires = monotonic() + _PROBE_SECONDS
+            if self.writer.client_has_left():
+                self.transport.abort()
+        elif self._reading is Reading.HEADERS:
+            message = f"The headers did not arrive within {self._header_seconds:g} s."
+            self.refuse(HTTPException(408, message))
         else:
-            super().shutdown()
+            self.transport.close()
 
-    def _start_timer(self) -> None:
-        self._timer = self.loop.call_later(self.header_seconds, self._expire)
+    def path(self) -> str:
+        """Returns the request's path, without the query or the proxy's prefix."""
+        return without_prefix(self.url.partition(b"?")[0].decode("latin-1"), self._prefix)
 
-    def _stop_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
-    def _expire(self) -> None:
-        if self._in_headers:
-            self._refuse(408, f"The headers did not arrive within {self.header_seconds:g} s.")
-        self.transport.close()
-
-    def _refuse(self, status: int, detail: str) -> None:
-        if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
-            body = json.dumps({"detail": detail}).encode()
-            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close"
-            self.transport.write(STATUS_LINE[status] + head % len(body) + b"\r\n\r\n" + body)
+    def refuse(self, error: HTTPException) -> None:
+        """Answers a request that cannot be read to its end, and closes the connection."""
+        begun = self.cycle is not None and self.cycle.scope is self.scope
+        if not (begun and self.cycle.response_started) and not self.transport.is_closing():
+            reply = error_reply(self.path(), error)
+            record = RequestRecord("-", self.path(), dict(self.headers))
+            further = (b"x-request-id", record.id), *(() if CLOSE in reply.headers else (CLOSE,))
+            self.writer.send_reply(reply, *self.server_state.default_headers, *further)
+            record.finish(self.service, "other", reply.status)
         self.transport.close()

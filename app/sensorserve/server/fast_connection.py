@@ -1,75 +1,116 @@
-"""The HTTP protocol that offers requests to the short cut before it starts an ASGI task."""
+"""A connection that offers each request to the fast path before it starts an ASGI task."""
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE
+import math
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
 
-from sensorserve.api.fast_path import FastPath
-from sensorserve.server.protocol import LimitedProtocol
+from starlette.requests import ClientDisconnect
 
-_ANSWER = b"%s%s%scontent-length: %d\r\ncontent-type: application/json\r\n\r\n%s"
+from sensorserve.api.app import App
+from sensorserve.api.context import upload_too_slow
+from sensorserve.api.errors import CLOSE, Reply, error_reply
+from sensorserve.api.fast_path import Target
+from sensorserve.api.request_log import RequestRecord
+from sensorserve.codecs.codec import Headers
+from sensorserve.errors import BusyError
+from sensorserve.server.connection import Connection
+from sensorserve.serving.budget import REQUEST_BYTES, Reservation
 
 
-class ExpressProtocol(LimitedProtocol):
-    """It holds a likely request back until its body is parsed, or else hands it on unchanged."""
+@dataclass(slots=True)
+class _Offered:
+    """A request that the fast path may take, from its headers until its answer."""
 
-    express: FastPath
-    _held: dict[bytes, bytes] | None = None  # That request's headers.
-    _body = b""
-    _unanswered = False
+    target: Target
+    headers: Headers
+    record: RequestRecord
+    keep_alive: bool
+    body: bytearray = field(default_factory=bytearray)
+    started: bool = False
 
-    def on_message_begin(self) -> None:
-        if self._unanswered:  # Pipelined answers must keep their order.
-            self.express.finish()
-            self._unset_keepalive_if_required()
-        super().on_message_begin()
 
-    def on_headers_complete(self) -> None:
-        parser, headers = self.parser, dict(self.headers)
+class FastConnection(Connection):
+    """It gathers a likely request's body, however that arrives. ASGI gets whatever is declined."""
+
+    def __init__(self, app: App, **arguments: Any) -> None:
+        super().__init__(app, **arguments)
+        assert app.entrance is not None
+        self._fast_path = app.entrance.fast_path
+        self._held = Reservation(self.service.budget)
+        self._offered: _Offered | None = None
+
+    def begin_request(self, headers: Headers) -> None:
+        parser, path = self.parser, self.path()
         if (
-            self.express.may_take(self.url, headers)
-            and parser.get_method() == b"POST"
-            and parser.get_http_version() == "1.1"
-            and parser.should_keep_alive()
-            and (self.cycle is None or self.cycle.response_complete)
-            and not (self.flow.write_paused or self.closing)
+            self._fast_path is None
+            or parser.get_method() != b"POST"
+            or (target := self._fast_path.match(path, headers)) is None
         ):
-            self._held, self._body = headers, b""
-            self.end_headers()
-        else:
-            super().on_headers_complete()
+            return super().begin_request(headers)
+        keep_alive = parser.get_http_version() != "1.0" and parser.should_keep_alive()
+        record = RequestRecord("POST", self._prefix + path, headers)
+        self._offered = _Offered(target, headers, record, keep_alive)
+        self.expires = monotonic() + self.service.settings.upload_seconds
+        return self._hold(REQUEST_BYTES)
 
-    def on_body(self, body: bytes) -> None:
-        if self._held is None:
-            super().on_body(body)
+    def take_body(self, body: bytes) -> None:
+        if self._offered is None:
+            super().take_body(body)
         else:
-            self._body += body
+            self._offered.body += body
+            self._hold(len(body))
 
-    def on_message_complete(self) -> None:
-        if self._held is not None:
-            if self.express.take(self.url, self._held, self._body, self._respond):
-                self._held, self._unanswered = None, True
+    def end_request(self) -> None:
+        if (offered := self._offered) is not None:
+            assert self._fast_path is not None
+            target, headers, body = offered.target, offered.headers, bytes(offered.body)
+            offered.started = self._fast_path.start(
+                target, headers, body, self._held, self._respond
+            )
+            if offered.started:
+                self.expires = math.inf
                 return
-            self._hand_on()
-        super().on_message_complete()
+            self._hand_on(offered)
+        super().end_request()
 
-    def after_data(self) -> None:
-        if self._held is not None:  # The rest of its body is still on its way.
-            self._hand_on()
-        if not self._unanswered:
-            super().after_data()
+    def expire(self) -> None:
+        if self._offered is None or self._offered.started:
+            super().expire()
+        else:
+            self._give_up(self._offered, upload_too_slow(self.service.settings.upload_seconds))
 
-    def shutdown(self) -> None:
-        if self._unanswered:
-            self.express.finish()
-        super().shutdown()
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._offered is not None and not self._offered.started:
+            self._give_up(self._offered, ClientDisconnect())
+        super().connection_lost(exc)
 
-    def _hand_on(self) -> None:
-        self._held = None
-        super().on_headers_complete()
-        super().on_body(self._body)
+    def _hold(self, size: int) -> None:
+        try:
+            self._held.add(size)
+        except BusyError:
+            assert self._offered is not None
+            self._hand_on(self._offered)
 
-    def _respond(self, status: int, lines: bytes, body: bytes) -> None:
-        self._unanswered = False
-        if not self.transport.is_closing():
-            usual = b"".join([b"%s: %s\r\n" % each for each in self.server_state.default_headers])
-            self.transport.write(_ANSWER % (STATUS_LINE[status], usual, lines, len(body), body))
-            self.on_response_complete()
+    def _hand_on(self, offered: _Offered) -> None:
+        self._offered, self.expires = None, math.inf
+        self._held.set(0)
+        super().begin_request(offered.headers)
+        super().take_body(bytes(offered.body))
+
+    def _give_up(self, offered: _Offered, error: Exception) -> None:
+        offered.keep_alive = False
+        self._respond(error_reply(offered.target.route, error), None)
+
+    def _respond(self, reply: Reply, fault: Exception | None) -> None:
+        offered, self._offered = self._offered, None
+        assert offered is not None
+        headers = *self.server_state.default_headers, (b"x-request-id", offered.record.id)
+        if not offered.keep_alive:
+            self._last_request = True
+        if self._last_request and CLOSE not in reply.headers:
+            headers += (CLOSE,)
+        self.writer.send_reply(reply, *headers)
+        self._held.set(0)
+        self.on_response_complete()
+        offered.record.finish(self.service, offered.target.route, reply.status, fault)

@@ -4,13 +4,13 @@ import gc
 import logging
 import os
 import socket
+import time
+from functools import partial
 
 import uvicorn
 
-from sensorserve.api.app import create_app
-from sensorserve.api.fast_path import FastPath
-from sensorserve.server.express_protocol import ExpressProtocol
-from sensorserve.server.protocol import HEADER_SECONDS, LimitedProtocol
+from sensorserve.api.app import App
+from sensorserve.server.fast_connection import FastConnection
 from sensorserve.server.sockets import url_of
 from sensorserve.serving.service import Service
 from sensorserve.serving.worker import Worker
@@ -24,25 +24,29 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        if self.should_exit:
+            return
         if self.worker is not None:
             self.worker.ready_file(os.getpid()).touch()
         elif sockets:
             log.info("sensorserve is running on %s", url_of(sockets[0]))
 
     async def on_tick(self, counter: int) -> bool:
+        now = time.monotonic()
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, FastConnection) and connection.expires <= now:
+                connection.expire()
         orphaned = self.worker is not None and os.getppid() != self.worker.supervisor
         return await super().on_tick(counter) or orphaned
 
 
 def run_server(settings: Settings, bound: socket.socket, worker: Worker | None) -> None:
-    app = create_app(settings, lambda: service)
-    service = Service(settings, worker)  # Before uvicorn, which would bury an error in a traceback.
-    LimitedProtocol.header_seconds = min(HEADER_SECONDS, settings.upload_seconds)
-    ExpressProtocol.express = FastPath(service)
+    # The service is made before uvicorn, which would bury an error in a traceback.
+    app = App(settings)
+    app.service = Service(settings, worker)
     config = uvicorn.Config(
         app,
-        # The short cut makes no spans and no log lines.
-        http=LimitedProtocol if settings.traces or settings.access_log else ExpressProtocol,
+        http=partial(FastConnection, app),  # type: ignore[arg-type]
         ws="none",
         log_config=None,
         access_log=False,

@@ -1,42 +1,34 @@
 """Merges the requests that are waiting into one kernel call.
 
-There is no timer. Quick requests that arrive in one turn of the event loop run together at its end,
-on the loop. Large ones, and all on a GPU, run in threads, and merge while those are busy.
+There is no timer. Small requests that arrive in one turn of the event loop run inline: together, on
+the loop, at the turn's end. Large ones, and all on a GPU, run in threads, and merge while those are
+busy.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Protocol
-
-import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from sensorserve.errors import BusyError, NotReadyError
 from sensorserve.model.result import InferenceResult
+from sensorserve.model.runner import is_out_of_memory
 from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.metrics import Metrics
+from sensorserve.serving.request import InferenceRequest, Waiter
+from sensorserve.serving.threads import use_threads
 from sensorserve.settings import Settings
 
-
-class Waiter(Protocol):
-    """The part of a future that the batcher uses. One that is done early was cancelled."""
-
-    def done(self) -> bool: ...
-    def set_result(self, answers: InferenceResult, /) -> None: ...
-    def set_exception(self, error: Exception, /) -> None: ...
-
-
-_Job = tuple[NDArray[np.float64], Waiter]
+Results = list[InferenceResult]
+_Job = tuple[InferenceRequest, Waiter]
 _Queues = dict[ServedModel, deque[_Job]]
 
 
 class Batcher:
     def __init__(
         self,
+        run: Callable[[ServedModel, Sequence[InferenceRequest]], Results],
         settings: Settings,
         metrics: Metrics,
         *,
@@ -45,91 +37,79 @@ class Batcher:
         on_fatal: Callable[[str], None],
     ) -> None:
         """`slots` batches may be in threads at once, each on up to `threads` cores."""
-        self._settings, self._metrics, self._on_fatal = settings, metrics, on_fatal
-        self._quick: _Queues = {}
-        self._slow: _Queues = {}
-        self._waiting_rows = 0  # Of the slow requests. The quick ones never outlast a turn.
+        self._run, self._settings, self._metrics, self._on_fatal = run, settings, metrics, on_fatal
+        self._inline: _Queues = {}
+        self._threaded: _Queues = {}
+        self._waiting_rows = 0  # For a thread. Inline requests never outlast a turn.
         self._free_slots = slots
         self._pool = ThreadPoolExecutor(slots, "batch", use_threads, (threads,))
 
-    def submit(
-        self, model: ServedModel, readings: NDArray[np.float64]
-    ) -> asyncio.Future[InferenceResult]:
-        """Cancelling the future drops the work, if it has not begun."""
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[InferenceResult] = loop.create_future()
-        if len(readings) <= model.max_inline_rows:
-            self.submit_quick(model, readings, future)
-            return future
-        limit = self._settings.max_queued_rows
-        if self._waiting_rows and self._waiting_rows + len(readings) > limit:
+    def submit(self, model: ServedModel, request: InferenceRequest, waiter: Waiter) -> None:
+        if model.runs_inline(request):
+            if model not in self._inline:
+                if not self._inline:
+                    asyncio.get_running_loop().call_soon(self._run_inline)
+                self._inline[model] = deque()
+            self._inline[model].append((request, waiter))
+            return
+        rows, limit = len(request.readings), self._settings.max_queued_rows
+        if self._waiting_rows and self._waiting_rows + rows > limit:
             raise BusyError(f"The queue is at its limit of {limit:,} rows. Try again shortly.")
-        self._slow.setdefault(model, deque()).append((readings, future))
-        self._waiting_rows += len(readings)
-        loop.call_soon(self._start_slow)
-        return future
-
-    def submit_quick(self, model: ServedModel, readings: NDArray[np.float64], to: Waiter) -> None:
-        if model not in self._quick:
-            if not self._quick:
-                asyncio.get_running_loop().call_soon(self.run_quick)
-            self._quick[model] = deque()
-        self._quick[model].append((readings, to))
+        self._threaded.setdefault(model, deque()).append((request, waiter))
+        self._waiting_rows += rows
+        asyncio.get_running_loop().call_soon(self._start_threads)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def run_quick(self) -> None:
-        queues, self._quick = self._quick, {}
+    def _run_inline(self) -> None:
+        queues, self._inline = self._inline, {}
         for model, queue in queues.items():
+            limit = min(model.max_inline_rows, self._settings.max_batch_rows)
             while queue:
-                if batch := _take(queue, min(model.max_inline_rows, self._settings.max_batch_rows))[
-                    0
-                ]:
-                    self._deliver(model, batch, partial(_run, model, batch))
+                requests, waiters, _ = _take(queue, limit)
+                if requests:
+                    self._deliver(model, waiters, partial(self._run, model, requests))
 
-    def _start_slow(self) -> None:
-        while self._free_slots and self._slow:
-            model = next(iter(self._slow))
-            queue = self._slow.pop(model)
-            batch, rows = _take(queue, self._settings.max_batch_rows)
+    def _start_threads(self) -> None:
+        while self._free_slots and self._threaded:
+            model = next(iter(self._threaded))
+            queue = self._threaded.pop(model)
+            requests, waiters, rows = _take(queue, self._settings.max_batch_rows)
             self._waiting_rows -= rows
             if queue:
-                self._slow[model] = queue  # At the back, so that the models take turns.
-            if batch:
+                self._threaded[model] = queue  # At the back, so that the models take turns.
+            if requests:
                 self._free_slots -= 1
-                running = asyncio.wrap_future(self._pool.submit(_run, model, batch))
-                running.add_done_callback(partial(self._finish_slow, model, batch))
+                running = asyncio.wrap_future(self._pool.submit(self._run, model, requests))
+                running.add_done_callback(partial(self._finish_thread, model, waiters))
         self._metrics.queued_rows.set(self._waiting_rows)
 
-    def _finish_slow(
-        self, model: ServedModel, batch: list[_Job], running: asyncio.Future[InferenceResult]
+    def _finish_thread(
+        self, model: ServedModel, waiters: list[Waiter], running: asyncio.Future[Results]
     ) -> None:
         self._free_slots += 1
-        self._start_slow()
-        self._deliver(model, batch, running.result)
+        self._start_threads()
+        self._deliver(model, waiters, running.result)
 
     def _deliver(
-        self, model: ServedModel, batch: list[_Job], get: Callable[[], InferenceResult]
+        self, model: ServedModel, waiters: list[Waiter], get: Callable[[], Results]
     ) -> None:
         try:
-            answers = get()
+            results = get()
         except Exception as error:
             failure = self._explain(error)
-            for _, future in batch:
-                if not future.done():
-                    future.set_exception(failure)
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_exception(failure)
             return
-        self._metrics.count_batch(model.name, answers.quality)
-        first = 0
-        for readings, future in batch:
-            if not future.done():
-                end = first + len(readings)
-                future.set_result(answers if len(batch) == 1 else answers[first:end])
-            first += len(readings)
+        for waiter, result in zip(waiters, results, strict=True):
+            if not waiter.done():
+                waiter.set_result(result)
+        self._metrics.count_batch(model.name, b"".join([r.quality.tobytes() for r in results]))
 
     def _explain(self, error: Exception) -> Exception:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             return BusyError("There is no memory for this batch. Try again, with fewer rows.")
         if isinstance(error, RuntimeError):
             # The readings were checked, so the device has failed, and CUDA never recovers.
@@ -139,28 +119,21 @@ class Batcher:
         return error
 
 
-def use_threads(count: int) -> None:
-    """Sets the calling thread's own count. The first call settles torch's default for it."""
-    torch.get_num_threads()
-    torch.set_num_threads(count)
-
-
-def _take(queue: deque[_Job], limit: int) -> tuple[list[_Job], int]:
-    """Up to `limit` rows, or one larger request; and how many rows left the queue."""
-    batch: list[_Job] = []
-    rows = dropped = 0
+def _take(queue: deque[_Job], limit: int) -> tuple[list[InferenceRequest], list[Waiter], int]:
+    """Takes up to `limit` rows, or one larger request. Also counts the rows that left the queue."""
+    requests: list[InferenceRequest] = []
+    waiters = []
+    taken = dropped = 0
     while queue:
-        readings, future = queue[0]
-        if future.done():
-            dropped += len(queue.popleft()[0])
-        elif batch and rows + len(readings) > limit:
+        request, waiter = queue[0]
+        rows = len(request.readings)
+        if waiter.done():
+            dropped += rows
+        elif requests and taken + rows > limit:
             break
         else:
-            batch.append(queue.popleft())
-            rows += len(readings)
-    return batch, rows + dropped
-
-
-def _run(model: ServedModel, batch: list[_Job]) -> InferenceResult:
-    rows = batch[0][0] if len(batch) == 1 else np.concatenate([readings for readings, _ in batch])
-    return model.predictor(rows)
+            requests.append(request)
+            waiters.append(waiter)
+            taken += rows
+        queue.popleft()
+    return requests, waiters, taken + dropped

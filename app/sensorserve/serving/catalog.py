@@ -2,21 +2,15 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sensorserve.errors import SensorserveError
-from sensorserve.feedback.observation import DEFAULT_ASSET
+from sensorserve.errors import NotFoundError
+from sensorserve.extension.host_code import RowReader
 from sensorserve.feedback.replay import AssetState
 from sensorserve.model.card import ModelCard
 from sensorserve.model.predictor import Predictor
+from sensorserve.serving.request import InferenceRequest
 from sensorserve.tables.units import same_unit
 
 SHIPPED_MODEL = "turbine"
-
-
-class NotFoundError(SensorserveError):
-    """No such model, version or op."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,21 +19,17 @@ class ServedModel:
     version: str
     card: ModelCard
     predictor: Predictor
-    max_inline_rows: int  # So many take about a millisecond, and may run on the event loop.
+    max_inline_rows: int
+    row_reader: RowReader | None  # The extension's JSON parser, set up for these inputs.
     assets: dict[str, AssetState] = field(default_factory=dict)  # ReplayQueue keeps it current.
 
-    def correct(
-        self, raw: NDArray[np.float32], asset: str | None
-    ) -> tuple[NDArray[np.float32], NDArray[np.float64] | None]:
-        """The predictions and the adapted margins. With no offset to apply, `raw` itself."""
-        state = self.assets.get(asset or DEFAULT_ASSET)
-        if state is None or state.offsets is None:
-            return raw, None
-        return raw + state.offsets, state.margins
+    def runs_inline(self, request: InferenceRequest) -> bool:
+        """Returns whether the request is quick enough to run on the event loop."""
+        return len(request.readings) <= self.max_inline_rows
 
 
 def interchangeable(old: ModelCard, new: ModelCard) -> bool:
-    """Whether a caller that sends and reads values by position can take one for the other."""
+    """Returns whether a caller that goes by position can take one card for the other."""
     return all(
         [c.name for c in before] == [c.name for c in after]
         and all(same_unit(a.unit, b.unit) for a, b in zip(before, after, strict=True))
@@ -53,7 +43,9 @@ class Choices:
 
     default: str | None = None
     cards: dict[str, ModelCard] = field(default_factory=dict)  # Of each name's current version.
+    version_cards: dict[str, ModelCard] = field(default_factory=dict)  # By "name/version".
     shipped: bool = False  # The folder was empty at the start, so the shipped model serves.
+    uses_folder: bool = False  # Some model comes from the folder, so its loss is no rollback.
 
 
 class Catalog:
@@ -77,10 +69,11 @@ class Catalog:
         usual = SHIPPED_MODEL if SHIPPED_MODEL in self.versions else only
         self.default = default or previous.default or usual
         cards = {name: model.card for name, model in self._current.items()}
-        self.choices = Choices(self.default, cards, previous.shipped)
+        version_cards = {f"{model.name}/{model.version}": model.card for model in models}
+        self.choices = Choices(self.default, cards, version_cards)
 
     def _choose(self, name: str, serving: ModelCard | None) -> None:
-        """The newest version like the one being served, or else like the oldest."""
+        """Makes current the newest version like the one being served, or else like the oldest."""
         versions = list(self.versions[name].values())
         alike = [v for v in versions if serving and interchangeable(serving, v.card)]
         alike = alike or [v for v in versions if interchangeable(versions[0].card, v.card)]

@@ -7,24 +7,26 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.observation import Observation, StoreError
-from sensorserve.serving.batcher import use_threads
+from sensorserve.feedback.observation import Observation, Position, Selection, StoreError
 from sensorserve.serving.catalog import Catalog, ServedModel
 from sensorserve.serving.replay_queue import Key, ReplayQueue
+from sensorserve.serving.threads import use_threads
 from sensorserve.settings import Settings
 
 if TYPE_CHECKING:
-    from sensorserve.feedback.store import Place, Store
+    from sensorserve.feedback.store import Store
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
+_REPORT_SECONDS = 2
 _PATIENCE_SECONDS = 10  # Longer than the database's own waits, whose errors say more.
 
 Result = TypeVar("Result")
@@ -40,29 +42,42 @@ class FeedbackService:
         self._store: Store | None = None
         if self._file is None:
             self._open()  # A bad URL stops the start.
-        self._offsets = ReplayQueue()
+        self._queue = ReplayQueue()
         self._chosen = "database" in settings.model_fields_set
         self._read_problem: str | None = None
         self._write_problem: str | None = None  # A full disk fails only the writes.
-        self._writer = ThreadPoolExecutor(1, "labs", use_threads, (1,))
+        self._writer = ThreadPoolExecutor(1, "feedback", use_threads, (1,))
         self._reader = ThreadPoolExecutor(1, "listing")
 
     @property
     def problem(self) -> str | None:
         return self._read_problem or self._write_problem
 
+    @property
+    def failures(self) -> dict[tuple[ServedModel, str], str]:
+        """Why the lab values of a model and asset could not be replayed."""
+        return self._queue.progress.failures
+
+    async def start(self) -> None:
+        """Migrates the database, however long that takes, and replays it."""
+        if not self._unused():
+            with contextlib.suppress(StoreError):  # The first poll meets it again, and reports it.
+                await asyncio.wrap_future(self._writer.submit(self._open().prepare))
+        await self.follow(self._catalog)
+
     async def follow(self, catalog: Catalog) -> None:
         """Gives the catalog's new models their offsets. Call it before they serve."""
-        self._catalog = catalog
+        self._catalog, reported = catalog, time.monotonic()
         await self._poll()
-        while self._offsets.backlog and not self._read_problem:
+        while (left := self._queue.progress.assets_left) and not self._read_problem:
+            if time.monotonic() > reported + _REPORT_SECONDS:
+                reported = time.monotonic()
+                log.info("Replaying lab values: %d assets are left", left)
             await self._poll()
 
     def has_replayed(self, model: ServedModel) -> bool:
-        return model in self._offsets.known and not (self._read_problem and self._waits(model))
-
-    def _waits(self, model: ServedModel) -> bool:
-        return any(model in models for models in list(self._offsets.backlog.values()))
+        progress = self._queue.progress
+        return model in progress.known and not (self._read_problem and model in progress.waiting)
 
     async def run(self) -> None:
         try:
@@ -74,7 +89,7 @@ class FeedbackService:
                 pool.shutdown(wait=False, cancel_futures=True)
 
     async def add(self, model: str, observation: Observation) -> Observation | None:
-        """Returns the observation that already has its id, if one does."""
+        """Stores the observation, or returns the one that already has its id."""
         key = model, observation.asset
         return await self._write(lambda store: store.add(model, observation, self._max_assets), key)
 
@@ -82,21 +97,15 @@ class FeedbackService:
         return None if self._unused() else await self._write(lambda s: s.withdraw(model, key))
 
     async def page(
-        self,
-        model: str,
-        asset: str | None,
-        after: "Place | None",
-        limit: int,
-        *,
-        oldest_first: bool,
-    ) -> "list[tuple[Place, Observation]]":
-        def read() -> "list[tuple[Place, Observation]]":
-            return self._open().page(model, asset, after, limit, oldest_first=oldest_first)
+        self, selection: Selection, after: Position | None, limit: int, *, oldest_first: bool
+    ) -> list[tuple[Position, Observation]]:
+        def read() -> list[tuple[Position, Observation]]:
+            return self._open().page(selection, after, limit, oldest_first=oldest_first)
 
         return [] if self._unused() else await _within(self._reader, read)
 
     def _unused(self) -> bool:
-        """The file is made by the first observation. Until then the service writes nothing."""
+        """Returns whether there is no SQLite file yet. The first observation makes it."""
         return self._store is None and self._file is not None and not os.path.exists(self._file)  # noqa: PTH110
 
     def _open(self) -> "Store":
@@ -120,7 +129,7 @@ class FeedbackService:
 
     async def _poll(self, first: Key | None = None) -> None:
         def catch_up() -> None:
-            self._offsets.catch_up(self._open(), self._catalog, first)
+            self._queue.catch_up(self._open(), self._catalog, first)
             if self._write_problem:
                 with contextlib.suppress(StoreError):
                     self._open().try_writing()

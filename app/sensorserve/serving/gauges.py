@@ -22,7 +22,7 @@ def gauges(service: Service) -> Iterator[Metric]:
         "sensorserve_ready", "1 while predictions are served.", service.why_not_ready() is None
     )
     yield GaugeMetricFamily(
-        "sensorserve_model_problems", "Model files that are reported.", len(catalog.problems)
+        "sensorserve_model_problems", "Model files that are reported.", len(service.problems)
     )
     versions = GaugeMetricFamily(
         "sensorserve_model_version",

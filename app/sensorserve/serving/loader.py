@@ -1,28 +1,29 @@
 """Follows the model folder: reads, compiles and checks each file that is new or has changed."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+import os
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
 from sensorserve import bundle
-from sensorserve.model import SensorRegressor
+from sensorserve.extension import Extension
 from sensorserve.model.file import ModelFileError, read_model
-from sensorserve.model.predictor import Predictor, Runner
 from sensorserve.model.repository import scan
-from sensorserve.model.verify import WrongAnswerError, verify
-from sensorserve.serving.catalog import SHIPPED_MODEL, ServedModel, interchangeable
+from sensorserve.model.runner import is_out_of_memory
+from sensorserve.model.verify import WrongAnswerError
+from sensorserve.serving.catalog import SHIPPED_MODEL, Choices, ServedModel, interchangeable
+from sensorserve.serving.prepare import check_model, compile_model
 
 log = logging.getLogger(__name__)
 
 _SHIPPED = {SHIPPED_MODEL: {1: bundle.MODELS / SHIPPED_MODEL / "1.safetensors"}}
-_QUICK_PRODUCTS = 20_000_000
+_LONGEST_PAUSE_SECONDS = 30
 
 
 def find_files(folder: Path) -> tuple[dict[str, dict[int, Path]], list[str]]:
-    """The folder's model files or, if it has none, the shipped one."""
+    """Returns the folder's model files or, if it has none, the shipped one; and any problems."""
     files, problems = scan(folder)
     if not files and not problems:
         log.info("%s holds no model, so the shipped %s model is used", folder, SHIPPED_MODEL)
@@ -32,28 +33,38 @@ def find_files(folder: Path) -> tuple[dict[str, dict[int, Path]], list[str]]:
 
 @dataclass(frozen=True)
 class _Entry:
+    """What came of one version's file."""
+
     stamp: object
     model: ServedModel | None
-    problem: str | None
+    problem: str | None = None
+    retry_at: float = field(default=math.inf, compare=False)  # For a fault that may pass.
+    pause: float = field(default=0.5, compare=False)
 
 
 class Loader:
-    """Making one loads everything. A wrong answer then is the kernels' fault, and is `failure`."""
+    """Loads every model as it is made, and again on each `refresh`.
 
-    def __init__(
-        self,
-        folder: Path,
-        make_runner: Callable[[SensorRegressor], Runner],
-        *,
-        on_gpu: bool,
-        shipped: bool,
-    ) -> None:
-        """With `shipped`, or an empty folder, the shipped model serves beside whatever comes."""
+    If the start-up check finds wrong answers and no right ones, the kernels are at fault. Then the
+    models are kept, so that the service can describe them, and `failure` says why none may serve.
+    """
+
+    def __init__(self, folder: Path, kernels: Extension, earlier: Choices | None) -> None:
+        """`earlier` is what the other workers serve, if this one replaces a dead one."""
         self.failure: str | None = None
-        self._folder, self._make_runner, self._on_gpu = folder, make_runner, on_gpu
+        # An empty folder at the start means the shipped model, beside whatever comes later.
+        self.shipped = earlier.shipped if earlier else find_files(folder)[0] is _SHIPPED
+        self.uses_folder = bool(earlier and earlier.uses_folder)
+        self._folder, self._kernels = folder, kernels
+        self._cards = dict(earlier.version_cards) if earlier else {}
         self._entries: dict[tuple[str, int], _Entry] = {}
-        self.shipped = shipped or find_files(folder)[0] is _SHIPPED
-        self._update(starting=True)
+        self._wrong: dict[tuple[str, int], ServedModel] | None = {}  # None after the start.
+        self._update()
+        if self._wrong and (kernels.kind == "cuda" or not self.models):
+            self.failure = self._entries[next(iter(self._wrong))].problem
+            for key, model in self._wrong.items():
+                self._entries[key] = _Entry(self._entries[key].stamp, model)
+        self._wrong = None
 
     @property
     def models(self) -> list[ServedModel]:
@@ -66,7 +77,7 @@ class Loader:
     def refresh(self) -> bool:
         """Returns whether anything changed. It blocks, so the service calls it in a thread."""
         before = self._entries, self._passed_over
-        self._update(starting=False)
+        self._update()
         if not self.models:  # More likely a lost mount than a wish to serve nothing.
             self._entries |= {key: entry for key, entry in before[0].items() if entry.model}
             self._passed_over.append(
@@ -74,49 +85,52 @@ class Loader:
             )
         return (self._entries, self._passed_over) != before
 
-    def _update(self, *, starting: bool) -> None:
+    def _update(self) -> None:
         files, self._passed_over = scan(self._folder)
-        if self.shipped:
+        lost = self.uses_folder and not files and not os.access(self._folder, os.R_OK)
+        self.uses_folder = lost or bool(files)
+        if self.shipped and not lost:
             files[SHIPPED_MODEL] = _SHIPPED[SHIPPED_MODEL] | files.get(SHIPPED_MODEL, {})
         self._entries = {
-            (name, version): self._entry(name, version, path, starting)
+            (name, version): self._entry(name, version, path)
             for name, versions in files.items()
             for version, path in versions.items()
         }
+        present = {f"{name}/{version}" for name, version in self._entries}
+        self._cards = {key: card for key, card in self._cards.items() if key in present}
 
-    def _entry(self, name: str, version: int, path: Path, starting: bool) -> _Entry:
-        """A version that is overwritten with something unfit keeps its old weights."""
-        entry, stamp = self._entries.get((name, version)), _stamp(path)
-        if entry is not None and entry.stamp == stamp:
-            return entry
-        old = entry.model if entry else None
+    def _entry(self, name: str, version: int, path: Path) -> _Entry:
+        """Loads the file if need be. A version overwritten with something unfit is kept."""
+        last, stamp = self._entries.get((name, version), _Entry(object(), None)), _stamp(path)
+        if last.stamp == stamp and time.monotonic() < last.retry_at:
+            return last
+        pause = min(2 * last.pause, _LONGEST_PAUSE_SECONDS) if last.stamp == stamp else 0.5
+        label, retry = f"{name} version {version}", (time.monotonic() + pause, pause)
         try:
-            new = self._load(name, version, path, starting)
+            stored = read_model(path)
         except ModelFileError as error:
-            return _Entry(stamp, old, str(error))
-        if old and not interchangeable(old.card, new.card):
+            return _Entry(stamp, last.model, str(error), *retry)
+        served = last.model.card if last.model else self._cards.get(f"{name}/{version}")
+        if served and not interchangeable(served, stored.card):
             why = "has other inputs, outputs or units than the version that it replaces"
-            return _Entry(stamp, old, f"{path} {why}, so it is not served until a restart.")
-        return _Entry(stamp, new, None)
-
-    def _load(self, name: str, version: int, path: Path, starting: bool) -> ServedModel:
-        model, label = read_model(path), f"{name} version {version}"
+            return _Entry(stamp, last.model, f"{path} {why}, so it is not served until a restart.")
         try:
-            runner = self._make_runner(model.network)
-            log.info("%s matches float64 to %.1e", label, verify(model.network, runner))
-        except (OverflowError, MemoryError, torch.OutOfMemoryError) as error:
-            raise ModelFileError(f"{label} is not a usable model: {error}") from error
-        except (WrongAnswerError, RuntimeError) as error:
-            if not starting:
-                raise ModelFileError(f"{label} failed its check: {error}") from error
-            if not isinstance(error, WrongAnswerError):
-                raise
-            self.failure = self.failure or f"{label} failed its start-up check: {error}."
-        # Cleaning a row costs about as much as this many of the network's products.
-        products = sum(p.numel() for p in model.network.parameters()) + 500 * len(model.card.inputs)
-        max_inline_rows = 0 if self._on_gpu else _QUICK_PRODUCTS // products
-        predictor = Predictor(model.card, runner)
-        return ServedModel(name, str(version), model.card, predictor, max_inline_rows)
+            model = compile_model(name, version, stored, self._kernels)
+            log.info("%s matches float64 to %.1e", label, check_model(model, stored))
+        except WrongAnswerError as error:
+            if self._wrong is None:
+                return _Entry(stamp, last.model, f"{label} failed its check: {error}")
+            self._wrong[name, version] = model
+            return _Entry(stamp, None, f"{label} failed its start-up check: {error}.")
+        except Exception as error:
+            problem = f"{label} is not a usable model: {error}"
+            if is_out_of_memory(error):
+                return _Entry(stamp, last.model, problem, *retry)
+            starting_on_gpu = self._wrong is not None and self._kernels.kind == "cuda"
+            if starting_on_gpu and isinstance(error, RuntimeError):
+                raise  # The device is at fault, and the CPU may yet serve.
+            return _Entry(stamp, last.model, problem)
+        return _Entry(stamp, model)
 
 
 def _stamp(path: Path) -> object:

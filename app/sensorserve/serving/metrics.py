@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable, Iterable
 from functools import cache
 
-import numpy as np
-from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -47,6 +45,9 @@ class Metrics:
         rows = Counter(
             "sensorserve_rows", "Rows predicted.", ["model", "quality"], registry=registry
         )
+        self.fast_path = Counter(
+            "sensorserve_fast_path", "Requests that the fast path answered.", registry=registry
+        )
         self.queued_rows = Gauge(
             "sensorserve_queued_rows",
             "Rows waiting for a kernel call.",
@@ -63,9 +64,9 @@ class Metrics:
         self._requests(route, status).inc()
         self._seconds(route).observe(seconds)
 
-    def count_batch(self, model: str, quality: NDArray[np.uint8]) -> None:
-        self._batches(model).observe(len(quality))
-        codes = quality.tobytes()
+    def count_batch(self, model: str, codes: bytes) -> None:
+        """Counts a kernel call. `codes` has each row's quality."""
+        self._batches(model).observe(len(codes))
         if codes.count(GOOD) == len(codes):
             self._rows(model, QUALITIES[GOOD]).inc(len(codes))
             return
@@ -73,7 +74,7 @@ class Metrics:
             self._rows(model, name).inc(codes.count(code))
 
     def render(self, computed: Iterable[Metric]) -> bytes:
-        """`computed` are figures that every worker knows, and that are not summed."""
+        """Returns the page. `computed` has figures that every worker knows, so are not summed."""
         counted: Collector = self._registry
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
             counted = MultiProcessCollector(None)  # type: ignore[no-untyped-call]

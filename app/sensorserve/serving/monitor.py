@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 import sys
+from typing import NamedTuple
 
 import msgspec
 from filelock import AsyncFileLock
@@ -21,12 +22,17 @@ log = logging.getLogger(__name__)
 TIME_LIMIT_SECONDS = 600
 
 
+class _Shared(NamedTuple):
+    report: Report
+    wrong_forward: set[str]
+
+
 class Monitor:
     def __init__(self, extension: Extension, worker: Worker | None) -> None:
         """Workers share their runs and reports through their common folder."""
         self._extension = extension
         self._worker = worker
-        self._file = worker.folder / f"report-{extension.backend}.json" if worker else None
+        self._file = f"report-{extension.backend}.json"
         self._stamp: int | None = None
         self._task: asyncio.Task[Report] | None = None
         self.latest: Report | None = None
@@ -49,9 +55,11 @@ class Monitor:
 
     def refresh(self) -> None:
         """Takes up another worker's report."""
+        if self._worker is None:
+            return
         with contextlib.suppress(FileNotFoundError):
-            if self._file and (stamp := self._file.stat().st_mtime_ns) != self._stamp:
-                shared = msgspec.json.decode(self._file.read_bytes(), type=tuple[Report, set[str]])
+            stamp = (self._worker.folder / self._file).stat().st_mtime_ns
+            if stamp != self._stamp and (shared := self._worker.read(self._file, _Shared)):
                 (self.latest, self.wrong_forward), self._stamp = shared, stamp
 
     async def stop(self) -> None:
@@ -62,14 +70,14 @@ class Monitor:
                 await self._task
 
     async def _run_once(self, stale: Report | None) -> Report:
-        if self._worker is None or self._file is None:
+        if self._worker is None:
             return await self._run()
-        async with AsyncFileLock(self._file.with_suffix(".lock"), run_in_executor=False):
+        async with AsyncFileLock(self._worker.folder / f"{self._file}.lock", run_in_executor=False):
             self.refresh()
             if self.latest is not None and self.latest is not stale:
                 return self.latest
             report = await self._run()
-            self._worker.write(self._file.name, (report, self.wrong_forward))
+            self._worker.write(self._file, _Shared(report, self.wrong_forward))
             return report
 
     async def _run(self) -> Report:

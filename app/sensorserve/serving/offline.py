@@ -2,24 +2,29 @@
 
 import contextlib
 import logging
+from functools import partial
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import ModelCard
 from sensorserve.model.file import ModelFileError, read_model
-from sensorserve.model.predictor import Predictor
 from sensorserve.model.repository import scan
-from sensorserve.model.runner import CpuRunner
-from sensorserve.model.verify import verify
-from sensorserve.serving.catalog import interchangeable
+from sensorserve.model.result import InferenceResult
+from sensorserve.serving.catalog import ServedModel, interchangeable
 from sensorserve.serving.devices import on_best_device
+from sensorserve.serving.inference import run_batch
 from sensorserve.serving.loader import find_files
+from sensorserve.serving.prepare import check_model, compile_model
+from sensorserve.serving.request import InferenceRequest
 
 log = logging.getLogger(__name__)
 
 
-def open_model(folder: Path, name: str, version: int | None) -> tuple[int, Predictor]:
-    """The newest version unless one is named. It runs on the CPU: files take longer to read."""
+def open_model(folder: Path, name: str, version: int | None) -> ServedModel:
+    """Loads the newest version, or the one named. It runs on the CPU: files take longer to read."""
     files, problems = find_files(folder)
     if name not in files:
         raise SensorserveError(
@@ -29,17 +34,22 @@ def open_model(folder: Path, name: str, version: int | None) -> tuple[int, Predi
     version = max(files[name]) if version is None else version
     if version not in files[name]:
         raise SensorserveError(f"{name} has no version {version}. It has {list(files[name])}.")
-    model = read_model(files[name][version])
-    runner, _ = on_best_device("cpu", lambda _: CpuRunner(model.network))
+    stored = read_model(files[name][version])
+    model, _ = on_best_device("cpu", partial(compile_model, name, version, stored))
     try:
-        verify(model.network, runner)
+        check_model(model, stored)
     except OverflowError as error:
         raise SensorserveError(f"{name} version {version} is not usable: {error}") from error
-    return version, Predictor(model.card, runner)
+    return model
+
+
+def predict_with_intervals(model: ServedModel, readings: NDArray[np.float64]) -> InferenceResult:
+    """Runs the inference step. The result has intervals if the model was calibrated."""
+    return run_batch(model, [InferenceRequest(readings, intervals=True)])[0]
 
 
 def warn_if_not_current(path: Path, card: ModelCard) -> None:
-    """For a version that has just been written."""
+    """Warns if the service will not switch to a version that has just been written."""
     oldest = next(iter(scan(path.parents[1])[0][path.parent.name].values()))
     with contextlib.suppress(ModelFileError):
         if not interchangeable(read_model(oldest).card, card):

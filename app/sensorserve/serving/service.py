@@ -14,14 +14,18 @@ import torch
 from sensorserve import host
 from sensorserve.diagnostics.report import OpHealth, Report, Status
 from sensorserve.diagnostics.run import failures_of
-from sensorserve.errors import NotReadyError
+from sensorserve.errors import NotFoundError, NotReadyError
 from sensorserve.ops.records import OPS
-from sensorserve.serving.batcher import Batcher, use_threads
-from sensorserve.serving.catalog import Catalog, Choices, NotFoundError
+from sensorserve.serving.batcher import Batcher
+from sensorserve.serving.budget import MemoryBudget
+from sensorserve.serving.catalog import Catalog, Choices
 from sensorserve.serving.feedback import FeedbackService
+from sensorserve.serving.inference import InferenceStep, run_batch
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.monitor import Monitor
+from sensorserve.serving.signals import unless_stopped
 from sensorserve.serving.startup import deploy
+from sensorserve.serving.threads import use_threads
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 
@@ -34,25 +38,29 @@ _WATCH_SECONDS = 1.0
 
 
 class Service:
-    """Making one loads the kernels, and compiles and checks the models."""
+    """Holds all that a worker serves. Making one loads the kernels and every model."""
 
     def __init__(self, settings: Settings, worker: Worker | None = None) -> None:
         self.settings, self._worker = settings, worker
-        self.threads = min(torch.get_num_threads(), host.available_cpus())
         if worker is not None:
-            self.threads = min(self.threads, worker.share(host.available_cpus()))
-        use_threads(self.threads)
+            use_threads(min(torch.get_num_threads(), worker.share(host.available_cpus())))
         self._deployment = deploy(settings, worker.read(_CHOICES, Choices) if worker else None)
+        self.threads = torch.get_num_threads()
         self._fatal: str | None = None
+        self._interrupted: str | None = None
         self.extension = self._deployment.extension
         self._serve(self._deployment.catalog)
         self.monitor = Monitor(self.extension, worker)
         self.feedback = FeedbackService(settings, self.catalog)
         self.metrics = Metrics()
         slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
-        self.batcher = Batcher(
-            settings, self.metrics, slots=slots, threads=self.threads, on_fatal=self._die
+        self._batcher = Batcher(
+            run_batch, settings, self.metrics, slots=slots, threads=self.threads, on_fatal=self._die
         )
+        self.inference = InferenceStep(self._batcher, settings.max_rows, self.require_ready)
+        self.budget = MemoryBudget(settings.max_queued_bytes)
+        # Large bodies are decoded one at a time, since that takes many times their size.
+        self.decoding_pool = ThreadPoolExecutor(1, "decoding")
         for problem in self.catalog.problems:
             log.warning("%s", problem)
         if self._deployment.failure:
@@ -61,8 +69,10 @@ class Service:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         use_threads(1)  # Batches on the event loop are too short to share.
-        self.monitor.start(fresh=False)
-        await self.feedback.follow(self.catalog)
+        if await unless_stopped(self.feedback.start()):
+            self.monitor.start(fresh=False)
+        else:
+            self._interrupted = "It was told to stop before it had replayed the lab values."
         tasks = [asyncio.create_task(each) for each in (self._watch(), self.feedback.run())]
         try:
             yield
@@ -70,14 +80,18 @@ class Service:
             for task in tasks:
                 task.cancel()
             await self.monitor.stop()
-            self.batcher.close()
+            self._batcher.close()
             if self._fatal:
                 os._exit(1)  # An orderly exit could hang in the failed driver.
 
     def _serve(self, catalog: Catalog) -> None:
         self.catalog = catalog
         if self._worker is not None:
-            self._worker.write(_CHOICES, catalog.choices)
+            loader = self._deployment.loader
+            choices = replace(
+                catalog.choices, shipped=loader.shipped, uses_folder=loader.uses_folder
+            )
+            self._worker.write(_CHOICES, choices)
 
     async def _watch(self) -> None:
         changed, refresh = False, self._deployment.loader.refresh
@@ -92,7 +106,7 @@ class Service:
                     log.exception("The model folder could not be checked")
 
     async def _swap_catalog(self) -> bool:
-        """Requests under way keep the models that they found."""
+        """Serves the loader's models, or returns False. Requests under way keep their own."""
         old, loader = self.catalog, self._deployment.loader
         new = Catalog(loader.models, self.settings.default_model, loader.problems, old.choices)
         await self.feedback.follow(new)
@@ -118,7 +132,12 @@ class Service:
 
     @property
     def _failure(self) -> str | None:
-        return self._fatal or self._deployment.failure
+        return self._fatal or self._deployment.failure or self._interrupted
+
+    @property
+    def problems(self) -> list[str]:
+        """What is wrong with single models, while the others serve."""
+        return [*self.catalog.problems, *self.feedback.failures.values()]
 
     def require_live(self) -> None:
         if self._fatal:
@@ -145,7 +164,7 @@ class Service:
         return "degraded" if fallback else "ok", fallback
 
     async def report(self, *, fresh: bool = False) -> Report:
-        """The diagnostics, with what start-up found folded into their status."""
+        """Returns the diagnostics, with what start-up found folded into their status."""
         report = await self.monitor.report(fresh=fresh)
         status, reason = self.status()
         return replace(report, status=status, reason=reason)

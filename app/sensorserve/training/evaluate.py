@@ -38,11 +38,11 @@ def labelled_rows(table: Table, card: ModelCard) -> tuple[Array, Array]:
 
 
 def evaluate_model(predictor: Predictor, readings: Array, truth: Array) -> Evaluation:
-    answers = predictor(readings)
-    margins = predictor.margins(answers)
-    counts = np.bincount(answers.quality, minlength=len(QUALITIES)).tolist()
+    result = predictor(readings)
+    margins = predictor.margins(result)
+    counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
     scores = {
-        name: score(answers.predictions[:, i], truth[:, i], _column(margins, i))
+        name: score(result.predictions[:, i], truth[:, i], _column(margins, i))
         for i, name in enumerate(predictor.outputs)
     }
     return Evaluation(len(readings), dict(zip(QUALITIES, counts, strict=True)), scores)
@@ -69,13 +69,13 @@ class LabEvaluation(Evaluation):
 def evaluate_with_lab(
     predictor: Predictor, readings: Array, truth: Array, every: int, delay: int
 ) -> LabEvaluation:
-    plain, answers = evaluate_model(predictor, readings, truth), predictor(readings)
-    raw = answers.predictions.astype(float)
+    plain, result = evaluate_model(predictor, readings, truth), predictor(readings)
+    raw = result.predictions.astype(float)
     runs = [
         backtest(raw[:, i], truth[:, i], ValidationResiduals.of(predictor.card, i), every, delay)
         for i in range(raw.shape[1])
     ]
-    margins = predictor.margins(answers, np.column_stack([run.margins for run in runs]))
+    margins = predictor.margins(result, np.column_stack([run.margins for run in runs]))
     scores, labs = {}, {}
     for i, (name, run) in enumerate(zip(predictor.outputs, runs, strict=True)):
         scores[name] = score(raw[:, i] + run.offsets, truth[:, i], _column(margins, i))

@@ -4,13 +4,33 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel, Field
 
-from sensorserve.api.access import guard
-from sensorserve.api.errors import documented
-from sensorserve.api.schemas import Health, Probe, Problem
-from sensorserve.api.state import service_of
+from sensorserve.api.access import require_write_access
+from sensorserve.api.context import service_of
+from sensorserve.api.errors import Problem, documented
 from sensorserve.diagnostics.report import OpHealth, Report, Status
 from sensorserve.serving.gauges import gauges
+
+
+class Probe(BaseModel):
+    status: str
+    live: bool
+    ready: bool
+
+
+class Health(BaseModel):
+    status: Status
+    reason: str | None
+    ready: bool
+    device: str
+    backend: str
+    database: bool = Field(description="Whether lab values can be read and stored")
+    workers: int
+    threads: int = Field(description="The most that this worker gives a large batch")
+    models: list[str]
+    checked_at: str | None = Field(description="When the diagnostics last finished")
+
 
 router = APIRouter(tags=["health"])
 
@@ -24,27 +44,35 @@ def _set_code(response: Response, status: Status) -> None:
 
 
 @router.get("/health/live", responses=documented(503))
+@router.head("/health/live", include_in_schema=False)
 async def live(request: Request) -> Probe:
     """Succeeds unless the process must be restarted."""
-    service_of(request).require_live()
-    return Probe(status="live")
+    service = service_of(request)
+    service.require_live()
+    return Probe(status="live", live=True, ready=service.why_not_ready() is None)
 
 
 @router.get("/health/ready", responses=documented(503))
+@router.head("/health/ready", include_in_schema=False)
 async def ready(request: Request) -> Probe:
     """Succeeds while predictions are being served."""
     service_of(request).require_ready()
-    return Probe(status="ready")
+    return Probe(status="ready", live=True, ready=True)
 
 
 @router.get("/health", responses=_or_failed(Health))
+@router.head("/health", include_in_schema=False)
 async def health(request: Request, response: Response) -> Health:
     """A summary. It does not wait for the diagnostics."""
     service = service_of(request)
     status, reason = service.status()
-    if problem := service.feedback.problem:
+    problem, failures = service.feedback.problem, service.feedback.failures.values()
+    stale = (
+        f"Predictions use the last offsets. {problem}" if problem else next(iter(failures), None)
+    )
+    if stale:
         status = "degraded" if status == "ok" else status
-        reason = f"{reason or ''} Predictions use the last offsets. {problem}".strip()
+        reason = f"{reason or ''} {stale}".strip()
     _set_code(response, status)
     return Health(
         status=status,
@@ -69,7 +97,9 @@ async def get_diagnostics(request: Request, response: Response) -> Report:
 
 
 @router.post(
-    "/health/ops", responses=_or_failed(Report) | documented(403), dependencies=[Depends(guard)]
+    "/health/ops",
+    responses=_or_failed(Report) | documented(403),
+    dependencies=[Depends(require_write_access)],
 )
 async def run_diagnostics(request: Request, response: Response) -> Report:
     """Runs the diagnostics again, or joins the run under way, and returns its report."""

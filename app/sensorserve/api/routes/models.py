@@ -4,12 +4,54 @@ from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
 
+from sensorserve.api.context import service_of
 from sensorserve.api.errors import documented
-from sensorserve.api.schemas import ModelInfo, ModelList
-from sensorserve.api.state import service_of
-from sensorserve.model.card import Column, ModelCard
+from sensorserve.api.examples import typical_row
+from sensorserve.codecs.prediction import PredictRequest
 from sensorserve.serving.catalog import Catalog
+
+
+class Quantity(BaseModel):
+    name: str
+    unit: str | None
+    min: float | None = Field(description="The lowest value in training")
+    max: float | None = Field(description="The highest value in training")
+
+
+class Errors(BaseModel):
+    mae: float
+    rmse: float
+    bias: float = Field(description="The mean of prediction minus truth")
+
+
+class Accuracy(BaseModel):
+    method: str
+    rows: int
+    outputs: dict[str, Errors]
+    baselines: dict[str, dict[str, Errors]] = Field(description="For `mean` and `linear`")
+    without: dict[str, dict[str, Errors]] = Field(description="With each input missing in turn")
+
+
+class ModelInfo(BaseModel):
+    name: str
+    version: str = Field(description="The version that the other fields describe")
+    versions: list[str]
+    description: str
+    inputs: list[Quantity]
+    outputs: list[Quantity]
+    accuracy: Accuracy | None
+    missing_values: list[float] = Field(description="Readings that count as null")
+    intervals: bool = Field(description="Whether it can give intervals")
+    example: dict[str, Any] = Field(description="A valid prediction request")
+
+
+class ModelList(BaseModel):
+    default: str | None = Field(description="The model behind POST /predict")
+    models: list[ModelInfo]
+    problems: list[str] = Field(description="Files that are not served or not current, and why")
+
 
 router = APIRouter(tags=["models"])
 
@@ -17,9 +59,10 @@ router = APIRouter(tags=["models"])
 @router.get("/models")
 async def list_models(request: Request) -> ModelList:
     """Describes every model."""
-    catalog = service_of(request).catalog
+    service = service_of(request)
+    catalog = service.catalog
     models = [_describe(catalog, name) for name in catalog.versions]
-    return ModelList(default=catalog.default, models=models, problems=catalog.problems)
+    return ModelList(default=catalog.default, models=models, problems=service.problems)
 
 
 @router.get("/models/{name}", responses=documented(404))
@@ -34,25 +77,13 @@ async def get_model_version(request: Request, name: str, version: str) -> ModelI
     return _describe(service_of(request).catalog, name, version)
 
 
-def example_request(card: ModelCard) -> dict[str, Any]:
-    return {"features": [{column.name: _typical(column) for column in card.inputs}]}
-
-
-def _typical(column: Column) -> float:
-    """The training mean, rounded unless that would leave the training range."""
-    rounded = float(f"{column.mean:.5g}")
-    below = column.min is not None and rounded < column.min
-    above = column.max is not None and rounded > column.max
-    return column.mean if below or above else rounded
-
-
 def _describe(catalog: Catalog, name: str, version: str | None = None) -> ModelInfo:
     model = catalog.find(name, version)
     return ModelInfo(
         name=name,
         version=model.version,
         versions=list(catalog.versions[name]),
-        example=example_request(model.card),  # type: ignore[arg-type]
+        example=msgspec.to_builtins(PredictRequest([{**typical_row(model.card)}])),
         intervals=model.card.margins is not None,
         **msgspec.to_builtins(model.card),
     )

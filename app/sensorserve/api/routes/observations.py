@@ -1,42 +1,59 @@
-"""The routes for lab values and drift."""
+"""The routes that add, list, export and withdraw lab values."""
 
 from collections.abc import AsyncIterator
-from dataclasses import replace
+from dataclasses import asdict, replace
+from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
 from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
 
-from sensorserve.api.access import guard
-from sensorserve.api.context import LARGE_BYTES
+from sensorserve.api.access import require_write_access
+from sensorserve.api.context import RequestContext, service_of
 from sensorserve.api.errors import WITH_A_BODY, documented
-from sensorserve.api.lab_schemas import (
-    AssetDrift,
-    Listing,
-    ModelDrift,
-    ObservationRequest,
-    Receipt,
-    Stored,
-)
 from sensorserve.api.openapi import body_of
-from sensorserve.api.schemas import NAME_RULES, Name
-from sensorserve.api.state import exchange_of, service_of
-from sensorserve.codecs.observations import parse_observation
+from sensorserve.api.routes.queries import Asset, End, Start, Version
+from sensorserve.codecs.codec import LARGE_BYTES
+from sensorserve.codecs.observations import NAME_RULES, ObservationRequest, parse_observation
+from sensorserve.errors import NotFoundError
 from sensorserve.feedback import export
-from sensorserve.feedback.observation import ConflictError, Observation
-from sensorserve.serving.catalog import NotFoundError, ServedModel
+from sensorserve.feedback.observation import ConflictError, Observation, Selection
+from sensorserve.serving.catalog import ServedModel
+
+
+class Stored(BaseModel):
+    id: str
+    asset: str
+    time: datetime
+    features: dict[str, float | None]
+    measured: dict[str, float]
+    not_applied: dict[str, str] = Field(description="Outputs whose value is not applied, and why")
+
+
+class Receipt(Stored):
+    model: str
+    version: str
+    duplicate: bool = Field(description="Its id was stored before, so nothing changed")
+    applied: bool = Field(description="Whether every value is")
+    reason: str | None
+    offsets: dict[str, float] = Field(description="What is now added to this asset's predictions")
+
+
+class Listing(BaseModel):
+    observations: list[Stored] = Field(description="The newest first")
+    next: str | None = Field(description="Give it as `after` for the next page")
+
 
 router = APIRouter(tags=["lab values"], prefix="/models/{name}", responses=documented(404, 422))
 
 _EXPORT_ROWS = 500
 _CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
-Asset = Annotated[Name | None, Query(description="Only this asset")]
-Version = Annotated[str | None, Query(description="By default, the current version")]
 
 
 @router.post(
     "/observations",
-    dependencies=[Depends(guard)],
+    dependencies=[Depends(require_write_access)],
     responses=documented(403, 409, *WITH_A_BODY),
     openapi_extra=body_of(ObservationRequest),
 )
@@ -44,7 +61,7 @@ async def add_observation(request: Request, name: str) -> Receipt:
     """Stores a lab value, and moves the offset that the asset's predictions get."""
     service = service_of(request)
     model = service.catalog.find(name)
-    new, timed = parse_observation(await exchange_of(request).read(LARGE_BYTES), model.card)
+    new, timed = parse_observation(await RequestContext(request).read_body(LARGE_BYTES), model.card)
     known = await service.feedback.add(name, new)
     if known and known != replace(new, time=new.time if timed else known.time, units=known.units):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
@@ -52,6 +69,8 @@ async def add_observation(request: Request, name: str) -> Receipt:
     stored, state = _stored(model, known or new), model.assets.get(new.asset)
     if service.feedback.problem:
         stored.not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
+    elif failure := service.feedback.failures.get((model, new.asset)):
+        stored.not_applied = dict.fromkeys(new.measured, f"It is stored. {failure}")
     return Receipt(
         **vars(stored),
         model=name,
@@ -68,14 +87,17 @@ async def list_observations(
     request: Request,
     name: str,
     asset: Asset = None,
+    start: Start = None,
+    end: End = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str | None, Query(pattern=r"^-?[0-9]{1,18}_[0-9]{1,18}$")] = None,
 ) -> Listing:
     """Lists the observations, the newest first."""
     service = service_of(request)
     model = service.catalog.find(name)
-    place = (int(after.split("_")[0]), int(after.split("_")[1])) if after else None
-    page = await service.feedback.page(name, asset, place, limit + 1, oldest_first=False)
+    selection = Selection(name, asset or None, start, end)
+    position = (int(after.split("_")[0]), int(after.split("_")[1])) if after else None
+    page = await service.feedback.page(selection, position, limit + 1, oldest_first=False)
     return Listing(
         observations=[_stored(model, observation) for _, observation in page[:limit]],
         next="_".join(map(str, page[limit - 1][0])) if len(page) > limit else None,
@@ -87,6 +109,8 @@ async def export_observations(
     request: Request,
     name: str,
     asset: Asset = None,
+    start: Start = None,
+    end: End = None,
     version: Version = None,
     implausible: Annotated[bool, Query(description="Also the values that were refused")] = False,
 ) -> StreamingResponse:
@@ -94,7 +118,8 @@ async def export_observations(
     service = service_of(request)
     model = service.catalog.find(name, version)
     card, judged = model.card, {} if implausible else model.assets
-    first = await service.feedback.page(name, asset, None, _EXPORT_ROWS, oldest_first=True)
+    selection = Selection(name, asset or None, start, end)
+    first = await service.feedback.page(selection, None, _EXPORT_ROWS, oldest_first=True)
 
     async def lines() -> AsyncIterator[str]:
         page = first
@@ -102,7 +127,7 @@ async def export_observations(
         while page:
             yield export.rows(card, (observation for _, observation in page), judged)
             page = await service.feedback.page(
-                name, asset, page[-1][0], _EXPORT_ROWS, oldest_first=True
+                selection, page[-1][0], _EXPORT_ROWS, oldest_first=True
             )
 
     headers = {"Content-Disposition": f'attachment; filename="{name}-observations.csv"'}
@@ -110,10 +135,12 @@ async def export_observations(
 
 
 @router.delete(
-    "/observations/{id:path}", dependencies=[Depends(guard)], responses=documented(403, 503)
+    "/observations/{id:path}",
+    dependencies=[Depends(require_write_access)],
+    responses=documented(403, 503),
 )
 async def withdraw_observation(
-    request: Request, name: str, id: Annotated[str, Path(**NAME_RULES)]
+    request: Request, name: str, id: Annotated[str, Path(min_length=1, **NAME_RULES)]
 ) -> Stored:
     """Deletes an observation, and returns it. The offsets become as if it had never been sent."""
     service = service_of(request)
@@ -123,26 +150,7 @@ async def withdraw_observation(
     return _stored(model, found)
 
 
-@router.get("/drift")
-async def get_drift(
-    request: Request, name: str, asset: Asset = None, version: Version = None
-) -> ModelDrift:
-    """Each asset's offsets, recent errors, interval coverage and alarms. It needs no database."""
-    model = service_of(request).catalog.find(name, version)
-    assets = {
-        key: AssetDrift(
-            alarm=any(drift.alarm for drift in state.drift.values()),
-            outputs=state.drift,
-            residuals=state.residuals if asset else None,
-        )
-        for key, state in sorted(model.assets.copy().items())
-        if asset in (None, key)
-    }
-    alarm = any(each.alarm for each in assets.values())
-    return ModelDrift(model=name, version=model.version, alarm=alarm, assets=assets)
-
-
 def _stored(model: ServedModel, observation: Observation) -> Stored:
     state = model.assets.get(observation.asset)
     refusals = state.not_applied(observation) if state else {}
-    return Stored(**vars(observation), not_applied=refusals)
+    return Stored(**asdict(observation), not_applied=refusals)

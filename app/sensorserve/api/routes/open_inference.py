@@ -1,25 +1,65 @@
 """The Open Inference Protocol's routes, which KServe and tritonclient use."""
 
-import asyncio
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
 
 from sensorserve import __version__
-from sensorserve.api.context import LARGE_BYTES
-from sensorserve.api.errors import WITH_A_BODY, TooSlowError, documented
+from sensorserve.api.context import service_of
+from sensorserve.api.errors import WITH_A_BODY, Error, documented
+from sensorserve.api.inference import answer, speaks
 from sensorserve.api.openapi import body_of
-from sensorserve.api.schemas import Probe
-from sensorserve.api.scoring import is_large, score
-from sensorserve.api.state import exchange_of, service_of
-from sensorserve.api.v2_schemas import Error, InferAnswer, InferRequest, Metadata, Server, Tensor
-from sensorserve.codecs.open_inference import HEADER, encode_inference, parse_inference
+from sensorserve.api.routes.health import Probe, live, ready
+from sensorserve.codecs.open_inference import InferRequest, OpenInferenceCodec
+
+
+class Server(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class Tensor(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class Metadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class ModelReady(Probe):
+    name: str
+
+
+class InferOutput(Tensor):
+    data: list[float | None] = Field(description="Flat. Quality is 0 good, 1 uncertain or 2 bad.")
+
+
+class InferAnswer(BaseModel):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    outputs: list[InferOutput]
+
+
+router = APIRouter(tags=["Open Inference Protocol"])
 
 _errors = partial(documented, shape=Error)
-router = APIRouter(tags=["Open Inference Protocol"])
-inference = APIRouter(responses=_errors(400, 404, *WITH_A_BODY))
-_SHAPES: dict[str, Any] = {"response_model": InferAnswer, "openapi_extra": body_of(InferRequest)}
+_CODEC = OpenInferenceCodec()
+_INFER: dict[str, Any] = {
+    "response_model": InferAnswer,
+    "responses": _errors(400, 404, *WITH_A_BODY)
+    | {200: {"content": {"application/octet-stream": {}}}},
+    "openapi_extra": body_of(InferRequest),
+}
 _MODEL, _VERSION = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 
 
@@ -30,32 +70,24 @@ async def v2_server() -> Server:
     return Server(name="sensorserve", version=__version__, extensions=["binary_tensor_data"])
 
 
-@router.get("/v2/health/live", responses=_errors(503))
-async def v2_live(request: Request) -> Probe:
-    """Succeeds unless the process must be restarted."""
-    service_of(request).require_live()
-    return Probe(status="live")
-
-
-@router.get("/v2/health/ready", responses=_errors(503))
-async def v2_ready(request: Request) -> Probe:
-    """Succeeds while predictions are being served."""
-    service_of(request).require_ready()
-    return Probe(status="ready")
+for _probe in (live, ready):
+    _path = f"/v2/health/{_probe.__name__}"
+    router.get(_path, name=f"v2_{_probe.__name__}", responses=_errors(503))(_probe)
+    router.head(_path, include_in_schema=False)(_probe)
 
 
 @router.get(f"{_MODEL}/ready", responses=_errors(404, 503))
-async def v2_model_ready(request: Request, name: str) -> Probe:
+@router.head(f"{_MODEL}/ready", include_in_schema=False)
+async def v2_model_ready(request: Request, name: str) -> ModelReady:
     """Succeeds while the model is being served."""
-    service_of(request).catalog.find(name)
-    return await v2_ready(request)
+    return await _model_ready(request, name, None)
 
 
 @router.get(f"{_VERSION}/ready", responses=_errors(404, 503))
-async def v2_version_ready(request: Request, name: str, version: str) -> Probe:
+@router.head(f"{_VERSION}/ready", include_in_schema=False)
+async def v2_version_ready(request: Request, name: str, version: str) -> ModelReady:
     """Succeeds while that version is being served."""
-    service_of(request).catalog.find(name, version)
-    return await v2_ready(request)
+    return await _model_ready(request, name, version)
 
 
 @router.get(_MODEL, responses=_errors(404))
@@ -70,19 +102,23 @@ async def v2_version(request: Request, name: str, version: str) -> Metadata:
     return _describe(request, name, version)
 
 
-@inference.post(f"{_MODEL}/infer", **_SHAPES)
+@router.post(f"{_MODEL}/infer", **_INFER)
+@speaks(_CODEC)
 async def v2_infer(request: Request, name: str) -> Response:
     """Predicts. The tensors may also be binary, after the JSON."""
-    return await _infer(request, name, None)
+    return await answer(request, _CODEC, name)
 
 
-@inference.post(f"{_VERSION}/infer", **_SHAPES)
+@router.post(f"{_VERSION}/infer", **_INFER)
+@speaks(_CODEC)
 async def v2_infer_with_version(request: Request, name: str, version: str) -> Response:
     """Predicts with one version of a model."""
-    return await _infer(request, name, version)
+    return await answer(request, _CODEC, name, version)
 
 
-router.include_router(inference)
+async def _model_ready(request: Request, name: str, version: str | None) -> ModelReady:
+    service_of(request).catalog.find(name, version)
+    return ModelReady(name=name, **vars(await ready(request)))
 
 
 def _describe(request: Request, name: str, version: str | None) -> Metadata:
@@ -97,29 +133,4 @@ def _describe(request: Request, name: str, version: str | None) -> Metadata:
             Tensor(name="predictions", datatype="FP32", shape=[-1, len(card.outputs)]),
             Tensor(name="quality", datatype="UINT8", shape=[-1]),
         ],
-    )
-
-
-async def _infer(request: Request, name: str, version: str | None) -> Response:
-    exchange = exchange_of(request)
-    service = exchange.service
-    model = service.catalog.find(name, version)
-    body, header = await exchange.read(), exchange.headers.get(HEADER.encode())
-    parse = partial(
-        parse_inference, body, header, len(model.card.inputs), service.settings.max_rows
-    )
-    # Binary tensors only need converting, so several times as many bytes are still quick.
-    short_json = header is not None and len(header) <= 4
-    quick = len(body) <= LARGE_BYTES * (4 if short_json else 1)
-    readings, asked = parse() if quick else await exchange.in_thread(parse)
-    try:
-        async with asyncio.timeout(asked.parameters.timeout / 1e6 or None):
-            answers = await score(exchange, model, readings)
-    except TimeoutError:
-        raise TooSlowError("There was no answer within parameters.timeout.") from None
-    encode = partial(encode_inference, model, asked, answers)
-    quick = all(asked.wanted().values()) or not is_large(answers)
-    content, headers = encode() if quick else await exchange.in_thread(encode)
-    return exchange.reply(
-        content, "application/octet-stream" if headers else "application/json", headers
     )

@@ -8,8 +8,15 @@ export class Refused extends Error {
   }
 }
 
+export const savedKey = () => sessionStorage.getItem("key");
+
+// A header carries bytes, so a key beyond ASCII goes as its UTF-8.
+export function keepKey(key) {
+  sessionStorage.setItem("key", String.fromCharCode(...new TextEncoder().encode(key)));
+}
+
 export async function call(route, options = {}) {
-  const key = sessionStorage.getItem("key");
+  const key = savedKey();
   const response = await fetch(route, { ...options, headers: key ? { "X-API-Key": key } : {} });
   if (!response.headers.get("content-type")?.includes("json")) {
     if (!response.ok) throw new Refused(response.status, {});

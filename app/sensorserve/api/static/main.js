@@ -1,5 +1,5 @@
 // Asks the service for its state every two seconds.
-import { call } from "./api.js";
+import { call, keepKey, savedKey } from "./api.js";
 import { byId, show } from "./dom.js";
 import { showDrift } from "./drift.js";
 import { showModels } from "./models.js";
@@ -30,16 +30,14 @@ async function update() {
   } catch (error) {
     const locked = error.status === 401;
     byId("login").hidden = !locked;
-    if (locked) showStatus("locked", sessionStorage.getItem("key") && "That key is wrong.");
+    if (locked) showStatus("locked", savedKey() && "That key is wrong.");
     else showStatus("unreachable", `The service does not answer: ${error.message}`);
   }
 }
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  // A header carries bytes, so a key beyond ASCII goes as its UTF-8.
-  const bytes = new TextEncoder().encode(event.target.key.value);
-  sessionStorage.setItem("key", String.fromCharCode(...bytes));
+  keepKey(event.target.key.value);
   update();
 });
 

@@ -1,0 +1,41 @@
+"""Requests that work on a given model, for its description and for /docs."""
+
+from typing import Any
+
+from sensorserve.model.card import Column, ModelCard
+from sensorserve.serving.catalog import ServedModel
+
+# The example's lab value has an asset of its own, so that sending it shifts no real prediction.
+_ASSET, _ID = "example", "lab-1"
+
+
+def typical_row(card: ModelCard) -> dict[str, float]:
+    return {column.name: _typical(column) for column in card.inputs}
+
+
+def _typical(column: Column) -> float:
+    """Returns the training mean, rounded unless that would leave the training range."""
+    rounded = float(f"{column.mean:.5g}")
+    below = column.min is not None and rounded < column.min
+    above = column.max is not None and rounded > column.max
+    return column.mean if below or above else rounded
+
+
+def parameter_examples(model: ServedModel) -> dict[str, str]:
+    return {"name": model.name, "version": model.version, "op": "fused_mlp", "id": _ID}
+
+
+def body_examples(model: ServedModel) -> dict[str, dict[str, Any]]:
+    """Returns titled bodies, by the last word of their route."""
+    named, output = typical_row(model.card), model.card.outputs[-1]
+    row = list(named.values())
+    tensor = {"name": "features", "datatype": "FP32", "shape": [1, len(row)], "data": row}
+    lab_value = {"features": named, "measured": {output.name: output.mean}}
+    return {
+        "predict": {
+            "A row by name": {"features": [named]},
+            "Two rows by position, one with a gap": {"features": [row, [*row[:-1], None]]},
+        },
+        "observations": {"A lab value": lab_value | {"asset": _ASSET, "id": _ID}},
+        "infer": {"One row": {"inputs": [tensor]}},
+    }

@@ -1,0 +1,92 @@
+"""Serves a prediction route in any codec: read the body, decode, infer, encode and send."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from sensorserve.api.context import RequestContext
+from sensorserve.api.errors import Reply
+from sensorserve.codecs.codec import LARGE_BYTES, Codec, Encoded, HeaderLines
+from sensorserve.serving.budget import REQUEST_BYTES
+from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.request import InferenceRequest
+
+WHOLE_BYTES = 4 * 2**20  # A longer answer is written while it is sent, with no Content-Length.
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+CODECS: dict[Callable[..., Any], Codec] = {}  # By endpoint. The fast path serves these routes too.
+
+
+def speaks(codec: Codec) -> Callable[[Endpoint], Endpoint]:
+    """Marks an endpoint that does nothing but call `answer`, and names its codec."""
+
+    def mark(endpoint: Endpoint) -> Endpoint:
+        CODECS[endpoint] = codec
+        return endpoint
+
+    return mark
+
+
+async def answer(
+    http: Request, codec: Codec, name: str | None = None, version: str | None = None
+) -> Response:
+    context = RequestContext(http)
+    service = context.service
+    model = service.catalog.find(name, version)
+    request = await _decode(context, codec, model)
+    work = service.inference.infer(model, request, context.held)
+    result = await (work if model.runs_inline(request) else context.cancel_on_disconnect(work))
+    # While the client takes its time over the answer, only the result is held.
+    request.readings = np.empty((0, 0))
+    context.held.set(REQUEST_BYTES + result.nbytes)
+    return await _response(context, codec.encode(model, request, result))
+
+
+async def _decode(context: RequestContext, codec: Codec, model: ServedModel) -> InferenceRequest:
+    body, headers = await context.read_body(), context.headers
+    decode = partial(codec.decode, body, headers, model, context.service.settings.max_rows)
+    return await context.in_thread(decode) if codec.is_slow_to_decode(body, headers) else decode()
+
+
+async def _response(context: RequestContext, encoded: Encoded) -> Response:
+    """Writes the answer's first few megabytes, and gives other requests their turns meanwhile."""
+    rest, parts, size = iter(encoded.parts), [], 0
+    for part in rest:
+        context.held.add(len(part))
+        parts.append(part)
+        if (size := size + len(part)) > WHOLE_BYTES:
+            break
+        if size > LARGE_BYTES:
+            await asyncio.sleep(0)
+    if size <= LARGE_BYTES:
+        return Reply(200, encoded.headers, b"".join(parts)).as_response()
+    length = ((b"content-length", b"%d" % size),) if size <= WHOLE_BYTES else ()
+    seconds = context.service.settings.upload_seconds
+    return _InParts(length + encoded.headers, chain(parts, rest), seconds)
+
+
+class _InParts(Response):
+    """Sends each part once the client has taken the last, within a time limit for them all."""
+
+    def __init__(self, headers: HeaderLines, parts: Iterator[bytes], seconds: float) -> None:
+        super().__init__()
+        self.raw_headers, self._parts, self._seconds = list(headers), parts, seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        try:
+            async with asyncio.timeout(self._seconds):
+                for part in self._parts:
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
+                    await asyncio.sleep(0)
+                await send({"type": "http.response.body", "body": b""})
+        except TimeoutError:
+            return  # The server closes a connection whose answer is unfinished.
+        if self.background is not None:
+            await self.background()

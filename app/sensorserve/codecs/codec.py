@@ -1,0 +1,32 @@
+"""What a transport needs of a protocol in order to serve predictions in it."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+from sensorserve.model.result import InferenceResult
+from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.request import InferenceRequest
+
+# Past this, parsing or writing JSON in one go would hold up the event loop.
+LARGE_BYTES = 256 * 1024
+
+Headers = dict[bytes, bytes]  # A request's, with names in lower case.
+HeaderLines = tuple[tuple[bytes, bytes], ...]
+JSON_TYPE: HeaderLines = ((b"content-type", b"application/json"),)
+
+
+class Encoded(NamedTuple):
+    headers: HeaderLines
+    parts: Iterable[bytes]  # Each is made when it is asked for, in about a millisecond.
+
+
+class Codec(Protocol):
+    def is_slow_to_decode(self, body: bytes, headers: Headers) -> bool: ...
+
+    def decode(
+        self, body: bytes, headers: Headers, model: ServedModel, max_rows: int
+    ) -> InferenceRequest:
+        """Returns the request, or raises InvalidError."""
+
+    def encode(self, model: ServedModel, request: Any, result: InferenceResult) -> Encoded:
+        """Writes the answer to a request from `decode`. It does not use the readings."""

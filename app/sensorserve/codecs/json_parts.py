@@ -1,0 +1,52 @@
+"""Writes JSON a part at a time, so that a large answer is never whole in memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import orjson
+from numpy.typing import NDArray
+
+_VALUES_AT_ONCE = 16384
+_OPTIONS = orjson.OPT_SERIALIZE_NUMPY  # It writes NaN as null.
+_MARK = b"\0"  # JSON text never holds it unescaped.
+
+
+def long_list(length: int, items: Callable[[slice], Any], values_each: int = 1) -> Any:
+    """Returns a list for `dump`. If it is long, `items` makes it later, a slice at a time."""
+    step = max(1, _VALUES_AT_ONCE // values_each)
+    if length <= step:
+        return items(slice(0, length))
+    return (items(slice(first, first + step)) for first in range(0, length, step))
+
+
+def array_list(array: NDArray[Any]) -> Any:
+    """Returns a contiguous array as a list for `dump`."""
+    if array.size <= _VALUES_AT_ONCE:
+        return array
+    return long_list(len(array), array.__getitem__, array[0].size)
+
+
+def dump(document: object) -> Iterable[bytes]:
+    """Returns the document's text in parts, which join to what one call of orjson would give."""
+    lists: list[Iterator[Any]] = []
+
+    def set_aside(slices: Any) -> orjson.Fragment:
+        if not isinstance(slices, Iterator):
+            raise TypeError(type(slices))
+        lists.append(slices)
+        return orjson.Fragment(_MARK)
+
+    text = orjson.dumps(document, set_aside, _OPTIONS)
+    return _spliced(text.split(_MARK), lists) if lists else (text,)
+
+
+def _spliced(around: list[bytes], lists: list[Iterator[Any]]) -> Iterator[bytes]:
+    for before, slices in zip(around, lists, strict=False):
+        yield before + b"["
+        separator = b""
+        for items in slices:
+            if len(items):
+                yield separator + orjson.dumps(items, option=_OPTIONS)[1:-1]
+                separator = b","
+        yield b"]"
+    yield around[-1]

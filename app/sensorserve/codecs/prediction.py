@@ -1,0 +1,116 @@
+"""The JSON of POST /predict. The request is defined once, for parsing, errors and the schema."""
+
+import codecs
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from sensorserve.codecs import rows
+from sensorserve.codecs.codec import JSON_TYPE, LARGE_BYTES, Encoded, Headers
+from sensorserve.codecs.json_parts import array_list, dump, long_list
+from sensorserve.codecs.validation_errors import explain
+from sensorserve.feedback.observation import MAX_NAME
+from sensorserve.model.result import FLAG_CODES, QUALITIES, InferenceResult
+from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.request import InferenceRequest
+
+Asset = Annotated[
+    Annotated[str, Meta(max_length=MAX_NAME)] | None,
+    Meta(description=f"text of at most {MAX_NAME} characters: whose lab values apply"),
+]
+Intervals = Annotated[bool, Meta(description="true or false: whether to give 90% intervals")]
+_FEATURES = (
+    "one row or a list of rows. A row is a list in the model's input order, or an object with "
+    "every input's name. null is a missing reading."
+)
+_FLAG_VALUES = 4  # A flag takes about as long to write as so many numbers.
+
+
+class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
+    features: Annotated[rows.Features, Meta(description=_FEATURES)]
+    intervals: Intervals = False
+    asset: Asset = None
+
+
+class _Unparsed(PredictRequest):
+    features: list[msgspec.Raw] | rows.NamedRow  # type: ignore[assignment]
+
+
+_decode, _split = (msgspec.json.Decoder(shape).decode for shape in (PredictRequest, _Unparsed))
+_PARSER_ERRORS = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+
+
+class PredictionCodec:
+    def is_slow_to_decode(self, body: bytes, headers: Headers) -> bool:
+        return len(body) > LARGE_BYTES
+
+    def decode(
+        self, body: bytes, headers: Headers, model: ServedModel, max_rows: int
+    ) -> InferenceRequest:
+        body = body.removeprefix(codecs.BOM_UTF8)
+        return decode_natively(body, model, max_rows) or decode_in_python(body, model, max_rows)
+
+    def encode(
+        self, model: ServedModel, request: InferenceRequest, result: InferenceResult
+    ) -> Encoded:
+        document = {
+            "model": model.name,
+            "version": model.version,
+            "outputs": model.predictor.outputs,
+            "predictions": array_list(result.predictions),
+        }
+        if result.raw is not None:
+            document["raw"] = array_list(result.raw)
+        if result.lower is not None and result.upper is not None:
+            document["lower"], document["upper"] = map(array_list, (result.lower, result.upper))
+        codes, flags = result.quality.tobytes(), result.input_flags
+        document["quality"] = long_list(
+            len(codes), lambda part: [QUALITIES[c] for c in codes[part]]
+        )
+        document["flags"] = []
+        if flags is not None:
+            describe = partial(_flags, flags.ravel(), model.predictor.inputs)
+            document["flags"] = long_list(flags.size, describe, _FLAG_VALUES)
+        return Encoded(JSON_TYPE, dump(document))
+
+
+def decode_natively(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest | None:
+    """Reads the rows in the extension. Returns None unless the request is certainly valid."""
+    if model.row_reader is None or not (found := model.row_reader.read(body, max_rows)):
+        return None
+    readings, rest = found
+    try:
+        return _request(readings, _decode(rest))
+    except _PARSER_ERRORS:
+        return None
+
+
+def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest:
+    """Decides what is valid and words every error. The native parser must agree with it."""
+    names = model.predictor.inputs
+    try:
+        if len(body) > LARGE_BYTES:
+            rows.refuse_floods(body, names, max_rows)
+            fields: Any = _split(body)
+            if (readings := rows.from_unparsed(fields.features, names, max_rows)) is not None:
+                return _request(readings, fields)
+        whole = _decode(body)
+    except _PARSER_ERRORS:
+        raise explain(body, PredictRequest) from None
+    return _request(rows.from_parsed(whole.features, names, max_rows), whole)
+
+
+def _request(readings: NDArray[np.float64], fields: PredictRequest) -> InferenceRequest:
+    return InferenceRequest(readings, fields.intervals, fields.asset)
+
+
+def _flags(flat: NDArray[np.uint8], inputs: list[str], part: slice) -> list[dict[str, Any]]:
+    places, width = np.flatnonzero(flat[part]) + part.start, len(inputs)
+    return [
+        {"row": place // width, "input": inputs[place % width], "code": FLAG_CODES[code]}
+        for place, code in zip(places.tolist(), flat[places].tolist(), strict=True)
+    ]

@@ -1,0 +1,85 @@
+"""The steps around a network: range checks, scaling and quality.
+
+They work in float64, so that a reading such as 101,325.2 keeps its last digit.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sensorserve.missing import mark_missing, sentinel_values
+from sensorserve.model.card import FLOAT32_MAX, ModelCard, scaling
+from sensorserve.model.cleaning import fill_gaps
+from sensorserve.model.result import BAD, GOOD, MISSING, OUT_OF_RANGE, UNCERTAIN, InferenceResult
+
+# Beside a scaled reading this large, float32 rounds every ordinary reading away.
+_SWAMPING = 2.0**24
+
+
+class Prepared(NamedTuple):
+    scaled: NDArray[np.float32]  # What the network takes, with no gaps.
+    quality: NDArray[np.uint8]
+    input_flags: NDArray[np.uint8] | None
+
+
+class Scaling:
+    """Does the steps in NumPy. It is the extension's oracle, and serves where none is loaded."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self._precision = None if card.precision is None else np.array(card.precision)
+        self.sentinels = sentinel_values(card.missing_values)
+        mean, scale = scaling(card.inputs)
+        low, high = np.array([(c.min, c.max) for c in card.inputs], dtype=float).T
+        with np.errstate(over="ignore"):
+            floor, ceiling = mean - _SWAMPING * scale, mean + _SWAMPING * scale
+            # A reading at a bound may come rounded to float32.
+            low, high = np.minimum(low, low.astype("f")), np.maximum(high, high.astype("f"))
+        # A missing bound is NaN, which fmax and fmin pass over.
+        low, high = np.fmax(floor, low), np.fmin(ceiling, high)
+        self.inputs = np.array([mean, scale, low, high, floor, ceiling])
+        self.outputs = np.array(scaling(card.outputs))
+
+    def preprocess(self, readings: NDArray[np.float64]) -> Prepared:
+        """Checks and scales [rows, inputs] readings. NaN or a sentinel is a missing one."""
+        mean, scale, low, high, floor, ceiling = self.inputs
+        readings = mark_missing(readings, self.sentinels)
+        missing, outside = np.isnan(readings), (readings < low) | (readings > high)
+        flags = missing * np.uint8(MISSING) + outside * np.uint8(OUT_OF_RANGE)
+        bad = missing.all(axis=1) | ((readings < floor) | (readings > ceiling)).any(axis=1)
+        quality = np.select([bad, flags.any(axis=1)], [BAD, UNCERTAIN], GOOD).astype(np.uint8)
+        with np.errstate(over="ignore"):
+            scaled = ((readings - mean) / scale).astype(np.float32, order="C")
+        scaled[bad] = 0
+        fill_gaps(scaled, self._precision)
+        return Prepared(scaled, quality, flags if quality.any() else None)
+
+    def postprocess(self, outputs: NDArray[np.float32], prepared: Prepared) -> InferenceResult:
+        """Turns the network's outputs into engineering units. A row that overflows becomes bad."""
+        (mean, scale), quality = self.outputs, prepared.quality
+        with np.errstate(over="ignore"):
+            predictions = outputs * scale + mean
+        quality[~(np.abs(predictions) <= FLOAT32_MAX).all(axis=1)] = BAD
+        predictions[quality == BAD] = np.nan
+        return InferenceResult(predictions.astype(np.float32), quality, prepared.input_flags)
+
+
+class NativeScaling(Scaling):
+    """Does the same steps in the extension, with the same bits. Only gaps are left to NumPy."""
+
+    def __init__(self, card: ModelCard, library_path: str) -> None:
+        from sensorserve.extension.host_code import ScalingKernels  # The package imports torch.
+
+        super().__init__(card)
+        tables = self.inputs.T, self.outputs.T, np.array(self.sentinels)
+        self._kernels = ScalingKernels(library_path, *tables)
+
+    def preprocess(self, readings: NDArray[np.float64]) -> Prepared:
+        scaled, flags, quality, seen = self._kernels.preprocess(readings)
+        if seen & MISSING:
+            fill_gaps(scaled, self._precision)
+        return Prepared(scaled, quality, flags if seen else None)
+
+    def postprocess(self, outputs: NDArray[np.float32], prepared: Prepared) -> InferenceResult:
+        predictions = self._kernels.postprocess(outputs, prepared.quality)
+        return InferenceResult(predictions, prepared.quality, prepared.input_flags)

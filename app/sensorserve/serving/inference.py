@@ -1,0 +1,78 @@
+"""The one inference step, which takes a request and gives a result.
+
+It owns readiness, limits, batching, correction and intervals. A transport only decodes and encodes.
+Commands have one request at a time and no event loop, so they call `run_batch` themselves.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sensorserve.errors import InvalidError, TooSlowError
+from sensorserve.feedback.observation import DEFAULT_ASSET
+from sensorserve.model.result import InferenceResult
+from sensorserve.serving.batcher import Batcher
+from sensorserve.serving.budget import Reservation
+from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.request import InferenceRequest, Waiter, check_row_count
+
+_RESULT_BYTES = 16  # For each prediction: itself, the raw one, and the ends of its interval.
+
+
+class InferenceStep:
+    def __init__(self, batcher: Batcher, max_rows: int, require_ready: Callable[[], None]) -> None:
+        self._batcher, self._max_rows, self._require_ready = batcher, max_rows, require_ready
+
+    def submit(
+        self, model: ServedModel, request: InferenceRequest, held: Reservation, waiter: Waiter
+    ) -> None:
+        """Queues the request, or raises its refusal. The waiter is called in a later turn."""
+        rows = len(request.readings)
+        check_row_count(rows, self._max_rows)
+        if request.intervals and model.card.margins is None:
+            message = f"{model.name} was imported, so it has no calibrated intervals"
+            raise InvalidError(("intervals",), "not_calibrated", message)
+        self._require_ready()
+        held.add(request.readings.nbytes + rows * len(model.card.outputs) * _RESULT_BYTES)
+        self._batcher.submit(model, request, waiter)
+
+    async def infer(
+        self, model: ServedModel, request: InferenceRequest, held: Reservation
+    ) -> InferenceResult:
+        """Submits the request and waits. Cancelling it drops the work, if that has not begun."""
+        future: asyncio.Future[InferenceResult] = asyncio.get_running_loop().create_future()
+        self.submit(model, request, held, future)
+        if model.runs_inline(request):
+            return await future
+        try:
+            return await asyncio.wait_for(future, request.timeout_seconds)
+        except TimeoutError:
+            raise TooSlowError("There was no answer within parameters.timeout.") from None
+
+
+def run_batch(model: ServedModel, requests: Sequence[InferenceRequest]) -> list[InferenceResult]:
+    """Answers the requests with one call of the model. It blocks."""
+    if len(requests) == 1:
+        return [_finish(model, requests[0], model.predictor(requests[0].readings))]
+    whole = model.predictor(np.concatenate([request.readings for request in requests]))
+    results, first, flags = [], 0, whole.input_flags
+    for request in requests:
+        rows = slice(first, first := first + len(request.readings))
+        own_flags = None if flags is None else flags[rows]
+        part = InferenceResult(whole.predictions[rows], whole.quality[rows], own_flags)
+        results.append(_finish(model, request, part))
+    return results
+
+
+def _finish(
+    model: ServedModel, request: InferenceRequest, result: InferenceResult
+) -> InferenceResult:
+    """Adds the asset's offsets, if it has any, and then the intervals."""
+    state, adapted = model.assets.get(request.asset or DEFAULT_ASSET), None
+    if state is not None and state.offsets is not None:
+        result.raw, adapted = result.predictions, state.margins
+        result.predictions = result.raw + state.offsets
+    if request.intervals:
+        model.predictor.add_intervals(result, adapted)
+    return result

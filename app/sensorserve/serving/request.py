@@ -1,0 +1,40 @@
+"""A request for inference, as every transport hands it to the inference step."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sensorserve.errors import InvalidError
+from sensorserve.model.result import InferenceResult
+
+
+@dataclass(slots=True)
+class InferenceRequest:
+    readings: NDArray[np.float64]  # [rows, inputs] in the model's order. NaN is a missing one.
+    intervals: bool = False
+    asset: str | None = None  # Whose lab values correct the predictions.
+    timeout_seconds: float | None = None  # How long it may wait for a thread.
+
+
+class Waiter(Protocol):
+    """Receives a request's result, as a future does. One that is done early was cancelled."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: InferenceResult, /) -> None: ...
+    def set_exception(self, error: Exception, /) -> None: ...
+
+
+def check_row_count(rows: int, max_rows: int) -> None:
+    """Refuses too many rows. Codecs call it as soon as they know, before they build the rows."""
+    if rows > max_rows:
+        raise too_many_rows(max_rows, f"has {rows:,} rows, more")
+
+
+def too_many_rows(max_rows: int, has: str) -> InvalidError:
+    message = (
+        f"The request {has} than the limit of {max_rows:,} rows allows. "
+        "Send fewer at a time, or raise SENSORSERVE_MAX_ROWS."
+    )
+    return InvalidError(("features",), "too_long", message)
