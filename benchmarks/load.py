@@ -1,4 +1,4 @@
-"""Starts servers on loopback, and loads them with wrk."""
+"""Starts servers on loopback, and loads them with wrk or with load_apart.cpp."""
 
 import contextlib
 import json
@@ -58,6 +58,16 @@ class Running:
         url = str(self.client.base_url.join(route))
         output = subprocess.check_output([wrk, *flags, url], cwd=self.folder, text=True)
         return Result(*json.loads(output.splitlines()[-1]))
+
+    def load_apart(self, body: bytes, connections: int, seconds: int) -> Result:
+        """Writes each request's headers and body separately."""
+        if not (program := self.folder / "load_apart").exists():
+            source = Path(__file__).with_name("load_apart.cpp")
+            subprocess.run(["c++", "-std=c++17", "-O2", source, "-o", program], check=True)
+        lines = ["POST /predict HTTP/1.1", "Host: 127.0.0.1", "Content-Type: application/json"]
+        headers = "\r\n".join([*lines, f"Content-Length: {len(body)}", "", ""])
+        numbers = map(str, (self.client.base_url.port, connections, seconds))
+        return Result(*json.loads(subprocess.check_output([program, *numbers, headers, body])))
 
 
 JSON = {"Content-Type": "application/json"}

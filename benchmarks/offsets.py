@@ -44,7 +44,7 @@ def main() -> None:
                 os.sched_setaffinity(thread.id, {core})
         os.sched_setaffinity(0, os.sched_getaffinity(0) - {core})  # wrk inherits it.
         pool = stack.enter_context(ThreadPoolExecutor(2))
-        for rows, connections in CASES:
+        for rows, connections, _ in (case for case in CASES if not case.apart):
             measure = partial(rate, rows=rows, connections=connections)
             pairs = [list(pool.map(measure, servers)) for _ in range(ROUNDS)]
             ratios = [corrected / plain for plain, corrected in pairs]

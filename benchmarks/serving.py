@@ -6,9 +6,12 @@ import signal
 import statistics
 import tempfile
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +22,13 @@ from sensorserve import bundle
 from sensorserve.model.card import scaling
 from sensorserve.model.file import read_model
 
-OURS = "sensorserve"
-FASTAPI = "uvicorn benchmarks.peers.with_fastapi:app --no-access-log --workers {n} --port {port}"
+OURS, UNDER_UVICORN, BASELINE = "sensorserve", "sensorserve, plain uvicorn", "FastAPI, ONNX Runtime"
+UVICORN = "uvicorn %s:app --no-access-log --workers {n} --port {port}"
+FASTAPI = UVICORN % "benchmarks.peers.with_fastapi"
 SERVERS = {
     OURS: ("sensorserve serve --device cpu --workers {n} --port {port}", ""),
-    "FastAPI, ONNX Runtime": (FASTAPI, "onnx"),
+    UNDER_UVICORN: (UVICORN % "sensorserve.main", ""),
+    BASELINE: (FASTAPI, "onnx"),
     "FastAPI, eager PyTorch": (FASTAPI, "torch"),
     "mosec": (
         "benchmarks.peers.with_mosec --address 127.0.0.1 --port {port} --log-level error",
@@ -35,8 +40,19 @@ SERVERS = {
         "",
     ),
 }
-CASES = ((1, 1), (1, 64), (1000, 8))  # Rows, and connections.
 MODEL = read_model(bundle.MODELS / "turbine/1.safetensors")
+
+
+class Case(NamedTuple):
+    rows: int
+    connections: int
+    apart: bool = False  # Whether the headers and the body are written separately.
+
+    def __str__(self) -> str:
+        return f"{self.rows:,} row(s), {self.connections} connection(s)" + ", apart" * self.apart
+
+
+CASES = (Case(1, 1), Case(1, 64), Case(1, 64, apart=True), Case(1000, 8))
 
 
 def readings(rows: int) -> np.ndarray:
@@ -78,22 +94,40 @@ def race(servers: dict[tuple[str, int], Running], rounds: int, seconds: int) -> 
     for _ in range(rounds):
         for key, server in servers.items():
             server.signal(signal.SIGCONT)
-            for rows, connections in CASES:
-                result = server.load(body(rows), connections, seconds)
-                results.setdefault((key, rows, connections), []).append(result)
+            for case in CASES:
+                load = server.load_apart if case.apart else server.load
+                result = load(body(case.rows), case.connections, seconds)
+                results.setdefault((key, case), []).append(result)
                 server.client.post("/predict", content=body(1), headers=JSON)  # Its queue drains.
             server.signal(signal.SIGSTOP)
-    cases = " | ".join(
-        f"{rows:,} row(s), {connections} connection(s)" for rows, connections in CASES
-    )
-    print(f"| Server | Workers | {cases} | Median and p99 at 64, ms | Failed |\n|{' --- |' * 7}")
+    cases = " | ".join(map(str, CASES))
+    print(f"| Server | Workers | {cases} | Median and p99 at 64, ms | Failed |\n|{' --- |' * 8}")
     for key in servers:
-        runs = [results[key, *case] for case in CASES]
+        runs = [results[key, case] for case in CASES]
         rates = " | ".join(f"{statistics.median(r.rate for r in each):,.0f}" for each in runs)
         median = statistics.median(r.median_ms for r in runs[1])
         p99 = statistics.median(r.p99_ms for r in runs[1])
         failed = sum(r.failed for each in runs for r in each)
         print(f"| {key[0]} | {key[1]} | {rates} | {median:.1f}, {p99:.1f} | {failed} |")
+    for name, case in product((OURS, UNDER_UVICORN), CASES):
+        if {(name, 1), (BASELINE, 1)} <= servers.keys():
+            pairs = zip(results[(name, 1), case], results[(BASELINE, 1), case], strict=True)
+            print(f"{name} against {BASELINE}, {case}: {ratios(pairs)}")
+
+
+def ratios(pairs: Iterable[tuple[Result, Result]]) -> str:
+    """Describes the ratios of the rates, round by round."""
+    found = [first.rate / second.rate for first, second in pairs]
+    return f"{statistics.median(found):.2f} times ({min(found):.2f} to {max(found):.2f})"
+
+
+def named_rows(server: Running, rounds: int, seconds: int) -> None:
+    names = [column.name for column in MODEL.card.inputs]
+    rows = [dict(zip(names, row, strict=True)) for row in readings(1000).tolist()]
+    bodies = body(1000), json.dumps({"features": rows}).encode()
+    pairs = [tuple(server.load(each, 8, seconds) for each in bodies) for _ in range(rounds)]
+    failed = sum(result.failed for pair in pairs for result in pair)
+    print(f"1,000 rows by name take as long as by position: {ratios(pairs)}, {failed} failed")
 
 
 def binary_tensors(server: Running, seconds: int) -> None:
@@ -125,12 +159,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=2)
     options = parser.parse_args()
-    names = [name for name in SERVERS if name == OURS or any(p in name for p in options.peers)]
+    names = [name for name in SERVERS if OURS in name or any(p in name for p in options.peers)]
     with ExitStack() as stack:
         folder, servers = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
         export(folder)
         env = {"PEER_FOLDER": folder, "BENTOML_HOME": folder, "BENTOML_DO_NOT_TRACK": True}
         for name, count in ((name, count) for name in names for count in options.workers):
+            if name == UNDER_UVICORN and count > 1:
+                continue
             command, engine = SERVERS[name]
             starting = serve(
                 command.replace("{n}", str(count)),
@@ -141,13 +177,14 @@ def main() -> None:
             )
             server = servers[name, count] = stack.enter_context(starting)
             check(server)
-            if name == OURS:
+            if OURS in name:
                 assert server.client.get("/health/ops").json()["status"] == "ok"
             server.load(body(1), 64, 2)  # A warm-up, which also lets the other workers start.
             server.signal(signal.SIGSTOP)
         race(servers, options.rounds, options.seconds)
         ours = servers[OURS, options.workers[0]]
         ours.signal(signal.SIGCONT)
+        named_rows(ours, options.rounds, options.seconds)
         binary_tensors(ours, options.seconds)
         during_diagnostics(ours, options.seconds)
 
