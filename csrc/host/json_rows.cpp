@@ -120,19 +120,23 @@ bool read_body(Workspace& workspace, std::string_view body, RowReader& reader, i
   text.resize(std::max(text.size(), body.size() + simdjson::SIMDJSON_PADDING));
   std::memcpy(text.data(), body.data(), body.size());
   json::document document = workspace.parser.iterate(text.data(), body.size(), text.size());
+  int64_t fields = 0;
   for (json::field field : document.get_object()) {
+    ++fields;
     if (std::string_view(field.unescaped_key()) != "features") continue;
     span[0] = field.value().raw_json_token().data() - text.data();
     if (reader.rows() > 0 || !reader.read_features(field.value())) return false;
     span[1] = static_cast<const char*>(document.current_location()) - text.data();
   }
+  if (fields == 1 && document.at_end()) span[0] = span[1] = 0;
   return reader.rows() > 0;
 }
 
 }  // namespace
 
-// Returns the number of rows, or 0 to decline. `span` gets the bytes that `features` takes up. The
-// rest of the body is not validated. `max_rows` is at least 1.
+// Returns the number of rows, or 0 to decline. `span` gets the bytes that `features` takes up, and
+// the rest is not validated; or zeros, if the body is valid and has no other field.
+// `max_rows` is at least 1.
 extern "C" __attribute__((visibility("default"))) int64_t
 sensorserve_read_rows(const InputNames* names, const char* body, int64_t size, double* readings,
                       int64_t max_rows, int64_t* span) {

@@ -4,6 +4,8 @@
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
+#include <exception>
+#include <memory>
 
 namespace sensorserve::host {
 
@@ -32,6 +34,12 @@ struct Scaling {
   bool is_missing(double reading) const {
     return std::isnan(reading) || std::count(sentinels, sentinels + sentinel_count, reading) > 0;
   }
+};
+
+struct Pipeline {
+  const Scaling* scaling;
+  void (*run)(const void* network, int64_t rows, const float* x, float* y);
+  const void* network;
 };
 
 #pragma GCC visibility push(default)
@@ -75,7 +83,8 @@ int sensorserve_preprocess(const Scaling* model, int64_t rows,
   return seen;
 }
 
-// A row with a prediction that float32 cannot hold becomes bad. Every bad row is NaN.
+// A row with a prediction that float32 cannot hold becomes bad. Every bad row is NaN. It may work
+// in place.
 void sensorserve_postprocess(const Scaling* model, int64_t rows,
                              const float* scaled,  // [rows, outputs]
                              float* predictions,   // [rows, outputs]
@@ -92,6 +101,27 @@ void sensorserve_postprocess(const Scaling* model, int64_t rows,
       }
     }
     if (quality[row] == kBad) std::fill_n(predictions, width, NAN);
+  }
+}
+
+// Does all three steps, and returns whether every row is good. If one is not, or memory runs out,
+// `predictions` means nothing, and the caller takes the steps one at a time.
+bool sensorserve_predict(const Pipeline* model, int64_t rows,
+                         const double* readings,  // [rows, inputs]
+                         float* predictions) {    // [rows, outputs]
+  try {
+    const int64_t values = rows * model->scaling->input_count;
+    const std::unique_ptr<float[]> scaled(new float[values]);
+    const std::unique_ptr<uint8_t[]> codes(new uint8_t[rows + values]);
+    uint8_t *const quality = codes.get(), *const flags = quality + rows;
+    if (sensorserve_preprocess(model->scaling, rows, readings, scaled.get(), flags, quality)) {
+      return false;
+    }
+    model->run(model->network, rows, scaled.get(), predictions);
+    sensorserve_postprocess(model->scaling, rows, predictions, predictions, quality);
+    return std::count(quality, quality + rows, kGood) == rows;
+  } catch (const std::exception&) {
+    return false;
   }
 }
 }

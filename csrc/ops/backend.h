@@ -66,6 +66,7 @@ cpu::Variant current_variant();
 // Runs jobs in the current variant, on PyTorch's threads if they are worth waking.
 class Backend {
  public:
+  Backend() = default;
   explicit Backend(const Tensor&) {}
 
   template <typename Job>

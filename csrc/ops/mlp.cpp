@@ -67,6 +67,16 @@ Tensor fused_mlp(Tensor x, Tensors weights, Tensors biases, int64_t activation,
   return forward(mlp, x);
 }
 
+// Points each layer, whose widths are set, at its part of the packed parameters.
+void unpack(Mlp& mlp, Input next) {
+  for (int i = 0; i < mlp.depth; ++i) {
+    Layer& layer = mlp.layers[i];
+    layer.weight = next;
+    layer.bias = layer.weight + layer.outputs * layer.inputs;
+    next = layer.bias + layer.outputs;
+  }
+}
+
 // parameters: each layer's weight and then its bias, flattened. widths: the input's and then each
 // layer's.
 Tensor packed_mlp(Tensor x, Tensor parameters, Sizes widths, int64_t activation,
@@ -82,13 +92,7 @@ Tensor packed_mlp(Tensor x, Tensor parameters, Sizes widths, int64_t activation,
   }
   Lead(x, "x").check(parameters, "parameters", {count});
   parameters = dense(parameters);
-  Input next = input(parameters);
-  for (int i = 0; i < mlp.depth; ++i) {
-    Layer& layer = mlp.layers[i];
-    layer.weight = next;
-    layer.bias = layer.weight + layer.outputs * layer.inputs;
-    next = layer.bias + layer.outputs;
-  }
+  unpack(mlp, input(parameters));
   return forward(mlp, x);
 }
 
@@ -165,6 +169,33 @@ Tensors fused_mlp_backward(Tensor grad, Tensor x, Tensors weights, Tensors biase
 }
 
 }  // namespace
+
+#ifndef USE_CUDA
+// The constant arguments of a float32 packed_mlp call that has already passed its checks.
+struct PackedMlp {
+  const float* parameters;
+  const int64_t* widths;
+  int64_t depth, activation, activate_input;
+};
+
+// Runs that call on plain memory, as the network of host/scaling.cpp's sensorserve_predict.
+extern "C" __attribute__((visibility("default"))) void sensorserve_packed_mlp(
+    const PackedMlp* packed, int64_t rows, const float* x, float* y) {
+  Mlp mlp{{},
+          static_cast<int>(packed->depth),
+          static_cast<int>(packed->activation),
+          packed->activate_input != 0,
+          rows,
+          {x, DType::f32},
+          {y, DType::f32}};
+  for (int i = 0; i < mlp.depth; ++i) {
+    mlp.layers[i].inputs = static_cast<int>(packed->widths[i]);
+    mlp.layers[i].outputs = static_cast<int>(packed->widths[i + 1]);
+  }
+  unpack(mlp, {packed->parameters, DType::f32});
+  Backend().run(mlp);
+}
+#endif
 
 SENSORSERVE_REGISTER(m) {
   implement(m, "fused_mlp", TORCH_BOX(&fused_mlp));

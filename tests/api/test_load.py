@@ -13,8 +13,8 @@ from tests.support.server import READING, Raw, Server, altered, eventually, requ
 
 HELD = """
 import os, pathlib, threading, time
-from sensorserve.model.runner import CpuRunner
-real = CpuRunner.__call__
+from sensorserve.model.predictor import Predictor
+real = Predictor.__call__
 def call(self, x):
     if threading.current_thread().name.startswith("batch"):
         pathlib.Path("running").touch()
@@ -23,7 +23,7 @@ def call(self, x):
     if os.path.exists("fault"):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
     return real(self, x)
-CpuRunner.__call__ = call
+Predictor.__call__ = call
 """
 LIMITS = {
     "SENSORSERVE_MAX_BATCH_ROWS": 64,

@@ -75,7 +75,6 @@ class FastPath:
             service.inference.submit(model, request, held, _Waiter(target, request, respond))
         except Exception:  # The router meets it again, and answers it.
             return False
-        service.metrics.fast_path.inc()
         return True
 
     def _find_route(self, path: str) -> tuple[str, Codec, str | None, str | None] | None:

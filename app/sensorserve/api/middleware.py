@@ -55,8 +55,8 @@ class RequestMiddleware:
                 raise
         finally:
             held.set(0)
-            route = route or getattr(scope.get("route"), "path", "other")
-            record.finish(self.service, route, status, fault)
+            name = route or getattr(scope.get("route"), "path", "other")
+            record.finish(self.service, name, status, fault, fast=route is not None)
 
     def _match(self, scope: Scope, headers: Headers) -> Target | None:
         if self.fast_path is None or scope["method"] != "POST" or DECLINED in scope:

@@ -26,11 +26,19 @@ class RequestRecord:
         self.id = given if given and _USABLE_ID(given) else b"%s-%x" % (_PREFIX, next(_numbers))
 
     def finish(
-        self, service: Service, route: str, status: int, fault: Exception | None = None
+        self,
+        service: Service,
+        route: str,
+        status: int,
+        fault: Exception | None = None,
+        *,
+        fast: bool = False,
     ) -> None:
         """Counts the request. `fault` is an unexpected exception, whose traceback is logged."""
         seconds = perf_counter() - self._started
         service.metrics.count_request(route, status, seconds)
+        if fast:
+            service.metrics.fast_path.inc()
         if fault is not None or status == 500 or service.settings.access_log:
             method, path, request_id = self._method, self._path[:200], self.id.decode()
             fields = {"request_id": request_id, "method": method, "path": path, "status": status}

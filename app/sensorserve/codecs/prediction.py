@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+import orjson
 from msgspec import Meta
 from numpy.typing import NDArray
 
@@ -14,7 +15,7 @@ from sensorserve.codecs.codec import JSON_TYPE, LARGE_BYTES, Encoded, Headers
 from sensorserve.codecs.json_parts import array_list, dump, long_list
 from sensorserve.codecs.validation_errors import explain
 from sensorserve.feedback.observation import MAX_NAME
-from sensorserve.model.result import FLAG_CODES, QUALITIES, InferenceResult
+from sensorserve.model.result import FLAG_CODES, GOOD, QUALITIES, InferenceResult
 from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.request import InferenceRequest
 
@@ -27,6 +28,7 @@ _FEATURES = (
     "one row or a list of rows. A row is a list in the model's input order, or an object with "
     "every input's name. null is a missing reading."
 )
+_ONE_GOOD = b'"good",'
 _FLAG_VALUES = 4  # A flag takes about as long to write as so many numbers.
 
 
@@ -67,12 +69,8 @@ class PredictionCodec:
             document["raw"] = array_list(result.raw)
         if result.lower is not None and result.upper is not None:
             document["lower"], document["upper"] = map(array_list, (result.lower, result.upper))
-        codes, flags = result.quality.tobytes(), result.input_flags
-        document["quality"] = long_list(
-            len(codes), lambda part: [QUALITIES[c] for c in codes[part]]
-        )
-        document["flags"] = []
-        if flags is not None:
+        document["quality"], document["flags"] = _quality(result.quality.tobytes()), []
+        if (flags := result.input_flags) is not None:
             describe = partial(_flags, flags.ravel(), model.predictor.inputs)
             document["flags"] = long_list(flags.size, describe, _FLAG_VALUES)
         return Encoded(JSON_TYPE, dump(document))
@@ -83,6 +81,8 @@ def decode_natively(body: bytes, model: ServedModel, max_rows: int) -> Inference
     if model.row_reader is None or not (found := model.row_reader.read(body, max_rows)):
         return None
     readings, rest = found
+    if rest is None:
+        return InferenceRequest(readings)
     try:
         return _request(readings, _decode(rest))
     except _PARSER_ERRORS:
@@ -106,6 +106,12 @@ def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> Inferenc
 
 def _request(readings: NDArray[np.float64], fields: PredictRequest) -> InferenceRequest:
     return InferenceRequest(readings, fields.intervals, fields.asset)
+
+
+def _quality(codes: bytes) -> Any:
+    if codes.count(GOOD) == len(codes) <= LARGE_BYTES // len(_ONE_GOOD):
+        return orjson.Fragment(b"[%s]" % (_ONE_GOOD * len(codes))[:-1])
+    return long_list(len(codes), lambda part: [QUALITIES[code] for code in codes[part]])
 
 
 def _flags(flat: NDArray[np.uint8], inputs: list[str], part: slice) -> list[dict[str, Any]]:

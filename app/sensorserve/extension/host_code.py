@@ -6,7 +6,7 @@ Both libraries hold them. They go through ctypes, at a tenth of the cost of torc
 import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,26 +17,38 @@ Codes = NDArray[np.uint8]
 
 _pointer: Callable[..., Any] = (ctypes.c_char * 0).from_buffer
 _Span = c_int64 * 2
+_FLOAT64, _FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
+
+
+class PackedMlp(NamedTuple):
+    """The constant arguments of a `packed_mlp` call."""
+
+    parameters: Floats
+    widths: list[int]
+    activation: int
+    activate_input: bool
 
 
 def _function(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((f"sensorserve_{name}", library))
 
 
-def _table_of(*arrays: NDArray[Any]) -> Any:
-    """Returns a C struct with each array's address and length. The caller keeps the arrays."""
-    fields = [field for array in arrays for field in (array.ctypes.data, len(array))]
+def _struct(*fields: int) -> Any:
+    """Returns a C struct of 64-bit integers and addresses."""
     return (c_int64 * len(fields))(*fields)
 
 
-def _checked(array: NDArray[Any], dtype: type, shape: tuple[int, ...]) -> Any:
+def _table_of(*arrays: NDArray[Any]) -> Any:
+    """Returns a C struct with each array's address and length. The caller keeps the arrays."""
+    return _struct(*(field for array in arrays for field in (array.ctypes.data, len(array))))
+
+
+def _checked(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+    """Returns a pointer to the array, or to a dense copy of it in that dtype."""
     if array.shape != shape:
         raise ValueError(f"expected an array of shape {shape}, not {array.shape}")
-    return _pointer(array if array.dtype == dtype and array.flags.carray else _dense(array, dtype))
-
-
-def _dense(array: NDArray[Any], dtype: type) -> NDArray[Any]:
-    return np.array(array, dtype, order="C")
+    usable = array.dtype is dtype and array.flags.carray
+    return _pointer(array if usable else np.array(array, dtype, order="C"))
 
 
 class ScalingKernels:
@@ -46,14 +58,17 @@ class ScalingKernels:
         library, common = ctypes.CDLL(path), (c_void_p, c_int64, c_void_p, c_void_p, c_void_p)
         self._preprocess = _function(library, "preprocess", ctypes.c_int, *common, c_void_p)
         self._postprocess = _function(library, "postprocess", None, *common)
-        self._arrays = [_dense(each, np.float64) for each in (inputs, outputs, sentinels)]
+        self._arrays = [
+            np.array(each, _FLOAT64, order="C") for each in (inputs, outputs, sentinels)
+        ]
         self._model = _table_of(*self._arrays)
         self._inputs, self._outputs = len(inputs), len(outputs)
+        self._library = library
 
     def preprocess(self, readings: Doubles) -> tuple[Floats, Codes, Codes, int]:
         """Returns the scaled readings, their flags, each row's quality, and the flags' union."""
         rows, _ = shape = len(readings), self._inputs
-        source = _checked(readings, np.float64, shape)
+        source = _checked(readings, _FLOAT64, shape)
         scaled, flags = np.empty(shape, np.float32), np.empty(shape, np.uint8)
         quality = np.empty(rows, np.uint8)
         results = _pointer(scaled), _pointer(flags), _pointer(quality)
@@ -62,9 +77,29 @@ class ScalingKernels:
     def postprocess(self, scaled: Floats, quality: Codes) -> Floats:
         """Returns the predictions. It updates `quality`, which must be from `preprocess`."""
         rows, _ = shape = len(quality), self._outputs
-        source, predictions = _checked(scaled, np.float32, shape), np.empty(shape, np.float32)
+        source, predictions = _checked(scaled, _FLOAT32, shape), np.empty(shape, np.float32)
         self._postprocess(self._model, rows, source, _pointer(predictions), _pointer(quality))
         return predictions
+
+    def around(self, network: PackedMlp) -> Callable[[Doubles], Floats | None]:
+        """Returns a function that predicts in one call, or gives None unless every row is good."""
+        library, inputs, outputs = self._library, self._inputs, self._outputs
+        predict = _function(library, "predict", ctypes.c_bool, c_void_p, c_int64, *[c_void_p] * 2)
+        widths = _struct(*network.widths)
+        options = len(widths) - 1, network.activation, network.activate_input
+        packed = _struct(network.parameters.ctypes.data, ctypes.addressof(widths), *options)
+        run = ctypes.cast(library.sensorserve_packed_mlp, c_void_p).value or 0
+        pipeline = _struct(ctypes.addressof(self._model), run, ctypes.addressof(packed))
+        pipeline.points_into = self, network, widths, packed  # So they live as long as it does.
+
+        def call(readings: Doubles) -> Floats | None:
+            rows = len(readings)
+            source = _checked(readings, _FLOAT64, (rows, inputs))
+            predictions = np.empty((rows, outputs), _FLOAT32)
+            good = rows and predict(pipeline, rows, source, _pointer(predictions))
+            return predictions if good else None
+
+        return call
 
 
 class RowReader:
@@ -91,9 +126,15 @@ class RowReader:
             return None
         return RowReader(library, names)
 
-    def read(self, body: bytes, max_rows: int) -> tuple[Doubles, bytes] | None:
-        """Returns the rows, and the body with an empty list in their place, or None to decline."""
+    def read(self, body: bytes, max_rows: int) -> tuple[Doubles, bytes | None] | None:
+        """Returns the rows and the rest of the body, or None to decline.
+
+        The rest has an empty list in the rows' place, and is yet to be validated. It is None if
+        the body has no other field.
+        """
         room = min(max_rows, len(body) // (2 * self._width) + 1)  # A digit and a comma a reading.
         readings, span = np.empty((room, self._width)), _Span()
         rows = self._read(self._names, body, len(body), _pointer(readings), room, span)
-        return (readings[:rows], b"%s[]%s" % (body[: span[0]], body[span[1] :])) if rows else None
+        if not rows:
+            return None
+        return readings[:rows], b"%s[]%s" % (body[: span[0]], body[span[1] :]) if span[1] else None

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from sensorserve.extension.host_code import PackedMlp
 from sensorserve.model.regressor import SensorRegressor
 from sensorserve.ops.mlp.fused import FUSED_MLP
 from sensorserve.ops.mlp.packed import PACKED_MLP, pack
@@ -24,10 +25,7 @@ def compile_for_inference(model: SensorRegressor) -> Callable[[Tensor], Tensor]:
     It works on a snapshot of the weights, on the model's device and in its dtype, and records no
     gradients. It never compiles again, and may be called from several threads.
     """
-    snapshot = copy.deepcopy(model).eval().requires_grad_(False)
-    example = next(snapshot.parameters()).new_zeros(2, snapshot.input.in_features)
-    graph, inputs = _trace(snapshot, example)
-    forward = _specialise(graph, inputs, example).forward
+    forward = compile_graph(model).forward
 
     def run(x: Tensor) -> Tensor:
         return forward(x.detach() if x.requires_grad else x)  # type: ignore[no-any-return]
@@ -35,12 +33,28 @@ def compile_for_inference(model: SensorRegressor) -> Callable[[Tensor], Tensor]:
     return run
 
 
+def compile_graph(model: SensorRegressor) -> fx.GraphModule:
+    """Returns the graph that `compile_for_inference` calls."""
+    snapshot = copy.deepcopy(model).eval().requires_grad_(False)
+    example = next(snapshot.parameters()).new_zeros(2, snapshot.input.in_features)
+    return _specialise(*_trace(snapshot, example), example)
+
+
+def as_packed_mlp(compiled: fx.GraphModule) -> PackedMlp | None:
+    """Returns the call's constants, if a float32 CPU graph is one `packed_mlp` call and no more."""
+    x, *calls, output = compiled.graph.nodes
+    if len(calls) != 1 or (calls[0].args, output.args) != ((x,), (calls[0],)):
+        return None
+    parameters, *others = getattr(calls[0].target, "constants", (None,))
+    return None if parameters is None else PackedMlp(parameters.numpy(), *others)
+
+
 def _call(model: nn.Module, x: Tensor) -> Any:
     return model(x)
 
 
 def _trace(model: nn.Module, example: Tensor) -> tuple[fx.GraphModule, list[Any]]:
-    """The model's graph, and the values of its inputs."""
+    """Returns the model's graph, and the values of its inputs."""
     calls = []
 
     def backend(graph: fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
@@ -111,6 +125,7 @@ def _packed(weights: list[Tensor], biases: list[Tensor], *options: Any) -> Calla
     def packed_mlp(x: Tensor) -> Any:
         return op(x, *constants)
 
+    packed_mlp.constants = constants  # type: ignore[attr-defined]
     return packed_mlp
 
 

@@ -11,17 +11,31 @@ from sensorserve.model.scaling import Scaling
 
 # Scaled inputs [n, inputs] -> scaled outputs [n, outputs].
 Runner = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+# Readings -> predictions without returning to Python between the steps, which at one row costs more
+# than they do. It gives None unless every row is good.
+InOneCall = Callable[[NDArray[np.float64]], NDArray[np.float32] | None]
 
 
 class Predictor:
-    def __init__(self, card: ModelCard, run: Runner, scaling: Scaling | None = None) -> None:
+    def __init__(
+        self,
+        card: ModelCard,
+        run: Runner,
+        scaling: Scaling | None = None,
+        in_one_call: InOneCall | None = None,
+    ) -> None:
         self.card = card
         self.inputs = [column.name for column in card.inputs]
         self.outputs = [column.name for column in card.outputs]
-        self.run, self.scaling = run, scaling or Scaling(card)
+        self.run, self.scaling, self.in_one_call = run, scaling or Scaling(card), in_one_call
 
     def __call__(self, readings: NDArray[np.float64]) -> InferenceResult:
         """Predicts from [rows, inputs] readings. NaN or a sentinel is a missing one."""
+        if self.in_one_call and (predictions := self.in_one_call(readings)) is not None:
+            return InferenceResult(predictions, np.zeros(len(readings), np.uint8), None)
+        return self.step_by_step(readings)
+
+    def step_by_step(self, readings: NDArray[np.float64]) -> InferenceResult:
         prepared = self.scaling.preprocess(readings)
         return self.scaling.postprocess(self.run(prepared.scaled), prepared)
 

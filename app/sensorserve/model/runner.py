@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sensorserve.model.compile import compile_for_inference
+from sensorserve.model.compile import as_packed_mlp, compile_for_inference, compile_graph
 from sensorserve.model.regressor import SensorRegressor
 
 Array = NDArray[np.float32]
@@ -27,7 +27,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 class CpuRunner:
     def __init__(self, network: SensorRegressor) -> None:
-        self._run = compile_for_inference(network)
+        graph = compile_graph(network)
+        self._run: Callable[[Tensor], Tensor] = graph.forward
+        self.packed_mlp = as_packed_mlp(graph)
 
     def __call__(self, x: Array) -> Array:
         return self._run(torch.from_numpy(x)).numpy()

@@ -72,14 +72,14 @@ class NativeScaling(Scaling):
 
         super().__init__(card)
         tables = self.inputs.T, self.outputs.T, np.array(self.sentinels)
-        self._kernels = ScalingKernels(library_path, *tables)
+        self.kernels = ScalingKernels(library_path, *tables)
 
     def preprocess(self, readings: NDArray[np.float64]) -> Prepared:
-        scaled, flags, quality, seen = self._kernels.preprocess(readings)
+        scaled, flags, quality, seen = self.kernels.preprocess(readings)
         if seen & MISSING:
             fill_gaps(scaled, self._precision)
         return Prepared(scaled, quality, flags if seen else None)
 
     def postprocess(self, outputs: NDArray[np.float32], prepared: Prepared) -> InferenceResult:
-        predictions = self._kernels.postprocess(outputs, prepared.quality)
+        predictions = self.kernels.postprocess(outputs, prepared.quality)
         return InferenceResult(predictions, prepared.quality, prepared.input_flags)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sensorserve.errors import SensorserveError
+from sensorserve.model.predictor import Predictor
 from sensorserve.model.regressor import SensorRegressor, linear_layers
 from sensorserve.model.scaling import Scaling
 
@@ -65,6 +66,17 @@ def verify_scaling(native: Scaling, plain: Scaling) -> None:
 
     if results(native) != results(plain):
         raise WrongAnswerError("the compiled range checks and scaling differ from NumPy's")
+
+
+def verify_in_one_call(predictor: Predictor) -> None:
+    """Requires the same bits from the steps in one call as from the steps one at a time."""
+    generator, (mean, scale, low, high, *_) = np.random.default_rng(0), predictor.scaling.inputs
+    for rows in _BATCH_SIZES:
+        with np.errstate(over="ignore"):
+            readings = (mean + scale * generator.uniform(-2, 2, (rows, len(mean)))).clip(low, high)
+        results = predictor(readings), predictor.step_by_step(readings)
+        if len({result.predictions.tobytes() for result in results}) > 1:
+            raise WrongAnswerError(f"at batch size {rows} the fused steps differ from the single")
 
 
 def check_finite(network: SensorRegressor) -> None:

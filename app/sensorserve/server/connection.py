@@ -4,7 +4,6 @@ The parser never gets more than one request. What a client sends ahead waits as 
 more is read until the answer has gone. So a client that pipelines meets TCP's own back-pressure.
 """
 
-import enum
 import math
 from time import monotonic
 from typing import Any
@@ -27,10 +26,7 @@ MAX_HEADER_BYTES = 64 * 1024
 HEADER_SECONDS = 10.0
 _BLANK_LINE = b"\r\n\r\n"  # It ends a request's headers, and also a body in chunks.
 _PROBE_SECONDS = 0.2
-
-
-class Reading(enum.Enum):
-    NOTHING, HEADERS, BODY = range(3)
+_NOTHING, _HEADERS, _BODY = range(3)  # What a connection is in the middle of reading.
 
 
 class _Flow(FlowControl):
@@ -54,7 +50,7 @@ class Connection(HttpToolsProtocol):
         self._header_seconds = min(HEADER_SECONDS, app.settings.upload_seconds)
         self._buffers = Reservation(self.service.budget)  # For bytes unparsed and unsent.
         self._data, self._at = b"", 0  # The latest read, and how much of it is parsed.
-        self._reading, self._answering = Reading.NOTHING, False
+        self._reading, self._answering = _NOTHING, False
         self._body_left = 0  # Of a body whose length is declared.
         self._header_bytes = 0  # Parsed since a part of a request last ended.
         self._last_request = self._client_done = False
@@ -77,7 +73,7 @@ class Connection(HttpToolsProtocol):
     def _parse(self) -> None:
         data = self._data
         while self._at < len(data) and not self.transport.is_closing():
-            if self._reading is Reading.NOTHING and (self._answering or self.flow.write_paused):
+            if self._reading == _NOTHING and (self._answering or self.flow.write_paused):
                 self.flow.stalled = True
                 self.flow.pause_reading()
                 self._count_buffers()
@@ -98,7 +94,7 @@ class Connection(HttpToolsProtocol):
         """Returns how far the parser can go without passing the end of the headers or the body."""
         if self._body_left:
             return min(len(data), start + self._body_left)
-        if start < 3 and self._reading is not Reading.NOTHING:
+        if start < 3 and self._reading != _NOTHING:
             return start + 1  # The blank line may have begun in the read before.
         end = min(len(data), start + MAX_HEADER_BYTES - self._header_bytes)
         found = data.find(_BLANK_LINE, max(0, start - 3), end)
@@ -120,18 +116,27 @@ class Connection(HttpToolsProtocol):
             self.refuse(HTTPException(400, "The request is not valid HTTP/1.1."))
 
     def on_message_begin(self) -> None:
-        self._reading, self.expires = Reading.HEADERS, monotonic() + self._header_seconds
-        super().on_message_begin()
+        self._reading, self.expires = _HEADERS, monotonic() + self._header_seconds
+        self.url, self.headers = b"", []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._reading == _HEADERS:  # The trailers of a body in chunks are dropped.
+            self.headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             headers = dict(self.headers)
-            self._reading, self._answering, self.expires = Reading.BODY, True, math.inf
+            self._reading, self._answering, self.expires = _BODY, True, math.inf
             self._body_left, self._header_bytes = int(headers.get(b"content-length", 0)), 0
             self.begin_request(headers)
 
     def begin_request(self, headers: Headers) -> None:
         """Starts the request's ASGI task."""
+        url, lines = self.url, self.headers
+        super().on_message_begin()  # It builds the scope, which is put off until it is needed.
+        self.url = url
+        self.headers += lines
+        self.expect_100_continue = headers.get(b"expect", b"").lower() == b"100-continue"
         self.scope[DECLINED] = True  # type: ignore[literal-required]
         super().on_headers_complete()
         self.cycle.transport = self.writer  # type: ignore[assignment]
@@ -144,8 +149,8 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._reading is Reading.BODY:
-            self._reading, self._header_bytes = Reading.NOTHING, 0
+        if self._reading == _BODY:
+            self._reading, self._header_bytes = _NOTHING, 0
             if self._answering:
                 self.end_request()
             else:
@@ -164,13 +169,13 @@ class Connection(HttpToolsProtocol):
         elif not self.transport.is_closing():
             self.flow.resume_reading()
         # The rest of a body that was refused early is read and dropped, for a short while.
-        idle = self._reading is Reading.NOTHING
+        idle = self._reading == _NOTHING
         self.expires = monotonic() + (self.timeout_keep_alive if idle else self._header_seconds)
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """Keeps the connection open for the answer to a whole request."""
         self._client_done, self.expires = True, monotonic() + _PROBE_SECONDS
-        return self._answering and self._reading is Reading.NOTHING
+        return self._answering and self._reading == _NOTHING
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -191,7 +196,7 @@ class Connection(HttpToolsProtocol):
         self._last_request, self.deadline = True, 0
         if self.cycle is not None:
             self.cycle.keep_alive = False
-        if not self._answering and self._reading is not Reading.HEADERS:
+        if not self._answering and self._reading != _HEADERS:
             self.transport.close()
 
     def expire(self) -> None:
@@ -200,7 +205,7 @@ class Connection(HttpToolsProtocol):
             self.expires = monotonic() + _PROBE_SECONDS
             if self.writer.client_has_left():
                 self.transport.abort()
-        elif self._reading is Reading.HEADERS:
+        elif self._reading == _HEADERS:
             message = f"The headers did not arrive within {self._header_seconds:g} s."
             self.refuse(HTTPException(408, message))
         else:
@@ -212,7 +217,7 @@ class Connection(HttpToolsProtocol):
 
     def refuse(self, error: HTTPException) -> None:
         """Answers a request that cannot be read to its end, and closes the connection."""
-        begun = self.cycle is not None and self.cycle.scope is self.scope
+        begun = self.cycle is not None and self.cycle.scope["headers"] is self.headers
         if not (begun and self.cycle.response_started) and not self.transport.is_closing():
             reply = error_reply(self.path(), error)
             record = RequestRecord("-", self.path(), dict(self.headers))

@@ -113,4 +113,4 @@ class FastConnection(Connection):
         self.writer.send_reply(reply, *headers)
         self._held.set(0)
         self.on_response_complete()
-        offered.record.finish(self.service, offered.target.route, reply.status, fault)
+        offered.record.finish(self.service, offered.target.route, reply.status, fault, fast=True)

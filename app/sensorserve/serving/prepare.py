@@ -6,7 +6,7 @@ from sensorserve.model.file import Model
 from sensorserve.model.predictor import Predictor
 from sensorserve.model.runner import CpuRunner, CudaRunner
 from sensorserve.model.scaling import NativeScaling, Scaling
-from sensorserve.model.verify import verify, verify_scaling
+from sensorserve.model.verify import verify, verify_in_one_call, verify_scaling
 from sensorserve.serving.catalog import ServedModel
 
 # Costs are counted in the network's multiplications. About a millisecond's worth may run inline.
@@ -19,8 +19,10 @@ _VALUE_COST, _NAME_COST = 500, 10
 def compile_model(name: str, version: int, stored: Model, kernels: Extension) -> ServedModel:
     card, on_gpu = stored.card, kernels.kind == "cuda"
     runner = CudaRunner(stored.network) if on_gpu else CpuRunner(stored.network)
-    scaling = NativeScaling(card, kernels.path) if kernels.path else Scaling(card)
-    predictor = Predictor(card, runner, scaling)
+    native = NativeScaling(card, kernels.path) if kernels.path else None
+    packed = runner.packed_mlp if isinstance(runner, CpuRunner) else None
+    in_one_call = native.kernels.around(packed) if native and packed else None
+    predictor = Predictor(card, runner, native, in_one_call)
     row_cost = (
         sum(parameter.numel() for parameter in stored.network.parameters())
         + _VALUE_COST * (len(card.inputs) + len(card.outputs))
@@ -35,4 +37,5 @@ def check_model(model: ServedModel, stored: Model) -> float:
     """Returns the network's largest error against float64, or raises WrongAnswerError."""
     error = verify(stored.network, model.predictor.run)
     verify_scaling(model.predictor.scaling, Scaling(model.card))
+    verify_in_one_call(model.predictor)
     return error
