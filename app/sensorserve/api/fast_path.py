@@ -7,9 +7,9 @@ then serves that as if this had not seen it.
 Two callers feed it: the connection, under `sensorserve serve`, and otherwise RequestMiddleware.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 from fastapi.routing import RouteContext
@@ -25,8 +25,7 @@ from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.request import InferenceRequest
 from sensorserve.serving.service import Service
 
-_UNUSUAL = b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"
-_LONGEST_PATH = 256
+_UNUSUAL = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
 
 Respond = Callable[[Reply, Exception | None], None]  # With any unexpected exception, for the log.
 
@@ -44,24 +43,20 @@ class FastPath:
         self._service, self._key = service, key
         self._max_bytes = min(LARGE_BYTES, service.settings.max_body_bytes)
         self._routes = [route for route in routes if route.endpoint in CODECS]
-        self._route_of = lru_cache(256)(self._find_route)
+        self._catalog = service.catalog
+        self._targets: dict[str, Target] = {}  # By path. It holds only that catalog's models.
 
     def match(self, path: str, headers: Headers) -> Target | None:
         """Returns what would serve a POST with this path and these headers, or None to decline."""
         if (
-            len(path) > _LONGEST_PATH
-            or (found := self._route_of(path)) is None
-            or not 0 < int(headers.get(b"content-length", 0)) <= self._max_bytes
-            or not headers.keys().isdisjoint(_UNUSUAL)
+            not 0 < int(headers.get(b"content-length", 0)) <= self._max_bytes
+            or not _UNUSUAL.isdisjoint(headers)
             or (self._key is not None and not self._key.accepts(headers))
         ):
             return None
-        route, codec, name, version = found
-        try:
-            model = self._service.catalog.find(name, version)
-        except NotFoundError:
-            return None
-        return Target(route, codec, model) if model.max_inline_rows else None
+        if self._catalog is not self._service.catalog:
+            self._catalog, self._targets = self._service.catalog, {}
+        return self._targets.get(path) or self._find_target(path)
 
     def start(
         self, target: Target, headers: Headers, body: bytes, held: Reservation, respond: Respond
@@ -77,14 +72,14 @@ class FastPath:
             return False
         return True
 
-    def _find_route(self, path: str) -> tuple[str, Codec, str | None, str | None] | None:
+    def _find_target(self, path: str) -> Target | None:
         for route in self._routes:
-            if found := route.path_regex.fullmatch(path):
-                assert route.path is not None
-                assert route.endpoint is not None
-                parts = found.groupdict()
-                return route.path, CODECS[route.endpoint], parts.get("name"), parts.get("version")
-        return None
+            if route.path and route.endpoint and (found := route.path_regex.fullmatch(path)):
+                with contextlib.suppress(NotFoundError):
+                    model = self._catalog.find(**found.groupdict())
+                    if model.max_inline_rows:
+                        self._targets[path] = Target(route.path, CODECS[route.endpoint], model)
+        return self._targets.get(path)
 
 
 @dataclass(slots=True)
@@ -100,7 +95,8 @@ class _Waiter:
 
     def set_result(self, result: InferenceResult, /) -> None:
         try:
-            headers, parts = self.target.codec.encode(self.target.model, self.request, result)
+            _, codec, model = self.target
+            headers, parts = codec.encode(model, self.request, result)
             body = b"".join(parts)
         except Exception as error:  # It must not cost the rest of the batch their answers.
             self.set_exception(error)

@@ -56,7 +56,7 @@ async def _decode(context: RequestContext, codec: Codec, model: ServedModel) -> 
 
 async def _response(context: RequestContext, encoded: Encoded) -> Response:
     """Writes the answer's first few megabytes, and gives other requests their turns meanwhile."""
-    rest, parts, size = iter(encoded.parts), [], 0
+    headers, rest, parts, size = encoded[0], iter(encoded[1]), [], 0
     for part in rest:
         context.held.add(len(part))
         parts.append(part)
@@ -65,10 +65,10 @@ async def _response(context: RequestContext, encoded: Encoded) -> Response:
         if size > LARGE_BYTES:
             await asyncio.sleep(0)
     if size <= LARGE_BYTES:
-        return Reply(200, encoded.headers, b"".join(parts)).as_response()
+        return Reply(200, headers, b"".join(parts)).as_response()
     length = ((b"content-length", b"%d" % size),) if size <= WHOLE_BYTES else ()
     seconds = context.service.settings.upload_seconds
-    return _InParts(length + encoded.headers, chain(parts, rest), seconds)
+    return _InParts(length + headers, chain(parts, rest), seconds)
 
 
 class _InParts(Response):

@@ -36,9 +36,7 @@ class RequestRecord:
     ) -> None:
         """Counts the request. `fault` is an unexpected exception, whose traceback is logged."""
         seconds = perf_counter() - self._started
-        service.metrics.count_request(route, status, seconds)
-        if fast:
-            service.metrics.fast_path.inc()
+        service.metrics.count_request(route, status, seconds, fast)
         if fault is not None or status == 500 or service.settings.access_log:
             method, path, request_id = self._method, self._path[:200], self.id.decode()
             fields = {"request_id": request_id, "method": method, "path": path, "status": status}

@@ -1,7 +1,7 @@
 """What a transport needs of a protocol in order to serve predictions in it."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from sensorserve.model.result import InferenceResult
 from sensorserve.serving.catalog import ServedModel
@@ -13,11 +13,8 @@ LARGE_BYTES = 256 * 1024
 Headers = dict[bytes, bytes]  # A request's, with names in lower case.
 HeaderLines = tuple[tuple[bytes, bytes], ...]
 JSON_TYPE: HeaderLines = ((b"content-type", b"application/json"),)
-
-
-class Encoded(NamedTuple):
-    headers: HeaderLines
-    parts: Iterable[bytes]  # Each is made when it is asked for, in about a millisecond.
+# An answer's headers and parts. Each part is made when it is asked for, in about a millisecond.
+Encoded = tuple[HeaderLines, Iterable[bytes]]
 
 
 class Codec(Protocol):

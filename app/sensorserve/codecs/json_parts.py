@@ -28,16 +28,19 @@ def array_list(array: NDArray[Any]) -> Any:
 
 def dump(document: object) -> Iterable[bytes]:
     """Returns the document's text in parts, which join to what one call of orjson would give."""
-    lists: list[Iterator[Any]] = []
+    lists = _SetAside()
+    text = orjson.dumps(document, lists, _OPTIONS)
+    return _spliced(text.split(_MARK), lists) if lists else (text,)
 
-    def set_aside(slices: Any) -> orjson.Fragment:
+
+class _SetAside(list[Iterator[Any]]):
+    """Takes each long list that orjson meets, and leaves a mark in its place."""
+
+    def __call__(self, slices: Any) -> orjson.Fragment:
         if not isinstance(slices, Iterator):
             raise TypeError(type(slices))
-        lists.append(slices)
+        self.append(slices)
         return orjson.Fragment(_MARK)
-
-    text = orjson.dumps(document, set_aside, _OPTIONS)
-    return _spliced(text.split(_MARK), lists) if lists else (text,)
 
 
 def _spliced(around: list[bytes], lists: list[Iterator[Any]]) -> Iterator[bytes]:

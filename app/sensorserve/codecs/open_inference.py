@@ -125,7 +125,7 @@ class OpenInferenceCodec:
         if request.id is not None:
             document["id"] = request.id
         if not binary:
-            return Encoded(JSON_TYPE, dump(document))
+            return JSON_TYPE, dump(document)
         text = b"".join(dump(document))  # Its length goes in a header.
         headers = (b"content-type", b"application/octet-stream"), (_JSON_LENGTH, b"%d" % len(text))
         parts = (
@@ -133,7 +133,7 @@ class OpenInferenceCodec:
             for each in (memoryview(text), *(array.data for array in binary))
             for first in range(0, len(each), LARGE_BYTES)
         )
-        return Encoded(headers, parts)
+        return headers, parts
 
 
 def _wanted(outputs: list[WantedOutput], options: InferParameters) -> dict[str, bool]:

@@ -73,7 +73,7 @@ class PredictionCodec:
         if (flags := result.input_flags) is not None:
             describe = partial(_flags, flags.ravel(), model.predictor.inputs)
             document["flags"] = long_list(flags.size, describe, _FLAG_VALUES)
-        return Encoded(JSON_TYPE, dump(document))
+        return JSON_TYPE, dump(document)
 
 
 def decode_natively(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest | None:

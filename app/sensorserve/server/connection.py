@@ -4,6 +4,7 @@ The parser never gets more than one request. What a client sends ahead waits as 
 more is read until the answer has gone. So a client that pipelines meets TCP's own back-pressure.
 """
 
+import contextlib
 import math
 from time import monotonic
 from typing import Any
@@ -14,7 +15,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sensorserve.api.app import App
-from sensorserve.api.errors import CLOSE, error_reply
+from sensorserve.api.errors import error_reply
 from sensorserve.api.middleware import DECLINED
 from sensorserve.api.paths import without_prefix
 from sensorserve.api.request_log import RequestRecord
@@ -78,9 +79,17 @@ class Connection(HttpToolsProtocol):
                 self.flow.pause_reading()
                 self._count_buffers()
                 return
-            start, self._at = self._at, self._end_of_piece(data, self._at)
-            self._header_bytes += self._at - start
-            self._feed(data[start : self._at])
+            start = self._at
+            if self._body_left:
+                end = start + self._body_left
+            else:
+                end = self._end_of_piece(data, start)
+                self._header_bytes += end - start
+            self._at = end
+            try:
+                self.parser.feed_data(data[start:end])
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as stop:
+                self._after_parser_stopped(stop)
             if self._header_bytes >= MAX_HEADER_BYTES:
                 limit = f"{MAX_HEADER_BYTES:,} bytes"
                 self.refuse(HTTPException(431, f"The headers are over the limit of {limit}."))
@@ -91,29 +100,28 @@ class Connection(HttpToolsProtocol):
             self._count_buffers()
 
     def _end_of_piece(self, data: bytes, start: int) -> int:
-        """Returns how far the parser can go without passing the end of the headers or the body."""
-        if self._body_left:
-            return min(len(data), start + self._body_left)
+        """Returns how far the parser can go without passing the end of headers or chunks."""
         if start < 3 and self._reading != _NOTHING:
             return start + 1  # The blank line may have begun in the read before.
         end = min(len(data), start + MAX_HEADER_BYTES - self._header_bytes)
         found = data.find(_BLANK_LINE, max(0, start - 3), end)
         return end if found < 0 else found + len(_BLANK_LINE)
 
-    def _feed(self, piece: bytes) -> None:
-        try:
-            try:
-                self.parser.feed_data(piece)
-            except httptools.HttpParserUpgrade:
-                # Java's client and `curl --http2` offer HTTP/2, and the parser then drops the
-                # body. So the offer is declined, and the headers are parsed again without it.
-                version = self.parser.get_http_version().encode()
-                lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
-                lines += [b"%s: %s" % each for each in self.headers if each[0] != b"upgrade"]
-                self.parser = httptools.HttpRequestParser(self)
+    def _after_parser_stopped(self, stop: Exception) -> None:
+        """Declines an offer to upgrade, and refuses anything else.
+
+        Java's client and `curl --http2` offer HTTP/2, and the parser then drops the body. So the
+        headers are parsed again without the offer.
+        """
+        if isinstance(stop, httptools.HttpParserUpgrade):
+            version = self.parser.get_http_version().encode()
+            lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+            lines += [b"%s: %s" % each for each in self.headers if each[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            with contextlib.suppress(httptools.HttpParserError, httptools.HttpParserUpgrade):
                 self.parser.feed_data(b"\r\n".join(lines) + _BLANK_LINE)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.refuse(HTTPException(400, "The request is not valid HTTP/1.1."))
+                return
+        self.refuse(HTTPException(400, "The request is not valid HTTP/1.1."))
 
     def on_message_begin(self) -> None:
         self._reading, self.expires = _HEADERS, monotonic() + self._header_seconds
@@ -142,7 +150,9 @@ class Connection(HttpToolsProtocol):
         self.cycle.transport = self.writer  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
-        self._body_left, self._header_bytes = max(0, self._body_left - len(body)), 0
+        if self._body_left:
+            self._body_left -= len(body)
+        self._header_bytes = 0
         self.take_body(body)
 
     def take_body(self, body: bytes) -> None:
@@ -166,7 +176,7 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
         elif self.flow.stalled:
             self.loop.call_soon(self._parse)  # Other connections get their turn first.
-        elif not self.transport.is_closing():
+        elif self.flow.read_paused and not self.transport.is_closing():
             self.flow.resume_reading()
         # The rest of a body that was refused early is read and dropped, for a short while.
         idle = self._reading == _NOTHING
@@ -213,7 +223,8 @@ class Connection(HttpToolsProtocol):
 
     def path(self) -> str:
         """Returns the request's path, without the query or the proxy's prefix."""
-        return without_prefix(self.url.partition(b"?")[0].decode("latin-1"), self._prefix)
+        path = self.url.partition(b"?")[0].decode("latin-1")
+        return without_prefix(path, self._prefix) if self._prefix else path
 
     def refuse(self, error: HTTPException) -> None:
         """Answers a request that cannot be read to its end, and closes the connection."""
@@ -221,7 +232,6 @@ class Connection(HttpToolsProtocol):
         if not (begun and self.cycle.response_started) and not self.transport.is_closing():
             reply = error_reply(self.path(), error)
             record = RequestRecord("-", self.path(), dict(self.headers))
-            further = (b"x-request-id", record.id), *(() if CLOSE in reply.headers else (CLOSE,))
-            self.writer.send_reply(reply, *self.server_state.default_headers, *further)
+            self.writer.send_reply(reply, self.server_state.default_headers, record.id, last=True)
             record.finish(self.service, "other", reply.status)
         self.transport.close()

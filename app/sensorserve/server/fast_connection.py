@@ -1,7 +1,7 @@
 """A connection that offers each request to the fast path before it starts an ASGI task."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from sensorserve.api.app import App
 from sensorserve.api.context import upload_too_slow
-from sensorserve.api.errors import CLOSE, Reply, error_reply
+from sensorserve.api.errors import Reply, error_reply
 from sensorserve.api.fast_path import Target
 from sensorserve.api.request_log import RequestRecord
 from sensorserve.codecs.codec import Headers
@@ -26,7 +26,7 @@ class _Offered:
     headers: Headers
     record: RequestRecord
     keep_alive: bool
-    body: bytearray = field(default_factory=bytearray)
+    body: bytearray
     started: bool = False
 
 
@@ -47,19 +47,23 @@ class FastConnection(Connection):
             or parser.get_method() != b"POST"
             or (target := self._fast_path.match(path, headers)) is None
         ):
-            return super().begin_request(headers)
+            super().begin_request(headers)
+            return
         keep_alive = parser.get_http_version() != "1.0" and parser.should_keep_alive()
         record = RequestRecord("POST", self._prefix + path, headers)
-        self._offered = _Offered(target, headers, record, keep_alive)
+        self._offered = _Offered(target, headers, record, keep_alive, bytearray())
         self.expires = monotonic() + self.service.settings.upload_seconds
-        return self._hold(REQUEST_BYTES)
 
     def take_body(self, body: bytes) -> None:
         if self._offered is None:
             super().take_body(body)
         else:
-            self._offered.body += body
-            self._hold(len(body))
+            offered = self._offered
+            offered.body += body
+            try:
+                self._held.add(len(body) if self._held.held else len(body) + REQUEST_BYTES)
+            except BusyError:
+                self._hand_on(offered)
 
     def end_request(self) -> None:
         if (offered := self._offered) is not None:
@@ -85,13 +89,6 @@ class FastConnection(Connection):
             self._give_up(self._offered, ClientDisconnect())
         super().connection_lost(exc)
 
-    def _hold(self, size: int) -> None:
-        try:
-            self._held.add(size)
-        except BusyError:
-            assert self._offered is not None
-            self._hand_on(self._offered)
-
     def _hand_on(self, offered: _Offered) -> None:
         self._offered, self.expires = None, math.inf
         self._held.set(0)
@@ -105,12 +102,9 @@ class FastConnection(Connection):
     def _respond(self, reply: Reply, fault: Exception | None) -> None:
         offered, self._offered = self._offered, None
         assert offered is not None
-        headers = *self.server_state.default_headers, (b"x-request-id", offered.record.id)
-        if not offered.keep_alive:
-            self._last_request = True
-        if self._last_request and CLOSE not in reply.headers:
-            headers += (CLOSE,)
-        self.writer.send_reply(reply, *headers)
+        self._last_request |= not offered.keep_alive
+        usual = self.server_state.default_headers
+        self.writer.send_reply(reply, usual, offered.record.id, self._last_request)
         self._held.set(0)
         self.on_response_complete()
         offered.record.finish(self.service, offered.target.route, reply.status, fault, fast=True)

@@ -2,10 +2,21 @@
 
 import asyncio
 import socket
+from functools import lru_cache
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-from sensorserve.api.errors import Reply
+from sensorserve.api.errors import CLOSE, Reply
+from sensorserve.codecs.codec import HeaderLines
+
+Header = tuple[bytes, bytes]
+_ANSWER = b"%sx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s"
+
+
+@lru_cache(16)
+def _head(status: int, own: HeaderLines, last: bool, *usual: Header) -> bytes:
+    headers = dict([*usual, *own, *[CLOSE] * last])
+    return STATUS_LINE[status] + b"".join(b"%s: %s\r\n" % each for each in headers.items())
 
 
 class AnswerWriter:
@@ -37,11 +48,11 @@ class AnswerWriter:
         self.end_answer()
         self._transport.close()
 
-    def send_reply(self, reply: Reply, *further_headers: tuple[bytes, bytes]) -> None:
-        """Writes a whole answer that does not come through ASGI."""
-        lines = [b"%s: %s\r\n" % header for header in further_headers + reply.headers]
-        length = b"content-length: %d\r\n\r\n" % len(reply.body)
-        self._send(b"".join([STATUS_LINE[reply.status], *lines, length, reply.body]))
+    def send_reply(self, reply: Reply, usual: list[Header], request_id: bytes, last: bool) -> None:
+        """Writes a whole answer that does not come through ASGI. `usual` has the date."""
+        status, headers, body = reply
+        head = _head(status, headers, last, *usual)
+        self._send(_ANSWER % (head, request_id, len(body), body))
 
     def client_has_left(self) -> bool:
         """Tells a client that has closed its socket from one that has only finished sending.

@@ -46,11 +46,11 @@ class Batcher:
 
     def submit(self, model: ServedModel, request: InferenceRequest, waiter: Waiter) -> None:
         if model.runs_inline(request):
-            if model not in self._inline:
+            if (queue := self._inline.get(model)) is None:
                 if not self._inline:
                     asyncio.get_running_loop().call_soon(self._run_inline)
-                self._inline[model] = deque()
-            self._inline[model].append((request, waiter))
+                queue = self._inline[model] = deque()
+            queue.append((request, waiter))
             return
         rows, limit = len(request.readings), self._settings.max_queued_rows
         if self._waiting_rows and self._waiting_rows + rows > limit:
@@ -103,9 +103,13 @@ class Batcher:
                 if not waiter.done():
                     waiter.set_exception(failure)
             return
-        for waiter, result in zip(waiters, results, strict=True):
-            if not waiter.done():
-                waiter.set_result(result)
+        self._metrics.hold()
+        try:
+            for waiter, result in zip(waiters, results, strict=True):
+                if not waiter.done():
+                    waiter.set_result(result)
+        finally:
+            self._metrics.release()
         self._metrics.count_batch(model.name, b"".join([r.quality.tobytes() for r in results]))
 
     def _explain(self, error: Exception) -> Exception:

@@ -45,7 +45,7 @@ class Metrics:
         rows = Counter(
             "sensorserve_rows", "Rows predicted.", ["model", "quality"], registry=registry
         )
-        self.fast_path = Counter(
+        self._fast_path = Counter(
             "sensorserve_fast_path", "Requests that the fast path answered.", registry=registry
         )
         self.queued_rows = Gauge(
@@ -54,15 +54,32 @@ class Metrics:
             multiprocess_mode="livesum",
             registry=registry,
         )
+        self._uncounted: dict[tuple[str, int, bool], list[float]] = {}
+        self._holding = False
         # Looking a label up costs more than counting.
         self._requests: Callable[..., Counter] = cache(requests.labels)
         self._seconds: Callable[..., Histogram] = cache(seconds.labels)
         self._batches: Callable[..., Histogram] = cache(batches.labels)
         self._rows: Callable[..., Counter] = cache(rows.labels)
 
-    def count_request(self, route: str, status: int, seconds: float) -> None:
-        self._requests(route, status).inc()
-        self._seconds(route).observe(seconds)
+    def count_request(self, route: str, status: int, seconds: float, fast: bool) -> None:
+        self._uncounted.setdefault((route, status, fast), []).append(seconds)
+        if not self._holding:
+            self.release()
+
+    def hold(self) -> None:
+        """Puts off counting requests until `release`. A batch's cost less counted together."""
+        self._holding = True
+
+    def release(self) -> None:
+        uncounted, self._uncounted, self._holding = self._uncounted, {}, False
+        for (route, status, fast), times in uncounted.items():
+            self._requests(route, status).inc(len(times))
+            if fast:
+                self._fast_path.inc(len(times))
+            observe = self._seconds(route).observe
+            for seconds in times:
+                observe(seconds)
 
     def count_batch(self, model: str, codes: bytes) -> None:
         """Counts a kernel call. `codes` has each row's quality."""
