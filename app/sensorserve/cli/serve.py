@@ -52,19 +52,20 @@ def serve(
         database=database,
         root_path=root_path,
     )
-    from sensorserve.server.sockets import bind
+    from sensorserve.server.sockets import bind, reserve
     from sensorserve.serving.worker import Worker
     from sensorserve.settings import read_settings
 
     settings = read_settings()
     show_logs(settings.log_format, name="uvicorn")
     worker = Worker.current()
-    with bind(settings.host, settings.port, shared=worker is not None) as bound:
-        if settings.workers > 1 and worker is None:
-            from sensorserve.server.supervisor import supervise
+    if settings.workers > 1 and worker is None:
+        from sensorserve.server.supervisor import supervise
 
-            supervise(settings.workers, bound)
-            return
+        with reserve(settings.host, settings.port) as reserved:
+            supervise(settings.workers, reserved)
+        return
+    with bind(settings.host, settings.port, shared=worker is not None) as bound:
         # Idle compute threads sleep, and leave their cores to the event loops.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -12,10 +12,13 @@ _TOO_MANY_REFUSED = 10
 _CLIP = 3  # In deviations, so that a few spikes cannot carry the mean.
 
 
-def alarm(track: BiasFilter) -> str | None:
-    level, residuals = track.level, [point.residual for point in track.recent]
-    if (refused := sum(point.refusal is not None for point in track.seen)) >= _TOO_MANY_REFUSED:
-        return f"{refused} of the last {len(track.seen)} lab values were too far off to be applied."
+def alarm(bias_filter: BiasFilter) -> str | None:
+    level, residuals = bias_filter.validation, [point.residual for point in bias_filter.recent]
+    if (
+        refused := sum(point.refusal is not None for point in bias_filter.seen)
+    ) >= _TOO_MANY_REFUSED:
+        seen = len(bias_filter.seen)
+        return f"{refused} of the last {seen} lab values were too far off to be applied."
     if level is None or not residuals:
         return None
     count, reach = len(residuals), _CLIP * level.deviation

@@ -27,14 +27,14 @@ def backtest(
     raw: Array, truth: Array, level: ValidationResiduals | None, every: int, delay: int
 ) -> Backtest:
     """Row i's value is known from row i + delay, and never corrects row i itself."""
-    track, points, first_alarm = BiasFilter(level), [], None
-    starts, states = [0], [(track.offset, track.margin, np.nan)]
+    bias_filter, points, first_alarm = BiasFilter(level), [], None
+    starts, states = [0], [(bias_filter.offset, bias_filter.margin, np.nan)]
     for row in range(0, len(raw) - max(delay, 1), every):
         if np.isfinite(truth[row] - raw[row]):
-            points.append(track.add(float(truth[row] - raw[row])))
+            points.append(bias_filter.add(float(truth[row] - raw[row])))
             starts.append(row + max(delay, 1))
-            states.append((track.offset, track.margin, truth[row]))
-            if first_alarm is None and alarm(track):
+            states.append((bias_filter.offset, bias_filter.margin, truth[row]))
+            if first_alarm is None and alarm(bias_filter):
                 first_alarm = starts[-1]
     offsets, margins, held = np.repeat(np.array(states, float), np.diff([*starts, len(raw)]), 0).T
     refused = sum(point.refusal is not None for point in points)

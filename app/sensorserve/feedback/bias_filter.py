@@ -4,6 +4,7 @@ The offset is an exponential average in which no single value can pull far. The 
 chosen with benchmarks/filter_settings.py.
 """
 
+import bisect
 import math
 import statistics
 from collections import deque
@@ -18,11 +19,12 @@ _GATE = 3.0  # Beyond this many spreads, a value is implausible.
 _STEP_VALUES = 3  # So many implausible values in a row, if they agree, are a real step.
 _FIRST = 5
 _ENOUGH = 20  # For an interval that one wild value cannot set.
+_MARGIN_INDEX = [conformal_index(count) for count in range(WINDOW + 1)]
 
 
 @dataclass(frozen=True)
 class ValidationResiduals:
-    """An output's residuals in validation."""
+    """What an output's residuals were in validation."""
 
     bias: float
     deviation: float
@@ -48,21 +50,24 @@ class Point:
 
 
 class BiasFilter:
-    def __init__(self, level: ValidationResiduals | None) -> None:
-        self.level = level
+    """Estimates one output's offset and interval from its residuals."""
+
+    def __init__(self, validation: ValidationResiduals | None) -> None:
+        self.validation = validation
         self.offset = 0.0
-        self.margin = level.margin if level else None
+        self.margin = validation.margin if validation else None
         self.recent: deque[Point] = deque(maxlen=WINDOW)  # Only those that were applied.
         self.seen: deque[Point] = deque(maxlen=WINDOW)  # The refused ones too.
         self._doubted: list[Point] = []
+        self._sizes: list[float] = []  # Of the recent errors, in order.
 
     def add(self, residual: float) -> Point:
-        """A refusal may be lifted by the values that follow."""
+        """Takes the next residual. If it is refused, the values that follow may lift that."""
         error, spread = residual - self.offset, self._spread()
         covered = None if self.margin is None else abs(error) <= self.margin
         point = Point(residual, error, covered, self.offset)
         self.seen.append(point)
-        if self.level is None and len(self.recent) < _FIRST:
+        if self.validation is None and len(self.recent) < _FIRST:
             self._begin(point)
             return point
         if abs(error) <= _GATE * spread:
@@ -86,24 +91,28 @@ class BiasFilter:
         return point
 
     def _begin(self, point: Point) -> None:
-        """With no validation to judge the first values by, medians outvote a wild one."""
+        """Takes one of the first values of an unvalidated model. Medians outvote a wild one."""
         self.recent.append(point)
         self.offset = point.offset = statistics.median(each.residual for each in self.recent)
         for each in self.recent:
             each.error = each.residual - self.offset
+        self._sizes = sorted(abs(each.error) for each in self.recent)
         if len(self.recent) == _FIRST:
-            self.margin = 4 * statistics.median(abs(each.error) for each in self.recent)
+            self.margin = 4 * statistics.median(self._sizes)
 
     def _spread(self) -> float:
-        """Never under the validation margin, lest a quiet spell shut real values out."""
-        return max(self.margin or 0, self.level.margin if self.level else 0) or math.inf
+        """Returns the margin, or validation's if more, lest a quiet spell shut real values out."""
+        return max(self.margin or 0, self.validation.margin if self.validation else 0) or math.inf
 
     def _apply(self, points: list[Point]) -> None:
         self._doubted = []
         points[-1].offset = self.offset
+        recent, sizes = self.recent, self._sizes
         for point in points:
             point.refusal = None
-        self.recent += points
-        if len(self.recent) >= _ENOUGH:
-            sizes = sorted(abs(point.error) for point in self.recent)
-            self.margin = sizes[conformal_index(len(sizes))]
+            if len(recent) == WINDOW:
+                del sizes[bisect.bisect_left(sizes, abs(recent[0].error))]
+            recent.append(point)
+            bisect.insort(sizes, abs(point.error))
+        if len(sizes) >= _ENOUGH:
+            self.margin = sizes[_MARGIN_INDEX[len(sizes)]]

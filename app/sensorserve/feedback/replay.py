@@ -1,13 +1,14 @@
-"""An asset's observations -> its offsets and drift, for one version of a model.
+"""Works out an asset's offsets and drift from its observations, for one version of a model.
 
 The state is always worked out afresh from what is stored, in time order. So the order of arrival,
 withdrawals, restarts and new versions need no handling of their own.
 """
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,8 @@ from sensorserve.model.predictor import Predictor
 HISTORY = 500  # The latest values of an output that are replayed. Older ones have faded by then.
 _PLOTTED = 120
 _LARGEST_RESIDUAL = 1e30  # Any offset under this can be added to a float32 without overflow.
+
+_Raw = dict[str, list[float | None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,19 +67,20 @@ class AssetState:
 
 
 def replay(predictor: Predictor, history: Mapping[str, Sequence[Observation]]) -> AssetState:
-    """`history` has each output's observations, in any order."""
+    """Works an asset's state out. `history` has each output's observations, in any order."""
     drift, plotted, refusals = {}, {}, dict[str, dict[str, str]]()
+    raw = _predict(predictor, chain.from_iterable(history.values()))
     for i, name in enumerate(predictor.outputs):
-        track = BiasFilter(ValidationResiduals.of(predictor.card, i))
-        usable, refused = _residuals(predictor, i, history.get(name, []))
-        points = [(each, track.add(residual)) for each, residual in usable]
-        refused |= {each.id: point.refusal for each, point in points if point.refusal}
-        for key, why in refused.items():
+        bias_filter = BiasFilter(ValidationResiduals.of(predictor.card, i))
+        usable, refused = _residuals(raw, i, name, history.get(name, []))
+        points = [(time, key, bias_filter.add(residual)) for time, residual, key in usable]
+        implausible = {key: point.refusal for _, key, point in points if point.refusal}
+        for key, why in (refused | implausible).items():
             refusals.setdefault(key, {})[name] = why
-        drift[name] = describe(track, sum(not point.refusal for _, point in points))
+        drift[name] = describe(bias_filter, len(points) - len(implausible))
         plotted[name] = [
-            Residual(each.time, point.residual, point.offset, not point.refusal)
-            for each, point in points[-_PLOTTED:]
+            Residual(time, point.residual, point.offset, not point.refusal)
+            for time, _, point in points[-_PLOTTED:]
         ]
     horizons = {k: min(each.time for each in v) for k, v in history.items() if len(v) >= HISTORY}
     if not any(each.applied for each in drift.values()):
@@ -88,44 +92,50 @@ def replay(predictor: Predictor, history: Mapping[str, Sequence[Observation]]) -
     )
 
 
-def describe(track: BiasFilter, applied: int) -> Drift:
+def describe(bias_filter: BiasFilter, applied: int) -> Drift:
     def mean(values: list[float]) -> float | None:
         return statistics.fmean(values) if values else None
 
-    reason = alarm(track)
+    reason = alarm(bias_filter)
     return Drift(
-        offset=track.offset,
+        offset=bias_filter.offset,
         applied=applied,
-        mae=mean([abs(point.error) for point in track.recent]),
-        raw_mae=mean([abs(point.residual) for point in track.recent]),
-        margin=track.margin,
-        coverage=mean([point.covered for point in track.seen if point.covered is not None]),
+        mae=mean([abs(point.error) for point in bias_filter.recent]),
+        raw_mae=mean([abs(point.residual) for point in bias_filter.recent]),
+        margin=bias_filter.margin,
+        coverage=mean([point.covered for point in bias_filter.seen if point.covered is not None]),
         alarm=reason is not None,
         reason=reason,
     )
 
 
-def readings_of(predictor: Predictor, observations: Sequence[Observation]) -> NDArray[np.float64]:
-    rows = [[each.features.get(name) for name in predictor.inputs] for each in observations]
-    return np.array(rows, float).reshape(len(rows), len(predictor.inputs))
+def _predict(predictor: Predictor, observations: Iterable[Observation]) -> _Raw:
+    """Returns the model's own predictions, by id, with None where names or units differ."""
+    unique, card = list({each.id: each for each in observations}.values()), predictor.card
+    rows = [[*map(each.features.get, predictor.inputs)] for each in unique]
+    readings = np.array(rows, float).reshape(len(rows), len(predictor.inputs))
+    raw: _Raw = {}
+    layout, fits = None, []
+    for each, predictions in zip(unique, predictor(readings).predictions.tolist(), strict=True):
+        if layout != (layout := (each.features.keys(), each.measured.keys(), each.units)):
+            has_inputs = all(map(each.fits, card.inputs))
+            fits = [has_inputs and each.fits(column) for column in card.outputs]
+        raw[each.id] = [
+            prediction if fit else None for prediction, fit in zip(predictions, fits, strict=True)
+        ]
+    return raw
 
 
 def _residuals(
-    predictor: Predictor, output: int, observations: Sequence[Observation]
-) -> tuple[list[tuple[Observation, float]], dict[str, str]]:
-    """In time order, with ties settled by content; and why the others have none."""
-    card, usable, refused = predictor.card, [], {}
-    column, fits = card.outputs[output], dict[object, bool]()
-    raw = predictor(readings_of(predictor, observations)).predictions[:, output].tolist()
-    for each, prediction in zip(observations, raw, strict=True):
-        layout = (*each.features, *each.units.items())
-        if layout not in fits:
-            fits[layout] = all(map(each.fits, [*card.inputs, column]))
-        residual = each.measured[column.name] - prediction
-        if not fits[layout]:
+    raw: _Raw, output: int, name: str, observations: Sequence[Observation]
+) -> tuple[list[tuple[datetime, float, str]], dict[str, str]]:
+    """Returns each time, residual and id, in that order of sorting; and why others have none."""
+    usable, refused = [], {}
+    for each in observations:
+        if (prediction := raw[each.id][output]) is None:
             refused[each.id] = "It lacks an input of this version, or has other units."
-        elif not abs(residual) < _LARGEST_RESIDUAL:
-            refused[each.id] = "Its readings give no usable prediction to compare it with."
+        elif abs(residual := each.measured[name] - prediction) < _LARGEST_RESIDUAL:
+            usable.append((each.time, residual, each.id))
         else:
-            usable.append((each, residual))
-    return sorted(usable, key=lambda pair: (pair[0].time, pair[1], pair[0].id)), refused
+            refused[each.id] = "Its readings give no usable prediction to compare it with."
+    return sorted(usable), refused

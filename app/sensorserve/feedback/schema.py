@@ -59,7 +59,7 @@ def make_engine(url: str) -> sql.Engine:
         raise SensorserveError("--database is not a valid URL.") from None
     if parsed.drivername == "sqlite":
         engine = sql.create_engine(parsed, connect_args={"timeout": WAIT_SECONDS})
-        sql.event.listen(engine, "connect", _make_durable)
+        sql.event.listen(engine, "connect", _configure_sqlite)
         return engine
     if parsed.drivername not in ("postgres", "postgresql", "postgresql+psycopg"):
         raise SensorserveError("--database must be a path, a sqlite:/// or a postgresql:// URL.")
@@ -71,9 +71,11 @@ def make_engine(url: str) -> sql.Engine:
         raise SensorserveError("PostgreSQL needs the extra: pip install '.[postgres]'") from None
 
 
-def _make_durable(connection: Any, _: object) -> None:
+def _configure_sqlite(connection: Any, _: object) -> None:
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = FULL")
+    # One asset's rows lie on some 1,500 pages, and the next asset's on the same ones.
+    connection.execute("PRAGMA cache_size = -16384")
 
 
 def limit_waits(connection: sql.Connection) -> None:

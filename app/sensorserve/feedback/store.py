@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -163,16 +164,19 @@ def _select(
     connection: sql.Connection, model: str, *tests: Any, limit: int = 1, oldest_first: bool = False
 ) -> list[tuple[Position, Observation]]:
     order = (c.asc() if oldest_first else c.desc() for c in (_row.microseconds, _row.number))
-    rows = observations.select().where(_row.model == model, *tests).order_by(*order).limit(limit)
-    chosen = rows.subquery()
+    rows = sql.select(*(column for column in _row if column is not _row.model))
+    chosen = rows.where(_row.model == model, *tests).order_by(*order).limit(limit).subquery()
     query = sql.select(chosen, values.c.output, values.c.value).join_from(chosen, values)
     found: dict[Position, Observation] = {}
-    for number, _, key, asset, when, features, units, output, value in connection.execute(query):
-        if (when, number) not in found:
-            time, decode = _EPOCH + when * _MICROSECOND, msgspec.json.decode
-            found[when, number] = Observation(key, asset, time, decode(features), {}, decode(units))
-        found[when, number].measured[output] = value
-    return sorted(found.items(), reverse=not oldest_first)
+    decode, units_of = msgspec.json.decode, cache(msgspec.json.decode)  # Units seldom differ.
+    pairs = connection.execute(query).all()  # One for each value that was measured.
+    for number, key, asset, when, features, units, output, value in pairs:
+        if (observation := found.get((when, number))) is None:
+            time = _EPOCH + when * _MICROSECOND
+            observation = Observation(key, asset, time, decode(features), {}, units_of(units))
+            found[when, number] = observation
+        observation.measured[output] = value
+    return [(position, found[position]) for position in sorted(found, reverse=not oldest_first)]
 
 
 def _refuse_if_new(connection: sql.Connection, model: str, asset: str, max_assets: int) -> None:

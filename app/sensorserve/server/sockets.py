@@ -8,7 +8,10 @@ _UNREAD_MILLISECONDS = 60_000
 
 
 def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
-    """Bound, but not listening. The kernel spreads connections over `shared` sockets."""
+    """Returns a socket that is bound but not listening.
+
+    The kernel spreads new connections over the `shared` sockets on a port.
+    """
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
@@ -18,8 +21,29 @@ def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
         bound.bind((host, port))
     except OSError as error:
         bound.close()
-        raise SensorserveError(f"Cannot listen on {host} port {port}: {error.strerror}") from error
+        raise _cannot_listen(host, port, error) from error
     return bound
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Returns a socket that keeps the port for `shared` sockets, so that no other service binds it.
+
+    Binding alone keeps out no socket that has SO_REUSEADDR. Listening for a moment claims the port,
+    and Linux then checks every later bind against a socket without that option.
+    """
+    with bind(host, port) as claim:
+        try:
+            claim.listen()
+        except OSError as error:
+            raise _cannot_listen(host, port, error) from error
+        claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        keeper = bind(host, claim.getsockname()[1], shared=True)
+        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return keeper
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> SensorserveError:
+    return SensorserveError(f"Cannot listen on {host} port {port}: {error.strerror}")
 
 
 def url_of(bound: socket.socket) -> str:

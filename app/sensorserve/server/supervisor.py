@@ -1,4 +1,8 @@
-"""Keeps several workers running on one port. It imports neither torch nor FastAPI."""
+"""Keeps several workers running on one port. It imports neither torch nor FastAPI.
+
+uvicorn's own supervisor shares one socket among its workers, which balances less evenly than a
+socket each (see benchmarks/workers.py). Nor can it give a worker its own cores and GPU.
+"""
 
 import logging
 import os
@@ -53,7 +57,7 @@ class _Slot:
 
 
 def supervise(count: int, bound: socket.socket) -> None:
-    """`bound` only reserves the port. Each worker listens on it once it is ready."""
+    """Runs workers until a signal comes. Each listens on `bound`'s port once it is ready."""
     signals = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
