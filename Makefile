@@ -11,14 +11,20 @@ NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -na
 run: .venv/.installed
 	$(BIN)/sensorserve serve $(ARGS)
 
-test: lint test-kernels
+test: lint test-kernels .venv/kserve/installed
 	$(PYTEST) $(ARGS)
 
-test-full: lint test-kernels .venv/.ray
+test-full: lint test-kernels .venv/kserve/installed .venv/.ray
 	$(PYTEST) --full $(ARGS)
 
 test-kernels: .venv/.dev
 	$(BIN)/sensorserve build --cache-dir build/test-cache
+
+# KServe needs older versions of our dependencies, so its client has an environment of its own.
+.venv/kserve/installed:
+	$(PYTHON) -m venv .venv/kserve
+	.venv/kserve/bin/pip install --quiet --no-compile kserve==0.21.0
+	touch $@
 
 # Installs nothing: it uses .venv if there is one, else the machine's own Python.
 test-gpu:
@@ -49,6 +55,8 @@ bench: .venv/.bench
 bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(BIN)/python -m benchmarks.offsets
+	$(BIN)/python -m benchmarks.workers
+	$(BIN)/python -m benchmarks.replay
 
 # BentoML needs an older OpenTelemetry than FastAPI's, so it has an environment of its own.
 .venv/bentoml/bin/bentoml:

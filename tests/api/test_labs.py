@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import socket
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -18,7 +19,7 @@ from sensorserve.tables.read import read_table
 from sensorserve.training.dataset import make_dataset
 from tests.support.browser import fits_its_width, open_page
 from tests.support.needs import ROOT, need_data
-from tests.support.server import INPUTS, READING, SENSORSERVE, Server, eventually, run
+from tests.support.server import INPUTS, READING, SENSORSERVE, Raw, Server, eventually, run
 
 ROUTE, START = "/models/turbine/observations", datetime(2014, 1, 1, tzinfo=UTC)
 
@@ -70,6 +71,37 @@ def test_an_offset_applies_at_once_to_its_asset_alone(server):
     outputs = server.post("/v2/models/turbine/infer", json=body).json()["outputs"]
     assert [outputs[0]["data"]] == after["predictions"]
     assert server.metric("drift_offset", asset="a", output="NOX") == offset
+
+
+def test_an_empty_asset_is_as_if_none_were_named(server):
+    receipt = observe(server, "", 0, NOX=66).json()
+    try:
+        assert (receipt["asset"], ask(server, "")) == ("default", ask(server, None))
+        assert "raw" in ask(server, "")
+        for route in (ROUTE, f"{ROUTE}.csv", "/models/turbine/drift"):
+            assert server.get(f"{route}?asset=").text == server.get(route).raise_for_status().text
+    finally:
+        server.client.delete(f"{ROUTE}/{receipt['id']}").raise_for_status()
+
+
+def test_from_and_to_choose_a_period(server):
+    for hour in range(4):
+        observe(server, "period", hour, NOX=70)
+    period = {"asset": "period", "from": "2014-01-01T02:00+01:00", "to": "2014-01-01 03:00"}
+    listed = server.get(ROUTE, params=period).json()["observations"]
+    assert [each["id"] for each in listed] == ["period/2", "period/1"]
+    assert server.get(f"{ROUTE}.csv", params=period).text.count("period/") == 2
+    for wrong in ("2014", "yesterday", ""):
+        response = server.get(ROUTE, params={"from": wrong})
+        assert (response.status_code, "ISO 8601" in response.text) == (422, True)
+
+
+def test_a_client_that_half_closes_gets_its_receipt(server):
+    body = json.dumps({"features": READING, "measured": {"CO": 1}, "asset": "half"})
+    head = f"POST {ROUTE} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
+    connection = Raw(server, (head + body).encode())
+    connection.socket.shutdown(socket.SHUT_WR)
+    assert json.loads(connection.answer()[2])["applied"]
 
 
 def test_order_repeats_and_withdrawal(server):

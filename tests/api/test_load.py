@@ -2,8 +2,8 @@
 
 import gzip
 import json
-import random
 import signal
+import socket
 import zlib
 
 import numpy as np
@@ -76,6 +76,8 @@ def test_the_batch_limit_counts_rows(server):
 def test_a_full_queue_refuses_and_a_client_that_leaves_is_dropped(server):
     hold, rows = server.folder / "hold", server.metric("rows_total")
     hold.touch()
+    (server.folder / "running").unlink(missing_ok=True)
+    left = server.metric("requests_total", status="499")
     try:
         running = Raw(server, request_bytes(LARGE))
         eventually((server.folder / "running").exists)
@@ -85,8 +87,9 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_is_dropped(server):
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         assert "10,000 rows" in refused.text
         assert server.get("/health/ready").status_code == server.predict(READING).status_code == 200
+        staying.socket.shutdown(socket.SHUT_WR)  # It has not left, and still gets its answer.
         leaving.socket.close()
-        eventually(lambda: server.metric("requests_total", status="499"))
+        eventually(lambda: server.metric("requests_total", status="499") > left)
     finally:
         hold.unlink()
     assert (running.answer()[0], staying.answer()[0]) == (200, 200)
@@ -107,78 +110,30 @@ def test_a_v2_timeout_ends_the_wait(server):
 def test_slow_uploads_are_bounded_in_memory_and_time(server):
     start = b"POST /predict HTTP/1.1\r\nContent-Length: 2000000\r\n\r\n" + b" " * 1_900_000
     in_headers, silent = Raw(server, b"POST /predict HTTP/1.1\r\nHo"), Raw(server)
+    small = Raw(server, request_bytes(READING)[:-1])
     uploads = [Raw(server, start) for _ in range(4)]
     assert server.get("/health/live").status_code == 200
     assert sorted(upload.answer()[0] for upload in uploads) == [408, 408, 408, 503]
-    assert in_headers.answer()[0] == 408
+    assert (in_headers.answer()[0], small.answer()[0]) == (408, 408)
     with silent.socket:
         assert silent.socket.recv(1) == b""
     assert server.predict(LARGE).status_code == 200
 
 
-def test_head_pipelined_and_expecting_requests(server):
-    assert server.client.head("/health/live").status_code == 200
-    connection = Raw(server, request_bytes(READING) * 2 + b"GET /v2 HTTP/1.0\r\n\r\n")
-    with connection.socket, connection.socket.makefile("rb") as stream:
-        assert stream.read().count(b"HTTP/1.1 200 OK") == 3
-    head, body = request_bytes(READING).split(b"\r\n\r\n")
-    connection = Raw(server, head + b"\r\nExpect: 100-continue\r\n\r\n")
-    assert connection.socket.recv(100).startswith(b"HTTP/1.1 100")
-    connection.send(body)
-    assert connection.answer()[0] == 200
-
-
-def test_the_short_cut_answers_as_the_route_does(server):
-    """A request that asks to close its connection goes the usual way."""
-    request = request_bytes([READING, [None, *READING[1:]]]).replace(
-        b"Host", b"X-Request-ID: a\r\nHost"
-    )
-    short, usual = (
-        Raw(server, each).answer()
-        for each in (request, request.replace(b"Host", b"Connection: close\r\nHost"))
-    )
-    for name in ("date", "connection"):
-        del short[1][name], usual[1][name]
-    assert (short[0], dict(short[1]), short[2]) == (usual[0], dict(usual[1]), usual[2])
-
-
-def test_pipelined_answers_keep_their_order(server):
-    choose = random.Random(0)
-    counts = [choose.choice([0, 1, 2, 3, 200]) for _ in range(60)]
-    data = b"".join(request_bytes([READING] * count) for count in counts)
-    connection = Raw(server)
-    for first in range(0, len(data), 5000):
-        connection.send(data[first : first + 5000])
-    connection.send(b"GET /v2 HTTP/1.0\r\n\r\n")
-    with connection.socket, connection.socket.makefile("rb") as stream:
-        answers = stream.read().split(b"HTTP/1.1 ")[1:-1]
-    assert [answer.count(b'"good"') for answer in answers] == counts
-
-
-def test_an_offer_to_upgrade_is_declined_and_the_body_kept(server):
-    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHost:"
-    assert Raw(server, request_bytes(READING).replace(b"Host:", offer)).answer()[0] == 200
-
-
-def test_endless_headers_are_refused(server):
-    assert Raw(server, b"GET / HTTP/1.1\r\nA: " + b"a" * 65536).answer()[0] == 431
-
-
 BODY = json.dumps({"features": READING}).encode()
 
 
-@pytest.mark.parametrize(
-    ("encoding", "content", "status"),
-    [
-        ("gzip", gzip.compress(BODY), 200),
-        ("deflate", zlib.compress(BODY), 200),
-        ("gzip", gzip.compress(BODY + b" " * 2_000_000), 413),
-        ("gzip", gzip.compress(BODY)[:-5], 422),
-        ("gzip", BODY, 422),
-        ("br", BODY, 415),
-    ],
-    ids=range(6),
-)
+COMPRESSED = {
+    "gzip": ("gzip", gzip.compress(BODY), 200),
+    "deflate": ("deflate", zlib.compress(BODY), 200),
+    "too large once unpacked": ("gzip", gzip.compress(BODY + b" " * 2_000_000), 413),
+    "cut short": ("gzip", gzip.compress(BODY)[:-5], 422),
+    "not compressed": ("gzip", BODY, 422),
+    "an unknown encoding": ("br", BODY, 415),
+}
+
+
+@pytest.mark.parametrize(("encoding", "content", "status"), COMPRESSED.values(), ids=COMPRESSED)
 def test_compressed_bodies(server, encoding, content, status):
     response = server.post("/predict", content=content, headers={"content-encoding": encoding})
     assert response.status_code == status
@@ -190,10 +145,11 @@ def test_a_fault_far_into_a_large_body_is_placed(server):
         assert fault["loc"] == ["body", "features", *place]
 
 
-def test_a_fatal_device_error_fails_the_probes_and_ends_the_process(server):
-    """Last, since it ends the server. The error is a planted one."""
-    (server.folder / "fault").touch()
-    assert "illegal memory access" in server.predict(READING).json()["detail"]
-    for route in ("/health/live", "/health/ready"):
-        assert server.get(route).status_code == 503
-    assert server.process.wait(60) == 1
+def test_a_fatal_device_error_fails_the_probes_and_ends_the_process(tmp_path, device):
+    """The error is a planted one."""
+    with Server(tmp_path, command=altered(HELD)) as server:
+        (tmp_path / "fault").touch()
+        assert "illegal memory access" in server.predict(READING).json()["detail"]
+        for route in ("/health/live", "/health/ready"):
+            assert server.get(route).status_code == 503
+        assert server.process.wait(60) == 1

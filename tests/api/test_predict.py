@@ -68,39 +68,64 @@ def test_a_bad_row_never_fails_the_others(shipped_server):
     ]
 
 
-@pytest.mark.parametrize(
-    ("body", "place", "words"),
-    [
-        (f'{{"features": [[NaN, {TAIL}]]}}', ["features", 0, 0], "send null"),
-        (f'{{"features": [-Infinity, {TAIL}]}}', ["features", 0], "finite"),
-        ('{"features": [{"AT": 1e999}]}', ["features", 0, "AT"], "finite"),
-        ('{"features": [1' + "0" * 5000 + "]}", ["features", 0], "finite"),
-        (f'{{"features": [{READING}, [true, {TAIL}]]}}', ["features", 1, 0], "true or false"),
-        (f'{{"features": [["1.5", {TAIL}]]}}', ["features", 0, 0], "not text"),
-        (f'{{"features": [[{READING}]]}}', ["features", 0, 0], "not a list"),
-        (f'{{"features": [{READING}, [1, 2]]}}', ["features", 1], "9 readings (AT, AP"),
-        (f'{{"features": [{READING}, 5]}}', ["features", 1], "list or an object"),
-        (f'{{"features": [[1], {TAIL}]}}', ["features", 0], "9 readings"),
-        (f'{{"features": [{TAIL}, [1]]}}', ["features", 8], "number or null"),
-        (json.dumps({"features": NAMED}).replace("TAT", "TATT"), ["features", "TATT"], "is 'TAT'"),
-        (json.dumps({"features": NAMED}).replace("CDP", "cdp"), ["features", "cdp"], "is 'CDP'"),
-        ('{"features": [{"AT": 1}]}', ["features", 0, "AP"], "send null"),
-        ('{"features": []}', ["features"], "empty"),
-        ('{"features": [[]]}', ["features", 0], "not 0"),
-        ('{"features": null}', ["features"], "must be a row"),
-        ('{"feature": [1]}', ["feature"], "nearest is 'features'"),
-        ('{"\\ud800": 1}', ["?"], "no field"),
-        ('{"features": [1], "intervals": 1}', ["intervals"], "true or false"),
-        ("{}", ["features"], "required"),
-        ("[1]", [], "must be an object"),
-        ("", [], "not JSON"),
-        ('{"features": [1,]}', [], "line 1, column"),
-        (b'{"features": {"\xff": 1}}', [], "not UTF-8"),
-        ("[" * 100_000, [], "nested"),
-        ("[" * 300_000, ["features"], "nesting"),
-    ],
-    ids=range(27),
-)
+BAD_REQUESTS = {
+    "NaN": (f'{{"features": [[NaN, {TAIL}]]}}', ["features", 0, 0], "send null"),
+    "infinity": (f'{{"features": [-Infinity, {TAIL}]}}', ["features", 0], "finite"),
+    "an overflowing number": ('{"features": [{"AT": 1e999}]}', ["features", 0, "AT"], "finite"),
+    "5,000 digits": ('{"features": [1' + "0" * 5000 + "]}", ["features", 0], "finite"),
+    "a boolean": (
+        f'{{"features": [{READING}, [true, {TAIL}]]}}',
+        ["features", 1, 0],
+        "true or false",
+    ),
+    "text": (f'{{"features": [["1.5", {TAIL}]]}}', ["features", 0, 0], "not text"),
+    "a list as a reading": (f'{{"features": [[{READING}]]}}', ["features", 0, 0], "not a list"),
+    "a short row": (f'{{"features": [{READING}, [1, 2]]}}', ["features", 1], "9 readings (AT, AP"),
+    "a number among rows": (
+        f'{{"features": [{READING}, 5]}}',
+        ["features", 1],
+        "list or an object",
+    ),
+    "a row among numbers": (f'{{"features": [[1], {TAIL}]}}', ["features", 0], "9 readings"),
+    "a list in a flat row": (f'{{"features": [{TAIL}, [1]]}}', ["features", 8], "number or null"),
+    "a misspelt input": (
+        json.dumps({"features": NAMED}).replace("TAT", "TATT"),
+        ["features", "TATT"],
+        "is 'TAT'",
+    ),
+    "an input in lower case": (
+        json.dumps({"features": NAMED}).replace("CDP", "cdp"),
+        ["features", "cdp"],
+        "is 'CDP'",
+    ),
+    "an absent input": ('{"features": [{"AT": 1}]}', ["features", 0, "AP"], "send null"),
+    "no rows": ('{"features": []}', ["features"], "empty"),
+    "an empty row": ('{"features": [[]]}', ["features", 0], "not 0"),
+    "null features": ('{"features": null}', ["features"], "must be a row"),
+    "a misspelt field": ('{"feature": [1]}', ["feature"], "nearest is 'features'"),
+    "a lone surrogate": ('{"\\ud800": 1}', ["?"], "no field"),
+    "a number for intervals": ('{"features": [1], "intervals": 1}', ["intervals"], "true or false"),
+    "no features": ("{}", ["features"], "required"),
+    "not an object": ("[1]", [], "must be an object"),
+    "an empty body": ("", [], "not JSON"),
+    "a trailing comma": ('{"features": [1,]}', [], "line 1, column"),
+    "not UTF-8": (b'{"features": {"\xff": 1}}', [], "not UTF-8"),
+    "deep nesting": ("[" * 100_000, [], "nested"),
+    "a flood of brackets": ("[" * 300_000, ["features"], "nesting"),
+    "another server's field": (
+        f'{{"instances": [{READING}]}}',
+        ["instances"],
+        "nearest is 'features'",
+    ),
+    "a number for the asset": (
+        f'{{"features": {READING}, "asset": 7}}',
+        ["asset"],
+        "text of at most 128 characters",
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "place", "words"), BAD_REQUESTS.values(), ids=BAD_REQUESTS)
 def test_a_bad_request_names_the_place(shipped_server, body, place, words):
     response = shipped_server.post("/predict", content=body)
     assert response.status_code == 422

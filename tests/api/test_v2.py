@@ -10,7 +10,8 @@ import tritonclient.http as triton
 import tritonclient.http.aio as triton_aio
 from tritonclient.utils import InferenceServerException
 
-from tests.support.server import READING
+from tests.support.needs import ROOT, missing
+from tests.support.server import READING, run
 
 ROWS = np.array([READING, [np.nan, *READING[1:]], [np.nan] * 9, [np.inf] * 9])
 ROUTE, HEADER = "/v2/models/turbine/infer", "Inference-Header-Content-Length"
@@ -76,6 +77,33 @@ def test_the_async_client_with_chosen_outputs(shipped_server, expected):
     for result in asyncio.run(ask()):
         np.testing.assert_array_equal(result.as_numpy("predictions"), expected)
         assert ["data" in output for output in result.get_response()["outputs"]] == [False, True]
+
+
+def test_kserves_client(shipped_server):
+    if not (python := ROOT / ".venv/kserve/bin/python").exists():
+        missing("KServe's client is not installed")
+    script, rows = ROOT / "tests/api/kserve_client.py", [READING, [60, *READING[1:]]]
+    done = run(python, "-P", script, shipped_server.url, json.dumps(rows), env={"NO_PROXY": "*"})
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert [found[probe] for probe in ("live", "ready", "model ready")] == [True] * 3
+    answer = shipped_server.post("/predict", json={"features": rows, "intervals": True}).json()
+    for tensors in (found["binary False"], found["binary True"]):
+        assert tensors.pop("quality") == [0, 1]
+        assert list(tensors) == ["predictions", "lower", "upper"]
+        for name, values in tensors.items():
+            np.testing.assert_array_equal(np.float32(values), np.float32(answer[name]))
+
+
+def test_null_for_an_optional_field_is_as_if_it_were_absent(shipped_server):
+    nulls = dict.fromkeys(("id", "parameters", "outputs"))
+    response = shipped_server.post(ROUTE, json=nulls | {"inputs": [TENSOR | {"parameters": None}]})
+    assert response.status_code == 200
+    assert response.json() == shipped_server.post(ROUTE, json={"inputs": [TENSOR]}).json()
+
+
+def test_naming_an_end_of_the_interval_asks_for_it(client, expected):
+    result = client.infer("turbine", features(), outputs=[triton.InferRequestedOutput("upper")])
+    assert (result.as_numpy("upper") > expected).tolist() == [[True] * 2] * 2 + [[False] * 2] * 2
 
 
 def test_the_most_rows(client, expected):

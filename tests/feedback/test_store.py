@@ -1,25 +1,18 @@
 """The store, on SQLite and on a real PostgreSQL server."""
 
 import itertools
-import shutil
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.observation import ConflictError, Observation, Selection, StoreError
+from sensorserve.feedback.observation import ConflictError, Selection
 from sensorserve.feedback.store import Store
-from tests.support.needs import ROOT
+from tests.support.observations import FIRST, TIME
 from tests.support.postgres import Postgres
-
-TIME = datetime(2025, 3, 4, 5, 6, 7, 890123, tzinfo=UTC)
-FIRST = Observation(
-    "lab'; --/é", "unit-2", TIME, {"a": 0.1, "b": None}, {"y": 61.2, "z": -1e-9}, {"a": "°C"}
-)
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -45,6 +38,13 @@ def test_a_round_trip_paging_and_withdrawal(stores):
     start = other.page(Selection("m"), None, 3, oldest_first=True)
     rest = other.page(Selection("m", "unit-2"), start[-1][0], 9, oldest_first=True)
     assert [each.id for _, each in start + rest] == ["4", "2", "3", FIRST.id, "0", "1"]
+    period = Selection("m", start=TIME - timedelta(1), end=TIME)
+    assert [each.id for _, each in other.page(period, None, 9, oldest_first=False)] == ["3", "2"]
+    newest = other.latest("m", "unit-2", ["y", "z"], 2)
+    assert {k: [each.id for each in v] for k, v in newest.items()} == {
+        "y": [FIRST.id],
+        "z": ["1", "0"],
+    }
 
     store.add("m", replace(FIRST, id="b", asset="b"), 2)
     with pytest.raises(ConflictError, match="limit of 2 assets"):
@@ -62,19 +62,6 @@ def test_writers_that_start_together_store_each_id_once(stores):
     with ThreadPoolExecutor(4) as pool:
         assert sorted(itertools.chain(*pool.map(write, stores))) == [*range(15)]
     assert stores[0].changes(0)[0] == 15
-
-
-def test_schema_1_opens_whole_and_a_newer_one_is_refused(tmp_path):
-    """The fixture is frozen."""
-    path = shutil.copy(ROOT / "tests/fixtures/labs-schema-1.db", tmp_path)
-    with closing(Store(f"sqlite:///{path}")) as store:
-        assert store.latest("turbine", "unit-2", ["y"], 9)["y"] == [FIRST]
-        assert store.add("turbine", replace(FIRST, id="next"), 1) is None
-        with closing(sqlite3.connect(path)) as database, database:
-            database.execute("UPDATE sensorserve_state SET schema_version = 99")
-        with pytest.raises(StoreError, match=r"version 99.*Upgrade"):
-            store.withdraw("turbine", FIRST.id)
-        assert len(store.latest("turbine", "unit-2", ["y"], 9)["y"]) == 2
 
 
 def test_an_unknown_kind_of_database_is_refused():

@@ -26,12 +26,21 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, device):
+def running(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("reload")
     add_version(folder / "models", "boiler", small_model(seed=1))
     env = {"TORCH_LOGS": "dynamo", "SENSORSERVE_ALLOW_WRITES": 1}
     with Server(folder, command=altered(CONFINED), env=env) as server:
         yield server
+
+
+@pytest.fixture
+def server(running):
+    """Afterwards, the models that a test added are removed."""
+    yield running
+    for folder in (running.folder / "models").glob("a*"):
+        shutil.rmtree(folder)
+    eventually(lambda: running.get("/health").json()["models"] == ["boiler"])
 
 
 @contextlib.contextmanager
@@ -63,9 +72,10 @@ def test_threads_follow_the_containers_limit(server):
 
 
 def test_no_batch_size_compiles_again(server):
+    compilations = server.log.count("torchdynamo start tracing")
     for rows in (2, 1, 3, 17, 65536):
         assert len(server.predict([[1, 2]] * rows).json()["predictions"]) == rows
-    assert server.log.count("torchdynamo start tracing") == 1
+    assert server.log.count("torchdynamo start tracing") == compilations > 0
 
 
 def test_allowing_writes_admits_proxied_clients_but_no_other_site(server):

@@ -18,13 +18,14 @@ def open_page(url, width=1200, also="data:"):
         page = browser.new_page(viewport={"width": width, "height": 900})
         page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: problems.append(error))
-        page.on(
-            "request", lambda r: r.url.startswith((home, also, "data:")) or problems.append(r.url)
-        )
+        allowed = home, also, "data:", f"blob:{home}"
+        page.on("request", lambda r: r.url.startswith(allowed) or problems.append(r.url))
+        # The page's own policy stops such a request before it leaves the browser.
+        page.on("requestfailed", lambda r: r.failure == "csp" and problems.remove(r.url))
         page.goto(url)
         yield page
         browser.close()
-    assert not problems
+    assert not problems, problems
 
 
 def fits_its_width(page):

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,7 @@ from tests.support.needs import ROOT
 
 SENSORSERVE = (sys.executable, "-m", "sensorserve")
 READING = [15.0, 1013.0, 80.0, 3.9, 25.0, 1086.0, 549.0, 133.0, 12.0]
+KEY = "sesame-4711"
 INPUTS = ["AT", "AP", "AH", "AFDP", "GTEP", "TIT", "TAT", "TEY", "CDP"]
 
 
@@ -39,10 +41,10 @@ def run(*command, env=None, cwd=None, check=True):
 class Server:
     """A server on a free loopback port. Entering waits until it listens."""
 
-    def __init__(self, folder, *flags, env=None, command=(*SENSORSERVE, "serve")):
+    def __init__(self, folder, *flags, env=None, command=(*SENSORSERVE, "serve"), key=None):
         if not importlib.util.find_spec("fastapi"):
             pytest.skip("the web stack is not installed")
-        self.folder = folder
+        self.folder, self._headers = folder, {"X-API-Key": key} if key else {}
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -67,7 +69,9 @@ class Server:
                 pytest.fail(f"The server did not start:\n{self.log}")
             time.sleep(0.05)
         self.url, self.port = found[1], int(found[2])
-        self.client = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        self.client = httpx.Client(
+            base_url=self.url, headers=self._headers, timeout=300, trust_env=False
+        )
         self.get, self.post = self.client.get, self.client.post
         self._pause_diagnostics()
         return self
@@ -105,7 +109,9 @@ class Server:
         """The sum of the samples that have these labels."""
         from prometheus_client.parser import text_string_to_metric_families
 
-        families = text_string_to_metric_families(self.get("/metrics").text)
+        lines = self.get("/metrics").text.splitlines()
+        wanted = "\n".join(line for line in lines if line.startswith(f"sensorserve_{name}"))
+        families = text_string_to_metric_families(wanted)
         samples = [s for f in families for s in f.samples if s.name == f"sensorserve_{name}"]
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
@@ -135,6 +141,19 @@ def eventually(condition, seconds=120):
     return value
 
 
+@contextlib.contextmanager
+def memory_growth(server):
+    """Yields a function that gives the most bytes by which the server has grown since."""
+    folder = Path(f"/proc/{server.process.pid}")
+
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1])
+
+    (folder / "clear_refs").write_text("5")  # The peak starts again from the present size.
+    before = peak()
+    yield lambda: peak() - before
+
+
 def altered(code):
     """A `command` for Server that runs this code first."""
     script = f"{textwrap.dedent(code)}\nfrom sensorserve.cli import main\nmain()"
@@ -146,6 +165,7 @@ class Raw:
 
     def __init__(self, server, data=b""):
         self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=120)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.send = self.socket.sendall
         self.send(data)
 

@@ -47,10 +47,16 @@ def answering(server, count=40):
 
 
 def test_both_answer_and_their_metrics_are_summed(server):
+    def counts():
+        return [
+            server.metric("requests_total", route="/predict", status="200"),
+            server.metric("request_seconds_count", route="/predict"),
+            server.metric("rows_total", model="turbine", quality="good"),
+        ]
+
+    expected = [count + 40 for count in counts()]
     assert len(answering(server)) == 2
-    eventually(lambda: server.metric("requests_total", route="/predict", status="200") == 40)
-    assert server.metric("rows_total", model="turbine", quality="good") == 40
-    assert server.metric("request_seconds_count", route="/predict") == 40
+    eventually(lambda: counts() == expected)
 
 
 def test_they_share_one_diagnostics_run(server):
@@ -102,32 +108,52 @@ def test_lab_values_reach_every_worker_and_outlast_the_database(server, postgres
     eventually(lambda: predictions(server) == {corrected.replace(b'"1"', b'"2"')})
     second.unlink()
     observe().raise_for_status()
+    eventually(lambda: {json.loads(each)["version"] for each in predictions(server)} == {"1"})
     assert len(server.get("/models/turbine/observations").json()["observations"]) == 2
 
 
-def test_a_second_service_cannot_take_the_port(server):
-    done = run(*SENSORSERVE, "serve", "--port", server.port, "--workers", 2, check=False)
-    assert "Address already in use" in done.stderr
-
-
 def test_a_dead_worker_is_replaced_and_its_counts_stay(server):
-    add_version(
-        server.folder / "models", "kiln", small_model()
-    )  # A fresh start would default to it.
+    server.get("/health/ops")
+    # A fresh start would default to this model.
+    add_version(server.folder / "models", "kiln", small_model())
     before, rows = answering(server), server.metric("rows_total")
     workers_of(server)[0].kill()
     eventually(lambda: "ended with status -9" in server.log)
     assert len(answering(server)) == 1
     with contextlib.suppress(httpx.TransportError):
         server.get("/health")  # This connection may have been to the dead one.
-    assert server.metric("rows_total") == rows + 40
+    eventually(lambda: server.metric("rows_total") == rows + 40)
     eventually(lambda: answering(server, 4) - before)
     assert server.log.count("Diagnostics:") == 1
     eventually(lambda: len(predictions(server)) == 1)
 
 
-def test_sigterm_answers_every_accepted_request(server):
-    """Last, since it ends the server."""
+def test_a_services_life_from_claiming_its_port_to_sigterm(tmp_path, device):
+    """One test, since each part needs a service of its own and starting one is slow."""
+    shutil.copytree(bundle.MODELS / "turbine", tmp_path / "models/turbine")
+    (tmp_path / "models/turbine/1.safetensors").rename(tmp_path / "models/turbine/7.safetensors")
+    starting = Server(tmp_path, "--workers", 2)
+    eventually(lambda: len(workers_of(starting)) == 2)  # They take seconds to listen.
+    port = workers_of(starting)[0].environ()["SENSORSERVE_PORT"]
+    second = run(*SENSORSERVE, "serve", "--port", port, "--workers", 2, check=False)
+    with starting as server:
+        assert "Address already in use" in second.stderr
+        a_replacement_never_serves_the_shipped_model(server)
+        sigterm_answers_every_accepted_request(server)
+
+
+def a_replacement_never_serves_the_shipped_model(server):
+    (own,) = predictions(server)
+    (server.folder / "models").rename(server.folder / "away")
+    workers_of(server)[0].kill()
+    eventually(lambda: "There is no model to serve" in server.log)
+    assert (predictions(server), json.loads(own)["version"]) == ({own}, "7")
+    (server.folder / "away").rename(server.folder / "models")
+    eventually(lambda: len(answering(server)) == 2)
+    assert predictions(server) == {own}
+
+
+def sigterm_answers_every_accepted_request(server):
     request, workers = request_bytes(READING), workers_of(server)
     cuts = [10, len(request) - 5] * 50  # In the headers, and in the body.
     connections = [Raw(server, request[:cut]) for cut in cuts]

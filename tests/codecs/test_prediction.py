@@ -1,0 +1,121 @@
+"""The native row parser against the plain Python one, and answers that are written in parts."""
+
+import json
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sensorserve import extension
+from sensorserve.codecs import json_parts
+from sensorserve.codecs.prediction import PredictionCodec, decode_in_python, decode_natively
+from sensorserve.errors import InvalidError
+from sensorserve.serving.inference import run_batch
+from sensorserve.serving.prepare import compile_model
+from sensorserve.serving.request import InferenceRequest
+from tests.support.models import small_model
+
+NAMES = ["a", "ab", 'T "in", °C', "x\\y/[0]", "\0😀"]
+NUMBERS = [
+    *("0", "-0", "-0.0", "1", "12.5", "1e2", "1E-2", "2.5e+3", "null", "0.1", "4.9e-324", "1e-999"),
+    *("9007199254740993", "18446744073709551616", "123456789012345678901234567890.5"),
+    *("1.7976931348623157e308", "0.30000000000000004441", "2.2250738585072011e-308"),
+]
+DAMAGE = [*'[]{}",:-.e0 \\\n', "", "nul", "NaN", "true", "1e999", "\\u", "\0", '"features":', "01"]
+MAX_ROWS = 5
+
+
+@pytest.fixture(scope="module")
+def model(device):
+    return compile_model("m", 1, small_model(NAMES, ["y", "z"]), extension.load(device))
+
+
+def valid_body(choose):
+    def joined(items):
+        return choose.choice([",", ", ", " ,\n\t"]).join(items)
+
+    def number():
+        return choose.choice([choose.choice(NUMBERS), repr(choose.uniform(-1e3, 1e3))])
+
+    def row():
+        if choose.random() < 0.5:
+            return f"[{joined(number() for _ in NAMES)}]"
+        keys = (json.dumps(k, ensure_ascii=choose.random() < 0.5) for k in choose.sample(NAMES, 5))
+        return f"{{{joined(f'{key}: {number()}' for key in keys)}}}"
+
+    rows = [row() for _ in range(choose.randint(1, MAX_ROWS))]
+    fields = [f'"features": {choose.choice([rows[0], f"[{joined(rows)}]"])}']
+    options = ['"intervals": true', '"asset": "a]\\"features\\":"']
+    fields += choose.sample(options, choose.randrange(3))
+    return f" {{{joined(choose.sample(fields, len(fields)))} }}\n"
+
+
+def summary(request):
+    """Adding 0 makes -0 into 0. No later step can tell them apart."""
+    readings = request.readings + 0.0
+    return readings.shape, [*map(repr, readings.flat)], request.intervals, request.asset
+
+
+def test_every_valid_body_is_read_natively_and_alike(model):
+    choose = random.Random(0)
+    for _ in range(2000):
+        body = valid_body(choose).encode()
+        native = decode_natively(body, model, MAX_ROWS)
+        assert native is not None, body
+        assert summary(native) == summary(decode_in_python(body, model, MAX_ROWS)), body
+
+
+def test_the_native_parser_takes_no_body_that_python_refuses(model):
+    choose, taken = random.Random(1), 0
+    for _ in range(30_000):
+        text = valid_body(choose)
+        at = choose.randrange(len(text) + 1)
+        body = (text[:at] + choose.choice(DAMAGE) + text[at + choose.randrange(3) :]).encode()
+        if (native := decode_natively(body, model, MAX_ROWS)) is not None:
+            taken += 1
+            assert summary(native) == summary(decode_in_python(body, model, MAX_ROWS)), body
+    assert 1000 < taken < 20_000
+
+
+ROW, NAMED = "[1,2,3,4,5]", json.dumps(dict.fromkeys(NAMES, 1))
+DECLINED = {
+    "a repeated name in place of another": f'{{"features": {NAMED.replace("ab", "a")}}}',
+    "features twice": f'{{"features": {ROW}, "features": []}}',
+    "features twice, once escaped": f'{{"features": {ROW}, "f\\u0065atures": [5,4,3,2,1]}}',
+    "too many rows": f'{{"features": [{",".join([ROW] * 6)}]}}',
+    "ragged rows with the right total": '{"features": [[1,2,3,4], [5,6,7,8,9,10]]}',
+    "a number after a row": f'{{"features": [{ROW}, 1]}}',
+    "a second document": f'{{"features": {ROW}}} {{}}',
+    "a second closing brace": f'{{"features": {ROW}}}}}',
+}
+
+
+@pytest.mark.parametrize("body", DECLINED.values(), ids=DECLINED)
+def test_the_native_parser_declines(model, body):
+    assert decode_natively(body.encode(), model, MAX_ROWS) is None
+
+
+def test_a_large_body_reads_alike_with_and_without_the_library(model):
+    rows = np.random.default_rng(0).normal(size=(20_000, 5))
+    body, codec = json.dumps({"features": rows.tolist()}).encode(), PredictionCodec()
+    np.testing.assert_array_equal(decode_natively(body, model, 20_000).readings, rows)
+    plain = replace(model, row_reader=None)
+    np.testing.assert_array_equal(codec.decode(body, {}, plain, 20_000).readings, rows)
+    with pytest.raises(InvalidError, match="20,000 rows, more than the limit of 19,999"):
+        codec.decode(body, {}, model, 19_999)
+
+
+@pytest.mark.parametrize("at_once", [1, 7, 64])
+def test_parts_join_to_the_whole_answer(model, monkeypatch, at_once):
+    readings = np.random.default_rng(0).choice([10, 11, 12, 99, np.nan], (50, 5))
+    readings[10:30], readings[40] = 10, np.nan
+    request = InferenceRequest(readings)
+    (result,) = run_batch(model, [request])
+    (whole,) = PredictionCodec().encode(model, request, result)[1]
+    monkeypatch.setattr(json_parts, "_VALUES_AT_ONCE", at_once)
+    parts = list(PredictionCodec().encode(model, request, result)[1])
+    assert (b"".join(parts), len(parts) > 5) == (whole, True)
+    rows, columns = np.nonzero(~(readings < 20))
+    flags = [(flag["row"], flag["input"]) for flag in json.loads(whole)["flags"]]
+    assert flags == [(row, NAMES[column]) for row, column in zip(rows, columns, strict=True)]

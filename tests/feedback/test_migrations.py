@@ -1,0 +1,124 @@
+"""Released databases open whole, on SQLite and PostgreSQL, whoever else is starting or dying."""
+
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import pytest
+import sqlalchemy as sql
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from sensorserve.feedback import schema
+from sensorserve.feedback.observation import StoreError
+from sensorserve.feedback.store import Store
+from tests.support.needs import ROOT
+from tests.support.observations import FIRST
+from tests.support.postgres import Postgres
+
+FIXTURES = ROOT / "tests/fixtures"  # They are frozen.
+# It migrates, or with "stall" stops between dropping the old index and making the new one.
+STARTER = """
+import sys, time
+from alembic import op
+from sensorserve.feedback.store import Store
+if "stall" in sys.argv:
+    op.create_index = lambda *_: (print("stalled", flush=True), time.sleep(600))
+print("imported", flush=True)
+sys.stdin.read()
+Store(sys.argv[1]).prepare()
+"""
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def restore(request, tmp_path):
+    """Returns a function that gives the URL of a database with a fixture's contents, or none."""
+
+    def sqlite(version):
+        if version:
+            shutil.copy(FIXTURES / f"labs-schema-{version}.db", tmp_path / "labs.db")
+        return f"sqlite:///{tmp_path}/labs.db"
+
+    def postgresql(version):
+        if version:
+            with connected(postgres.url) as connection:
+                script = (FIXTURES / f"labs-schema-{version}.sql").read_text()
+                connection.connection.execute(script)
+        return postgres.url
+
+    with ExitStack() as stack:
+        postgres = stack.enter_context(Postgres()) if request.param == "postgresql" else None
+        yield postgresql if postgres else sqlite
+
+
+def connected(url):
+    return sql.create_engine(schema.make_engine(url).url, poolclass=sql.NullPool).begin()
+
+
+def assert_current(url, observations):
+    with closing(Store(url)) as store:
+        assert store.latest("turbine", "unit-2", ["y"], 9)["y"] == observations
+        assert store.add("turbine", replace(FIRST, id="next"), 1) is None
+    with connected(url) as connection:
+        options = {"version_table": "sensorserve_migrations"}
+        context = MigrationContext.configure(connection, opts=options)
+        assert compare_metadata(context, schema.metadata) == []
+        assert context.get_current_revision() == str(schema.SCHEMA_VERSION)
+
+
+def start(stack, url, *flags):
+    command, pipe = [sys.executable, "-c", STARTER, url, *flags], subprocess.PIPE
+    process = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+    stack.callback(process.kill)
+    return process
+
+
+def let_go(processes):
+    for process in processes:
+        assert process.stdout.readline() == "imported\n"
+    for process in processes:
+        process.stdin.close()
+
+
+@pytest.mark.parametrize("version", range(1, schema.SCHEMA_VERSION + 1), ids="schema {}".format)
+def test_every_released_schema_opens_whole(restore, version):
+    assert_current(restore(version), [FIRST])
+
+
+@pytest.mark.parametrize("version", [0, 1], ids=["empty", "schema 1"])
+def test_processes_may_start_at_once(restore, version):
+    url = restore(version)
+    with ExitStack() as stack:
+        let_go(processes := [start(stack, url) for _ in range(4)])
+        assert [process.wait() for process in processes] == [0] * 4
+    assert_current(url, [FIRST] * version)
+
+
+def test_a_killed_migration_leaves_schema_1_and_one_that_waited_finishes(restore):
+    url = restore(1)
+    with ExitStack() as stack:
+        stalled, waiting = start(stack, url, "stall"), start(stack, url)
+        let_go([stalled])
+        assert stalled.stdout.readline() == "stalled\n"
+        let_go([waiting])
+        with pytest.raises(subprocess.TimeoutExpired):
+            waiting.wait(schema.WAIT_SECONDS + 1)  # It outwaits the limit on ordinary waits.
+        with connected(url) as connection:
+            assert connection.execute(schema.state.select()).one().schema_version == 1
+        stalled.send_signal(signal.SIGKILL)
+        assert waiting.wait() == 0
+    assert_current(url, [FIRST])
+
+
+def test_a_newer_schema_is_refused_and_left_alone(tmp_path):
+    path = shutil.copy(FIXTURES / "labs-schema-1.db", tmp_path)
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE sensorserve_state SET schema_version = 99")
+    with closing(Store(f"sqlite:///{path}")) as store:
+        with pytest.raises(StoreError, match=r"version 99.*Upgrade"):
+            store.withdraw("turbine", FIRST.id)
+        assert store.latest("turbine", "unit-2", ["y"], 9)["y"] == [FIRST]
