@@ -14,7 +14,8 @@ from tests.support.browser import open_page
 from tests.support.proxy import stripping_proxy
 from tests.support.server import INPUTS, KEY, READING, Raw, Server, altered, eventually
 
-# Some readings make the model fail, as a fault of ours or a lack of memory would.
+# Some readings make the model fail, as a fault of ours or a lack of memory would. And it logs
+# each head that is parsed.
 FAULTY = """
 from sensorserve.model.predictor import Predictor
 real = Predictor.__call__
@@ -23,6 +24,13 @@ def call(self, readings):
         raise ZeroDivisionError("planted") if readings[0, 0] == 500 else MemoryError
     return real(self, readings)
 Predictor.__call__ = call
+
+from sensorserve.server import connection
+parse = connection.Head
+def head(parser, url, *others):
+    print("parsed", url.decode(), flush=True)
+    return parse(parser, url, *others)
+connection.Head = head
 """
 ROUTES = [
     *("/predict", "/predict?x=1", "/models/turbine/predict", "/models/turbine/versions/1/predict"),
@@ -118,6 +126,22 @@ def test_real_clients_always_take_it(shipped_server, library, device, monkeypatc
         for _ in range(100):
             client.post(f"{shipped_server.url}/predict", json={"features": READING}).json()
     assert shipped_server.metric("fast_path_total") - before == 100 * (device == "cpu")
+
+
+def test_a_repeated_head_is_parsed_once_and_each_body_gets_its_own_answer(locked):
+    """The bodies have one length. Those with an x are declined, and go to the router."""
+
+    def ask(first):
+        body = json.dumps({"features": READING}).replace("15.0", first)
+        response = locked.post("/predict?repeated", content=body)
+        return response.status_code, response.content, response.headers.get("connection")
+
+    firsts = ["15.0", "16.0", "15.x", "null", "15.x", "15.0"]
+    in_a_row = [ask(first) for first in firsts]
+    assert locked.log.count("parsed /predict?repeated") == 1
+    assert [status for status, *_ in in_a_row] == [200, 200, 422, 200, 422, 200]
+    assert [locked.get("/v2") and ask(first) for first in firsts] == in_a_row
+    assert locked.log.count("parsed /predict?repeated") == 7
 
 
 def test_the_prefix_may_be_left_on_or_taken_off(locked):

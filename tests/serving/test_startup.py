@@ -3,15 +3,18 @@
 import pytest
 import torch
 
-from sensorserve import extension, host
+from sensorserve import bundle, extension, host
 from sensorserve.errors import SensorserveError
+from sensorserve.model.file import encode_model, read_model
 from sensorserve.model.repository import add_version
 from sensorserve.model.runner import CpuRunner
 from sensorserve.serving import devices, prepare, startup
+from sensorserve.serving.catalog import Choices
 from sensorserve.settings import Settings
 from tests.support.models import small_model
 from tests.support.server import READING, SENSORSERVE, Server, run
 
+SHIPPED = bundle.MODELS / "turbine/1.safetensors"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -32,6 +35,7 @@ def test_without_a_compiler_the_reference_serves(tmp_path, shipped_server):
     [
         (["--device", "cuda"], {}, "error: Cannot run on CUDA. torch"),
         ([], {"SENSORSERVE_DEVICE": "tpu"}, "error: SENSORSERVE_DEVICE is 'tpu'"),
+        (["--root-path", "ml"], {}, "error: SENSORSERVE_ROOT_PATH is 'ml'"),
         (["--default-model", "kiln"], {}, "error: The default model 'kiln' is not among"),
     ],
 )
@@ -48,6 +52,45 @@ def test_a_folder_of_broken_models_is_not_replaced_by_the_shipped_one(tmp_path):
     add_version(tmp_path, "kiln", small_model()).write_bytes(b"")
     with pytest.raises(SensorserveError, match=r"no model to serve.*kiln/1"):
         startup.deploy(Settings(models=tmp_path, device="cpu"))
+
+
+def test_a_model_that_fails_its_check_stops_no_other(tmp_path, monkeypatch):
+    class WrongForThreeInputs(CpuRunner):
+        def __call__(self, x):
+            return super().__call__(x) + (x.shape[1] == 3)
+
+    monkeypatch.setattr(prepare, "CpuRunner", WrongForThreeInputs)
+    add_version(tmp_path, "odd", small_model(inputs="abc"))
+    alone = startup.deploy(Settings(models=tmp_path, device="cpu"))
+    assert "odd version 1 failed its start-up check" in alone.failure
+    add_version(tmp_path, "kiln", small_model())
+    both = startup.deploy(Settings(models=tmp_path, device="cpu"))
+    assert (both.failure, list(both.catalog.versions)) == (None, ["kiln"])
+    assert both.catalog.problems == [alone.failure]
+
+
+def test_a_replacement_worker_keeps_to_what_the_others_serve(tmp_path):
+    path, settings = add_version(tmp_path, "kiln", small_model()), Settings(models=tmp_path)
+    choices = startup.deploy(settings).catalog.choices
+    path.write_bytes(encode_model(small_model(inputs=("b", "a"))))
+    with pytest.raises(SensorserveError, match="than the version that it replaces"):
+        startup.deploy(settings, choices)
+
+
+def test_a_lost_folder_is_no_rollback_to_the_shipped_model(tmp_path):
+    settings = Settings(models=tmp_path / "models")
+    loader = startup.deploy(settings).loader
+    own = add_version(settings.models, "turbine", read_model(SHIPPED)).with_stem("2")
+    own.with_stem("1").rename(own)
+    loader.refresh()
+    settings.models.rename(tmp_path / "away")
+    loader.refresh()
+    assert [model.version for model in loader.models] == ["1", "2"]
+    with pytest.raises(SensorserveError, match="no model to serve"):
+        startup.deploy(settings, Choices(shipped=loader.shipped, uses_folder=loader.uses_folder))
+    settings.models.mkdir()
+    loader.refresh()
+    assert [model.version for model in loader.models] == ["1"]
 
 
 def test_the_only_model_is_the_default(tmp_path):

@@ -87,8 +87,10 @@ class App(FastAPI):
             yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app: ASGIApp = super().__call__
-        if scope["type"] == "http":
+        app: ASGIApp
+        if scope["type"] != "http":
+            app = super().__call__
+        else:
             if self.root_path:  # A proxy may have taken it off the path, or left it on.
                 scope["root_path"] = self.root_path
                 scope["path"] = self.root_path + without_prefix(scope["path"], self.root_path)

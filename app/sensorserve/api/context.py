@@ -7,12 +7,14 @@ from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message, Receive
 
-from sensorserve.codecs.codec import Headers
+from sensorserve.codecs.codec import LARGE_BYTES, Headers
 from sensorserve.codecs.compression import decompress, too_large
 from sensorserve.errors import InvalidError, TooSlowError
 from sensorserve.serving.budget import REQUEST_BYTES, Reservation
 from sensorserve.serving.service import Service
+from sensorserve.settings import Settings
 
 SCOPE_KEY = "sensorserve"  # RequestMiddleware puts the service and the request's Reservation there.
 
@@ -29,6 +31,32 @@ def not_started() -> HTTPException:
 
 def upload_too_slow(seconds: float) -> TooSlowError:
     return TooSlowError(f"The body did not arrive within the limit of {seconds:g} s.")
+
+
+async def receive_body(
+    receive: Receive, held: Reservation, settings: Settings, limit: int = LARGE_BYTES
+) -> bytes:
+    """Gathers a body within the limits on its size, its time and the worker's memory."""
+    task, body, late = asyncio.current_task(), bytearray(), []
+    assert task is not None
+    # This does the work of asyncio.timeout, which would cost a small request a twentieth more.
+    timer = task.get_loop().call_later(settings.upload_seconds, lambda: late.append(task.cancel()))
+    try:
+        while (message := await receive())["type"] != "http.disconnect":
+            chunk = message.get("body", b"")
+            if len(body) + len(chunk) > limit:
+                raise too_large(limit)
+            held.add(len(chunk) if held.held else len(chunk) + REQUEST_BYTES)
+            body += chunk
+            if not message.get("more_body"):
+                return bytes(body)
+    except asyncio.CancelledError:
+        if late and not task.uncancel():
+            raise upload_too_slow(settings.upload_seconds) from None
+        raise
+    finally:
+        timer.cancel()
+    raise ClientDisconnect
 
 
 def service_of(request: Request) -> Service:
@@ -51,28 +79,22 @@ class RequestContext:
         """Returns the body, decompressed. One that declares too great a length is never read."""
         settings = self.service.settings
         limit = min(limit or settings.max_body_bytes, settings.max_body_bytes)
-        declared = int(self.headers.get(b"content-length", 0))
-        if declared > limit:
+        if int(self.headers.get(b"content-length", 0)) > limit:
             raise too_large(limit)
-        self.held.add(REQUEST_BYTES)
-        chunks, size = [], 0
-        try:
-            async with asyncio.timeout(settings.upload_seconds):
-                async for chunk in self._request.stream():
-                    if (size := size + len(chunk)) > limit:
-                        raise too_large(limit)
-                    if chunk:
-                        self.held.add(len(chunk))
-                        chunks.append(chunk)
-        except TimeoutError:
-            raise upload_too_slow(settings.upload_seconds) from None
-        if not size and b"upgrade" in self.headers:
+        stream = self._request.stream()  # It also has a body that a user's dependency has read.
+
+        async def receive() -> Message:
+            chunk = await anext(stream, None)
+            return {"type": "http.request", "body": chunk or b"", "more_body": chunk is not None}
+
+        body = await receive_body(receive, self.held, settings, limit)
+        if not body and b"upgrade" in self.headers:
             message = (
                 "The body is empty. The client offers an HTTP/2 upgrade, for which plain uvicorn "
                 "drops it. Use HTTP/1.1 with no Upgrade header, or run `sensorserve serve`"
             )
             raise InvalidError((), "upgrade", message)
-        body, encoding = b"".join(chunks), self.headers.get(b"content-encoding", b"").lower()
+        encoding = self.headers.get(b"content-encoding", b"").lower()
         if encoding not in (b"", b"identity"):
             body = await self.in_thread(partial(decompress, body, encoding, limit))
             self.held.add(len(body))

@@ -3,10 +3,9 @@
 import asyncio
 from collections.abc import Awaitable
 
-from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sensorserve.api.context import SCOPE_KEY, RequestContext
+from sensorserve.api.context import SCOPE_KEY, receive_body
 from sensorserve.api.errors import EXPECTED, Reply, error_reply
 from sensorserve.api.fast_path import FastPath, Target
 from sensorserve.api.paths import route_path
@@ -41,13 +40,19 @@ class RequestMiddleware:
             return send(message)
 
         try:
-            if target := self._match(scope, headers):
-                outcome = await self._try_fast_path(target, Request(scope, receive))
-                if not isinstance(outcome, bytes):
-                    route, (reply, fault) = target.route, outcome
-                    return await reply.as_response()(scope, receive, send_with_id)
-                held.set(0)
-                receive = _replaying(outcome, receive)
+            if self.fast_path and scope["method"] == "POST" and DECLINED not in scope:
+                target = self.fast_path.match(route_path(scope), headers)
+                outcome = target and await self._try_fast_path(target, headers, held, receive)
+                if isinstance(outcome, bytes):
+                    held.set(0)
+                    receive = _replaying(outcome, receive)
+                elif target and outcome:
+                    route, ((status, lines, body), fault) = target.route, outcome
+                    lines += (b"content-length", b"%d" % len(body)), (b"x-request-id", record.id)
+                    await send(
+                        {"type": "http.response.start", "status": status, "headers": [*lines]}
+                    )
+                    return await send({"type": "http.response.body", "body": body})
             await self._app(scope, receive, send_with_id)
         except Exception as error:
             fault = error
@@ -58,17 +63,13 @@ class RequestMiddleware:
             name = route or getattr(scope.get("route"), "path", "other")
             record.finish(self.service, name, status, fault, fast=route is not None)
 
-    def _match(self, scope: Scope, headers: Headers) -> Target | None:
-        if self.fast_path is None or scope["method"] != "POST" or DECLINED in scope:
-            return None
-        return self.fast_path.match(route_path(scope), headers)
-
-    async def _try_fast_path(self, target: Target, request: Request) -> _Outcome | bytes:
+    async def _try_fast_path(
+        self, target: Target, headers: Headers, held: Reservation, receive: Receive
+    ) -> _Outcome | bytes:
         """Returns the answer or, if the fast path declines, the body that it has read."""
         assert self.fast_path is not None
-        context = RequestContext(request)
         try:
-            body = await context.read_body()
+            body = await receive_body(receive, held, self.service.settings)
         except EXPECTED as error:
             return error_reply(target.route, error), None
         answered: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
@@ -77,9 +78,9 @@ class RequestMiddleware:
             if not answered.cancelled():
                 answered.set_result((reply, fault))
 
-        if self.fast_path.start(target, context.headers, body, context.held, respond):
-            return await answered
-        return body
+        return (
+            await answered if self.fast_path.start(target, headers, body, held, respond) else body
+        )
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

@@ -17,9 +17,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from sensorserve.api.app import App
 from sensorserve.api.errors import error_reply
 from sensorserve.api.middleware import DECLINED
-from sensorserve.api.paths import without_prefix
 from sensorserve.api.request_log import RequestRecord
-from sensorserve.codecs.codec import Headers
+from sensorserve.server.heads import Head, known_heads, path_of, remember
 from sensorserve.server.writer import AnswerWriter
 from sensorserve.serving.budget import Reservation
 
@@ -55,6 +54,8 @@ class Connection(HttpToolsProtocol):
         self._body_left = 0  # Of a body whose length is declared.
         self._header_bytes = 0  # Parsed since a part of a request last ended.
         self._last_request = self._client_done = False
+        self._last_head: Head | None = None  # The last that the parser saw, if it is repeatable.
+        self._skipping_parser = False
         self.url, self.headers = b"", []
 
     def connection_made(self, transport: Any) -> None:
@@ -81,15 +82,11 @@ class Connection(HttpToolsProtocol):
                 return
             start = self._at
             if self._body_left:
-                end = start + self._body_left
+                self._at = start + self._body_left
             else:
-                end = self._end_of_piece(data, start)
-                self._header_bytes += end - start
-            self._at = end
-            try:
-                self.parser.feed_data(data[start:end])
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as stop:
-                self._after_parser_stopped(stop)
+                self._at = self._end_of_piece(data, start)
+                self._header_bytes += self._at - start
+            self._feed(data[start : self._at])
             if self._header_bytes >= MAX_HEADER_BYTES:
                 limit = f"{MAX_HEADER_BYTES:,} bytes"
                 self.refuse(HTTPException(431, f"The headers are over the limit of {limit}."))
@@ -106,6 +103,25 @@ class Connection(HttpToolsProtocol):
         end = min(len(data), start + MAX_HEADER_BYTES - self._header_bytes)
         found = data.find(_BLANK_LINE, max(0, start - 3), end)
         return end if found < 0 else found + len(_BLANK_LINE)
+
+    def _feed(self, piece: bytes) -> None:
+        if self._skipping_parser:
+            self.on_body(piece)
+            if not self._body_left:
+                self._skipping_parser = False
+                self.on_message_complete()
+            return
+        fresh = self._reading == _NOTHING
+        if fresh and self._last_head and (head := known_heads.get(piece)):
+            self.url, self.headers, self._skipping_parser = head.url, head.lines, True
+            self._begin(head)
+            return
+        try:
+            self.parser.feed_data(piece)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as stop:
+            self._after_parser_stopped(stop)
+        if fresh and self._reading == _BODY and self._last_head:
+            remember(piece, self._last_head)
 
     def _after_parser_stopped(self, stop: Exception) -> None:
         """Declines an offer to upgrade, and refuses anything else.
@@ -133,18 +149,21 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
-            headers = dict(self.headers)
-            self._reading, self._answering, self.expires = _BODY, True, math.inf
-            self._body_left, self._header_bytes = int(headers.get(b"content-length", 0)), 0
-            self.begin_request(headers)
+            head = Head(self.parser, self.url, self.headers, self._prefix)
+            self._last_head = head if head.is_repeatable else None
+            self._begin(head)
 
-    def begin_request(self, headers: Headers) -> None:
+    def _begin(self, head: Head) -> None:
+        self._reading, self._answering, self.expires = _BODY, True, math.inf
+        self._body_left, self._header_bytes = head.body_bytes, 0
+        self.begin_request(head)
+
+    def begin_request(self, head: Head) -> None:
         """Starts the request's ASGI task."""
-        url, lines = self.url, self.headers
         super().on_message_begin()  # It builds the scope, which is put off until it is needed.
-        self.url = url
-        self.headers += lines
-        self.expect_100_continue = headers.get(b"expect", b"").lower() == b"100-continue"
+        self.url = head.url
+        self.headers += head.lines
+        self.expect_100_continue = head.headers.get(b"expect", b"").lower() == b"100-continue"
         self.scope[DECLINED] = True  # type: ignore[literal-required]
         super().on_headers_complete()
         self.cycle.transport = self.writer  # type: ignore[assignment]
@@ -221,17 +240,12 @@ class Connection(HttpToolsProtocol):
         else:
             self.transport.close()
 
-    def path(self) -> str:
-        """Returns the request's path, without the query or the proxy's prefix."""
-        path = self.url.partition(b"?")[0].decode("latin-1")
-        return without_prefix(path, self._prefix) if self._prefix else path
-
     def refuse(self, error: HTTPException) -> None:
         """Answers a request that cannot be read to its end, and closes the connection."""
         begun = self.cycle is not None and self.cycle.scope["headers"] is self.headers
         if not (begun and self.cycle.response_started) and not self.transport.is_closing():
-            reply = error_reply(self.path(), error)
-            record = RequestRecord("-", self.path(), dict(self.headers))
+            path = path_of(self.url, self._prefix)
+            reply, record = error_reply(path, error), RequestRecord("-", path, dict(self.headers))
             self.writer.send_reply(reply, self.server_state.default_headers, record.id, last=True)
             record.finish(self.service, "other", reply.status)
         self.transport.close()

@@ -12,9 +12,9 @@ from sensorserve.api.context import upload_too_slow
 from sensorserve.api.errors import Reply, error_reply
 from sensorserve.api.fast_path import Target
 from sensorserve.api.request_log import RequestRecord
-from sensorserve.codecs.codec import Headers
 from sensorserve.errors import BusyError
 from sensorserve.server.connection import Connection
+from sensorserve.server.heads import Head
 from sensorserve.serving.budget import REQUEST_BYTES, Reservation
 
 
@@ -23,9 +23,8 @@ class _Offered:
     """A request that the fast path may take, from its headers until its answer."""
 
     target: Target
-    headers: Headers
+    head: Head
     record: RequestRecord
-    keep_alive: bool
     body: bytearray
     started: bool = False
 
@@ -40,18 +39,13 @@ class FastConnection(Connection):
         self._held = Reservation(self.service.budget)
         self._offered: _Offered | None = None
 
-    def begin_request(self, headers: Headers) -> None:
-        parser, path = self.parser, self.path()
-        if (
-            self._fast_path is None
-            or parser.get_method() != b"POST"
-            or (target := self._fast_path.match(path, headers)) is None
-        ):
-            super().begin_request(headers)
+    def begin_request(self, head: Head) -> None:
+        target = head.is_post and self._fast_path and self._fast_path.match(head.path, head.headers)
+        if not target:
+            super().begin_request(head)
             return
-        keep_alive = parser.get_http_version() != "1.0" and parser.should_keep_alive()
-        record = RequestRecord("POST", self._prefix + path, headers)
-        self._offered = _Offered(target, headers, record, keep_alive, bytearray())
+        record = RequestRecord("POST", self._prefix + head.path, head.headers)
+        self._offered = _Offered(target, head, record, bytearray())
         self.expires = monotonic() + self.service.settings.upload_seconds
 
     def take_body(self, body: bytes) -> None:
@@ -68,7 +62,7 @@ class FastConnection(Connection):
     def end_request(self) -> None:
         if (offered := self._offered) is not None:
             assert self._fast_path is not None
-            target, headers, body = offered.target, offered.headers, bytes(offered.body)
+            target, headers, body = offered.target, offered.head.headers, bytes(offered.body)
             offered.started = self._fast_path.start(
                 target, headers, body, self._held, self._respond
             )
@@ -92,17 +86,17 @@ class FastConnection(Connection):
     def _hand_on(self, offered: _Offered) -> None:
         self._offered, self.expires = None, math.inf
         self._held.set(0)
-        super().begin_request(offered.headers)
+        super().begin_request(offered.head)
         super().take_body(bytes(offered.body))
 
     def _give_up(self, offered: _Offered, error: Exception) -> None:
-        offered.keep_alive = False
+        self._last_request = True
         self._respond(error_reply(offered.target.route, error), None)
 
     def _respond(self, reply: Reply, fault: Exception | None) -> None:
         offered, self._offered = self._offered, None
         assert offered is not None
-        self._last_request |= not offered.keep_alive
+        self._last_request |= not offered.head.keep_alive
         usual = self.server_state.default_headers
         self.writer.send_reply(reply, usual, offered.record.id, self._last_request)
         self._held.set(0)
