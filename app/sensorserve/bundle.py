@@ -1,4 +1,4 @@
-"""Files that ship with the package: inside it in a wheel, beside `app/` in a checkout."""
+"""Locates the files that ship with the package: inside it in a wheel, by `app/` in a checkout."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What this machine, or this container, has to offer."""
+"""Detects the CPUs and the GPU that this machine or container offers."""
 
 import math
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs this process may keep busy, given its affinity and its container's quota."""
+    """Returns how many CPUs this process may use, given its affinity and its container's quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
         try:
@@ -19,5 +19,5 @@ def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def has_gpu() -> bool:
-    """Whether an NVIDIA GPU is attached, whether or not PyTorch can use it."""
+    """Returns whether an NVIDIA GPU is attached, even if PyTorch cannot use it."""
     return any(Path("/dev").glob("nvidia[0-9]*"))

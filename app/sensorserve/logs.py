@@ -6,8 +6,8 @@ import sys
 from datetime import UTC, datetime
 
 
-class _Stderr(logging.Handler):
-    """Looks the stream up for each line, since a progress bar replaces it while it shows."""
+class _StderrHandler(logging.Handler):
+    """Writes to the current sys.stderr, which a progress bar replaces while it shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -16,7 +16,7 @@ class _Stderr(logging.Handler):
             self.handleError(record)
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -31,13 +31,13 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
-_handler = _Stderr()
+_handler = _StderrHandler()
 
 
 def show_logs(form: str = "text", *, name: str = "sensorserve") -> None:
-    """Does nothing where the host program has set up logging itself."""
+    """Sends the named logger's records to stderr, unless the host program has set up logging."""
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-    _handler.setFormatter(_Json() if form == "json" else text)
+    _handler.setFormatter(_JsonFormatter() if form == "json" else text)
     logger = logging.getLogger(name)
     if not logger.hasHandlers():
         logger.addHandler(_handler)

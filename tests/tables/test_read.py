@@ -147,7 +147,16 @@ def test_a_file_longer_than_one_chunk(read, monkeypatch):
         ("温度、,b\n1,2\n".encode("shift_jis"), "--encoding", {"encoding": "shift_jis"}, 1),
         (workbook(("A", "B")), "--sheet", {"sheet": "B"}, VALUES[0, 0]),
     ],
-    ids=range(8),
+    ids=[
+        "decimal-comma",
+        "thousands-comma",
+        "below-detection-limit",
+        "two-headers",
+        "numeric-header",
+        "colon-delimiter",
+        "shift-jis",
+        "two-sheets",
+    ],
 )
 def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, words, flags, first):
     with pytest.raises(TableError, match=words):
@@ -170,7 +179,19 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, words, 
         (workbook()[:2000], "not a whole"),
         (parquet(pl.Float64)[:-9], "not a whole Parquet"),
     ],
-    ids=range(11),
+    ids=[
+        "empty",
+        "header-only",
+        "unquoted-decimal-commas",
+        "extra-cell",
+        "missing-cell-between-spaces",
+        "unclosed-quote",
+        "too-many-columns",
+        "line-too-long",
+        "gzip",
+        "truncated-workbook",
+        "truncated-parquet",
+    ],
 )
 def test_a_broken_file_gets_its_cause(read, content, words):
     with pytest.raises(TableError, match=words):

@@ -43,12 +43,14 @@ def _show(report: Report) -> None:
     if not console.is_terminal:
         console.width = 120
     errors = Table(
-        "Op", *_numeric("float32", "float64", "float16", "bfloat16", "Gradient", "Result"), box=None
+        "Op",
+        *_right_aligned("float32", "float64", "float16", "bfloat16", "Gradient", "Result"),
+        box=None,
     )
     times = Table(
         "Op",
         "Against",
-        *_numeric("Ours", "Theirs", "Speed-up", "Ours", "Theirs", "Speed-up"),
+        *_right_aligned("Ours", "Theirs", "Speed-up", "Ours", "Theirs", "Speed-up"),
         box=None,
     )
     for name, op in report.ops.items():
@@ -62,7 +64,7 @@ def _show(report: Report) -> None:
         runs = op.benchmark.runs
         for rival, run in runs.items():
             if rival != "custom" and not run.skipped:
-                times.add_row(name, rival, *_race(runs["custom"], run))
+                times.add_row(name, rival, *_comparison_cells(runs["custom"], run))
     backend = next(iter(report.ops.values())).backend
     console.print(f"Largest errors against float64, on {backend}", errors, sep="\n")
     console.print(
@@ -71,19 +73,20 @@ def _show(report: Report) -> None:
     console.print(f"\n{report.status}{f': {report.reason}' if report.reason else ''}")
 
 
-def _numeric(*headers: str) -> list[Column]:
+def _right_aligned(*headers: str) -> list[Column]:
     return [Column(header, justify="right") for header in headers]
 
 
-def _race(ours: Run, theirs: Run) -> list[str | Text]:
+def _comparison_cells(ours: Run, theirs: Run) -> list[str | Text]:
+    """Returns our time, their time and the speed-up, for the forward and then the backward pass."""
     cells: list[str | Text] = []
     for mine, other in ((ours.forward, theirs.forward), (ours.backward, theirs.backward)):
-        cells += [_time(mine), _time(other), ""]
+        cells += [_format_timing(mine), _format_timing(other), ""]
         if mine and other:
             ratio = other.median_us / mine.median_us
             cells[-1] = f"{ratio:.2f}" if ratio >= 1 else Text(f"{ratio:.2f} slower", "yellow")
     return cells
 
 
-def _time(timing: Timing | None) -> str:
+def _format_timing(timing: Timing | None) -> str:
     return f"{timing.median_us:,.0f} ± {timing.iqr_us:,.0f}" if timing else "n/a"

@@ -61,7 +61,7 @@ def evaluate(
 def _show(found: "Evaluation") -> None:
     from sensorserve.training.evaluate import LabEvaluation
 
-    rows, said = [], []
+    rows, notes = [], []
     for output, ours in found.outputs.items():
         methods = {"model": ours}
         if isinstance(found, LabEvaluation):
@@ -73,7 +73,7 @@ def _show(found: "Evaluation") -> None:
             }
             row = lab.first_alarm_row
             alarm = "no alarm" if row is None else f"the first alarm at row {row + 1:,}"
-            said.append(
+            notes.append(
                 f"{output}: {lab.lab_values:,} lab values, {lab.not_applied:,} not applied; "
                 f"{alarm}."
             )
@@ -90,5 +90,5 @@ def _show(found: "Evaluation") -> None:
             )
     headers = ["Output", "Method", "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval"]
     print_table(headers, rows, left=(0, 1))
-    if said:
-        print(printable("\n".join(["", *said])))
+    if notes:
+        print(printable("\n".join(["", *notes])))

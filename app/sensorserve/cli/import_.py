@@ -11,7 +11,7 @@ from sensorserve.cli.reading import parse_units
 from sensorserve.errors import SensorserveError
 
 
-def _listed(text: str, default: str) -> Any:
+def _list_option(text: str, default: str) -> Any:
     return Option(metavar="A,B,...", help=text, show_default=default)
 
 
@@ -26,10 +26,12 @@ def import_model(
     outputs: Annotated[
         list[str] | None, Option("--output", help="Each output's name.", show_default="y1, y2, ...")
     ] = None,
-    input_mean: Annotated[str | None, _listed("Subtracted from the readings.", "0")] = None,
-    input_scale: Annotated[str | None, _listed("Then divides them.", "1")] = None,
-    output_scale: Annotated[str | None, _listed("Multiplies the network's outputs.", "1")] = None,
-    output_mean: Annotated[str | None, _listed("Then added to them.", "0")] = None,
+    input_mean: Annotated[str | None, _list_option("Subtracted from the readings.", "0")] = None,
+    input_scale: Annotated[str | None, _list_option("Then divides them.", "1")] = None,
+    output_scale: Annotated[
+        str | None, _list_option("Multiplies the network's outputs.", "1")
+    ] = None,
+    output_mean: Annotated[str | None, _list_option("Then added to them.", "0")] = None,
     unit: Annotated[
         list[str] | None, Option(metavar="COLUMN=UNIT", help="A unit. Repeatable.")
     ] = None,
@@ -65,8 +67,8 @@ def import_model(
         names = names or [f"{'x' if side == 'input' else 'y'}{i + 1}" for i in range(count)]
         if len(names) != count or len(set(names) - {""}) != count:
             raise BadParameter(f"the network needs {count} different names", param_hint=f"--{side}")
-        mean = _numbers(means, count, 0, f"--{side}-mean")
-        scale = _numbers(scales, count, 1, f"--{side}-scale")
+        mean = _parse_numbers(means, count, 0, f"--{side}-mean")
+        scale = _parse_numbers(scales, count, 1, f"--{side}-scale")
         if min(scale) <= 0:
             raise BadParameter("a scale must be above 0", param_hint=f"--{side}-scale")
         return [
@@ -88,7 +90,7 @@ def import_model(
     warn_if_not_current(path, card)
 
 
-def _numbers(text: str | None, count: int, default: float, flag: str) -> list[float]:
+def _parse_numbers(text: str | None, count: int, default: float, flag: str) -> list[float]:
     try:
         values = [default] * count if text is None else [float(each) for each in text.split(",")]
     except ValueError:

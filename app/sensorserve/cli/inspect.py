@@ -41,5 +41,5 @@ def inspect(
     ]
     headers = ["Column", "Unit", "Missing", "Min", "Mean", "Max", "Std", "Not an input"]
     print_table(headers, rows, left=(0, 1, 7))
-    if said := remarks(table.fields):
-        print(printable("\n".join(["", *said])))
+    if notes := remarks(table.fields):
+        print(printable("\n".join(["", *notes])))

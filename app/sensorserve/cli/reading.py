@@ -47,7 +47,7 @@ def parse_units(pairs: list[str] | None) -> dict[str, str]:
     return units
 
 
-def _options(
+def _parse_read_options(
     missing: Missing = None,
     unit: Units = None,
     delimiter: Annotated[str | None, _flag("One character, tab or space.", "CHAR")] = None,
@@ -82,14 +82,14 @@ def _options(
 
 
 def reads_files(command: Callable[..., None]) -> Callable[..., None]:
-    """Puts the reading flags in place of the command's `options` parameter."""
-    flags = inspect.signature(_options).parameters
+    """Decorates a command, replacing its `options` parameter with the file-reading flags."""
+    flags = inspect.signature(_parse_read_options).parameters
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
     parameters = [*own, *flags.values()]
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        command(options=_options(**{name: given.pop(name) for name in flags}), **given)
+        command(options=_parse_read_options(**{name: given.pop(name) for name in flags}), **given)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

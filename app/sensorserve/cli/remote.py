@@ -15,11 +15,11 @@ from sensorserve.errors import SensorserveError
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.result import FLAG_CODES, QUALITIES, InferenceResult
 
-_VALUES_AT_ONCE = 50_000
+_VALUES_PER_REQUEST = 50_000
 _CODES = {name: code for code, name in FLAG_CODES.items()}
 
 
-class _TooMuchError(SensorserveError):
+class _RequestTooLargeError(SensorserveError):
     """The request is over one of the service's limits."""
 
 
@@ -35,14 +35,14 @@ def connect(url: str, name: str, version: int | None, asset: str | None) -> Iter
 
 
 class Remote:
-    """A model behind a service. It keeps to one version, so that a file is never scored by two."""
+    """Calls a model on a running service, pinned to one version so no file is scored by two."""
 
     def __init__(
         self, client: httpx.Client, name: str, version: int | None, asset: str | None
     ) -> None:
         self._client, self._asset = client, asset
         route = f"/models/{quote(name, safe='')}"
-        info = self._ask("GET", route if version is None else f"{route}/versions/{version}")
+        info = self._request("GET", route if version is None else f"{route}/versions/{version}")
         try:
             inputs, outputs = (
                 [Column(name=c["name"], unit=c["unit"], mean=0, scale=1) for c in info[side]]
@@ -55,20 +55,20 @@ class Remote:
             self._route = f"{route}/versions/{info['version']}/predict"
         except (KeyError, TypeError) as error:
             raise SensorserveError(f"{client.base_url} is not a sensorserve service.") from error
-        self._step = max(1, _VALUES_AT_ONCE // len(inputs))
+        self._batch_rows = max(1, _VALUES_PER_REQUEST // len(inputs))
 
     def predict_with_intervals(self, readings: NDArray[np.float64]) -> InferenceResult:
         replies, first = [], 0
         input_flags = np.zeros(readings.shape, np.uint8)
         places = {column.name: i for i, column in enumerate(self.card.inputs)}
-        while len(part := readings[first : first + self._step]):
+        while len(part := readings[first : first + self._batch_rows]):
             try:
                 body = {"features": part, "intervals": self._intervals, "asset": self._asset}
-                replies.append(self._ask("POST", self._route, body))
-            except _TooMuchError:
+                replies.append(self._request("POST", self._route, body))
+            except _RequestTooLargeError:
                 if len(part) == 1:
                     raise
-                self._step = len(part) // 2
+                self._batch_rows = len(part) // 2
                 continue
             for flag in replies[-1]["flags"]:
                 input_flags[first + flag["row"], places[flag["input"]]] = _CODES[flag["code"]]
@@ -83,7 +83,7 @@ class Remote:
             result.lower, result.upper = joined("lower"), joined("upper")
         return result
 
-    def _ask(self, method: str, route: str, body: object = None) -> Any:
+    def _request(self, method: str, route: str, body: object = None) -> Any:
         content = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         response = self._client.request(method, route, content=content)
         status = response.status_code
@@ -96,6 +96,6 @@ class Remote:
         detail = (
             reply.get("detail") if isinstance(reply, dict) else "It is not sensorserve's reply."
         )
-        too_much = status == 413 or (status == 422 and b'"too_long"' in response.content)
-        kind = _TooMuchError if too_much else SensorserveError
+        too_large = status == 413 or (status == 422 and b'"too_long"' in response.content)
+        kind = _RequestTooLargeError if too_large else SensorserveError
         raise kind(f"{response.url.copy_with(userinfo=b'')} answered {status}: {detail}")

@@ -1,4 +1,4 @@
-"""Prints tables and sentences. Users' text is never markup, nor a terminal's control code."""
+"""Prints tables and messages. Users' text is never treated as markup or terminal control codes."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ def figure(value: float | None) -> str:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
-    """The columns in `left` are aligned left, and the rest right."""
+    """Prints a table, with the columns whose indices are in `left` aligned left, the rest right."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 400

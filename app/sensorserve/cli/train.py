@@ -33,7 +33,7 @@ def _finite(value: float | None) -> float | None:
     return value
 
 
-def _choice(text: str, **limits: Any) -> Any:
+def _hyperparameter(text: str, **limits: Any) -> Any:
     return Option(
         help=text, rich_help_panel="Chosen on the validation rows, unless given", **limits
     )
@@ -57,23 +57,26 @@ def train(
         float, Option(min=1, callback=_finite, help="Seconds for the search and the refit.")
     ] = 60,
     device: DeviceFlag = Device.auto,
-    hidden_features: Annotated[int | None, _choice("Units a layer.", min=1, max=4096)] = None,
-    hidden_layers: Annotated[int | None, _choice("Hidden layers.", min=1, max=64)] = None,
-    activation: Annotated[Activation | None, _choice("The activation.")] = None,
+    hidden_features: Annotated[
+        int | None, _hyperparameter("Units a layer.", min=1, max=4096)
+    ] = None,
+    hidden_layers: Annotated[int | None, _hyperparameter("Hidden layers.", min=1, max=64)] = None,
+    activation: Annotated[Activation | None, _hyperparameter("The activation.")] = None,
     noise: Annotated[
-        float | None, _choice("Input noise, in deviations.", min=0, max=10, callback=_finite)
+        float | None,
+        _hyperparameter("Input noise, in deviations.", min=0, max=10, callback=_finite),
     ] = None,
     weight_decay: Annotated[
-        float | None, _choice("AdamW's weight decay.", min=0, max=50, callback=_finite)
+        float | None, _hyperparameter("AdamW's weight decay.", min=0, max=50, callback=_finite)
     ] = None,
-    steps: Annotated[int | None, _choice("Steps of 256 rows in a fit.", min=1)] = None,
+    steps: Annotated[int | None, _hyperparameter("Steps of 256 rows in a fit.", min=1)] = None,
 ) -> None:
     """Train a model, and write it with a report to the model folder as its next version."""
     from sensorserve.model.repository import add_version, check_writable
     from sensorserve.tables.read import sentinels
 
     check_writable(models, name)
-    data, notes = _read(files, options, target, inputs or [])
+    data, notes = _read_dataset(files, options, target, inputs or [])
 
     import torch
 
@@ -116,7 +119,7 @@ def train(
         log.warning("The report could not be written: %s", error.strerror)
 
 
-def _read(
+def _read_dataset(
     files: list[Path], options: ReadOptions, targets: list[str], inputs: list[str]
 ) -> "tuple[Dataset, list[str]]":
     from sensorserve.tables.combine import combine

@@ -11,7 +11,7 @@ from sensorserve.tables.table import Table
 
 
 def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
-    """The columns that say when each row was taken, as text."""
+    """Returns the columns that say when each row was taken, as text."""
     columns = []
     for field in table.fields:
         if any(table.get(column.name) is field for column in card.inputs + card.outputs):
@@ -29,7 +29,7 @@ def _escape_formulas(text: pl.Series) -> pl.Series:
 
 
 def _to_csv(columns: list[pl.Series], *, header: bool = True) -> bytes:
-    """A name that is already taken gets an underscore."""
+    """Encodes the columns as CSV, adding an underscore to a name that is already taken."""
     named: dict[str, pl.Series] = {}
     for name, column in zip((escape_formula(c.name) for c in columns), columns, strict=True):
         while name in named:

@@ -1,4 +1,7 @@
-"""The diagnostics process: the server's Extension as its argument, a Report on stdout, in JSON."""
+"""Runs the diagnostics in a process of their own.
+
+Its argument is the server's Extension as JSON, and it prints a Report as JSON on stdout.
+"""
 
 import json
 import os

@@ -17,7 +17,7 @@ _TURN_SECONDS = 0.004
 
 
 def benchmark(record: OpRecord, device: str, *, correct: bool) -> Benchmark:
-    """An op that failed its checks is not timed."""
+    """Times the op and its rivals, forward and backward. Unless `correct`, ours is skipped."""
     sample = record.benchmark(Maker(device, torch.float32))
     if device == "cuda":
         functorch_config.donated_buffer = False  # Lets a compiled backward pass run twice.
@@ -25,8 +25,12 @@ def benchmark(record: OpRecord, device: str, *, correct: bool) -> Benchmark:
     if not correct:
         rivals["custom"] = "it failed its checks"
     running = {name: rival for name, rival in rivals.items() if not isinstance(rival, str)}
-    forward = _in_turns({name: partial(sample.call, each) for name, each in running.items()})
-    backward = _in_turns({name: _backward(record, each, sample) for name, each in running.items()})
+    forward = _time_interleaved(
+        {name: partial(sample.call, each) for name, each in running.items()}
+    )
+    backward = _time_interleaved(
+        {name: _backward_call(record, each, sample) for name, each in running.items()}
+    )
     runs = {
         name: Run(skipped=rival) if isinstance(rival, str) else Run(forward[name], backward[name])
         for name, rival in rivals.items()
@@ -37,14 +41,14 @@ def benchmark(record: OpRecord, device: str, *, correct: bool) -> Benchmark:
     return Benchmark(list(sample.tensors()[0].shape), "float32", 1, custom, eager, speedup, runs)
 
 
-def _backward(record: OpRecord, function: Function, sample: Sample) -> Callable[[], object]:
+def _backward_call(record: OpRecord, function: Function, sample: Sample) -> Callable[[], object]:
     sample = with_gradients(record, sample)
     output, inputs = sample.call(function), record.inputs(sample)
     return partial(torch.autograd.grad, output, inputs, upstream(output), retain_graph=True)
 
 
-def _in_turns(calls: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
-    """The rivals take turns, so that a busy machine slows them alike."""
+def _time_interleaved(calls: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
+    """Times the calls in alternating rounds, so that a busy machine slows them alike."""
     timers = {name: Timer("call()", globals={"call": call}) for name, call in calls.items()}
     counts = {name: max(1, int(_TURN_SECONDS / t.timeit(1).median)) for name, t in timers.items()}
     turns: dict[str, list[Measurement]] = {name: [] for name in timers}

@@ -1,4 +1,4 @@
-"""An op's forward check and gradient check."""
+"""Checks an op's results and gradients against its float64 reference."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,7 +25,7 @@ def check_forward(
             raise TypeError(f"the result is {result.dtype}")
         yield error(result, sample.map(widen).call(record.reference))
 
-    return _over_samples(record, device, tolerances, errors)
+    return _check_all_samples(record, device, tolerances, errors)
 
 
 def compare_gradients(
@@ -38,7 +38,7 @@ def compare_gradients(
         expected = gradients(record, record.reference, sample.map(widen))
         return (error(a, b, overall=True) for a, b in zip(found, expected, strict=True))
 
-    return _over_samples(record, device, tolerances, errors)
+    return _check_all_samples(record, device, tolerances, errors)
 
 
 def check_gradients(record: OpRecord, device: str) -> Check:
@@ -49,7 +49,9 @@ def check_gradients(record: OpRecord, device: str) -> Check:
     check, distance = compare_gradients(record, device), None
     try:
         samples = list(record.gradient_samples(Maker(device, torch.float64)))
-        distance = _finite(max(_finite_difference_error(record, sample) for sample in samples))
+        distance = _finite_or_none(
+            max(_finite_difference_error(record, sample) for sample in samples)
+        )
         for sample in samples:
             function, inputs = as_function(record, sample)
             torch.autograd.gradcheck(function, inputs, eps=_STEP, atol=1e-7, rtol=1e-5)
@@ -62,7 +64,7 @@ def check_gradients(record: OpRecord, device: str) -> Check:
 def as_function(
     record: OpRecord, sample: Sample
 ) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:
-    """The call as a function of its differentiable inputs alone, and those inputs."""
+    """Returns the call as a function of its differentiable inputs alone, and those inputs."""
 
     def function(*tensors: Tensor) -> Tensor:
         return sample.with_tensors(tensors).call(record.function)
@@ -71,7 +73,7 @@ def as_function(
 
 
 def _finite_difference_error(record: OpRecord, sample: Sample) -> float:
-    """Along one seeded direction."""
+    """Returns the gradient's error against a central difference along one seeded direction."""
     function, inputs = as_function(record, sample)
     ahead, behind = (
         function(*(x + step * upstream(x) for x in inputs)) for step in (_STEP, -_STEP)
@@ -81,7 +83,7 @@ def _finite_difference_error(record: OpRecord, sample: Sample) -> float:
     return error(torch.stack(slopes).sum(), numerical)
 
 
-def _over_samples(
+def _check_all_samples(
     record: OpRecord,
     device: str,
     tolerances: Mapping[torch.dtype, float],
@@ -95,12 +97,12 @@ def _over_samples(
         except Exception as failure:  # A kernel that raises has failed; the report goes on.
             worst, reason = math.inf, first_line(failure)
         name = str(dtype).removeprefix("torch.")
-        by_dtype[name] = Comparison(reason is None, _finite(worst), tolerance, reason)
+        by_dtype[name] = Comparison(reason is None, _finite_or_none(worst), tolerance, reason)
     reasons = [f"{name}: {each.reason}" for name, each in by_dtype.items() if not each.passed]
     return Check(not reasons, by_dtype["float32"].max_error, by_dtype, "; ".join(reasons) or None)
 
 
-def _finite(value: float) -> float | None:
+def _finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 

@@ -10,9 +10,10 @@ from sensorserve.ops.records.record import Maker, OpRecord, Sample
 
 
 def error(result: Tensor, expected: Tensor, *, overall: bool = False) -> float:
-    """The largest |result - expected| / (1 + |expected|); with `overall`, the largest |expected|.
+    """Returns the largest |result - expected| / (1 + |expected|).
 
-    It is infinite for another shape, and where the two disagree about a NaN or an infinity.
+    With `overall`, every element's divisor uses the largest |expected|. The error is infinite if
+    the shapes differ, or if the two disagree about a NaN or an infinity.
     """
     if result.shape != expected.shape:
         return math.inf
@@ -34,7 +35,7 @@ def with_gradients(record: OpRecord, sample: Sample) -> Sample:
 
 
 def upstream(output: Tensor) -> Tensor:
-    """A seeded gradient for an output. Every dtype holds its values exactly."""
+    """Returns a seeded upstream gradient for `output`. Every dtype holds its values exactly."""
     values = Maker("cpu", torch.bfloat16, seed=1)(*output.shape)
     return values.masked_fill(values.abs() < 2**-6, 1).to(output)
 
@@ -42,7 +43,7 @@ def upstream(output: Tensor) -> Tensor:
 def gradients(
     record: OpRecord, function: Callable[..., Tensor], sample: Sample
 ) -> tuple[Tensor, ...]:
-    """The gradient of each of the sample's inputs, under `upstream`."""
+    """Returns the gradient of each differentiable input, with `upstream` as the output's."""
     sample = with_gradients(record, sample)
     output = sample.call(function)
     return torch.autograd.grad(output, record.inputs(sample), upstream(output))

@@ -1,4 +1,4 @@
-"""The implementations that an op is timed against. Each is checked before it is timed."""
+"""Finds the implementations that an op is timed against, and checks each before it is timed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ _AGREEMENT = {torch.float32: 1e-4, torch.float16: 2**-6, torch.bfloat16: 2**-3}
 
 
 def find_rivals(record: OpRecord, sample: Sample, *, inductor: bool) -> dict[str, Function | str]:
-    """Each implementation by name, or else the reason why it cannot be timed."""
+    """Returns each implementation by name, or in its place the reason why it cannot be timed."""
     rivals: dict[str, Function | str] = {
         "custom": _checked(record, sample, lambda: record.function),
         "torch": record.reference,

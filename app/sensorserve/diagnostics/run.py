@@ -1,4 +1,4 @@
-"""Puts a report together."""
+"""Runs each op's checks and benchmark, and assembles the report."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime

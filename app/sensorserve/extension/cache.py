@@ -29,10 +29,11 @@ def cache_dir() -> Path:
 
 
 def cached_or_built(kind: Kind, *, must_keep: bool = False, gpus: Iterable[str] = ()) -> Found:
-    """Where the cache is not writable it builds for this process alone, unless `must_keep`.
+    """Returns the cached library, building it first if need be, and "cached" or "built".
 
-    Given the architectures of the `gpus` at hand, a new build is for those alone, which takes a
-    fraction of the time.
+    If the cache is not writable it builds in a temporary folder, or raises if `must_keep`. Given
+    the architectures of the `gpus` at hand, a new build is for those alone, which takes a fraction
+    of the time.
     """
     sources = source_hash()
     try:

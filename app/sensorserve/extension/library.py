@@ -1,4 +1,4 @@
-"""A built library on disk, and the manifest that vouches for it."""
+"""Finds and copies built libraries, each with a manifest of its checksum and source hash."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ class Library:
 
 
 def find_library(folder: Path, kind: Kind, source_hash: str) -> Library | None:
-    """The library in `folder`, if it is whole and was built from these sources.
+    """Returns the library in `folder` if it is intact and built from these sources, else None.
 
     Loading a truncated library kills the process, so the checksum comes first.
     """
@@ -43,12 +43,12 @@ def publish(library: Library, folder: Path) -> Library:
         "source_hash": library.source_hash,
         "compiler": library.compiler,
     }
-    _replace(path, content)
-    _replace(path.with_suffix(".json"), json.dumps(manifest, indent=2).encode())
+    _write_atomically(path, content)
+    _write_atomically(path.with_suffix(".json"), json.dumps(manifest, indent=2).encode())
     return Library(path, library.source_hash, library.compiler)
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     partial.write_bytes(content)
     partial.replace(path)

@@ -23,7 +23,7 @@ Source = Literal["prebuilt", "cached", "built", "none"]
 
 @dataclass(frozen=True)
 class Extension:
-    """How the kernels of one device type came to be loaded, or why they are not."""
+    """Records which library is loaded for one device type and its origin, or why none is."""
 
     kind: Kind
     source: Source
@@ -34,7 +34,7 @@ class Extension:
 
     @property
     def backend(self) -> str:
-        """The code that runs when an op is called now."""
+        """Returns the name of the code that ops run now: reference, cuda or cpu-<variant>."""
         if self.path is None:
             return "reference"
         return "cuda" if self.kind == "cuda" else f"cpu-{Variants(self.path).current()}"
@@ -45,7 +45,7 @@ _loaded: dict[Kind, Extension] = {}
 
 
 def load(kind: Kind) -> Extension:
-    """Registers the kernels, if they can be had. If not, the ops run the PyTorch reference."""
+    """Loads the kernels for a device type, once. Without them, ops run the PyTorch reference."""
     with _lock:
         if kind not in _loaded:
             _loaded[kind] = _first_that_loads(kind)
@@ -53,7 +53,7 @@ def load(kind: Kind) -> Extension:
 
 
 def adopt(extension: Extension) -> None:
-    """Loads exactly what another process has loaded, so that checks here speak for it."""
+    """Loads exactly the library that another process loaded, so that checks here apply to it."""
     with _lock:
         if extension.path is not None:
             torch.ops.load_library(extension.path)
@@ -81,7 +81,7 @@ def _first_that_loads(kind: Kind) -> Extension:
     if problems:
         log.warning("%s", problems[0])
     try:
-        library, source = cached_or_built(kind, gpus=_gpus() if kind == "cuda" else ())
+        library, source = cached_or_built(kind, gpus=_gpu_architectures() if kind == "cuda" else ())
         return _open(Extension(kind, source, sources, str(library.path), library.compiler))
     except BuildError as error:
         reason = " ".join([*problems, str(error)])
@@ -89,7 +89,7 @@ def _first_that_loads(kind: Kind) -> Extension:
     return Extension(kind, "none", sources, reason=reason)
 
 
-def _gpus() -> list[str]:
+def _gpu_architectures() -> list[str]:
     found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
     return [f"{major}{minor}" for major, minor in found]
 

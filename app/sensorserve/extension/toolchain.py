@@ -35,7 +35,11 @@ class Toolchain:
     architectures: tuple[str, ...] = ()
 
     def only_for(self, gpus: Iterable[str]) -> "Toolchain":
-        """Keeps, for each GPU, the newest architecture that it runs, as machine code or as PTX."""
+        """Returns a toolchain that targets only the newest architecture that each GPU can run.
+
+        A GPU may run it as machine code or as PTX. With no GPUs, or one that can run none, the
+        toolchain is unchanged.
+        """
         runs = [[a for a in self.architectures if int(a) <= int(gpu)] for gpu in gpus]
         if not runs or not all(runs):
             return self
@@ -56,7 +60,9 @@ def find_cxx() -> Compiler:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for name, *flags in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if path := shutil.which(name):
-            return Compiler((path, *flags), _ask(path, *flags, "--version").partition("\n")[0])
+            return Compiler(
+                (path, *flags), _compiler_output(path, *flags, "--version").partition("\n")[0]
+            )
     cause = f"CXX names {chosen[0]!r}, which" if chosen else "A C++ compiler"
     raise BuildError(
         f"{cause} was not found. Install one (apt-get install g++) or set CXX, "
@@ -72,7 +78,7 @@ def find_nvcc() -> Compiler:
         places = ["nvcc", "/usr/local/cuda/bin/nvcc", str(from_pip)]
     for place in places:
         if path := shutil.which(place):
-            version = re.search(r"V(\d[\d.]*)", _ask(path, "--version"))
+            version = re.search(r"V(\d[\d.]*)", _compiler_output(path, "--version"))
             return Compiler((path,), f"nvcc {version[1] if version else 'of unknown version'}")
     raise BuildError(
         f"nvcc was not found{f' under CUDA_HOME ({home})' if home else ''}. Install the CUDA "
@@ -81,7 +87,7 @@ def find_nvcc() -> Compiler:
 
 
 def _architectures(nvcc: Compiler) -> tuple[str, ...]:
-    known = re.findall(r"sm_(\d+)", _ask(*nvcc.command, "--list-gpu-code"))
+    known = re.findall(r"sm_(\d+)", _compiler_output(*nvcc.command, "--list-gpu-code"))
     chosen = os.environ.get("SENSORSERVE_CUDA_ARCHS", "").replace(",", " ").split()
     if unknown := [name for name in chosen if name not in known]:
         raise BuildError(
@@ -91,7 +97,7 @@ def _architectures(nvcc: Compiler) -> tuple[str, ...]:
     return tuple(sorted(set(chosen) or set(CUDA_ARCHITECTURES) & set(known), key=int))
 
 
-def _ask(*command: str) -> str:
+def _compiler_output(*command: str) -> str:
     try:
         done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:

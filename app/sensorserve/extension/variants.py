@@ -9,7 +9,7 @@ _NAMES = list(VARIANT_FLAGS)
 
 
 class Variants:
-    """The library starts on the best variant that this CPU runs."""
+    """Reads and sets the instruction set that the CPU library uses, at first the best supported."""
 
     def __init__(self, library_path: str) -> None:
         self._library = ctypes.CDLL(library_path)

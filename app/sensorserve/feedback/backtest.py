@@ -1,4 +1,4 @@
-"""What the service would have answered, had it been sent a lab value every so many rows."""
+"""Simulates what the service would have answered, given a lab value every so many rows."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Backtest:
-    """For one output. The arrays have a value for each row."""
+    """One output's results from a backtest. The arrays have a value for each row."""
 
     offsets: Array
     margins: Array  # NaN where there is none.
@@ -24,10 +24,13 @@ class Backtest:
 
 
 def backtest(
-    raw: Array, truth: Array, level: ValidationResiduals | None, every: int, delay: int
+    raw: Array, truth: Array, validation: ValidationResiduals | None, every: int, delay: int
 ) -> Backtest:
-    """Row i's value is known from row i + delay, and never corrects row i itself."""
-    bias_filter, points, first_alarm = BiasFilter(level), [], None
+    """Feeds a bias filter the true value of one row in `every`, and records its state at each row.
+
+    Row i's value is known from row i + delay, and never corrects row i itself.
+    """
+    bias_filter, points, first_alarm = BiasFilter(validation), [], None
     starts, states = [0], [(bias_filter.offset, bias_filter.margin, np.nan)]
     for row in range(0, len(raw) - max(delay, 1), every):
         if np.isfinite(truth[row] - raw[row]):

@@ -1,4 +1,4 @@
-"""Observations as CSV that `train` reads."""
+"""Exports observations as CSV that `train` reads."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from sensorserve.tables.cells import escape_formula
 
 def header(card: ModelCard) -> str:
     names = [f"{c.name} [{c.unit}]" if c.unit else c.name for c in card.inputs + card.outputs]
-    return "\ufeff" + _lines(
+    return "\ufeff" + _to_csv(
         [["time", "asset", "id", *map(escape_formula, names)]]
     )  # Excel needs the BOM.
 
@@ -20,7 +20,10 @@ def header(card: ModelCard) -> str:
 def rows(
     card: ModelCard, observations: Iterable[Observation], states: Mapping[str, AssetState]
 ) -> str:
-    """It leaves out values in other units than the card's, and those that `states` refused."""
+    """Returns the observations as CSV rows, without a header.
+
+    A cell is empty if its unit differs from the card's, or if `states` records it as refused.
+    """
 
     def cells(each: Observation) -> list[object]:
         state = states.get(each.asset)
@@ -34,10 +37,10 @@ def rows(
             *numbers,
         ]
 
-    return _lines(map(cells, observations))
+    return _to_csv(map(cells, observations))
 
 
-def _lines(cells: Iterable[Iterable[object]]) -> str:
+def _to_csv(cells: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(cells)
     return text.getvalue()

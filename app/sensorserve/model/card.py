@@ -13,7 +13,10 @@ _Margin = Annotated[float, Meta(ge=0)]
 
 
 class Column(Struct, frozen=True, kw_only=True):
-    """The network sees, or gives, (value - mean) / scale. min and max are the training range."""
+    """Describes one input or output, with its scaling and its training range, min to max.
+
+    The network takes, or gives, (value - mean) / scale.
+    """
 
     name: Annotated[str, Meta(min_length=1)]
     unit: str | None = None
@@ -74,10 +77,10 @@ class ModelCard(Struct, frozen=True, kw_only=True):
 
 
 def conformal_index(count: int, coverage: float = COVERAGE) -> int:
-    """Returns which of so many errors, sorted by size, bounds the next one with that chance."""
+    """Returns the index, among `count` errors sorted by size, of the split conformal quantile."""
     return min(math.ceil((count + 1) * coverage), count) - 1
 
 
 def scaling(columns: list[Column]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The columns' means and scales."""
+    """Returns the columns' means and their scales."""
     return np.array([c.mean for c in columns]), np.array([c.scale for c in columns])

@@ -1,4 +1,4 @@
-"""Estimates missing readings, alike in training, files and requests."""
+"""Estimates missing readings, in the same way for training, files and requests."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -41,7 +41,10 @@ def compile_graph(model: SensorRegressor) -> fx.GraphModule:
 
 
 def as_packed_mlp(compiled: fx.GraphModule) -> PackedMlp | None:
-    """Returns the call's constants, if a float32 CPU graph is one `packed_mlp` call and no more."""
+    """Returns the packed weights and options if the graph is one `packed_mlp` call, else None.
+
+    The graph must be for float32 on the CPU.
+    """
     x, *calls, output = compiled.graph.nodes
     if len(calls) != 1 or (calls[0].args, output.args) != ((x,), (calls[0],)):
         return None
@@ -109,17 +112,19 @@ def _specialise(traced: fx.GraphModule, inputs: list[Any], example: Tensor) -> f
         if node.op == "output":
             graph.output(fx.node.map_aggregate(args[0][0], embed))
             continue
-        if target in (operator.getitem, torch.zeros_like) and _constant((args, kwargs)):
+        if target in (operator.getitem, torch.zeros_like) and _is_constant((args, kwargs)):
             values[node] = target(*args, **kwargs)  # A block of a very wide layer.
             continue
-        if target is FUSED_MLP.overload and _constant(args[1:]):
-            target, args = _packed(*args[1:]), args[:1]
+        if target is FUSED_MLP.overload and _is_constant(args[1:]):
+            target, args = _bind_packed_mlp(*args[1:]), args[:1]
         args, kwargs = fx.node.map_aggregate((args, kwargs), embed)
         values[node] = graph.create_node(node.op, target, args, kwargs)
     return fx.GraphModule(attributes, graph)
 
 
-def _packed(weights: list[Tensor], biases: list[Tensor], *options: Any) -> Callable[[Tensor], Any]:
+def _bind_packed_mlp(
+    weights: list[Tensor], biases: list[Tensor], *options: Any
+) -> Callable[[Tensor], Any]:
     op, constants = PACKED_MLP.untracked, (*pack(weights, biases), *options)
 
     def packed_mlp(x: Tensor) -> Any:
@@ -129,7 +134,7 @@ def _packed(weights: list[Tensor], biases: list[Tensor], *options: Any) -> Calla
     return packed_mlp
 
 
-def _constant(arguments: Any) -> bool:
+def _is_constant(arguments: Any) -> bool:
     nodes: list[fx.Node] = []
     fx.map_arg(arguments, nodes.append)
     return not nodes

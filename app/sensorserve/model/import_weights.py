@@ -1,4 +1,4 @@
-"""Weights trained elsewhere -> a SensorRegressor. Nothing in the file is ever executed."""
+"""Loads weights trained elsewhere into a SensorRegressor. Nothing in the file is executed."""
 
 import re
 import warnings
@@ -15,7 +15,7 @@ from sensorserve.model.file import ModelFileError
 from sensorserve.model.regressor import SensorRegressor, linear_layers
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
-_OURS = re.compile(r"(?:.*\.)?(?:(input)|hidden\.(\d+)|(output))")
+_REGRESSOR_LAYER = re.compile(r"(?:.*\.)?(?:(input)|hidden\.(\d+)|(output))")
 
 
 def read_network(path: Path, activation: str) -> SensorRegressor:
@@ -29,7 +29,7 @@ def read_network(path: Path, activation: str) -> SensorRegressor:
 
 
 def _load(path: Path) -> tuple[Mapping[str, Tensor], bool]:
-    """The tensors, and whether the format keeps their order."""
+    """Returns the file's tensors, and whether its format keeps their order."""
     with path.open("rb") as file:
         if file.read(9)[8:] == b"{":
             try:
@@ -66,7 +66,9 @@ def _layers(state: Mapping[str, Tensor], in_order: bool) -> list[tuple[Tensor, T
             raise ValueError(f"{key!r} is not a dense floating-point tensor")
         if not tensor.float().isfinite().all():
             raise ValueError(f"{key!r} holds NaN, infinity or a value too large for float32")
-    names = _order([k.removesuffix(".weight") for k in state if k.endswith(".weight")], in_order)
+    names = _order_layers(
+        [k.removesuffix(".weight") for k in state if k.endswith(".weight")], in_order
+    )
     if len(names) < 2:
         raise ValueError(f"a network needs at least two linear layers, and it has {len(names)}")
     layers: list[tuple[Tensor, Tensor]] = []
@@ -79,8 +81,8 @@ def _layers(state: Mapping[str, Tensor], in_order: bool) -> list[tuple[Tensor, T
     return layers
 
 
-def _order(names: list[str], in_order: bool) -> list[str]:
-    if all(found := [_OURS.fullmatch(name) for name in names]):
+def _order_layers(names: list[str], in_order: bool) -> list[str]:
+    if all(found := [_REGRESSOR_LAYER.fullmatch(name) for name in names]):
         ranked = [(bool(m[3]), not m[1], int(m[2] or 0), m[0]) for m in found if m]
         return [name for *_, name in sorted(ranked)]
     if len({re.sub(r"\d+", "0", name) for name in names}) == 1:
@@ -95,7 +97,10 @@ def _order(names: list[str], in_order: bool) -> list[str]:
 
 
 def _build(layers: list[tuple[Tensor, Tensor]], activation: str) -> SensorRegressor:
-    """Narrower layers are padded with zeros, which is exact: every activation keeps 0 at 0."""
+    """Copies the layers into a SensorRegressor as wide as the widest hidden layer.
+
+    Narrower layers are padded with zeros, which is exact: every activation keeps 0 at 0.
+    """
     width = max(len(bias) for _, bias in layers[:-1])
     inputs, outputs = layers[0][0].shape[1], len(layers[-1][1])
     network = SensorRegressor(inputs, width, outputs, len(layers) - 1, activation)

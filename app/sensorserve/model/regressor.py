@@ -1,4 +1,4 @@
-"""The network."""
+"""Defines SensorRegressor, the network that is trained and served."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ class SensorRegressor(nn.Module):
         self.output = nn.Linear(hidden_features, out_features)
 
     def forward(self, x: Tensor) -> Tensor:
-        network = _as_fused(self._modules)
+        network = _fused_arguments(self._modules)
         if network is not None:
             return fused_mlp(x, *network)
         layers = linear_layers(self)
@@ -61,14 +61,14 @@ _NAMES = {activation.module: activation.name for activation in ACTIVATIONS}
 
 
 def activation_name(module: nn.Module) -> str | None:
-    """The kernels' name for what this module computes, if they have one."""
+    """Returns the kernels' name for this activation module, or None if they do not support it."""
     if type(module) is nn.ELU and module.alpha != 1.0:
         return None
     return _NAMES.get(type(module))
 
 
-def _as_fused(children: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], str] | None:
-    """The arguments for fused_mlp, unless skipping the children's own calls would be noticed.
+def _fused_arguments(children: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], str] | None:
+    """Returns the arguments for fused_mlp, or None if there is a hook or an unsupported child.
 
     It reads the modules' dictionaries, since their attribute lookups would outlast the kernel.
     """
@@ -76,7 +76,7 @@ def _as_fused(children: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], str
     name = activation_name(activation)
     if (
         name is None
-        or _hooked(activation)
+        or _has_hooks(activation)
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
@@ -87,14 +87,14 @@ def _as_fused(children: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], str
     weights, biases = [], []
     for layer in (children["input"], *hidden, children["output"]):
         weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-        if type(layer) is not nn.Linear or weight is None or bias is None or _hooked(layer):
+        if type(layer) is not nn.Linear or weight is None or bias is None or _has_hooks(layer):
             return None
         weights.append(weight)
         biases.append(bias)
     return weights, biases, name
 
 
-def _hooked(module: nn.Module) -> bool:
+def _has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks

@@ -21,7 +21,7 @@ def check_name(name: str) -> None:
 
 
 def check_writable(folder: Path, name: str) -> None:
-    """Fails now, rather than after the training."""
+    """Refuses a bad model name or an unwritable folder, so that training can fail early."""
     check_name(name)
     nearest = next(p for p in (folder / name, *(folder / name).parents) if os.path.exists(p))  # noqa: PTH110
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -31,7 +31,7 @@ def check_writable(folder: Path, name: str) -> None:
 
 
 def scan(folder: Path) -> tuple[dict[str, dict[int, Path]], list[str]]:
-    """Each model's files, oldest first, and a sentence for everything that is passed over."""
+    """Returns each model's files by version, oldest first, and a message for each problem found."""
     models: dict[str, dict[int, Path]] = {}
     problems: list[str] = []
     files = []
@@ -57,7 +57,7 @@ def _entries(folder: Path, problems: list[str]) -> list[Path]:
 
 
 def add_version(folder: Path, name: str, model: Model) -> Path:
-    """Writes the next version. It appears whole or not at all, and never replaces another."""
+    """Writes the model's next version atomically, never replacing another, and returns its path."""
     check_name(name)
     partial = folder / name / f".{uuid.uuid4().hex}.partial"
     try:

@@ -36,33 +36,34 @@ class CpuRunner:
 
 
 class _Lane:
-    """A stream with its own pinned buffers. It holds one part of a batch at a time."""
+    """A stream with its own pinned buffers, which runs one part of a batch at a time."""
 
     def __init__(self, device: str, values: int) -> None:
         self._device, self._module = device, torch.get_device_module(device)
         self._stream, self._done = self._module.Stream(), self._module.Event()
         self._input, self._output = torch.empty(2, values, pin_memory=device == "cuda")
-        self._landing: tuple[Tensor, Array] | None = None
+        self._pending: tuple[Tensor, Array] | None = None
 
     def start(self, run: Callable[[Tensor], Tensor], x: Array, y: Array) -> None:
-        staged, landed = self._input[: x.size].view(x.shape), self._output[: y.size].view(y.shape)
-        staged.numpy()[:] = x
+        host_x = self._input[: x.size].view(x.shape)
+        host_y = self._output[: y.size].view(y.shape)
+        host_x.numpy()[:] = x
         with self._module.stream(self._stream):
-            landed.copy_(run(staged.to(self._device, non_blocking=True)), non_blocking=True)
+            host_y.copy_(run(host_x.to(self._device, non_blocking=True)), non_blocking=True)
             self._done.record(self._stream)
-        self._landing = landed, y
+        self._pending = host_y, y
 
     def finish(self) -> None:
-        if self._landing is not None:
-            (landed, y), self._landing = self._landing, None
+        if self._pending is not None:
+            (host_y, y), self._pending = self._pending, None
             self._done.synchronize()
-            y[:] = landed.numpy()
+            y[:] = host_y.numpy()
 
 
 class CudaRunner:
-    """Sends a batch in parts down two lanes, so that one part's copies overlap another's kernel.
+    """Runs a batch in parts on two streams, so that one part's copies overlap another's kernel.
 
-    Each thread has its own lanes, which all models share, so two batches overlap in the same way.
+    Each thread has its own pair, which all models share, so two batches overlap in the same way.
     """
 
     PART_VALUES = 1 << 18

@@ -14,7 +14,7 @@ from sensorserve.ops.registry import Op
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool = False, scale: float | None = None
 ) -> Tensor:
-    """softmax(scale * q k^T) v, without ever storing all the scores.
+    """Computes softmax(scale * q k^T) v, without ever storing all the scores.
 
     q is [..., queries, depth], k [..., keys, depth] and v [..., keys, any]. The leading dimensions
     broadcast. `scale` defaults to depth^-0.5. With `is_causal`, query i sees keys 0 to i.
@@ -61,19 +61,24 @@ def _weights(q: Tensor, k: Tensor, scale: float | None, causal: bool) -> tuple[T
     if causal:
         hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
         scores = scores.masked_fill(hidden, -math.inf)
-    blind = scores.isneginf().all(-1, keepdim=True)  # Such a query gets zeros, not NaN.
-    return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), scores.logsumexp(-1)
+    fully_masked = scores.isneginf().all(-1, keepdim=True)  # Such a query gets zeros, not NaN.
+    return scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(
+        fully_masked, 0
+    ), scores.logsumexp(-1)
 
 
-def _plain(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+def _reference(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     weights, lse = _weights(q, k, *options)
     return weights @ v, lse
 
 
-def _plain_gradients(
+def _reference_gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, _: Tensor, __: Tensor, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """It starts from q, k and v alone, so that autograd can differentiate it."""
+    """Returns the gradients of q, k and v.
+
+    It ignores the saved output and log-sum-exp, so that autograd can differentiate it again.
+    """
     weights, slopes = _weights(q, k, *options)[0], grad @ v.mT
     slopes = weights * (slopes - (weights * slopes).sum(-1, keepdim=True)) * _scale(q, options[0])
     return slopes @ k, slopes.mT @ q, weights.mT @ grad
@@ -83,12 +88,12 @@ ATTENTION_BACKWARD: Op[tuple[Tensor, Tensor, Tensor]] = Op(
     "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
     "float? scale, bool causal) -> (Tensor, Tensor, Tensor)",
     fake=lambda grad, q, k, v, *_: tuple(tensor.new_empty(tensor.shape) for tensor in (q, k, v)),
-    reference=_plain_gradients,
+    reference=_reference_gradients,
 )
 ATTENTION: Op[tuple[Tensor, Tensor]] = Op(
     "attention(Tensor q, Tensor k, Tensor v, float? scale, bool causal) -> (Tensor, Tensor)",
     fake=_fake,
-    reference=_plain,
+    reference=_reference,
     keep=lambda results, q, k, v, *options: ((q, k, v, *results), options),
     backward=lambda _, grad, *kept: ATTENTION_BACKWARD(grad, *kept),
 )

@@ -7,14 +7,14 @@ from torch import Tensor
 
 
 def narrow(first: Tensor, *rest: Tensor | None) -> tuple[Any, ...]:
-    """For matrix products: under autocast, casts to its 16-bit dtype."""
+    """Casts a matrix product's tensors to autocast's 16-bit dtype, if autocast is on."""
     if not _active(first):
         return (first, *rest)
     return _cast((first, *rest), torch.get_autocast_dtype(first.device.type))
 
 
 def widen(first: Tensor, *rest: Tensor | None) -> tuple[Any, ...]:
-    """For reductions and losses: under autocast, casts to float32."""
+    """Casts the tensors of a reduction or a loss to float32, if autocast is on."""
     return _cast((first, *rest), torch.float32) if _active(first) else (first, *rest)
 
 

@@ -1,4 +1,4 @@
-"""The activations and `add`, and the definition that every formula in csrc/math/map.h shares."""
+"""Defines the activations and `add`, and `define_formula` for any formula in csrc/math/map.h."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,25 +14,25 @@ from sensorserve.ops.triton_switch import triton_for
 
 
 def relu(x: Tensor) -> Tensor:
-    """max(x, 0)."""
+    """Returns max(x, 0), element by element."""
     triton = triton_for(x)
     return RELU(x) if triton is None else triton.relu(x)
 
 
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    """x where it is positive, else alpha * (exp(x) - 1)."""
+    """Returns x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
     triton = triton_for(x)
     return ELU(x, alpha) if triton is None else triton.elu(x, alpha)
 
 
 def silu(x: Tensor) -> Tensor:
-    """x * sigmoid(x)."""
+    """Returns x * sigmoid(x), element by element."""
     triton = triton_for(x)
     return SILU(x) if triton is None else triton.silu(x)
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
-    """x + y for two floating-point tensors, with PyTorch's broadcasting and type promotion."""
+    """Adds two floating-point tensors, with PyTorch's broadcasting and type promotion."""
     if (
         isinstance(y, Tensor)
         and x.dtype != y.dtype

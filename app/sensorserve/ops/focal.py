@@ -19,8 +19,9 @@ def focal_loss(
     alpha: float = 0.25,
     reduction: str = "none",
 ) -> Tensor:
-    """alpha_t * (1 - p_t)^gamma * BCE, with alpha_t = alpha for target 1 and 1 - alpha for 0.
+    """Returns the binary focal loss, alpha_t * (1 - p_t)^gamma * binary cross-entropy.
 
+    For target 1, p_t is the probability and alpha_t is alpha; for target 0, each is 1 minus that.
     Targets are 0 or 1, in any dtype, and get no gradient. Logarithms are clamped at -100.
     `reduction` is "none", "mean" or "sum".
     """
@@ -35,7 +36,7 @@ def focal_loss_with_logits(
     alpha: float = 0.25,
     reduction: str = "none",
 ) -> Tensor:
-    """`focal_loss` of sigmoid(logits), accurate for logits of any size."""
+    """Returns the `focal_loss` of sigmoid(logits), accurately for logits of any size."""
     return _loss(FOCAL_LOSS_WITH_LOGITS, logits, targets, gamma, alpha, reduction)
 
 
@@ -55,14 +56,14 @@ def _loss(
 
 
 def _weight(log_q: Tensor, targets: Tensor, gamma: float, alpha: float) -> Tensor:
-    """alpha_t * q^gamma. Unlike pow, exp keeps derivatives finite where q is 0."""
+    """Returns alpha_t * q^gamma. Unlike pow, exp keeps derivatives finite where q is 0."""
     alpha_t = targets * alpha + (1 - targets) * (1 - alpha)
     alpha_t = alpha_t.masked_fill((targets != 0) & (targets != 1), torch.nan)
     return alpha_t * (gamma * log_q).exp() if gamma else alpha_t
 
 
-def _log_of_rest(x: Tensor) -> Tensor:
-    """log(1 - x), with derivative 0 where it is -inf."""
+def _log_one_minus(x: Tensor) -> Tensor:
+    """Returns log(1 - x), with derivative 0 where it is -inf."""
     return x.masked_fill(x == 1, 0).neg().log1p().masked_fill(x == 1, -torch.inf)
 
 
@@ -70,22 +71,25 @@ def _log(x: Tensor) -> Tensor:
     return x.masked_fill(x == 0, 1).log().masked_fill(x == 0, -torch.inf)
 
 
-def _logarithms(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """log p, clamped, and log q: of the probabilities given to the target's class and the other."""
+def _log_probabilities(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns log p, clamped at -100, and log q.
+
+    p is the probability given to the target's class, and q = 1 - p.
+    """
     x = x.masked_fill((x < 0) | (x > 1), torch.nan)
-    one, zero = _log(x), _log_of_rest(x)
+    one, zero = _log(x), _log_one_minus(x)
     return torch.where(targets == 1, one, zero).clamp(min=-100), torch.where(
         targets == 1, zero, one
     )
 
 
 def _from_probabilities(x: Tensor, targets: Tensor, *scalars: float) -> Tensor:
-    log_p, log_q = _logarithms(x, targets)
+    log_p, log_q = _log_probabilities(x, targets)
     return _weight(log_q, targets, *scalars) * -log_p
 
 
 def _probability_gradient(grad: Tensor, x: Tensor, targets: Tensor, *scalars: float) -> Tensor:
-    log_p, log_q = _logarithms(x, targets)
+    log_p, log_q = _log_probabilities(x, targets)
     p, q = torch.where(targets == 1, x, 1 - x), torch.where(targets == 1, 1 - x, x)
     log_p_over_q = (log_p / q.masked_fill(q == 0, 1)).masked_fill(q == 0, -1)
     log_slope = p.clamp(min=1e-12).reciprocal().masked_fill(log_p <= -100, 0)

@@ -1,4 +1,4 @@
-"""`bmm` and `linear_act`."""
+"""Defines the matrix products `bmm` and `linear_act`."""
 
 from collections.abc import Sequence
 from math import prod
@@ -16,12 +16,15 @@ from sensorserve.ops.triton_switch import triton_for
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:
-    """[batches, m, k] times [batches, k, n]."""
+    """Multiplies batches of matrices: [batches, m, k] by [batches, k, n]."""
     return BMM(*autocast.narrow(a, b))
 
 
 def linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """activation(x weight^T + bias), in one kernel. `activation` is "relu", "elu" or "silu"."""
+    """Computes activation(x weight^T + bias) in one kernel.
+
+    `activation` is "relu", "elu" or "silu".
+    """
     x, weight, bias = autocast.narrow(x, weight, bias)
     triton = triton_for(x)
     if triton is not None:

@@ -53,7 +53,7 @@ class Op(Generic[Result]):
         self.untracked = self._define(schema.replace("(", ".untracked(", 1))
         _library.impl(self.untracked, torch.library.fallthrough_kernel, "Autograd")
         self._kernel = self.untracked._op  # What calling the overload calls.
-        self._with_gradient: Callable[..., Any] = self._plain
+        self._with_gradient: Callable[..., Any] = self._run_reference
         if backward is not None:
             gradient = Gradient(self.overload, self._kernel, backward, keep, _library)
             self._with_gradient = gradient.apply
@@ -71,7 +71,9 @@ class Op(Generic[Result]):
         if is_compiling():
             result = self.overload(*arguments)
         elif forward_ad._current_level >= 0 or _are_functorch_transforms_active():
-            result = self._plain(*arguments)  # The kernels know nothing of tangents or vmap.
+            result = self._run_reference(
+                *arguments
+            )  # The kernels know nothing of tangents or vmap.
         elif is_grad_enabled() and _any_requires_grad(*arguments):
             result = self._with_gradient(*arguments)
         else:
@@ -88,10 +90,10 @@ class Op(Generic[Result]):
         kind = arguments[0].device.type
         if kind in ("cpu", "cuda") and extension.load(cast(extension.Kind, kind)).path:
             return self._kernel(*arguments)
-        return self._plain(*arguments)
+        return self._run_reference(*arguments)
 
-    def _plain(self, *arguments: Any) -> Any:
-        """The reference, with the kernels' ways: float32 arithmetic, and contiguous results."""
+    def _run_reference(self, *arguments: Any) -> Any:
+        """Runs the reference as a kernel would: in float32 or wider, with contiguous results."""
         like = self._fake(*arguments)
         wide = pytree.tree_map_only(
             Tensor, lambda t: t.to(torch.promote_types(t.dtype, torch.float32)), arguments

@@ -16,9 +16,9 @@ from sensorserve.ops.sums import sum_to
 
 
 def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
-    """log(sum(exp(x))) over one dimension or several, without overflow."""
+    """Returns log(sum(exp(x))) over one dimension or several, without overflow."""
     (x,) = autocast.widen(x)
-    dims = [_dimension(x, d) for d in (dim if isinstance(dim, (tuple, list)) else [dim])]
+    dims = [_wrap_dim(x, d) for d in (dim if isinstance(dim, (tuple, list)) else [dim])]
     if not dims or len(set(dims)) < len(dims):
         raise RuntimeError(f"dim must name at least one dimension, and none twice, not {dim}")
     if dims == [x.dim() - 1] and not keepdim:
@@ -34,9 +34,9 @@ def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Ten
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
-    """exp(x) / sum(exp(x)) over one dimension, without overflow."""
+    """Returns exp(x) / sum(exp(x)) over one dimension, without overflow."""
     (x,) = autocast.widen(x)
-    dim = _dimension(x, dim)
+    dim = _wrap_dim(x, dim)
     if dim == x.dim() - 1:
         return SOFTMAX(x)
     if x.dim() == 0:
@@ -54,14 +54,14 @@ def layer_norm(
     return LAYER_NORM(*autocast.widen(x, weight, bias), eps)
 
 
-def _dimension(x: Tensor, dim: Any) -> int:
+def _wrap_dim(x: Tensor, dim: Any) -> int:
     count, dim = max(x.dim(), 1), operator.index(dim)  # A plain int, even while tracing.
     if not -count <= dim < count:
         raise IndexError(f"dim must be between {-count} and {count - 1}, not {dim}")
     return int(dim % count)
 
 
-def _like(x: Tensor) -> Tensor:
+def _fake_like(x: Tensor) -> Tensor:
     check_floating(x, "x")
     if x.dim() == 0:
         raise RuntimeError("x must have at least one dimension")
@@ -74,24 +74,24 @@ def _logsumexp_gradient(grad: Tensor, x: Tensor) -> Tensor:
 
 LOGSUMEXP_BACKWARD: Op[Tensor] = Op(
     "logsumexp_backward(Tensor grad, Tensor x) -> Tensor",
-    fake=lambda _, x: _like(x),
+    fake=lambda _, x: _fake_like(x),
     reference=_logsumexp_gradient,
 )
 LOGSUMEXP: Op[Tensor] = Op(
     "logsumexp(Tensor x) -> Tensor",
-    fake=lambda x: _like(x).new_empty(x.shape[:-1]),
+    fake=lambda x: _fake_like(x).new_empty(x.shape[:-1]),
     reference=lambda x: x.logsumexp(-1),
     backward=lambda _, grad, x: (LOGSUMEXP_BACKWARD(grad, x),),
 )
 
 SOFTMAX_BACKWARD: Op[Tensor] = Op(
     "softmax_backward(Tensor grad, Tensor y) -> Tensor",
-    fake=lambda _, y: _like(y),
+    fake=lambda _, y: _fake_like(y),
     reference=lambda grad, y: y * (grad - (grad * y).sum(-1, keepdim=True)),
 )
 SOFTMAX: Op[Tensor] = Op(
     "softmax(Tensor x) -> Tensor",
-    fake=_like,
+    fake=_fake_like,
     reference=lambda x: x.softmax(-1),
     keep=lambda y, _: ((y,), ()),
     backward=lambda _, grad, y: (SOFTMAX_BACKWARD(grad, y),),
@@ -99,7 +99,7 @@ SOFTMAX: Op[Tensor] = Op(
 
 
 def _layer_norm_fake(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    result = _like(x)
+    result = _fake_like(x)
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None:
             check_like(tensor, name, x, "x")
@@ -107,7 +107,9 @@ def _layer_norm_fake(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps:
     return result
 
 
-def _layer_norm_plain(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+def _layer_norm_reference(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
     y = functional.layer_norm(x, x.shape[-1:], eps=eps)
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
@@ -134,12 +136,12 @@ def _layer_norm_backward(
 
 LAYER_NORM_BACKWARD: Op[Tensor] = Op(
     "layer_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps) -> Tensor",
-    fake=lambda _, x, *rest: _like(x),
+    fake=lambda _, x, *rest: _fake_like(x),
     reference=_layer_norm_gradient,
 )
 LAYER_NORM: Op[Tensor] = Op(
     "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
     fake=_layer_norm_fake,
-    reference=_layer_norm_plain,
+    reference=_layer_norm_reference,
     backward=_layer_norm_backward,
 )

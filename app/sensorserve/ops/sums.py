@@ -14,7 +14,7 @@ def total(x: Tensor, *, mean: bool) -> Tensor:
 
 
 def sum_to(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Undoes the broadcasting of `shape` to that of x, by summing."""
+    """Sums x down to `shape`, over the dimensions that broadcasting added or expanded."""
     added = x.dim() - len(shape)
     dims = [d for d in range(x.dim()) if d < added or (shape[d - added] == 1 and x.shape[d] != 1)]
     if not dims:

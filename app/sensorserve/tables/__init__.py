@@ -1,1 +1,1 @@
-"""Users' files -> named numeric columns."""
+"""Reads users' text, Excel and Parquet files into named numeric columns."""

@@ -1,4 +1,4 @@
-"""What one cell's text looks like. The patterns suit both Python and Polars."""
+"""Classifies the text of one cell. The patterns work in both Python and Polars."""
 
 import re
 from typing import Literal
@@ -37,7 +37,7 @@ _VALUE = re.compile(
 
 
 def kind_of(cell: str) -> Kind:
-    """A value is a number, a date or a time."""
+    """Classifies a cell. A "value" is a number, a date, a time, or true or false."""
     if not cell:
         return "empty"
     if _MISSING.fullmatch(cell):
@@ -46,5 +46,5 @@ def kind_of(cell: str) -> Kind:
 
 
 def escape_formula(text: str) -> str:
-    """An apostrophe before anything that a spreadsheet would run as a formula."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     return re.sub(FORMULA, r"'\1", text)

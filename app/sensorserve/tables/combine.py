@@ -14,8 +14,8 @@ from sensorserve.tables.times import Seconds, timeline
 from sensorserve.tables.units import same_unit
 
 
-class Wanted(Protocol):
-    """A column that a caller asks for."""
+class ColumnSpec(Protocol):
+    """The name and unit of a column that a caller needs from a table."""
 
     @property
     def name(self) -> str: ...
@@ -32,7 +32,10 @@ class History:
 
 
 def combine(tables: Sequence[Table], date_order: str | None) -> History:
-    """A column that a file lacks is missing in that file's rows."""
+    """Concatenates the tables and sorts the rows by their timestamps, if they have any.
+
+    A column that a file lacks is missing in that file's rows.
+    """
     times = timeline(tables, date_order)
     notes, fields, taken = [], [], set()
     in_order = bool((np.diff(times.order) > 0).all())
@@ -63,7 +66,7 @@ def _join(first: Field, parts: list[Field | None], tables: Sequence[Table]) -> F
     values, words = [], Counter[str]()
     for part, table in zip(parts, tables, strict=True):
         if part and not same_unit(part.unit, unit):
-            fault = fault or _unit_clash(table, part, unit, "an earlier file")
+            fault = fault or _unit_mismatch_message(table, part, unit, "an earlier file")
         if part and part.kind == kind:
             values.append(part.values if kind == "number" else part.values.cast(pl.String))
             words.update(part.words)
@@ -73,13 +76,13 @@ def _join(first: Field, parts: list[Field | None], tables: Sequence[Table]) -> F
     return replace(first, kind=kind, unit=unit, values=pl.concat(values), words=words, fault=fault)  # type: ignore[arg-type]
 
 
-def readings_for(table: Table, columns: Sequence[Wanted]) -> NDArray[np.float64]:
-    """[rows, columns] in a model's order, with NaN for a missing value."""
+def readings_for(table: Table, columns: Sequence[ColumnSpec]) -> NDArray[np.float64]:
+    """Returns a [rows, columns] array in the order of `columns`, with NaN for a missing value."""
     readings = np.empty((table.rows, len(columns)))
     for i, column in enumerate(columns):
         field = table.find(column.name)
         if not same_unit(field.unit, column.unit):
-            raise TableError(_unit_clash(table, field, column.unit, "the model"))
+            raise TableError(_unit_mismatch_message(table, field, column.unit, "the model"))
         if field.kind == "text":
             example = field.values.drop_nulls()[0][:40]
             raise TableError(
@@ -90,7 +93,7 @@ def readings_for(table: Table, columns: Sequence[Wanted]) -> NDArray[np.float64]
     return readings
 
 
-def _unit_clash(table: Table, field: Field, unit: str | None, other: str) -> str:
+def _unit_mismatch_message(table: Table, field: Field, unit: str | None, other: str) -> str:
     return (
         f"{table.source} has {field.name!r} in {field.unit}, but {other} has it in {unit}. "
         f"Convert it or, if they are the same unit, give --unit '{field.name}={unit}'."

@@ -54,7 +54,7 @@ def _read(file: IO[bytes], encoding: str, options: ReadOptions, notes: list[str]
     file.seek(0)
     text = io.TextIOWrapper(file, encoding)  # It turns every line ending into \n.
     try:
-        lines = list(islice(iter(lambda: _line(text), ""), SAMPLE_ROWS))
+        lines = list(islice(iter(lambda: _read_line(text), ""), SAMPLE_ROWS))
         if binary := [n for n, line in enumerate(lines, 1) if "\0" in line.rstrip("\0")]:
             raise TableError(
                 f"line {binary[0]} has a NUL byte, so it is damaged, or not a text, Excel or "
@@ -64,16 +64,16 @@ def _read(file: IO[bytes], encoding: str, options: ReadOptions, notes: list[str]
         if lines and (hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0])):  # Excel's own hint.
             delimiter, lines[0] = delimiter or hint[1], "\n"
         delimiter = delimiter or _find_delimiter(lines)
-        token = _find_token(lines) if delimiter == " " else None
-        layout = find_layout(_rows(lines, delimiter, token), options.header_line)
+        token = _find_cell_pattern(lines) if delimiter == " " else None
+        layout = find_layout(_split_rows(lines, delimiter, token), options.header_line)
         if token and layout.names and layout.units and len(layout.units.cells) != layout.width:
             layout = replace(layout, units=None)  # There is no telling which column has none.
         frames, line = [], layout.start
         for chunk in _chunks(text, "".join(lines[layout.start - 1 :])):
             cells = (
-                _words(chunk, token, layout, line)
+                _split_on_whitespace(chunk, token, layout, line)
                 if token
-                else _cells(chunk, delimiter, layout, line)
+                else _split_on_delimiter(chunk, delimiter, layout, line)
             )
             frames.append(cells)
             line += chunk.count("\n")
@@ -82,7 +82,7 @@ def _read(file: IO[bytes], encoding: str, options: ReadOptions, notes: list[str]
     return make_grid(layout, pl.concat(frames), notes, None if delimiter == ";" else ".")
 
 
-def _line(text: IO[str]) -> str:
+def _read_line(text: IO[str]) -> str:
     line = text.readline(MAX_LINE)
     if len(line) == MAX_LINE:
         raise TableError(f"it has a line over the limit of {MAX_LINE:,} characters.")
@@ -90,10 +90,10 @@ def _line(text: IO[str]) -> str:
 
 
 def _chunks(text: IO[str], start: str) -> Iterator[str]:
-    """Whole lines, so that the file is never in memory both as text and as cells."""
-    while chunk := start + text.read(_CHUNK) + _line(text):
+    """Yields chunks of whole lines, so the file is never all in memory as both text and cells."""
+    while chunk := start + text.read(_CHUNK) + _read_line(text):
         if chunk.count('"') % 2:  # It may end inside a quoted cell.
-            for line in islice(iter(lambda: _line(text), ""), 1000):
+            for line in islice(iter(lambda: _read_line(text), ""), 1000):
                 chunk += line
                 if line.count('"') % 2:
                     break
@@ -101,7 +101,7 @@ def _chunks(text: IO[str], start: str) -> Iterator[str]:
         start = ""
 
 
-def _rows(lines: list[str], delimiter: str, token: str | None = None) -> list[Row]:
+def _split_rows(lines: list[str], delimiter: str, token: str | None = None) -> list[Row]:
     if delimiter == " ":
         pattern = re.compile(token or _TOKEN, re.IGNORECASE)
         split = ([m[0].strip('"') for m in pattern.finditer(x.removeprefix("# "))] for x in lines)
@@ -126,7 +126,7 @@ def _find_delimiter(lines: list[str]) -> str:
     lines = lines[len(lines) // 2 :][:50]
     shares = {}
     for delimiter in ";\t|, ":
-        rows = [row.cells for row in _rows(lines, delimiter) if row.cells]
+        rows = [row.cells for row in _split_rows(lines, delimiter) if row.cells]
         split = sum(delimiter in line for line in lines) > len(lines) / 2 or delimiter == " "
         values = sum(kind_of(cell) == "value" for row in rows for cell in row)
         if split and values:
@@ -138,15 +138,18 @@ def _find_delimiter(lines: list[str]) -> str:
     return " " if shares.get(" ") else ","
 
 
-def _find_token(lines: list[str]) -> str:
-    """A date and its time are one cell, unless the header has a name for each."""
-    rows = [row.cells for row in _rows(lines, " ") if row.cells]
+def _find_cell_pattern(lines: list[str]) -> str:
+    """Returns the regular expression that matches one cell of a space-separated file.
+
+    A date and its time are one cell, unless the header has a name for each.
+    """
+    rows = [row.cells for row in _split_rows(lines, " ") if row.cells]
     width = statistics.mode(map(len, rows[len(rows) // 2 :] or [[]]))
     headers = [row for row in rows if "value" not in map(kind_of, row)]
     return _TOKEN if any(len(row) == width for row in headers) else _TOKEN_OR_TIMESTAMP
 
 
-def _words(chunk: str, token: str, layout: Layout, first: int) -> pl.DataFrame:
+def _split_on_whitespace(chunk: str, token: str, layout: Layout, first: int) -> pl.DataFrame:
     lines = pl.DataFrame({"text": chunk.split("\n")}).with_row_index(LINE, first)
     words = lines.select(LINE, pl.col("text").str.extract_all(f"(?i){token}"))
     count = pl.col("text").list.len()
@@ -160,12 +163,16 @@ def _words(chunk: str, token: str, layout: Layout, first: int) -> pl.DataFrame:
         )
     cell = pl.col("text").list.get
     return words.filter(is_data | (count == layout.width)).select(
-        LINE, *(_tidy(cell(i).str.strip_chars('"')).alias(str(i)) for i in range(layout.width))
+        LINE,
+        *(_strip_or_null(cell(i).str.strip_chars('"')).alias(str(i)) for i in range(layout.width)),
     )
 
 
-def _cells(chunk: str, delimiter: str, layout: Layout, first: int) -> pl.DataFrame:
-    """Polars splits regular lines. Python's more lenient reader takes a chunk with any others."""
+def _split_on_delimiter(chunk: str, delimiter: str, layout: Layout, first: int) -> pl.DataFrame:
+    """Splits a chunk into a frame of text cells, with each row's line number.
+
+    Polars splits a regular chunk. Python's more lenient reader takes one with any irregular line.
+    """
     schema = {str(i): pl.String for i in range(layout.width + 1)}  # One more, for a last delimiter.
     header = delimiter.join(schema) + "\n"
     try:
@@ -175,7 +182,7 @@ def _cells(chunk: str, delimiter: str, layout: Layout, first: int) -> pl.DataFra
     except pl.exceptions.PolarsError:
         regular = False
     if regular:
-        cells = cells.select(_tidy(pl.all())).with_row_index(LINE, first)
+        cells = cells.select(_strip_or_null(pl.all())).with_row_index(LINE, first)
         if cells[str(layout.width)].is_null().all():
             return cells.drop(str(layout.width))
     lines, rows = [], []
@@ -189,10 +196,10 @@ def _cells(chunk: str, delimiter: str, layout: Layout, first: int) -> pl.DataFra
         lines.append(line)
         rows.append((row + [""] * layout.width)[: layout.width])
     schema.popitem()
-    cells = pl.DataFrame(rows, schema, orient="row").select(_tidy(pl.all()))
+    cells = pl.DataFrame(rows, schema, orient="row").select(_strip_or_null(pl.all()))
     return cells.insert_column(0, pl.Series(LINE, lines, pl.UInt32))
 
 
-def _tidy(cells: pl.Expr) -> pl.Expr:
+def _strip_or_null(cells: pl.Expr) -> pl.Expr:
     stripped = cells.str.strip_chars()
     return pl.when(stripped != "").then(stripped)

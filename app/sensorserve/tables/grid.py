@@ -1,4 +1,4 @@
-"""A table's cells before they are numbers, and the rows among them that are not data."""
+"""Holds a table's cells before they are parsed as numbers, and drops rows that are not data."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,10 @@ class Grid:
 
 
 def make_grid(layout: Layout, cells: pl.DataFrame, notes: list[str], decimal: str | None) -> Grid:
-    """`cells` has the rows from layout.start on, stripped, with null for an empty cell."""
+    """Builds a Grid from the header, the unit row and the data rows, and adds to `notes`.
+
+    `cells` has the rows from layout.start on, stripped, with null for an empty cell.
+    """
     width = cells.width - 1
     headers, units = (
         [" ".join(cell.split()) for cell in (row.cells if row else [])] + [""] * width
@@ -39,11 +42,11 @@ def make_grid(layout: Layout, cells: pl.DataFrame, notes: list[str], decimal: st
     elif layout.names.line > 1 or layout.units:
         also = f", and the units on line {layout.units.line}" if layout.units else ""
         notes.append(f"The names are on line {layout.names.line}{also}.")
-    cells = _only_data(cells, layout, notes)
+    cells = _drop_non_data_rows(cells, layout, notes)
     return Grid(headers[:width], units[:width], cells, notes, decimal)
 
 
-def _only_data(cells: pl.DataFrame, layout: Layout, notes: list[str]) -> pl.DataFrame:
+def _drop_non_data_rows(cells: pl.DataFrame, layout: Layout, notes: list[str]) -> pl.DataFrame:
     columns = [pl.col(name) for name in cells.columns if name != LINE]
     filled = pl.sum_horizontal(column.is_not_null() for column in columns)
     first = pl.coalesce(columns)

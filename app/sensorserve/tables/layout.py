@@ -34,7 +34,7 @@ def make_row(line: int, cells: list[str]) -> Row:
 
 
 class _Sample:
-    """The rows that are not blank, seen through the columns that hold values further down."""
+    """A file's first non-blank rows. Only columns that hold values further down are counted."""
 
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
@@ -54,7 +54,7 @@ class _Sample:
             if 4 * column.count("value") > column.count("text")
         ]
         self._kinds = [[each[i] for i in self.columns if i < len(each)] for each in kinds]
-        self._usual = statistics.median_low(
+        self._median_value_count = statistics.median_low(
             sum(each[i] == "value" for i in self.columns if i < len(each)) for each in body
         )
 
@@ -62,9 +62,15 @@ class _Sample:
         return self._kinds[index].count(kind)
 
     def first_data_row(self) -> int:
-        """The first row as full of values as most, or the gappy rows just before it."""
+        """Returns the index of the row where the data starts.
+
+        That is the first row with the usual number of values, or an earlier one if the rows just
+        before it look like data with gaps.
+        """
         indices = range(len(self.rows))
-        full = [i for i in indices if self.count(i, "value") >= self._usual] or [len(indices) - 1]
+        full = [i for i in indices if self.count(i, "value") >= self._median_value_count] or [
+            len(indices) - 1
+        ]
         start = next((i for i in full[:20] if not self.count(i, "text")), full[0])
         while start and self._could_be_data(start - 1):
             start -= 1
@@ -73,7 +79,7 @@ class _Sample:
     def _could_be_data(self, index: int) -> bool:
         cells, text = self.rows[index].cells, self.count(index, "text")
         if len(cells) == 1 < self.width:  # A title, unless it follows the header.
-            return not text and any(self.covers(i) for i in range(index))
+            return not text and any(self.looks_like_header(i) for i in range(index))
         if text and set(cells) & {"TS", "RN", "Smp"}:  # A Campbell logger's header lines.
             return False
         values = self.count(index, "value")
@@ -82,8 +88,8 @@ class _Sample:
             return values >= text or len(words) == 1
         return not text and self.count(index, "missing") > 0 and not set(cells) <= {"-", ""}
 
-    def covers(self, index: int) -> bool:
-        """Whether it has text over most of the columns of values, as names do."""
+    def looks_like_header(self, index: int) -> bool:
+        """Returns whether the row has text in most of the columns that hold values."""
         return 2 * self.count(index, "text") > len(self.columns)
 
 
@@ -102,7 +108,7 @@ def find_layout(rows: list[Row], header_line: int | None) -> Layout:
     sample = _Sample(rows)
     start = sample.first_data_row()
     if header_line is None:
-        names = _names(sample, start)
+        names = _find_header(sample, start)
     below = [row for row in rows[:start] if names and row.line > names.line]
     units = next(filter(_holds_units, below), None)
     return Layout(
@@ -110,9 +116,11 @@ def find_layout(rows: list[Row], header_line: int | None) -> Layout:
     )
 
 
-def _names(sample: _Sample, start: int) -> Row | None:
+def _find_header(sample: _Sample, start: int) -> Row | None:
     rows = sample.rows
-    found = [rows[i] for i in range(start) if sample.covers(i) and len(rows[i].cells) > 1]
+    found = [
+        rows[i] for i in range(start) if sample.looks_like_header(i) and len(rows[i].cells) > 1
+    ]
     if sample.width == 1:
         found = (
             rows[:start][-1:]
@@ -151,7 +159,7 @@ def _names(sample: _Sample, start: int) -> Row | None:
 
 
 def _check_headerless(sample: _Sample, start: int) -> None:
-    """Refuses to guess where the first row could be names that look like numbers."""
+    """Refuses a file whose first row could be either data or a header, such as 0, 1, 2."""
     row = sample.rows[start]
     counting = len(row.cells) > 2 and row.cells[1:] in (
         [str(i) for i in range(first, first + len(row.cells) - 1)] for first in (0, 1)

@@ -1,4 +1,4 @@
-"""A column's text -> numbers, whichever marks it uses for decimals and thousands."""
+"""Parses a column's text as numbers, whichever marks it uses for decimals and thousands."""
 
 from dataclasses import dataclass, field
 
@@ -7,10 +7,10 @@ import polars as pl
 from sensorserve.tables.cells import MISSING, NUMBER
 from sensorserve.tables.units import is_unit
 
-_EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234 may be just over one, or over a thousand.
-_SPACERS = r"['\u2019 \u00a0\u2009\u202f]"
+_AMBIGUOUS_MARK = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234 may be just over one, or over a thousand.
+_GROUP_SEPARATORS = r"['\u2019 \u00a0\u2009\u202f]"
 _NEARLY_A_NUMBER = r"^[<>≤≥~≈=$€£('\"]*\s*[+\-−–]?\s*[$€£]?[.,]?\d"  # noqa: RUF001
-_OTHER = {".": ",", ",": "."}
+_OTHER_MARK = {".": ",", ",": "."}
 
 
 @dataclass(frozen=True)
@@ -18,44 +18,47 @@ class Numbers:
     values: pl.Series
     unit: str | None = None  # Written after every number, as in "75 %".
     words: dict[str, int] = field(default_factory=dict)
-    doubt: tuple[int, str] | None = None  # A row, and why it cannot be read for certain.
+    ambiguity: tuple[int, str] | None = None  # A row, and why it cannot be read for certain.
 
 
 def decimal_marks(text: pl.Series) -> set[str]:
-    """The decimal marks that the column's first numbers prove."""
+    """Returns the decimal marks that the column's first 20,000 cells use unambiguously."""
     text = _normalise(text.drop_nulls().head(20_000))[0]
-    sure = text.filter(text.str.contains("[.,]") & ~text.str.contains(_EITHER_WAY))
+    sure = text.filter(text.str.contains("[.,]") & ~text.str.contains(_AMBIGUOUS_MARK))
     return {mark for mark in ".," if _parse(sure, mark).is_not_null().any()}
 
 
 def to_numbers(text: pl.Series, mark: str | None, *, forced: bool) -> Numbers:
-    """`mark` is the decimal mark, if known. Unless it is `forced`, 1,5 and 1.5 are both read."""
-    if mark and (plain := _plain(text, mark)):
+    """Parses a column of text as numbers, with null for a cell that is not one.
+
+    `mark` is the decimal mark, if known. Unless it is `forced`, 1,5 and 1.5 are both read.
+    """
+    if mark and (plain := _parse_plain(text, mark)):
         return plain
     written = text
     text, unit = _normalise(text)
     values = _parse(text, mark or ".")
     if not forced and values.null_count() > text.null_count():
-        values = values.fill_null(_parse(text, _OTHER[mark or "."]))
+        values = values.fill_null(_parse(text, _OTHER_MARK[mark or "."]))
     unread = values.is_null() & text.is_not_null()
-    if values.is_null().all() and (truth := _truth(text)) is not None:
+    if values.is_null().all() and (truth := _parse_booleans(text)) is not None:
         return Numbers(truth)
-    doubt = None
-    if mark is None and (open_ := text.str.contains(_EITHER_WAY)).any():
-        doubt = open_.arg_true()[0], "could have a decimal or a thousands mark. Give --decimal."
+    ambiguity = None
+    if mark is None and (open_ := text.str.contains(_AMBIGUOUS_MARK)).any():
+        ambiguity = open_.arg_true()[0], "could have a decimal or a thousands mark. Give --decimal."
     odd = unread & text.str.contains(_NEARLY_A_NUMBER) & ~text.str.contains(f"(?i)^{MISSING}$")
     if odd.any() and values.count() >= int((unread & ~odd).sum()) and values.count():
-        doubt = (
+        ambiguity = (
             odd.arg_true()[0],
             "is not a plain number. Correct it, check --decimal, or give it to --missing.",
         )
     elif odd.sum() > values.count():  # Labels such as "3B", of which a few are all digits.
         values = values.clear(len(values))
-    return Numbers(values, unit, _commonest(written.filter(unread)), doubt)
+    return Numbers(values, unit, _commonest(written.filter(unread)), ambiguity)
 
 
-def _plain(text: pl.Series, mark: str) -> Numbers | None:
-    """The usual column, in one pass: bare numbers, and words with no digit."""
+def _parse_plain(text: pl.Series, mark: str) -> Numbers | None:
+    """Parses a column of bare numbers and digit-free words in one pass. Returns None for others."""
     if mark == "," and text.str.contains(".", literal=True).any():
         return None
     pointed = text.str.replace(",", ".", literal=True) if mark == "," else text
@@ -73,7 +76,11 @@ def _commonest(words: pl.Series) -> dict[str, int]:
 
 
 def _normalise(text: pl.Series) -> tuple[pl.Series, str | None]:
-    """Takes off a unit that every number carries, spaces between thousands, and the long minus."""
+    """Returns the text prepared for parsing, and the unit that every number carried, if any.
+
+    It removes that unit and the spaces or apostrophes between thousands, and turns the Unicode
+    minus sign into a hyphen.
+    """
     if not text.str.contains(r"[^\d.,+\-eE]").any():
         return text, None
     text = text.str.replace_all("−", "-", literal=True)  # noqa: RUF001
@@ -82,13 +89,13 @@ def _normalise(text: pl.Series) -> tuple[pl.Series, str | None]:
     units, unit = suffix.filter(number.is_not_null()).unique(), None
     if len(units) == 1 and units[0] and is_unit(units[0]):
         text, unit = number.str.strip_chars().fill_null(text), units[0]
-    spaced = text.str.contains(rf"^[+-]?\d{{1,3}}(?:{_SPACERS}\d{{3}})+(?:[.,]\d+)?$")
-    return text.str.replace_all(_SPACERS, "").zip_with(spaced.fill_null(False), text), unit
+    spaced = text.str.contains(rf"^[+-]?\d{{1,3}}(?:{_GROUP_SEPARATORS}\d{{3}})+(?:[.,]\d+)?$")
+    return text.str.replace_all(_GROUP_SEPARATORS, "").zip_with(spaced.fill_null(False), text), unit
 
 
 def _parse(text: pl.Series, mark: str) -> pl.Series:
-    """Null where the text is not a finite number with this decimal mark."""
-    group = _OTHER[mark]
+    """Parses the text with this decimal mark, giving null where it is not a finite number."""
+    group = _OTHER_MARK[mark]
     has_group = text.str.contains(group, literal=True).fill_null(False)
     if has_group.any():
         grouped = text.str.contains(rf"^[+-]?[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+(?:[{mark}]\d*)?$")
@@ -97,7 +104,7 @@ def _parse(text: pl.Series, mark: str) -> pl.Series:
     return values.set(~values.is_finite().fill_null(True), None)
 
 
-def _truth(text: pl.Series) -> pl.Series | None:
-    """A column of nothing but TRUE and FALSE is ones and zeros."""
+def _parse_booleans(text: pl.Series) -> pl.Series | None:
+    """Returns ones and zeros for a column of nothing but TRUE and FALSE, and None otherwise."""
     values = text.str.to_lowercase().replace_strict({"true": 1.0, "false": 0.0}, default=None)
     return values if 0 < values.count() == text.count() else None

@@ -1,4 +1,4 @@
-"""How to read a file. It imports nothing slow, since the command line needs it for --help."""
+"""Defines the options for reading a file. It imports nothing slow, since --help needs it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """Each is a flag. None leaves it to the reader to work out."""
+    """The command line's file-reading flags. None lets the reader detect that setting."""
 
     missing: tuple[str, ...] = ()
     units: Mapping[str, str] = field(default_factory=dict)

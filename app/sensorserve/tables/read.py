@@ -1,4 +1,4 @@
-"""The one reader: a path -> named columns."""
+"""Reads a file of any supported format into named columns."""
 
 import io
 import math
@@ -19,11 +19,11 @@ from sensorserve.tables.times import holds_timestamps
 from sensorserve.tables.units import names_and_units
 from sensorserve.tables.workbook import read_workbook
 
-_WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+_WORKBOOK_MAGIC = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
-    """The content decides the format, not the file's name."""
+    """Reads a text, workbook or Parquet file. Its content decides the format, not its name."""
     try:
         grid = _read_grid(path, options)
         if grid.cells.is_empty():
@@ -40,7 +40,7 @@ def read_table(path: Path, options: ReadOptions) -> Table:
 
 
 def sentinels(missing: Iterable[str]) -> list[float]:
-    """The values of --missing that are numbers."""
+    """Returns the values of --missing that are finite numbers, sorted."""
     values = pl.Series(list(missing), dtype=pl.String).str.replace(",", ".")
     return sorted(
         {v for v in values.cast(pl.Float64, strict=False).drop_nulls() if math.isfinite(v)}
@@ -52,7 +52,7 @@ def _read_grid(path: Path, options: ReadOptions) -> Grid:
         file = opened if opened.seekable() else io.BytesIO(opened.read())
         magic = file.read(4)
         file.seek(0)
-        if magic in _WORKBOOKS:
+        if magic in _WORKBOOK_MAGIC:
             return read_workbook(file.read(), options)
         if magic != b"PAR1" or b"\0" not in file.read(4096):
             file.seek(0)
@@ -81,7 +81,7 @@ def _from_parquet(column: pl.Series) -> pl.Series:
 
 
 def _fields(path: Path, grid: Grid, options: ReadOptions) -> list[Field]:
-    """Takes the columns out of the grid one by one, to free their text."""
+    """Converts the grid's columns to typed fields, removing each from the grid to free its text."""
     lines = grid.cells.drop_in_place(LINE)
     is_text = {each.name: each.dtype == pl.String for each in grid.cells}
     is_time = {key: text and holds_timestamps(grid.cells[key]) for key, text in is_text.items()}
@@ -100,7 +100,7 @@ def _fields(path: Path, grid: Grid, options: ReadOptions) -> list[Field]:
         elif is_text[key]:
             proven = marks[key] or in_file
             mark = options.decimal or (next(iter(proven)) if len(proven) == 1 else None)
-            field = _numeric(field, mark, options, path, lines)
+            field = _parse_field(field, mark, options, path, lines)
         if field.kind == "number":
             values = pl.Series(mark_missing(field.values.to_numpy(), markers))
             field = replace(field, values=values.set(~values.is_finite(), None))
@@ -111,7 +111,7 @@ def _fields(path: Path, grid: Grid, options: ReadOptions) -> list[Field]:
     return fields
 
 
-def _numeric(
+def _parse_field(
     field: Field, mark: str | None, options: ReadOptions, path: Path, lines: pl.Series
 ) -> Field:
     text = field.values
@@ -122,8 +122,8 @@ def _numeric(
         all_missing = text.str.contains(f"(?i)^{MISSING}$").all()
         return replace(field, kind="empty" if all_missing else "text")
     fault = None
-    if found.doubt:
-        row, why = found.doubt
+    if found.ambiguity:
+        row, why = found.ambiguity
         fault = f"{path}, line {lines[row]}: {text[row][:40]!r} in column {field.name!r} {why}"
     unit = field.unit or found.unit
     return replace(field, values=found.values, unit=unit, words=found.words, fault=fault)

@@ -1,4 +1,4 @@
-"""What a user should know of each column before trusting it."""
+"""Summarises each column: its statistics, its gaps and its likely sentinel values."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -48,18 +48,18 @@ def summarise(field: Field) -> Summary:
 
 
 def remarks(fields: Iterable[Field]) -> list[str]:
-    """Text that was read as missing, and numbers that perhaps should be."""
-    said, suspects = [], dict[float, list[str]]()
+    """Returns notes on text that was read as missing, and on numbers that look like sentinels."""
+    notes, suspects = [], dict[float, list[str]]()
     for field in fields:
         if field.words:
             listed = ", ".join(f"{word[:40]!r} ({count:,})" for word, count in field.words.items())
-            said.append(f"In {field.name!r}, read as missing: {listed}.")
+            notes.append(f"In {field.name!r}, read as missing: {listed}.")
         for value, count in likely_sentinels(field).items():
             suspects.setdefault(value, []).append(f"{field.name!r} ({count:,})")
     for value, places in suspects.items():
         written = repr(value).removesuffix(".0")
-        said.append(
+        notes.append(
             f"{written} looks like a sentinel in {', '.join(places)}. "
             f"If it means no reading, give --missing {written}."
         )
-    return said
+    return notes

@@ -1,4 +1,4 @@
-"""Which columns can be inputs, and which values look like stand-ins for a failed reading."""
+"""Decides which columns can be inputs, and finds values that may stand for a failed reading."""
 
 import re
 
@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 from sensorserve.tables.table import Field
 from sensorserve.tables.times import counts_time
 
-_COUNTER = re.compile(
+_COUNTER_NAME = re.compile(
     r"(?i)#|id|index|idx|no\.?|nr\.?|n|record|row|sample|seq|unnamed: 0|__index.*"
 )
 _DATE_PART = re.compile(r"(?i)year|month|day|hour|minute|second|doy|julian[ _]?day")
-_FAMILIAR = re.compile(r"-?[679]9{2,}(\.9+)?|-99(\.9+)?|-200|-?3276[78]|65535|-?214748364[78]")
+_KNOWN_SENTINELS = re.compile(
+    r"-?[679]9{2,}(\.9+)?|-99(\.9+)?|-200|-?3276[78]|65535|-?214748364[78]"
+)
 
 
 def is_timestamp(field: Field) -> bool:
@@ -22,7 +24,10 @@ def is_timestamp(field: Field) -> bool:
 
 
 def why_not_an_input(field: Field, used: NDArray[np.bool_] | None = None) -> str | None:
-    """`used` marks the rows that will be learnt from; by default, all."""
+    """Returns why the column is not an input by default, or None if it is one.
+
+    `used` marks the rows that will be trained on; by default, all.
+    """
     if is_timestamp(field):
         return "a timestamp"
     if field.name in ("asset", "id"):  # As in an export of observations.
@@ -33,7 +38,7 @@ def why_not_an_input(field: Field, used: NDArray[np.bool_] | None = None) -> str
     if len(values) and (values == np.floor(values)).all():
         if _DATE_PART.fullmatch(field.name):
             return "part of a timestamp"
-        if _counts(field.name, values):
+        if _is_row_counter(field.name, values):
             return "a row counter"
     rows = field.values if used is None else field.values.filter(used)
     if not rows.count():
@@ -45,17 +50,20 @@ def why_not_an_input(field: Field, used: NDArray[np.bool_] | None = None) -> str
     return None
 
 
-def _counts(name: str, values: NDArray[np.float64]) -> bool:
+def _is_row_counter(name: str, values: NDArray[np.float64]) -> bool:
     steps = np.diff(values)
     if len(steps) > 1 and max((steps == 1).mean(), (steps == -1).mean()) >= 0.9:
         return True
     if len(steps) > 1 and values.min() > 1e9 and (steps > 0).mean() >= 0.98:  # Unix time.
         return True
-    return bool(_COUNTER.fullmatch(name)) and len(np.unique(values)) >= 0.9 * len(values)
+    return bool(_COUNTER_NAME.fullmatch(name)) and len(np.unique(values)) >= 0.9 * len(values)
 
 
 def likely_sentinels(field: Field) -> dict[float, int]:
-    """Extreme values, with their counts, that loggers are known to use or that lie far out."""
+    """Returns the values that probably mean "no reading", each with its count.
+
+    They are extremes of the column that loggers are known to use, or that repeat far from the rest.
+    """
     if field.kind != "number":
         return {}
     values, counts = np.unique(field.values.drop_nulls().to_numpy(), return_counts=True)
@@ -67,7 +75,7 @@ def likely_sentinels(field: Field) -> dict[float, int]:
         rest, rest_counts = np.delete(values, end), np.delete(counts, end)
         gap = abs(value - rest[end]) if len(rest) else np.inf
         spread = float(np.subtract(*np.percentile(rest, [90, 10]))) if len(rest) else 0.0
-        if _FAMILIAR.fullmatch(f"{value:.10g}") or abs(value) >= 1e30:
+        if _KNOWN_SENTINELS.fullmatch(f"{value:.10g}") or abs(value) >= 1e30:
             likely = gap > spread or count > 5 * np.median(rest_counts) + 5
         else:
             likely = value != 0 and count >= 3 and len(rest) > 10 and gap > 5 * spread

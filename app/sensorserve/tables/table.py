@@ -1,4 +1,4 @@
-"""A file's columns."""
+"""Defines Table and Field, which hold a file's columns after it is read."""
 
 import difflib
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class TableError(SensorserveError):
 
 @dataclass(frozen=True, kw_only=True)
 class Field:
-    """One column. A number's `values` are floats, with null for missing; the rest stay text."""
+    """One column. A numeric one's `values` are floats, with null for missing; others stay text."""
 
     name: str
     header: str  # As the file has it, unit and all.
@@ -31,7 +31,7 @@ class Field:
     fault: str | None = None  # Why its numbers cannot be trusted. It matters only if it is used.
 
     def numbers(self) -> NDArray[np.float64]:
-        """NaN for a missing value."""
+        """Returns the values, with NaN for a missing one. Refuses timestamps, or a `fault`."""
         if self.fault:
             raise TableError(self.fault)
         if self.kind == "time":
@@ -52,7 +52,10 @@ class Table:
         return len(self.fields[0].values)
 
     def get(self, name: str) -> Field | None:
-        """The column with this name or this whole header, in any case if only one fits."""
+        """Returns the one column with this name or whole header, or None.
+
+        It ignores case if there is no exact match.
+        """
         for fold in (str, str.casefold):
             found = [f for f in self.fields if fold(name) in (fold(f.name), fold(f.header))]
             if len(found) == 1:

@@ -36,7 +36,10 @@ def holds_timestamps(text: pl.Series) -> bool:
 
 
 def counts_time(name: str, values: pl.Series) -> bool:
-    """Whether these numbers are a clock: Unix time, an Excel date, 20240131 or elapsed time."""
+    """Returns whether a numeric column is a clock: it is named like one and runs one way.
+
+    It may hold Unix time, Excel dates, dates such as 20240131, or elapsed time.
+    """
     if not _TIME_NAME.search(name):
         return False
     steps = values.drop_nulls().diff().drop_nulls()
@@ -45,13 +48,16 @@ def counts_time(name: str, values: pl.Series) -> bool:
 
 
 def timeline(tables: Sequence[Table], date_order: str | None) -> Timeline:
-    """Without dates in every table, the rows are taken to be in time order already."""
-    readings = [_readings(table, date_order) for table in tables]
-    if not all(readings):
+    """Returns the order that sorts all the tables' rows by time, and their times in that order.
+
+    Without dates in every table, the rows are taken to be in time order already.
+    """
+    candidates = [_times_by_date_order(table, date_order) for table in tables]
+    if not all(candidates):
         return Timeline(np.arange(sum(table.rows for table in tables)), None)
-    shared = [order for order in ORDERS if all(order in each for each in readings)]
-    choices = [[each[order] for each in readings] for order in shared] or [
-        [list(each.values())[i] for each in readings] for i in (0, -1)
+    shared = [order for order in ORDERS if all(order in each for each in candidates)]
+    choices = [[each[order] for each in candidates] for order in shared] or [
+        [list(each.values())[i] for each in candidates] for i in (0, -1)
     ]
     choices = [choice for choice in choices if all(map(_is_ordered, choice))] or choices
     # A row without a timestamp stays beside its neighbour.
@@ -74,8 +80,8 @@ def _is_ordered(seconds: Seconds) -> bool:
     return bool((steps >= -3600).all() or (steps <= 3600).all())  # The clocks may change.
 
 
-def _readings(table: Table, date_order: str | None) -> dict[str, Seconds]:
-    """The rows' times under each order of day, month and year that makes every date a real one."""
+def _times_by_date_order(table: Table, date_order: str | None) -> dict[str, Seconds]:
+    """Returns the rows' times under each order of day, month and year that fits every date."""
     parts = [
         each.values.str.extract_groups(_TIMESTAMP).struct.unnest()
         for each in table.fields
@@ -86,7 +92,7 @@ def _readings(table: Table, date_order: str | None) -> dict[str, Seconds]:
         return {}
     timed = next((each for each in (dated, *parts) if each["hour"].count()), dated)
     clock, texts = _seconds_of_day(timed), dated["date"].drop_nulls().unique().to_list()
-    days = {order: {text: _day(text, order) for text in texts} for order in ORDERS}
+    days = {order: {text: _days_since_epoch(text, order) for text in texts} for order in ORDERS}
     if date_order:
         days = dict.fromkeys(ORDERS, days[date_order])
     elif all(re.fullmatch(r"\d\d?\.\d\d?\.\d+", text) for text in texts):
@@ -108,7 +114,7 @@ def _readings(table: Table, date_order: str | None) -> dict[str, Seconds]:
     }
 
 
-def _day(text: str, order: str) -> int | None:
+def _days_since_epoch(text: str, order: str) -> int | None:
     with contextlib.suppress(ValueError, OverflowError):
         numbers = re.split(r"[-/.]", text)
         if not all(map(str.isdigit, numbers)):

@@ -28,8 +28,11 @@ def is_unit(text: str) -> bool:
 
 
 def names_and_units(headers: list[str]) -> list[tuple[str, str | None]]:
-    """Splits "Temp (°C)", "Temp [°C]" and "Temp, °C". Every name that it returns is different."""
-    split = [_split(header) for header in headers]
+    """Splits each header into a unique name and a unit.
+
+    It understands "Temp (°C)", "Temp [°C]" and "Temp, °C".
+    """
+    split = [_split_header(header) for header in headers]
     counts = Counter(name for name, _ in split)
     named = []
     for i, (header, (name, unit)) in enumerate(zip(headers, split, strict=True), 1):
@@ -44,7 +47,7 @@ def names_and_units(headers: list[str]) -> list[tuple[str, str | None]]:
     return named
 
 
-def _split(header: str) -> tuple[str, str | None]:
+def _split_header(header: str) -> tuple[str, str | None]:
     header = _SERIAL_NUMBER.sub("", header)
     if len(header) < 300 and (found := _WITH_UNIT.fullmatch(header)):
         unit = (found["sure"] or found["a"] or found["b"]).strip()
@@ -54,10 +57,10 @@ def _split(header: str) -> tuple[str, str | None]:
 
 
 def same_unit(a: str | None, b: str | None) -> bool:
-    """An unknown unit matches any."""
-    return not a or not b or _plain(a) == _plain(b)
+    """Returns whether two units are spellings of the same one. An unknown unit matches any."""
+    return not a or not b or _normalise_unit(a) == _normalise_unit(b)
 
 
-def _plain(unit: str) -> str:
+def _normalise_unit(unit: str) -> str:
     unit = re.sub(r"(?i)deg(rees?)?|[\s°º^_]", "", unit).translate(str.maketrans("²³µμ", "23uu"))
     return unit[:1] + unit[1:].lower() if unit[:1] in "mM" else unit.lower()  # mW is not MW.

@@ -1,1 +1,1 @@
-"""From a table to a model."""
+"""Trains a model from a table, evaluates it and writes its report."""

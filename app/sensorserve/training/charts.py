@@ -1,4 +1,4 @@
-"""The report's charts, as images to embed. Users' text stays in the page, out of these."""
+"""Draws the report's charts as images to embed. Users' text stays in the page, out of these."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ _BLUE, _GREY = "#1f63b0", "#555555"
 
 
 def charts(outcome: Outcome, output: int) -> dict[str, str]:
-    """Each chart's description, and its data URL."""
+    """Draws one output's charts, and returns each one's data URL under its description."""
     known = np.isfinite(outcome.residuals[:, output])
     rows, residuals = outcome.validation[known], outcome.residuals[known, output]
     shown = slice(None, None, 1 + len(rows) // _MAX_POINTS)
@@ -38,14 +38,14 @@ def charts(outcome: Outcome, output: int) -> dict[str, str]:
         over_time.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
 
     return {
-        "Predicted against actual": _url(against),
-        "Residuals over time. The band is the 90% interval.": _url(over_time),
+        "Predicted against actual": _data_url(against),
+        "Residuals over time. The band is the 90% interval.": _data_url(over_time),
         "Interval coverage on the later half of the validation rows, "
-        "if calibrated on the earlier half alone": _url(_coverage(residuals)),
+        "if calibrated on the earlier half alone": _data_url(_coverage_chart(residuals)),
     }
 
 
-def _coverage(residuals: Values) -> Axes:
+def _coverage_chart(residuals: Values) -> Axes:
     axes, levels = _axes("Promised", "Covered"), np.linspace(0.5, 0.95, 10)
     axes.plot(levels, [later_coverage(residuals, level) for level in levels], "o-", color=_BLUE)
     axes.axline((COVERAGE, COVERAGE), slope=1, color=_GREY, linewidth=1)
@@ -62,7 +62,7 @@ def _axes(x: str, y: str) -> Axes:
     return axes
 
 
-def _url(axes: Axes) -> str:
+def _data_url(axes: Axes) -> str:
     image = io.BytesIO()
     assert isinstance(axes.figure, Figure)
     axes.figure.savefig(image, format="png", dpi=150, metadata={"Software": None})

@@ -22,7 +22,7 @@ Rows = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class Dataset:
-    """In engineering units and in time order, with NaN for a missing value."""
+    """The rows to learn from, in engineering units and time order, with NaN for a missing value."""
 
     inputs: list[Column]
     outputs: list[Column]
@@ -34,7 +34,10 @@ class Dataset:
 
 
 def make_dataset(history: History, targets: Sequence[str], inputs: Sequence[str]) -> Dataset:
-    """With no `inputs`, every other column that can be one is."""
+    """Selects the target and input columns, and the rows that have both a target and a reading.
+
+    With no `inputs`, it takes every other column that can be an input.
+    """
     table = history.table
     outs, ins = ([table.find(name) for name in names] for names in (targets, inputs))
     named = [field.name for field in (*outs, *ins)]
@@ -69,7 +72,7 @@ def make_dataset(history: History, targets: Sequence[str], inputs: Sequence[str]
 
 
 def split(data: Dataset, *, shuffle: bool, seed: int) -> tuple[Rows, Rows]:
-    """The rows to fit and the rows to validate on. The second hold enough of every output."""
+    """Returns the training rows and the validation rows, which hold enough of every output."""
     count = len(data.truth)
     order = np.random.default_rng(seed).permutation(count) if shuffle else np.arange(count)
     known = [np.flatnonzero(np.isfinite(values[order])) for values in data.truth.T]

@@ -25,7 +25,7 @@ class Evaluation:
 
 
 def labelled_rows(table: Table, card: ModelCard) -> tuple[Array, Array]:
-    """The readings and the true values. The table may lack some of the outputs."""
+    """Returns the table's readings and true values. An output that the table lacks is NaN."""
     readings = readings_for(table, card.inputs)
     truth = np.full((table.rows, len(card.outputs)), np.nan)
     present = [i for i, column in enumerate(card.outputs) if table.get(column.name)] or [0]
@@ -49,8 +49,8 @@ def evaluate_model(predictor: Predictor, readings: Array, truth: Array) -> Evalu
 
 
 @dataclass(frozen=True)
-class Lab:
-    """One output's part of a backtest."""
+class LabBacktest:
+    """One output's results from a backtest with lab values."""
 
     lab_values: int
     not_applied: int
@@ -61,9 +61,9 @@ class Lab:
 
 @dataclass(frozen=True)
 class LabEvaluation(Evaluation):
-    """`outputs` scores the corrected predictions."""
+    """An evaluation with simulated lab feedback. `outputs` scores the corrected predictions."""
 
-    lab: dict[str, Lab]
+    lab: dict[str, LabBacktest]
 
 
 def evaluate_with_lab(
@@ -80,7 +80,9 @@ def evaluate_with_lab(
     for i, (name, run) in enumerate(zip(predictor.outputs, runs, strict=True)):
         scores[name] = score(raw[:, i] + run.offsets, truth[:, i], _column(margins, i))
         held = score(run.held, truth[:, i])
-        labs[name] = Lab(run.lab_values, run.refused, run.first_alarm, plain.outputs[name], held)
+        labs[name] = LabBacktest(
+            run.lab_values, run.refused, run.first_alarm, plain.outputs[name], held
+        )
     return LabEvaluation(plain.rows, plain.quality, scores, labs)
 
 

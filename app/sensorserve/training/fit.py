@@ -17,7 +17,7 @@ from sensorserve.training.scaled import Array, Scaled
 
 BATCH_ROWS = 256
 _STEPS_AT_ONCE = 50  # Batches are drawn together, since drawing one costs as much as a step.
-_GAP_SHARE = 0.05  # Of the rows, which lose one reading.
+_MISSING_READING_SHARE = 0.05  # Of the rows, which lose one reading.
 _WARM_UP = 0.1
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
@@ -50,7 +50,10 @@ class Recipe:
 def fit(
     rows: Scaled, recipe: Recipe, seed: int, device: str, on_steps: Callable[[int], None]
 ) -> SensorRegressor:
-    """Returns it on the CPU. It draws from its own generator, so fits may run side by side."""
+    """Trains a network on `device`, and returns it on the CPU.
+
+    It has its own random generator, so several fits may run at once.
+    """
     random = np.random.default_rng(seed)
     network = _new_network(rows, recipe, random).to(device)
     parameters: list[Tensor] = list(network.parameters())
@@ -59,13 +62,16 @@ def fit(
     peak = min(1e-2, 0.64 / recipe.hidden_features)
     for first in range(0, recipe.steps, _STEPS_AT_ONCE):
         count = min(_STEPS_AT_ONCE, recipe.steps - first)
-        batches = (each.to(device).split(BATCH_ROWS) for each in _draw(rows, recipe, count, random))
+        batches = (
+            each.to(device).split(BATCH_ROWS)
+            for each in _sample_batches(rows, recipe, count, random)
+        )
         for step, (x, y) in enumerate(zip(*batches, strict=True), first):
             prediction = network(x)
             # The gradient of the Huber loss, and none where the target is missing.
             slope = (prediction.detach() - y).clamp_(-1, 1).nan_to_num_()
             grads = list(torch.autograd.grad(prediction, parameters, slope))
-            rate = peak * _schedule((step + 0.5) / recipe.steps)
+            rate = peak * _learning_rate_factor((step + 0.5) / recipe.steps)
             with torch.no_grad():  # The AdamW class would cost as much again as the kernels.
                 adamw(
                     parameters,
@@ -84,7 +90,10 @@ def fit(
 
 
 def lose_one_reading(x: Array, share: float, random: np.random.Generator) -> Array:
-    """In about `share` of the rows. With one input there would be nothing left."""
+    """Returns a copy of x with one random reading set to NaN in about `share` of the rows.
+
+    With only one input it removes nothing, since no reading would be left.
+    """
     x = x.copy()
     if x.shape[1] > 1:
         rows = np.flatnonzero(random.random(len(x)) < share)
@@ -92,18 +101,18 @@ def lose_one_reading(x: Array, share: float, random: np.random.Generator) -> Arr
     return x
 
 
-def _draw(
+def _sample_batches(
     rows: Scaled, recipe: Recipe, steps: int, random: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
     chosen = random.integers(len(rows.x), size=steps * BATCH_ROWS)
-    x = rows.filled(lose_one_reading(rows.x[chosen], _GAP_SHARE, random))
+    x = rows.filled(lose_one_reading(rows.x[chosen], _MISSING_READING_SHARE, random))
     if recipe.noise:
         x += recipe.noise * random.standard_normal(x.shape, np.float32)
     y = rows.y[chosen] - rows.linear(x) if recipe.on_linear else rows.y[chosen]
     return torch.from_numpy(x), torch.from_numpy(y)
 
 
-def _schedule(progress: float) -> float:
+def _learning_rate_factor(progress: float) -> float:
     return min(progress / _WARM_UP, 1) * (1 + math.cos(math.pi * progress)) / 2
 
 

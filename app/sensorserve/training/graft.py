@@ -16,7 +16,10 @@ def can_graft(activation: str, width: int, outputs: int) -> bool:
 
 
 def graft(network: SensorRegressor, linear: Linear, activation: str) -> SensorRegressor:
-    """network(x) + linear(x), with two more units a layer for each output."""
+    """Returns one network that computes network(x) + linear(x).
+
+    Each hidden layer gains two units for each output.
+    """
     first, *middle, last = linear_layers(network)
     weight, bias = torch.from_numpy(linear.weight), torch.from_numpy(linear.bias)
     read = torch.cat([torch.eye(len(bias)), -torch.eye(len(bias))], dim=1)

@@ -1,4 +1,4 @@
-"""Errors and intervals, from predictions and the true values. NaN in either leaves a row out."""
+"""Computes errors and intervals from predictions and true values. NaN in either skips a row."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ Values = NDArray[np.floating]
 
 @dataclass(frozen=True)
 class Score:
-    """None where the rows cannot give the figure."""
+    """One output's error metrics. A metric is None where the rows cannot give it."""
 
     rows: int
     mae: float | None = None
@@ -32,7 +32,7 @@ def errors(residuals: Values) -> Errors:
 
 
 def score(predictions: Values, truth: Values, margins: Values | None = None) -> Score:
-    """For one output."""
+    """Returns one output's error metrics and, given `margins`, its intervals' coverage."""
     residuals = predictions - truth
     known = np.isfinite(residuals)
     if not known.any():
@@ -50,12 +50,19 @@ def score(predictions: Values, truth: Values, margins: Values | None = None) -> 
 
 
 def conformal_margin(residuals: Values, coverage: float = COVERAGE) -> float:
-    """Split conformal: a new residual like these is within it with at least that probability."""
+    """Returns the half-width of the split conformal interval for these residuals.
+
+    A new residual from the same distribution is within it with probability `coverage` or more,
+    given enough residuals for that level.
+    """
     sizes = np.sort(np.abs(residuals[np.isfinite(residuals)]))
     return float(sizes[conformal_index(len(sizes), coverage)])
 
 
 def later_coverage(residuals: Values, level: float = COVERAGE) -> float:
-    """On the rows that calibrated it, coverage could not miss. This can."""
+    """Returns the share of the later half of the residuals inside the earlier half's interval.
+
+    Coverage on the rows that calibrated an interval is right by construction, so it shows no drift.
+    """
     earlier, later = np.array_split(residuals[np.isfinite(residuals)], 2)
     return float((np.abs(later) <= conformal_margin(earlier, level)).mean())

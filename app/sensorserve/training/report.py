@@ -1,4 +1,4 @@
-"""The training report: one HTML file that needs nothing else."""
+"""Writes the training report, a self-contained HTML file."""
 
 import uuid
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def render_report(name: str, outcome: Outcome, notes: Sequence[str]) -> str:
 
 
 def write_report(path: Path, report: str) -> None:
-    """It appears whole or not at all."""
+    """Writes the report atomically, so that it appears whole or not at all."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.write_text(report, "utf-8", errors="replace")

@@ -1,4 +1,4 @@
-"""Rows in the network's units, and what a linear method learns from them."""
+"""Standardises rows for the network, and fits the linear model and precision matrix to them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,7 +29,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Scaled:
-    """NaN is a missing value."""
+    """Standardised inputs `x` and targets `y`, with NaN for a missing value."""
 
     x: Array
     y: Array
@@ -42,10 +42,10 @@ class Scaled:
 
     @cached_property
     def linear(self) -> Linear:
-        """Ridge regression."""
+        """Fits a ridge regression to each output."""
         weights, biases = [], []
         for target in self.y.T:
-            known = _thin(np.flatnonzero(np.isfinite(target)))
+            known = _subsample(np.flatnonzero(np.isfinite(target)))
             x, y = self.filled(self.x[known]).astype(float), target[known].astype(float)
             centre = x.mean(axis=0)
             x -= centre
@@ -56,7 +56,7 @@ class Scaled:
 
 def scale(data: Dataset, rows: Rows) -> Scaled:
     x = _scale(data.readings, rows, data.inputs)
-    return Scaled(x, _scale(data.truth, rows, data.outputs), _precision(x))
+    return Scaled(x, _scale(data.truth, rows, data.outputs), _precision_matrix(x))
 
 
 def _scale(values: NDArray[np.float64], rows: Rows, columns: list[Column]) -> Array:
@@ -66,16 +66,16 @@ def _scale(values: NDArray[np.float64], rows: Rows, columns: list[Column]) -> Ar
     return scaled
 
 
-def _thin(rows: Rows) -> Rows:
+def _subsample(rows: Rows) -> Rows:
     if len(rows) <= _SAMPLE_ROWS:
         return rows
     return np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False)
 
 
-def _precision(x: Array) -> NDArray[np.float64] | None:
+def _precision_matrix(x: Array) -> NDArray[np.float64] | None:
     if x.shape[1] > MAX_PRECISION_INPUTS:
         return None
-    sample = x[_thin(np.arange(len(x)))].astype(float)
+    sample = x[_subsample(np.arange(len(x)))].astype(float)
     complete = sample[np.isfinite(sample).all(axis=1)]
     # Complete rows keep the correlations whole. Zeros in the gaps only weaken them.
     sample = complete if 2 * len(complete) >= len(sample) else np.nan_to_num(sample)

@@ -25,14 +25,14 @@ from sensorserve.training.scaled import Scaled
 
 log = logging.getLogger(__name__)
 
-_START = Recipe(
+_INITIAL_RECIPE = Recipe(
     hidden_features=64, hidden_layers=2, activation="silu", noise=0, weight_decay=0.01, steps=0
 )
 _NOISES = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8)
 # Towards the mean, and towards a linear model. The last leaves little but that model.
 _DECAYS = ((0.3, False), (3, False), (0.01, True), (0.3, True), (3, True), (30, True))
-_LARGER = ((64, 4), (128, 3), (256, 4), (512, 4))
-_SHORT, _LONG = 1 / 60, 1 / 7  # One trial's share of the budget.
+_LARGER_SIZES = ((64, 4), (128, 3), (256, 4), (512, 4))
+_SHORT_TRIAL, _LONG_TRIAL = 1 / 60, 1 / 7  # One trial's share of the budget.
 _MAX_EPOCHS = 300
 _GAP_WEIGHT = 0.1  # In the score, of the error with one reading missing.
 _WORTH_GROWING = 0.99  # A larger network must cut the error to this share.
@@ -71,17 +71,23 @@ class Search:
 
     def run(self) -> Trial:
         log.info("Searching on the %s, for at most %g s", self._plan.device, self._plan.seconds)
-        self._try([replace(_START, noise=noise) for noise in _NOISES], _SHORT, 0.15)
+        self._run_trials(
+            [replace(_INITIAL_RECIPE, noise=noise) for noise in _NOISES], _SHORT_TRIAL, 0.15
+        )
         best = self._best().recipe
         decays = [replace(best, weight_decay=d, on_linear=on_linear) for d, on_linear in _DECAYS]
-        self._try(decays, _SHORT, 0.15)
+        self._run_trials(decays, _SHORT_TRIAL, 0.15)
         best = self._best().recipe
         smaller = replace(best, hidden_features=16, hidden_layers=1)
-        self._try([smaller, replace(best, activation="relu")], _SHORT, 0.05)
+        self._run_trials([smaller, replace(best, activation="relu")], _SHORT_TRIAL, 0.05)
         small = self._best()
-        larger = [replace(small.recipe, hidden_features=w, hidden_layers=d) for w, d in _LARGER]
-        affordable = [recipe for recipe in larger if self._affords(recipe, _LONG) >= 2000]
-        self._try(affordable[-2:], _LONG, 0.35)
+        larger = [
+            replace(small.recipe, hidden_features=w, hidden_layers=d) for w, d in _LARGER_SIZES
+        ]
+        affordable = [
+            recipe for recipe in larger if self._affordable_steps(recipe, _LONG_TRIAL) >= 2000
+        ]
+        self._run_trials(affordable[-2:], _LONG_TRIAL, 0.35)
         return self._best() if self._best().score < _WORTH_GROWING * small.score else small
 
     def refit(self, rows: Scaled, recipe: Recipe) -> SensorRegressor:
@@ -95,29 +101,32 @@ class Search:
             raise SensorserveError("Training diverged. Lower --weight-decay or --noise.")
         return min(self.trials, key=lambda trial: trial.score)
 
-    def _affords(self, recipe: Recipe, share: float) -> int:
-        """Steps, at about what they cost on one core: a fixed part, and the arithmetic."""
+    def _affordable_steps(self, recipe: Recipe, share: float) -> int:
+        """Returns how many steps fit in `share` of the time budget.
+
+        It estimates a step's cost on one core as a fixed part plus a part for each weight.
+        """
         width, ends = recipe.hidden_features, self._rows.x.shape[1] + self._rows.y.shape[1]
         weights = width * (ends + width * (recipe.hidden_layers - 1))
         return int(self._plan.seconds * share / (3.5e-4 + 4e-8 * weights))
 
-    def _complete(self, recipe: Recipe, share: float) -> Recipe:
+    def _resolve_recipe(self, recipe: Recipe, share: float) -> Recipe:
         recipe = replace(recipe, **self._plan.fixed)
         if not can_graft(recipe.activation, recipe.hidden_features, self._rows.y.shape[1]):
             recipe = replace(recipe, on_linear=False)
         enough = max(1000, _MAX_EPOCHS * len(self._rows.x) // BATCH_ROWS)
-        steps = max(100, round(min(enough, self._affords(recipe, share)), -2))
+        steps = max(100, round(min(enough, self._affordable_steps(recipe, share)), -2))
         return replace(recipe, steps=self._plan.fixed.get("steps", steps))
 
-    def _try(self, recipes: list[Recipe], share: float, progress: float) -> None:
+    def _run_trials(self, recipes: list[Recipe], share: float, progress: float) -> None:
         tried = {trial.recipe for trial in self.trials}
-        recipes = list(dict.fromkeys(self._complete(recipe, share) for recipe in recipes))
+        recipes = list(dict.fromkeys(self._resolve_recipe(recipe, share) for recipe in recipes))
         recipes = [recipe for recipe in recipes if recipe not in tried]
         if not recipes:
             self._plan.advance(progress)
             return
         attempt = partial(
-            self._attempt,
+            self._run_trial,
             needed=None if tried else recipes[0],
             per_step=progress / sum(recipe.steps for recipe in recipes),
         )
@@ -128,7 +137,7 @@ class Search:
                 self._interrupted.set()
                 raise
 
-    def _attempt(self, recipe: Recipe, needed: Recipe | None, per_step: float) -> Trial | None:
+    def _run_trial(self, recipe: Recipe, needed: Recipe | None, per_step: float) -> Trial | None:
         started = time.monotonic()
 
         def on_steps(count: int) -> None:

@@ -24,7 +24,7 @@ _SENSITIVITY_ROWS = 2000
 
 @dataclass(frozen=True)
 class Outcome:
-    """Every figure comes from the network as it was before the refit."""
+    """A trained model and its validation results, which were measured before the refit."""
 
     model: Model
     accuracy: Accuracy
@@ -49,7 +49,7 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
         outputs=data.outputs,
         description=description,
         missing_values=list(missing),
-        precision=_listed(fitting),
+        precision=_precision_as_lists(fitting),
     )
     predictor = _predictor(card, best.network)
     readings, truth = data.readings[validation], data.truth[validation]
@@ -60,11 +60,13 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
     # With its one input missing a model gives no answer, so the mean stands for what is lost.
     without = [
         np.where(np.isnan(lost), baselines["mean"], lost)
-        for lost in (_without(predictor, readings, i) - truth for i in range(len(data.inputs)))
+        for lost in (
+            _predict_without(predictor, readings, i) - truth for i in range(len(data.inputs))
+        )
     ]
 
-    def by_output(misses: Values) -> dict[str, Errors]:
-        return dict(zip(predictor.outputs, map(errors, misses.T), strict=True))
+    def by_output(residuals: Values) -> dict[str, Errors]:
+        return dict(zip(predictor.outputs, map(errors, residuals.T), strict=True))
 
     which = "chosen at random" if plan.shuffle else "the latest"
     accuracy = Accuracy(
@@ -72,13 +74,15 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
         "which also chose its settings. The served network was then refitted to all rows.",
         len(validation),
         by_output(residuals),
-        baselines={name: by_output(misses) for name, misses in baselines.items()},
+        baselines={name: by_output(each) for name, each in baselines.items()},
         without=dict(zip(predictor.inputs, map(by_output, without), strict=True)),
     )
     complete, *gappy = ([*map(conformal_margin, each.T)] for each in (residuals, *without))
     margins = Margins(complete, gappy)
     everything = scale(data, np.arange(len(data.truth)))
-    card = replace(card, accuracy=accuracy, margins=margins, precision=_listed(everything))
+    card = replace(
+        card, accuracy=accuracy, margins=margins, precision=_precision_as_lists(everything)
+    )
     return Outcome(
         Model(search.refit(everything, best.recipe), card),
         accuracy,
@@ -93,7 +97,7 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
     )
 
 
-def _listed(rows: Scaled) -> list[list[float]] | None:
+def _precision_as_lists(rows: Scaled) -> list[list[float]] | None:
     return None if rows.precision is None else list(rows.precision.tolist())
 
 
@@ -101,7 +105,7 @@ def _predictor(card: ModelCard, network: SensorRegressor) -> Predictor:
     return Predictor(card, lambda x: network(torch.from_numpy(x)).numpy())
 
 
-def _without(predictor: Predictor, readings: NDArray[np.float64], column: int) -> Values:
+def _predict_without(predictor: Predictor, readings: NDArray[np.float64], column: int) -> Values:
     readings = readings.copy()
     readings[:, column] = np.nan
     return predictor(readings).predictions
@@ -110,7 +114,7 @@ def _without(predictor: Predictor, readings: NDArray[np.float64], column: int) -
 def _baselines(
     card: ModelCard, fitting: Scaled, readings: NDArray[np.float64], truth: Values
 ) -> dict[str, Values]:
-    """The residuals of the training mean and of a linear model."""
+    """Returns the residuals of the training mean and of a linear model."""
     mean, spread = scaling(card.outputs)
     return {
         "mean": np.nanmean(fitting.y, axis=0, dtype=float) * spread + mean - truth,

@@ -1,4 +1,4 @@
-"""Plain sentences on how far to trust a model. The terminal and the report share them."""
+"""Words the warnings about a trained model, for both the terminal and the report."""
 
 from sensorserve.training.measure import later_coverage
 from sensorserve.training.train import Outcome

@@ -54,7 +54,10 @@ def _is_wide(weight: Tensor) -> bool:
 
 
 def _wide_layer(x: Tensor, weight: Tensor, bias: Tensor, code: int, activate_input: bool) -> Tensor:
-    """One layer in blocks. The kernels apply the activation, to keep a row's bits constant."""
+    """Runs a layer that is wider than MAX_WIDTH as several calls, one for each block of weights.
+
+    The kernels apply the activation, so that a row's result has the same bits in any batch.
+    """
     outputs = []
     for n in range(0, weight.shape[0], MAX_WIDTH):
         rows, offset = weight[n : n + MAX_WIDTH], bias[n : n + MAX_WIDTH]

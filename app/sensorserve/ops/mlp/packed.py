@@ -18,7 +18,7 @@ from sensorserve.ops.registry import Op
 
 
 def pack(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
-    """The flat parameters, and the width of the input and of each layer."""
+    """Returns all the parameters as one flat tensor, and the widths of the input and each layer."""
     flat = [tensor.reshape(-1) for layer in zip(weights, biases, strict=True) for tensor in layer]
     return torch.cat(flat), [weights[0].shape[1], *(weight.shape[0] for weight in weights)]
 

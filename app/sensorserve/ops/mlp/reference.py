@@ -26,7 +26,7 @@ def backward(
     activate_input: bool,
     for_x: bool,
 ) -> list[Tensor]:
-    """Each layer's weight and bias gradients, and then that of x if it is wanted."""
+    """Returns each layer's weight and bias gradients, followed by that of x if `for_x`."""
     activation = ACTIVATIONS[code]
     before = [x.reshape(-1, x.shape[-1])]  # Each layer's input, before and after its activation.
     after = [activation.function(before[0]) if activate_input else before[0]]

@@ -16,7 +16,7 @@ Function = Callable[..., Tensor]
 def activation_record(
     name: str, function: Function, reference: Function, *, triton: bool = False, **options: Any
 ) -> OpRecord:
-    """`options` are other scalar arguments to try beside the defaults."""
+    """Returns an activation's record. `options` are scalar arguments to try beside the defaults."""
 
     def samples(make: Maker) -> Iterator[Sample]:
         for shape in ((83, 7), (), (1,), (3, 1031)):

@@ -13,7 +13,7 @@ from sensorserve.ops.records.record import Maker, OpRecord, Sample
 
 
 def network(make: Maker, rows: int, widths: Sequence[int], activation: str) -> Sample:
-    """Arguments for `fused_mlp`, scaled so that values stay near 1 from layer to layer."""
+    """Returns arguments for `fused_mlp`, scaled so that values stay near 1 in every layer."""
     weights = [make(outputs, inputs, scale=inputs**-0.5) for inputs, outputs in pairwise(widths)]
     biases = [make(outputs, scale=0.5) for outputs in widths[1:]]
     return Sample(make(rows, widths[0]), weights, biases, activation)

@@ -26,22 +26,22 @@ def _bmm_samples(make: Maker) -> Iterator[Sample]:
     yield Sample(make(1, 5, 18)[..., ::2].expand(3, -1, -1), make(3, 9, 12)[..., ::3])
 
 
-def _heads(make: Maker, leading: tuple[int, ...], *sizes: int, **options: Any) -> Sample:
+def _attention_sample(make: Maker, leading: tuple[int, ...], *sizes: int, **options: Any) -> Sample:
     queries, keys, depth, value_depth = sizes
     shapes = ((queries, depth), (keys, depth), (keys, value_depth))
     return Sample(*(make(*leading, *shape) for shape in shapes), **options)
 
 
 def _attention_samples(make: Maker) -> Iterator[Sample]:
-    yield _heads(make, (2,), 19, 23, 7, 5)
-    yield _heads(make, (), 70, 101, 5, 3, scale=0.9)
-    yield _heads(make, (1, 1), 131, 131, 3, 4, is_causal=True)
-    yield _heads(make, (2,), 9, 4, 67, 69, is_causal=True)
-    yield _heads(make, (), 3, 70, 1, 1, is_causal=True)
+    yield _attention_sample(make, (2,), 19, 23, 7, 5)
+    yield _attention_sample(make, (), 70, 101, 5, 3, scale=0.9)
+    yield _attention_sample(make, (1, 1), 131, 131, 3, 4, is_causal=True)
+    yield _attention_sample(make, (2,), 9, 4, 67, 69, is_causal=True)
+    yield _attention_sample(make, (), 3, 70, 1, 1, is_causal=True)
     yield Sample(make(2, 3, 5, 4), make(2, 1, 6, 4), make(6, 2))
 
 
-def _layer(
+def _linear_sample(
     make: Maker, leading: tuple[int, ...], inputs: int, outputs: int, activation: str
 ) -> Sample:
     weight = make(outputs, inputs, scale=inputs**-0.5)
@@ -50,9 +50,9 @@ def _layer(
 
 def _linear_samples(make: Maker) -> Iterator[Sample]:
     for activation in NAMES:
-        yield _layer(make, (23,), 9, 37, activation)
-    yield _layer(make, (), 261, 3, "elu")
-    yield _layer(make, (5, 25), 4, 259, "silu")
+        yield _linear_sample(make, (23,), 9, 37, activation)
+    yield _linear_sample(make, (), 261, 3, "elu")
+    yield _linear_sample(make, (5, 25), 4, 259, "silu")
     yield Sample(make(3, 17), make(17, 5).t(), None, "silu")
 
 
@@ -76,8 +76,11 @@ RECORDS = (
         ops.attention,
         functional.scaled_dot_product_attention,
         _attention_samples,
-        lambda make: [_heads(make, (), 2, 3, 2, 3), _heads(make, (2,), 3, 2, 2, 2, is_causal=True)],
-        lambda make, rows: _heads(make, (rows, 4), 256, 256, 64, 64),
+        lambda make: [
+            _attention_sample(make, (), 2, 3, 2, 3),
+            _attention_sample(make, (2,), 3, 2, 2, 2, is_causal=True),
+        ],
+        lambda make, rows: _attention_sample(make, (rows, 4), 256, 256, 64, 64),
         benchmark_rows=8,
         autocast="narrow",
     ),
@@ -86,8 +89,8 @@ RECORDS = (
         ops.linear_act,
         _linear_act,
         _linear_samples,
-        lambda make: [_layer(make, (2,), 3, 2, activation) for activation in NAMES],
-        lambda make, rows: _layer(make, (rows,), 256, 256, "silu"),
+        lambda make: [_linear_sample(make, (2,), 3, 2, activation) for activation in NAMES],
+        lambda make, rows: _linear_sample(make, (rows,), 256, 256, "silu"),
         autocast="narrow",
         triton=True,
     ),

@@ -39,7 +39,7 @@ class Sample:
         return Sample(*args, **kwargs)
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "Sample":
-        """Replaces the leading tensors."""
+        """Returns a copy whose first tensors are replaced by `tensors`, in order."""
         remaining = iter(tensors)
         return self.map(lambda tensor: next(remaining, tensor))
 
@@ -79,5 +79,5 @@ class OpRecord:
         return self.batch(make, self.benchmark_rows)
 
     def inputs(self, sample: Sample) -> list[Tensor]:
-        """The tensors that have a gradient."""
+        """Returns the sample's tensors that have a gradient."""
         return sample.tensors()[: self.differentiable]

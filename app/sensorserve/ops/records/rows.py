@@ -32,13 +32,13 @@ def _layer_norm(x: Tensor, **options: Any) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], **options)
 
 
-def _affine(make: Maker, *shape: int) -> Sample:
+def _affine_sample(make: Maker, *shape: int) -> Sample:
     return Sample(make(*shape), weight=make(shape[-1]), bias=make(shape[-1]))
 
 
 def _layer_norm_samples(make: Maker) -> Iterator[Sample]:
     for shape in _SHAPES:
-        yield _affine(make, *shape)
+        yield _affine_sample(make, *shape)
     yield Sample(make(9, 33) + 100)
     yield Sample(make(40), weight=make(40), eps=0.1)
     yield Sample(make(2, 40), bias=make(40))
@@ -68,8 +68,8 @@ RECORDS = (
         ops.layer_norm,
         _layer_norm,
         _layer_norm_samples,
-        lambda make: [Sample(make(2, 5), eps=0.1), _affine(make, 3, 4)],
-        lambda make, rows: _affine(make, rows, 256),
+        lambda make: [Sample(make(2, 5), eps=0.1), _affine_sample(make, 3, 4)],
+        lambda make, rows: _affine_sample(make, rows, 256),
         autocast="widen",
     ),
 )

@@ -40,15 +40,18 @@ def linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) 
     return y.reshape(*x.shape[:-1], weight.shape[0])
 
 
-def _on(x: Tensor) -> Any:
-    """Triton launches on the current device. While tracing, the compiler sees to that."""
+def _device_guard(x: Tensor) -> Any:
+    """Returns a context that makes x's GPU current, since Triton launches on the current device.
+
+    For a CPU tensor it does nothing, and also while tracing, when the compiler sets the device.
+    """
     return torch.cuda.device(x.device if x.is_cuda and not is_fake(x) else -1)
 
 
 @triton_op("sensorserve_triton::activation", mutates_args=())
 def _activation(x: Tensor, code: int, alpha: float) -> Tensor:
     y, count = x.new_empty(x.shape), x.numel()
-    with _on(x):
+    with _device_guard(x):
         grid = (triton.cdiv(count, BLOCK),)
         wrap_triton(kernels.activation_kernel)[grid](x.contiguous(), y, count, alpha, code, BLOCK)
     return y
@@ -57,7 +60,7 @@ def _activation(x: Tensor, code: int, alpha: float) -> Tensor:
 @triton_op("sensorserve_triton::activation_backward", mutates_args=())
 def _activation_backward(grad: Tensor, x: Tensor, code: int, alpha: float) -> Tensor:
     x_grad, count = x.new_empty(x.shape), x.numel()
-    with _on(x):
+    with _device_guard(x):
         wrap_triton(kernels.activation_backward_kernel)[(triton.cdiv(count, BLOCK),)](
             grad.contiguous(), x.contiguous(), x_grad, count, alpha, code, BLOCK
         )
@@ -70,7 +73,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, code: int) -> Tensor
     y = x.new_empty((rows, outputs))
     tensors = (x, weight, weight if bias is None else bias.contiguous(), y)
     layout = (rows, outputs, inputs, *x.stride(), *weight.stride())
-    with _on(x):
+    with _device_guard(x):
         grid = (triton.cdiv(rows, TILE) * triton.cdiv(outputs, TILE),)
         wrap_triton(kernels.linear_kernel)[grid](
             *tensors, *layout, bias is not None, code, TILE, DEPTH

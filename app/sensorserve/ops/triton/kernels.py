@@ -78,7 +78,7 @@ def linear_kernel(
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One tile of y. 16-bit inputs use tensor cores; float32 ones are not rounded to TF32."""
+    """Computes one tile of y. 16-bit inputs use tensor cores; float32 is not rounded to TF32."""
     across = tl.cdiv(outputs, TILE)
     i = (tl.program_id(0) // across).to(tl.int64) * TILE + tl.arange(0, TILE)
     j = (tl.program_id(0) % across).to(tl.int64) * TILE + tl.arange(0, TILE)
