@@ -78,9 +78,8 @@ class RequestMiddleware:
             if not answered.cancelled():
                 answered.set_result((reply, fault))
 
-        return (
-            await answered if self.fast_path.start(target, headers, body, held, respond) else body
-        )
+        started = self.fast_path.start(target, headers, body, held, respond)
+        return await answered if started else body
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

@@ -15,10 +15,10 @@ from sensorserve.model.card import ModelCard, conformal_index
 GAIN = 0.3
 PULL = 0.5  # The most that one error counts for, in spreads.
 WINDOW = 50  # The values that count as recent.
-_GATE = 3.0  # Beyond this many spreads, a value is implausible.
+_PLAUSIBLE_SPREADS = 3.0  # Beyond this many spreads, a value is implausible.
 _STEP_VALUES = 3  # So many implausible values in a row, if they agree, are a real step.
-_FIRST = 5
-_ENOUGH = 20  # For an interval that one wild value cannot set.
+_MEDIAN_VALUES = 5  # With no validation, the offset is the median of so many first values.
+_INTERVAL_VALUES = 20  # For an interval that one wild value cannot set.
 _MARGIN_INDEX = [conformal_index(count) for count in range(WINDOW + 1)]
 
 
@@ -58,7 +58,7 @@ class BiasFilter:
         self.margin = validation.margin if validation else None
         self.recent: deque[Point] = deque(maxlen=WINDOW)  # Only those that were applied.
         self.seen: deque[Point] = deque(maxlen=WINDOW)  # The refused ones too.
-        self._doubted: list[Point] = []
+        self._refused_run: list[Point] = []
         self._sizes: list[float] = []  # Of the recent errors, in order.
 
     def add(self, residual: float) -> Point:
@@ -67,16 +67,16 @@ class BiasFilter:
         covered = None if self.margin is None else abs(error) <= self.margin
         point = Point(residual, error, covered, self.offset)
         self.seen.append(point)
-        if self.validation is None and len(self.recent) < _FIRST:
+        if self.validation is None and len(self.recent) < _MEDIAN_VALUES:
             self._begin(point)
             return point
-        if abs(error) <= _GATE * spread:
+        if abs(error) <= _PLAUSIBLE_SPREADS * spread:
             self.offset += GAIN * max(-PULL * spread, min(error, PULL * spread))
             self._apply([point])
             return point
-        self._doubted = run = [*self._doubted, point][-_STEP_VALUES:]
+        self._refused_run = run = [*self._refused_run, point][-_STEP_VALUES:]
         step = statistics.median(each.error for each in run)
-        leeway = min(max(_GATE * spread, abs(step) / 4), abs(step))
+        leeway = min(max(_PLAUSIBLE_SPREADS * spread, abs(step) / 4), abs(step))
         if len(run) == _STEP_VALUES and all(abs(each.error - step) < leeway for each in run):
             self.offset += step
             for each in run:  # The step is corrected now, so it must not widen the intervals.
@@ -85,7 +85,7 @@ class BiasFilter:
         else:
             point.refusal = (
                 f"It is {abs(error):.4g} {'above' if error > 0 else 'below'} the corrected "
-                f"prediction, and at most {_GATE * spread:.4g} is plausible. Check its decimal "
+                f"prediction, and at most {_PLAUSIBLE_SPREADS * spread:.4g} is plausible. Check its decimal "
                 f"point and unit. If {_STEP_VALUES} such values in a row agree, they are applied."
             )
         return point
@@ -97,7 +97,7 @@ class BiasFilter:
         for each in self.recent:
             each.error = each.residual - self.offset
         self._sizes = sorted(abs(each.error) for each in self.recent)
-        if len(self.recent) == _FIRST:
+        if len(self.recent) == _MEDIAN_VALUES:
             self.margin = 4 * statistics.median(self._sizes)
 
     def _spread(self) -> float:
@@ -105,7 +105,7 @@ class BiasFilter:
         return max(self.margin or 0, self.validation.margin if self.validation else 0) or math.inf
 
     def _apply(self, points: list[Point]) -> None:
-        self._doubted = []
+        self._refused_run = []
         points[-1].offset = self.offset
         recent, sizes = self.recent, self._sizes
         for point in points:
@@ -114,5 +114,5 @@ class BiasFilter:
                 del sizes[bisect.bisect_left(sizes, abs(recent[0].error))]
             recent.append(point)
             bisect.insort(sizes, abs(point.error))
-        if len(sizes) >= _ENOUGH:
+        if len(sizes) >= _INTERVAL_VALUES:
             self.margin = sizes[_MARGIN_INDEX[len(sizes)]]

@@ -35,7 +35,10 @@ class Residual:
 
 @dataclass(frozen=True)
 class Drift:
-    """The errors are over the last 50 applied values, the coverage over the last 50 of all."""
+    """One output's offset and alarm.
+
+    The errors are over the last 50 applied values, the coverage over the last 50 of all.
+    """
 
     offset: float
     applied: int

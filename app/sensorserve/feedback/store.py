@@ -34,7 +34,7 @@ class Store:
 
     @property
     def generation(self) -> int:
-        """It changes when the store moves to another file, whose revisions mean other things."""
+        """How often the store has moved to another file, whose revisions mean other things."""
         return self._files.generation if self._files else 0
 
     def prepare(self) -> None:

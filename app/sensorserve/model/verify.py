@@ -29,10 +29,10 @@ def verify(
     """Returns the largest error, as a share of the largest output. Doubles as the warm-up."""
     check_finite(network)
     x = _sample(network)
-    expected = _plain(network, x.double()).numpy()
+    expected = _run_reference(network, x.double()).numpy()
     size = np.abs(expected).max() or 1.0
     # Weights that cancel each other cost any float32 code digits; that is no fault of the kernel.
-    rounding = np.abs(_plain(network, x).numpy() - expected).max() / size
+    rounding = np.abs(_run_reference(network, x).numpy() - expected).max() / size
     allowed, worst = max(_TOLERANCE, 10 * rounding), 0.0
     for rows in (*_BATCH_SIZES, _LARGE_BATCH):
         chosen = np.arange(rows) % len(x)
@@ -80,7 +80,7 @@ def verify_in_one_call(predictor: Predictor) -> None:
 
 
 def check_finite(network: SensorRegressor) -> None:
-    if not _plain(network, _sample(network)).isfinite().all():
+    if not _run_reference(network, _sample(network)).isfinite().all():
         raise OverflowError("its outputs overflow float32")
 
 
@@ -90,8 +90,8 @@ def _sample(network: SensorRegressor) -> Tensor:
 
 
 @torch.no_grad()
-def _plain(network: SensorRegressor, x: Tensor) -> Tensor:
-    """Stock PyTorch on the CPU, in the dtype of x. It shares no code with the kernels."""
+def _run_reference(network: SensorRegressor, x: Tensor) -> Tensor:
+    """Runs the network in stock PyTorch, in the dtype of x. It shares no code with the kernels."""
     for i, layer in enumerate(linear_layers(network)):
         x = network.activation(x) if i else x
         x = x @ layer.weight.to(x).t() + layer.bias.to(x)

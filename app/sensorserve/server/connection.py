@@ -38,7 +38,10 @@ class _Flow(FlowControl):
 
 
 class Connection(HttpToolsProtocol):
-    """It has no timers, which are costly. The server calls `expire` once `expires` has passed."""
+    """Serves one client's requests through ASGI.
+
+    It sets no timers, which are costly. The server calls `expire` once `expires` has passed.
+    """
 
     flow: _Flow
 

@@ -30,7 +30,7 @@ class _Offered:
 
 
 class FastConnection(Connection):
-    """It gathers a likely request's body, however that arrives. ASGI gets whatever is declined."""
+    """Gathers a likely request's body, however that arrives. ASGI gets whatever is declined."""
 
     def __init__(self, app: App, **arguments: Any) -> None:
         super().__init__(app, **arguments)

@@ -12,7 +12,7 @@ _MOST_HEADS, _LONGEST_HEAD = 256, 2048
 
 
 class Head:
-    """It is shared between requests, so nothing may change it."""
+    """A request's line and headers. Requests share it, so nothing may change it."""
 
     __slots__ = (
         "body_bytes",

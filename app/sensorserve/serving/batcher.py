@@ -36,7 +36,7 @@ class Batcher:
         threads: int,
         on_fatal: Callable[[str], None],
     ) -> None:
-        """`slots` batches may be in threads at once, each on up to `threads` cores."""
+        """Allows `slots` batches in threads at once, each on up to `threads` cores."""
         self._run, self._settings, self._metrics, self._on_fatal = run, settings, metrics, on_fatal
         self._inline: _Queues = {}
         self._threaded: _Queues = {}

@@ -9,7 +9,7 @@ REQUEST_BYTES = 16 * 1024  # About what a request holds beside its body.
 
 @dataclass(slots=True)
 class MemoryBudget:
-    """Only the event loop's thread may use it."""
+    """The limit, and what all holders have taken. Only the event loop's thread may use it."""
 
     limit: int
     held: int = 0

@@ -56,7 +56,7 @@ class Catalog:
         problems: list[str],
         previous: Choices,
     ) -> None:
-        """`models` has each name's versions oldest first."""
+        """Chooses the current versions and the default. `models` lists versions oldest first."""
         self.problems = list(problems)
         self.versions: dict[str, dict[str, ServedModel]] = {}
         for model in models:

@@ -33,6 +33,8 @@ Result = TypeVar("Result")
 
 
 class FeedbackService:
+    """Stores and lists lab values, and polls for those that other workers have stored."""
+
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self._max_assets, self._catalog = settings.max_assets, catalog
         self._url = settings.database.get_secret_value()
@@ -60,7 +62,7 @@ class FeedbackService:
 
     async def start(self) -> None:
         """Migrates the database, however long that takes, and replays it."""
-        if not self._unused():
+        if not self._has_no_file():
             with contextlib.suppress(StoreError):  # The first poll meets it again, and reports it.
                 await asyncio.wrap_future(self._writer.submit(self._open().prepare))
         await self.follow(self._catalog)
@@ -94,7 +96,7 @@ class FeedbackService:
         return await self._write(lambda store: store.add(model, observation, self._max_assets), key)
 
     async def withdraw(self, model: str, key: str) -> Observation | None:
-        return None if self._unused() else await self._write(lambda s: s.withdraw(model, key))
+        return None if self._has_no_file() else await self._write(lambda s: s.withdraw(model, key))
 
     async def page(
         self, selection: Selection, after: Position | None, limit: int, *, oldest_first: bool
@@ -102,9 +104,9 @@ class FeedbackService:
         def read() -> list[tuple[Position, Observation]]:
             return self._open().page(selection, after, limit, oldest_first=oldest_first)
 
-        return [] if self._unused() else await _within(self._reader, read)
+        return [] if self._has_no_file() else await _in_thread(self._reader, read)
 
-    def _unused(self) -> bool:
+    def _has_no_file(self) -> bool:
         """Returns whether there is no SQLite file yet. The first observation makes it."""
         return self._store is None and self._file is not None and not os.path.exists(self._file)  # noqa: PTH110
 
@@ -119,7 +121,7 @@ class FeedbackService:
         if self._read_problem:
             raise StoreError(self._read_problem)
         try:
-            result = await _within(self._writer, lambda: change(self._open()))
+            result = await _in_thread(self._writer, lambda: change(self._open()))
         except StoreError as error:
             self._write_problem = str(error)
             raise
@@ -137,8 +139,8 @@ class FeedbackService:
 
         problem = None
         try:
-            if not self._unused():
-                await _within(self._writer, catch_up)
+            if not self._has_no_file():
+                await _in_thread(self._writer, catch_up)
             elif self._chosen and self._file and not os.access(self._file.parent, os.W_OK):
                 problem = f"The database's folder, {self._file.parent}, is absent or read-only."
         except StoreError as error:
@@ -152,7 +154,7 @@ class FeedbackService:
         self._read_problem = problem
 
 
-async def _within(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+async def _in_thread(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             return await asyncio.wrap_future(pool.submit(work))

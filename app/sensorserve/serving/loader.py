@@ -50,7 +50,7 @@ class Loader:
     """
 
     def __init__(self, folder: Path, kernels: Extension, earlier: Choices | None) -> None:
-        """`earlier` is what the other workers serve, if this one replaces a dead one."""
+        """Loads the folder. A replacement worker keeps to `earlier`, which the others serve."""
         self.failure: str | None = None
         # An empty folder at the start means the shipped model, beside whatever comes later.
         self.shipped = earlier.shipped if earlier else find_files(folder)[0] is _SHIPPED

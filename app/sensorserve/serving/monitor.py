@@ -29,7 +29,7 @@ class _Shared(NamedTuple):
 
 class Monitor:
     def __init__(self, extension: Extension, worker: Worker | None) -> None:
-        """Workers share their runs and reports through their common folder."""
+        """Sets up the monitor. Workers share their runs and reports through their folder."""
         self._extension = extension
         self._worker = worker
         self._file = f"report-{extension.backend}.json"

@@ -32,7 +32,10 @@ class Progress:
 
 
 class ReplayQueue:
-    """Only one thread may call `catch_up`. Others may read `progress`, and nothing else."""
+    """Keeps the assets that wait for a replay, and works through them.
+
+    Only one thread may call `catch_up`. Others may read `progress`, and nothing else.
+    """
 
     def __init__(self) -> None:
         self.progress = Progress()

@@ -55,7 +55,12 @@ class Service:
         self.metrics = Metrics()
         slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
         self._batcher = Batcher(
-            run_batch, settings, self.metrics, slots=slots, threads=self.threads, on_fatal=self._die
+            run_batch,
+            settings,
+            self.metrics,
+            slots=slots,
+            threads=self.threads,
+            on_fatal=self._exit_after_fatal_error,
         )
         self.inference = InferenceStep(self._batcher, settings.max_rows, self.require_ready)
         self.budget = MemoryBudget(settings.max_queued_bytes)
@@ -121,7 +126,7 @@ class Service:
         log.info("Serving %s", ", ".join(serving))
         return True
 
-    def _die(self, reason: str) -> None:
+    def _exit_after_fatal_error(self, reason: str) -> None:
         """Fails the probes, answers what it has accepted, and exits so that it is restarted."""
         if self._fatal is None:
             self._fatal = reason

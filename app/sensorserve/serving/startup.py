@@ -20,7 +20,7 @@ class Deployment:
 
 
 def deploy(settings: Settings, earlier: Choices | None = None) -> Deployment:
-    """`earlier` is what the other workers serve, if this one replaces a dead one."""
+    """Loads the kernels and models. A replacement worker keeps to the `earlier` choices."""
 
     def attempt(kernels: Extension) -> tuple[Extension, Loader]:
         loader = Loader(settings.models, kernels, earlier)

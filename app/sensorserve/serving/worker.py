@@ -41,7 +41,7 @@ class Worker:
             return None
 
     def write(self, name: str, value: object) -> None:
-        """For the other workers. On a full disk they keep what they had."""
+        """Shares a value with the other workers. On a full disk they keep what they had."""
         partial = self.folder / f"partial-{self.index}"
         with contextlib.suppress(OSError):
             partial.write_bytes(msgspec.json.encode(value))
@@ -51,7 +51,7 @@ class Worker:
         return max(1, cpus // self.count + (self.index < cpus % self.count))
 
     def take_gpu(self, gpus: int) -> None:
-        """Hides the other GPUs. It must run before CUDA starts."""
+        """Hides all GPUs but this worker's. It must run before CUDA starts."""
         if gpus > 1:
             named = os.environ.get("CUDA_VISIBLE_DEVICES")
             visible = named.split(",") if named else [str(i) for i in range(gpus)]
