@@ -42,6 +42,7 @@ def test_with_the_badge_the_router_answers(server, prefix, rows):
     body = {"features": [READING] * rows}
     response = server.post(f"{prefix}/predict", json=body, headers=PASSES)
     assert response.content == server.post("/ml/predict", json=body).content
+    assert ("x-audit" in response.headers) == (prefix != "/middleware")
     assert (response.json()["quality"], fast_path_count(server, prefix)) == (["good"] * rows, 0)
 
 
@@ -63,6 +64,7 @@ def test_mount_keeps_the_fast_path_and_the_hosts_own_start_up(server, device):
     assert server.get("/ml/openapi.json").json()["servers"] == [{"url": "/ml"}]
     assert list(server.get("/ml/v2/absent").json()) == ["error"]
     assert server.get("/host/greeting", headers=PASSES).json() == "hello"
+    assert server.get("/host/ml/own", headers=PASSES).json() == 7
     assert server.get("/dependency/own/a", headers=PASSES).json() == "a"
 
 

@@ -27,16 +27,21 @@ Predictor.__call__ = call
 
 from sensorserve.server import connection
 parse = connection.Head
-def head(parser, url, *others):
-    print("parsed", url.decode(), flush=True)
-    return parse(parser, url, *others)
+def head(parser, url, lines, prefix):
+    print("parsed", dict(lines).get(b"x-request-id", b"").decode(), flush=True)
+    return parse(parser, url, lines, prefix)
 connection.Head = head
 """
 ROUTES = [
-    *("/predict", "/predict?x=1", "/models/turbine/predict", "/models/turbine/versions/1/predict"),
+    *("/predict", "/models/turbine/predict", "/models/turbine/versions/1/predict"),
     *("/v2/models/turbine/infer", "/v2/models/turbine/versions/1/infer"),
 ]
-WRONG_ROUTES = ["/models/kiln/predict", "/models/turbine/versions/2/predict", "/v2/models/x/infer"]
+WRONG_ROUTES = [
+    "/predict?asset=a",
+    "/models/kiln/predict",
+    "/models/turbine/versions/2/predict",
+    "/v2/models/x/infer",
+]
 
 
 @pytest.fixture(scope="module")
@@ -133,15 +138,15 @@ def test_a_repeated_head_is_parsed_once_and_each_body_gets_its_own_answer(locked
 
     def ask(first):
         body = json.dumps({"features": READING}).replace("15.0", first)
-        response = locked.post("/predict?repeated", content=body)
+        response = locked.post("/predict", content=body, headers={"X-Request-ID": "repeated"})
         return response.status_code, response.content, response.headers.get("connection")
 
     firsts = ["15.0", "16.0", "15.x", "null", "15.x", "15.0"]
     in_a_row = [ask(first) for first in firsts]
-    assert locked.log.count("parsed /predict?repeated") == 1
+    assert locked.log.count("parsed repeated") == 1
     assert [status for status, *_ in in_a_row] == [200, 200, 422, 200, 422, 200]
     assert [locked.get("/v2") and ask(first) for first in firsts] == in_a_row
-    assert locked.log.count("parsed /predict?repeated") == 7
+    assert locked.log.count("parsed repeated") == 7
 
 
 def test_the_prefix_may_be_left_on_or_taken_off(locked):

@@ -66,6 +66,12 @@ def test_runs_share_one_process_and_predictions_go_on(shipped_server):
 def test_a_wrong_forward_kernel_never_serves(tmp_path):
     env = copy_project(tmp_path)
     plant(tmp_path / "csrc/math/activation.h", "x / (1 + m.exp(-x))", "x / (2 + m.exp(-x))")
+    # Only the variant that runs is optimised, which halves the build.
+    (compiler := tmp_path / "quick-c++").write_text(
+        '#!/bin/sh\ncase "$*" in *=portable*) exec c++ "$@";; *) exec c++ "$@" -O0;; esac\n'
+    )
+    compiler.chmod(0o755)
+    env |= {"CXX": compiler, "SENSORSERVE_CPU_VARIANT": "portable"}
     with Server(tmp_path, env=env) as server:
         refused = server.predict(READING)
         assert refused.status_code == 503

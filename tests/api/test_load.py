@@ -96,6 +96,11 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_is_dropped(server):
     assert (server.metric("rows_total") - rows, server.metric("queued_rows")) == (8001, 0)
 
 
+def test_a_lone_request_over_the_budget_fits_though_bytes_follow_it(server):
+    request = request_bytes([[1] * 9] * 65_000)  # With its readings and results, 8.6 MB.
+    assert Raw(server, request + b"\r\n").answer()[0] == 200
+
+
 def test_a_v2_timeout_ends_the_wait(server):
     tensor = {"name": "features", "datatype": "FP32", "shape": [4000, 9], "data": LARGE}
     (server.folder / "hold").touch()

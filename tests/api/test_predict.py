@@ -134,6 +134,13 @@ def test_a_bad_request_names_the_place(shipped_server, body, place, words):
     assert words in fault["msg"]
 
 
+def test_a_field_in_the_query_is_refused_and_other_parameters_are_not(shipped_server):
+    for query in ("asset=a", "intervals=true"):
+        response = shipped_server.predict(READING, f"/predict?{query}")
+        assert (response.status_code, "belongs in the body" in response.text) == (422, True)
+    assert shipped_server.predict(READING, "/predict?cache=1").status_code == 200
+
+
 def test_a_refused_body_is_neither_echoed_nor_logged(shipped_server):
     for body in (b'{"features": ["private"]}', b"private\xff", b'{"features": private}'):
         assert "private" not in shipped_server.post("/predict", content=body).text

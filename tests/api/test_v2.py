@@ -99,6 +99,9 @@ def test_null_for_an_optional_field_is_as_if_it_were_absent(shipped_server):
     response = shipped_server.post(ROUTE, json=nulls | {"inputs": [TENSOR | {"parameters": None}]})
     assert response.status_code == 200
     assert response.json() == shipped_server.post(ROUTE, json={"inputs": [TENSOR]}).json()
+    nulls = {"parameters": dict.fromkeys(("intervals", "timeout", "binary_data_output", "asset"))}
+    assert shipped_server.post(ROUTE, json=nulls | {"inputs": [TENSOR]}).json() == response.json()
+    assert shipped_server.post(ROUTE, json={"inputs": [TENSOR], "asset": "a"}).status_code == 400
 
 
 def test_naming_an_end_of_the_interval_asks_for_it(client, expected):
@@ -134,6 +137,7 @@ def test_nested_data_and_a_raw_tensor(shipped_server, expected):
         ({"data": None}, "either data or"),
         ({"data": None, "parameters": {"binary_data_size": 36}}, "0 follow the JSON"),
         ({"parameters": {"shared_memory_region": "a"}}, "not supported"),
+        ({"parameters": {"asset": "a"}}, "the request's own parameters"),
     ],
 )
 def test_a_bad_tensor_gets_its_cause(shipped_server, change, words):

@@ -1,8 +1,9 @@
 """Applications as users build them, side by side in one process, each under its own prefix."""
 
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Annotated
 
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 
@@ -12,8 +13,9 @@ from sensorserve.main import app as with_dependency
 from sensorserve.settings import Settings
 
 
-async def require_badge(request: Request):
+async def require_badge(request: Request, response: Response):
     await request.body()
+    response.headers["x-audit"] = "1"
     if "badge" not in request.headers:
         raise HTTPException(418, "No badge")
 
@@ -46,7 +48,19 @@ async def own_lifespan(_):
 
 
 guarded_host = FastAPI(dependencies=[Depends(require_badge)], lifespan=own_lifespan)
-sensorserve.mount(guarded_host, "/ml")
+mounted = sensorserve.mount(guarded_host, "/ml")
+
+
+def one():
+    return 1
+
+
+@mounted.get("/own")
+def own_on_the_mounted_app(number: Annotated[int, Depends(one)]):
+    return number
+
+
+mounted.dependency_overrides[one] = lambda: 7
 
 
 @guarded_host.get("/greeting")

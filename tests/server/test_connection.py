@@ -128,6 +128,7 @@ BAD_HTTP = {
     "endless headers": (padded(b"GET / HTTP/1.1\r\nX-Request-ID: r\r\nA: ", 65536), 431, "detail"),
     "the same on /v2": (padded(b"GET /v2 HTTP/1.1\r\nX-Request-ID: r\r\nA: ", 65536), 431, "error"),
     "endless trailers": (in_chunks(BODY)[:-2] + padded(b"A: ", 131_100), 431, "detail"),
+    "too many lines": (HEAD + b"\r\na: b" * 300 + b"\r\n\r\n", 431, "detail"),
     "not HTTP": (b"hello\r\n\r\n", 400, "detail"),
     "bare line feeds": (b"GET / HTTP/1.1\n\nGET / HTTP/1.1\n\n", 400, "detail"),
     "a tunnel": (b"CONNECT x:1 HTTP/1.1\r\n\r\n", 400, "detail"),

@@ -138,19 +138,27 @@ def test_a_services_life_from_claiming_its_port_to_sigterm(tmp_path, device):
     second = run(*SENSORSERVE, "serve", "--port", port, "--workers", 2, check=False)
     with starting as server:
         assert "Address already in use" in second.stderr
-        a_replacement_never_serves_the_shipped_model(server)
+        a_replacement_serves_no_other_model_and_makes_no_other_database(server)
         sigterm_answers_every_accepted_request(server)
 
 
-def a_replacement_never_serves_the_shipped_model(server):
+def a_replacement_serves_no_other_model_and_makes_no_other_database(server):
+    def observe():
+        body = json.dumps({"features": READING, "measured": {"NOX": 62}, "asset": "a"})
+        head = f"POST /models/turbine/observations HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
+        return Raw(server, (head + body).encode()).answer()[0]
+
     (own,) = predictions(server)
+    assert observe() == 200
+    for each in server.folder.glob("sensorserve.db*"):
+        each.unlink()
     (server.folder / "models").rename(server.folder / "away")
     workers_of(server)[0].kill()
     eventually(lambda: "There is no model to serve" in server.log)
     assert (predictions(server), json.loads(own)["version"]) == ({own}, "7")
     (server.folder / "away").rename(server.folder / "models")
     eventually(lambda: len(answering(server)) == 2)
-    assert predictions(server) == {own}
+    assert (predictions(server), {observe() for _ in range(20)}) == ({own}, {503})
 
 
 def sigterm_answers_every_accepted_request(server):

@@ -51,7 +51,6 @@ class App(FastAPI):
             version=__version__,
             description="Sensor readings in, predictions out, on kernels checked on this hardware.",
             lifespan=lambda _: self.running(),
-            root_path=_checked_root_path(settings.root_path),
             openapi_url=None,  # It and the pages that show it are among our own routes.
             exception_handlers=dict.fromkeys((*EXPECTED, Exception), handle_error),
             generate_unique_id_function=lambda route: route.name,
@@ -64,7 +63,7 @@ class App(FastAPI):
             },
         )
         self.openapi_url, self.docs_url, self.redoc_url = "/openapi.json", "/docs", "/redoc"
-        self.settings = settings
+        self.settings, self.prefix = settings, _checked_root_path(settings.root_path)
         self.service: Service | None = None  # Unless one is given, each start makes its own.
         self.entrance: RequestMiddleware | None = None  # Set while it runs.
         self._key = KeyCheck(settings.api_key.get_secret_value()) if settings.api_key else None
@@ -91,9 +90,9 @@ class App(FastAPI):
         if scope["type"] != "http":
             app = super().__call__
         else:
-            if self.root_path:  # A proxy may have taken it off the path, or left it on.
-                scope["root_path"] = self.root_path
-                scope["path"] = self.root_path + without_prefix(scope["path"], self.root_path)
+            if self.prefix:  # A proxy may have taken it off the path, or left it on.
+                scope["root_path"] = self.prefix
+                scope["path"] = self.prefix + without_prefix(scope["path"], self.prefix)
             app = self.entrance or error_reply(route_path(scope), not_started()).as_response()
         await app(scope, receive, send)
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import orjson
 from fastapi import Request, Response
+from fastapi.utils import is_body_allowed_for_status_code
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -112,7 +113,8 @@ def error_reply(path: str, error: Exception) -> Reply:
         document = {"detail": [{"loc": ["body", *error.place], "msg": detail, "type": error.kind}]}
     else:
         document = {"detail": detail}
-    return Reply(status, headers + JSON_TYPE, orjson.dumps(document))
+    body = orjson.dumps(document) if is_body_allowed_for_status_code(status) else b""
+    return Reply(status, headers + JSON_TYPE, body)
 
 
 async def handle_error(request: Request, error: Exception) -> Response:

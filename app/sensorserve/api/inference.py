@@ -13,6 +13,8 @@ from starlette.types import Receive, Scope, Send
 from sensorserve.api.context import RequestContext
 from sensorserve.api.errors import Reply
 from sensorserve.codecs.codec import LARGE_BYTES, Codec, Encoded, HeaderLines
+from sensorserve.codecs.prediction import PredictRequest
+from sensorserve.errors import InvalidError
 from sensorserve.serving.budget import REQUEST_BYTES
 from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.request import InferenceRequest
@@ -34,18 +36,28 @@ def speaks(codec: Codec) -> Callable[[Endpoint], Endpoint]:
 
 
 async def answer(
-    http: Request, codec: Codec, name: str | None = None, version: str | None = None
+    http: Request,
+    given: Response,
+    codec: Codec,
+    name: str | None = None,
+    version: str | None = None,
 ) -> Response:
+    """Returns the answer, with any headers that a user's dependencies have set on `given`."""
     context = RequestContext(http)
     service = context.service
     model = service.catalog.find(name, version)
     request = await _decode(context, codec, model)
+    for field in PredictRequest.__struct_fields__:
+        if field in http.query_params:
+            raise InvalidError((field,), "misplaced", f"{field} belongs in the body, not the query")
     work = service.inference.infer(model, request, context.held)
     result = await (work if model.runs_inline(request) else context.cancel_on_disconnect(work))
     # While the client takes its time over the answer, only the result is held.
     request.readings = np.empty((0, 0))
     context.held.set(REQUEST_BYTES + result.nbytes)
-    return await _response(context, codec.encode(model, request, result))
+    response = await _response(context, codec.encode(model, request, result))
+    response.raw_headers += given.raw_headers
+    return response
 
 
 async def _decode(context: RequestContext, codec: Codec, model: ServedModel) -> InferenceRequest:

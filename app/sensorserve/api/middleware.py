@@ -40,7 +40,7 @@ class RequestMiddleware:
             return send(message)
 
         try:
-            if self.fast_path and scope["method"] == "POST" and DECLINED not in scope:
+            if self.fast_path and DECLINED not in scope and _is_plain_post(scope):
                 target = self.fast_path.match(route_path(scope), headers)
                 outcome = target and await self._try_fast_path(target, headers, held, receive)
                 if isinstance(outcome, bytes):
@@ -54,6 +54,7 @@ class RequestMiddleware:
                     )
                     return await send({"type": "http.response.body", "body": body})
             await self._app(scope, receive, send_with_id)
+            status = status if complete else 499  # The client did not take the whole answer.
         except Exception as error:
             fault = error
             if not complete:  # Otherwise the 500 has gone, and the connection can stay.
@@ -80,6 +81,10 @@ class RequestMiddleware:
 
         started = self.fast_path.start(target, headers, body, held, respond)
         return await answered if started else body
+
+
+def _is_plain_post(scope: Scope) -> bool:
+    return bool(scope["method"] == "POST" and not scope.get("query_string"))
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

@@ -1,5 +1,6 @@
 """Runs the service inside a user's own FastAPI application."""
 
+from collections import ChainMap
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -15,13 +16,16 @@ def mount_in(host: FastAPI, path: str) -> FastAPI:
         raise ValueError(f"path must start with a slash, such as '/ml', not {path!r}")
     # The host application gives each request its prefix.
     app = App(read_settings().model_copy(update={"root_path": ""}))
-    hosts_lifespan = host.router.lifespan_context
+    hosts_lifespan, inherited = host.router.lifespan_context, app.router.dependencies
+    # FastAPI does not apply a host's dependencies to what is mounted.
+    inherited += host.router.dependencies
 
     @asynccontextmanager
     async def lifespan(given: Any) -> AsyncIterator[Any]:
-        if host.router.dependencies:  # FastAPI does not apply them to what is mounted.
-            app.router.dependencies[:0] = host.router.dependencies
-            app.dependency_overrides = host.dependency_overrides
+        inherited[:0] = [each for each in host.router.dependencies if each not in inherited]
+        if host.router.dependencies:
+            overrides: Any = ChainMap(app.dependency_overrides, host.dependency_overrides)
+            app.dependency_overrides = overrides
             app.exception_handlers = host.exception_handlers | app.exception_handlers
         async with hosts_lifespan(given) as state, app.running():
             yield state

@@ -34,7 +34,7 @@ def complete_schema(
 ) -> dict[str, Any]:
     """Updates the schema in place, so that its examples fit the models being served now."""
     schema["components"]["schemas"] |= _bodies
-    ours = {route.path for route in iter_route_contexts(router.routes)}
+    ours = {route.path_format for route in iter_route_contexts(router.routes)}
     for path, operations in schema["paths"].items():
         for operation in operations.values():
             if locked and path not in OPEN:

@@ -11,6 +11,7 @@ from sensorserve.codecs.rows import NamedRow, Reading, in_order
 from sensorserve.codecs.validation_errors import bad_reading, load_object, printable, unknown_key
 from sensorserve.errors import InvalidError
 from sensorserve.feedback.observation import DEFAULT_ASSET, MAX_NAME, Observation
+from sensorserve.missing import sentinel_values
 from sensorserve.model.card import ModelCard
 
 NAME_RULES: dict[str, Any] = {"max_length": MAX_NAME, "pattern": r"^[^\x00-\x1f\x7f]*$"}
@@ -37,7 +38,8 @@ class ObservationRequest(BaseModel):
 
 def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     """Returns the observation, and whether the request gave its time."""
-    document = load_object(body.removeprefix(codecs.BOM_UTF8), [*ObservationRequest.model_fields])
+    fields = [*ObservationRequest.model_fields]
+    document = load_object(body.removeprefix(codecs.BOM_UTF8), fields, _without_repeats)
     inputs, outputs = ([column.name for column in side] for side in (card.inputs, card.outputs))
     row = document["features"]
     if isinstance(row, list) and len(row) == 1 and isinstance(row[0], list | dict):
@@ -52,23 +54,34 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
         first = error.errors()[0]
         place = tuple(printable(str(part)) for part in first["loc"])
         raise InvalidError(place, first["type"], first["msg"]) from None
+    sentinels = sentinel_values(card.missing_values)
     for name, value in request.measured.items():
         if name not in outputs:
             raise unknown_key(("measured",), name, outputs, "output")
-        if value in card.missing_values:
+        if value in sentinels:
             raise InvalidError(("measured", name), "sentinel", "For this model it means no value")
     observation = Observation(
         id=request.id or uuid.uuid4().hex,
         asset=request.asset or DEFAULT_ASSET,
         time=time or datetime.now(UTC),
         features={
-            name: None if value in card.missing_values else value
+            name: None if value in sentinels else value
             for name, value in zip(inputs, readings, strict=True)
         },
         measured=request.measured,
         units={column.name: column.unit for column in card.inputs + card.outputs if column.unit},
     )
     return observation, time is not None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a repeated key, whose first value would be acknowledged and lost."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise InvalidError((), "json_invalid", f"The body repeats the key {printable(key)!r}")
+        found[key] = value
+    return found
 
 
 def parse_time(text: object) -> datetime:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from sensorserve.codecs.codec import JSON_TYPE, LARGE_BYTES, Encoded, Headers
 from sensorserve.codecs.json_parts import array_list, dump
-from sensorserve.codecs.prediction import Asset, Intervals
+from sensorserve.codecs.prediction import Asset
 from sensorserve.codecs.rows import count_brackets
 from sensorserve.errors import InvalidError
 from sensorserve.model.result import InferenceResult
@@ -27,12 +27,12 @@ _Size = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class InferParameters(Struct, frozen=True):
-    timeout: Annotated[_Size, Meta(description="Microseconds; 0 is no limit")] = 0
+    timeout: Annotated[_Size | None, Meta(description="Microseconds; 0 is no limit")] = None
     asset: Asset = None
-    intervals: Intervals = False
+    intervals: Annotated[bool | None, Meta(description="Adds lower and upper")] = None
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
-    binary_data_output: bool = False
+    binary_data_output: bool | None = None
     shared_memory_region: Annotated[str | None, Meta(description="Refused")] = None
     classification: Annotated[int | None, Meta(description="Refused")] = None
 
@@ -62,6 +62,15 @@ class InferRequest(Struct):
     id: Annotated[str, Meta(max_length=1024)] | None = None
     outputs: Annotated[list[WantedOutput], Meta(max_length=4)] | None = None
     parameters: InferParameters | None = None
+    asset: Annotated[Any, Meta(description="Refused: it belongs in parameters")] = None
+    intervals: Annotated[Any, Meta(description="Refused: it belongs in parameters")] = None
+
+    def __post_init__(self) -> None:
+        """Refuses our own parameters where they would be ignored."""
+        tensors: list[InferInput | WantedOutput] = [*self.inputs, *(self.outputs or ())]
+        places: list[Any] = [self, *(tensor.parameters for tensor in tensors)]
+        if any(place and (place.asset or place.intervals) for place in places):
+            raise ValueError("asset and intervals belong in the request's own parameters")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -103,7 +112,7 @@ class OpenInferenceCodec:
             _values(tensor, memoryview(body)[length:]).reshape(rows, width),
             intervals=not outputs.keys().isdisjoint(_BOUNDS),
             asset=options.asset,
-            timeout_seconds=options.timeout / 1e6 or None,
+            timeout_seconds=(options.timeout or 0) / 1e6 or None,
             id=fields.id,
             outputs=outputs,
         )
@@ -137,7 +146,7 @@ class OpenInferenceCodec:
 
 
 def _wanted(outputs: list[WantedOutput], options: InferParameters) -> dict[str, bool]:
-    usual = options.binary_data_output
+    usual = bool(options.binary_data_output)
     wanted: dict[str, bool] = {} if outputs else dict.fromkeys(_USUAL, usual)
     for output in outputs:
         own = (output.parameters or _NO_PARAMETERS).binary_data

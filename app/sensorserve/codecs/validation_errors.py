@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+from collections.abc import Callable
 from typing import Any, get_args
 
 import msgspec
@@ -13,10 +14,12 @@ _KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 _TYPES = {bool: "bool_type"}
 
 
-def load_object(body: bytes, fields: list[str]) -> dict[str, Any]:
+def load_object(
+    body: bytes, fields: list[str], make_object: Callable[..., Any] | None = None
+) -> dict[str, Any]:
     """Parses a request with `features`. It lets NaN and 1e999 through, so they can be located."""
     try:
-        document = json.loads(body.decode(), parse_int=float)
+        document = json.loads(body.decode(), parse_int=float, object_pairs_hook=make_object)
     except UnicodeDecodeError as error:
         raise _not_json(f"is not UTF-8 at byte {error.start}") from None
     except RecursionError:

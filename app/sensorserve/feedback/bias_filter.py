@@ -64,19 +64,20 @@ class BiasFilter:
     def add(self, residual: float) -> Point:
         """Takes the next residual. If it is refused, the values that follow may lift that."""
         error, spread = residual - self.offset, self._spread()
+        plausible = _PLAUSIBLE_SPREADS * spread
         covered = None if self.margin is None else abs(error) <= self.margin
         point = Point(residual, error, covered, self.offset)
         self.seen.append(point)
         if self.validation is None and len(self.recent) < _MEDIAN_VALUES:
             self._begin(point)
             return point
-        if abs(error) <= _PLAUSIBLE_SPREADS * spread:
+        if abs(error) <= plausible:
             self.offset += GAIN * max(-PULL * spread, min(error, PULL * spread))
             self._apply([point])
             return point
         self._refused_run = run = [*self._refused_run, point][-_STEP_VALUES:]
         step = statistics.median(each.error for each in run)
-        leeway = min(max(_PLAUSIBLE_SPREADS * spread, abs(step) / 4), abs(step))
+        leeway = min(max(plausible, abs(step) / 4), abs(step))
         if len(run) == _STEP_VALUES and all(abs(each.error - step) < leeway for each in run):
             self.offset += step
             for each in run:  # The step is corrected now, so it must not widen the intervals.
@@ -85,7 +86,7 @@ class BiasFilter:
         else:
             point.refusal = (
                 f"It is {abs(error):.4g} {'above' if error > 0 else 'below'} the corrected "
-                f"prediction, and at most {_PLAUSIBLE_SPREADS * spread:.4g} is plausible. Check its decimal "
+                f"prediction, and at most {plausible:.4g} is plausible. Check its decimal "
                 f"point and unit. If {_STEP_VALUES} such values in a row agree, they are applied."
             )
         return point

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import Column
@@ -15,6 +16,13 @@ Position = tuple[int, int]  # An observation's place in time order: its microsec
 
 class StoreError(SensorserveError):
     """The database cannot be used just now."""
+
+
+def database_lost(path: Path) -> StoreError:
+    return StoreError(
+        f"The database {path} was deleted, moved or replaced while it was open. "
+        "Stop the service, restore the file if you have a copy, and start again."
+    )
 
 
 class ConflictError(SensorserveError):

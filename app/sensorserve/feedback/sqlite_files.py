@@ -6,7 +6,7 @@ from pathlib import Path
 
 import sqlalchemy as sql
 
-from sensorserve.feedback.observation import StoreError
+from sensorserve.feedback.observation import database_lost
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class SqliteFiles:
             # The log of the old database would corrupt the new one.
             stale = self._open and database != self._open[0] and journal == self._open[1]
             if database is None or (journal and stale):
-                raise self._lost()
+                raise database_lost(self._path)
             log.warning("The files of %s were replaced, so it is opened again", self._path)
             self._engine.dispose()
             self._open = None
@@ -41,16 +41,10 @@ class SqliteFiles:
             found = self._identities()
             self._open = self._open or found
             if found != self._open or found[0] is None:
-                raise self._lost()
+                raise database_lost(self._path)
 
     def _identities(self) -> tuple[_Identity, _Identity]:
         return _identity(self._path), _identity(Path(f"{self._path}-wal"))
-
-    def _lost(self) -> StoreError:
-        return StoreError(
-            f"The database {self._path} was deleted, moved or replaced while it was open. "
-            "Stop the service, restore the file if you have a copy, and start again."
-        )
 
 
 def _identity(path: Path) -> _Identity:

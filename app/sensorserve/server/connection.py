@@ -22,7 +22,7 @@ from sensorserve.server.heads import Head, known_heads, path_of, remember
 from sensorserve.server.writer import AnswerWriter
 from sensorserve.serving.budget import Reservation
 
-MAX_HEADER_BYTES = 64 * 1024
+MAX_HEADER_BYTES, MAX_HEADER_LINES = 64 * 1024, 256
 HEADER_SECONDS = 10.0
 _BLANK_LINE = b"\r\n\r\n"  # It ends a request's headers, and also a body in chunks.
 _PROBE_SECONDS = 0.2
@@ -49,9 +49,9 @@ class Connection(HttpToolsProtocol):
         super().__init__(**arguments)
         assert app.entrance is not None
         self.service, self.expires = app.entrance.service, math.inf
-        self._prefix = app.root_path
+        self._prefix = app.prefix
         self._header_seconds = min(HEADER_SECONDS, app.settings.upload_seconds)
-        self._buffers = Reservation(self.service.budget)  # For bytes unparsed and unsent.
+        self._unsent, self._read_ahead = Reservation(self.service.budget), 0
         self._data, self._at = b"", 0  # The latest read, and how much of it is parsed.
         self._reading, self._answering = _NOTHING, False
         self._body_left = 0  # Of a body whose length is declared.
@@ -68,8 +68,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._data = b""
-        self._buffers.set(0)
         super().connection_lost(exc)
+        self._count_buffers()
 
     def data_received(self, data: bytes) -> None:
         self._data, self._at = self._data[self._at :] + data, 0
@@ -90,8 +90,8 @@ class Connection(HttpToolsProtocol):
                 self._at = self._end_of_piece(data, start)
                 self._header_bytes += self._at - start
             self._feed(data[start : self._at])
-            if self._header_bytes >= MAX_HEADER_BYTES:
-                limit = f"{MAX_HEADER_BYTES:,} bytes"
+            if self._header_bytes >= MAX_HEADER_BYTES or len(self.headers) > MAX_HEADER_LINES:
+                limit = f"{MAX_HEADER_BYTES:,} bytes or {MAX_HEADER_LINES} lines"
                 self.refuse(HTTPException(431, f"The headers are over the limit of {limit}."))
         self._data, self._at = b"", 0
         if self.flow.stalled and not self.transport.is_closing():
@@ -147,11 +147,12 @@ class Connection(HttpToolsProtocol):
         self.url, self.headers = b"", []
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._reading == _HEADERS:  # The trailers of a body in chunks are dropped.
+        # The trailers of a body in chunks are dropped.
+        if self._reading == _HEADERS and len(self.headers) <= MAX_HEADER_LINES:
             self.headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
+        if not self.parser.should_upgrade() and len(self.headers) <= MAX_HEADER_LINES:
             head = Head(self.parser, self.url, self.headers, self._prefix)
             self._last_head = head if head.is_repeatable else None
             self._begin(head)
@@ -221,7 +222,9 @@ class Connection(HttpToolsProtocol):
 
     def _count_buffers(self) -> None:
         unsent = self.transport.get_write_buffer_size() if self.flow.write_paused else 0
-        self._buffers.set(len(self._data) + unsent)
+        self._unsent.set(unsent)
+        self.service.budget.read_ahead += len(self._data) - self._read_ahead
+        self._read_ahead = len(self._data)
 
     def shutdown(self) -> None:
         """Closes the connection, after the answer to any request that has begun."""

@@ -40,7 +40,8 @@ class FastConnection(Connection):
         self._offered: _Offered | None = None
 
     def begin_request(self, head: Head) -> None:
-        target = head.is_post and self._fast_path and self._fast_path.match(head.path, head.headers)
+        fast_path = self._fast_path if head.is_plain_post else None
+        target = fast_path and fast_path.match(head.path, head.headers)
         if not target:
             super().begin_request(head)
             return

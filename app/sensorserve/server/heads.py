@@ -17,7 +17,7 @@ class Head:
     __slots__ = (
         "body_bytes",
         "headers",
-        "is_post",
+        "is_plain_post",
         "is_repeatable",
         "keep_alive",
         "lines",
@@ -35,11 +35,11 @@ class Head:
         self.url, self.path = url, path_of(url, prefix)
         self.lines, self.headers = lines, dict(lines)
         self.body_bytes = int(self.headers.get(b"content-length", 0))
-        self.is_post, current = parser.get_method() == b"POST", parser.get_http_version() == "1.1"
-        self.keep_alive = current and parser.should_keep_alive()
+        self.is_plain_post = parser.get_method() == b"POST" and b"?" not in url
+        self.keep_alive = parser.get_http_version() == "1.1" and parser.should_keep_alive()
         # uvicorn asks the parser for the method, the version and keep-alive. So a remembered head
         # may stand in only after a parsed one that is alike in those.
-        self.is_repeatable = self.is_post and self.keep_alive and self.body_bytes > 0
+        self.is_repeatable = self.is_plain_post and self.keep_alive and self.body_bytes > 0
 
 
 known_heads: dict[bytes, Head] = {}  # By their bytes.

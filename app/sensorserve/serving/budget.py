@@ -13,6 +13,7 @@ class MemoryBudget:
 
     limit: int
     held: int = 0
+    read_ahead: int = 0  # Pipelined bytes. They count, but a request beside them is still alone.
 
 
 @dataclass(slots=True)
@@ -27,7 +28,7 @@ class Reservation:
         budget = self.budget
         budget.held += size
         self.held += size
-        if budget.held > budget.limit and budget.held > self.held:
+        if budget.held + budget.read_ahead > budget.limit and budget.held > self.held:
             limit = budget.limit
             raise BusyError(f"Requests hold the limit of {limit:,} bytes. Try again shortly.")
 

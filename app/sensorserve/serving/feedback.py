@@ -14,10 +14,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.observation import Observation, Position, Selection, StoreError
+from sensorserve.feedback.observation import (
+    Observation,
+    Position,
+    Selection,
+    StoreError,
+    database_lost,
+)
 from sensorserve.serving.catalog import Catalog, ServedModel
 from sensorserve.serving.replay_queue import Key, ReplayQueue
 from sensorserve.serving.threads import use_threads
+from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _REPORT_SECONDS = 2
+_FILE_MADE = "database-made.json"  # Among the workers' shared files, once the SQLite file exists.
 _PATIENCE_SECONDS = 10  # Longer than the database's own waits, whose errors say more.
 
 Result = TypeVar("Result")
@@ -35,8 +43,8 @@ Result = TypeVar("Result")
 class FeedbackService:
     """Stores and lists lab values, and polls for those that other workers have stored."""
 
-    def __init__(self, settings: Settings, catalog: Catalog) -> None:
-        self._max_assets, self._catalog = settings.max_assets, catalog
+    def __init__(self, settings: Settings, catalog: Catalog, worker: Worker | None) -> None:
+        self._max_assets, self._catalog, self._worker = settings.max_assets, catalog, worker
         self._url = settings.database.get_secret_value()
         if "://" not in self._url:
             self._url = f"sqlite:///{self._url}"
@@ -62,8 +70,8 @@ class FeedbackService:
 
     async def start(self) -> None:
         """Migrates the database, however long that takes, and replays it."""
-        if not self._has_no_file():
-            with contextlib.suppress(StoreError):  # The first poll meets it again, and reports it.
+        with contextlib.suppress(StoreError):  # The first poll meets it again, and reports it.
+            if not self._has_no_file():
                 await asyncio.wrap_future(self._writer.submit(self._open().prepare))
         await self.follow(self._catalog)
 
@@ -108,7 +116,11 @@ class FeedbackService:
 
     def _has_no_file(self) -> bool:
         """Returns whether there is no SQLite file yet. The first observation makes it."""
-        return self._store is None and self._file is not None and not os.path.exists(self._file)  # noqa: PTH110
+        if self._store is not None or self._file is None or os.path.exists(self._file):  # noqa: PTH110
+            return False
+        if self._worker and self._worker.read(_FILE_MADE, bool):
+            raise database_lost(self._file)  # This worker replaces one that had it open.
+        return True
 
     def _open(self) -> "Store":
         if self._store is None:
@@ -132,6 +144,8 @@ class FeedbackService:
     async def _poll(self, first: Key | None = None) -> None:
         def catch_up() -> None:
             self._queue.catch_up(self._open(), self._catalog, first)
+            if self._worker and self._file and not self._worker.read(_FILE_MADE, bool):
+                self._worker.write(_FILE_MADE, True)
             if self._write_problem:
                 with contextlib.suppress(StoreError):
                     self._open().try_writing()

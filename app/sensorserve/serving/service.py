@@ -51,7 +51,7 @@ class Service:
         self.extension = self._deployment.extension
         self._serve(self._deployment.catalog)
         self.monitor = Monitor(self.extension, worker)
-        self.feedback = FeedbackService(settings, self.catalog)
+        self.feedback = FeedbackService(settings, self.catalog, worker)
         self.metrics = Metrics()
         slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
         self._batcher = Batcher(

@@ -42,7 +42,7 @@ class Worker:
 
     def write(self, name: str, value: object) -> None:
         """Shares a value with the other workers. On a full disk they keep what they had."""
-        partial = self.folder / f"partial-{self.index}"
+        partial = self.folder / f"partial-{self.index}-{name}"
         with contextlib.suppress(OSError):
             partial.write_bytes(msgspec.json.encode(value))
             partial.replace(self.folder / name)

@@ -104,16 +104,18 @@ async def v2_version(request: Request, name: str, version: str) -> Metadata:
 
 @router.post(f"{_MODEL}/infer", **_INFER)
 @speaks(_CODEC)
-async def v2_infer(request: Request, name: str) -> Response:
+async def v2_infer(request: Request, response: Response, name: str) -> Response:
     """Predicts. The tensors may also be binary, after the JSON."""
-    return await answer(request, _CODEC, name)
+    return await answer(request, response, _CODEC, name)
 
 
 @router.post(f"{_VERSION}/infer", **_INFER)
 @speaks(_CODEC)
-async def v2_infer_with_version(request: Request, name: str, version: str) -> Response:
+async def v2_infer_with_version(
+    request: Request, response: Response, name: str, version: str
+) -> Response:
     """Predicts with one version of a model."""
-    return await answer(request, _CODEC, name, version)
+    return await answer(request, response, _CODEC, name, version)
 
 
 async def _model_ready(request: Request, name: str, version: str | None) -> ModelReady:

@@ -43,20 +43,22 @@ _SHAPES: dict[str, Any] = {"response_model": Prediction, "openapi_extra": body_o
 
 @router.post("/predict", **_SHAPES)
 @speaks(_CODEC)
-async def predict(request: Request) -> Response:
+async def predict(request: Request, response: Response) -> Response:
     """Predicts with the current version of the default model."""
-    return await answer(request, _CODEC)
+    return await answer(request, response, _CODEC)
 
 
 @router.post("/models/{name}/predict", **_SHAPES)
 @speaks(_CODEC)
-async def predict_with_model(request: Request, name: str) -> Response:
+async def predict_with_model(request: Request, response: Response, name: str) -> Response:
     """Predicts with the current version of a model."""
-    return await answer(request, _CODEC, name)
+    return await answer(request, response, _CODEC, name)
 
 
 @router.post("/models/{name}/versions/{version}/predict", **_SHAPES)
 @speaks(_CODEC)
-async def predict_with_version(request: Request, name: str, version: str) -> Response:
+async def predict_with_version(
+    request: Request, response: Response, name: str, version: str
+) -> Response:
     """Predicts with one version of a model."""
-    return await answer(request, _CODEC, name, version)
+    return await answer(request, response, _CODEC, name, version)
