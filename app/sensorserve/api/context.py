@@ -12,7 +12,7 @@ from starlette.types import Message, Receive
 from sensorserve.codecs.codec import LARGE_BYTES, Headers
 from sensorserve.codecs.compression import decompress, too_large
 from sensorserve.errors import InvalidError, TooSlowError
-from sensorserve.serving.budget import REQUEST_BYTES, Reservation
+from sensorserve.serving.budget import Reservation
 from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 
@@ -46,7 +46,7 @@ async def receive_body(
             chunk = message.get("body", b"")
             if len(body) + len(chunk) > limit:
                 raise too_large(limit)
-            held.add(len(chunk) if held.held else len(chunk) + REQUEST_BYTES)
+            held.add_body(chunk)
             body += chunk
             if not message.get("more_body"):
                 return bytes(body)

@@ -15,7 +15,7 @@ from sensorserve.api.request_log import RequestRecord
 from sensorserve.errors import BusyError
 from sensorserve.server.connection import Connection
 from sensorserve.server.heads import Head
-from sensorserve.serving.budget import REQUEST_BYTES, Reservation
+from sensorserve.serving.budget import Reservation
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class FastConnection(Connection):
             offered = self._offered
             offered.body += body
             try:
-                self._held.add(len(body) if self._held.held else len(body) + REQUEST_BYTES)
+                self._held.add_body(body)
             except BusyError:
                 self._hand_on(offered)
 

@@ -32,6 +32,10 @@ class Reservation:
             limit = budget.limit
             raise BusyError(f"Requests hold the limit of {limit:,} bytes. Try again shortly.")
 
+    def add_body(self, chunk: bytes) -> None:
+        """Takes room for part of a body and, with the first, for the request itself."""
+        self.add(len(chunk) if self.held else len(chunk) + REQUEST_BYTES)
+
     def set(self, size: int) -> None:
         """Records what is held now, without a check. 0 gives everything back."""
         self.budget.held += size - self.held
