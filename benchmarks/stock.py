@@ -4,7 +4,8 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 from sensorserve.model import SensorRegressor
-from sensorserve.model.regressor import activation_name, linear_layers
+from sensorserve.model.regressor import linear_layers
+from sensorserve.ops.activations import activation_name
 
 
 def stock_layers(model: SensorRegressor) -> nn.Sequential:

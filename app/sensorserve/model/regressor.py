@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from sensorserve.ops import fused_mlp
-from sensorserve.ops.activations import ACTIVATIONS, activation_code
+from sensorserve.ops.activations import ACTIVATIONS, activation_code, activation_name
 
 
 class SensorRegressor(nn.Module):
@@ -55,16 +55,6 @@ class SensorRegressor(nn.Module):
 
 def linear_layers(model: SensorRegressor) -> list[nn.Linear]:
     return [model.input, *getattr(model, "hidden", ()), model.output]
-
-
-_NAMES = {activation.module: activation.name for activation in ACTIVATIONS}
-
-
-def activation_name(module: nn.Module) -> str | None:
-    """Returns the kernels' name for this activation module, or None if they do not support it."""
-    if type(module) is nn.ELU and module.alpha != 1.0:
-        return None
-    return _NAMES.get(type(module))
 
 
 def _fused_arguments(children: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], str] | None:

@@ -44,3 +44,13 @@ def activation_code(name: str) -> int:
     if name not in NAMES:
         raise ValueError(f"activation must be one of {', '.join(NAMES)}, not {name!r}")
     return NAMES.index(name)
+
+
+_NAMES = {activation.module: activation.name for activation in ACTIVATIONS}
+
+
+def activation_name(module: nn.Module) -> str | None:
+    """Returns the kernels' name for this activation module, or None if they do not support it."""
+    if type(module) is nn.ELU and module.alpha != 1.0:
+        return None
+    return _NAMES.get(type(module))
