@@ -1,16 +1,20 @@
 """Sensor models on compiled, self-checked kernels.
 
-The public Python interface is `mount`, `sensorserve.model` and `sensorserve.ops`. Importing this
-package alone loads neither torch nor the web stack.
+The public Python interface is `mount`, `save`, `sensorserve.model` and `sensorserve.ops`.
+Importing this package alone loads neither torch nor the web stack.
 """
 
+import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+    from torch import Tensor, nn
 
 __version__ = "0.1.0"
-__all__ = ["mount"]
+__all__ = ["mount", "save"]
 
 
 def mount(app: "FastAPI", path: str) -> "FastAPI":
@@ -22,3 +26,21 @@ def mount(app: "FastAPI", path: str) -> "FastAPI":
     from sensorserve.api.mounting import mount_in
 
     return mount_in(app, path)
+
+
+def save(
+    module: "nn.Module",
+    example: "Tensor",
+    name: str,
+    models: str | os.PathLike[str] = "models",
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Path:
+    """Adds a module to the model folder as the next version of `name`, and returns the file's path.
+
+    `example` holds some real rows: [rows, inputs], or [rows, window, inputs] for a model over time.
+    The module must return [rows, outputs]. `inputs` and `outputs` name the columns.
+    """
+    from sensorserve.model.saving import save_module
+
+    return save_module(module, example, name, Path(models), inputs, outputs)

@@ -1,5 +1,9 @@
 """Failures that a user can put right."""
 
+import re
+
+_NO_MEMORY = re.compile("std::bad_alloc|can't allocate memory|out of memory")
+
 
 class SensorserveError(Exception):
     """Its message names the cause, and is shown without a traceback."""
@@ -47,3 +51,19 @@ class InvalidError(SensorserveError):
         super().__init__(message)
         self.place = place
         self.kind = kind
+
+
+class ModelError(InvalidError):
+    """One of a model's ops refused these readings, as an embedding does an index past its end."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            ("features",), "model_error", f"The model refuses these readings: {reason}"
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether an allocation failed. torch may report that as a bare RuntimeError."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))

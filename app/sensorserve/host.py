@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 from pathlib import Path
 
 
@@ -16,6 +18,12 @@ def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         if quota > 0:
             return min(cpus, math.ceil(quota / period))
     return cpus
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"^model name\s*: (.+)", info.read_text() if info.exists() else "", re.M)
+    return found[1] if found else platform.machine()
 
 
 def has_gpu() -> bool:

@@ -5,7 +5,7 @@
 #include "math/attention.h"
 #include "math/gemm.h"
 #include "math/map.h"
-#include "math/mlp.h"
+#include "math/program.h"
 #include "math/rows.h"
 #include "math/sum.h"
 

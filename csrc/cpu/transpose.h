@@ -1,4 +1,4 @@
-// Turns the columns of a row-major matrix into vectors, and back.
+// Turns the columns of a row-major matrix into vectors.
 //
 // Shuffles are cheap inside a 16-byte piece of a vector and dear across pieces. So the loads put
 // the pieces in place, and the shuffles only transpose each piece's small square.
@@ -73,17 +73,6 @@ SENSORSERVE_INLINE void load_columns(Address row, Vec<T> (&columns)[kPiece<T>]) 
     columns[i] = load_pieces<T>([&](int p) { return row(p * kPiece<T> + i); });
   }
   transpose_pieces<T>(columns);
-}
-
-// row(lane)[c] = columns[c][lane]. Overwrites `columns`.
-template <typename T, typename Address>
-SENSORSERVE_INLINE void store_columns(Address row, Vec<T> (&columns)[kPiece<T>]) {
-  transpose_pieces<T>(columns);
-  SENSORSERVE_UNROLL
-  for (int lane = 0; lane < kLanes<T>; ++lane) {
-    const char* from = reinterpret_cast<const char*>(&columns[lane % kPiece<T>]);
-    std::memcpy(row(lane), from + lane / kPiece<T> * 16, 16);
-  }
 }
 
 }  // namespace SENSORSERVE_VARIANT

@@ -16,6 +16,7 @@ struct VectorMath {
 
   static SENSORSERVE_INLINE Vec<T> all(T value) { return broadcast(value); }
   static SENSORSERVE_INLINE Vec<T> at_least(Vec<T> x, Vec<T> low) { return cpu::at_least(x, low); }
+  static SENSORSERVE_INLINE Vec<T> at_most(Vec<T> x, Vec<T> high) { return cpu::at_most(x, high); }
   static SENSORSERVE_INLINE Vec<T> fma(Vec<T> a, Vec<T> b, Vec<T> c) { return cpu::fma(a, b, c); }
   static SENSORSERVE_INLINE T log(T x) { return kSingle ? __builtin_logf(x) : __builtin_log(x); }
   static SENSORSERVE_INLINE T sqrt(T x) { return kSingle ? __builtin_sqrtf(x) : __builtin_sqrt(x); }
@@ -62,6 +63,12 @@ struct VectorMath {
         x > T(0.41421356);  // These are halved first, to stay within the series' reach.
     const Vec<T> f = high ? fma(x, all(0.5), all(-0.5)) : x, s = f / (f + 2);
     return fma(polynomial(kAtanh, s * s), s, high ? all(kLn2) : Vec<T>{});
+  }
+
+  // One lane at a time, since only float64 calls it.
+  static SENSORSERVE_INLINE Vec<T> erfc(Vec<T> x) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = __builtin_erfc(x[lane]);
+    return x;
   }
 
  private:

@@ -85,6 +85,8 @@ struct DeviceMath {
 
   static SENSORSERVE_INLINE T all(T value) { return value; }
   static SENSORSERVE_INLINE T at_least(T x, T low) { return low > x ? low : x; }
+  static SENSORSERVE_INLINE T at_most(T x, T high) { return high < x ? high : x; }
+  static SENSORSERVE_INLINE T erfc(T x) { return ::erfc(x); }
   static SENSORSERVE_INLINE T exp(T x) { return kSingle ? T(::expf(x)) : T(::exp(x)); }
   static SENSORSERVE_INLINE T exp_of_negative(T x) { return exp(x); }
   static SENSORSERVE_INLINE T expm1(T x) { return kSingle ? T(::expm1f(x)) : T(::expm1(x)); }

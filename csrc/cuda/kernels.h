@@ -4,7 +4,7 @@
 #include "math/attention.h"
 #include "math/gemm.h"
 #include "math/map.h"
-#include "math/mlp.h"
+#include "math/program.h"
 #include "math/rows.h"
 #include "math/sum.h"
 
@@ -21,6 +21,6 @@ void run(const Sum& job, Stream stream);
 void run(const Gemm& job, Stream stream);
 void run(const Attention& job, Stream stream);
 void run(const AttentionBackward& job, Stream stream);
-void run(const Mlp& job, Stream stream);
+void run(const Program& job, Stream stream);
 
 }  // namespace sensorserve::cuda

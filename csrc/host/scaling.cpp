@@ -38,7 +38,7 @@ struct Scaling {
 
 struct Pipeline {
   const Scaling* scaling;
-  void (*run)(const void* network, int64_t rows, const float* x, float* y);
+  bool (*run)(const void* network, int64_t rows, const float* x, float* y);
   const void* network;
 };
 
@@ -117,7 +117,7 @@ bool sensorserve_predict(const Pipeline* model, int64_t rows,
     if (sensorserve_preprocess(model->scaling, rows, readings, scaled.get(), flags, quality)) {
       return false;
     }
-    model->run(model->network, rows, scaled.get(), predictions);
+    if (!model->run(model->network, rows, scaled.get(), predictions)) return false;
     sensorserve_postprocess(model->scaling, rows, predictions, predictions, quality);
     return std::count(quality, quality + rows, kGood) == rows;
   } catch (const std::exception&) {

@@ -1,5 +1,6 @@
-// fused_mlp takes one tensor per weight and bias. packed_mlp takes them all in one flat tensor,
-// which is cheaper to pass. Both run the same kernels, and share one backward pass.
+// fused_mlp: the simplest row program, on weights as they are stored; and its backward pass.
+#include <algorithm>
+
 #include "ops/device.h"
 
 namespace sensorserve::ops {
@@ -7,22 +8,27 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-// The network without its layers. Replaces x with a dense tensor.
-Mlp outline(Tensor& x, int64_t depth, int64_t activation, bool activate_input) {
-  dtype_of(x, "x");
-  SENSORSERVE_CHECK(x.dim() >= 1, "x must have at least one dimension");
-  SENSORSERVE_CHECK(depth >= 1 && depth <= kMaxLayers, "weights must hold 1 to ", kMaxLayers,
-                    " layers, not ", depth);
-  SENSORSERVE_CHECK(activation >= 0 && activation < Activations::kSize, "activation ", activation,
-                    " is unknown");
-  x = dense(x);
-  return {{},
-          static_cast<int>(depth),
-          static_cast<int>(activation),
-          activate_input,
-          leading_count(x),
-          input(x)};
-}
+// One call's limits; ops/mlp/arguments.py mirrors them.
+constexpr int kMaxLayers = 16;
+constexpr int kMaxWidth = 1024;
+static_assert(2 * kMaxWidth <= kMaxSlots);
+
+struct Layer {
+  Input weight;  // [outputs, inputs]
+  Input bias;    // [outputs]
+  int inputs;
+  int outputs;
+};
+
+struct Mlp {
+  Layer layers[kMaxLayers];
+  int depth;
+  int activation;  // Applied between layers, never after the last.
+  int64_t rows;
+  Input x;  // [rows, layers[0].inputs]
+
+  int outputs() const { return layers[depth - 1].outputs; }
+};
 
 int checked_width(int64_t width) {
   SENSORSERVE_CHECK(width >= 1 && width <= kMaxWidth, "x and weights must be 1 to ", kMaxWidth,
@@ -31,9 +37,19 @@ int checked_width(int64_t width) {
 }
 
 // Checks the arguments, and replaces them with dense tensors.
-Mlp describe(Tensor& x, Tensors& weights, Tensors& biases, int64_t activation,
-             bool activate_input) {
-  Mlp mlp = outline(x, weights.size(), activation, activate_input);
+Mlp describe(Tensor& x, Tensors& weights, Tensors& biases, int64_t activation) {
+  dtype_of(x, "x");
+  SENSORSERVE_CHECK(x.dim() >= 1, "x must have at least one dimension");
+  SENSORSERVE_CHECK(!weights.empty() && weights.size() <= kMaxLayers, "weights must hold 1 to ",
+                    kMaxLayers, " layers, not ", weights.size());
+  SENSORSERVE_CHECK(activation >= 0 && activation < Activations::kSize, "activation ", activation,
+                    " is unknown");
+  x = dense(x);
+  Mlp mlp{{},
+          static_cast<int>(weights.size()),
+          static_cast<int>(activation),
+          leading_count(x),
+          input(x)};
   SENSORSERVE_CHECK(biases.size() == weights.size(), "biases must hold one tensor for each of the ",
                     weights.size(), " weights, not ", biases.size());
   const Lead lead(x, "x");
@@ -53,54 +69,48 @@ Mlp describe(Tensor& x, Tensors& weights, Tensors& biases, int64_t activation,
   return mlp;
 }
 
-Tensor forward(Mlp& mlp, const Tensor& x) {
-  const Tensor y = new_output(x, with_last(x, mlp.outputs()));
-  if (mlp.rows == 0) return y;
-  mlp.y = output(y);
-  Backend(x).run(mlp);
-  return y;
+// The layers write to two ranges of slots in turn, starting with the input in the first.
+Program as_program(const Mlp& mlp, bool activate_input) {
+  int widths[2] = {mlp.layers[0].inputs, 0};
+  for (int i = 0; i < mlp.depth; ++i) {
+    widths[1 - i % 2] = std::max(widths[1 - i % 2], mlp.layers[i].outputs);
+  }
+  const int starts[2] = {0, static_cast<int>(ceil_div(widths[0], kPanel)) * kPanel};
+  Program job{{}, 0, mlp.layers[0].inputs, starts[1] + widths[1], false, mlp.rows, mlp.x};
+  if (activate_input) {
+    Step& step = job.steps[job.step_count++];
+    step.kind = StepKind::copy, step.activation = mlp.activation;
+    step.inputs = step.width = job.inputs;
+  }
+  for (int i = 0; i < mlp.depth; ++i) {
+    const Layer& layer = mlp.layers[i];
+    Step& step = job.steps[job.step_count++];
+    step.kind = StepKind::linear;
+    step.activation = i + 1 < mlp.depth ? mlp.activation : kNoActivation;
+    step.from = starts[i % 2], step.to = starts[1 - i % 2];
+    step.inputs = layer.inputs, step.width = layer.outputs;
+    step.constants = layer.weight.data, step.bias = layer.bias.data;
+  }
+  return job;
 }
 
+// With activate_input, the activation is also applied to x: this call continues an earlier one.
 Tensor fused_mlp(Tensor x, Tensors weights, Tensors biases, int64_t activation,
                  bool activate_input) {
-  Mlp mlp = describe(x, weights, biases, activation, activate_input);
-  return forward(mlp, x);
-}
-
-// Points each layer, whose widths are set, at its part of the packed parameters.
-void unpack(Mlp& mlp, Input next) {
-  for (int i = 0; i < mlp.depth; ++i) {
-    Layer& layer = mlp.layers[i];
-    layer.weight = next;
-    layer.bias = layer.weight + layer.outputs * layer.inputs;
-    next = layer.bias + layer.outputs;
-  }
-}
-
-// parameters: each layer's weight and then its bias, flattened. widths: the input's and then each
-// layer's.
-Tensor packed_mlp(Tensor x, Tensor parameters, Sizes widths, int64_t activation,
-                  bool activate_input) {
-  Mlp mlp = outline(x, static_cast<int64_t>(widths.size()) - 1, activation, activate_input);
-  SENSORSERVE_CHECK(x.sizes().back() == widths[0], "x must have shape [..., ", widths[0], "], not ",
-                    text(x.sizes()));
-  int64_t count = 0;
-  for (int i = 0; i < mlp.depth; ++i) {
-    mlp.layers[i].inputs = checked_width(widths[i]);
-    mlp.layers[i].outputs = checked_width(widths[i + 1]);
-    count += (widths[i] + 1) * widths[i + 1];
-  }
-  Lead(x, "x").check(parameters, "parameters", {count});
-  parameters = dense(parameters);
-  unpack(mlp, input(parameters));
-  return forward(mlp, x);
+  const Mlp mlp = describe(x, weights, biases, activation);
+  const Tensor y = new_output(x, with_last(x, mlp.outputs()));
+  if (mlp.rows == 0) return y;
+  Program job = as_program(mlp, activate_input);
+  job.y = output(y);
+  Backend(x).run(job);
+  return y;
 }
 
 // Returns each layer's weight and bias gradients, and then that of x if it is wanted. The forward
 // pass kept nothing, so this one works the activations out again, in the compute type.
 Tensors fused_mlp_backward(Tensor grad, Tensor x, Tensors weights, Tensors biases,
                            int64_t activation, bool activate_input, bool for_x) {
-  const Mlp mlp = describe(x, weights, biases, activation, activate_input);
+  const Mlp mlp = describe(x, weights, biases, activation);
   Lead(x, "x").check(grad, "grad", with_last(x, mlp.outputs()));
   Tensors results;
   for (int i = 0; i < mlp.depth; ++i) {
@@ -170,36 +180,8 @@ Tensors fused_mlp_backward(Tensor grad, Tensor x, Tensors weights, Tensors biase
 
 }  // namespace
 
-#ifndef USE_CUDA
-// The constant arguments of a float32 packed_mlp call that has already passed its checks.
-struct PackedMlp {
-  const float* parameters;
-  const int64_t* widths;
-  int64_t depth, activation, activate_input;
-};
-
-// Runs that call on plain memory, as the network of host/scaling.cpp's sensorserve_predict.
-extern "C" __attribute__((visibility("default"))) void sensorserve_packed_mlp(
-    const PackedMlp* packed, int64_t rows, const float* x, float* y) {
-  Mlp mlp{{},
-          static_cast<int>(packed->depth),
-          static_cast<int>(packed->activation),
-          packed->activate_input != 0,
-          rows,
-          {x, DType::f32},
-          {y, DType::f32}};
-  for (int i = 0; i < mlp.depth; ++i) {
-    mlp.layers[i].inputs = static_cast<int>(packed->widths[i]);
-    mlp.layers[i].outputs = static_cast<int>(packed->widths[i + 1]);
-  }
-  unpack(mlp, {packed->parameters, DType::f32});
-  Backend().run(mlp);
-}
-#endif
-
 SENSORSERVE_REGISTER(m) {
   implement(m, "fused_mlp", TORCH_BOX(&fused_mlp));
-  implement(m, "packed_mlp", TORCH_BOX(&packed_mlp));
   implement(m, "fused_mlp_backward", TORCH_BOX(&fused_mlp_backward));
 }
 

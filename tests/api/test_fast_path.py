@@ -19,10 +19,10 @@ from tests.support.server import INPUTS, KEY, READING, Raw, Server, altered, eve
 FAULTY = """
 from sensorserve.model.predictor import Predictor
 real = Predictor.__call__
-def call(self, readings):
+def call(self, readings, *history):
     if readings[0, 0] in (500, 503):
         raise ZeroDivisionError("planted") if readings[0, 0] == 500 else MemoryError
-    return real(self, readings)
+    return real(self, readings, *history)
 Predictor.__call__ = call
 
 from sensorserve.server import connection

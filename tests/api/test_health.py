@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from sensorserve import extension
+from sensorserve import extension, host
 from sensorserve.ops.records import OPS
-from tests.support.server import READING, SENSORSERVE, Server, copy_project, plant, run
+from tests.support.server import READING, SENSORSERVE, Server, copy_project, eventually, plant, run
 
 
 def test_the_report(shipped_server, device):
@@ -24,6 +24,13 @@ def test_the_report(shipped_server, device):
         assert 0 <= op["gradcheck"]["max_error"] < 1e-7
         timing = op["benchmark"]
         assert timing["speedup"] == round(timing["torch_us"] / timing["custom_us"], 2)
+        assert timing["gb_per_s"] > 0
+    product = report["ops"]["linear_act"]["benchmark"]
+    assert product["gflop_per_s"] == round(2 * 1024 * 256 * 256 / product["custom_us"] / 1e3, 2)
+    assert report["host"]["cpus"] == host.available_cpus()
+    turbine = report["models"]["turbine"]
+    assert (turbine["ops"], turbine["calls"]) == (["row_program"], 1)
+    assert 0 < turbine["max_error"] < 1e-5 < turbine["latency_us"]
     assert 0 < report["ops"]["fused_mlp"]["forward"]["max_error"] < 1e-5
     assert shipped_server.get("/health/ops").json() == report
 
@@ -38,7 +45,7 @@ def test_one_op(shipped_server, device):
             assert timed["skipped"]
         else:
             assert min(timed["forward"]["median_us"], timed["backward"]["median_us"]) > 0
-    response = shipped_server.get("/health/ops/gelu")
+    response = shipped_server.get("/health/ops/snake")
     assert response.status_code == 404
     assert "The ops are relu, elu" in response.json()["detail"]
 
@@ -88,7 +95,7 @@ def test_a_wrong_forward_kernel_never_serves(tmp_path):
 def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(tmp_path):
     env = copy_project(tmp_path)
     plant(
-        tmp_path / "app/sensorserve/ops/mlp/packed.py", "return x_grad,", "return x_grad * 1.001,"
+        tmp_path / "app/sensorserve/ops/program/op.py", "return x_grad.", "return 1.001 * x_grad."
     )
     plant(tmp_path / "app/sensorserve/ops/rows.py", "return LOGSUMEXP(x)", "return -LOGSUMEXP(x)")
     done = run(*SENSORSERVE, "check", "packed_mlp", "relu", env=env, check=False)
@@ -110,8 +117,8 @@ def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(
 
 def test_a_forward_fault_that_only_the_diagnostics_find_ends_serving(tmp_path):
     env = copy_project(tmp_path)
-    reference = "return reference.forward(x, *_unpack(parameters, widths), code, activate_input)"
-    plant(tmp_path / "app/sensorserve/ops/mlp/packed.py", reference, reference + " + 1")
+    reference = "return written[-1][2]"
+    plant(tmp_path / "app/sensorserve/ops/program/op.py", reference, reference + " + 1")
     with Server(tmp_path, env=env) as server:
         assert server.get("/health/ops").status_code == 503
         assert "packed_mlp failed its forward check" in server.predict(READING).json()["detail"]
@@ -129,3 +136,24 @@ def test_a_crash_in_the_diagnostics_is_a_failed_report_and_a_stop_ends_them(tmp_
     with Server(tmp_path) as server:
         (child,) = psutil.Process(server.process.pid).children()
     assert not child.is_running()
+
+
+SHORT_OF_MEMORY_ONCE = """
+    marker = __import__("pathlib").Path("was-short")
+    if not marker.exists():
+        marker.touch()
+        x.new_empty(2**50)
+    return ROW_PROGRAM("""
+
+
+def test_a_lack_of_memory_is_no_verdict_and_the_diagnostics_run_again(tmp_path):
+    env = copy_project(tmp_path)
+    records = tmp_path / "app/sensorserve/ops/records"
+    plant(records / "programs.py", "\n    return ROW_PROGRAM(", SHORT_OF_MEMORY_ONCE)
+    plant(records / "__init__.py", "(elementwise, rows, products, mlp, programs)", "(programs,)")
+    with Server(tmp_path, env=env) as server:
+        report = server.get("/health/ops").json()
+        assert (report["status"], report["ops"]) == ("degraded", {})
+        assert "ran out of memory, so it has no verdict" in report["reason"]
+        assert server.predict(READING).status_code == 200
+        eventually(lambda: server.get("/health/ops").json()["status"] == "ok")

@@ -15,14 +15,14 @@ HELD = """
 import os, pathlib, threading, time
 from sensorserve.model.predictor import Predictor
 real = Predictor.__call__
-def call(self, x):
+def call(self, *rows):
     if threading.current_thread().name.startswith("batch"):
         pathlib.Path("running").touch()
         while os.path.exists("hold"):
             time.sleep(0.01)
     if os.path.exists("fault"):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
-    return real(self, x)
+    return real(self, *rows)
 Predictor.__call__ = call
 """
 LIMITS = {

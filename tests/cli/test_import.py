@@ -9,7 +9,7 @@ from torch import nn
 
 from sensorserve.model import SensorRegressor
 from sensorserve.model.file import ModelFileError
-from sensorserve.model.import_weights import read_network
+from sensorserve.model.import_weights import read_state_dict
 from tests.support.server import SENSORSERVE, Server, run
 
 
@@ -36,7 +36,9 @@ def checkpoint(state, path):
 def test_it_computes_what_the_original_does(tmp_path, save, make, activation):
     original, x = make(), torch.randn(20, 3)
     save(original.state_dict(), tmp_path / "weights")
-    torch.testing.assert_close(read_network(tmp_path / "weights", activation)(x), original(x))
+    torch.testing.assert_close(
+        read_state_dict(tmp_path / "weights", activation).network(x), original(x)
+    )
 
 
 class Payload:
@@ -50,7 +52,7 @@ class Payload:
 def test_code_in_a_pickle_never_runs(tmp_path):
     torch.save({"0.weight": Payload(tmp_path / "ran")}, tmp_path / "weights")
     with pytest.raises(ModelFileError, match="never loaded"):
-        read_network(tmp_path / "weights", "relu")
+        read_state_dict(tmp_path / "weights", "relu")
     assert not (tmp_path / "ran").exists()
 
 
@@ -73,7 +75,7 @@ REFUSED = {
 def test_what_cannot_be_served_is_refused(tmp_path, words):
     safetensors.torch.save_file(REFUSED[words], tmp_path / "weights")
     with pytest.raises(ModelFileError, match=words):
-        read_network(tmp_path / "weights", "relu")
+        read_state_dict(tmp_path / "weights", "relu")
 
 
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
@@ -81,7 +83,7 @@ def test_half_a_file_is_refused(tmp_path, save):
     save(tapering().state_dict(), path := tmp_path / "weights")
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(ModelFileError, match=r"damaged|not a whole"):
-        read_network(path, "silu")
+        read_state_dict(path, "silu")
 
 
 def test_imported_weights_are_served_with_their_names_and_scaling(tmp_path):
@@ -90,11 +92,13 @@ def test_imported_weights_are_served_with_their_names_and_scaling(tmp_path):
         "--name kiln --activation silu --input a --input b --input c --unit y2=kW --missing -1 "
         "--input-mean 10,20,30 --input-scale 1,2,4 --output-mean 5,6 --output-scale 10,100"
     )
-    run(*SENSORSERVE, "import", "w.pt", *flags.split(), cwd=tmp_path)
+    done = run(*SENSORSERVE, "import", "w.pt", *flags.split(), cwd=tmp_path)
+    assert "It is not verified" in done.stderr
     with Server(tmp_path) as server:
         answer = server.predict({"c": 34, "b": -1, "a": 8}).json()
         refused = server.post("/predict", json={"features": [1, 2, 3], "intervals": True})
-        assert server.get("/models/kiln").json()["outputs"][1]["unit"] == "kW"
+        about = server.get("/models/kiln").json()
+    assert (about["outputs"][1]["unit"], about["verified"]) == ("kW", False)
     expected = original(torch.tensor([[-2.0, 0, 1]])).detach().numpy() * [10, 100] + [5, 6]
     np.testing.assert_allclose(answer["predictions"], expected, rtol=1e-5, atol=1e-5)
     assert (refused.status_code, refused.json()["detail"][0]["loc"]) == (422, ["body", "intervals"])

@@ -1,4 +1,4 @@
-// Checks one CPU variant's network kernels without torch, so that they can run on an emulated
+// Checks one CPU variant's row program without torch, so that it can run on an emulated
 // processor.
 #include <cmath>
 #include <cstdio>
@@ -27,16 +27,16 @@ double activate(int activation, double x) {
 }
 
 template <typename T>
-std::vector<double> plain(const Mlp& mlp, const T* x) {
-  std::vector<double> in(x, x + mlp.inputs());
-  for (int i = 0; i < mlp.depth; ++i) {
-    const Layer& layer = mlp.layers[i];
-    const T *weight = static_cast<const T*>(layer.weight.data),
-            *bias = static_cast<const T*>(layer.bias.data);
-    std::vector<double> out(bias, bias + layer.outputs);
-    for (int k = 0; k < layer.inputs; ++k) {
-      const double value = i || mlp.activate_input ? activate(mlp.activation, in[k]) : in[k];
-      for (int n = 0; n < layer.outputs; ++n) out[n] += weight[n * layer.inputs + k] * value;
+std::vector<double> plain(const Program& job, const T* x) {
+  std::vector<double> in(x, x + job.inputs);
+  for (int i = 0; i < job.step_count; ++i) {
+    const Step& step = job.steps[i];
+    const T *weight = static_cast<const T*>(step.constants),
+            *bias = static_cast<const T*>(step.bias);
+    std::vector<double> out(bias, bias + step.width);
+    for (int n = 0; n < step.width; ++n) {
+      for (int k = 0; k < step.inputs; ++k) out[n] += weight[n * step.inputs + k] * in[k];
+      out[n] = activate(step.activation, out[n]);
     }
     in = out;
   }
@@ -45,30 +45,32 @@ std::vector<double> plain(const Mlp& mlp, const T* x) {
 
 template <typename T>
 bool random_network_is_right(int rows, double tolerance) {
-  auto forward = [](Mlp job, const T* x, T* y, int rows) {
-    using Kernel = cpu::Kernel<cpu::Variant::SENSORSERVE_VARIANT, Mlp>;
+  auto forward = [](Program job, const T* x, T* y, int rows) {
+    using Kernel = cpu::Kernel<cpu::Variant::SENSORSERVE_VARIANT, Program>;
     job.rows = rows, job.x = {x, kDType<T>}, job.y = {y, kDType<T>};
     Kernel::run(job, 0, Kernel::tasks(job).count);
   };
   auto width = [] { return 1 + static_cast<int>(generator() % (generator() % 2 ? 6 : 70)); };
-  Mlp mlp{{}, 1 + rows % 4, static_cast<int>(generator() % Activations::kSize), rows % 5 == 0};
+  Program mlp{{}, 1 + rows % 4, width(), 160, false};
   std::vector<T> weights[4], biases[4];
-  for (int i = 0, inputs = width(); i < mlp.depth; ++i) {
-    const int outputs = width();
-    weights[i] = random_values<T>(outputs * inputs, 1 / std::sqrt(inputs));
-    biases[i] = random_values<T>(outputs, 0.5);
-    mlp.layers[i] = {
-        {weights[i].data(), kDType<T>}, {biases[i].data(), kDType<T>}, inputs, outputs};
-    inputs = outputs;
+  for (int i = 0; i < mlp.step_count; ++i) {
+    Step& step = mlp.steps[i];
+    step.kind = StepKind::linear, step.activation = generator() % 3;
+    step.from = i % 2 * 80, step.to = 80 - step.from;
+    step.inputs = i ? mlp.steps[i - 1].width : mlp.inputs, step.width = width();
+    weights[i] = random_values<T>(step.width * step.inputs, 1 / std::sqrt(step.inputs));
+    biases[i] = random_values<T>(step.width, 0.5);
+    step.constants = weights[i].data(), step.bias = biases[i].data();
   }
-  const std::vector<T> x = random_values<T>(rows * mlp.inputs(), 1);
-  std::vector<T> y(rows * mlp.outputs(), NAN), alone(mlp.outputs());
+  const std::vector<T> x = random_values<T>(rows * mlp.inputs, 1);
+  std::vector<T> y(rows * mlp.last().width, NAN), alone(mlp.last().width);
   forward(mlp, x.data(), y.data(), rows);
   for (int row = 0; row < rows; ++row) {
-    forward(mlp, &x[row * mlp.inputs()], alone.data(), 1);
-    if (std::memcmp(alone.data(), &y[row * mlp.outputs()], sizeof(T) * alone.size())) return false;
-    const std::vector<double> expected = plain(mlp, &x[row * mlp.inputs()]);
-    for (int n = 0; n < mlp.outputs(); ++n) {
+    forward(mlp, &x[row * mlp.inputs], alone.data(), 1);
+    if (std::memcmp(alone.data(), &y[row * mlp.last().width], sizeof(T) * alone.size()))
+      return false;
+    const std::vector<double> expected = plain(mlp, &x[row * mlp.inputs]);
+    for (int n = 0; n < mlp.last().width; ++n) {
       if (!(std::abs(alone[n] - expected[n]) <= tolerance * (1 + std::abs(expected[n])))) {
         return false;
       }

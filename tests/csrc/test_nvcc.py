@@ -38,7 +38,7 @@ def test_compiles_without_spills(tmp_path, source, architecture):
 
 
 def test_a_spill_is_noticed(tmp_path):
-    text = (bundle.CSRC / "cuda/mlp.cu").read_text()
+    text = (bundle.CSRC / "cuda/program.cu").read_text()
     starved = tmp_path / "starved.cu"
     starved.write_text(
         text.replace("__launch_bounds__(kThreads)", "__launch_bounds__(kThreads, 8)")

@@ -9,8 +9,8 @@ import torch
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import error
 from sensorserve.diagnostics.rivals import find_rivals
+from sensorserve.ops.record import Maker
 from sensorserve.ops.records import OPS
-from sensorserve.ops.records.record import Maker
 
 RECORD = OPS["fused_mlp"]
 

@@ -7,8 +7,8 @@ import torch
 
 from sensorserve import bundle
 from sensorserve.diagnostics.compare import gradients
+from sensorserve.ops.record import Maker
 from sensorserve.ops.records import OPS
-from sensorserve.ops.records.record import Maker
 from tests.emulator import TINY, TINY_REVERSED, Emulator, compile_sources
 
 FAULTS = {
@@ -26,7 +26,7 @@ FAULTS = {
     "unwritten output": None,
     "order dependent": None,
 }
-KERNEL = bundle.CSRC / "cuda/mlp.cu"
+KERNEL = bundle.CSRC / "cuda/program.cu"
 # Each barrier in the shipped kernels. CI removes those of one file, and --full the rest.
 BARRIERS = [
     pytest.param(
@@ -63,8 +63,9 @@ def test_lanes_run_in_both_orders(emulator):
 
 
 def run_mutant(path, text, emulator_objects, folder):
-    """Runs every op's samples with one file changed. A changed header goes in through gemm.cu."""
-    source = path if path.suffix == ".cu" else path.with_name("gemm.cu")
+    """Runs every op's samples with one file changed. A changed header goes in through its user."""
+    user = "program.cu" if path.name.startswith("program") else "gemm.cu"
+    source = path if path.suffix == ".cu" else path.with_name(user)
     (folder / "cuda").mkdir()
     mutant = folder / source.name
     mutant.write_text(source.read_text())

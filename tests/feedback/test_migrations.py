@@ -62,7 +62,10 @@ def connected(url):
 def assert_current(url, observations):
     with closing(Store(url)) as store:
         assert store.latest("turbine", "unit-2", ["y"], 9)["y"] == observations
-        assert store.add("turbine", replace(FIRST, id="next"), 1) is None
+        assert (
+            store.add("turbine", later := replace(FIRST, id="next", history='{"a":[1]}'), 1) is None
+        )
+        assert store.withdraw("turbine", "next") == later
     with connected(url) as connection:
         options = {"version_table": "sensorserve_migrations"}
         context = MigrationContext.configure(connection, opts=options)

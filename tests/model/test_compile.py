@@ -6,6 +6,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from sensorserve.model import SensorRegressor, compile_for_inference
+from sensorserve.model.compile import trace_regressor
 from sensorserve.model.runner import CpuRunner, CudaRunner
 from sensorserve.model.verify import WrongAnswerError, verify
 from tests.support.ops import Calls, same_bits
@@ -25,14 +26,15 @@ def test_a_call_is_one_packed_op(device):
     run, x = compile_for_inference(SensorRegressor().to(device)), torch.ones(1, 4, device=device)
     with Calls() as calls:
         run(x)
-    assert [str(op) for op, _ in calls.seen] == ["sensorserve.packed_mlp.default"]
+    assert [str(op) for op, _ in calls.seen] == ["sensorserve.row_program.default"]
 
 
 def test_twenty_shapes_in_one_process(device):
     for size in range(1, 21):
         model = SensorRegressor(size, size + 1, 2, 1 + size % 3).to(device)
-        x = torch.randn(3, size, device=device)
-        assert torch.equal(compile_for_inference(model)(x), model(x))
+        x, run = torch.randn(3, size, device=device), compile_for_inference(model)
+        assert torch.equal(run(x), model(x))
+        assert run.ops == ["row_program"]
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 2, 20), (1030, 1100, 2, 1)])
@@ -57,7 +59,9 @@ def test_it_is_a_snapshot_and_leaves_the_model_alone(device):
 def test_it_follows_a_subclass():
     class Shifted(SensorRegressor):
         def forward(self, x):
-            return super().forward(x - self.input.bias[:4]).reshape(x.shape[0], 1, 2)
+            y = super().forward(x - self.input.bias[:4])
+            y.clamp_(min=0.1)
+            return y.reshape(x.shape[0], 1, 2)
 
     model = Shifted()
     run = compile_for_inference(model)
@@ -75,13 +79,13 @@ def test_a_wrong_input_is_named(device):
 
 
 def make_runner(network, device):
-    return CudaRunner(network) if device == "cuda" else CpuRunner(network)
+    return (CudaRunner if device == "cuda" else CpuRunner)(trace_regressor(network))
 
 
 def test_the_lanes_serve_threads_and_large_batches(device):
     """On the CPU the streams do nothing, so there it tests only how the parts are dealt out."""
     network = SensorRegressor(9, 16, 2)
-    runner = CudaRunner(network, device)
+    runner = CudaRunner(trace_regressor(network), device)
     x = np.random.default_rng(0).standard_normal((CudaRunner.PART_VALUES // 2, 9), np.float32)
     whole = runner(x)
     np.testing.assert_allclose(whole, network(torch.from_numpy(x)).detach(), atol=1e-5)
@@ -113,6 +117,6 @@ def test_verify_passes_the_real_thing(compiled, backend):
 )
 def test_verify_refuses_wrong_answers(spoil):
     network = SensorRegressor()
-    runner = CpuRunner(network)
+    runner = make_runner(network, "cpu")
     with pytest.raises(WrongAnswerError, match="differs from float64"):
         verify(network, lambda x: spoil(runner(x)))

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from sensorserve.errors import SensorserveError
+from sensorserve.model.compile import trace_regressor
 from sensorserve.model.file import ModelFileError, encode_model, read_model
 from sensorserve.model.predictor import Predictor
 from sensorserve.model.repository import add_version, scan
@@ -33,7 +34,9 @@ def test_format_1_opens_whole():
         7,
         2,
     )
-    answers = Predictor(card, CpuRunner(model.network))(np.array([[14.0, 2.0], [10.0, 9.0]]))
+    answers = Predictor(card, CpuRunner(trace_regressor(model.network)))(
+        np.array([[14.0, 2.0], [10.0, 9.0]])
+    )
     expected = [100 + 5 * 3 * 4.5, 100 + 5 * 3 * np.expm1(2 * np.expm1(-2) + 1)]
     np.testing.assert_allclose(answers.predictions[:, 0], expected, rtol=1e-6)
 
@@ -43,7 +46,7 @@ def test_format_1_with_a_full_card_opens_whole():
     model = read_model(FROZEN.with_stem("model-format-1-trained"))
     accuracy = model.card.accuracy
     assert (accuracy.baselines["linear"]["y"].mae, accuracy.without["b"]["y"].mae) == (4, 5)
-    predictor = Predictor(model.card, CpuRunner(model.network))
+    predictor = Predictor(model.card, CpuRunner(trace_regressor(model.network)))
     # b is a sentinel. Its estimate is half of a, in scaled units.
     answers = predictor(np.array([[14.0, 2.0], [14.0, -999]]))
     predictor.add_intervals(answers)

@@ -8,10 +8,10 @@ import torch
 from sensorserve.diagnostics.compare import gradients, widen
 from sensorserve.ops import fused_mlp
 from sensorserve.ops.activations import NAMES
-from sensorserve.ops.mlp.packed import PACKED_MLP, pack
+from sensorserve.ops.mlp.fused import FUSED_MLP
+from sensorserve.ops.record import TOLERANCES, Maker
 from sensorserve.ops.records import OPS
 from sensorserve.ops.records.mlp import network
-from sensorserve.ops.records.record import TOLERANCES, Maker
 from tests.emulator import TINY
 from tests.support.ops import assert_close, same_bits
 
@@ -116,8 +116,8 @@ def test_a_wrong_argument_is_named(device, message, traced):
 
 def test_other_wrong_arguments(device):
     x, (weights, biases) = torch.ones(5, 3, device=device), layers(3, 2, device=device)
-    with pytest.raises(ValueError, match="activation must be one of relu, elu, silu, not 'tanh'"):
-        fused_mlp(x, weights, biases, "tanh")
+    with pytest.raises(ValueError, match=r"activation must be one of relu, elu, .*, not 'snake'"):
+        fused_mlp(x, weights, biases, "snake")
     for other in {"meta", "cpu"} - {device}:
         with pytest.raises(RuntimeError, match=r"weights\[0\] must be on the same device as x"):
             fused_mlp(x, [weights[0].to(other)], biases, "relu")
@@ -125,8 +125,5 @@ def test_other_wrong_arguments(device):
         fused_mlp(x.to_sparse(), weights, biases, "relu")
     with pytest.raises(RuntimeError, match="biases"):
         fused_mlp(x, weights, [None], "relu")
-    parameters, widths = pack(weights, biases)
-    with pytest.raises(RuntimeError, match=r"parameters must have shape \[8\]"):
-        PACKED_MLP(x, parameters[1:], widths, 0, False)
-    with pytest.raises(RuntimeError, match="activation 3 is unknown"):
-        PACKED_MLP(x, parameters, widths, 3, False)
+    with pytest.raises(RuntimeError, match="activation 7 is unknown"):
+        FUSED_MLP(x, weights, biases, 7, False)

@@ -13,8 +13,8 @@ from sensorserve.diagnostics.checks import (
     compare_gradients,
 )
 from sensorserve.diagnostics.compare import gradients, upstream, with_gradients
+from sensorserve.ops.record import GRADIENT_TOLERANCES, TOLERANCES, Maker, Sample
 from sensorserve.ops.records import OPS
-from sensorserve.ops.records.record import GRADIENT_TOLERANCES, TOLERANCES, Maker, Sample
 from tests.emulator import TINY
 from tests.support.ops import Calls, assert_close, misaligned, registered_ops, same_bits, strided
 
@@ -40,7 +40,7 @@ def test_every_registered_op_is_reached_through_a_record():
         for op, _ in kernel_calls(record, sample)
     }
     assert reached == set(registered_ops().values())
-    assert set(OPS) <= set(registered_ops())
+    assert set(OPS) - set(registered_ops()) == {"packed_mlp"}  # It runs as row_program.
 
 
 @every_op

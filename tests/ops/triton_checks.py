@@ -11,8 +11,8 @@ import torch
 from sensorserve import ops
 from sensorserve.diagnostics.checks import check_forward, compare_gradients
 from sensorserve.diagnostics.compare import gradients
+from sensorserve.ops.record import GRADIENT_TOLERANCES, TOLERANCES, Maker
 from sensorserve.ops.records import OPS
-from sensorserve.ops.records.record import GRADIENT_TOLERANCES, TOLERANCES, Maker
 from tests.support.ops import assert_close, assert_values
 
 

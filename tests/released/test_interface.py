@@ -21,7 +21,9 @@ def server(tmp_path_factory, device):
 def test_every_released_fact_holds(server):
     released = set((HERE / "interface.txt").read_text().splitlines())
     assert len(released) > 500
-    assert sorted(released - all_facts(server.client)) == []
+    facts = all_facts(server.client)
+    facts |= {f"{fact.removesuffix(' None')} required" for fact in facts}  # It may become optional.
+    assert sorted(released - facts) == []
 
 
 def test_the_shipped_model_gives_its_released_answers(server):

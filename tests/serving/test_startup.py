@@ -116,12 +116,12 @@ def no_image(_):
 def test_a_faulty_gpu_falls_back_or_exits(tmp_path, monkeypatch, spoil, words):
     """A CPU runner stands in for the GPU, to test the decision alone."""
 
-    def faulty(network):
-        runner = CpuRunner(network)
-        return lambda x: spoil(runner(x))
+    class Faulty(CpuRunner):
+        def __call__(self, x):
+            return spoil(super().__call__(x))
 
     monkeypatch.setattr(devices, "_cuda_kernels", lambda: extension.Extension("cuda", "built", ""))
-    monkeypatch.setattr(prepare, "CudaRunner", faulty)
+    monkeypatch.setattr(prepare, "CudaRunner", Faulty)
     monkeypatch.setattr(host, "has_gpu", lambda: True)
     deployment = startup.deploy(Settings(models=tmp_path))
     assert (deployment.extension.kind, deployment.failure) == ("cpu", None)

@@ -13,12 +13,18 @@ def typical_row(card: ModelCard) -> dict[str, float]:
     return {column.name: _typical(column) for column in card.inputs}
 
 
+def typical_history(card: ModelCard) -> dict[str, Any]:
+    """Returns the field that a model over time needs beside its `features`."""
+    earlier = [list(typical_row(card).values())] * (card.window - 1)
+    return {"history": earlier} if earlier else {}
+
+
 def _typical(column: Column) -> float:
     """Returns the training mean, rounded unless that would leave the training range."""
-    rounded = float(f"{column.mean:.5g}")
+    rounded = float(f"{column.centre:.5g}")
     below = column.min is not None and rounded < column.min
     above = column.max is not None and rounded > column.max
-    return column.mean if below or above else rounded
+    return column.centre if below or above else rounded
 
 
 def parameter_examples(model: ServedModel) -> dict[str, str]:
@@ -28,12 +34,12 @@ def parameter_examples(model: ServedModel) -> dict[str, str]:
 def body_examples(model: ServedModel) -> dict[str, dict[str, Any]]:
     """Returns titled bodies, by the last word of their route."""
     named, output = typical_row(model.card), model.card.outputs[-1]
-    row = list(named.values())
+    row, history = list(named.values()), typical_history(model.card)
     tensor = {"name": "features", "datatype": "FP32", "shape": [1, len(row)], "data": row}
-    lab_value = {"features": named, "measured": {output.name: output.mean}}
+    lab_value = {"features": named, "measured": {output.name: output.mean}} | history
     return {
         "predict": {
-            "A row by name": {"features": [named]},
+            "A row by name": {"features": [named]} | history,
             "Two rows by position, one with a gap": {"features": [row, [*row[:-1], None]]},
         },
         "observations": {"A lab value": lab_value | {"asset": _ASSET, "id": _ID}},

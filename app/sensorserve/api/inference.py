@@ -53,7 +53,7 @@ async def answer(
     work = service.inference.infer(model, request, context.held)
     result = await (work if model.runs_inline(request) else context.cancel_on_disconnect(work))
     # While the client takes its time over the answer, only the result is held.
-    request.readings = np.empty((0, 0))
+    request.readings, request.history = np.empty((0, 0)), None
     context.held.set(REQUEST_BYTES + result.nbytes)
     response = await _response(context, codec.encode(model, request, result))
     response.raw_headers += given.raw_headers

@@ -10,6 +10,7 @@ import typer
 from sensorserve.cli.build import build
 from sensorserve.cli.check import check
 from sensorserve.cli.evaluate import evaluate
+from sensorserve.cli.export import export
 from sensorserve.cli.import_ import import_model
 from sensorserve.cli.inspect import inspect
 from sensorserve.cli.predict import predict
@@ -25,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, build, check, inspect, train, evaluate, predict):
+for command in (serve, build, check, inspect, train, evaluate, predict, export):
     app.command()(command)
 app.command("import")(import_model)
 

@@ -1,5 +1,6 @@
 """`sensorserve build`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,8 @@ from typer import Option
 
 from sensorserve.cli.options import CacheDir, export
 from sensorserve.errors import SensorserveError
+
+log = logging.getLogger(__name__)
 
 
 def build(
@@ -18,11 +21,12 @@ def build(
     ] = None,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Build the kernels ahead of time, and print each library's path."""
+    """Build the kernels ahead of time, the plug-ins' too, and print the path of each of ours."""
     export(cache_dir=cache_dir)
-    from sensorserve.extension import Kind
+    from sensorserve.extension import Kind, plugin_library
     from sensorserve.extension.cache import cached_or_built
     from sensorserve.extension.library import publish
+    from sensorserve.ops.plugins import import_plugins
 
     kinds: list[Kind] = ["cpu", "cuda"] if cuda else ["cpu"]
     for kind in kinds:
@@ -33,3 +37,10 @@ def build(
             except OSError as error:
                 raise SensorserveError(f"Cannot write to {out}: {error.strerror}") from error
         print(library.path)
+    faults = import_plugins()
+    for name, recipe in plugin_library.LOADED.items():
+        for kind in kinds if name in plugin_library.WITH_CUDA else kinds[:1]:
+            built, _ = cached_or_built(kind, must_keep=True, recipe=recipe)
+            log.info("The plug-in library %s is in the cache", built.path.name)
+    if faults:
+        raise SensorserveError(" ".join(faults))

@@ -1,7 +1,8 @@
 """`sensorserve check`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
@@ -10,7 +11,11 @@ from rich.text import Text
 from typer import Argument, BadParameter, Exit, Option
 
 from sensorserve.cli.options import CacheDir, Device, DeviceFlag, export
+from sensorserve.cli.show import printable
 from sensorserve.diagnostics.report import Report, Run, Timing
+
+_MAX_REGRESSION = 0.2
+_DTYPES = "float32", "float64", "float16", "bfloat16"
 
 
 def check(
@@ -20,17 +25,46 @@ def check(
     as_json: Annotated[bool, Option("--json", help="Print the report of /health/ops.")] = False,
     device: DeviceFlag = Device.auto,
     cache_dir: CacheDir = None,
+    require_compiled: Annotated[
+        bool, Option("--require-compiled", help="Fail if the compiled kernels are not what runs.")
+    ] = False,
+    baseline: Annotated[
+        Path | None, Option(metavar="OLD.json", help="Fail if an op is slower than in this report.")
+    ] = None,
+    max_regression: Annotated[
+        float | None,
+        Option(min=0, help="By what share it may be slower.", show_default=str(_MAX_REGRESSION)),
+    ] = None,
+    models: Annotated[
+        Path | None, Option(metavar="DIR", help="Also load and check every model in this folder.")
+    ] = None,
 ) -> None:
     """Check and time the ops on this machine. The exit status is 1 if a check fails."""
+    if max_regression is not None and not (baseline and max_regression >= 0):
+        raise BadParameter("it needs --baseline, and a number", param_hint="--max-regression")
     export(cache_dir=cache_dir)
-    from sensorserve.diagnostics.run import diagnose
-    from sensorserve.ops.records import OPS
+    from sensorserve.diagnostics.regressions import Baseline
+    from sensorserve.serving.checkup import UnknownOpError, check_models, check_ops, check_speed
     from sensorserve.serving.devices import on_best_device
 
-    if unknown := [name for name in ops or [] if name not in OPS]:
-        raise BadParameter(f"there is no op {unknown[0]!r}; the ops are {', '.join(OPS)}")
-    extension, fallback = on_best_device(device.value, lambda extension: extension)
-    report = diagnose(extension, ops or OPS, fallback)
+    old = Baseline.read(baseline) if baseline else None
+    kernels, fallback = on_best_device(device.value, lambda extension: extension)
+    try:
+        report = check_ops(kernels, ops or [], fallback)
+    except UnknownOpError as error:
+        raise BadParameter(str(error)) from None
+    failures = (
+        [f"The compiled kernels are required. {fallback}"] if require_compiled and fallback else []
+    )
+    if old is not None:
+        allowed = _MAX_REGRESSION if max_regression is None else max_regression
+        failures += check_speed(kernels, report, old, allowed)
+    if models is not None:
+        found, problems = check_models(kernels, models)
+        report, failures = replace(report, models=found), failures + problems
+    if failures:
+        earlier = [report.reason or ""] if report.status == "failed" else []
+        report = replace(report, status="failed", reason=" ".join(earlier + failures))
     if as_json:
         print(json.dumps(asdict(report), indent=2, allow_nan=False))
     else:
@@ -44,7 +78,7 @@ def _show(report: Report) -> None:
         console.width = 120
     errors = Table(
         "Op",
-        *_right_aligned("float32", "float64", "float16", "bfloat16", "Gradient", "Result"),
+        *_right_aligned(*_DTYPES, "Gradient", "Result"),
         box=None,
     )
     times = Table(
@@ -54,23 +88,38 @@ def _show(report: Report) -> None:
         box=None,
     )
     for name, op in report.ops.items():
-        passed = op.forward.passed and op.gradcheck.passed
-        figures = [each.max_error for each in op.forward.by_dtype.values()]
+        passed = op.forward.passed and (op.gradcheck is None or op.gradcheck.passed)
+        found = [*map(op.forward.by_dtype.get, _DTYPES), op.gradcheck]
         errors.add_row(
             name,
-            *("n/a" if e is None else f"{e:.1e}" for e in (*figures, op.gradcheck.max_error)),
+            *(_format_error(each.max_error if each else None) for each in found),
             Text("passed", "green") if passed else Text("FAILED", "bold red"),
         )
         runs = op.benchmark.runs
         for rival, run in runs.items():
             if rival != "custom" and not run.skipped:
                 times.add_row(name, rival, *_comparison_cells(runs["custom"], run))
-    backend = next(iter(report.ops.values())).backend
+    backend = next((op.backend for op in report.ops.values()), report.device)
     console.print(f"Largest errors against float64, on {backend}", errors, sep="\n")
     console.print(
         "\nMedian µs ± interquartile range, in float32: forward, then backward", times, sep="\n"
     )
-    console.print(f"\n{report.status}{f': {report.reason}' if report.reason else ''}")
+    if report.models:
+        models = Table("Model", *_right_aligned("Version", "Calls", "Error", "µs"), "Ops", box=None)
+        for name, m in report.models.items():
+            figures = (
+                m.version,
+                str(m.calls),
+                _format_error(m.max_error),
+                f"{m.latency_us or 0:,.0f}",
+            )
+            models.add_row(name, *figures, ", ".join(m.ops))
+        console.print("\nThe models, with their time for one row", models, sep="\n")
+    console.print(printable(f"\n{report.status}{f': {report.reason}' if report.reason else ''}"))
+
+
+def _format_error(error: float | None) -> str:
+    return "n/a" if error is None else f"{error:.1e}"
 
 
 def _right_aligned(*headers: str) -> list[Column]:

@@ -43,12 +43,11 @@ def evaluate(
     model = open_model(models, name, version)
     predictor = model.predictor
     options = options.also_missing(predictor.card.missing_values)
-    table = combine(read_files(files, options), options.date_order).table
-    rows = labelled_rows(table, predictor.card)
+    rows = labelled_rows(combine(read_files(files, options), options.date_order), predictor.card)
     if lab_every is None:
-        found = evaluate_model(predictor, *rows)
+        found = evaluate_model(predictor, rows)
     else:
-        found = evaluate_with_lab(predictor, *rows, lab_every, lab_delay)
+        found = evaluate_with_lab(predictor, rows, lab_every, lab_delay)
     if as_json:
         result = {"model": name, "version": model.version, **asdict(found)}
         print(json.dumps(result, indent=2, allow_nan=False))

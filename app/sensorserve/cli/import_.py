@@ -1,24 +1,43 @@
 """`sensorserve import`."""
 
+import logging
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import Activation, Description, Models, Name
-from sensorserve.cli.reading import parse_units
+from sensorserve.cli.reading import read_files, reads_files
+from sensorserve.cli.show import figure, print_table
 from sensorserve.errors import SensorserveError
+from sensorserve.tables.options import ReadOptions
+
+if TYPE_CHECKING:
+    from sensorserve.model.card import Column, ModelCard
+    from sensorserve.model.file import Model
+    from sensorserve.model.predictor import Runner
+
+log = logging.getLogger(__name__)
+
+_FILE = (
+    "A state dict, from torch.save or safetensors; or a .pt2 from torch.export.save. Opening a "
+    ".pt2 can run code, so trust it as you would a script."
+)
 
 
 def _list_option(text: str, default: str) -> Any:
     return Option(metavar="A,B,...", help=text, show_default=default)
 
 
+@reads_files
 def import_model(
-    state_dict: Annotated[Path, Argument(help="A safetensors file, or one from torch.save.")],
+    options: ReadOptions,
+    state_dict: Annotated[Path, Argument(metavar="FILE", help=_FILE)],
     name: Name,
-    activation: Annotated[Activation, Option(help="What runs between the linear layers.")],
+    activation: Annotated[
+        Activation | None, Option(help="For a state dict: what runs between its linear layers.")
+    ] = None,
     models: Models = Path("models"),
     inputs: Annotated[
         list[str] | None, Option("--input", help="Each input's name.", show_default="x1, x2, ...")
@@ -32,62 +51,147 @@ def import_model(
         str | None, _list_option("Multiplies the network's outputs.", "1")
     ] = None,
     output_mean: Annotated[str | None, _list_option("Then added to them.", "0")] = None,
-    unit: Annotated[
-        list[str] | None, Option(metavar="COLUMN=UNIT", help="A unit. Repeatable.")
-    ] = None,
-    missing: Annotated[
-        list[float] | None, Option(help="A value that means no reading. Repeatable.")
-    ] = None,
     description: Description = "",
+    verify: Annotated[
+        Path | None,
+        Option(
+            metavar="IO.npz", help="Refuse it unless it gives these `outputs` for these `inputs`."
+        ),
+    ] = None,
+    calibrate: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="Rows that it was not fitted to, for its ranges and intervals."
+        ),
+    ] = None,
 ) -> None:
-    """Add a SensorRegressor's or nn.Sequential's weights to the model folder."""
-    from sensorserve.model.card import Column, ModelCard
-    from sensorserve.model.file import Model, is_model_file, read_model
-    from sensorserve.model.import_weights import read_network
+    """Add a model that was trained elsewhere to the model folder."""
+    from msgspec.structs import replace
+
+    from sensorserve.model.file import Model, is_model_file, read_card
+    from sensorserve.model.known_outputs import check_known_outputs
     from sensorserve.model.repository import add_version, check_name
-    from sensorserve.model.verify import check_finite
-    from sensorserve.serving.offline import warn_if_not_current
+    from sensorserve.serving.offline import checked, warn_if_not_current
 
     check_name(name)
+    scaling = input_mean, input_scale, output_mean, output_scale
     if is_model_file(state_dict):
-        read_model(state_dict)  # A damaged or newer one gets its own refusal.
-        raise SensorserveError(
-            f"{state_dict} is a sensorserve model already. Copy it to "
-            f"{models / name}/VERSION.safetensors, which keeps its names and scaling."
-        )
-    network, units = read_network(state_dict, activation.value), parse_units(unit)
-    try:
-        check_finite(network)
-    except OverflowError as error:
-        raise SensorserveError(f"{state_dict} cannot be imported: {error}") from error
-
-    def columns(
-        side: str, count: int, names: list[str] | None, means: str | None, scales: str | None
-    ) -> list[Column]:
-        names = names or [f"{'x' if side == 'input' else 'y'}{i + 1}" for i in range(count)]
-        if len(names) != count or len(set(names) - {""}) != count:
-            raise BadParameter(f"the network needs {count} different names", param_hint=f"--{side}")
-        mean = _parse_numbers(means, count, 0, f"--{side}-mean")
-        scale = _parse_numbers(scales, count, 1, f"--{side}-scale")
-        if min(scale) <= 0:
-            raise BadParameter("a scale must be above 0", param_hint=f"--{side}-scale")
-        return [
-            Column(name=n, unit=units.pop(n, None), mean=m, scale=s)
-            for n, m, s in zip(names, mean, scale, strict=True)
-        ]
-
-    card = ModelCard(
-        activation=activation.value,
-        inputs=columns("input", network.input.in_features, inputs, input_mean, input_scale),
-        outputs=columns("output", network.output.out_features, outputs, output_mean, output_scale),
-        description=description,
-        missing_values=sorted(set(filter(math.isfinite, missing or []))),
+        read_card(state_dict)  # A damaged or newer one gets its own refusal.
+        if not (calibrate or verify) or any((activation, *scaling)):
+            raise SensorserveError(
+                f"{state_dict} is a sensorserve model already. Copy it to "
+                f"{models / name}/VERSION.safetensors, which keeps its names and scaling. Or give "
+                "--calibrate or --verify, without an activation or scaling."
+            )
+    model = _read(state_dict, activation)
+    card, units = model.card, dict(options.units)
+    if card.margins and (inputs or outputs or units):
+        raise SensorserveError(f"{state_dict} is calibrated, so its names and units must stay.")
+    card = replace(
+        card,
+        inputs=_columns("input", card.inputs, inputs, units, *scaling[:2]),
+        outputs=_columns("output", card.outputs, outputs, units, *scaling[2:]),
+        description=description or card.description,
+        missing_values=sorted({*card.missing_values, *_sentinels(options, bool(calibrate))}),
     )
     if units:
         raise BadParameter(f"there is no input or output {min(units)!r}", param_hint="--unit")
-    path = add_version(models, name, Model(network, card))
+    if verify or calibrate:
+        predictor = checked(name, 0, Model(model.network, card)).predictor
+        if verify:
+            log.info("It matches %s to %.1e", verify, check_known_outputs(predictor, verify))
+            card = replace(card, verified=True)
+        if calibrate:
+            card = _calibrated(
+                replace(card, verified=card.is_verified), predictor.run, calibrate, options
+            )
+    path = add_version(models, name, Model(model.network, card))
     print(f"Wrote {path}")
+    if not card.is_verified:
+        log.warning(
+            "It is not verified. A state dict does not say how its layers are joined, so they are "
+            "taken as a plain MLP with %s. --verify checks that against known outputs.",
+            card.activation,
+        )
     warn_if_not_current(path, card)
+
+
+def _read(path: Path, activation: Activation | None) -> "Model":
+    from sensorserve.model.file import is_model_file, read_model
+    from sensorserve.model.import_weights import read_state_dict
+    from sensorserve.model.saving import read_exported
+    from sensorserve.ops.plugins import import_plugins
+
+    if path.suffix.lower() != ".pt2" and not is_model_file(path):
+        if activation is None:
+            raise BadParameter("a state dict needs it", param_hint="--activation")
+        return read_state_dict(path, activation.value)
+    if activation is not None:
+        raise BadParameter("a .pt2 holds its own activations", param_hint="--activation")
+    for fault in import_plugins():
+        log.warning("%s", fault)
+    return read_model(path) if is_model_file(path) else read_exported(path)
+
+
+def _columns(
+    side: str,
+    columns: "list[Column]",
+    names: list[str] | None,
+    units: dict[str, str],
+    means: str | None,
+    scales: str | None,
+) -> "list[Column]":
+    """Returns the columns with what the flags say of them. It takes their units out of `units`."""
+    from msgspec.structs import replace
+
+    names, count = names or [column.name for column in columns], len(columns)
+    if len(names) != count or len(set(names) - {""}) != count:
+        raise BadParameter(f"the network needs {count} different names", param_hint=f"--{side}")
+    columns = [
+        replace(c, name=n, unit=units.pop(n, c.unit)) for c, n in zip(columns, names, strict=True)
+    ]
+    if means is None and scales is None:
+        return columns
+    mean = _parse_numbers(means, count, 0, f"--{side}-mean")
+    scale = _parse_numbers(scales, count, 1, f"--{side}-scale")
+    if min(scale) <= 0:
+        raise BadParameter("a scale must be above 0", param_hint=f"--{side}-scale")
+    scaled = zip(columns, mean, scale, strict=True)
+    return [replace(column, mean=m, scale=s, typical=None) for column, m, s in scaled]
+
+
+def _sentinels(options: ReadOptions, words_allowed: bool) -> list[float]:
+    numbers = []
+    for text in options.missing:
+        try:
+            numbers.append(float(text))
+        except ValueError:
+            if not words_allowed:
+                raise BadParameter(f"{text!r} is not a number", param_hint="--missing") from None
+    return list(filter(math.isfinite, numbers))
+
+
+def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptions) -> "ModelCard":
+    from sensorserve.tables.combine import combine
+    from sensorserve.training.calibrate import calibrate
+    from sensorserve.training.evaluate import labelled_rows
+
+    tables = read_files([path], options.also_missing(card.missing_values))
+    card = calibrate(card, run, labelled_rows(combine(tables, options.date_order), card), path.name)
+    assert card.accuracy is not None
+    assert card.margins is not None
+    rows = []
+    for (output, ours), margin in zip(
+        card.accuracy.outputs.items(), card.margins.complete, strict=True
+    ):
+        of_mean = card.accuracy.baselines["mean"][output].mae
+        rows.append([output, *map(figure, (ours.mae, ours.rmse, ours.bias, margin, of_mean))])
+        if of_mean <= ours.mae:
+            log.warning("For %s it loses to the mean. Check the inputs' order and scaling.", output)
+    print_table(
+        ["Output", "MAE", "RMSE", "Bias", "90% interval ±", "The mean's MAE"], rows, left=(0,)
+    )
+    return card
 
 
 def _parse_numbers(text: str | None, count: int, default: float, flag: str) -> list[float]:

@@ -32,7 +32,7 @@ def predict(
 
     from sensorserve.codecs.spreadsheet import result_csv, timestamps
     from sensorserve.model.result import InferenceResult
-    from sensorserve.tables.combine import readings_for
+    from sensorserve.tables.combine import combine, readings_for
 
     with ExitStack() as stack:
         score: Callable[..., InferenceResult]
@@ -47,9 +47,18 @@ def predict(
             remote = stack.enter_context(connect(url, name, version, asset))
             card, score = remote.card, remote.predict_with_intervals
         (table,) = read_files([file], options.also_missing(card.missing_values))
-        readings, times = readings_for(table, card.inputs), timestamps(table, card)
-        for first in range(0, table.rows, _ROWS_AT_ONCE):
-            rows = slice(first, first + _ROWS_AT_ONCE)
+        times = timestamps(table, card)
+        if card.window == 1:
+            readings = readings_for(table, card.inputs)
+            parts = (slice(i, i + _ROWS_AT_ONCE) for i in range(0, table.rows, _ROWS_AT_ONCE))
+            results = ((rows, score(readings[rows])) for rows in parts)
+        else:  # The rows are scored in time order, and printed in the file's.
+            history = combine([table], options.date_order)
+            readings = readings_for(history.table, card.inputs)
+            runs = [score(readings[run]) for run in history.runs(card.window)]
+            whole = InferenceResult.joined(runs, len(card.inputs)).rows(history.order.argsort())
+            results = (each for each in [(slice(0, table.rows), whole)])
+        for rows, result in results:
             kept = [column[rows] for column in times]
-            sys.stdout.buffer.write(result_csv(card, kept, score(readings[rows]), header=not first))
+            sys.stdout.buffer.write(result_csv(card, kept, result, header=not rows.start))
         sys.stdout.buffer.flush()

@@ -49,7 +49,10 @@ class Remote:
                 for side in ("inputs", "outputs")
             )
             self.card = ModelCard(
-                activation="", inputs=inputs, outputs=outputs, missing_values=info["missing_values"]
+                inputs=inputs,
+                outputs=outputs,
+                missing_values=info["missing_values"],
+                window=info.get("window", 1),
             )
             self._intervals = info["intervals"]
             self._route = f"{route}/versions/{info['version']}/predict"
@@ -59,11 +62,13 @@ class Remote:
 
     def predict_with_intervals(self, readings: NDArray[np.float64]) -> InferenceResult:
         replies, first = [], 0
-        input_flags = np.zeros(readings.shape, np.uint8)
-        places = {column.name: i for i, column in enumerate(self.card.inputs)}
+        flags = np.zeros((len(readings), len(self.card.inputs) + 1), np.uint8)
+        places = {name: i for i, name in enumerate([*(c.name for c in self.card.inputs), None])}
         while len(part := readings[first : first + self._batch_rows]):
             try:
                 body = {"features": part, "intervals": self._intervals, "asset": self._asset}
+                if self.card.window > 1:
+                    body["history"] = readings[max(0, first + 1 - self.card.window) : first]
                 replies.append(self._request("POST", self._route, body))
             except _RequestTooLargeError:
                 if len(part) == 1:
@@ -71,14 +76,15 @@ class Remote:
                 self._batch_rows = len(part) // 2
                 continue
             for flag in replies[-1]["flags"]:
-                input_flags[first + flag["row"], places[flag["input"]]] = _CODES[flag["code"]]
+                flags[first + flag["row"], places[flag["input"]]] = _CODES[flag["code"]]
             first += len(part)
 
         def joined(key: str) -> NDArray[np.float32]:
             return np.concatenate([np.array(reply[key], np.float32) for reply in replies])
 
         quality = [QUALITIES.index(quality) for reply in replies for quality in reply["quality"]]
-        result = InferenceResult(joined("predictions"), np.array(quality, np.uint8), input_flags)
+        result = InferenceResult(joined("predictions"), np.array(quality, np.uint8), flags[:, :-1])
+        result.short = flags[:, -1] > 0
         if self._intervals:
             result.lower, result.upper = joined("lower"), joined("upper")
         return result

@@ -7,10 +7,16 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sensorserve.codecs.rows import NamedRow, Reading, in_order
-from sensorserve.codecs.validation_errors import bad_reading, load_object, printable, unknown_key
+from sensorserve.codecs.rows import NamedRow, Reading, Rows, in_order
+from sensorserve.codecs.validation_errors import (
+    bad_history,
+    bad_reading,
+    load_object,
+    printable,
+    unknown_key,
+)
 from sensorserve.errors import InvalidError
-from sensorserve.feedback.observation import DEFAULT_ASSET, MAX_NAME, Observation
+from sensorserve.feedback.observation import DEFAULT_ASSET, MAX_NAME, Observation, pack_history
 from sensorserve.missing import sentinel_values
 from sensorserve.model.card import ModelCard
 
@@ -26,6 +32,7 @@ class ObservationRequest(BaseModel):
     features: Annotated[list[Reading], Field(min_length=1)] | NamedRow = Field(
         description="The readings at the time of the sample"
     )
+    history: Rows | None = Field(default=None, description="The rows before those, oldest first")
     measured: dict[str, _Measured] = Field(min_length=1, description="Any of the outputs, by name")
     time: datetime | None = Field(
         default=None, description="Of the sample; by default now. Without a zone it is UTC."
@@ -44,9 +51,14 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     row = document["features"]
     if isinstance(row, list) and len(row) == 1 and isinstance(row[0], list | dict):
         row = row[0]
-    if fault := bad_reading(row, ("features",), rows_allowed=False):
+    if fault := bad_reading(row, ("features",), rows_allowed=False) or bad_history(
+        document.get("history")
+    ):
         raise fault
     readings = in_order(row, inputs, ("features",))
+    earlier = [
+        in_order(r, inputs, ("history", i)) for i, r in enumerate(document.get("history") or ())
+    ]
     time = _sample_time(document.get("time"))
     try:
         request = ObservationRequest.model_validate(document | {"features": readings, "time": time})
@@ -70,6 +82,7 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
         },
         measured=request.measured,
         units={column.name: column.unit for column in card.inputs + card.outputs if column.unit},
+        history=pack_history(inputs, [[None if v in sentinels else v for v in r] for r in earlier]),
     )
     return observation, time is not None
 

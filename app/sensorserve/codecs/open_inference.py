@@ -45,7 +45,7 @@ _NO_PARAMETERS = InferParameters()
 
 
 class InferInput(Struct):
-    name: Literal["features"]
+    name: Literal["features", "history"]
     datatype: Literal["FP32", "FP64"]
     shape: Annotated[tuple[_Size, _Size], Meta(description="Rows, then inputs")]
     data: list[float | list[float | None] | None] | None = None
@@ -58,15 +58,18 @@ class WantedOutput(Struct):
 
 
 class InferRequest(Struct):
-    inputs: Annotated[list[InferInput], Meta(max_length=1)]
+    inputs: Annotated[list[InferInput], Meta(max_length=2)]
     id: Annotated[str, Meta(max_length=1024)] | None = None
     outputs: Annotated[list[WantedOutput], Meta(max_length=4)] | None = None
     parameters: InferParameters | None = None
+    history: Annotated[Any, Meta(description="Refused: it belongs in inputs")] = None
     asset: Annotated[Any, Meta(description="Refused: it belongs in parameters")] = None
     intervals: Annotated[Any, Meta(description="Refused: it belongs in parameters")] = None
 
     def __post_init__(self) -> None:
         """Refuses our own parameters where they would be ignored."""
+        if self.history is not None:
+            raise ValueError("history belongs in inputs, as a second tensor")
         tensors: list[InferInput | WantedOutput] = [*self.inputs, *(self.outputs or ())]
         places: list[Any] = [self, *(tensor.parameters for tensor in tensors)]
         if any(place and (place.asset or place.intervals) for place in places):
@@ -100,16 +103,30 @@ class OpenInferenceCodec:
             fields = InferRequest([raw], parameters=binary)
         else:
             fields = _parse_json(body[:length], width, max_rows)
-        if not fields.inputs:
-            raise _invalid("inputs must hold one tensor, named features")
-        (tensor,), options = fields.inputs, fields.parameters or _NO_PARAMETERS
-        rows, columns = tensor.shape
-        if columns != width or rows == 0:
-            raise _invalid(f"features must have shape [rows, {width}], not {list(tensor.shape)}")
-        check_row_count(rows, max_rows)
+        if sorted(each.name for each in fields.inputs) not in (
+            ["features"],
+            ["features", "history"],
+        ):
+            raise _invalid(
+                "inputs must hold one tensor named features, and may hold one named history"
+            )
+        options, data, arrays = fields.parameters or _NO_PARAMETERS, memoryview(body)[length:], {}
+        for tensor in fields.inputs:
+            rows, columns = tensor.shape
+            if columns != width or (rows == 0 and tensor.name == "features"):
+                shape = list(tensor.shape)
+                raise _invalid(f"{tensor.name} must have shape [rows, {width}], not {shape}")
+            check_row_count(rows, max_rows)
+            size = (tensor.parameters or _NO_PARAMETERS).binary_data_size or 0
+            size = len(data) if tensor is fields.inputs[-1] else size
+            arrays[tensor.name], data = (
+                _values(tensor, data[:size]).reshape(rows, width),
+                data[size:],
+            )
         outputs = _wanted(fields.outputs or [], options)
         return TensorRequest(
-            _values(tensor, memoryview(body)[length:]).reshape(rows, width),
+            arrays["features"],
+            history=arrays.get("history"),
             intervals=not outputs.keys().isdisjoint(_BOUNDS),
             asset=options.asset,
             timeout_seconds=(options.timeout or 0) / 1e6 or None,
@@ -174,7 +191,7 @@ def _parse_json(text: bytes, width: int, max_rows: int) -> InferRequest:
         what, _, place = str(error).rpartition(" - at ")
         if what.startswith("Invalid enum"):  # It would quote the body.
             outputs = ", ".join(_USUAL + _BOUNDS)
-            what = f"The input is features, in FP32 or FP64, and the outputs are {outputs}"
+            what = f"The inputs are features and history, in FP32 or FP64; the outputs {outputs}"
         raise _invalid(f"{what}: see {place}" if what else place) from None
     except json.JSONDecodeError as error:
         raise _invalid(f"The body is not JSON: {error.msg} at byte {error.pos}") from None
@@ -185,7 +202,7 @@ def _parse_json(text: bytes, width: int, max_rows: int) -> InferRequest:
 def _values(tensor: InferInput, binary: memoryview) -> NDArray[np.float64]:
     (rows, width), size = tensor.shape, (tensor.parameters or _NO_PARAMETERS).binary_data_size
     if (tensor.data is None) == (size is None):
-        raise _invalid("features needs either data or parameters.binary_data_size")
+        raise _invalid(f"{tensor.name} needs either data or parameters.binary_data_size")
     if tensor.data is None:
         needed = rows * width * _DTYPES[tensor.datatype].itemsize
         if not needed == size == len(binary):

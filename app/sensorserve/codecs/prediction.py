@@ -28,6 +28,10 @@ _FEATURES = (
     "one row or a list of rows. A row is a list in the model's input order, or an object with "
     "every input's name. null is a missing reading."
 )
+_HISTORY = (
+    "a list of rows: those before the first of `features`, oldest first. They get no answer. A "
+    "model uses the last `window` - 1 of them."
+)
 _ONE_GOOD = b'"good",'
 _FLAG_VALUES = 4  # A flag takes about as long to write as so many numbers.
 
@@ -36,10 +40,12 @@ class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
     features: Annotated[rows.Features, Meta(description=_FEATURES)]
     intervals: Intervals = False
     asset: Asset = None
+    history: Annotated[rows.Rows | None, Meta(description=_HISTORY)] = None
 
 
 class _Unparsed(PredictRequest):
     features: list[msgspec.Raw] | rows.NamedRow  # type: ignore[assignment]
+    history: list[msgspec.Raw] | None = None  # type: ignore[assignment]
 
 
 _decode, _split = (msgspec.json.Decoder(shape).decode for shape in (PredictRequest, _Unparsed))
@@ -70,8 +76,8 @@ class PredictionCodec:
         if result.lower is not None and result.upper is not None:
             document["lower"], document["upper"] = map(array_list, (result.lower, result.upper))
         document["quality"], document["flags"] = _quality(result.quality.tobytes()), []
-        if (flags := result.input_flags) is not None:
-            describe = partial(_flags, flags.ravel(), model.predictor.inputs)
+        if (flags := result.all_flags(len(model.predictor.inputs))) is not None:
+            describe = partial(_flags, flags, model.predictor.inputs)
             document["flags"] = long_list(flags.size, describe, _FLAG_VALUES)
         return JSON_TYPE, dump(document)
 
@@ -83,10 +89,15 @@ def decode_natively(body: bytes, model: ServedModel, max_rows: int) -> Inference
     readings, rest = found
     if rest is None:
         return InferenceRequest(readings)
+    if len(rest) > LARGE_BYTES:
+        return None
     try:
-        return _request(readings, _decode(rest))
+        fields = _decode(rest)
     except _PARSER_ERRORS:
         return None
+    return _request(
+        readings, fields, rows.history(fields.history, model.predictor.inputs, max_rows)
+    )
 
 
 def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest:
@@ -97,15 +108,18 @@ def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> Inferenc
             rows.refuse_floods(body, names, max_rows)
             fields: Any = _split(body)
             if (readings := rows.from_unparsed(fields.features, names, max_rows)) is not None:
-                return _request(readings, fields)
+                return _request(readings, fields, rows.history(fields.history, names, max_rows))
         whole = _decode(body)
     except _PARSER_ERRORS:
         raise explain(body, PredictRequest) from None
-    return _request(rows.from_parsed(whole.features, names, max_rows), whole)
+    readings = rows.from_parsed(whole.features, names, max_rows)
+    return _request(readings, whole, rows.history(whole.history, names, max_rows))
 
 
-def _request(readings: NDArray[np.float64], fields: PredictRequest) -> InferenceRequest:
-    return InferenceRequest(readings, fields.intervals, fields.asset)
+def _request(
+    readings: NDArray[np.float64], fields: PredictRequest, history: NDArray[np.float64] | None
+) -> InferenceRequest:
+    return InferenceRequest(readings, fields.intervals, fields.asset, history=history)
 
 
 def _quality(codes: bytes) -> Any:
@@ -114,9 +128,10 @@ def _quality(codes: bytes) -> Any:
     return long_list(len(codes), lambda part: [QUALITIES[code] for code in codes[part]])
 
 
-def _flags(flat: NDArray[np.uint8], inputs: list[str], part: slice) -> list[dict[str, Any]]:
-    places, width = np.flatnonzero(flat[part]) + part.start, len(inputs)
+def _flags(flags: NDArray[np.uint8], inputs: list[str], part: slice) -> list[dict[str, Any]]:
+    flat, width, names = flags.ravel(), flags.shape[1], [*inputs, None]
+    places = np.flatnonzero(flat[part]) + part.start
     return [
-        {"row": place // width, "input": inputs[place % width], "code": FLAG_CODES[code]}
+        {"row": place // width, "input": names[place % width], "code": FLAG_CODES[code]}
         for place, code in zip(places.tolist(), flat[places].tolist(), strict=True)
     ]

@@ -17,6 +17,7 @@ Reading = float | None
 NamedRow = dict[str, Reading]
 _Items = list[Reading | list[Reading] | NamedRow]
 Features = _Items | NamedRow
+Rows = list[list[Reading] | NamedRow]
 
 _ROWS_AT_ONCE = 2048
 _SPARE = 256  # Brackets or commas that a body's other fields may hold.
@@ -29,7 +30,7 @@ def from_parsed(features: Features, names: list[str], max_rows: int) -> NDArray[
     if isinstance(features, dict) or not isinstance(features[0], list | dict):
         return np.array([in_order(features, names, ("features",))], dtype=np.float64)
     check_row_count(len(features), max_rows)
-    return _to_array(features, names, 0)
+    return _to_array(features, names, "features", 0)
 
 
 def from_unparsed(
@@ -42,16 +43,32 @@ def from_unparsed(
     if not rows or isinstance(rows, dict) or bytes(rows[0])[:1] not in b"[{":
         return None
     check_row_count(len(rows), max_rows)
+    return _in_parts(rows, names, "features")
+
+
+def history(
+    rows: Sequence[Any] | None, names: list[str], max_rows: int
+) -> NDArray[np.float64] | None:
+    """Returns the rows of `history`, which may be parsed or not, or None if there are none."""
+    if not rows:
+        return None
+    check_row_count(len(rows), max_rows)
+    if isinstance(rows[0], msgspec.Raw):
+        return _in_parts(rows, names, "history")
+    return _to_array(rows, names, "history", 0)
+
+
+def _in_parts(rows: Sequence[msgspec.Raw], names: list[str], field: str) -> NDArray[np.float64]:
     readings = np.empty((len(rows), len(names)))
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         part = _decode_rows(b"[%s]" % b",".join(rows[first : first + _ROWS_AT_ONCE]))
-        readings[first : first + len(part)] = _to_array(part, names, first)
+        readings[first : first + len(part)] = _to_array(part, names, field, first)
     return readings
 
 
-def _to_array(rows: Sequence[Any], names: list[str], first: int) -> NDArray[np.float64]:
+def _to_array(rows: Sequence[Any], names: list[str], field: str, first: int) -> NDArray[np.float64]:
     if {*map(type, rows)} != {list} or {*map(len, rows)} != {len(names)}:
-        rows = [in_order(row, names, ("features", i)) for i, row in enumerate(rows, first)]
+        rows = [in_order(row, names, (field, i)) for i, row in enumerate(rows, first)]
     count = len(rows) * len(names)
     return np.fromiter(chain.from_iterable(rows), np.float64, count).reshape(len(rows), -1)
 

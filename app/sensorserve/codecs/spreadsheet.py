@@ -54,13 +54,12 @@ def result_csv(
 
 def _flags(card: ModelCard, result: InferenceResult) -> pl.Series:
     flags = pl.Series("flags", dtype=pl.String).clear(len(result.quality))
-    if result.input_flags is None or not len(
-        rows := np.flatnonzero(result.input_flags.any(axis=1))
-    ):
+    codes = result.all_flags(len(card.inputs))
+    if codes is None or not len(rows := np.flatnonzero(codes.any(axis=1))):
         return flags
-    patterns, which = np.unique(result.input_flags[rows], axis=0, return_inverse=True)
+    patterns, which = np.unique(codes[rows], axis=0, return_inverse=True)
+    about = [*(f"{column.name}: " for column in card.inputs), ""]
     texts = [
-        "; ".join(f"{card.inputs[i].name}: {FLAG_CODES[each[i]]}" for i in np.flatnonzero(each))
-        for each in patterns
+        "; ".join(about[i] + FLAG_CODES[each[i]] for i in np.flatnonzero(each)) for each in patterns
     ]
     return flags.scatter(rows, _escape_formulas(pl.Series(texts)).gather(which.ravel()))

@@ -51,6 +51,8 @@ def explain(body: bytes, shape: type[msgspec.Struct]) -> InvalidError:
         document = load_object(body, [field.name for field in fields])
     except InvalidError as error:
         return error
+    if fault := bad_history(document.get("history")):
+        return fault
     for field in fields:
         if not field.required and field.name in document:
             try:
@@ -95,6 +97,14 @@ def bad_reading(row: Any, place: Place, *, rows_allowed: bool) -> InvalidError |
         else:
             return InvalidError(here, "finite_number", "A reading must be a finite number")
     return None
+
+
+def bad_history(rows: Any) -> InvalidError | None:
+    if rows is None:
+        return None
+    if not isinstance(rows, list) or not all(isinstance(row, list | dict) for row in rows):
+        return InvalidError(("history",), "list_type", "history must be a list of rows")
+    return bad_reading(rows, ("history",), rows_allowed=True)
 
 
 def printable(key: str) -> str:

@@ -1,32 +1,70 @@
-"""Runs the diagnostics in a process of their own.
+"""The process that `isolated` starts. It prints its Findings as JSON on stdout.
 
-Its argument is the server's Extension as JSON, and it prints a Report as JSON on stdout.
+Its arguments are the server's Extension as JSON, and perhaps a plug-in module and FORWARD_ONLY.
 """
 
 import json
 import os
 import sys
-from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sensorserve.diagnostics.isolated import Findings
 
 
-def main() -> None:
+def main(library: str, module: str | None = None, forward_only: str | None = None) -> None:
     os.nice(5)  # Predictions come first, from before the slow import of torch.
     # On a busy machine, a thread that spins for its partner slows the checks tenfold.
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-    report_file = os.fdopen(os.dup(1), "w")
+    report_file = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints stays out of the report.
+
+    import msgspec
+
+    from sensorserve.diagnostics.isolated import Findings
+    from sensorserve.errors import is_out_of_memory
+
+    try:
+        findings = _find(library, module, bool(forward_only))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        findings = Findings(error="ran out of memory", out_of_memory=True)
+    with report_file:
+        report_file.write(msgspec.json.encode(findings))
+
+
+def _find(library: str, module: str | None, forward_only: bool) -> "Findings":
+    import importlib
 
     import torch
 
-    from sensorserve.diagnostics.run import diagnose
+    from sensorserve.diagnostics.checks import check_forward
+    from sensorserve.diagnostics.isolated import Findings
+    from sensorserve.diagnostics.run import check_op
+    from sensorserve.errors import is_out_of_memory
     from sensorserve.extension import Extension, adopt
+    from sensorserve.ops.plugins import REGISTERED
+    from sensorserve.ops.records import OPS
 
     # Two threads reach the threaded paths, and leave a larger machine to the server.
     torch.set_num_threads(min(2, torch.get_num_threads()))
-    extension = Extension(**json.loads(sys.argv[1]))
+    extension = Extension(**json.loads(library))
     adopt(extension)
-    with report_file:
-        json.dump(asdict(diagnose(extension)), report_file, allow_nan=False)
+    if module is None:
+        return Findings(ops={name: check_op(record, extension) for name, record in OPS.items()})
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return Findings(error=f"does not import: {type(error).__name__}: {str(error)[:2000]}")
+    if not REGISTERED:
+        return Findings(error="registers no op")
+    plugins = REGISTERED.items()
+    if forward_only:
+        return Findings(forward={n: check_forward(p.record, extension.kind) for n, p in plugins})
+    return Findings(ops={n: check_op(p.record, extension, p.package) for n, p in plugins})
 
 
-main()
+main(*sys.argv[1:])

@@ -10,7 +10,7 @@ from torch.utils.benchmark import Measurement, Timer
 from sensorserve.diagnostics.compare import upstream, with_gradients
 from sensorserve.diagnostics.report import Benchmark, Run, Timing
 from sensorserve.diagnostics.rivals import Function, find_rivals
-from sensorserve.ops.records.record import Maker, OpRecord, Sample
+from sensorserve.ops.record import Maker, OpRecord, Sample
 
 _ROUNDS = 5
 _TURN_SECONDS = 0.004
@@ -28,17 +28,26 @@ def benchmark(record: OpRecord, device: str, *, correct: bool) -> Benchmark:
     forward = _time_interleaved(
         {name: partial(sample.call, each) for name, each in running.items()}
     )
+    with_gradient = {} if record.differentiable == 0 else running
     backward = _time_interleaved(
-        {name: _backward_call(record, each, sample) for name, each in running.items()}
+        {name: _backward_call(record, each, sample) for name, each in with_gradient.items()}
     )
     runs = {
-        name: Run(skipped=rival) if isinstance(rival, str) else Run(forward[name], backward[name])
+        name: Run(skipped=rival)
+        if isinstance(rival, str)
+        else Run(forward[name], backward.get(name))
         for name, rival in rivals.items()
     }
     custom = forward["custom"].median_us if "custom" in forward else None
     eager = forward["torch"].median_us
     speedup = round(eager / custom, 2) if custom else None
-    return Benchmark(list(sample.tensors()[0].shape), "float32", 1, custom, eager, speedup, runs)
+    moved = sum(tensor.nbytes for tensor in (*sample.tensors(), sample.call(record.reference)))
+    rates = [
+        round(work / custom / 1e3, 2) if work and custom else None
+        for work in (moved, record.flops(sample) if record.flops else None)
+    ]
+    shape = list(sample.tensors()[0].shape)
+    return Benchmark(shape, "float32", 1, custom, eager, speedup, runs, *rates)
 
 
 def _backward_call(record: OpRecord, function: Function, sample: Sample) -> Callable[[], object]:

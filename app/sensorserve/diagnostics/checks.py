@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sensorserve.diagnostics.compare import error, gradients, upstream, widen, with_gradients
 from sensorserve.diagnostics.report import Check, Comparison
-from sensorserve.ops.records.record import GRADIENT_TOLERANCES, TOLERANCES, Maker, OpRecord, Sample
+from sensorserve.errors import is_out_of_memory
+from sensorserve.ops.record import GRADIENT_TOLERANCES, TOLERANCES, Maker, OpRecord, Sample
 
 _STEP = 1e-6
+_WHOLE_JACOBIAN = 2000  # With more inputs than this, gradcheck tries random directions.
 
 
 def check_forward(
@@ -20,10 +23,13 @@ def check_forward(
     """Compares every sample, in every dtype, with the float64 reference."""
 
     def errors(sample: Sample) -> Iterator[float]:
-        result, dtype = sample.call(record.function), sample.tensors()[0].dtype
-        if result.dtype != dtype:
+        given = sample.map(Tensor.clone)
+        result = sample.call(record.function)
+        if result.dtype != next(t.dtype for t in sample.tensors() if t.is_floating_point()):
             raise TypeError(f"the result is {result.dtype}")
-        yield error(result, sample.map(widen).call(record.reference))
+        if not all(map(_same_values, sample.tensors(), given.tensors())):
+            raise TypeError("it changes its arguments")
+        yield error(result, given.map(widen).call(record.reference))
 
     return _check_all_samples(record, device, tolerances, errors)
 
@@ -47,6 +53,8 @@ def check_gradients(record: OpRecord, device: str) -> Check:
     gradcheck gives no figure, so max_error is the distance from a float64 central difference.
     """
     check, distance = compare_gradients(record, device), None
+    if torch.float64 not in record.dtypes:
+        return check
     try:
         samples = list(record.gradient_samples(Maker(device, torch.float64)))
         distance = _finite_or_none(
@@ -54,9 +62,12 @@ def check_gradients(record: OpRecord, device: str) -> Check:
         )
         for sample in samples:
             function, inputs = as_function(record, sample)
-            torch.autograd.gradcheck(function, inputs, eps=_STEP, atol=1e-7, rtol=1e-5)
+            large = sum(map(Tensor.numel, inputs)) > _WHOLE_JACOBIAN
+            if check.passed or not large:  # To word a failure, fast mode works the whole one out.
+                options: dict[str, Any] = {"eps": _STEP, "atol": 1e-7, "rtol": 1e-5}
+                torch.autograd.gradcheck(function, inputs, fast_mode=large, **options)
     except Exception as failure:
-        reason = f"gradcheck: {first_line(failure)}"
+        reason = f"gradcheck: {reason_for(failure)}"
         return replace(check, passed=False, max_error=distance, reason=reason)
     return replace(check, max_error=distance)
 
@@ -91,20 +102,29 @@ def _check_all_samples(
 ) -> Check:
     by_dtype = {}
     for dtype, tolerance in tolerances.items():
+        if dtype not in record.dtypes:
+            continue
         try:
             worst = max(max(errors(sample)) for sample in record.samples(Maker(device, dtype)))
             reason = None if worst <= tolerance else f"error {worst:.2g} exceeds {tolerance:.2g}"
         except Exception as failure:  # A kernel that raises has failed; the report goes on.
-            worst, reason = math.inf, first_line(failure)
+            worst, reason = math.inf, reason_for(failure)
         name = str(dtype).removeprefix("torch.")
         by_dtype[name] = Comparison(reason is None, _finite_or_none(worst), tolerance, reason)
     reasons = [f"{name}: {each.reason}" for name, each in by_dtype.items() if not each.passed]
     return Check(not reasons, by_dtype["float32"].max_error, by_dtype, "; ".join(reasons) or None)
 
 
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or error(a, b) == 0  # The second lets NaN equal NaN.
+
+
 def _finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def first_line(failure: Exception) -> str:
+def reason_for(failure: Exception) -> str:
+    """Words a failure. A lack of memory says nothing about the op, so that is raised again."""
+    if is_out_of_memory(failure):
+        raise failure
     return str(failure).strip().partition("\n")[0] or type(failure).__name__

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sensorserve.ops.records.record import Maker, OpRecord, Sample
+from sensorserve.ops.record import Maker, OpRecord, Sample
 
 
 def error(result: Tensor, expected: Tensor, *, overall: bool = False) -> float:
@@ -19,7 +19,7 @@ def error(result: Tensor, expected: Tensor, *, overall: bool = False) -> float:
         return math.inf
     if result.numel() == 0:
         return 0.0
-    result, expected = widen(result), widen(expected)
+    result, expected = widen(result).double(), widen(expected).double()
     same = (result == expected) | (result.isnan() & expected.isnan())
     size = expected.abs().nan_to_num(nan=0, posinf=0)
     errors = (result - expected).abs() / (1 + (size.max() if overall else size))
@@ -27,7 +27,7 @@ def error(result: Tensor, expected: Tensor, *, overall: bool = False) -> float:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.float64)
+    return tensor.detach().to("cpu", torch.float64 if tensor.is_floating_point() else None)
 
 
 def with_gradients(record: OpRecord, sample: Sample) -> Sample:
@@ -44,6 +44,8 @@ def gradients(
     record: OpRecord, function: Callable[..., Tensor], sample: Sample
 ) -> tuple[Tensor, ...]:
     """Returns the gradient of each differentiable input, with `upstream` as the output's."""
+    if record.differentiable == 0:
+        return ()
     sample = with_gradients(record, sample)
     output = sample.call(function)
     return torch.autograd.grad(output, record.inputs(sample), upstream(output))

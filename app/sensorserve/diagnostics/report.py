@@ -48,6 +48,7 @@ class Benchmark:
     """Forward time beside eager PyTorch's. A speedup below 1 is a loss.
 
     `runs` has custom (our kernel), torch (eager), triton (our Triton kernel) and inductor.
+    `gb_per_s` counts each argument and the result once. `gflop_per_s` is for matrix products.
     """
 
     shape: list[int]
@@ -57,16 +58,50 @@ class Benchmark:
     torch_us: float | None
     speedup: float | None
     runs: dict[str, Run]
+    gb_per_s: float | None
+    gflop_per_s: float | None
 
 
 @dataclass(frozen=True)
 class OpReport:
-    """`backend` names the code that ran; plain PyTorch is `reference`."""
+    """`backend` names the code that ran; plain PyTorch is `reference`.
+
+    `plugin` names the package of a user's op. Only such an op can lack a `gradcheck`.
+    """
 
     backend: str
     forward: Check
-    gradcheck: Check
+    gradcheck: Check | None
     benchmark: Benchmark
+    plugin: str | None
+
+
+@dataclass(frozen=True)
+class PluginReport:
+    ops: list[str]
+    error: str | None
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """What a model was compiled to, and how it did when it was loaded.
+
+    `max_error` is a share of the outputs' size, and `latency_us` the network's time for one row.
+    """
+
+    version: str
+    ops: list[str]
+    calls: int
+    max_error: float | None
+    latency_us: float | None
+
+
+@dataclass(frozen=True)
+class HostReport:
+    cpu: str
+    cpus: int
+    architecture: str
+    gpu: str | None
 
 
 @dataclass(frozen=True)
@@ -90,11 +125,14 @@ class OpHealth(OpReport):
 
 @dataclass(frozen=True)
 class Report:
-    """`degraded` is correct, but on a slower fallback. `reason` explains anything but `ok`."""
+    """`degraded` is on a slower fallback, or awaits a verdict. `reason` explains all but `ok`."""
 
     status: Status
     reason: str | None
     device: str
     checked_at: str
     extension: ExtensionReport
+    host: HostReport
     ops: dict[str, OpReport]
+    plugins: dict[str, PluginReport]
+    models: dict[str, ModelReport]

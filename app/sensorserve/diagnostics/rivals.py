@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sensorserve.diagnostics.checks import first_line
+from sensorserve.diagnostics.checks import reason_for
 from sensorserve.diagnostics.compare import error, gradients
 from sensorserve.ops.backend import load_triton
-from sensorserve.ops.records.record import OpRecord, Sample
+from sensorserve.ops.record import OpRecord, Sample
 
 Function = Callable[..., Tensor]
 
@@ -52,5 +52,5 @@ def _checked(record: OpRecord, sample: Sample, make: Callable[[], Function]) -> 
         )
         worst = max(error(a, b, overall=True) for a, b in zip(found, expected, strict=True))
     except Exception as failure:  # No compiler, no Triton, or a fault in either.
-        return f"it does not run: {first_line(failure)}"
+        return f"it does not run: {reason_for(failure)}"
     return function if worst <= _AGREEMENT[found[0].dtype] else f"it is wrong by {worst:.2g}"

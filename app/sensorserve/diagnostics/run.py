@@ -1,53 +1,83 @@
-"""Runs each op's checks and benchmark, and assembles the report."""
+"""Runs an op's checks and benchmark, and assembles the report."""
 
-from collections.abc import Iterable
+import platform
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import torch
 
-from sensorserve.diagnostics.report import ExtensionReport, OpReport, Report, Status
+from sensorserve import host
+from sensorserve.diagnostics.isolated import Findings
+from sensorserve.diagnostics.report import (
+    ExtensionReport,
+    HostReport,
+    OpReport,
+    PluginReport,
+    Report,
+    Status,
+)
 from sensorserve.extension import Extension
-from sensorserve.ops.records import OPS
+from sensorserve.ops.record import OpRecord
 
 
-def diagnose(
-    extension: Extension, names: Iterable[str] = OPS, fallback: str | None = None
-) -> Report:
+def check_op(record: OpRecord, extension: Extension, plugin: str | None = None) -> OpReport:
+    """Checks and times the op. Running out of memory is no verdict, so that is raised."""
     # Imported here, so that the server, which only needs make_report, stays small.
     from sensorserve.diagnostics.benchmark import benchmark
     from sensorserve.diagnostics.checks import check_forward, check_gradients
 
-    ops = {}
-    for name in names:
-        record, device = OPS[name], extension.kind
-        forward, gradcheck = check_forward(record, device), check_gradients(record, device)
-        timings = benchmark(record, device, correct=forward.passed and gradcheck.passed)
-        ops[name] = OpReport(extension.backend, forward, gradcheck, timings)
-    return make_report(extension, ops, fallback=fallback)
+    device = extension.kind
+    forward = check_forward(record, device)
+    gradcheck = None if record.differentiable == 0 else check_gradients(record, device)
+    correct = forward.passed and (gradcheck is None or gradcheck.passed)
+    timings = benchmark(record, device, correct=correct)
+    return OpReport(device if plugin else extension.backend, forward, gradcheck, timings, plugin)
 
 
 def failures_of(name: str, op: OpReport) -> list[str]:
     checks = {"forward": op.forward, "gradient": op.gradcheck}
-    return [f"{name} failed its {n} check ({c.reason})." for n, c in checks.items() if not c.passed]
+    return [
+        f"{name} failed its {n} check ({c.reason})."
+        for n, c in checks.items()
+        if c and not c.passed
+    ]
 
 
 def make_report(
     extension: Extension,
-    ops: dict[str, OpReport],
-    failure: str | None = None,
+    own: Findings,
+    plugins: Mapping[str, Findings],
     fallback: str | None = None,
 ) -> Report:
-    failures = [failure] if failure else []
+    ops, failures, undecided = dict(own.ops), list[str](), list[str]()
+    about = {f"The plug-in {module}": findings for module, findings in plugins.items()}
+    for subject, findings in {"The diagnostics process": own, **about}.items():
+        if findings.out_of_memory:
+            undecided.append(f"{subject} {findings.error}, so it has no verdict yet.")
+        elif findings.error:
+            failures.append(f"{subject} {findings.error}")
+        for name, op in findings.ops.items():
+            if ops.setdefault(name, op).plugin != op.plugin:
+                failures.append(f"{subject} registers {name}, and so does {ops[name].plugin}.")
     for name, op in ops.items():
         failures += failures_of(name, op)
-    status: Status = "failed" if failures else "degraded" if fallback else "ok"
+    lesser = " ".join(filter(None, [*undecided, fallback]))
+    status: Status = "failed" if failures else "degraded" if lesser else "ok"
     return Report(
         status=status,
-        reason=" ".join(failures) or fallback,
+        reason=" ".join(failures) or lesser or None,
         device=extension.kind,
         checked_at=datetime.now(UTC).isoformat(timespec="seconds"),
         extension=ExtensionReport(
             extension.source, extension.compiler, str(torch.__version__), extension.source_hash
         ),
+        host=HostReport(
+            cpu=host.cpu_name(),
+            cpus=host.available_cpus(),
+            architecture=platform.machine(),
+            gpu=torch.cuda.get_device_name() if extension.kind == "cuda" else None,
+        ),
         ops=ops,
+        plugins={module: PluginReport(list(f.ops), f.error) for module, f in plugins.items()},
+        models={},
     )

@@ -6,18 +6,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from sensorserve.extension.recipe import Step, compile_steps, link_step
+from sensorserve.extension.recipe import Recipe, Step
 from sensorserve.extension.toolchain import BuildError, Toolchain
 from sensorserve.host import available_cpus
 
 log = logging.getLogger(__name__)
 
 
-def build(toolchain: Toolchain, folder: Path) -> Path:
+def build(recipe: Recipe, toolchain: Toolchain, folder: Path) -> Path:
     """Builds a library in `folder`, which it fills with intermediate files."""
     started = time.monotonic()
-    steps = compile_steps(toolchain)
-    link = link_step(toolchain, steps)
+    steps, link = recipe.steps(toolchain)
     log.info("Building %s with %s", link.output, toolchain.describe())
     run_steps(steps, folder)
     _run(link, folder)

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from sensorserve.extension.build import build
 from sensorserve.extension.library import Library, find_library, publish
-from sensorserve.extension.recipe import source_hash, toolchain_hash
+from sensorserve.extension.recipe import Recipe, own_recipe, toolchain_hash
 from sensorserve.extension.toolchain import BuildError, Kind, Toolchain, find_toolchain
 
 log = logging.getLogger(__name__)
@@ -28,29 +28,32 @@ def cache_dir() -> Path:
     return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
 
 
-def cached_or_built(kind: Kind, *, must_keep: bool = False, gpus: Iterable[str] = ()) -> Found:
+def cached_or_built(
+    kind: Kind, *, must_keep: bool = False, gpus: Iterable[str] = (), recipe: Recipe | None = None
+) -> Found:
     """Returns the cached library, building it first if need be, and "cached" or "built".
 
     If the cache is not writable it builds in a temporary folder, or raises if `must_keep`. Given
     the architectures of the `gpus` at hand, a new build is for those alone, which takes a fraction
     of the time.
     """
-    sources = source_hash()
+    recipe = recipe or own_recipe()
+    sources = recipe.source_hash
     try:
         toolchain = find_toolchain(kind)
     except BuildError:
         # Without a compiler, a library that any compiler made from these sources will do.
         for folder in sorted(cache_dir().glob(f"{kind}-{sources}-*")):
-            if library := find_library(folder, kind, sources):
+            if library := find_library(folder, kind, recipe.source_hash, recipe.name):
                 return library, "cached"
         raise
     narrow = toolchain.only_for(gpus)
     for each in (toolchain, narrow):
         folder = cache_dir() / f"{kind}-{sources}-{toolchain_hash(each)}"
-        if library := find_library(folder, kind, sources):
+        if library := find_library(folder, kind, recipe.source_hash, recipe.name):
             return library, "cached"
     try:
-        return _build_once(folder, kind, sources, narrow)
+        return _build_once(folder, kind, recipe, narrow)
     except OSError as error:
         problem = f"The kernel cache is not writable ({error}). Set SENSORSERVE_CACHE_DIR."
         if must_keep:
@@ -59,12 +62,12 @@ def cached_or_built(kind: Kind, *, must_keep: bool = False, gpus: Iterable[str] 
     try:
         scratch = tempfile.mkdtemp(prefix="sensorserve-")
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-        return _build_once(Path(scratch), kind, sources, narrow)
+        return _build_once(Path(scratch), kind, recipe, narrow)
     except OSError as error:
         raise BuildError(problem) from error
 
 
-def _build_once(folder: Path, kind: Kind, sources: str, toolchain: Toolchain) -> Found:
+def _build_once(folder: Path, kind: Kind, recipe: Recipe, toolchain: Toolchain) -> Found:
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / "lock")  # The system releases it when its holder dies.
     try:
@@ -73,13 +76,15 @@ def _build_once(folder: Path, kind: Kind, sources: str, toolchain: Toolchain) ->
         log.info("Waiting for another process to build the %s kernels", kind)
         lock.acquire()
     try:
-        if library := find_library(folder, kind, sources):
+        if library := find_library(folder, kind, recipe.source_hash, recipe.name):
             return library, "cached"
         # A killed build's compilers may still be writing, so each build gets a folder of its own.
         for abandoned in folder.glob("build-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix="build-", dir=folder) as scratch:
-            built = Library(build(toolchain, Path(scratch)), sources, toolchain.describe())
+            built = Library(
+                build(recipe, toolchain, Path(scratch)), recipe.source_hash, toolchain.describe()
+            )
             return publish(built, folder), "built"
     finally:
         lock.release()

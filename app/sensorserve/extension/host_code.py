@@ -6,7 +6,7 @@ Both libraries hold them. They go through ctypes, at a tenth of the cost of torc
 import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,15 +18,6 @@ Codes = NDArray[np.uint8]
 _pointer: Callable[..., Any] = (ctypes.c_char * 0).from_buffer
 _Span = c_int64 * 2
 _FLOAT64, _FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
-
-
-class PackedMlp(NamedTuple):
-    """The constant arguments of a `packed_mlp` call."""
-
-    parameters: Floats
-    widths: list[int]
-    activation: int
-    activate_input: bool
 
 
 def _function(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
@@ -49,6 +40,26 @@ def _checked(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) 
         raise ValueError(f"expected an array of shape {shape}, not {array.shape}")
     usable = array.dtype is dtype and array.flags.carray
     return _pointer(array if usable else np.array(array, dtype, order="C"))
+
+
+class ProgramKernel:
+    """Runs one float32 row program on the CPU. See csrc/ops/program.cpp."""
+
+    def __init__(self, path: str, constants: Floats, steps: Sequence[int], inputs: int) -> None:
+        library = ctypes.CDLL(path)
+        types = c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p
+        prepare = _function(library, "prepare_program", ctypes.c_bool, *types)
+        self._prepared = (c_int64 * 512)()
+        source = _checked(constants, _FLOAT32, (constants.size,))
+        if not prepare(_struct(*steps), len(steps), inputs, source, constants.size, self._prepared):
+            raise ValueError("the row program is not valid")
+        self._source = source  # The prepared steps point into it.
+        self.inputs, self.outputs = inputs, steps[-1]
+        self.address = ctypes.addressof(self._prepared)
+        # run(address, rows, address of x, address of y) returns False if memory runs out.
+        self.run = _function(
+            library, "run_program", ctypes.c_bool, c_void_p, c_int64, *[c_void_p] * 2
+        )
 
 
 class ScalingKernels:
@@ -81,16 +92,15 @@ class ScalingKernels:
         self._postprocess(self._model, rows, source, _pointer(predictions), _pointer(quality))
         return predictions
 
-    def around(self, network: PackedMlp) -> Callable[[Doubles], Floats | None]:
+    def around(self, network: ProgramKernel) -> Callable[[Doubles], Floats | None]:
         """Returns a function that predicts in one call, or gives None unless every row is good."""
         library, inputs, outputs = self._library, self._inputs, self._outputs
         predict = _function(library, "predict", ctypes.c_bool, c_void_p, c_int64, *[c_void_p] * 2)
-        widths = _struct(*network.widths)
-        options = len(widths) - 1, network.activation, network.activate_input
-        packed = _struct(network.parameters.ctypes.data, ctypes.addressof(widths), *options)
-        run = ctypes.cast(library.sensorserve_packed_mlp, c_void_p).value or 0
-        pipeline = _struct(ctypes.addressof(self._model), run, ctypes.addressof(packed))
-        pipeline.points_into = self, network, widths, packed  # So they live as long as it does.
+        if (network.inputs, network.outputs) != (inputs, outputs):
+            raise ValueError("the program does not fit the model's inputs and outputs")
+        run = ctypes.cast(network.run, c_void_p).value or 0
+        pipeline = _struct(ctypes.addressof(self._model), run, network.address)
+        pipeline.points_into = self, network  # So they live as long as it does.
 
         def call(readings: Doubles) -> Floats | None:
             rows = len(readings)

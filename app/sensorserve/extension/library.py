@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from sensorserve.extension.recipe import library_name
+from sensorserve.extension.recipe import OWN_NAME, library_name
 from sensorserve.extension.toolchain import Kind
 
 
@@ -17,12 +17,14 @@ class Library:
     compiler: str
 
 
-def find_library(folder: Path, kind: Kind, source_hash: str) -> Library | None:
+def find_library(
+    folder: Path, kind: Kind, source_hash: str, name: str = OWN_NAME
+) -> Library | None:
     """Returns the library in `folder` if it is intact and built from these sources, else None.
 
     Loading a truncated library kills the process, so the checksum comes first.
     """
-    path = folder / library_name(kind)
+    path = folder / library_name(kind, name)
     try:
         manifest = json.loads(path.with_suffix(".json").read_bytes())
         whole = manifest["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()

@@ -81,7 +81,7 @@ def _first_that_loads(kind: Kind) -> Extension:
     if problems:
         log.warning("%s", problems[0])
     try:
-        library, source = cached_or_built(kind, gpus=_gpu_architectures() if kind == "cuda" else ())
+        library, source = cached_or_built(kind, gpus=gpu_architectures() if kind == "cuda" else ())
         return _open(Extension(kind, source, sources, str(library.path), library.compiler))
     except BuildError as error:
         reason = " ".join([*problems, str(error)])
@@ -89,7 +89,7 @@ def _first_that_loads(kind: Kind) -> Extension:
     return Extension(kind, "none", sources, reason=reason)
 
 
-def _gpu_architectures() -> list[str]:
+def gpu_architectures() -> list[str]:
     found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
     return [f"{major}{minor}" for major, minor in found]
 

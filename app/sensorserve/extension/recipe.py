@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,6 +28,7 @@ VARIANT_FLAGS = {
 # Its AVX2 and portable scanners are enough, and each further one lengthens the build.
 SIMDJSON_FLAGS = ("-DSIMDJSON_IMPLEMENTATION_ICELAKE=0", "-DSIMDJSON_IMPLEMENTATION_WESTMERE=0")
 
+OWN_NAME = "sensorserve"
 TORCH = Path(torch.__file__).parent
 
 
@@ -37,8 +39,25 @@ class Step:
     output: str  # Relative to the folder that the command runs in.
 
 
-def library_name(kind: Kind) -> str:
-    return f"libsensorserve_{kind}.so"
+@dataclass(frozen=True)
+class Recipe:
+    """How to make our own library, or a plug-in's."""
+
+    name: str
+    source_hash: str
+    steps: Callable[[Toolchain], tuple[list[Step], Step]]  # Those that compile, and the link.
+
+
+def own_recipe() -> Recipe:
+    def steps(toolchain: Toolchain) -> tuple[list[Step], Step]:
+        compiled = compile_steps(toolchain)
+        return compiled, link_step(toolchain, compiled)
+
+    return Recipe(OWN_NAME, source_hash(), steps)
+
+
+def library_name(kind: Kind, name: str = OWN_NAME) -> str:
+    return f"lib{name}_{kind}.so"
 
 
 def source_hash() -> str:
@@ -71,9 +90,6 @@ def compile_steps(toolchain: Toolchain) -> list[Step]:
     cxx = (*toolchain.cxx.command, *CXX_FLAGS, f"-I{bundle.CSRC}")
     with_torch = (*cxx, *ABI_FLAGS, "-isystem", str(TORCH / "include"))
     if toolchain.nvcc is not None:
-        # An empty libtorch_cuda.so to link against, since a CPU build of torch has none. At run
-        # time the name resolves to the real one, which torch has loaded.
-        stub = (*toolchain.cxx.command, "-shared", "-Wl,-soname,libtorch_cuda.so", "-xc++")
         return [
             *(
                 Step(
@@ -85,13 +101,22 @@ def compile_steps(toolchain: Toolchain) -> list[Step]:
             ),
             folder_step("ops", (*with_torch, "-DUSE_CUDA")),
             *host_steps(cxx),
-            Step("link stub", (*stub, "/dev/null"), "libtorch_cuda.so"),
+            torch_cuda_stub(toolchain),
         ]
     steps = [folder_step("ops", with_torch), *host_steps(cxx)]
     for variant in VARIANT_FLAGS if platform.machine() == "x86_64" else ["portable"]:
         flags = (*VARIANT_FLAGS[variant], f"-DSENSORSERVE_VARIANT={variant}")
         steps.append(folder_step("cpu", (*cxx, *flags), f"-{variant}"))
     return steps
+
+
+def torch_cuda_stub(toolchain: Toolchain) -> Step:
+    """Makes an empty libtorch_cuda.so to link against, since a CPU build of torch has none.
+
+    At run time the name resolves to the real one, which torch has loaded.
+    """
+    stub = (*toolchain.cxx.command, "-shared", "-Wl,-soname,libtorch_cuda.so", "-xc++")
+    return Step("link stub", (*stub, "/dev/null"), "libtorch_cuda.so")
 
 
 def host_steps(cxx: tuple[str, ...]) -> list[Step]:
@@ -103,27 +128,34 @@ def host_steps(cxx: tuple[str, ...]) -> list[Step]:
     return [folder_step("host", (*cxx, "-DSENSORSERVE_SIMDJSON")), parser]
 
 
-def link_step(toolchain: Toolchain, compiled: list[Step]) -> Step:
+def link_step(
+    toolchain: Toolchain, compiled: list[Step], name: str = OWN_NAME, more: Sequence[str] = ()
+) -> Step:
     objects = [step.output for step in compiled if step.output.endswith(".o")]
     # No run path: `import torch` has loaded these libraries, wherever it is installed.
-    libraries = ["-L.", f"-L{TORCH / 'lib'}", "-ltorch_cpu"]
+    libraries = ["-L.", f"-L{TORCH / 'lib'}", "-ltorch_cpu", *more]
     if toolchain.nvcc is None:
         command = (*toolchain.cxx.command, "-shared", *objects, *libraries)
-        return Step("link", command, library_name("cpu"))
+        return Step("link", command, library_name("cpu", name))
     # The CUDA runtime is linked in and kept private, so the library needs only the driver.
     toolkit = Path(toolchain.nvcc.command[0]).resolve().parents[1]
     libraries += ["-Xlinker=--no-as-needed,--exclude-libs=ALL", "-ltorch_cuda", f"-L{toolkit}/lib"]
     command = (*nvcc_command(toolchain), "-shared", "--cudart=static", *objects, *libraries)
-    return Step("link", command, library_name("cuda"))
+    return Step("link", command, library_name("cuda", name))
 
 
 def nvcc_command(toolchain: Toolchain) -> tuple[str, ...]:
+    return (*nvcc_targets(toolchain), *NVCC_FLAGS, f"-I{bundle.CSRC}")
+
+
+def nvcc_targets(toolchain: Toolchain) -> tuple[str, ...]:
+    """Returns nvcc, with its host compiler and the GPUs to build for."""
     assert toolchain.nvcc is not None
     targets = [f"-gencode=arch=compute_{a},code=sm_{a}" for a in toolchain.architectures]
     newest = toolchain.architectures[-1]  # Its PTX runs on GPUs that do not exist yet.
     targets.append(f"-gencode=arch=compute_{newest},code=compute_{newest}")
     host = f"-ccbin={toolchain.cxx.command[0]}"
-    return (*toolchain.nvcc.command, host, *NVCC_FLAGS, *targets, f"-I{bundle.CSRC}")
+    return (*toolchain.nvcc.command, host, *targets)
 
 
 def folder_step(folder: str, compiler: tuple[str, ...], suffix: str = "") -> Step:

@@ -1,8 +1,13 @@
 """A lab value, with the readings at the time of its sample."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import Column
@@ -39,6 +44,12 @@ class Selection:
     end: datetime | None = None  # Not included.
 
 
+def pack_history(inputs: Sequence[str], rows: Sequence[Sequence[float | None]]) -> str | None:
+    """Returns JSON with each input's earlier readings, oldest first, or None if there are none."""
+    columns = dict(zip(inputs, zip(*rows, strict=True), strict=False))
+    return msgspec.json.encode(columns, order="sorted").decode() if rows else None
+
+
 @dataclass(slots=True)
 class Observation:
     """A lab value. Everything is by name, so that another version of the model can use it."""
@@ -49,6 +60,18 @@ class Observation:
     features: dict[str, float | None]
     measured: dict[str, float]
     units: dict[str, str]
+    history: str | None = None  # From `pack_history`. It stays text until a model needs it.
+
+    @property
+    def history_rows(self) -> int:
+        columns = msgspec.json.decode(self.history or "{}", type=dict[str, msgspec.Raw])
+        return next((bytes(column).count(b",") + 1 for column in columns.values()), 0)
+
+    def earlier_rows(self, inputs: Sequence[str]) -> NDArray[np.float64]:
+        """Returns its history as [rows, inputs]. An input that it lacks is NaN."""
+        columns = msgspec.json.decode(self.history or "{}")
+        absent = [None] * len(next(iter(columns.values()), ()))
+        return np.array([columns.get(name, absent) for name in inputs], float).T
 
     def fits(self, column: Column) -> bool:
         """Returns whether it has this column, in the same unit."""

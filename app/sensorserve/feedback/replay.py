@@ -13,6 +13,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from sensorserve.errors import ModelError
 from sensorserve.feedback.alarm import alarm
 from sensorserve.feedback.bias_filter import BiasFilter, ValidationResiduals
 from sensorserve.feedback.observation import Observation
@@ -22,7 +23,7 @@ HISTORY = 500  # The latest values of an output that are replayed. Older ones ha
 _PLOTTED = 120
 _LARGEST_RESIDUAL = 1e30  # Any offset under this can be added to a float32 without overflow.
 
-_Raw = dict[str, list[float | None]]
+_Raw = dict[str, list[float | str]]  # Each prediction, or why there is none.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,20 +114,41 @@ def describe(bias_filter: BiasFilter, applied: int) -> Drift:
 
 
 def _predict(predictor: Predictor, observations: Iterable[Observation]) -> _Raw:
-    """Returns the model's own predictions, by id, with None where names or units differ."""
+    """Returns the model's own predictions, by id."""
     unique, card = list({each.id: each for each in observations}.values()), predictor.card
-    rows = [[*map(each.features.get, predictor.inputs)] for each in unique]
-    readings = np.array(rows, float).reshape(len(rows), len(predictor.inputs))
     raw: _Raw = {}
     layout, fits = None, []
-    for each, predictions in zip(unique, predictor(readings).predictions.tolist(), strict=True):
+    for each, predictions in zip(unique, _predictions(predictor, unique), strict=True):
         if layout != (layout := (each.features.keys(), each.measured.keys(), each.units)):
             has_inputs = all(map(each.fits, card.inputs))
             fits = [has_inputs and each.fits(column) for column in card.outputs]
         raw[each.id] = [
-            prediction if fit else None for prediction, fit in zip(predictions, fits, strict=True)
+            prediction if fit else "It lacks an input of this version, or has other units."
+            for prediction, fit in zip(predictions, fits, strict=True)
         ]
     return raw
+
+
+def _predictions(predictor: Predictor, observations: list[Observation]) -> list[list[float | str]]:
+    rows = [[*map(each.features.get, predictor.inputs)] for each in observations]
+    readings = np.array(rows, float).reshape(len(rows), len(predictor.inputs))
+    window, outputs = predictor.card.window, len(predictor.outputs)
+    try:
+        if window == 1 or not rows:
+            result = predictor(readings)
+        else:
+            histories = (
+                each.earlier_rows(predictor.inputs)[1 - window :].copy() for each in observations
+            )
+            result = predictor.of_series(list(zip(histories, readings[:, None], strict=True)))
+    except ModelError as error:
+        if len(observations) == 1:
+            return [[str(error)] * outputs]
+        return [_predictions(predictor, [each])[0] for each in observations]
+    found: list[list[float | str]] = result.predictions.tolist()
+    for i in np.flatnonzero(result.short) if result.short is not None else ():
+        found[i] = [f"It needs {window - 1} rows of history for this version."] * outputs
+    return found
 
 
 def _residuals(
@@ -135,8 +157,8 @@ def _residuals(
     """Returns each time, residual and id, in that order of sorting; and why others have none."""
     usable, refused = [], {}
     for each in observations:
-        if (prediction := raw[each.id][output]) is None:
-            refused[each.id] = "It lacks an input of this version, or has other units."
+        if isinstance(prediction := raw[each.id][output], str):
+            refused[each.id] = prediction
         elif abs(residual := each.measured[name] - prediction) < _LARGEST_RESIDUAL:
             usable.append((each.time, residual, each.id))
         else:

@@ -8,7 +8,7 @@ from sqlalchemy import BigInteger, Column, Double, Integer, Table, Text
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import StoreError
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 WAIT_SECONDS = 4
 
 metadata = sql.MetaData()
@@ -36,8 +36,9 @@ observations = Table(
     Column("id", Text, nullable=False),
     Column("asset", Text, nullable=False),
     Column("microseconds", BigInteger, nullable=False),  # Since 1970, in UTC.
-    Column("features", Text, nullable=False),  # JSON, as is `units`.
+    Column("features", Text, nullable=False),  # JSON, as are the next two.
     Column("units", Text, nullable=False),
+    Column("history", Text),
     sql.UniqueConstraint("model", "id"),
     sql.Index("sensorserve_by_asset", "model", "asset", "microseconds", "number"),
     sql.Index("sensorserve_by_time", "model", "microseconds", "number"),

@@ -65,6 +65,7 @@ class Store:
                 "microseconds": _microseconds(new.time),
                 "features": json.dumps(new.features),
                 "units": json.dumps(new.units),
+                "history": new.history,
             }
             connection.execute(observations.insert(), row)
             measured = [
@@ -170,10 +171,12 @@ def _select(
     found: dict[Position, Observation] = {}
     decode, units_of = msgspec.json.decode, cache(msgspec.json.decode)  # Units seldom differ.
     pairs = connection.execute(query).all()  # One for each value that was measured.
-    for number, key, asset, when, features, units, output, value in pairs:
+    for number, key, asset, when, features, units, history, output, value in pairs:
         if (observation := found.get((when, number))) is None:
             time = _EPOCH + when * _MICROSECOND
-            observation = Observation(key, asset, time, decode(features), {}, units_of(units))
+            observation = Observation(
+                key, asset, time, decode(features), {}, units_of(units), history
+            )
             found[when, number] = observation
         observation.measured[output] = value
     return [(position, found[position]) for position in sorted(found, reverse=not oldest_first)]

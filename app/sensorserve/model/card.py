@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 COVERAGE = 0.9
+MAX_WINDOW = 4096
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _Margin = Annotated[float, Meta(ge=0)]
 
@@ -15,7 +16,8 @@ _Margin = Annotated[float, Meta(ge=0)]
 class Column(Struct, frozen=True, kw_only=True):
     """Describes one input or output, with its scaling and its training range, min to max.
 
-    The network takes, or gives, (value - mean) / scale.
+    The network takes, or gives, (value - mean) / scale. One from elsewhere may scale its readings
+    itself, so `typical` and `spread` take those two's place in saying what readings are like.
     """
 
     name: Annotated[str, Meta(min_length=1)]
@@ -24,6 +26,12 @@ class Column(Struct, frozen=True, kw_only=True):
     scale: Annotated[float, Meta(gt=0)]
     min: float | None = None
     max: float | None = None
+    typical: float | None = None
+    spread: Annotated[float, Meta(gt=0)] | None = None
+
+    @property
+    def centre(self) -> float:
+        return self.mean if self.typical is None else self.typical
 
 
 class Errors(Struct, frozen=True):
@@ -50,14 +58,21 @@ class Margins(Struct, frozen=True):
 
 
 class ModelCard(Struct, frozen=True, kw_only=True):
-    activation: str
+    activation: str = ""  # Only in format 1.
     inputs: Annotated[list[Column], Meta(min_length=1)]
     outputs: Annotated[list[Column], Meta(min_length=1)]
     description: str = ""
     accuracy: Accuracy | None = None
     missing_values: list[float] = []  # Readings that mean "no reading".
-    precision: list[list[float]] | None = None  # The scaled inputs' inverse covariance.
+    precision: list[list[float]] | None = None  # The standardised inputs' inverse covariance.
     margins: Margins | None = None
+    window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 1  # The rows that each answer needs.
+    verified: bool | None = None  # Whether it has matched outputs from where it was trained.
+
+    @property
+    def is_verified(self) -> bool:
+        """In a card that does not say, only `train` can have measured the accuracy."""
+        return self.accuracy is not None if self.verified is None else self.verified
 
     def __post_init__(self) -> None:
         for columns in (self.inputs, self.outputs):
@@ -74,6 +89,11 @@ class ModelCard(Struct, frozen=True, kw_only=True):
             matrix = np.array(self.precision)
             if (matrix != matrix.T).any() or np.linalg.eigvalsh(matrix)[0] <= 0:
                 raise ValueError("its precision matrix is not symmetric and positive definite")
+
+
+def plain_columns(letter: str, count: int) -> list[Column]:
+    """Returns columns with no scaling, named such as x1, x2, ..."""
+    return [Column(name=f"{letter}{i + 1}", mean=0, scale=1) for i in range(count)]
 
 
 def conformal_index(count: int, coverage: float = COVERAGE) -> int:

@@ -1,8 +1,11 @@
 """The model file: safetensors, with the format version and the card in its metadata."""
 
 import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import safetensors
@@ -13,10 +16,22 @@ from torch import Tensor
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import ModelCard
 from sensorserve.model.regressor import SensorRegressor
+from sensorserve.model.stored.encoding import (
+    NeededOp,
+    StoredGraph,
+    decode_graph,
+    encode_graph,
+    parse_graph,
+)
+from sensorserve.model.stored.independence import check_rows_are_independent
+from sensorserve.model.stored.network import MAX_SAMPLES, GraphNetwork, measure_shapes
 
-FORMAT_VERSION = 1
 _VERSION_KEY = "sensorserve.format_version"
 _CARD_KEY = "sensorserve.card"
+_GRAPH_KEY = "sensorserve.graph"
+_SAMPLES = "sample.inputs", "sample.outputs"
+
+Network = SensorRegressor | GraphNetwork  # Format 1 and format 2.
 
 
 class ModelFileError(SensorserveError):
@@ -25,15 +40,20 @@ class ModelFileError(SensorserveError):
 
 @dataclass(frozen=True)
 class Model:
-    network: SensorRegressor
+    network: Network
     card: ModelCard
 
 
 def encode_model(model: Model) -> bytes:
-    state = model.network.state_dict()
+    network, metadata = model.network, {_CARD_KEY: msgspec.json.encode(model.card).decode()}
+    if isinstance(network, GraphNetwork):
+        metadata[_GRAPH_KEY], tensors = encode_graph(network.graph)
+        samples = network.inputs.contiguous(), network.outputs.contiguous()
+        tensors |= zip(_SAMPLES, samples, strict=True)
+        return safetensors.torch.save(tensors, metadata | {_VERSION_KEY: "2"})
+    state = network.state_dict()
     tensors = {name: value.to("cpu", torch.float32).contiguous() for name, value in state.items()}
-    card = msgspec.json.encode(model.card).decode()
-    return safetensors.torch.save(tensors, {_VERSION_KEY: str(FORMAT_VERSION), _CARD_KEY: card})
+    return safetensors.torch.save(tensors, metadata | {_VERSION_KEY: "1"})
 
 
 def is_model_file(path: Path) -> bool:
@@ -45,24 +65,43 @@ def is_model_file(path: Path) -> bool:
         return False
 
 
-def read_model(path: Path) -> Model:
+def read_model(path: Path, provide: Callable[[NeededOp], None] = lambda _: None) -> Model:
+    """Reads a model. `provide` is asked to register each plug-in op that it calls."""
+    with _opened(path) as file:
+        metadata = file.metadata() or {}
+        card = _read_card(metadata)
+        # Copies, because these tensors map the file, which may be replaced under us.
+        tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        if metadata[_VERSION_KEY] == "1":
+            return Model(_regressor(tensors, card), card)
+        stored = parse_graph(metadata.get(_GRAPH_KEY, "{}"))
+        for needed in stored.plugins:
+            provide(needed)
+        return Model(_graph_network(stored, tensors, card), card)
+
+
+def read_card(path: Path) -> ModelCard:
+    with _opened(path) as file:
+        return _read_card(file.metadata() or {})
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """Opens the file, and words whatever goes wrong while it is open."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for a writer.
             raise OSError("it is not a regular file")
         path.open("rb").close()  # safetensors reports an unreadable file as a missing one.
         with safetensors.safe_open(path, "pt") as file:
-            card = _read_card(file.metadata() or {})
-            # Copies, because these tensors map the file, which may be replaced under us.
-            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-        return Model(_network(tensors, card), card)
+            yield file
     except OSError as error:
         raise ModelFileError(f"{path} cannot be read: {error.strerror or error}") from error
     except safetensors.SafetensorError as error:
         raise ModelFileError(f"{path} is not a whole safetensors file: {error}") from error
     except RecursionError as error:
-        raise ModelFileError(f"{path} has a card that is nested too deeply") from error
+        raise ModelFileError(f"{path} has a card or a graph that is nested too deeply") from error
     except Exception as error:  # torch has many ways to refuse a tensor's shape.
-        reason = str(error).partition("\n")[0][:300] or type(error).__name__
+        reason = str(error).partition("\n")[0][:600] or type(error).__name__
         raise ModelFileError(f"{path} is not a usable model: {reason}") from error
 
 
@@ -70,15 +109,38 @@ def _read_card(metadata: dict[str, str]) -> ModelCard:
     version = metadata.get(_VERSION_KEY)
     if version is None:
         raise ValueError("it has no sensorserve format version; use `sensorserve import`")
-    if version != str(FORMAT_VERSION):
+    if version not in ("1", "2"):
         raise ValueError(
-            f"its format version is {version[:20]!r}, and this release reads {FORMAT_VERSION}; "
+            f"its format version is {version[:20]!r}, and this release reads 1 and 2; "
             "upgrade sensorserve"
         )
     return msgspec.json.decode(metadata.get(_CARD_KEY, "{}"), type=ModelCard)
 
 
-def _network(tensors: dict[str, Tensor], card: ModelCard) -> SensorRegressor:
+def _graph_network(
+    stored: StoredGraph, tensors: dict[str, Tensor], card: ModelCard
+) -> GraphNetwork:
+    row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
+    samples = []
+    for name, shape in zip(_SAMPLES, (row, (len(card.outputs),)), strict=True):
+        found = tensors.get(name, torch.empty(0))
+        if found.shape[1:] != shape or found.dtype != torch.float32 or not found.isfinite().all():
+            raise ValueError(f"{name} should be finite float32 rows of shape {list(shape)}")
+        samples.append(found)
+    if not 1 <= len(samples[0]) == len(samples[1]) <= MAX_SAMPLES:
+        raise ValueError(f"it should have 1 to {MAX_SAMPLES} sample rows, each with its outputs")
+    network = GraphNetwork(decode_graph(stored, tensors), *samples)
+    measure_shapes(network.graph, row)
+    (output,) = network.graph.outputs
+    if (output.shape, output.dtype) != ((None, len(card.outputs)), torch.float32):
+        raise ValueError(f"its graph should give {len(card.outputs)} float32 values for each row")
+    check_rows_are_independent(network)
+    return network
+
+
+def _regressor(tensors: dict[str, Tensor], card: ModelCard) -> SensorRegressor:
+    if card.window != 1:
+        raise ValueError("format 1 has no window")
     if "input.bias" not in tensors:
         raise ValueError("input.bias is missing")
     width, depth = tensors["input.bias"].numel(), max(1, len(tensors) // 2 - 1)

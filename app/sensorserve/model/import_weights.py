@@ -11,21 +11,29 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from sensorserve.model.file import ModelFileError
+from sensorserve.model.card import ModelCard, plain_columns
+from sensorserve.model.file import Model, ModelFileError
 from sensorserve.model.regressor import SensorRegressor, linear_layers
+from sensorserve.model.verify import check_finite
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
 _REGRESSOR_LAYER = re.compile(r"(?:.*\.)?(?:(input)|hidden\.(\d+)|(output))")
 
 
-def read_network(path: Path, activation: str) -> SensorRegressor:
+def read_state_dict(path: Path, activation: str) -> Model:
     try:
         state, in_order = _load(path)
-        return _build(_layers(state, in_order), activation)
+        network = _build(_layers(state, in_order), activation)
+        check_finite(network)
     except OSError as error:
         raise ModelFileError(f"{path} cannot be read: {error.strerror or error}") from error
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise ModelFileError(f"{path} cannot be imported: {error}") from error
+    sizes = network.input.in_features, network.output.out_features
+    inputs, outputs = map(plain_columns, "xy", sizes)
+    return Model(
+        network, ModelCard(activation=activation, inputs=inputs, outputs=outputs, verified=False)
+    )
 
 
 def _load(path: Path) -> tuple[Mapping[str, Tensor], bool]:
@@ -61,7 +69,7 @@ def _layers(state: Mapping[str, Tensor], in_order: bool) -> list[tuple[Tensor, T
         layer, _, kind = key.rpartition(".")
         has_weight = f"{layer}.weight" in state
         if tensor.dim() != {"weight": 2, "bias": 1}.get(kind) or not has_weight:
-            raise ValueError(f"{key!r} is not part of a linear layer, and only those are served")
+            raise ValueError(f"{key!r} is not part of a linear layer; use sensorserve.save")
         if tensor.is_meta or tensor.layout != torch.strided or not tensor.is_floating_point():
             raise ValueError(f"{key!r} is not a dense floating-point tensor")
         if not tensor.float().isfinite().all():

@@ -1,6 +1,6 @@
 """Predicts from readings in engineering units: preprocess, run the network, postprocess."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.model.result import MISSING, InferenceResult
 from sensorserve.model.scaling import Scaling
+from sensorserve.model.windows import Series, Windows
 
-# Scaled inputs [n, inputs] -> scaled outputs [n, outputs].
+# Scaled inputs, [n, inputs] or [n, window, inputs] -> scaled outputs [n, outputs].
 Runner = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 # Readings -> predictions without returning to Python between the steps, which at one row costs more
 # than they do. It gives None unless every row is good.
@@ -29,11 +30,31 @@ class Predictor:
         self.outputs = [column.name for column in card.outputs]
         self.run, self.scaling, self.in_one_call = run, scaling or Scaling(card), in_one_call
 
-    def __call__(self, readings: NDArray[np.float64]) -> InferenceResult:
-        """Predicts from [rows, inputs] readings. NaN or a sentinel is a missing one."""
+    def __call__(
+        self, readings: NDArray[np.float64], history: NDArray[np.float64] | None = None
+    ) -> InferenceResult:
+        """Predicts from [rows, inputs] readings. NaN or a sentinel is a missing one.
+
+        For a model over time they are consecutive, and follow those of `history`.
+        """
+        if self.card.window > 1:
+            return self.of_series([(history, readings)])
         if self.in_one_call and (predictions := self.in_one_call(readings)) is not None:
             return InferenceResult(predictions, np.zeros(len(readings), np.uint8), None)
         return self.step_by_step(readings)
+
+    def of_series(self, series: Sequence[Series]) -> InferenceResult:
+        """Predicts for each series' readings in turn, with one result for them all."""
+        if self.card.window == 1:
+            parts = [readings for _, readings in series]
+            return self(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        windows = Windows(series, self.card.window)
+        rows = self.scaling.preprocess(windows.rows)
+        result = self.scaling.postprocess(
+            windows.run(self.run, rows.scaled), windows.verdicts(rows)
+        )
+        result.short = windows.short if windows.short.any() else None
+        return result
 
     def step_by_step(self, readings: NDArray[np.float64]) -> InferenceResult:
         prepared = self.scaling.preprocess(readings)

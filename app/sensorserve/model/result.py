@@ -1,17 +1,22 @@
 """The result of inference: predictions, each with its quality."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Quality = Literal["good", "uncertain", "bad"]
-FlagCode = Literal["missing", "out_of_range"]
+FlagCode = Literal["missing", "out_of_range", "short_history"]
 QUALITIES: tuple[Quality, ...] = ("good", "uncertain", "bad")
 GOOD, UNCERTAIN, BAD = range(3)
-MISSING, OUT_OF_RANGE = 1, 2
-FLAG_CODES: dict[int, FlagCode] = {MISSING: "missing", OUT_OF_RANGE: "out_of_range"}
+MISSING, OUT_OF_RANGE, SHORT_HISTORY = 1, 2, 3  # The last is about a row, not one reading.
+FLAG_CODES: dict[int, FlagCode] = {
+    MISSING: "missing",
+    OUT_OF_RANGE: "out_of_range",
+    SHORT_HISTORY: "short_history",
+}
 
 
 @dataclass(slots=True)
@@ -22,8 +27,38 @@ class InferenceResult:
     raw: NDArray[np.float32] | None = None  # The model's own predictions, if they were corrected.
     lower: NDArray[np.float32] | None = None  # The ends of the intervals, if they were asked for.
     upper: NDArray[np.float32] | None = None
+    short: NDArray[np.bool_] | None = None  # [rows]: whether it had too little history.
+
+    def all_flags(self, inputs: int) -> NDArray[np.uint8] | None:
+        """Returns `input_flags`, with one more column if some row is short of history."""
+        if self.short is None:
+            return self.input_flags
+        flags = np.zeros((len(self.short), inputs + 1), np.uint8)
+        flags[:, :-1] = 0 if self.input_flags is None else self.input_flags
+        flags[self.short, -1] = SHORT_HISTORY
+        return flags
+
+    @staticmethod
+    def joined(parts: Sequence["InferenceResult"], inputs: int) -> "InferenceResult":
+        """Returns the parts' rows end to end. Either all have intervals, or none."""
+        shapes = {"input_flags": ((inputs,), np.uint8), "short": ((), np.bool_)}
+        arrays: dict[str, Any] = {}
+        for name in InferenceResult.__slots__:
+            found = [getattr(part, name) for part in parts]
+            if name in shapes:
+                row, dtype = shapes[name]
+                found = [
+                    np.zeros((len(part.quality), *row), dtype) if each is None else each
+                    for each, part in zip(found, parts, strict=True)
+                ]
+            arrays[name] = None if found[0] is None else np.concatenate(found)
+        return InferenceResult(**arrays)
+
+    def rows(self, chosen: slice | NDArray[np.intp]) -> "InferenceResult":
+        arrays = (getattr(self, name) for name in self.__slots__)
+        return InferenceResult(*[None if each is None else each[chosen] for each in arrays])  # type: ignore[arg-type]
 
     @property
     def nbytes(self) -> int:
-        arrays = self.predictions, self.quality, self.input_flags, self.raw, self.lower, self.upper
+        arrays = (getattr(self, name) for name in self.__slots__)
         return sum(array.nbytes for array in arrays if array is not None)

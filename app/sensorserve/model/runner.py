@@ -1,38 +1,50 @@
 """Runs a compiled network on NumPy arrays, on the CPU or on a GPU."""
 
-import copy
-import re
 import threading
 from collections.abc import Callable
+from math import prod
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sensorserve.model.compile import as_packed_mlp, compile_for_inference, compile_graph
-from sensorserve.model.regressor import SensorRegressor
+from sensorserve.compiler.compiled import Compiled
+from sensorserve.compiler.graph import Graph
+from sensorserve.errors import ModelError, is_out_of_memory
 
 Array = NDArray[np.float32]
 
-_NO_MEMORY = re.compile("std::bad_alloc|can't allocate memory|out of memory")
+_VALUES_AT_ONCE = 1 << 19  # In the largest tensor between two calls, which then stays in the cache.
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Returns whether an allocation failed. The stable ABI reports that as a bare RuntimeError."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+class _Runner:
+    def __init__(self, graph: Graph) -> None:
+        self.compiled = Compiled(graph)
+        (output,) = graph.outputs
+        self._outputs: int = output.shape[1]
+        self.part_rows = max(1, _VALUES_AT_ONCE // self.compiled.values_per_row)
+
+    def _run(self, x: Tensor) -> Any:
+        """Runs the graph. Unlike our kernels, PyTorch's and users' ops may refuse some values."""
+        try:
+            return self.compiled(x)
+        except Exception as error:
+            if self.compiled.program or is_out_of_memory(error):
+                raise
+            torch.get_device_module(x.device).synchronize()  # It raises if the device has failed.
+            raise ModelError(str(error).partition("\n")[0][:200]) from error
 
 
-class CpuRunner:
-    def __init__(self, network: SensorRegressor) -> None:
-        graph = compile_graph(network)
-        self._run: Callable[[Tensor], Tensor] = graph.forward
-        self.packed_mlp = as_packed_mlp(graph)
-
+class CpuRunner(_Runner):
     def __call__(self, x: Array) -> Array:
-        return self._run(torch.from_numpy(x)).numpy()
+        if self.compiled.program or 0 < len(x) <= self.part_rows:
+            return np.ascontiguousarray(self._run(torch.from_numpy(x)).numpy())
+        y = np.empty((len(x), self._outputs), np.float32)
+        for first in range(0, len(x), self.part_rows):
+            y[first : first + self.part_rows] = self(x[first : first + self.part_rows])
+        return y
 
 
 class _Lane:
@@ -60,7 +72,7 @@ class _Lane:
             y[:] = host_y.numpy()
 
 
-class CudaRunner:
+class CudaRunner(_Runner):
     """Runs a batch in parts on two streams, so that one part's copies overlap another's kernel.
 
     Each thread has its own pair, which all models share, so two batches overlap in the same way.
@@ -69,12 +81,11 @@ class CudaRunner:
     PART_VALUES = 1 << 18
     _local = threading.local()
 
-    def __init__(self, network: SensorRegressor, device: str = "cuda") -> None:
-        self._device, self._outputs = device, network.output.out_features
-        widest = max(network.input.in_features, self._outputs)
-        self._values = max(self.PART_VALUES, widest)
-        self._rows = self._values // widest
-        self._run = compile_for_inference(copy.deepcopy(network).to(device))
+    def __init__(self, graph: Graph, device: str = "cuda") -> None:
+        super().__init__(graph.to(device))
+        widest = max(prod(size or 1 for size in graph.inputs[0].shape or ()), self._outputs)
+        self._device, self._values = device, max(self.PART_VALUES, widest)
+        self._rows = min(self._values // widest, 64 * self.part_rows)
         torch.get_device_module(device).synchronize()  # The lanes will not wait for the weights.
 
     def __call__(self, x: Array) -> Array:

@@ -31,8 +31,15 @@ class Scaling:
         self.sentinels = sentinel_values(card.missing_values)
         mean, scale = scaling(card.inputs)
         low, high = np.array([(c.min, c.max) for c in card.inputs], dtype=float).T
+        centre = np.array([column.centre for column in card.inputs])
+        spread = np.array([column.spread or column.scale for column in card.inputs])
+        unknown = [column.typical is not None and not column.spread for column in card.inputs]
         with np.errstate(over="ignore"):
-            floor, ceiling = mean - _SWAMPING * scale, mean + _SWAMPING * scale
+            self._standard = None  # From scaled readings to standardised ones, if those differ.
+            if any(column.typical is not None for column in card.inputs):
+                self._standard = (centre - mean) / scale, spread / scale
+            reach = np.where(unknown, FLOAT32_MAX / 2 * scale, _SWAMPING * spread)
+            floor, ceiling = centre - reach, centre + reach
             # A reading at a bound may come rounded to float32.
             low, high = np.minimum(low, low.astype("f")), np.maximum(high, high.astype("f"))
         # A missing bound is NaN, which fmax and fmin pass over.
@@ -51,8 +58,17 @@ class Scaling:
         with np.errstate(over="ignore"):
             scaled = ((readings - mean) / scale).astype(np.float32, order="C")
         scaled[bad] = 0
-        fill_gaps(scaled, self._precision)
+        self._fill_gaps(scaled)
         return Prepared(scaled, quality, flags if quality.any() else None)
+
+    def _fill_gaps(self, scaled: NDArray[np.float32]) -> None:
+        if self._standard is None:
+            fill_gaps(scaled, self._precision)
+            return
+        (centre, spread), gaps = self._standard, np.isnan(scaled)
+        standardised = ((scaled - centre) / spread).astype(np.float32)
+        fill_gaps(standardised, self._precision)
+        scaled[gaps] = (standardised * spread + centre)[gaps]
 
     def postprocess(self, outputs: NDArray[np.float32], prepared: Prepared) -> InferenceResult:
         """Turns the network's outputs into engineering units. A row that overflows becomes bad."""
@@ -77,7 +93,7 @@ class NativeScaling(Scaling):
     def preprocess(self, readings: NDArray[np.float64]) -> Prepared:
         scaled, flags, quality, seen = self.kernels.preprocess(readings)
         if seen & MISSING:
-            fill_gaps(scaled, self._precision)
+            self._fill_gaps(scaled)
         return Prepared(scaled, quality, flags if seen else None)
 
     def postprocess(self, outputs: NDArray[np.float32], prepared: Prepared) -> InferenceResult:

@@ -1,21 +1,22 @@
 """Checks a model's compiled code against plain code, on the hardware that will serve it."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from sensorserve.errors import SensorserveError
-from sensorserve.model.predictor import Predictor
-from sensorserve.model.regressor import SensorRegressor, linear_layers
+from sensorserve.model.file import Network
+from sensorserve.model.predictor import Predictor, Runner
+from sensorserve.model.regressor import linear_layers
 from sensorserve.model.scaling import Scaling
+from sensorserve.model.stored.network import GraphNetwork
 
 # Between them these reach the few-row kernels, full and partial tiles, and threads.
 _BATCH_SIZES = (1, 2, 3, 7, 17, 83, 1301)
 # Enough for the tallest CUDA tile on any GPU. It repeats rows, to spare the float64 work.
 _LARGE_BATCH = 8501
+_MOST_VALUES = 1 << 16  # In a batch of windows, each of which is many rows to the kernels.
 _TOLERANCE = 1e-4
 
 
@@ -23,27 +24,42 @@ class WrongAnswerError(SensorserveError):
     """The compiled model does not compute what its weights say."""
 
 
-def verify(
-    network: SensorRegressor, run: Callable[[NDArray[np.float32]], NDArray[np.float32]]
-) -> float:
-    """Returns the largest error, as a share of the largest output. Doubles as the warm-up."""
+def verify(network: Network, run: Runner) -> float:
+    """Returns the largest error, as a share of the outputs' size. Doubles as the warm-up."""
     check_finite(network)
-    x = _sample(network)
-    expected = _run_reference(network, x.double()).numpy()
+    x = sample_rows(network)
+    expected = run_reference(network, x.double()).numpy()
     size = np.abs(expected).max() or 1.0
+    if isinstance(network, GraphNetwork):  # Its outputs may be in units of any size.
+        size = np.maximum(np.abs(expected).max(axis=0), min(size, 1.0))
+
+    def distance(found: NDArray[np.float32], wanted: NDArray[np.floating]) -> float:
+        return (
+            float((np.abs(found - wanted) / size).max()) if found.shape == wanted.shape else np.inf
+        )
+
     # Weights that cancel each other cost any float32 code digits; that is no fault of the kernel.
-    rounding = np.abs(_run_reference(network, x).numpy() - expected).max() / size
-    allowed, worst = max(_TOLERANCE, 10 * rounding), 0.0
-    for rows in (*_BATCH_SIZES, _LARGE_BATCH):
-        chosen = np.arange(rows) % len(x)
-        error = float(np.abs(run(x.numpy()[chosen]) - expected[chosen]).max() / size)
+    allowed = max(_TOLERANCE, 10 * distance(run_reference(network, x).numpy(), expected))
+
+    def require(error: float, what: str) -> float:
         if not error <= allowed:
             raise WrongAnswerError(
-                f"at batch size {rows} the compiled model differs from float64 by {error:.2g} "
-                f"of its largest output, and at most {allowed:.2g} is allowed"
+                f"{what} by {error:.2g} of its largest output, and at most {allowed:.2g} is allowed"
             )
-        worst = max(worst, error)
-    return worst
+        return error
+
+    errors = []
+    if isinstance(network, GraphNetwork):
+        error = distance(run(x.numpy()), network.outputs.numpy())
+        errors.append(require(error, "the compiled model differs from the original module"))
+    most = max(17, _MOST_VALUES // x[0].numel()) if x.dim() == 3 else _LARGE_BATCH
+    for rows in sorted({min(rows, most) for rows in (*_BATCH_SIZES, _LARGE_BATCH)}):
+        chosen = np.arange(rows) % len(x)
+        error = distance(run(x.numpy()[chosen]), expected[chosen])
+        errors.append(
+            require(error, f"at batch size {rows} the compiled model differs from float64")
+        )
+    return max(errors)
 
 
 def verify_scaling(native: Scaling, plain: Scaling) -> None:
@@ -79,19 +95,23 @@ def verify_in_one_call(predictor: Predictor) -> None:
             raise WrongAnswerError(f"at batch size {rows} the fused steps differ from the single")
 
 
-def check_finite(network: SensorRegressor) -> None:
-    if not _run_reference(network, _sample(network)).isfinite().all():
+def check_finite(network: Network) -> None:
+    if not run_reference(network, sample_rows(network)).isfinite().all():
         raise OverflowError("its outputs overflow float32")
 
 
-def _sample(network: SensorRegressor) -> Tensor:
+def sample_rows(network: Network) -> Tensor:
+    if isinstance(network, GraphNetwork):
+        return network.inputs
     generator = torch.Generator().manual_seed(0)
     return 2 * torch.randn(max(_BATCH_SIZES), network.input.in_features, generator=generator)
 
 
 @torch.no_grad()
-def _run_reference(network: SensorRegressor, x: Tensor) -> Tensor:
+def run_reference(network: Network, x: Tensor) -> Tensor:
     """Runs the network in stock PyTorch, in the dtype of x. It shares no code with the kernels."""
+    if isinstance(network, GraphNetwork):
+        return network.run_plainly(x)
     for i, layer in enumerate(linear_layers(network)):
         x = network.activation(x) if i else x
         x = x @ layer.weight.to(x).t() + layer.bias.to(x)

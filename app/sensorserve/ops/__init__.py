@@ -2,10 +2,11 @@
 
 from sensorserve.ops.attention import attention
 from sensorserve.ops.backend import use_backend
-from sensorserve.ops.elementwise import add, elu, relu, silu
+from sensorserve.ops.elementwise import add, elu, gelu, relu, sigmoid, silu, tanh
 from sensorserve.ops.focal import focal_loss, focal_loss_with_logits
 from sensorserve.ops.matmul import bmm, linear_act
 from sensorserve.ops.mlp.fused import fused_mlp
+from sensorserve.ops.plugins import load_extension, register
 from sensorserve.ops.rows import layer_norm, logsumexp, softmax
 
 __all__ = [
@@ -16,11 +17,16 @@ __all__ = [
     "focal_loss",
     "focal_loss_with_logits",
     "fused_mlp",
+    "gelu",
     "layer_norm",
     "linear_act",
+    "load_extension",
     "logsumexp",
+    "register",
     "relu",
+    "sigmoid",
     "silu",
     "softmax",
+    "tanh",
     "use_backend",
 ]

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -12,7 +14,7 @@ from sensorserve.ops import elementwise
 @dataclass(frozen=True)
 class Activation:
     name: str
-    module: type[nn.Module]
+    module: Callable[[], nn.Module]
     function: Callable[[Tensor], Tensor]
     # (gradient of the output, input) -> gradient of the input: in plain PyTorch, and on our kernel.
     backward: Callable[[Tensor, Tensor], Tensor]
@@ -35,6 +37,24 @@ ACTIVATIONS = (
     Activation(
         "silu", nn.SiLU, functional.silu, elementwise.silu_gradient, elementwise.SILU_BACKWARD
     ),
+    Activation(
+        "sigmoid",
+        nn.Sigmoid,
+        torch.sigmoid,
+        elementwise.sigmoid_gradient,
+        elementwise.SIGMOID_BACKWARD,
+    ),
+    Activation("tanh", nn.Tanh, torch.tanh, elementwise.tanh_gradient, elementwise.TANH_BACKWARD),
+    Activation(
+        "gelu", nn.GELU, functional.gelu, elementwise.gelu_gradient, elementwise.GELU_BACKWARD
+    ),
+    Activation(
+        "gelu_tanh",
+        partial(nn.GELU, "tanh"),
+        elementwise.plain_gelu_tanh,
+        elementwise.gelu_tanh_gradient,
+        elementwise.GELU_TANH_BACKWARD,
+    ),
 )
 NAMES = tuple(activation.name for activation in ACTIVATIONS)
 NO_ACTIVATION = -1
@@ -53,4 +73,6 @@ def activation_name(module: nn.Module) -> str | None:
     """Returns the kernels' name for this activation module, or None if they do not support it."""
     if type(module) is nn.ELU and module.alpha != 1.0:
         return None
+    if type(module) is nn.GELU and module.approximate != "none":
+        return "gelu_tanh" if module.approximate == "tanh" else None
     return _NAMES.get(type(module))

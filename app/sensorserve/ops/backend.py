@@ -10,7 +10,7 @@ from sensorserve.ops import triton_switch
 
 @contextmanager
 def use_backend(name: Literal["native", "triton"]) -> Iterator[None]:
-    """Inside `use_backend("triton")`, the activations and `linear_act` run Triton kernels.
+    """Inside `use_backend("triton")`, ReLU, ELU, SiLU and `linear_act` run Triton kernels.
 
     That applies to CUDA tensors other than float64 ones. The choice holds for the whole process.
     """

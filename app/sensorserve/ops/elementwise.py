@@ -1,5 +1,6 @@
 """Defines the activations and `add`, and `define_formula` for any formula in csrc/math/map.h."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,23 @@ def silu(x: Tensor) -> Tensor:
     """Returns x * sigmoid(x), element by element."""
     triton = triton_for(x)
     return SILU(x) if triton is None else triton.silu(x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """Returns 1 / (1 + exp(-x)), element by element."""
+    return SIGMOID(x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """Returns the hyperbolic tangent, element by element."""
+    return TANH(x)
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """Returns x times the normal distribution function of x, or with "tanh" its approximation."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    return GELU(x) if approximate == "none" else GELU_TANH(x)
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
@@ -103,9 +121,38 @@ def silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return grad * sigmoid * (1 + x * (1 - sigmoid))
 
 
+def sigmoid_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return grad * x.sigmoid() * (-x).sigmoid()
+
+
+def tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return sigmoid_gradient(4 * grad, 2 * x)
+
+
+def gelu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    density = (x * x / -2).exp() / math.sqrt(2 * math.pi)
+    return grad * ((x / -math.sqrt(2)).erfc() / 2 + x * density)
+
+
+def plain_gelu_tanh(x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
+def gelu_tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    linear, cubic = math.sqrt(8 / math.pi) * x, math.sqrt(8 / math.pi) * 0.044715 * x**3
+    logit = linear + cubic
+    return grad * (logit.sigmoid() + sigmoid_gradient(linear + 3 * cubic, logit))
+
+
 RELU, RELU_BACKWARD = define_formula("relu", ["x"], [], functional.relu, relu_gradient)
 ELU, ELU_BACKWARD = define_formula("elu", ["x"], ["alpha"], functional.elu, elu_gradient)
 SILU, SILU_BACKWARD = define_formula("silu", ["x"], [], functional.silu, silu_gradient)
+SIGMOID, SIGMOID_BACKWARD = define_formula("sigmoid", ["x"], [], torch.sigmoid, sigmoid_gradient)
+TANH, TANH_BACKWARD = define_formula("tanh", ["x"], [], torch.tanh, tanh_gradient)
+GELU, GELU_BACKWARD = define_formula("gelu", ["x"], [], functional.gelu, gelu_gradient)
+GELU_TANH, GELU_TANH_BACKWARD = define_formula(
+    "gelu_tanh", ["x"], [], plain_gelu_tanh, gelu_tanh_gradient
+)
 ADD: Op[Tensor] = Op(
     "add(Tensor x, Tensor y) -> Tensor",
     fake=_fake("x", "y"),

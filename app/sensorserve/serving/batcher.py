@@ -11,16 +11,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from sensorserve.errors import BusyError, NotReadyError
+from sensorserve.errors import BusyError, ModelError, NotReadyError, is_out_of_memory
 from sensorserve.model.result import InferenceResult
-from sensorserve.model.runner import is_out_of_memory
 from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.request import InferenceRequest, Waiter
 from sensorserve.serving.threads import use_threads
 from sensorserve.settings import Settings
 
-Results = list[InferenceResult]
+Results = list[InferenceResult | ModelError]
 _Job = tuple[InferenceRequest, Waiter]
 _Queues = dict[ServedModel, deque[_Job]]
 
@@ -103,14 +102,20 @@ class Batcher:
                 if not waiter.done():
                     waiter.set_exception(failure)
             return
+        qualities = []
         self._metrics.hold()
         try:
             for waiter, result in zip(waiters, results, strict=True):
+                if isinstance(result, ModelError):
+                    if not waiter.done():
+                        waiter.set_exception(result)
+                    continue
+                qualities.append(result.quality.tobytes())
                 if not waiter.done():
                     waiter.set_result(result)
         finally:
             self._metrics.release()
-        self._metrics.count_batch(model.name, b"".join([r.quality.tobytes() for r in results]))
+        self._metrics.count_batch(model.name, b"".join(qualities))
 
     def _explain(self, error: Exception) -> Exception:
         if is_out_of_memory(error):

@@ -1,7 +1,9 @@
 """The models being served, by name and version. A catalog never changes: a reload replaces it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from sensorserve.diagnostics.report import ModelReport
 from sensorserve.errors import NotFoundError
 from sensorserve.extension.host_code import RowReader
 from sensorserve.feedback.replay import AssetState
@@ -21,7 +23,12 @@ class ServedModel:
     predictor: Predictor
     max_inline_rows: int
     row_reader: RowReader | None  # The extension's JSON parser, set up for these inputs.
+    report: ModelReport
     assets: dict[str, AssetState] = field(default_factory=dict)  # ReplayQueue keeps it current.
+
+    def uses(self, op: str) -> bool:
+        """Returns whether it depends on this op of the diagnostics. Two are the row program's."""
+        return ("row_program" if op == "packed_mlp" else op) in self.report.ops
 
     def runs_inline(self, request: InferenceRequest) -> bool:
         """Returns whether the request is quick enough to run on the event loop."""
@@ -29,8 +36,11 @@ class ServedModel:
 
 
 def interchangeable(old: ModelCard, new: ModelCard) -> bool:
-    """Returns whether a caller that goes by position can take one card for the other."""
-    return all(
+    """Returns whether a caller that goes by position can take the new card for the old.
+
+    A longer window would find that caller's history too short.
+    """
+    return new.window <= old.window and all(
         [c.name for c in before] == [c.name for c in after]
         and all(same_unit(a.unit, b.unit) for a, b in zip(before, after, strict=True))
         for before, after in ((old.inputs, new.inputs), (old.outputs, new.outputs))
@@ -80,10 +90,13 @@ class Catalog:
         current = self._current[name] = alike[-1]
         self.problems += [
             f"{name} version {newer.version} has other inputs, outputs or units than version "
-            f"{current.version}, so it is served only by its version number. Remove the older "
-            "versions to switch to it."
+            f"{current.version}, or a longer window, so it is served only by its version number. "
+            "Remove the older versions to switch to it."
             for newer in versions[versions.index(current) + 1 :]
         ]
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return (model for versions in self.versions.values() for model in versions.values())
 
     def find(self, name: str | None = None, version: str | None = None) -> ServedModel:
         name = name or self.default

@@ -36,7 +36,8 @@ def gauges(service: Service) -> Iterator[Metric]:
     )
     for name, op in report.ops.items() if report else ():
         passed.add_metric([name, "forward"], op.forward.passed)
-        passed.add_metric([name, "gradcheck"], op.gradcheck.passed)
+        if op.gradcheck:
+            passed.add_metric([name, "gradcheck"], op.gradcheck.passed)
     yield from (versions, passed)
     yield GaugeMetricFamily(
         "sensorserve_database_up",

@@ -1,18 +1,16 @@
 """The one inference step, which takes a request and gives a result.
 
 It owns readiness, limits, batching, correction and intervals. A transport only decodes and encodes.
-Commands have one request at a time and no event loop, so they call `run_batch` themselves.
+Commands have one request at a time and no event loop, so they call `run_one` themselves.
 """
 
 import asyncio
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from sensorserve.errors import InvalidError, TooSlowError
+from sensorserve.errors import InvalidError, ModelError, TooSlowError
 from sensorserve.feedback.observation import DEFAULT_ASSET
 from sensorserve.model.result import InferenceResult
-from sensorserve.serving.batcher import Batcher
+from sensorserve.serving.batcher import Batcher, Results
 from sensorserve.serving.budget import Reservation
 from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.request import InferenceRequest, Waiter, check_row_count
@@ -21,7 +19,9 @@ _RESULT_BYTES = 16  # For each prediction: itself, the raw one, and the ends of 
 
 
 class InferenceStep:
-    def __init__(self, batcher: Batcher, max_rows: int, require_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, batcher: Batcher, max_rows: int, require_ready: Callable[[ServedModel], None]
+    ) -> None:
         self._batcher, self._max_rows, self._require_ready = batcher, max_rows, require_ready
 
     def submit(
@@ -29,11 +29,20 @@ class InferenceStep:
     ) -> None:
         """Queues the request, or raises its refusal. The waiter is called in a later turn."""
         rows = len(request.readings)
-        check_row_count(rows, self._max_rows)
+        if request.history is None:
+            check_row_count(rows, self._max_rows)
+        else:
+            check_row_count(rows + len(request.history), self._max_rows)
+            request.history = request.history[
+                max(0, len(request.history) + 1 - model.card.window) :
+            ].copy()
+            held.add(request.history.nbytes)
         if request.intervals and model.card.margins is None:
-            message = f"{model.name} was imported, so it has no calibrated intervals"
+            message = (
+                f"{model.name} was imported, so it has no calibrated intervals; see --calibrate"
+            )
             raise InvalidError(("intervals",), "not_calibrated", message)
-        self._require_ready()
+        self._require_ready(model)
         held.add(request.readings.nbytes + rows * len(model.card.outputs) * _RESULT_BYTES)
         self._batcher.submit(model, request, waiter)
 
@@ -51,18 +60,30 @@ class InferenceStep:
             raise TooSlowError("There was no answer within parameters.timeout.") from None
 
 
-def run_batch(model: ServedModel, requests: Sequence[InferenceRequest]) -> list[InferenceResult]:
-    """Answers the requests with one call of the model. It blocks."""
-    if len(requests) == 1:
-        return [_finish(model, requests[0], model.predictor(requests[0].readings))]
-    whole = model.predictor(np.concatenate([request.readings for request in requests]))
-    results, first, flags = [], 0, whole.input_flags
+def run_batch(model: ServedModel, requests: Sequence[InferenceRequest]) -> Results:
+    """Answers the requests with one call of the model. It blocks.
+
+    If the model refuses some reading, only the requests that hold such readings get the error.
+    """
+    try:
+        if len(requests) == 1:
+            return [run_one(model, requests[0])]
+        whole = model.predictor.of_series([(each.history, each.readings) for each in requests])
+    except ModelError as error:
+        return [error] if len(requests) == 1 else [run_batch(model, [r])[0] for r in requests]
+    results: Results = []
+    first, flags, short = 0, whole.input_flags, whole.short
     for request in requests:
         rows = slice(first, first := first + len(request.readings))
         own_flags = None if flags is None else flags[rows]
         part = InferenceResult(whole.predictions[rows], whole.quality[rows], own_flags)
+        part.short = None if short is None else short[rows]
         results.append(_finish(model, request, part))
     return results
+
+
+def run_one(model: ServedModel, request: InferenceRequest) -> InferenceResult:
+    return _finish(model, request, model.predictor(request.readings, request.history))
 
 
 def _finish(

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sensorserve import bundle
+from sensorserve.errors import is_out_of_memory
 from sensorserve.extension import Extension
 from sensorserve.model.file import ModelFileError, read_model
 from sensorserve.model.repository import scan
-from sensorserve.model.runner import is_out_of_memory
 from sensorserve.model.verify import WrongAnswerError
 from sensorserve.serving.catalog import SHIPPED_MODEL, Choices, ServedModel, interchangeable
+from sensorserve.serving.plugins import Plugins
 from sensorserve.serving.prepare import check_model, compile_model
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Loader:
         # An empty folder at the start means the shipped model, beside whatever comes later.
         self.shipped = earlier.shipped if earlier else find_files(folder)[0] is _SHIPPED
         self.uses_folder = bool(earlier and earlier.uses_folder)
+        self.plugins = Plugins(kernels)
         self._folder, self._kernels = folder, kernels
         self._cards = dict(earlier.version_cards) if earlier else {}
         self._entries: dict[tuple[str, int], _Entry] = {}
@@ -107,16 +109,22 @@ class Loader:
         pause = min(2 * last.pause, _LONGEST_PAUSE_SECONDS) if last.stamp == stamp else 0.5
         label, retry = f"{name} version {version}", (time.monotonic() + pause, pause)
         try:
-            stored = read_model(path)
+            stored = read_model(path, self.plugins.provide)
         except ModelFileError as error:
             return _Entry(stamp, last.model, str(error), *retry)
         served = last.model.card if last.model else self._cards.get(f"{name}/{version}")
         if served and not interchangeable(served, stored.card):
-            why = "has other inputs, outputs or units than the version that it replaces"
+            why = "has other inputs, outputs, units or window than the version that it replaces"
             return _Entry(stamp, last.model, f"{path} {why}, so it is not served until a restart.")
         try:
             model = compile_model(name, version, stored, self._kernels)
-            log.info("%s matches float64 to %.1e", label, check_model(model, stored))
+            if fault := self.plugins.fault_of(model):
+                # At the start it is kept, unserved, so that it holds back readiness and a rollout.
+                return _Entry(
+                    stamp, last.model if self._wrong is None else model, f"{label}: {fault}"
+                )
+            model = check_model(model, stored)
+            log.info("%s matches float64 to %.1e", label, model.report.max_error)
         except WrongAnswerError as error:
             if self._wrong is None:
                 return _Entry(stamp, last.model, f"{label} failed its check: {error}")

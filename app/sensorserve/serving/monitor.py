@@ -1,25 +1,22 @@
-"""Runs the diagnostics in another process, one run at a time, and keeps the latest report.
-
-A kernel that crashes or hangs there takes nothing down, and their memory goes when they end.
-"""
+"""Runs the diagnostics in other processes, one run at a time, and keeps the latest report."""
 
 import asyncio
 import contextlib
 import logging
-import sys
 from typing import NamedTuple
 
-import msgspec
 from filelock import AsyncFileLock
 
+from sensorserve.diagnostics.isolated import Findings, run_isolated_async
 from sensorserve.diagnostics.report import Report
 from sensorserve.diagnostics.run import make_report
 from sensorserve.extension import Extension
+from sensorserve.ops.plugins import plugin_modules
 from sensorserve.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
-TIME_LIMIT_SECONDS = 600
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 600.0
 
 
 class _Shared(NamedTuple):
@@ -35,6 +32,8 @@ class Monitor:
         self._file = f"report-{extension.backend}.json"
         self._stamp: int | None = None
         self._task: asyncio.Task[Report] | None = None
+        self._retry: asyncio.TimerHandle | None = None  # After a run that lacked memory.
+        self._pause = _FIRST_PAUSE_SECONDS
         self.latest: Report | None = None
         # A run that gives no verdict on an op does not clear the last one.
         self.wrong_forward: set[str] = set()
@@ -64,6 +63,7 @@ class Monitor:
 
     async def stop(self) -> None:
         """Ends a run under way."""
+        self._cancel_retry()
         if self._task is not None:
             self._task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
@@ -81,36 +81,26 @@ class Monitor:
             return report
 
     async def _run(self) -> Report:
-        try:
-            report = await asyncio.wait_for(self._in_process(), TIME_LIMIT_SECONDS)
-            self.wrong_forward = {name for name, op in report.ops.items() if not op.forward.passed}
-        except TimeoutError:
-            report = self._failed(f"did not finish in {TIME_LIMIT_SECONDS} s")
-        except (OSError, msgspec.DecodeError) as error:
-            report = self._failed(f"gave no report: {error}")
+        own = await self._find()
+        plugins = {module: await self._find(module) for module in plugin_modules()}
+        report = self.latest = make_report(self._extension, own, plugins)
         level = logging.ERROR if report.status == "failed" else logging.INFO
         log.log(level, "Diagnostics: %s. %s", report.status, report.reason or "")
-        self.latest = report
+        self._cancel_retry()
+        if any(each.out_of_memory or each.killed for each in (own, *plugins.values())):
+            loop = asyncio.get_running_loop()
+            self._retry = loop.call_later(self._pause, lambda: self.start(fresh=True))
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        else:
+            self._pause = _FIRST_PAUSE_SECONDS
         return report
 
-    async def _in_process(self) -> Report:
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "sensorserve.diagnostics"),
-            msgspec.json.encode(self._extension).decode(),
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-        )
-        try:
-            output, errors = await process.communicate()
-        finally:
-            if process.returncode is None:
-                process.kill()
-                await process.wait()
-        if process.returncode != 0:
-            last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
-            raise ChildProcessError(f"exit status {process.returncode}. {last_line}".strip())
-        return msgspec.json.decode(output, type=Report)
+    async def _find(self, *plugin: str) -> Findings:
+        findings = await run_isolated_async(self._extension, *plugin)
+        wrong = {name for name, op in findings.ops.items() if not op.forward.passed}
+        self.wrong_forward = self.wrong_forward - findings.ops.keys() | wrong
+        return findings
 
-    def _failed(self, how: str) -> Report:
-        return make_report(self._extension, {}, f"The diagnostics process {how}")
+    def _cancel_retry(self) -> None:
+        if self._retry is not None:
+            self._retry.cancel()

@@ -82,7 +82,7 @@ class ReplayQueue:
 
     def _find_work(self, store: "Store", catalog: Catalog) -> None:
         revision, changed = store.changes(self._revision)
-        models = {model for versions in catalog.versions.values() for model in versions.values()}
+        models = set(catalog)
         restored = revision < self._revision or store.generation != self._generation
         if fresh := models if restored else models - self._known:
             stored = store.changes(0)[1]

@@ -16,6 +16,7 @@ class InferenceRequest:
     intervals: bool = False
     asset: str | None = None  # Whose lab values correct the predictions.
     timeout_seconds: float | None = None  # How long it may wait for a thread.
+    history: NDArray[np.float64] | None = None  # The rows before `readings`, oldest first.
 
 
 class Waiter(Protocol):

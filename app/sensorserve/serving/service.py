@@ -15,10 +15,11 @@ from sensorserve import host
 from sensorserve.diagnostics.report import OpHealth, Report, Status
 from sensorserve.diagnostics.run import failures_of
 from sensorserve.errors import NotFoundError, NotReadyError
+from sensorserve.ops.plugins import plugin_modules
 from sensorserve.ops.records import OPS
 from sensorserve.serving.batcher import Batcher
 from sensorserve.serving.budget import MemoryBudget
-from sensorserve.serving.catalog import Catalog, Choices
+from sensorserve.serving.catalog import Catalog, Choices, ServedModel
 from sensorserve.serving.feedback import FeedbackService
 from sensorserve.serving.inference import InferenceStep, run_batch
 from sensorserve.serving.metrics import Metrics
@@ -31,8 +32,6 @@ from sensorserve.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# The ops that compiled models call. Only these decide readiness, and only by their forward check.
-SERVING_OPS = frozenset({"packed_mlp"})
 _CHOICES = "choices.json"
 _WATCH_SECONDS = 1.0
 
@@ -148,13 +147,17 @@ class Service:
         if self._fatal:
             raise NotReadyError(self._fatal)
 
-    def why_not_ready(self) -> str | None:
-        if wrong := SERVING_OPS & self.monitor.wrong_forward:
-            return self._failure or f"{', '.join(wrong)} failed its forward check."
-        return self._failure
+    def why_not_ready(self, model: ServedModel | None = None) -> str | None:
+        """Says why this model, or else any, must not answer. Only ops that it calls count."""
+        wrong, plugins = self.monitor.wrong_forward, self._deployment.loader.plugins
+        if self._failure or not (wrong or plugins.wrong):
+            return self._failure
+        models = [model] if model else list(self.catalog)
+        used = [op for op in sorted({*wrong, *plugins.wrong}) if any(m.uses(op) for m in models)]
+        return " ".join(f"{op} failed its forward check." for op in used) or None
 
-    def require_ready(self) -> None:
-        if reason := self.why_not_ready():
+    def require_ready(self, model: ServedModel | None = None) -> None:
+        if reason := self.why_not_ready(model):
             raise NotReadyError(reason)
 
     def status(self) -> tuple[Status, str | None]:
@@ -163,25 +166,31 @@ class Service:
             self._failure,
             report.reason if report and report.status == "failed" else None,
         ]
-        if any(failures):
-            return "failed", " ".join(filter(None, failures))
-        fallback = self._deployment.fallback
-        return "degraded" if fallback else "ok", fallback
+        if reason := " ".join(filter(None, failures)) or self.why_not_ready():
+            return "failed", reason
+        lesser = " ".join(
+            filter(None, [self._deployment.fallback, report.reason if report else None])
+        )
+        return "degraded" if lesser else "ok", lesser or None
 
     async def report(self, *, fresh: bool = False) -> Report:
         """Returns the diagnostics, with what start-up found folded into their status."""
         report = await self.monitor.report(fresh=fresh)
         status, reason = self.status()
-        return replace(report, status=status, reason=reason)
+        models = {name: self.catalog.find(name).report for name in self.catalog.versions}
+        return replace(report, status=status, reason=reason, models=models)
 
     async def op_report(self, name: str) -> OpHealth:
-        if name not in OPS:
-            raise NotFoundError(f"There is no op {name[:64]!r}. The ops are {', '.join(OPS)}.")
-        report = await self.report()
+        known = dict.fromkeys(OPS)
+        if name in known or plugin_modules():
+            report = await self.report()
+            known |= dict.fromkeys(report.ops)
+        if name not in known:
+            raise NotFoundError(f"There is no op {name[:64]!r}. The ops are {', '.join(known)}.")
         if name not in report.ops:  # The diagnostics crashed.
             raise NotReadyError(report.reason)
         failures, fallback = failures_of(name, report.ops[name]), self._deployment.fallback
-        if name in SERVING_OPS and self._failure:
+        if self._failure and any(model.uses(name) for model in self.catalog):
             failures.append(self._failure)
         return OpHealth(
             **vars(report.ops[name]),

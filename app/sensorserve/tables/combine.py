@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from sensorserve.tables.runs import consecutive_runs
 from sensorserve.tables.table import Field, Table, TableError
 from sensorserve.tables.times import Seconds, timeline
 from sensorserve.tables.units import same_unit
@@ -29,6 +30,13 @@ class History:
 
     table: Table
     seconds: Seconds | None
+    order: NDArray[np.intp]  # For each row, where it was in the files.
+
+    def runs(self, window: int) -> list[slice]:
+        """Returns the runs of rows that a window of this length must keep within."""
+        return consecutive_runs(
+            self.table.source, self.table.rows, self.seconds if window > 1 else None
+        )
 
 
 def combine(tables: Sequence[Table], date_order: str | None) -> History:
@@ -55,7 +63,7 @@ def combine(tables: Sequence[Table], date_order: str | None) -> History:
                 joined if in_order else replace(joined, values=joined.values[times.order])
             )
     source = tables[0].source + (" (with the other files)" if len(tables) > 1 else "")
-    return History(Table(source, fields, notes), times.seconds)
+    return History(Table(source, fields, notes), times.seconds, times.order)
 
 
 def _join(first: Field, parts: list[Field | None], tables: Sequence[Table]) -> Field:

@@ -9,9 +9,9 @@ from sensorserve.feedback.backtest import backtest
 from sensorserve.feedback.bias_filter import ValidationResiduals
 from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.model.predictor import Predictor
-from sensorserve.model.result import QUALITIES
-from sensorserve.tables.combine import readings_for
-from sensorserve.tables.table import Table, TableError
+from sensorserve.model.result import QUALITIES, InferenceResult
+from sensorserve.tables.combine import History, readings_for
+from sensorserve.tables.table import TableError
 from sensorserve.training.measure import Score, score
 
 Array = NDArray[np.float64]
@@ -24,28 +24,44 @@ class Evaluation:
     outputs: dict[str, Score]
 
 
-def labelled_rows(table: Table, card: ModelCard) -> tuple[Array, Array]:
-    """Returns the table's readings and true values. An output that the table lacks is NaN."""
+@dataclass(frozen=True)
+class LabelledRows:
+    """A file's readings and true values, in time order. An output that it lacks is NaN."""
+
+    readings: Array
+    truth: Array  # NaN too for a row that has too little history to be judged by.
+    runs: list[slice]
+
+    def predict(self, predictor: Predictor) -> InferenceResult:
+        return predictor.of_series([(None, self.readings[run]) for run in self.runs])
+
+
+def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
+    table = history.table
     readings = readings_for(table, card.inputs)
     truth = np.full((table.rows, len(card.outputs)), np.nan)
     present = [i for i, column in enumerate(card.outputs) if table.get(column.name)] or [0]
     truth[:, present] = readings_for(table, [card.outputs[i] for i in present])
+    runs = history.runs(card.window)
+    for run in runs:
+        truth[run][: card.window - 1] = np.nan
     if np.isnan(truth).all():
-        raise TableError(f"{table.source} has no true value to compare with.")
+        after = f", after {card.window - 1} rows of history" if card.window > 1 else ""
+        raise TableError(f"{table.source} has no true value to compare with{after}.")
     if (extreme := float(np.nanmax(np.abs(truth)))) > FLOAT32_MAX:
         raise TableError(f"{table.source} has a true value of size {extreme:g}; use --missing.")
-    return readings, truth
+    return LabelledRows(readings, truth, runs)
 
 
-def evaluate_model(predictor: Predictor, readings: Array, truth: Array) -> Evaluation:
-    result = predictor(readings)
+def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
+    result, truth = rows.predict(predictor), rows.truth
     margins = predictor.margins(result)
     counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
     scores = {
         name: score(result.predictions[:, i], truth[:, i], _column(margins, i))
         for i, name in enumerate(predictor.outputs)
     }
-    return Evaluation(len(readings), dict(zip(QUALITIES, counts, strict=True)), scores)
+    return Evaluation(len(truth), dict(zip(QUALITIES, counts, strict=True)), scores)
 
 
 @dataclass(frozen=True)
@@ -67,9 +83,9 @@ class LabEvaluation(Evaluation):
 
 
 def evaluate_with_lab(
-    predictor: Predictor, readings: Array, truth: Array, every: int, delay: int
+    predictor: Predictor, rows: LabelledRows, every: int, delay: int
 ) -> LabEvaluation:
-    plain, result = evaluate_model(predictor, readings, truth), predictor(readings)
+    plain, result, truth = evaluate_model(predictor, rows), rows.predict(predictor), rows.truth
     raw = result.predictions.astype(float)
     runs = [
         backtest(raw[:, i], truth[:, i], ValidationResiduals.of(predictor.card, i), every, delay)

@@ -56,7 +56,7 @@ class Scaled:
 
 def scale(data: Dataset, rows: Rows) -> Scaled:
     x = _scale(data.readings, rows, data.inputs)
-    return Scaled(x, _scale(data.truth, rows, data.outputs), _precision_matrix(x))
+    return Scaled(x, _scale(data.truth, rows, data.outputs), precision_matrix(x))
 
 
 def _scale(values: NDArray[np.float64], rows: Rows, columns: list[Column]) -> Array:
@@ -72,7 +72,7 @@ def _subsample(rows: Rows) -> Rows:
     return np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False)
 
 
-def _precision_matrix(x: Array) -> NDArray[np.float64] | None:
+def precision_matrix(x: Array) -> NDArray[np.float64] | None:
     if x.shape[1] > MAX_PRECISION_INPUTS:
         return None
     sample = x[_subsample(np.arange(len(x)))].astype(float)

@@ -55,7 +55,7 @@ async def live(request: Request) -> Probe:
 @router.get("/health/ready", responses=documented(503))
 @router.head("/health/ready", include_in_schema=False)
 async def ready(request: Request) -> Probe:
-    """Succeeds while predictions are being served."""
+    """Succeeds while every model is being served."""
     service_of(request).require_ready()
     return Probe(status="ready", live=True, ready=True)
 

@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field
 
 from sensorserve.api.context import service_of
 from sensorserve.api.errors import documented
-from sensorserve.api.examples import typical_row
-from sensorserve.codecs.prediction import PredictRequest
+from sensorserve.api.examples import typical_history, typical_row
 from sensorserve.serving.catalog import Catalog
 
 
@@ -44,6 +43,8 @@ class ModelInfo(BaseModel):
     accuracy: Accuracy | None
     missing_values: list[float] = Field(description="Readings that count as null")
     intervals: bool = Field(description="Whether it can give intervals")
+    window: int = Field(description="The rows that each answer needs, its own included")
+    verified: bool = Field(description="False for weights that were imported without --verify")
     example: dict[str, Any] = Field(description="A valid prediction request")
 
 
@@ -83,7 +84,8 @@ def _describe(catalog: Catalog, name: str, version: str | None = None) -> ModelI
         name=name,
         version=model.version,
         versions=list(catalog.versions[name]),
-        example=msgspec.to_builtins(PredictRequest([{**typical_row(model.card)}])),
+        example={"features": [typical_row(model.card)], "intervals": False, "asset": None}
+        | typical_history(model.card),
         intervals=model.card.margins is not None,
-        **msgspec.to_builtins(model.card),
+        **msgspec.to_builtins(model.card) | {"verified": model.card.is_verified},
     )

@@ -28,6 +28,7 @@ class Stored(BaseModel):
     time: datetime
     features: dict[str, float | None]
     measured: dict[str, float]
+    history_rows: int = Field(description="How many earlier rows are stored with it")
     not_applied: dict[str, str] = Field(description="Outputs whose value is not applied, and why")
 
 
@@ -153,4 +154,6 @@ async def withdraw_observation(
 def _stored(model: ServedModel, observation: Observation) -> Stored:
     state = model.assets.get(observation.asset)
     refusals = state.not_applied(observation) if state else {}
-    return Stored(**asdict(observation), not_applied=refusals)
+    return Stored(
+        **asdict(observation), history_rows=observation.history_rows, not_applied=refusals
+    )

@@ -119,8 +119,9 @@ async def v2_infer_with_version(
 
 
 async def _model_ready(request: Request, name: str, version: str | None) -> ModelReady:
-    service_of(request).catalog.find(name, version)
-    return ModelReady(name=name, **vars(await ready(request)))
+    service = service_of(request)
+    service.require_ready(service.catalog.find(name, version))
+    return ModelReady(name=name, status="ready", live=True, ready=True)
 
 
 def _describe(request: Request, name: str, version: str | None) -> Metadata:
@@ -130,7 +131,10 @@ def _describe(request: Request, name: str, version: str | None) -> Metadata:
         name=name,
         versions=list(catalog.versions[name]),
         platform="sensorserve",
-        inputs=[Tensor(name="features", datatype="FP32", shape=[-1, len(card.inputs)])],
+        inputs=[
+            Tensor(name=each, datatype="FP32", shape=[-1, len(card.inputs)])
+            for each in (["features"] if card.window == 1 else ["features", "history"])
+        ],
         outputs=[
             Tensor(name="predictions", datatype="FP32", shape=[-1, len(card.outputs)]),
             Tensor(name="quality", datatype="UINT8", shape=[-1]),

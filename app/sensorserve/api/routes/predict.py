@@ -14,7 +14,7 @@ from sensorserve.model.result import FlagCode, Quality
 
 class Flag(BaseModel):
     row: int = Field(description="Counted from 0")
-    input: str
+    input: str | None = Field(description="null for short_history, which is about the whole row")
     code: FlagCode
 
 
@@ -29,7 +29,8 @@ class Prediction(BaseModel):
     lower: list[list[float | None]] = Field(default=[], description="Only with intervals")
     upper: list[list[float | None]] = Field(default=[], description="Only with intervals")
     quality: list[Quality] = Field(
-        description="uncertain: a reading was missing or outside its training range. "
+        description="uncertain: a reading was missing or outside its training range, or the "
+        "history was short. "
         "bad: there is no usable answer."
     )
     flags: list[Flag]

@@ -5,6 +5,7 @@ export function showBuild(health, report) {
   const extension = report?.extension;
   show("build", ...terms({
     Device: health.device,
+    Host: report ? report.host.gpu ?? report.host.cpu : "–",
     Kernels: extension ? `${health.backend}, ${extension.source}` : health.backend,
     Workers: `${health.workers}, with up to ${health.threads} compute threads each`,
     Compiler: extension?.compiler ?? "–",
@@ -25,7 +26,7 @@ function speed(ratio) {
 }
 
 function checks(op) {
-  const failed = ["forward", "gradcheck"].filter((name) => !op[name].passed);
+  const failed = ["forward", "gradcheck"].filter((name) => op[name] && !op[name].passed);
   const text = failed.length ? `${failed.join(" and ")} failed` : "passed";
   return html("span", { class: failed.length ? "failed" : "good" }, text);
 }
@@ -33,7 +34,7 @@ function checks(op) {
 export function showOps(report) {
   show("checked", `Checked against float64 at ${new Date(report.checked_at).toLocaleString()}.`,
     " Speed is eager PyTorch's time over ours, in float32.");
-  const error = (check) => check.max_error?.toExponential(1) ?? "–";
+  const error = (check) => check?.max_error?.toExponential(1) ?? "–";
   const rows = Object.entries(report.ops).map(([name, op]) => {
     const [ours, theirs] = ["custom", "torch"].map((run) => op.benchmark.runs[run]?.backward);
     const backward = ours && theirs ? theirs.median_us / ours.median_us : null;

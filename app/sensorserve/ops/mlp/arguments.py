@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sensorserve.ops.arguments import check_floating, check_like, check_shape
 
-# One call's limits, as in csrc/math/mlp.h.
+# One call's limits, as in csrc/ops/mlp.cpp.
 MAX_LAYERS = 16
 MAX_WIDTH = 1024
 

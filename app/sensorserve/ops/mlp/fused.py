@@ -19,8 +19,8 @@ def fused_mlp(
     """Runs linear layers with `activation` between them, and none after the last.
 
     x is [..., inputs], each weight [outputs, inputs] and each bias [outputs], as in `nn.Linear`.
-    `activation` is "relu", "elu" or "silu". Up to 16 layers of up to 1,024 units take one kernel
-    call; a larger network takes several.
+    `activation` is "relu", "elu", "silu", "sigmoid", "tanh", "gelu" or "gelu_tanh". Up to 16 layers
+    of up to 1,024 units take one kernel call; a larger network takes several.
     """
     code = activation_code(activation)
     x, *layers = autocast.narrow(x, *weights, *biases)

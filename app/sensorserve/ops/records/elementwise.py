@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sensorserve import ops
-from sensorserve.ops.records.record import Maker, OpRecord, Sample
+from sensorserve.ops.elementwise import plain_gelu_tanh
+from sensorserve.ops.record import Maker, OpRecord, Sample
 
 Function = Callable[..., Tensor]
 
@@ -90,6 +91,10 @@ RECORDS = (
     activation_record("relu", ops.relu, functional.relu, triton=True),
     activation_record("elu", ops.elu, functional.elu, triton=True, alpha=0.3),
     activation_record("silu", ops.silu, functional.silu, triton=True),
+    activation_record("sigmoid", ops.sigmoid, torch.sigmoid),
+    activation_record("tanh", ops.tanh, torch.tanh),
+    activation_record("gelu", ops.gelu, functional.gelu),
+    activation_record("gelu_tanh", lambda x: ops.gelu(x, "tanh"), plain_gelu_tanh),
     OpRecord(
         "add",
         ops.add,

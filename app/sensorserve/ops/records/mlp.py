@@ -1,4 +1,4 @@
-"""The op table's records for `fused_mlp` and `packed_mlp`."""
+"""The op table's record for `fused_mlp`."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -8,8 +8,7 @@ from torch import Tensor
 from sensorserve.ops.activations import NAMES, activation_code
 from sensorserve.ops.mlp import reference
 from sensorserve.ops.mlp.fused import fused_mlp
-from sensorserve.ops.mlp.packed import PACKED_MLP, pack, packed_reference
-from sensorserve.ops.records.record import Maker, OpRecord, Sample
+from sensorserve.ops.record import Maker, OpRecord, Sample
 
 
 def network(make: Maker, rows: int, widths: Sequence[int], activation: str) -> Sample:
@@ -23,7 +22,7 @@ def _reference(x: Tensor, weights: list[Tensor], biases: list[Tensor], activatio
     return reference.forward(x, weights, biases, activation_code(activation), False)
 
 
-def _samples(make: Maker) -> Iterator[Sample]:
+def samples(make: Maker) -> Iterator[Sample]:
     for activation in NAMES:
         yield network(make, 83, (9, 37, 19, 5), activation)
     for rows in (1, 2, 3, 7, 15, 23):
@@ -36,30 +35,24 @@ def _samples(make: Maker) -> Iterator[Sample]:
     yield network(make, 1301, (5, 9, 2), "elu")  # The middle tile on a GPU.
 
 
-def _gradient_samples(make: Maker) -> Iterator[Sample]:
+def gradient_samples(make: Maker) -> Iterator[Sample]:
     for activation in NAMES:
         yield network(make, 3, (3, 5, 4, 2), activation)
 
 
-def _batch(make: Maker, rows: int) -> Sample:
+def batch(make: Maker, rows: int) -> Sample:
     return network(make, rows, (9, 64, 64, 2), "silu")
-
-
-def _packed(sample: Sample, activate_input: bool = False) -> Sample:
-    x, weights, biases, activation = sample.args
-    return Sample(x, *pack(weights, biases), activation_code(activation), activate_input)
 
 
 RECORDS = (
     OpRecord(
-        "fused_mlp", fused_mlp, _reference, _samples, _gradient_samples, _batch, autocast="narrow"
-    ),
-    OpRecord(
-        "packed_mlp",
-        PACKED_MLP,
-        packed_reference,
-        lambda make: (_packed(s, i % 2 == 1) for i, s in enumerate(_samples(make))),
-        lambda make: (_packed(s, i % 2 == 1) for i, s in enumerate(_gradient_samples(make))),
-        lambda make, rows: _packed(_batch(make, rows)),
+        "fused_mlp",
+        fused_mlp,
+        _reference,
+        samples,
+        gradient_samples,
+        batch,
+        autocast="narrow",
+        flops=lambda sample: 2 * len(sample.args[0]) * sum(map(Tensor.numel, sample.args[1])),
     ),
 )

@@ -10,7 +10,7 @@ from torch.nn import functional
 from sensorserve import ops
 from sensorserve.ops.activations import NAMES, activation_code
 from sensorserve.ops.matmul import linear_plain
-from sensorserve.ops.records.record import Maker, OpRecord, Sample
+from sensorserve.ops.record import Maker, OpRecord, Sample
 
 
 def product(make: Maker, batches: int, m: int, k: int, n: int) -> Sample:
@@ -69,6 +69,7 @@ RECORDS = (
         lambda make: [product(make, 2, 2, 3, 4)],
         lambda make, rows: product(make, rows, 100, 50, 100),
         benchmark_rows=16,
+        flops=lambda sample: 2 * sample.args[0].numel() * sample.args[1].shape[-1],
         autocast="narrow",
     ),
     OpRecord(
@@ -82,6 +83,7 @@ RECORDS = (
         ],
         lambda make, rows: _attention_sample(make, (rows, 4), 256, 256, 64, 64),
         benchmark_rows=8,
+        flops=lambda sample: 4 * sample.args[0].numel() * sample.args[1].shape[-2],
         autocast="narrow",
     ),
     OpRecord(
@@ -93,5 +95,6 @@ RECORDS = (
         lambda make, rows: _linear_sample(make, (rows,), 256, 256, "silu"),
         autocast="narrow",
         triton=True,
+        flops=lambda sample: 2 * sample.args[0].numel() * len(sample.args[1]),
     ),
 )

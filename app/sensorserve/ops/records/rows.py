@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sensorserve import ops
-from sensorserve.ops.records.record import Maker, OpRecord, Sample
+from sensorserve.ops.record import Maker, OpRecord, Sample
 
 # Ragged, narrower than a vector, one value, and long enough for a whole CUDA block.
 _SHAPES = ((19, 83), (5, 2, 3), (4, 1), (3, 4133))

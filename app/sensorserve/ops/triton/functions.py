@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.library import triton_op
 
 from sensorserve.ops.activations import NO_ACTIVATION, activation_code
-from sensorserve.ops.matmul import check_linear
+from sensorserve.ops.matmul import LINEAR_ACT, check_linear
 from sensorserve.ops.sums import sum_to
 from sensorserve.ops.triton import kernels
 
@@ -34,6 +34,8 @@ def silu(x: Tensor) -> Any:
 
 
 def linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Any:
+    if activation not in ("relu", "elu", "silu"):  # The Triton kernels know no others.
+        return LINEAR_ACT(x, weight, bias, activation_code(activation))
     check_linear(x, weight, bias)
     rows = x.reshape(prod(x.shape[:-1]), x.shape[-1])
     y = _linear(rows, weight, bias, activation_code(activation))

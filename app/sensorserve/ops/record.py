@@ -39,9 +39,9 @@ class Sample:
         return Sample(*args, **kwargs)
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "Sample":
-        """Returns a copy whose first tensors are replaced by `tensors`, in order."""
+        """Returns a copy whose first floating-point tensors are replaced by `tensors`, in order."""
         remaining = iter(tensors)
-        return self.map(lambda tensor: next(remaining, tensor))
+        return self.map(lambda old: next(remaining, old) if old.is_floating_point() else old)
 
 
 class Maker:
@@ -74,10 +74,14 @@ class OpRecord:
     differentiable: int | None = None
     autocast: Literal["narrow", "widen"] | None = None
     triton: bool = False
+    dtypes: tuple[torch.dtype, ...] = tuple(TOLERANCES)
+    # The floating-point operations of a call, for an op that arithmetic limits rather than memory.
+    flops: Callable[[Sample], int] | None = None
 
     def benchmark(self, make: Maker) -> Sample:
         return self.batch(make, self.benchmark_rows)
 
     def inputs(self, sample: Sample) -> list[Tensor]:
         """Returns the sample's tensors that have a gradient."""
-        return sample.tensors()[: self.differentiable]
+        leading = sample.tensors()[: self.differentiable]
+        return [tensor for tensor in leading if tensor.is_floating_point()]

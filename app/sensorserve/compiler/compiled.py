@@ -1,0 +1,61 @@
+"""A compiled function of one batch."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+from torch import Tensor
+
+from sensorserve.compiler.graph import Graph
+from sensorserve.compiler.interpreter import Interpreter
+from sensorserve.compiler.library_calls import op_name
+from sensorserve.compiler.lower import lower
+from sensorserve.compiler.program_call import ProgramCall
+
+
+class Compiled:
+    """Runs a graph of one input, without gradients. Several threads may call it at once.
+
+    `finish` turns the graph's list of outputs into the result; by default that is its one tensor.
+    Unless `any_shape`, x must have the traced shape in all but its first dimension.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        finish: Callable[[list[Any]], Any] | None = None,
+        any_shape: bool = False,
+    ) -> None:
+        self._arguments, self.graph = (graph, finish, any_shape), lower(graph)
+        (x,), calls = self.graph.inputs, self.graph.calls
+        self._row_shape = None if any_shape or x.shape is None else x.shape[1:]
+        self.program: ProgramCall | None = None  # If that is all there is to it.
+        if len(calls) == 1 and self.graph.outputs == calls and finish is None:
+            self.program = calls[0].op if isinstance(calls[0].op, ProgramCall) else None
+        interpreter, finish = Interpreter(self.graph), finish or (lambda outputs: outputs[0])
+        self._run = self.program or (lambda x: finish(interpreter(x)))
+
+    def __call__(self, x: Tensor) -> Any:
+        if self._row_shape is not None and x.shape[1:] != self._row_shape:
+            sizes = "".join(f", {size}" for size in self._row_shape)
+            raise RuntimeError(f"x must have shape [rows{sizes}], not {list(x.shape)}")
+        return self._run(x.detach() if x.requires_grad else x)
+
+    @property
+    def ops(self) -> list[str]:
+        """Names the op of each call, but for those that only work out a size or pick a result."""
+        names = map(op_name, self.graph.calls)
+        return [
+            name
+            for name, call in zip(names, self.graph.calls, strict=True)
+            if getattr(call.op, "__module__", "") != "_operator" and "aten.sym_" not in name
+        ]
+
+    @property
+    def values_per_row(self) -> int:
+        """About how large its largest tensor is, for each row."""
+        shapes = (node.shape or () for node in (*self.graph.inputs, *self.graph.calls))
+        return max(prod(size or 1 for size in shape) for shape in shapes if None in shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, self._arguments

@@ -1,0 +1,118 @@
+"""Gathers each run of row-wise calls into one row program."""
+
+from collections import defaultdict
+from dataclasses import replace
+from math import prod
+from typing import Any, cast
+
+import torch
+
+from sensorserve.compiler.graph import Graph, Node, Shape, leaves
+from sensorserve.compiler.library_calls import to_library
+from sensorserve.compiler.program_call import ProgramCall
+from sensorserve.compiler.rows import NotRowWiseError, Rows, require, shape_of
+from sensorserve.compiler.rules import RULES
+from sensorserve.compiler.simplify import simplify
+from sensorserve.ops.arguments import FLOATING
+from sensorserve.ops.program.assemble import assemble, fits
+from sensorserve.ops.program.expressions import concatenate
+
+_END = Node()  # Reads the graph's outputs.
+
+
+def lower(graph: Graph) -> Graph:
+    """Returns a graph that computes the same, with ProgramCalls among its calls."""
+    graph = simplify(graph)
+    readers: dict[Node, set[Node]] = defaultdict(set)
+    for call in graph.calls:
+        for source in call.sources():
+            readers[source].add(call)
+    for output in leaves(graph.outputs):
+        readers[output].add(_END)
+    calls: list[Node] = []
+    run = _Run(readers)
+    for call in graph.calls:
+        if run.take(call):
+            continue
+        fresh = _Run(readers)
+        waits = not run.calls.keys().isdisjoint(call.sources())
+        if fresh.take(call) or waits:
+            calls += run.close()
+            run = fresh
+        if call not in run.calls:
+            calls.append(call)
+    return replace(graph, calls=calls + run.close()).rewritten(to_library)
+
+
+class _Run:
+    """The calls that will become one program. Its tensors all have the same number of rows."""
+
+    def __init__(self, readers: dict[Node, set[Node]]) -> None:
+        self.calls: dict[Node, None] = {}
+        self._readers, self._rows = readers, Rows({}, [])
+
+    def take(self, call: Node) -> bool:
+        """Adds the call if it is row-wise, and the program stays within the kernels' limits."""
+        rows, calls = self._rows.copy(), self.calls | {call: None}
+        try:
+            require(call.name in RULES and call.dtype in FLOATING)
+            value = RULES[call.name](rows, call, *call.arguments())
+            tensors = [each for each in call.sources() if each in rows.values]
+            require(not self.calls or any(each in self._rows.values for each in tensors))
+            for tensor in (call, *tensors):
+                require((tensor.dtype, tensor.device) == (call.dtype, call.device))
+                require(shape_of(tensor).count(None) <= 1 and 0 not in shape_of(tensor))
+        except NotRowWiseError:
+            return False
+        rows.values[call] = value
+        outputs = concatenate([rows.values[each] for each in self._outputs(calls)])
+        if not fits([rows.values[each] for each in rows.inputs], outputs):
+            return False
+        self._rows, self.calls = rows, calls
+        return True
+
+    def close(self) -> list[Node]:
+        """Returns the calls that do this run's work. Its outputs stay the same nodes."""
+        if not any(call.name == "aten.linear" for call in self.calls):
+            return list(self.calls)  # Passing over memory once is all that fusing would save.
+        values, outputs = self._rows.values, self._outputs(self.calls)
+        inputs = [values[each] for each in self._rows.inputs]
+        program = assemble(inputs, concatenate([values[each] for each in outputs]))
+        like, calls = cast(Any, outputs[0]), list[Node]()
+        assert program is not None
+
+        def emit(shape: Shape, op: Any, *args: Any) -> Node:
+            calls.append(replace(like.becomes(op, *args), shape=shape))
+            return calls[-1]
+
+        def reshaped(x: Node, shape: Shape) -> Node:
+            sizes = [-1 if size is None else size for size in shape]
+            return x if x.shape == shape else emit(shape, torch.reshape, x, sizes)
+
+        leading = _leading(self._rows.inputs[0], inputs[0].width)
+        parts = [reshaped(each, (*leading, values[each].width)) for each in self._rows.inputs]
+        x = parts[0] if len(parts) == 1 else emit((*leading, program.inputs), torch.cat, parts, -1)
+        y = emit((*leading, program.outputs), ProgramCall(program, like.dtype, like.device), x)
+        first = 0
+        for output in outputs:
+            part, width = y, values[output].width
+            if len(outputs) > 1:
+                part = emit((*leading, width), torch.narrow, y, -1, first, width)
+            reshaped(part, shape_of(output))
+            last = calls.pop()  # The output's own node takes its place, for its readers' sake.
+            output.op, output.args, output.kwargs = last.op, last.args, {}
+            calls.append(output)
+            first += width
+        return calls
+
+    def _outputs(self, calls: dict[Node, None]) -> list[Node]:
+        return [call for call in calls if not self._readers[call] <= calls.keys()]
+
+
+def _leading(x: Node, width: int) -> Shape:
+    """Returns the sizes of x that count its rows."""
+    shape = shape_of(x)
+    for first in (*reversed(range(len(shape))), len(shape)):
+        if None not in shape[first:] and prod(cast(Any, shape[first:])) == width:
+            return shape[:first]
+    raise AssertionError(f"{shape} has no rows of {width}")

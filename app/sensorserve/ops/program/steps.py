@@ -1,0 +1,98 @@
+"""A row program as the kernels take it: integers for the steps, and one tensor of constants."""
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# As in csrc/math/program.h.
+MAX_STEPS = 120
+MAX_SLOTS = 3000
+PANEL = 16
+
+
+class Kind(IntEnum):
+    COPY = 0
+    LINEAR = 1
+    ENCODE = 2
+    ADD = 3
+    MULTIPLY = 4
+    MEAN = 5
+    LAYER_NORM = 6
+    SOFTMAX = 7
+
+
+ELEMENTWISE = Kind.COPY, Kind.ENCODE, Kind.ADD, Kind.MULTIPLY  # These may work in place.
+
+
+class Step(NamedTuple):
+    """Reads `inputs` slots at `source`, and perhaps at `other`, and writes `width` at `target`."""
+
+    kind: int
+    activation: int
+    target: int
+    source: int
+    other: int
+    inputs: int
+    width: int
+
+    def constant_shapes(self) -> list[tuple[int, ...]]:
+        if self.kind == Kind.LINEAR:
+            return [(padded(self.width) // PANEL, self.inputs, PANEL), (self.width,)]
+        if self.kind == Kind.LAYER_NORM:
+            return [(self.width,), (self.width,), ()]
+        return [(self.width,)] * 5 if self.kind == Kind.ENCODE else []
+
+    def constant_count(self) -> int:
+        return padded(sum(map(prod, self.constant_shapes())))
+
+
+class Program(NamedTuple):
+    """The arguments of `row_program` that follow x."""
+
+    constants: Tensor
+    steps: list[int]
+    inputs: int
+
+    @property
+    def outputs(self) -> int:
+        return self.steps[-1]
+
+
+def padded(count: int) -> int:
+    return (count + PANEL - 1) // PANEL * PANEL
+
+
+def read_steps(fields: Sequence[int]) -> list[Step]:
+    size = len(Step._fields)
+    return [Step(*fields[first : first + size]) for first in range(0, len(fields), size)]
+
+
+def pack(steps: Sequence[tuple[Step, Sequence[Tensor]]], inputs: int) -> Program:
+    """Packs steps with their float64 constants. A linear step's weight is [outputs, inputs]."""
+    parts = [torch.zeros(0, dtype=torch.float64)]
+    for step, constants in steps:
+        if step.kind == Kind.LINEAR:
+            weight = functional.pad(constants[0], (0, 0, 0, padded(step.width) - step.width))
+            constants = [weight.reshape(-1, PANEL, step.inputs).mT, constants[1]]
+        parts += [each.flatten() for each in constants]
+        parts.append(parts[0].new_zeros(step.constant_count() - sum(map(Tensor.numel, constants))))
+    return Program(torch.cat(parts), [int(field) for step, _ in steps for field in step], inputs)
+
+
+def unpack(constants: Tensor, fields: Sequence[int]) -> Iterator[tuple[Step, list[Tensor]]]:
+    """Undoes `pack`."""
+    first = 0
+    for step in read_steps(fields):
+        own, at = [], first
+        for shape in step.constant_shapes():
+            own.append(constants[at : at + prod(shape)].reshape(shape))
+            at += prod(shape)
+        if step.kind == Kind.LINEAR:
+            own[0] = own[0].transpose(1, 2).reshape(-1, step.inputs)[: step.width]
+        first += step.constant_count()
+        yield step, own

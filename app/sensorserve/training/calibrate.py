@@ -1,0 +1,77 @@
+"""Gives a model that was trained elsewhere its ranges, intervals and accuracy."""
+
+from dataclasses import replace as with_changes
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from sensorserve.errors import SensorserveError
+from sensorserve.model.card import Accuracy, Column, Errors, Margins, ModelCard
+from sensorserve.model.predictor import Predictor, Runner
+from sensorserve.training.evaluate import LabelledRows
+from sensorserve.training.measure import Values, conformal_margin, errors
+from sensorserve.training.scaled import precision_matrix
+
+MIN_ROWS = 20  # Fewer would leave a 90% interval to the largest error or two.
+
+
+def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> ModelCard:
+    """Returns the card with what these rows show. The network should never have seen them."""
+    inputs = [
+        _described(c, values, source)
+        for c, values in zip(card.inputs, rows.readings.T, strict=True)
+    ]
+    centre, spread = np.array([(c.typical, c.spread) for c in inputs]).T
+    precision = precision_matrix(((rows.readings - centre) / spread).astype(np.float32))
+    card = replace(card, inputs=inputs, precision=None if precision is None else precision.tolist())
+    predictor = Predictor(card, run)
+    residuals = _residuals(predictor, rows)
+    for name, each in zip(predictor.outputs, residuals.T, strict=True):
+        if (count := int(np.isfinite(each).sum())) < MIN_ROWS:
+            raise SensorserveError(
+                f"{source} has {count} rows with both a prediction and a true value for {name!r}, "
+                f"and calibration needs {MIN_ROWS}."
+            )
+    of_mean = np.where(np.isnan(residuals), np.nan, np.nanmean(rows.truth, axis=0) - rows.truth)
+    without = []
+    for i in range(len(inputs)):
+        readings = rows.readings.copy()
+        readings[:, i] = np.nan
+        lost = _residuals(predictor, with_changes(rows, readings=readings))
+        without.append(np.where(np.isnan(lost), of_mean, lost))  # With no answer, the mean's error.
+
+    def by_output(residuals: Values) -> dict[str, Errors]:
+        return dict(zip(predictor.outputs, map(errors, residuals.T), strict=True))
+
+    count = int(np.isfinite(residuals).any(axis=1).sum())
+    accuracy = Accuracy(
+        f"Trained elsewhere. Measured on {count:,} rows of {source}, which also set its ranges.",
+        count,
+        by_output(residuals),
+        baselines={"mean": by_output(of_mean)},
+        without=dict(zip(predictor.inputs, map(by_output, without), strict=True)),
+    )
+    complete, *gappy = ([*map(conformal_margin, each.T)] for each in (residuals, *without))
+    outputs = [
+        replace(column, min=float(np.nanmin(values)), max=float(np.nanmax(values)))
+        for column, values in zip(card.outputs, rows.truth.T, strict=True)
+    ]
+    return replace(card, outputs=outputs, accuracy=accuracy, margins=Margins(complete, gappy))
+
+
+def _described(column: Column, values: NDArray[np.float64], source: str) -> Column:
+    known = values[np.isfinite(values)]
+    if not len(known):
+        raise SensorserveError(f"{source} has no reading of {column.name!r}.")
+    if np.abs(known).max() > 1e30:
+        raise SensorserveError(
+            f"{source} has a reading of {column.name!r} over 1e30; use --missing."
+        )
+    low, high, typical = float(known.min()), float(known.max()), float(known.mean())
+    spread = float(known.std()) if low < high else max(abs(typical), column.scale)
+    return replace(column, min=low, max=high, typical=min(max(typical, low), high), spread=spread)
+
+
+def _residuals(predictor: Predictor, rows: LabelledRows) -> NDArray[np.float64]:
+    return np.asarray(rows.predict(predictor).predictions - rows.truth)

@@ -1,0 +1,164 @@
+"""`import` of a .pt2, --verify and --calibrate, and `export`. The commands run in this process."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+from typer.testing import CliRunner
+
+from sensorserve.cli import app
+from sensorserve.errors import SensorserveError
+from sensorserve.serving.offline import open_model
+from tests.support import modules
+from tests.support.modules import Function
+
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+ANY_ROWS = ({0: torch.export.Dim.DYNAMIC},)
+
+
+@pytest.fixture
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+def command(words):
+    result = CliRunner().invoke(app, words.split(), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def served(tmp_path):
+    return open_model(tmp_path / "models", "m", None)
+
+
+def save_pt2(module, x, shapes=None):
+    torch.export.save(torch.export.export(module, (x,), dynamic_shapes=shapes), "m.pt2")
+
+
+@pytest.mark.parametrize(("rows", "shapes"), [(3, ANY_ROWS), (1, None)], ids=["dynamic", "fixed"])
+def test_a_pt2_is_served_with_its_scaling(tmp_path, rows, shapes):
+    module = modules.as_if_trained(modules.classifier(2, 5, 3))
+    save_pt2(module, torch.randn(rows, 2), shapes)
+    command("import m.pt2 --name m --input a --input b --input-mean 10,20 --input-scale 2,4")
+    x = torch.randn(7, 2)
+    found = served(tmp_path).predictor(x.double().numpy() * [2, 4] + [10, 20]).predictions
+    np.testing.assert_allclose(found, module(x).detach(), atol=1e-6)
+
+
+UNFIT = {
+    "fails for 2 rows.*dynamic_shapes": lambda: Function(lambda x: x.reshape(5, 3, 1).sum(1)),
+    "random": lambda: nn.Sequential(nn.Linear(3, 3), nn.Dropout()),
+    "keeps state": lambda: nn.BatchNorm1d(3),
+}
+
+
+@pytest.mark.parametrize("words", UNFIT)
+def test_a_pt2_that_cannot_be_served_says_how_to_export(words):
+    save_pt2(UNFIT[words](), torch.randn(5, 3))
+    with pytest.raises(SensorserveError, match=f"{words}"):
+        command("import m.pt2 --name m")
+
+
+def mlp(*after, activation=nn.ReLU):
+    return nn.Sequential(nn.Linear(3, 3), activation(), nn.Linear(3, 3), *after)
+
+
+class Qkv(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(3, 3) for _ in range(3))
+
+    def forward(self, x):
+        return (self.q(x) * self.k(x)).softmax(-1) * self.v(x)
+
+
+NOT_AN_MLP = {
+    "tanh": lambda: mlp(activation=nn.Tanh),
+    "a final sigmoid": lambda: mlp(nn.Sigmoid()),
+    "a residual": lambda: Function(lambda x, net: x + net(x), mlp()),
+    "q, k and v": Qkv,
+}
+
+
+def save_with_known_outputs(module):
+    x = torch.randn(20, 3)
+    torch.save(module.state_dict(), "w.pt")
+    np.savez("io.npz", inputs=x.numpy(), outputs=module(x).detach().numpy())
+
+
+@pytest.mark.parametrize("name", NOT_AN_MLP)
+def test_verify_refuses_a_state_dict_that_is_no_plain_mlp(tmp_path, name):
+    save_with_known_outputs(NOT_AN_MLP[name]())
+    with pytest.raises(SensorserveError, match=r"does not give the outputs in io\.npz"):
+        command("import w.pt --name m --activation relu --verify io.npz")
+    assert not (tmp_path / "models").exists()
+
+
+def test_verify_passes_one_that_is(tmp_path):
+    save_with_known_outputs(mlp())
+    command("import w.pt --name m --activation relu --verify io.npz")
+    assert served(tmp_path).card.is_verified
+
+
+def write_csv(name, columns, values):
+    np.savetxt(name, values, delimiter=",", header=",".join(columns), comments="")
+
+
+def test_calibration_gives_ranges_intervals_accuracy_and_a_way_to_fill_gaps(tmp_path):
+    module = Function(lambda x: (x[:, :1] - 1000) / 10 + x[:, 1:])  # It takes raw readings.
+    save_pt2(module, torch.randn(3, 2), ANY_ROWS)
+    random = np.random.default_rng(0)
+    for name in ("held-out.csv", "later.csv"):
+        level = random.standard_normal(2000)
+        x = np.column_stack([1000 + 10 * level, 5 + level + 0.1 * random.standard_normal(2000)])
+        y = (x[:, 0] - 1000) / 10 + x[:, 1] + 0.5 * random.standard_normal(2000)
+        write_csv(name, ["x1", "x2", "y1"], np.column_stack([x, y]))
+    command("import m.pt2 --name m --calibrate held-out.csv")
+    scores = json.loads(command("evaluate m later.csv --json"))["outputs"]["y1"]
+    assert scores["coverage"] == pytest.approx(0.9, abs=0.03)
+    model = served(tmp_path)
+    assert model.card.accuracy.outputs["y1"].rmse == pytest.approx(0.5, rel=0.1)
+    result = model.predictor(np.array([[1010, 6], [np.nan, 6], [1100, 6]]))
+    assert result.input_flags.tolist() == [[0, 0], [1, 0], [2, 0]]
+    assert result.predictions[:2, 0] == pytest.approx([7, 7], abs=0.1)
+
+
+def test_a_model_over_time_is_calibrated_on_whole_windows(tmp_path):
+    save_pt2(Function(lambda x: x[:, 0] - x[:, 2]), torch.randn(3, 3, 1), ANY_ROWS)
+    x = np.random.default_rng(0).standard_normal(50)
+    write_csv("run.csv", ["x1", "y1"], np.column_stack([x, np.roll(x, 2) - x]))
+    command("import m.pt2 --name m")
+    command("import models/m/1.safetensors --name m --calibrate run.csv")
+    accuracy = served(tmp_path).card.accuracy
+    assert (accuracy.rows, accuracy.outputs["y1"].rmse < 1e-6) == (48, True)
+
+
+def onnx_answers(x):
+    session = onnxruntime.InferenceSession("m.onnx", providers=["CPUExecutionProvider"])
+    return session.run(["predictions"], {"features": x.astype(np.float32)})[0]
+
+
+def test_the_shipped_model_in_onnx_runtime_takes_engineering_units(tmp_path):
+    command("export turbine --onnx m.onnx")
+    model = open_model(tmp_path / "models", "turbine", None)
+    low, high = np.array([(c.min, c.max) for c in model.card.inputs]).T
+    x = np.random.default_rng(0).uniform(low, high, (100, 9)).astype(np.float32)
+    x[7, 3] = np.nan
+    expected = model.predictor(x.astype(float)).predictions
+    expected[7] = np.nan
+    np.testing.assert_allclose(onnx_answers(x), expected, rtol=1e-5, atol=1e-4)
+
+
+def test_a_model_over_time_in_onnx_runtime():
+    module = modules.as_if_trained(modules.Attention(2, 4, 6, 2, 1))
+    save_pt2(module, torch.randn(3, 4, 2), ANY_ROWS)
+    command("import m.pt2 --name m --missing -200")
+    command("export m --onnx m.onnx")
+    x = torch.randn(9, 4, 2)
+    expected = module(x).detach().numpy()
+    x[2, 0, 1], expected[2] = -200, np.nan
+    np.testing.assert_allclose(onnx_answers(x.numpy()), expected, atol=1e-5)
