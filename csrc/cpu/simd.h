@@ -98,14 +98,20 @@ SENSORSERVE_INLINE void store_first(T* to, Vec<T> v, int count) {
 #endif
 }
 
+// Lane i takes lane number Source[i] of a and b, laid end to end.
+template <int... Source, typename V>
+SENSORSERVE_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Source...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Source...});
+#endif
+}
+
 // Lane i takes lane i ^ Distance.
 template <int Distance, typename V, int... Lane>
 SENSORSERVE_INLINE V swap_lanes(V v, std::integer_sequence<int, Lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
-#else
-  return __builtin_shuffle(v, decltype(v < v){(Lane ^ Distance)...});
-#endif
+  return shuffle<(Lane ^ Distance)...>(v, v);
 }
 
 // Combines all lanes into one value.

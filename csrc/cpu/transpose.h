@@ -17,13 +17,7 @@ constexpr int kPiece = 16 / sizeof(T);
 template <typename T, int Half, int... Lane>
 SENSORSERVE_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lane...>) {
   constexpr int P = kPiece<T>;
-#define SENSORSERVE_SOURCE (Lane / P * P + Half * P / 2 + Lane % P / 2 + Lane % 2 * kLanes<T>)
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, SENSORSERVE_SOURCE...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){SENSORSERVE_SOURCE...});
-#endif
-#undef SENSORSERVE_SOURCE
+  return shuffle<(Lane / P * P + Half * P / 2 + Lane % P / 2 + Lane % 2 * kLanes<T>)...>(a, b);
 }
 
 template <typename T>

@@ -7,6 +7,8 @@
 #include <exception>
 #include <memory>
 
+#include "host/network_call.h"
+
 namespace sensorserve::host {
 
 // model/result.py mirrors these.
@@ -38,7 +40,7 @@ struct Scaling {
 
 struct Pipeline {
   const Scaling* scaling;
-  bool (*run)(const void* network, int64_t rows, const float* x, float* y);
+  bool (*run)(const NetworkCall*);
   const void* network;
 };
 
@@ -117,7 +119,8 @@ bool sensorserve_predict(const Pipeline* model, int64_t rows,
     if (sensorserve_preprocess(model->scaling, rows, readings, scaled.get(), flags, quality)) {
       return false;
     }
-    if (!model->run(model->network, rows, scaled.get(), predictions)) return false;
+    const NetworkCall call{model->network, rows, scaled.get(), predictions};
+    if (!model->run(&call)) return false;
     sensorserve_postprocess(model->scaling, rows, predictions, predictions, quality);
     return std::count(quality, quality + rows, kGood) == rows;
   } catch (const std::exception&) {

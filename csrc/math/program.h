@@ -43,6 +43,7 @@ struct Step {
   const void* constants;
   const void* bias;  // Of a linear step.
 
+  bool is_binary() const { return kind == StepKind::add || kind == StepKind::multiply; }
   SENSORSERVE_ANYWHERE int repeat() const { return width / inputs; }
   SENSORSERVE_ANYWHERE int members() const { return inputs / width; }
   SENSORSERVE_ANYWHERE int packed_index(int n, int k) const {

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "host/network_call.h"
 #include "ops/backend.h"
 
 namespace sensorserve::ops {
@@ -121,11 +122,11 @@ bool sensorserve_prepare_program(const int64_t* fields, int64_t field_count, int
 }
 
 // Returns false if memory runs out.
-bool sensorserve_run_program(const Program* prepared, int64_t rows, const float* x, float* y) {
+bool sensorserve_run_program(const NetworkCall* call) {
   try {
-    Program job = *prepared;
-    job.rows = rows, job.x = {x, DType::f32}, job.y = {y, DType::f32};
-    if (rows > 0) Backend().run(job);
+    Program job = *static_cast<const Program*>(call->network);
+    job.rows = call->rows, job.x = {call->x, DType::f32}, job.y = {call->y, DType::f32};
+    if (job.rows > 0) Backend().run(job);
     return true;
   } catch (const std::exception&) {
     return false;

@@ -132,6 +132,31 @@ def test_a_network_past_one_programs_limits_takes_several():
     assert wide.count("row_program") > 1
 
 
+CONVOLUTIONS = [
+    {"kernel_size": 1},
+    {"kernel_size": 4, "padding": "same", "dilation": 3, "bias": False},
+    {"kernel_size": 3, "stride": 2, "padding": 2},
+    {"kernel_size": 2, "stride": 3, "dilation": 2, "padding": "valid"},
+]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("options", CONVOLUTIONS, ids=str)
+def test_a_convolution_over_time_runs_in_a_program(options):
+    def forward(x, first, norm, second, grouped):
+        h = norm(first(x.permute(0, 2, 1))).relu()
+        h = h + second(h).tanh() * torch.linspace(0, 1, h.shape[2]).to(h)
+        return torch.cat([h[:, :, -1], h.sum(-1), h.mean(1), grouped(h).flatten(1)], 1)
+
+    def make():
+        layers = nn.Conv1d(3, 4, **options), nn.BatchNorm1d(4), nn.Conv1d(4, 4, 3, padding=1)
+        return Function(forward, *layers, nn.Conv1d(4, 2, 2, groups=2))
+
+    found = compiled(make, 11, 3).ops
+    assert (found.count("row_program"), found.count("aten.conv1d")) == (2, 1)
+    assert "aten.relu" not in found
+
+
 def random_call(choose, x, values, layers):
     """One of the calls that the compiler knows, along a random dimension."""
     dim = choose.randrange(1, x.dim())

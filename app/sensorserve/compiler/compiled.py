@@ -32,14 +32,19 @@ class Compiled:
         self.program: ProgramCall | None = None  # If that is all there is to it.
         if len(calls) == 1 and self.graph.outputs == calls and finish is None:
             self.program = calls[0].op if isinstance(calls[0].op, ProgramCall) else None
-        interpreter, finish = Interpreter(self.graph), finish or (lambda outputs: outputs[0])
-        self._run = self.program or (lambda x: finish(interpreter(x)))
+        self._interpreter, self._finish = Interpreter(self.graph), finish
+        # A program checks the width itself, so a matrix can go straight to it.
+        on_rows = len(x.shape or ()) == 2
+        self._on_matrix = self.program.__call__ if self.program and on_rows else None
 
     def __call__(self, x: Tensor) -> Any:
+        if self._on_matrix and x.dim() == 2:
+            return self._on_matrix(x)
         if self._row_shape is not None and x.shape[1:] != self._row_shape:
             sizes = "".join(f", {size}" for size in self._row_shape)
             raise RuntimeError(f"x must have shape [rows{sizes}], not {list(x.shape)}")
-        return self._run(x.detach() if x.requires_grad else x)
+        outputs = self._interpreter(x.detach() if x.requires_grad else x)
+        return self._finish(outputs) if self._finish else outputs[0]
 
     @property
     def ops(self) -> list[str]:

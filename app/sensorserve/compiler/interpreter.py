@@ -3,12 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
 
 _Values = dict[Node, Any]
+_BINDINGS = {
+    "aten.cat.default": torch.cat,
+    "aten.constant_pad_nd.default": torch.constant_pad_nd,
+    "aten.mean.dim": torch.mean,
+    "aten.permute.default": torch.permute,
+    "aten.reshape.default": torch.reshape,
+    "aten.select.int": torch.select,
+    "aten.squeeze.dim": torch.squeeze,
+    "aten.sym_size.int": Tensor.size,
+    "aten.transpose.int": torch.transpose,
+    "aten.unsqueeze.default": torch.unsqueeze,
+}
 
 
 class Interpreter:
@@ -20,7 +33,7 @@ class Interpreter:
             last_reader.pop(output, None)
         self._plan = []
         for call in graph.calls:
-            op = wrap(call) if wrap else call.op._op if isinstance(call.op, OpOverload) else call.op
+            op = (wrap or _quickest)(call)
             places = [(i, each) for i, each in enumerate(call.args) if isinstance(each, Node)]
             nested = len(places) < len(call.sources())
             spent = {source for source in call.sources() if last_reader.get(source) is call}
@@ -44,3 +57,10 @@ class Interpreter:
                 del values[source]
         # A constant is copied, since the caller may write to what it gets.
         return [y.clone() if isinstance(y, Tensor) else look_up(y) for y in self._graph.outputs]
+
+
+def _quickest(call: Node) -> Any:
+    """Returns the op's own Python binding where it takes the same arguments, at half the cost."""
+    if not isinstance(call.op, OpOverload):
+        return call.op
+    return call.op._op if call.kwargs else _BINDINGS.get(str(call.op), call.op._op)

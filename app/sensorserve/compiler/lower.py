@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 
+from sensorserve.compiler.convolutions import as_linear_layers
 from sensorserve.compiler.graph import Graph, Node, Shape, leaves
 from sensorserve.compiler.library_calls import to_library
 from sensorserve.compiler.program_call import ProgramCall
@@ -22,7 +23,7 @@ _END = Node()  # Reads the graph's outputs.
 
 def lower(graph: Graph) -> Graph:
     """Returns a graph that computes the same, with ProgramCalls among its calls."""
-    graph = simplify(graph)
+    graph = as_linear_layers(simplify(graph))
     readers: dict[Node, set[Node]] = defaultdict(set)
     for call in graph.calls:
         for source in call.sources():

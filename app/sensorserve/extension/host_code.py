@@ -56,10 +56,10 @@ class ProgramKernel:
         self._source = source  # The prepared steps point into it.
         self.inputs, self.outputs = inputs, steps[-1]
         self.address = ctypes.addressof(self._prepared)
-        # run(address, rows, address of x, address of y) returns False if memory runs out.
-        self.run = _function(
-            library, "run_program", ctypes.c_bool, c_void_p, c_int64, *[c_void_p] * 2
-        )
+        # It takes the bytes of four 64-bit integers: `address`, the rows, and the addresses of x and
+        # y. ctypes would take longer to convert them than the kernel takes for a row.
+        self.run = library["sensorserve_run_program"]
+        self.run.restype = ctypes.c_bool
 
 
 class ScalingKernels:

@@ -1,0 +1,103 @@
+"""Rewrites a convolution over time as a linear layer on each step's neighbourhood.
+
+That layer has its channels last, and a convolution has them in the middle. So the result is
+transposed, and that transpose is then moved past the calls that follow, until it meets its inverse.
+The activation and batch norm on the way join the layer's row program.
+"""
+
+from dataclasses import replace
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from sensorserve.compiler.graph import Graph, Node
+from sensorserve.ops.program.steps import MAX_SLOTS
+
+aten = torch.ops.aten
+
+_NAMES = "add sub mul div relu elu silu sigmoid tanh gelu leaky_relu hardtanh clamp clone"
+_ELEMENTWISE = frozenset(f"aten.{name}" for name in _NAMES.split())
+
+
+def as_linear_layers(graph: Graph) -> Graph:
+    if not any(call.name in ("aten.conv1d", "aten.convolution") for call in graph.calls):
+        return graph
+    return graph.rewritten(lambda call: _convolution(call) or _past_transpose(call) or call)
+
+
+def _convolution(call: Node) -> Node | None:
+    if call.name not in ("aten.conv1d", "aten.convolution") or len(call.shape or ()) != 3:
+        return None
+    x, weight, bias, stride, padding, dilation, *rest = call.arguments()
+    if not isinstance(x, Node) or not isinstance(weight, Tensor) or isinstance(bias, Node):
+        return None
+    (outputs, channels, taps), transposed, groups = (
+        weight.shape,
+        len(rest) > 1 and rest[0],
+        rest[-1],
+    )
+    if transposed or groups != 1 or channels * taps + outputs > MAX_SLOTS // 2:
+        return None
+    stride, dilation = (each if type(each) is int else each[0] for each in (stride, dilation))
+    reach = dilation * (taps - 1)
+    if isinstance(padding, str):
+        before, after = (reach // 2, reach - reach // 2) if padding == "same" else (0, 0)
+    else:
+        before = after = padding if type(padding) is int else padding[0]
+    rows, _, steps = call.shape or ()
+    if steps is None:
+        return None
+    x = _swapped(x)
+    if before or after:  # Only calls that a program may take need a shape.
+        x = Node(aten.constant_pad_nd.default, (x, [0, 0, before, after]))
+    ends = [(first, first + (steps - 1) * stride + 1) for first in range(0, reach + 1, dilation)]
+    parts = [Node(aten.slice.Tensor, (x, 1, first, end, stride)) for first, end in ends]
+    x = replace(call.becomes(aten.cat.default, parts, 2), shape=(rows, steps, taps * channels))
+    y = call.becomes(aten.linear.default, x, weight.mT.flatten(1), bias)
+    return _swapped(replace(y, shape=(rows, steps, outputs)))
+
+
+def _past_transpose(call: Node) -> Node | None:
+    """Makes the call before the transpose of its argument, rather than after it."""
+    if call.shape is None or not call.args or not any(map(_is_swap, call.args)):
+        return None
+    x = call.args[0]
+    if _is_swap(call):
+        return _swapped(x)
+    if call.name in _ELEMENTWISE and all(len(each.shape or ()) == 3 for each in call.sources()):
+        if len(call.shape) != 3:
+            return None
+        rows, channels, steps = call.shape
+        return _swapped(replace(call.mapped(_swapped), shape=(rows, steps, channels)))
+    if call.name in ("aten.mean", "aten.sum", "aten.select") and len(call.args) > 1:
+        dims = call.args[1] if len(call.shape) == 2 else None
+        if dims in (2, -1, [2], [-1]):
+            return call.becomes(
+                call.op,
+                _swapped(x),
+                [1] if type(dims) is list else 1,
+                *call.args[2:],
+                **call.kwargs,
+            )
+    return None
+
+
+def _is_swap(value: Any) -> TypeGuard[Node]:
+    """Returns whether it swaps the last two of three dimensions."""
+    if not isinstance(value, Node) or len(value.shape or ()) != 3:
+        return False
+    if value.name == "aten.permute":
+        return [dim % 3 for dim in value.arguments()[1]] == [0, 2, 1]
+    return value.name == "aten.transpose" and {dim % 3 for dim in value.arguments()[1:]} == {1, 2}
+
+
+def _swapped(value: Any) -> Any:
+    if _is_swap(value):
+        return value.args[0]
+    if isinstance(value, Tensor) and value.dim():
+        return value.reshape(*[1] * (3 - value.dim()), *value.shape).mT
+    if isinstance(value, Node) and value.shape:
+        rows, first, second = value.shape
+        return replace(value.becomes(aten.transpose.int, value, 1, 2), shape=(rows, second, first))
+    return value
