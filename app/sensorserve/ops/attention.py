@@ -53,15 +53,16 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _scale(q: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    return q.shape[-1] ** -0.5 if scale is None else scale
 
 
 def _weights(q: Tensor, k: Tensor, scale: float | None, causal: bool) -> tuple[Tensor, Tensor]:
-    scores = q @ k.mT * _scale(q, scale)
+    # The TorchScript exporter to ONNX knows neither `mT` nor `isneginf`.
+    scores = q @ k.transpose(-2, -1) * _scale(q, scale)
     if causal:
         hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
         scores = scores.masked_fill(hidden, -math.inf)
-    fully_masked = scores.isneginf().all(-1, keepdim=True)  # Such a query gets zeros, not NaN.
+    fully_masked = (scores == -math.inf).all(-1, keepdim=True)  # Such a query gets zeros, not NaN.
     return scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(
         fully_masked, 0
     ), scores.logsumexp(-1)

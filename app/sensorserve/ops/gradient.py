@@ -15,56 +15,46 @@ Backward = Callable[..., tuple[Any, ...]]
 
 
 class Gradient:
-    """Registers the formula for tracing, and offers `apply` for eager calls.
+    """An autograd.Function around an op's formula. Only the op's first result has a gradient."""
 
-    `apply` is a plain autograd.Function around the same formula. It spares a small training step
-    the registered kernel's bookkeeping, which costs more than the kernels. Only an op's first
-    result has a gradient.
-    """
-
-    def __init__(
-        self,
-        op: Any,
-        untracked: Callable[..., Any],
-        backward: Backward,
-        keep: Keep | None,
-        library: torch.library.Library,
-    ) -> None:
+    def __init__(self, op: Any, backward: Backward, keep: Keep | None) -> None:
         kinds = [str(argument.type) for argument in op._schema.arguments]
-        lists = self._lists = [i for i, kind in enumerate(kinds) if kind == "List[Tensor]"]
+        lists = tensor_lists(op)
         count = sum("Tensor" in kind for kind in kinds)
 
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            kept = keep(output, *inputs) if keep else (inputs[:count], inputs[count:])
+        def flat_forward(ctx: Any, *flat: Any) -> Any:
+            kernel, arguments = flat[-1]
+            output = kernel(*arguments)
+            kept = keep(output, *arguments) if keep else (arguments[:count], arguments[count:])
             tensors, ctx.values = kept
             ctx.save_for_backward(*tensors)
             if type(output) is tuple:
                 ctx.mark_non_differentiable(*output[1:])
-
-        def by_argument(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
-            grads = backward(ctx.needs_input_grad, grad, *ctx.saved_tensors, *ctx.values)
-            return grads + (None,) * (len(kinds) - len(grads))
-
-        def flat_forward(ctx: Any, *flat: Any) -> Any:
-            output = untracked(*flat[-1])
-            setup_context(ctx, flat[-1], output)
             return output
 
-        def flat_backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-            return (*_flatten(by_argument(ctx, *grads), lists), None)
+        def flat_backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
+            grads = backward(ctx.needs_input_grad, grad, *ctx.saved_tensors, *ctx.values)
+            return (*flatten(grads + (None,) * (len(kinds) - len(grads)), lists), None)
 
-        torch.library.register_autograd(op, by_argument, setup_context=setup_context, lib=library)
         methods = {"forward": staticmethod(flat_forward), "backward": staticmethod(flat_backward)}
         function: Any = type(f"sensorserve_{op._opname}", (torch.autograd.Function,), methods)
         # Function.apply only adds support for functorch, which Op sends elsewhere.
         self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._lists = lists
 
-    def apply(self, *arguments: Any) -> Any:
-        # Autograd sees only tensors passed one by one. The op gets the tuple that follows them.
-        return self._apply(*_flatten(arguments, self._lists), arguments)
+    def apply(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """Returns kernel(*arguments), with the formula attached."""
+        # Autograd sees only tensors passed one by one. The call itself follows them.
+        return self._apply(*flatten(arguments, self._lists), (kernel, arguments))
 
 
-def _flatten(values: tuple[Any, ...], lists: list[int]) -> tuple[Any, ...]:
+def tensor_lists(op: Any) -> list[int]:
+    """Returns the positions of the op's arguments that are lists of tensors."""
+    return [i for i, each in enumerate(op._schema.arguments) if str(each.type) == "List[Tensor]"]
+
+
+def flatten(values: tuple[Any, ...], lists: list[int]) -> tuple[Any, ...]:
+    """Returns `values` with the lists at these positions spliced in."""
     for i in reversed(lists):
         values = (*values[:i], *values[i], *values[i + 1 :])
     return values

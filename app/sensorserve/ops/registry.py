@@ -4,25 +4,30 @@ The schemas live here and the kernels in the libraries, so an op exists before i
 and where none can be. Each op's catch-all kernel loads the library and calls the op again. From
 then on the dispatcher goes straight to the compiled kernel.
 
-Each op has two overloads on the same kernels. The default one has autograd, which passes every call
-through Python, and is what compilers trace. Eager calls take `untracked`, which has none.
+Each op has two overloads on the same kernels. The default one is what tracers record. It handles
+autograd and transforms in the dispatcher, so a recorded graph supports them too, at the price of a
+pass through Python. Plain eager calls take `untracked`, which goes straight to the kernel.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
     _any_requires_grad,
-    _are_functorch_transforms_active,
+    _has_torch_function,
+    _is_tracing,
+    _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
 from sensorserve import extension
-from sensorserve.ops.gradient import Backward, Gradient, Keep
+from sensorserve.ops import modes
+from sensorserve.ops.gradient import Backward, Gradient, Keep, flatten, tensor_lists
 
 Result = TypeVar("Result")
 
@@ -33,9 +38,9 @@ class Op(Generic[Result]):
     """An op whose first argument is a tensor.
 
     `fake` checks the arguments and returns empty results. `reference` computes the op in plain
-    PyTorch, and runs on devices that have no library. For `backward` and `keep`, see Gradient.
-    An op without a `backward` is differentiated through its reference; that is how backward ops
-    give second derivatives.
+    PyTorch, and runs under transforms, for tangents, in ONNX export and on devices that have no
+    library. For `backward` and `keep`, see Gradient. An op without a `backward` is differentiated
+    through its reference; that is how backward ops give second derivatives.
     """
 
     def __init__(
@@ -51,34 +56,53 @@ class Op(Generic[Result]):
         self._reference = reference
         self.overload = self._define(schema)
         self.untracked = self._define(schema.replace("(", ".untracked(", 1))
-        _library.impl(self.untracked, torch.library.fallthrough_kernel, "Autograd")
         self._kernel = self.untracked._op  # What calling the overload calls.
-        self._with_gradient: Callable[..., Any] = self._run_reference
-        if backward is not None:
-            gradient = Gradient(self.overload, self._kernel, backward, keep, _library)
-            self._with_gradient = gradient.apply
+        self._lists = tensor_lists(self.overload)
+        self._gradient = Gradient(self.overload, backward, keep) if backward else None
+        _library.impl(self.overload, self._autograd, "Autograd", with_keyset=True)
+        _library.impl(self.untracked, torch.library.fallthrough_kernel, "Autograd")
 
     def _define(self, schema: str) -> Any:
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         packet, _, overload = schema.partition("(")[0].partition(".")
         op = getattr(getattr(torch.ops.sensorserve, packet), overload or "default")
         _library.impl(op, self._load_or_fall_back, "CompositeExplicitAutograd")
+        for key in ("FuncTorchDynamicLayerFrontMode", "Batched"):  # torch.func, and legacy vmap.
+            _library.impl(op, self._run_reference, key)
         torch.library.register_fake(op, self._fake, lib=_library)
         return op
 
     def __call__(self, *arguments: Any) -> Result:
         result: Result
-        if is_compiling():
-            result = self.overload(*arguments)
-        elif forward_ad._current_level >= 0 or _are_functorch_transforms_active():
-            result = self._run_reference(
-                *arguments
-            )  # The kernels know nothing of tangents or vmap.
+        if (
+            is_dynamo_compiling()
+            or _has_torch_function(arguments)  # fx.symbolic_trace, torch.export
+            or _len_torch_dispatch_stack()  # make_fx, AOTAutograd
+            or _is_tracing()
+            or forward_ad._current_level >= 0
+        ):
+            result = (self._run_reference if modes.in_onnx_export() else self.overload)(*arguments)
         elif is_grad_enabled() and _any_requires_grad(*arguments):
-            result = self._with_gradient(*arguments)
+            result = self._with_gradient(self._kernel, arguments)
         else:
             result = self._kernel(*arguments)
         return result
+
+    def _autograd(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+        if modes.has_tangent(flatten(arguments, self._lists)) or modes.in_onnx_export():
+            return self._run_reference(*arguments)
+        if is_grad_enabled() and _any_requires_grad(*arguments):
+            return self._with_gradient(partial(self._below_autograd, keys), arguments)
+        return self._below_autograd(keys, *arguments)
+
+    def _below_autograd(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    def _with_gradient(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        if self._gradient is None or modes.in_transform():
+            return self._run_reference(*arguments)
+        return self._gradient.apply(kernel, arguments)
 
     def _load_or_fall_back(self, *arguments: Any) -> Any:
         tensors = [each for each in pytree.tree_leaves(arguments) if isinstance(each, Tensor)]
@@ -94,7 +118,8 @@ class Op(Generic[Result]):
 
     def _run_reference(self, *arguments: Any) -> Any:
         """Runs the reference as a kernel would: in float32 or wider, with contiguous results."""
-        like = self._fake(*arguments)
+        with modes.jit_trace_paused():
+            like = self._fake(*arguments)
         wide = pytree.tree_map_only(
             Tensor, lambda t: t.to(torch.promote_types(t.dtype, torch.float32)), arguments
         )

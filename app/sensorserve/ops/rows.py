@@ -41,7 +41,7 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
         return SOFTMAX(x)
     if x.dim() == 0:
         return SOFTMAX(x.reshape(1)).reshape(())
-    return SOFTMAX(x.movedim(dim, -1)).movedim(-1, dim).contiguous()
+    return SOFTMAX(x.transpose(dim, -1)).transpose(dim, -1).contiguous()
 
 
 def layer_norm(

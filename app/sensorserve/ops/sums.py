@@ -10,7 +10,7 @@ from sensorserve.ops.registry import Op
 
 
 def total(x: Tensor, *, mean: bool) -> Tensor:
-    return SUM_MIDDLE(x.reshape(1, x.numel(), 1), mean).reshape(())
+    return SUM_MIDDLE(x.reshape(1, -1, 1), mean).reshape(())
 
 
 def sum_to(x: Tensor, shape: Sequence[int]) -> Tensor:
