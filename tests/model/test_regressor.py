@@ -1,5 +1,7 @@
 import copy
+import io
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -78,6 +80,48 @@ def test_a_changed_child_is_respected(change):
     model, x = SensorRegressor(), torch.randn(20, 4)
     change(model)
     assert torch.equal(model(x), layer_by_layer(model, x))
+
+
+@pytest.mark.parametrize("child", ["input", "activation", "hidden.0", "output"])
+def test_a_replaced_forward_runs(child):
+    model, x = SensorRegressor(hidden_layers=2), torch.randn(20, 4)
+    before, module = model(x), model.get_submodule(child)
+    module.forward = lambda x, forward=module.forward: forward(x) + 1
+    assert torch.equal(model(x), layer_by_layer(model, x))
+    assert not torch.allclose(model(x), before)
+
+
+@pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is deprecated")
+@pytest.mark.parametrize("hidden_layers", [1, 3])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda model: torch.jit.trace(model, torch.zeros(1, 4), check_trace=False),
+        torch.jit.script,
+        torch.fx.symbolic_trace,
+    ],
+    ids=["jit_trace", "jit_script", "symbolic_trace"],
+)
+def test_torchscript_and_fx_get_plain_layers(trace, hidden_layers):
+    model, x = SensorRegressor(hidden_layers=hidden_layers, activation="silu"), torch.randn(5, 4)
+    traced = trace(model)
+    torch.testing.assert_close(traced(x), model(x))
+    assert "fused_mlp" not in str(traced.graph)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_onnx_export_takes_any_batch(dynamo):
+    model, x = SensorRegressor(hidden_layers=2, activation="silu").eval(), torch.randn(5, 4)
+    if dynamo:
+        program = torch.onnx.export(model, (x[:2],), dynamic_shapes=[{0: "rows"}], dynamo=True)
+        exported = program.model_proto.SerializeToString()
+    else:
+        options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "rows"}}, "dynamo": False}
+        torch.onnx.export(model, (x[:2],), file := io.BytesIO(), **options)
+        exported = file.getvalue()
+    (found,) = onnxruntime.InferenceSession(exported).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(x))
 
 
 def test_plain_torch_compile_with_inductor(device):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, fx, nn
 from torch.nn.modules import module as torch_module
 
 from sensorserve.ops import fused_mlp
@@ -13,7 +14,9 @@ class SensorRegressor(nn.Module):
     """A multilayer perceptron that runs as one fused kernel call.
 
     Its children are `input`, `activation`, `hidden` (only with more than one hidden layer) and
-    `output`. If one of them has a hook or was replaced, it runs them one by one instead.
+    `output`. If one of them has a hook, or it or its `forward` was replaced, it runs them one by
+    one instead. So it does for `torch.jit` and `fx.symbolic_trace`, whose results then need only
+    PyTorch.
     """
 
     def __init__(
@@ -43,13 +46,17 @@ class SensorRegressor(nn.Module):
         self.output = nn.Linear(hidden_features, out_features)
 
     def forward(self, x: Tensor) -> Tensor:
-        network = _fused_arguments(self._modules)
-        if network is not None:
-            return fused_mlp(x, *network)
-        layers = linear_layers(self)
-        y: Tensor = layers[0](x)
-        for layer in layers[1:]:
-            y = layer(self.activation(y))
+        # TorchScript compiles this method, and skips only a block under this very condition.
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            traced = isinstance(x, fx.Proxy) or torch._C._get_tracing_state()
+            network = None if traced else _fused_arguments(self._modules)
+            if network is not None:
+                return fused_mlp(x, *network)
+        x = self.input(x)
+        if hasattr(self, "hidden"):
+            for layer in self.hidden:
+                x = layer(self.activation(x))
+        y: Tensor = self.output(self.activation(x))
         return y
 
 
@@ -58,7 +65,7 @@ def linear_layers(model: SensorRegressor) -> list[nn.Linear]:
 
 
 def _fused_arguments(children: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], str] | None:
-    """Returns the arguments for fused_mlp, or None if there is a hook or an unsupported child.
+    """Returns the arguments for fused_mlp, or None if a child is customised or unsupported.
 
     It reads the modules' dictionaries, since their attribute lookups would outlast the kernel.
     """
@@ -66,7 +73,7 @@ def _fused_arguments(children: dict[str, Any]) -> tuple[list[Tensor], list[Tenso
     name = activation_name(activation)
     if (
         name is None
-        or _has_hooks(activation)
+        or _is_customised(activation)
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
@@ -77,16 +84,18 @@ def _fused_arguments(children: dict[str, Any]) -> tuple[list[Tensor], list[Tenso
     weights, biases = [], []
     for layer in (children["input"], *hidden, children["output"]):
         weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-        if type(layer) is not nn.Linear or weight is None or bias is None or _has_hooks(layer):
+        if type(layer) is not nn.Linear or weight is None or bias is None or _is_customised(layer):
             return None
         weights.append(weight)
         biases.append(bias)
     return weights, biases, name
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def _is_customised(module: nn.Module) -> bool:
+    """Returns whether the module has a hook, or a `forward` of its own."""
     return bool(
-        module._forward_hooks
+        "forward" in module.__dict__
+        or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
