@@ -85,8 +85,23 @@ struct FocalLossWithLogits : FocalTerms {
     const V z = target == 1 ? -logit : logit;
     const V e = m.exp_of_negative(z < 0 ? z : -z);
     const V likelier = 1 / (1 + e), rarer = e * likelier;
-    return {z < 0 ? likelier : rarer, z < 0 ? rarer : likelier,
-            m.at_least(z, V{}) + m.log1p_of_fraction(e)};
+    return {z < 0 ? likelier : rarer, z < 0 ? rarer : likelier, m.at_least(z, V{}) + log1p(m, e)};
+  }
+
+  // log(1 + x), for 0 <= x <= 1. In float it is x times a minimax fit with a relative error of
+  // 5e-8, which spares a second division.
+  template <typename M, typename V>
+  static SENSORSERVE_INLINE V log1p(M m, V x) {
+    if constexpr (sizeof(typename M::Scalar) == 8) {
+      return m.log1p_of_fraction(x);
+    } else {
+      const V square = x * x;
+      const auto pair = [=](float low, float high) { return m.fma(m.all(high), x, m.all(low)); };
+      V sum = m.fma(m.all(0.0053648166f), square, pair(0.07920449f, -0.030065764f));
+      sum = m.fma(sum, square, pair(0.19153653f, -0.13753799f));
+      sum = m.fma(sum, square, pair(0.33321324f, -0.24857163f));
+      return m.fma(sum, square, pair(1.0f, -0.49999648f)) * x;
+    }
   }
 };
 
