@@ -12,6 +12,7 @@ struct Row {
   const T* inputs[Rows::kMaxInputs];
   T* output;
   int64_t width;
+  T* column_sums[Rows::kColumnSums];
 
   T first(int i) const { return inputs[i][0]; }
   bool has(int i) const { return inputs[i] != nullptr; }
@@ -29,11 +30,17 @@ struct Row {
 
   template <typename F>
   void write(F f) const {
-    const int64_t whole_end = width / kLanes<T> * kLanes<T>;
-#pragma GCC unroll 2
-    for (int64_t i = 0; i < whole_end; i += kLanes<T>) store(output + i, f(whole(i)));
-    const int64_t i = whole_end;
-    if (i < width) store_first(output + i, f(part(i, width - i)), width - i);
+    each_vector([=, to = output](auto at, auto, auto put) { put(to, f(at)); });
+  }
+
+  template <typename F, typename G, typename H>
+  void write_and_sum(F f, G g, H h) const {
+    if (!column_sums[0]) return write(f);
+    T *const to = output, *const first = column_sums[0], *const second = column_sums[1];
+    each_vector([=](auto at, auto get, auto put) {
+      const Vec<T> values[] = {f(at), get(first) + g(at), get(second) + h(at)};
+      put(to, values[0]), put(first, values[1]), put(second, values[2]);
+    });
   }
 
   template <typename F>
@@ -52,14 +59,36 @@ struct Row {
     return [this, i, lanes](int input) { return load_first(inputs[input] + i, lanes); };
   }
 
+  // Calls body(at, get, put) along the row. get(array) and put(array, value) work at that place.
+  template <typename Body>
+  void each_vector(Body body) const {
+    const Row row = *this;  // A local copy cannot alias the stores.
+    int64_t i = 0;
+#pragma GCC unroll 2
+    for (; i + kLanes<T> <= row.width; i += kLanes<T>) {
+      prefetch(row.inputs[0], row.width + i);  // The next row.
+      prefetch(row.output, row.width + i);
+      body(
+          row.whole(i), [i](const T* from) { return load(from + i); },
+          [i](T* to, Vec<T> value) { store(to + i, value); });
+    }
+    const int lanes = row.width - i;
+    if (lanes == 0) return;
+    body(
+        row.part(i, lanes), [=](const T* from) { return load_first(from + i, lanes); },
+        [=](T* to, Vec<T> value) { store_first(to + i, value, lanes); });
+  }
+
   // Blocks are added up in double, so that a long row does not swamp its last terms.
   template <bool Keep, typename F>
   T blockwise_sum(F f) const {
     constexpr int64_t kBlock = 2048;
     double total = 0;
     for (int64_t i = 0; i < width; i += kBlock) {
-      total += reduce<Keep>(f, i, smaller(width, i + kBlock), 0,
-                            [](Vec<T> a, Vec<T> b) { return a + b; });
+      const T block = reduce<Keep>(f, i, smaller(width, i + kBlock), 0,
+                                   [](Vec<T> a, Vec<T> b) { return a + b; });
+      if (width <= kBlock) return block;
+      total += block;
     }
     return total;
   }
@@ -99,8 +128,16 @@ __attribute__((flatten, noinline)) void run_rows(const Rows& job, int64_t begin,
   const bool converts = job.inputs[0].array.dtype != kDType<T>;
   const Scratch<T> scratch(converts ? (Rows::kMaxInputs + 1) * (job.width + 1) : 0);
   auto buffer = [&](int j) { return converts ? scratch.get() + j * (job.width + 1) : nullptr; };
-  Row<T> row{{}, nullptr, job.width};
-  for (int64_t r = begin; r < end; ++r) {
+  Row<T> row{{}, nullptr, job.width, {}};
+  for (int64_t r = begin, next_part = begin; r < end; ++r) {
+    if (job.column_sums[0].data && r == next_part) {
+      for (int j = 0; j < Rows::kColumnSums; ++j) {
+        row.column_sums[j] =
+            static_cast<T*>(job.column_sums[j].data) + r / job.part_rows * job.width;
+        std::memset(row.column_sums[j], 0, job.width * sizeof(T));
+      }
+      next_part += job.part_rows;
+    }
     SENSORSERVE_UNROLL
     for (int j = 0; j < Rows::kMaxInputs; ++j) {
       const Rows::Operand& input = job.inputs[j];
@@ -118,14 +155,15 @@ __attribute__((flatten, noinline)) void run_rows(const Rows& job, int64_t begin,
 
 template <>
 Tasks Kernel<kVariant, Rows>::tasks(const Rows& job) {
-  return {job.rows, 16 * job.width + 500};
+  return {job.parts(), job.part_rows * (16 * job.width + 500)};
 }
 
 template <>
 void Kernel<kVariant, Rows>::run(const Rows& job, int64_t begin, int64_t end) {
+  const int64_t first = begin * job.part_rows, last = smaller(end * job.part_rows, job.rows);
   with_compute_type(job.output.dtype, [&](auto zero) {
     job.with_formula(
-        [&](auto formula) { run_rows<decltype(formula), decltype(zero)>(job, begin, end); });
+        [&](auto formula) { run_rows<decltype(formula), decltype(zero)>(job, first, last); });
   });
 }
 

@@ -14,6 +14,7 @@ struct Row {
   const Rows& job;
   int64_t index, width;
   int thread, threads;
+  int64_t part;
 
   SENSORSERVE_INLINE T first(int i) const { return at(0)(i); }
   SENSORSERVE_INLINE bool has(int i) const { return job.inputs[i].array.data != nullptr; }
@@ -32,6 +33,20 @@ struct Row {
   SENSORSERVE_INLINE void write(F f) const {
     for (int64_t i = thread; i < width; i += threads)
       store<T>(job.output, index * width + i, f(at(i)));
+  }
+
+  // A thread has the same columns in every row of the part.
+  template <typename F, typename G, typename H>
+  SENSORSERVE_INLINE void write_and_sum(F f, G g, H h) const {
+    write(f);
+    if (!job.column_sums[0].data) return;
+    T* const first = static_cast<T*>(job.column_sums[0].data) + part * width;
+    T* const second = static_cast<T*>(job.column_sums[1].data) + part * width;
+    const bool starts = index == part * job.part_rows;
+    for (int64_t i = thread; i < width; i += threads) {
+      first[i] = (starts ? 0 : first[i]) + g(at(i));
+      second[i] = (starts ? 0 : second[i]) + h(at(i));
+    }
   }
 
   // It evaluates f twice, since a 16-bit output could not hold it in between.
@@ -79,11 +94,14 @@ struct Row {
 template <typename Formula, typename T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     rows_kernel(const __grid_constant__ Rows job, int row_threads) {
-  const int block_rows = kThreads / row_threads;
-  const int64_t first = int64_t{blockIdx.x} * block_rows + threadIdx.x / row_threads;
-  Row<T> row{job, first, job.width, static_cast<int>(threadIdx.x % row_threads), row_threads};
-  for (; row.index < job.rows; row.index += int64_t{gridDim.x} * block_rows) {
-    Formula::run(DeviceMath<T>{{T(job.scalar)}}, row);
+  const int block_parts = kThreads / row_threads;
+  const int64_t first = int64_t{blockIdx.x} * block_parts + threadIdx.x / row_threads;
+  Row<T> row{job, 0, job.width, static_cast<int>(threadIdx.x % row_threads), row_threads, first};
+  for (; row.part * job.part_rows < job.rows; row.part += int64_t{gridDim.x} * block_parts) {
+    row.index = row.part * job.part_rows;
+    for (; row.index < smaller(job.rows, (row.part + 1) * job.part_rows); ++row.index) {
+      Formula::run(DeviceMath<T>{{T(job.scalar)}}, row);
+    }
   }
 }
 
@@ -94,7 +112,7 @@ void run(const Rows& job, Stream stream) {
   with_compute_type(job.output.dtype, [&](auto zero) {
     using T = decltype(zero);
     job.with_formula([&](auto formula) {
-      launch(rows_kernel<decltype(formula), T>, ceil_div(job.rows, kThreads / row_threads),
+      launch(rows_kernel<decltype(formula), T>, ceil_div(job.parts(), kThreads / row_threads),
              kThreads, kThreads / kWarp * sizeof(T), stream, job, row_threads);
     });
   });

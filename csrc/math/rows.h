@@ -4,6 +4,7 @@
 // function of `at`, where at(i) is the value of input i at the current place in the row.
 //   max(f), sum(f)          reduce f over the row; max passes over NaN
 //   write(f)                stores f as the output row
+//   write_and_sum(f, g, h)  the same, and adds g and h to the job's column sums if it has them
 //   write_shares(f, total)  stores total * f / sum(f)
 //   write_result(value)     stores the row's one output
 //   first(i), has(i)        input i's first value, and whether it was given
@@ -108,7 +109,8 @@ struct LayerNorm {
   }
 };
 
-// Inputs: x, optional weight, grad. Gives the gradient of x.
+// Inputs: x, optional weight, grad. Gives the gradient of x, and as column sums, if the job has
+// them, those of the weight and the bias.
 struct LayerNormBackward {
   static constexpr bool kReduces = false;
 
@@ -116,11 +118,16 @@ struct LayerNormBackward {
   static SENSORSERVE_INLINE void run(M m, Row& row) {
     typename M::Scalar factor;
     const auto standard = standardise(m, row, factor);
-    const bool weight = row.has(1);
-    const auto grad = [=](auto at) { return weight ? at(2) * at(1) : at(2); };
-    const auto mean = row.sum(grad) / row.width;
-    const auto along = row.sum([=](auto at) { return grad(at) * standard(at); }) / row.width;
-    row.write([=](auto at) { return (grad(at) - mean - standard(at) * along) * factor; });
+    const auto share = typename M::Scalar(1) / row.width;
+    const auto finish = [&](auto grad) {
+      const auto mean = row.sum(grad) * share;
+      const auto along = row.sum([=](auto at) { return grad(at) * standard(at); }) * share;
+      row.write_and_sum(
+          [=](auto at) { return m.fma(standard(at), m.all(-along), grad(at) - mean) * factor; },
+          [=](auto at) { return at(2) * standard(at); }, [](auto at) { return at(2); });
+    };
+    if (row.has(1)) return finish([](auto at) { return at(2) * at(1); });
+    finish([](auto at) { return at(2); });
   }
 };
 
@@ -138,7 +145,7 @@ using RowFormulas =
     List<LogSumExp, LogSumExpBackward, Softmax, SoftmaxBackward, LayerNorm, LayerNormBackward, Dot>;
 
 struct Rows {
-  static constexpr int kMaxInputs = 3;
+  static constexpr int kMaxInputs = 3, kColumnSums = 2;
 
   struct Operand {
     Input array;
@@ -151,6 +158,12 @@ struct Rows {
   int64_t rows, width;
   Operand inputs[kMaxInputs];
   Output output;  // [rows] if the formula reduces, else [rows, width].
+  // Optional, each [parts(), width] in the compute type. One thread, warp or block takes a part's
+  // rows in order, so they need no atomics. A Sum then adds up the parts.
+  Output column_sums[kColumnSums] = {};
+  int64_t part_rows = 1;
+
+  SENSORSERVE_ANYWHERE int64_t parts() const { return ceil_div(rows, part_rows); }
 
   template <typename Body>
   void with_formula(Body body) const {

@@ -1,6 +1,8 @@
 // Steps that several ops are made of, some of which take more than one job.
 #pragma once
 
+#include <algorithm>
+
 #include "ops/backend.h"
 
 namespace sensorserve::ops {
@@ -39,7 +41,23 @@ class Device : public Backend {
     sum(job.c, result, job.batches, job.parts(), job.m * job.n);
   }
 
+  // Runs a row job, and gives its column sums over all the rows. Each total is [width].
+  void run_with_column_sums(Rows job, const Output (&totals)[Rows::kColumnSums]) {
+    job.part_rows = std::clamp<int64_t>(job.rows / 2048, kFewestPartRows, 512);
+    for (Output& each : job.column_sums) each = scratch(job.parts() * job.width);
+    run(job);
+    for (int j = 0; j < Rows::kColumnSums; ++j) {
+      sum(job.column_sums[j], totals[j], 1, job.parts(), job.width);
+    }
+  }
+
  private:
+#ifdef USE_CUDA
+  static constexpr int64_t kFewestPartRows = 4;  // It takes many warps to fill a GPU.
+#else
+  static constexpr int64_t kFewestPartRows = 32;
+#endif
+
   const Tensor& like_;
   std::vector<Tensor> scratch_;
 };

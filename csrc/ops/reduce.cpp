@@ -27,26 +27,42 @@ class RowCall {
     return add(tensor, 1, 1);
   }
 
-  // One row that all share, or a row for each.
-  RowCall& optional_rows(const std::optional<Tensor>& tensor, Name name) {
+  // One row that all share.
+  RowCall& optional_row(const std::optional<Tensor>& tensor, Name name) {
     if (!tensor) return ++count_, *this;
-    if (tensor->dim() > 1) return same_shape(*tensor, name);
     lead_.check(*tensor, name, {job_.width});
     return add(*tensor, job_.width, 0);
   }
 
   template <typename Formula>
   Tensor run(double scalar = 0) {
-    const Tensor result = new_output(held_[0], Formula::kReduces ? leading() : sizes_);
-    if (result.numel() == 0) return result;
-    job_.formula = RowFormulas::position<Formula>();
-    job_.scalar = scalar;
-    job_.output = output(result);
-    Backend(result).run(job_);
+    const Tensor result = prepare<Formula>(scalar);
+    if (result.numel() != 0) Backend(result).run(job_);
     return result;
   }
 
+  // Returns the result, followed by the formula's two column sums.
+  template <typename Formula>
+  std::vector<Tensor> run_with_column_sums(double scalar) {
+    const Tensor result = prepare<Formula>(scalar);
+    const Tensor first = new_output(result, {job_.width}),
+                 second = new_output(result, {job_.width});
+    if (result.numel() == 0) return {result, filled(first, 0), filled(second, 0)};
+    Device(result).run_with_column_sums(job_, {output(first), output(second)});
+    return {result, first, second};
+  }
+
  private:
+  // Completes the job, and returns the tensor that it will fill.
+  template <typename Formula>
+  Tensor prepare(double scalar) {
+    const Tensor result = new_output(held_[0], Formula::kReduces ? leading() : sizes_);
+    job_.formula = RowFormulas::position<Formula>();
+    job_.scalar = scalar;
+    job_.output = output(result);
+    return result;
+  }
+
   Sizes leading() const { return {sizes_.begin(), sizes_.end() - 1}; }
 
   RowCall& add(const Tensor& tensor, int64_t width, int64_t stride) {
@@ -76,17 +92,19 @@ Tensor softmax_backward(const Tensor& grad, const Tensor& y) {
 Tensor layer_norm(const Tensor& x, std::optional<Tensor> weight, std::optional<Tensor> bias,
                   double eps) {
   return RowCall(x, "x")
-      .optional_rows(weight, "weight")
-      .optional_rows(bias, "bias")
+      .optional_row(weight, "weight")
+      .optional_row(bias, "bias")
       .run<LayerNorm>(eps);
 }
 
-Tensor layer_norm_backward(const Tensor& grad, const Tensor& x, std::optional<Tensor> weight,
-                           double eps) {
-  return RowCall(x, "x")
-      .optional_rows(weight, "weight")
-      .same_shape(grad, "grad")
-      .run<LayerNormBackward>(eps);
+// Returns the gradient of x, followed by those of the weight and the bias if `for_parameters`.
+std::vector<Tensor> layer_norm_backward(const Tensor& grad, const Tensor& x,
+                                        std::optional<Tensor> weight, double eps,
+                                        bool for_parameters) {
+  RowCall call(x, "x");
+  call.optional_row(weight, "weight").same_shape(grad, "grad");
+  if (for_parameters) return call.run_with_column_sums<LayerNormBackward>(eps);
+  return {call.run<LayerNormBackward>(eps)};
 }
 
 // [outer, length, inner] -> [outer, inner]

@@ -12,7 +12,6 @@ from torch.nn import functional
 from sensorserve.ops import autocast
 from sensorserve.ops.arguments import check_floating, check_like, check_shape
 from sensorserve.ops.registry import Op
-from sensorserve.ops.sums import sum_to
 
 
 def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -48,9 +47,6 @@ def layer_norm(
     x: Tensor, *, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """Normalises the last dimension to mean 0 and variance 1, then applies weight and bias."""
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.dim() != 1:
-            check_shape(tensor, name, x.shape[-1:])
     return LAYER_NORM(*autocast.widen(x, weight, bias), eps)
 
 
@@ -103,7 +99,7 @@ def _layer_norm_fake(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps:
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None:
             check_like(tensor, name, x, "x")
-            check_shape(tensor, name, x.shape if tensor.dim() > 1 else x.shape[-1:])
+            check_shape(tensor, name, x.shape[-1:])
     return result
 
 
@@ -115,29 +111,40 @@ def _layer_norm_reference(
     return y if bias is None else y + bias
 
 
-def _layer_norm_gradient(grad: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    grad = grad if weight is None else grad * weight
+def _layer_norm_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, for_parameters: bool
+) -> list[Tensor]:
+    """Returns the gradient of x, followed by those of the weight and bias if `for_parameters`."""
     centred = x - x.mean(-1, keepdim=True)
     factor = torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
-    along = (grad * centred).mean(-1, keepdim=True) * factor * factor
-    return (grad - grad.mean(-1, keepdim=True) - centred * along) * factor
+    standard = centred * factor
+    scaled = grad if weight is None else grad * weight
+    along = (scaled * standard).mean(-1, keepdim=True)
+    x_grad = (scaled - scaled.mean(-1, keepdim=True) - standard * along) * factor
+    if not for_parameters:
+        return [x_grad]
+    shape = prod(x.shape[:-1]), x.shape[-1]
+    return [x_grad, (grad * standard).reshape(shape).sum(0), grad.reshape(shape).sum(0)]
+
+
+def _layer_norm_backward_fake(
+    grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, for_parameters: bool
+) -> list[Tensor]:
+    return [_fake_like(x), *(x.new_empty(x.shape[-1:]) for _ in range(2 if for_parameters else 0))]
 
 
 def _layer_norm_backward(
     needs: Sequence[bool], grad: Tensor, x: Tensor, weight: Any, bias: Any, eps: float
 ) -> tuple[Tensor | None, ...]:
-    return (
-        LAYER_NORM_BACKWARD(grad, x, weight, eps) if needs[0] else None,
-        # The op also takes a weight for each row, so it can multiply by grad as it normalises.
-        sum_to(LAYER_NORM(x, grad, None, eps), weight.shape) if needs[1] else None,
-        sum_to(grad, bias.shape) if needs[2] else None,
-    )
+    grads = LAYER_NORM_BACKWARD(grad, x, weight, eps, needs[1] or needs[2])
+    return tuple(grads[i] if needs[i] else None for i in range(3))
 
 
-LAYER_NORM_BACKWARD: Op[Tensor] = Op(
-    "layer_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps) -> Tensor",
-    fake=lambda _, x, *rest: _fake_like(x),
-    reference=_layer_norm_gradient,
+LAYER_NORM_BACKWARD: Op[list[Tensor]] = Op(
+    "layer_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, bool for_parameters)"
+    " -> Tensor[]",
+    fake=_layer_norm_backward_fake,
+    reference=_layer_norm_gradients,
 )
 LAYER_NORM: Op[Tensor] = Op(
     "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
