@@ -2,12 +2,12 @@
 #include "cpu/activate.h"
 #include "cpu/convert.h"
 #include "cpu/kernels.h"
-#include "cpu/multiply.h"
+#include "cpu/packed_product.h"
 
 namespace sensorserve::cpu {
 namespace {
 
-constexpr int64_t kBlockRows = 120, kBlockColumns = 256, kBlockDepth = 256;
+constexpr int64_t kBlockRows = 120, kBlockColumns = 256, kBlockDepth = kPanelDepth;
 
 // The first [rows, columns] of a matrix, in the compute type.
 template <typename T>
@@ -52,14 +52,18 @@ void run_tasks(const Gemm& job, int64_t begin, int64_t end) {
   const Scratch<T> a(room(job.a.array, most_rows * most_depth));
   const Scratch<T> b(room(job.b.array, most_depth * most_columns));
   const Scratch<T> c(room(job.c, most_rows * most_columns));
+  // Tasks that lie one below the other run as one, so that b is packed once for them all.
+  const int64_t most_merged = a.get() || c.get() ? 1 : 10;
+  const PackedProduct<T> product(job.m, most_columns, most_depth);
   T bias[kBlockColumns];
 
   const int64_t across = ceil_div(job.n, kBlockColumns), down = ceil_div(job.m, kBlockRows);
   const int64_t parts = job.parts();
-  for (int64_t task = begin; task < end; ++task) {
-    const int64_t j = task % across * kBlockColumns, i = task / across % down * kBlockRows;
+  for (int64_t task = begin, merged; task < end; task += merged) {
+    merged = smaller(most_merged, smaller(end - task, down - task % down));
+    const int64_t i = task % down * kBlockRows, j = task / down % across * kBlockColumns;
     const int64_t part = task / across / down % parts, batch = task / across / down / parts;
-    const int64_t rows = smaller(kBlockRows, job.m - i),
+    const int64_t rows = smaller(merged * kBlockRows, job.m - i),
                   columns = smaller(kBlockColumns, job.n - j);
     const Output to = job.c + (((batch * parts + part) * job.m + i) * job.n + j);
     const Lines<T> sums{writable(to, c.get()), c.get() ? columns : job.n};
@@ -67,8 +71,8 @@ void run_tasks(const Gemm& job, int64_t begin, int64_t end) {
     const int64_t k_end = smaller(job.k, (part + 1) * job.part_depth);
     for (int64_t k = part * job.part_depth; k < k_end; k += kBlockDepth) {
       const int64_t depth = smaller(kBlockDepth, k_end - k);
-      multiply(rows, columns, depth, view(job.a.from(batch, i, k), rows, depth, a.get()),
-               view(job.b.from(batch, k, j), depth, columns, b.get()), sums, start);
+      product.multiply(rows, columns, depth, view(job.a.from(batch, i, k), rows, depth, a.get()),
+                       view(job.b.from(batch, k, j), depth, columns, b.get()), sums, start);
       start = {sums.data, sums.stride};
     }
     for (int64_t r = 0; r < rows && (c.get() || job.activation != kNoActivation); ++r) {

@@ -1,7 +1,11 @@
-// A panel of b, two vectors wide, stays in L1 while tiles of a pass by. Elements of a are broadcast
-// from where they lie, so a is never packed, and b only if its layout would be slow.
+// In `multiply`, a panel of b, two vectors wide, stays in L1 while tiles of a pass by. Elements of
+// a are broadcast from where they lie, so a is never packed, and b only if its layout would be
+// slow. In PackedProduct, a few rows of a stay in L1 while wider panels of b pass by from L2.
 #include "cpu/multiply.h"
 
+#include <algorithm>
+
+#include "cpu/packed_product.h"
 #include "cpu/transpose.h"
 #include "math/array.h"
 
@@ -9,9 +13,7 @@ namespace sensorserve::cpu {
 inline namespace SENSORSERVE_VARIANT {
 namespace {
 
-constexpr int64_t kPanelDepth = 256;
-
-// The product of a with a panel of b that is one or two vectors wide.
+// The product of a with a panel of b that is up to four vectors wide.
 template <typename T>
 struct Strip {
   int64_t rows, depth;
@@ -78,7 +80,7 @@ SENSORSERVE_INLINE void tiles(const Strip<T>& strip, const T* a, const T* b, T* 
 
 template <typename T, int Vectors, bool Ragged>
 __attribute__((noinline)) void run_strip(const Strip<T>& given, const Repeat& repeat) {
-  constexpr int kRows = kAccumulators / Vectors < 8 ? kAccumulators / Vectors : 8;
+  constexpr int kRows = Vectors == 4 ? 6 : std::min(kAccumulators / Vectors, 8);
   const Strip<T> strip = given;  // A local copy cannot alias the stores to c.
   for (int64_t r = 0; r < repeat.count; ++r) {
     tiles<T, kRows, Vectors, Ragged>(strip, strip.a.data + r * repeat.a,
@@ -157,6 +159,48 @@ void multiply(int64_t m, int64_t n, int64_t k, View<T> a, View<T> b, Lines<T> c,
   }
 }
 
+template <typename T>
+void PackedProduct<T>::multiply(int64_t m, int64_t n, int64_t k, View<T> a, View<T> b, Lines<T> c,
+                                Lines<const T> start) const {
+  if (!pays(m, n, k)) return cpu::multiply(m, n, k, a, b, c, start);
+  auto from = [](View<T> view, int64_t i, int64_t j) -> View<T> {
+    return {view.data + i * view.row + j * view.column, view.row, view.column};
+  };
+  auto start_at = [&](int64_t i, int64_t j) -> Lines<const T> {
+    return {start.data ? start.data + i * start.stride + j : nullptr, start.stride};
+  };
+  const int64_t whole = n / kWidth * kWidth;
+  T *const lines = memory_.get(), *const panels = lines + kLines * kLineStride;
+  for (int64_t j = 0; j < whole; j += kWidth) {
+    copy(from(b, 0, j), k, kWidth, {panels + j * k, kWidth});
+  }
+  for (int64_t first = 0; first < m; first += kLines) {
+    const int64_t rows = smaller(kLines, m - first);
+    View<T> block = from(a, first, 0);
+    if (a.column != 1) {
+      copy(block, rows, k, {lines, kLineStride});
+      block = {lines, kLineStride, 1};
+    }
+    for (int64_t i = 0; i < rows; i += kResidentLines) {
+      for (int64_t j = 0; j < whole; j += kWidth) {
+        const Strip<T> strip{smaller(kResidentLines, rows - i),
+                             k,
+                             from(block, i, 0),
+                             {panels + j * k, kWidth},
+                             {c.data + (first + i) * c.stride + j, c.stride},
+                             start_at(first + i, j),
+                             kWidth};
+        run_strip<T, kWidth / kLanes<T>, false>(strip, {});
+      }
+    }
+  }
+  if (whole == n) return;
+  cpu::multiply(m, n - whole, k, a, from(b, 0, whole), {c.data + whole, c.stride},
+                start_at(0, whole));
+}
+
+template class PackedProduct<float>;
+template class PackedProduct<double>;
 template void copy(View<float>, int64_t, int64_t, Lines<float>);
 template void copy(View<double>, int64_t, int64_t, Lines<double>);
 template void multiply(int64_t, int64_t, int64_t, View<float>, View<float>, Lines<float>,

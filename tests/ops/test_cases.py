@@ -8,9 +8,10 @@ import torch
 from torch.nn import functional
 
 from sensorserve import ops
-from sensorserve.diagnostics.compare import widen
+from sensorserve.diagnostics.compare import error, widen
 from sensorserve.ops.activations import NAMES
-from tests.support.ops import assert_values, same_bits, with_gradient
+from sensorserve.ops.records.record import GRADIENT_TOLERANCES, TOLERANCES, Maker
+from tests.support.ops import Calls, assert_close, assert_values, same_bits, with_gradient
 
 EXTREMES = [nan, inf, -inf, 0, -1, 2, -1e-8, 88.5, -88.5, 200, -200, 3e38, -3e38]
 
@@ -104,6 +105,41 @@ def test_layer_norm_beside_a_large_offset(backend):
     assert_values(ops.layer_norm(x), functional.layer_norm(widen(x), [83]).tolist(), 1e-5)
 
 
+@pytest.mark.parametrize("shape", [(71, 19), (2101, 3), (9, 1031)], ids=str)
+@pytest.mark.parametrize("wanted", ["weight", "bias"])
+def test_layer_norm_sums_one_parameters_gradient_over_several_parts(backend, shape, wanted):
+    for dtype, tolerance in backend.only(GRADIENT_TOLERANCES).items():
+        make = Maker(backend.device, dtype)
+        x, grad, parameter = make(*shape), make(*shape), make(shape[-1]).requires_grad_()
+        (found,) = torch.autograd.grad(ops.layer_norm(x, **{wanted: parameter}), parameter, grad)
+        factor = functional.layer_norm(widen(x), shape[-1:]) if wanted == "weight" else 1
+        assert error(found, (widen(grad) * factor).sum(0), overall=True) <= tolerance
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["by_row", "by_column"])
+def test_a_packed_product_has_the_bits_of_a_small_one(device, transposed):
+    m, k, n = 1327, 331, 405
+    for dtype, tolerance in TOLERANCES.items():
+        make = Maker(device, dtype)
+        a, b = make(1, m, k), make(1, k, n, scale=k**-0.5)
+        if transposed:
+            a, b = a.mT.contiguous().mT, b.mT.contiguous().mT
+        found = ops.bmm(a, b)
+        assert_close(found, widen(a) @ widen(b), tolerance)
+        assert same_bits(found[:, -7:], ops.bmm(a[:, -7:], b))
+
+
+@pytest.mark.parametrize("activation", NAMES)
+def test_linear_act_trains_with_one_forward_product_and_the_same_bits(device, activation):
+    make = Maker(device, torch.float32)
+    x, weight, bias = make(131, 70), make(133, 70).requires_grad_(), make(133)
+    with Calls() as calls:
+        result = ops.linear_act(x, weight, bias, activation)
+        result.sum().backward()
+    assert [op for op, _ in calls.seen].count(torch.ops.sensorserve.linear_act.default) == 1
+    assert same_bits(result.detach(), ops.linear_act(x, weight.detach(), bias, activation))
+
+
 def test_a_long_row_of_equal_terms_does_not_drift(backend):
     x = torch.full([2**20], -1.1, device=backend.device)
     x[0] = 0
@@ -148,6 +184,13 @@ def test_focal_loss_keeps_the_digits_of_a_small_loss(backend):
     )
     found = ops.focal_loss_with_logits(x.log(), zeros, **options)
     torch.testing.assert_close(widen(found), widen(x.log()).exp().log1p(), rtol=1e-6, atol=0)
+
+
+def test_focal_loss_from_logits_is_accurate_to_a_few_ulps(backend):
+    x = torch.linspace(-20, 20, 4001, device=backend.device)
+    found = ops.focal_loss_with_logits(x, torch.zeros_like(x), gamma=0.0, alpha=0.0)
+    rtol = 4 * torch.finfo(x.dtype).eps
+    torch.testing.assert_close(widen(found), widen(x).exp().log1p(), rtol=rtol, atol=0)
 
 
 def test_focal_second_derivatives_at_saturation_and_no_gradient_for_targets(device):

@@ -127,7 +127,7 @@ def assert_transforms(function, plain, inputs):
 
 
 def jit_trace(call, inputs):
-    torch.jit.save(torch.jit.trace(call, inputs, check_trace=False), file := io.BytesIO())
+    torch.jit.save(torch.jit.trace(call, inputs), file := io.BytesIO())
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 

@@ -1,14 +1,14 @@
 """Defines the matrix products `bmm` and `linear_act`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sensorserve.ops import autocast
-from sensorserve.ops.activations import ACTIVATIONS, NO_ACTIVATION, activation_code
+from sensorserve.ops import autocast, elementwise
+from sensorserve.ops.activations import ACTIVATIONS, NAMES, NO_ACTIVATION, activation_code
 from sensorserve.ops.arguments import check_like, check_shape
 from sensorserve.ops.registry import Op
 from sensorserve.ops.sums import sum_to
@@ -21,15 +21,36 @@ def bmm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """Computes activation(x weight^T + bias) in one kernel.
+    """Computes activation(x weight^T + bias).
 
-    `activation` is "relu", "elu" or "silu".
+    `activation` is "relu", "elu" or "silu". It takes one kernel, or two where the backward pass
+    will need the activation's input.
     """
     x, weight, bias = autocast.narrow(x, weight, bias)
     triton = triton_for(x)
     if triton is not None:
         return triton.linear_act(x, weight, bias, activation)  # type: ignore[no-any-return]
-    return LINEAR_ACT(x, weight, bias, activation_code(activation))
+    code = activation_code(activation)
+    if torch.is_grad_enabled() and _keeps_sums(x, weight, bias):
+        return _ACTIVATE[code](LINEAR_ACT(x, weight, bias, NO_ACTIVATION))
+    return LINEAR_ACT(x, weight, bias, code)
+
+
+def _keeps_sums(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Returns whether to keep the activation's input, which spares the backward pass a product.
+
+    16 bits would round it. An exported graph must not depend on whether its example has gradients.
+    """
+    if not isinstance(x, Tensor) or torch.compiler.is_exporting() or torch._C._get_tracing_state():
+        return False
+    wanted = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    return wanted and x.dtype in (torch.float32, torch.float64)
+
+
+# Each activation's own op. Only that of elu takes a second argument.
+_ACTIVATE: list[Callable[[Tensor], Tensor]] = [
+    elementwise.elu if name == "elu" else getattr(elementwise, name.upper()) for name in NAMES
+]
 
 
 def _bmm_fake(a: Tensor, b: Tensor) -> Tensor:
