@@ -140,6 +140,16 @@ def test_linear_act_trains_with_one_forward_product_and_the_same_bits(device, ac
     assert same_bits(result.detach(), ops.linear_act(x, weight.detach(), bias, activation))
 
 
+@pytest.mark.parametrize("wanted", [0, 1, 2], ids=["x", "weight", "bias"])
+def test_linear_act_gives_one_gradient_alone(backend, wanted):
+    make = Maker(backend.device, torch.float32)
+    tensors = make(2, 5, 7), make(3, 7), make(3)
+    leaf = tensors[wanted].requires_grad_()
+    (found,) = torch.autograd.grad(ops.linear_act(*tensors, "silu").sum(), leaf)
+    (expected,) = torch.autograd.grad(functional.silu(functional.linear(*tensors)).sum(), leaf)
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_long_row_of_equal_terms_does_not_drift(backend):
     x = torch.full([2**20], -1.1, device=backend.device)
     x[0] = 0

@@ -1,6 +1,7 @@
 """Defines the matrix products `bmm` and `linear_act`."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from math import prod
 
 import torch
@@ -11,7 +12,6 @@ from sensorserve.ops import autocast, elementwise
 from sensorserve.ops.activations import ACTIVATIONS, NAMES, NO_ACTIVATION, activation_code
 from sensorserve.ops.arguments import check_like, check_shape
 from sensorserve.ops.registry import Op
-from sensorserve.ops.sums import sum_to
 from sensorserve.ops.triton_switch import triton_for
 
 
@@ -102,15 +102,33 @@ def _linear_backward(
 ) -> tuple[Tensor | None, ...]:
     if code != NO_ACTIVATION:  # The forward pass did not keep the activation's input.
         grad = ACTIVATIONS[code].native_backward(grad, LINEAR_ACT(x, weight, bias, NO_ACTIVATION))
+    grads = iter(LINEAR_BACKWARD(grad, x, weight, *needs[:3]))
+    return tuple(next(grads) if needed else None for needed in needs[:3])
+
+
+def _linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, *wanted: bool) -> list[Tensor]:
+    """Returns those gradients of x, the weight and the bias that are wanted."""
     rows, (outputs, inputs) = prod(x.shape[:-1]), weight.shape
-    slopes = grad.reshape(1, rows, outputs)
-    return (
-        BMM(slopes, weight[None]).reshape(x.shape) if needs[0] else None,
-        BMM(slopes.mT, x.reshape(1, rows, inputs))[0] if needs[1] else None,
-        sum_to(grad, [outputs]) if needs[2] else None,
+    slopes = grad.reshape(rows, outputs)
+    formulas = (
+        lambda: (slopes @ weight).reshape(x.shape),
+        lambda: slopes.t() @ x.reshape(rows, inputs),
+        lambda: slopes.sum(0),
     )
+    return [formula() for formula in compress(formulas, wanted)]
 
 
+def _linear_backward_fake(grad: Tensor, x: Tensor, weight: Tensor, *wanted: bool) -> list[Tensor]:
+    shapes = x.shape, weight.shape, weight.shape[:1]
+    return [x.new_empty(shape) for shape in compress(shapes, wanted)]
+
+
+LINEAR_BACKWARD: Op[list[Tensor]] = Op(
+    "linear_backward(Tensor grad, Tensor x, Tensor weight, bool for_x, bool for_weight, "
+    "bool for_bias) -> Tensor[]",
+    fake=_linear_backward_fake,
+    reference=_linear_gradients,
+)
 LINEAR_ACT: Op[Tensor] = Op(
     "linear_act(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor",
     fake=_linear_fake,
