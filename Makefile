@@ -31,7 +31,7 @@ test-gpu:
 	PYTHONPATH="$(CURDIR)/app$${PYTHONPATH:+:$$PYTHONPATH}" \
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest --device cuda --full $(ARGS) \
 		tests/ops tests/model/test_regressor.py tests/model/test_compile.py \
-		tests/model/test_scaling.py tests/codecs \
+		tests/model/test_scaling.py tests/codecs tests/compiler \
 		tests/api/test_predict.py tests/api/test_health.py::test_the_report \
 		tests/api/test_health.py::test_one_op
 

@@ -12,7 +12,7 @@ import pytest
 from tests.support.needs import ROOT, need_program
 from tests.support.server import SENSORSERVE, copy_project, plant, run
 
-TUTORIAL = "docs/adding-an-op.md"
+TUTORIAL = "docs/built-in-ops.md"
 
 
 def blocks(page):
@@ -22,21 +22,15 @@ def blocks(page):
     return [(kind, name or None, code) for kind, name, code in re.findall(pattern, text, re.DOTALL)]
 
 
-@pytest.mark.parametrize("page", ["docs/models.md", "docs/ops.md", TUTORIAL])
-def test_the_python_examples(tmp_path, page):
-    for _, name, code in blocks(page):
-        if name and "/" not in name:
-            (tmp_path / name).write_text(code)
-    script = "\n".join(code for kind, name, code in blocks(page) if kind == "python" and not name)
-    assert "assert" in script
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # For ninja.
-    run(
-        sys.executable,
-        "-c",
-        script,
-        cwd=tmp_path,
-        env={"TORCH_EXTENSIONS_DIR": tmp_path, "PATH": path},
-    )
+def test_the_python_examples(tmp_path):
+    """Each page's run in a namespace of their own."""
+    script = []
+    for page in ("models", "ops", "own-models", "compiler", "adding-an-op", "../README"):
+        code = "\n".join(code for kind, _, code in blocks(f"docs/{page}.md") if kind == "python")
+        assert "assert" in code or "save(" in code
+        script.append(f"exec({code!r}, {{'__name__': '__main__'}})")
+    run(sys.executable, "-c", "\n".join(script), cwd=tmp_path)
+    assert {path.name for path in (tmp_path / "models").iterdir()} == {"kiln", "net", "pump"}
 
 
 @pytest.mark.full

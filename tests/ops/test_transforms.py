@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from sensorserve import ops
+from sensorserve.ops.record import TOLERANCES, Maker
 from sensorserve.ops.records import OPS
-from sensorserve.ops.records.record import TOLERANCES, Maker
 from tests.support.ops import Calls, assert_close
 
 pytestmark = [

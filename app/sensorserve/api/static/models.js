@@ -16,6 +16,7 @@ function describe(model, isDefault) {
   return [
     html("h3", {}, model.name, html("small", {}, versions, isDefault ? "; the default" : "")),
     html("p", {}, html("small", {}, model.description)),
+    model.verified ? "" : html("p", { class: "notice" }, "Its weights were imported without --verify."),
     table(["Output", "Validation MAE", "Linear model"], rows),
   ];
 }
@@ -52,13 +53,15 @@ async function predict(event) {
   const features = [...byId("readings").querySelectorAll("input")]
     .map((input) => (input.value === "" ? null : input.valueAsNumber));
   try {
-    const body = JSON.stringify({ features, intervals: model.intervals });
+    const history = Array(model.window - 1).fill(features); // A steady plant.
+    const body = JSON.stringify({ features, history, intervals: model.intervals });
     const route = `models/${model.name}/versions/${model.version}/predict`;
     const answer = await call(route, { method: "POST", body });
     const rows = model.outputs.map((output, i) => [labelled(output), figure(answer.predictions[0][i]),
       answer.lower ? `${figure(answer.lower[0][i])} to ${figure(answer.upper[0][i])}` : "–"]);
     const flags = answer.flags.map((flag) => `; ${flag.input} is ${flag.code.replaceAll("_", " ")}`);
     show("answer", table(["Output", "Prediction", "90% interval"], rows),
+      history.length ? html("p", {}, `With these readings in all ${model.window} rows of its window.`) : "",
       answer.raw ? html("p", {}, "Corrected by the default asset's lab values.") : "",
       html("p", { class: answer.quality[0] }, `Quality: ${answer.quality[0]}`, ...flags));
   } catch (error) {
