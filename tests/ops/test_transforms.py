@@ -168,7 +168,9 @@ def test_eager_transforms(record, device):
         assert_transforms(ours, plain, inputs)
 
 
-@pytest.mark.parametrize(("record", "name"), combinations(COMPILABLE, (), COMPILABLE))
+@pytest.mark.parametrize(
+    ("record", "name"), combinations(COMPILABLE, (), ["grad", "vmap", "jvp", "jacfwd"])
+)
 def test_compiled_transforms(record, name, device):
     torch.compiler.reset()
     ours, plain, inputs, _ = case(record, device)
@@ -225,7 +227,7 @@ def test_symbolic_trace_keeps_the_gradient_or_refuses(record, device):
 
 @pytest.mark.parametrize(
     ("record", "name"),
-    combinations(["torchscript", "dynamo", "exported"], ["torchscript"], ["dynamo"]),
+    combinations(["torchscript", "dynamo", "exported"], ["torchscript"]),
 )
 def test_onnx_export(record, name, tmp_path):
     ours, plain, example, inputs = case(record, "cpu", dtype=torch.float32)

@@ -110,7 +110,7 @@ def _linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, *wanted: bool) ->
     """Returns those gradients of x, the weight and the bias that are wanted."""
     rows, (outputs, inputs) = prod(x.shape[:-1]), weight.shape
     slopes = grad.reshape(rows, outputs)
-    formulas = (
+    formulas: tuple[Callable[[], Tensor], ...] = (
         lambda: (slopes @ weight).reshape(x.shape),
         lambda: slopes.t() @ x.reshape(rows, inputs),
         lambda: slopes.sum(0),
