@@ -1,11 +1,9 @@
 """The manual's code runs."""
 
 import json
-import os
 import re
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 

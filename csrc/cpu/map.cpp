@@ -18,7 +18,8 @@ __attribute__((flatten, noinline)) void loop(VectorMath<T> m, const T* const* in
                                              int64_t count) {
   const T* from[D::kArity];
   for (int j = 0; j < D::kArity; ++j) from[j] = inputs[j];
-  transform(from, to, count, [m](const auto& in) { return D::apply(m, in); });
+  transform(from, to, count,
+            [m](const auto& in) __attribute__((always_inline)) { return D::apply(m, in); });
 }
 
 template <typename T>

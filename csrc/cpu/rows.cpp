@@ -37,7 +37,7 @@ struct Row {
   void write_and_sum(F f, G g, H h) const {
     if (!column_sums[0]) return write(f);
     T *const to = output, *const first = column_sums[0], *const second = column_sums[1];
-    each_vector([=](auto at, auto get, auto put) {
+    each_vector<true>([=](auto at, auto get, auto put) {
       const Vec<T> values[] = {f(at), get(first) + g(at), get(second) + h(at)};
       put(to, values[0]), put(first, values[1]), put(second, values[2]);
     });
@@ -60,13 +60,14 @@ struct Row {
   }
 
   // Calls body(at, get, put) along the row. get(array) and put(array, value) work at that place.
-  template <typename Body>
+  template <bool Backward = false, typename Body>
   void each_vector(Body body) const {
     const Row row = *this;  // A local copy cannot alias the stores.
     int64_t i = 0;
 #pragma GCC unroll 2
     for (; i + kLanes<T> <= row.width; i += kLanes<T>) {
       prefetch(row.inputs[0], row.width + i);  // The next row.
+      if constexpr (Backward) prefetch(row.inputs[2], row.width + i);
       prefetch(row.output, row.width + i);
       body(
           row.whole(i), [i](const T* from) { return load(from + i); },

@@ -74,9 +74,24 @@ struct SoftmaxBackward {
   }
 };
 
-// Input 0, less its mean, over its standard deviation. scalars[0] is eps.
+// Input 0, less its mean, over its standard deviation: centred(at) * factor + offset.
+template <typename M>
+struct Standard {
+  typename M::Scalar mean, factor, offset;
+
+  template <typename At>
+  SENSORSERVE_INLINE auto centred(At at) const {
+    return at(0) - mean;
+  }
+  template <typename At>
+  SENSORSERVE_INLINE auto operator()(At at) const {
+    return M::fma(centred(at), M::all(factor), M::all(offset));
+  }
+};
+
+// scalars[0] is eps.
 template <typename M, typename Row>
-SENSORSERVE_INLINE auto standardise(M m, Row& row, typename M::Scalar& inverse_deviation) {
+SENSORSERVE_INLINE Standard<M> standardise(M m, Row& row) {
   using T = typename M::Scalar;
   const T share = T(1) / row.width, mean = row.sum([](auto at) { return at(0); }) * share;
   const auto centred = [=](auto at) { return at(0) - mean; };
@@ -87,9 +102,8 @@ SENSORSERVE_INLINE auto standardise(M m, Row& row, typename M::Scalar& inverse_d
     variance =
         row.sum([=](auto at) { return (centred(at) - rest) * (centred(at) - rest); }) * share;
   }
-  const T factor = inverse_deviation = 1 / m.sqrt(variance + m.scalars[0]);
-  const auto scale = m.all(factor), offset = m.all(-rest * factor);
-  return [=](auto at) { return m.fma(centred(at), scale, offset); };
+  const T factor = 1 / m.sqrt(variance + m.scalars[0]);
+  return {mean, factor, -rest * factor};
 }
 
 // Inputs: x, optional weight, optional bias.
@@ -98,8 +112,7 @@ struct LayerNorm {
 
   template <typename M, typename Row>
   static SENSORSERVE_INLINE void run(M m, Row& row) {
-    typename M::Scalar unused;
-    const auto standard = standardise(m, row, unused);
+    const auto standard = standardise(m, row);
     const bool weight = row.has(1), bias = row.has(2);
     if (weight && bias)
       return row.write([=](auto at) { return m.fma(standard(at), at(1), at(2)); });
@@ -116,12 +129,13 @@ struct LayerNormBackward {
 
   template <typename M, typename Row>
   static SENSORSERVE_INLINE void run(M m, Row& row) {
-    typename M::Scalar factor;
-    const auto standard = standardise(m, row, factor);
-    const auto share = typename M::Scalar(1) / row.width;
+    const auto standard = standardise(m, row);
+    const auto factor = standard.factor, share = typename M::Scalar(1) / row.width;
     const auto finish = [&](auto grad) {
       const auto mean = row.sum(grad) * share;
-      const auto along = row.sum([=](auto at) { return grad(at) * standard(at); }) * share;
+      // The mean of grad * standard, by a sum that need not wait for the square root.
+      const auto sum = row.sum([=](auto at) { return grad(at) * standard.centred(at); });
+      const auto along = sum * share * factor + mean * standard.offset;
       row.write_and_sum(
           [=](auto at) { return m.fma(standard(at), m.all(-along), grad(at) - mean) * factor; },
           [=](auto at) { return at(2) * standard(at); }, [](auto at) { return at(2); });

@@ -16,6 +16,7 @@ class Activation:
     name: str
     module: Callable[[], nn.Module]
     function: Callable[[Tensor], Tensor]
+    native: Callable[[Tensor], Tensor]
     # (gradient of the output, input) -> gradient of the input: in plain PyTorch, and on our kernel.
     backward: Callable[[Tensor, Tensor], Tensor]
     native_backward: Callable[[Tensor, Tensor], Tensor]
@@ -25,33 +26,58 @@ class Activation:
 # stable ABI leaks string arguments.
 ACTIVATIONS = (
     Activation(
-        "relu", nn.ReLU, functional.relu, elementwise.relu_gradient, elementwise.RELU_BACKWARD
+        "relu",
+        nn.ReLU,
+        functional.relu,
+        elementwise.RELU,
+        elementwise.relu_gradient,
+        elementwise.RELU_BACKWARD,
     ),
     Activation(
         "elu",
         nn.ELU,
         functional.elu,
+        lambda x: elementwise.ELU(x, 1.0),
         elementwise.elu_gradient,
         lambda grad, x: elementwise.ELU_BACKWARD(grad, x, 1.0),
     ),
     Activation(
-        "silu", nn.SiLU, functional.silu, elementwise.silu_gradient, elementwise.SILU_BACKWARD
+        "silu",
+        nn.SiLU,
+        functional.silu,
+        elementwise.SILU,
+        elementwise.silu_gradient,
+        elementwise.SILU_BACKWARD,
     ),
     Activation(
         "sigmoid",
         nn.Sigmoid,
         torch.sigmoid,
+        elementwise.SIGMOID,
         elementwise.sigmoid_gradient,
         elementwise.SIGMOID_BACKWARD,
     ),
-    Activation("tanh", nn.Tanh, torch.tanh, elementwise.tanh_gradient, elementwise.TANH_BACKWARD),
     Activation(
-        "gelu", nn.GELU, functional.gelu, elementwise.gelu_gradient, elementwise.GELU_BACKWARD
+        "tanh",
+        nn.Tanh,
+        torch.tanh,
+        elementwise.TANH,
+        elementwise.tanh_gradient,
+        elementwise.TANH_BACKWARD,
+    ),
+    Activation(
+        "gelu",
+        nn.GELU,
+        functional.gelu,
+        elementwise.GELU,
+        elementwise.gelu_gradient,
+        elementwise.GELU_BACKWARD,
     ),
     Activation(
         "gelu_tanh",
         partial(nn.GELU, "tanh"),
         elementwise.plain_gelu_tanh,
+        elementwise.GELU_TANH,
         elementwise.gelu_tanh_gradient,
         elementwise.GELU_TANH_BACKWARD,
     ),

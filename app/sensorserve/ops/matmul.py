@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sensorserve.ops import autocast, elementwise
-from sensorserve.ops.activations import ACTIVATIONS, NAMES, NO_ACTIVATION, activation_code
+from sensorserve.ops import autocast
+from sensorserve.ops.activations import ACTIVATIONS, NO_ACTIVATION, activation_code
 from sensorserve.ops.arguments import check_like, check_shape
 from sensorserve.ops.registry import Op
 from sensorserve.ops.triton_switch import triton_for
@@ -23,7 +23,7 @@ def bmm(a: Tensor, b: Tensor) -> Tensor:
 def linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """Computes activation(x weight^T + bias).
 
-    `activation` is "relu", "elu" or "silu". It takes one kernel, or two where the backward pass
+    `activation` is any that `fused_mlp` takes. It is one kernel, or two where the backward pass
     will need the activation's input.
     """
     x, weight, bias = autocast.narrow(x, weight, bias)
@@ -32,7 +32,7 @@ def linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) 
         return triton.linear_act(x, weight, bias, activation)  # type: ignore[no-any-return]
     code = activation_code(activation)
     if torch.is_grad_enabled() and _keeps_sums(x, weight, bias):
-        return _ACTIVATE[code](LINEAR_ACT(x, weight, bias, NO_ACTIVATION))
+        return ACTIVATIONS[code].native(LINEAR_ACT(x, weight, bias, NO_ACTIVATION))
     return LINEAR_ACT(x, weight, bias, code)
 
 
@@ -45,12 +45,6 @@ def _keeps_sums(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     wanted = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     return wanted and x.dtype in (torch.float32, torch.float64)
-
-
-# Each activation's own op. Only that of elu takes a second argument.
-_ACTIVATE: list[Callable[[Tensor], Tensor]] = [
-    elementwise.elu if name == "elu" else getattr(elementwise, name.upper()) for name in NAMES
-]
 
 
 def _bmm_fake(a: Tensor, b: Tensor) -> Tensor:
