@@ -1,4 +1,4 @@
-"""Times `compile_for_inference` beside ONNX Runtime, eager PyTorch and the two forms of Inductor."""
+"""Times `compile_for_inference` beside ONNX Runtime, eager PyTorch and Inductor."""
 
 import argparse
 import statistics

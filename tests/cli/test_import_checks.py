@@ -137,6 +137,25 @@ def test_a_model_over_time_is_calibrated_on_whole_windows(tmp_path):
     assert (accuracy.rows, accuracy.outputs["y1"].rmse < 1e-6) == (48, True)
 
 
+CLOCKS = {
+    "Unix time": lambda minute: 1768300000 + 60 * minute,
+    "times of day, past midnight": lambda minute: (
+        f"{(23 + (50 + minute) // 60) % 24}:{(50 + minute) % 60:02}:00"
+    ),
+}
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_a_window_follows_a_clock_without_dates(tmp_path, clock):
+    save_pt2(Function(lambda x: 100 * x[:, 0] + x[:, 1]), torch.randn(3, 2, 1), ANY_ROWS)
+    command("import m.pt2 --name m")
+    minutes = [*range(20), *range(40, 45)]
+    lines = [f"{CLOCKS[clock](i)},{i},{100 * (i - 1) + i}" for i in reversed(minutes)]
+    (tmp_path / "run.csv").write_text("\n".join(["timestamp,x1,y1", *lines]))
+    scores = json.loads(command("evaluate m run.csv --json"))["outputs"]["y1"]
+    assert (scores["rows"], scores["mae"]) == (23, 0)
+
+
 def onnx_answers(x):
     session = onnxruntime.InferenceSession("m.onnx", providers=["CPUExecutionProvider"])
     return session.run(["predictions"], {"features": x.astype(np.float32)})[0]

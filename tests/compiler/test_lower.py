@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import threading
 
 import pytest
 import torch
@@ -216,6 +217,35 @@ def test_several_results_keep_their_structure_and_the_input_is_left_alone():
     torch.testing.assert_close(found, module(x))
 
 
+ALIKE = {
+    "a quotient before a floor": lambda x, a: a(z := x / 41) * 0 + z.floor(),
+    "a quotient before a threshold": lambda x, a: a(z := x / 410) * 0 + (z > 0.9),
+    "a constant that is there to round": lambda x, a: a(x / 99) + 12582912.0 - 12582912.0,
+    "strides": lambda x, a: (h := a(x)).relu()[:, :2] + h.as_strided((x.shape[0], 2), (4, 1)),
+    "a branch inside PyTorch": lambda x, a: torch.cdist(x / 999, a.weight),
+}
+
+
+@pytest.mark.parametrize("name", ALIKE)
+def test_what_fusing_would_change_is_left_alone(name):
+    torch.manual_seed(0)
+    module, x = Function(ALIKE[name], nn.Linear(4, 4)), 41 * torch.arange(140.0).reshape(-1, 4)
+    assert_close(compile_for_inference(module, x[:2])(x), module(x), 1e-4)
+
+
+def test_an_assertion_is_kept_and_autocast_changes_nothing():
+    def forward(x, a):
+        torch._assert_async((x < 9).all(), "too hot")
+        return a((x @ x.mT).flatten(1))
+
+    run, x = compiled(lambda: Function(forward, nn.Linear(4, 1)), 2, 3), torch.ones(2, 2, 3)
+    expected = run(x)
+    with torch.autocast("cpu"):
+        assert same_bits(run(x), expected)
+    with pytest.raises(RuntimeError, match="too hot"):
+        run(10 * x)
+
+
 def test_a_wrong_input_is_named():
     run = compiled(lambda: Function(lambda x, a: a(x.flatten(1)), nn.Linear(6, 2)), 2, 3)
     with pytest.raises(RuntimeError, match=r"x must have shape \[rows, 2, 3\], not \[4, 3, 2\]"):
@@ -254,9 +284,23 @@ class Stateful(nn.Module):
         return x + self.calls.add_(1)
 
 
+class Smoothing(nn.Module):
+    last = None
+
+    def forward(self, x):
+        self.last = x if self.last is None else (x + self.last) / 2
+        return self.last
+
+
 REFUSED = {
     "keeps state between calls, in 'calls'": Stateful(),
-    "only for 2 to 100 rows": Function(lambda x: x * 2 if x.shape[0] > 100 else x + 1),
+    "keeps state between calls, so no graph": Smoothing(),
+    "For 101 rows": Function(lambda x: x * 2 if x.shape[0] > 100 else x + 3),
+    "For 70 rows": Function(lambda x: x * 2 if x.shape[0] == 70 else x + 3),
+    "For 7 rows": Function(lambda x: x * 2 if x.shape[0] % 7 == 0 else x + 3),
+    "For 1 rows": Function(lambda x: x * 2 if x.shape[0] == 1 else x + 3),
+    r"not len\(x\)": Function(lambda x: x.view(len(x), -1)),
+    "cannot be copied": Function(threading.Lock()),
     "cannot trace the module": Function(lambda x: x * 2 if x.sum() > 0 else x),
     "quantised module": nn.Sequential(torch.ao.nn.quantized.ReLU6()),
     "Pass an nn.Module, not builtin_function": torch.relu,

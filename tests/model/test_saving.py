@@ -1,6 +1,7 @@
 """sensorserve.save, and what a reader of format 2 accepts."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from sensorserve.errors import SensorserveError
 from sensorserve.model import SensorRegressor
 from sensorserve.model.file import ModelFileError, read_model
 from sensorserve.model.stored.allowed import ATEN, is_allowed
+from sensorserve.ops.plugins import REGISTERED, register
 from sensorserve.serving.offline import checked, open_model
 from tests.support import modules
 from tests.support.modules import Function
@@ -41,6 +43,10 @@ SERVED = {
     "a class number": (lambda: linear(lambda x, a: a(x).argmax(1)), (3,)),
     "writes in place, and an op that is broken down": (lambda: linear(masked), (3,)),
     "a spectrum": (lambda: linear(lambda x, a: a(torch.fft.rfft(x, dim=1).abs()[:, 1])), (6, 3)),
+    "a column chosen for each row": (
+        lambda: linear(lambda x, a: a(x)[torch.arange(x.shape[0]), x.argmax(1)]),
+        (3,),
+    ),
     "a logarithm": (lambda: linear(lambda x, a: a((x + 3).log())), (3,)),
 }
 
@@ -75,15 +81,24 @@ REFUSED = {
         linear(lambda x, a: a(x) * (x == 7).any()),
         "depend on each other, through aten.any",
     ),
-    "a softmax over the rows": (linear(lambda x, a: a(x).softmax(0)), "when its row is alone"),
+    "a softmax over the rows": (linear(lambda x, a: a(x).softmax(0)), "through aten.softmax"),
     "a running maximum that seldom matters": (
         linear(lambda x, a: a(x) / x.cummax(0).values.clamp(min=100)),
-        "beside a row of",
+        "through aten.cummax",
     ),
+    "the last value, held for a zero": (
+        linear(lambda x, a: a(torch.where(x == 0, x.roll(1, 0), x))),
+        "through aten.roll",
+    ),
+    "a lookup in another row, for a rare reading": (
+        linear(lambda x, a: a(x).where(x < 99, x[torch.arange(x.shape[0]) * 0])),
+        "depend on each other",
+    ),
+    "complex numbers": (linear(lambda x, a: torch.fft.rfft(x)), "must return real numbers"),
     "batch statistics": (nn.BatchNorm1d(3, track_running_stats=False), "depend on each other"),
     "the number of rows": (linear(lambda x, a: a(x) / x.shape[0]), "depend on each other"),
     "dropout that stays on": (linear(lambda x, a: functional.dropout(a(x))), "which is random"),
-    "hidden state": (Counting(), "differs from the original module"),
+    "hidden state": (Counting(), "keeps state"),
     "two results": (linear(lambda x, a: (a(x), x)), "must return one tensor"),
     "a matrix for each row": (linear(lambda x, a: x[:, None] * x[..., None]), r"\[\d+, outputs\]"),
     "float64": (nn.Linear(3, 1).double(), r"Convert both with \.float"),
@@ -167,3 +182,18 @@ def test_a_changed_file_is_refused(tmp_path, words):
     safetensors.torch.save_file(tensors, tmp_path / "changed", metadata)
     with pytest.raises((ModelFileError, SensorserveError), match=words):
         checked("changed", 1, read_model(tmp_path / "changed"))
+
+
+def test_a_plug_ins_error_does_not_widen_its_own_tolerance(tmp_path, monkeypatch):
+    @torch.library.custom_op("saving_test::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return (2 * x).clamp(-20, 20)  # Right for the samples, and wrong for the model's readings.
+
+    twice.register_fake(torch.empty_like)
+    monkeypatch.setitem(REGISTERED, "twice", SimpleNamespace(package="tests", torch_ops=set()))
+    module, example = Function(lambda x: twice(x)), torch.full((2, 3), 850.0)
+    with pytest.raises(SensorserveError, match=r"saving_test\.twice\.default, which no plug-in"):
+        sensorserve.save(module, example, "m", tmp_path)
+    register("twice", twice, reference=lambda x: 2 * x, samples=lambda make: [(make(7, 5),)])
+    with pytest.raises(SensorserveError, match="differs from float64"):
+        sensorserve.save(module, example, "m", tmp_path)

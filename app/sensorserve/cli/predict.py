@@ -53,10 +53,10 @@ def predict(
             parts = (slice(i, i + _ROWS_AT_ONCE) for i in range(0, table.rows, _ROWS_AT_ONCE))
             results = ((rows, score(readings[rows])) for rows in parts)
         else:  # The rows are scored in time order, and printed in the file's.
-            history = combine([table], options.date_order)
+            history, runs = combine([table], options.date_order).in_runs(card.window)
             readings = readings_for(history.table, card.inputs)
-            runs = [score(readings[run]) for run in history.runs(card.window)]
-            whole = InferenceResult.joined(runs, len(card.inputs)).rows(history.order.argsort())
+            scored = [score(readings[run]) for run in runs]
+            whole = InferenceResult.joined(scored, len(card.inputs)).rows(history.order.argsort())
             results = (each for each in [(slice(0, table.rows), whole)])
         for rows, result in results:
             kept = [column[rows] for column in times]

@@ -28,7 +28,7 @@ def _as_it_is(traced: fx.GraphModule, _: Sequence[Any]) -> Any:
 
 
 def _fuse(traced: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    if any(map(_must_stay, traced.graph.nodes)):
+    if any(map(_has_effect, traced.graph.nodes)):
         return _as_it_is(traced, inputs)
     metadata = TracingContext.get().fw_metadata
     weights = [
@@ -39,11 +39,8 @@ def _fuse(traced: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     return make_boxed_func(_Fused(traced, weights).run)
 
 
-def _must_stay(node: fx.Node) -> bool:
-    """Returns whether a call relies on strides, or is there for its effect and not its result."""
-    name = str(node.target)
-    has_effect = node.op == "call_function" and node.is_impure(impure_random=False)
-    return has_effect or "as_strided" in name or name == "aten.view.dtype"
+def _has_effect(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.is_impure(impure_random=False)
 
 
 class _Fused:

@@ -37,7 +37,18 @@ def snapshot(module: nn.Module) -> nn.Module:
         for value in vars(child).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(module, computed).eval().requires_grad_(False)
+    patched = any(
+        isinstance(vars(child).get("forward"), FunctionType) for child in module.modules()
+    )
+    if patched and any(child.training for child in module.modules()):
+        raise TraceError(
+            "A replaced forward may call the module itself, so call .eval() on it first."
+        )
+    try:
+        return copy.deepcopy(module, computed).eval().requires_grad_(False)
+    except (TypeError, RuntimeError) as error:
+        reason = str(error).partition(". ")[0]
+        raise TraceError(f"The module cannot be copied, for a snapshot: {reason}") from error
 
 
 def export(module: nn.Module, example: Tensor) -> "torch.export.ExportedProgram":
@@ -51,6 +62,8 @@ def export(module: nn.Module, example: Tensor) -> "torch.export.ExportedProgram"
             return torch.export.export(module, (rows,), dynamic_shapes=shapes, strict=False)
     except Exception as error:
         reason = " ".join(str(error).strip().splitlines()[:2])[:400]
+        if "Constraints violated" in reason or "specialized" in reason:
+            reason = "it fixes that number. Write x.shape[0] or -1, not len(x) or a constant."
         raise TraceError(
             f"torch.export cannot trace the module for any number of rows: {reason}"
         ) from error
@@ -60,16 +73,17 @@ def from_exported(
     program: "torch.export.ExportedProgram", decompositions: dict[Any, Any] | None = None
 ) -> tuple[Graph, Callable[[list[Any]], Any] | None]:
     """Returns the graph and, unless the result is one tensor, what builds it from the outputs."""
-    _refuse_if_rows_are_bounded(program)
     with quiet():
         program = program.run_decompositions(decompositions or {})
     signature = program.graph_signature
     if changed := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
         raise TraceError(f"The module keeps state between calls, in {changed[0]!r}.")
+    if signature.input_tokens:
+        raise TraceError("The module calls an op that has a side effect, such as an error check.")
     stored = program.state_dict | program.constants
     placeholders = program.graph.find_nodes(op="placeholder")
     constants = {
-        node: value.detach() if isinstance(value := stored[spec.target], Tensor) else value
+        node: value.detach().clone() if isinstance(value := stored[spec.target], Tensor) else value
         for node, spec in zip(placeholders, signature.input_specs, strict=True)
         if spec.target is not None
     }
@@ -83,7 +97,8 @@ def from_exported(
     return Graph(graph.inputs, graph.calls, outputs), finish
 
 
-def _refuse_if_rows_are_bounded(program: "torch.export.ExportedProgram") -> None:
+def refuse_if_rows_are_bounded(program: "torch.export.ExportedProgram") -> None:
+    """For a program whose module is not at hand, to show what happens beyond the bounds."""
     for node in program.graph.find_nodes(op="placeholder"):
         example = node.meta.get("val")
         rows = example.shape[0] if isinstance(example, Tensor) and example.dim() else 0

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sensorserve.compiler.graph import Graph
@@ -43,7 +44,12 @@ class Compiled:
         if self._row_shape is not None and x.shape[1:] != self._row_shape:
             sizes = "".join(f", {size}" for size in self._row_shape)
             raise RuntimeError(f"x must have shape [rows{sizes}], not {list(x.shape)}")
-        outputs = self._interpreter(x.detach() if x.requires_grad else x)
+        x = x.detach() if x.requires_grad else x
+        if torch._C._is_any_autocast_enabled():
+            with torch.autocast(x.device.type, enabled=False):
+                outputs = self._interpreter(x)
+        else:
+            outputs = self._interpreter(x)
         return self._finish(outputs) if self._finish else outputs[0]
 
     @property

@@ -90,8 +90,9 @@ class Graph:
         return Graph(inputs, list(calls), map_leaves(renew, self.outputs)).pruned()
 
     def pruned(self) -> "Graph":
-        """Returns the graph without the calls that no output needs."""
+        """Returns the graph without the calls that neither an output nor an assertion needs."""
         needed = {each for each in leaves(self.outputs) if isinstance(each, Node)}
+        needed.update(call for call in self.calls if call.name == "aten._assert_async")
         for call in reversed(self.calls):
             if call in needed:
                 needed.update(call.sources())

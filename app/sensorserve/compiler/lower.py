@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from sensorserve.compiler.convolutions import as_linear_layers
+from sensorserve.compiler.exactness import before_a_step, relies_on_strides
 from sensorserve.compiler.graph import Graph, Node, Shape, leaves
 from sensorserve.compiler.library_calls import to_library
 from sensorserve.compiler.program_call import ProgramCall
@@ -23,7 +24,10 @@ _END = Node()  # Reads the graph's outputs.
 
 def lower(graph: Graph) -> Graph:
     """Returns a graph that computes the same, with ProgramCalls among its calls."""
+    if relies_on_strides(graph):
+        return graph.pruned()
     graph = as_linear_layers(simplify(graph))
+    exact = before_a_step(graph)
     readers: dict[Node, set[Node]] = defaultdict(set)
     for call in graph.calls:
         for source in call.sources():
@@ -33,11 +37,11 @@ def lower(graph: Graph) -> Graph:
     calls: list[Node] = []
     run = _Run(readers)
     for call in graph.calls:
-        if run.take(call):
+        if call not in exact and run.take(call):
             continue
         fresh = _Run(readers)
         waits = not run.calls.keys().isdisjoint(call.sources())
-        if fresh.take(call) or waits:
+        if (call not in exact and fresh.take(call)) or waits:
             calls += run.close()
             run = fresh
         if call not in run.calls:

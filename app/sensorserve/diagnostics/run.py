@@ -9,11 +9,13 @@ import torch
 from sensorserve import host
 from sensorserve.diagnostics.isolated import Findings
 from sensorserve.diagnostics.report import (
+    Benchmark,
     ExtensionReport,
     HostReport,
     OpReport,
     PluginReport,
     Report,
+    Run,
     Status,
 )
 from sensorserve.extension import Extension
@@ -24,13 +26,19 @@ def check_op(record: OpRecord, extension: Extension, plugin: str | None = None) 
     """Checks and times the op. Running out of memory is no verdict, so that is raised."""
     # Imported here, so that the server, which only needs make_report, stays small.
     from sensorserve.diagnostics.benchmark import benchmark
-    from sensorserve.diagnostics.checks import check_forward, check_gradients
+    from sensorserve.diagnostics.checks import check_forward, check_gradients, reason_for
 
     device = extension.kind
     forward = check_forward(record, device)
     gradcheck = None if record.differentiable == 0 else check_gradients(record, device)
     correct = forward.passed and (gradcheck is None or gradcheck.passed)
-    timings = benchmark(record, device, correct=correct)
+    try:
+        timings = benchmark(record, device, correct=correct)
+    except (
+        Exception
+    ) as failure:  # A user's reference or samples may be at fault, as the checks say.
+        runs = {"custom": Run(skipped=f"it cannot be timed: {reason_for(failure)}")}
+        timings = Benchmark([], "float32", 1, None, None, None, runs, None, None)
     return OpReport(device if plugin else extension.backend, forward, gradcheck, timings, plugin)
 
 

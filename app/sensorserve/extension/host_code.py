@@ -56,8 +56,8 @@ class ProgramKernel:
         self._source = source  # The prepared steps point into it.
         self.inputs, self.outputs = inputs, steps[-1]
         self.address = ctypes.addressof(self._prepared)
-        # It takes the bytes of four 64-bit integers: `address`, the rows, and the addresses of x and
-        # y. ctypes would take longer to convert them than the kernel takes for a row.
+        # It takes the bytes of a NetworkCall: `address`, the rows, and the addresses of x and y.
+        # ctypes would take longer to convert four arguments than the kernel takes for a row.
         self.run = library["sensorserve_run_program"]
         self.run.restype = ctypes.c_bool
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sensorserve.compiler.capture import TraceError, export, from_exported, snapshot, trace
 from sensorserve.compiler.compiled import Compiled
+from sensorserve.compiler.faithful import check_faithful
 from sensorserve.compiler.graph import Graph
 from sensorserve.model.regressor import SensorRegressor
 
@@ -29,7 +30,10 @@ def compile_for_inference(
                 "Only a SensorRegressor can be compiled without an example of its input."
             )
         return Compiled(trace_regressor(model), any_shape=True)
-    return Compiled(*from_exported(export(snapshot(model), example)))
+    program = export(snapshot(model), example)
+    graph, finish = from_exported(program)
+    check_faithful(snapshot(model), example, program, graph)
+    return Compiled(graph, finish)
 
 
 def trace_regressor(model: SensorRegressor) -> Graph:

@@ -12,6 +12,10 @@ from sensorserve.model.predictor import Predictor
 
 MAX_BYTES = 256 * 2**20
 _KEYS = ("inputs", "outputs"), ("x", "y"), ("arr_0", "arr_1")
+_STATE_DICT_HINT = (
+    " and the activation. A state dict does not say how its layers are joined, so for anything but "
+    "a plain MLP use sensorserve.save, or import a .pt2."
+)
 _TOLERANCE = 1e-4
 _MIN_ROWS = 8  # Fewer could all miss the side of a clamp or a ReLU that tells two networks apart.
 
@@ -45,8 +49,7 @@ def check_known_outputs(predictor: Predictor, path: Path) -> float:
         raise SensorserveError(
             f"The model does not give the outputs in {path}: for row {at} it gives "
             f"{card.outputs[output].name} = {found[at, output]:.7g}, not {known[at, output]:.7g}. "
-            "Check the activation and the scaling flags. A state dict does not say how its layers "
-            "are joined, so for anything but a plain MLP use sensorserve.save, or import a .pt2."
+            f"Check the scaling flags{_STATE_DICT_HINT if card.activation else '.'}"
         )
     return worst
 

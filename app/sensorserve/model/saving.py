@@ -1,5 +1,6 @@
 """Turns a module, or an exported program, into a network that a model file can hold."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,15 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from sensorserve.compiler.capture import TraceError, export, from_exported, quiet, snapshot
+from sensorserve.compiler.capture import (
+    TraceError,
+    export,
+    from_exported,
+    quiet,
+    refuse_if_rows_are_bounded,
+    snapshot,
+)
+from sensorserve.compiler.faithful import check_faithful
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.compiler.simplify import simplify
 from sensorserve.errors import SensorserveError
@@ -43,7 +52,10 @@ def save_module(
         copy = snapshot(module).cpu()
         _check_example(example, [*copy.parameters(), *copy.buffers()])
         example = example.detach().cpu()
-        model = _model(export(snapshot(copy), example), copy, example)
+        program = export(snapshot(copy), example)
+        graph = _allowed_graph(program)
+        check_faithful(snapshot(copy), example, program, graph)
+        model = _model(graph, copy, example)
     except ValueError as error:
         raise SensorserveError(f"The module cannot be served: {error}.") from error
     card = replace(
@@ -80,9 +92,11 @@ def read_exported(path: Path) -> Model:
         _check_example(args[0], program.state_dict.values())
         example = args[0].detach().cpu()
         module = _in_batches(program.module(), len(example) if fixed else None)
-        return _model(program, module, example)
+        refuse_if_rows_are_bounded(program)
+        return _model(_allowed_graph(program), module, example)
     except (ValueError, TraceError) as error:
-        hint = f" Export it as {_DYNAMIC}."
+        fixable = re.search("random|keeps state|fails for|holds only", str(error))
+        hint = f" Export it as {_DYNAMIC}." if fixable else ""
         raise ModelFileError(f"{path} cannot be served: {str(error).rstrip('.')}.{hint}") from error
 
 
@@ -125,11 +139,8 @@ def _named(columns: list[Column], given: Sequence[str] | None, side: str) -> lis
 
 
 @torch.no_grad()
-def _model(
-    program: "torch.export.ExportedProgram", module: Callable[[Tensor], Any], example: Tensor
-) -> Model:
+def _model(graph: Graph, module: Callable[[Tensor], Any], example: Tensor) -> Model:
     """Returns the model as a reader will find it, once it has passed a reader's checks."""
-    graph = _allowed_graph(program)
     inputs, outputs = _samples(module, example)
     if example.shape[1:-1] == (1,):  # A window of one row is no window.
         inputs, (x,) = inputs[:, 0], graph.inputs
@@ -142,9 +153,7 @@ def _model(
     try:
         verify(network, CpuRunner(network.graph))
     except WrongAnswerError as error:
-        raise ValueError(
-            f"{error}. A module that is random, or keeps state, cannot be served"
-        ) from error
+        raise ValueError(str(error)) from error
     typical = example.flatten(0, -2).median(0).values.tolist()
     columns = zip(plain_columns("x", len(typical)), typical, strict=True)
     card = ModelCard(
@@ -163,6 +172,8 @@ def _allowed_graph(program: "torch.export.ExportedProgram") -> Graph:
         graph, finish = from_exported(program, dict(decompositions))
         if finish is not None or not isinstance(graph.outputs[0], Node):
             raise ValueError("it must return one tensor, computed from its input")
+        if graph.outputs[0].dtype and graph.outputs[0].dtype.is_complex:
+            raise ValueError("it must return real numbers")
         graph = simplify(graph)
         others = {
             call.op for call in graph.calls if not is_allowed(call.op) and not plugin_of(call.op)

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sensorserve.tables.runs import consecutive_runs
+from sensorserve.tables.runs import consecutive_runs, other_clock
 from sensorserve.tables.table import Field, Table, TableError
 from sensorserve.tables.times import Seconds, timeline
 from sensorserve.tables.units import same_unit
@@ -32,11 +32,19 @@ class History:
     seconds: Seconds | None
     order: NDArray[np.intp]  # For each row, where it was in the files.
 
-    def runs(self, window: int) -> list[slice]:
-        """Returns the runs of rows that a window of this length must keep within."""
-        return consecutive_runs(
-            self.table.source, self.table.rows, self.seconds if window > 1 else None
-        )
+    def in_runs(self, window: int) -> tuple["History", list[slice]]:
+        """Returns the rows in time order, and the runs that a window must keep within.
+
+        A window needs the order more than training does, so any kind of clock sets it.
+        """
+        table, seconds, order = self.table, self.seconds, self.order
+        if window == 1:
+            return self, [slice(0, table.rows)]
+        if seconds is None and (seconds := other_clock(table)) is not None:
+            chosen = np.argsort(seconds, kind="stable")
+            fields = [replace(field, values=field.values[chosen]) for field in table.fields]
+            table, seconds, order = replace(table, fields=fields), seconds[chosen], order[chosen]
+        return History(table, seconds, order), consecutive_runs(table.source, table.rows, seconds)
 
 
 def combine(tables: Sequence[Table], date_order: str | None) -> History:

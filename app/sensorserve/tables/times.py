@@ -75,6 +75,14 @@ def timeline(tables: Sequence[Table], date_order: str | None) -> Timeline:
     return Timeline(orders[0], joined[0][orders[0]] if certain else None)
 
 
+def time_of_day(text: pl.Series) -> Seconds | None:
+    """Returns the seconds since midnight, or None if the timestamps also have dates."""
+    parts = text.str.extract_groups(_TIMESTAMP).struct.unnest()
+    if parts["date"].count():
+        return None
+    return np.where(parts["hour"].is_null().to_numpy(), np.nan, _seconds_of_day(parts))
+
+
 def _is_ordered(seconds: Seconds) -> bool:
     steps = np.diff(seconds[~np.isnan(seconds)])
     return bool((steps >= -3600).all() or (steps <= 3600).all())  # The clocks may change.

@@ -37,12 +37,12 @@ class LabelledRows:
 
 
 def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
+    history, runs = history.in_runs(card.window)
     table = history.table
     readings = readings_for(table, card.inputs)
     truth = np.full((table.rows, len(card.outputs)), np.nan)
     present = [i for i, column in enumerate(card.outputs) if table.get(column.name)] or [0]
     truth[:, present] = readings_for(table, [card.outputs[i] for i in present])
-    runs = history.runs(card.window)
     for run in runs:
         truth[run][: card.window - 1] = np.nan
     if np.isnan(truth).all():

@@ -30,14 +30,17 @@ class GraphNetwork:
         return self.inputs.shape[1] if self.inputs.dim() == 3 else 1
 
     def run_plainly(self, x: Tensor) -> Tensor:
-        """Runs each call as it is stored, uncompiled, in the dtype of x: float32 or float64."""
-        run = self._wide if x.dtype == torch.float64 else Interpreter(self.graph)
+        """Runs each call as it is stored, uncompiled, in float32 or float64.
+
+        A plug-in's reference stands in for its op where it can.
+        """
+        run = self._wide if x.dtype == torch.float64 else Interpreter(self.graph, _plain_op)
         return run(x)[0]  # type: ignore[no-any-return]
 
     @cached_property
     def _wide(self) -> Interpreter:
         graph = self.graph.rewritten(lambda call: call.mapped(_widened))
-        return Interpreter(graph, lambda call: partial(_call_widely, call.op))
+        return Interpreter(graph, lambda call: partial(_call_widely, _plain_op(call)))
 
 
 def _widened(value: Any) -> Any:
@@ -50,12 +53,14 @@ def _narrowed(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
 
 
+def _plain_op(call: Node) -> Any:
+    plugin = plugin_of(call.op)
+    return plugin.record.reference if plugin and plugin.is_one_call else call.op
+
+
 def _call_widely(op: Any, *args: Any, **kwargs: Any) -> Any:
-    if plugin := plugin_of(op):
-        if plugin.is_one_call:
-            op = plugin.record.reference
-        else:  # Its reference takes other arguments, and the op may lack float64.
-            args, kwargs = map_leaves(_narrowed, (args, kwargs))
+    if plugin_of(op):  # It may lack float64.
+        args, kwargs = map_leaves(_narrowed, (args, kwargs))
     return map_leaves(_widened, op(*args, **kwargs))
 
 

@@ -20,14 +20,12 @@ def fold(first: Expression, then: Expression) -> Expression | None:
     if then.kind != Kind.ENCODE or then.width != first.width:
         return None
     shift, scale, offset, low, high = then.constants
-    if not all(each.isfinite().all() for each in (shift, scale, offset)):
+    if first.kind == Kind.ENCODE and not _clamps(first) and _changes_nothing(first):
+        return replace(first, constants=then.constants)
+    if not _is_moderate(then):
         return None
-    if first.kind == Kind.ENCODE and not _clamps(first):
-        if _changes_nothing(first):
-            return replace(first, constants=then.constants)
+    if first.kind == Kind.ENCODE and not _clamps(first) and _is_moderate(first):
         before = first.constants
-        if not all(each.isfinite().all() for each in before[:3]):
-            return None
         constants = before[0], before[1] * scale, (before[2] + shift) * scale + offset, low, high
         return replace(first, constants=constants)
     if first.kind in (Kind.LINEAR, Kind.LAYER_NORM) and not _clamps(then):
@@ -35,6 +33,11 @@ def fold(first: Expression, then: Expression) -> Expression | None:
         weight = weight * (scale[:, None] if first.kind == Kind.LINEAR else scale)
         return replace(first, constants=(weight, (bias + shift) * scale + offset, *rest))
     return None
+
+
+def _is_moderate(encode: Expression) -> bool:
+    """Returns False for constants that could overflow once folded, or are there to round."""
+    return all(bool((each.abs() <= 2**20).all()) for each in encode.constants[:3])
 
 
 def _clamps(encode: Expression) -> bool:
