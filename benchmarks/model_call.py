@@ -49,9 +49,9 @@ def onnx_runtime(stock: nn.Module, x: Tensor, threads: int) -> Callable[[Any], A
 
 
 def aot_inductor(stock: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """Compiles for this very shape, and calls the loaded library without its Python wrapper."""
+    """Compiles for any number of rows, and calls the loaded library without its Python wrapper."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        program = torch.export.export(stock, (x,))
+        program = torch.export.export(stock, (x,), dynamic_shapes=ANY_ROWS)
         path = torch._inductor.aoti_compile_and_package(program, package_path=f"{folder}/m.pt2")
         loader = torch._inductor.aoti_load_package(path).loader
     return lambda x: loader.boxed_run([x])[0]
@@ -64,6 +64,7 @@ def time_model(
     stock = stock_layers(model).eval() if isinstance(model, SensorRegressor) else model
     ours = compile_for_inference(model, example)
     session = onnx_runtime(stock, example, threads) if example.is_cpu else None
+    ahead = aot_inductor(stock, example.repeat_interleave(1024, 0)) if options.inductor else None
     times = {}
     for rows in ROWS if len(row) == 1 else WINDOW_ROWS:
         x = torch.randn(rows, *row, device=options.device)
@@ -71,10 +72,11 @@ def time_model(
         if session:
             rivals[ONNX] = partial(session, {"x": x.numpy()})
         rivals["Eager"] = partial(stock, x)
-        if options.inductor:
-            torch.compiler.reset()  # Stock torch.compile also gets code made for this very shape.
+        if ahead:
+            rivals["AOTInductor"] = partial(ahead, x)
+        if ahead and isinstance(model, SensorRegressor):
+            torch.compiler.reset()  # Stock torch.compile gets code made for this very shape.
             rivals["torch.compile"] = partial(torch.compile(stock, dynamic=False), x)
-            rivals["AOTInductor"] = partial(aot_inductor(stock, x), x)
         with torch.inference_mode():
             expected = stock(x).cpu().numpy()
             for name, call in rivals.items():

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import pickle
 from dataclasses import dataclass
 
 import pytest
 import torch
+from filelock import FileLock
 
 from sensorserve import extension
 from sensorserve.extension.recipe import VARIANT_FLAGS
@@ -94,7 +96,13 @@ def backend(request, device):
 @pytest.fixture(scope="session")
 def emulator_objects(tmp_path_factory):
     need_program("g++")
-    return emulation.compile_everything(tmp_path_factory.mktemp("objects"))
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "objects"
+    with FileLock(f"{folder}.lock"):  # The workers share one build.
+        if not (listing := folder / "listing.pickle").exists():
+            folder.mkdir(exist_ok=True)
+            listing.write_bytes(pickle.dumps(emulation.compile_everything(folder)))
+        return pickle.loads(listing.read_bytes())
 
 
 @pytest.fixture(scope="session")

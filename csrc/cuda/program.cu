@@ -41,7 +41,8 @@ struct Tile {
 };
 
 template <typename Shape, typename T>
-__global__ void __launch_bounds__(kThreads) program_kernel(const __grid_constant__ Program job) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 1)
+    program_kernel(const __grid_constant__ Program job) {
   T* const slice = reinterpret_cast<T*>(shared_memory);
   T* const slots = slice + Shape::Linear::kSliceSize;
   const int64_t rows = job.rows, stride = int64_t{gridDim.x} * Shape::kRows;

@@ -71,7 +71,7 @@ def test_runs_share_one_process_and_predictions_go_on(shipped_server):
 
 
 def test_a_wrong_forward_kernel_never_serves(tmp_path):
-    env = copy_project(tmp_path)
+    env = copy_project(tmp_path, ["fused_mlp"])
     plant(tmp_path / "csrc/math/activation.h", "x / (1 + m.exp(-x))", "x / (2 + m.exp(-x))")
     # Only the variant that runs is optimised, which halves the build.
     (compiler := tmp_path / "quick-c++").write_text(
@@ -93,7 +93,7 @@ def test_a_wrong_forward_kernel_never_serves(tmp_path):
 
 
 def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(tmp_path):
-    env = copy_project(tmp_path)
+    env = copy_project(tmp_path, ["packed_mlp", "relu", "logsumexp"])
     plant(
         tmp_path / "app/sensorserve/ops/program/op.py", "return x_grad.", "return 1.001 * x_grad."
     )
@@ -116,7 +116,7 @@ def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(
 
 
 def test_a_forward_fault_that_only_the_diagnostics_find_ends_serving(tmp_path):
-    env = copy_project(tmp_path)
+    env = copy_project(tmp_path, ["packed_mlp"])
     reference = "return written[-1][2]"
     plant(tmp_path / "app/sensorserve/ops/program/op.py", reference, reference + " + 1")
     with Server(tmp_path, env=env) as server:
@@ -147,10 +147,9 @@ SHORT_OF_MEMORY_ONCE = """
 
 
 def test_a_lack_of_memory_is_no_verdict_and_the_diagnostics_run_again(tmp_path):
-    env = copy_project(tmp_path)
+    env = copy_project(tmp_path, ["packed_mlp"])
     records = tmp_path / "app/sensorserve/ops/records"
     plant(records / "programs.py", "\n    return ROW_PROGRAM(", SHORT_OF_MEMORY_ONCE)
-    plant(records / "__init__.py", "(elementwise, rows, products, mlp, programs)", "(programs,)")
     with Server(tmp_path, env=env) as server:
         report = server.get("/health/ops").json()
         assert (report["status"], report["ops"]) == ("degraded", {})

@@ -217,6 +217,7 @@ def test_the_later_years_over_http(server):
     np.testing.assert_array_equal(np.hstack([data.readings, data.truth]), table[:-4:24])
 
 
+@pytest.mark.full
 def test_the_alarm_stays_quiet_on_the_training_years_shuffled(tmp_path):
     rows = np.random.default_rng(0).permutation(years(2011, 2012, 2013)[1])
     np.savetxt(

@@ -127,7 +127,7 @@ def test_nested_data_and_a_raw_tensor(shipped_server, expected):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"name": "private"}, "The input is features"),
+        ({"name": "private"}, "The inputs are features"),
         ({"datatype": "INT8"}, "FP32 or FP64"),
         ({"shape": [1, 8]}, "shape [rows, 9]"),
         ({"shape": [-1, 9]}, "shape[0]"),

@@ -128,7 +128,10 @@ def test_what_is_left_runs_as_calls(name, device):
 
 
 def test_a_network_past_one_programs_limits_takes_several():
-    assert compiled(lambda: modules.Residual(4, 8, 40), 4).ops.count("row_program") == 2
+    def deep():
+        return nn.Sequential(*(nn.Linear(2, 2) for _ in range(125)))
+
+    assert compiled(deep, 2).ops == ["row_program"] * 2
     wide = compiled(lambda: modules.Residual(4, 1100, 1), 4).ops
     assert wide.count("row_program") > 1
 
@@ -260,7 +263,13 @@ def test_a_plain_call_skips_the_dispatcher_and_a_traced_one_does_not():
     traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: run(x))(torch.zeros(3, 4))
     assert same_bits(traced(x), expected)
     assert_close(torch.vmap(run)(x[None])[0], expected, 1e-6)
-    assert same_bits(run(x.t().contiguous().t()), expected)
+    for unusual in (x.t().contiguous().t(), torch._neg_view(-x), nn.Parameter(x), x[None]):
+        run(x)  # It remembers what the last call's rows were like.
+        assert same_bits(run(unusual).reshape(3, 2), expected)
+    for wrong in (x.double(), x[:, :3].clone(), x.to("meta"), x.to_sparse()):
+        run(x)
+        with pytest.raises(RuntimeError):
+            run(wrong)
 
 
 def test_a_compiled_module_can_be_pickled():

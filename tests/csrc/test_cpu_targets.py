@@ -61,6 +61,7 @@ def test_every_op_under_address_and_undefined_behaviour_sanitizers(tmp_path, var
     check_variant(tmp_path, variant, (*(VARIANT_FLAGS[variant] if native else ()), *SANITIZE), env)
 
 
+@pytest.mark.full
 def test_every_op_at_the_avx512_vector_width(tmp_path):
     """Without its flags the variant keeps its 64-byte vectors, in plainer instructions."""
     check_variant(tmp_path, "avx512", ["-O0"], {})

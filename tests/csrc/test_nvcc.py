@@ -10,7 +10,7 @@ from sensorserve.extension.toolchain import CUDA_ARCHITECTURES, find_nvcc
 from tests.support.needs import need_nvcc
 from tests.support.server import run
 
-IN_CI = ("75", "90")
+IN_CI = ("90",)  # The wheel's test also builds for 75.
 USAGE = re.compile(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores")
 
 
@@ -38,9 +38,7 @@ def test_compiles_without_spills(tmp_path, source, architecture):
 
 
 def test_a_spill_is_noticed(tmp_path):
-    text = (bundle.CSRC / "cuda/program.cu").read_text()
+    text = (bundle.CSRC / "cuda/rows.cu").read_text()
     starved = tmp_path / "starved.cu"
-    starved.write_text(
-        text.replace("__launch_bounds__(kThreads)", "__launch_bounds__(kThreads, 8)")
-    )
+    starved.write_text(text.replace("kThreads, kResidentBlocks<T>)", "1024, 2)"))
     assert spilling(starved, "90", tmp_path)

@@ -118,7 +118,7 @@ def test_a_killed_migration_leaves_schema_1_and_one_that_waited_finishes(restore
 
 
 def test_a_newer_schema_is_refused_and_left_alone(tmp_path):
-    path = shutil.copy(FIXTURES / "labs-schema-1.db", tmp_path)
+    path = shutil.copy(FIXTURES / f"labs-schema-{schema.SCHEMA_VERSION}.db", tmp_path)
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE sensorserve_state SET schema_version = 99")
     with closing(Store(f"sqlite:///{path}")) as store:

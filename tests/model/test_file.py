@@ -68,7 +68,7 @@ def test_a_model_survives_a_round_trip(tmp_path):
 
 DAMAGE = {
     "no sensorserve format version": lambda t, m, c: m.pop("sensorserve.format_version"),
-    "version is '2'.*upgrade": lambda t, m, c: m.update({"sensorserve.format_version": "2"}),
+    "version is '3'.*upgrade": lambda t, m, c: m.update({"sensorserve.format_version": "3"}),
     "output.bias holds NaN": lambda t, m, c: t["output.bias"].fill_(torch.nan),
     "input.bias is missing": lambda t, m, c: t.pop("input.bias"),
     "extra is unexpected": lambda t, m, c: t.update(extra=torch.ones(1)),
@@ -78,7 +78,7 @@ DAMAGE = {
     "the same name": lambda t, m, c: c["inputs"][0].update(name="b"),
     "margins do not fit": lambda t, m, c: c.update(margins={"complete": [1], "without": []}),
     "positive definite": lambda t, m, c: c.update(precision=[[1, 1], [1, 0]]),
-    "activation must be": lambda t, m, c: c.update(activation="gelu"),
+    "activation must be": lambda t, m, c: c.update(activation="snake"),
 }
 
 

@@ -69,7 +69,7 @@ def test_hooks_on_children_fire(device):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda model: setattr(model, "activation", nn.Tanh()),
+        lambda model: setattr(model, "activation", nn.Softsign()),
         lambda model: setattr(model, "activation", nn.ELU(alpha=0.5)),
         lambda model: setattr(model, "output", nn.Linear(8, 2, bias=False)),
         lambda model: prune.l1_unstructured(model.input, "weight", 0.5),

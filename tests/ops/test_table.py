@@ -152,7 +152,14 @@ def test_opcheck(record, device):
         assert set(torch.library.opcheck(op, call.args).values()) == {"SUCCESS"}
 
 
-@every_op
+# These take Inductor the longest, or differ from `silu` only in their formula.
+SLOW = "row_program", "packed_mlp", "sigmoid", "tanh", "gelu", "gelu_tanh", "elu", "focal_loss"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [pytest.param(r, id=n, marks=[pytest.mark.full] if n in SLOW else []) for n, r in OPS.items()],
+)
 def test_inductor_compiles_forward_and_backward_with_dynamic_shapes(record, device):
     torch.compiler.reset()
     compiled = torch.compile(lambda *a, **k: record.function(*a, **k), fullgraph=True, dynamic=True)
@@ -186,7 +193,7 @@ def test_autocast(record, device, dtype):
 @every_op
 @pytest.mark.parametrize("traced", [False, True], ids=["kernel", "fake"])
 def test_a_wrong_dtype_or_device_is_an_error(record, device, traced):
-    sample = small_samples(record, "meta" if traced else device)[-1]
+    sample = small_samples(record, device)[-1].map(lambda t: t.to("meta" if traced else device))
     inputs = record.inputs(sample)
     for i, tensor in enumerate(inputs):
         with pytest.raises(RuntimeError, match=r"^[\w\[\]]+ must be float32, float64"):

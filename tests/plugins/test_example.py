@@ -9,7 +9,7 @@ import pytest
 
 from sensorserve import bundle
 from tests.support.needs import ROOT, need_nvcc
-from tests.support.server import READING, SENSORSERVE, Server, eventually, plant, run
+from tests.support.server import READING, SENSORSERVE, Server, copy_project, eventually, plant, run
 
 EXAMPLE = ROOT / "examples/snake"
 SAVE = """
@@ -50,12 +50,12 @@ def project(tmp_path_factory, device):
     source = shutil.copytree(EXAMPLE, folder / "source")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder / "site", source)
     shutil.rmtree(source)
-    shutil.copytree(bundle.MODELS, folder / "models")
+    app = copy_project(folder, ["relu"])["PYTHONPATH"]
     for name, fault in FAULTS.items():
         (folder / f"site/{name}.py").write_text(
             FICKLE.replace("NAME", name).replace("FAULT", fault)
         )
-    env = {"PYTHONPATH": folder / "site"}
+    env = {"PYTHONPATH": f"{folder / 'site'}:{app}"}
     saved = run(sys.executable, "-c", SAVE + SAVE_FICKLE, env=env | {"SAVING": 1}, cwd=folder)
     return folder, env, json.loads(saved.stdout.splitlines()[-1])
 

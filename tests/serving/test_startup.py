@@ -12,14 +12,15 @@ from sensorserve.serving import devices, prepare, startup
 from sensorserve.serving.catalog import Choices
 from sensorserve.settings import Settings
 from tests.support.models import small_model
-from tests.support.server import READING, SENSORSERVE, Server, run
+from tests.support.server import READING, SENSORSERVE, Server, copy_project, run
 
 SHIPPED = bundle.MODELS / "turbine/1.safetensors"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_without_a_compiler_the_reference_serves(tmp_path, shipped_server):
-    with Server(tmp_path, "--cache-dir", tmp_path, env={"PATH": ""} | NO_GPU) as server:
+    env = copy_project(tmp_path, ["silu", "packed_mlp"]) | {"PATH": ""} | NO_GPU
+    with Server(tmp_path, "--cache-dir", tmp_path, env=env) as server:
         (found,) = server.predict(READING).json()["predictions"]
         response = server.get("/health/ops")
     assert found == pytest.approx(shipped_server.predict(READING).json()["predictions"][0], 1e-5)

@@ -119,10 +119,16 @@ class Server:
         return self.post(route, json={"features": features})
 
 
-def copy_project(folder):
-    """Copies the package and what it bundles. Returns the variables that make Python use it."""
+def copy_project(folder, ops=None):
+    """Copies the package and what it bundles. Returns the variables that make Python use it.
+
+    With `ops`, its diagnostics cover only those, which saves most of their time.
+    """
     for name in ("app", "csrc", "models"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    if ops:
+        table, line = folder / "app/sensorserve/ops/records/__init__.py", "in family.RECORDS"
+        plant(table, line, f"{line} if record.name in {ops!r}")
     return {"PYTHONPATH": folder / "app"}
 
 

@@ -13,7 +13,7 @@ from sensorserve.tables.combine import combine
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
 from sensorserve.training.dataset import make_dataset, split
-from sensorserve.training.evaluate import evaluate_model
+from sensorserve.training.evaluate import LabelledRows, evaluate_model
 from sensorserve.training.graft import graft
 from sensorserve.training.measure import conformal_margin
 from sensorserve.training.scaled import Linear
@@ -68,7 +68,9 @@ def test_intervals_cover_new_rows_even_with_a_reading_missing(dataset, device):
     errors = {}
     for lost in (None, 0, 2):
         readings = np.where(np.arange(3) == lost, np.nan, new[:, :3])
-        score = evaluate_model(predictor, readings, new[:, 3:]).outputs["y"]
+        score = evaluate_model(
+            predictor, LabelledRows(readings, new[:, 3:], [slice(None)])
+        ).outputs["y"]
         assert 0.87 <= score.coverage <= 0.93
         errors[lost] = score.mae
     assert errors[None] < 0.35 < card.accuracy.baselines["linear"]["y"].mae / 2

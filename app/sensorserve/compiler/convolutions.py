@@ -26,7 +26,7 @@ def as_linear_layers(graph: Graph) -> Graph:
     return graph.rewritten(lambda call: _convolution(call) or _past_transpose(call) or call)
 
 
-def _convolution(call: Node) -> Node | None:
+def _convolution(call: Node) -> Any:
     if call.name not in ("aten.conv1d", "aten.convolution") or len(call.shape or ()) != 3:
         return None
     x, weight, bias, stride, padding, dilation, *rest = call.arguments()
@@ -58,7 +58,7 @@ def _convolution(call: Node) -> Node | None:
     return _swapped(replace(y, shape=(rows, steps, outputs)))
 
 
-def _past_transpose(call: Node) -> Node | None:
+def _past_transpose(call: Node) -> Any:
     """Makes the call before the transpose of its argument, rather than after it."""
     if call.shape is None or not call.args or not any(map(_is_swap, call.args)):
         return None

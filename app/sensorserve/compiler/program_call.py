@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import (
+    _are_functorch_transforms_active,
     _has_torch_function_unary,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -45,7 +46,14 @@ class ProgramCall:
 
     def __call__(self, x: Tensor) -> Tensor:
         kernel = self.kernel
-        if kernel is None or is_dynamo_compiling() or forward_ad._current_level >= 0:
+        if (
+            kernel is None
+            or is_dynamo_compiling()
+            or _len_torch_dispatch_stack()
+            or _is_tracing()
+            or _are_functorch_transforms_active()
+            or forward_ad._current_level >= 0
+        ):
             return self._dispatch(x)
         is_like_the_last, sizes, strides, rows_each = self._last
         if not is_like_the_last(x):
@@ -71,8 +79,7 @@ class ProgramCall:
 class _Layout(NamedTuple):
     """What holds for every x like one that was plain, whatever its first size."""
 
-    # It compares the type, dtype, sizes and strides, and the dispatch keys of both the tensor and
-    # the thread, which every tracer and transform changes. All that takes one call.
+    # It compares the type, dtype, dispatch keys, sizes and strides in one call.
     matches: Callable[[Tensor], bool]
     sizes: tuple[int, ...]  # Of the result, after the first.
     strides: tuple[int, ...]
@@ -96,6 +103,5 @@ def _is_plain(x: Tensor) -> bool:
         type(x) is Tensor
         and (x.dtype, x.device.type, x.layout) == (_FLOAT32, "cpu", torch.strided)
         and not (x.is_neg() or x._is_zerotensor() or torch._is_functional_tensor(x))
-        and not (_has_torch_function_unary(x) or _len_torch_dispatch_stack())
-        and not (_is_tracing() or in_transform())
+        and not (_has_torch_function_unary(x) or in_transform())
     )

@@ -17,6 +17,7 @@ from sensorserve.model.stored.network import GraphNetwork
 _KEEP_ROWS = {"transpose", "permute", "unsqueeze", "squeeze", "unflatten", "stack"}
 # Ops with such a name mix the values in so many of the last dimensions.
 _OVER_LAST_DIMS = {"conv": 2, "pool": 1, "upsample": 1, "tri": 2, "scaled_dot_product": 2}
+_WHOLE = 0, 2**63 - 1, 1
 _ROWS = 5
 _TOLERANCE = 1e-5
 _WHY = "Requests are batched together, so one caller's rows would change another's answer"
@@ -58,6 +59,8 @@ def _works_along_rows(call: Node) -> bool:
         zip((each.name for each in call.op._schema.arguments), call.arguments(), strict=True)
     )
     rank, rows = len(shapes[0]), shapes[0].index(None)
+    if name == "slice_scatter" and (given["start"], given["end"], given["step"]) == _WHOLE:
+        return False  # What y[:, 0] = ... leaves.
     for key in given.keys() & {"dim", "dims", "dimension", "dim1", "dim2"}:
         dims = [given[key]] if type(given[key]) is int else given[key]
         if not dims or any(type(dim) is not int or dim % rank == rows for dim in dims):

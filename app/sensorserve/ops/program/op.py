@@ -1,7 +1,7 @@
 """Defines `row_program`, and the same steps in plain PyTorch. The op is private."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -80,13 +80,13 @@ def _backward(
     needs: Sequence[bool], grad: Tensor, x: Tensor, constants: Tensor, *rest: Any
 ) -> tuple[Tensor | None, ...]:
     """Differentiates the reference. Programs are for inference, so they have no backward kernel."""
-    wide = x.to(constants.dtype).contiguous()
+    wide, plain = x.to(constants.dtype).contiguous(), cast(Any, reference)
+    held = [] if needs[1] else [constants.contiguous()]
     with torch.autocast(x.device.type, enabled=False):
-        found: Any = torch.func.vjp(
-            lambda *tensors: reference(*tensors, *rest), wide, constants.contiguous()
-        )
-        x_grad, constants_grad = found[1](grad.to(constants.dtype))
-    return x_grad.to(x.dtype), constants_grad if needs[1] else None
+        varied = [wide] if held else [wide, constants.contiguous()]
+        found: Any = torch.func.vjp(lambda *tensors: plain(*tensors, *held, *rest), *varied)
+        x_grad, *others = found[1](grad.to(constants.dtype))
+    return x_grad.to(x.dtype), *others
 
 
 ROW_PROGRAM: Op[Tensor] = Op(

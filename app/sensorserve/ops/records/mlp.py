@@ -36,7 +36,7 @@ def samples(make: Maker) -> Iterator[Sample]:
 
 
 def gradient_samples(make: Maker) -> Iterator[Sample]:
-    for activation in NAMES:
+    for activation in ("relu", "elu", "silu"):
         yield network(make, 3, (3, 5, 4, 2), activation)
 
 

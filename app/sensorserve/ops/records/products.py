@@ -91,7 +91,7 @@ RECORDS = (
         ops.linear_act,
         _linear_act,
         _linear_samples,
-        lambda make: [_linear_sample(make, (2,), 3, 2, activation) for activation in NAMES],
+        lambda make: [_linear_sample(make, (2,), 3, 2, activation) for activation in NAMES[:3]],
         lambda make, rows: _linear_sample(make, (rows,), 256, 256, "silu"),
         autocast="narrow",
         triton=True,

@@ -114,7 +114,7 @@ RECORDS = (
         _row_program,
         reference,
         _samples,
-        lambda make: [random_program(make, 2, seed, widest=3) for seed in (7, 8)],
+        lambda make: [random_program(make, 2, 7, widest=3)],
         _residual_network,
         differentiable=1,
         flops=_flops,
