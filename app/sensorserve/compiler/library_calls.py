@@ -7,11 +7,11 @@ import torch
 from sensorserve.compiler.graph import Node
 from sensorserve.ops import attention
 from sensorserve.ops.arguments import FLOATING
-from sensorserve.ops.elementwise import ELU, GELU, GELU_TANH, SIGMOID, SILU, TANH
+from sensorserve.ops.elementwise import ELU, GELU, GELU_TANH, SIGMOID, SILU
 from sensorserve.ops.plugins import plugin_of
 from sensorserve.ops.rows import LAYER_NORM, SOFTMAX
 
-_ACTIVATIONS = {"aten.silu": SILU, "aten.sigmoid": SIGMOID, "aten.tanh": TANH}
+_ACTIVATIONS = {"aten.silu": SILU, "aten.sigmoid": SIGMOID}
 
 
 def to_library(call: Node) -> Node:
