@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from sensorserve import extension, host
 from sensorserve.ops.records import OPS
@@ -70,6 +71,7 @@ def test_runs_share_one_process_and_predictions_go_on(shipped_server):
     assert reruns[0].result().json()["checked_at"] > first["checked_at"]
 
 
+@pytest.mark.full
 def test_a_wrong_forward_kernel_never_serves(tmp_path):
     env = copy_project(tmp_path, ["fused_mlp"])
     plant(tmp_path / "csrc/math/activation.h", "x / (1 + m.exp(-x))", "x / (2 + m.exp(-x))")

@@ -173,6 +173,7 @@ def test_writing_and_withdrawing_are_guarded(server):
         assert server.client.request(method, route, headers={"Via": "1.1 x"}).status_code == 403
 
 
+@pytest.mark.full
 def test_the_backtest_on_the_later_years(tmp_path):
     words = "evaluate", "turbine", *years(2014, 2015)[0], "--lab-every", 24, "--lab-delay", 4
     found = json.loads(run(*SENSORSERVE, *words, "--json", cwd=tmp_path).stdout)

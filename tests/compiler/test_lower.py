@@ -192,7 +192,7 @@ def random_call(choose, x, values, layers):
 
 
 @pytest.mark.parametrize(
-    "seed", [s if s < 12 else pytest.param(s, marks=pytest.mark.full) for s in range(300)]
+    "seed", [s if s < 6 else pytest.param(s, marks=pytest.mark.full) for s in range(300)]
 )
 def test_random_modules(seed):
     def forward(x, layers):

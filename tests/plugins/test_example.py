@@ -116,6 +116,7 @@ def test_a_wrong_op_holds_back_readiness_and_its_own_model_alone(project):
         eventually(lambda: server.get("/health/ready").status_code == 200)
 
 
+@pytest.mark.full
 def test_check_rebuilds_for_a_changed_header_and_finds_its_fault(project, tmp_path):
     site = shutil.copytree(project[0] / "site", tmp_path / "site")
     plant(site / "snake_op/snake.h", "std::sin(2 * x)", "std::sin(x)")
