@@ -64,7 +64,8 @@ def test_they_share_one_diagnostics_run(server):
         return Raw(server, b"GET /health/ops HTTP/1.1\r\n\r\n").answer()[2]
 
     with ThreadPoolExecutor(12) as pool:
-        assert len(set(pool.map(report, range(12)))) == 1
+        found = pool.map(report, range(12))  # Each worker adds its own models' figures, at the end.
+        assert len({each.partition(b',"models":')[0] for each in found}) == 1
     assert server.log.count("Diagnostics: ok") == 1
     assert server.metric("op_passed", op="relu") == 2  # Its two checks.
 

@@ -85,7 +85,7 @@ def _backward(
     with torch.autocast(x.device.type, enabled=False):
         varied = [wide] if held else [wide, constants.contiguous()]
         found: Any = torch.func.vjp(lambda *tensors: plain(*tensors, *held, *rest), *varied)
-        x_grad, *others = found[1](grad.to(constants.dtype))
+        x_grad, *others = found[1](grad.to(constants.dtype), create_graph=True)
     return x_grad.to(x.dtype), *others
 
 
