@@ -1,6 +1,7 @@
 """Writes a model, with its scaling, as ONNX."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 
 from sensorserve.compiler.capture import quiet
 from sensorserve.compiler.graph import Node
-from sensorserve.compiler.interpreter import Interpreter
 from sensorserve.errors import SensorserveError
 from sensorserve.missing import sentinel_values
 from sensorserve.model.card import scaling
@@ -83,10 +83,9 @@ class _WithScaling(nn.Module):
             torch.tensor(np.array(scaling(c))) for c in (card.inputs, card.outputs)
         )
         self._sentinels = sentinel_values(card.missing_values)
-        self._run: Any = lambda x: run_reference(network, x)
-        if isinstance(network, GraphNetwork):
-            plain = Interpreter(network.graph, _in_plain_torch)
-            self._run = lambda x: plain(x)[0]
+        self._run = partial(run_reference, network)
+        for call in network.graph.calls if isinstance(network, GraphNetwork) else ():
+            _require_plain_form(call)
 
     def forward(self, features: Tensor) -> Tensor:
         readings, missing = features.double(), features.isnan()
@@ -97,12 +96,9 @@ class _WithScaling(nn.Module):
         return y.float().masked_fill(missing.flatten(1).any(1, keepdim=True), torch.nan)
 
 
-def _in_plain_torch(call: Node) -> Any:
-    if (plugin := plugin_of(call.op)) is None:
-        return call.op
-    if not plugin.is_one_call:
+def _require_plain_form(call: Node) -> None:
+    if (plugin := plugin_of(call.op)) and not plugin.is_one_call:
         raise SensorserveError(
             f"ONNX has no {call.op}. Its reference can stand in only if the function registered as "
             f"{plugin.record.name!r} does nothing but call it."
         )
-    return plugin.record.reference
