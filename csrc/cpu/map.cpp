@@ -41,7 +41,7 @@ void run_elements(const Map& job, int64_t first, int64_t end) {
     apply = loop<decltype(direction), T>;
     arity = direction.kArity;
   });
-  const VectorMath<T> m{{T(job.scalars[0]), T(job.scalars[1])}};
+  const VectorMath<T> m{{}, {T(job.scalars[0]), T(job.scalars[1])}};
   alignas(64) T buffers[Map::kMaxInputs + 1][kChunk];
   bool buffered = job.output.dtype != kDType<T>;
   for (int j = 0; j < arity; ++j) {

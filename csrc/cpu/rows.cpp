@@ -124,7 +124,7 @@ struct Row {
 
 template <typename Formula, typename T>
 __attribute__((flatten, noinline)) void run_rows(const Rows& job, int64_t begin, int64_t end) {
-  const VectorMath<T> m{{T(job.scalar)}};
+  const VectorMath<T> m{{}, {T(job.scalar)}};
   const int64_t outputs = Formula::kReduces ? 1 : job.width;
   const bool converts = job.inputs[0].array.dtype != kDType<T>;
   const Scratch<T> scratch(converts ? (Rows::kMaxInputs + 1) * (job.width + 1) : 0);

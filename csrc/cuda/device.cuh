@@ -7,10 +7,11 @@
 
 #include "math/activation.h"
 #include "math/array.h"
+#include "math/exponential.h"
 
 namespace sensorserve::cuda {
 
-constexpr int kThreads = 256;  // In a block, for every kernel.
+constexpr int kThreads = 256;  // In a block, for every kernel but the row program.
 // Left to itself, ptxas spills registers to fit more blocks than these on a multiprocessor.
 template <typename T>
 constexpr int kResidentBlocks = sizeof(T) == 4 ? 4 : 1;
@@ -76,9 +77,46 @@ SENSORSERVE_INLINE void store(Output array, int64_t index, T value) {
   with_elements<T>(array, [&](auto* elements) { narrow(value, elements[index]); });
 }
 
-// What a formula may call. These are the accurate library functions, not the fast intrinsics.
+constexpr int kPack = 4;
+
+template <typename E>
+SENSORSERVE_INLINE bool packs(const E* elements, int count) {
+  return count == kPack && reinterpret_cast<uintptr_t>(elements) % alignof(Pack<E, kPack>) == 0;
+}
+
+// These two move the first `count` values, in one access if they are a whole, aligned pack. The
+// rest load as 0.
 template <typename T>
-struct DeviceMath {
+SENSORSERVE_INLINE void load_values(Input from, int count, T (&values)[kPack]) {
+  with_elements<T>(from, [&](auto* elements) {
+    if (packs(elements, count)) {
+      const auto pack = load_pack<kPack>(elements);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) values[i] = widen(pack.values[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) values[i] = i < count ? widen(elements[i]) : T(0);
+    }
+  });
+}
+
+template <typename T>
+SENSORSERVE_INLINE void store_values(Output to, int count, const T (&values)[kPack]) {
+  with_elements<T>(to, [&](auto* elements) {
+    Pack<std::remove_pointer_t<decltype(elements)>, kPack> pack;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) narrow(values[i], pack.values[i]);
+    if (packs(elements, count)) return store_pack(elements, pack);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      if (i < count) elements[i] = pack.values[i];
+    }
+  });
+}
+
+// What a formula may call. A float32 row program uses only those that round as the CPU's do.
+template <typename T>
+struct DeviceMath : Exponential<DeviceMath<T>, T> {
   using Scalar = T;
   static constexpr bool kSingle = sizeof(T) == 4;
   T scalars[2] = {1, 1};
@@ -87,9 +125,6 @@ struct DeviceMath {
   static SENSORSERVE_INLINE T at_least(T x, T low) { return low > x ? low : x; }
   static SENSORSERVE_INLINE T at_most(T x, T high) { return high < x ? high : x; }
   static SENSORSERVE_INLINE T erfc(T x) { return ::erfc(x); }
-  static SENSORSERVE_INLINE T exp(T x) { return kSingle ? T(::expf(x)) : T(::exp(x)); }
-  static SENSORSERVE_INLINE T exp_of_negative(T x) { return exp(x); }
-  static SENSORSERVE_INLINE T expm1(T x) { return kSingle ? T(::expm1f(x)) : T(::expm1(x)); }
   static SENSORSERVE_INLINE T log(T x) { return kSingle ? T(::logf(x)) : T(::log(x)); }
   static SENSORSERVE_INLINE T log1p_of_fraction(T x) {
     return kSingle ? T(::log1pf(x)) : T(::log1p(x));
@@ -97,6 +132,13 @@ struct DeviceMath {
   static SENSORSERVE_INLINE T sqrt(T x) { return kSingle ? T(::sqrtf(x)) : T(::sqrt(x)); }
   static SENSORSERVE_INLINE T fma(T a, T b, T c) {
     return kSingle ? T(::fmaf(a, b, c)) : T(::fma(a, b, c));
+  }
+  static SENSORSERVE_INLINE T shift_bits_left(T x, int count) {
+    std::conditional_t<kSingle, uint32_t, uint64_t> bits;
+    memcpy(&bits, &x, sizeof x);
+    bits <<= count;
+    memcpy(&x, &bits, sizeof x);
+    return x;
   }
 };
 

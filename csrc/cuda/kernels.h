@@ -1,6 +1,7 @@
 // The CUDA kernels. Each call only queues work, and its job must not be empty.
 #pragma once
 
+#include "cuda/batch.h"
 #include "math/attention.h"
 #include "math/gemm.h"
 #include "math/map.h"
@@ -9,11 +10,6 @@
 #include "math/sum.h"
 
 namespace sensorserve::cuda {
-
-// A cudaStream_t on the current device. Opaque, so that callers need no CUDA header.
-struct Stream {
-  void* handle;
-};
 
 void run(const Map& job, Stream stream);
 void run(const Rows& job, Stream stream);

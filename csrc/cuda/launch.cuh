@@ -32,18 +32,32 @@ inline size_t max_shared_bytes() {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
 }
 
+template <typename Kernel>
+void allow_shared(Kernel* kernel, size_t bytes) {
+  constexpr size_t kSharedWithoutOptIn = 48 * 1024;
+  if (bytes <= kSharedWithoutOptIn) return;
+  // Always the device's maximum: a smaller value could undercut another thread's launch.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(max_shared_bytes())),
+        "reserving shared memory");
+}
+
+// How many such blocks a multiprocessor holds at once.
+template <typename Kernel>
+int resident_blocks(Kernel* kernel, int threads, size_t shared_bytes) {
+  allow_shared(kernel, shared_bytes);
+  int blocks = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes),
+        "working out the occupancy");
+  return blocks;
+}
+
 // The grid may be smaller than `blocks`, so a kernel strides over its work by gridDim.x.
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, size_t shared_bytes,
             Stream stream, Arguments... arguments) {
-  constexpr size_t kSharedWithoutOptIn = 48 * 1024;
   constexpr int64_t kMaxBlocksPerMultiprocessor = 64;
-  if (shared_bytes > kSharedWithoutOptIn) {
-    // Always the device's maximum: a smaller value could undercut another thread's launch.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(max_shared_bytes())),
-          "reserving shared memory");
-  }
+  allow_shared(kernel, shared_bytes);
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(std::min(blocks, kMaxBlocksPerMultiprocessor * multiprocessors()));
   config.blockDim = dim3(threads);

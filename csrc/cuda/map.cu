@@ -6,13 +6,6 @@
 namespace sensorserve::cuda {
 namespace {
 
-constexpr int kPack = 4;
-
-template <typename E>
-SENSORSERVE_INLINE bool packs(const E* elements, int count) {
-  return count == kPack && reinterpret_cast<uintptr_t>(elements) % alignof(Pack<E, kPack>) == 0;
-}
-
 template <typename T>
 SENSORSERVE_INLINE void gather(const Map& job, const Map::Operand& operand, int64_t first,
                                int count, T (&values)[kPack]) {
@@ -23,36 +16,13 @@ SENSORSERVE_INLINE void gather(const Map& job, const Map::Operand& operand, int6
     }
     return;
   }
-  with_elements<T>(operand.array + first, [&](auto* elements) {
-    if (packs(elements, count)) {
-      const auto pack = load_pack<kPack>(elements);
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) values[i] = widen(pack.values[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) values[i] = i < count ? widen(elements[i]) : T(0);
-    }
-  });
-}
-
-template <typename T>
-SENSORSERVE_INLINE void scatter(Output to, int count, const T (&values)[kPack]) {
-  with_elements<T>(to, [&](auto* elements) {
-    Pack<std::remove_pointer_t<decltype(elements)>, kPack> pack;
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) narrow(values[i], pack.values[i]);
-    if (packs(elements, count)) return store_pack(elements, pack);
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      if (i < count) elements[i] = pack.values[i];
-    }
-  });
+  load_values(operand.array + first, count, values);
 }
 
 template <typename D, typename T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     map_kernel(const __grid_constant__ Map job) {
-  const DeviceMath<T> m{{T(job.scalars[0]), T(job.scalars[1])}};
+  const DeviceMath<T> m{{}, {T(job.scalars[0]), T(job.scalars[1])}};
   const int64_t stride = int64_t{gridDim.x} * kThreads * kPack;
   int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPack;
   for (; first < job.count; first += stride) {
@@ -67,7 +37,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
       for (int j = 0; j < D::kArity; ++j) in[j] = values[j][i];
       results[i] = D::apply(m, in);
     }
-    scatter(job.output + first, count, results);
+    store_values(job.output + first, count, results);
   }
 }
 

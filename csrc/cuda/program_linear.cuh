@@ -1,126 +1,160 @@
-// A row program's linear step, as a tiled matrix product.
+// A row program's linear step. Each thread keeps a patch of sums in registers, and reads its
+// weights a few inputs ahead of their use. No two threads share a sum, so the step needs no barrier
+// and each sum is the chain that math/program.h sets.
 //
-// A slice of the weights is staged in shared memory while the next slice is already on its way to
-// registers, and each thread keeps a small block of sums in registers. It uses FP32 FMA, not tensor
-// cores: TF32 keeps only three decimal digits of a reading.
+// It uses FP32 FMA, not tensor cores: TF32 keeps only three decimal digits of a reading.
 #pragma once
 
-#include "cuda/device.cuh"
-#include "math/program.h"
+#include "cuda/program_tile.cuh"
 
 namespace sensorserve::cuda {
 
-template <typename T, int Rows, int ThreadRows, int ThreadOutputs>
-struct LinearStep {
-  static constexpr int kRowGroups = Rows / ThreadRows;
-  // A weight slice: the outputs that the block computes at once, by 64 bytes of inputs.
-  static constexpr int kSliceOutputs = kThreads / kRowGroups * ThreadOutputs;
-  static constexpr int kSliceInputs = 64 / sizeof(T);
-  static constexpr int kFetches = kSliceOutputs * kSliceInputs / kThreads;
-  static constexpr int kFetchOutputs = kThreads / kSliceInputs;
-  // Shared arrays are stored transposed. The padding spreads the transposing writes over the banks
-  // and keeps packs aligned.
-  static constexpr int kPadding = 16 / sizeof(T);
-  static constexpr int kSliceStride = kSliceOutputs + kPadding;
-  static constexpr int kRowStride = Rows + (kRowGroups > 1 ? kPadding : 0);
-  static constexpr int kSliceSize = kSliceInputs * kSliceStride;
+// Parts x Parts blocks, each of Rows x Outputs sums. The blocks lie half a tile and half a layer
+// apart, so that neighbouring threads touch neighbouring vectors.
+template <typename T, int Parts, int Rows, int Outputs>
+class Patch {
+ public:
+  // Whether at least three threads in four get a patch.
+  static SENSORSERVE_INLINE bool fills_block(const Step& step, Tile<T> tile) {
+    return 4 * (tile.rows() / (Parts * Rows)) * output_groups(step) >= 3 * kTileThreads;
+  }
 
-  // slots: [slots][kRowStride]. Its first barrier comes before it touches them.
-  static SENSORSERVE_INLINE void run(const Program& job, const Step& step, T* slice, T* slots) {
-    const DType dtype = job.packed ? kDType<T> : job.x.dtype;
-    const int row = threadIdx.x % kRowGroups * ThreadRows;
-    const int column = threadIdx.x / kRowGroups * ThreadOutputs;
-    const Place mine = place(job.packed);
-    for (int n0 = 0; n0 < step.width; n0 += kSliceOutputs) {
-      const int owned = step.width - (n0 + column);  // Whole warps rest in a narrow layer.
-      T share[kFetches];
-      fetch(step, dtype, job.packed, {n0 + mine.n, mine.k}, share);
-      Sums sums;
-#pragma unroll
-      for (int n = 0; n < ThreadOutputs; ++n) {
-        const T bias = n < owned ? load<T>({step.bias, dtype}, n0 + column + n) : T(0);
-#pragma unroll
-        for (int r = 0; r < ThreadRows; ++r) sums[n].values[r] = bias;
+  // `constants` are the step's, packed, in shared or in global memory.
+  static SENSORSERVE_INLINE void run(const Step& step, const T* constants, Tile<T> tile) {
+    const int log_groups = tile.log_rows - kLogRows, groups = output_groups(step);
+    for (int i = threadIdx.x; i < groups << log_groups; i += kTileThreads) {
+      Patch patch;
+      for (int p = 0; p < Parts; ++p) {
+        patch.rows_[p] = ((i & ((1 << log_groups) - 1)) + (p << log_groups)) * Rows;
+        patch.outputs_[p] = ((i >> log_groups) + p * groups) * Outputs;
       }
-      for (int k0 = 0; k0 < step.inputs; k0 += kSliceInputs) {
-        const int left = step.inputs - k0;
-#pragma unroll
-        for (int i = 0; i < kFetches; ++i) {
-          slice[mine.k * kSliceStride + mine.n + i * kFetchOutputs] = share[i];
-        }
-        __syncthreads();  // The slice is complete.
-        if (left > kSliceInputs) {
-          fetch(step, dtype, job.packed, {n0 + mine.n, k0 + kSliceInputs + mine.k}, share);
-        }
-        if (owned > 0) {
-          const int count = left < kSliceInputs ? left : kSliceInputs;
-          accumulate(slots + (step.from + k0) * kRowStride + row, slice + column, count, sums);
-        }
-        __syncthreads();  // The slice may be overwritten.
-      }
-      if (owned > 0) activate(step.activation, sums);
-#pragma unroll
-      for (int n = 0; n < ThreadOutputs; ++n) {
-        if (n < owned) store_pack(slots + (step.to + n0 + column + n) * kRowStride + row, sums[n]);
-      }
+      patch.start(constants + step.packed_weights());
+      patch.accumulate(step, constants, tile);
+      patch.finish(step, tile);
     }
   }
 
  private:
-  using Sums = Pack<T, ThreadRows>[ThreadOutputs];
+  static constexpr int kLogRows = Parts * Rows == 8 ? 3 : Parts * Rows / 2;
+  static constexpr int kAhead = Parts > 1 ? 4 : 8;  // Enough inputs to cover a trip to L2.
+  using Weights = Pack<T, Outputs>[Parts];
 
-  struct Place {
-    int n, k;  // An output and an input.
-  };
-
-  // The first weight of a slice that this thread fetches. Neighbours take neighbouring addresses.
-  static SENSORSERVE_INLINE Place place(bool packed) {
-    const int thread = threadIdx.x;
-    if (packed) return {thread % kFetchOutputs, thread / kFetchOutputs};
-    return {thread / kSliceInputs, thread % kSliceInputs};
+  static SENSORSERVE_INLINE int output_groups(const Step& step) {
+    return (step.width + Parts * Outputs - 1) / (Parts * Outputs);
   }
 
-  static SENSORSERVE_INLINE void fetch(const Step& step, DType dtype, bool packed, Place first,
-                                       T (&share)[kFetches]) {
-    const int index =
-        packed ? step.packed_index(first.n, first.k) : first.n * step.inputs + first.k;
-    with_elements<T>(Input{step.constants, dtype}, [&](auto* weight) {
+  // Constants are padded to whole panels, so outputs past the last may be read.
+  SENSORSERVE_INLINE void start(const T* bias) {
 #pragma unroll
-      for (int i = 0; i < kFetches; ++i) {
-        const bool inside = first.n + i * kFetchOutputs < step.width && first.k < step.inputs;
-        // kFetchOutputs is whole panels, so it is equally far in both layouts.
-        share[i] = inside ? widen(weight[index + i * kFetchOutputs * step.inputs]) : T(0);
+    for (int q = 0; q < Parts; ++q) {
+      const auto values = load_pack<Outputs>(bias + outputs_[q]);
+      each_sum(q, [&](T& sum, int n, int, int) { sum = values.values[n]; });
+    }
+  }
+
+  SENSORSERVE_INLINE void accumulate(const Step& step, const T* constants, Tile<T> tile) {
+    const int inputs = step.inputs, stride = tile.stride();
+    const T *weights[Parts], *features[Parts];  // At input k.
+    for (int p = 0; p < Parts; ++p) {
+      weights[p] = constants + step.packed_index(outputs_[p], 0);
+      features[p] = tile.at(step.from, rows_[p]);
+    }
+    Weights ahead[kAhead] = {};
+    auto fetch = [&](int i) {
+      for (int q = 0; q < Parts; ++q) {
+        ahead[i % kAhead][q] = load_pack<Outputs>(weights[q] + i * kPanel);
+      }
+    };
+    // Adds the next kAhead inputs, as far as there are `left`.
+    auto advance = [&](int left) {
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        if (i < left) add(ahead[i], features, i * stride);
+        if (i + kAhead < left) fetch(i + kAhead);
+      }
+      for (int p = 0; p < Parts; ++p) weights[p] += kAhead * kPanel, features[p] += kAhead * stride;
+    };
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (i < inputs) fetch(i);
+    }
+    int left = inputs;
+#pragma unroll 1
+    for (; left >= 2 * kAhead; left -= kAhead) advance(2 * kAhead);
+#pragma unroll 1
+    for (; left > 0; left -= kAhead) advance(left);
+  }
+
+  SENSORSERVE_INLINE void add(const Weights& weights, const T* const (&features)[Parts], int at) {
+    Pack<T, Rows> x[Parts];
+    for (int p = 0; p < Parts; ++p) x[p] = load_pack<Rows>(features[p] + at);
+#pragma unroll
+    for (int q = 0; q < Parts; ++q) {
+      each_sum(q, [&](T& sum, int n, int p, int r) {
+        sum = DeviceMath<T>::fma(weights[q].values[n], x[p].values[r], sum);
+      });
+    }
+  }
+
+  // The activation reads back what this thread stored. Applied to the registers, its code would be
+  // repeated for every sum.
+  SENSORSERVE_INLINE void finish(const Step& step, Tile<T> tile) {
+#pragma unroll
+    for (int q = 0; q < Parts; ++q) {
+#pragma unroll
+      for (int n = 0; n < Outputs; ++n) {
+        if (outputs_[q] + n >= step.width) continue;
+        for (int p = 0; p < Parts; ++p) {
+          store_pack(tile.at(step.to + outputs_[q] + n, rows_[p]), sums_[q][n][p]);
+        }
+      }
+    }
+    Activations::visit(step.activation, [&](auto formula) {
+#pragma unroll 1
+      for (int i = 0; i < Parts * Outputs; ++i) {
+        const int output = (i < Outputs ? outputs_[0] : outputs_[Parts - 1]) + i % Outputs;
+        if (output >= step.width) continue;
+        Pack<T, Rows> y[Parts];
+        for (int p = 0; p < Parts; ++p) y[p] = load_pack<Rows>(tile.at(step.to + output, rows_[p]));
+#pragma unroll
+        for (int p = 0; p < Parts; ++p) {
+#pragma unroll
+          for (T& value : y[p].values) value = formula.forward(DeviceMath<T>{}, value);
+          store_pack(tile.at(step.to + output, rows_[p]), y[p]);
+        }
       }
     });
   }
 
-  // Adds `count` inputs to the sums. `in` and `slice` point at this thread's rows and outputs.
-  static SENSORSERVE_INLINE void accumulate(const T* in, const T* slice, int count, Sums& sums) {
-#pragma unroll 4
-    for (int k = 0; k < count; ++k) {
-      const auto feature = load_pack<ThreadRows>(in + k * kRowStride);
-      const auto weight = load_pack<ThreadOutputs>(slice + k * kSliceStride);
+  template <typename Visit>
+  SENSORSERVE_INLINE void each_sum(int q, Visit visit) {
 #pragma unroll
-      for (int n = 0; n < ThreadOutputs; ++n) {
+    for (int n = 0; n < Outputs; ++n) {
 #pragma unroll
-        for (int r = 0; r < ThreadRows; ++r) {
-          T& sum = sums[n].values[r];
-          sum = DeviceMath<T>::fma(weight.values[n], feature.values[r], sum);
-        }
+      for (int p = 0; p < Parts; ++p) {
+#pragma unroll
+        for (int r = 0; r < Rows; ++r) visit(sums_[q][n][p].values[r], n, p, r);
       }
     }
   }
 
-  static SENSORSERVE_INLINE void activate(int activation, Sums& sums) {
-    Activations::visit(activation, [&](auto formula) {
-#pragma unroll
-      for (int n = 0; n < ThreadOutputs; ++n) {
-#pragma unroll
-        for (int r = 0; r < ThreadRows; ++r)
-          sums[n].values[r] = formula.forward(DeviceMath<T>{}, sums[n].values[r]);
-      }
-    });
-  }
+  int rows_[Parts], outputs_[Parts];  // Where each block starts.
+  Pack<T, Rows> sums_[Parts][Outputs][Parts];
 };
+
+// Takes the largest patch that keeps the block busy: in float32, 8 x 8, 4 x 4, 4 x 1, or one sum.
+template <typename T>
+SENSORSERVE_INLINE void run_linear(const Step& step, const T* constants, Tile<T> tile) {
+  constexpr int V = kVector<T>;
+  if (Patch<T, 2, V, V>::fills_block(step, tile)) {
+    Patch<T, 2, V, V>::run(step, constants, tile);
+  } else if (Patch<T, 1, V, V>::fills_block(step, tile)) {
+    Patch<T, 1, V, V>::run(step, constants, tile);
+  } else if (Patch<T, 1, V, 1>::fills_block(step, tile)) {
+    Patch<T, 1, V, 1>::run(step, constants, tile);
+  } else {
+    Patch<T, 1, 1, 1>::run(step, constants, tile);
+  }
+}
 
 }  // namespace sensorserve::cuda

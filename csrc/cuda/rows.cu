@@ -1,5 +1,6 @@
 // The row kernel. A warp takes a short row and reduces with shuffles alone; a block takes a long
-// one. A formula's later passes find the row in the cache.
+// one. A thread takes four neighbouring values at a time, and a formula's later passes find the row
+// in the cache.
 #include "cuda/device.cuh"
 #include "cuda/launch.cuh"
 
@@ -16,7 +17,7 @@ struct Row {
   int thread, threads;
   int64_t part;
 
-  SENSORSERVE_INLINE T first(int i) const { return at(0)(i); }
+  SENSORSERVE_INLINE T first(int i) const { return load<T>(start(i), 0); }
   SENSORSERVE_INLINE bool has(int i) const { return job.inputs[i].array.data != nullptr; }
 
   template <typename F>
@@ -31,8 +32,11 @@ struct Row {
 
   template <typename F>
   SENSORSERVE_INLINE void write(F f) const {
-    for (int64_t i = thread; i < width; i += threads)
-      store<T>(job.output, index * width + i, f(at(i)));
+    for (int64_t column = thread * kPack; column < width; column += threads * kPack) {
+      T results[kPack];
+      const int count = each_place(column, [&](int j, Place at) { results[j] = f(at); });
+      store_values(job.output + (index * width + column), count, results);
+    }
   }
 
   // A thread has the same columns in every row of the part.
@@ -43,9 +47,13 @@ struct Row {
     T* const first = static_cast<T*>(job.column_sums[0].data) + part * width;
     T* const second = static_cast<T*>(job.column_sums[1].data) + part * width;
     const bool starts = index == part * job.part_rows;
-    for (int64_t i = thread; i < width; i += threads) {
-      first[i] = (starts ? 0 : first[i]) + g(at(i));
-      second[i] = (starts ? 0 : second[i]) + h(at(i));
+    for (int64_t column = thread * kPack; column < width; column += threads * kPack) {
+      each_place(column, [&](int j, Place at) {
+        if (const int64_t i = column + j; i < width) {
+          first[i] = (starts ? 0 : first[i]) + g(at);
+          second[i] = (starts ? 0 : second[i]) + h(at);
+        }
+      });
     }
   }
 
@@ -60,23 +68,42 @@ struct Row {
     if (thread == 0) store(job.output, index, value);
   }
 
+  SENSORSERVE_INLINE Input start(int i) const {
+    return job.inputs[i].array + index * job.inputs[i].stride;
+  }
+
   struct Place {
-    const Rows& job;
-    int64_t row, column;
-    SENSORSERVE_INLINE T operator()(int i) const {
-      return load<T>(job.inputs[i].array, row * job.inputs[i].stride + column);
-    }
+    T values[Rows::kMaxInputs];
+    SENSORSERVE_INLINE T operator()(int i) const { return values[i]; }
   };
-  SENSORSERVE_INLINE Place at(int64_t column) const { return {job, index, column}; }
+
+  // Calls visit(j, at) for a pack of columns, and returns how many of them lie in the row. The
+  // compiler drops the loads of inputs that the formula does not read.
+  template <typename Visit>
+  SENSORSERVE_INLINE int each_place(int64_t column, Visit visit) const {
+    const int count = smaller(kPack, width - column);
+    T values[Rows::kMaxInputs][kPack] = {};
+#pragma unroll
+    for (int i = 0; i < Rows::kMaxInputs; ++i) {
+      if (has(i) && job.inputs[i].width == width) load_values(start(i) + column, count, values[i]);
+    }
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) visit(j, Place{{values[0][j], values[1][j], values[2][j]}});
+    return count;
+  }
 
   template <typename F, typename Combine>
   SENSORSERVE_INLINE T reduce(F f, T identity, Combine combine) const {
     // Runs of values are combined in double, so that a long row does not swamp its last terms.
     double total = identity;
-    for (int64_t i = thread; i < width;) {
+    for (int64_t column = thread * kPack; column < width;) {
       T run = identity;
-      for (const int64_t end = smaller(width, i + 32 * threads); i < end; i += threads)
-        run = combine(run, f(at(i)));
+      const int64_t end = smaller(width, column + 32 * threads);
+#pragma unroll 1
+      for (; column < end; column += threads * kPack) {
+        each_place(column,
+                   [&](int j, Place at) { run = column + j < width ? combine(run, f(at)) : run; });
+      }
       total = combine(total, double{run});
     }
     T value = across_lanes(T(total), 1, kWarp, combine);
@@ -100,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
   for (; row.part * job.part_rows < job.rows; row.part += int64_t{gridDim.x} * block_parts) {
     row.index = row.part * job.part_rows;
     for (; row.index < smaller(job.rows, (row.part + 1) * job.part_rows); ++row.index) {
-      Formula::run(DeviceMath<T>{{T(job.scalar)}}, row);
+      Formula::run(DeviceMath<T>{{}, {T(job.scalar)}}, row);
     }
   }
 }

@@ -1,42 +1,13 @@
-// Range checks, scaling and quality, around a model's network. model/scaling.py has the same steps
-// in NumPy, and each model's start-up check compares the two bit for bit.
+// The steps of math/scaling.h, on a batch in the host's memory.
+#include "math/scaling.h"
+
 #include <algorithm>
-#include <cfloat>
-#include <cmath>
-#include <cstdint>
 #include <exception>
 #include <memory>
 
 #include "host/network_call.h"
 
 namespace sensorserve::host {
-
-// model/result.py mirrors these.
-enum Quality : uint8_t { kGood, kUncertain, kBad };
-enum Flag : uint8_t { kNone, kMissing, kOutOfRange };
-
-struct InputColumn {
-  double mean, scale;
-  double low, high;       // Outside these, a reading is out of range.
-  double floor, ceiling;  // Outside these, its row is bad.
-};
-
-struct OutputColumn {
-  double mean, scale;
-};
-
-struct Scaling {
-  const InputColumn* inputs;
-  int64_t input_count;
-  const OutputColumn* outputs;
-  int64_t output_count;
-  const double* sentinels;
-  int64_t sentinel_count;
-
-  bool is_missing(double reading) const {
-    return std::isnan(reading) || std::count(sentinels, sentinels + sentinel_count, reading) > 0;
-  }
-};
 
 struct Pipeline {
   const Scaling* scaling;
@@ -47,8 +18,7 @@ struct Pipeline {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Returns the union of the flags that it set. A missing reading is NaN in `scaled`, and a bad row
-// is zeros.
+// Returns the union of the flags that it set.
 int sensorserve_preprocess(const Scaling* model, int64_t rows,
                            const double* readings,  // [rows, inputs]
                            float* scaled,           // [rows, inputs]
@@ -58,35 +28,11 @@ int sensorserve_preprocess(const Scaling* model, int64_t rows,
   const int64_t width = scaling.input_count;
   int seen = kNone;
   for (int64_t row = 0; row < rows; ++row, readings += width, scaled += width, flags += width) {
-    int in_row = kNone;
-    int64_t missing = 0;
-    bool swamped = false;
-    for (int64_t i = 0; i < width; ++i) {
-      const InputColumn& column = scaling.inputs[i];
-      const double reading = readings[i];
-      Flag flag = kNone;
-      scaled[i] = static_cast<float>((reading - column.mean) / column.scale);
-      if (scaling.is_missing(reading)) {
-        flag = kMissing;
-        scaled[i] = NAN;
-        ++missing;
-      } else if (reading < column.low || reading > column.high) {
-        flag = kOutOfRange;
-        swamped |= reading < column.floor || reading > column.ceiling;
-      }
-      flags[i] = flag;
-      in_row |= flag;
-    }
-    const bool bad = swamped || missing == width;
-    if (bad) std::fill_n(scaled, width, 0.0f);
-    quality[row] = bad ? kBad : in_row ? kUncertain : kGood;
-    seen |= in_row;
+    seen |= scaling.preprocess(readings, scaled, flags, quality[row]);
   }
   return seen;
 }
 
-// A row with a prediction that float32 cannot hold becomes bad. Every bad row is NaN. It may work
-// in place.
 void sensorserve_postprocess(const Scaling* model, int64_t rows,
                              const float* scaled,  // [rows, outputs]
                              float* predictions,   // [rows, outputs]
@@ -94,15 +40,7 @@ void sensorserve_postprocess(const Scaling* model, int64_t rows,
   const Scaling scaling = *model;
   const int64_t width = scaling.output_count;
   for (int64_t row = 0; row < rows; ++row, scaled += width, predictions += width) {
-    for (int64_t i = 0; i < width; ++i) {
-      const double value = scaled[i] * scaling.outputs[i].scale + scaling.outputs[i].mean;
-      if (std::abs(value) <= FLT_MAX) {
-        predictions[i] = static_cast<float>(value);
-      } else {
-        quality[row] = kBad;
-      }
-    }
-    if (quality[row] == kBad) std::fill_n(predictions, width, NAN);
+    scaling.postprocess(scaled, predictions, quality[row]);
   }
 }
 

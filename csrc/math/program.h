@@ -49,19 +49,36 @@ struct Step {
   SENSORSERVE_ANYWHERE int packed_index(int n, int k) const {
     return (n / kPanel * inputs + k) * kPanel + n % kPanel;
   }
+  SENSORSERVE_ANYWHERE int packed_weights() const { return padded(width) * inputs; }
+  // Each step's packed constants are padded to whole panels, which keeps the weights aligned.
+  SENSORSERVE_ANYWHERE int constant_count() const {
+    return padded(kind == StepKind::linear       ? packed_weights() + width
+                  : kind == StepKind::encode     ? 5 * width
+                  : kind == StepKind::layer_norm ? 2 * width + 1
+                                                 : 0);
+  }
+  static SENSORSERVE_ANYWHERE int padded(int count) {
+    return (count + kPanel - 1) / kPanel * kPanel;
+  }
 };
 
 struct Program {
   Step steps[kMaxSteps];
   int step_count;
   int inputs, slots;
-  // Packed constants have the compute type. Otherwise every step is a copy or is linear, with its
-  // weight and bias as nn.Linear stores them, in the dtype of x.
+  // Packed constants have the compute type, and follow each other. Otherwise every step is a copy
+  // or is linear, with its weight and bias as nn.Linear stores them, in the dtype of x.
   bool packed;
   int64_t rows;
-  Input x;   // [rows, inputs]
-  Output y;  // [rows, last().width]
+  Input x;     // [rows, inputs]
+  Output y;    // [rows, last().width]
+  void* room;  // On CUDA, for constants that are not packed: space to pack them.
 
+  int64_t constant_count() const {
+    int64_t count = 0;
+    for (int i = 0; i < step_count; ++i) count += steps[i].constant_count();
+    return count;
+  }
   SENSORSERVE_ANYWHERE const Step& last() const { return steps[step_count - 1]; }
 };
 

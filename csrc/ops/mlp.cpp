@@ -102,7 +102,11 @@ Tensor fused_mlp(Tensor x, Tensors weights, Tensors biases, int64_t activation,
   if (mlp.rows == 0) return y;
   Program job = as_program(mlp, activate_input);
   job.y = output(y);
-  Backend(x).run(job);
+  Device device(x);
+#ifdef USE_CUDA
+  job.room = device.scratch(job.constant_count()).data;
+#endif
+  device.run(job);
   return y;
 }
 

@@ -41,19 +41,6 @@ bool is_sound(const Fields& step) {
   return kind == StepKind::linear || same_width;
 }
 
-int64_t packed_weights(const Step& step) {
-  return ceil_div(step.width, kPanel) * kPanel * step.inputs;
-}
-
-// Each step's constants are padded to whole panels, which keeps the weights aligned.
-int64_t constant_count(const Step& step) {
-  const int64_t count = step.kind == StepKind::linear       ? packed_weights(step) + step.width
-                        : step.kind == StepKind::encode     ? 5 * step.width
-                        : step.kind == StepKind::layer_norm ? 2 * step.width + 1
-                                                            : 0;
-  return ceil_div(count, kPanel) * kPanel;
-}
-
 // The program without its rows.
 Program read_program(const int64_t* fields, int64_t field_count, int64_t inputs, Input constants,
                      int64_t available) {
@@ -74,11 +61,11 @@ Program read_program(const int64_t* fields, int64_t field_count, int64_t inputs,
     step.inputs = given.inputs, step.width = given.width;
     job.slots = std::max(
         {job.slots, step.to + step.width, step.from + step.inputs, step.other + step.inputs});
-    const int64_t first = std::exchange(used, used + constant_count(step));
+    const int64_t first = std::exchange(used, used + step.constant_count());
     if (used > available) continue;
     step.constants = (constants + first).data;
     if (step.kind == StepKind::linear)
-      step.bias = (constants + (first + packed_weights(step))).data;
+      step.bias = (constants + (first + step.packed_weights())).data;
   }
   SENSORSERVE_CHECK(used == available, "constants must have shape [", used, "], not [", available,
                     "]");
@@ -91,6 +78,10 @@ Tensor row_program(Tensor x, Tensor constants, Sizes steps, int64_t inputs) {
                     "], not ", text(x.sizes()));
   lead.check(constants, "constants", compute_dtype(lead.dtype));
   x = dense(x), constants = dense(constants);
+  // CUDA reads them 16 bytes at a time.
+  if (reinterpret_cast<uintptr_t>(constants.const_data_ptr()) % 16) {
+    constants = torch::stable::clone(constants);
+  }
   Program job =
       read_program(steps.data(), steps.size(), inputs, input(constants), constants.numel());
   const Tensor y = new_output(x, with_last(x, job.last().width));
@@ -103,8 +94,7 @@ Tensor row_program(Tensor x, Tensor constants, Sizes steps, int64_t inputs) {
 
 }  // namespace
 
-#ifndef USE_CUDA
-// These two run a float32 program on plain memory, for extension/host_code.py.
+// These run a float32 program on plain memory, for extension/host_code.py and device_code.py.
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -121,6 +111,18 @@ bool sensorserve_prepare_program(const int64_t* fields, int64_t field_count, int
   }
 }
 
+#ifdef USE_CUDA
+// Returns null, or what went wrong. That text lasts until this thread's next call.
+const char* sensorserve_run_batch(const cuda::Batch* batch) {
+  thread_local std::string problem;
+  try {
+    if (batch->rows > 0) cuda::run(*batch);
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (problem = error.what()).c_str();
+  }
+}
+#else
 // Returns false if memory runs out.
 bool sensorserve_run_program(const NetworkCall* call) {
   try {
@@ -132,9 +134,9 @@ bool sensorserve_run_program(const NetworkCall* call) {
     return false;
   }
 }
+#endif
 }
 #pragma GCC visibility pop
-#endif
 
 SENSORSERVE_REGISTER(m) { implement(m, "row_program", TORCH_BOX(&row_program)); }
 

@@ -14,8 +14,12 @@ constexpr int kMaxThreads = 1024;
 std::string run_grid(const cudaLaunchConfig_t& config, const Call& call, bool reverse);
 [[noreturn]] void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));
 bool on_own_stack(uintptr_t address);
-extern int running;  // The thread whose kernel code is running, or -1.
-extern int epoch;    // Counts barriers and blocks. Only accesses in one epoch can race.
+int shuffles_so_far();  // Of the running thread, in this block.
+extern int running;     // The thread whose kernel code is running, or -1.
+extern int epoch;       // Counts barriers and blocks. Only accesses in one epoch can race.
+
+// banks.cpp
+void note_banks(const void* instruction, size_t offset, size_t bytes);
 
 // memory.cpp
 void allow(const void* begin, size_t bytes, bool writable);

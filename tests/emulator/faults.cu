@@ -21,6 +21,7 @@ enum Fault {
   kUnwrittenShared,
   kUnwrittenOutput,
   kOrderDependent,
+  kBankConflict,
 };
 
 // y[0] is the sum of the 64 values of x.
@@ -37,12 +38,14 @@ __global__ void sum_kernel(const float* x, float* y, int fault) {
   if (fault != kSkippedBarrier || t != 5) __syncthreads();
   if (t == 0 && fault != kUnwrittenOutput) y[0] = partial[0] + partial[1];
   if (fault == kOrderDependent) y[0] = t;
+  if (fault == kBankConflict && t < 2) partial[32 + 32 * t] = 0;
 }
 
 ops::Tensor faulty_sum(const ops::Tensor& x, int64_t fault) {
   const ops::Tensor y = ops::new_output(x, {1});
   const ops::Backend scope(x);
-  launch(sum_kernel, 1, fault == kHugeBlock ? 1025 : 64, fault == kHugeShared ? 65 * 1024 : 8,
+  const size_t shared = fault == kHugeShared ? 65 * 1024 : fault == kBankConflict ? 512 : 8;
+  launch(sum_kernel, 1, fault == kHugeBlock ? 1025 : 64, shared,
          fault == kWrongStream ? Stream{} : scope.stream(),
          static_cast<const float*>(ops::input(x).data), static_cast<float*>(ops::output(y).data),
          static_cast<int>(fault));

@@ -55,11 +55,15 @@ void check_shared(size_t offset, size_t bytes, bool write) {
   }
 }
 
-void check(const void* pointer, size_t bytes, bool write) {
+// It is inlined into a hook, whose return address then names the instruction.
+inline __attribute__((always_inline)) void check(const void* pointer, size_t bytes, bool write) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   if (running < 0 || on_own_stack(address)) return;
   const size_t offset = address - reinterpret_cast<uintptr_t>(shared_memory);
-  if (offset < sizeof shared_memory) return check_shared(offset, bytes, write);
+  if (offset < sizeof shared_memory) {
+    note_banks(__builtin_return_address(0), offset, bytes);
+    return check_shared(offset, bytes, write);
+  }
   for (const Region& region : regions) {
     const bool inside = address >= region.begin && address + bytes <= region.begin + region.bytes;
     if (inside && (region.writable || !write)) return;

@@ -27,7 +27,7 @@ struct Fiber {
   bool created, fresh;
   State state;
   int line;  // Of the barrier it waits at.
-  int distance;
+  int distance, shuffles;
   uint64_t offered, received;
   alignas(64) char stack[64 * 1024];
 };
@@ -83,6 +83,7 @@ bool release_shuffles() {
 std::string run_block(bool reverse) {
   for (int t = 0; t < threads; ++t) {
     fibers[t].fresh = true;
+    fibers[t].shuffles = 0;
     fibers[t].state = State::ready;
   }
   for (;;) {
@@ -143,6 +144,7 @@ bool on_own_stack(uintptr_t address) {
   return address - reinterpret_cast<uintptr_t>(fibers[running].stack) < sizeof(Fiber::stack);
 }
 
+int shuffles_so_far() { return fibers[running].shuffles; }
 dim3 thread_index() { return dim3(running, 0, 0); }
 dim3 block_index() { return dim3(current_block, 0, 0); }
 
@@ -156,6 +158,7 @@ uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance) {
   Fiber& fiber = fibers[running];
   fiber.offered = value;
   fiber.distance = distance;
+  ++fiber.shuffles;
   pause(State::at_shuffle);
   return fiber.received;
 }

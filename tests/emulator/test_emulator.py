@@ -7,6 +7,8 @@ import torch
 
 from sensorserve import bundle
 from sensorserve.diagnostics.compare import gradients
+from sensorserve.ops.program.op import ROW_PROGRAM
+from sensorserve.ops.program.steps import Kind, Step
 from sensorserve.ops.record import Maker
 from sensorserve.ops.records import OPS
 from tests.emulator import TINY, TINY_REVERSED, Emulator, compile_sources
@@ -25,6 +27,7 @@ FAULTS = {
     "unwritten shared": None,
     "unwritten output": None,
     "order dependent": None,
+    "bank conflict": None,
 }
 KERNEL = bundle.CSRC / "cuda/program.cu"
 # Each barrier in the shipped kernels. CI removes those of one file, and --full the rest.
@@ -73,6 +76,8 @@ def run_mutant(path, text, emulator_objects, folder):
     objects = emulator_objects | {source: compile_sources([mutant], folder)[mutant]}
     make = Maker("cpu", torch.float32)
     with Emulator(objects.values(), folder).on(TINY):
+        # Its output lies where the next tile's input goes, which no sample's does.
+        ROW_PROGRAM(make(2001, 8), make(0), list(Step(Kind.COPY, -1, 1, 4, 0, 2, 2)), 8)
         for record in reversed(OPS.values()):
             for sample in record.samples(make):
                 gradients(record, record.function, sample)
@@ -88,6 +93,14 @@ def test_removing_any_barrier_from_a_shipped_kernel_is_caught(
 
 
 def test_an_out_of_bounds_write_in_a_shipped_kernel_is_caught(emulator_objects, tmp_path):
-    text = KERNEL.read_text().replace("i < rows * width; i +=", "i <= rows * width; i +=")
+    tile = KERNEL.with_name("program_tile.cuh")
+    text = tile.read_text().replace("if (row < count && j", "if (row <= count && j")
     with pytest.raises(RuntimeError, match=r"out-of-bounds write .* global memory"):
-        run_mutant(KERNEL, text, emulator_objects, tmp_path)
+        run_mutant(tile, text, emulator_objects, tmp_path)
+
+
+def test_a_bank_conflict_is_counted(emulator):
+    def conflicts(fault):
+        return emulator.bank_conflicts(lambda: toy_sum(emulator, fault))
+
+    assert (conflicts("none"), conflicts("bank conflict")) == (0, 1)

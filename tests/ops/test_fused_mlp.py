@@ -57,14 +57,19 @@ def test_leading_dimensions(backend, shape):
     assert_right(sample.with_tensors([make(*shape), *sample.tensors()[1:]]))
 
 
-def test_one_launch_at_the_limits_and_none_for_no_rows(emulator):
+def test_launches_at_the_limits_and_for_no_rows(emulator):
+    """Weights that do not fit in shared memory are packed by a launch of their own."""
     widths = (1024, *[2] * 14, 1024, 2)  # Sixteen layers, with both buffers at their widest.
     for dtype in (torch.float16, torch.float64):
-        for rows, launches in ((0, 0), (9, 1)):
+        for rows, launches in ((0, 0), (9, 2)):
             before = emulator.launches
             with emulator.on(TINY):
                 assert_right(network(Maker("cpu", dtype), rows, widths, "relu"))
             assert emulator.launches - before == launches
+    before = emulator.launches
+    with emulator.on(TINY):
+        assert_right(network(Maker("cpu", torch.float16), 9, (9, 64, 64, 2), "relu"))
+    assert emulator.launches - before == 1
 
 
 @pytest.mark.parametrize(

@@ -24,14 +24,14 @@ def _function(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> 
     return ctypes.CFUNCTYPE(result, *arguments)((f"sensorserve_{name}", library))
 
 
-def _struct(*fields: int) -> Any:
+def c_struct(*fields: int) -> Any:
     """Returns a C struct of 64-bit integers and addresses."""
     return (c_int64 * len(fields))(*fields)
 
 
 def _table_of(*arrays: NDArray[Any]) -> Any:
     """Returns a C struct with each array's address and length. The caller keeps the arrays."""
-    return _struct(*(field for array in arrays for field in (array.ctypes.data, len(array))))
+    return c_struct(*(field for array in arrays for field in (array.ctypes.data, len(array))))
 
 
 def _checked(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
@@ -42,18 +42,26 @@ def _checked(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) 
     return _pointer(array if usable else np.array(array, dtype, order="C"))
 
 
+def prepare_program(
+    library: ctypes.CDLL, constants: int, count: int, steps: Sequence[int], inputs: int
+) -> Any:
+    """Returns a C Program, which points into the `count` floats at the address `constants`."""
+    types = c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p
+    prepare = _function(library, "prepare_program", ctypes.c_bool, *types)
+    prepared = (c_int64 * 512)()
+    if not prepare(c_struct(*steps), len(steps), inputs, constants, count, prepared):
+        raise ValueError("the row program is not valid")
+    return prepared
+
+
 class ProgramKernel:
     """Runs one float32 row program on the CPU. See csrc/ops/program.cpp."""
 
     def __init__(self, path: str, constants: Floats, steps: Sequence[int], inputs: int) -> None:
         library = ctypes.CDLL(path)
-        types = c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p
-        prepare = _function(library, "prepare_program", ctypes.c_bool, *types)
-        self._prepared = (c_int64 * 512)()
-        source = _checked(constants, _FLOAT32, (constants.size,))
-        if not prepare(_struct(*steps), len(steps), inputs, source, constants.size, self._prepared):
-            raise ValueError("the row program is not valid")
-        self._source = source  # The prepared steps point into it.
+        self._source = _checked(constants, _FLOAT32, (constants.size,))
+        address = ctypes.addressof(self._source)
+        self._prepared = prepare_program(library, address, constants.size, steps, inputs)
         self.inputs, self.outputs = inputs, steps[-1]
         self.address = ctypes.addressof(self._prepared)
         # It takes the bytes of a NetworkCall: `address`, the rows, and the addresses of x and y.
@@ -63,7 +71,7 @@ class ProgramKernel:
 
 
 class ScalingKernels:
-    """Runs one model's range checks and scaling. See csrc/host/scaling.cpp for the columns."""
+    """Runs one model's range checks and scaling. See csrc/math/scaling.h for the columns."""
 
     def __init__(self, path: str, inputs: Doubles, outputs: Doubles, sentinels: Doubles) -> None:
         library, common = ctypes.CDLL(path), (c_void_p, c_int64, c_void_p, c_void_p, c_void_p)
@@ -99,7 +107,7 @@ class ScalingKernels:
         if (network.inputs, network.outputs) != (inputs, outputs):
             raise ValueError("the program does not fit the model's inputs and outputs")
         run = ctypes.cast(network.run, c_void_p).value or 0
-        pipeline = _struct(ctypes.addressof(self._model), run, network.address)
+        pipeline = c_struct(ctypes.addressof(self._model), run, network.address)
         pipeline.points_into = self, network  # So they live as long as it does.
 
         def call(readings: Doubles) -> Floats | None:

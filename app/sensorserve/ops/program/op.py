@@ -1,6 +1,6 @@
 """Defines `row_program`, and the same steps in plain PyTorch. The op is private."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -19,8 +19,12 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def reference(x: Tensor, constants: Tensor, steps: Sequence[int], inputs: int) -> Tensor:
+    return run_unpacked(x, unpack(constants, steps), inputs)
+
+
+def run_unpacked(x: Tensor, steps: Iterable[tuple[Step, list[Tensor]]], inputs: int) -> Tensor:
     written = [(0, inputs, x)]  # Each result, with its first slot and its width.
-    for step, own in unpack(constants, steps):
+    for step, own in steps:
         y = _compute(step, written, own)
         if step.activation != NO_ACTIVATION:
             y = ACTIVATIONS[step.activation].function(y)

@@ -32,7 +32,8 @@ def samples(make: Maker) -> Iterator[Sample]:
     yield network(make, 3, (1024, 3, 1024, 2), "silu")
     yield network(make, 70, (3, 131, 67), "elu")
     yield network(make, 8501, (4, 8, 2), "silu")  # Threads on a CPU, the tallest tile on a GPU.
-    yield network(make, 1301, (5, 9, 2), "elu")  # The middle tile on a GPU.
+    yield network(make, 1301, (2, 93, 2), "elu")  # Patches of 4 x 4 on an H100.
+    yield network(make, 4301, (1, 97, 1), "silu")  # And of 8 x 8.
 
 
 def gradient_samples(make: Maker) -> Iterator[Sample]:

@@ -75,7 +75,7 @@ def random_program(make: Maker, rows: int, seed: int, widest: int = 70) -> Sampl
 def _samples(make: Maker) -> Iterator[Sample]:
     for seed, rows in enumerate((83, 1, 2, 7, 23, 53)):
         yield random_program(make, rows, seed)
-    yield random_program(make, 1301, 6, widest=3)  # The middle tile on a GPU.
+    yield random_program(make, 1301, 6, widest=3)  # A tile of 16 rows on an H100.
     x = expressions.new_input(3)  # Threads on a CPU, and the tallest tile on a GPU.
     y = expressions.layer_norm(_linear(make, x, 4), None, None, 0.1)
     yield _sample(make(8501, 3), x, expressions.softmax(expressions.multiply(y, y)))
@@ -91,7 +91,7 @@ def _residual_network(make: Maker, rows: int) -> Sample:
     return _sample(make(rows, 16), x, _linear(make, y, 2))
 
 
-def _packed(network: Sample) -> Sample:
+def packed(network: Sample) -> Sample:
     """Turns a sample for `fused_mlp` into one for `row_program`."""
     x, weights, biases, activation = network.args
     y = source = expressions.new_input(x.shape[-1])
@@ -124,9 +124,9 @@ RECORDS = (
         "packed_mlp",
         _row_program,
         reference,
-        lambda make: map(_packed, mlp.samples(make)),
-        lambda make: map(_packed, mlp.gradient_samples(make)),
-        lambda make, rows: _packed(mlp.batch(make, rows)),
+        lambda make: map(packed, mlp.samples(make)),
+        lambda make: map(packed, mlp.gradient_samples(make)),
+        lambda make, rows: packed(mlp.batch(make, rows)),
         differentiable=1,
         flops=_flops,
     ),
