@@ -41,7 +41,7 @@ def copying(record: OpRecord, sample: Sample) -> Callable[[], object]:
 
 def row(record: OpRecord, sample: Sample, options: argparse.Namespace) -> str:
     torch.compiler.reset()
-    rivals = find_rivals(record, sample, inductor=options.compiled)
+    rivals = find_rivals(record, sample, compiling=options.compiled)
     running = {name: each for name, each in rivals.items() if not isinstance(each, str)}
     assert "custom" in running, f"{record.name}: {rivals['custom']}"
     forward = {name: partial(each, *sample.args, **sample.kwargs) for name, each in running.items()}

@@ -67,6 +67,6 @@ def test_accumulating_in_16_bits_fails():
 
 def test_a_wrong_rival_is_not_timed_and_the_compiled_one_is():
     sample = RECORD.batch(Maker("cpu", torch.float32), 5)
-    rivals = find_rivals(spoilt(lambda y: y + 1), sample, inductor=True)
+    rivals = find_rivals(spoilt(lambda y: y + 1), sample, compiling=True)
     assert rivals["custom"].startswith("it is wrong by")
     torch.testing.assert_close(sample.call(rivals["inductor"]), sample.call(RECORD.reference))

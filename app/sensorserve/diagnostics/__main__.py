@@ -1,6 +1,7 @@
 """The process that `isolated` starts. It prints its Findings as JSON on stdout.
 
-Its arguments are the server's Extension as JSON, and perhaps a plug-in module and FORWARD_ONLY.
+Its arguments are the server's Extension as JSON, and perhaps a plug-in module and the flags
+that `isolated` names.
 """
 
 import json
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from sensorserve.diagnostics.isolated import Findings
 
 
-def main(library: str, module: str | None = None, forward_only: str | None = None) -> None:
+def main(library: str, *arguments: str) -> None:
     os.nice(5)  # Predictions come first, from before the slow import of torch.
     # On a busy machine, a thread that spins for its partner slows the checks tenfold.
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -25,7 +26,7 @@ def main(library: str, module: str | None = None, forward_only: str | None = Non
     from sensorserve.errors import is_out_of_memory
 
     try:
-        findings = _find(library, module, bool(forward_only))
+        findings = _find(library, arguments)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -34,13 +35,13 @@ def main(library: str, module: str | None = None, forward_only: str | None = Non
         report_file.write(msgspec.json.encode(findings))
 
 
-def _find(library: str, module: str | None, forward_only: bool) -> "Findings":
+def _find(library: str, arguments: tuple[str, ...]) -> "Findings":
     import importlib
 
     import torch
 
     from sensorserve.diagnostics.checks import check_forward
-    from sensorserve.diagnostics.isolated import Findings
+    from sensorserve.diagnostics.isolated import EVERY_RIVAL, FORWARD_ONLY, Findings
     from sensorserve.diagnostics.run import check_op
     from sensorserve.errors import is_out_of_memory
     from sensorserve.extension import Extension, adopt
@@ -51,20 +52,26 @@ def _find(library: str, module: str | None, forward_only: bool) -> "Findings":
     torch.set_num_threads(min(2, torch.get_num_threads()))
     extension = Extension(**json.loads(library))
     adopt(extension)
-    if module is None:
-        return Findings(ops={name: check_op(record, extension) for name, record in OPS.items()})
-    try:
-        importlib.import_module(module)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return Findings(error=f"does not import: {type(error).__name__}: {str(error)[:2000]}")
-    if not REGISTERED:
-        return Findings(error="registers no op")
-    plugins = REGISTERED.items()
-    if forward_only:
-        return Findings(forward={n: check_forward(p.record, extension.kind) for n, p in plugins})
-    return Findings(ops={n: check_op(p.record, extension, p.package) for n, p in plugins})
+    records = {name: (record, "") for name, record in OPS.items()}
+    for module in set(arguments) - {FORWARD_ONLY, EVERY_RIVAL}:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return Findings(error=f"does not import: {type(error).__name__}: {str(error)[:2000]}")
+        if not REGISTERED:
+            return Findings(error="registers no op")
+        records = {name: (each.record, each.package) for name, each in REGISTERED.items()}
+    if FORWARD_ONLY in arguments:
+        checks = {name: check_forward(r, extension.kind) for name, (r, _) in records.items()}
+        return Findings(forward=checks)
+    return Findings(
+        ops={
+            name: check_op(record, extension, package or None, every_rival=EVERY_RIVAL in arguments)
+            for name, (record, package) in records.items()
+        }
+    )
 
 
 main(*sys.argv[1:])

@@ -11,7 +11,7 @@ from sensorserve.diagnostics.report import Check, OpReport
 from sensorserve.extension import Extension
 
 TIME_LIMIT_SECONDS = 600
-FORWARD_ONLY = "--forward-only"
+FORWARD_ONLY, EVERY_RIVAL = "--forward-only", "--every-rival"
 
 
 class Findings(msgspec.Struct, kw_only=True):
@@ -25,7 +25,7 @@ class Findings(msgspec.Struct, kw_only=True):
 
 
 def run_isolated(extension: Extension, *arguments: str) -> Findings:
-    """Checks our own ops, or those of the plug-in module that is the first of `arguments`."""
+    """Checks our own ops, or those of the plug-in module that is among `arguments`."""
     try:
         done = subprocess.run(
             _command(extension, arguments),

@@ -1,6 +1,6 @@
 """The shape of a diagnostics report. A figure that is not finite is None."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Status = Literal["ok", "degraded", "failed"]
@@ -49,6 +49,7 @@ class Benchmark:
 
     `runs` has custom (our kernel), torch (eager), triton (our Triton kernel) and inductor.
     `gb_per_s` counts each argument and the result once. `gflop_per_s` is for matrix products.
+    `replayed` says that the times are of CUDA graphs, and so leave out Python and dispatch.
     """
 
     shape: list[int]
@@ -60,6 +61,7 @@ class Benchmark:
     runs: dict[str, Run]
     gb_per_s: float | None
     gflop_per_s: float | None
+    replayed: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,26 @@ class PluginReport:
 
 
 @dataclass(frozen=True)
+class PathReport:
+    """One way to run a model: its time for a batch, by the rows, or why it is left out."""
+
+    max_error: float | None
+    batch_us: dict[int, float]
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class RouteReport:
+    from_rows: int
+    path: str
+
+
+@dataclass(frozen=True)
 class ModelReport:
     """What a model was compiled to, and how it did when it was loaded.
 
     `max_error` is a share of the outputs' size, and `latency_us` the network's time for one row.
+    `rows` counts what each device has served. The fields after it are for a host with a GPU.
     """
 
     version: str
@@ -94,6 +112,12 @@ class ModelReport:
     calls: int
     max_error: float | None
     latency_us: float | None
+    rows: dict[str, int] = field(default_factory=dict)
+    paths: dict[str, PathReport] = field(default_factory=dict)
+    routes: list[RouteReport] = field(default_factory=list)
+    crossover_rows: int | None = None
+    same_bits: bool | None = None
+    note: str | None = None
 
 
 @dataclass(frozen=True)
@@ -136,3 +160,4 @@ class Report:
     ops: dict[str, OpReport]
     plugins: dict[str, PluginReport]
     models: dict[str, ModelReport]
+    cpu_ops: dict[str, Check] = field(default_factory=dict)  # Forward checks, beside a GPU.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sensorserve import host
 from sensorserve.diagnostics.checks import reason_for
 from sensorserve.diagnostics.compare import error, gradients
 from sensorserve.ops.backend import load_triton
@@ -19,17 +20,24 @@ Function = Callable[..., Tensor]
 _AGREEMENT = {torch.float32: 1e-4, torch.float16: 2**-6, torch.bfloat16: 2**-3}
 
 
-def find_rivals(record: OpRecord, sample: Sample, *, inductor: bool) -> dict[str, Function | str]:
-    """Returns each implementation by name, or in its place the reason why it cannot be timed."""
+def find_rivals(record: OpRecord, sample: Sample, *, compiling: bool) -> dict[str, Function | str]:
+    """Returns each implementation by name, or in its place the reason why it cannot be timed.
+
+    Only with `compiling` does it include those that must first be compiled.
+    """
+    on_gpu, later = sample.tensors()[0].is_cuda, "it is timed on request: POST /health/ops"
+    on_cpu = "on a CPU it takes too long to compile here; `make bench` times it"
     rivals: dict[str, Function | str] = {
         "custom": _checked(record, sample, lambda: record.function),
         "torch": record.reference,
-        "triton": "it needs a GPU" if record.triton else "this op has no Triton kernel",
-        "inductor": "on a CPU it takes too long to compile here; `make bench` times it",
+        "triton": later if on_gpu else "it needs a GPU",
+        "inductor": later if on_gpu else on_cpu,
     }
-    if record.triton and sample.tensors()[0].is_cuda:
+    if not record.triton:
+        rivals["triton"] = "this op has no Triton kernel"
+    elif compiling and on_gpu:
         rivals["triton"] = _checked(record, sample, lambda: getattr(load_triton(), record.name))
-    if inductor:
+    if compiling:
         rivals["inductor"] = _checked(record, sample, lambda: _compiled(record.reference))
     return rivals
 
@@ -39,6 +47,10 @@ def _call(function: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _compiled(function: Function) -> Function:
+    from torch._inductor import config
+
+    # Left alone, it counts the host's cores and not the container's quota.
+    config.compile_threads = min(config.decide_compile_threads(), host.available_cpus())
     call = FunctionType(_call.__code__.replace(), dict(globals()))  # Its own compilation count.
     return partial(torch.compile(call, fullgraph=True, dynamic=False), function)
 

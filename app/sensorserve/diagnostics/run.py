@@ -10,6 +10,7 @@ from sensorserve import host
 from sensorserve.diagnostics.isolated import Findings
 from sensorserve.diagnostics.report import (
     Benchmark,
+    Check,
     ExtensionReport,
     HostReport,
     OpReport,
@@ -22,7 +23,9 @@ from sensorserve.extension import Extension
 from sensorserve.ops.record import OpRecord
 
 
-def check_op(record: OpRecord, extension: Extension, plugin: str | None = None) -> OpReport:
+def check_op(
+    record: OpRecord, extension: Extension, plugin: str | None = None, *, every_rival: bool = True
+) -> OpReport:
     """Checks and times the op. Running out of memory is no verdict, so that is raised."""
     # Imported here, so that the server, which only needs make_report, stays small.
     from sensorserve.diagnostics.benchmark import benchmark
@@ -33,7 +36,7 @@ def check_op(record: OpRecord, extension: Extension, plugin: str | None = None) 
     gradcheck = None if record.differentiable == 0 else check_gradients(record, device)
     correct = forward.passed and (gradcheck is None or gradcheck.passed)
     try:
-        timings = benchmark(record, device, correct=correct)
+        timings = benchmark(record, device, correct=correct, every_rival=every_rival)
     except (
         Exception
     ) as failure:  # A user's reference or samples may be at fault, as the checks say.
@@ -51,14 +54,24 @@ def failures_of(name: str, op: OpReport) -> list[str]:
     ]
 
 
+def cpu_failures(checks: Mapping[str, Check]) -> list[str]:
+    failed = {name: check.reason for name, check in checks.items() if not check.passed}
+    return [f"{name} failed its forward check on the CPU ({why})." for name, why in failed.items()]
+
+
 def make_report(
     extension: Extension,
     own: Findings,
     plugins: Mapping[str, Findings],
     fallback: str | None = None,
+    on_cpu: Findings | None = None,
 ) -> Report:
+    """`on_cpu` has the forward checks of the CPU kernels that serve beside a GPU."""
     ops, failures, undecided = dict(own.ops), list[str](), list[str]()
     about = {f"The plug-in {module}": findings for module, findings in plugins.items()}
+    if on_cpu is not None:
+        about["The CPU's diagnostics process"] = on_cpu
+        failures += cpu_failures(on_cpu.forward)
     for subject, findings in {"The diagnostics process": own, **about}.items():
         if findings.out_of_memory:
             undecided.append(f"{subject} {findings.error}, so it has no verdict yet.")
@@ -88,4 +101,5 @@ def make_report(
         ops=ops,
         plugins={module: PluginReport(list(f.ops), f.error) for module, f in plugins.items()},
         models={},
+        cpu_ops=on_cpu.forward if on_cpu else {},
     )
