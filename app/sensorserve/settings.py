@@ -23,6 +23,7 @@ class Settings(BaseSettings):
     root_path: str = ""
     workers: int = Field(default=1, ge=1, le=256)
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    math: Literal["exact", "fast"] = "exact"
     models: Path = Path("models")
     default_model: str | None = None
     max_rows: int = Field(default=65536, ge=1)

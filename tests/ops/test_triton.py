@@ -1,6 +1,7 @@
 """The Triton back end: interpreted on a CPU, run on a GPU, and compiled for sm_90 anywhere."""
 
 import importlib.util
+import re
 import sys
 
 import pytest
@@ -22,7 +23,7 @@ def triton(tmp_path, monkeypatch):
 def test_the_triton_ops_are_right(triton, device):
     env = {"TRITON_INTERPRET": int(device == "cpu")}
     done = run(sys.executable, "-m", "tests.ops.triton_checks", device, env=env, cwd=ROOT)
-    assert done.stdout.split() == ["relu", "elu", "silu", "linear_act"]
+    assert done.stdout.split() == ["relu", "elu", "silu", "linear_act", "mlp"]
 
 
 def ptx_for_sm90(triton, kernel, dtype, constants):
@@ -30,7 +31,7 @@ def ptx_for_sm90(triton, kernel, dtype, constants):
     from triton.compiler import ASTSource
 
     def kind(name):
-        if name in ("x", "y", "grad", "x_grad", "weight", "bias"):
+        if name in ("x", "y", "grad", "x_grad", "weight", "bias", "constants"):
             return f"*{dtype}"
         return "constexpr" if name in constants else "fp32" if name == "alpha" else "i32"
 
@@ -56,6 +57,19 @@ def test_the_kernels_compile_for_sm90(triton, code, dtype):
     }
     ptx = ptx_for_sm90(triton, kernels.linear_kernel, dtype, constants)
     assert ("mma" in ptx) == (dtype != "fp32")  # Tensor cores, but never TF32.
+
+
+@pytest.mark.parametrize(
+    ("hidden", "activation"), [(64, 1), pytest.param(128, 5, marks=pytest.mark.full)]
+)
+def test_the_fused_mlp_compiles_for_the_tensor_cores_of_sm90(triton, hidden, activation):
+    from sensorserve.ops.triton import kernels, mlp
+
+    shape = 9, 9, 2, 16, hidden, 16, 4, activation, mlp.ROWS
+    constants = dict(zip(kernels.mlp_kernel.arg_names[4:], shape, strict=True))
+    assert re.search(
+        r"mma\S*\.tf32\.tf32", ptx_for_sm90(triton, kernels.mlp_kernel, "fp32", constants)
+    )
 
 
 def test_triton_is_optional():

@@ -10,9 +10,14 @@ import torch
 
 from sensorserve import ops
 from sensorserve.diagnostics.checks import check_forward, compare_gradients
-from sensorserve.diagnostics.compare import gradients
+from sensorserve.diagnostics.compare import gradients, widen
+from sensorserve.ops.activations import ACTIVATIONS
+from sensorserve.ops.program.op import reference
+from sensorserve.ops.program.steps import Program
 from sensorserve.ops.record import GRADIENT_TOLERANCES, TOLERANCES, Maker
 from sensorserve.ops.records import OPS
+from sensorserve.ops.records.mlp import network
+from sensorserve.ops.records.programs import packed
 from tests.support.ops import assert_close, assert_values
 
 
@@ -35,6 +40,17 @@ def check(record, device):
             assert_close(a, b, 1e-4)
 
 
+def check_mlp(device):
+    from sensorserve.ops.triton.mlp import FusedMlp
+
+    make = Maker(device, torch.float32)
+    shapes = [(9, 64, 64, 2), (1, 1, 1), (17, 40, 5, 33, 19)]
+    for i, activation in enumerate(ACTIVATIONS):
+        sample = packed(network(make, 1 + 23 * i, shapes[i % 3], activation.name))
+        x, *program = sample.args
+        assert_close(FusedMlp(Program(*program))(x), sample.map(widen).call(reference), 1e-5)
+
+
 def main(device):
     records = [record for record in OPS.values() if record.triton]
     with ops.use_backend("triton"):
@@ -49,7 +65,8 @@ def main(device):
         with pytest.raises(RuntimeError, match="no second derivatives"):
             first.sum().backward()
     assert "triton" not in type(ops.relu(x).grad_fn).__name__
-    print(*(record.name for record in records))
+    check_mlp(device)
+    print(*(record.name for record in records), "mlp")
 
 
 if __name__ == "__main__":

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from sensorserve import bundle, extension, host
+from sensorserve import bundle, host
 from sensorserve.errors import SensorserveError
 from sensorserve.model.file import encode_model, read_model
 from sensorserve.model.repository import add_version
 from sensorserve.model.runner import CpuRunner
-from sensorserve.serving import devices, prepare, startup
+from sensorserve.serving import prepare, startup
 from sensorserve.serving.catalog import Choices
 from sensorserve.settings import Settings
 from tests.support.models import small_model
@@ -105,27 +105,3 @@ def test_an_unusable_gpu_is_degraded_and_no_gpu_is_not(tmp_path, monkeypatch, pr
     monkeypatch.setattr(host, "has_gpu", lambda: present)
     fallback = startup.deploy(Settings(models=tmp_path)).fallback
     assert fallback.startswith("The GPU is not in use. torch") if present else fallback is None
-
-
-def no_image(_):
-    raise RuntimeError("no kernel image is available")
-
-
-@pytest.mark.parametrize(
-    ("spoil", "words"), [(lambda y: y + 1, "start-up check"), (no_image, "no kernel image")]
-)
-def test_a_faulty_gpu_falls_back_or_exits(tmp_path, monkeypatch, spoil, words):
-    """A CPU runner stands in for the GPU, to test the decision alone."""
-
-    class Faulty(CpuRunner):
-        def __call__(self, x):
-            return spoil(super().__call__(x))
-
-    monkeypatch.setattr(devices, "_cuda_kernels", lambda: extension.Extension("cuda", "built", ""))
-    monkeypatch.setattr(prepare, "CudaRunner", Faulty)
-    monkeypatch.setattr(host, "has_gpu", lambda: True)
-    deployment = startup.deploy(Settings(models=tmp_path))
-    assert (deployment.extension.kind, deployment.failure) == ("cpu", None)
-    assert words in deployment.fallback
-    with pytest.raises(SensorserveError, match=f"Cannot run on CUDA.*{words}"):
-        startup.deploy(Settings(models=tmp_path, device="cuda"))

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,11 @@ from typer import Option
 
 from sensorserve.cli.options import CacheDir, Device, export
 from sensorserve.logs import show_logs
+
+
+class Math(StrEnum):
+    exact = "exact"
+    fast = "fast"
 
 
 def serve(
@@ -39,6 +45,13 @@ def serve(
     root_path: Annotated[
         str | None, Option(metavar="PATH", help="The prefix that a proxy serves it under.")
     ] = None,
+    math: Annotated[
+        Math | None,
+        Option(
+            help="On a GPU, fast lets a row's last digits vary with its batch.",
+            show_default="exact",
+        ),
+    ] = None,
 ) -> None:
     """Serve predictions over HTTP. Every flag is also a SENSORSERVE_* variable."""
     export(
@@ -51,6 +64,7 @@ def serve(
         cache_dir=cache_dir,
         database=database,
         root_path=root_path,
+        math=math,
     )
     from sensorserve.server.sockets import bind, reserve
     from sensorserve.serving.worker import Worker

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,7 @@ class CudaRunner(_Runner):
     """
 
     PART_VALUES = 1 << 18
+    _SPLIT_VALUES = 1 << 16  # A smaller batch copies in less time than a second part takes to send.
     _local = threading.local()
 
     def __init__(self, graph: Graph, device: str = "cuda") -> None:
@@ -93,9 +94,11 @@ class CudaRunner(_Runner):
         if key not in kept:
             kept[key] = [_Lane(self._device, self._values) for _ in range(2)]
         lanes, y = kept[key], np.empty((len(x), self._outputs), np.float32)
+        parts = 2 if x.size >= self._SPLIT_VALUES else 1
+        rows = max(1, min(self._rows, ceil(len(x) / parts)))
         try:
-            for i, first in enumerate(range(0, len(x), self._rows)):
-                part = slice(first, first + self._rows)
+            for i, first in enumerate(range(0, len(x), rows)):
+                part = slice(first, first + rows)
                 lanes[i % 2].finish()
                 lanes[i % 2].start(self._run, x[part], y[part])
         finally:

@@ -47,6 +47,11 @@ class Scaling:
         self.inputs = np.array([mean, scale, low, high, floor, ceiling])
         self.outputs = np.array(scaling(card.outputs))
 
+    @property
+    def tables(self) -> tuple[NDArray[np.float64], ...]:
+        """The input columns, output columns and sentinels, as csrc/math/scaling.h lays them out."""
+        return self.inputs.T, self.outputs.T, np.array(self.sentinels)
+
     def preprocess(self, readings: NDArray[np.float64]) -> Prepared:
         """Checks and scales [rows, inputs] readings. NaN or a sentinel is a missing one."""
         mean, scale, low, high, floor, ceiling = self.inputs
@@ -87,8 +92,7 @@ class NativeScaling(Scaling):
         from sensorserve.extension.host_code import ScalingKernels  # The package imports torch.
 
         super().__init__(card)
-        tables = self.inputs.T, self.outputs.T, np.array(self.sentinels)
-        self.kernels = ScalingKernels(library_path, *tables)
+        self.kernels = ScalingKernels(library_path, *self.tables)
 
     def preprocess(self, readings: NDArray[np.float64]) -> Prepared:
         scaled, flags, quality, seen = self.kernels.preprocess(readings)

@@ -9,13 +9,14 @@ from sensorserve.errors import SensorserveError
 from sensorserve.model.file import Network
 from sensorserve.model.predictor import Predictor, Runner
 from sensorserve.model.regressor import linear_layers
+from sensorserve.model.result import InferenceResult
 from sensorserve.model.scaling import Scaling
 from sensorserve.model.stored.network import GraphNetwork
 
 # Between them these reach the few-row kernels, full and partial tiles, and threads.
 _BATCH_SIZES = (1, 2, 3, 7, 17, 83, 1301)
-# Enough for the tallest CUDA tile on any GPU. It repeats rows, to spare the float64 work.
-_LARGE_BATCH = 8501
+# With these, they reach each CUDA tile on an H100. They repeat rows, to spare the float64 work.
+_LARGE_BATCHES = (601, 2203, 4301, 8501)
 _MOST_VALUES = 1 << 16  # In a batch of windows, each of which is many rows to the kernels.
 _TOLERANCE = 1e-4
 
@@ -52,18 +53,37 @@ def verify(network: Network, run: Runner) -> float:
     if isinstance(network, GraphNetwork):
         error = distance(run(x.numpy()), network.outputs.numpy())
         errors.append(require(error, "the compiled model differs from the original module"))
-    most = max(17, _MOST_VALUES // x[0].numel()) if x.dim() == 3 else _LARGE_BATCH
-    for rows in sorted({min(rows, most) for rows in (*_BATCH_SIZES, _LARGE_BATCH)}):
-        chosen = np.arange(rows) % len(x)
+    for chosen in _batches(x):
         error = distance(run(x.numpy()[chosen]), expected[chosen])
         errors.append(
-            require(error, f"at batch size {rows} the compiled model differs from float64")
+            require(error, f"at batch size {len(chosen)} the compiled model differs from float64")
         )
     return max(errors)
 
 
-def verify_scaling(native: Scaling, plain: Scaling) -> None:
-    """Requires the same bits from both, on ordinary readings and on each side of every bound."""
+def _batches(x: Tensor) -> list[NDArray[np.intp]]:
+    """Returns which samples make up each batch."""
+    sizes = *_BATCH_SIZES, *_LARGE_BATCHES
+    most = max(17, _MOST_VALUES // x[0].numel()) if x.dim() == 3 else max(sizes)
+    return [np.arange(rows) % len(x) for rows in sorted({min(rows, most) for rows in sizes})]
+
+
+def have_same_bits(network: Network, one: Runner, other: Runner) -> bool:
+    """Returns whether two runners of row programs agree exactly, in batches of every size."""
+    samples = sample_rows(network)
+    noise = torch.randn(samples.shape, generator=torch.Generator().manual_seed(1))
+    x = torch.stack([samples, noise / 100, noise * 30], 1).flatten(0, 1)
+    expected = one(x.numpy())
+    return all(_bits(other(x.numpy()[rows])) == _bits(expected[rows]) for rows in _batches(x))
+
+
+def _bits(values: NDArray[np.float32]) -> bytes:
+    """Devices differ in what a NaN holds, which no answer shows."""
+    return np.where(np.isnan(values), np.float32("nan"), values).tobytes()
+
+
+def _edge_readings(plain: Scaling) -> NDArray[np.float64]:
+    """Returns ordinary readings, and ones on each side of every bound."""
     generator, (mean, scale, *bounds) = np.random.default_rng(0), plain.inputs
     edges = [np.nextafter(bound, side) for bound in bounds for side in (-np.inf, bound, np.inf)]
     edges += [np.full_like(mean, value) for value in (np.nan, *plain.sentinels[:8])]
@@ -72,6 +92,12 @@ def verify_scaling(native: Scaling, plain: Scaling) -> None:
     for row, edge in enumerate(edges):  # Once as a whole row, and once as a single reading.
         column = row % len(mean)
         readings[2 * row], readings[2 * row + 1, column] = edge, edge[column]
+    return np.asarray(readings)
+
+
+def verify_scaling(native: Scaling, plain: Scaling) -> None:
+    """Requires the same bits from both."""
+    readings, generator = _edge_readings(plain), np.random.default_rng(0)
     outputs = generator.standard_normal((len(readings), plain.outputs.shape[1]), np.float32)
     outputs[1, -1], outputs[3, 0] = np.inf, np.nan
 
@@ -87,12 +113,20 @@ def verify_scaling(native: Scaling, plain: Scaling) -> None:
 def verify_in_one_call(predictor: Predictor) -> None:
     """Requires the same bits from the steps in one call as from the steps one at a time."""
     generator, (mean, scale, low, high, *_) = np.random.default_rng(0), predictor.scaling.inputs
-    for rows in _BATCH_SIZES:
-        with np.errstate(over="ignore"):
-            readings = (mean + scale * generator.uniform(-2, 2, (rows, len(mean)))).clip(low, high)
-        results = predictor(readings), predictor.step_by_step(readings)
-        if len({result.predictions.tobytes() for result in results}) > 1:
-            raise WrongAnswerError(f"at batch size {rows} the fused steps differ from the single")
+    with np.errstate(over="ignore"):
+        noise = generator.uniform(-2, 2, (max(_BATCH_SIZES), len(mean)))
+        ordinary = (mean + scale * noise).clip(low, high)
+
+    def content(result: InferenceResult) -> tuple[bytes, bytes, bytes]:
+        flags = result.input_flags
+        seen = flags.tobytes() if flags is not None and flags.any() else b""
+        return _bits(result.predictions), result.quality.tobytes(), seen
+
+    for readings in (*(ordinary[:n] for n in _BATCH_SIZES), _edge_readings(predictor.scaling)):
+        if content(predictor(readings)) != content(predictor.step_by_step(readings)):
+            raise WrongAnswerError(
+                f"at batch size {len(readings)} the fused steps differ from the single"
+            )
 
 
 def check_finite(network: Network) -> None:
@@ -105,6 +139,13 @@ def sample_rows(network: Network) -> Tensor:
         return network.inputs
     generator = torch.Generator().manual_seed(0)
     return 2 * torch.randn(max(_BATCH_SIZES), network.input.in_features, generator=generator)
+
+
+@np.errstate(over="ignore")
+def sample_readings(network: Network, scaling: Scaling) -> NDArray[np.float64]:
+    """Returns the samples as readings within range. Of a window, that is the last row."""
+    x, (mean, scale, low, high, *_) = sample_rows(network).numpy(), scaling.inputs
+    return np.asarray((mean + scale * (x[:, -1] if x.ndim == 3 else x)).clip(low, high))
 
 
 @torch.no_grad()

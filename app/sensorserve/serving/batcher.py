@@ -1,8 +1,8 @@
 """Merges the requests that are waiting into one kernel call.
 
 There is no timer. Small requests that arrive in one turn of the event loop run inline: together, on
-the loop, at the turn's end. Large ones, and all on a GPU, run in threads, and merge while those are
-busy.
+the loop, at the turn's end. Large ones, and any that go to a GPU, run in threads, and merge while
+those are busy.
 """
 
 import asyncio
@@ -115,7 +115,8 @@ class Batcher:
                     waiter.set_result(result)
         finally:
             self._metrics.release()
-        self._metrics.count_batch(model.name, b"".join(qualities))
+        codes = b"".join(qualities)
+        self._metrics.count_batch(model.name, codes, model.route(len(codes)).device == "cuda")
 
     def _explain(self, error: Exception) -> Exception:
         if is_out_of_memory(error):

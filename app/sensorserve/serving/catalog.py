@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sensorserve.diagnostics.report import ModelReport
 from sensorserve.errors import NotFoundError
@@ -9,10 +10,17 @@ from sensorserve.extension.host_code import RowReader
 from sensorserve.feedback.replay import AssetState
 from sensorserve.model.card import ModelCard
 from sensorserve.model.predictor import Predictor
+from sensorserve.ops.program.steps import Program
 from sensorserve.serving.request import InferenceRequest
 from sensorserve.tables.units import same_unit
 
 SHIPPED_MODEL = "turbine"
+
+
+class Route(NamedTuple):
+    from_rows: int
+    device: str
+    predictor: Predictor
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,15 +28,25 @@ class ServedModel:
     name: str
     version: str
     card: ModelCard
-    predictor: Predictor
+    predictor: Predictor  # For the smallest batches, on `device`.
     max_inline_rows: int
     row_reader: RowReader | None  # The extension's JSON parser, set up for these inputs.
     report: ModelReport
+    device: str = "cpu"
+    program: Program | None = None  # If the whole network is one.
+    later_routes: tuple[Route, ...] = ()  # For larger batches, in order.
     assets: dict[str, AssetState] = field(default_factory=dict)  # ReplayQueue keeps it current.
 
     def uses(self, op: str) -> bool:
         """Returns whether it depends on this op of the diagnostics. Two are the row program's."""
         return ("row_program" if op == "packed_mlp" else op) in self.report.ops
+
+    def route(self, rows: int) -> "Route | ServedModel":
+        """Returns what has the `device` and the `predictor` for a batch of this size."""
+        for route in reversed(self.later_routes):
+            if rows >= route.from_rows:
+                return route
+        return self
 
     def runs_inline(self, request: InferenceRequest) -> bool:
         """Returns whether the request is quick enough to run on the event loop."""

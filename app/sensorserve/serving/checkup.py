@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sensorserve.diagnostics.isolated import Findings, run_isolated
+from sensorserve.diagnostics.isolated import EVERY_RIVAL, Findings, run_isolated
 from sensorserve.diagnostics.regressions import Baseline
 from sensorserve.diagnostics.report import ModelReport, Report
 from sensorserve.diagnostics.run import check_op, make_report
@@ -27,7 +27,8 @@ def check_ops(kernels: Extension, names: Sequence[str], fallback: str | None = N
     """Checks the ops that are named, or else all. Each plug-in gets a process of its own."""
     others = [name for name in names if name not in OPS]
     plugins = {
-        m: run_isolated(kernels, m) for m in (plugin_modules() if others or not names else ())
+        m: run_isolated(kernels, m, EVERY_RIVAL)
+        for m in (plugin_modules() if others or not names else ())
     }
     known = [*OPS, *(name for findings in plugins.values() for name in findings.ops)]
     unknown = [name for name in others if name not in known]

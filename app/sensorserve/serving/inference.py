@@ -68,7 +68,8 @@ def run_batch(model: ServedModel, requests: Sequence[InferenceRequest]) -> Resul
     try:
         if len(requests) == 1:
             return [run_one(model, requests[0])]
-        whole = model.predictor.of_series([(each.history, each.readings) for each in requests])
+        series = [(each.history, each.readings) for each in requests]
+        whole = model.route(sum(len(rows) for _, rows in series)).predictor.of_series(series)
     except ModelError as error:
         return [error] if len(requests) == 1 else [run_batch(model, [r])[0] for r in requests]
     results: Results = []
@@ -83,7 +84,8 @@ def run_batch(model: ServedModel, requests: Sequence[InferenceRequest]) -> Resul
 
 
 def run_one(model: ServedModel, request: InferenceRequest) -> InferenceResult:
-    return _finish(model, request, model.predictor(request.readings, request.history))
+    predictor = model.route(len(request.readings)).predictor
+    return _finish(model, request, predictor(request.readings, request.history))
 
 
 def _finish(

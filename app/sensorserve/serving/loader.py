@@ -16,6 +16,7 @@ from sensorserve.model.verify import WrongAnswerError
 from sensorserve.serving.catalog import SHIPPED_MODEL, Choices, ServedModel, interchangeable
 from sensorserve.serving.plugins import Plugins
 from sensorserve.serving.prepare import check_model, compile_model
+from sensorserve.serving.race import Race
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +51,16 @@ class Loader:
     models are kept, so that the service can describe them, and `failure` says why none may serve.
     """
 
-    def __init__(self, folder: Path, kernels: Extension, earlier: Choices | None) -> None:
+    def __init__(
+        self, folder: Path, kernels: Extension, earlier: Choices | None, race: Race | None = None
+    ) -> None:
         """Loads the folder. A replacement worker keeps to `earlier`, which the others serve."""
         self.failure: str | None = None
         # An empty folder at the start means the shipped model, beside whatever comes later.
         self.shipped = earlier.shipped if earlier else find_files(folder)[0] is _SHIPPED
         self.uses_folder = bool(earlier and earlier.uses_folder)
         self.plugins = Plugins(kernels)
-        self._folder, self._kernels = folder, kernels
+        self._folder, self._kernels, self._race = folder, kernels, race or Race()
         self._cards = dict(earlier.version_cards) if earlier else {}
         self._entries: dict[tuple[str, int], _Entry] = {}
         self._wrong: dict[tuple[str, int], ServedModel] | None = {}  # None after the start.
@@ -123,7 +126,10 @@ class Loader:
                 return _Entry(
                     stamp, last.model if self._wrong is None else model, f"{label}: {fault}"
                 )
-            model = check_model(model, stored)
+            if model.device == "cuda":
+                model = self._race.run(model, stored, starting=self._wrong is not None)
+            else:
+                model = check_model(model, stored)
             log.info("%s matches float64 to %.1e", label, model.report.max_error)
         except WrongAnswerError as error:
             if self._wrong is None:

@@ -45,6 +45,9 @@ class Metrics:
         rows = Counter(
             "sensorserve_rows", "Rows predicted.", ["model", "quality"], registry=registry
         )
+        self._gpu_rows = Counter(
+            "sensorserve_gpu_rows", "Rows predicted on a GPU.", ["model"], registry=registry
+        )
         self._fast_path = Counter(
             "sensorserve_fast_path", "Requests that the fast path answered.", registry=registry
         )
@@ -81,18 +84,36 @@ class Metrics:
             for seconds in times:
                 observe(seconds)
 
-    def count_batch(self, model: str, codes: bytes) -> None:
+    def count_batch(self, model: str, codes: bytes, on_gpu: bool) -> None:
         """Counts a kernel call. `codes` has each row's quality."""
         self._batches(model).observe(len(codes))
+        if on_gpu:
+            self._gpu_rows.labels(model).inc(len(codes))
         if codes.count(GOOD) == len(codes):
             self._rows(model, QUALITIES[GOOD]).inc(len(codes))
             return
         for code, name in enumerate(QUALITIES):
             self._rows(model, name).inc(codes.count(code))
 
+    def rows_by_device(self) -> dict[str, dict[str, int]]:
+        """Returns how many rows of each model each device has served, in all workers."""
+        totals: dict[str, dict[str, int]] = {}
+        for sample in (each for family in self._counted() for each in family.samples):
+            if sample.name in ("sensorserve_rows_total", "sensorserve_gpu_rows_total"):
+                rows = totals.setdefault(sample.labels["model"], {"cpu": 0, "cuda": 0})
+                if sample.name == "sensorserve_rows_total":
+                    rows["cpu"] += int(sample.value)
+                else:
+                    rows["cuda"] += int(sample.value)
+                    rows["cpu"] -= int(sample.value)
+        return {model: {d: n for d, n in rows.items() if n > 0} for model, rows in totals.items()}
+
     def render(self, computed: Iterable[Metric]) -> bytes:
         """Returns the page. `computed` has figures that every worker knows, so are not summed."""
+        return generate_latest(_Computed([*self._counted(), *computed]))
+
+    def _counted(self) -> Iterable[Metric]:
         counted: Collector = self._registry
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
             counted = MultiProcessCollector(None)  # type: ignore[no-untyped-call]
-        return generate_latest(_Computed([*counted.collect(), *computed]))
+        return counted.collect()

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from filelock import AsyncFileLock
 
-from sensorserve.diagnostics.isolated import Findings, run_isolated_async
+from sensorserve.diagnostics.isolated import EVERY_RIVAL, FORWARD_ONLY, Findings, run_isolated_async
 from sensorserve.diagnostics.report import Report
 from sensorserve.diagnostics.run import make_report
-from sensorserve.extension import Extension
+from sensorserve.extension import Extension, load
 from sensorserve.ops.plugins import plugin_modules
 from sensorserve.serving.worker import Worker
 
@@ -21,7 +21,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 600.0
 
 class _Shared(NamedTuple):
     report: Report
-    wrong_forward: set[str]
+    wrong_forward: set[tuple[str, str]]
 
 
 class Monitor:
@@ -35,14 +35,15 @@ class Monitor:
         self._retry: asyncio.TimerHandle | None = None  # After a run that lacked memory.
         self._pause = _FIRST_PAUSE_SECONDS
         self.latest: Report | None = None
-        # A run that gives no verdict on an op does not clear the last one.
-        self.wrong_forward: set[str] = set()
+        # Each is a device and an op. A run that gives no verdict does not clear the last one.
+        self.wrong_forward: set[tuple[str, str]] = set()
 
-    def start(self, *, fresh: bool) -> asyncio.Task[Report]:
+    def start(self, *, fresh: bool, every_rival: bool = False) -> asyncio.Task[Report]:
         """Starts a run, unless one is under way here or in another worker."""
         if self._task is None or self._task.done():
             self.refresh()
-            self._task = asyncio.create_task(self._run_once(self.latest if fresh else None))
+            stale, flags = self.latest if fresh else None, [EVERY_RIVAL] * every_rival
+            self._task = asyncio.create_task(self._run_once(stale, flags))
         return self._task
 
     async def report(self, *, fresh: bool = False) -> Report:
@@ -50,7 +51,7 @@ class Monitor:
         if self.latest is not None and not fresh:
             return self.latest
         # A client that leaves does not end the run.
-        return await asyncio.shield(self.start(fresh=fresh))
+        return await asyncio.shield(self.start(fresh=fresh, every_rival=fresh))
 
     def refresh(self) -> None:
         """Takes up another worker's report."""
@@ -69,25 +70,29 @@ class Monitor:
             with contextlib.suppress(asyncio.CancelledError):
                 await self._task
 
-    async def _run_once(self, stale: Report | None) -> Report:
+    async def _run_once(self, stale: Report | None, flags: list[str]) -> Report:
         if self._worker is None:
-            return await self._run()
+            return await self._run(flags)
         async with AsyncFileLock(self._worker.folder / f"{self._file}.lock", run_in_executor=False):
             self.refresh()
             if self.latest is not None and self.latest is not stale:
                 return self.latest
-            report = await self._run()
+            report = await self._run(flags)
             self._worker.write(self._file, _Shared(report, self.wrong_forward))
             return report
 
-    async def _run(self) -> Report:
-        own = await self._find()
-        plugins = {module: await self._find(module) for module in plugin_modules()}
-        report = self.latest = make_report(self._extension, own, plugins)
+    async def _run(self, flags: list[str]) -> Report:
+        on_gpu = self._extension.kind == "cuda"
+        # The CPU comes first, since it serves the most requests.
+        on_cpu = await self._find(load("cpu"), FORWARD_ONLY) if on_gpu else None
+        own = await self._find(self._extension, *flags)
+        plugins = {m: await self._find(self._extension, m, *flags) for m in plugin_modules()}
+        report = self.latest = make_report(self._extension, own, plugins, on_cpu=on_cpu)
         level = logging.ERROR if report.status == "failed" else logging.INFO
         log.log(level, "Diagnostics: %s. %s", report.status, report.reason or "")
         self._cancel_retry()
-        if any(each.out_of_memory or each.killed for each in (own, *plugins.values())):
+        runs = filter(None, (own, on_cpu, *plugins.values()))
+        if any(each.out_of_memory or each.killed for each in runs):
             loop = asyncio.get_running_loop()
             self._retry = loop.call_later(self._pause, lambda: self.start(fresh=True))
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
@@ -95,10 +100,12 @@ class Monitor:
             self._pause = _FIRST_PAUSE_SECONDS
         return report
 
-    async def _find(self, *plugin: str) -> Findings:
-        findings = await run_isolated_async(self._extension, *plugin)
-        wrong = {name for name, op in findings.ops.items() if not op.forward.passed}
-        self.wrong_forward = self.wrong_forward - findings.ops.keys() | wrong
+    async def _find(self, extension: Extension, *arguments: str) -> Findings:
+        findings = await run_isolated_async(extension, *arguments)
+        checks = findings.forward | {name: op.forward for name, op in findings.ops.items()}
+        verdicts = {(extension.kind, name): check.passed for name, check in checks.items()}
+        wrong = {key for key, passed in verdicts.items() if not passed}
+        self.wrong_forward = self.wrong_forward - verdicts.keys() | wrong
         return findings
 
     def _cancel_retry(self) -> None:

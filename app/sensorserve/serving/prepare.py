@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from sensorserve.compiler.compiled import Compiled
+from sensorserve.compiler.graph import Graph
 from sensorserve.diagnostics.report import ModelReport
-from sensorserve.extension import Extension
+from sensorserve.extension import Extension, device_code
 from sensorserve.extension.host_code import RowReader
 from sensorserve.model.compile import trace_regressor
 from sensorserve.model.file import Model
+from sensorserve.model.gpu_predictor import GpuPredictor
 from sensorserve.model.predictor import Predictor
 from sensorserve.model.runner import CpuRunner, CudaRunner
 from sensorserve.model.scaling import NativeScaling, Scaling
@@ -26,33 +28,46 @@ _VALUE_COST, _NAME_COST = 500, 10
 _TIMED_ROWS, _TIMINGS = 16, 7
 
 
+def graph_of(stored: Model) -> Graph:
+    network = stored.network
+    return network.graph if isinstance(network, GraphNetwork) else trace_regressor(network)
+
+
 def compile_model(name: str, version: int, stored: Model, kernels: Extension) -> ServedModel:
-    """Returns the model, which `check_model` has yet to pass."""
-    card, network, on_gpu = stored.card, stored.network, kernels.kind == "cuda"
-    graph = network.graph if isinstance(network, GraphNetwork) else trace_regressor(network)
-    runner = CudaRunner(graph) if on_gpu else CpuRunner(graph)
+    """Returns the model on one device. `check_model` has yet to pass it."""
+    card, graph, on_gpu = stored.card, graph_of(stored), kernels.kind == "cuda"
+    runner = CudaRunner(graph, device_code.DEVICE) if on_gpu else CpuRunner(graph)
     native = NativeScaling(card, kernels.path) if kernels.path else None
-    program, ops = runner.compiled.program, runner.compiled.ops
-    kernel = program.kernel if program and card.window == 1 else None
-    in_one_call = native.kernels.around(kernel) if native and kernel else None
-    predictor = Predictor(card, runner, native, in_one_call)
-    max_inline_rows = 0 if on_gpu else _INLINE_COST // _row_cost(predictor, runner.compiled)
-    reader = RowReader.open(kernels.path, predictor.inputs)
-    report = ModelReport(str(version), list(dict.fromkeys(ops)), len(ops), None, None)
-    return ServedModel(name, str(version), card, predictor, max_inline_rows, reader, report)
+    call, ops = runner.compiled.program if card.window == 1 else None, runner.compiled.ops
+    predictor = Predictor(card, runner, native)
+    if call and native and kernels.path and on_gpu:
+        predictor = GpuPredictor(card, call.program, native, kernels.path)
+    elif call and native and call.kernel:
+        predictor.in_one_call = native.kernels.around(call.kernel)
+    return ServedModel(
+        name,
+        str(version),
+        card,
+        predictor,
+        max_inline_rows=0 if on_gpu else _INLINE_COST // _row_cost(predictor, runner.compiled),
+        row_reader=RowReader.open(kernels.path, predictor.inputs),
+        report=ModelReport(str(version), list(dict.fromkeys(ops)), len(ops), None, None),
+        device=kernels.kind,
+        program=call.program if call else None,
+    )
 
 
 def check_model(model: ServedModel, stored: Model) -> ServedModel:
     """Returns the model with its error and its latency, or raises WrongAnswerError."""
     error = verify(stored.network, model.predictor.run)
     verify_scaling(model.predictor.scaling, Scaling(model.card))
-    if model.predictor.in_one_call:
+    if model.predictor.in_one_call or isinstance(model.predictor, GpuPredictor):
         verify_in_one_call(model.predictor)
-    one, several = (_seconds(model, stored, rows) for rows in (1, _TIMED_ROWS))
-    inline = model.max_inline_rows
-    if (model.report.ops, model.report.calls) != (["row_program"], 1):  # Its cost is not known.
-        inline = min(inline, int(_INLINE_SECONDS / several * _TIMED_ROWS))
-        inline = 0 if one > _INLINE_SECONDS else max(inline, min(1, model.max_inline_rows))
+    one, inline = _seconds(model, stored, 1), model.max_inline_rows
+    if inline and (model.report.ops, model.report.calls) != (["row_program"], 1):
+        # Its cost is not known.
+        fitting = int(_INLINE_SECONDS / _seconds(model, stored, _TIMED_ROWS) * _TIMED_ROWS)
+        inline = 0 if one > _INLINE_SECONDS else max(1, min(inline, fitting))
     report = replace(model.report, max_error=error, latency_us=round(one * 1e6, 1))
     return replace(model, max_inline_rows=inline, report=report)
 

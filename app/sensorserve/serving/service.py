@@ -13,7 +13,7 @@ import torch
 
 from sensorserve import host
 from sensorserve.diagnostics.report import OpHealth, Report, Status
-from sensorserve.diagnostics.run import failures_of
+from sensorserve.diagnostics.run import cpu_failures, failures_of
 from sensorserve.errors import NotFoundError, NotReadyError
 from sensorserve.ops.plugins import plugin_modules
 from sensorserve.ops.records import OPS
@@ -43,7 +43,8 @@ class Service:
         self.settings, self._worker = settings, worker
         if worker is not None:
             use_threads(min(torch.get_num_threads(), worker.share(host.available_cpus())))
-        self._deployment = deploy(settings, worker.read(_CHOICES, Choices) if worker else None)
+        earlier = worker.read(_CHOICES, Choices) if worker else None
+        self._deployment = deploy(settings, earlier, worker)
         self.threads = torch.get_num_threads()
         self._fatal: str | None = None
         self._interrupted: str | None = None
@@ -153,7 +154,8 @@ class Service:
         if self._failure or not (wrong or plugins.wrong):
             return self._failure
         models = [model] if model else list(self.catalog)
-        used = [op for op in sorted({*wrong, *plugins.wrong}) if any(m.uses(op) for m in models)]
+        ops = sorted({*(op for _, op in wrong), *plugins.wrong})
+        used = [op for op in ops if any(m.uses(op) for m in models)]
         return " ".join(f"{op} failed its forward check." for op in used) or None
 
     def require_ready(self, model: ServedModel | None = None) -> None:
@@ -168,16 +170,25 @@ class Service:
         ]
         if reason := " ".join(filter(None, failures)) or self.why_not_ready():
             return "failed", reason
-        lesser = " ".join(
-            filter(None, [self._deployment.fallback, report.reason if report else None])
-        )
+        left_out = [
+            f"{name} is served without its path {path}: {found.problem}."
+            for name in self.catalog.versions
+            for path, found in self.catalog.find(name).report.paths.items()
+            if found.problem
+        ]
+        reasons = self._deployment.fallback, *left_out, report.reason if report else None
+        lesser = " ".join(filter(None, reasons))
         return "degraded" if lesser else "ok", lesser or None
 
     async def report(self, *, fresh: bool = False) -> Report:
         """Returns the diagnostics, with what start-up found folded into their status."""
         report = await self.monitor.report(fresh=fresh)
         status, reason = self.status()
-        models = {name: self.catalog.find(name).report for name in self.catalog.versions}
+        rows = self.metrics.rows_by_device()
+        models = {
+            name: replace(self.catalog.find(name).report, rows=rows.get(name, {}))
+            for name in self.catalog.versions
+        }
         return replace(report, status=status, reason=reason, models=models)
 
     async def op_report(self, name: str) -> OpHealth:
@@ -190,6 +201,8 @@ class Service:
         if name not in report.ops:  # The diagnostics crashed.
             raise NotReadyError(report.reason)
         failures, fallback = failures_of(name, report.ops[name]), self._deployment.fallback
+        if on_cpu := report.cpu_ops.get(name):
+            failures += cpu_failures({name: on_cpu})
         if self._failure and any(model.uses(name) for model in self.catalog):
             failures.append(self._failure)
         return OpHealth(

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from sensorserve import extension
 from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
 from sensorserve.serving.catalog import Catalog, Choices
 from sensorserve.serving.devices import on_best_device
 from sensorserve.serving.loader import Loader
+from sensorserve.serving.race import Race
+from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 
 
@@ -19,16 +22,20 @@ class Deployment:
     fallback: str | None  # Why it runs on something slower than the host could offer.
 
 
-def deploy(settings: Settings, earlier: Choices | None = None) -> Deployment:
+def deploy(
+    settings: Settings, earlier: Choices | None = None, worker: Worker | None = None
+) -> Deployment:
     """Loads the kernels and models. A replacement worker keeps to the `earlier` choices."""
 
     def attempt(kernels: Extension) -> tuple[Extension, Loader]:
-        loader = Loader(settings.models, kernels, earlier)
+        loader = Loader(settings.models, kernels, earlier, Race(settings.math == "fast", worker))
         if kernels.kind == "cuda" and loader.failure:
             raise RuntimeError(loader.failure)
         return kernels, loader
 
     (kernels, loader), fallback = on_best_device(settings.device, attempt)
+    if kernels.kind == "cuda" and (reason := extension.load("cpu").reason):
+        fallback = f"The CPU has only the plain PyTorch reference. {reason}"
     catalog = Catalog(loader.models, settings.default_model, loader.problems, earlier or Choices())
     problems = "; ".join(catalog.problems)
     if not catalog.versions:

@@ -47,6 +47,13 @@ class Worker:
             partial.write_bytes(msgspec.json.encode(value))
             partial.replace(self.folder / name)
 
+    def agree(self, name: str, proposal: str) -> str:
+        """Returns what the first worker proposed under this name."""
+        link = self.folder / name
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(proposal)  # Unlike a file, it appears with its content.
+        return str(link.readlink())
+
     def share(self, cpus: int) -> int:
         return max(1, cpus // self.count + (self.index < cpus % self.count))
 

@@ -18,6 +18,14 @@ def _activate(x: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tl.te
         x = tl.where(x < 0, alpha * tl.where(low > -0.25, series, tl.exp(low) - 1), x)
     elif ACTIVATION == 2:
         x = x * tl.sigmoid(x)
+    elif ACTIVATION == 3:
+        x = tl.sigmoid(x)
+    elif ACTIVATION == 4:
+        x = 2 * tl.sigmoid(2 * x) - 1
+    elif ACTIVATION == 5:
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == 6:
+        x = x * tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
     return x
 
 
@@ -96,3 +104,41 @@ def linear_kernel(
         sums += tl.load(bias + j, mask=j < outputs, other=0).to(tl.float32)[None, :]
     in_y = (i[:, None] < rows) & (j[None, :] < outputs)
     tl.store(y + i[:, None] * outputs + j[None, :], _activate(sums, 1.0, ACTIVATION), mask=in_y)
+
+
+@triton.jit
+def _layer(
+    x: tl.tensor, constants: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    j = tl.arange(0, OUTPUTS)[None, :]
+    weight = tl.load(constants + tl.arange(0, INPUTS)[:, None] * OUTPUTS + j)
+    return tl.dot(x, weight, input_precision="tf32x3") + tl.load(constants + INPUTS * OUTPUTS + j)
+
+
+@triton.jit(do_not_specialize=["rows"])  # Else a new batch size could compile it anew.
+def mlp_kernel(
+    x: tl.tensor,  # [rows, X_WIDTH], of which the first INPUTS count
+    constants: tl.tensor,  # See FusedMlp.
+    y: tl.tensor,  # [rows, OUTPUTS]
+    rows: tl.tensor,
+    X_WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FIRST: tl.constexpr,  # These three are padded widths.
+    HIDDEN: tl.constexpr,
+    LAST: tl.constexpr,
+    LAYERS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    i = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    k = tl.arange(0, FIRST)[None, :]
+    values = tl.load(x + i * X_WIDTH + k, mask=(i < rows) & (k < INPUTS), other=0)
+    hidden = _activate(_layer(values, constants, FIRST, HIDDEN), 1.0, ACTIVATION)
+    constants += (FIRST + 1) * HIDDEN
+    for _ in tl.static_range(LAYERS - 2):
+        hidden = _activate(_layer(hidden, constants, HIDDEN, HIDDEN), 1.0, ACTIVATION)
+        constants += (HIDDEN + 1) * HIDDEN
+    j = tl.arange(0, LAST)[None, :]
+    result = _layer(hidden, constants, HIDDEN, LAST)
+    tl.store(y + i * OUTPUTS + j, result, mask=(i < rows) & (j < OUTPUTS))

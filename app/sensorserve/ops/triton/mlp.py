@@ -1,0 +1,44 @@
+"""A whole MLP in one Triton kernel, on tensor cores.
+
+TF32x3 splits each float32 into two TF32 values and adds three products, which keeps nearly all of
+its digits.
+"""
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from sensorserve.ops.program.steps import Program, unpack
+from sensorserve.ops.triton.kernels import mlp_kernel
+
+ROWS = 64
+
+
+def _tile(size: int) -> int:
+    return max(16, int(triton.next_power_of_2(size)))
+
+
+class FusedMlp:
+    """Takes a program that is a chain of two or more linear steps, with one activation."""
+
+    def __init__(self, program: Program) -> None:
+        steps, layers = zip(*unpack(program.constants, program.steps), strict=True)
+        hidden = _tile(max(step.width for step in steps[:-1]))
+        sizes = [_tile(steps[0].inputs), *[hidden] * (len(steps) - 1), _tile(program.outputs)]
+        parts = []  # Each layer, padded with zeros: [inputs, outputs] weights, and then the bias.
+        for (weight, bias), inputs, outputs in zip(layers, sizes, sizes[1:], strict=False):
+            more = 0, outputs - len(bias)
+            parts.append(functional.pad(weight.t(), (*more, 0, inputs - weight.shape[1])).flatten())
+            parts.append(functional.pad(bias, more))
+        self._constants, self._outputs = torch.cat(parts), program.outputs
+        self._shape = (
+            *(program.inputs, steps[0].inputs, program.outputs),
+            *(sizes[0], hidden, sizes[-1], len(steps), steps[0].activation, ROWS),
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = x.new_empty(len(x), self._outputs)
+        grid = (triton.cdiv(len(x), ROWS),)
+        mlp_kernel[grid](x.contiguous(), self._constants, y, len(x), *self._shape)
+        return y

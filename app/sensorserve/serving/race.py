@@ -1,0 +1,123 @@
+"""On a GPU host, checks every way to run a model, and gives each batch size to the fastest."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from sensorserve import extension
+from sensorserve.diagnostics.report import PathReport, RouteReport
+from sensorserve.errors import is_out_of_memory
+from sensorserve.extension import device_code
+from sensorserve.model.fast_math import fast_runners
+from sensorserve.model.file import Model
+from sensorserve.model.predictor import Predictor, Runner
+from sensorserve.model.verify import WrongAnswerError, have_same_bits, sample_readings
+from sensorserve.ops.plugins import REGISTERED
+from sensorserve.serving.catalog import Route, ServedModel
+from sensorserve.serving.prepare import check_model, compile_model, graph_of
+from sensorserve.serving.routing import Timings, choose_routes, time_paths
+from sensorserve.serving.threads import using_threads
+from sensorserve.serving.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# These give the same bits on both devices by design. For any other op, a check could pass by luck.
+_EXACT_OPS = {"row_program", "aten.reshape", "aten.cat", "aten.narrow"}
+
+
+class Race:
+    def __init__(self, fast_math: bool = False, worker: Worker | None = None) -> None:
+        self._fast_math, self._worker = fast_math, worker
+        self._threads = torch.get_num_threads()  # What a served batch gets. A reload has only one.
+
+    def run(self, on_gpu: ServedModel, stored: Model, starting: bool) -> ServedModel:
+        """Returns the checked model with its routes. A path that fails its check is left out.
+
+        The fault is raised if no path is left, or if the GPU fails as the service is `starting`.
+        """
+        passed, faults = self._check_paths(on_gpu, stored, starting)
+        readings = sample_readings(stored.network, on_gpu.predictor.scaling)
+        with using_threads(self._threads):
+            timings = time_paths({name: m.predictor for name, m in passed.items()}, readings)
+        inline = passed["cpu"].max_inline_rows if "cpu" in passed else 0
+        routes, same_bits, note = choose_routes(timings, inline), None, None
+        if passed.keys() >= {"cpu", "cuda"}:
+            runs = passed["cpu"].predictor.run, passed["cuda"].predictor.run
+            same_bits = set(on_gpu.report.ops) <= _EXACT_OPS and have_same_bits(
+                stored.network, *runs
+            )
+        if same_bits is False and not self._fast_math:
+            routes = {1: self._one_device(on_gpu, routes)}
+            note = (
+                f"The CPU and the GPU may round it differently, so it keeps to {routes[1]}. "
+                "--math fast lets it use both."
+            )
+        model = _routed(passed, routes, timings, faults)
+        chosen = ", ".join(f"{path} from {rows:,}" for rows, path in routes.items())
+        log.info("%s version %s, by rows in a batch: %s", model.name, model.version, chosen)
+        return replace(model, report=replace(model.report, same_bits=same_bits, note=note))
+
+    def _check_paths(
+        self, on_gpu: ServedModel, stored: Model, starting: bool
+    ) -> tuple[dict[str, ServedModel], dict[str, Exception]]:
+        passed, faults = {}, {}
+        for name, make in self._entrants(on_gpu, stored).items():
+            try:
+                passed[name] = check_model(make(), stored)
+            except Exception as error:
+                gpu_at_fault = starting and isinstance(error, WrongAnswerError | RuntimeError)
+                if name == "cuda" and (gpu_at_fault or is_out_of_memory(error)):
+                    raise
+                torch.get_device_module(device_code.DEVICE).synchronize()  # Raises if it is lost.
+                log.warning("%s: the path %s is left out: %s", on_gpu.name, name, error)
+                faults[name] = error
+        if not passed:
+            raise faults["cuda"]
+        return passed, faults
+
+    def _entrants(self, on_gpu: ServedModel, stored: Model) -> dict[str, Callable[[], ServedModel]]:
+        def with_runner(make: Callable[[], Runner]) -> ServedModel:
+            predictor = Predictor(stored.card, make(), on_gpu.predictor.scaling)
+            return replace(on_gpu, predictor=predictor)
+
+        entrants: dict[str, Callable[[], ServedModel]] = {"cuda": lambda: on_gpu}
+        if not any(map(on_gpu.uses, REGISTERED)):  # A plug-in's op is proved on the GPU alone.
+            cpu = extension.load("cpu")
+            entrants["cpu"] = partial(compile_model, on_gpu.name, int(on_gpu.version), stored, cpu)
+        if self._fast_math and on_gpu.program:
+            makers = fast_runners(graph_of(stored), on_gpu.program)
+            entrants |= {name: partial(with_runner, make) for name, make in makers.items()}
+        return entrants
+
+    def _one_device(self, model: ServedModel, routes: dict[int, str]) -> str:
+        """Returns the GPU only if it never loses. All workers follow the first to decide."""
+        own = "cpu" if "cpu" in routes.values() else "cuda"
+        key = f"device-{model.name}-{model.version}"
+        return self._worker.agree(key, own) if self._worker else own
+
+
+def _routed(
+    passed: dict[str, ServedModel],
+    routes: dict[int, str],
+    timings: dict[str, Timings],
+    faults: dict[str, Exception],
+) -> ServedModel:
+    """Returns the model of the smallest batches, with the others as its further routes."""
+    first = passed[routes[1]]
+    _, *later = (Route(n, passed[p].device, passed[p].predictor) for n, p in routes.items())
+    paths = {name: PathReport(m.report.max_error, timings[name]) for name, m in passed.items()}
+    for name, error in faults.items():
+        paths[name] = PathReport(None, {}, str(error).partition("\n")[0][:300] or repr(error))
+    report = replace(
+        first.report,
+        ops=list(dict.fromkeys(op for path in routes.values() for op in passed[path].report.ops)),
+        max_error=max(passed[path].report.max_error or 0 for path in routes.values()),
+        paths=paths,
+        routes=[RouteReport(rows, path) for rows, path in routes.items()],
+        crossover_rows=next((rows for rows, path in routes.items() if path != "cpu"), None),
+    )
+    inline = min([first.max_inline_rows, *(route.from_rows - 1 for route in later)])
+    return replace(first, later_routes=tuple(later), max_inline_rows=inline, report=report)
