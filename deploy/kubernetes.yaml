@@ -9,6 +9,8 @@ metadata:
 spec:
   selector:
     matchLabels: { app: sensorserve }
+  strategy: # An old pod frees its GPU first. An extra pod could wait for one forever.
+    rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
   template:
     metadata:
       labels: { app: sensorserve }
@@ -16,6 +18,8 @@ spec:
       enableServiceLinks: false # Else the Service below would set SENSORSERVE_PORT to a URL.
       terminationGracePeriodSeconds: 45
       securityContext: { runAsNonRoot: true, runAsUser: 10001 }
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       containers:
         - name: sensorserve
           image: sensorserve:latest
@@ -65,6 +69,9 @@ spec:
   scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: sensorserve }
   minReplicas: 2
   maxReplicas: 8
+  behavior:
+    scaleUp: # A new pod's diagnostics fill a core after it is ready, which looks like load.
+      stabilizationWindowSeconds: 300
   metrics:
     - type: Resource
       resource:

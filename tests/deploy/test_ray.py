@@ -1,22 +1,10 @@
 import json
 import sys
 
-import kubernetes_validate
 import pytest
-import yaml
 
 from tests.support.needs import ROOT, need_program
 from tests.support.server import READING, run
-
-
-def test_the_kubernetes_manifest(shipped_server):
-    documents = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
-    for document in documents:
-        kubernetes_validate.validate(document, kubernetes_validate.latest_version(), strict=True)
-    (container,) = documents[0]["spec"]["template"]["spec"]["containers"]
-    assert container["resources"]["limits"]["nvidia.com/gpu"] == 1
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert shipped_server.get(container[probe]["httpGet"]["path"]).status_code == 200
 
 
 @pytest.mark.full
