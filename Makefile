@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadscope
 NATIVE := $(shell find csrc tests benchmarks examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test test-kernels test-full test-gpu lint format bench bench-http bench-training soak wheel
+.PHONY: run test test-kernels test-full test-gpu test-image lint format bench bench-http bench-training soak wheel
 
 run: .venv/.installed
 	$(BIN)/sensorserve serve $(ARGS)
@@ -34,6 +34,11 @@ test-gpu:
 		tests/model/test_scaling.py tests/codecs tests/compiler \
 		tests/api/test_predict.py tests/api/test_health.py::test_the_report \
 		tests/api/test_health.py::test_one_op
+
+# With CI set, a missing program is a failure rather than a skip.
+test-image: .venv/.dev
+	CI=true PATH="$$PATH:$(CURDIR)/.tools/bin" \
+	$(BIN)/pytest --verbose --capture=no --durations=6 tests/image/image_checks.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

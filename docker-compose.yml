@@ -1,7 +1,6 @@
 # docker compose up           serves on a GPU
 # docker compose up api-cpu   needs no GPU
 x-service: &service
-  build: .
   init: true
   stop_grace_period: 35s
   restart: unless-stopped
@@ -11,6 +10,7 @@ x-service: &service
     - SENSORSERVE_API_KEY
     - SENSORSERVE_DATABASE=${SENSORSERVE_DATABASE:-/data/sensorserve.db}
     - SENSORSERVE_DEFAULT_MODEL
+    - SENSORSERVE_MATH
     - SENSORSERVE_WORKERS
     # The host's own clients do not look like loopback ones from inside. Publishing on any
     # chosen address renames this variable, which turns it off.
@@ -23,6 +23,7 @@ x-service: &service
 services:
   api:
     <<: *service
+    build: .
     command: [sensorserve, serve, --host, 0.0.0.0, --device, cuda]
     deploy:
       resources:
@@ -34,6 +35,10 @@ services:
 
   api-cpu:
     <<: *service
+    build:
+      context: .
+      target: api-cpu
+      args: [TORCH_CPU_INDEX]
     profiles: [cpu]
     command: [sensorserve, serve, --host, 0.0.0.0, --device, cpu]
 
