@@ -40,7 +40,11 @@ def fill(path: Path, assets: int) -> None:
     counts = (("turbine", f"unit-{i}", VALUES, count) for i in range(assets))
     with closing(sqlite3.connect(path)) as database, database:
         insert = database.executemany
-        insert("INSERT INTO sensorserve_observations VALUES (?, ?, ?, ?, ?, ?, ?)", observations)
+        insert(
+            "INSERT INTO sensorserve_observations (number, model, id, asset, microseconds, "
+            "features, units) VALUES (?, ?, ?, ?, ?, ?, ?)",
+            observations,
+        )
         insert("INSERT INTO sensorserve_values VALUES (?, ?, ?)", values)
         insert("INSERT INTO sensorserve_assets VALUES (?, ?, ?, ?)", counts)
         database.execute("UPDATE sensorserve_state SET revision = ?", (count,))

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from sensorserve import host
+from sensorserve import host, save
 from sensorserve.errors import SensorserveError
-from sensorserve.model import SensorRegressor, fast_math, save_model
+from sensorserve.model import SensorRegressor, fast_math
 from sensorserve.model.file import Model
 from sensorserve.model.repository import add_version
 from sensorserve.serving import race, startup
@@ -75,7 +75,7 @@ def test_workers_keep_to_the_same_device(deploy, tmp_path_factory):
 
 def test_pytorchs_ops_keep_to_one_device_though_they_agree(deploy, tmp_path):
     module = modules.Function(lambda x: x.cumsum(1))
-    save_model(module, torch.randn(9, 2), tmp_path, "sums", inputs=["a", "b"], outputs=["y", "z"])
+    save(module, torch.randn(9, 2), name="sums", models=tmp_path)
     deployment = deploy(False)
     assert (len(routes(deployment)), deployment.catalog.find().report.same_bits) == (1, False)
 
