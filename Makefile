@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadscope
 NATIVE := $(shell find csrc tests benchmarks examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test test-kernels test-full test-gpu test-image lint format bench bench-http bench-training soak wheel
+.PHONY: run test test-kernels test-full gpu-bundle test-gpu test-image lint format bench bench-http bench-training soak wheel
 
 run: .venv/.installed
 	$(BIN)/sensorserve serve $(ARGS)
@@ -26,14 +26,30 @@ test-kernels: .venv/.dev
 	.venv/kserve/bin/pip install --quiet --no-compile kserve==0.21.0
 	touch $@
 
-# Installs nothing: it uses .venv if there is one, else the machine's own Python.
-test-gpu:
-	PYTHONPATH="$(CURDIR)/app$${PYTHONPATH:+:$$PYTHONPATH}" \
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest --device cuda --full $(ARGS) \
-		tests/ops tests/model/test_regressor.py tests/model/test_compile.py \
-		tests/model/test_scaling.py tests/codecs tests/compiler \
-		tests/api/test_predict.py tests/api/test_health.py::test_the_report \
-		tests/api/test_health.py::test_one_op
+# The wheels that a GPU host needs, for its version of Python. It has torch, NumPy and pytest.
+BUNDLE := build/gpu-bundle
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
+gpu-bundle:
+	rm -rf $(BUNDLE)
+	$(PYTHON) -m pip download --quiet --only-binary :all: --python-version $(GPU_PYTHON) \
+		$(foreach libc,2014 _2_17 _2_24 _2_26 _2_27 _2_28,--platform manylinux$(libc)_$(GPU_MACHINE)) \
+		--constraint constraints.txt --requirement tests/gpu/requirements.txt --dest $(BUNDLE)
+	cd $(BUNDLE) && rm pytest-* pluggy-* iniconfig-* packaging-* pygments-*
+	du -sh $(BUNDLE)
+
+# Needs no network. It uses .venv if there is one, and else the machine's Python and the bundle.
+DEVICE ?= cuda
+REPORT ?= build/gpu-report.json
+SITE := $(if $(wildcard $(BIN)/python),,$(CURDIR)/build/gpu-site)
+test-gpu: $(SITE)
+	PYTHONPATH="$(CURDIR)/app$(addprefix :,$(SITE))$${PYTHONPATH:+:$$PYTHONPATH}" OMP_WAIT_POLICY=PASSIVE \
+	$(if $(SITE),$(PYTHON),$(BIN)/python) -m tests.gpu --device $(DEVICE) --report $(REPORT) $(PARTS)
+
+$(CURDIR)/build/gpu-site: $(wildcard $(BUNDLE)/*.whl)
+	$(if $^,,$(error $(BUNDLE) is empty. Run `make gpu-bundle` where there is a network))
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $@ $(BUNDLE)/*.whl
 
 # With CI set, a missing program is a failure rather than a skip.
 test-image: .venv/.dev
@@ -57,11 +73,13 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.machine_code
 
 bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(BIN)/python -m benchmarks.offsets
 	$(BIN)/python -m benchmarks.workers
+	$(BIN)/python -m benchmarks.gpu_host --device cpu
 	$(BIN)/python -m benchmarks.replay
 
 # BentoML needs an older OpenTelemetry than FastAPI's, so it has an environment of its own.

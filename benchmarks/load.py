@@ -78,7 +78,8 @@ def serve(command: str, folder: Path, **env: object) -> Iterator[Running]:
     """`command` follows `python -m`, and has {port} in it. Yields once the port is open."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    env |= {"PEER_PORT": port, "PYTHONPATH": ROOT, "SENSORSERVE_HOST": "127.0.0.1"}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env |= {"PEER_PORT": port, "PYTHONPATH": path, "SENSORSERVE_HOST": "127.0.0.1"}
     python = ROOT / ".venv/bentoml/bin/python" if command.startswith("bentoml") else sys.executable
     log = folder / f"{port}.log"
     with log.open("w") as output:

@@ -40,10 +40,17 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--device cuda: torch {torch.__version__} finds no GPU")
 
 
+def pytest_itemcollected(item):
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if backend in GPUS or "emulator_objects" in item.fixturenames:
+        item.add_marker("emulated")
+
+
 def pytest_collection_modifyitems(config, items):
     """Deselects what was not asked for, so that a skip always means something is missing."""
     unwanted = set() if config.getoption("full") else {"full"}
     unwanted |= set() if config.getoption("device") == "cuda" else {"gpu"}
+    unwanted |= set() if torch.cuda.device_count() > 1 else {"two_gpus"}
     left_out = [item for item in items if unwanted & {m.name for m in item.iter_markers()}]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

@@ -27,7 +27,8 @@ def test_the_report(shipped_server, device):
         assert timing["speedup"] == round(timing["torch_us"] / timing["custom_us"], 2)
         assert timing["gb_per_s"] > 0
     product = report["ops"]["linear_act"]["benchmark"]
-    assert product["gflop_per_s"] == round(2 * 1024 * 256 * 256 / product["custom_us"] / 1e3, 2)
+    flops = 2 * product["shape"][0] * 256 * 256
+    assert product["gflop_per_s"] == round(flops / product["custom_us"] / 1e3, 2)
     assert report["host"]["cpus"] == host.available_cpus()
     turbine = report["models"]["turbine"]
     assert (turbine["ops"], turbine["calls"]) == (["row_program"], 1)

@@ -1,7 +1,6 @@
 import copy
 import io
 
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -112,6 +111,8 @@ def test_torchscript_and_fx_get_plain_layers(trace, hidden_layers):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_onnx_export_takes_any_batch(dynamo):
+    import onnxruntime  # Not at the top: a GPU host runs the other tests without it.
+
     model, x = SensorRegressor(hidden_layers=2, activation="silu").eval(), torch.randn(5, 4)
     if dynamo:
         program = torch.onnx.export(model, (x[:2],), dynamic_shapes=[{0: "rows"}], dynamo=True)

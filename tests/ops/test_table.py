@@ -219,9 +219,8 @@ def test_runs_on_the_current_stream_and_in_a_cuda_graph(record, device):
 
 @every_op
 @pytest.mark.gpu
+@pytest.mark.two_gpus
 def test_runs_on_the_tensors_device(record, device):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("it needs two GPUs")
     check = check_forward(record, "cuda:1")
     assert check.passed, check.reason
     assert torch.cuda.current_device() == 0

@@ -3,7 +3,6 @@
 import io
 import re
 
-import onnxruntime
 import pytest
 import torch
 from torch import func, fx, nn
@@ -230,6 +229,8 @@ def test_symbolic_trace_keeps_the_gradient_or_refuses(record, device):
     combinations(["torchscript", "dynamo", "exported"], ["torchscript"]),
 )
 def test_onnx_export(record, name, tmp_path):
+    import onnxruntime  # Not at the top: a GPU host runs the other tests without it.
+
     ours, plain, example, inputs = case(record, "cpu", dtype=torch.float32)
     model = torch.export.export(ours.eval(), example) if name == "exported" else ours.eval()
     torch.onnx.export(model, example, tmp_path / "op.onnx", dynamo=name != "torchscript")

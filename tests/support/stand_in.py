@@ -66,3 +66,10 @@ def command(arguments="", first=""):
 
     code = f"import sys; sys.path.append({str(ROOT)!r})\n{first}\n"
     return altered(f"{code}from tests.support.stand_in import install; install({arguments})")
+
+
+if __name__ == "__main__":
+    from sensorserve.cli import main
+
+    install()
+    main()

@@ -1,0 +1,102 @@
+"""The parts of `make test-gpu`. Each is one process, with a time limit."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+
+from sensorserve import host
+from tests.support.needs import ROOT
+
+LIMIT_SECONDS = 480
+
+
+@dataclass(frozen=True)
+class Tests:
+    paths: str
+    most_processes: int = 8
+
+    def command(self, device, out):
+        processes = min(self.most_processes, host.available_cpus())
+        words = ["pytest", "-q", "-p", "no:benchmark", "-n", str(processes), f"--junitxml={out}"]
+        # The ONNX export does not depend on the device, and its packages are large.
+        words += ["-m", "not emulated", "-k", "not onnx", "--device", device]
+        return [*words, *["--full"] * (device == "cuda"), *self.paths.split()]
+
+    def findings(self, out):
+        cases = ElementTree.parse(out).findall(".//testcase")
+
+        def having(*tags):
+            found = ((case, each) for case in cases for each in case if each.tag in tags)
+            return {
+                f"{case.get('classname')}::{case.get('name')}": each.get("message", "")[:500]
+                for case, each in found
+            }
+
+        failed, skipped = having("failure", "error"), having("skipped")
+        return {"tests": len(cases), "failed": failed, "skipped": skipped}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    module: str
+
+    def command(self, device, out):
+        return [self.module, "--device", device, "--json", str(out)]
+
+    def findings(self, out):
+        return {"figures": json.loads(out.read_text())}
+
+
+PARTS = {
+    "ops": Tests("tests/ops --ignore tests/ops/test_transforms.py"),
+    "transforms": Tests("tests/ops/test_transforms.py"),
+    "models": Tests(
+        "tests/compiler tests/model/test_regressor.py tests/model/test_compile.py "
+        "tests/model/test_scaling.py tests/model/test_gpu_predictor.py"
+    ),
+    "sanitizer": Tests("tests/gpu/sanitizer_checks.py"),
+    "service": Tests("tests/gpu/service_checks.py", most_processes=1),
+    "kernel-speed": Benchmark("benchmarks.gpu_kernel"),
+    "host-speed": Benchmark("benchmarks.gpu_host"),
+}
+
+
+def run_part(part, device, limit=LIMIT_SECONDS):
+    """Returns its entry in the report. It passes only if all of it ran, and nothing failed."""
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "findings")
+        process = subprocess.Popen([sys.executable, "-m", *part.command(device, out)], cwd=ROOT)
+        try:
+            status = process.wait(limit)
+        except subprocess.TimeoutExpired:
+            _end(process)
+            return {"status": "failed", "seconds": limit, "reason": "it ran out of time"}
+        found = part.findings(out) if out.exists() else {"reason": "it reported nothing"}
+    word = "failed" if status or "reason" in found else "passed"
+    if word == "passed" and found.get("skipped"):
+        word = "skipped"
+    return {"status": word, "seconds": round(time.monotonic() - started), **found}
+
+
+def verdict(parts, gpu):
+    """Only a GPU can pass, and only with every part."""
+    words = {part["status"] for part in parts.values()}
+    if words & {"failed", "skipped"}:
+        return "failed"
+    return "incomplete" if "not run" in words else "passed" if gpu else "rehearsed"
+
+
+def _end(process):
+    for child in [*psutil.Process(process.pid).children(recursive=True), process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
+    process.wait()

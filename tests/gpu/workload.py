@@ -1,0 +1,32 @@
+"""Runs every kernel on awkward sizes, for compute-sanitizer to watch. It takes the device."""
+
+import sys
+
+import numpy as np
+import torch
+
+from sensorserve import extension
+from sensorserve.diagnostics.compare import gradients
+from sensorserve.ops.record import Maker
+from sensorserve.ops.records import OPS
+from sensorserve.serving.prepare import compile_model
+from tests.support.models import small_model
+
+
+def main(device):
+    kernels = extension.load(device)
+    assert kernels.path, kernels.reason
+    for name, record in OPS.items():
+        for dtype in {torch.float32, torch.float16} & set(record.dtypes):
+            for sample in record.samples(Maker(device, dtype)):
+                sample.call(record.function)
+                gradients(record, record.function, sample)
+        print(name)
+    predictor = compile_model("m", 1, small_model("abcdefghi", "yz"), kernels).predictor
+    for rows in (1, 77, 4099, 70001):
+        predictor(np.random.default_rng(0).uniform(-1, 21, (rows, 9)))
+    torch.get_device_module(device).synchronize()
+    print("batch")
+
+
+main(*sys.argv[1:])
