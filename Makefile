@@ -27,6 +27,7 @@ test-kernels: .venv/.dev
 	touch $@
 
 # The wheels that a GPU host needs, for its version of Python. It has torch, NumPy and pytest.
+# Our own wheel only lends its entry points: the code that runs is the tree's.
 BUNDLE := build/gpu-bundle
 GPU_PYTHON ?= 3.12
 GPU_MACHINE ?= x86_64
@@ -36,6 +37,7 @@ gpu-bundle:
 		$(foreach libc,2014 _2_17 _2_24 _2_26 _2_27 _2_28,--platform manylinux$(libc)_$(GPU_MACHINE)) \
 		--constraint constraints.txt --requirement tests/gpu/requirements.txt --dest $(BUNDLE)
 	cd $(BUNDLE) && rm pytest-* pluggy-* iniconfig-* packaging-* pygments-*
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(BUNDLE) .
 	du -sh $(BUNDLE)
 
 # Needs no network. It uses .venv if there is one, and else the machine's Python and the bundle.

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from benchmarks import machine_code
 from sensorserve import bundle
 from sensorserve.extension.recipe import NVCC_FLAGS
 from sensorserve.extension.toolchain import CUDA_ARCHITECTURES, find_nvcc
@@ -35,6 +36,16 @@ def spilling(source, architecture, folder, *flags):
 )
 def test_compiles_without_spills(tmp_path, source, architecture):
     assert spilling(source, architecture, tmp_path) == []
+
+
+def test_the_row_programs_inner_loop_is_mostly_fmas(tmp_path):
+    need_nvcc()
+    cubin = machine_code.compile_program(tmp_path)
+    for name in machine_code.KERNELS:
+        kernel = machine_code.read_kernel(cubin, name)
+        assert kernel.fmas >= 64
+        assert kernel.fmas / kernel.instructions > 0.8
+        assert 3 * 128 * kernel.registers <= 65536  # Three blocks share a multiprocessor's.
 
 
 def test_a_spill_is_noticed(tmp_path):

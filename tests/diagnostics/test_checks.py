@@ -6,6 +6,7 @@ from math import inf, nan
 import pytest
 import torch
 
+from sensorserve.diagnostics.benchmark import beyond_cache
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import error
 from sensorserve.diagnostics.rivals import find_rivals
@@ -70,3 +71,14 @@ def test_a_wrong_rival_is_not_timed_and_the_compiled_one_is():
     rivals = find_rivals(spoilt(lambda y: y + 1), sample, compiling=True)
     assert rivals["custom"].startswith("it is wrong by")
     torch.testing.assert_close(sample.call(rivals["inductor"]), sample.call(RECORD.reference))
+
+
+@pytest.mark.parametrize("name", ["silu", "softmax", "bmm"])
+def test_a_gpus_benchmark_outgrows_its_cache(name):
+    record, make = OPS[name], Maker("cpu", torch.float32)
+
+    def moved(sample):
+        return sum(t.nbytes for t in (*sample.tensors(), sample.call(record.reference)))
+
+    cache = 3 * moved(record.benchmark(make))
+    assert 1.5 * cache <= moved(beyond_cache(record, make, cache)) <= 2 * cache

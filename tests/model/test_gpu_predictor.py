@@ -86,7 +86,7 @@ def test_a_batch_of_another_width_is_refused(predictors):
 
 
 def test_it_passes_the_start_up_check_with_the_bits_of_the_cpu(gpu, stored):
-    report = Race().run(compile_model("m", 1, stored, gpu), stored, starting=True).report
+    report = Race().run(compile_model("m", 1, stored, gpu), stored, gpu, starting=True).report
     assert {name: path.problem for name, path in report.paths.items()} == {
         "cuda": None,
         "cpu": None,

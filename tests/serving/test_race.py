@@ -4,6 +4,7 @@ The stand-in's delays are many times any real cost, so that they alone decide ea
 """
 
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from sensorserve.errors import SensorserveError
 from sensorserve.model import SensorRegressor, fast_math
 from sensorserve.model.file import Model
 from sensorserve.model.repository import add_version
+from sensorserve.model.runner import CpuRunner, CudaRunner
 from sensorserve.serving import race, startup
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
@@ -80,6 +82,21 @@ def test_pytorchs_ops_keep_to_one_device_though_they_agree(deploy, tmp_path):
     assert (len(routes(deployment)), deployment.catalog.find().report.same_bits) == (1, False)
 
 
+@pytest.mark.parametrize(("slow", "path"), [("aten.bmm", "cuda-own"), ("bmm", "cuda")])
+def test_our_bmm_serves_only_if_it_measures_faster(deploy, tmp_path, monkeypatch, slow, path):
+    def slowed(runner, x, run=CudaRunner.__call__):
+        time.sleep(0.02 * (slow in runner.compiled.ops))
+        return run(runner, x)
+
+    module = modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
+    save(module, torch.randn(9, 6), name="products", models=tmp_path)
+    monkeypatch.setattr(CudaRunner, "__call__", slowed)
+    monkeypatch.setattr(race.Race, "_one_device", lambda *_: "cuda")
+    deployment = deploy(False)
+    assert routes(deployment) == [path]
+    assert slow not in deployment.catalog.find().report.ops
+
+
 def no_image(_):
     raise RuntimeError("no kernel image is available")
 
@@ -97,8 +114,6 @@ def test_a_gpu_that_is_faulty_at_the_start_falls_back_or_exits(deploy, monkeypat
 
 
 def test_a_wrong_cpu_leaves_everything_to_the_gpu(deploy, monkeypatch):
-    from sensorserve.model.runner import CpuRunner
-
     right = CpuRunner.__call__
     monkeypatch.setattr(CpuRunner, "__call__", lambda runner, x: right(runner, x) + 1)
     deployment = deploy(gpu_seconds=0.003)

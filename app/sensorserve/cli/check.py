@@ -115,6 +115,9 @@ def _show(report: Report) -> None:
             )
             models.add_row(name, *figures, ", ".join(m.ops))
         console.print("\nThe models, with their time for one row", models, sep="\n")
+        for name, m in report.models.items():
+            if routes := ", ".join(f"{each.path} from {each.from_rows:,}" for each in m.routes):
+                console.print(f"{name}, by the rows in a batch: {routes}")
     console.print(printable(f"\n{report.status}{f': {report.reason}' if report.reason else ''}"))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sensorserve.compiler.graph import Graph
 from sensorserve.compiler.interpreter import Interpreter
-from sensorserve.compiler.library_calls import op_name
+from sensorserve.compiler.library_calls import op_name, to_own_product
 from sensorserve.compiler.lower import lower
 from sensorserve.compiler.program_call import ProgramCall
 
@@ -19,6 +19,7 @@ class Compiled:
 
     `finish` turns the graph's list of outputs into the result; by default that is its one tensor.
     Unless `any_shape`, x must have the traced shape in all but its first dimension.
+    With `own_products`, our `bmm` and `attention` run wherever they can.
     """
 
     def __init__(
@@ -26,8 +27,11 @@ class Compiled:
         graph: Graph,
         finish: Callable[[list[Any]], Any] | None = None,
         any_shape: bool = False,
+        own_products: bool = False,
     ) -> None:
-        self._arguments, self.graph = (graph, finish, any_shape), lower(graph)
+        self._arguments, self.graph = (graph, finish, any_shape, own_products), lower(graph)
+        if own_products:
+            self.graph = self.graph.rewritten(to_own_product)
         (x,), calls = self.graph.inputs, self.graph.calls
         self._row_shape = None if any_shape or x.shape is None else x.shape[1:]
         self.program: ProgramCall | None = None  # If that is all there is to it.

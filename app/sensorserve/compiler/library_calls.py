@@ -5,13 +5,15 @@ from typing import Any
 import torch
 
 from sensorserve.compiler.graph import Node
-from sensorserve.ops import attention
 from sensorserve.ops.arguments import FLOATING
+from sensorserve.ops.attention import attention
 from sensorserve.ops.elementwise import ELU, GELU, GELU_TANH, SIGMOID, SILU
+from sensorserve.ops.matmul import BMM
 from sensorserve.ops.plugins import plugin_of
 from sensorserve.ops.rows import LAYER_NORM, SOFTMAX
 
 _ACTIVATIONS = {"aten.silu": SILU, "aten.sigmoid": SIGMOID}
+_ATTENTION = "aten.scaled_dot_product_attention"
 
 
 def to_library(call: Node) -> Node:
@@ -30,10 +32,19 @@ def to_library(call: Node) -> Node:
         return call.becomes(SOFTMAX, x)
     if name == "aten.layer_norm" and len(rest[0]) == 1 and _like(call, *rest[1:3]):
         return call.becomes(LAYER_NORM, x, *rest[1:4])
-    if name == "aten.scaled_dot_product_attention" and call.device and call.device.type == "cpu":
-        k, v, mask, dropout, causal, scale, grouped = rest
+    if name == _ATTENTION and call.device and call.device.type == "cpu":
+        return to_own_product(call)
+    return call
+
+
+def to_own_product(call: Node) -> Node:
+    """Prefers our `bmm` and `attention`. On a GPU, only a measurement can justify that."""
+    if call.name == "aten.bmm" and call.dtype in FLOATING:
+        return call.becomes(BMM, *call.arguments())
+    if call.name == _ATTENTION:
+        q, k, v, mask, dropout, causal, scale, grouped = call.arguments()
         if mask is None and not dropout and not grouped:
-            return call.becomes(attention, x, k, v, is_causal=causal, scale=scale)
+            return call.becomes(attention, q, k, v, is_causal=causal, scale=scale)
     return call
 
 

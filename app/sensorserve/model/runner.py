@@ -20,8 +20,8 @@ _VALUES_AT_ONCE = 1 << 19  # In the largest tensor between two calls, which then
 
 
 class _Runner:
-    def __init__(self, graph: Graph) -> None:
-        self.compiled = Compiled(graph)
+    def __init__(self, graph: Graph, own_products: bool = False) -> None:
+        self.compiled = Compiled(graph, own_products=own_products)
         (output,) = graph.outputs
         self._outputs: int = output.shape[1]
         self.part_rows = max(1, _VALUES_AT_ONCE // self.compiled.values_per_row)
@@ -82,8 +82,8 @@ class CudaRunner(_Runner):
     _SPLIT_VALUES = 1 << 16  # A smaller batch copies in less time than a second part takes to send.
     _local = threading.local()
 
-    def __init__(self, graph: Graph, device: str = "cuda") -> None:
-        super().__init__(graph.to(device))
+    def __init__(self, graph: Graph, device: str = "cuda", own_products: bool = False) -> None:
+        super().__init__(graph.to(device), own_products)
         widest = max(prod(size or 1 for size in graph.inputs[0].shape or ()), self._outputs)
         self._device, self._values = device, max(self.PART_VALUES, widest)
         self._rows = min(self._values // widest, 64 * self.part_rows)

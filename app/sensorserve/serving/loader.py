@@ -127,7 +127,9 @@ class Loader:
                     stamp, last.model if self._wrong is None else model, f"{label}: {fault}"
                 )
             if model.device == "cuda":
-                model = self._race.run(model, stored, starting=self._wrong is not None)
+                model = self._race.run(
+                    model, stored, self._kernels, starting=self._wrong is not None
+                )
             else:
                 model = check_model(model, stored)
             log.info("%s matches float64 to %.1e", label, model.report.max_error)

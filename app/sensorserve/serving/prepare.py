@@ -33,10 +33,12 @@ def graph_of(stored: Model) -> Graph:
     return network.graph if isinstance(network, GraphNetwork) else trace_regressor(network)
 
 
-def compile_model(name: str, version: int, stored: Model, kernels: Extension) -> ServedModel:
+def compile_model(
+    name: str, version: int, stored: Model, kernels: Extension, own_products: bool = False
+) -> ServedModel:
     """Returns the model on one device. `check_model` has yet to pass it."""
     card, graph, on_gpu = stored.card, graph_of(stored), kernels.kind == "cuda"
-    runner = CudaRunner(graph, device_code.DEVICE) if on_gpu else CpuRunner(graph)
+    runner = CudaRunner(graph, device_code.DEVICE, own_products) if on_gpu else CpuRunner(graph)
     native = NativeScaling(card, kernels.path) if kernels.path else None
     call, ops = runner.compiled.program if card.window == 1 else None, runner.compiled.ops
     predictor = Predictor(card, runner, native)

@@ -10,7 +10,7 @@ import torch
 from sensorserve import extension
 from sensorserve.diagnostics.report import PathReport, RouteReport
 from sensorserve.errors import is_out_of_memory
-from sensorserve.extension import device_code
+from sensorserve.extension import Extension, device_code
 from sensorserve.model.fast_math import fast_runners
 from sensorserve.model.file import Model
 from sensorserve.model.predictor import Predictor, Runner
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # These give the same bits on both devices by design. For any other op, a check could pass by luck.
 _EXACT_OPS = {"row_program", "aten.reshape", "aten.cat", "aten.narrow"}
+_PYTORCHS_PRODUCTS = {"aten.bmm", "aten.scaled_dot_product_attention"}
 
 
 class Race:
@@ -33,12 +34,14 @@ class Race:
         self._fast_math, self._worker = fast_math, worker
         self._threads = torch.get_num_threads()  # What a served batch gets. A reload has only one.
 
-    def run(self, on_gpu: ServedModel, stored: Model, starting: bool) -> ServedModel:
+    def run(
+        self, on_gpu: ServedModel, stored: Model, kernels: Extension, starting: bool
+    ) -> ServedModel:
         """Returns the checked model with its routes. A path that fails its check is left out.
 
         The fault is raised if no path is left, or if the GPU fails as the service is `starting`.
         """
-        passed, faults = self._check_paths(on_gpu, stored, starting)
+        passed, faults = self._check_paths(on_gpu, stored, kernels, starting)
         readings = sample_readings(stored.network, on_gpu.predictor.scaling)
         with using_threads(self._threads):
             timings = time_paths({name: m.predictor for name, m in passed.items()}, readings)
@@ -50,9 +53,12 @@ class Race:
                 stored.network, *runs
             )
         if same_bits is False and not self._fast_math:
-            routes = {1: self._one_device(on_gpu, routes)}
+            device = self._one_device(on_gpu, routes)
+            routes = choose_routes(
+                {n: t for n, t in timings.items() if passed[n].device == device}, inline
+            )
             note = (
-                f"The CPU and the GPU may round it differently, so it keeps to {routes[1]}. "
+                f"The CPU and the GPU may round it differently, so it keeps to {device}. "
                 "--math fast lets it use both."
             )
         model = _routed(passed, routes, timings, faults)
@@ -61,10 +67,10 @@ class Race:
         return replace(model, report=replace(model.report, same_bits=same_bits, note=note))
 
     def _check_paths(
-        self, on_gpu: ServedModel, stored: Model, starting: bool
+        self, on_gpu: ServedModel, stored: Model, kernels: Extension, starting: bool
     ) -> tuple[dict[str, ServedModel], dict[str, Exception]]:
         passed, faults = {}, {}
-        for name, make in self._entrants(on_gpu, stored).items():
+        for name, make in self._entrants(on_gpu, stored, kernels).items():
             try:
                 passed[name] = check_model(make(), stored)
             except Exception as error:
@@ -78,15 +84,19 @@ class Race:
             raise faults["cuda"]
         return passed, faults
 
-    def _entrants(self, on_gpu: ServedModel, stored: Model) -> dict[str, Callable[[], ServedModel]]:
+    def _entrants(
+        self, on_gpu: ServedModel, stored: Model, kernels: Extension
+    ) -> dict[str, Callable[[], ServedModel]]:
         def with_runner(make: Callable[[], Runner]) -> ServedModel:
             predictor = Predictor(stored.card, make(), on_gpu.predictor.scaling)
             return replace(on_gpu, predictor=predictor)
 
+        compile_with = partial(compile_model, on_gpu.name, int(on_gpu.version), stored)
         entrants: dict[str, Callable[[], ServedModel]] = {"cuda": lambda: on_gpu}
         if not any(map(on_gpu.uses, REGISTERED)):  # A plug-in's op is proved on the GPU alone.
-            cpu = extension.load("cpu")
-            entrants["cpu"] = partial(compile_model, on_gpu.name, int(on_gpu.version), stored, cpu)
+            entrants["cpu"] = partial(compile_with, extension.load("cpu"))
+        if _PYTORCHS_PRODUCTS & set(on_gpu.report.ops):
+            entrants["cuda-own"] = partial(compile_with, kernels, own_products=True)
         if self._fast_math and on_gpu.program:
             makers = fast_runners(graph_of(stored), on_gpu.program)
             entrants |= {name: partial(with_runner, make) for name, make in makers.items()}
