@@ -1,7 +1,9 @@
 """What stands in for the network's parts of a build: the base images, and pip's sources."""
 
 import ast
+import os
 import platform
+import re
 import sys
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -30,7 +32,8 @@ def make_root(archive):
 
 def cuda_toolkit():
     need_nvcc()
-    return Path(find_nvcc().command[0]).resolve().parents[1]
+    steps = run(*find_nvcc().command, "--dryrun", "-E", "-x", "cu", os.devnull).stderr
+    return Path(re.search(r"_HERE_=(.*)", steps)[1]).resolve().parent  # nvcc may be a wrapper.
 
 
 def pip_settings():

@@ -101,5 +101,7 @@ def _compiler_output(*command: str) -> str:
     try:
         done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:
-        raise BuildError(f"The compiler does not run: {error} Repair it or set CXX.") from error
+        raise BuildError(
+            f"The compiler does not run: {error} Repair it, or set CXX or CUDA_HOME."
+        ) from error
     return done.stdout
