@@ -98,7 +98,8 @@ COMPILABLE = {
     "vmap": lambda f, xs: func.vmap(f)(*[torch.stack([x, x / 2]) for x in xs]),
     "jvp": lambda f, xs: func.jvp(f, xs, tuple(x.cos() for x in xs)),
     "jacrev": lambda f, xs: func.jacrev(f, all_of(xs))(*xs),
-    "jacfwd": lambda f, xs: func.jacfwd(f, all_of(xs))(*xs),
+    # torch 2.11 cannot compile it for several inputs at once, whatever the function.
+    "jacfwd": lambda f, xs: [func.jacfwd(f, i)(*xs) for i in all_of(xs)],
     "hessian": lambda f, xs: func.hessian(total(f))(*xs),
     "forward_ad": dual,
 }
