@@ -2,7 +2,7 @@
 
 import re
 
-_NO_MEMORY = re.compile("std::bad_alloc|can't allocate memory|out of memory")
+_NO_MEMORY = re.compile("std::bad_alloc|can't allocate memory|out of memory|ALLOC(ATION)?_FAILED")
 
 
 class SensorserveError(Exception):

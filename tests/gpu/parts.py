@@ -41,7 +41,8 @@ class Tests:
             }
 
         failed, skipped = having("failure", "error"), having("skipped")
-        return {"tests": len(cases), "failed": failed, "skipped": skipped}
+        found = {"tests": len(cases), "failed": failed, "skipped": skipped}
+        return found if cases else found | {"reason": "it ran no test"}
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,15 @@ def test_a_part_passes_only_if_all_of_it_does(tmp_path, status):
     assert [*found["failed"], *found["skipped"]] == ["test_it::test_two"] * (status != "passed")
 
 
+def test_a_part_without_a_test_fails(tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--device')\n"
+        "def pytest_sessionfinish(session): session.exitstatus = 0"
+    )
+    found = parts.run_part(parts.Tests(f"{tmp_path} --rootdir {tmp_path} -c /dev/null", 0), "cpu")
+    assert (found["status"], found["reason"]) == ("failed", "it ran no test")
+
+
 def test_a_part_that_reports_nothing_or_overruns_fails():
     assert parts.run_part(parts.Benchmark("this"), "cpu")["reason"] == "it reported nothing"
     late = parts.run_part(parts.PARTS["kernel-speed"], "cpu", limit=0.1)

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from sensorserve import host, save
-from sensorserve.errors import SensorserveError
+from sensorserve.errors import SensorserveError, is_out_of_memory
 from sensorserve.model import SensorRegressor, fast_math
-from sensorserve.model.file import Model
+from sensorserve.model.file import Model, read_model
 from sensorserve.model.repository import add_version
 from sensorserve.model.runner import CpuRunner, CudaRunner
 from sensorserve.serving import race, startup
@@ -95,6 +95,65 @@ def test_our_bmm_serves_only_if_it_measures_faster(deploy, tmp_path, monkeypatch
     deployment = deploy(False)
     assert routes(deployment) == [path]
     assert slow not in deployment.catalog.find().report.ops
+
+
+def test_devices_are_not_mixed_when_only_our_bmm_passes(deploy, tmp_path, monkeypatch):
+    def faulty(runner, x, run=CudaRunner.__call__):
+        return run(runner, x) + ("aten.bmm" in runner.compiled.ops)
+
+    loader = deploy().loader
+    module = modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
+    save(module, torch.randn(9, 6), name="products", models=tmp_path)
+    monkeypatch.setattr(CudaRunner, "__call__", faulty)
+    loader.refresh()
+    (model,) = (each for each in loader.models if each.name == "products")
+    assert [name for name, path in model.report.paths.items() if path.problem] == ["cuda"]
+    assert (len(model.report.routes), model.report.same_bits) == (1, False)
+
+
+def test_a_file_that_is_wrong_on_both_devices_stops_no_other(deploy, tmp_path):
+    stored = read_model(
+        save(modules.Function(torch.tanh), torch.randn(9, 2), name="odd", models=tmp_path)
+    )
+    stored.network.outputs.add_(1)
+    add_version(tmp_path, "odd", stored)
+    deployment = deploy()
+    assert (deployment.extension.kind, deployment.failure) == ("cuda", None)
+    assert deployment.catalog.find("odd").version == "1"
+    assert "odd version 2 is not a usable model: it fails its check on both" in str(
+        deployment.catalog.problems
+    )
+
+
+def test_a_model_over_time_is_timed_on_its_own_windows(deploy, tmp_path):
+    def first_is_an_index(x):
+        return torch.arange(3.0)[x[:, 0, 0].long()].unsqueeze(1) + x[:, -1]
+
+    windows = torch.tensor([0.0, 1000]).repeat(9, 1).unsqueeze(2)
+    save(modules.Function(first_is_an_index), windows, name="codes", models=tmp_path)
+    assert deploy(False).catalog.find().report.paths["cuda"].batch_us[4] > 0
+
+
+def test_cudnn_keeps_to_float32(deploy, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    deploy()
+    assert not torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("status", ["CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOCATION_FAILED"])
+def test_a_library_without_memory_is_no_fault_of_the_readings(tmp_path, status):
+    def full(_):
+        raise RuntimeError(f"CUDA error: {status}")
+
+    full.program = None
+    stored = read_model(
+        save(modules.Function(torch.tanh), torch.randn(9, 2), name="any", models=tmp_path)
+    )
+    runner = CudaRunner(stored.network.graph, "cpu")
+    runner.compiled = full
+    with pytest.raises(RuntimeError) as caught:
+        runner(np.ones((1, 2), np.float32))
+    assert is_out_of_memory(caught.value)
 
 
 def no_image(_):

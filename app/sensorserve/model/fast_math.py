@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,13 +52,19 @@ class TritonRunner(CudaRunner):
         return self._mlp(x)
 
 
-class GraphRunner:
-    """Replays stock PyTorch's kernels, recorded for a few batch sizes.
-
-    TF32 stays off: PyTorch's switch is one for the whole process, and it would fail the check.
+@cache
+def _graph_stream(device: torch.device) -> Any:
+    """PyTorch hands out 32 streams of each priority in turn. The lanes take theirs from the other
+    priority, so that no recording can swallow a kernel that is serving.
     """
+    return torch.get_device_module(device).Stream(priority=-1)
+
+
+class GraphRunner:
+    """Replays stock PyTorch's kernels in float32, recorded for a few batch sizes."""
 
     _ROWS = 64, 512, 4096
+    _lock = threading.Lock()  # All graphs share one stream, and its cuBLAS workspace.
 
     @torch.inference_mode()
     def __init__(self, program: Program) -> None:
@@ -65,14 +72,14 @@ class GraphRunner:
         self._steps = [(step, [each.contiguous() for each in own]) for step, own in unpacked]
         self._x = program.constants.new_zeros(self._ROWS[-1], program.inputs)
         self._module = torch.get_device_module(self._x.device)
-        self._stream, self._outputs = self._module.Stream(), program.outputs
-        self._lock = threading.Lock()  # A graph has one input and one output.
-        self._module.synchronize()
+        self._stream, self._outputs = _graph_stream(self._x.device), program.outputs
         run = partial(run_unpacked, steps=self._steps, inputs=program.inputs)
-        self._graphs = {
-            rows: cuda_graph.record(partial(run, self._x[:rows]), self._stream)
-            for rows in self._ROWS
-        }
+        with self._lock:
+            self._module.synchronize()
+            self._graphs = {
+                rows: cuda_graph.record(partial(run, self._x[:rows]), self._stream)
+                for rows in self._ROWS
+            }
 
     @torch.inference_mode()
     def __call__(self, x: Array) -> Array:

@@ -83,6 +83,8 @@ class CudaRunner(_Runner):
     _local = threading.local()
 
     def __init__(self, graph: Graph, device: str = "cuda", own_products: bool = False) -> None:
+        # cuDNN's default, TF32, would fail the check of a convolution, an LSTM or a GRU.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         super().__init__(graph.to(device), own_products)
         widest = max(prod(size or 1 for size in graph.inputs[0].shape or ()), self._outputs)
         self._device, self._values = device, max(self.PART_VALUES, widest)

@@ -143,9 +143,9 @@ def sample_rows(network: Network) -> Tensor:
 
 @np.errstate(over="ignore")
 def sample_readings(network: Network, scaling: Scaling) -> NDArray[np.float64]:
-    """Returns the samples as readings within range. Of a window, that is the last row."""
+    """Returns the samples as readings within range."""
     x, (mean, scale, low, high, *_) = sample_rows(network).numpy(), scaling.inputs
-    return np.asarray((mean + scale * (x[:, -1] if x.ndim == 3 else x)).clip(low, high))
+    return np.asarray((mean + scale * x).clip(low, high))
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from sensorserve.extension import Extension, device_code
 from sensorserve.model.fast_math import fast_runners
 from sensorserve.model.file import Model
 from sensorserve.model.predictor import Predictor, Runner
-from sensorserve.model.verify import WrongAnswerError, have_same_bits, sample_readings
+from sensorserve.model.verify import WrongAnswerError, have_same_bits, sample_readings, sample_rows
 from sensorserve.ops.plugins import REGISTERED
 from sensorserve.serving.catalog import Route, ServedModel
 from sensorserve.serving.prepare import check_model, compile_model, graph_of
@@ -39,19 +39,14 @@ class Race:
     ) -> ServedModel:
         """Returns the checked model with its routes. A path that fails its check is left out.
 
-        The fault is raised if no path is left, or if the GPU fails as the service is `starting`.
+        The fault is raised if no path is left, or if the GPU alone fails while `starting`.
         """
         passed, faults = self._check_paths(on_gpu, stored, kernels, starting)
-        readings = sample_readings(stored.network, on_gpu.predictor.scaling)
         with using_threads(self._threads):
-            timings = time_paths({name: m.predictor for name, m in passed.items()}, readings)
+            timings = _time(passed, stored)
         inline = passed["cpu"].max_inline_rows if "cpu" in passed else 0
-        routes, same_bits, note = choose_routes(timings, inline), None, None
-        if passed.keys() >= {"cpu", "cuda"}:
-            runs = passed["cpu"].predictor.run, passed["cuda"].predictor.run
-            same_bits = set(on_gpu.report.ops) <= _EXACT_OPS and have_same_bits(
-                stored.network, *runs
-            )
+        routes, note = choose_routes(timings, inline), None
+        same_bits = _agree(passed, stored) if len({m.device for m in passed.values()}) > 1 else None
         if same_bits is False and not self._fast_math:
             device = self._one_device(on_gpu, routes)
             routes = choose_routes(
@@ -74,13 +69,16 @@ class Race:
             try:
                 passed[name] = check_model(make(), stored)
             except Exception as error:
-                gpu_at_fault = starting and isinstance(error, WrongAnswerError | RuntimeError)
-                if name == "cuda" and (gpu_at_fault or is_out_of_memory(error)):
+                if name == "cuda" and is_out_of_memory(error):
                     raise
                 torch.get_device_module(device_code.DEVICE).synchronize()  # Raises if it is lost.
                 log.warning("%s: the path %s is left out: %s", on_gpu.name, name, error)
                 faults[name] = error
-        if not passed:
+        if not passed and isinstance(faults.get("cpu"), WrongAnswerError):
+            raise ValueError(f"it fails its check on both devices: {faults['cpu']}")
+        if not passed or (
+            starting and isinstance(faults.get("cuda"), WrongAnswerError | RuntimeError)
+        ):
             raise faults["cuda"]
         return passed, faults
 
@@ -107,6 +105,25 @@ class Race:
         own = "cpu" if "cpu" in routes.values() else "cuda"
         key = f"device-{model.name}-{model.version}"
         return self._worker.agree(key, own) if self._worker else own
+
+
+def _time(passed: dict[str, ServedModel], stored: Model) -> dict[str, Timings]:
+    if stored.card.window > 1:  # Its ops may refuse any window but its own samples.
+        runs = {name: model.predictor.run for name, model in passed.items()}
+        return time_paths(runs, sample_rows(stored.network).numpy())
+    predictors = {name: model.predictor for name, model in passed.items()}
+    scaling = next(iter(predictors.values())).scaling
+    return time_paths(predictors, sample_readings(stored.network, scaling))
+
+
+def _agree(passed: dict[str, ServedModel], stored: Model) -> bool:
+    """Returns whether the CPU and the GPU give the same bits."""
+    gpu = passed.get("cuda")
+    return (
+        gpu is not None
+        and set(gpu.report.ops) <= _EXACT_OPS
+        and have_same_bits(stored.network, passed["cpu"].predictor.run, gpu.predictor.run)
+    )
 
 
 def _routed(

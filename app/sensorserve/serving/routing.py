@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +19,12 @@ _CLEAR_GAIN = 0.9  # Less of a gain than this is noise.
 
 
 def time_paths(
-    paths: Mapping[str, Callable[[NDArray[np.float64]], object]], readings: NDArray[np.float64]
+    paths: Mapping[str, Callable[[NDArray[Any]], object]], samples: NDArray[Any]
 ) -> dict[str, Timings]:
     """Returns each path's best time at each size. They take turns, so that noise hits all."""
     timings: dict[str, Timings] = {name: {} for name in paths}
     for rows in _TIMED_ROWS:
-        batch = readings[np.arange(rows) % len(readings)]
+        batch = samples[np.arange(rows) % len(samples)]
         for _ in range(_ROUNDS):
             for name, call in paths.items():
                 started = time.perf_counter()
