@@ -1,9 +1,11 @@
-"""Detects the CPUs and the GPU that this machine or container offers."""
+"""Detects the CPUs, the memory and the GPU that this machine or container offers."""
 
+import contextlib
 import math
 import os
 import platform
 import re
+import resource
 from pathlib import Path
 
 
@@ -18,6 +20,16 @@ def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         if quota > 0:
             return min(cpus, math.ceil(quota / period))
     return cpus
+
+
+def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Returns how much memory this process may use, given its own and its container's limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # v2, v1
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int((cgroup / name).read_text()))
+    return min(limit for limit in limits if limit > 0)
 
 
 def cpu_name() -> str:

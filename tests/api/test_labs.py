@@ -213,7 +213,7 @@ def test_the_later_years_over_http(server):
     (export := server.folder / "export.csv").write_bytes(
         server.get(f"{ROUTE}.csv?asset=replay&implausible=true").content
     )
-    data = make_dataset(combine([read_table(export, ReadOptions())], None), ["CO", "NOX"], [])
+    data = make_dataset(combine([read_table(export, ReadOptions())]), ["CO", "NOX"], [])
     assert [(c.name, c.unit) for c in data.inputs][:2] == [("AT", "°C"), ("AP", "mbar")]
     np.testing.assert_array_equal(np.hstack([data.readings, data.truth]), table[:-4:24])
 

@@ -3,9 +3,9 @@ import pytest
 
 from sensorserve.model.card import Column
 from sensorserve.tables.combine import combine, readings_for
+from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
-from sensorserve.tables.table import TableError
 
 
 @pytest.fixture
@@ -14,7 +14,9 @@ def join(tmp_path):
         for i, content in enumerate(contents):
             (tmp_path / f"{i}.csv").write_text(content)
         paths = [tmp_path / f"{i}.csv" for i in range(len(contents))]
-        return combine([read_table(path, ReadOptions()) for path in paths], date_order).table
+        return combine(
+            [read_table(path, ReadOptions(date_order=date_order)) for path in paths]
+        ).table
 
     return join
 

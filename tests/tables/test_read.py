@@ -4,16 +4,18 @@ import datetime
 import gzip
 import io
 import random
+import zipfile
 
 import numpy as np
 import polars as pl
 import pytest
 import xlsxwriter
 
+from sensorserve.tables.combine import combine
+from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
 from sensorserve.tables.summary import remarks, summarise
-from sensorserve.tables.table import TableError
 from tests.support.needs import need_data
 
 NAMES = ["Time", "Température", "Flow", "P"]
@@ -54,6 +56,14 @@ def parquet(dtype):
     return file.getvalue()
 
 
+def zipped(files):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
 UNITS = ["", "°C", "m³/h", "bar"]
 SAME = {
     "plain": text(),
@@ -91,21 +101,20 @@ SAME = {
         time: text(time=time, quote='"')
         for time in ("%m/%d/%y %I:%M:%S %p", "%d-%b-%Y %H:%M", "%Y-%m-%dT%H:%M:%SZ", "%B %d, %Y")
     },
+    "UTF-32": text().encode("utf-32"),
+    "padded with NUL": text().encode("cp1252") + bytes(900),
+    "DOS end of file": text() + "\x1a",
+    "quoted, with spaces": text(" , ", quote='"'),
+    "a legend": text() + "\nFlow: in m3/h, wet, at 20 C, 1 bar, dry\nWater Office, 2019-2024\n",
+    "a row commented out": text().replace("\n2024-01-15 02", "\n#2024-01-15,1,2,3\n2024-01-15 02"),
+    "gzip": gzip.compress(text().encode("utf-16")),
+    "zip": zipped({"data/": "", "data/a.csv": text(), "__MACOSX/data/._a.csv": "x"}),
+    "xlsx in a zip": zipped({"a.xlsx": workbook()}),
     "xlsx": workbook(),
     "xlsx with a title": workbook(top=2, left=1),
     "Parquet": parquet(pl.Float64),
     "Parquet in float32": parquet(pl.Float32),
 }
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **options):
-        path = tmp_path / "export"
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(path, ReadOptions(**options))
-
-    return read
 
 
 def numbers(table):
@@ -118,8 +127,18 @@ def test_every_way_of_saving_gives_the_same_table(read, way):
     assert [field.name for field in table.fields] == NAMES
     assert [field.kind for field in table.fields] == ["time", "number", "number", "number"]
     np.testing.assert_array_equal(numbers(table), VALUES)
+    days = [when.date() if way == "%B %d, %Y" else when for when in TIMES]
+    expected = np.array(days, "datetime64[s]").astype(float)
+    np.testing.assert_array_equal(combine([table]).seconds, expected)
+    assert bool(table.warnings) == (way in ("Windows-1252", "padded with NUL"))
     if "unit" in way:
         assert [field.unit or "" for field in table.fields] == UNITS
+
+
+def test_stray_quotes_stay_in_their_cells_and_lines_are_counted(read):
+    table = read('a,note,b\n1,5" pipe,2\n3,"two\nlines" ,4\n\n5, "x, ""y""",<1\n7,,8,,,\n')
+    assert table.find("note").values.to_list() == ['5" pipe', "two\nlines", 'x, "y"', None]
+    assert "line 6: '<1'" in table.find("b").fault
 
 
 def test_no_header(read):
@@ -129,7 +148,7 @@ def test_no_header(read):
 
 
 def test_a_file_longer_than_one_chunk(read, monkeypatch):
-    monkeypatch.setattr("sensorserve.tables.delimited._CHUNK", 1000)
+    monkeypatch.setattr("sensorserve.tables.delimited._CHUNK_CELLS", 999)
     rows = [f'{i},"two\nlines",{i / 4}\n' for i in range(2000)]
     table = read("a,note,b\n" + "".join(rows))
     np.testing.assert_array_equal(table.find("b").numbers(), np.arange(2000) / 4)
@@ -144,6 +163,9 @@ def test_a_file_longer_than_one_chunk(read, monkeypatch):
         ("x,y\na,b\n1,2\n3,4\n", "line 1 or line 2.*--header-line", {"header_line": 2}, 1),
         ("0,1,2\n5,6,7\n8,9,1\n", "header or data", {"header_line": 1}, 5),
         ("a:b\n7.5:2\n3.5:4\n", "--delimiter", {"delimiter": ":"}, 7.5),
+        ("note\n" * 500 + "a,b\n1,2\n", "--skip-lines", {"skip_lines": 500}, 1),
+        ("Hill,top\n7,2,3\n4,5,6\n", "--skip-lines 1;", {"skip_lines": 1}, 7),
+        ("a,b\n1,1\n<0.5,2\n3,3\n", "--bad-cells missing", {"bad_cells_missing": True}, 1),
         ("温度、,b\n1,2\n".encode("shift_jis"), "--encoding", {"encoding": "shift_jis"}, 1),
         (workbook(("A", "B")), "--sheet", {"sheet": "B"}, VALUES[0, 0]),
     ],
@@ -154,6 +176,9 @@ def test_a_file_longer_than_one_chunk(read, monkeypatch):
         "two-headers",
         "numeric-header",
         "colon-delimiter",
+        "long-preamble",
+        "title-like-a-header",
+        "bad-cells",
         "shift-jis",
         "two-sheets",
     ],
@@ -175,7 +200,10 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, words, 
         ('a,b\n1,2\n3,"4\n' + "5,6\n" * 9, "line 3 opens a quote"),
         ("1," * 2001, "limit is 2,000"),
         ("1" * 2**20, "line over the limit"),
-        (gzip.compress(text().encode()), "Unpack it|known encoding"),
+        (gzip.compress(text().encode())[:-9], "not a whole"),
+        (zipped({"a.csv": text(), "b.csv": text()}), "holds 2 files"),
+        (bytes(range(256)) * 9, "not a text, Excel or Parquet"),
+        (b"a\x81,b\n1,2\n", "--encoding"),
         (workbook()[:2000], "not a whole"),
         (parquet(pl.Float64)[:-9], "not a whole Parquet"),
     ],
@@ -188,7 +216,10 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, words, 
         "unclosed-quote",
         "too-many-columns",
         "line-too-long",
-        "gzip",
+        "truncated-gzip",
+        "two-files-in-a-zip",
+        "binary",
+        "no-known-encoding",
         "truncated-workbook",
         "truncated-parquet",
     ],

@@ -42,7 +42,7 @@ def dataset(tmp_path):
         lines = [",".join(columns), *(",".join(map(str, row)) for row in rows)]
         (tmp_path / "data.csv").write_text("\n".join(lines))
         table = read_table(tmp_path / "data.csv", ReadOptions())
-        return make_dataset(combine([table], None), targets, inputs)
+        return make_dataset(combine([table]), targets, inputs)
 
     return dataset
 
@@ -201,7 +201,7 @@ def test_an_interrupted_write_leaves_nothing(tmp_path, monkeypatch):
 
 def test_the_hobo_file_trains_a_dew_point_model():
     table = read_table(need_data("loggers/U23-001_HOBOware.csv"), ReadOptions())
-    data = make_dataset(combine([table], None), ["DewPt"], [])
+    data = make_dataset(combine([table]), ["DewPt"], [])
     accuracy = fitted(data, shuffle=True).accuracy
     assert data.outputs[0].unit == "°F"
     assert accuracy.outputs["DewPt"].mae < accuracy.baselines["linear"]["DewPt"].mae < 0.3

@@ -1,19 +1,24 @@
 """`sensorserve evaluate`."""
 
 import json
+import logging
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
+from sensorserve.cli import selecting
 from sensorserve.cli.options import AsJson, ModelName, Models, Version
-from sensorserve.cli.reading import read_files, reads_files
+from sensorserve.cli.reading import reads_files
 from sensorserve.cli.show import figure, print_table, printable
 from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
     from sensorserve.training.evaluate import Evaluation
+
+log = logging.getLogger(__name__)
 
 
 @reads_files
@@ -28,26 +33,49 @@ def evaluate(
         Option(min=1, metavar="ROWS", help="Correct it with every so many rows' true values."),
     ] = None,
     lab_delay: Annotated[
-        int, Option(min=0, metavar="ROWS", help="How long after its sample each one is known.")
-    ] = 0,
+        str,
+        Option(
+            metavar="ROWS|TIME",
+            help="With --lab-every, how many rows after its sample each one is known. "
+            "With --lab, how long a result's time lags the readings, as 20m.",
+        ),
+    ] = "0",
+    where: selecting.Where = None,
+    exclude_period: selecting.ExcludePeriod = None,
+    lab: selecting.Lab = None,
+    lab_flags: selecting.LabFlags = "",
+    average: selecting.Average = "0",
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's errors, and its intervals' coverage, on files with the true values."""
-    if lab_delay and lab_every is None:
-        raise BadParameter("it needs --lab-every", param_hint="--lab-delay")
+    rows_late = 0
+    if re.fullmatch(r"\s*\+?[0-9]{1,18}\s*", lab_delay):
+        rows_late, lab_delay = int(lab_delay), "0"
+    if rows_late and lab_every is None:
+        why = f"give its unit, as in {rows_late}m" if lab else "it needs --lab-every"
+        raise BadParameter(why, param_hint="--lab-delay")
+    selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
 
     from sensorserve.serving.offline import open_model
-    from sensorserve.tables.combine import combine
     from sensorserve.training.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
 
     model = open_model(models, name, version)
     predictor = model.predictor
     options = options.also_missing(predictor.card.missing_values)
-    rows = labelled_rows(combine(read_files(files, options), options.date_order), predictor.card)
+    history, notes, _ = selecting.read_rows(
+        files,
+        options,
+        selection,
+        lambda lab: [name for name in predictor.outputs if lab.get(name)] or predictor.outputs,
+        predictor.card.window,
+    )
+    for note in notes:
+        log.info("%s", note)
+    rows = labelled_rows(history, predictor.card)
     if lab_every is None:
         found = evaluate_model(predictor, rows)
     else:
-        found = evaluate_with_lab(predictor, rows, lab_every, lab_delay)
+        found = evaluate_with_lab(predictor, rows, lab_every, rows_late)
     if as_json:
         result = {"model": name, "version": model.version, **asdict(found)}
         print(json.dumps(result, indent=2, allow_nan=False))

@@ -177,7 +177,7 @@ def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptio
     from sensorserve.training.evaluate import labelled_rows
 
     tables = read_files([path], options.also_missing(card.missing_values))
-    card = calibrate(card, run, labelled_rows(combine(tables, options.date_order), card), path.name)
+    card = calibrate(card, run, labelled_rows(combine(tables), card), path.name)
     assert card.accuracy is not None
     assert card.margins is not None
     rows = []

@@ -3,14 +3,18 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
 from sensorserve.cli.options import AsJson
 from sensorserve.cli.reading import read_files, reads_files
 from sensorserve.cli.show import figure, print_table, printable
+from sensorserve.tables.durations import write_duration
 from sensorserve.tables.options import ReadOptions
+
+if TYPE_CHECKING:
+    from sensorserve.tables.periods import TimeSummary
 
 
 @reads_files
@@ -19,13 +23,20 @@ def inspect(
     file: Annotated[Path, Argument(help="A text, Excel or Parquet file.")],
     as_json: AsJson = False,
 ) -> None:
-    """Show how a file is read: its columns, units, gaps and likely sentinels."""
+    """Show how a file is read: its times, columns, units, gaps and likely sentinels."""
+    from sensorserve.tables.periods import summarise_time
     from sensorserve.tables.summary import remarks, summarise
 
     (table,) = read_files([file], options)
     columns = [summarise(field) for field in table.fields]
+    time = summarise_time(table)
     if as_json:
-        found = {"rows": table.rows, "columns": [*map(asdict, columns)], "notes": table.notes}
+        found = {
+            "rows": table.rows,
+            "columns": [*map(asdict, columns)],
+            "notes": table.warnings + table.notes,
+            "time": time and asdict(time),
+        }
         print(json.dumps(found, indent=2, allow_nan=False))
         return
     print(f"{table.rows:,} rows, {len(columns):,} columns\n")
@@ -41,5 +52,18 @@ def inspect(
     ]
     headers = ["Column", "Unit", "Missing", "Min", "Mean", "Max", "Std", "Not an input"]
     print_table(headers, rows, left=(0, 1, 7))
-    if notes := remarks(table.fields):
-        print(printable("\n".join(["", *notes])))
+    print(printable("\n".join(["", _describe(time), *remarks(table.fields)])))
+
+
+def _describe(time: "TimeSummary | None") -> str:
+    if time is None:
+        return "No column tells the time, so the rows keep the file's order."
+    text = f"The time is in {' and '.join(map(repr, time.columns))}"
+    if time.problem:
+        return f"{text}. {time.problem}"
+    length = "{:g}".format if time.kind == "elapsed" else write_duration
+    text += f", from {time.first} to {time.last}"
+    text += f", usually every {length(time.period)}." if time.period else "."
+    longest = f" (the longest {length(time.longest_gap)})" if time.longest_gap else ""
+    text += f"\nGaps: {time.gaps:,}{longest}. Duplicate times: {time.duplicates:,}."
+    return text + (f" Rows with no time: {time.without_time:,}." if time.without_time else "")

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
-from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.durations import parse_duration
+from sensorserve.tables.options import ReadOptions, is_zone
 
 if TYPE_CHECKING:
     from sensorserve.tables.table import Table
@@ -27,8 +28,17 @@ class DateOrder(StrEnum):
     ymd = "ymd"
 
 
+class BadCells(StrEnum):
+    refuse = "refuse"
+    missing = "missing"
+
+
 def _flag(text: str, metavar: str | None = None, **more: Any) -> Any:
     return Option(help=text, metavar=metavar, rich_help_panel="Reading the file", **more)
+
+
+def _time_flag(text: str, metavar: str) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel="Times and tags")
 
 
 Missing = Annotated[
@@ -47,6 +57,16 @@ def parse_units(pairs: list[str] | None) -> dict[str, str]:
     return units
 
 
+def duration(text: str | None, flag: str, *, zero: bool = True) -> float | None:
+    try:
+        seconds = None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise BadParameter(str(error), param_hint=flag) from None
+    if seconds == 0 and not zero:
+        raise BadParameter("it must be above 0", param_hint=flag)
+    return seconds
+
+
 def _parse_read_options(
     missing: Missing = None,
     unit: Units = None,
@@ -57,7 +77,35 @@ def _parse_read_options(
     ] = None,
     encoding: Annotated[str | None, _flag("Such as cp1250 or shift_jis.", "NAME")] = None,
     sheet: Annotated[str | None, _flag("The workbook's sheet.", "NAME")] = None,
+    skip_lines: Annotated[int, _flag("Lines to pass over first.", "N", min=0, max=10**9)] = 0,
+    bad_cells: Annotated[
+        BadCells, _flag("What to do with a cell that is nearly a number or a date.")
+    ] = BadCells.refuse,
+    ignore: Annotated[
+        list[str] | None, _flag("A column or tag to leave out. Repeatable.", "COLUMN")
+    ] = None,
+    asset_column: Annotated[str | None, _flag("The column that names the asset.", "COLUMN")] = None,
     date_order: Annotated[DateOrder | None, _flag("How to read 01/02/03.")] = None,
+    time_column: Annotated[
+        list[str] | None, _time_flag("The rows' time. Repeat it for a date and a clock.", "COLUMN")
+    ] = None,
+    time_format: Annotated[str | None, _time_flag("Such as '%d.%m.%Y %H:%M'.", "FORMAT")] = None,
+    time_zone: Annotated[
+        str | None, _time_flag("Of times that have none: Europe/Berlin, UTC or +01:00.", "ZONE")
+    ] = None,
+    every: Annotated[str | None, _time_flag("Make one row every 1m, say.", "TIME")] = None,
+    stale_after: Annotated[
+        str | None, _time_flag("How long a tag's value holds on that grid.", "TIME")
+    ] = None,
+    tag_column: Annotated[
+        list[str] | None, _time_flag("In a long export, the tag's name. Repeatable.", "COLUMN")
+    ] = None,
+    value_column: Annotated[
+        str | None, _time_flag("In a long export, the tag's value.", "COLUMN")
+    ] = None,
+    good_quality: Annotated[
+        list[str] | None, _time_flag("A quality code that means good. Repeatable.", "CODE")
+    ] = None,
 ) -> ReadOptions:
     if delimiter is not None:
         delimiter = _DELIMITERS.get(delimiter, delimiter)
@@ -69,6 +117,10 @@ def _parse_read_options(
         "".encode(encoding or "utf-8")
     except LookupError:
         raise BadParameter(f"{encoding!r} is not known", param_hint="--encoding") from None
+    if time_zone is not None and not is_zone(time_zone):
+        raise BadParameter("give one like Europe/Berlin, UTC or +01:00", param_hint="--time-zone")
+    if time_format is not None:
+        _check_time_format(time_format)
     return ReadOptions(
         missing=tuple(missing or ()),
         units=parse_units(unit),
@@ -77,8 +129,27 @@ def _parse_read_options(
         header_line=header_line,
         encoding=encoding and codecs.lookup(encoding).name,
         sheet=sheet,
+        skip_lines=skip_lines,
+        bad_cells_missing=bad_cells == BadCells.missing,
+        ignore=tuple(ignore or ()),
+        asset_column=asset_column,
         date_order=date_order and date_order.value,
+        time_columns=tuple(dict.fromkeys(time_column or ())),
+        time_format=time_format,
+        time_zone=time_zone,
+        every=duration(every, "--every", zero=False),
+        stale_after=duration(stale_after, "--stale-after"),
+        tag_columns=tuple(dict.fromkeys(tag_column or ())),
+        value_column=value_column,
+        good_quality=tuple(good_quality or ()),
     )
+
+
+def _check_time_format(text: str) -> None:
+    from sensorserve.tables.timestamps import format_fault
+
+    if fault := format_fault(text):
+        raise BadParameter(fault, param_hint="--time-format")
 
 
 def reads_files(command: Callable[..., None]) -> Callable[..., None]:
@@ -97,17 +168,31 @@ def reads_files(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_files(paths: Sequence[Path], options: ReadOptions) -> "list[Table]":
-    from sensorserve.tables.read import read_table
-    from sensorserve.tables.table import TableError
+    tables = read_and_log(paths, options)
+    check_named_columns(tables, options)
+    return tables
+
+
+def read_and_log(
+    paths: Sequence[Path], options: ReadOptions, *, hold: bool = True
+) -> "list[Table]":
+    from sensorserve.tables.errors import TableError
+    from sensorserve.tables.read import read_tables
 
     resolved = [path.resolve() for path in paths]
     if repeated := [path for path in paths if resolved.count(path.resolve()) > 1]:
         raise TableError(f"{repeated[0]} is given twice.")
-    tables = [read_table(path, options) for path in paths]
-    for name in options.units:
-        if not any(table.get(name) for table in tables):
-            tables[0].find(name)  # It raises, with the nearest name.
+    tables = read_tables(paths, options, hold=hold)
     for table in tables:
         for note in table.notes:
             log.info("%s: %s", table.source, note)
+        for warning in table.warnings:
+            log.warning("%s: %s", table.source, warning)
     return tables
+
+
+def check_named_columns(tables: "Sequence[Table]", options: ReadOptions) -> None:
+    """Refuses a --unit or an --ignore whose column is in no file."""
+    for name in (*options.units, *options.ignore):
+        if not any(table.get(name) or name.casefold() in table.file_columns for table in tables):
+            tables[0].find(name)  # It raises, with the nearest name.

@@ -10,10 +10,11 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, BadParameter, Option
 
+from sensorserve.cli import selecting
 from sensorserve.cli.options import Activation, Description, Device, DeviceFlag, Models, Name
-from sensorserve.cli.reading import read_files, reads_files
+from sensorserve.cli.reading import reads_files
 from sensorserve.cli.show import figure, print_table, printable
-from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
     from sensorserve.training.dataset import Dataset
@@ -51,6 +52,12 @@ def train(
         Option("--input", help="A column to predict from.", show_default="every usable one"),
     ] = None,
     description: Description = "",
+    where: selecting.Where = None,
+    exclude_period: selecting.ExcludePeriod = None,
+    lab: selecting.Lab = None,
+    lab_flags: selecting.LabFlags = "",
+    lab_delay: selecting.LabDelay = "0",
+    average: selecting.Average = "0",
     split: Annotated[Split, Option(help="Validate on the latest rows, or on any.")] = Split.time,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the training.")] = 0,
     time_budget: Annotated[
@@ -73,10 +80,11 @@ def train(
 ) -> None:
     """Train a model, and write it with a report to the model folder as its next version."""
     from sensorserve.model.repository import add_version, check_writable
-    from sensorserve.tables.read import sentinels
+    from sensorserve.tables.fields import sentinels
 
     check_writable(models, name)
-    data, notes = _read_dataset(files, options, target, inputs or [])
+    selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
+    data, notes = _read_dataset(files, options, selection, target, inputs or [])
 
     import torch
 
@@ -120,24 +128,28 @@ def train(
 
 
 def _read_dataset(
-    files: list[Path], options: ReadOptions, targets: list[str], inputs: list[str]
+    files: list[Path],
+    options: ReadOptions,
+    selection: Selection,
+    targets: list[str],
+    inputs: list[str],
 ) -> "tuple[Dataset, list[str]]":
-    from sensorserve.tables.combine import combine
     from sensorserve.tables.summary import remarks
     from sensorserve.training.dataset import make_dataset
 
-    history = combine(read_files(files, options), options.date_order)
+    history, choices, logged = selecting.read_rows(files, options, selection, lambda _: targets)
     data = make_dataset(history, targets, inputs)
     notes = [
         f"{len(data.truth):,} rows. The inputs are {', '.join(c.name for c in data.inputs)}.",
         *history.table.notes,
+        *choices,
         *(f"Left out {name!r}: {why}." for name, why in data.dropped.items()),
     ]
     if data.unusable_rows:
         notes.append(f"Left out {data.unusable_rows:,} rows with no target or no reading.")
     notes += remarks(history.table.find(c.name) for c in data.inputs + data.outputs)
     print(printable("\n".join(notes)), flush=True)
-    return data, notes
+    return data, notes + logged
 
 
 def _show(outcome: "Outcome") -> None:

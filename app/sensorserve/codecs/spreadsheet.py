@@ -6,17 +6,17 @@ import polars as pl
 from sensorserve.model.card import ModelCard
 from sensorserve.model.result import FLAG_CODES, QUALITIES, InferenceResult
 from sensorserve.tables.cells import FORMULA, escape_formula
-from sensorserve.tables.survey import is_timestamp, why_not_an_input
+from sensorserve.tables.survey import TIME_PART, is_timestamp, why_not_an_input
 from sensorserve.tables.table import Table
 
 
 def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
-    """Returns the columns that say when each row was taken, as text."""
+    """Returns the columns that say when and where each row was taken, as text."""
     columns = []
     for field in table.fields:
         if any(table.get(column.name) is field for column in card.inputs + card.outputs):
             continue
-        if is_timestamp(field) or why_not_an_input(field) == "part of a timestamp":
+        if is_timestamp(field) or why_not_an_input(field) in (TIME_PART, "the asset"):
             text = field.values.cast(pl.String).alias(field.header or field.name)
             columns.append(
                 text.str.strip_suffix(".0") if field.kind == "number" else _escape_formulas(text)

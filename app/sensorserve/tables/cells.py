@@ -1,21 +1,8 @@
-"""Classifies the text of one cell. The patterns work in both Python and Polars."""
+"""Classifies the text of cells. The patterns work in both Python and Polars."""
 
 import re
 from typing import Literal
 
-_MONTH = r"(?:jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
-_DAY = r"\d{1,2}(?:st|nd|rd|th)?"
-_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-DATE = (
-    r"(?:\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/.]\d{1,2}[-/.](?:\d{4}|\d\d)"
-    rf"|{_WEEKDAY}(?:{_DAY}[-/. ]*{_MONTH}[-/, ]*(?:\d{{4}}|\d\d)"
-    rf"|{_MONTH}[-/ ]{_DAY}[-/, ]+(?:\d{{4}}|\d\d)|\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}))"
-)
-CLOCK = (
-    r"(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
-    r"(?:\s?(?P<half>[ap])\.?m\.?)?"
-    r"(?:\s?(?:z|utc|gmt|[a-z]{1,3}t)?(?P<zone>[+-]\d\d(?::?\d\d)?)?)"
-)
 # Words that are known to stand for a missing value. In a numeric column any other text does too,
 # but only these are never mistaken for a header.
 MISSING = (
@@ -31,18 +18,16 @@ FORMULA = r"^([=+\-@\t\r])"
 Kind = Literal["empty", "missing", "value", "text"]
 
 _MISSING = re.compile(MISSING, re.IGNORECASE)
-_VALUE = re.compile(
-    rf"{NUMBER}(?: ?(?:%|°[CF]?))?|{DATE}|(?:{DATE}[t, ]+)?{CLOCK}|true|false", re.IGNORECASE
-)
+_VALUE = re.compile(rf"{NUMBER}(?: ?(?:%|°[CF]?))?|true|false", re.IGNORECASE)
 
 
-def kind_of(cell: str) -> Kind:
+def kind_of(cell: str, *, is_timestamp: bool = False) -> Kind:
     """Classifies a cell. A "value" is a number, a date, a time, or true or false."""
     if not cell:
         return "empty"
     if _MISSING.fullmatch(cell):
         return "missing"
-    return "value" if len(cell) < 80 and _VALUE.fullmatch(cell) else "text"
+    return "value" if is_timestamp or (len(cell) < 80 and _VALUE.fullmatch(cell)) else "text"
 
 
 def escape_formula(text: str) -> str:

@@ -1,18 +1,33 @@
-"""Joins several files' rows, matching their columns by name."""
+"""Joins several files' rows, matching their columns by name, and puts them in time order."""
 
-from collections import Counter
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
-from sensorserve.tables.runs import consecutive_runs, other_clock
-from sensorserve.tables.table import Field, Table, TableError
-from sensorserve.tables.times import Seconds, timeline
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.joining import join_fields, unit_mismatch
+from sensorserve.tables.periods import run_starts
+from sensorserve.tables.series import rows_by_asset
+from sensorserve.tables.survey import is_timestamp
+from sensorserve.tables.table import OTHER_FILES, Table
+from sensorserve.tables.timeline import (
+    Timeline,
+    clock_clash,
+    filled,
+    possible_times,
+    runs_backwards,
+)
+from sensorserve.tables.timestamps import ORDERS, Seconds
 from sensorserve.tables.units import same_unit
+
+log = logging.getLogger(__name__)
+
+Rows = NDArray[np.intp]
 
 
 class ColumnSpec(Protocol):
@@ -29,33 +44,67 @@ class History:
     """The rows of all the files, earliest first."""
 
     table: Table
-    seconds: Seconds | None
-    order: NDArray[np.intp]  # For each row, where it was in the files.
+    order: Rows  # For each row, where it was in the files.
+    kept: NDArray[np.bool_]  # The other rows are filtered out, and only mark where a run ends.
+
+    @property
+    def seconds(self) -> Seconds | None:
+        """The rows' times, if they have dates that are certain."""
+        timeline = self.table.timeline
+        if timeline is None or timeline.kind != "dates" or timeline.certain is None:
+            return None
+        return filled(timeline.certain)
+
+    def take(self, rows: Rows) -> "History":
+        if len(rows) == self.table.rows and (np.diff(rows) > 0).all():
+            return self
+        return History(self.table.take(rows), self.order[rows], self.kept[rows])
+
+    def without_filtered(self) -> "History":
+        return self.take(np.flatnonzero(self.kept))
 
     def in_runs(self, window: int) -> tuple["History", list[slice]]:
-        """Returns the rows in time order, and the runs that a window must keep within.
+        """Returns the kept rows, and the runs of consecutive ones that a window must keep within.
 
-        A window needs the order more than training does, so any kind of clock sets it.
+        For a window, the rows are sorted by asset first.
         """
-        table, seconds, order = self.table, self.seconds, self.order
         if window == 1:
-            return self, [slice(0, table.rows)]
-        if seconds is None and (seconds := other_clock(table)) is not None:
-            chosen = np.argsort(seconds, kind="stable")
-            fields = [replace(field, values=field.values[chosen]) for field in table.fields]
-            table, seconds, order = replace(table, fields=fields), seconds[chosen], order[chosen]
-        return History(table, seconds, order), consecutive_runs(table.source, table.rows, seconds)
+            return self.without_filtered(), [slice(0, int(self.kept.sum()))]
+        clock, assets = self._clock(), list(rows_by_asset(self.table).values())
+        steps = np.concatenate([np.diff(clock[rows], prepend=np.nan) for rows in assets])
+        rows = np.concatenate(assets)
+        kept = self.kept[rows]
+        run = np.cumsum(run_starts(self.table.source, steps) | ~kept)[kept]
+        edges = [0, *(np.flatnonzero(np.diff(run)) + 1).tolist(), len(run)]
+        return self.take(rows[kept]), [slice(*each) for each in pairwise(edges)]
+
+    def _clock(self) -> Seconds:
+        source, timeline = self.table.source, self.table.timeline
+        if timeline is None:
+            log.warning("%s has no timestamps, so its rows are taken to be consecutive.", source)
+            clock = np.empty(self.table.rows)
+            for rows in rows_by_asset(self.table).values():
+                clock[rows] = np.arange(len(rows))
+            return clock
+        if timeline.certain is None:
+            raise TableError(
+                f"The dates in {source} do not say where its gaps are. Give every file "
+                "dates, and --date-order dmy, mdy or ymd."
+            )
+        return filled(timeline.certain)
 
 
-def combine(tables: Sequence[Table], date_order: str | None) -> History:
+def combine(tables: Sequence[Table]) -> History:
     """Concatenates the tables and sorts the rows by their timestamps, if they have any.
 
     A column that a file lacks is missing in that file's rows.
     """
-    times = timeline(tables, date_order)
+    source = (
+        tables[0].source.removesuffix(OTHER_FILES) + OTHER_FILES if tables[1:] else tables[0].source
+    )
+    order, timeline = _order(tables, source)
     notes, fields, taken = [], [], set()
-    in_order = bool((np.diff(times.order) > 0).all())
-    if not in_order:
+    if (np.diff(order) < 0).any():
         notes.append("Sorted the rows by their timestamps.")
     for table in tables:
         for field in table.fields:
@@ -66,51 +115,98 @@ def combine(tables: Sequence[Table], date_order: str | None) -> History:
             taken |= {id(part) for part in parts if part}
             if lacking := [t.source for t, part in zip(tables, parts, strict=True) if not part]:
                 notes.append(f"{field.name!r} is not in {', '.join(lacking)}.")
-            joined = _join(field, parts, tables)
-            fields.append(
-                joined if in_order else replace(joined, values=joined.values[times.order])
+            fields.append(join_fields(parts, tables))
+    _warn_if_disjoint(tables)
+    rows = np.arange(len(order))
+    return History(Table(source, fields, notes, timeline), rows, np.ones(len(rows), bool)).take(
+        order
+    )
+
+
+def _order(tables: Sequence[Table], source: str) -> tuple[Rows, Timeline | None]:
+    """Returns the order that sorts the rows, and the timeline of the rows before they are sorted.
+
+    Only dates can interleave files. Without them, the files are taken to be in order already.
+    """
+    timelines = [table.timeline for table in tables if table.timeline]
+    if not timelines:
+        return np.arange(sum(table.rows for table in tables)), None
+    choices, first = possible_times(timelines), timelines[0]
+    all_timed = len(timelines) == len(tables) and len({each.kind for each in timelines}) == 1
+    orders = []
+    for choice in choices:
+        times, own, start = iter(choice), [], 0
+        for table in tables:
+            rows = _own_order(table.timeline, next(times)) if table.timeline else range(table.rows)
+            own.append(np.asarray(rows) + start)
+            start += table.rows
+        order = np.concatenate(own)
+        if all_timed and first.kind == "dates":
+            order = order[np.argsort(np.concatenate([*map(filled, choice)])[order], kind="stable")]
+        orders.append(order)
+    if any(not np.array_equal(order, orders[0]) for order in orders):
+        raise TableError(
+            f"The dates in {tables[0].source} could have the day or the month first, and the order "
+            "of the rows depends on which. Give --date-order dmy, mdy or ymd."
+        )
+    doubt = next((each.doubt for each in timelines if each.doubt), None)
+    if clash := clock_clash(timelines):
+        log.warning("%s", clash)
+    if untimed := [table.source for table in tables if not table.timeline]:
+        clash = f"{untimed[0]} has no timestamps."
+    joined = [np.concatenate(choice) for choice in choices] if all_timed else []
+    offset = first.offset if all(each.offset == first.offset for each in timelines) else None
+    by_order = dict(zip(ORDERS, joined, strict=False))
+    return orders[0], replace(
+        first, source=source, by_order=by_order, offset=offset, doubt=doubt or clash
+    )
+
+
+def _own_order(timeline: Timeline, seconds: Seconds) -> Rows:
+    """Rows of one time keep their order, oldest first. So does a clock that starts again."""
+    seconds, rows = filled(seconds), np.arange(len(seconds))
+    rows = rows[::-1] if runs_backwards(seconds) else rows
+    steps = np.diff(seconds[rows])
+    restarts = (steps < -np.ptp(seconds) / 4).any() and (steps >= 0).mean() >= 0.9
+    if timeline.kind != "dates" and restarts:
+        return rows
+    return rows[np.argsort(seconds[rows], kind="stable")]
+
+
+def _warn_if_disjoint(tables: Sequence[Table]) -> None:
+    def readings(table: Table) -> list[str]:
+        return [f.name for f in table.fields if f.kind == "number" and not is_timestamp(f)]
+
+    for table in tables[1:]:
+        if not any(map(tables[0].get, readings(table))):
+            shorter = min(tables[0], table, key=lambda each: each.rows).source
+            log.warning(
+                "%s and %s have no column of readings in common, and their rows are stacked. To "
+                "join lab results by time, give --lab %s. To put tags side by side, give --every.",
+                *(tables[0].source, table.source, shorter),
             )
-    source = tables[0].source + (" (with the other files)" if len(tables) > 1 else "")
-    return History(Table(source, fields, notes), times.seconds, times.order)
+            return
 
 
-def _join(first: Field, parts: list[Field | None], tables: Sequence[Table]) -> Field:
-    found = [part for part in parts if part]
-    kind = next(k for k in ("number", "time", "text", "empty") if any(p.kind == k for p in found))
-    unit = next((part.unit for part in found if part.unit), None)
-    fault = next((part.fault for part in found if part.fault), None)
-    values, words = [], Counter[str]()
-    for part, table in zip(parts, tables, strict=True):
-        if part and not same_unit(part.unit, unit):
-            fault = fault or _unit_mismatch_message(table, part, unit, "an earlier file")
-        if part and part.kind == kind:
-            values.append(part.values if kind == "number" else part.values.cast(pl.String))
-            words.update(part.words)
-        else:
-            dtype = pl.Float64 if kind == "number" else pl.String
-            values.append(pl.Series(dtype=dtype).clear(table.rows))
-    return replace(first, kind=kind, unit=unit, values=pl.concat(values), words=words, fault=fault)  # type: ignore[arg-type]
+def readings_for(
+    table: Table, columns: Sequence[ColumnSpec], *, measured: bool = False
+) -> NDArray[np.float64]:
+    """Returns a [rows, columns] array in the order of `columns`, with NaN for a missing value.
 
-
-def readings_for(table: Table, columns: Sequence[ColumnSpec]) -> NDArray[np.float64]:
-    """Returns a [rows, columns] array in the order of `columns`, with NaN for a missing value."""
+    `measured` leaves out values that are only held from an earlier row.
+    """
     readings = np.empty((table.rows, len(columns)))
     for i, column in enumerate(columns):
         field = table.find(column.name)
         if not same_unit(field.unit, column.unit):
-            raise TableError(_unit_mismatch_message(table, field, column.unit, "the model"))
-        if field.kind == "text":
+            raise TableError(unit_mismatch(table, field, column.unit, "the model"))
+        if field.role == "ignored":
+            raise TableError(f"The model needs {field.name!r}, which --ignore names.")
+        if field.kind == "text" and not field.fault and field.values.count():
             example = field.values.drop_nulls()[0][:40]
             raise TableError(
                 f"{table.source}: the column {field.name!r} holds no number, only text such as "
                 f"{example!r}. If that means a missing reading, give it to --missing."
             )
-        readings[:, i] = field.numbers()
+        readings[:, i] = (field.measured() if measured else field).numbers()
     return readings
-
-
-def _unit_mismatch_message(table: Table, field: Field, unit: str | None, other: str) -> str:
-    return (
-        f"{table.source} has {field.name!r} in {field.unit}, but {other} has it in {unit}. "
-        f"Convert it or, if they are the same unit, give --unit '{field.name}={unit}'."
-    )

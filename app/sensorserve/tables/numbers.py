@@ -19,27 +19,36 @@ class Numbers:
     unit: str | None = None  # Written after every number, as in "75 %".
     words: dict[str, int] = field(default_factory=dict)
     ambiguity: tuple[int, str] | None = None  # A row, and why it cannot be read for certain.
+    mixed_units: tuple[str, ...] = ()  # As in "850 W" and "1.05 kW".
 
 
 def decimal_marks(text: pl.Series) -> set[str]:
-    """Returns the decimal marks that the column's first 20,000 cells use unambiguously."""
+    """Returns the decimal marks that the column's first 20,000 cells use unambiguously.
+
+    9,887,715 implies the point, but counts only if no cell shows its mark.
+    """
     text = _normalise(text.drop_nulls().head(20_000))[0]
     sure = text.filter(text.str.contains("[.,]") & ~text.str.contains(_AMBIGUOUS_MARK))
-    return {mark for mark in ".," if _parse(sure, mark).is_not_null().any()}
+    read = {mark: sure.filter(_parse(sure, mark).is_not_null()) for mark in ".,"}
+    shown = {mark for mark, cells in read.items() if cells.str.contains(mark, literal=True).any()}
+    return shown or {mark for mark, cells in read.items() if len(cells)}
 
 
-def to_numbers(text: pl.Series, mark: str | None, *, forced: bool) -> Numbers:
+def to_numbers(text: pl.Series, mark: str | None, *, forced: bool, lenient: bool) -> Numbers:
     """Parses a column of text as numbers, with null for a cell that is not one.
 
     `mark` is the decimal mark, if known. Unless it is `forced`, 1,5 and 1.5 are both read.
+    `lenient` takes a cell that is nearly a number as missing.
     """
     if mark and (plain := _parse_plain(text, mark)):
         return plain
     written = text
-    text, unit = _normalise(text)
+    text, units = _normalise(text)
     values = _parse(text, mark or ".")
     if not forced and values.null_count() > text.null_count():
-        values = values.fill_null(_parse(text, _OTHER_MARK[mark or "."]))
+        other = _OTHER_MARK[mark or "."]
+        shown = text.str.contains(other, literal=True).fill_null(False) | (mark is None)
+        values = values.fill_null(_parse(text.set(~shown, None), other))
     unread = values.is_null() & text.is_not_null()
     if values.is_null().all() and (truth := _parse_booleans(text)) is not None:
         return Numbers(truth)
@@ -48,13 +57,14 @@ def to_numbers(text: pl.Series, mark: str | None, *, forced: bool) -> Numbers:
         ambiguity = open_.arg_true()[0], "could have a decimal or a thousands mark. Give --decimal."
     odd = unread & text.str.contains(_NEARLY_A_NUMBER) & ~text.str.contains(f"(?i)^{MISSING}$")
     if odd.any() and values.count() >= int((unread & ~odd).sum()) and values.count():
+        advice = "Correct it, check --decimal, or give --missing with it or --bad-cells missing."
         ambiguity = (
-            odd.arg_true()[0],
-            "is not a plain number. Correct it, check --decimal, or give it to --missing.",
+            ambiguity if lenient else (odd.arg_true()[0], f"is not a plain number. {advice}")
         )
     elif odd.sum() > values.count():  # Labels such as "3B", of which a few are all digits.
         values = values.clear(len(values))
-    return Numbers(values, unit, _commonest(written.filter(unread)), ambiguity)
+    unit, mixed = (units[0], ()) if len(units) == 1 else (None, units)
+    return Numbers(values, unit, _commonest(written.filter(unread)), ambiguity, mixed)
 
 
 def _parse_plain(text: pl.Series, mark: str) -> Numbers | None:
@@ -75,22 +85,25 @@ def _commonest(words: pl.Series) -> dict[str, int]:
     return dict(counts.head(5).iter_rows())
 
 
-def _normalise(text: pl.Series) -> tuple[pl.Series, str | None]:
-    """Returns the text prepared for parsing, and the unit that every number carried, if any.
+def _normalise(text: pl.Series) -> tuple[pl.Series, tuple[str, ...]]:
+    """Returns the text prepared for parsing, and the units, if every number carries one.
 
-    It removes that unit and the spaces or apostrophes between thousands, and turns the Unicode
-    minus sign into a hyphen.
+    It removes a unit that they all share and the spaces or apostrophes between thousands, and turns
+    the Unicode minus sign into a hyphen.
     """
     if not text.str.contains(r"[^\d.,+\-eE]").any():
-        return text, None
+        return text, ()
     text = text.str.replace_all("−", "-", literal=True)  # noqa: RUF001
     parts = text.str.extract_groups(rf"^({NUMBER})\s*([^\d\s.,].*)?$").struct.unnest()
     number, suffix = parts.to_series(0), parts.to_series(1)
-    units, unit = suffix.filter(number.is_not_null()).unique(), None
-    if len(units) == 1 and units[0] and is_unit(units[0]):
-        text, unit = number.str.strip_chars().fill_null(text), units[0]
+    suffixes = suffix.filter(number.is_not_null()).unique(maintain_order=True).head(9)
+    units = tuple(suffixes) if all(each and is_unit(each) for each in suffixes) else ()
+    if len(units) == 1:
+        text = number.str.strip_chars().fill_null(text)
     spaced = text.str.contains(rf"^[+-]?\d{{1,3}}(?:{_GROUP_SEPARATORS}\d{{3}})+(?:[.,]\d+)?$")
-    return text.str.replace_all(_GROUP_SEPARATORS, "").zip_with(spaced.fill_null(False), text), unit
+    return text.str.replace_all(_GROUP_SEPARATORS, "").zip_with(
+        spaced.fill_null(False), text
+    ), units
 
 
 def _parse(text: pl.Series, mark: str) -> pl.Series:

@@ -1,7 +1,9 @@
 """Defines the options for reading a file. It imports nothing slow, since --help needs it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +17,49 @@ class ReadOptions:
     header_line: int | None = None  # 0: there is no header.
     encoding: str | None = None
     sheet: str | None = None
+    skip_lines: int = 0
+    bad_cells_missing: bool = False
     date_order: str | None = None
+    time_columns: tuple[str, ...] = ()
+    time_format: str | None = None
+    time_zone: str | None = None  # Of times that have none.
+    every: float | None = None  # Seconds.
+    stale_after: float | None = None
+    tag_columns: tuple[str, ...] = ()
+    value_column: str | None = None
+    good_quality: tuple[str, ...] = ()
+    asset_column: str | None = None
+    ignore: tuple[str, ...] = ()
 
     def also_missing(self, values: Iterable[float]) -> "ReadOptions":
         return replace(self, missing=(*self.missing, *map(repr, values)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The flags that choose the rows to train on or to evaluate. Lengths of time are in seconds."""
+
+    where: tuple[str, ...] = ()
+    exclude_periods: tuple[str, ...] = ()
+    lab: tuple[Path, ...] = ()
+    lab_flags: str = ""
+    lab_delay: float = 0
+    average: float = 0
+
+
+def fixed_offset(zone: str) -> float | None:
+    """Returns the seconds east of UTC for UTC or +01:00, and None for any other zone."""
+    found = re.fullmatch(r"(?i)(?:utc|gmt|z|(?=[+-]))(?:([+-])([01]?\d)(?::?([0-5]\d))?)?", zone)
+    if found is None:
+        return None
+    return (-1 if found[1] == "-" else 1) * (int(found[2] or 0) * 3600 + int(found[3] or 0) * 60)
+
+
+def is_zone(zone: str) -> bool:
+    import polars as pl
+
+    try:
+        pl.Series(dtype=pl.Datetime).dt.replace_time_zone(zone)
+    except (pl.exceptions.PolarsError, ValueError):
+        return fixed_offset(zone) is not None
+    return "/" in zone or fixed_offset(zone) is not None

@@ -1,129 +1,145 @@
-"""Reads a file of any supported format into named columns."""
+"""Reads files of any supported format and layout into tables of named columns."""
 
-import io
-import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 
 import polars as pl
 
-from sensorserve.missing import mark_missing
-from sensorserve.tables.cells import MISSING
 from sensorserve.tables.delimited import read_delimited
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.fields import FieldParser, unparsed_table, with_roles
+from sensorserve.tables.find_timeline import find_timeline
 from sensorserve.tables.grid import LINE, Grid
-from sensorserve.tables.numbers import decimal_marks, to_numbers
+from sensorserve.tables.long import find_long, split_long
 from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.table import MAX_COLUMNS, Field, Table, TableError
-from sensorserve.tables.times import holds_timestamps
-from sensorserve.tables.units import names_and_units
+from sensorserve.tables.parquet import read_parquet
+from sensorserve.tables.periods import steps_within_assets
+from sensorserve.tables.pivot import pivot
+from sensorserve.tables.series import Series, series_of
+from sensorserve.tables.source import format_of, unpacked
+from sensorserve.tables.survey import TIME_PART, is_remark, why_not_an_input
+from sensorserve.tables.table import OTHER_FILES, Table
+from sensorserve.tables.time_per_tag import split_time_per_tag
+from sensorserve.tables.timestamps import fits_format
 from sensorserve.tables.workbook import read_workbook
-
-_WORKBOOK_MAGIC = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
     """Reads a text, workbook or Parquet file. Its content decides the format, not its name."""
+    (table,) = read_tables([path], options)
+    return table
+
+
+def read_tables(paths: Sequence[Path], options: ReadOptions, *, hold: bool = True) -> list[Table]:
+    """Returns a table for each file, but one for all those whose tags have their own times.
+
+    Those are put on a grid. Without `hold` they keep their times, as samples must.
+    """
+    tables, pivoted, series = list[Table](), list[Table](), list[Series]()
     try:
-        grid = _read_grid(path, options)
+        for path in paths:
+            table, own = _read_file(path, options)
+            (tables if own is None else pivoted).append(table)
+            series += own or []
+        if pivoted:
+            tables.append(_pivoted(pivoted, series, options, hold))
+    except MemoryError as error:
+        raise TableError(f"{path}: it is too large for the memory here.") from error
+    return tables
+
+
+def _pivoted(files: list[Table], series: list[Series], options: ReadOptions, hold: bool) -> Table:
+    several = len(files) > 1
+    table = pivot(files[0].source + OTHER_FILES * several, series, options, hold=hold)
+    notes = [f"{each.source}: " * several + text for each in files for text in each.notes]
+    warnings = [f"{each.source}: " * several + text for each in files for text in each.warnings]
+    columns = frozenset().union(*(each.file_columns for each in files))
+    return replace(table, notes=notes + table.notes, warnings=warnings, file_columns=columns)
+
+
+def _read_file(path: Path, options: ReadOptions) -> tuple[Table, list[Series] | None]:
+    """Returns the table, or else its notes alone with the series that are to be pivoted."""
+    grid = _read_grid(path, options)
+    lines, parser = grid.cells[LINE], FieldParser(str(path), options, grid.decimal)
+    table = unparsed_table(str(path), grid, options)
+    if not table.fields:
+        raise TableError(f"{path}: it has no rows of data.")
+    _check_flags(table, options)
+    if columns := find_long(table, parser, lines):
+        series: list[Series] | None = split_long(table, columns, parser, lines)
+    else:
+        table = replace(table, fields=parser.parse(table.fields, repeat(lines)))
+        series = split_time_per_tag(table, lines, options)
+    if series is None:
+        table = _with_timeline(table, lines, options)
+        if options.every is None:
+            return table, None
+        if table.timeline is None:
+            raise TableError(f"{path} has no timestamps for --every. Give --time-column.")
+        values = [field for field in table.fields if field.name not in table.timeline.columns]
+        series = series_of(replace(table, fields=values), table.timeline)
+    tags = {each.field.name: each.field for each in series}  # A tag may have several assets.
+    flagged = with_roles(
+        replace(table, fields=list(tags.values())), replace(options, asset_column=None)
+    )
+    given = {f.name: f for f in flagged.fields if f is not tags[f.name]}
+    for i, each in enumerate(series):
+        if new := given.get(each.field.name):
+            series[i] = replace(each, field=replace(each.field, unit=new.unit, role=new.role))
+    columns_seen = frozenset(n.casefold() for f in table.fields for n in (f.name, f.header))
+    return replace(table, fields=[], file_columns=columns_seen), series
+
+
+def _read_grid(path: Path, options: ReadOptions) -> Grid:
+    try:
+        with path.open("rb") as opened:
+            file = unpacked(opened)
+            match format_of(file):
+                case "text":
+                    grid = read_delimited(file, options)
+                case "workbook":
+                    grid = read_workbook(file.read(), options)
+                case "parquet":
+                    grid = read_parquet(file.read())
         if grid.cells.is_empty():
             raise TableError("it has no rows of data.")
     except OSError as error:
         raise TableError(f"{path} cannot be read: {error.strerror or error}") from error
     except TableError as error:
         raise TableError(f"{path}: {error}") from error
-    table = Table(str(path), _fields(path, grid, options), grid.notes)
-    for name, unit in options.units.items():
-        if found := table.get(name):
-            table.fields[:] = [replace(f, unit=unit) if f is found else f for f in table.fields]
+    return grid
+
+
+def _check_flags(table: Table, options: ReadOptions) -> None:
+    if options.asset_column:
+        table.find(options.asset_column)
+    timed = (field.values for field in table.fields if field.kind == "time")
+    if options.time_format and not any(fits_format(each, options.time_format) for each in timed):
+        raise TableError(f"{table.source}: no column fits --time-format {options.time_format!r}.")
+
+
+def _with_timeline(table: Table, lines: pl.Series, options: ReadOptions) -> Table:
+    timeline = find_timeline(table, lines, options, table.assets)
+    used = timeline.columns if timeline else ()
+    fields = [
+        replace(f, role="time") if f.name in used and why_not_an_input(f) != TIME_PART else f
+        for f in table.fields
+    ]
+    fields = [replace(field, unit=None) if field.kind == "time" else field for field in fields]
+    table = replace(table, fields=fields, timeline=timeline)
+    if timeline is None or timeline.fault:
+        return table
+    if timeline.doubt:
+        table.warnings.append(timeline.doubt.removeprefix(table.source).lstrip(":, "))
+    labels = [f for f in fields if f.kind == "text" and not (f.role or is_remark(f))]
+    labels = [field for field in labels if 1 < field.values.n_unique() <= table.rows / 2]
+    seconds = next(iter(timeline.by_order.values()))
+    if labels and (steps_within_assets(table, seconds) == 0).sum() >= table.rows / 3:
+        name = labels[0].name
+        table.warnings.append(
+            f"Many rows share their time. If {name!r} names the asset, give --asset-column "
+            f"{name!r}; if it names what was measured, give --tag-column {name!r}."
+        )
     return table
-
-
-def sentinels(missing: Iterable[str]) -> list[float]:
-    """Returns the values of --missing that are finite numbers, sorted."""
-    values = pl.Series(list(missing), dtype=pl.String).str.replace(",", ".")
-    return sorted(
-        {v for v in values.cast(pl.Float64, strict=False).drop_nulls() if math.isfinite(v)}
-    )
-
-
-def _read_grid(path: Path, options: ReadOptions) -> Grid:
-    with path.open("rb") as opened:
-        file = opened if opened.seekable() else io.BytesIO(opened.read())
-        magic = file.read(4)
-        file.seek(0)
-        if magic in _WORKBOOK_MAGIC:
-            return read_workbook(file.read(), options)
-        if magic != b"PAR1" or b"\0" not in file.read(4096):
-            file.seek(0)
-            return read_delimited(file, options)
-        file.seek(0)
-        try:
-            frame = pl.read_parquet(file.read())
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-            raise TableError(f"it is not a whole Parquet file: {error}") from error
-    if frame.width > MAX_COLUMNS:
-        raise TableError(f"it has {frame.width:,} columns; the limit is {MAX_COLUMNS:,}.")
-    cells = pl.DataFrame(_from_parquet(each).alias(str(i)) for i, each in enumerate(frame))
-    return Grid(frame.columns, [""] * frame.width, cells.with_row_index(LINE, 1), [])
-
-
-def _from_parquet(column: pl.Series) -> pl.Series:
-    if column.dtype == pl.Float32:  # Through text, so that 0.1 does not become 0.10000000149.
-        column = column.cast(pl.String).cast(pl.Float64)
-    if column.dtype.is_numeric() or column.dtype == pl.Boolean:
-        return column.cast(pl.Float64)
-    if column.dtype == pl.Duration:
-        return column.dt.total_microseconds() / 1e6
-    if column.dtype.is_nested() or column.dtype == pl.Binary:
-        return column.clear(len(column)).is_null().cast(pl.String).replace("true", None)
-    return column.cast(pl.String).str.strip_chars().replace("", None)
-
-
-def _fields(path: Path, grid: Grid, options: ReadOptions) -> list[Field]:
-    """Converts the grid's columns to typed fields, removing each from the grid to free its text."""
-    lines = grid.cells.drop_in_place(LINE)
-    is_text = {each.name: each.dtype == pl.String for each in grid.cells}
-    is_time = {key: text and holds_timestamps(grid.cells[key]) for key, text in is_text.items()}
-    marks = {k: decimal_marks(grid.cells[k]) for k in is_text if is_text[k] and not is_time[k]}
-    in_file = set().union(*marks.values()) or set(grid.decimal or "")
-    markers, fields = sentinels(options.missing), []
-    for key, header, unit_row, (name, unit) in zip(
-        is_text, grid.headers, grid.units, names_and_units(grid.headers), strict=True
-    ):
-        cells = grid.cells.drop_in_place(key)
-        field = Field(name=name, header=header, unit=unit_row or unit, kind="number", values=cells)
-        if not cells.count():
-            field = replace(field, kind="empty")
-        elif is_time[key]:
-            field = replace(field, kind="time", unit=None)
-        elif is_text[key]:
-            proven = marks[key] or in_file
-            mark = options.decimal or (next(iter(proven)) if len(proven) == 1 else None)
-            field = _parse_field(field, mark, options, path, lines)
-        if field.kind == "number":
-            values = pl.Series(mark_missing(field.values.to_numpy(), markers))
-            field = replace(field, values=values.set(~values.is_finite(), None))
-        if header or field.kind != "empty":
-            fields.append(field)
-    if not fields:
-        raise TableError(f"{path}: it has no rows of data.")
-    return fields
-
-
-def _parse_field(
-    field: Field, mark: str | None, options: ReadOptions, path: Path, lines: pl.Series
-) -> Field:
-    text = field.values
-    if options.missing:
-        text = text.set(text.is_in(list(options.missing)).fill_null(False), None)
-    found = to_numbers(text, mark, forced=options.decimal is not None)
-    if not found.values.count():
-        all_missing = text.str.contains(f"(?i)^{MISSING}$").all()
-        return replace(field, kind="empty" if all_missing else "text")
-    fault = None
-    if found.ambiguity:
-        row, why = found.ambiguity
-        fault = f"{path}, line {lines[row]}: {text[row][:40]!r} in column {field.name!r} {why}"
-    unit = field.unit or found.unit
-    return replace(field, values=found.values, unit=unit, words=found.words, fault=fault)

@@ -32,7 +32,11 @@ def summarise(field: Field) -> Summary:
         left_out=why_not_an_input(field),
         likely_sentinels=list(likely_sentinels(field)),
     )
-    if field.kind != "number" or summary.missing == len(field.values):
+    if (
+        field.kind != "number"
+        or (field.role and field.fault)
+        or summary.missing == len(field.values)
+    ):
         return summary
     values = field.numbers()
     values = values[np.isfinite(values)]

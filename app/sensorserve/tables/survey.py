@@ -5,22 +5,31 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
+from sensorserve.tables.numeric_times import counts_time, is_countdown
 from sensorserve.tables.table import Field
-from sensorserve.tables.times import counts_time
 
+TIME_PART = "part of a timestamp"
 _COUNTER_NAME = re.compile(
     r"(?i)#|id|index|idx|no\.?|nr\.?|n|record|row|sample|seq|unnamed: 0|__index.*"
 )
 _DATE_PART = re.compile(r"(?i)year|month|day|hour|minute|second|doy|julian[ _]?day")
+_REMARK = re.compile(
+    r"(?i)comment|note|remark|annot|descr|analyst|user|operator|method|shift|marker|substituted"
+)
 _KNOWN_SENTINELS = re.compile(
     r"-?[679]9{2,}(\.9+)?|-99(\.9+)?|-200|-?3276[78]|65535|-?214748364[78]"
 )
 
 
 def is_timestamp(field: Field) -> bool:
-    return field.kind == "time" or (
-        field.kind == "number" and counts_time(field.name, field.values)
-    )
+    if "time" in (field.kind, field.role):
+        return True
+    return field.kind == "number" and counts_time(field.name, field.values)
+
+
+def is_remark(field: Field) -> bool:
+    """Returns whether its name says that it describes a value, and does not say whose it is."""
+    return bool(_REMARK.search(field.name))
 
 
 def why_not_an_input(field: Field, used: NDArray[np.bool_] | None = None) -> str | None:
@@ -28,8 +37,12 @@ def why_not_an_input(field: Field, used: NDArray[np.bool_] | None = None) -> str
 
     `used` marks the rows that will be trained on; by default, all.
     """
+    if field.role in ("ignored", "asset"):
+        return "named by --ignore" if field.role == "ignored" else "the asset"
     if is_timestamp(field):
-        return "a timestamp"
+        return "a countdown" if is_countdown(field.name) and field.kind != "time" else "a timestamp"
+    if field.mixed_units:
+        return f"in several units: {' and '.join(field.mixed_units)}"
     if field.name in ("asset", "id"):  # As in an export of observations.
         return "a label"
     if field.kind != "number":
@@ -37,7 +50,7 @@ def why_not_an_input(field: Field, used: NDArray[np.bool_] | None = None) -> str
     values = field.values.drop_nulls().to_numpy()
     if len(values) and (values == np.floor(values)).all():
         if _DATE_PART.fullmatch(field.name):
-            return "part of a timestamp"
+            return TIME_PART
         if _is_row_counter(field.name, values):
             return "a row counter"
     rows = field.values if used is None else field.values.filter(used)

@@ -1,21 +1,22 @@
 """Defines Table and Field, which hold a file's columns after it is read."""
 
 import difflib
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sensorserve.errors import SensorserveError
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.timeline import Timeline
 
 MAX_COLUMNS = 2000
-
-
-class TableError(SensorserveError):
-    """A file cannot be read, or can be read in more than one way."""
+OTHER_FILES = " (with the other files)"
+CELL_BYTES = 24  # The least that a cell takes in memory, as text and then as a number.
+VALUE_WORD = re.compile(r"(?i)(?:^|[ _])(?:value ?y?|val|wert)$")  # As in "Flow ValueY".
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,9 @@ class Field:
     values: pl.Series
     words: Mapping[str, int] = field(default_factory=dict)  # Text read as missing, with counts.
     fault: str | None = None  # Why its numbers cannot be trusted. It matters only if it is used.
+    mixed_units: tuple[str, ...] = ()  # Why numbers with units were left as text.
+    role: Literal["ignored", "asset", "time"] | None = None  # As the user gave it.
+    held: NDArray[np.bool_] | None = None  # On a grid, the rows that only repeat an earlier value.
 
     def numbers(self) -> NDArray[np.float64]:
         """Returns the values, with NaN for a missing one. Refuses timestamps, or a `fault`."""
@@ -40,23 +44,45 @@ class Field:
             return np.full(len(self.values), np.nan)
         return self.values.to_numpy()
 
+    def measured(self) -> "Field":
+        """Returns it without held values, which must not pass for a target's true ones."""
+        if self.held is None:
+            return self
+        return replace(self, values=self.values.set(pl.Series(self.held), None), held=None)
+
+    def take(self, rows: NDArray[np.intp]) -> "Field":
+        held = None if self.held is None else self.held[rows]
+        return replace(self, values=self.values.gather(rows), held=held)
+
 
 @dataclass(frozen=True)
 class Table:
     source: str
     fields: list[Field]
     notes: list[str]  # What the reader decided or passed over.
+    timeline: Timeline | None = None
+    warnings: list[str] = field(default_factory=list)  # What it may have got wrong.
+    file_columns: frozenset[str] = frozenset()  # Before it was pivoted, in lower case.
 
     @property
     def rows(self) -> int:
         return len(self.fields[0].values)
 
+    @property
+    def assets(self) -> pl.Series | None:
+        """Each row's asset, if --asset-column names a column."""
+        return next((f.values.fill_null("") for f in self.fields if f.role == "asset"), None)
+
+    def take(self, rows: NDArray[np.intp]) -> "Table":
+        timeline = self.timeline and self.timeline.take(rows)
+        return replace(self, fields=[field.take(rows) for field in self.fields], timeline=timeline)
+
     def get(self, name: str) -> Field | None:
         """Returns the one column with this name or whole header, or None.
 
-        It ignores case if there is no exact match.
+        If there is no exact match it ignores case, and then a last word "Value".
         """
-        for fold in (str, str.casefold):
+        for fold in (str, str.casefold, lambda text: VALUE_WORD.sub("", text).casefold() or text):
             found = [f for f in self.fields if fold(name) in (fold(f.name), fold(f.header))]
             if len(found) == 1:
                 return found[0]

@@ -12,6 +12,7 @@ _WORD = re.compile(
     r"|in|gal|min|sec|hours?|tph|cp|cst|btu|hp|met(?:er|re)s?",
     re.IGNORECASE,
 )
+_PLAIN = str.maketrans("²³µμL", "23uul")
 _SERIAL_NUMBER = re.compile(r"\s*\((?:LGR|SEN) S/N:[^)]*\)$")  # HOBOware adds it to every header.
 _WITH_UNIT = re.compile(
     r"(?P<name>.*\S)\s*(?:\[(?P<sure>[^\[\]]+)\]|\((?P<a>[^()]+)\)|, (?P<b>[^,]+))", re.DOTALL
@@ -32,7 +33,7 @@ def names_and_units(headers: list[str]) -> list[tuple[str, str | None]]:
 
     It understands "Temp (°C)", "Temp [°C]" and "Temp, °C".
     """
-    split = [_split_header(header) for header in headers]
+    split = [split_header(header) for header in headers]
     counts = Counter(name for name, _ in split)
     named = []
     for i, (header, (name, unit)) in enumerate(zip(headers, split, strict=True), 1):
@@ -47,7 +48,7 @@ def names_and_units(headers: list[str]) -> list[tuple[str, str | None]]:
     return named
 
 
-def _split_header(header: str) -> tuple[str, str | None]:
+def split_header(header: str) -> tuple[str, str | None]:
     header = _SERIAL_NUMBER.sub("", header)
     if len(header) < 300 and (found := _WITH_UNIT.fullmatch(header)):
         unit = (found["sure"] or found["a"] or found["b"]).strip()
@@ -58,9 +59,14 @@ def _split_header(header: str) -> tuple[str, str | None]:
 
 def same_unit(a: str | None, b: str | None) -> bool:
     """Returns whether two units are spellings of the same one. An unknown unit matches any."""
-    return not a or not b or _normalise_unit(a) == _normalise_unit(b)
+    if not a or not b:
+        return True
+    first, second = (unit.translate(_PLAIN).replace("Ohm", "ohm").split("/") for unit in (a, b))
+    if all(map(_SYMBOL.fullmatch, first + second)):  # Here case matters: mS is not ms.
+        return first == second
+    return _normalise_unit(a) == _normalise_unit(b)
 
 
 def _normalise_unit(unit: str) -> str:
-    unit = re.sub(r"(?i)deg(rees?)?|[\s°º^_]", "", unit).translate(str.maketrans("²³µμ", "23uu"))
+    unit = re.sub(r"(?i)deg(rees?)?|[\s°º^_]", "", unit).translate(_PLAIN)
     return unit[:1] + unit[1:].lower() if unit[:1] in "mM" else unit.lower()  # mW is not MW.

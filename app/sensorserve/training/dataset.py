@@ -11,7 +11,7 @@ from sensorserve.model.card import FLOAT32_MAX, Column
 from sensorserve.tables.combine import History
 from sensorserve.tables.survey import why_not_an_input
 from sensorserve.tables.table import Field, Table
-from sensorserve.tables.times import Seconds
+from sensorserve.tables.timestamps import Seconds
 
 MIN_ROWS = 20
 _VALIDATION_SHARE = 0.2
@@ -38,8 +38,11 @@ def make_dataset(history: History, targets: Sequence[str], inputs: Sequence[str]
 
     With no `inputs`, it takes every other column that can be an input.
     """
+    history = history.without_filtered()
     table = history.table
-    outs, ins = ([table.find(name) for name in names] for names in (targets, inputs))
+    outs, ins = [table.find(name).measured() for name in targets], [*map(table.find, inputs)]
+    if ignored := [field.name for field in (*outs, *ins) if field.role == "ignored"]:
+        raise SensorserveError(f"{ignored[0]!r} is named by --ignore, and by --target or --input.")
     named = [field.name for field in (*outs, *ins)]
     if repeated := [name for name in named if named.count(name) > 1]:
         raise SensorserveError(f"{repeated[0]!r} is named twice in --target and --input.")
@@ -89,7 +92,9 @@ def split(data: Dataset, *, shuffle: bool, seed: int) -> tuple[Rows, Rows]:
 
 def _choose_inputs(table: Table, targets: list[str]) -> tuple[list[Field], dict[str, str]]:
     others = [field for field in table.fields if field.name not in targets]
-    labelled = np.any([np.isfinite(table.find(name).numbers()) for name in targets], axis=0)
+    labelled = np.any(
+        [np.isfinite(table.find(name).measured().numbers()) for name in targets], axis=0
+    )
     dropped = {f.name: why for f in others if (why := why_not_an_input(f, labelled))}
     if len(dropped) == len(others):
         reasons = "".join(f" {name!r} is {why}." for name, why in dropped.items())

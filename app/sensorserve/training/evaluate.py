@@ -11,7 +11,7 @@ from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.model.predictor import Predictor
 from sensorserve.model.result import QUALITIES, InferenceResult
 from sensorserve.tables.combine import History, readings_for
-from sensorserve.tables.table import TableError
+from sensorserve.tables.errors import TableError
 from sensorserve.training.measure import Score, score
 
 Array = NDArray[np.float64]
@@ -42,7 +42,7 @@ def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
     readings = readings_for(table, card.inputs)
     truth = np.full((table.rows, len(card.outputs)), np.nan)
     present = [i for i, column in enumerate(card.outputs) if table.get(column.name)] or [0]
-    truth[:, present] = readings_for(table, [card.outputs[i] for i in present])
+    truth[:, present] = readings_for(table, [card.outputs[i] for i in present], measured=True)
     for run in runs:
         truth[run][: card.window - 1] = np.nan
     if np.isnan(truth).all():

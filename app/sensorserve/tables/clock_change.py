@@ -1,0 +1,65 @@
+"""Turns local times into UTC, and keeps the hour that repeats each autumn in order."""
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from sensorserve.tables.timestamps import DAY, Seconds
+
+_MONTHS = 4, 10, 11  # In either hemisphere.
+_HOUR = 3600
+
+
+def to_utc(local: Seconds, zone: str, series: pl.Series | None) -> Seconds:
+    """Gives NaN for a time that the clocks skipped. `series` labels rows that belong together."""
+    ambiguous = np.zeros(len(local), np.uint8)
+    for _, again in _repeated_hours(local, series):
+        ambiguous[again] = 1
+    naive = (
+        (pl.Series(local, nan_to_null=True) * 1e6).round().cast(pl.Int64).cast(pl.Datetime("us"))
+    )
+    which = pl.Series(["earliest", "latest"]).gather(ambiguous)
+    utc = naive.dt.replace_time_zone(zone, ambiguous=which, non_existent="null")
+    return np.asarray(utc.dt.epoch("us").to_numpy() / 1e6)
+
+
+def keep_repeated_hour_in_order(local: Seconds, series: pl.Series | None) -> Seconds:
+    """Without a zone, puts the hour's second pass a millisecond apart after its first."""
+    repeats = _repeated_hours(local, series)
+    local = local.copy() if repeats else local
+    for last, again in repeats:
+        local[again] = last + 0.001 * np.arange(1, len(again) + 1)
+    return local
+
+
+def _repeated_hours(
+    local: Seconds, series: pl.Series | None
+) -> list[tuple[float, NDArray[np.intp]]]:
+    """Returns the last time before each step back, and the rows that repeat, earliest first.
+
+    That is a single step of up to an hour, early on a Sunday of a month in which clocks go back,
+    in a series that is otherwise in order.
+    """
+    rows = np.flatnonzero((local - 3 * DAY) % (7 * DAY) < 4 * _HOUR)  # 1970 began on a Thursday.
+    months = local[rows].astype("datetime64[s]").astype("datetime64[M]").astype(int) % 12 + 1
+    rows = rows[np.isin(months, _MONTHS)]
+    frame = pl.DataFrame({"time": local}, nan_to_null=True).with_row_index("row")
+    frame = frame.with_columns(series=0 if series is None else series)
+    step = pl.col("time").diff()
+    groups = frame[rows].group_by("series", night=pl.col("time") // DAY)
+    nights = groups.agg("row", up=(step >= 0).sum(), down=(step <= 0).sum())
+    if (nights := nights.filter((pl.col("up") == 1) | (pl.col("down") == 1))).is_empty():
+        return []
+    whole = frame.group_by("series").agg(up=(step > 0).sum(), down=(step < 0).sum())
+    whole = whole.filter(
+        pl.min_horizontal("up", "down") <= 1 + (pl.col("up") + pl.col("down")) // 100
+    )
+    whole = whole.select("series", backwards=pl.col("down") > pl.col("up"))
+    found = []
+    for each, backwards in nights.join(whole, "series").select("row", "backwards").iter_rows():
+        night = np.array(each[::-1] if backwards else each)
+        steps = np.diff(local[night])
+        if len(back := np.flatnonzero(steps <= 0)) == 1 and steps[back[0]] > -_HOUR:
+            last, later = local[night[back[0]]], night[back[0] + 1 :]
+            found.append((float(last), later[local[later] <= last]))
+    return found

@@ -1,0 +1,182 @@
+"""The filters, and the join with a lab's file."""
+
+import numpy as np
+import pytest
+
+from sensorserve.tables.combine import combine
+from sensorserve.tables.conditions import Condition
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.options import ReadOptions, Selection
+from sensorserve.tables.selection import select_rows
+from tests.tables.test_pivot import at, csv
+
+RUNNING = [*range(60), *range(120, 180)]
+PROCESS = csv(
+    [["Time", "x", "Load"], *([at(m), m * m, 0 if 40 <= m < 50 else 80] for m in RUNNING)]
+)
+SMALL = "a,Flue Temp,FT-1.PV,Mode,On\n1,10,5,auto,TRUE\n2,20,1,hand,FALSE\n3,,3,auto,TRUE\n"
+
+
+def lab_of(*rows, header="Sampled,y"):
+    return csv([header.split(","), *([at(minute), *rest] for minute, *rest in rows)])
+
+
+@pytest.fixture
+def select(read_all):
+    def select(process=PROCESS, lab=None, window=1, options=None, **selection):
+        options = options or {}
+        lab = lab and combine(read_all(lab, hold=False, **options)).table
+        history, selection = combine(read_all(process, **options)), Selection(**selection)
+        history, notes = select_rows(
+            history, lab, ["y"], selection, ReadOptions(**options), window=window
+        )
+        history, runs = history.in_runs(window)
+        return {f.name: f.values.to_list() for f in history.table.fields}, " ".join(notes), runs
+
+    return select
+
+
+@pytest.mark.parametrize(
+    ("text", "verdicts"),
+    [
+        ("a > 1", [False, True, True]),
+        ("1 < a <= 2", [False, True, False]),
+        ("flue temp >= 1.5e1", [False, True, None]),
+        ("not `Flue Temp` = 10", [False, True, None]),
+        ("a == 3 OR Flue Temp < 15", [True, False, True]),
+        ("FT-1.PV>a", [True, False, False]),
+        ("a == 1 or a == 2 and Mode != 'hand'", [True, False, False]),
+        ('(a == 1 or a == 2) and Mode == "hand"', [False, True, False]),
+        ("On == true and a > -1", [True, False, True]),
+    ],
+)
+def test_conditions(read, text, verdicts):
+    assert Condition(text).holds(read(SMALL)).to_list() == verdicts
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "has the end where a column"),
+        ("a", "where one of"),
+        ("a => 1", "has '=>'"),
+        ("(a > 1", r"where `\)`"),
+        ("a > 1)", "where `and`"),
+        ("b > 1", "no column 'b'"),
+        ("'a' > 1", "two constants"),
+        ("Mode > 1", "takes text for a number"),
+        ("Mode == 'Auto'", "never is 'Auto'. It has 'auto', 'hand'"),
+        ("__import__('os').getpid() > 0", "has '\\('"),
+        ("(" * 99 + "a > 1", "limit of 20"),
+        ("a > 1 and " * 999, "limit of 2,000"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_faulty_condition_gets_its_cause(read, text, words):
+    with pytest.raises(TableError, match=words):
+        Condition(text).holds(read(SMALL))
+
+
+def test_filters_say_what_each_removed_and_end_a_run(select):
+    periods = f"{at(45)}..{at(54)}", f"{at(170)}.."
+    rows, notes, runs = select(where=("Load > 50",), exclude_periods=periods, window=3)
+    assert rows["x"] == [m * m for m in (*range(40), *range(55, 60), *range(120, 170))]
+    assert runs == [slice(0, 40), slice(40, 45), slice(45, 95)]
+    assert notes == (
+        f"--where 'Load > 50' removed 10 rows. --exclude-period {periods[0]} removed 5 rows. "
+        f"--exclude-period {periods[1]} removed 10 rows."
+    )
+
+
+def test_a_period_ends_with_its_last_day_in_the_files_own_zone(select):
+    days = "13T23:59", "14T00:00", "14T23:59", "15T00:00"
+    process = csv([["t", "x"], *([f"2024-03-{day}+09:00", i] for i, day in enumerate(days))])
+    assert select(process, exclude_periods=("2024-03-14..14.03.2024",))[0]["x"] == [0, 3]
+
+
+@pytest.mark.parametrize(
+    ("period", "words"),
+    [
+        ("2024-03-13", "not FROM..TO"),
+        ("soon..", "'soon' is not a date"),
+        ("2024-03-14..2024-03-12", "ends before"),
+        ("01/02/2024..", "--date-order"),
+        ("2024-03-13T01:00Z..", "--time-zone"),
+        ("..2025-01-01", "Nothing is left.*removed 120 rows"),
+    ],
+)
+def test_a_faulty_period_gets_its_cause(select, period, words):
+    with pytest.raises(TableError, match=words):
+        select(exclude_periods=(period,))
+
+
+def test_samples_take_the_readings_from_before_the_delay(select):
+    minutes = 5, 30.5, 55, 100, 140, 150, 165, 400
+    lab = lab_of(*((m, "" if m == 150 else m) for m in minutes)) + ",7\n"
+    rows, notes, _ = select(lab=lab, lab_delay=600, where=("Load > 50", "y != 165"))
+    assert (rows["x"], rows["y"]) == ([20 * 20, 130 * 130], [30.5, 140])
+    assert "Matched 2 of 9 lab samples to the readings 10m earlier." in notes
+    for why in (
+        *("before the process", "after the process", "in a gap", "with no result", "with no time"),
+        *("removed by --where 'Load > 50'", "removed by --where 'y != 165'"),
+    ):
+        assert f"1 {why}" in notes
+
+
+def test_an_average_ends_at_the_sample_and_skips_removed_rows(select):
+    lab = lab_of((10, 1), (12, 2), (52, 3), (120, 4))
+    rows, notes, _ = select(lab=lab, average=240, where=("Load > 50",))
+    means = [np.mean(np.square(m)) for m in ([7, 8, 9, 10], [9, 10, 11, 12], [50, 51, 52])]
+    assert (rows["x"], rows["y"]) == (means, [1, 2, 3])
+    assert "1 with under half of the rows to average" in notes
+
+
+def test_a_long_lab_file_holds_no_result_over(select):
+    lab = lab_of((3, "y", 1.5), (7, "z", 9), (31, "y", 2.5), header="Sampled,Test,Result")
+    rows, notes, _ = select(lab=lab)
+    assert (rows["x"], rows["y"]) == ([9, 961], [1.5, 2.5])
+    assert "1 with no result" in notes
+
+
+def test_the_labs_column_takes_the_place_of_the_analysers(select):
+    rows, notes, _ = select(PROCESS.replace("Load", "y"), lab_of((3, 1.5), (3, 2.5)))
+    assert rows["y"] == [2]
+    assert "takes their mean" in notes
+    assert "'y' is the lab's" in notes
+
+
+def test_assets_are_joined_and_windowed_apart(select):
+    rows = [[at(m), unit, 100 * unit + m] for m in range(9) for unit in (1, 2)]
+    process, options = csv([["t", "Unit", "x"], *rows]), {"asset_column": "Unit"}
+    lab = lab_of((4, 2, 0.5), (4, 1, 1.5), (4, 3, 2.5), header="t,Unit,y")
+    with pytest.raises(TableError, match="--asset-column"):
+        select(process, lab)
+    found, notes, _ = select(process, lab, options=options, average=180)
+    assert (found["x"], found["y"]) == ([103, 203], [1.5, 0.5])
+    assert "1 of an asset with no process data" in notes
+    found, _, runs = select(process, options=options, window=2)
+    assert (found["Unit"], runs) == (["1"] * 9 + ["2"] * 9, [slice(0, 9), slice(9, 18)])
+
+
+def test_two_sample_points_are_not_averaged(select):
+    lab = lab_of(*((m, p, len(p)) for m in range(9) for p in ("in", "out")), header="t,Where,y")
+    with pytest.raises(TableError, match=r"9 samples at another's time. If 'Where'"):
+        select(lab=lab)
+    assert select(lab=lab, where=("Where == 'out'",))[0]["y"] == [3] * 9
+
+
+def test_a_lab_in_local_time_is_not_joined_to_utc_unasked(select):
+    process, lab = PROCESS.replace(":00,", ":00Z,"), lab_of((70, 1.5))
+    with pytest.raises(TableError, match="--time-zone"):
+        select(process, lab)
+    assert select(process, lab, options={"time_zone": "Europe/Berlin"})[0]["x"] == [100]
+
+
+def test_no_match_is_an_error_with_the_reasons(select):
+    with pytest.raises(TableError, match=r"Matched 0 of 1.*1 after the process data"):
+        select(lab=lab_of((999, 1.5)))
+
+
+def test_files_with_no_column_in_common_get_a_hint(read_all, caplog):
+    combine(read_all(PROCESS, lab_of((3, 1.5))))
+    assert "give --lab " in caplog.text

@@ -1,0 +1,189 @@
+"""Whatever form a file's times have, they give the same timeline."""
+
+import datetime
+import zoneinfo
+
+import numpy as np
+import pytest
+
+from sensorserve.tables.combine import combine
+from sensorserve.tables.durations import parse_duration, write_duration
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.periods import summarise_time
+from sensorserve.tables.summary import summarise
+from sensorserve.tables.timestamps import format_fault
+
+START = datetime.datetime(2024, 9, 11, 18, tzinfo=datetime.UTC)
+TIMES = [START + datetime.timedelta(minutes=90 * i) for i in range(40)]
+SECONDS = [each.timestamp() for each in TIMES]
+BERLIN = zoneinfo.ZoneInfo("Europe/Berlin")
+
+
+def in_berlin(pattern):
+    return lambda when: when.astimezone(BERLIN).strftime(pattern)
+
+
+def excel(when):
+    return when.timestamp() / 86400 + 25569
+
+
+def hour_24(when):
+    before = when - datetime.timedelta(minutes=1)
+    return f"{when:%F %R}" if when.hour or when.minute else f"{before:%F} 24:00"
+
+
+# A header, and how to write a time under it.
+LOCAL = {
+    **{
+        pattern: ("Time", pattern)
+        for pattern in (
+            *("%Y-%m-%d %H:%M:%S.000", "%Y/%-m/%-d %-H:%M", "%d.%m.%y %H:%M", "%d %m %Y %H:%M"),
+            *("%m/%d/%Y %-I:%M %p", "%d-%b-%y %H:%M:%S", "%a, %d %b %Y %H:%M", "%d Sept %Y %R"),
+            *("%B %dth, %Y %I:%M%P", "%d. %B %Y %R", "%d%b%Y:%T", "%d.%m.%Y %H.%M.%S", "%F_%T,0"),
+            *("%Y%m%d%H%M", "%Y%m%d%H%M%S"),
+        )
+    },
+    "two cells": ("Date;Time", "%d/%m/%Y;%H:%M"),
+    "the clock first": ("Uhrzeit;Datum", "%H.%M.%S;%d.%m.%Y"),
+    "digits and a clock": ("Date;Clock", "%Y%m%d;%H:%M"),
+    "a date and its parts": ("Date;Hour;Minute", "%F;%H;%M"),
+    "parts": ("Year;Month;Day;Hour;Minute", "%Y;%m;%d;%H;%M"),
+    "after a constant": ("Exported;Time", "2025-01-01 09:00;%F %R"),
+    "Excel": ("Timestamp", lambda when: f"{excel(when):.6f}"),
+    "Excel in two cells": ("Date;Time", lambda w: f"{excel(w) // 1:.0f};{excel(w) % 1:.6f}"),
+    "24:00": ("Time", hour_24),
+    "bare midnight": ("Time", lambda when: f"{when:%F %R}".removesuffix(" 00:00")),
+}
+ZONED = {
+    **{
+        pattern: ("Time", in_berlin(pattern))
+        for pattern in ("%FT%T%z", "%F %T %Z", "%F %T GMT+2", "%F %R Europe/Berlin")
+    },
+    "Z": ("Time", "%FT%TZ"),
+    "half an hour west": ("Time", lambda w: f"{w - datetime.timedelta(hours=3.5):%FT%T}-03:30"),
+    "in the header": ('"Date Time, GMT+02:00"', in_berlin("%F %R")),
+    **{
+        f"Unix time x{scale}": ("ts", lambda when, scale=scale: int(when.timestamp()) * scale)
+        for scale in (1, 1000, 10**9)
+    },
+}
+
+
+def table_of(header, write, rows=range(40)):
+    write = write if callable(write) else lambda when, pattern=write: when.strftime(pattern)
+    return f"{header};x\n" + "".join(f"{write(TIMES[i])};{i * i}.5\n" for i in rows)
+
+
+def xs(history):
+    return history.table.find("x").numbers().tolist()
+
+
+@pytest.mark.parametrize("way", [*LOCAL, *ZONED])
+def test_every_form_gives_the_times_and_orders_the_rows(read, way):
+    table = read(table_of(*(LOCAL | ZONED)[way], np.random.default_rng(0).permutation(40)))
+    history = combine([table])
+    assert (history.seconds.tolist(), table.timeline.zoned) == (SECONDS, way in ZONED)
+    assert xs(history) == [i * i + 0.5 for i in range(40)]
+    assert [each.name for each in map(summarise, table.fields) if not each.left_out] == ["x"]
+
+
+@pytest.mark.parametrize("pattern", ["%a %b %d %H:%M:%S %Y", "%Y%m%dT%H%M%S.%f", "%j/%Y %Hh%M"])
+def test_any_other_form_needs_its_format(read, pattern):
+    content = table_of("When", pattern)
+    with pytest.raises(TableError, match="--time-format"):
+        read(content, time_columns=("When",))
+    assert format_fault(pattern) is None
+    assert combine([read(content, time_format=pattern)]).seconds.tolist() == SECONDS
+
+
+def test_a_format_that_gives_no_date_or_fits_nothing_is_refused(read):
+    assert all(map(format_fault, ["%H:%M", "%Q", "yyyy-MM-dd", "%Y-%M-%d", "%"]))
+    with pytest.raises(TableError, match="no column fits --time-format"):
+        read(table_of("Time", "%F %R"), time_format="%d/%m/%Y %H:%M")
+
+
+def test_time_column_chooses_among_several(read):
+    content = "Done,t,x\n2024-01-05,30,1.5\n2024-01-06,10,2.5\n2024-01-07,21,3.5\n"
+    table = read(content, time_columns=("t",))
+    assert (xs(combine([read(content)])), xs(combine([table]))) == (
+        [1.5, 2.5, 3.5],
+        [2.5, 3.5, 1.5],
+    )
+    assert summarise(table.find("t")).left_out == "a timestamp"
+
+
+@pytest.mark.parametrize("minutes", [20, 60])
+@pytest.mark.parametrize("direction", [1, -1], ids=["oldest-first", "newest-first"])
+@pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
+def test_the_repeated_hour_keeps_its_order(read, minutes, direction, zone):
+    start = datetime.datetime(2024, 10, 26, 20, tzinfo=datetime.UTC)
+    times = [start + datetime.timedelta(minutes=minutes * i) for i in range(30)]
+    rows = [f"{when.astimezone(BERLIN):%F %R},{i}\n" for i, when in enumerate(times)]
+    history = combine([read("Time,x\n" + "".join(rows[::direction]), time_zone=zone)])
+    assert xs(history) == list(range(30))
+    assert not zone or history.seconds.tolist() == [when.timestamp() for when in times]
+
+
+def test_a_time_that_the_zone_skips_is_refused(read):
+    content = "Time,x\n2024-03-31 01:30,1\n2024-03-31 02:30,2\n"
+    with pytest.raises(TableError, match=r"line 3: the clocks in Europe/Berlin.*\+01:00"):
+        combine([read(content, time_zone="Europe/Berlin")])
+    assert summarise_time(read(content, time_zone="+01:00")).last == "2024-03-31 01:30:00Z"
+
+
+def test_a_zone_name_of_several_countries_is_not_guessed(read):
+    assert not read(table_of("Time", "%F %T CST")).timeline.zoned
+
+
+def test_a_wrong_date_is_named_with_its_line(read):
+    content = "Time,x\n13/01/2024,1\n31/02/2024,2\n14/03/2024,3\n"
+    with pytest.raises(TableError, match=r"line 3: '31/02/2024'.*--bad-cells missing"):
+        combine([read(content)])
+    assert xs(combine([read(content, bad_cells_missing=True)])) == [1, 2, 3]
+
+
+def test_one_file_settles_the_order_of_anothers_dates(read_all):
+    history = combine(read_all("t,x\n02/01/2024,2\n", "t,x\n13/01/2024,3\n01/01/2024,1\n"))
+    assert (xs(history), np.diff(history.seconds).tolist()) == ([1, 2, 3], [86400, 11 * 86400])
+
+
+@pytest.mark.parametrize(
+    ("times", "order"),
+    [
+        ([30, 20, 10, 0], [3, 2, 1, 0]),
+        (["23:00", "23:30", "00:00", "00:30"], [0, 1, 2, 3]),
+        (["00:30", "00:00", "23:30", "23:00"], [3, 2, 1, 0]),
+        ([*range(60), *range(60)], list(range(120))),
+    ],
+    ids=["elapsed-newest-first", "past-midnight", "past-midnight-newest-first", "restarted"],
+)
+def test_a_clock_without_dates_orders_its_own_file(read, times, order):
+    history = combine([read("time,x\n" + "".join(f"{t},{i}\n" for i, t in enumerate(times)))])
+    assert (xs(history), history.seconds) == (order, None)
+
+
+def test_elapsed_time_does_not_interleave_files(read_all):
+    history = combine(read_all("time,x\n0,1\n1,2\n2,3\n3,4\n", "time,x\n0,5\n1,6\n2,7\n3,8\n"))
+    assert (xs(history), history.in_runs(2)[1]) == ([*range(1, 9)], [slice(0, 4), slice(4, 8)])
+
+
+def test_a_countdown_is_no_clock(read):
+    assert read("Time to failure,x\n30,1\n20,2\n10,3\n0,4\n").timeline is None
+
+
+def test_the_summary_has_the_span_the_gaps_and_the_duplicates(read):
+    content = table_of("Time", "%F %R", [0, 1, 2, 2, 3, 7, 8, 10, 11]) + ";7.5\n"
+    found = summarise_time(read(content))
+    assert (found.first, found.last) == ("2024-09-11 18:00:00", "2024-09-12 10:30:00")
+    counts = found.period, found.gaps, found.longest_gap, found.duplicates, found.without_time
+    assert counts == (5400, 2, 21600, 1, 1)
+    assert "--date-order" in summarise_time(read("t,x\n01/02/2024,1\n01/03/2024,2\n")).problem
+
+
+def test_lengths_of_time():
+    written = ["500ms", "90s", "20 min", "1h30m", "1.5h", "2days", "0"]
+    assert [*map(parse_duration, written)] == [0.5, 90, 1200, 5400, 5400, 172800, 0]
+    assert [*map(write_duration, [0.5, 90, 5400, 90000])] == ["0.5s", "1m30s", "1h30m", "1d1h"]
+    for text in ("20", "", "-5m", "1M", "5mo", "1e9s", "999999999d"):
+        with pytest.raises(ValueError, match=r"length of time|ten years"):
+            parse_duration(text)
