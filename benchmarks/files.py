@@ -1,4 +1,4 @@
-"""Measures the memory to train on a million rows, and how `predict` scales with the rows."""
+"""Measures how the memory and time of `train`, `predict` and a long export grow with the rows."""
 
 import os
 import subprocess
@@ -22,6 +22,27 @@ def write(path: Path, rows: int) -> None:
     table.write_csv(path, float_precision=4, datetime_format="%Y-%m-%d %H:%M:%S")
 
 
+def write_long(path: Path, rows: int, *, own_times: bool) -> None:
+    """50 tags by the minute, one after another. With `own_times`, no two rows share a time."""
+    random, count = np.random.default_rng(0), rows // 50
+    minutes = np.datetime64("2020-01-01", "ms") + np.arange(count) * np.timedelta64(1, "m")
+    time_format = "%d/%m/%Y %I:%M:%S%.3f %p" if own_times else "%Y-%m-%d %H:%M:%S"
+    with path.open("wb") as file:
+        for tag in range(50):
+            late = (1200 * tag + random.integers(0, 1200, count)).astype("timedelta64[ms]")
+            table = pl.DataFrame(
+                {
+                    "TagName": f"Area1.FT{tag:03}.PV",
+                    "TimeStamp": minutes + late * own_times,
+                    "Value": random.normal(100, 10, count),
+                    "Quality": np.where(random.random(count) < 0.001, 0, 192),
+                }
+            )
+            table.write_csv(
+                file, include_header=not tag, float_precision=4, datetime_format=time_format
+            )
+
+
 def measure(folder: str, *words: str) -> tuple[float, float]:
     """Seconds, and peak gigabytes."""
     started = time.perf_counter()
@@ -33,7 +54,7 @@ def measure(folder: str, *words: str) -> tuple[float, float]:
     return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
 
 
-def main() -> None:
+def wide() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder, "small.csv"), 100_000)
         write(Path(folder, "large.csv"), 1_000_000)
@@ -44,5 +65,19 @@ def main() -> None:
         print(f"Ten times the rows take {large / small:.1f} times as long")
 
 
+def long() -> None:
+    for own_times, what in ((False, "shared ISO times"), (True, "their own times, with AM and PM")):
+        print(f"Inspecting a long export of 50 tags with {what}:")
+        seconds = []
+        with tempfile.TemporaryDirectory() as folder:
+            for rows in (1_000_000, 10_000_000):
+                write_long(Path(folder, "long.csv"), rows, own_times=own_times)
+                took, peak = measure(folder, "inspect", "long.csv")
+                print(f"  {rows:,} rows: {took:.1f} s, {peak:.2f} GB")
+                seconds.append(took)
+        print(f"  Ten times the rows take {seconds[1] / seconds[0]:.1f} times as long")
+
+
 if __name__ == "__main__":
-    main()
+    wide()
+    long()

@@ -1,16 +1,18 @@
-"""Writes the example files: a simulated boiler, in the form of a historian's export."""
+"""Writes the example files: a simulated boiler and kiln, in the forms of historians' exports."""
 
+import gzip
 from pathlib import Path
 
 import numpy as np
 
-HEADER = """Simulated data from examples/simulate.py; no real plant was measured
+TITLE = "Simulated data from examples/simulate.py; no real plant was measured"
+HEADER = f"""{TITLE}
 Time,Load,O2,AirTemp,FlueTemp,Humidity,NOX
 ,%,%,°C,°C,%,mg/m³
 """
 
 
-def main() -> None:
+def write_boiler() -> None:
     random, count = np.random.default_rng(0), 1500
     hours = np.arange(count)
 
@@ -39,5 +41,45 @@ def main() -> None:
         Path(__file__).with_name(f"{name}.csv").write_text(HEADER + "".join(rows), "utf-8")
 
 
+def write_kiln() -> None:
+    """Five days by the minute, one row for each tag, and the lab's hourly free lime.
+
+    A sample reaches the lab 20 minutes after it was burnt, and mixes 10 minutes of clinker.
+    """
+    random, count = np.random.default_rng(0), 5 * 1440
+    minutes = np.arange(count)
+    times = np.datetime64("2025-03-17T00:00") + minutes.astype("timedelta64[m]")
+
+    def wander(size: float) -> np.ndarray:
+        return size * np.convolve(random.normal(size=count + 29), np.ones(30), "valid") / 30**0.5
+
+    # The plant stops on the third morning. For four of those hours the historian is off too.
+    stopped, silent = (minutes >= 3240) & (minutes < 3720), (minutes >= 3360) & (minutes < 3600)
+    tags = {
+        "Feed": ("t/h", np.where(stopped, 0, 120 + wander(6))),
+        "Fuel": ("t/h", np.where(stopped, 0, 11 + wander(0.5))),
+        "Temp": ("°C", np.where(stopped, 600, 1430) + wander(25)),
+        "O2": ("%", np.where(stopped, 20, 2.5) + wander(0.4)),
+    }
+    feed, fuel, temperature, _ = (values for _, values in tags.values())
+    lines = [f"{TITLE}\nTag,Time,Value,Unit,Quality\n"]
+    for tag, (unit, values) in tags.items():
+        for time, value in zip(times[~silent], values[~silent], strict=True):
+            value, quality = (0, "Bad") if random.random() < 0.003 else (value, "Good")
+            lines.append(f"{tag},{str(time).replace('T', ' ')},{value:.1f},{unit},{quality}\n")
+    export = gzip.compress("".join(lines).encode(), mtime=0)
+    Path(__file__).with_name("kiln.csv.gz").write_bytes(export)
+
+    lime = 1.5 + 0.03 * (feed - 120) - 0.3 * (fuel - 11) - 0.012 * (temperature - 1430)
+    lines = [f'"{TITLE}"\nReceived;FreeLime [%]\n']
+    for minute in np.arange(60, count, 60) + random.integers(-8, 8, count // 60 - 1):
+        burnt = slice(minute - 29, minute - 19)
+        result = random.uniform(4, 9) if stopped[burnt].any() else lime[burnt].mean()
+        result = f"{result + random.normal(0, 0.03):.2f}".replace(".", ",")
+        lines.append(f"{times[minute].item():%d.%m.%Y %H:%M};{result}\n")
+    Path(__file__).with_name("kiln-lab.csv").write_text("".join(lines), "utf-8")
+
+
 if __name__ == "__main__":
-    main()
+    write_boiler()
+    write_kiln()

@@ -8,6 +8,7 @@ from sensorserve.tables.cells import MISSING, NUMBER
 from sensorserve.tables.units import is_unit
 
 _AMBIGUOUS_MARK = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234 may be just over one, or over a thousand.
+_SURE_POINT = r"^[+-]?(?:0\.[0-9]+|[0-9]+\.(?:[0-9][0-9]?|[0-9]{4,}))$"
 _GROUP_SEPARATORS = r"['\u2019 \u00a0\u2009\u202f]"
 _NEARLY_A_NUMBER = r"^[<>≤≥~≈=$€£('\"]*\s*[+\-−–]?\s*[$€£]?[.,]?\d"  # noqa: RUF001
 _OTHER_MARK = {".": ",", ",": "."}
@@ -27,7 +28,10 @@ def decimal_marks(text: pl.Series) -> set[str]:
 
     9,887,715 implies the point, but counts only if no cell shows its mark.
     """
-    text = _normalise(text.drop_nulls().head(20_000))[0]
+    text = text.drop_nulls().head(20_000)
+    if not text.str.contains(",", literal=True).any() and text.str.contains(_SURE_POINT).any():
+        return {"."}  # The usual case, at a tenth of the cost.
+    text = _normalise(text)[0]
     sure = text.filter(text.str.contains("[.,]") & ~text.str.contains(_AMBIGUOUS_MARK))
     read = {mark: sure.filter(_parse(sure, mark).is_not_null()) for mark in ".,"}
     shown = {mark for mark, cells in read.items() if cells.str.contains(mark, literal=True).any()}
