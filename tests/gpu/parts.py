@@ -41,8 +41,11 @@ class Tests:
             }
 
         failed, skipped = having("failure", "error"), having("skipped")
-        found = {"tests": len(cases), "failed": failed, "skipped": skipped}
-        return found if cases else found | {"reason": "it ran no test"}
+        # The service would not load a CPU variant that this host lacks.
+        absent = [name for name, why in skipped.items() if why.startswith("this CPU lacks")]
+        skipped = {name: why for name, why in skipped.items() if name not in absent}
+        found = {"tests": len(cases) - len(absent), "failed": failed, "skipped": skipped}
+        return found if found["tests"] else found | {"reason": "it ran no test"}
 
 
 @dataclass(frozen=True)

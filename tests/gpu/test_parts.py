@@ -19,7 +19,8 @@ BODIES = {
 @pytest.mark.parametrize("status", BODIES)
 def test_a_part_passes_only_if_all_of_it_does(tmp_path, status):
     file = tmp_path / "test_it.py"
-    file.write_text(f"def test_one(): pass\ndef test_two(): {BODIES[status]}")
+    file.write_text("def test_variant(): __import__('pytest').skip('this CPU lacks avx512')\n")
+    file.write_text(f"{file.read_text()}def test_one(): pass\ndef test_two(): {BODIES[status]}")
     (tmp_path / "conftest.py").write_text(
         "def pytest_addoption(parser): parser.addoption('--device')"
     )
