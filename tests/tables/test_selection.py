@@ -180,3 +180,21 @@ def test_no_match_is_an_error_with_the_reasons(select):
 def test_files_with_no_column_in_common_get_a_hint(read_all, caplog):
     combine(read_all(PROCESS, lab_of((3, 1.5))))
     assert "give --lab " in caplog.text
+
+
+def test_a_long_lab_file_averages_repeated_results_and_keeps_its_points_apart(read_all):
+    rows = [(m, "y", m + d, p) for m, p in [(10, "a"), (20, "b"), (30, "a")] for d in (0, 1)]
+    content, process = lab_of(*rows, header="Sampled,Test,Result,Point"), combine(read_all(PROCESS))
+
+    def joined(where=(), **options):
+        lab = combine(read_all(content, hold=False, **options)).table
+        history, _ = select_rows(process, lab, ["y"], Selection(where=where), ReadOptions())
+        return history.without_filtered().table.find("y").values.to_list()
+
+    with pytest.raises(TableError, match="--asset-column 'Point'"):
+        joined()
+    with pytest.raises(TableError, match="--where \"`Point` == 'a'\""):
+        joined(asset_column="Point")
+    with pytest.raises(TableError, match=r"'Point' once its tags are side by side.*--asset-column"):
+        joined(("Point == 'a'",), ignore=("Point",))
+    assert joined(("`Point` == 'a'",), asset_column="Point") == [10.5, 30.5]

@@ -1,5 +1,7 @@
 """Turns local times into UTC, and keeps the hour that repeats each autumn in order."""
 
+from typing import Literal
+
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -11,16 +13,31 @@ _HOUR = 3600
 
 
 def to_utc(local: Seconds, zone: str, series: pl.Series | None) -> Seconds:
-    """Gives NaN for a time that the clocks skipped. `series` labels rows that belong together."""
-    ambiguous = np.zeros(len(local), np.uint8)
-    for _, again in _repeated_hours(local, series):
-        ambiguous[again] = 1
+    """Gives NaN for a time that the clocks skipped. `series` labels rows that belong together.
+
+    The order of the rows tells which pass of a repeated hour a time is in. Where it does not,
+    the second is taken, so that no value is known before it was measured.
+    """
     naive = (
         (pl.Series(local, nan_to_null=True) * 1e6).round().cast(pl.Int64).cast(pl.Datetime("us"))
     )
-    which = pl.Series(["earliest", "latest"]).gather(ambiguous)
-    utc = naive.dt.replace_time_zone(zone, ambiguous=which, non_existent="null")
-    return np.asarray(utc.dt.epoch("us").to_numpy() / 1e6)
+
+    def convert(times: pl.Series, which: Literal["earliest", "latest"]) -> Seconds:
+        zoned = times.dt.replace_time_zone(zone, ambiguous=which, non_existent="null")
+        return np.asarray(zoned.dt.epoch("us").to_numpy() / 1e6)
+
+    early, utc = convert(naive, "earliest"), convert(naive, "latest")
+    repeated = np.flatnonzero(early < utc)
+    for night in _nights(local, repeated, series):
+        steps = np.diff(local[night])
+        if len(back := np.flatnonzero(steps < 0 if (steps < 0).any() else steps == 0)) == 1:
+            utc[night[: back[0] + 1]] = early[night[: back[0] + 1]]
+    for night in _nights(local, repeated, None) if series is not None else ():
+        # In a file that is in time order, the other tags place one that is seldom logged.
+        back = np.flatnonzero(np.diff(local[night]) < 0)
+        if len(back) == 1 and np.ptp(night) < len(night):
+            utc[night[: back[0] + 1]] = early[night[: back[0] + 1]]
+    return utc
 
 
 def keep_repeated_hour_in_order(local: Seconds, series: pl.Series | None) -> Seconds:
@@ -42,24 +59,36 @@ def _repeated_hours(
     """
     rows = np.flatnonzero((local - 3 * DAY) % (7 * DAY) < 4 * _HOUR)  # 1970 began on a Thursday.
     months = local[rows].astype("datetime64[s]").astype("datetime64[M]").astype(int) % 12 + 1
-    rows = rows[np.isin(months, _MONTHS)]
+    found = []
+    for night in _nights(local, rows[np.isin(months, _MONTHS)], series):
+        steps = np.diff(local[night])
+        if len(back := np.flatnonzero(steps <= 0)) == 1 and steps[back[0]] > -_HOUR:
+            last, later = local[night[back[0]]], night[back[0] + 1 :]
+            found.append((float(last), later[local[later] <= last]))
+    return found
+
+
+def _nights(
+    local: Seconds, rows: NDArray[np.intp], series: pl.Series | None
+) -> list[NDArray[np.intp]]:
+    """Returns these rows by series and date, as they were logged, where the clock steps back.
+
+    A series that is out of order anyway is left out.
+    """
     frame = pl.DataFrame({"time": local}, nan_to_null=True).with_row_index("row")
     frame = frame.with_columns(series=0 if series is None else series)
     step = pl.col("time").diff()
     groups = frame[rows].group_by("series", night=pl.col("time") // DAY)
-    nights = groups.agg("row", up=(step >= 0).sum(), down=(step <= 0).sum())
-    if (nights := nights.filter((pl.col("up") == 1) | (pl.col("down") == 1))).is_empty():
+    nights = groups.agg("row", up=(step >= 0).any(), down=(step <= 0).any())
+    if nights.is_empty():
         return []
     whole = frame.group_by("series").agg(up=(step > 0).sum(), down=(step < 0).sum())
     whole = whole.filter(
         pl.min_horizontal("up", "down") <= 1 + (pl.col("up") + pl.col("down")) // 100
     )
     whole = whole.select("series", backwards=pl.col("down") > pl.col("up"))
-    found = []
-    for each, backwards in nights.join(whole, "series").select("row", "backwards").iter_rows():
-        night = np.array(each[::-1] if backwards else each)
-        steps = np.diff(local[night])
-        if len(back := np.flatnonzero(steps <= 0)) == 1 and steps[back[0]] > -_HOUR:
-            last, later = local[night[back[0]]], night[back[0] + 1 :]
-            found.append((float(last), later[local[later] <= last]))
-    return found
+    nights = nights.join(whole, "series").filter(pl.when("backwards").then("up").otherwise("down"))
+    return [
+        np.array(each[::-1] if backwards else each)
+        for each, backwards in nights.select("row", "backwards").iter_rows()
+    ]

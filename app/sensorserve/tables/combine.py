@@ -118,9 +118,9 @@ def combine(tables: Sequence[Table]) -> History:
             fields.append(join_fields(parts, tables))
     _warn_if_disjoint(tables)
     rows = np.arange(len(order))
-    return History(Table(source, fields, notes, timeline), rows, np.ones(len(rows), bool)).take(
-        order
-    )
+    columns = frozenset().union(*(table.file_columns for table in tables))
+    joined = Table(source, fields, notes, timeline, file_columns=columns)
+    return History(joined, rows, np.ones(len(rows), bool)).take(order)
 
 
 def _order(tables: Sequence[Table], source: str) -> tuple[Rows, Timeline | None]:

@@ -14,6 +14,7 @@ from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, fixed_offset, is_zone
 from sensorserve.tables.survey import is_timestamp
 from sensorserve.tables.table import Field, Table
+from sensorserve.tables.time_names import is_paperwork, is_sampling, subject
 from sensorserve.tables.timeline import Timeline
 from sensorserve.tables.timestamps import (
     DAY,
@@ -25,7 +26,7 @@ from sensorserve.tables.timestamps import (
     parse_timestamps,
 )
 
-_ZONE_IN_NAME = re.compile(r"(?i)(?<![a-z])(?:utc|gmt)(?![a-z]) ?([+-]\d\d?(?::?\d\d)?)?")
+_ZONE_IN_NAME = re.compile(r"(?i)(?<![a-z])(?:utc|gmt)(?![a-z]) ?([+\-\u2212\u2013] ?\d[\d:.,]*)?")
 _EXCEL_CLOCK_DAYS = -25570 * DAY, -25566 * DAY  # Excel puts a bare time of day at the end of 1899.
 
 
@@ -37,7 +38,11 @@ def find_timeline(
     if options.time_columns:
         return finder.of_named([table.find(name) for name in options.time_columns])
     fields = [field for field in table.fields if field.role is None]
-    return finder.of_text(fields) or finder.of_numbers(fields) or finder.of_time_of_day(fields)
+    found = finder.of_text(fields)
+    if found is None or is_paperwork(found.columns[0]):
+        numeric = finder.of_numbers(fields)
+        found = numeric if numeric and (numeric.kind == "dates" or not found) else found
+    return found or finder.of_time_of_day(fields)
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class _Finder:
     def of_text(self, fields: list[Field]) -> Timeline | None:
         """Takes the first column with dates. One that never changes is the last resort."""
         timed = [field for field in fields if field.kind == "time"]
-        timed.sort(key=lambda f: (f.name != "_time", _is_dotted_clock(f), _is_constant(f)))
+        timed.sort(key=_unlikeliness)
         for field in timed:
             parts = self._parse(field)
             if parts.days and not _is_excel_clock(parts):
@@ -86,7 +91,7 @@ class _Finder:
         return (None if only_time else self.of_time_of_day(fields)) or next(iter(found), None)
 
     def of_time_of_day(self, fields: list[Field]) -> Timeline | None:
-        for field in fields:
+        for field in sorted(fields, key=lambda each: bool(subject(each.name))):
             if field.kind == "time" and (clock := self._bare_clock(field)) is not None:
                 seconds, known = clock.copy(), ~np.isnan(clock)
                 seconds[known] = np.unwrap(clock[known], period=DAY)
@@ -145,6 +150,7 @@ class _Finder:
         assert dates.days
         fields, timed = [field], dates
         if dates.clock is None or not np.nanmax(dates.clock):
+            others = sorted(others, key=lambda each: subject(each.name) != subject(field.name))
             more, timed = self._clock_beside(dates, others) or ([], dates)
             fields += more
         unread = {order: np.isnan(days).sum() for order, days in dates.days.items()}
@@ -152,6 +158,13 @@ class _Finder:
         days = next(iter(fitting.values()))
         timeline = replace(self._timeline(fields, days), by_order=fitting)
         timeline = self._with_unread(timeline, field, days)
+        if dates.swapped:
+            fault = (
+                f"{self.source}: the dates in {field.name!r} have one form up to the 12th and "
+                "another after it, so a spreadsheet has probably swapped their days and months. "
+                "Use the file as it was exported, or import that column as text."
+            )
+            timeline = replace(timeline, fault=fault)
         if (clock := timed.clock) is not None:
             if timed is dates:  # Some programs write midnight as a bare date.
                 clock = np.nan_to_num(clock)
@@ -185,13 +198,15 @@ class _Finder:
             single = float(offsets[0]) if len(offsets) == 1 else None
             shift = np.nan_to_num(offset)
             return replace(timeline.mapped(lambda s: s - shift), zoned=True, offset=single)
-        named = _ZONE_IN_NAME.search(name)
-        zone = regions[0] if regions else named[1] or "UTC" if named else self.options.time_zone
+        zone = regions[0] if regions else _zone_in(name)
+        if zone is None or not is_zone(zone):
+            zone = self.options.time_zone or zone
         if zone is None:
             return timeline.mapped(lambda s: keep_repeated_hour_in_order(s, self.series))
         if len(regions) > 1 or not is_zone(zone):
             listed = ", ".join(sorted(regions)[:5]) or zone
             why = f"{self.source}: its times must be in one known zone, not {listed}."
+            why += " Give --time-zone." * (len(regions) < 2)
             return replace(timeline, doubt=why)
         if (east := fixed_offset(zone)) is not None:
             return replace(timeline.mapped(lambda s: s - east), zoned=True, offset=east)
@@ -206,8 +221,16 @@ class _Finder:
         return timeline
 
 
-def _is_constant(field: Field) -> bool:
-    return bool((field.values == field.values.drop_nulls().first()).all())
+def _unlikeliness(field: Field) -> tuple[bool, ...]:
+    constant = (field.values == field.values.drop_nulls().first()).all()
+    constant = constant and not is_sampling(field.name)
+    return field.name != "_time", _is_dotted_clock(field), constant, is_paperwork(field.name)
+
+
+def _zone_in(name: str) -> str | None:
+    if (found := _ZONE_IN_NAME.search(name)) is None or not found[1]:
+        return found and "UTC"
+    return ("+" if found[1][0] == "+" else "-") + found[1][1:].strip(" ,.")
 
 
 def _is_dotted_clock(field: Field) -> bool:

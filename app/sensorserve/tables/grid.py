@@ -71,16 +71,17 @@ def _drop_non_data_rows(
     near_end = pl.int_range(pl.len()).reverse() < _FOOTER_ROWS
     summary = first.str.contains(_SUMMARY)
     comment = first.str.starts_with("#")
-    if _has_labels(cells["0"]):  # Such as the assets #1 and #2.
+    if labelled := _has_labels(cells["0"]):  # Such as the assets #1 and #2.
         numeric = (column.str.contains(r"^[+-]?\d") for column in columns[1:])
         comment &= ~pl.any_horizontal(False, *numeric).fill_null(False) | first.str.starts_with(
             "# "
         )
     lone = (filled == 1) & (len(columns) > 1)
     footer = pl.int_range(pl.len()).reverse() < _footer_rows(cells, options)
+    tagged = pl.col(LINE).is_in(_tagged_lines(cells, options, labelled=labelled))
     tests = {
-        "a comment or footer": _is_text(first) & (comment | lone) | footer,
-        "a summary": near_end & summary & (summary.sum() < pl.len() / 2),
+        "a comment or footer": _is_text(first) & (comment | lone) | footer & ~tagged,
+        "a summary": near_end & summary & (summary.sum() < pl.len() / 2) & ~tagged,
     }
     for row in filter(None, (layout.names, layout.units)):
         same = [column == cell for column, cell in zip(columns, row.cells, strict=False) if cell]
@@ -108,6 +109,23 @@ def _has_labels(column: pl.Series) -> bool:
     words = sample.filter(~hashed).str.contains(r"^\pL")
     words &= ~are_timestamps(sample.filter(~hashed))
     return bool(2 * hashed.sum() > len(sample) or 2 * words.sum() > len(words))
+
+
+def _tagged_lines(cells: pl.DataFrame, options: ReadOptions, *, labelled: bool) -> list[int]:
+    """Returns the last lines that have a name and then their time, as a long export's do."""
+    tail = cells.tail(2 * _LEGEND_ROWS)
+    name, *others = tail.drop(LINE, CELLS, strict=False)[:, :4]
+    timed = (
+        are_timestamps(column, options.time_format) | column.str.contains(r"^1\d{9}")
+        for column in (name, *others)
+    )
+    first, *later = (each.fill_null(False) for each in timed)
+    found = next((each for each in later if 2 * each.sum() > len(tail)), None)
+    if found is None or 2 * first.sum() > len(tail):
+        return []
+    if not labelled:
+        found &= name.is_duplicated() | ~name.str.contains(_SUMMARY)
+    return tail[LINE].filter(found).to_list()
 
 
 def _footer_rows(cells: pl.DataFrame, options: ReadOptions) -> int:

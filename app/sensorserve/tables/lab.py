@@ -77,7 +77,7 @@ class LabJoin:
         why = np.full(self.lab.rows, "of an asset with no process data", object)
         assets = rows_by_asset(self.process.table)
         for asset, samples in rows_by_asset(self.lab).items():
-            rows = assets.get(asset, np.arange(0))
+            rows = assets.get("" if self.process.table.assets is None else asset, np.arange(0))
             if not len(rows := rows[~np.isnan(times[rows])]):
                 continue
             own, moment = times[rows], moments[samples] + _NUDGE
@@ -115,11 +115,18 @@ class LabJoin:
 
     def _doubts(self, matched: Rows, rows: int, taken: Seconds, period: float) -> list[str]:
         notes, samples = [], self.lab.take(matched)
+        if samples.assets is not None and self.process.table.assets is None:
+            name = next(field.name for field in samples.fields if field.role == "asset")
+            if len(found := samples.assets.unique().sort()) > 1:
+                raise TableError(
+                    f"{self.lab.source} has samples of {len(found):,} different {name!r}, and the "
+                    f'process data has no assets. Choose one: --where "`{name}` == {found[0]!r}".'
+                )
         labels = [f for f in samples.fields if f.kind == "text" and not (f.role or is_remark(f))]
         labels = [f for f in labels if 1 < f.values.drop_nulls().n_unique() <= samples.rows / 2]
         advice = (
-            f"If {labels[0].name!r} names the asset or the sample point, give --asset-column or "
-            f"--where with it; if not, give --ignore {labels[0].name!r}."
+            f"If {labels[0].name!r} names the sample point, choose one with --where; if it names "
+            f"the asset in both files, give --asset-column; else give --ignore {labels[0].name!r}."
             if labels
             else ""
         )

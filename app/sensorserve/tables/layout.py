@@ -171,7 +171,7 @@ def _find_header(sample: _Sample, start: int) -> Row | None:
     if not found:
         _check_headerless(sample, start)
         return None
-    wide = [row for row in found if len(row.cells) >= sample.width]
+    wide = [row for row in found if len(row.cells) + _names_pairs(row) >= sample.width]
     if not wide:
         raise TableError(
             f"the header on line {found[-1].line} has {len(found[-1].cells)} names, but the rows "
@@ -208,6 +208,11 @@ def _check_headerless(sample: _Sample, start: int) -> None:
             f"line {row.line} could be a header or data. Give --header-line {row.line} if it is "
             "the header, or --header-line 0 if there is none."
         )
+
+
+def _names_pairs(row: Row) -> bool:
+    """As in "Flow,,NOX,", with each name over a time and its value."""
+    return len(row.cells) > 1 and all(row.cells[::2]) and not any(row.cells[1::2])
 
 
 def _holds_units(row: Row) -> bool:

@@ -32,7 +32,7 @@ class _Readings:
 
     field: Field
     times: Ticks
-    conflicts: int  # Times that had different values, and so have none.
+    conflicts: int  # Times that had different values, and so have none or their mean.
 
     def lifetime(self, period: int, options: ReadOptions) -> int:
         if options.stale_after is not None:
@@ -47,7 +47,7 @@ def pivot(source: str, series: Sequence[Series], options: ReadOptions, *, hold: 
     """Returns one column for each tag. Without `hold`, a row is a time at which any has a value."""
     if not series:
         raise TableError(f"{source}: it has no values beside its times.")
-    series, bad = without_bad_values(series, options.good_quality)
+    series, bad = without_bad_values(_spelt_alike(series), options.good_quality)
     times = exact_times([each.timeline for each in series])
     grouped: dict[str, dict[str, list[Series]]] = defaultdict(lambda: defaultdict(list))
     timeless = 0
@@ -58,7 +58,7 @@ def pivot(source: str, series: Sequence[Series], options: ReadOptions, *, hold: 
     names = list(dict.fromkeys(each.field.name for each in series))
     if len(names) > MAX_COLUMNS:
         raise TableError(f"{source} has {len(names):,} tags; the limit is {MAX_COLUMNS:,}.")
-    assets = {a: [*map(_readings, grouped[a].values())] for a in sorted(grouped)}
+    assets = {a: [_readings(p, hold) for p in grouped[a].values()] for a in sorted(grouped)}
     everything = [each for tags in assets.values() for each in tags]
     if not any(len(each.times) for each in everything):
         raise TableError(f"{source}: none of its values has a time.")
@@ -74,10 +74,11 @@ def pivot(source: str, series: Sequence[Series], options: ReadOptions, *, hold: 
     by_name = [{field.name: field for field in part.fields} for part in parts]
     fields = [join_fields([each.get(name) for each in by_name], parts) for name in names]
     table = _with_times(Table(source, fields, []), grids, [s.timeline for s in series], options)
+    outcome = "is missing there" if hold else "takes their mean"
     counts = {
         "values of bad quality are missing.": bad,
         "values have no time, and are passed over.": timeless,
-        "times have different values of one tag, which is missing there.": sum(
+        f"times have different values of one tag, which {outcome}.": sum(
             each.conflicts for each in everything
         ),
     }
@@ -86,27 +87,58 @@ def pivot(source: str, series: Sequence[Series], options: ReadOptions, *, hold: 
         table.notes.append(
             f"Made a row every {write_duration(period / _SECOND)}, with each tag's latest value."
         )
+        table.warnings.extend(_stale_in_rows(everything, period, phase))
     return table
 
 
-def _readings(parts: list[Series]) -> _Readings:
-    """Joins what several files have of one tag."""
+def _spelt_alike(series: Sequence[Series]) -> list[Series]:
+    """A tag's case may differ between files. Within one file, that makes another tag."""
+    spellings: dict[str, dict[str, str]] = defaultdict(dict)
+    distinct = set()
+    for each in series:
+        name = each.field.name
+        if spellings[name.casefold()].setdefault(each.timeline.source, name) != name:
+            distinct.add(name.casefold())
+    first = {k: next(iter(names.values())) for k, names in spellings.items() if k not in distinct}
+    names = (first.get(each.field.name.casefold(), each.field.name) for each in series)
+    return [replace(s, field=replace(s.field, name=n)) for s, n in zip(series, names, strict=True)]
+
+
+def _stale_in_rows(tags: list[_Readings], period: int, phase: int) -> list[str]:
+    """Warns of a sparse tag that a coarse grid sets beside much later readings."""
+    tags = [each for each in tags if len(each.times) > 1 and not each.field.role]
+    steps = [np.median(np.diff(each.times)) for each in tags]
+    finest = min(steps, default=0)
+    for each, step in zip(tags, steps, strict=True):
+        if (age := min(np.median((phase - each.times) % period), step / 2)) > 2 * finest:
+            return [
+                f"{each.field.name!r} is about {write_duration(round(age / _SECOND, 3))} older "
+                "than the rest of its row. If it is a target, give a shorter --every, or --lab."
+            ]
+    return []
+
+
+def _readings(parts: list[Series], hold: bool) -> _Readings:
+    """Joins what several files have of one tag. A sample's repeated results are averaged."""
     tables = [Table(each.timeline.source, [each.field], []) for each in parts]
     field = join_fields([each.field for each in parts], tables)
     own = [pl.Series(each.timeline.certain, nan_to_null=True) for each in parts]
     own = [(each * _SECOND).round().cast(pl.Int64, strict=False) for each in own]
     frame = pl.DataFrame({"time": pl.concat(own), "value": field.values}).drop_nulls("time")
     frame, conflicts = frame.sort("time"), 0
+    averaged = not hold and field.kind == "number"
     if (frame["time"].diff() == 0).any():
         value = pl.col("value").drop_nulls()
-        frame = frame.group_by("time", maintain_order=True).agg(value.first(), n=value.n_unique())
+        one = value.mean() if averaged else value.first()
+        frame = frame.group_by("time", maintain_order=True).agg(one, n=value.n_unique())
         conflicts = int((frame["n"] > 1).sum())
-        frame = frame.with_columns(value=pl.when(pl.col("n") == 1).then("value"))
+        frame = frame.with_columns(value=pl.when((pl.col("n") == 1) | averaged).then("value"))
     sources = " and ".join(dict.fromkeys(table.source for table in tables))
     mixed = conflicts > _MOST_CONFLICTS * len(frame) and (
         conflicts > 2 or 2 * conflicts >= len(frame)
     )
-    if field.role is None and field.kind == "number" and (mixed or _interleaved(own)):
+    mixed = (mixed and not averaged) or _interleaved(own)
+    if mixed and field.role is None and field.kind == "number":
         raise TableError(
             f"{sources}: {field.name!r} has several series at once, which cannot be told apart. "
             "Name the column that does so with --asset-column or a second --tag-column, read the "

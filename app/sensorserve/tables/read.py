@@ -8,18 +8,20 @@ from pathlib import Path
 import polars as pl
 
 from sensorserve.tables.delimited import read_delimited
+from sensorserve.tables.doubts import mention_other_times, warn_if_mixed
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.fields import FieldParser, unparsed_table, with_roles
+from sensorserve.tables.find_long import find_long, with_one_value
 from sensorserve.tables.find_timeline import find_timeline
 from sensorserve.tables.grid import LINE, Grid
-from sensorserve.tables.long import find_long, split_long
+from sensorserve.tables.long import split_long
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.parquet import read_parquet
-from sensorserve.tables.periods import steps_within_assets
 from sensorserve.tables.pivot import pivot
+from sensorserve.tables.quality import without_bad_cells
 from sensorserve.tables.series import Series, series_of
 from sensorserve.tables.source import format_of, unpacked
-from sensorserve.tables.survey import TIME_PART, is_remark, why_not_an_input
+from sensorserve.tables.survey import TIME_PART, why_not_an_input
 from sensorserve.tables.table import OTHER_FILES, Table
 from sensorserve.tables.time_per_tag import split_time_per_tag
 from sensorserve.tables.timestamps import fits_format
@@ -56,7 +58,8 @@ def _pivoted(files: list[Table], series: list[Series], options: ReadOptions, hol
     notes = [f"{each.source}: " * several + text for each in files for text in each.notes]
     warnings = [f"{each.source}: " * several + text for each in files for text in each.warnings]
     columns = frozenset().union(*(each.file_columns for each in files))
-    return replace(table, notes=notes + table.notes, warnings=warnings, file_columns=columns)
+    notes, warnings = notes + table.notes, warnings + table.warnings
+    return replace(table, notes=notes, warnings=warnings, file_columns=columns)
 
 
 def _read_file(path: Path, options: ReadOptions) -> tuple[Table, list[Series] | None]:
@@ -67,13 +70,14 @@ def _read_file(path: Path, options: ReadOptions) -> tuple[Table, list[Series] | 
     if not table.fields:
         raise TableError(f"{path}: it has no rows of data.")
     _check_flags(table, options)
+    table = with_one_value(table, options)
     if columns := find_long(table, parser, lines):
         series: list[Series] | None = split_long(table, columns, parser, lines)
     else:
         table = replace(table, fields=parser.parse(table.fields, repeat(lines)))
         series = split_time_per_tag(table, lines, options)
     if series is None:
-        table = _with_timeline(table, lines, options)
+        table = without_bad_cells(_with_timeline(table, lines, options), options.good_quality)
         if options.every is None:
             return table, None
         if table.timeline is None:
@@ -133,13 +137,7 @@ def _with_timeline(table: Table, lines: pl.Series, options: ReadOptions) -> Tabl
         return table
     if timeline.doubt:
         table.warnings.append(timeline.doubt.removeprefix(table.source).lstrip(":, "))
-    labels = [f for f in fields if f.kind == "text" and not (f.role or is_remark(f))]
-    labels = [field for field in labels if 1 < field.values.n_unique() <= table.rows / 2]
-    seconds = next(iter(timeline.by_order.values()))
-    if labels and (steps_within_assets(table, seconds) == 0).sum() >= table.rows / 3:
-        name = labels[0].name
-        table.warnings.append(
-            f"Many rows share their time. If {name!r} names the asset, give --asset-column "
-            f"{name!r}; if it names what was measured, give --tag-column {name!r}."
-        )
+    if not options.time_columns:
+        mention_other_times(table, timeline)
+    warn_if_mixed(table, timeline)
     return table

@@ -47,6 +47,9 @@ def select_rows(
 
 def _is_on_lab(condition: Condition, process: Table, lab: Table, targets: Sequence[str]) -> bool:
     """A column that both files have is the process data's, unless it is a target."""
+    for name in condition.columns:
+        if name.casefold() in lab.file_columns and not process.get(name):
+            lab.find(name)  # It says why a long file's column is gone.
     results = {lab.find(name).name for name in targets}
     own = [
         name

@@ -91,6 +91,11 @@ class Table:
     def find(self, name: str) -> Field:
         if found := self.get(name):
             return found
+        if name.casefold() in self.file_columns:
+            raise TableError(
+                f"{self.source} has no column {name!r} once its tags are side by side. To keep "
+                "a label, give it to --asset-column; for a result, give its tag."
+            )
         names = [each.name for each in self.fields]
         nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
         listed = ", ".join(map(repr, names[:30])) + (", …" if len(names) > 30 else "")

@@ -3,19 +3,19 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import polars as pl
 
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.fields import as_labels
 from sensorserve.tables.find_timeline import find_timeline
 from sensorserve.tables.numeric_times import dates_in, is_named_time
 from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.quality import is_quality
+from sensorserve.tables.quality import as_codes, is_quality
 from sensorserve.tables.series import Series, series_of
 from sensorserve.tables.survey import is_timestamp, why_not_an_input
 from sensorserve.tables.table import VALUE_WORD, Field, Table
+from sensorserve.tables.time_names import is_paperwork, is_sampling, mentions_time, subject
 from sensorserve.tables.units import split_header
 
 _TIME_WORD = re.compile(r"(?i)(?:^|[\W_])(?:(?:date|time|stamp|datum|zeit)[\W_]*)+(?:$|\d+$)")
@@ -23,7 +23,7 @@ _TIME_WORD = re.compile(r"(?i)(?:^|[\W_])(?:(?:date|time|stamp|datum|zeit)[\W_]*
 
 @dataclass(frozen=True)
 class _Block:
-    """Adjacent columns that tell the time, and those that follow them."""
+    """Adjacent columns that tell the time, and those beside them that hold its values."""
 
     times: list[Field]
     values: list[Field]
@@ -31,8 +31,9 @@ class _Block:
     def is_named_as_one(self) -> bool:
         """As in "Flow Time, Flow Value", or with a name over only one of the two."""
         time, value = self.times[0], self.values[0]
-        own, other = (set(re.findall(r"[^\W_]+", f.name.lower())) for f in (time, value))
-        return bool(own & other) or not (time.header and value.header) or not _tag_in(value)
+        if any(subject(time.name) == subject(each.name) for each in self.values):
+            return True
+        return not (time.header and value.header) or not _tag_in(value)
 
 
 def split_time_per_tag(table: Table, lines: pl.Series, options: ReadOptions) -> list[Series] | None:
@@ -40,52 +41,59 @@ def split_time_per_tag(table: Table, lines: pl.Series, options: ReadOptions) -> 
     blocks = _blocks(table, options)
     if len(blocks) < 2 or all(_same_times(block, blocks[0]) for block in blocks):
         return None
+    paired = {field.name for block in blocks for field in block.values}
+    timeless = [f.name for f in table.fields if f.name not in paired and not why_not_an_input(f)]
+    timeless = [name for name in timeless if all(name != t.name for b in blocks for t in b.times)]
     headers = {re.sub(r"[\W_]*\d+$", "", block.times[0].header) for block in blocks}
     lengths = {block.times[0].values.count() for block in blocks}
     ragged = len(lengths) > 1 and all(map(_fills_the_top, blocks))
-    named = len(headers) == 1 or all(block.is_named_as_one() for block in blocks)
-    if not (options.time_columns or named or ragged):
-        first, second = (block.times[0].name for block in blocks[:2])
-        table.warnings.append(
-            f"{first!r} is taken as the time of the whole row. If the columns after {second!r} "
-            "belong to that time, give each time column to --time-column."
-        )
+    named = all(block.is_named_as_one() for block in blocks)
+    if not (options.time_columns or named or (not timeless and (len(headers) == 1 or ragged))):
         return None
     found, assets = [], [field for field in table.fields if field.role == "asset"]
     for block in blocks:
-        quality = tuple(
-            replace(f, values=as_labels(f.values)) for f in block.values[1:] if is_quality(f)
-        )
+        quality = [as_codes(field) for field in block.values[1:] if is_quality(field)]
         values = [f for f in block.values if f.name not in {each.name for each in quality}]
         values = [_named(field, block) for field in values]
         own = replace(options, time_columns=tuple(field.name for field in block.times))
         timeline = find_timeline(replace(table, fields=block.times), lines, own, table.assets)
         assert timeline
+        quality = [field for field in quality if field.values.count()]
         found += series_of(replace(table, fields=assets + values), timeline, quality)
     names = Counter((each.field.name, each.asset) for each in found)
     if repeated := [name for (name, _), count in names.items() if count > 1]:
         raise TableError(f"{table.source} has several series called {repeated[0]!r}. Rename them.")
-    table.notes.append(f"It has {len(blocks):,} time columns, each for the values after it.")
+    table.notes.append(f"It has {len(blocks):,} time columns, each for the values beside it.")
+    if timeless:
+        table.warnings.append(f"{timeless[0]!r} has no time column, and is passed over.")
     return found
 
 
 def _blocks(table: Table, options: ReadOptions) -> list[_Block]:
+    """Times stand before their values, unless the names or the first columns say otherwise."""
     named = [table.find(name).name for name in options.time_columns]
 
     def tells_time(field: Field) -> bool:
         if named:
             return field.name in named
+        if field.role or is_sampling(field.name) or is_paperwork(field.name):
+            return False
         if field.kind != "number":
-            return field.kind == "time" and field.role is None
-        return field.role is None and is_timestamp(field) and _is_numeric_clock(field)
+            return field.kind == "time"
+        return is_timestamp(field) and _is_numeric_clock(field)
 
     fields = [field for field in table.fields if field.role != "asset"]
+    # A tag that logged nothing has an empty time column.
+    fields = [f for f in fields if f.kind != "empty" or not mentions_time(f.name)]
     runs = [list(run) for _, run in groupby(fields, tells_time)]
-    if runs and not tells_time(runs[0][0]):  # Such as a row counter. A reading would have no time.
-        runs = runs[1:] if all(map(why_not_an_input, runs[0])) else []
-    if len(runs) % 2:
-        return []
-    return [_Block(*pair) for pair in zip(runs[::2], runs[1::2], strict=True)]
+    before = [_Block(one, other) for one, other in pairwise(runs) if tells_time(one[0])]
+    after = [_Block(other, one) for one, other in pairwise(runs) if tells_time(other[0])]
+
+    def fit(blocks: list[_Block]) -> tuple[int, int]:
+        readings = (not why_not_an_input(field) for block in blocks for field in block.values)
+        return sum(block.is_named_as_one() for block in blocks), sum(readings)
+
+    return max(before, after, key=fit) if len(before) + len(after) > 2 else []
 
 
 def _is_numeric_clock(field: Field) -> bool:

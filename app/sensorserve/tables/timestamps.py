@@ -75,6 +75,7 @@ class Timestamps:
     clock: Seconds | None  # Since midnight.
     offset: Seconds | None = None  # East of UTC.
     regions: tuple[str, ...] = ()  # Such as Europe/Berlin.
+    swapped: bool = False  # A spreadsheet has read the dates that it could in the wrong order.
 
 
 def are_timestamps(text: pl.Series, time_format: str | None = None) -> pl.Series:
@@ -128,7 +129,17 @@ def parse_timestamps(
         parts["clock"].to_numpy() if parts["clock"].count() else None,
         _offsets(parts),
         tuple(parts["region"].drop_nulls().unique().cast(pl.String)),
+        _are_swapped(parts["date"].drop_nulls().unique().cast(pl.String)),
     )
+
+
+def _are_swapped(dates: pl.Series) -> bool:
+    """Dates that a spreadsheet took for its own come out as ISO, and the others stay text."""
+    own = dates.str.to_date("%Y-%m-%d", strict=False).filter(dates.str.contains(r"^\d{4}-"))
+    text = dates.filter(dates.str.contains(r"^\d\d?[-/.]\d\d?[-/.]"))
+    unconvertible = text.str.contains(r"^(?:\d\d?[-/.])?(?:1[3-9]|[23]\d)[-/.]").all()
+    changed = (own.dt.day() != own.dt.month()).any() and (own.dt.day() <= 12).all()
+    return bool(len(text) and unconvertible and changed)
 
 
 def parse_dotted_clock(text: pl.Series) -> Seconds | None:
@@ -193,12 +204,14 @@ def _days_by_order(dates: pl.Series, date_order: str | None) -> dict[str, Second
     """Orders that agree share one array."""
     distinct = dates.drop_nulls().unique().cast(pl.String)
     spread: dict[bytes, Seconds] = {}
-    found = {}
+    found: dict[str, Seconds] = {}
     for order in ORDERS:
         own = [
             f for f in _DATE_FORMATS[date_order or order] if date_order or f not in _ONLY_IF_ASKED
         ]
         days = _days(distinct, [*_ANY_ORDER, *own])
+        if order == "ymd" and not date_order:
+            days = _year_first_if_closer(distinct, days, list(found.values()))
         if not days.count():
             continue
         if (key := days.to_numpy().tobytes()) not in spread:
@@ -207,6 +220,15 @@ def _days_by_order(dates: pl.Series, date_order: str | None) -> dict[str, Second
     if len(spread) == 1 and not distinct.str.contains(r"^\d\d?[-/ ]\d\d?[-/ ]").any():
         return dict.fromkeys(ORDERS, *spread.values())  # It says nothing of other files' order.
     return found or None
+
+
+def _year_first_if_closer(dates: pl.Series, days: pl.Series, others: list[Seconds]) -> pl.Series:
+    """25/03/17 and 25/03/18 are more likely to be a day apart than a year."""
+    if days.count() == len(dates) or not others:
+        return days
+    rare = _days(dates, [*_ANY_ORDER, *_DATE_FORMATS["ymd"]])
+    span = np.ptp(rare.to_numpy())  # NaN unless they all fit.
+    return rare if all(span < np.nanmax(each) - np.nanmin(each) for each in others) else days
 
 
 def _days(dates: pl.Series, formats: Iterable[str]) -> pl.Series:
