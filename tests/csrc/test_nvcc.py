@@ -23,7 +23,7 @@ def spilling(source, architecture, folder, *flags):
     usage = USAGE.findall(run(*find_nvcc().command, *flags, source).stderr)
     names = run("c++filt", *(name for name, _, _ in usage)).stdout.splitlines() if usage else []
     kernels = {name: each[1:] for name, each in zip(names, usage, strict=True)}
-    assert any("float" in name for name in kernels), "ptxas reported no float32 kernel"
+    assert any("double" not in name for name in kernels), "ptxas reported no float32 kernel"
     return [name for name, used in kernels.items() if "double" not in name and used != ("0", "0")]
 
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.observation import ConflictError, Selection
+from sensorserve.feedback.observation import ConflictError, Selection, StoreError
 from sensorserve.feedback.store import Store
 from tests.support.observations import FIRST, TIME
 from tests.support.postgres import Postgres
@@ -67,3 +67,10 @@ def test_writers_that_start_together_store_each_id_once(stores):
 def test_an_unknown_kind_of_database_is_refused():
     with pytest.raises(SensorserveError, match="must be a path"):
         Store("mysql://root@127.0.0.1/labs")
+
+
+def test_a_file_that_vanishes_before_it_is_opened_is_not_made_anew(tmp_path):
+    store = Store(f"sqlite:///{tmp_path}/labs.db", existed=True)
+    with pytest.raises(StoreError, match="was deleted"):
+        store.add("m", FIRST, 2)
+    assert not list(tmp_path.iterdir())

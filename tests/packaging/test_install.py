@@ -10,11 +10,21 @@ from tests.support.server import READING, Server, run
 
 
 @pytest.fixture(scope="module")
-def wheels(tmp_path_factory):
-    need_nvcc()
+def wheels(tmp_path_factory, pytestconfig):
+    """Only the full tests wait for the CUDA library."""
+    if cuda := "--cuda" * pytestconfig.getoption("full"):
+        need_nvcc()
     dist = tmp_path_factory.mktemp("dist")
     env = {"SENSORSERVE_CUDA_ARCHS": "75"}
-    run("make", "--assume-old=.venv/.dev", "wheel", f"DIST={dist}", cwd=ROOT, env=env)
+    run(
+        "make",
+        "--assume-old=.venv/.dev",
+        "wheel",
+        f"DIST={dist}",
+        f"CUDA={cuda}",
+        cwd=ROOT,
+        env=env,
+    )
     return {"pure": next(dist.glob("*-any.whl")), "platform": next(dist.glob("*-linux_*.whl"))}
 
 
@@ -39,9 +49,13 @@ def test_the_pure_wheel(tmp_path, wheels):
     assert "kernels (cached)" in serves_beside_these_dependencies(tmp_path, wheels["pure"])
 
 
-def test_the_platform_wheel_needs_no_compiler(tmp_path, wheels):
+@pytest.mark.full
+def test_the_platform_wheel_has_the_cuda_library(wheels):
     with zipfile.ZipFile(wheels["platform"]) as wheel:
         assert "sensorserve/bundled/prebuilt/libsensorserve_cuda.so" in wheel.namelist()
+
+
+def test_the_platform_wheel_needs_no_compiler(tmp_path, wheels):
     bare = {"PATH": "", "SENSORSERVE_CACHE_DIR": tmp_path}
     log = serves_beside_these_dependencies(tmp_path, wheels["platform"], **bare)
     assert "kernels (prebuilt)" in log

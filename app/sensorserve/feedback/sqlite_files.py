@@ -14,7 +14,8 @@ _Identity = tuple[int, int] | None  # A file's device and inode, or None if it i
 
 
 class SqliteFiles:
-    def __init__(self, engine: sql.Engine) -> None:
+    def __init__(self, engine: sql.Engine, existed: bool) -> None:
+        self._existed = existed  # If so, connecting must not make a new one in its place.
         self.generation = 0  # How often the files have been opened anew.
         self._engine, self._lock = engine, threading.Lock()
         self._path = Path(engine.url.database or "").resolve()
@@ -24,6 +25,8 @@ class SqliteFiles:
         """Moves to the files that are there now, or raises StoreError if they cannot be used."""
         with self._lock:
             database, journal = found = self._identities()
+            if self._existed and database is None:
+                raise database_lost(self._path)
             if self._open in (None, found):
                 return
             # The log of the old database would corrupt the new one.

@@ -27,9 +27,9 @@ _row = observations.c
 
 
 class Store:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, existed: bool = False) -> None:
         self._engine = schema.make_engine(url)
-        self._files = SqliteFiles(self._engine) if self._engine.name == "sqlite" else None
+        self._files = SqliteFiles(self._engine, existed) if self._engine.name == "sqlite" else None
         self._migrated: int | None = None  # The generation whose schema is known to be current.
 
     @property

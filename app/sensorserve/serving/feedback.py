@@ -124,9 +124,10 @@ class FeedbackService:
 
     def _open(self) -> "Store":
         if self._store is None:
+            existed = self._file is not None and not self._has_no_file()  # The import is slow.
             from sensorserve.feedback.store import Store
 
-            self._store = Store(self._url)
+            self._store = Store(self._url, existed=existed)
         return self._store
 
     async def _write(self, change: "Callable[[Store], Result]", key: Key | None = None) -> Result:
