@@ -92,7 +92,7 @@ bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 soak: .venv/.bench
 	$(BIN)/python -m benchmarks.soak
 
-bench-training: .venv/.bench
+bench-training: .venv/.bench .venv/.dev
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.files
 

@@ -1,4 +1,7 @@
-"""Trains with the default settings on public data, and measures on rows that training never saw."""
+"""Trains with the default settings on public data, and measures on rows that training never saw.
+
+LightGBM and ridge regression get the same rows.
+"""
 
 import argparse
 import json
@@ -7,9 +10,26 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import lightgbm
 import numpy as np
+import polars as pl
+import torch
+
+from sensorserve import extension
+from sensorserve.tables.combine import combine
+from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.read import read_tables
+from sensorserve.training.dataset import make_dataset
+from sensorserve.training.train import train
+from sensorserve.training.trials import Plan
+from tests.support.server import Server
+
+TREES = {"learning_rate": 0.05, "min_data_in_leaf": 5, "feature_fraction": 0.8, "verbose": -1}
+PEER_LAGS = range(0, 31, 2)
 
 
 def sensorserve(*words: object) -> str:
@@ -17,50 +37,143 @@ def sensorserve(*words: object) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def trial(fit: list[Path], test: list[Path], *flags: object) -> tuple[float, dict]:
-    """Seconds to train, and each output's scores."""
-    with tempfile.TemporaryDirectory() as models:
-        started = time.perf_counter()
-        sensorserve("train", *fit, "--name", "m", "--models", models, *flags)
-        seconds = time.perf_counter() - started
-        found = sensorserve("evaluate", "m", *test, "--models", models, "--json")
-    return seconds, json.loads(found)["outputs"]
+@contextmanager
+def trained(fit: pl.DataFrame, targets: list[str], *flags: object) -> Iterator[Path]:
+    """Gives the folder that holds `models`."""
+    with tempfile.TemporaryDirectory() as name:
+        fit.write_csv(path := Path(name, "fit.csv"))
+        started, named = time.perf_counter(), (w for each in targets for w in ("--target", each))
+        said = sensorserve(
+            "train", path, "--name", "m", "--models", f"{name}/models", *named, *flags
+        )
+        chosen = " ".join(
+            s for s in said.splitlines() if s.startswith(("Chose", "Each", "The time"))
+        )
+        print(f"  {time.perf_counter() - started:.0f} s. {chosen}", flush=True)
+        yield Path(name)
+
+
+def evaluate(folder: Path, test: pl.DataFrame) -> dict[str, dict]:
+    test.write_csv(path := folder / "test.csv")
+    found = sensorserve("evaluate", "m", path, "--models", folder / "models", "--json")
+    return json.loads(found)["outputs"]
+
+
+def peers(fit: pl.DataFrame, test: pl.DataFrame, targets: list[str], trees: int) -> dict:
+    """Returns each peer's misses, as [rows, targets]."""
+    x, new = (each.drop(targets).to_numpy() for each in (fit, test))
+    y, truth = (each.select(targets).to_numpy() for each in (fit, test))
+    boosted = [
+        lightgbm.train(TREES, lightgbm.Dataset(x, own), trees).predict(new) for own in y.T.copy()
+    ]
+    x, new = ((each - x.mean(0)) / x.std(0) for each in (x, new))
+    weight = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ (y - y.mean(0)))
+    return {"LightGBM": np.column_stack(boosted) - truth, "ridge": new @ weight + y.mean(0) - truth}
+
+
+def rmse(misses: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.square(misses).mean(axis=0))
+
+
+def show(label: str, values: list[float]) -> None:
+    listed = ", ".join(f"{each:.4g}" for each in values)
+    print(
+        f"{label}: mean {statistics.mean(values):.4g}, worst {max(values):.4g} ({listed})",
+        flush=True,
+    )
 
 
 def turbine(data: Path, seeds: int) -> None:
-    years = [data / f"turbine/gt_{year}.csv" for year in range(2011, 2016)]
+    years = [
+        pl.read_csv(data / f"turbine/gt_{y}.csv", infer_schema_length=None)
+        for y in range(2011, 2016)
+    ]
+    fit, test = (pl.concat(part, how="vertical_relaxed") for part in (years[:3], years[3:]))
+    targets, found = ["CO", "NOX"], []
     for seed in range(seeds):
-        flags = "--target", "CO", "--target", "NOX", "--seed", seed
-        seconds, outputs = trial(years[:3], years[3:], *flags)
-        scores = (
-            f"{k} MAE {v['mae']:.3f}, coverage {v['coverage']:.1%}" for k, v in outputs.items()
-        )
-        print(f"Turbine, seed {seed}, {seconds:.0f} s: {'; '.join(scores)}", flush=True)
+        with trained(fit, targets, "--seed", seed) as folder:
+            found.append(evaluate(folder, test))
+    for name in targets:
+        show(f"Turbine, {name}, MAE", [each[name]["mae"] for each in found])
+        show(f"Turbine, {name}, outside the interval", [1 - e[name]["coverage"] for e in found])
+    for peer, misses in peers(fit, test, targets, 1000).items():
+        print(f"Turbine, {peer}, MAE: {np.abs(misses).mean(axis=0).round(3)}")
 
 
-def power_plant(data: Path) -> None:
-    header, *rows = (data / "power-plant/Folds5x2_pp.csv").read_text("utf-8-sig").splitlines()
-    scores = []
+def coverage(data: Path, seeds: int) -> None:
+    """Shows the share of validation rows inside CO's interval, in each fifth of TEY."""
+    files = [data / f"turbine/gt_{year}.csv" for year in (2011, 2012, 2013)]
+    rows = make_dataset(combine(read_tables(files, ReadOptions())), ["CO", "NOX"], [])
+    torch.set_num_threads(1)
+    for seed in range(min(seeds, 3)):
+        outcome = train(rows, Plan(kernels=extension.load("cpu"), seed=seed), "", [])
+        tey = rows.readings[outcome.validation, [c.name for c in rows.inputs].index("TEY")]
+        inside = np.abs(outcome.relative_residuals[tey.argsort(), 0]) <= 1
+        print("CO covered:", *(f"{part.mean():.1%}" for part in np.array_split(inside, 5)))
+
+
+def static(label: str, table: pl.DataFrame) -> None:
+    target, found = table.columns[-1], {"sensorserve": [], "LightGBM": [], "ridge": []}
+    covered = []
     for split in range(5):
-        test, fit = np.split(np.random.default_rng(split).permutation(rows), [len(rows) // 10])
-        with tempfile.TemporaryDirectory() as folder:
-            paths = [Path(folder, name) for name in ("fit.csv", "test.csv")]
-            for path, lines in zip(paths, (fit, test), strict=True):
-                path.write_text("\n".join([header, *lines]))
-            seconds, outputs = trial(paths[:1], paths[1:], "--target", "PE", "--split", "random")
-        scores.append((outputs["PE"]["rmse"], outputs["PE"]["coverage"]))
-        print(f"Power plant, split {split}, {seconds:.0f} s: RMSE {scores[-1][0]:.3f}", flush=True)
-    rmse, coverage = map(statistics.mean, zip(*scores, strict=True))
-    print(f"Power plant, mean: RMSE {rmse:.3f}, coverage {coverage:.1%}")
+        order = np.random.default_rng(split).permutation(len(table))
+        test, fit = (table[rows] for rows in np.split(order, [len(table) // 10]))
+        with trained(fit, [target], "--split", "random", "--seed", split) as folder:
+            ours = evaluate(folder, test)[target]
+        found["sensorserve"].append(ours["rmse"])
+        covered.append(ours["coverage"])
+        for peer, misses in peers(fit, test, [target], 1000).items():
+            found[peer].append(rmse(misses)[0])
+    for method, values in found.items():
+        show(f"{label}, {method}, RMSE", values)
+    show(f"{label}, over LightGBM", [*np.divide(found["sensorserve"], found["LightGBM"])])
+    print(f"{label}: the intervals cover {statistics.mean(covered):.1%}")
+
+
+def power_plant(data: Path, _: int) -> None:
+    static("Power plant", pl.read_csv(data / "power-plant/Folds5x2_pp.csv"))
+
+
+def concrete(data: Path, _: int) -> None:
+    path = data / "concrete/Concrete_Data.csv"
+    static("Concrete", pl.read_csv(path, separator=";", infer_schema_length=None))
+
+
+def sulfur(data: Path, seeds: int) -> None:
+    table, targets = (
+        pl.read_csv(data / "sulfur-unit/SRU.csv", infer_schema_length=None),
+        ["y1", "y2"],
+    )
+    cut, readings, found = int(0.7 * len(table)), table.drop("time", *targets), []
+    for seed in range(min(seeds, 4)):
+        with trained(table[:cut], targets, "--lags", "auto", "--seed", seed) as folder:
+            with Server(folder, "--default-model", "m") as server:
+                lags = server.get("/models/m").json()["window"] - 1
+                body = {
+                    "history": readings[cut - lags : cut].rows(),
+                    "features": readings[cut:].rows(),
+                }
+                answers = server.post("/predict", json=body).json()["predictions"]
+            found.append(rmse(np.array(answers) - table[cut:].select(targets).to_numpy()))
+            from_file = evaluate(folder, table[cut - lags :])
+            np.testing.assert_allclose([from_file[y]["rmse"] for y in targets], found[-1], 1e-5)
+    for name, values in zip(targets, np.transpose(found), strict=True):
+        show(f"Sulfur unit, {name}, RMSE over HTTP and from the file", [*values])
+    shifted = (readings.shift(n).select(pl.all().name.suffix(f"-{n}")) for n in PEER_LAGS)
+    lagged = pl.concat([table.select(targets), *shifted], how="horizontal")
+    for peer, misses in peers(lagged[max(PEER_LAGS) : cut], lagged[cut:], targets, 150).items():
+        print(f"Sulfur unit, {peer} with lags, RMSE: {rmse(misses).round(4)}")
 
 
 def main() -> None:
+    cases = {each.__name__: each for each in (sulfur, turbine, coverage, power_plant, concrete)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--seeds", type=int, default=3, help="for the turbine")
+    parser.add_argument("--seeds", type=int, default=8, help="for the turbine")
+    parser.add_argument("--only", choices=cases, action="append")
     options = parser.parse_args()
-    turbine(options.data, options.seeds)
-    power_plant(options.data)
+    for name in options.only or cases:
+        cases[name](options.data, options.seeds)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 
 #include "cpu/variant.h"
 #include "math/attention.h"
+#include "math/fit.h"
 #include "math/gemm.h"
 #include "math/map.h"
 #include "math/program.h"

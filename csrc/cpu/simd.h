@@ -182,6 +182,17 @@ SENSORSERVE_INLINE V fma(V a, V b, V c) {
 }
 #endif
 
+SENSORSERVE_INLINE Vec<float> square_root(Vec<float> x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  for (int lane = 0; lane < kLanes<float>; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+#endif
+}
+
 // Clamps that keep a NaN in x. On x86 each is one instruction, which compilers fail to find.
 template <typename V>
 SENSORSERVE_INLINE V at_least(V x, V low) {

@@ -73,7 +73,7 @@ def test_train_says_what_it_did(folder):
 
 def test_the_report_stands_alone_and_keeps_text_as_text(folder):
     with open_page((folder / "models/boiler/1.html").as_uri(), width=380) as page:
-        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 3
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 4
         assert page.get_by_role("cell", name=HOSTILE).count() == 1
         assert fits_its_width(page)
 

@@ -1,16 +1,22 @@
-"""Runs the op table's checks on a specially built CPU library: `instrumented.py LIBRARY`."""
+"""Runs the op table's checks, and the training step, on a specially built CPU library: `instrumented.py LIBRARY`."""
 
 import sys
 
+import numpy as np
 import torch
 
 from sensorserve.diagnostics.checks import check_forward, compare_gradients
 from sensorserve.extension import Extension, adopt
 from sensorserve.ops.records import OPS
+from sensorserve.training.fit import Fit
+from tests.training.test_fit import RECIPES, examples
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    adopt(Extension("cpu", "built", "", sys.argv[1]))
+    adopt(kernels := Extension("cpu", "built", "", sys.argv[1]))
+    for recipe in (RECIPES["one-narrow-layer"], RECIPES["encoded"]):
+        (fit := Fit(examples(recipe), recipe, (0,), kernels)).advance(2)
+        assert np.isfinite(fit.parameters).all()
     for record in OPS.values():
         for check in (check_forward(record, "cpu"), compare_gradients(record, "cpu")):
             assert check.passed, f"{record.name}: {check.reason}"

@@ -53,7 +53,7 @@ def predict(
             parts = (slice(i, i + _ROWS_AT_ONCE) for i in range(0, table.rows, _ROWS_AT_ONCE))
             results = ((rows, score(readings[rows])) for rows in parts)
         else:  # The rows are scored in time order, and printed in the file's.
-            history, runs = combine([table]).in_runs(card.window)
+            history, runs = combine([table]).in_runs(card.window, card.period)
             readings = readings_for(history.table, card.inputs)
             scored = [score(readings[run]) for run in runs]
             whole = InferenceResult.joined(scored, len(card.inputs)).rows(history.order.argsort())

@@ -53,6 +53,7 @@ class Remote:
                 outputs=outputs,
                 missing_values=info["missing_values"],
                 window=info.get("window", 1),
+                period=info.get("period"),
             )
             self._intervals = info["intervals"]
             self._route = f"{route}/versions/{info['version']}/predict"

@@ -2,9 +2,10 @@
 
 import logging
 import math
+import re
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rich.console import Console
 from rich.progress import Progress
@@ -13,14 +14,16 @@ from typer import Argument, BadParameter, Option
 from sensorserve.cli import selecting
 from sensorserve.cli.options import Activation, Description, Device, DeviceFlag, Models, Name
 from sensorserve.cli.reading import reads_files
-from sensorserve.cli.show import figure, print_table, printable
+from sensorserve.cli.show import printable
 from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
+    from sensorserve.extension import Extension
     from sensorserve.training.dataset import Dataset
-    from sensorserve.training.train import Outcome
 
 log = logging.getLogger(__name__)
+
+_MAX_LAGS = 4095
 
 
 class Split(StrEnum):
@@ -32,6 +35,16 @@ def _finite(value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise BadParameter("it must be a finite number")
     return value
+
+
+def _parse_lags(text: str | None) -> int | Literal["auto"] | None:
+    if text is None:
+        return None
+    if text == "auto":
+        return "auto"
+    if not re.fullmatch("[0-9]{1,9}", text) or int(text) > _MAX_LAGS:
+        raise BadParameter(f"give auto, or 0 to {_MAX_LAGS:,} rows", param_hint="--lags")
+    return int(text)
 
 
 def _hyperparameter(text: str, **limits: Any) -> Any:
@@ -52,6 +65,12 @@ def train(
         Option("--input", help="A column to predict from.", show_default="every usable one"),
     ] = None,
     description: Description = "",
+    lags: Annotated[
+        str | None,
+        Option(
+            metavar="auto|N", help="Also predict from this many earlier rows.", show_default="0"
+        ),
+    ] = None,
     where: selecting.Where = None,
     exclude_period: selecting.ExcludePeriod = None,
     lab: selecting.Lab = None,
@@ -84,16 +103,20 @@ def train(
 
     check_writable(models, name)
     selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
-    data, notes = _read_dataset(files, options, selection, target, inputs or [])
+    history = _parse_lags(lags)
+    data, notes = _read_dataset(files, options, selection, target, inputs or [], bool(history))
 
     import torch
 
-    from sensorserve.serving.devices import on_best_device
-    from sensorserve.serving.offline import warn_if_not_current
+    from sensorserve.cli.train_summary import show_outcome
+    from sensorserve.serving.offline import checked, warn_if_not_current
     from sensorserve.training import train as training
+    from sensorserve.training.provenance import provenance, with_provenance
     from sensorserve.training.report import render_report, write_report
-    from sensorserve.training.search import Plan
+    from sensorserve.training.trials import Plan
+    from sensorserve.training.verdict import serving_cost
 
+    origin = provenance(files, selection, data, seed)
     given = {
         "hidden_features": hidden_features,
         "hidden_layers": hidden_layers,
@@ -102,7 +125,7 @@ def train(
         "weight_decay": weight_decay,
         "steps": steps,
     }
-    kernels, _ = on_best_device(device.value, lambda kernels: kernels)
+    kernels = _kernels(device)
     torch.set_num_threads(1)  # A batch is too small to share, so the trials run side by side.
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -111,20 +134,33 @@ def train(
             shuffle=split == Split.random,
             seed=seed,
             seconds=time_budget,
-            device=kernels.kind,
+            kernels=kernels,
+            lags=history,
             fixed={key: value for key, value in given.items() if value is not None},
             advance=lambda share: progress.advance(task, share),
         )
         outcome = training.train(data, plan, description, sentinels(options.missing))
-    path = add_version(models, name, outcome.model)
-    _show(outcome)
+    model = with_provenance(outcome.model, origin)
+    cost = serving_cost(checked(name, 0, model), outcome.weights)
+    path = add_version(models, name, model)
+    show_outcome(outcome, cost)
     print(f"\nWrote {path}")
     warn_if_not_current(path, outcome.model.card)
     try:
-        write_report(path.with_suffix(".html"), render_report(name, outcome, notes))
+        write_report(path.with_suffix(".html"), render_report(name, outcome, notes, cost, origin))
         print(f"Wrote {path.with_suffix('.html')}")
     except OSError as error:
         log.warning("The report could not be written: %s", error.strerror)
+
+
+def _kernels(device: Device) -> "Extension":
+    """The CPU's fused step takes less time than a GPU takes to launch an unfused one."""
+    from sensorserve.serving.devices import on_best_device
+    from sensorserve.serving.offline import cpu_kernels
+
+    if device != Device.cuda and ((cpu := cpu_kernels()).path or device == Device.cpu):
+        return cpu
+    return on_best_device(device.value, lambda kernels: kernels)[0]
 
 
 def _read_dataset(
@@ -133,46 +169,25 @@ def _read_dataset(
     selection: Selection,
     targets: list[str],
     inputs: list[str],
+    lagged: bool,
 ) -> "tuple[Dataset, list[str]]":
     from sensorserve.tables.summary import remarks
     from sensorserve.training.dataset import make_dataset
 
-    history, choices, logged = selecting.read_rows(files, options, selection, lambda _: targets)
-    data = make_dataset(history, targets, inputs)
+    window = 1 if selection.average and not lagged else 2  # With 1, only a lab's samples are kept.
+    history, choices, logged = selecting.read_rows(
+        files, options, selection, lambda _: targets, window
+    )
+    data = make_dataset(history, targets, inputs, lagged=lagged)
     notes = [
         f"{len(data.truth):,} rows. The inputs are {', '.join(c.name for c in data.inputs)}.",
         *history.table.notes,
         *choices,
         *(f"Left out {name!r}: {why}." for name, why in data.dropped.items()),
     ]
-    if data.unusable_rows:
-        notes.append(f"Left out {data.unusable_rows:,} rows with no target or no reading.")
+    if data.unusable_rows and not selection.lab:
+        but = ", except as history" * lagged
+        notes.append(f"Left out {data.unusable_rows:,} rows with no target or no reading{but}.")
     notes += remarks(history.table.find(c.name) for c in data.inputs + data.outputs)
     print(printable("\n".join(notes)), flush=True)
     return data, notes + logged
-
-
-def _show(outcome: "Outcome") -> None:
-    from sensorserve.training.verdict import warnings
-
-    accuracy = outcome.accuracy
-    print(f"\nChose {outcome.recipe}.\n{accuracy.method}\n")
-    methods = {
-        "network": accuracy.outputs,
-        "linear model": accuracy.baselines["linear"],
-        "training mean": accuracy.baselines["mean"],
-    }
-    rows = []
-    for output, margin in zip(accuracy.outputs, outcome.margins.complete, strict=True):
-        for method, errors in methods.items():
-            each = errors[output]
-            interval = f"± {figure(margin)}" if method == "network" else ""
-            rows.append([output, method, *map(figure, (each.mae, each.rmse, each.bias)), interval])
-    print_table(["Output", "Method", "MAE", "RMSE", "Bias", "90% interval"], rows, left=(0, 1))
-    print()
-    rows = [
-        [name, *(figure(e.mae) for e in each.values())] for name, each in accuracy.without.items()
-    ]
-    print_table(["MAE without", *accuracy.outputs], rows, left=(0,))
-    if found := warnings(outcome):
-        print(printable("\n".join(["", *found])))

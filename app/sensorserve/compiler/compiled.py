@@ -2,16 +2,27 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from sensorserve.compiler.graph import Graph
+from sensorserve.compiler.graph import Graph, Node
 from sensorserve.compiler.interpreter import Interpreter
 from sensorserve.compiler.library_calls import op_name, to_own_product
 from sensorserve.compiler.lower import lower
 from sensorserve.compiler.program_call import ProgramCall
+
+
+def _is_flat_window(call: Node, x: Node) -> bool:
+    """Returns whether the call only views each window of x as one row."""
+    is_view = call.op is torch.reshape and call.args[0] is x
+    return (
+        is_view
+        and len(x.shape or ()) == 3
+        and len(call.shape or ()) == 2
+        and (None not in cast(Any, x.shape)[1:] and call.args[1][1] == prod(cast(Any, x.shape)[1:]))
+    )
 
 
 class Compiled:
@@ -35,8 +46,9 @@ class Compiled:
         (x,), calls = self.graph.inputs, self.graph.calls
         self._row_shape = None if any_shape or x.shape is None else x.shape[1:]
         self.program: ProgramCall | None = None  # If that is all there is to it.
-        if len(calls) == 1 and self.graph.outputs == calls and finish is None:
-            self.program = calls[0].op if isinstance(calls[0].op, ProgramCall) else None
+        own = calls[1:] if calls[1:] and _is_flat_window(calls[0], x) else calls
+        if len(own) == 1 and self.graph.outputs == own and finish is None:
+            self.program = own[0].op if isinstance(own[0].op, ProgramCall) else None
         self._interpreter, self._finish = Interpreter(self.graph), finish
         # A program checks the width itself, so a matrix can go straight to it.
         on_rows = len(x.shape or ()) == 2
@@ -59,6 +71,8 @@ class Compiled:
     @property
     def ops(self) -> list[str]:
         """Names the op of each call, but for those that only work out a size or pick a result."""
+        if self.program:
+            return [op_name(self.graph.calls[-1])]
         names = map(op_name, self.graph.calls)
         return [
             name

@@ -57,6 +57,44 @@ class Margins(Struct, frozen=True):
     without: list[list[_Margin]]  # With each input missing in turn.
 
 
+class Curve(Struct, frozen=True):
+    """The logarithm of a factor on a width: straight between the knots, and level outside them."""
+
+    column: Annotated[int, Meta(ge=0)]  # Among the scaled inputs and then the scaled outputs.
+    knots: Annotated[list[float], Meta(min_length=1)]
+    logs: list[Annotated[float, Meta(ge=-50, le=50)]]
+
+    def __post_init__(self) -> None:
+        if len(self.logs) != len(self.knots) or sorted(set(self.knots)) != self.knots:
+            raise ValueError("a curve needs rising knots, and a value for each")
+
+
+class Widths(Struct, frozen=True):
+    """For a complete row, each output's half-width is its base times its curves' factors."""
+
+    base: list[_Margin]
+    curves: list[Annotated[list[Curve], Meta(max_length=64)]]
+    usual_distance: Annotated[float, Meta(gt=0)]  # From the mean, of 99% of the training rows.
+
+
+class Source(Struct, frozen=True):
+    name: str
+    sha256: str | None  # None if it was a pipe.
+
+
+class Provenance(Struct, frozen=True, kw_only=True):
+    """How `train` made the model."""
+
+    files: list[Source]
+    first: str | None  # The times of the first and the last row with a target.
+    last: str | None
+    filters: list[str]
+    command: str
+    seed: int
+    date: str
+    versions: dict[str, str]
+
+
 class ModelCard(Struct, frozen=True, kw_only=True):
     activation: str = ""  # Only in format 1.
     inputs: Annotated[list[Column], Meta(min_length=1)]
@@ -67,6 +105,9 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     precision: list[list[float]] | None = None  # The standardised inputs' inverse covariance.
     margins: Margins | None = None
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 1  # The rows that each answer needs.
+    period: Annotated[float, Meta(gt=0)] | None = None  # Seconds between the training rows.
+    widths: Widths | None = None
+    provenance: Provenance | None = None
     verified: bool | None = None  # Whether it has matched outputs from where it was trained.
 
     @property
@@ -83,6 +124,10 @@ class ModelCard(Struct, frozen=True, kw_only=True):
             rows = [self.margins.complete, *self.margins.without]
             if [len(row) for row in rows] != [outputs] * (1 + inputs):
                 raise ValueError("its margins do not fit its inputs and outputs")
+        if (widths := self.widths) is not None:
+            last = max((curve.column for own in widths.curves for curve in own), default=0)
+            if {len(widths.base), len(widths.curves)} != {outputs} or last >= inputs + outputs:
+                raise ValueError("its widths do not fit its inputs and outputs")
         if self.precision is not None:
             if [len(row) for row in self.precision] != [inputs] * inputs:
                 raise ValueError("its precision matrix does not fit its inputs")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.model.result import MISSING, InferenceResult
 from sensorserve.model.scaling import Scaling
+from sensorserve.model.widths import RowWidths
 from sensorserve.model.windows import Series, Windows
 
 # Scaled inputs, [n, inputs] or [n, window, inputs] -> scaled outputs [n, outputs].
@@ -29,6 +30,7 @@ class Predictor:
         self.inputs = [column.name for column in card.inputs]
         self.outputs = [column.name for column in card.outputs]
         self.run, self.scaling, self.in_one_call = run, scaling or Scaling(card), in_one_call
+        self._widths = RowWidths(card, card.widths) if card.widths else None
 
     def __call__(
         self, readings: NDArray[np.float64], history: NDArray[np.float64] | None = None
@@ -62,30 +64,40 @@ class Predictor:
 
     @np.errstate(over="ignore", invalid="ignore")
     def margins(
-        self, result: InferenceResult, adapted: NDArray[np.float64] | None = None
+        self,
+        result: InferenceResult,
+        series: Sequence[Series],
+        adapted: NDArray[np.float64] | None = None,
     ) -> NDArray[np.float64] | None:
         """Returns half the width of each interval, or None if the model was never calibrated.
 
         One missing reading gets its own calibrated margin. Several add in quadrature.
-        `adapted` takes the place of the margins for a complete row.
+        `adapted` takes the place of the margins for a complete row like those of training.
         """
         if self.card.margins is None:
             return None
         complete = np.array(self.card.margins.complete)
-        squares = (
-            np.zeros(result.predictions.shape) + (complete if adapted is None else adapted) ** 2
-        )
+        usual, factor = complete, np.ones((len(result.quality), 1))
+        if self._widths is not None:
+            windows = Windows(series, self.card.window)
+            scaled = self.scaling.preprocess(windows.rows).scaled
+            usual = self._widths.usual(windows.latest(scaled), result.uncorrected)
+            factor = windows.largest(self._widths.strangeness(scaled))[:, None]
+        squares = np.zeros(result.predictions.shape) + (usual if adapted is None else adapted) ** 2
         if result.input_flags is not None:
             missing = result.input_flags == MISSING
             for i in np.flatnonzero(missing.any(axis=0)):
                 excess = np.square(self.card.margins.without[i]) - complete**2
                 squares[missing[:, i]] += np.fmax(excess, 0)
-        return np.asarray(np.sqrt(squares))
+        return np.asarray(np.sqrt(squares) * factor)
 
     def add_intervals(
-        self, result: InferenceResult, adapted: NDArray[np.float64] | None = None
+        self,
+        result: InferenceResult,
+        series: Sequence[Series],
+        adapted: NDArray[np.float64] | None = None,
     ) -> None:
         """Sets the result's `lower` and `upper`, if the model was calibrated."""
-        if (margins := self.margins(result, adapted)) is not None:
+        if (margins := self.margins(result, series, adapted)) is not None:
             result.lower = np.maximum(result.predictions - margins, -FLOAT32_MAX).astype(np.float32)
             result.upper = np.minimum(result.predictions + margins, FLOAT32_MAX).astype(np.float32)

@@ -29,6 +29,10 @@ class InferenceResult:
     upper: NDArray[np.float32] | None = None
     short: NDArray[np.bool_] | None = None  # [rows]: whether it had too little history.
 
+    @property
+    def uncorrected(self) -> NDArray[np.float32]:
+        return self.predictions if self.raw is None else self.raw
+
     def all_flags(self, inputs: int) -> NDArray[np.uint8] | None:
         """Returns `input_flags`, with one more column if some row is short of history."""
         if self.short is None:

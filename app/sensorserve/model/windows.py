@@ -21,7 +21,7 @@ class Windows:
     def __init__(self, series: Sequence[Series], window: int) -> None:
         parts, starts, ends, count = [], [], [], 0
         for history, readings in series:
-            earlier = readings[:0] if history is None else history[1 - window :]
+            earlier = readings[:0] if history is None or window == 1 else history[1 - window :]
             parts += [earlier, readings]
             starts.append(np.full(len(readings), count))
             count += len(earlier) + len(readings)
@@ -40,6 +40,14 @@ class Windows:
             chosen = np.maximum(self._last[part, None] + back, self._first[part, None])
             outputs.append(network(scaled[chosen]))
         return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+
+    def latest(self, values: Floats) -> Floats:
+        """Takes a value for each of `rows`, and returns each window's last."""
+        return values[self._last]
+
+    def largest(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        edges = np.column_stack([self._first, self._last + 1]).ravel()
+        return np.maximum.reduceat(np.append(values, 0), edges)[::2]
 
     def verdicts(self, rows: Prepared) -> Prepared:
         """Returns each window's quality and flags, which are the worst of its rows'."""

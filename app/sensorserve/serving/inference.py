@@ -97,5 +97,5 @@ def _finish(
         result.raw, adapted = result.predictions, state.margins
         result.predictions = result.raw + state.offsets
     if request.intervals:
-        model.predictor.add_intervals(result, adapted)
+        model.predictor.add_intervals(result, [(request.history, request.readings)], adapted)
     return result

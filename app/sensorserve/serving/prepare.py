@@ -25,6 +25,7 @@ _INLINE_COST, _INLINE_SECONDS = 20_000_000, 1e-3
 # Reading, checking and writing one value, and one byte of a flag's name. With these, an inline
 # request's answer is also under 3 MB.
 _VALUE_COST, _NAME_COST = 500, 10
+_WINDOW_COST = 20  # Copying one value into a window.
 _TIMED_ROWS, _TIMINGS = 16, 7
 
 
@@ -75,9 +76,10 @@ def check_model(model: ServedModel, stored: Model) -> ServedModel:
 
 
 def _row_cost(predictor: Predictor, compiled: Compiled) -> int:
-    card = predictor.card
+    card, call = predictor.card, compiled.program
     return (
-        (compiled.program.program.constants.numel() * card.window if compiled.program else 0)
+        (call.program.constants.numel() if call else 0)
+        + (card.window - 1) * len(card.inputs) * _WINDOW_COST
         + _VALUE_COST * (len(card.inputs) + len(card.outputs))
         + _NAME_COST * len("".join(predictor.inputs).encode())
     )

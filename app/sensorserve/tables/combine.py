@@ -9,9 +9,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from sensorserve.tables.durations import write_duration
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.joining import join_fields, unit_mismatch
-from sensorserve.tables.periods import run_starts
+from sensorserve.tables.periods import run_starts, steps_within_assets, usual_period
 from sensorserve.tables.series import rows_by_asset
 from sensorserve.tables.survey import is_timestamp
 from sensorserve.tables.table import OTHER_FILES, Table
@@ -28,6 +29,7 @@ from sensorserve.tables.units import same_unit
 log = logging.getLogger(__name__)
 
 Rows = NDArray[np.intp]
+_PERIOD_TOLERANCE = 0.1
 
 
 class ColumnSpec(Protocol):
@@ -63,25 +65,47 @@ class History:
     def without_filtered(self) -> "History":
         return self.take(np.flatnonzero(self.kept))
 
-    def in_runs(self, window: int) -> tuple["History", list[slice]]:
+    @property
+    def period(self) -> float | None:
+        """The usual seconds between an asset's rows, if its clock is in seconds."""
+        timeline = self.table.timeline
+        if timeline is None or timeline.kind == "elapsed" or timeline.certain is None:
+            return None
+        steps = steps_within_assets(self.table, timeline.certain)
+        return usual_period(steps[steps > 0]) if steps.any() else None
+
+    def in_runs(self, window: int, period: float | None = None) -> tuple["History", list[slice]]:
         """Returns the kept rows, and the runs of consecutive ones that a window must keep within.
 
-        For a window, the rows are sorted by asset first.
+        For a window, the rows are sorted by asset first, and must come at the model's `period`.
         """
         if window == 1:
             return self.without_filtered(), [slice(0, int(self.kept.sum()))]
+        if period and (own := self.period) and abs(own / period - 1) > _PERIOD_TOLERANCE:
+            raise TableError(
+                f"{self.table.source} has a row every {write_duration(own)}, but the model's "
+                f"window needs one every {write_duration(period)}. "
+                f"Give --every {write_duration(period)}."
+            )
+        history, starts = self.with_run_starts()
+        edges = [0, *(np.flatnonzero(starts[1:]) + 1).tolist(), len(starts)]
+        return history, [slice(*each) for each in pairwise(edges)]
+
+    def with_run_starts(self, *, quiet: bool = False) -> tuple["History", NDArray[np.bool_]]:
+        """Returns the kept rows by asset, and which of them start a run of consecutive ones."""
+        if self.table.timeline is None and not quiet:
+            source = self.table.source
+            log.warning("%s has no timestamps, so its rows are taken to be consecutive.", source)
         clock, assets = self._clock(), list(rows_by_asset(self.table).values())
         steps = np.concatenate([np.diff(clock[rows], prepend=np.nan) for rows in assets])
         rows = np.concatenate(assets)
         kept = self.kept[rows]
         run = np.cumsum(run_starts(self.table.source, steps) | ~kept)[kept]
-        edges = [0, *(np.flatnonzero(np.diff(run)) + 1).tolist(), len(run)]
-        return self.take(rows[kept]), [slice(*each) for each in pairwise(edges)]
+        return self.take(rows[kept]), np.diff(run, prepend=-1) > 0
 
     def _clock(self) -> Seconds:
         source, timeline = self.table.source, self.table.timeline
         if timeline is None:
-            log.warning("%s has no timestamps, so its rows are taken to be consecutive.", source)
             clock = np.empty(self.table.rows)
             for rows in rows_by_asset(self.table).values():
                 clock[rows] = np.arange(len(rows))

@@ -82,7 +82,9 @@ class Table:
 
         If there is no exact match it ignores case, and then a last word "Value".
         """
-        for fold in (str, str.casefold, lambda text: VALUE_WORD.sub("", text).casefold() or text):
+        if len(exact := [f for f in self.fields if name in (f.name, f.header)]) == 1:
+            return exact[0]
+        for fold in (str.casefold, lambda text: VALUE_WORD.sub("", text).casefold() or text):
             found = [f for f in self.fields if fold(name) in (fold(f.name), fold(f.header))]
             if len(found) == 1:
                 return found[0]

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
-from sensorserve.model.card import Accuracy, Column, Errors, Margins, ModelCard
+from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.predictor import Predictor, Runner
 from sensorserve.training.evaluate import LabelledRows
-from sensorserve.training.measure import Values, conformal_margin, errors
+from sensorserve.training.measure import measure
 from sensorserve.training.scaled import precision_matrix
 
 MIN_ROWS = 20  # Fewer would leave a 90% interval to the largest error or two.
@@ -40,24 +40,19 @@ def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> 
         readings[:, i] = np.nan
         lost = _residuals(predictor, with_changes(rows, readings=readings))
         without.append(np.where(np.isnan(lost), of_mean, lost))  # With no answer, the mean's error.
-
-    def by_output(residuals: Values) -> dict[str, Errors]:
-        return dict(zip(predictor.outputs, map(errors, residuals.T), strict=True))
-
     count = int(np.isfinite(residuals).any(axis=1).sum())
-    accuracy = Accuracy(
+    accuracy, margins = measure(
         f"Trained elsewhere. Measured on {count:,} rows of {source}, which also set its ranges.",
-        count,
-        by_output(residuals),
-        baselines={"mean": by_output(of_mean)},
-        without=dict(zip(predictor.inputs, map(by_output, without), strict=True)),
+        (inputs, card.outputs),
+        residuals,
+        {"mean": of_mean},
+        without,
     )
-    complete, *gappy = ([*map(conformal_margin, each.T)] for each in (residuals, *without))
     outputs = [
         replace(column, min=float(np.nanmin(values)), max=float(np.nanmax(values)))
         for column, values in zip(card.outputs, rows.truth.T, strict=True)
     ]
-    return replace(card, outputs=outputs, accuracy=accuracy, margins=Margins(complete, gappy))
+    return replace(card, outputs=outputs, accuracy=accuracy, margins=margins, widths=None)
 
 
 def _described(column: Column, values: NDArray[np.float64], source: str) -> Column:

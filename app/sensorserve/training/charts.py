@@ -13,7 +13,7 @@ from sensorserve.model.card import COVERAGE
 from sensorserve.training.measure import Values, later_coverage
 from sensorserve.training.train import Outcome
 
-_MAX_POINTS = 5000
+_MAX_POINTS, _TREND_ROWS = 5000, 500
 _BLUE, _GREY = "#1f63b0", "#555555"
 
 
@@ -29,19 +29,26 @@ def charts(outcome: Outcome, output: int) -> dict[str, str]:
     against.scatter(truth[shown], (truth + residuals)[shown], **dots)  # type: ignore[arg-type]
     against.axline((truth[0], truth[0]), slope=1, color=_GREY, linewidth=1)
 
-    seconds, margin = outcome.data.seconds, outcome.margins.complete[output]
-    over_time = _axes("Row" if seconds is None else "Time", "Predicted minus actual")
+    seconds, widths = outcome.data.seconds, outcome.widths[known, output]
     when = rows + 1 if seconds is None else (seconds[rows] * 1000).astype("datetime64[ms]")
-    over_time.axhspan(-margin, margin, color=_GREY, alpha=0.15, linewidth=0)
+    order = rows.argsort()
+    over_time = _time_axes(seconds is not None, "Predicted minus actual", 4.2)
+    over_time.axhline(0, color=_GREY, linewidth=1)
     over_time.scatter(when[shown], residuals[shown], **dots)  # type: ignore[arg-type]
-    if seconds is not None:
-        over_time.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
+
+    trend, last = _time_axes(seconds is not None, "", 13), order[-_TREND_ROWS:]
+    predicted = (truth + residuals)[last]
+    trend.vlines(when[last], predicted - widths[last], predicted + widths[last], "#cfe0f4")
+    trend.plot(when[last], predicted, color=_BLUE, linewidth=1, label="Predicted")
+    trend.plot(when[last], truth[last], ".", color="black", markersize=3, label="Measured")
+    trend.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderaxespad=0)
 
     return {
+        f"The last {len(last)} validation rows, with their 90% intervals": _data_url(trend),
         "Predicted against actual": _data_url(against),
-        "Residuals over time. The band is the 90% interval.": _data_url(over_time),
-        "Interval coverage on the later half of the validation rows, "
-        "if calibrated on the earlier half alone": _data_url(_coverage_chart(residuals)),
+        "Residuals over time": _data_url(over_time),
+        "Interval coverage on the later half of the validation rows, if calibrated on the earlier "
+        "half alone": _data_url(_coverage_chart(outcome.relative_residuals[known, output])),
     }
 
 
@@ -54,11 +61,20 @@ def _coverage_chart(residuals: Values) -> Axes:
     return axes
 
 
-def _axes(x: str, y: str) -> Axes:
-    figure = Figure(figsize=(4.2, 3.4))
-    figure.subplots_adjust(left=0.17, right=0.97, bottom=0.16, top=0.95)
-    axes = figure.add_subplot(xlabel=x, ylabel=y)
+def _axes(x: str, y: str, width: float = 4.2) -> Axes:
+    axes = Figure(figsize=(width, 3.4), layout="constrained").add_subplot(xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
+    axes.ticklabel_format(useOffset=False, scilimits=(-5, 8))
+    axes.locator_params(axis="x", nbins=int(width))
+    return axes
+
+
+def _time_axes(dated: bool, y: str, width: float) -> Axes:
+    axes = _axes("Time" if dated else "Row", y, width)
+    if dated:
+        locator = AutoDateLocator(minticks=2, maxticks=int(width) + 2)
+        axes.xaxis.set_major_locator(locator)
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
     return axes
 
 

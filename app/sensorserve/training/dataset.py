@@ -1,7 +1,7 @@
-"""Chooses the columns and rows to learn from, and splits off the rows to validate on."""
+"""Chooses the columns and rows to learn from, and finds how much history each row has."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,36 +9,69 @@ from numpy.typing import NDArray
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import FLOAT32_MAX, Column
 from sensorserve.tables.combine import History
+from sensorserve.tables.errors import TableError
 from sensorserve.tables.survey import why_not_an_input
 from sensorserve.tables.table import Field, Table
 from sensorserve.tables.timestamps import Seconds
+from sensorserve.training.measure import spaced
 
 MIN_ROWS = 20
-_VALIDATION_SHARE = 0.2
-_VALIDATION_ROWS = (10, 50_000)  # A 90% interval needs nine rows.
 
 Rows = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """The rows to learn from, in engineering units and time order, with NaN for a missing value."""
+    """What there is to learn from, in engineering units, with NaN for a missing value."""
 
     inputs: list[Column]
     outputs: list[Column]
-    readings: NDArray[np.float64]
+    readings: NDArray[np.float64]  # By asset and then by time. A row with no target is history.
+    rows: Rows  # Those with a target, in time order. The next three have an entry for each.
+    depth: Rows  # How many consecutive rows precede it.
     truth: NDArray[np.float64]
     seconds: Seconds | None
+    zoned: bool
+    period: float | None
     dropped: dict[str, str]  # Each column that is left out, and why.
     unusable_rows: int
 
+    def with_history(self, lags: int, most: int) -> "Dataset":
+        """Returns the rows that have that much history, or about `most` of them."""
+        known = np.isfinite(self.truth) & (self.depth >= lags)[:, None]
+        for column, count in zip(self.outputs, known.sum(axis=0), strict=True):
+            if count < MIN_ROWS:
+                raise SensorserveError(
+                    f"Only {count} values of {column.name!r} follow {lags} consecutive rows, and "
+                    f"training needs {MIN_ROWS}. A gap or a removed row ends a run. Give fewer "
+                    "--lags, or --every."
+                )
+        kept = spaced(known, most)
+        seconds = None if self.seconds is None else self.seconds[kept]
+        return replace(
+            self,
+            rows=self.rows[kept],
+            depth=self.depth[kept],
+            truth=self.truth[kept],
+            seconds=seconds,
+        )
 
-def make_dataset(history: History, targets: Sequence[str], inputs: Sequence[str]) -> Dataset:
+
+def make_dataset(
+    history: History, targets: Sequence[str], inputs: Sequence[str], *, lagged: bool = False
+) -> Dataset:
     """Selects the target and input columns, and the rows that have both a target and a reading.
 
-    With no `inputs`, it takes every other column that can be an input.
+    With no `inputs`, it takes every other column that can be an input. Unless it is `lagged`, the
+    other rows do not count towards the ranges, and their times need not make sense.
     """
-    history = history.without_filtered()
+    history, period = replace(history, order=np.arange(history.table.rows)), history.period
+    try:
+        history, starts = history.with_run_starts(quiet=not lagged)
+    except TableError:
+        if lagged:
+            raise
+        history, starts = history.without_filtered(), np.ones(history.kept.sum(), bool)
     table = history.table
     outs, ins = [table.find(name).measured() for name in targets], [*map(table.find, inputs)]
     if ignored := [field.name for field in (*outs, *ins) if field.role == "ignored"]:
@@ -50,11 +83,11 @@ def make_dataset(history: History, targets: Sequence[str], inputs: Sequence[str]
     if not inputs:
         ins, dropped = _choose_inputs(table, named)
     readings, truth = (np.column_stack([_numbers(f) for f in fields]) for fields in (ins, outs))
-    usable = ~(np.isnan(readings).all(axis=1) | np.isnan(truth).all(axis=1))
-    seconds = history.seconds
-    if not usable.all():
-        readings, truth = readings[usable], truth[usable]
-        seconds = None if seconds is None else seconds[usable]
+    blank, at = np.isnan(readings).all(axis=1), np.arange(len(readings))
+    depth = at - np.maximum.accumulate(np.where(starts | np.roll(blank, 1), at, 0))
+    rows = np.flatnonzero(~(blank | np.isnan(truth).all(axis=1)))
+    rows = rows[history.order[rows].argsort()]
+    truth, seconds = truth[rows], history.seconds
     for field, values in zip(outs, truth.T, strict=True):
         if (count := int(np.isfinite(values).sum())) < MIN_ROWS:
             raise SensorserveError(
@@ -63,31 +96,23 @@ def make_dataset(history: History, targets: Sequence[str], inputs: Sequence[str]
             )
         if np.nanmin(values) == np.nanmax(values):
             raise SensorserveError(f"{field.name!r} is constant, so there is nothing to learn.")
+    described = slice(None) if lagged else rows
     return Dataset(
-        [_describe(*each) for each in zip(ins, readings.T, strict=True)],
+        [
+            _describe(field, values[described])
+            for field, values in zip(ins, readings.T, strict=True)
+        ],
         [_describe(*each) for each in zip(outs, truth.T, strict=True)],
         readings,
+        rows,
+        depth[rows],
         truth,
-        seconds,
+        None if seconds is None else seconds[rows],
+        bool(table.timeline and table.timeline.zoned),
+        period,
         dropped,
-        int((~usable).sum()),
+        len(readings) - len(rows),
     )
-
-
-def split(data: Dataset, *, shuffle: bool, seed: int) -> tuple[Rows, Rows]:
-    """Returns the training rows and the validation rows, which hold enough of every output."""
-    count = len(data.truth)
-    order = np.random.default_rng(seed).permutation(count) if shuffle else np.arange(count)
-    known = [np.flatnonzero(np.isfinite(values[order])) for values in data.truth.T]
-    wanted = [np.clip(round(len(rows) * _VALIDATION_SHARE), *_VALIDATION_ROWS) for rows in known]
-    start = min(rows[-n] for rows, n in zip(known, wanted, strict=True))
-    for column, rows in zip(data.outputs, known, strict=True):
-        if (rows < start).sum() < MIN_ROWS // 2:
-            raise SensorserveError(
-                f"{column.name!r} has too few values before the rows that validate the other "
-                "targets. Train it as a model of its own, or give --split random."
-            )
-    return np.sort(order[:start]), np.sort(order[start:])
 
 
 def _choose_inputs(table: Table, targets: list[str]) -> tuple[list[Field], dict[str, str]]:

@@ -10,6 +10,7 @@ from sensorserve.feedback.bias_filter import ValidationResiduals
 from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.model.predictor import Predictor
 from sensorserve.model.result import QUALITIES, InferenceResult
+from sensorserve.model.windows import Series
 from sensorserve.tables.combine import History, readings_for
 from sensorserve.tables.errors import TableError
 from sensorserve.training.measure import Score, score
@@ -32,12 +33,16 @@ class LabelledRows:
     truth: Array  # NaN too for a row that has too little history to be judged by.
     runs: list[slice]
 
+    @property
+    def series(self) -> list[Series]:
+        return [(None, self.readings[run]) for run in self.runs]
+
     def predict(self, predictor: Predictor) -> InferenceResult:
-        return predictor.of_series([(None, self.readings[run]) for run in self.runs])
+        return predictor.of_series(self.series)
 
 
 def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
-    history, runs = history.in_runs(card.window)
+    history, runs = history.in_runs(card.window, card.period)
     table = history.table
     readings = readings_for(table, card.inputs)
     truth = np.full((table.rows, len(card.outputs)), np.nan)
@@ -55,7 +60,7 @@ def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
 
 def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
     result, truth = rows.predict(predictor), rows.truth
-    margins = predictor.margins(result)
+    margins = predictor.margins(result, rows.series)
     counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
     scores = {
         name: score(result.predictions[:, i], truth[:, i], _column(margins, i))
@@ -91,7 +96,7 @@ def evaluate_with_lab(
         backtest(raw[:, i], truth[:, i], ValidationResiduals.of(predictor.card, i), every, delay)
         for i in range(raw.shape[1])
     ]
-    margins = predictor.margins(result, np.column_stack([run.margins for run in runs]))
+    margins = predictor.margins(result, rows.series, np.column_stack([run.margins for run in runs]))
     scores, labs = {}, {}
     for i, (name, run) in enumerate(zip(predictor.outputs, runs, strict=True)):
         scores[name] = score(raw[:, i] + run.offsets, truth[:, i], _column(margins, i))

@@ -1,130 +1,150 @@
-"""Fits one network to scaled rows."""
+"""Fits one network: in the extension's fused step on the CPU, or else in PyTorch."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 from torch.optim.adamw import adamw
 
-from sensorserve.model import SensorRegressor
-from sensorserve.model.regressor import linear_layers
-from sensorserve.training.graft import graft
-from sensorserve.training.scaled import Array, Scaled
+from sensorserve.extension import Extension
+from sensorserve.extension.fit_code import BATCH_ROWS, MASKS, run_fit
+from sensorserve.ops.activations import activation_code
+from sensorserve.training.network import (
+    Array,
+    Encoding,
+    Layers,
+    Recipe,
+    as_layers,
+    new_parameters,
+    run_layers,
+)
 
-BATCH_ROWS = 256
-_STEPS_AT_ONCE = 50  # Batches are drawn together, since drawing one costs as much as a step.
-_MISSING_READING_SHARE = 0.05  # Of the rows, which lose one reading.
+_SECONDS_AT_ONCE = 0.05  # Between looks at the clock.
+_MISSING_READING_SHARE = 0.05  # Of the rows in a batch, which lack one sensor.
 _WARM_UP = 0.1
-_ADAM: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.99,
-    "eps": 1e-8,
-    "fused": True,
-    "amsgrad": False,
-    "maximize": False,
-}
+_NOISE_VALUES = 1 << 17
+
+Indices = NDArray[np.int32]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    hidden_features: int
-    hidden_layers: int
-    activation: str
-    noise: float  # Added to the inputs, in standard deviations. It trades detail for robustness.
-    weight_decay: float
-    steps: int
-    on_linear: bool = False  # It learns only what a linear model misses.
+@dataclass(frozen=True)
+class Examples:
+    """The first `whole` rows are as they were measured. Each of the others has lost a sensor."""
 
-    def __str__(self) -> str:
-        base = " on a linear model" if self.on_linear else ""
-        return (
-            f"{self.hidden_layers} x {self.hidden_features} {self.activation}{base}, input noise "
-            f"{self.noise:g}, weight decay {self.weight_decay:g}, {self.steps:,} steps"
+    x: Array
+    y: Array
+    whole: int
+    encoding: Encoding
+
+
+def is_fused(kernels: Extension) -> bool:
+    return kernels.kind == "cpu" and kernels.path is not None
+
+
+def step_seconds(recipe: Recipe, inputs: int, outputs: int, kernels: Extension) -> float:
+    """Estimates a step's time on one core, without a clock, so that a seed fixes the model."""
+    width, depth = recipe.hidden_features, recipe.hidden_layers
+    weights = width * (inputs + outputs + width * (depth - 1))
+    if not is_fused(kernels):
+        return 6e-4 + 4e-8 * (weights + width * inputs * recipe.bins)
+    encoding = inputs * (3e-6 + 9e-8 * width + 2.4e-9 * width * recipe.bins) if recipe.bins else 0
+    return 1.5e-5 + 1.7e-8 * weights + 4e-7 * width * depth + encoding
+
+
+class Fit:
+    """One network in training. It has its own random generator, so several may train at once."""
+
+    def __init__(
+        self, examples: Examples, recipe: Recipe, seed: tuple[int, ...], kernels: Extension
+    ) -> None:
+        self._examples, self._recipe, self._kernels = examples, recipe, kernels
+        self._random, self._done = np.random.default_rng(seed), 0
+        self._sizes = examples.x.shape[1], examples.y.shape[1]
+        self.parameters = new_parameters(recipe, *self._sizes, self._random)
+        self._moments = np.zeros((2, len(self.parameters)), np.float32)
+        self._noise = _normal_values() * np.float32(recipe.noise)
+        kept = self._random.random(MASKS + recipe.hidden_features) >= recipe.dropout
+        self._masks = (kept / kept.mean()).astype(np.float32)
+
+    def run(self, on_steps: Callable[[int], None]) -> Layers:
+        recipe = self._recipe
+        at_once = 1 + int(_SECONDS_AT_ONCE / step_seconds(recipe, *self._sizes, self._kernels))
+        while count := min(at_once, recipe.steps - self._done):
+            self.advance(count)
+            on_steps(count)
+        parameters = torch.from_numpy(self.parameters)
+        return as_layers(parameters, recipe, self._examples.encoding, self._sizes[1])
+
+    def advance(self, steps: int) -> None:
+        examples, recipe, shape = self._examples, self._recipe, (steps, BATCH_ROWS)
+        rows = self._random.integers(examples.whole, size=shape, dtype=np.int32)
+        if len(examples.x) > examples.whole:
+            gappy = rows[:, : round(_MISSING_READING_SHARE * BATCH_ROWS)]
+            gappy[:] = self._random.integers(examples.whole, len(examples.x), gappy.shape)
+        offsets = self._random.integers(_NOISE_VALUES - self._sizes[0], size=shape, dtype=np.int32)
+        progress = (self._done + np.arange(steps) + 0.5) / recipe.steps
+        factors = np.minimum(progress / _WARM_UP, 1) * (1 + np.cos(np.pi * progress)) / 2
+        rates = (min(1e-2, 0.64 / recipe.hidden_features) * factors).astype(np.float32)
+        (self._fused if is_fused(self._kernels) else self._plain)(rows, offsets, rates)
+        self._done += steps
+
+    def _fused(self, rows: Indices, offsets: Indices, rates: Array) -> None:
+        examples, recipe, (inputs, outputs) = self._examples, self._recipe, self._sizes
+        sizes = inputs, recipe.hidden_features, recipe.hidden_layers, outputs, recipe.bins
+        data = examples.x, examples.y, examples.encoding.knots, examples.encoding.centres
+        run_fit(
+            str(self._kernels.path),
+            (
+                *sizes,
+                activation_code(recipe.activation),
+                recipe.dropout > 0,
+                self._done,
+                len(rates),
+            ),
+            (*data, self._noise, self._masks, rows, offsets, rates, self.parameters, self._moments),
+            recipe.weight_decay,
         )
 
-
-def fit(
-    rows: Scaled, recipe: Recipe, seed: int, device: str, on_steps: Callable[[int], None]
-) -> SensorRegressor:
-    """Trains a network on `device`, and returns it on the CPU.
-
-    It has its own random generator, so several fits may run at once.
-    """
-    random = np.random.default_rng(seed)
-    network = _new_network(rows, recipe, random).to(device)
-    parameters: list[Tensor] = list(network.parameters())
-    means, squares = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
-    counts = [torch.zeros((), device=device) for _ in parameters]
-    peak = min(1e-2, 0.64 / recipe.hidden_features)
-    for first in range(0, recipe.steps, _STEPS_AT_ONCE):
-        count = min(_STEPS_AT_ONCE, recipe.steps - first)
-        batches = (
-            each.to(device).split(BATCH_ROWS)
-            for each in _sample_batches(rows, recipe, count, random)
+    def _plain(self, rows: Indices, offsets: Indices, rates: Array) -> None:
+        examples, recipe, device = self._examples, self._recipe, self._kernels.kind
+        x = examples.x[rows] + self._noise[offsets[:, :, None] + np.arange(self._sizes[0])]
+        starts = np.arange(1, recipe.hidden_layers + 1)[:, None] * offsets[:, None] % MASKS
+        xs, ys, places, masks, parameters, moments = (
+            torch.from_numpy(each).to(device)
+            for each in (x, examples.y[rows], starts, self._masks, self.parameters, self._moments)
         )
-        for step, (x, y) in enumerate(zip(*batches, strict=True), first):
-            prediction = network(x)
+        masks = masks.unfold(0, recipe.hidden_features, 1)
+        count = torch.tensor(float(self._done), device=device)
+        for inputs, truth, place, rate in zip(xs, ys, places, rates.tolist(), strict=True):
+            leaf = parameters.detach().requires_grad_()
+            layers = as_layers(leaf, recipe, examples.encoding, self._sizes[1])
+            prediction = run_layers(
+                layers,
+                recipe.activation,
+                examples.encoding(inputs),
+                masks[place] if recipe.dropout else None,
+            )
             # The gradient of the Huber loss, and none where the target is missing.
-            slope = (prediction.detach() - y).clamp_(-1, 1).nan_to_num_()
-            grads = list(torch.autograd.grad(prediction, parameters, slope))
-            rate = peak * _learning_rate_factor((step + 0.5) / recipe.steps)
-            with torch.no_grad():  # The AdamW class would cost as much again as the kernels.
-                adamw(
-                    parameters,
-                    grads,
-                    means,
-                    squares,
-                    [],
-                    counts,
-                    lr=rate,
-                    weight_decay=recipe.weight_decay,
-                    **_ADAM,
-                )
-        on_steps(count)
-    network = network.cpu().requires_grad_(False)
-    return graft(network, rows.linear, recipe.activation) if recipe.on_linear else network
+            slope = (prediction.detach() - truth).clamp_(-1, 1).nan_to_num_()
+            grads = list(torch.autograd.grad(prediction, leaf, slope))
+            adamw(
+                *([parameters], grads, [moments[0]], [moments[1]], [], [count]),
+                lr=rate,
+                weight_decay=recipe.weight_decay,
+                beta1=0.9,
+                beta2=0.99,
+                eps=1e-8,
+                fused=True,
+                amsgrad=False,
+                maximize=False,
+            )
+        self.parameters, self._moments = parameters.cpu().numpy(), moments.cpu().numpy()
 
 
-def lose_one_reading(x: Array, share: float, random: np.random.Generator) -> Array:
-    """Returns a copy of x with one random reading set to NaN in about `share` of the rows.
-
-    With only one input it removes nothing, since no reading would be left.
-    """
-    x = x.copy()
-    if x.shape[1] > 1:
-        rows = np.flatnonzero(random.random(len(x)) < share)
-        x[rows, random.integers(x.shape[1], size=len(rows))] = np.nan
-    return x
-
-
-def _sample_batches(
-    rows: Scaled, recipe: Recipe, steps: int, random: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    chosen = random.integers(len(rows.x), size=steps * BATCH_ROWS)
-    x = rows.filled(lose_one_reading(rows.x[chosen], _MISSING_READING_SHARE, random))
-    if recipe.noise:
-        x += recipe.noise * random.standard_normal(x.shape, np.float32)
-    y = rows.y[chosen] - rows.linear(x) if recipe.on_linear else rows.y[chosen]
-    return torch.from_numpy(x), torch.from_numpy(y)
-
-
-def _learning_rate_factor(progress: float) -> float:
-    return min(progress / _WARM_UP, 1) * (1 + math.cos(math.pi * progress)) / 2
-
-
-def _new_network(rows: Scaled, recipe: Recipe, random: np.random.Generator) -> SensorRegressor:
-    inputs, outputs = rows.x.shape[1], rows.y.shape[1]
-    width = recipe.hidden_features - 2 * outputs * recipe.on_linear  # The graft needs the rest.
-    network = SensorRegressor(inputs, width, outputs, recipe.hidden_layers, recipe.activation)
-    with torch.no_grad():
-        for layer in linear_layers(network):
-            bound = math.sqrt(3 / layer.in_features)  # Keeps the variance from layer to layer.
-            for parameter in (layer.weight, layer.bias):
-                parameter.copy_(torch.from_numpy(random.uniform(-bound, bound, parameter.shape)))
-        for parameter in network.output.parameters():
-            parameter.zero_()  # It starts from the mean, or from the linear model.
-    return network
+@cache
+def _normal_values() -> Array:
+    """Drawing fresh noise for each row would take as long as the step."""
+    return np.random.default_rng(0).standard_normal(_NOISE_VALUES, np.float32)

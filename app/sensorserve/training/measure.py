@@ -1,11 +1,12 @@
 """Computes errors and intervals from predictions and true values. NaN in either skips a row."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.model.card import COVERAGE, Errors, conformal_index
+from sensorserve.model.card import COVERAGE, Accuracy, Column, Errors, Margins, conformal_index
 
 Values = NDArray[np.floating]
 
@@ -29,6 +30,42 @@ def errors(residuals: Values) -> Errors:
         rmse=float(np.sqrt(np.square(known).mean())),
         bias=float(known.mean()),
     )
+
+
+def measure(
+    method: str,
+    columns: tuple[list[Column], list[Column]],
+    residuals: Values,
+    baselines: Mapping[str, Values],
+    without: Iterable[Values],
+) -> tuple[Accuracy, Margins]:
+    """Takes the inputs and outputs, and [rows, outputs] residuals: `without` for each input."""
+    inputs, outputs = ([column.name for column in side] for side in columns)
+
+    def by_output(found: Values) -> dict[str, Errors]:
+        return dict(zip(outputs, map(errors, found.T), strict=True))
+
+    def margins(found: Values) -> list[float]:
+        return [*map(conformal_margin, found.T)]
+
+    lost, wider = zip(*((by_output(each), margins(each)) for each in without), strict=True)
+    accuracy = Accuracy(
+        method,
+        int(np.isfinite(residuals).any(axis=1).sum()),
+        by_output(residuals),
+        baselines={name: by_output(each) for name, each in baselines.items()},
+        without=dict(zip(inputs, lost, strict=True)),
+    )
+    return accuracy, Margins(margins(residuals), list(wider))
+
+
+def spaced(known: NDArray[np.bool_], most: int) -> NDArray[np.intp]:
+    """Returns rows from all over, with up to `most` of those in which each output is known."""
+    chosen, random = np.zeros(len(known), bool), np.random.default_rng(0)
+    draw = random.random(len(known))  # Not every nth, which could keep time with the plant.
+    for column in known.T:
+        chosen |= column & (draw * column.sum() < most)
+    return np.flatnonzero(chosen)
 
 
 def score(predictions: Values, truth: Values, margins: Values | None = None) -> Score:

@@ -2,30 +2,57 @@
 
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
+from sensorserve.model.card import Provenance
 from sensorserve.training.charts import charts
 from sensorserve.training.measure import later_coverage
 from sensorserve.training.train import Outcome
-from sensorserve.training.verdict import warnings
+from sensorserve.training.verdict import choices, rows_back, warnings
 
 
-def render_report(name: str, outcome: Outcome, notes: Sequence[str]) -> str:
+def render_report(
+    name: str, outcome: Outcome, notes: Sequence[str], cost: str, origin: Provenance
+) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["figure"] = "{:.4g}".format
+    environment.filters["figure"] = _figure
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
+    outputs, truth = range(len(outcome.data.outputs)), outcome.data.truth[outcome.validation]
     return template.render(
         name=name,
         outcome=outcome,
         card=outcome.model.card,
         accuracy=outcome.accuracy,
         notes=notes,
+        choices=[*choices(outcome), cost],
         warnings=warnings(outcome),
-        charts=[charts(outcome, i) for i in range(len(outcome.data.outputs))],
-        coverage=[later_coverage(residuals) for residuals in outcome.residuals.T],
+        origin=origin,
+        variances=np.nanvar(truth, axis=0),
+        charts=[charts(outcome, i) for i in outputs],
+        coverage=[later_coverage(each) for each in outcome.relative_residuals.T],
+        widths=np.nanquantile(outcome.widths, [0.05, 0.95], axis=0).T,
+        response=partial(_response, outcome),
     )
+
+
+def _figure(value: float) -> str:
+    """Writes 101,325.2 in full, since what matters may be in its last digits."""
+    digits = 7 if abs(value) >= 10_000 else 5 if abs(value) >= 100 else 4
+    return f"{value:,.{digits}g}" if not 1e7 <= abs(value) < 1e12 else f"{value:,.0f}"
+
+
+def _response(outcome: Outcome, sensor: int, output: int) -> tuple[str, str]:
+    """Returns the points of a small plot of the step response, and when it is half complete."""
+    change, rows = outcome.responses[sensor, :, output], np.array(outcome.edges[1:]) - 1
+    if not (size := np.abs(change).max()):
+        return "0,15 120,15", ""
+    xs, ys = 120 * rows / rows[-1], 15 - 14 * change / size
+    points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
+    return f"0,15 {points}", rows_back(outcome, int(rows[(np.abs(change) >= size / 2).argmax()]))
 
 
 def write_report(path: Path, report: str) -> None:

@@ -1,81 +1,77 @@
-"""Standardises rows for the network, and fits the linear model and precision matrix to them."""
+"""Standardises the rows, fills their gaps, and averages each one's history over boxes of time."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sensorserve.model.card import Column, scaling
 from sensorserve.model.cleaning import fill_gaps
-from sensorserve.training.dataset import Dataset, Rows
+from sensorserve.training.dataset import Dataset
+from sensorserve.training.network import Array
 
 MAX_PRECISION_INPUTS = 200  # Beyond this the matrix would outweigh the network.
 _SAMPLE_ROWS = 200_000
 _RIDGE = 1e-3  # Keeps a pair of redundant sensors from making a matrix singular.
-
-Array = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class Linear:
-    weight: Array  # [outputs, inputs]
-    bias: Array
-
-    def __call__(self, x: Array) -> Array:
-        # Unlike a matrix product, this starts no threads of its own beside the trials'.
-        return np.asarray(np.einsum("ri,oi->ro", x, self.weight) + self.bias)
+_MOST_BOXES, _MOST_COLUMNS = 16, 768
 
 
 @dataclass(frozen=True)
 class Scaled:
-    """Standardised inputs `x` and targets `y`, with NaN for a missing value."""
-
-    x: Array
-    y: Array
+    x: Array  # [rows, boxes, sensors], the latest box first
+    y: Array  # With NaN for a missing value.
     precision: NDArray[np.float64] | None
 
-    def filled(self, x: Array) -> Array:
-        x = x.copy()
-        fill_gaps(x, self.precision)
-        return x
-
-    @cached_property
-    def linear(self) -> Linear:
-        """Fits a ridge regression to each output."""
-        weights, biases = [], []
-        for target in self.y.T:
-            known = _subsample(np.flatnonzero(np.isfinite(target)))
-            x, y = self.filled(self.x[known]).astype(float), target[known].astype(float)
-            centre = x.mean(axis=0)
-            x -= centre
-            weights.append(np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ (y - y.mean())))
-            biases.append(y.mean() - centre @ weights[-1])
-        return Linear(np.array(weights, np.float32), np.array(biases, np.float32))
+    def estimate(self, x: Array, sensor: int) -> Array:
+        """Returns [rows, boxes]: what stands in for a sensor that is missing."""
+        if self.precision is None:
+            return np.zeros(x.shape[:2], np.float32)
+        pull = (self.precision[sensor] / self.precision[sensor, sensor]).astype(np.float32)
+        return np.asarray(x[:, :, sensor] - np.einsum("rbs,s->rb", x, pull))
 
 
-def scale(data: Dataset, rows: Rows) -> Scaled:
-    x = _scale(data.readings, rows, data.inputs)
-    return Scaled(x, _scale(data.truth, rows, data.outputs), precision_matrix(x))
+def box_edges(lags: int, sensors: int) -> list[int]:
+    """Returns how many rows back each box starts, and then the window. Later boxes are longer."""
+    boxes = min(lags + 1, _MOST_BOXES, max(3, _MOST_COLUMNS // sensors))
+    if boxes == 1:
+        return [0, 1]
+    spare = (lags + 1 - boxes) * np.linspace(0, 1, boxes) ** 1.5
+    return [0, *(1 + np.arange(boxes) + spare.round().astype(int)).tolist()]
 
 
-def _scale(values: NDArray[np.float64], rows: Rows, columns: list[Column]) -> Array:
-    scaled = np.empty((len(rows), len(columns)), np.float32)
-    for i, (mean, spread) in enumerate(zip(*scaling(columns), strict=True)):
-        scaled[:, i] = (values[rows, i] - mean) / spread
+def scale(data: Dataset, lags: int) -> Scaled:
+    """Each of the data's rows must have that much history."""
+    edges, y = box_edges(lags, len(data.inputs)), _scale(data.truth, data.outputs)
+    reach = np.zeros(len(data.readings) + 1, np.int64)
+    np.add.at(reach, data.rows - lags, 1)
+    np.add.at(reach, data.rows + 1, -1)
+    needed = reach.cumsum()[:-1] > 0
+    scaled = _scale(data.readings if needed.all() else data.readings[needed], data.inputs)
+    precision, rows = precision_matrix(scaled), (needed.cumsum() - 1)[data.rows]
+    fill_gaps(scaled, precision)
+    if not lags:
+        return Scaled(scaled[rows, None], y, precision)
+    x = np.empty((len(rows), len(edges) - 1, len(data.inputs)), np.float32)
+    for sensor, column in enumerate(scaled.T):
+        sums = np.concatenate([[0], column.cumsum(dtype=float)])
+        for box, (near, far) in enumerate(pairwise(edges)):
+            x[:, box, sensor] = (sums[rows + 1 - near] - sums[rows + 1 - far]) / (far - near)
+    return Scaled(x, y, precision)
+
+
+def _scale(values: NDArray[np.float64], columns: list[Column]) -> Array:
+    scaled = np.empty(values.shape, np.float32)
+    (mean, spread), step = scaling(columns), 1 + 2**20 // len(columns)
+    for first in range(0, len(values), step):
+        scaled[first : first + step] = (values[first : first + step] - mean) / spread
     return scaled
-
-
-def _subsample(rows: Rows) -> Rows:
-    if len(rows) <= _SAMPLE_ROWS:
-        return rows
-    return np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False)
 
 
 def precision_matrix(x: Array) -> NDArray[np.float64] | None:
     if x.shape[1] > MAX_PRECISION_INPUTS:
         return None
-    sample = x[_subsample(np.arange(len(x)))].astype(float)
+    sample = x[:: 1 + len(x) // _SAMPLE_ROWS].astype(float)
     complete = sample[np.isfinite(sample).all(axis=1)]
     # Complete rows keep the correlations whole. Zeros in the gaps only weaken them.
     sample = complete if 2 * len(complete) >= len(sample) else np.nan_to_num(sample)

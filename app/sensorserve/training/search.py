@@ -1,162 +1,197 @@
-"""Chooses the network's regularisation and size on the validation rows, one choice at a time.
+"""Chooses the networks on the folds, one choice at a time.
 
 The budget sets each trial's steps by a fixed estimate of their cost, not by the clock, so a seed
 gives the same model on any number of cores. The clock only stops a search that would overrun.
 """
 
 import logging
-import threading
-import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from sensorserve import host
 from sensorserve.errors import SensorserveError
-from sensorserve.model import SensorRegressor
-from sensorserve.training.fit import BATCH_ROWS, Recipe, fit, lose_one_reading
-from sensorserve.training.graft import can_graft
+from sensorserve.extension.fit_code import BATCH_ROWS
+from sensorserve.training.fitted import Ensemble, Fitted
+from sensorserve.training.folds import Fold, Judge, Scores, first_within_noise
+from sensorserve.training.network import Array, Recipe
+from sensorserve.training.ridge import RidgeSearch, rank_sensors
 from sensorserve.training.scaled import Scaled
+from sensorserve.training.trials import Lesson, Plan, Trainer
 
 log = logging.getLogger(__name__)
 
-_INITIAL_RECIPE = Recipe(
-    hidden_features=64, hidden_layers=2, activation="silu", noise=0, weight_decay=0.01, steps=0
-)
-_NOISES = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8)
-# Towards the mean, and towards a linear model. The last leaves little but that model.
-_DECAYS = ((0.3, False), (3, False), (0.01, True), (0.3, True), (3, True), (30, True))
-_LARGER_SIZES = ((64, 4), (128, 3), (256, 4), (512, 4))
-_SHORT_TRIAL, _LONG_TRIAL = 1 / 60, 1 / 7  # One trial's share of the budget.
+# In each list of choices, the more regularised and the cheaper come first.
+_NOISES = (0.8, 0.4, 0.2, 0.1, 0.05, 0.0)
+_DECAYS = ((3, True), (3, False), (0.3, True), (0.3, False), (0.01, True))
+_BINS = (8, 32, 256)
+_ENCODED = {"noise": 0.0, "weight_decay": 1, "dropout": 0.15}  # An encoding has more to overfit.
+_SHARES = (0, 0.25, 0.5, 0.75, 1)
+_MEMBERS = 4
+_MOST_COLUMNS, _MOST_ENCODED = 256, 1024  # So that the model is one row program.
+_SHORT_TRIAL, _LONG_TRIAL = 0.02, 0.11  # Of the budget, for one network on every fold.
 _MAX_EPOCHS = 300
-_GAP_WEIGHT = 0.1  # In the score, of the error with one reading missing.
-_WORTH_GROWING = 0.99  # A larger network must cut the error to this share.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    shuffle: bool = False
-    seed: int = 0
-    seconds: float = 60
-    device: str = "cpu"
-    fixed: Mapping[str, Any] = field(default_factory=dict)  # Fields of Recipe that flags set.
-    advance: Callable[[float], None] = lambda share: None  # The shares add up to 1.
+_WORTH_GROWING = 0.01  # A costlier model must cut the error by this share.
 
 
 @dataclass(frozen=True)
 class Trial:
-    recipe: Recipe
-    network: SensorRegressor
-    score: float  # Mean absolute error, in standard deviations.
+    recipe: Recipe | None  # None is the linear model alone.
+    models: list[Fitted]  # One for each fold.
+    answers: Array  # For the folds' validation rows.
+    shares: Array
+    scores: Scores  # For each block of those.
 
-
-class _OutOfTimeError(Exception):
-    pass
+    @property
+    def score(self) -> float:
+        return float(self.scores.mean())
 
 
 class Search:
-    def __init__(self, fitting: Scaled, validation: Scaled, plan: Plan) -> None:
-        self.trials: list[Trial] = []
-        self.cut_short = False
-        self._rows, self._truth, self._plan = fitting, validation.y, plan
-        gappy = lose_one_reading(validation.x, 1, np.random.default_rng(plan.seed))
-        self._inputs = [torch.from_numpy(fitting.filled(x)) for x in (validation.x, gappy)]
-        self._deadline = time.monotonic() + plan.seconds
-        self._interrupted = threading.Event()
+    def __init__(self, scaled: Scaled, folds: list[Fold], plan: Plan, deadline: float) -> None:
+        self._scaled, self._folds, self._plan = scaled, folds, plan
+        self.trainer = Trainer(scaled, plan, deadline)
+        self._ridge = ridge = RidgeSearch(scaled.x, scaled.y, folds, plan.seconds)
+        self._judge = Judge(np.concatenate([scaled.y[fold.validation] for fold in folds]))
+        self._lessons = [
+            Lesson(i, fold.fitting, ridge.rankings[i], ridge.models[i])
+            for i, fold in enumerate(folds)
+        ]
+        none = np.zeros(scaled.y.shape[1], np.float32)
+        models = [*map(Fitted, ridge.models)]
+        self.linear = Trial(None, models, ridge.answers, none, ridge.scores.mean(axis=0))
+        self.trials: dict[Recipe, Trial] = {}
+        # The future differs from every fold, so over time a bolder model needs more evidence.
+        self._errors_apart = 0.5 if plan.shuffle else 1.0
 
     def run(self) -> Trial:
-        log.info("Searching on the %s, for at most %g s", self._plan.device, self._plan.seconds)
-        self._run_trials(
-            [replace(_INITIAL_RECIPE, noise=noise) for noise in _NOISES], _SHORT_TRIAL, 0.15
+        _, boxes, sensors = self._scaled.x.shape
+        most = min(sensors, max(1, _MOST_COLUMNS // boxes))
+        self._best = Recipe(sensors=most, noise=0.1)
+        if most > 24:  # Among many sensors most may be noise, which would hide every other choice.
+            self._choose([{"sensors": n} for n in (4, 8, 16)], 0)
+        self._choose([{"noise": noise} for noise in _NOISES], 0.1)
+        self._choose([{"weight_decay": d, "on_linear": on} for d, on in _DECAYS], 0.1)
+        fewer = sorted({-(-self._best.sensors * n // 4) for n in (2, 3)}, reverse=True)
+        self._choose([{"sensors": n} for n in fewer], 0.05, costlier=True)
+        room = _MOST_ENCODED // (self._best.sensors * boxes)
+        encoded = [_ENCODED | {"bins": min(bins, room)} for bins in _BINS if room >= 4]
+        self._choose(encoded, 0.1, costlier=True)
+        best = self._best
+        self._choose(
+            [
+                *[{"weight_decay": 3}, {"dropout": 0.3}, {"noise": 0.1}] * bool(best.bins),
+                {"dropout": 0 if best.dropout else _ENCODED["dropout"]},
+                *[{"weight_decay": 0.1}] * bool(best.bins),
+            ],
+            0.05,
+            costlier=True,
         )
-        best = self._best().recipe
-        decays = [replace(best, weight_decay=d, on_linear=on_linear) for d, on_linear in _DECAYS]
-        self._run_trials(decays, _SHORT_TRIAL, 0.15)
-        best = self._best().recipe
-        smaller = replace(best, hidden_features=16, hidden_layers=1)
-        self._run_trials([smaller, replace(best, activation="relu")], _SHORT_TRIAL, 0.05)
-        small = self._best()
-        larger = [
-            replace(small.recipe, hidden_features=w, hidden_layers=d) for w, d in _LARGER_SIZES
-        ]
-        affordable = [
-            recipe for recipe in larger if self._affordable_steps(recipe, _LONG_TRIAL) >= 2000
-        ]
-        self._run_trials(affordable[-2:], _LONG_TRIAL, 0.35)
-        return self._best() if self._best().score < _WORTH_GROWING * small.score else small
+        self._choose([{"hidden_features": 16, "hidden_layers": 1}, {"activation": "relu"}], 0.05)
+        sizes: list[dict[str, Any]] = [{}, {"hidden_features": 128, "hidden_layers": 3}]
+        self._choose(sizes, 0.2, _LONG_TRIAL, costlier=True)
+        if self._plan.plain:
+            if self._best not in self.trials:
+                raise SensorserveError("Training diverged. Lower --weight-decay or --noise.")
+            return self.trials[self._best]
+        self._try_an_ensemble()
+        found = [self.linear, *filter(None, [self.trials.get(self._best)])]
+        return found[first_within_noise([t.scores for t in found], _WORTH_GROWING)]
 
-    def refit(self, rows: Scaled, recipe: Recipe) -> SensorRegressor:
-        plan = self._plan
-        return fit(
-            rows, recipe, plan.seed, plan.device, lambda n: plan.advance(0.3 * n / recipe.steps)
-        )
+    def refit(self, trial: Trial) -> Fitted:
+        rows = np.arange(len(self._scaled.y))
+        ranking = rank_sensors(self._scaled.x, self._scaled.y, rows)
+        lesson = Lesson(len(self._folds), rows, ranking, self._ridge.refit(rows, ranking))
+        if trial.recipe is None:
+            return Fitted(lesson.linear)
+        ((_, (ensemble,)),) = self.trainer.fit([trial.recipe], [lesson], 0.1, must=1)
+        return Fitted.blend(lesson.linear, ensemble, trial.shares)
 
-    def _best(self) -> Trial:
-        if not self.trials:
-            raise SensorserveError("Training diverged. Lower --weight-decay or --noise.")
-        return min(self.trials, key=lambda trial: trial.score)
+    def _choose(
+        self,
+        changes: Sequence[dict[str, Any]],
+        progress: float,
+        share: float = _SHORT_TRIAL,
+        *,
+        costlier: bool = False,
+    ) -> None:
+        """Tries each change to the best recipe. A `costlier` one has to gain clearly."""
+        recipes = [self._resolved(replace(self._best, **each), share) for each in changes]
+        new = [recipe for recipe in dict.fromkeys(recipes) if recipe not in self.trials]
+        must = int(not self.trials and (self._plan.plain or "steps" in self._plan.fixed))
+        for recipe, ensembles in self.trainer.fit(new, self._lessons, progress, must=must):
+            self._record(recipe, ensembles)
+        order = [self._best, *recipes] if costlier else [*recipes, self._best]
+        if found := [recipe for recipe in order if recipe in self.trials]:
+            scores = [self.trials[recipe].scores for recipe in found]
+            self._best = found[
+                first_within_noise(scores, _WORTH_GROWING * costlier, self._errors_apart)
+            ]
 
-    def _affordable_steps(self, recipe: Recipe, share: float) -> int:
-        """Returns how many steps fit in `share` of the time budget.
-
-        It estimates a step's cost on one core as a fixed part plus a part for each weight.
-        """
-        width, ends = recipe.hidden_features, self._rows.x.shape[1] + self._rows.y.shape[1]
-        weights = width * (ends + width * (recipe.hidden_layers - 1))
-        return int(self._plan.seconds * share / (3.5e-4 + 4e-8 * weights))
-
-    def _resolve_recipe(self, recipe: Recipe, share: float) -> Recipe:
-        recipe = replace(recipe, **self._plan.fixed)
-        if not can_graft(recipe.activation, recipe.hidden_features, self._rows.y.shape[1]):
-            recipe = replace(recipe, on_linear=False)
-        enough = max(1000, _MAX_EPOCHS * len(self._rows.x) // BATCH_ROWS)
-        steps = max(100, round(min(enough, self._affordable_steps(recipe, share)), -2))
-        return replace(recipe, steps=self._plan.fixed.get("steps", steps))
-
-    def _run_trials(self, recipes: list[Recipe], share: float, progress: float) -> None:
-        tried = {trial.recipe for trial in self.trials}
-        recipes = list(dict.fromkeys(self._resolve_recipe(recipe, share) for recipe in recipes))
-        recipes = [recipe for recipe in recipes if recipe not in tried]
-        if not recipes:
-            self._plan.advance(progress)
+    def _try_an_ensemble(self) -> None:
+        """It is set against its average member, since the one that won so far was partly lucky."""
+        if (single := self._best) not in self.trials:
             return
-        attempt = partial(
-            self._run_trial,
-            needed=None if tried else recipes[0],
-            per_step=progress / sum(recipe.steps for recipe in recipes),
+        several = replace(single, members=_MEMBERS)
+        for recipe, ensembles in self.trainer.fit([several], self._lessons, 0.25):
+            alone = [
+                self._judged(single, [replace(e, members=e.members[i : i + 1]) for e in ensembles])
+                for i in range(_MEMBERS)
+            ]
+            if trial := self._record(recipe, ensembles):
+                usual = np.mean([each.scores for each in alone if each], axis=0)
+                self._best = (single, recipe)[
+                    first_within_noise([usual, trial.scores], _WORTH_GROWING)
+                ]
+
+    def _record(self, recipe: Recipe, ensembles: list[Ensemble]) -> Trial | None:
+        if trial := self._judged(recipe, ensembles):
+            self.trials[recipe] = trial
+            log.info("Validation error %.4f with %s", trial.score, recipe)
+        return trial
+
+    def _resolved(self, recipe: Recipe, share: float) -> Recipe:
+        """Applies the flags, and gives it the steps that its share of the budget pays for."""
+        recipe = replace(recipe, **self._plan.fixed)
+        recipe = replace(recipe, bins=0, on_linear=False) if self._plan.plain else recipe
+        if "steps" in self._plan.fixed:
+            return recipe
+        enough = max(1000, _MAX_EPOCHS * len(self._folds[-1].fitting) // BATCH_ROWS)
+        enough *= 2 if share > _SHORT_TRIAL else 1
+        seconds = self._plan.seconds * share / len(self._folds)
+        steps = min(enough, int(seconds / self.trainer.step_seconds(recipe)))
+        return replace(recipe, steps=max(100, round(steps, -2)))
+
+    def _judged(self, recipe: Recipe, ensembles: list[Ensemble]) -> Trial | None:
+        """Chooses how far each output follows the networks. Returns None if they diverged."""
+        x, linear = self._scaled.x, self.linear.answers
+        own = [
+            e(x[f.validation][:, :, e.sensors]) for e, f in zip(ensembles, self._folds, strict=True)
+        ]
+        change = np.concatenate(own) - (0 if recipe.on_linear else linear)
+        if not np.isfinite(change).all():
+            return None
+        shares = np.ones(change.shape[1], np.float32) if self._plan.plain else self._shares(change)
+        answers = linear + shares * change
+        models = [
+            Fitted.blend(m, e, shares) for m, e in zip(self._ridge.models, ensembles, strict=True)
+        ]
+        return Trial(recipe, models, answers, shares, self._judge(answers).mean(axis=0))
+
+    def _shares(self, change: Array) -> Array:
+        """An output follows them only if both its errors are then under the linear model's."""
+        linear = self.linear.answers
+        scores = np.stack([self._judge(linear + share * change) for share in _SHARES], axis=1)
+        shares = np.array(
+            [_SHARES[first_within_noise(each, 0, self._errors_apart)] for each in scores],
+            np.float32,
         )
-        with ThreadPoolExecutor(host.available_cpus() if self._plan.device == "cpu" else 1) as pool:
-            try:
-                self.trials += [trial for trial in pool.map(attempt, recipes) if trial]
-            except BaseException:
-                self._interrupted.set()
-                raise
+        ours, theirs = (self._errors(answers) for answers in (linear + shares * change, linear))
+        shares[(ours >= theirs).any(axis=0)] = 0
+        return shares
 
-    def _run_trial(self, recipe: Recipe, needed: Recipe | None, per_step: float) -> Trial | None:
-        started = time.monotonic()
-
-        def on_steps(count: int) -> None:
-            self._plan.advance(per_step * count)
-            now = time.monotonic()
-            refitted = now + (now - started)  # If this trial wins, its refit takes as long again.
-            if self._interrupted.is_set() or (recipe != needed and refitted > self._deadline):
-                raise _OutOfTimeError
-
-        try:
-            on_steps(0)
-            network = fit(self._rows, recipe, self._plan.seed, self._plan.device, on_steps)
-        except _OutOfTimeError:
-            self.cut_short = True
-            return None
-        answers = [network(x).numpy() for x in self._inputs]
-        if not np.isfinite(answers).all():
-            return None
-        whole, gappy = (np.nanmean(np.abs(each - self._truth), axis=0).mean() for each in answers)
-        score = float((1 - _GAP_WEIGHT) * whole + _GAP_WEIGHT * gappy)
-        log.info("Validation error %.4f with %s", score, recipe)
-        return Trial(recipe, network, score)
+    def _errors(self, answers: Array) -> Scores:
+        """Returns each output's mean absolute and mean square error."""
+        misses = np.abs(answers - self._judge.truth, dtype=float)
+        return np.nanmean([misses, misses**2], axis=1)

@@ -1,28 +1,38 @@
 """Searches, measures the winner on the validation rows, then refits it to all rows."""
 
+import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
-from sensorserve.model import SensorRegressor
-from sensorserve.model.card import Accuracy, Errors, Margins, ModelCard, scaling
+from sensorserve.model.card import Accuracy, Margins, ModelCard, Widths, scaling
 from sensorserve.model.file import Model
-from sensorserve.model.predictor import Predictor
-from sensorserve.training.dataset import Dataset, Rows, split
-from sensorserve.training.fit import Recipe
-from sensorserve.training.measure import Values, conformal_margin, errors
-from sensorserve.training.scaled import Scaled, scale
-from sensorserve.training.search import Plan, Search
+from sensorserve.model.widths import distances
+from sensorserve.training import lags as history
+from sensorserve.training.dataset import Dataset, Rows
+from sensorserve.training.effects import misses_without, step_responses
+from sensorserve.training.folds import Fold, make_folds
+from sensorserve.training.intervals import calibrate_widths
+from sensorserve.training.measure import measure
+from sensorserve.training.network import Recipe
+from sensorserve.training.program import as_network, as_regressor
+from sensorserve.training.scaled import Scaled, box_edges, scale
+from sensorserve.training.search import Search
+from sensorserve.training.trials import Plan
 
-_SENSITIVITY_ROWS = 2000
+log = logging.getLogger(__name__)
+
+_MOST_VALUES = 30_000_000  # With more, evenly spaced rows stand for the rest.
+_WIDTH_SENSORS = 12
+
+Doubles = NDArray[np.float64]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
     """A trained model and its validation results, which were measured before the refit."""
 
@@ -31,101 +41,121 @@ class Outcome:
     margins: Margins
     data: Dataset
     validation: Rows
-    residuals: NDArray[np.float64]  # [validation rows, outputs]: prediction minus truth.
-    sensitivity: NDArray[np.float64]  # [inputs, outputs]: mean size of the change, per scale.
-    recipe: Recipe
-    trials: list[tuple[Recipe, float]]
+    residuals: Doubles  # [validation rows, outputs]: prediction minus truth.
+    widths: Doubles  # Half of each one's interval.
+    edges: list[int]  # Of the boxes, in rows back.
+    responses: Doubles  # [inputs, boxes, outputs]: to a step of one unit, by each box's end.
+    sensitivity: Doubles  # [inputs, outputs]: mean size of the change, per scale.
+    recipe: Recipe | None  # None is the linear model alone.
+    shares: list[float]  # For each output, how far it follows the networks.
+    trials: list[tuple[Recipe | None, float]]
+    history: history.LagChoice | None  # Unless a flag fixed the lags.
+    weights: int
+    sought_lags: bool
     cut_short: bool
+
+    @property
+    def relative_residuals(self) -> Doubles:
+        """Each as a share of its interval's half-width."""
+        return self.residuals / np.maximum(self.widths, 1e-30)
 
 
 def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float]) -> Outcome:
-    fitted, validation = split(data, shuffle=plan.shuffle, seed=plan.seed)
-    fitting = scale(data, fitted)
-    search = Search(fitting, scale(data, validation), plan)
+    deadline = time.monotonic() + plan.seconds
+    log.info("Searching on the %s, for at most %g s", plan.kernels.kind, plan.seconds)
+    lags, choice = _lags(data, plan)
+    edges = box_edges(lags, len(data.inputs))
+    data = data.with_history(lags, _MOST_VALUES // (len(data.inputs) * (len(edges) - 1)))
+    scaled, folds = scale(data, lags), make_folds(data, lags, shuffle=plan.shuffle, seed=plan.seed)
+    search = Search(scaled, folds, plan, deadline)
     best = search.run()
+    final = search.refit(best)
+    validation = np.concatenate([fold.validation for fold in folds])
+    spread, truth = scaling(data.outputs)[1], scaled.y[validation]
+    means = [np.nanmean(scaled.y[f.fitting], axis=0) - scaled.y[f.validation] for f in folds]
+    baselines = {
+        "mean": np.concatenate(means) * spread,
+        "linear": (search.linear.answers - truth) * spread,
+    }
+    without = (each * spread for each in misses_without(scaled, folds, best.models, plan.seconds))
+    residuals = (best.answers - truth) * spread
+    accuracy, margins = measure(
+        _method(folds, plan),
+        (data.inputs, data.outputs),
+        residuals,
+        baselines,
+        # With its one input missing a model gives no answer, so the mean stands for what is lost.
+        without if data.inputs[1:] else [baselines["mean"]],
+    )
+    responses, sensitivity = step_responses(scaled, final, plan.seconds)
+    widths, judged = _widths(scaled, validation, best.answers, residuals, sensitivity)
     card = ModelCard(
-        activation=best.recipe.activation,
+        activation=best.recipe.activation if best.recipe and plan.plain else "",
         inputs=data.inputs,
         outputs=data.outputs,
         description=description,
         missing_values=list(missing),
-        precision=_precision_as_lists(fitting),
-    )
-    predictor = _predictor(card, best.network)
-    readings, truth = data.readings[validation], data.truth[validation]
-    residuals = predictor(readings).predictions - truth
-    if np.isnan(residuals).all(axis=0).any():
-        raise SensorserveError("The network has no usable answer for any validation row.")
-    baselines = _baselines(card, fitting, readings, truth)
-    # With its one input missing a model gives no answer, so the mean stands for what is lost.
-    without = [
-        np.where(np.isnan(lost), baselines["mean"], lost)
-        for lost in (
-            _predict_without(predictor, readings, i) - truth for i in range(len(data.inputs))
-        )
-    ]
-
-    def by_output(residuals: Values) -> dict[str, Errors]:
-        return dict(zip(predictor.outputs, map(errors, residuals.T), strict=True))
-
-    which = "chosen at random" if plan.shuffle else "the latest"
-    accuracy = Accuracy(
-        f"Fitted to {len(fitted):,} rows and measured on {len(validation):,} others, {which}, "
-        "which also chose its settings. The served network was then refitted to all rows.",
-        len(validation),
-        by_output(residuals),
-        baselines={name: by_output(each) for name, each in baselines.items()},
-        without=dict(zip(predictor.inputs, map(by_output, without), strict=True)),
-    )
-    complete, *gappy = ([*map(conformal_margin, each.T)] for each in (residuals, *without))
-    margins = Margins(complete, gappy)
-    everything = scale(data, np.arange(len(data.truth)))
-    card = replace(
-        card, accuracy=accuracy, margins=margins, precision=_precision_as_lists(everything)
+        precision=None if scaled.precision is None else scaled.precision.tolist(),
+        accuracy=accuracy,
+        margins=margins,
+        widths=widths,
+        window=lags + 1,
+        period=data.period,
     )
     return Outcome(
-        Model(search.refit(everything, best.recipe), card),
-        accuracy,
-        margins,
-        data,
-        validation,
-        residuals,
-        _sensitivity(predictor, readings[:: 1 + len(readings) // _SENSITIVITY_ROWS]),
-        best.recipe,
-        [(trial.recipe, trial.score) for trial in search.trials],
-        search.cut_short,
+        model=Model(as_regressor(final) if plan.plain else as_network(final, edges), card),
+        accuracy=accuracy,
+        margins=margins,
+        data=data,
+        validation=validation,
+        residuals=residuals,
+        widths=judged,
+        edges=edges,
+        responses=responses * spread / scaling(data.inputs)[1][:, None, None],
+        sensitivity=sensitivity * spread,
+        recipe=best.recipe,
+        shares=best.shares.tolist(),
+        trials=[(each.recipe, each.score) for each in (search.linear, *search.trials.values())],
+        history=choice,
+        weights=final.linear.weight.size + (final.ensemble.weights if final.ensemble else 0),
+        sought_lags=plan.lags == "auto",
+        cut_short=search.trainer.cut_short,
     )
 
 
-def _precision_as_lists(rows: Scaled) -> list[list[float]] | None:
-    return None if rows.precision is None else list(rows.precision.tolist())
+def _lags(data: Dataset, plan: Plan) -> tuple[int, history.LagChoice | None]:
+    if isinstance(plan.lags, int):
+        if (values := (plan.lags + 1) * len(data.inputs)) > history.MAX_WINDOW_VALUES:
+            raise SensorserveError(
+                f"--lags {plan.lags} makes a window of {values:,} readings; the limit is "
+                f"{history.MAX_WINDOW_VALUES:,}. Give fewer lags or inputs, or a longer --every."
+            )
+        return plan.lags, None
+    candidates = history.CANDIDATES if plan.lags else history.QUICK_CANDIDATES
+    choice = history.choose_lags(data, candidates, shuffle=plan.shuffle, seed=plan.seed)
+    return choice.lags if plan.lags else 0, choice
 
 
-def _predictor(card: ModelCard, network: SensorRegressor) -> Predictor:
-    return Predictor(card, lambda x: network(torch.from_numpy(x)).numpy())
+def _method(folds: list[Fold], plan: Plan) -> str:
+    rows = sum(len(fold.validation) for fold in folds)
+    which = "chosen at random" if plan.shuffle else "the latest"
+    fitted = "the other rows" if plan.shuffle else "the rows before them"
+    return (
+        f"Measured on {rows:,} rows, {which}, in {len(folds)} fold{'s' * (len(folds) > 1)}, by "
+        f"models fitted to {fitted}. They also chose its settings. The served model was then "
+        "refitted to all rows."
+    )
 
 
-def _predict_without(predictor: Predictor, readings: NDArray[np.float64], column: int) -> Values:
-    readings = readings.copy()
-    readings[:, column] = np.nan
-    return predictor(readings).predictions
-
-
-def _baselines(
-    card: ModelCard, fitting: Scaled, readings: NDArray[np.float64], truth: Values
-) -> dict[str, Values]:
-    """Returns the residuals of the training mean and of a linear model."""
-    mean, spread = scaling(card.outputs)
-    return {
-        "mean": np.nanmean(fitting.y, axis=0, dtype=float) * spread + mean - truth,
-        "linear": Predictor(card, fitting.linear)(readings).predictions - truth,
-    }
-
-
-def _sensitivity(predictor: Predictor, readings: NDArray[np.float64]) -> NDArray[np.float64]:
-    changes = []
-    for i, step in enumerate(np.diag(scaling(predictor.card.inputs)[1] / 2)):
-        known = readings[np.isfinite(readings[:, i])]
-        change = predictor(known + step).predictions - predictor(known - step).predictions
-        changes.append(np.nansum(np.abs(change), axis=0, dtype=float) / max(1, len(known)))
-    return np.array(changes)
+def _widths(
+    scaled: Scaled, rows: Rows, answers: NDArray[np.float32], residuals: Doubles, effects: Doubles
+) -> tuple[Widths, Doubles]:
+    """Each output's width follows its own prediction, and the sensors that move it most."""
+    values, sensors = np.hstack([scaled.x[rows, 0], answers]), scaled.x.shape[2]
+    found = [
+        calibrate_widths(values, [*(-own).argsort()[:_WIDTH_SENSORS].tolist(), sensors + i], misses)
+        for i, (own, misses) in enumerate(zip(effects.T, residuals.T, strict=True))
+    ]
+    curves, base, judged = zip(*found, strict=True)
+    far = np.quantile(distances(scaled.x[:: 1 + len(scaled.x) // 5000, 0], scaled.precision), 0.99)
+    return Widths(list(base), list(curves), max(float(far), 1e-3)), np.column_stack(judged)

@@ -1,21 +1,70 @@
-"""Words the warnings about a trained model, for both the terminal and the report."""
+"""Words the findings about a trained model, for both the terminal and the report."""
 
+from sensorserve.serving.catalog import ServedModel
+from sensorserve.tables.durations import write_duration
 from sensorserve.training.measure import later_coverage
 from sensorserve.training.train import Outcome
 
-BASELINES = {"mean": "the training mean", "linear": "a linear model"}
+_CLEAR_GAIN = 0.1
+
+
+def rows_back(outcome: Outcome, rows: int) -> str:
+    period = outcome.data.period
+    time = f" ({write_duration(rows * period)})" if period and rows else ""
+    return f"{rows} row{'s' * (rows != 1)}{time}"
+
+
+def choices(outcome: Outcome) -> list[str]:
+    found = [f"Chose {outcome.recipe or 'the linear model: no network was clearly better'}."]
+    for output, share in zip(outcome.accuracy.outputs, outcome.shares, strict=True):
+        if outcome.recipe and share < 1:
+            found.append(
+                f"For {output} it goes {share:.0%} of the way from the linear model to that."
+                if share
+                else f"For {output} it is the linear model alone."
+            )
+    if lags := outcome.model.card.window - 1:
+        found.append(f"Each answer needs {rows_back(outcome, lags)} before it, as `history`.")
+    elif outcome.history and not outcome.history.lags and outcome.sought_lags:
+        tried = max(outcome.history.errors, default=0)
+        found.append(
+            f"Up to {rows_back(outcome, tried)} of history brought no clear gain, so it uses none."
+            if tried
+            else "Too few rows are consecutive to try any history, so it uses none."
+        )
+    return found
+
+
+def serving_cost(model: ServedModel, weights: int) -> str:
+    calls = "one fused call" if model.report.calls == 1 else f"{model.report.calls} calls"
+    return (
+        f"It has {weights:,} weights and is served in {calls}, which took "
+        f"{model.report.latency_us:.0f} µs for one row here."
+    )
 
 
 def warnings(outcome: Outcome) -> list[str]:
     accuracy, found = outcome.accuracy, []
-    for (output, ours), misses in zip(accuracy.outputs.items(), outcome.residuals.T, strict=True):
-        for key, rival in BASELINES.items():
-            theirs = accuracy.baselines[key][output]
-            if theirs.mae <= ours.mae:
-                found.append(
-                    f"For {output} the network loses to {rival}: its mean absolute error is "
-                    f"{ours.mae:.4g}, against {theirs.mae:.4g}."
-                )
+    if (history := outcome.history) and not outcome.sought_lags and history.gain > _CLEAR_GAIN:
+        found.append(
+            f"History would help: in a quick test, {rows_back(outcome, history.lags)} of it cut "
+            f"the error by {history.gain:.0%}. Give --lags auto, if requests can carry `history`."
+        )
+    for (output, ours), misses in zip(
+        accuracy.outputs.items(), outcome.relative_residuals.T, strict=True
+    ):
+        if (mean := accuracy.baselines["mean"][output].mae) <= ours.mae:
+            found.append(
+                f"For {output} the network loses to the training mean: its mean absolute error is "
+                f"{ours.mae:.4g}, against {mean:.4g}."
+            )
+        elif ours.mae > 0.98 * mean:
+            found.append(f"For {output} it is hardly better than the training mean.")
+        if (linear := accuracy.baselines["linear"][output].mae) < ours.mae:
+            found.append(
+                f"For {output} the network loses to a linear model: its mean absolute error is "
+                f"{ours.mae:.4g}, against {linear:.4g}. Leave its size to the search."
+            )
         if abs(ours.bias) > ours.rmse / 2:
             found.append(
                 f"For {output} the network is {abs(ours.bias):.4g} too "

@@ -33,6 +33,22 @@ class Accuracy(BaseModel):
     without: dict[str, dict[str, Errors]] = Field(description="With each input missing in turn")
 
 
+class Source(BaseModel):
+    name: str
+    sha256: str | None = Field(description="null if it was a pipe")
+
+
+class Provenance(BaseModel):
+    files: list[Source]
+    first: str | None = Field(description="The time of the first row with a target")
+    last: str | None
+    filters: list[str]
+    command: str
+    seed: int
+    date: str
+    versions: dict[str, str]
+
+
 class ModelInfo(BaseModel):
     name: str
     version: str = Field(description="The version that the other fields describe")
@@ -44,6 +60,8 @@ class ModelInfo(BaseModel):
     missing_values: list[float] = Field(description="Readings that count as null")
     intervals: bool = Field(description="Whether it can give intervals")
     window: int = Field(description="The rows that each answer needs, its own included")
+    period: float | None = Field(description="Seconds between the training rows, and a window's")
+    provenance: Provenance | None = Field(description="How `train` made it")
     verified: bool = Field(description="False for weights that were imported without --verify")
     example: dict[str, Any] = Field(description="A valid prediction request")
 

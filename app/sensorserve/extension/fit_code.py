@@ -1,0 +1,44 @@
+"""Calls the CPU library's training step. See csrc/math/fit.h for the arrays."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+BATCH_ROWS, MASKS = 256, 8191
+_FIT = struct.Struct("9q11Qd")
+
+
+def run_fit(
+    path: str, sizes: Sequence[int], arrays: Sequence[NDArray[Any]], weight_decay: float
+) -> None:
+    """Takes the fields of a Fit, in order. It lets go of the GIL."""
+    inputs, width, layers, outputs, bins, *_, steps = sizes
+    x, _, _, _, noise, _, rows, offsets, *_ = arrays
+    count = width * (inputs + 1 + (layers - 1) * (width + 1) + 2 * inputs * bins)
+    count += outputs * (width + 1)
+    shapes = [
+        *((len(x), inputs), (len(x), outputs), (inputs, bins + 1), (inputs, bins), (len(noise),)),
+        *(
+            (MASKS + width,),
+            (steps, BATCH_ROWS),
+            (steps, BATCH_ROWS),
+            (steps,),
+            (count,),
+            (2, count),
+        ),
+    ]
+    for array, shape in zip(arrays, shapes, strict=True):
+        dtype = np.int32 if array is rows or array is offsets else np.float32
+        if array.shape != shape or array.dtype != dtype or not array.flags.c_contiguous:
+            raise ValueError(f"expected a dense {dtype.__name__} array of shape {shape}")
+    for index, most in ((rows, len(x) - 1), (offsets, len(noise) - inputs)):
+        if index.min() < 0 or index.max() > most:
+            raise ValueError("an index is out of range")
+    fit = ctypes.CDLL(path).sensorserve_fit
+    fit.restype = ctypes.c_bool
+    if not fit(_FIT.pack(*sizes, *(array.ctypes.data for array in arrays), weight_decay)):
+        raise MemoryError

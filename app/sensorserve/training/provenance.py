@@ -1,0 +1,61 @@
+"""Records what a model was made from, and how."""
+
+import hashlib
+import platform
+import shlex
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+import sensorserve
+from sensorserve.model.card import Provenance, Source
+from sensorserve.model.file import Model
+from sensorserve.tables.durations import write_duration
+from sensorserve.tables.options import Selection
+from sensorserve.tables.timeline import write_times
+from sensorserve.training.dataset import Dataset
+
+
+def provenance(files: Sequence[Path], selection: Selection, data: Dataset, seed: int) -> Provenance:
+    first = last = None
+    if data.seconds is not None:
+        ends = np.array([data.seconds.min(), data.seconds.max()])
+        first, last = write_times(ends, zoned=data.zoned)
+    lengths = {"--lab-delay": selection.lab_delay, "--average": selection.average}
+    filters = [
+        *(("--where", text) for text in selection.where),
+        *(("--exclude-period", text) for text in selection.exclude_periods),
+        *((flag, write_duration(seconds)) for flag, seconds in lengths.items() if seconds),
+    ]
+    packages = {name: version(name) for name in ("torch", "numpy", "polars")}
+    return Provenance(
+        files=[Source(_text(path.name), _sha256(path)) for path in (*files, *selection.lab)],
+        first=first,
+        last=last,
+        filters=[_text(shlex.join(each)) for each in filters],
+        command=_text(shlex.join(["sensorserve", *sys.argv[1:]])),
+        seed=seed,
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        versions={"sensorserve": sensorserve.__version__, "python": platform.python_version()}
+        | packages,
+    )
+
+
+def with_provenance(model: Model, origin: Provenance) -> Model:
+    return Model(model.network, replace(model.card, provenance=origin))
+
+
+def _sha256(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _text(argument: str) -> str:
+    return argument.encode(errors="replace").decode()

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from sensorserve import extension
+from sensorserve.tables.combine import combine
+from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.read import read_table
+from sensorserve.training.dataset import make_dataset
+from sensorserve.training.train import train
+from sensorserve.training.trials import Plan
+
+ONE_CHOICE = {"hidden_features": 24, "activation": "silu", "noise": 0, "weight_decay": 0.01}
+
+
+@pytest.fixture(autouse=True)
+def one_thread(device):
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def history(tmp_path):
+    def history(columns, **options):
+        rows = zip(*columns.values(), strict=True)
+        lines = [",".join(columns), *(",".join(map(str, row)) for row in rows)]
+        (tmp_path / "data.csv").write_text("\n".join(lines))
+        return combine([read_table(tmp_path / "data.csv", ReadOptions(**options))])
+
+    return history
+
+
+@pytest.fixture
+def dataset(history):
+    def dataset(columns, targets=("y",), inputs=(), lagged=False, **options):
+        return make_dataset(history(columns, **options), targets, inputs, lagged=lagged)
+
+    return dataset
+
+
+@pytest.fixture
+def fitted(device):
+    def fitted(data, steps=600, **plan):
+        usual = {"fixed": ONE_CHOICE | {"steps": steps}, "seconds": 600}
+        return train(data, Plan(kernels=extension.load(device), **usual | plan), "", [])
+
+    return fitted
