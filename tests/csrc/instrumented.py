@@ -1,4 +1,4 @@
-"""Runs the op table's checks, and the training step, on a specially built CPU library: `instrumented.py LIBRARY`."""
+"""`instrumented.py LIBRARY` runs the ops' checks and a training step on a special CPU build."""
 
 import sys
 

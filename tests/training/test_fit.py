@@ -16,7 +16,7 @@ from sensorserve.training import fit as fitting
 from sensorserve.training.fit import Examples, Fit
 from sensorserve.training.fitted import Ensemble, Fitted
 from sensorserve.training.network import Encoding, Recipe, as_layers, new_parameters
-from sensorserve.training.program import as_network
+from sensorserve.training.program import as_network, most_bins
 from sensorserve.training.ridge import Linear
 from sensorserve.training.scaled import box_edges
 
@@ -68,15 +68,14 @@ def test_the_fused_step_refuses_arrays_that_do_not_fit():
 
 
 @pytest.mark.parametrize(
-    ("lags", "sensors", "read", "bins", "on_linear"),
-    [(0, 4, 4, 256, True), (0, 2000, 256, 4, False), (32, 5, 4, 16, True), (128, 11, 11, 0, False)],
+    ("lags", "sensors", "read"),
+    [(0, 4, 4), (0, 2000, 256), (0, 2000, 16), (0, 400, 128), (32, 5, 4), (128, 11, 11)],
 )
-def test_the_largest_models_are_one_row_program(lags, sensors, read, bins, on_linear):
+def test_the_largest_models_are_one_row_program(lags, sensors, read):
     random, edges = np.random.default_rng(0), box_edges(lags, sensors)
-    columns = (len(edges) - 1) * read
-    recipe = Recipe(
-        sensors=read, hidden_features=128, hidden_layers=3, bins=bins, on_linear=on_linear
-    )
+    boxes = len(edges) - 1
+    columns, bins = boxes * read, most_bins(boxes * sensors, boxes * read)
+    recipe = Recipe(sensors=read, hidden_features=128, hidden_layers=3, bins=bins, on_linear=True)
     encoding = Encoding.of(random.standard_normal((999, columns), np.float32), bins)
     size = len(new_parameters(recipe, columns, 2, random))
     weights = torch.from_numpy(random.standard_normal((4, size), np.float32) / 12)

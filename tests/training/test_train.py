@@ -141,7 +141,8 @@ def test_a_given_shape_is_a_plain_regressor_even_out_of_time(dataset, fitted, tm
 
 def test_it_says_when_the_model_loses(dataset, fitted):
     columns = plant(600)
-    columns["y"][480:] = 50 - 9 * (columns["y"][480:] - 50)  # The plant turns round.
+    for first in (240, 360, 480):  # The plant turns round before each fold.
+        columns["y"][first:] = 50 - 9 * (columns["y"][first:] - 50)
     assert "training mean" in warnings(fitted(dataset(columns), 100))[0]
 
 

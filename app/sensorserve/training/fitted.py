@@ -39,7 +39,7 @@ class Fitted:
 
     linear: Linear
     ensemble: Ensemble | None = None
-    shares: Array | None = None  # For each output.
+    shares: Array | float = 1  # For each output.
 
     @staticmethod
     def blend(linear: Linear, ensemble: Ensemble, shares: Array) -> "Fitted":

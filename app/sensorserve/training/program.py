@@ -12,11 +12,19 @@ from sensorserve.compiler.graph import Graph, Node
 from sensorserve.model.card import FLOAT32_MAX
 from sensorserve.model.regressor import SensorRegressor, linear_layers
 from sensorserve.model.stored.network import GraphNetwork, measure_shapes
+from sensorserve.ops.program.steps import MAX_SLOTS
 from sensorserve.training.fitted import Ensemble, Fitted
 
 aten = torch.ops.aten
 _SAMPLES = 32
 _ENDS = (0.0, -FLOAT32_MAX), (1.0, FLOAT32_MAX)
+MOST_COLUMNS = 256  # That the networks read.
+_MOST_ENCODED, _LAYER_SLOTS = 1024, 400
+
+
+def most_bins(columns: int, read: int) -> int:
+    """Returns the finest encoding of `read` of the columns that still leaves one row program."""
+    return min(_MOST_ENCODED, (MAX_SLOTS - _LAYER_SLOTS - columns) // 2 - read) // read
 
 
 class _Calls(list[Node]):

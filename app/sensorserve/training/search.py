@@ -16,6 +16,7 @@ from sensorserve.extension.fit_code import BATCH_ROWS
 from sensorserve.training.fitted import Ensemble, Fitted
 from sensorserve.training.folds import Fold, Judge, Scores, first_within_noise
 from sensorserve.training.network import Array, Recipe
+from sensorserve.training.program import MOST_COLUMNS, most_bins
 from sensorserve.training.ridge import RidgeSearch, rank_sensors
 from sensorserve.training.scaled import Scaled
 from sensorserve.training.trials import Lesson, Plan, Trainer
@@ -29,7 +30,6 @@ _BINS = (8, 32, 256)
 _ENCODED = {"noise": 0.0, "weight_decay": 1, "dropout": 0.15}  # An encoding has more to overfit.
 _SHARES = (0, 0.25, 0.5, 0.75, 1)
 _MEMBERS = 4
-_MOST_COLUMNS, _MOST_ENCODED = 256, 1024  # So that the model is one row program.
 _SHORT_TRIAL, _LONG_TRIAL = 0.02, 0.11  # Of the budget, for one network on every fold.
 _MAX_EPOCHS = 300
 _WORTH_GROWING = 0.01  # A costlier model must cut the error by this share.
@@ -67,7 +67,7 @@ class Search:
 
     def run(self) -> Trial:
         _, boxes, sensors = self._scaled.x.shape
-        most = min(sensors, max(1, _MOST_COLUMNS // boxes))
+        most = min(sensors, max(1, MOST_COLUMNS // boxes))
         self._best = Recipe(sensors=most, noise=0.1)
         if most > 24:  # Among many sensors most may be noise, which would hide every other choice.
             self._choose([{"sensors": n} for n in (4, 8, 16)], 0)
@@ -75,19 +75,15 @@ class Search:
         self._choose([{"weight_decay": d, "on_linear": on} for d, on in _DECAYS], 0.1)
         fewer = sorted({-(-self._best.sensors * n // 4) for n in (2, 3)}, reverse=True)
         self._choose([{"sensors": n} for n in fewer], 0.05, costlier=True)
-        room = _MOST_ENCODED // (self._best.sensors * boxes)
+        room = most_bins(sensors * boxes, self._best.sensors * boxes)
         encoded = [_ENCODED | {"bins": min(bins, room)} for bins in _BINS if room >= 4]
         self._choose(encoded, 0.1, costlier=True)
         best = self._best
-        self._choose(
-            [
-                *[{"weight_decay": 3}, {"dropout": 0.3}, {"noise": 0.1}] * bool(best.bins),
-                {"dropout": 0 if best.dropout else _ENCODED["dropout"]},
-                *[{"weight_decay": 0.1}] * bool(best.bins),
-            ],
-            0.05,
-            costlier=True,
-        )
+        tweaks: list[dict[str, Any]] = [{"dropout": 0 if best.dropout else _ENCODED["dropout"]}]
+        if best.bins:
+            firmer = {"weight_decay": 3}, {"dropout": 0.3}, {"noise": 0.1}
+            tweaks = [*firmer, *tweaks, {"weight_decay": 0.1}]
+        self._choose(tweaks, 0.05, costlier=True)
         self._choose([{"hidden_features": 16, "hidden_layers": 1}, {"activation": "relu"}], 0.05)
         sizes: list[dict[str, Any]] = [{}, {"hidden_features": 128, "hidden_layers": 3}]
         self._choose(sizes, 0.2, _LONG_TRIAL, costlier=True)
@@ -194,4 +190,4 @@ class Search:
     def _errors(self, answers: Array) -> Scores:
         """Returns each output's mean absolute and mean square error."""
         misses = np.abs(answers - self._judge.truth, dtype=float)
-        return np.nanmean([misses, misses**2], axis=1)
+        return np.asarray(np.nanmean([misses, misses**2], axis=1))
