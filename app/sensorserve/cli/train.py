@@ -141,7 +141,7 @@ def train(
         )
         outcome = training.train(data, plan, description, sentinels(options.missing))
     model = with_provenance(outcome.model, origin)
-    cost = serving_cost(checked(name, 0, model), outcome.weights)
+    cost = serving_cost(checked(name, 0, model).report, outcome.weights)
     path = add_version(models, name, model)
     show_outcome(outcome, cost)
     print(f"\nWrote {path}")

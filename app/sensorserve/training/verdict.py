@@ -1,6 +1,6 @@
 """Words the findings about a trained model, for both the terminal and the report."""
 
-from sensorserve.serving.catalog import ServedModel
+from sensorserve.diagnostics.report import ModelReport
 from sensorserve.tables.durations import write_duration
 from sensorserve.training.measure import later_coverage
 from sensorserve.training.train import Outcome
@@ -35,11 +35,11 @@ def choices(outcome: Outcome) -> list[str]:
     return found
 
 
-def serving_cost(model: ServedModel, weights: int) -> str:
-    calls = "one fused call" if model.report.calls == 1 else f"{model.report.calls} calls"
+def serving_cost(report: ModelReport, weights: int) -> str:
+    calls = "one fused call" if report.calls == 1 else f"{report.calls} calls"
     return (
         f"It has {weights:,} weights and is served in {calls}, which took "
-        f"{model.report.latency_us:.0f} µs for one row here."
+        f"{report.latency_us:.0f} µs for one row here."
     )
 
 
