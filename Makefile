@@ -83,6 +83,8 @@ bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 	$(BIN)/python -m benchmarks.workers
 	$(BIN)/python -m benchmarks.gpu_host --device cpu
 	$(BIN)/python -m benchmarks.replay
+	$(BIN)/python -m benchmarks.releases
+	$(BIN)/python -m benchmarks.client
 
 # BentoML needs an older OpenTelemetry than FastAPI's, so it has an environment of its own.
 .venv/bentoml/bin/bentoml:

@@ -46,9 +46,10 @@ def test_the_tutorials_registered_kernel(tmp_path):
     assert report["ops"]["softsign"]["backend"].startswith("cpu-")
 
 
-def test_the_tritonclient_example(shipped_server):
-    (code,) = (code for kind, _, code in blocks("docs/http.md") if kind == "python")
-    run(sys.executable, "-c", code.replace("8000", str(shipped_server.port)))
+@pytest.mark.parametrize("page", ["http", "python"])
+def test_the_clients_examples(shipped_server, tmp_path, page):
+    (code,) = (code for kind, _, code in blocks(f"docs/{page}.md") if kind == "python")
+    run(sys.executable, "-c", code.replace("8000", str(shipped_server.port)), cwd=tmp_path)
 
 
 def test_the_readmes_curl_example(shipped_server):

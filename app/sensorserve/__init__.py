@@ -1,9 +1,10 @@
 """Sensor models on compiled, self-checked kernels.
 
-The public Python interface is `mount`, `save`, `sensorserve.model` and `sensorserve.ops`.
-Importing this package alone loads neither torch nor the web stack.
+The public Python interface is what this module exports, `sensorserve.client`, `sensorserve.model`
+and `sensorserve.ops`. Importing this package alone loads neither torch nor the web stack.
 """
 
+import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +14,26 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
     from torch import Tensor, nn
 
+    from sensorserve.client import AsyncClient, Client
+    from sensorserve.local import LoadedModel
+
 __version__ = "0.1.0"
-__all__ = ["mount", "save"]
+__all__ = ["AsyncClient", "Client", "load", "mount", "save"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in ("AsyncClient", "Client"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.client"), name)
+
+
+def load(
+    name: str, models: str | os.PathLike[str] = "models", version: int | str | None = None
+) -> "LoadedModel":
+    """Compiles and checks a model in this process: the version named, or the one in service."""
+    from sensorserve.local import load_model
+
+    return load_model(Path(models), name, version)
 
 
 def mount(app: "FastAPI", path: str) -> "FastAPI":

@@ -11,7 +11,7 @@ import tritonclient.http.aio as triton_aio
 from tritonclient.utils import InferenceServerException
 
 from tests.support.needs import ROOT, missing
-from tests.support.server import READING, run
+from tests.support.server import INPUTS, READING, run
 
 ROWS = np.array([READING, [np.nan, *READING[1:]], [np.nan] * 9, [np.inf] * 9])
 ROUTE, HEADER = "/v2/models/turbine/infer", "Inference-Header-Content-Length"
@@ -128,7 +128,8 @@ def test_nested_data_and_a_raw_tensor(shipped_server, expected):
     ("change", "words"),
     [
         ({"name": "private"}, "The inputs are features"),
-        ({"datatype": "INT8"}, "FP32 or FP64"),
+        ({"datatype": "BYTES"}, "FP32, FP64, or INT"),
+        ({"shape": [9]}, "shape [rows, 9]"),
         ({"shape": [1, 8]}, "shape [rows, 9]"),
         ({"shape": [-1, 9]}, "shape[0]"),
         ({"shape": [2, 9]}, "2 rows of 9"),
@@ -165,3 +166,65 @@ def test_every_error_has_the_protocols_shape(shipped_server, client):
             shipped_server.post(ROUTE, content=body, headers={HEADER: str(length)}).status_code
         )
     assert statuses == {200, 400}
+
+
+def columns(rows=ROWS):
+    """As MLServer's pandas codec writes them, but backwards."""
+    return [
+        {
+            "name": name,
+            "shape": [len(values), 1],
+            "datatype": "FP64",
+            "parameters": {"content_type": None},
+            "data": [value if np.isfinite(value) else None for value in values],
+        }
+        for name, values in zip(INPUTS[::-1], rows.T[::-1], strict=True)
+    ]
+
+
+def test_a_tensor_for_each_column_and_for_each_output(shipped_server, expected):
+    body = {"parameters": {"content_type": "pd"}, "inputs": columns()}
+    usual = shipped_server.post(ROUTE, json=body).json()["outputs"][0]["data"]
+    np.testing.assert_array_equal(np.array(usual, np.float32).reshape(4, 2), expected)
+    body["outputs"] = [{"name": "NOX"}, {"name": "flags"}]
+    nox, flags = shipped_server.post(ROUTE, json=body).json()["outputs"]
+    np.testing.assert_array_equal(np.array(nox["data"], np.float32), expected[:, 1])
+    assert (nox["shape"], flags["shape"], flags["data"][:11]) == ([4, 1], [4, 10], [0] * 10 + [1])
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_columns_of_every_type_in_one_request(client, shipped_server, binary):
+    types = "INT8", "INT16", "UINT8", "FP16", "INT32", "UINT16", "UINT64", "UINT32", "INT64"
+    row, tensors = [-5, 1013, 80, 3.5, 25, 1086, 549, 133, 12], []
+    for name, value, kind in zip(INPUTS, row, types, strict=True):
+        values = np.array([value] * 2, kind.lower().replace("fp", "float"))
+        tensors.append(triton.InferInput(name, [2], kind).set_data_from_numpy(values, binary))
+    wanted = np.float32(shipped_server.predict([row] * 2).json()["predictions"])
+    np.testing.assert_array_equal(client.infer("turbine", tensors).as_numpy("predictions"), wanted)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        (columns()[1:], "none for 'CDP'"),
+        ([*columns(), columns()[0]], "the same name"),
+        ([*columns(), columns()[0] | {"name": "private"}], "inputs[9] is none"),
+        ([*columns(), TENSOR], "inputs[9] is none"),
+        ([*columns()[1:], columns(ROWS[:2])[0]], "CDP has 2 rows, but AT has 4"),
+        ([*columns()[1:], columns()[0] | {"shape": [2, 2]}], "[rows] or [rows, 1]"),
+        ([], "none for 'AT'"),
+    ],
+    ids=["lacking", "twice", "unknown", "both layouts", "uneven", "a matrix", "none"],
+)
+def test_bad_columns_get_their_cause(shipped_server, inputs, words):
+    response = shipped_server.post(ROUTE, json={"inputs": inputs})
+    assert (response.status_code, "private" in response.text) == (400, False)
+    assert words in response.json()["error"]
+
+
+def test_the_metadata_names_the_columns(client):
+    model = client.get_model_metadata("turbine")
+    assert model["inputs"][0]["parameters"] == {"columns": INPUTS}
+    assert model["outputs"][0]["parameters"] == {"columns": ["CO", "NOX"]}
+    with pytest.raises(InferenceServerException, match="The outputs are predictions"):
+        client.infer("turbine", features(), outputs=[triton.InferRequestedOutput("SO2")])

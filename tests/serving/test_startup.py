@@ -83,15 +83,15 @@ def test_a_lost_folder_is_no_rollback_to_the_shipped_model(tmp_path):
     loader = startup.deploy(settings).loader
     own = add_version(settings.models, "turbine", read_model(SHIPPED)).with_stem("2")
     own.with_stem("1").rename(own)
-    loader.refresh()
+    loader.refresh(Choices())
     settings.models.rename(tmp_path / "away")
-    loader.refresh()
-    assert [model.version for model in loader.models] == ["1", "2"]
+    loader.refresh(Choices())
+    assert list(loader.models["turbine"].cards) == ["1", "2"]
     with pytest.raises(SensorserveError, match="no model to serve"):
         startup.deploy(settings, Choices(shipped=loader.shipped, uses_folder=loader.uses_folder))
     settings.models.mkdir()
-    loader.refresh()
-    assert [model.version for model in loader.models] == ["1"]
+    loader.refresh(Choices())
+    assert list(loader.models["turbine"].cards) == ["1"]
 
 
 def test_the_only_model_is_the_default(tmp_path):

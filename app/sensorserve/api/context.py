@@ -17,6 +17,7 @@ from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 
 SCOPE_KEY = "sensorserve"  # RequestMiddleware puts the service and the request's Reservation there.
+MODEL_KEY = "sensorserve.model"  # The version that a prediction request has reached.
 
 Result = TypeVar("Result")
 

@@ -34,6 +34,7 @@ class Target(NamedTuple):
     route: str
     codec: Codec
     model: ServedModel
+    by_number: bool
 
 
 class FastPath:
@@ -62,7 +63,9 @@ class FastPath:
         self, target: Target, headers: Headers, body: bytes, held: Reservation, respond: Respond
     ) -> bool:
         """Starts the request, or returns False to decline. `respond` is called in the next turn."""
-        service, (_, codec, model) = self._service, target
+        service, (_, codec, model, by_number) = self._service, target
+        if by_number:
+            service.demand.used.add(model)
         try:
             request = codec.decode(body, headers, model, service.settings.max_rows)
             if not model.runs_inline(request):
@@ -78,7 +81,8 @@ class FastPath:
                 with contextlib.suppress(NotFoundError):
                     model = self._catalog.find(**found.groupdict())
                     if model.max_inline_rows:
-                        self._targets[path] = Target(route.path, CODECS[route.endpoint], model)
+                        codec, by_number = CODECS[route.endpoint], "version" in found.groupdict()
+                        self._targets[path] = Target(route.path, codec, model, by_number)
         return self._targets.get(path)
 
 
@@ -95,7 +99,7 @@ class _Waiter:
 
     def set_result(self, result: InferenceResult, /) -> None:
         try:
-            _, codec, model = self.target
+            _, codec, model, _ = self.target
             headers, parts = codec.encode(model, self.request, result)
             body = b"".join(parts)
         except Exception as error:  # It must not cost the rest of the batch their answers.

@@ -10,7 +10,7 @@ import numpy as np
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from sensorserve.api.context import RequestContext
+from sensorserve.api.context import MODEL_KEY, RequestContext
 from sensorserve.api.errors import Reply
 from sensorserve.codecs.codec import LARGE_BYTES, Codec, Encoded, HeaderLines
 from sensorserve.codecs.prediction import PredictRequest
@@ -45,7 +45,7 @@ async def answer(
     """Returns the answer, with any headers that a user's dependencies have set on `given`."""
     context = RequestContext(http)
     service = context.service
-    model = service.catalog.find(name, version)
+    model = http.scope[MODEL_KEY] = await service.find(name, version)
     request = await _decode(context, codec, model)
     for field in PredictRequest.__struct_fields__:
         if field in http.query_params:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sensorserve.api.context import SCOPE_KEY, receive_body
+from sensorserve.api.context import MODEL_KEY, SCOPE_KEY, receive_body
 from sensorserve.api.errors import EXPECTED, Reply, error_reply
 from sensorserve.api.fast_path import FastPath, Target
 from sensorserve.api.paths import route_path
@@ -48,6 +48,7 @@ class RequestMiddleware:
                     receive = _replaying(outcome, receive)
                 elif target and outcome:
                     route, ((status, lines, body), fault) = target.route, outcome
+                    scope[MODEL_KEY] = target.model
                     lines += (b"content-length", b"%d" % len(body)), (b"x-request-id", record.id)
                     await send(
                         {"type": "http.response.start", "status": status, "headers": [*lines]}
@@ -62,7 +63,9 @@ class RequestMiddleware:
         finally:
             held.set(0)
             name = route or getattr(scope.get("route"), "path", "other")
-            record.finish(self.service, name, status, fault, fast=route is not None)
+            record.finish(
+                self.service, name, status, fault, scope.get(MODEL_KEY), fast=route is not None
+            )
 
     async def _try_fast_path(
         self, target: Target, headers: Headers, held: Reservation, receive: Receive

@@ -54,8 +54,8 @@ def _json(shape: type) -> dict[str, Any]:
 
 
 def _add_examples(path: str, operation: dict[str, Any], catalog: Catalog) -> None:
-    name = catalog.default if catalog.default in catalog.versions else next(iter(catalog.versions))
-    model = catalog.find(name)
+    usual = catalog.versions.get(catalog.default or "") or next(iter(catalog.versions.values()))
+    model = usual.shown
     for parameter in operation.get("parameters", []):
         if parameter["in"] == "path":
             parameter["example"] = parameter_examples(model).get(parameter["name"])

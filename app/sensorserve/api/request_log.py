@@ -7,6 +7,7 @@ import re
 from time import perf_counter
 
 from sensorserve.codecs.codec import Headers
+from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.service import Service
 
 log = logging.getLogger("sensorserve.access")
@@ -31,12 +32,13 @@ class RequestRecord:
         route: str,
         status: int,
         fault: Exception | None = None,
+        model: ServedModel | None = None,
         *,
         fast: bool = False,
     ) -> None:
         """Counts the request. `fault` is an unexpected exception, whose traceback is logged."""
         seconds = perf_counter() - self._started
-        service.metrics.count_request(route, status, seconds, fast)
+        service.metrics.count_request(route, status, seconds, fast, model)
         if fault is not None or status == 500 or service.settings.access_log:
             method, path, request_id = self._method, self._path[:200], self.id.decode()
             fields = {"request_id": request_id, "method": method, "path": path, "status": status}

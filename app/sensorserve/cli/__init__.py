@@ -9,11 +9,13 @@ import typer
 
 from sensorserve.cli.build import build
 from sensorserve.cli.check import check
+from sensorserve.cli.compare import compare
 from sensorserve.cli.evaluate import evaluate
 from sensorserve.cli.export import export
 from sensorserve.cli.import_ import import_model
 from sensorserve.cli.inspect import inspect
 from sensorserve.cli.predict import predict
+from sensorserve.cli.release import promote, rollback, shadow
 from sensorserve.cli.serve import serve
 from sensorserve.cli.show import printable
 from sensorserve.cli.train import train
@@ -26,7 +28,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, build, check, inspect, train, evaluate, predict, export):
+for command in (
+    serve,
+    build,
+    check,
+    inspect,
+    train,
+    evaluate,
+    predict,
+    export,
+    compare,
+    promote,
+    rollback,
+    shadow,
+):
     app.command()(command)
 app.command("import")(import_model)
 

@@ -9,6 +9,7 @@ from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import Activation, Description, Models, Name
 from sensorserve.cli.reading import read_files, reads_files
+from sensorserve.cli.release import Stage, announce
 from sensorserve.cli.show import figure, print_table
 from sensorserve.errors import SensorserveError
 from sensorserve.tables.options import ReadOptions
@@ -64,14 +65,16 @@ def import_model(
             metavar="FILE", help="Rows that it was not fitted to, for its ranges and intervals."
         ),
     ] = None,
+    stage: Stage = False,
 ) -> None:
     """Add a model that was trained elsewhere to the model folder."""
     from msgspec.structs import replace
 
     from sensorserve.model.file import Model, is_model_file, read_card
     from sensorserve.model.known_outputs import check_known_outputs
-    from sensorserve.model.repository import add_version, check_name
-    from sensorserve.serving.offline import checked, warn_if_not_current
+    from sensorserve.model.repository import check_name
+    from sensorserve.serving.offline import checked
+    from sensorserve.serving.releasing import publish
 
     check_name(name)
     scaling = input_mean, input_scale, output_mean, output_scale
@@ -105,15 +108,14 @@ def import_model(
             card = _calibrated(
                 replace(card, verified=card.is_verified), predictor.run, calibrate, options
             )
-    path = add_version(models, name, Model(model.network, card))
-    print(f"Wrote {path}")
+    path, is_candidate = publish(models, name, Model(model.network, card), stage=stage)
+    announce(path, card, is_candidate=is_candidate)
     if not card.is_verified:
         log.warning(
             "It is not verified. A state dict does not say how its layers are joined, so they are "
             "taken as a plain MLP with %s. --verify checks that against known outputs.",
             card.activation,
         )
-    warn_if_not_current(path, card)
 
 
 def _read(path: Path, activation: Activation | None) -> "Model":

@@ -1,5 +1,6 @@
 """`sensorserve predict`."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -42,10 +43,10 @@ def predict(
             model = open_model(models, name, version)
             card, score = model.card, partial(predict_with_intervals, model)
         else:
-            from sensorserve.cli.remote import connect
+            from sensorserve.client.synchronous import Client, scorer
 
-            remote = stack.enter_context(connect(url, name, version, asset))
-            card, score = remote.card, remote.predict_with_intervals
+            client = stack.enter_context(Client(url, os.environ.get("SENSORSERVE_API_KEY")))
+            card, score = scorer(client, name, version, asset)
         (table,) = read_files([file], options.also_missing(card.missing_values))
         times = timestamps(table, card)
         if card.window == 1:

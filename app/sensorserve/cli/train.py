@@ -14,12 +14,16 @@ from typer import Argument, BadParameter, Option
 from sensorserve.cli import selecting
 from sensorserve.cli.options import Activation, Description, Device, DeviceFlag, Models, Name
 from sensorserve.cli.reading import reads_files
+from sensorserve.cli.release import Stage, announce
 from sensorserve.cli.show import printable
+from sensorserve.errors import SensorserveError
 from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
     from sensorserve.extension import Extension
+    from sensorserve.tables.combine import History
     from sensorserve.training.dataset import Dataset
+    from sensorserve.training.rival import Rival
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +69,7 @@ def train(
         Option("--input", help="A column to predict from.", show_default="every usable one"),
     ] = None,
     description: Description = "",
+    stage: Stage = False,
     lags: Annotated[
         str | None,
         Option(
@@ -98,18 +103,25 @@ def train(
     steps: Annotated[int | None, _hyperparameter("Steps of 256 rows in a fit.", min=1)] = None,
 ) -> None:
     """Train a model, and write it with a report to the model folder as its next version."""
-    from sensorserve.model.repository import add_version, check_writable
+    from sensorserve.model.release import read_release
+    from sensorserve.model.repository import check_writable
     from sensorserve.tables.fields import sentinels
 
     check_writable(models, name)
+    read_release(models, name)  # A damaged record is refused now, not after the training.
     selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
     history = _parse_lags(lags)
-    data, notes = _read_dataset(files, options, selection, target, inputs or [], bool(history))
+    data, notes, rows = _read_dataset(
+        files, options, selection, target, inputs or [], bool(history)
+    )
+    rival = _rival(models, name, rows, data)
+    del rows
 
     import torch
 
     from sensorserve.cli.train_summary import show_outcome
-    from sensorserve.serving.offline import checked, warn_if_not_current
+    from sensorserve.serving.offline import checked
+    from sensorserve.serving.releasing import publish
     from sensorserve.training import train as training
     from sensorserve.training.provenance import provenance, with_provenance
     from sensorserve.training.report import render_report, write_report
@@ -142,15 +154,36 @@ def train(
         outcome = training.train(data, plan, description, sentinels(options.missing))
     model = with_provenance(outcome.model, origin)
     cost = serving_cost(checked(name, 0, model).report, outcome.weights)
-    path = add_version(models, name, model)
-    show_outcome(outcome, cost)
-    print(f"\nWrote {path}")
-    warn_if_not_current(path, outcome.model.card)
+    compared, alarms = rival.judge(outcome) if rival else ([], [])
+    path, is_candidate = publish(models, name, model, stage=stage)
+    show_outcome(outcome, cost, compared)
+    is_live = announce(path, model.card, is_candidate=is_candidate)
+    notes += alarms + compared
     try:
         write_report(path.with_suffix(".html"), render_report(name, outcome, notes, cost, origin))
         print(f"Wrote {path.with_suffix('.html')}")
     except OSError as error:
         log.warning("The report could not be written: %s", error.strerror)
+    if alarms and is_live:
+        alarms.append(
+            f"It GOES LIVE all the same. To undo that, run `sensorserve rollback {name}`."
+        )
+    for alarm in alarms:
+        log.warning("%s", printable(alarm))
+
+
+def _rival(models: Path, name: str, rows: "History", data: "Dataset") -> "Rival | None":
+    from sensorserve.model.repository import scan
+    from sensorserve.serving.offline import open_in_service
+    from sensorserve.training.rival import Rival
+
+    if name not in scan(models)[0] or (live := open_in_service(models, name)) is None:
+        return None
+    try:
+        return Rival.of(live.version, live.predictor, rows, data)
+    except SensorserveError as error:
+        log.warning("It cannot be compared with version %s, in service. %s", live.version, error)
+        return None
 
 
 def _kernels(device: Device) -> "Extension":
@@ -170,7 +203,7 @@ def _read_dataset(
     targets: list[str],
     inputs: list[str],
     lagged: bool,
-) -> "tuple[Dataset, list[str]]":
+) -> "tuple[Dataset, list[str], History]":
     from sensorserve.tables.summary import remarks
     from sensorserve.training.dataset import make_dataset
 
@@ -190,4 +223,4 @@ def _read_dataset(
         notes.append(f"Left out {data.unusable_rows:,} rows with no target or no reading{but}.")
     notes += remarks(history.table.find(c.name) for c in data.inputs + data.outputs)
     print(printable("\n".join(notes)), flush=True)
-    return data, notes + logged
+    return data, notes + logged, history

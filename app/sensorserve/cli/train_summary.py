@@ -5,7 +5,7 @@ from sensorserve.training.train import Outcome
 from sensorserve.training.verdict import choices, warnings
 
 
-def show_outcome(outcome: Outcome, cost: str) -> None:
+def show_outcome(outcome: Outcome, cost: str, compared: list[str]) -> None:
     accuracy = outcome.accuracy
     print(printable("\n".join(["", *choices(outcome), cost, accuracy.method, ""])))
     methods = {
@@ -25,5 +25,6 @@ def show_outcome(outcome: Outcome, cost: str) -> None:
         [name, *(figure(e.mae) for e in each.values())] for name, each in accuracy.without.items()
     ]
     print_table(["MAE without", *accuracy.outputs], rows, left=(0,))
-    if found := warnings(outcome):
+    if found := [*compared, *warnings(outcome)]:
         print(printable("\n".join(["", *found])))
+    print()

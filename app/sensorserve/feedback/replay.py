@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from sensorserve.errors import ModelError
 from sensorserve.feedback.alarm import alarm
-from sensorserve.feedback.bias_filter import BiasFilter, ValidationResiduals
+from sensorserve.feedback.bias_filter import WINDOW, BiasFilter, Point, ValidationResiduals
 from sensorserve.feedback.observation import Observation
 from sensorserve.model.predictor import Predictor
 
@@ -59,6 +59,7 @@ class AssetState:
     residuals: dict[str, list[Residual]]
     refusals: dict[str, dict[str, str]]  # By id, then output.
     horizons: dict[str, datetime]  # For an output with a full history, its oldest value's time.
+    misses: dict[str, dict[str, Point]]  # The latest of each output, by id, to compare versions.
 
     def not_applied(self, observation: Observation) -> dict[str, str]:
         why = f"It is older than the latest {HISTORY} values, which set the offset."
@@ -73,6 +74,7 @@ class AssetState:
 def replay(predictor: Predictor, history: Mapping[str, Sequence[Observation]]) -> AssetState:
     """Works an asset's state out. `history` has each output's observations, in any order."""
     drift, plotted, refusals = {}, {}, dict[str, dict[str, str]]()
+    misses = {}
     raw = _predict(predictor, chain.from_iterable(history.values()))
     for i, name in enumerate(predictor.outputs):
         bias_filter = BiasFilter(ValidationResiduals.of(predictor.card, i))
@@ -82,18 +84,18 @@ def replay(predictor: Predictor, history: Mapping[str, Sequence[Observation]]) -
         for key, why in (refused | implausible).items():
             refusals.setdefault(key, {})[name] = why
         drift[name] = describe(bias_filter, len(points) - len(implausible))
+        misses[name] = {key: point for _, key, point in points[-WINDOW:]}
         plotted[name] = [
             Residual(time, point.residual, point.offset, not point.refusal)
             for time, _, point in points[-_PLOTTED:]
         ]
     horizons = {k: min(each.time for each in v) for k, v in history.items() if len(v) >= HISTORY}
     if not any(each.applied for each in drift.values()):
-        return AssetState(None, None, drift, plotted, refusals, horizons)
+        return AssetState(None, None, drift, plotted, refusals, horizons, misses)
     offsets = np.array([[each.offset for each in drift.values()]], np.float32)
     margins = np.array([each.margin for each in drift.values()], float)
-    return AssetState(
-        offsets, None if np.isnan(margins).any() else margins, drift, plotted, refusals, horizons
-    )
+    known = None if np.isnan(margins).any() else margins
+    return AssetState(offsets, known, drift, plotted, refusals, horizons, misses)
 
 
 def describe(bias_filter: BiasFilter, applied: int) -> Drift:

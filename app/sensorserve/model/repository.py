@@ -3,13 +3,17 @@
 import os
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sensorserve.errors import SensorserveError
 from sensorserve.model.file import Model, encode_model
+from sensorserve.model.release import RECORD, Release, ReleaseError, read_release
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _FILE = re.compile(r"([1-9][0-9]{0,17})\.safetensors")
+_USED = re.compile(r"\.?([1-9][0-9]{0,17})\.(?:safetensors|html|used)")
 
 
 def check_name(name: str) -> None:
@@ -57,26 +61,57 @@ def _entries(folder: Path, problems: list[str]) -> list[Path]:
 
 
 def add_version(folder: Path, name: str, model: Model) -> Path:
-    """Writes the model's next version atomically, never replacing another, and returns its path."""
+    """Writes the model's next version atomically, and returns its path.
+
+    The empty file `.N.used` claims the number, and outlives the version so that none gets it again.
+    """
     check_name(name)
-    partial = folder / name / f".{uuid.uuid4().hex}.partial"
+    with _written(folder / name, encode_model(model)) as partial:
+        version = _highest_used(folder, name)
+        while True:
+            version += 1
+            path = partial.with_name(f"{version}.safetensors")
+            with suppress(FileExistsError):
+                partial.with_name(f".{version}.used").touch(exist_ok=False)
+                path.hardlink_to(partial)  # Unlike a rename, this fails if the name is taken.
+                return path
+
+
+def _highest_used(folder: Path, name: str) -> int:
+    found = (_USED.fullmatch(path.name) for path in (folder / name).iterdir() if path.is_file())
+    highest = max((int(each[1]) for each in found if each), default=0)
+    with suppress(ReleaseError):
+        if release := read_release(folder, name):
+            return max(highest, release.highest)
+    return highest
+
+
+def write_release(folder: Path, name: str, release: Release) -> None:
+    with _written(folder / name, release.encode()) as partial:
+        if (path := partial.with_name(RECORD)).exists():  # The service may be another user's.
+            partial.chmod(partial.stat().st_mode | path.stat().st_mode)
+        partial.replace(path)
+
+
+@contextmanager
+def _written(folder: Path, content: bytes) -> Iterator[Path]:
+    """Gives a hidden file that is safely on the disk, for the caller to give its real name."""
+    partial = folder / f".{uuid.uuid4().hex}.partial"
     try:
-        partial.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("xb") as file:
-                file.write(encode_model(model))
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            version = max(scan(folder)[0].get(name, [0]))
-            while True:
-                version += 1
-                path = partial.with_name(f"{version}.safetensors")
-                try:
-                    path.hardlink_to(partial)  # Unlike a rename, this fails if the name is taken.
-                except FileExistsError:
-                    continue
-                return path
+            yield partial
         finally:
             partial.unlink(missing_ok=True)
+        with suppress(OSError):  # Not every file system can do this for a folder.
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
     except OSError as error:
-        raise SensorserveError(f"Cannot write to {partial.parent}: {error.strerror}") from error
+        raise SensorserveError(f"Cannot write to {folder}: {error.strerror}") from error

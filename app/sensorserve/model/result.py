@@ -49,7 +49,7 @@ class InferenceResult:
         arrays: dict[str, Any] = {}
         for name in InferenceResult.__slots__:
             found = [getattr(part, name) for part in parts]
-            if name in shapes:
+            if name in shapes and any(each is not None for each in found):
                 row, dtype = shapes[name]
                 found = [
                     np.zeros((len(part.quality), *row), dtype) if each is None else each

@@ -102,4 +102,5 @@ class FastConnection(Connection):
         self.writer.send_reply(reply, usual, offered.record.id, self._last_request)
         self._held.set(0)
         self.on_response_complete()
-        offered.record.finish(self.service, offered.target.route, reply.status, fault, fast=True)
+        route, _, model, _ = offered.target
+        offered.record.finish(self.service, route, reply.status, fault, model, fast=True)

@@ -16,6 +16,7 @@ from sensorserve.model.result import InferenceResult
 from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.request import InferenceRequest, Waiter
+from sensorserve.serving.shadow import Shadowing
 from sensorserve.serving.threads import use_threads
 from sensorserve.settings import Settings
 
@@ -34,9 +35,11 @@ class Batcher:
         slots: int,
         threads: int,
         on_fatal: Callable[[str], None],
+        shadowing: Shadowing,
     ) -> None:
         """Allows `slots` batches in threads at once, each on up to `threads` cores."""
         self._run, self._settings, self._metrics, self._on_fatal = run, settings, metrics, on_fatal
+        self._shadowing = shadowing
         self._inline: _Queues = {}
         self._threaded: _Queues = {}
         self._waiting_rows = 0  # For a thread. Inline requests never outlast a turn.
@@ -68,7 +71,7 @@ class Batcher:
             while queue:
                 requests, waiters, _ = _take(queue, limit)
                 if requests:
-                    self._deliver(model, waiters, partial(self._run, model, requests))
+                    self._deliver(model, requests, waiters, partial(self._run, model, requests))
 
     def _start_threads(self) -> None:
         while self._free_slots and self._threaded:
@@ -81,18 +84,26 @@ class Batcher:
             if requests:
                 self._free_slots -= 1
                 running = asyncio.wrap_future(self._pool.submit(self._run, model, requests))
-                running.add_done_callback(partial(self._finish_thread, model, waiters))
+                running.add_done_callback(partial(self._finish_thread, model, requests, waiters))
         self._metrics.queued_rows.set(self._waiting_rows)
 
     def _finish_thread(
-        self, model: ServedModel, waiters: list[Waiter], running: asyncio.Future[Results]
+        self,
+        model: ServedModel,
+        requests: list[InferenceRequest],
+        waiters: list[Waiter],
+        running: asyncio.Future[Results],
     ) -> None:
         self._free_slots += 1
         self._start_threads()
-        self._deliver(model, waiters, running.result)
+        self._deliver(model, requests, waiters, running.result)
 
     def _deliver(
-        self, model: ServedModel, waiters: list[Waiter], get: Callable[[], Results]
+        self,
+        model: ServedModel,
+        requests: list[InferenceRequest],
+        waiters: list[Waiter],
+        get: Callable[[], Results],
     ) -> None:
         try:
             results = get()
@@ -117,6 +128,8 @@ class Batcher:
             self._metrics.release()
         codes = b"".join(qualities)
         self._metrics.count_batch(model.name, codes, model.route(len(codes)).device == "cuda")
+        if model in self._shadowing.candidates:  # The waiters have their answers by now.
+            self._shadowing.offer(model, requests, results)
 
     def _explain(self, error: Exception) -> Exception:
         if is_out_of_memory(error):

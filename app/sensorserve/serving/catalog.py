@@ -1,6 +1,6 @@
 """The models being served, by name and version. A catalog never changes: a reload replaces it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ from sensorserve.extension.host_code import RowReader
 from sensorserve.feedback.replay import AssetState
 from sensorserve.model.card import ModelCard
 from sensorserve.model.predictor import Predictor
+from sensorserve.model.release import Release
 from sensorserve.ops.program.steps import Program
 from sensorserve.serving.request import InferenceRequest
-from sensorserve.tables.units import same_unit
 
 SHIPPED_MODEL = "turbine"
 
@@ -53,70 +53,67 @@ class ServedModel:
         return len(request.readings) <= self.max_inline_rows
 
 
-def interchangeable(old: ModelCard, new: ModelCard) -> bool:
-    """Returns whether a caller that goes by position can take the new card for the old.
-
-    A longer window would find that caller's history too short.
-    """
-    return new.window <= old.window and all(
-        [c.name for c in before] == [c.name for c in after]
-        and all(same_unit(a.unit, b.unit) for a, b in zip(before, after, strict=True))
-        for before, after in ((old.inputs, new.inputs), (old.outputs, new.outputs))
-    )
-
-
 @dataclass(frozen=True)
 class Choices:
     """What callers have come to rely on. A reload, or a worker's replacement, keeps to it."""
 
     default: str | None = None
+    current: dict[str, int] = field(default_factory=dict)
     cards: dict[str, ModelCard] = field(default_factory=dict)  # Of each name's current version.
     version_cards: dict[str, ModelCard] = field(default_factory=dict)  # By "name/version".
+    releases: dict[str, Release] = field(default_factory=dict)
     shipped: bool = False  # The folder was empty at the start, so the shipped model serves.
     uses_folder: bool = False  # Some model comes from the folder, so its loss is no rollback.
+
+
+@dataclass(frozen=True)
+class Versions:
+    """One model's versions. The newest, the current one and the shadow are always loaded."""
+
+    cards: dict[str, ModelCard]  # Of all that may be asked for, oldest first.
+    loaded: dict[str, ServedModel]
+    current: ServedModel | None
+    shadow: ServedModel | None = None
+    release: Release | None = None
+
+    @property
+    def shown(self) -> ServedModel:
+        """The version that describes the model: the current one, or else the newest."""
+        return self.current or self.loaded[next(reversed(self.loaded))]
+
+
+class NotLoadedError(NotFoundError):
+    """The version may be in the model folder. `Service.find` loads it if it is."""
 
 
 class Catalog:
     def __init__(
         self,
-        models: list[ServedModel],
+        models: Mapping[str, Versions],
         default: str | None,
         problems: list[str],
         previous: Choices,
     ) -> None:
-        """Chooses the current versions and the default. `models` lists versions oldest first."""
-        self.problems = list(problems)
-        self.versions: dict[str, dict[str, ServedModel]] = {}
-        for model in models:
-            self.versions.setdefault(model.name, {})[model.version] = model
-        self._current: dict[str, ServedModel] = {}
-        for name in self.versions:
-            self._choose(name, previous.cards.get(name))
+        self.versions, self.problems = models, problems
+        self.current = {name: own.current for name, own in models.items() if own.current}
+        self.shadows = {m.current: m.shadow for m in models.values() if m.current and m.shadow}
         # Never the first of several, nor another than before: /predict must keep its meaning.
-        only = models[0].name if len(self.versions) == 1 else None
-        usual = SHIPPED_MODEL if SHIPPED_MODEL in self.versions else only
+        served = [*(self.current or models)]
+        only = served[0] if len(served) == 1 else None
+        usual = SHIPPED_MODEL if SHIPPED_MODEL in served else only
         self.default = default or previous.default or usual
-        cards = {name: model.card for name, model in self._current.items()}
-        version_cards = {f"{model.name}/{model.version}": model.card for model in models}
-        self.choices = Choices(self.default, cards, version_cards)
-
-    def _choose(self, name: str, serving: ModelCard | None) -> None:
-        """Makes current the newest version like the one being served, or else like the oldest."""
-        versions = list(self.versions[name].values())
-        alike = [v for v in versions if serving and interchangeable(serving, v.card)]
-        alike = alike or [v for v in versions if interchangeable(versions[0].card, v.card)]
-        current = self._current[name] = alike[-1]
-        self.problems += [
-            f"{name} version {newer.version} has other inputs, outputs or units than version "
-            f"{current.version}, or a longer window, so it is served only by its version number. "
-            "Remove the older versions to switch to it."
-            for newer in versions[versions.index(current) + 1 :]
-        ]
+        self.choices = Choices(
+            self.default,
+            {name: int(model.version) for name, model in self.current.items()},
+            {name: model.card for name, model in self.current.items()},
+            {f"{name}/{v}": card for name, own in models.items() for v, card in own.cards.items()},
+            {name: own.release for name, own in models.items() if own.release},
+        )
 
     def __iter__(self) -> Iterator[ServedModel]:
-        return (model for versions in self.versions.values() for model in versions.values())
+        return (model for own in self.versions.values() for model in own.loaded.values())
 
-    def find(self, name: str | None = None, version: str | None = None) -> ServedModel:
+    def versions_of(self, name: str | None) -> Versions:
         name = name or self.default
         if name is None:
             raise NotFoundError(
@@ -127,10 +124,17 @@ class Catalog:
             raise NotFoundError(
                 f"There is no model {name[:64]!r}. The models are {', '.join(self.versions)}."
             )
+        return self.versions[name]
+
+    def find(self, name: str | None = None, version: str | None = None) -> ServedModel:
+        own, name = self.versions_of(name), name or self.default
+        if found := own.current if version is None else own.loaded.get(version):
+            return found
         if version is None:
-            return self._current[name]
-        if version not in self.versions[name]:
             raise NotFoundError(
-                f"{name} has no version {version[:64]!r}. It has {', '.join(self.versions[name])}."
+                f"{name} has no version in service. Promote one of {', '.join(own.cards)}, or ask "
+                "for it by its number. GET /models lists any problems."
             )
-        return self.versions[name][version]
+        raise NotLoadedError(
+            f"{name} has no version {version[:64]!r}. It has {', '.join(own.cards)}."
+        )

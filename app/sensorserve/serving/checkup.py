@@ -73,6 +73,9 @@ def check_models(kernels: Extension, folder: Path) -> tuple[dict[str, ModelRepor
     files, problems = scan(folder)
     if not files:
         return {}, [*problems, f"{folder} holds no model."]
-    loader = Loader(folder, kernels, None)
+    every = {(name, str(version)) for name, versions in files.items() for version in versions}
+    loader = Loader(folder, kernels, None, wanted=every)
     problems = [*loader.problems, *filter(None, [loader.failure])]
-    return {model.name: model.report for model in loader.models}, problems
+    return {
+        name: [*own.loaded.values()][-1].report for name, own in loader.models.items()
+    }, problems

@@ -7,6 +7,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from sensorserve.serving.catalog import Catalog
 from sensorserve.serving.service import Service
+from sensorserve.serving.shadow import lab_errors
 
 _DRIFT = {
     "offset": "What is added to the model's own prediction.",
@@ -29,8 +30,8 @@ def gauges(service: Service) -> Iterator[Metric]:
         "The version that serves unless one is named.",
         labels=["model"],
     )
-    for name in catalog.versions:
-        versions.add_metric([name], int(catalog.find(name).version))
+    for name, model in catalog.current.items():
+        versions.add_metric([name], int(model.version))
     passed = GaugeMetricFamily(
         "sensorserve_op_passed", "1 if the op passed this check.", labels=["op", "check"]
     )
@@ -45,6 +46,22 @@ def gauges(service: Service) -> Iterator[Metric]:
         service.feedback.problem is None,
     )
     yield from _drift(catalog)
+    yield _shadow_errors(catalog)
+
+
+def _shadow_errors(catalog: Catalog) -> Metric:
+    family = GaugeMetricFamily(
+        "sensorserve_shadow_lab_mae",
+        "The mean absolute errors of a live version and its shadow, on the same lab values.",
+        labels=["model", "version", "role", "output", "corrected"],
+    )
+    for live, shadow in catalog.shadows.items():
+        for output, found in lab_errors(live, shadow).items():
+            for role, model in ("live", live), ("shadow", shadow):
+                labels = [live.name, model.version, role, output]
+                family.add_metric([*labels, "true"], getattr(found, f"{role}_mae"))
+                family.add_metric([*labels, "false"], getattr(found, f"{role}_raw_mae"))
+    return family
 
 
 def _drift(catalog: Catalog) -> Iterable[Metric]:
@@ -54,8 +71,8 @@ def _drift(catalog: Catalog) -> Iterable[Metric]:
         )
         for field, text in _DRIFT.items()
     }
-    for name in catalog.versions:
-        for asset, state in catalog.find(name).assets.copy().items():
+    for name, model in catalog.current.items():
+        for asset, state in model.assets.copy().items():
             for (output, drift), field in product(state.drift.items(), _DRIFT):
                 if (value := getattr(drift, field)) is not None:
                     families[field].add_metric([name, asset, output], value)

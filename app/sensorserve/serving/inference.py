@@ -14,15 +14,21 @@ from sensorserve.serving.batcher import Batcher, Results
 from sensorserve.serving.budget import Reservation
 from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.request import InferenceRequest, Waiter, check_row_count
+from sensorserve.serving.shadow import Shadowing
 
 _RESULT_BYTES = 16  # For each prediction: itself, the raw one, and the ends of its interval.
 
 
 class InferenceStep:
     def __init__(
-        self, batcher: Batcher, max_rows: int, require_ready: Callable[[ServedModel], None]
+        self,
+        batcher: Batcher,
+        max_rows: int,
+        require_ready: Callable[[ServedModel], None],
+        shadowing: Shadowing,
     ) -> None:
         self._batcher, self._max_rows, self._require_ready = batcher, max_rows, require_ready
+        self._shadowing = shadowing
 
     def submit(
         self, model: ServedModel, request: InferenceRequest, held: Reservation, waiter: Waiter
@@ -33,9 +39,9 @@ class InferenceStep:
             check_row_count(rows, self._max_rows)
         else:
             check_row_count(rows + len(request.history), self._max_rows)
-            request.history = request.history[
-                max(0, len(request.history) + 1 - model.card.window) :
-            ].copy()
+            shadow = self._shadowing.candidates.get(model, model)
+            window = max(model.card.window, shadow.card.window)
+            request.history = request.history[max(0, len(request.history) + 1 - window) :].copy()
             held.add(request.history.nbytes)
         if request.intervals and model.card.margins is None:
             message = (

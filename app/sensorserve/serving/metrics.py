@@ -10,8 +10,10 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from sensorserve.model.result import GOOD, QUALITIES
+from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.shadow_metrics import ShadowMetrics
 
-_SECONDS = [step * 10.0**power for power in range(-4, 1) for step in (1, 2.5, 5)]
+_SECONDS = [round(step * 10.0**power, 5) for power in range(-4, 1) for step in (1, 2.5, 5)]
 
 
 class _Computed(Collector):
@@ -32,9 +34,23 @@ class Metrics:
             "sensorserve_request_seconds",
             "Time from a request's headers to its answer.",
             ["route"],
-            buckets=[round(bound, 5) for bound in _SECONDS],
+            buckets=_SECONDS,
             registry=registry,
         )
+        model_requests = Counter(
+            "sensorserve_model_requests",
+            "Prediction requests answered, by the version that they reached.",
+            ["model", "version", "status"],
+            registry=registry,
+        )
+        model_seconds = Histogram(
+            "sensorserve_model_request_seconds",
+            "Time from a prediction request's headers to its answer.",
+            ["model", "version"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.shadow = ShadowMetrics(registry)
         batches = Histogram(
             "sensorserve_batch_rows",
             "Rows in a kernel call.",
@@ -57,16 +73,20 @@ class Metrics:
             multiprocess_mode="livesum",
             registry=registry,
         )
-        self._uncounted: dict[tuple[str, int, bool], list[float]] = {}
+        self._uncounted: dict[tuple[str, int, bool, ServedModel | None], list[float]] = {}
         self._holding = False
         # Looking a label up costs more than counting.
         self._requests: Callable[..., Counter] = cache(requests.labels)
         self._seconds: Callable[..., Histogram] = cache(seconds.labels)
+        self._model_requests: Callable[..., Counter] = cache(model_requests.labels)
+        self._model_seconds: Callable[..., Histogram] = cache(model_seconds.labels)
         self._batches: Callable[..., Histogram] = cache(batches.labels)
         self._rows: Callable[..., Counter] = cache(rows.labels)
 
-    def count_request(self, route: str, status: int, seconds: float, fast: bool) -> None:
-        self._uncounted.setdefault((route, status, fast), []).append(seconds)
+    def count_request(
+        self, route: str, status: int, seconds: float, fast: bool, model: ServedModel | None
+    ) -> None:
+        self._uncounted.setdefault((route, status, fast, model), []).append(seconds)
         if not self._holding:
             self.release()
 
@@ -76,13 +96,18 @@ class Metrics:
 
     def release(self) -> None:
         uncounted, self._uncounted, self._holding = self._uncounted, {}, False
-        for (route, status, fast), times in uncounted.items():
+        for (route, status, fast, model), times in uncounted.items():
             self._requests(route, status).inc(len(times))
             if fast:
                 self._fast_path.inc(len(times))
             observe = self._seconds(route).observe
             for seconds in times:
                 observe(seconds)
+            if model is not None:
+                self._model_requests(model.name, model.version, status).inc(len(times))
+                observe = self._model_seconds(model.name, model.version).observe
+                for seconds in times:
+                    observe(seconds)
 
     def count_batch(self, model: str, codes: bytes, on_gpu: bool) -> None:
         """Counts a kernel call. `codes` has each row's quality."""
@@ -98,7 +123,7 @@ class Metrics:
     def rows_by_device(self) -> dict[str, dict[str, int]]:
         """Returns how many rows of each model each device has served, in all workers."""
         totals: dict[str, dict[str, int]] = {}
-        for sample in (each for family in self._counted() for each in family.samples):
+        for sample in (each for family in self.counted() for each in family.samples):
             if sample.name in ("sensorserve_rows_total", "sensorserve_gpu_rows_total"):
                 rows = totals.setdefault(sample.labels["model"], {"cpu": 0, "cuda": 0})
                 if sample.name == "sensorserve_rows_total":
@@ -110,9 +135,10 @@ class Metrics:
 
     def render(self, computed: Iterable[Metric]) -> bytes:
         """Returns the page. `computed` has figures that every worker knows, so are not summed."""
-        return generate_latest(_Computed([*self._counted(), *computed]))
+        return generate_latest(_Computed([*self.counted(), *computed]))
 
-    def _counted(self) -> Iterable[Metric]:
+    def counted(self) -> Iterable[Metric]:
+        """Returns the totals of all workers."""
         counted: Collector = self._registry
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
             counted = MultiProcessCollector(None)  # type: ignore[no-untyped-call]

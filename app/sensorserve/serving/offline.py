@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,40 +12,90 @@ from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
 from sensorserve.model.card import ModelCard
 from sensorserve.model.file import Model, ModelFileError, read_card, read_model
-from sensorserve.model.repository import scan
+from sensorserve.model.release import read_release
 from sensorserve.model.result import InferenceResult
 from sensorserve.model.verify import WrongAnswerError
-from sensorserve.serving.catalog import ServedModel, interchangeable
+from sensorserve.serving.catalog import ServedModel
 from sensorserve.serving.devices import on_best_device
 from sensorserve.serving.inference import run_one
 from sensorserve.serving.loader import find_files
 from sensorserve.serving.plugins import Plugins
 from sensorserve.serving.prepare import check_model, compile_model
 from sensorserve.serving.request import InferenceRequest
+from sensorserve.serving.selection import in_service
 
 log = logging.getLogger(__name__)
 
 
 def open_model(folder: Path, name: str, version: int | None) -> ServedModel:
-    """Loads the newest version, or the one named. It runs on the CPU: files take longer to read."""
+    """Loads the version named, else the promoted one, else the newest.
+
+    It runs on the CPU: files take longer to read than to score.
+    """
     return open_stored(folder, name, version)[1]
 
 
 def open_stored(folder: Path, name: str, version: int | None) -> tuple[Model, ServedModel]:
+    files = version_files(folder, name)
+    if version is None:
+        promoted = read_release(folder, name) is not None
+        version = int(require_in_service(folder, name).version) if promoted else max(files)
+    if version not in files:
+        raise SensorserveError(f"{name} has no version {version}. It has {list(files)}.")
+    return _open(name, version, files[version])
+
+
+def version_files(folder: Path, name: str) -> dict[int, Path]:
     files, problems = find_files(folder)
     if name not in files:
         raise SensorserveError(
             f"{folder} has no model {name!r}. The models are {', '.join(files) or 'none'}. "
             f"{'; '.join(problems)}".strip()
         )
-    version = max(files[name]) if version is None else version
-    if version not in files[name]:
-        raise SensorserveError(f"{name} has no version {version}. It has {list(files[name])}.")
+    return files[name]
+
+
+def read_cards(files: dict[int, Path]) -> dict[int, ModelCard]:
+    """Returns the cards of the files that can be read."""
+    cards = {}
+    for version, path in files.items():
+        with contextlib.suppress(ModelFileError):
+            cards[version] = read_card(path)
+    return cards
+
+
+def open_in_service(folder: Path, name: str) -> ServedModel | None:
+    """Loads the version that a service would choose if it started now."""
+    files = find_files(folder)[0].get(name, {})
+    cards, release = read_cards(files), read_release(folder, name)
+    model = None
+    while model is None and (version := in_service(cards, release)):
+        try:
+            model = _open(name, version, files[version])[1]
+        except SensorserveError as error:
+            log.warning("%s", error)
+            del cards[version]
+    if release and release.live and release.live not in cards:
+        log.warning("%s version %d is promoted, but is missing or unusable", name, release.live)
+    return model
+
+
+def require_in_service(folder: Path, name: str) -> ServedModel:
+    files = version_files(folder, name)
+    if (model := open_in_service(folder, name)) is None:
+        raise SensorserveError(
+            f"{name} has no version in service. Promote or name one of {list(files)}."
+        )
+    return model
+
+
+def _open(name: str, version: int, path: Path) -> tuple[Model, ServedModel]:
     plugins = Plugins(cpu_kernels())
-    stored = read_model(files[name][version], plugins.provide)
+    stored = read_model(path, plugins.provide)
     return stored, checked(name, version, stored, plugins)
 
 
+@cache
 def cpu_kernels() -> Extension:
     return on_best_device("cpu", lambda kernels: kernels)[0]
 
@@ -64,16 +115,3 @@ def checked(name: str, version: int, stored: Model, plugins: Plugins | None = No
 def predict_with_intervals(model: ServedModel, readings: NDArray[np.float64]) -> InferenceResult:
     """Runs the inference step. The result has intervals if the model was calibrated."""
     return run_one(model, InferenceRequest(readings, intervals=True))
-
-
-def warn_if_not_current(path: Path, card: ModelCard) -> None:
-    """Warns if the service will not switch to a version that has just been written."""
-    oldest = next(iter(scan(path.parents[1])[0][path.parent.name].values()))
-    with contextlib.suppress(ModelFileError):
-        if not interchangeable(read_card(oldest), card):
-            log.warning(
-                "Its inputs, outputs or units differ from those of %s, or its window is longer, so "
-                "the service will offer it only by its version number. Remove the older versions "
-                "to switch to it.",
-                oldest,
-            )

@@ -90,6 +90,7 @@ class ReplayQueue:
                 for asset in {a for name, a in stored if name == model.name} | model.assets.keys():
                     self._backlog.setdefault((model.name, asset), set()).add(model)
         for key in changed:
-            self._backlog[key] = set(catalog.versions.get(key[0], {}).values())
+            own = catalog.versions.get(key[0])
+            self._backlog[key] = set(own.loaded.values() if own else ())
             self._backlog.move_to_end(key, last=False)
         self._known, self._revision, self._generation = models, revision, store.generation

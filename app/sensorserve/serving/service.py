@@ -14,16 +14,18 @@ import torch
 from sensorserve import host
 from sensorserve.diagnostics.report import OpHealth, Report, Status
 from sensorserve.diagnostics.run import cpu_failures, failures_of
-from sensorserve.errors import NotFoundError, NotReadyError
+from sensorserve.errors import BusyError, NotFoundError, NotReadyError
 from sensorserve.ops.plugins import plugin_modules
 from sensorserve.ops.records import OPS
 from sensorserve.serving.batcher import Batcher
 from sensorserve.serving.budget import MemoryBudget
-from sensorserve.serving.catalog import Catalog, Choices, ServedModel
+from sensorserve.serving.catalog import Catalog, Choices, NotLoadedError, ServedModel
+from sensorserve.serving.demand import Demand
 from sensorserve.serving.feedback import FeedbackService
 from sensorserve.serving.inference import InferenceStep, run_batch
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.monitor import Monitor
+from sensorserve.serving.shadow import Shadowing
 from sensorserve.serving.signals import unless_stopped
 from sensorserve.serving.startup import deploy
 from sensorserve.serving.threads import use_threads
@@ -34,10 +36,11 @@ log = logging.getLogger(__name__)
 
 _CHOICES = "choices.json"
 _WATCH_SECONDS = 1.0
+_LOADING_SECONDS = 30
 
 
 class Service:
-    """Holds all that a worker serves. Making one loads the kernels and every model."""
+    """Holds all that a worker serves. Making one loads the kernels and the models."""
 
     def __init__(self, settings: Settings, worker: Worker | None = None) -> None:
         self.settings, self._worker = settings, worker
@@ -49,10 +52,11 @@ class Service:
         self._fatal: str | None = None
         self._interrupted: str | None = None
         self.extension = self._deployment.extension
+        self.metrics, self.demand = Metrics(), Demand()
+        self._shadowing = Shadowing(self.metrics.shadow)
         self._serve(self._deployment.catalog)
         self.monitor = Monitor(self.extension, worker)
         self.feedback = FeedbackService(settings, self.catalog, worker)
-        self.metrics = Metrics()
         slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
         self._batcher = Batcher(
             run_batch,
@@ -61,8 +65,11 @@ class Service:
             slots=slots,
             threads=self.threads,
             on_fatal=self._exit_after_fatal_error,
+            shadowing=self._shadowing,
         )
-        self.inference = InferenceStep(self._batcher, settings.max_rows, self.require_ready)
+        self.inference = InferenceStep(
+            self._batcher, settings.max_rows, self.require_ready, self._shadowing
+        )
         self.budget = MemoryBudget(settings.max_queued_bytes)
         # Large bodies are decoded one at a time, since that takes many times their size.
         self.decoding_pool = ThreadPoolExecutor(1, "decoding")
@@ -78,7 +85,8 @@ class Service:
             self.monitor.start(fresh=False)
         else:
             self._interrupted = "It was told to stop before it had replayed the lab values."
-        tasks = [asyncio.create_task(each) for each in (self._watch(), self.feedback.run())]
+        loops = self._watch(), self.feedback.run(), self._shadowing.run()
+        tasks = [asyncio.create_task(each) for each in loops]
         try:
             yield
         finally:
@@ -89,8 +97,31 @@ class Service:
             if self._fatal:
                 os._exit(1)  # An orderly exit could hang in the failed driver.
 
+    async def find(self, name: str | None, version: str | None) -> ServedModel:
+        """Returns the version, after loading it if it is an idle one or has only just come."""
+        try:
+            model = self.catalog.find(name, version)
+        except NotLoadedError:
+            assert name is not None
+            assert version is not None
+            try:
+                await asyncio.wait_for(self.demand.ask(name, version[:20]), _LOADING_SECONDS)
+            except TimeoutError:
+                raise BusyError("Models are still being loaded. Try again shortly.") from None
+            own = self.catalog.versions_of(name)
+            if version in own.cards and version not in own.loaded:
+                raise BusyError("That version is not loaded yet. Try again shortly.") from None
+            model = self.catalog.find(name, version)
+        if version is not None:
+            self.demand.used.add(model)
+        return model
+
+    async def describing(self, name: str, version: str | None) -> ServedModel:
+        """Is `find`, but for a model with no version in service it returns the newest."""
+        return await self.find(name, version) if version else self.catalog.versions_of(name).shown
+
     def _serve(self, catalog: Catalog) -> None:
-        self.catalog = catalog
+        self.catalog, self._shadowing.candidates = catalog, catalog.shadows
         if self._worker is not None:
             loader = self._deployment.loader
             choices = replace(
@@ -102,28 +133,32 @@ class Service:
         changed, refresh = False, self._deployment.loader.refresh
         with ThreadPoolExecutor(1, "reload", use_threads, (1,)) as pool:
             while True:
-                await asyncio.sleep(_WATCH_SECONDS)
+                wanted, looked = await self.demand.next_look(_WATCH_SECONDS)
                 try:
                     self.monitor.refresh()
-                    if changed := await asyncio.wrap_future(pool.submit(refresh)) or changed:
+                    looking = pool.submit(refresh, self.catalog.choices, wanted)
+                    if changed := await asyncio.wrap_future(looking) or changed:
                         changed = not await self._swap_catalog()
                 except Exception:
                     log.exception("The model folder could not be checked")
+                looked.set()
 
     async def _swap_catalog(self) -> bool:
         """Serves the loader's models, or returns False. Requests under way keep their own."""
         old, loader = self.catalog, self._deployment.loader
         new = Catalog(loader.models, self.settings.default_model, loader.problems, old.choices)
         await self.feedback.follow(new)
-        for name in old.versions.keys() & new.versions.keys():
-            if old.find(name).assets and not self.feedback.has_replayed(new.find(name)):
-                return False  # The database is down, and the new version would lack its offsets.
+        for model in set(new) - set(old):
+            corrected = (live := old.current.get(model.name)) and live.assets
+            if corrected and not self.feedback.has_replayed(model):
+                return False  # The database is down, and the version would lack its offsets.
         self._serve(new)
         for problem in self.catalog.problems:
             if problem not in old.problems:
                 log.warning("%s", problem)
-        serving = (f"{name} {self.catalog.find(name).version}" for name in self.catalog.versions)
-        log.info("Serving %s", ", ".join(serving))
+        if new.current != old.current:
+            serving = (f"{name} {model.version}" for name, model in new.current.items())
+            log.info("Serving %s", ", ".join(serving) or "no version")
         return True
 
     def _exit_after_fatal_error(self, reason: str) -> None:
@@ -172,8 +207,8 @@ class Service:
             return "failed", reason
         left_out = [
             f"{name} is served without its path {path}: {found.problem}."
-            for name in self.catalog.versions
-            for path, found in self.catalog.find(name).report.paths.items()
+            for name, model in self.catalog.current.items()
+            for path, found in model.report.paths.items()
             if found.problem
         ]
         reasons = self._deployment.fallback, *left_out, report.reason if report else None
@@ -186,8 +221,8 @@ class Service:
         status, reason = self.status()
         rows = self.metrics.rows_by_device()
         models = {
-            name: replace(self.catalog.find(name).report, rows=rows.get(name, {}))
-            for name in self.catalog.versions
+            name: replace(own.shown.report, rows=rows.get(name, {}))
+            for name, own in self.catalog.versions.items()
         }
         return replace(report, status=status, reason=reason, models=models)
 

@@ -1,10 +1,11 @@
-"""Compiles and checks every model, on the best device that passes."""
+"""Compiles and checks the models, on the best device that passes."""
 
 from dataclasses import dataclass
 
 from sensorserve import extension
 from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
+from sensorserve.model.release import Release
 from sensorserve.serving.catalog import Catalog, Choices
 from sensorserve.serving.devices import on_best_device
 from sensorserve.serving.loader import Loader
@@ -45,4 +46,12 @@ def deploy(
             f"The default model {catalog.default!r} is not among those that loaded: "
             f"{', '.join(catalog.versions)}. {problems}".strip()
         )
+    default = catalog.versions.get(catalog.default or "")
+    # A model that is only staged is no fault. A record that cannot be followed is.
+    if earlier is None and default and not default.current and not _only_staged(default.release):
+        raise SensorserveError(f"{catalog.default} has no version in service. {problems}")
     return Deployment(kernels, loader, catalog, loader.failure, fallback)
+
+
+def _only_staged(release: Release | None) -> bool:
+    return release is not None and bool(release.log) and not release.promoted

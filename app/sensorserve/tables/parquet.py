@@ -19,6 +19,10 @@ def read_parquet(content: bytes) -> Grid:
         frame = scan.collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise TableError(f"it is not a whole Parquet file: {error}") from error
+    return as_grid(frame)
+
+
+def as_grid(frame: pl.DataFrame) -> Grid:
     cells = pl.DataFrame(_as_cells(each).alias(str(i)) for i, each in enumerate(frame))
     return Grid(frame.columns, [""] * frame.width, cells.with_row_index(LINE, 1), [])
 

@@ -16,7 +16,7 @@ from sensorserve.tables.find_timeline import find_timeline
 from sensorserve.tables.grid import LINE, Grid
 from sensorserve.tables.long import split_long
 from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.parquet import read_parquet
+from sensorserve.tables.parquet import as_grid, read_parquet
 from sensorserve.tables.pivot import pivot
 from sensorserve.tables.quality import without_bad_cells
 from sensorserve.tables.series import Series, series_of
@@ -50,6 +50,15 @@ def read_tables(paths: Sequence[Path], options: ReadOptions, *, hold: bool = Tru
     except MemoryError as error:
         raise TableError(f"{path}: it is too large for the memory here.") from error
     return tables
+
+
+def table_of_frame(frame: pl.DataFrame, *, timeline: bool = True) -> Table:
+    """Reads a frame as it would a Parquet file, but keeps its rows as they are."""
+    grid, options, source = as_grid(frame), ReadOptions(), "The frame"
+    lines, table = grid.cells[LINE], unparsed_table(source, grid, options)
+    fields = FieldParser(source, options, grid.decimal).parse(table.fields, repeat(lines))
+    table = replace(table, fields=fields)
+    return _with_timeline(table, lines, options) if timeline else table
 
 
 def _pivoted(files: list[Table], series: list[Series], options: ReadOptions, hold: bool) -> Table:

@@ -27,6 +27,10 @@ def is_timestamp(field: Field) -> bool:
     return field.kind == "number" and counts_time(field.name, field.values)
 
 
+def says_when_or_where(field: Field) -> bool:
+    return is_timestamp(field) or why_not_an_input(field) in (TIME_PART, "the asset")
+
+
 def is_remark(field: Field) -> bool:
     """Returns whether its name says that it describes a value, and does not say whose it is."""
     return bool(_REMARK.search(field.name))

@@ -53,9 +53,13 @@ def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
     if np.isnan(truth).all():
         after = f", after {card.window - 1} rows of history" if card.window > 1 else ""
         raise TableError(f"{table.source} has no true value to compare with{after}.")
-    if (extreme := float(np.nanmax(np.abs(truth)))) > FLOAT32_MAX:
-        raise TableError(f"{table.source} has a true value of size {extreme:g}; use --missing.")
+    require_float32(table.source, truth)
     return LabelledRows(readings, truth, runs)
+
+
+def require_float32(source: str, truth: Array) -> None:
+    if (extreme := float(np.nanmax(np.abs(truth), initial=0))) > FLOAT32_MAX:
+        raise TableError(f"{source} has a true value of size {extreme:g}; use --missing.")
 
 
 def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:

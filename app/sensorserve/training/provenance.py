@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 import sensorserve
-from sensorserve.model.card import Provenance, Source
+from sensorserve.model.card import ModelCard, Provenance, Source
 from sensorserve.model.file import Model
 from sensorserve.tables.durations import write_duration
 from sensorserve.tables.options import Selection
@@ -48,6 +48,12 @@ def provenance(files: Sequence[Path], selection: Selection, data: Dataset, seed:
 
 def with_provenance(model: Model, origin: Provenance) -> Model:
     return Model(model.network, replace(model.card, provenance=origin))
+
+
+def was_trained_on(card: ModelCard, files: Sequence[Path]) -> Path | None:
+    """Returns the first of the files whose very bytes the card records."""
+    known = {each.sha256 for each in card.provenance.files} - {None} if card.provenance else ()
+    return next((path for path in files if known and _sha256(path) in known), None)
 
 
 def _sha256(path: Path) -> str | None:

@@ -32,7 +32,8 @@ async def get_drift(
     request: Request, name: str, asset: Asset = None, version: Version = None
 ) -> ModelDrift:
     """Each asset's offsets, recent errors, interval coverage and alarms. It needs no database."""
-    model = service_of(request).catalog.find(name, version)
+    service = service_of(request)
+    model = await service.describing(name, version)
     assets = {
         key: AssetDrift(
             alarm=any(drift.alarm for drift in state.drift.values()),

@@ -1,5 +1,6 @@
 """The routes that describe the models."""
 
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -9,7 +10,13 @@ from pydantic import BaseModel, Field
 from sensorserve.api.context import service_of
 from sensorserve.api.errors import documented
 from sensorserve.api.examples import typical_history, typical_row
-from sensorserve.serving.catalog import Catalog
+from sensorserve.model.release import Action
+from sensorserve.serving.catalog import ServedModel, Versions
+from sensorserve.serving.service import Service
+from sensorserve.serving.shadow import LabErrors, lab_errors
+from sensorserve.serving.shadow_metrics import Disagreement, shadow_totals
+
+_LOGGED = 50
 
 
 class Quantity(BaseModel):
@@ -49,6 +56,32 @@ class Provenance(BaseModel):
     versions: dict[str, str]
 
 
+class Change(BaseModel):
+    time: datetime
+    action: Action
+    version: str | None
+    previous: str | None = Field(description="What it took the place of")
+
+
+class Shadow(BaseModel):
+    version: str
+    rows: dict[str, int] = Field(description="How many were scored, dropped, skipped or failed")
+    disagreement: dict[str, Disagreement] = Field(description="For each output")
+    lab: dict[str, LabErrors] = Field(description="For each output that has lab values")
+
+
+class Release(BaseModel):
+    live: str | None = Field(description="The version in service")
+    candidates: list[str] = Field(description="Newer versions, which are served only by number")
+    shadow: Shadow | None
+    log: list[Change] = Field(description=f"The latest {_LOGGED} changes, oldest first")
+
+
+class Limits(BaseModel):
+    rows: int = Field(description="In one request, with its history")
+    body_bytes: int
+
+
 class ModelInfo(BaseModel):
     name: str
     version: str = Field(description="The version that the other fields describe")
@@ -62,6 +95,8 @@ class ModelInfo(BaseModel):
     window: int = Field(description="The rows that each answer needs, its own included")
     period: float | None = Field(description="Seconds between the training rows, and a window's")
     provenance: Provenance | None = Field(description="How `train` made it")
+    release: Release | None = Field(description="null while the newest version serves by itself")
+    limits: Limits
     verified: bool = Field(description="False for weights that were imported without --verify")
     example: dict[str, Any] = Field(description="A valid prediction request")
 
@@ -80,30 +115,59 @@ async def list_models(request: Request) -> ModelList:
     """Describes every model."""
     service = service_of(request)
     catalog = service.catalog
-    models = [_describe(catalog, name) for name in catalog.versions]
+    models = [_describe(service, own.shown) for own in catalog.versions.values()]
     return ModelList(default=catalog.default, models=models, problems=service.problems)
 
 
 @router.get("/models/{name}", responses=documented(404))
 async def get_model(request: Request, name: str) -> ModelInfo:
     """Describes one model: inputs with units and ranges, outputs, accuracy and a valid request."""
-    return _describe(service_of(request).catalog, name)
+    service = service_of(request)
+    return _describe(service, await service.describing(name, None))
 
 
 @router.get("/models/{name}/versions/{version}", responses=documented(404))
 async def get_model_version(request: Request, name: str, version: str) -> ModelInfo:
     """Describes one version of a model."""
-    return _describe(service_of(request).catalog, name, version)
+    service = service_of(request)
+    return _describe(service, await service.find(name, version))
 
 
-def _describe(catalog: Catalog, name: str, version: str | None = None) -> ModelInfo:
-    model = catalog.find(name, version)
+def _describe(service: Service, model: ServedModel) -> ModelInfo:
+    own, settings = service.catalog.versions[model.name], service.settings
     return ModelInfo(
-        name=name,
+        name=model.name,
         version=model.version,
-        versions=list(catalog.versions[name]),
+        versions=list(own.cards),
+        release=_release(service, own),
+        limits=Limits(rows=settings.max_rows, body_bytes=settings.max_body_bytes),
         example={"features": [typical_row(model.card)], "intervals": False, "asset": None}
         | typical_history(model.card),
         intervals=model.card.margins is not None,
         **msgspec.to_builtins(model.card) | {"verified": model.card.is_verified},
     )
+
+
+def _release(service: Service, own: Versions) -> Release | None:
+    if own.release is None:
+        return None
+    live, shadow = own.current, None
+    if live and own.shadow:
+        rows, disagreement = shadow_totals(service.metrics.counted(), live, own.shadow)
+        lab = lab_errors(live, own.shadow)
+        shadow = Shadow(version=own.shadow.version, rows=rows, disagreement=disagreement, lab=lab)
+    return Release(
+        live=live.version if live else None,
+        candidates=[each for each in own.cards if not live or int(each) > int(live.version)],
+        shadow=shadow,
+        log=[
+            Change(
+                time=c.time, action=c.action, version=_text(c.version), previous=_text(c.previous)
+            )
+            for c in own.release.log[-_LOGGED:]
+        ],
+    )
+
+
+def _text(version: int | None) -> str | None:
+    return None if version is None else str(version)

@@ -66,7 +66,7 @@ async def add_observation(request: Request, name: str) -> Receipt:
     known = await service.feedback.add(name, new)
     if known and known != replace(new, time=new.time if timed else known.time, units=known.units):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
-    model = service.catalog.versions.get(name, {}).get(model.version, model)
+    model = service.catalog.current.get(name, model)  # Only a loaded version gets the value.
     stored, state = _stored(model, known or new), model.assets.get(new.asset)
     if service.feedback.problem:
         stored.not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
@@ -117,7 +117,7 @@ async def export_observations(
 ) -> StreamingResponse:
     """Exports them, the oldest first, as a file that `sensorserve train` reads."""
     service = service_of(request)
-    model = service.catalog.find(name, version)
+    model = await service.find(name, version)
     card, judged = model.card, {} if implausible else model.assets
     selection = Selection(name, asset or None, start, end)
     first = await service.feedback.page(selection, None, _EXPORT_ROWS, oldest_first=True)

@@ -12,7 +12,8 @@ from sensorserve.api.errors import WITH_A_BODY, Error, documented
 from sensorserve.api.inference import answer, speaks
 from sensorserve.api.openapi import body_of
 from sensorserve.api.routes.health import Probe, live, ready
-from sensorserve.codecs.open_inference import InferRequest, OpenInferenceCodec
+from sensorserve.codecs.open_inference import OpenInferenceCodec
+from sensorserve.codecs.tensors import InferRequest
 
 
 class Server(BaseModel):
@@ -25,6 +26,7 @@ class Tensor(BaseModel):
     name: str
     datatype: str
     shape: list[int]
+    parameters: dict[str, Any] = Field(default={}, description="In metadata, its `columns`")
 
 
 class Metadata(BaseModel):
@@ -93,13 +95,13 @@ async def v2_version_ready(request: Request, name: str, version: str) -> ModelRe
 @router.get(_MODEL, responses=_errors(404))
 async def v2_model(request: Request, name: str) -> Metadata:
     """Describes a model's tensors."""
-    return _describe(request, name, None)
+    return await _describe(request, name, None)
 
 
 @router.get(_VERSION, responses=_errors(404))
 async def v2_version(request: Request, name: str, version: str) -> Metadata:
     """Describes one version's tensors."""
-    return _describe(request, name, version)
+    return await _describe(request, name, version)
 
 
 @router.post(f"{_MODEL}/infer", **_INFER)
@@ -120,23 +122,26 @@ async def v2_infer_with_version(
 
 async def _model_ready(request: Request, name: str, version: str | None) -> ModelReady:
     service = service_of(request)
-    service.require_ready(service.catalog.find(name, version))
+    service.require_ready(await service.find(name, version))
     return ModelReady(name=name, status="ready", live=True, ready=True)
 
 
-def _describe(request: Request, name: str, version: str | None) -> Metadata:
-    catalog = service_of(request).catalog
-    card = catalog.find(name, version).card
+async def _describe(request: Request, name: str, version: str | None) -> Metadata:
+    service = service_of(request)
+    model = await service.describing(name, version)
+
+    def matrix(name: str, columns: list[str]) -> Tensor:
+        shape, names = [-1, len(columns)], {"columns": columns}
+        return Tensor(name=name, datatype="FP32", shape=shape, parameters=names)
+
+    inputs = ["features"] if model.card.window == 1 else ["features", "history"]
     return Metadata(
         name=name,
-        versions=list(catalog.versions[name]),
+        versions=list(service.catalog.versions[name].cards),
         platform="sensorserve",
-        inputs=[
-            Tensor(name=each, datatype="FP32", shape=[-1, len(card.inputs)])
-            for each in (["features"] if card.window == 1 else ["features", "history"])
-        ],
+        inputs=[matrix(each, model.predictor.inputs) for each in inputs],
         outputs=[
-            Tensor(name="predictions", datatype="FP32", shape=[-1, len(card.outputs)]),
+            matrix("predictions", model.predictor.outputs),
             Tensor(name="quality", datatype="UINT8", shape=[-1]),
         ],
     )

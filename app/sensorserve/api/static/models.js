@@ -18,7 +18,20 @@ function describe(model, isDefault) {
     html("p", {}, html("small", {}, model.description)),
     model.verified ? "" : html("p", { class: "notice" }, "Its weights were imported without --verify."),
     table(["Output", "Validation MAE", "Linear model"], rows),
+    ...(model.release ? describeRelease(model.release) : []),
   ];
+}
+
+function describeRelease({ live, candidates, shadow }) {
+  const waiting = candidates.length ? ` Candidates: ${candidates.join(", ")}.` : "";
+  const state = html("p", {}, live ? `Version ${live} is promoted.` : "No version is in service.", waiting);
+  if (!shadow) return [state];
+  const rows = Object.keys({ ...shadow.disagreement, ...shadow.lab }).map((name) => [name,
+    ...[shadow.disagreement[name]?.mean_absolute, shadow.lab[name]?.live_mae, shadow.lab[name]?.shadow_mae]
+      .map((value) => figure(value, 3))]);
+  const scored = `Version ${shadow.version} shadows it, and has scored ${shadow.rows.scored} rows.`;
+  return [state, html("p", {}, scored),
+    table(["Output", "Mean distance", `Lab MAE of ${live}`, `Lab MAE of ${shadow.version}`], rows)];
 }
 
 export function showModels(listing) {
@@ -28,8 +41,10 @@ export function showModels(listing) {
   [shown, models] = [text, listing.models];
   show("models", ...listing.problems.map((problem) => html("p", { class: "notice" }, problem)),
     ...models.flatMap((model) => describe(model, model.name === listing.default)));
-  show("model", ...models.map((model) => html("option", {}, model.name)));
   const names = models.map((model) => model.name);
+  if (names.join() !== [...byId("model").options].map((option) => option.value).join()) {
+    show("model", ...names.map((name) => html("option", {}, name)));
+  }
   byId("model").value = [before?.name, listing.default, names[0]].find((n) => names.includes(n));
   // What has been typed stays, unless the inputs have changed.
   const inputs = (model) => JSON.stringify([model?.name, model?.inputs.map(labelled)]);

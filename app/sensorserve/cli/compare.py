@@ -1,0 +1,102 @@
+"""`sensorserve compare`."""
+
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from sensorserve.cli import selecting
+from sensorserve.cli.options import AsJson, ModelName, Models
+from sensorserve.cli.reading import reads_files
+from sensorserve.cli.show import figure, print_table, printable
+from sensorserve.tables.options import ReadOptions
+
+if TYPE_CHECKING:
+    from sensorserve.training.compare import Comparison
+
+log = logging.getLogger(__name__)
+
+
+@reads_files
+def compare(
+    options: ReadOptions,
+    name: ModelName,
+    first: Annotated[int, Argument(metavar="V1", min=1, help="A version.")],
+    second: Annotated[int, Argument(metavar="V2", min=1, help="Another.")],
+    files: Annotated[list[Path], Argument(help="Files with the inputs and true outputs.")],
+    models: Models = Path("models"),
+    where: selecting.Where = None,
+    exclude_period: selecting.ExcludePeriod = None,
+    lab: selecting.Lab = None,
+    lab_flags: selecting.LabFlags = "",
+    lab_delay: selecting.LabDelay = "0",
+    average: selecting.Average = "0",
+    as_json: AsJson = False,
+) -> None:
+    """Set two versions side by side on the same rows, and test whether one is better."""
+    selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
+
+    from sensorserve.serving.offline import open_model
+    from sensorserve.training.compare import compare_on
+    from sensorserve.training.provenance import was_trained_on
+
+    one, other = (open_model(models, name, version).predictor for version in (first, second))
+    ours, theirs = set(one.card.missing_values), set(other.card.missing_values)
+    # A version that lacks a sentinel must meet it, unless averaging would hide it from both.
+    sentinels = sorted(ours | theirs if selection.average else ours & theirs)
+    history, notes, _ = selecting.read_rows(
+        files,
+        options.also_missing(sentinels),
+        selection,
+        lambda lab: [name for name in one.outputs if lab.get(name)] or one.outputs,
+        max(one.card.window, other.card.window),
+    )
+    for note in notes:
+        log.info("%s", note)
+    for version, each in (first, one), (second, other):
+        if seen := was_trained_on(each.card, lab or files):
+            log.warning("Version %d was trained on %s, which flatters it.", version, seen)
+    found = compare_on(history, one, other)
+    if left_out := sorted({*one.outputs, *other.outputs} - found.keys()):
+        log.info("Not compared, for lack of true values or of a match: %s", ", ".join(left_out))
+    versions = str(first), str(second)
+    if as_json:
+        outputs = {k: asdict(c) | {"better": _better(c, versions)} for k, c in found.items()}
+        result = {"model": name, "versions": versions, "outputs": outputs}
+        print(json.dumps(result, indent=2, allow_nan=False))
+        return
+    rows = [
+        [
+            *(output, version, f"{s.rows:,}"),
+            *map(figure, (s.mae, s.rmse, s.bias, s.r2)),
+            "" if s.coverage is None else f"{s.coverage:.1%}",
+        ]
+        for output, each in found.items()
+        for version, s in zip(versions, (each.first, each.second), strict=True)
+    ]
+    headers = ["Output", "Version", "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval"]
+    print_table(headers, rows, left=(0,))
+    print(printable("".join(f"\n{key}: {_verdict(c, versions)}" for key, c in found.items())))
+
+
+def _better(found: "Comparison", versions: tuple[str, str]) -> str | None:
+    return versions[found.mae_difference.mean < 0] if found.mae_difference.is_clear else None
+
+
+def _verdict(found: "Comparison", versions: tuple[str, str]) -> str:
+    test, better = found.mae_difference, _better(found, versions)
+    if test.p_value is None:
+        text = "there are too few rows to tell."
+    else:
+        text = (
+            f"{f'version {better} is better' if better else 'neither is clearly better'}. Version "
+            f"{versions[1]}'s MAE minus version {versions[0]}'s is {figure(test.mean)} (95%: "
+            f"{figure(test.lower)} to {figure(test.upper)}; p = {max(test.p_value, 1e-15):.2g})."
+        )
+    for version, rows in zip(versions, found.unanswered, strict=True):
+        if rows:
+            text += f" Left out {rows:,} rows that only version {version} could not answer."
+    return text

@@ -1,0 +1,191 @@
+"""What the client says to the service, written once for the synchronous and the async client."""
+
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from sensorserve.client import tensors
+from sensorserve.client.calls import Call, Conversation, json_body, understood
+from sensorserve.client.errors import InvalidRequestError, NotFoundError
+from sensorserve.client.rows import Batch, Caveat, as_batch, as_readings
+from sensorserve.model.card import Column, ModelCard
+from sensorserve.model.result import InferenceResult
+
+_FRESH_SECONDS = 1  # How long a model's description is used before it is asked for again.
+_PART_BYTES = 2**20  # The service reads a larger body in a thread, and nginx refuses one.
+_PAGE_ROWS = 1000
+
+Json = dict[str, Any]
+Version = int | str | None
+Time = datetime | str | None
+
+
+@dataclass(frozen=True)
+class RemoteModel:
+    """One version on the service. Calls name it, so that no batch is scored by two."""
+
+    name: str
+    version: str
+    card: ModelCard
+    has_intervals: bool
+    max_rows: int
+    max_bytes: int
+    asked_at: float
+
+    @property
+    def route(self) -> str:
+        return f"/models/{_escaped(self.name)}"
+
+
+class Conversations:
+    def __init__(self) -> None:
+        self._known: dict[tuple[str | None, Version], RemoteModel] = {}
+        self._part_bytes = _PART_BYTES
+        self._caveat = Caveat()
+
+    def describe(self, model: str | None, version: Version) -> Conversation[Json]:
+        if model is None:
+            listing = yield from _json(Call("GET", "/models"), "default")
+            if (model := listing["default"]) is None:
+                names = ", ".join(each["name"] for each in listing["models"])
+                raise NotFoundError(f"The service has no default. Give `model`, one of {names}.")
+        route = f"/models/{_escaped(model)}"
+        route += "" if version is None else f"/versions/{_escaped(version)}"
+        return (yield from _json(Call("GET", route), "limits"))
+
+    def find(self, model: str | None, version: Version) -> Conversation[RemoteModel]:
+        now, known = time.monotonic(), self._known.get((model, version))
+        if known and now - known.asked_at < _FRESH_SECONDS:
+            return known
+        info = yield from self.describe(model, version)
+        if version is None and info["release"] and info["release"]["live"] is None:
+            raise NotFoundError(
+                f"{info['name']} has no version in service. Promote or name one of "
+                f"{', '.join(info['versions'])}."
+            )
+        inputs, outputs = (
+            [Column(name=c["name"], unit=c["unit"], mean=0, scale=1) for c in info[side]]
+            for side in ("inputs", "outputs")
+        )
+        shared = {key: info[key] for key in ("missing_values", "window", "period")}
+        card, limits = ModelCard(inputs=inputs, outputs=outputs, **shared), info["limits"]
+        found = self._known[model, version] = RemoteModel(
+            *(info["name"], info["version"], card, info["intervals"]),
+            *(limits["rows"], limits["body_bytes"], now),
+        )
+        return found
+
+    def predict(
+        self,
+        rows: Any,
+        model: str | None,
+        asset: str | None,
+        intervals: bool,
+        version: Version,
+        history: Any,
+    ) -> Conversation[Any]:
+        for is_last in (False, True):
+            remote = yield from self.find(model, version)
+            batch = as_batch(rows, history, remote.name, remote.card)
+            batch.check_intervals(wanted=intervals, possible=remote.has_intervals)
+            try:
+                result = yield from self.score(remote, batch, asset, intervals)
+                break
+            except NotFoundError:  # It was deleted meanwhile, so another may be in service.
+                self._known.pop((model, version), None)
+                if is_last or version is not None:
+                    raise
+        return batch.answer(result, self._caveat)
+
+    def score(
+        self, remote: RemoteModel, batch: Batch, asset: str | None, intervals: bool
+    ) -> Conversation[InferenceResult]:
+        if not batch.count:
+            return batch.no_result(intervals=intervals)
+        if not isinstance(asset, str | None):
+            raise InvalidRequestError(f"`asset` must be text, not {type(asset).__name__}.")
+        outputs = ["predictions", "quality", *["flags"] * batch.has_flags]
+        outputs += ["lower", "upper"] * intervals
+        path = f"/v2{remote.route}/versions/{remote.version}/infer"
+        while True:
+            room = min(remote.max_bytes, self._part_bytes) - tensors.JSON_BYTES
+            rows = min(remote.max_rows, room // (8 * len(remote.card.inputs)))
+            parts = [*batch.parts(max(1, rows - (remote.card.window - 1)))]
+            try:
+                answers = yield [
+                    Call("POST", path, partial(tensors.encode, part, outputs, asset))
+                    for part in parts
+                ]
+                break
+            except InvalidRequestError as error:  # A proxy may have a lower limit.
+                largest = max((readings for _, readings in parts), key=len)
+                if error.status != 413 or len(largest) == 1:
+                    raise
+                self._part_bytes = min(self._part_bytes, largest.nbytes + tensors.JSON_BYTES) // 2
+        return InferenceResult.joined([*map(tensors.decode, answers)], len(remote.card.inputs))
+
+    def observe(
+        self, features: Any, measured: Mapping[str, float], model: str | None, fields: Json
+    ) -> Conversation[Json]:
+        remote = yield from self.find(model, None)
+        names = [column.name for column in remote.card.inputs]
+
+        def named(rows: Any, what: str) -> list[Json]:
+            if np.isinf(readings := as_readings(rows, remote.card, what)).any():
+                raise InvalidRequestError(f"`{what}` holds an infinite reading.")
+            return [dict(zip(names, row, strict=True)) for row in readings.tolist()]
+
+        if len(own := named(features, "features")) != 1:
+            raise InvalidRequestError(f"An observation has one row of readings, not {len(own)}.")
+        if fields["history"] is not None:
+            fields["history"] = named(fields["history"], "history")
+        # With an id, a retry cannot store it twice.
+        fields["id"] = uuid.uuid4().hex if fields["id"] is None else fields["id"]
+        fields |= {"features": own[0], "measured": dict(measured), "time": _iso(fields["time"])}
+        call = Call("POST", f"{remote.route}/observations", json_body(fields))
+        return (yield from _json(call, "id"))
+
+    def observations(
+        self, model: str | None, asset: str | None, start: Time, end: Time
+    ) -> Conversation[list[Json]]:
+        remote, found = (yield from self.find(model, None)), []
+        query = {"asset": asset, "from": _iso(start), "to": _iso(end), "limit": str(_PAGE_ROWS)}
+        while True:
+            given = {key: value for key, value in query.items() if value is not None}
+            page = yield from _json(
+                Call("GET", f"{remote.route}/observations", query=given), "next"
+            )
+            found += page["observations"]
+            if page["next"] is None:
+                return found
+            query["after"] = page["next"]
+
+    def withdraw(self, key: str, model: str | None) -> Conversation[Json]:
+        remote = yield from self.find(model, None)
+        call = Call("DELETE", f"{remote.route}/observations/{_escaped(key)}")
+        return (yield from _json(call, "id"))
+
+
+def _json(call: Call, expected_key: str) -> Conversation[Json]:
+    (response,) = yield [call]
+    with understood(response):
+        document: Json = response.json()
+        document[expected_key]
+    return document
+
+
+def _escaped(part: object) -> str:
+    if not (text := str(part)):
+        raise InvalidRequestError("A model's name, a version or an id cannot be empty.")
+    return quote(text, safe="").replace(".", "%2E")
+
+
+def _iso(moment: Time) -> str | None:
+    return moment.isoformat() if isinstance(moment, datetime) else moment

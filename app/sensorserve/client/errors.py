@@ -1,0 +1,42 @@
+"""What a call to the service can raise."""
+
+from sensorserve.errors import SensorserveError
+
+
+class ServiceError(SensorserveError):
+    """A call failed. `status` and `request_id` are None if the service gave no answer."""
+
+    def __init__(
+        self, message: str, status: int | None = None, request_id: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.request_id = status, request_id
+
+
+class InvalidRequestError(ServiceError, ValueError):
+    """The rows or the arguments are wrong, so the same call would fail again."""
+
+
+class AccessError(ServiceError):
+    """The API key is absent or wrong, or this client may not change anything."""
+
+
+class NotFoundError(ServiceError, LookupError):
+    """There is no such model, version or observation."""
+
+
+class ConflictError(ServiceError):
+    """The id is another observation's, or the model has too many assets."""
+
+
+class UnavailableError(ServiceError):
+    """The service could not be reached, or was still busy or unready after every retry."""
+
+
+BY_STATUS: dict[int, type[ServiceError]] = {
+    **dict.fromkeys((400, 413, 415, 422), InvalidRequestError),
+    **dict.fromkeys((401, 403), AccessError),
+    404: NotFoundError,
+    409: ConflictError,
+    **dict.fromkeys((408, 429, 502, 503, 504), UnavailableError),
+}

@@ -1,0 +1,177 @@
+"""Reads a pandas or Polars frame as `sensorserve predict` reads a file, and answers in kind."""
+
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from sensorserve.client.errors import InvalidRequestError
+from sensorserve.client.rows import Batch, Caveat, Readings, as_readings, is_frame, is_of
+from sensorserve.model.card import ModelCard
+from sensorserve.model.result import QUALITIES, InferenceResult
+from sensorserve.model.result_columns import flag_texts, number_columns, with_unique_names
+from sensorserve.model.windows import Series
+from sensorserve.tables.combine import combine
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.read import table_of_frame
+from sensorserve.tables.survey import says_when_or_where
+from sensorserve.tables.table import Field, Table
+from sensorserve.tables.units import names_and_units, same_unit
+
+_SAMPLE_ROWS = 200  # Enough to tell a column of timestamps.
+_ROWS_AT_ONCE = 2048  # Columns become rows within the cache.
+_FLAG_ADVICE = re.compile(r"(?:\. |: )[Gg]ive [^.]*--.*", re.DOTALL)
+
+
+@dataclass(kw_only=True)
+class FrameBatch(Batch):
+    frame: Any
+    times: list[int]  # The columns that the answer keeps.
+    order: NDArray[np.intp] | None  # For each of the frame's rows, its place among those scored.
+
+    def answer(self, result: InferenceResult, caveat: Caveat) -> Any:
+        result = result if self.order is None else result.rows(self.order)
+        frame, (which, texts) = self.frame, flag_texts(self.card, result)
+        labels: dict[str, tuple[NDArray[Any], Any]] = {
+            "quality": (result.quality, QUALITIES),
+            "flags": (which, texts),
+        }
+        numbers = number_columns(self.card, result)
+        if isinstance(frame, pl.DataFrame):
+            columns = [
+                *((frame.columns[i], frame.to_series(i)) for i in self.times),
+                *((name, pl.Series(values, nan_to_null=True)) for name, values in numbers),
+                *((k, pl.Series(v, dtype=pl.String).gather(at)) for k, (at, v) in labels.items()),
+            ]
+            return pl.DataFrame(with_unique_names(columns))
+        pandas = sys.modules["pandas"]
+        arrays = [
+            *((frame.columns[i], frame.iloc[:, i].array) for i in self.times),
+            *numbers,
+            *((k, pandas.Series([*v, ""]).array.take(at)) for k, (at, v) in labels.items()),
+        ]
+        return pandas.DataFrame(with_unique_names(arrays), index=frame.index)
+
+
+def frame_batch(frame: Any, history: Any, name: str, card: ModelCard) -> Batch:
+    readings, times, order = frame_readings(frame, card, "rows"), _time_columns(frame, card), None
+    earlier = None if history is None else as_readings(history, card, "history")
+    series: list[Series] = [(earlier, readings)]
+    if card.window > 1 and len(frame) and (clock := _clock(frame, times)).width:
+        before = _clock(history, _time_columns(history, card)) if is_frame(history) else None
+        if earlier is not None and before is not None and before.columns == clock.columns:
+            clock = pl.concat([before, clock], how="vertical_relaxed")
+            readings, earlier = np.concatenate([earlier, readings]), None
+        places, runs = _in_runs(clock, card)
+        series = [(None if run.start else earlier, readings[places[run]]) for run in runs]
+        order = places.argsort()[-len(frame) :]
+    return FrameBatch(name, card, series, has_flags=True, frame=frame, times=times, order=order)
+
+
+def frame_readings(frame: Any, card: ModelCard, what: str) -> Readings:
+    headers, columns = _headers(frame), []
+    for column in card.inputs:
+        if len(found := _places(headers, column.name)) != 1:
+            listed = ", ".join(repr(each.header) for each in headers.fields[:30])
+            many = "more than one column" if found else "no column"
+            raise InvalidRequestError(f"`{what}` has {many} {column.name!r}. It has {listed}.")
+        if not same_unit(unit := headers.fields[found[0]].unit, column.unit):
+            raise InvalidRequestError(
+                f"`{what}` has {column.name} in {unit}, but the model takes {column.unit}."
+            )
+        columns.append(_numbers(_column(frame, found[0]), what))
+    readings = np.empty((len(frame), len(columns)))
+    for first in range(0, len(frame), _ROWS_AT_ONCE):
+        part = slice(first, first + _ROWS_AT_ONCE)
+        np.stack([values[part] for values in columns], axis=1, out=readings[part])
+    return readings
+
+
+def _headers(frame: Any) -> Table:
+    headers, none = [str(each).strip() for each in frame.columns], pl.Series()
+    fields = [
+        Field(name=name, header=header, unit=unit, kind="empty", values=none)
+        for header, (name, unit) in zip(headers, names_and_units(headers), strict=True)
+    ]
+    return Table("The frame", fields, [])
+
+
+def _places(headers: Table, name: str) -> list[int]:
+    exact = [i for i, field in enumerate(headers.fields) if field.header == name]
+    found = None if exact else headers.get(name)
+    return exact or [i for i, field in enumerate(headers.fields) if field is found]
+
+
+def _column(frame: Any, place: int) -> Any:
+    return frame.to_series(place) if isinstance(frame, pl.DataFrame) else frame.iloc[:, place]
+
+
+def _numbers(column: Any, what: str) -> Readings:
+    if isinstance(column, pl.Series):
+        if column.dtype.is_numeric() or column.dtype == pl.Boolean or not column.count():
+            return column.cast(pl.Float64).to_numpy()
+    else:
+        types = sys.modules["pandas"].api.types
+        held = types.infer_dtype(column) if column.dtype == object else ""
+        numeric = held in ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
+        if column.dtype.kind in "biuf" or numeric or column.isna().all():
+            return np.asarray(column.to_numpy(float, na_value=np.nan))
+    raise InvalidRequestError(
+        f"In `{what}`, the column {column.name!r} holds {column.dtype}, not numbers. Convert it, "
+        "with a null for each missing reading."
+    )
+
+
+def _as_polars(column: Any) -> pl.Series:
+    """Converts a pandas column or index without pyarrow, which may not be installed."""
+    if isinstance(column, pl.Series):
+        return column
+    if is_of(column.dtype, "pandas", "PeriodDtype"):
+        return pl.Series(column.array.to_timestamp().to_numpy("datetime64[us]"))
+    if column.dtype.kind in "mM":  # A time with a zone becomes UTC.
+        return pl.Series(column.to_numpy(f"{column.dtype.kind}8[us]"))
+    if column.dtype.kind in "biuf":
+        return pl.Series(column.to_numpy(float, na_value=np.nan), nan_to_null=True)
+    texts = [None if gap else str(each) for each, gap in zip(column, column.isna(), strict=True)]
+    return pl.Series(texts, dtype=pl.String)
+
+
+def _time_columns(frame: Any, card: ModelCard) -> list[int]:
+    headers, head = _headers(frame), frame.head(_SAMPLE_ROWS)
+    own = {i for column in card.inputs + card.outputs for i in _places(headers, column.name)}
+    others = {f.name: i for i, f in enumerate(headers.fields) if i not in own}
+    columns = {name: _as_polars(_column(head, i)) for name, i in others.items()}
+    timed = {name for name, values in columns.items() if values.dtype.is_temporal()}
+    return [others[name] for name in columns if name in timed or _says_when(name, columns[name])]
+
+
+def _says_when(name: str, values: pl.Series) -> bool:
+    table = table_of_frame(pl.DataFrame({name: values}), timeline=False)
+    return any(map(says_when_or_where, table.fields))
+
+
+def _clock(frame: Any, times: list[int]) -> pl.DataFrame:
+    """Returns the frame's times. An index that holds them outranks the columns."""
+    if not isinstance(frame, pl.DataFrame):
+        for level in map(frame.index.get_level_values, range(frame.index.nlevels)):
+            name, sample = str(level.name or "index"), _as_polars(level[:_SAMPLE_ROWS])
+            if sample.dtype.is_temporal() or _says_when(name, sample):
+                return pl.DataFrame({name: _as_polars(level)})
+    fields = _headers(frame).fields
+    return pl.DataFrame({fields[i].name: _as_polars(_column(frame, i)) for i in times})
+
+
+def _in_runs(clock: pl.DataFrame, card: ModelCard) -> tuple[NDArray[np.intp], list[slice]]:
+    """Returns the rows in time order, and the runs of them that have no gap."""
+    try:
+        history, runs = combine([table_of_frame(clock)]).in_runs(card.window, card.period)
+    except TableError as error:
+        raise InvalidRequestError(
+            f"{_FLAG_ADVICE.sub('.', str(error))} Give one asset's rows, at the model's period, "
+            "with their times in one column of datetimes."
+        ) from None
+    return history.order, runs

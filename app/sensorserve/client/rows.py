@@ -1,0 +1,162 @@
+"""Turns what a caller gives `predict` into readings, and the result into the same kind of thing."""
+
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sensorserve.client.errors import InvalidRequestError
+from sensorserve.model.card import ModelCard
+from sensorserve.model.result import InferenceResult
+from sensorserve.model.windows import Series
+
+log = logging.getLogger("sensorserve.client")
+
+Readings = NDArray[np.float64]
+
+
+class Intervals(NamedTuple):
+    """Predictions with their 90% intervals. Each is [rows, outputs]."""
+
+    predictions: NDArray[np.float32]
+    lower: NDArray[np.float32]
+    upper: NDArray[np.float32]
+
+
+class Caveat:
+    """Says once that an array hides its rows' quality."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, name: str, result: InferenceResult) -> None:
+        if name not in self._said and (doubtful := np.count_nonzero(result.quality)):
+            self._said.add(name)
+            log.warning(
+                "%d of %d predictions of %s are uncertain or bad, for readings that are missing or "
+                "out of range, or too little history. Give a frame to get each row's quality.",
+                *(doubtful, len(result.quality), name),
+            )
+
+
+@dataclass
+class Batch:
+    name: str
+    card: ModelCard
+    series: list[Series]
+    has_flags: bool = False  # Whether its answer shows them.
+
+    @property
+    def count(self) -> int:
+        return sum(len(readings) for _, readings in self.series)
+
+    def parts(self, most_rows: int) -> Iterator[Series]:
+        """Cuts the series up. Each part has the rows before it that the model needs."""
+        back = self.card.window - 1
+        for history, readings in self.series:
+            for first in range(0, len(readings), most_rows):
+                earlier = readings[max(0, first - back) : first]
+                if history is not None and len(earlier) < back:
+                    earlier = np.concatenate([history[len(earlier) - back :], earlier])
+                yield earlier, readings[first : first + most_rows]
+
+    def check_intervals(self, *, wanted: bool, possible: bool) -> None:
+        if wanted and not possible:
+            raise InvalidRequestError(
+                f"{self.name} was imported, so it has no calibrated intervals; see --calibrate"
+            )
+
+    def no_result(self, *, intervals: bool) -> InferenceResult:
+        none = np.empty((0, len(self.card.outputs)), np.float32)
+        ends = none if intervals else None
+        return InferenceResult(none, np.empty(0, np.uint8), None, lower=ends, upper=ends)
+
+    def answer(self, result: InferenceResult, caveat: Caveat) -> Any:
+        caveat(self.name, result)
+        if result.lower is None or result.upper is None:
+            return result.predictions
+        return Intervals(result.predictions, result.lower, result.upper)
+
+
+def is_of(rows: object, library: str, kind: str) -> bool:
+    """Returns whether it is of that library's class, without importing the library."""
+    return isinstance(rows, getattr(sys.modules.get(library), kind, ()))
+
+
+def is_frame(rows: object) -> bool:
+    return is_of(rows, "pandas", "DataFrame") or is_of(rows, "polars", "DataFrame")
+
+
+def as_batch(rows: Any, history: Any, name: str, card: ModelCard) -> Batch:
+    if is_frame(rows):
+        from sensorserve.client.frames import frame_batch
+
+        return frame_batch(rows, history, name, card)
+    earlier = None if history is None else as_readings(history, card, "history")
+    return Batch(name, card, [(earlier, as_readings(rows, card, "rows"))])
+
+
+def as_readings(rows: Any, card: ModelCard, what: str) -> Readings:
+    """Returns [rows, inputs]. Whatever has names is matched by them, and the rest by position."""
+    if is_frame(rows):
+        from sensorserve.client.frames import frame_readings
+
+        return frame_readings(rows, card, what)
+    names = [column.name for column in card.inputs]
+    if is_of(rows, "polars", "LazyFrame") or hasattr(rows, "column_names"):
+        raise InvalidRequestError(f"`{what}` must be a pandas or a collected Polars frame.")
+    if _names_of(rows) is not None:
+        rows = np.transpose(_by_name(rows, names, what))
+    elif isinstance(rows, list | tuple) and any(
+        type(row) is not list and _names_of(row) is not None for row in rows
+    ):
+        rows = [row if _names_of(row) is None else _by_name(row, names, what) for row in rows]
+    readings = _numbers(rows, what)
+    if readings.shape == (0,):
+        return readings.reshape(0, len(names))
+    if readings.ndim not in (1, 2) or readings.shape[-1] != len(names):
+        raise InvalidRequestError(
+            f"`{what}` has the shape {readings.shape}, not one row or [rows, {len(names)}]. "
+            f"The inputs are {', '.join(names[:30])}."
+        )
+    return np.ascontiguousarray(readings.reshape(-1, len(names)))
+
+
+def _names_of(row: Any) -> list[Any] | None:
+    if isinstance(row, Mapping):
+        return [*row]
+    if is_of(row, "pandas", "Series"):
+        return None if row.index.dtype.kind in "iu" else [*row.index]
+    fields = getattr(row, "_fields", None) or getattr(getattr(row, "dtype", None), "names", None)
+    return [*fields] if fields else None
+
+
+def _by_name(row: Any, names: list[str], what: str) -> Readings:
+    given = _names_of(row) or []
+    if not (present := set(given)).issuperset(names):
+        lacking = next(name for name in names if name not in present)
+        raise InvalidRequestError(f"`{what}` lacks {lacking!r}. For a missing reading, give None.")
+    row = dict(zip(given, row, strict=True)) if isinstance(row, tuple) else row
+    return _numbers([row[name] for name in names], what)
+
+
+def _numbers(values: Any, what: str) -> Readings:
+    try:
+        if np.ma.isMaskedArray(values):
+            values = np.ma.filled(values.astype(float), np.nan)
+        array = np.asarray(values)
+        if array.dtype == object:
+            gaps = None, getattr(sys.modules.get("pandas"), "NA", None)
+            flat = [np.nan if any(v is gap for gap in gaps) else v for v in array.ravel()]
+            if not any(isinstance(value, str | bytes) for value in flat):
+                array = np.array(flat, float).reshape(array.shape)
+        if array.dtype.kind in "biuf":
+            return array.astype(np.float64, copy=False)
+        why = "it holds text, times or other things"
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        why = str(error)
+    raise InvalidRequestError(f"`{what}` must be rows of numbers, all of one length: {why}")

@@ -1,0 +1,49 @@
+"""A model in the caller's own process, which `sensorserve.load` returns."""
+
+from pathlib import Path
+from typing import Any
+
+from sensorserve.client.errors import InvalidRequestError
+from sensorserve.client.rows import Caveat, as_batch
+from sensorserve.errors import ModelError
+from sensorserve.model.result import InferenceResult
+from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.inference import run_one
+from sensorserve.serving.offline import open_model, require_in_service
+from sensorserve.serving.request import InferenceRequest
+
+_ROWS_AT_ONCE = 65536
+
+
+class LoadedModel:
+    """One version, compiled and checked for the CPU. Threads may share it."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self.name, self.version, self.window = model.name, model.version, model.card.window
+        self.inputs, self.outputs = [*model.predictor.inputs], [*model.predictor.outputs]
+        self._model, self._caveat = model, Caveat()
+
+    def predict(self, rows: Any, intervals: bool = False, *, history: Any = None) -> Any:
+        """Answers as `Client.predict` does, but with no correction from lab values."""
+        batch = as_batch(rows, history, self.name, card := self._model.card)
+        batch.check_intervals(wanted=intervals, possible=card.margins is not None)
+        try:
+            parts = [
+                run_one(self._model, InferenceRequest(readings, intervals, history=earlier))
+                for earlier, readings in batch.parts(_ROWS_AT_ONCE)
+            ]
+        except ModelError as error:
+            raise InvalidRequestError(str(error)) from None
+        parts = parts or [batch.no_result(intervals=intervals)]
+        return batch.answer(InferenceResult.joined(parts, len(card.inputs)), self._caveat)
+
+    def __repr__(self) -> str:
+        return f"<sensorserve model {self.name} version {self.version}>"
+
+
+def load_model(folder: Path, name: str, version: int | str | None) -> LoadedModel:
+    if version is None:
+        return LoadedModel(require_in_service(folder, name))
+    if not str(version).isdecimal():
+        raise InvalidRequestError(f"A version is a whole number, not {version!r}.")
+    return LoadedModel(open_model(folder, name, int(version)))

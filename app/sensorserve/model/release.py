@@ -1,0 +1,72 @@
+"""The release record, `<folder>/<name>/release.json`: which version is in service, and a log."""
+
+import stat
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from sensorserve.errors import SensorserveError
+
+RECORD = "release.json"
+MAX_BYTES = 16 * 2**20
+
+Action = Literal["start", "stage", "promote", "rollback", "shadow"]
+_Version = Annotated[int, Meta(ge=1, lt=10**18)]
+
+
+class Change(Struct, frozen=True):
+    time: datetime
+    action: Action
+    version: _Version | None  # None: nothing was in service at the start, or shadowing ended.
+    previous: _Version | None = None  # What it took the place of.
+
+
+class Promotion(Struct, frozen=True, forbid_unknown_fields=True):
+    version: _Version
+    new_columns: bool = False  # Callers had to change for it, so no earlier one can stand in.
+
+
+class Release(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: Literal[1] = 1
+    promoted: tuple[Promotion, ...]  # The last is in service, and a rollback removes it.
+    shadow: _Version | None = None
+    log: tuple[Change, ...] = ()
+
+    @property
+    def live(self) -> int | None:
+        return self.promoted[-1].version if self.promoted else None
+
+    @property
+    def highest(self) -> int:
+        """The highest version that it mentions."""
+        logged = (each.version or 0 for each in self.log)
+        return max(self.shadow or 0, *(each.version for each in self.promoted), *logged, 0)
+
+    def logged(self, action: Action, version: int | None, previous: int | None = None) -> "Release":
+        change = Change(datetime.now(UTC).replace(microsecond=0), action, version, previous)
+        return replace(self, log=(*self.log, change))
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
+
+
+class ReleaseError(SensorserveError):
+    """A release record is there, but cannot be read."""
+
+
+def read_release(folder: Path, name: str) -> Release | None:
+    path = folder / name / RECORD
+    try:
+        if not stat.S_ISREG((status := path.stat()).st_mode) or status.st_size > MAX_BYTES:
+            raise OSError(f"it is not a regular file of at most {MAX_BYTES >> 20} MiB")
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Release)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ReleaseError(f"{path} cannot be read: {error.strerror or error}") from error
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise ReleaseError(f"{path} is not a release record of format 1: {error}") from error

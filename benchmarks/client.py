@@ -1,0 +1,70 @@
+"""A million-row frame through the client, beside `load` and JSON by hand; and the import's time."""
+
+import asyncio
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import orjson
+import pandas as pd
+import polars as pl
+
+import sensorserve
+from benchmarks.load import serve
+from benchmarks.serving import readings
+
+ROWS, ROUNDS, JSON_ROWS = 1_000_000, 7, 5000
+IMPORT = "import time; t = time.time(); from sensorserve import Client; print(time.time() - t)"
+
+
+def main() -> None:
+    times = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(ROUNDS)]
+    print(f"Importing the client: {statistics.median(times):.2f} s, at worst {max(times):.2f}")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve("sensorserve serve --device cpu --port {port}", Path(folder)) as server,
+        sensorserve.Client(url := str(server.client.base_url)) as client,
+    ):
+        server.client.get("/health/ops").raise_for_status()
+        model, rows = sensorserve.load("turbine", folder), readings(ROWS)
+        stamps = np.datetime64("2026-01-01", "us") + np.arange(ROWS) * np.timedelta64(1, "s")
+        columns = {"time": stamps} | dict(zip(model.inputs, rows.T.copy(), strict=True))
+        polars, pandas = pl.DataFrame(columns), pd.DataFrame(columns)
+
+        async def asynchronously() -> pl.DataFrame:
+            async with sensorserve.AsyncClient(url) as own:
+                return await own.predict(polars)
+
+        def by_hand() -> pl.DataFrame:
+            parts = []
+            for part in np.split(rows, ROWS // JSON_ROWS):
+                body = orjson.dumps({"features": part}, option=orjson.OPT_SERIALIZE_NUMPY)
+                answer = orjson.loads(server.client.post("/predict", content=body).content)
+                parts.append(np.float32(answer["predictions"]))
+            return pl.DataFrame(np.concatenate(parts), model.outputs)
+
+        ways = {
+            "load, Polars": lambda: model.predict(polars),
+            "Client, Polars": lambda: client.predict(polars),
+            "Client, pandas": lambda: client.predict(pandas),
+            "AsyncClient, Polars": lambda: asyncio.run(asynchronously()),
+            "JSON with httpx and orjson": by_hand,
+        }
+        wanted, rates = model.predict(rows).tobytes(), {name: [] for name in ways}
+        for _ in range(ROUNDS):
+            for name, way in ways.items():
+                started = time.perf_counter()
+                found = way()
+                rates[name].append(ROWS / (time.perf_counter() - started) / 1e6)
+                assert np.column_stack([found[each] for each in model.outputs]).tobytes() == wanted
+    for name, found in rates.items():
+        spread = f"{min(found):.2f} to {max(found):.2f}"
+        print(f"{name}: {statistics.median(found):.2f} million rows a second ({spread})")
+
+
+if __name__ == "__main__":
+    main()

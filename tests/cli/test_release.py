@@ -1,0 +1,139 @@
+"""A model's life, through the real commands, while two workers answer."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import httpx
+import numpy as np
+import polars as pl
+import pytest
+
+import sensorserve as package
+from sensorserve.model.repository import add_version
+from tests.cli.test_files import QUICK, sensorserve
+from tests.support.browser import open_page
+from tests.support.models import small_model
+from tests.support.needs import ROOT
+from tests.support.server import Server, eventually
+
+EXPORT, LATER = ROOT / "examples/boiler.csv", ROOT / "examples/boiler-later.csv"
+TRAIN = ["train", EXPORT, "--target", "NOX", "--name", "boiler", *QUICK, "--activation", "silu"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, device):
+    folder = tmp_path_factory.mktemp("release")
+    sensorserve(folder, *TRAIN, "--missing", -999, "--steps", 1000)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server(folder, "--workers", 2) as server:
+        yield server
+
+
+def test_stage_shadow_compare_promote_and_roll_back_under_load(folder, server):
+    first = package.load("boiler", folder / "models")
+    row = [*server.get("/models/boiler").json()["example"]["features"][0].values()]
+    answers, stop = [], Event()
+
+    def ask():
+        # A new connection each time, so that both workers answer.
+        with httpx.Client(headers={"Connection": "close"}, trust_env=False) as http:
+            while not stop.wait(0.02):
+                found = http.post(f"{server.url}/predict", json={"features": row})
+                answers.append(found.raise_for_status().json())
+
+    def settles_on(version):
+        start = len(answers)
+        eventually(lambda: [a["version"] for a in answers[start:][-40:]] == [version] * 40, 30)
+
+    def release():
+        return server.get("/models/boiler").json()["release"]
+
+    assert release() is None
+    with ThreadPoolExecutor(2) as pool:
+        asking = [pool.submit(ask) for _ in range(2)]
+        try:
+            staged = sensorserve(folder, *TRAIN, "--stage", "--steps", 20)
+            assert "MUCH WORSE than version 1" in staged.stderr
+            assert "--missing -999" in staged.stderr
+            assert "GOES LIVE" not in staged.stderr
+            second = package.load("boiler", folder / "models", 2)
+            assert server.predict(row, "/models/boiler/versions/2/predict").json()["version"] == "2"
+
+            sensorserve(folder, "shadow", "boiler", 2)
+            eventually(lambda: (release()["shadow"] or {"rows": {}})["rows"].get("scored", 0) > 40)
+            ours, theirs = (float(each.predict(row)[0, 0]) for each in (first, second))
+            lab = {"features": row, "measured": {"NOX": ours + 0.5}, "asset": "east"}
+            server.post("/models/boiler/observations", json=lab).raise_for_status()
+            shadow = release()["shadow"]
+            assert shadow["disagreement"]["NOX"] == pytest.approx(
+                {"mean": theirs - ours}
+                | dict.fromkeys(("mean_absolute", "rms", "largest"), abs(theirs - ours)),
+                0.3,
+            )
+            errors = [shadow["lab"]["NOX"][f"{role}_raw_mae"] for role in ("live", "shadow")]
+            assert errors == pytest.approx([0.5, abs(ours + 0.5 - theirs)])
+            assert server.metric("shadow_lab_mae", role="live", corrected="false") == errors[0]
+            assert server.metric("shadow_rows_total", shadow="2", result="scored") > 40
+            with open_page(f"{server.url}/") as page:
+                page.get_by_text("Version 2 shadows it").wait_for()
+
+            compared = sensorserve(folder, "compare", "boiler", 1, 2, LATER, "--json").stdout
+            assert json.loads(compared)["outputs"]["NOX"]["better"] == "1"
+            assert {answer["version"] for answer in answers} == {"1"}
+
+            sensorserve(folder, "promote", "boiler", 2)
+            settles_on("2")
+            assert release()["shadow"] is None
+            assert "version 1 is in service" in sensorserve(folder, "rollback", "boiler").stdout
+            settles_on("1")
+        finally:
+            stop.set()
+            for each in asking:
+                each.result()
+    named = {(a["version"], float(np.float32(a["predictions"][0][0]))) for a in answers}
+    assert named == {("1", ours), ("2", theirs)}
+    assert [(change["action"], change["version"]) for change in release()["log"]] == [
+        *[("start", "1"), ("stage", "2"), ("shadow", "2"), ("promote", "2"), ("rollback", "1")]
+    ]
+    assert (release()["live"], release()["candidates"]) == ("1", ["2"])
+    assert server.predict([1]).status_code == 422
+    for version, extra in ("1", 0), ("2", 1):
+        served = extra + sum(answer["version"] == version for answer in answers)
+        assert server.metric("model_requests_total", version=version, status="200") == served
+        assert server.metric("model_request_seconds_count", version=version) == served + 1 - extra
+    assert server.metric("model_requests_total", model="boiler", version="1", status="422") == 1
+
+
+def test_an_idle_version_answers_by_number_with_its_offsets(folder, server):
+    for seed in range(4):
+        add_version(folder / "models", "pump", small_model(seed=seed))
+    eventually(lambda: server.get("/models/pump").json().get("version") == "4")
+    lab = {"features": [10, 10], "measured": {"y": 500}}
+    server.post("/models/pump/observations", json=lab).raise_for_status()
+    answer = server.predict([10, 10], "/models/pump/versions/1/predict").json()
+    assert np.float32(answer["raw"]) == package.load("pump", folder / "models", 1).predict([10, 10])
+    assert answer["predictions"] == [[pytest.approx(500)]]
+    assert server.predict([10, 10], "/models/pump/versions/9/predict").status_code == 404
+
+
+def test_a_forgotten_sentinel_in_the_target_is_loud_and_can_be_undone(tmp_path, device):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(600, 2))
+    y = np.where(random.random(600) < 0.1, -9999, x @ [2, -1] + random.normal(0, 0.05, 600))
+    pl.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": y}).write_csv(tmp_path / "plant.csv")
+    train = ["train", "plant.csv", "--target", "y", "--name", "m", "--time-budget", 1]
+    assert "in service" not in sensorserve(tmp_path, *train, "--missing", -9999).stdout
+    done = sensorserve(tmp_path, *train)
+    old, new = re.search(r"has an MAE of (\S+) on .* against (\S+)\.", done.stdout).groups()
+    assert float(old) < 0.1 < 100 < float(new)
+    assert re.search("MUCH WORSE(.*\n)+.*GOES LIVE.*sensorserve rollback m", done.stderr)
+    assert "MUCH WORSE" in (tmp_path / "models/m/2.html").read_text()
+    compared = sensorserve(tmp_path, "compare", "m", 2, 1, "plant.csv")
+    assert "y: version 1 is better" in compared.stdout
+    assert "Version 2 was trained on plant.csv" in compared.stderr
