@@ -45,10 +45,10 @@ def live(tmp_path, device):
 
 
 def test_inputs_are_matched_by_name_and_a_failure_is_counted(tmp_path, live):
-    rows = np.array([[1.0, 3], [5, -1], [np.nan, np.nan], [1, 3e38]])
-    counts, found = shadowed(live, summing(tmp_path, "ba", [2.0, 1]), [InferenceRequest(rows)])
+    rows = np.array([[1.0, 3], [5, -1], [np.nan, np.nan], [1, 1e38]])
+    counts, found = shadowed(live, summing(tmp_path, "ba", [4.0, 1]), [InferenceRequest(rows)])
     assert counts == {"scored": 2, "dropped": 0, "skipped": 1, "failed": 1}
-    assert vars(found["y"]) == {"mean": 2, "mean_absolute": 4, "rms": 20**0.5, "largest": 6}
+    assert vars(found["y"]) == {"mean": 4, "mean_absolute": 8, "rms": 80**0.5, "largest": 12}
 
 
 def test_rows_short_of_its_history_are_skipped(tmp_path, live):

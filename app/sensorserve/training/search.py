@@ -25,7 +25,11 @@ log = logging.getLogger(__name__)
 
 # In each list of choices, the more regularised and the cheaper come first.
 _NOISES = (0.8, 0.4, 0.2, 0.1, 0.05, 0.0)
-_DECAYS = ((3, True), (3, False), (0.3, True), (0.3, False), (0.01, True))
+_DECAYS = [(3, True), (3, False), (0.3, True), (0.3, False), (0.01, True)]
+# A linear model's large, opposed weights on twin sensors fail once those drift apart. So over time
+# the search starts firmer, and a network of its own comes before one that adds to that model.
+_DRIFT_DECAY = 1
+_DRIFT_DECAYS = [(3, False), (1, False), (3, True), (1, True), (0.1, False), (0.01, True)]
 _BINS = (8, 32, 256)
 _ENCODED = {"noise": 0.0, "weight_decay": 1, "dropout": 0.15}  # An encoding has more to overfit.
 _SHARES = (0, 0.25, 0.5, 0.75, 1)
@@ -68,11 +72,13 @@ class Search:
     def run(self) -> Trial:
         _, boxes, sensors = self._scaled.x.shape
         most = min(sensors, max(1, MOST_COLUMNS // boxes))
-        self._best = Recipe(sensors=most, noise=0.1)
+        self._best, decays = Recipe(sensors=most, noise=0.1), _DECAYS
+        if not self._plan.shuffle:
+            self._best, decays = replace(self._best, weight_decay=_DRIFT_DECAY), _DRIFT_DECAYS
         if most > 24:  # Among many sensors most may be noise, which would hide every other choice.
             self._choose([{"sensors": n} for n in (4, 8, 16)], 0)
         self._choose([{"noise": noise} for noise in _NOISES], 0.1)
-        self._choose([{"weight_decay": d, "on_linear": on} for d, on in _DECAYS], 0.1)
+        self._choose([{"weight_decay": d, "on_linear": on} for d, on in decays], 0.1)
         fewer = sorted({-(-self._best.sensors * n // 4) for n in (2, 3)}, reverse=True)
         self._choose([{"sensors": n} for n in fewer], 0.05, costlier=True)
         room = most_bins(sensors * boxes, self._best.sensors * boxes)
