@@ -25,7 +25,27 @@ def rate(server: Running, rows: int, connections: int) -> float:
     process = psutil.Process(server.process.pid)
     before = sum(process.cpu_times()[:2])
     found = server.load(body(rows), connections, SECONDS)
+    assert not found.failed
     return found.rate * SECONDS / (sum(process.cpu_times()[:2]) - before)
+
+
+def side_by_side(label: str, plain: Running, other: Running) -> None:
+    """Prints the other server's throughput as a share of the plain one's."""
+    servers, cores = (plain, other), os.sched_getaffinity(0)
+    for server in servers:
+        server.client.get("/health/ops").raise_for_status()
+        for thread in psutil.Process(server.process.pid).threads():
+            os.sched_setaffinity(thread.id, {min(cores)})
+    os.sched_setaffinity(0, cores - {min(cores)})  # wrk inherits it.
+    with ThreadPoolExecutor(2) as pool:
+        for rows, connections, _ in (case for case in CASES if not case.apart):
+            measure = partial(rate, rows=rows, connections=connections)
+            pairs = [list(pool.map(measure, servers)) for _ in range(ROUNDS)]
+            ratios = [ours / theirs for theirs, ours in pairs]
+            spread = f"{min(ratios):.0%} to {max(ratios):.0%}"
+            case = f"{rows:,} row(s), {connections} connection(s)"
+            print(f"{label}, {case}: {statistics.median(ratios):.1%} ({spread})")
+    os.sched_setaffinity(0, cores)
 
 
 def main() -> None:
@@ -37,20 +57,7 @@ def main() -> None:
         observation = json.loads(body(1)) | {"measured": {"CO": 2, "NOX": 65}}
         servers[1].client.post("/models/turbine/observations", json=observation).raise_for_status()
         assert "raw" in servers[1].client.post("/predict", content=body(1)).json()
-        core = min(os.sched_getaffinity(0))
-        for server in servers:
-            server.client.get("/health/ops").raise_for_status()
-            for thread in psutil.Process(server.process.pid).threads():
-                os.sched_setaffinity(thread.id, {core})
-        os.sched_setaffinity(0, os.sched_getaffinity(0) - {core})  # wrk inherits it.
-        pool = stack.enter_context(ThreadPoolExecutor(2))
-        for rows, connections, _ in (case for case in CASES if not case.apart):
-            measure = partial(rate, rows=rows, connections=connections)
-            pairs = [list(pool.map(measure, servers)) for _ in range(ROUNDS)]
-            ratios = [corrected / plain for plain, corrected in pairs]
-            low, median, high = statistics.quantiles(ratios)
-            case = f"{rows:,} row(s), {connections} connection(s)"
-            print(f"With offsets, {case}: {median:.1%} (quartiles {low:.0%} to {high:.0%})")
+        side_by_side("With offsets", *servers)
 
 
 if __name__ == "__main__":

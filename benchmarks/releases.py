@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 
 from benchmarks.load import serve
+from benchmarks.offsets import side_by_side
 from benchmarks.replay import fill
-from benchmarks.serving import CASES, body
+from benchmarks.serving import body
 from sensorserve import bundle
 from sensorserve.serving.releasing import promote, set_shadow
 
-ROUNDS, SECONDS = 7, 2
 SERVE = "sensorserve serve --device cpu --port {port}"
 
 
@@ -25,33 +25,14 @@ def with_versions(folder: Path, count: int) -> Path:
 
 
 def shadowing(folder: Path) -> None:
-    promote(models := with_versions(folder, 2), "turbine", 1, force=False)
-    with serve(SERVE, folder) as server:
-        server.client.get("/health/ops").raise_for_status()
-
-        def shadow() -> dict | None:
-            return server.client.get("/models/turbine").json()["release"]["shadow"]
-
-        def rate(version: int | None, rows: int, connections: int) -> float:
-            set_shadow(models, "turbine", version)
-            while bool(shadow()) != bool(version):
-                time.sleep(0.1)
-            found = server.load(body(rows), connections, SECONDS)
-            assert not found.failed
-            return found.rate
-
-        before = {"scored": 0, "dropped": 0}
-        for rows, connections, _ in (case for case in CASES if not case.apart):
-            pairs = [[rate(v, rows, connections) for v in (None, 2)] for _ in range(ROUNDS)]
-            ratios, after = [ours / plain for plain, ours in pairs], shadow()["rows"]
-            scored, dropped = (after[key] - before[key] for key in ("scored", "dropped"))
-            before = after
-            print(
-                f"With a shadow, {rows:,} row(s), {connections} connection(s): "
-                f"{statistics.median(ratios):.0%} ({min(ratios):.0%} to {max(ratios):.0%}) of "
-                f"{statistics.median(plain for plain, _ in pairs):,.0f} a second; "
-                f"it scored {scored / (scored + dropped):.0%} of the rows"
-            )
+    for name in ("plain", "shadowed"):
+        promote(models := with_versions(folder / name, 2), "turbine", 1, force=False)
+    set_shadow(models, "turbine", 2)
+    with serve(SERVE, folder / "plain") as plain, serve(SERVE, folder / "shadowed") as shadowed:
+        side_by_side("With a shadow", plain, shadowed)
+        rows = shadowed.client.get("/models/turbine").json()["release"]["shadow"]["rows"]
+        assert rows["scored"]
+        print(f"The shadow's rows: {rows}")
 
 
 def old_versions(folder: Path, count: int) -> None:

@@ -1,6 +1,7 @@
 """The Python client, and its errors. It imports neither torch nor the web stack."""
 
-from sensorserve.client.asynchronous import AsyncClient
+from typing import TYPE_CHECKING
+
 from sensorserve.client.errors import (
     AccessError,
     ConflictError,
@@ -11,6 +12,9 @@ from sensorserve.client.errors import (
 )
 from sensorserve.client.rows import Intervals
 from sensorserve.client.synchronous import Client
+
+if TYPE_CHECKING:
+    from sensorserve.client.asynchronous import AsyncClient
 
 __all__ = [
     "AccessError",
@@ -23,3 +27,12 @@ __all__ = [
     "ServiceError",
     "UnavailableError",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports asyncio only for those who use it: it takes a sixth of the whole import's time."""
+    if name != "AsyncClient":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from sensorserve.client.asynchronous import AsyncClient
+
+    return AsyncClient

@@ -19,7 +19,7 @@ from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.result import InferenceResult
 
 _FRESH_SECONDS = 1  # How long a model's description is used before it is asked for again.
-_PART_BYTES = 2**20  # The service reads a larger body in a thread, and nginx refuses one.
+_PART_BYTES = 4 * 2**20  # With less, the cost of each request shows.
 _PAGE_ROWS = 1000
 
 Json = dict[str, Any]
