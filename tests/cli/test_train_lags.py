@@ -58,3 +58,15 @@ def test_the_service_gives_the_files_answers_and_the_provenance(folder):
     assert [each["name"] for each in origin["files"]] == [EXPORT.name, LAB.name]
     assert origin["command"].startswith("sensorserve train ")
     assert origin["first"].startswith("2025-03-17")
+
+
+def test_compare_aligns_a_window_with_single_rows_and_minds_the_labs_delay(folder):
+    rows = EXPORT, "--lab", LAB, "--where", "Feed > 50"
+    delayed = "--target", "FreeLime", "--name", "kiln", "--lab-delay", "20m", "--stage"
+    sensorserve(folder, "train", *rows, *delayed, "--time-budget", 1)
+    done = sensorserve(folder, "compare", "kiln", 1, 2, *rows, "--json")
+    found = json.loads(done.stdout)["outputs"]["FreeLime"]
+    alone = json.loads(sensorserve(folder, "evaluate", "kiln", *rows, "--json").stdout)
+    assert found["first"] == pytest.approx(alone["outputs"]["FreeLime"])
+    assert found["unanswered"] == [11, 0]
+    assert "Version 2 was trained with --lab-delay 20m, unlike these rows" in done.stderr

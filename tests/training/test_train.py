@@ -236,3 +236,9 @@ def test_the_hobo_file_trains_a_dew_point_model(fitted):
     accuracy = fitted(data, shuffle=True).accuracy
     assert data.outputs[0].unit == "°F"
     assert accuracy.outputs["DewPt"].mae < accuracy.baselines["linear"]["DewPt"].mae < 0.3
+
+
+def test_a_slight_curve_on_a_steep_line_is_found(dataset, fitted):
+    a, b, noise = np.random.default_rng(0).normal(size=(3, 2000))
+    accuracy = fitted(dataset({"a": a, "b": b, "y": 100 * a + b * b + noise / 20}), 400).accuracy
+    assert accuracy.outputs["y"].mae < accuracy.baselines["linear"]["y"].mae / 4

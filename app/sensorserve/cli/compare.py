@@ -41,7 +41,7 @@ def compare(
 
     from sensorserve.serving.offline import open_model
     from sensorserve.training.compare import compare_on
-    from sensorserve.training.provenance import was_trained_on
+    from sensorserve.training.provenance import other_join, was_trained_on
 
     one, other = (open_model(models, name, version).predictor for version in (first, second))
     ours, theirs = set(one.card.missing_values), set(other.card.missing_values)
@@ -59,6 +59,8 @@ def compare(
     for version, each in (first, one), (second, other):
         if seen := was_trained_on(each.card, lab or files):
             log.warning("Version %d was trained on %s, which flatters it.", version, seen)
+        if why := other_join(each.card, selection):
+            log.warning("Version %d %s, which may be unfair to it.", version, why)
     found = compare_on(history, one, other)
     if left_out := sorted({*one.outputs, *other.outputs} - found.keys()):
         log.info("Not compared, for lack of true values or of a match: %s", ", ".join(left_out))

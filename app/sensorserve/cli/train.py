@@ -114,7 +114,7 @@ def train(
     data, notes, rows = _read_dataset(
         files, options, selection, target, inputs or [], bool(history)
     )
-    rival = _rival(models, name, rows, data)
+    rival = _rival(models, name, rows, data, selection)
     del rows
 
     import torch
@@ -172,13 +172,18 @@ def train(
         log.warning("%s", printable(alarm))
 
 
-def _rival(models: Path, name: str, rows: "History", data: "Dataset") -> "Rival | None":
+def _rival(
+    models: Path, name: str, rows: "History", data: "Dataset", selection: Selection
+) -> "Rival | None":
     from sensorserve.model.repository import scan
     from sensorserve.serving.offline import open_in_service
+    from sensorserve.training.provenance import other_join
     from sensorserve.training.rival import Rival
 
     if name not in scan(models)[0] or (live := open_in_service(models, name)) is None:
         return None
+    if why := other_join(live.card, selection):
+        log.warning("Version %s %s, so comparing them may be unfair to it.", live.version, why)
     try:
         return Rival.of(live.version, live.predictor, rows, data)
     except SensorserveError as error:

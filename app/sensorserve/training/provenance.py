@@ -26,11 +26,10 @@ def provenance(files: Sequence[Path], selection: Selection, data: Dataset, seed:
     if data.seconds is not None:
         ends = np.array([data.seconds.min(), data.seconds.max()])
         first, last = write_times(ends, zoned=data.zoned)
-    lengths = {"--lab-delay": selection.lab_delay, "--average": selection.average}
     filters = [
         *(("--where", text) for text in selection.where),
         *(("--exclude-period", text) for text in selection.exclude_periods),
-        *((flag, write_duration(seconds)) for flag, seconds in lengths.items() if seconds),
+        *_join_flags(selection),
     ]
     packages = {name: version(name) for name in ("torch", "numpy", "polars")}
     return Provenance(
@@ -54,6 +53,23 @@ def was_trained_on(card: ModelCard, files: Sequence[Path]) -> Path | None:
     """Returns the first of the files whose very bytes the card records."""
     known = {each.sha256 for each in card.provenance.files} - {None} if card.provenance else ()
     return next((path for path in files if known and _sha256(path) in known), None)
+
+
+def other_join(card: ModelCard, selection: Selection) -> str | None:
+    """Says how its training rows were delayed and averaged, if these rows are not the same."""
+    if card.provenance is None:
+        return None
+    own = [
+        each for each in card.provenance.filters if each.startswith(("--lab-delay", "--average"))
+    ]
+    if own == [*map(shlex.join, _join_flags(selection))]:
+        return None
+    return f"was trained with {' '.join(own) or 'no --lab-delay or --average'}, unlike these rows"
+
+
+def _join_flags(selection: Selection) -> list[tuple[str, str]]:
+    lengths = {"--lab-delay": selection.lab_delay, "--average": selection.average}
+    return [(flag, write_duration(seconds)) for flag, seconds in lengths.items() if seconds]
 
 
 def _sha256(path: Path) -> str | None:

@@ -125,7 +125,8 @@ class Search:
         for recipe, ensembles in self.trainer.fit(new, self._lessons, progress, must=must):
             self._record(recipe, ensembles)
         order = [self._best, *recipes] if costlier else [*recipes, self._best]
-        if found := [recipe for recipe in order if recipe in self.trials]:
+        # Those that fell back on the linear model all tie, and would lead the search nowhere.
+        if found := [r for r in order if r in self.trials and self.trials[r].shares.any()]:
             scores = [self.trials[recipe].scores for recipe in found]
             self._best = found[
                 first_within_noise(scores, _WORTH_GROWING * costlier, self._errors_apart)
@@ -150,7 +151,8 @@ class Search:
     def _record(self, recipe: Recipe, ensembles: list[Ensemble]) -> Trial | None:
         if trial := self._judged(recipe, ensembles):
             self.trials[recipe] = trial
-            log.info("Validation error %.4f with %s", trial.score, recipe)
+            found = f"Validation error {trial.score:.4f}" if trial.shares.any() else "No gain"
+            log.info("%s with %s", found, recipe)
         return trial
 
     def _resolved(self, recipe: Recipe, share: float) -> Recipe:

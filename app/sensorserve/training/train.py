@@ -48,7 +48,7 @@ class Outcome:
     sensitivity: Doubles  # [inputs, outputs]: mean size of the change, per scale.
     recipe: Recipe | None  # None is the linear model alone.
     shares: list[float]  # For each output, how far it follows the networks.
-    trials: list[tuple[Recipe | None, float]]
+    trials: list[tuple[Recipe | None, float | None]]  # With no score, it gained nothing.
     history: history.LagChoice | None  # Unless a flag fixed the lags.
     weights: int
     sought_lags: bool
@@ -115,7 +115,10 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
         sensitivity=sensitivity * spread,
         recipe=best.recipe,
         shares=best.shares.tolist(),
-        trials=[(each.recipe, each.score) for each in (search.linear, *search.trials.values())],
+        trials=[
+            (None, search.linear.score),
+            *((t.recipe, t.score if t.shares.any() else None) for t in search.trials.values()),
+        ],
         history=choice,
         weights=final.linear.weight.size + (final.ensemble.weights if final.ensemble else 0),
         sought_lags=plan.lags == "auto",
