@@ -30,7 +30,7 @@ class LoadedModel:
         try:
             parts = [
                 run_one(self._model, InferenceRequest(readings, intervals, history=earlier))
-                for earlier, readings in batch.parts(_ROWS_AT_ONCE)
+                for earlier, readings in batch.parts(_ROWS_AT_ONCE, card.window - 1)
             ]
         except ModelError as error:
             raise InvalidRequestError(str(error)) from None

@@ -66,6 +66,7 @@ def test_train_says_what_it_did(folder):
     ours, linear, mean = map(float, re.findall(r"NOX +(?:\w+ )+ +([\d.]+)", printed))
     assert ours < linear / 2 < linear < mean
     assert sorted(p.name for p in (folder / "models/boiler").iterdir()) == [
+        ".1.used",
         "1.html",
         "1.safetensors",
     ]

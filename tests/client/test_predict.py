@@ -121,6 +121,18 @@ def test_history_joins_the_rows_unless_there_is_a_gap(predict, frames, printed):
         np.testing.assert_array_equal(found[:, 0], wanted["y"][cut:130])
 
 
+def test_a_history_frame_goes_by_its_times_whatever_they_are_called(predict, frames, printed):
+    frame, wanted = frames["kiln"].sort("when"), printed["kiln"].sort("when")
+    earlier = frame[:60].reverse().rename({"when": "Timestamp"})
+    assert_frame_equal(predict(frame[60:], "kiln", history=earlier), wanted[60:])
+    assert predict(frame[70:], "kiln", history=earlier)["flags"][0] == "short_history"
+    found = predict(frame[60:130].select("a", "b").to_numpy(), "kiln", history=earlier)
+    np.testing.assert_array_equal(found[:, 0], wanted["y"][60:130])
+    elapsed = pd.DataFrame(frame.to_dict(as_series=False))
+    elapsed = elapsed.set_index(elapsed.pop("when") - START)[::-1]
+    np.testing.assert_array_equal(predict(elapsed, "kiln")["y"][::-1], wanted["y"])
+
+
 def test_every_kind_of_row_gives_the_same_array(predict, server, caplog):
     row = [None, *READING[1:]]
     wanted = np.float32(server.predict(row).json()["predictions"])
@@ -132,6 +144,7 @@ def test_every_kind_of_row_gives_the_same_array(predict, server, caplog):
         [namedtuple("Row", named)(**named)],
         np.array([tuple(named.values())], [(name, float) for name in named]),
         np.ma.masked_equal([READING], READING[0]),
+        {k: np.ma.masked_equal([v], READING[0]) for k, v in zip(INPUTS, READING, strict=True)},
     ):
         np.testing.assert_array_equal(predict(rows, "turbine"), wanted, strict=True)
     middle, lower, upper = predict([row], "turbine", intervals=True)
@@ -164,6 +177,7 @@ def test_bad_rows_get_their_cause(predict, frames):
         ([READING, READING[1:]], "turbine", "all of one length"),
         ([["1", *READING[1:]]], "turbine", "text"),
         ([{"AT": 1}], "turbine", "lacks 'AP'"),
+        ({"a": pd.Series([1, 2]), "b": pd.Series([1, 2], [1, 0])}, "kiln", "differ in index"),
         (pl.concat([kiln] * 3), "kiln", "share their timestamp.* one asset's rows"),
         (kiln.sort("when").gather_every(5), "kiln", r"every 5m.*every 1m\. Give one"),
     ):
@@ -186,7 +200,9 @@ def test_lab_values_are_stored_applied_listed_and_withdrawn(client, frames):
     assert client.withdraw("../1?")["measured"] == receipt["measured"]
     assert client.observations() == []
     kiln = frames["kiln"].sort("when")
-    assert client.observe(kiln[3], {"y": 0}, "kiln", history=kiln[:3])["history_rows"] == 3
+    receipt = client.observe(kiln[3], {"y": 0}, "kiln", history=kiln[:3].reverse())
+    assert (receipt["history_rows"], receipt["time"]) == (3, "2026-01-05T00:03:00Z")
+    assert not client.observe(kiln[9], {"y": 0}, "kiln", history=kiln[:3])["applied"]
 
 
 def test_errors_have_types(server, client):

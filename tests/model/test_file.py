@@ -48,8 +48,8 @@ def test_format_1_with_a_full_card_opens_whole():
     assert (accuracy.baselines["linear"]["y"].mae, accuracy.without["b"]["y"].mae) == (4, 5)
     predictor = Predictor(model.card, CpuRunner(trace_regressor(model.network)))
     # b is a sentinel. Its estimate is half of a, in scaled units.
-    answers = predictor(np.array([[14.0, 2.0], [14.0, -999]]))
-    predictor.add_intervals(answers)
+    answers = predictor(readings := np.array([[14.0, 2.0], [14.0, -999]]))
+    predictor.add_intervals(answers, [(None, readings)])
     lower, upper = answers.lower, answers.upper
     np.testing.assert_allclose(answers.predictions[:, 0], [167.5, 145], rtol=1e-6)
     np.testing.assert_allclose((upper - lower)[:, 0], [6, 14], rtol=1e-5)
@@ -126,7 +126,7 @@ def test_concurrent_writers_each_get_a_readable_version(tmp_path):
     finally:
         os.umask(umask)
     assert list(scan(tmp_path)[0]["m"]) == list(range(1, 13))
-    assert set(paths) == set((tmp_path / "m").iterdir())
+    assert set(paths) == set((tmp_path / "m").iterdir()) - set(tmp_path.glob("m/.*.used"))
     assert {path.stat().st_mode & 0o777 for path in paths} == {0o644}
 
 

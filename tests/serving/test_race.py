@@ -17,6 +17,7 @@ from sensorserve.model.file import Model, read_model
 from sensorserve.model.repository import add_version
 from sensorserve.model.runner import CpuRunner, CudaRunner
 from sensorserve.serving import race, startup
+from sensorserve.serving.catalog import Choices
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 from tests.support import modules, stand_in
@@ -105,8 +106,8 @@ def test_devices_are_not_mixed_when_only_our_bmm_passes(deploy, tmp_path, monkey
     module = modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
     save(module, torch.randn(9, 6), name="products", models=tmp_path)
     monkeypatch.setattr(CudaRunner, "__call__", faulty)
-    loader.refresh()
-    (model,) = (each for each in loader.models if each.name == "products")
+    loader.refresh(Choices())
+    model = loader.models["products"].shown
     assert [name for name, path in model.report.paths.items() if path.problem] == ["cuda"]
     assert (len(model.report.routes), model.report.same_bits) == (1, False)
 

@@ -144,6 +144,29 @@ def test_other_columns_need_force_and_then_nothing_older_stands_in(
     assert follower.look() == "1"
 
 
+def test_a_unit_cannot_change_by_way_of_a_version_without_one(tmp_path):
+    add_version(tmp_path, "kiln", in_unit("°C"))
+    follower = Follower(tmp_path)
+    for unit in None, "°F":
+        add_version(tmp_path, "kiln", in_unit(unit))
+        assert follower.look() == Follower(tmp_path).look() == "2"
+    with pytest.raises(SensorserveError, match="its y is in °F, not °C"):
+        promote(tmp_path, "kiln", 3, force=False)
+    promote(tmp_path, "kiln", 3, force=True)
+    assert follower.look() == "3"
+    (tmp_path / "kiln" / RECORD).unlink()
+    assert follower.look() == "3"
+    assert "after a restart version 2 would" in follower.problems
+
+
+def test_promote_warns_of_a_lost_sentinel(tmp_path, caplog):
+    model = small_model()
+    add_version(tmp_path, "kiln", Model(model.network, replace(model.card, missing_values=[-999])))
+    add(tmp_path, stage=True)
+    promote(tmp_path, "kiln", 2, force=False)
+    assert "Version 2 takes -999 for a real reading" in caplog.text
+
+
 def test_a_missing_promoted_version_gives_way_to_the_last_and_never_to_a_candidate(tmp_path):
     paths = add(tmp_path, 2) + add(tmp_path, stage=True)
     paths[1].unlink()

@@ -86,7 +86,7 @@ def test_a_lost_folder_is_no_rollback_to_the_shipped_model(tmp_path):
     loader.refresh(Choices())
     settings.models.rename(tmp_path / "away")
     loader.refresh(Choices())
-    assert list(loader.models["turbine"].cards) == ["1", "2"]
+    assert list(loader.models["turbine"].cards) == ["2"]
     with pytest.raises(SensorserveError, match="no model to serve"):
         startup.deploy(settings, Choices(shipped=loader.shipped, uses_folder=loader.uses_folder))
     settings.models.mkdir()

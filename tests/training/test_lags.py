@@ -5,7 +5,7 @@ import pytest
 
 from sensorserve.errors import SensorserveError
 from sensorserve.model.result import MISSING
-from sensorserve.serving.offline import checked
+from sensorserve.serving.offline import checked, predict_with_intervals
 from sensorserve.tables.errors import TableError
 from sensorserve.training.evaluate import evaluate_model, labelled_rows
 from sensorserve.training.folds import make_folds
@@ -87,3 +87,22 @@ def test_too_many_lags_are_refused_with_the_cause(dataset, fitted):
     ):
         with pytest.raises(SensorserveError, match=words):
             fitted(data, lags=lags)
+
+
+def test_a_faster_stretch_is_no_history_and_a_short_row_has_a_wide_interval(dataset, fitted):
+    columns = delayed(1500, delay=3)
+    columns["Time"] = clock(np.r_[np.full(1000, 5), np.ones(500, int)].cumsum())
+    outcome = fitted(dataset(columns, lagged=True), 50, lags=4)
+    assert "34% of the rows with a target have too little history" in str(warnings(outcome))
+    rows = np.column_stack([columns["a"], columns["b"]])[:5] / 2
+    result = predict_with_intervals(checked("m", 0, outcome.model), rows)
+    widths = (result.upper - result.lower)[:, 0]
+    assert widths[4] < 1 < 8 < widths[:4].min()
+
+
+def test_one_wild_target_is_named_and_does_not_set_the_gains(dataset, fitted):
+    columns = delayed(2000, delay=0)
+    columns["y"][-50] = 9999
+    outcome = fitted(dataset(columns), 50)
+    assert "'y' has 1 value far from all its others, such as 9999" in warnings(outcome)[0]
+    np.testing.assert_allclose(outcome.responses[:, 0, 0], [2, -1], atol=0.2)

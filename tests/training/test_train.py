@@ -226,7 +226,7 @@ def test_an_interrupted_write_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
         add_version(tmp_path, "m", replace(model, network=small_model(seed=1).network))
-    assert list((tmp_path / "m").iterdir()) == [first]
+    assert sorted((tmp_path / "m").iterdir()) == [first.with_name(".1.used"), first]
     assert first.read_bytes() == before
 
 

@@ -109,7 +109,7 @@ def import_model(
                 replace(card, verified=card.is_verified), predictor.run, calibrate, options
             )
     path, is_candidate = publish(models, name, Model(model.network, card), stage=stage)
-    announce(path, card, is_candidate=is_candidate)
+    announce(path, is_candidate=is_candidate)
     if not card.is_verified:
         log.warning(
             "It is not verified. A state dict does not say how its layers are joined, so they are "

@@ -3,14 +3,11 @@
 import logging
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import ModelName, Models
-
-if TYPE_CHECKING:
-    from sensorserve.model.card import ModelCard
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +55,10 @@ def shadow(
         print(f"{name} has no shadow.")
 
 
-def announce(path: Path, card: "ModelCard", *, is_candidate: bool) -> bool:
+def announce(path: Path, *, is_candidate: bool) -> bool:
     """Says that a version was written, and if it will not go live. Returns whether it will."""
     from sensorserve.serving.offline import read_cards, version_files
-    from sensorserve.serving.selection import difference
+    from sensorserve.serving.selection import held_back
 
     models, name = path.parents[1], path.parent.name
     print(f"Wrote {path}", flush=True)
@@ -69,11 +66,10 @@ def announce(path: Path, card: "ModelCard", *, is_candidate: bool) -> bool:
     if is_candidate:
         log.info("It is a candidate, served only by its number until you run `%s`.", command)
         return False
-    oldest, first = next(iter(read_cards(version_files(models, name)).items()))
-    if why := difference(first, card):
+    if why := held_back(read_cards(version_files(models, name))).get(int(path.stem)):
         log.warning(
-            "It differs from version %d: %s. So the service will offer it only by its version "
-            "number. To switch to it, run `%s --force`.",
-            *(oldest, why, command),
+            "%s So the service will offer it only by its version number. To switch to it, run "
+            "`%s --force`.",
+            *(why, command),
         )
     return not why

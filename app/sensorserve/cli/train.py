@@ -157,7 +157,7 @@ def train(
     compared, alarms = rival.judge(outcome) if rival else ([], [])
     path, is_candidate = publish(models, name, model, stage=stage)
     show_outcome(outcome, cost, compared)
-    is_live = announce(path, model.card, is_candidate=is_candidate)
+    is_live = announce(path, is_candidate=is_candidate)
     notes += alarms + compared
     try:
         write_report(path.with_suffix(".html"), render_report(name, outcome, notes, cost, origin))

@@ -14,8 +14,8 @@ import numpy as np
 from sensorserve.client import tensors
 from sensorserve.client.calls import Call, Conversation, json_body, understood
 from sensorserve.client.errors import InvalidRequestError, NotFoundError
-from sensorserve.client.rows import Batch, Caveat, as_batch, as_readings
-from sensorserve.model.card import Column, ModelCard
+from sensorserve.client.rows import Batch, Caveat, Readings, as_batch, is_of
+from sensorserve.model.card import MAX_WINDOW, Column, ModelCard
 from sensorserve.model.result import InferenceResult
 
 _FRESH_SECONDS = 1  # How long a model's description is used before it is asked for again.
@@ -35,6 +35,7 @@ class RemoteModel:
     version: str
     card: ModelCard
     has_intervals: bool
+    history_rows: int  # As many as it, or its shadow, can use.
     max_rows: int
     max_bytes: int
     asked_at: float
@@ -76,8 +77,10 @@ class Conversations:
         )
         shared = {key: info[key] for key in ("missing_values", "window", "period")}
         card, limits = ModelCard(inputs=inputs, outputs=outputs, **shared), info["limits"]
+        shadow = (info["release"] or {}).get("shadow") or info
+        back = max(card.window - 1, min(shadow["window"] - 1, limits["rows"] // 2))
         found = self._known[model, version] = RemoteModel(
-            *(info["name"], info["version"], card, info["intervals"]),
+            *(info["name"], info["version"], card, info["intervals"], back),
             *(limits["rows"], limits["body_bytes"], now),
         )
         return found
@@ -117,7 +120,8 @@ class Conversations:
         while True:
             room = min(remote.max_bytes, self._part_bytes) - tensors.JSON_BYTES
             rows = min(remote.max_rows, room // (8 * len(remote.card.inputs)))
-            parts = [*batch.parts(max(1, rows - (remote.card.window - 1)))]
+            back = max(remote.card.window - 1, min(remote.history_rows, rows // 2))
+            parts = [*batch.parts(max(1, rows - back), back)]
             try:
                 answers = yield [
                     Call("POST", path, partial(tensors.encode, part, outputs, asset))
@@ -137,15 +141,20 @@ class Conversations:
         remote = yield from self.find(model, None)
         names = [column.name for column in remote.card.inputs]
 
-        def named(rows: Any, what: str) -> list[Json]:
-            if np.isinf(readings := as_readings(rows, remote.card, what)).any():
+        def named(readings: Readings, what: str) -> list[Json]:
+            if np.isinf(readings).any():
                 raise InvalidRequestError(f"`{what}` holds an infinite reading.")
             return [dict(zip(names, row, strict=True)) for row in readings.tolist()]
 
-        if len(own := named(features, "features")) != 1:
-            raise InvalidRequestError(f"An observation has one row of readings, not {len(own)}.")
-        if fields["history"] is not None:
-            fields["history"] = named(fields["history"], "history")
+        if not isinstance(measured, Mapping) and not is_of(measured, "pandas", "Series"):
+            raise InvalidRequestError("`measured` must be a dict of values, by output.")
+        batch = as_batch(features, fields["history"], remote.name, remote.card)
+        if batch.count != 1:
+            raise InvalidRequestError(f"An observation has one row of readings, not {batch.count}.")
+        ((earlier, readings),) = batch.parts(1, MAX_WINDOW)
+        own, fields["history"] = named(readings, "features"), named(earlier, "history") or None
+        if fields["time"] is None:
+            fields["time"] = batch.time
         # With an id, a retry cannot store it twice.
         fields["id"] = uuid.uuid4().hex if fields["id"] is None else fields["id"]
         fields |= {"features": own[0], "measured": dict(measured), "time": _iso(fields["time"])}

@@ -3,6 +3,7 @@
 import re
 import sys
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.client.rows import Batch, Caveat, Readings, as_readings, is_frame, is_of
+from sensorserve.client.rows import Batch, Caveat, Readings, as_history, is_frame, is_of
 from sensorserve.model.card import ModelCard
 from sensorserve.model.result import QUALITIES, InferenceResult
 from sensorserve.model.result_columns import flag_texts, number_columns, with_unique_names
@@ -20,6 +21,7 @@ from sensorserve.tables.errors import TableError
 from sensorserve.tables.read import table_of_frame
 from sensorserve.tables.survey import says_when_or_where
 from sensorserve.tables.table import Field, Table
+from sensorserve.tables.timeline import possible_times
 from sensorserve.tables.units import names_and_units, same_unit
 
 _SAMPLE_ROWS = 200  # Enough to tell a column of timestamps.
@@ -32,6 +34,15 @@ class FrameBatch(Batch):
     frame: Any
     times: list[int]  # The columns that the answer keeps.
     order: NDArray[np.intp] | None  # For each of the frame's rows, its place among those scored.
+
+    @property
+    def time(self) -> datetime | None:
+        timeline = table_of_frame(_clock(self.frame, self.times)).timeline
+        if timeline is None or timeline.kind != "dates":
+            return None
+        if timeline.fault or len(found := possible_times([timeline])) > 1:
+            raise InvalidRequestError("The row's time is unclear. Give `time`.")
+        return None if np.isnan(at := found[0][0][0]) else datetime.fromtimestamp(at, UTC)
 
     def answer(self, result: InferenceResult, caveat: Caveat) -> Any:
         result = result if self.order is None else result.rows(self.order)
@@ -59,17 +70,60 @@ class FrameBatch(Batch):
 
 def frame_batch(frame: Any, history: Any, name: str, card: ModelCard) -> Batch:
     readings, times, order = frame_readings(frame, card, "rows"), _time_columns(frame, card), None
-    earlier = None if history is None else as_readings(history, card, "history")
+    earlier = None if history is None else as_history(history, card)
     series: list[Series] = [(earlier, readings)]
     if card.window > 1 and len(frame) and (clock := _clock(frame, times)).width:
-        before = _clock(history, _time_columns(history, card)) if is_frame(history) else None
-        if earlier is not None and before is not None and before.columns == clock.columns:
-            clock = pl.concat([before, clock], how="vertical_relaxed")
-            readings, earlier = np.concatenate([earlier, readings]), None
+        if is_frame(history) and len(history):
+            before = _clock(history, _time_columns(history, card))
+            if before.width:
+                clock, earlier = _joined(before, clock), None
+                readings = np.concatenate([frame_readings(history, card, "history"), readings])
         places, runs = _in_runs(clock, card)
         series = [(None if run.start else earlier, readings[places[run]]) for run in runs]
         order = places.argsort()[-len(frame) :]
+        if len(readings) > len(frame):
+            series, order = _without_history(series, order)
     return FrameBatch(name, card, series, has_flags=True, frame=frame, times=times, order=order)
+
+
+def _joined(before: pl.DataFrame, clock: pl.DataFrame) -> pl.DataFrame:
+    """Puts two clocks end to end, whatever their columns are called."""
+    kinds = [[each.is_temporal() for each in side.dtypes] for side in (before, clock)]
+    if kinds[0] != kinds[1]:
+        raise InvalidRequestError(
+            f"`history` has its times in {before.columns} and `rows` in {clock.columns}, which are "
+            "of other kinds. Give each one column of datetimes."
+        )
+    before = before.rename(dict(zip(before.columns, clock.columns, strict=True)))
+    in_utc = pl.selectors.datetime().dt.convert_time_zone("UTC")
+    same = before.dtypes == clock.dtypes
+    return pl.concat(
+        [side if same else side.with_columns(in_utc) for side in (before, clock)],
+        how="vertical_relaxed",
+    )
+
+
+def _without_history(
+    series: list[Series], order: NDArray[np.intp]
+) -> tuple[list[Series], NDArray[np.intp]]:
+    """Asks for no answers for the rows of a run that lie before or after all the wanted ones."""
+    wanted, trimmed, kept, start = np.sort(order), list[Series](), [], 0
+    for _, readings in series:
+        low, high = wanted.searchsorted([start, start + len(readings)])
+        if high > low:
+            first, end = wanted[low] - start, wanted[high - 1] + 1 - start
+            trimmed.append((readings[:first], readings[first:end]))
+            kept.append(np.arange(first, end) + start)
+        start += len(readings)
+    return trimmed, np.concatenate(kept).searchsorted(order)
+
+
+def last_run(history: Any, card: ModelCard) -> Readings:
+    readings = frame_readings(history, card, "history")
+    if card.window == 1 or not (clock := _clock(history, _time_columns(history, card))).width:
+        return readings
+    places, runs = _in_runs(clock, card)
+    return readings[places[runs[-1]]]
 
 
 def frame_readings(frame: Any, card: ModelCard, what: str) -> Readings:
@@ -167,6 +221,7 @@ def _clock(frame: Any, times: list[int]) -> pl.DataFrame:
 
 def _in_runs(clock: pl.DataFrame, card: ModelCard) -> tuple[NDArray[np.intp], list[slice]]:
     """Returns the rows in time order, and the runs of them that have no gap."""
+    clock = clock.with_columns(pl.selectors.duration() + pl.datetime(2000, 1, 1))
     try:
         history, runs = combine([table_of_frame(clock)]).in_runs(card.window, card.period)
     except TableError as error:

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,9 +55,13 @@ class Batch:
     def count(self) -> int:
         return sum(len(readings) for _, readings in self.series)
 
-    def parts(self, most_rows: int) -> Iterator[Series]:
-        """Cuts the series up. Each part has the rows before it that the model needs."""
-        back = self.card.window - 1
+    @property
+    def time(self) -> datetime | None:
+        """The first row's date and time, if the rows say."""
+        return None
+
+    def parts(self, most_rows: int, back: int) -> Iterator[Series]:
+        """Cuts the series up. Each part has up to `back` rows before it."""
         for history, readings in self.series:
             for first in range(0, len(readings), most_rows):
                 earlier = readings[max(0, first - back) : first]
@@ -96,8 +101,17 @@ def as_batch(rows: Any, history: Any, name: str, card: ModelCard) -> Batch:
         from sensorserve.client.frames import frame_batch
 
         return frame_batch(rows, history, name, card)
-    earlier = None if history is None else as_readings(history, card, "history")
+    earlier = None if history is None else as_history(history, card)
     return Batch(name, card, [(earlier, as_readings(rows, card, "rows"))])
+
+
+def as_history(rows: Any, card: ModelCard) -> Readings:
+    """Returns them oldest first. Of a frame with times, that is the rows after its last gap."""
+    if not is_frame(rows) or not len(rows):
+        return as_readings(rows, card, "history")
+    from sensorserve.client.frames import last_run
+
+    return last_run(rows, card)
 
 
 def as_readings(rows: Any, card: ModelCard, what: str) -> Readings:
@@ -141,7 +155,11 @@ def _by_name(row: Any, names: list[str], what: str) -> Readings:
         lacking = next(name for name in names if name not in present)
         raise InvalidRequestError(f"`{what}` lacks {lacking!r}. For a missing reading, give None.")
     row = dict(zip(given, row, strict=True)) if isinstance(row, tuple) else row
-    return _numbers([row[name] for name in names], what)
+    columns = [row[name] for name in names]
+    indexes = [each.index for each in columns if is_of(each, "pandas", "Series")]
+    if not all(each.equals(indexes[0]) for each in indexes):
+        raise InvalidRequestError(f"The series in `{what}` differ in index. Join them in a frame.")
+    return _numbers([_numbers(c, what) if np.ma.isMaskedArray(c) else c for c in columns], what)
 
 
 def _numbers(values: Any, what: str) -> Readings:

@@ -46,6 +46,7 @@ class Point:
     error: float  # What was left of it after the offset of the time.
     covered: bool | None  # By the interval of the time.
     offset: float  # After it.
+    miss: float  # The same as `error`, but never revised with hindsight.
     refusal: str | None = None
 
 
@@ -66,7 +67,7 @@ class BiasFilter:
         error, spread = residual - self.offset, self._spread()
         plausible = _PLAUSIBLE_SPREADS * spread
         covered = None if self.margin is None else abs(error) <= self.margin
-        point = Point(residual, error, covered, self.offset)
+        point = Point(residual, error, covered, self.offset, error)
         self.seen.append(point)
         if self.validation is None and len(self.recent) < _MEDIAN_VALUES:
             self._begin(point)

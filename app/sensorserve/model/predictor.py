@@ -30,6 +30,10 @@ class Predictor:
         self.inputs = [column.name for column in card.inputs]
         self.outputs = [column.name for column in card.outputs]
         self.run, self.scaling, self.in_one_call = run, scaling or Scaling(card), in_one_call
+        guessing = card.accuracy.baselines.get("mean", {}) if card.accuracy else {}
+        self._spreads = np.array(
+            [guessing[c.name].rmse if c.name in guessing else c.scale for c in card.outputs]
+        )
         self._widths = RowWidths(card, card.widths) if card.widths else None
 
     def __call__(
@@ -89,6 +93,10 @@ class Predictor:
             for i in np.flatnonzero(missing.any(axis=0)):
                 excess = np.square(self.card.margins.without[i]) - complete**2
                 squares[missing[:, i]] += np.fmax(excess, 0)
+            gaps = missing.any(axis=1)  # Its estimate may fall where the intervals are narrow.
+            squares[gaps] = np.fmax(squares[gaps], complete**2 if adapted is None else 0)
+        if result.short is not None:
+            squares[result.short] += (2 * self._spreads) ** 2
         return np.asarray(np.sqrt(squares) * factor)
 
     def add_intervals(

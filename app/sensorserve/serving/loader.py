@@ -160,6 +160,11 @@ class Loader:
                 entries[version] = replace(entry, model=None)
         cards = _usable(entries)
         problems += _not_as_asked(name, cards, release, current)
+        if not release and current and (fresh := in_service(cards, None)) and fresh < current:
+            problems.append(
+                f"{name} version {current} serves, but after a restart version {fresh} would. To "
+                f"keep it, run `sensorserve promote {name} {current} --force`."
+            )
         if current and shadow and (why := why_no_shadow(cards[current], cards[shadow])):
             problems.append(f"{name} version {shadow} cannot shadow version {current}: {why}.")
             shadow = None

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
 from sensorserve.errors import SensorserveError
+from sensorserve.model.card import ModelCard
 from sensorserve.model.file import Model, read_model
 from sensorserve.model.release import Promotion, Release, read_release
 from sensorserve.model.repository import add_version, check_writable, scan, write_release
@@ -41,7 +42,7 @@ def promote(folder: Path, name: str, version: int, *, force: bool) -> Release:
     candidate = open_model(folder, name, version)
     with _changing(folder, name) as (release, live):
         if release.live != version:
-            why = live and difference(live.card, candidate.card)
+            why = live and _why_callers_break(folder, name, release, live.card, candidate.card)
             if not live and release.live:
                 why = f"version {release.live} cannot be loaded to compare its columns"
             if why and not force:
@@ -49,10 +50,27 @@ def promote(folder: Path, name: str, version: int, *, force: bool) -> Release:
                     f"{name} version {version} may break the callers of version {release.live}: "
                     f"{why}. Once they are ready for it, give --force."
                 )
+            for lost in set(live.card.missing_values if live else ()):
+                if lost not in candidate.card.missing_values:
+                    log.warning("Version %d takes %.10g for a real reading.", version, lost)
             promoted = *release.promoted, Promotion(version, bool(why))
             release = _with_live(release.logged("promote", version, release.live), promoted)
         write_release(folder, name, release)
     return release
+
+
+def _why_callers_break(
+    folder: Path, name: str, release: Release, live: ModelCard, candidate: ModelCard
+) -> str | None:
+    """Also compares with the versions before the live one, which may state a unit that it omits."""
+    files, earlier = version_files(folder, name), {}
+    for promotion in reversed(release.promoted):
+        if promotion.version in files:
+            earlier[promotion.version] = files[promotion.version]
+        if promotion.new_columns:
+            break
+    cards = live, *read_cards(earlier).values()
+    return next(filter(None, (difference(card, candidate) for card in cards)), None)
 
 
 def roll_back(folder: Path, name: str) -> Release:
@@ -111,6 +129,7 @@ def _first_record(folder: Path, name: str, live: ServedModel | None) -> Release:
     if live is None:
         return Release(promoted=()).logged("start", None)
     version, cards = int(live.version), read_cards(version_files(folder, name))
+    log.info("%s had no release record. Its first says that version %d serves.", name, version)
     earlier = [v for v, card in cards.items() if v < version and interchangeable(card, live.card)]
     return Release(promoted=(*map(Promotion, earlier), Promotion(version))).logged("start", version)
 

@@ -1,6 +1,6 @@
 """Decides which of a model's versions is in service, alike for the service and for commands."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from sensorserve.model.card import ModelCard
 from sensorserve.model.release import Release
@@ -42,8 +42,8 @@ def in_service(
 ) -> int | None:
     """Chooses among the usable versions, whose cards come oldest first.
 
-    With a record, that is the last promoted one that is usable. Without, it is the newest that is
-    like the one being served, or else like the oldest.
+    With a record, that is the last promoted one that is usable. Without, it is the newest that
+    may follow the one being served, or else the oldest.
     """
     if release is not None:
         for promotion in reversed(release.promoted):
@@ -52,10 +52,32 @@ def in_service(
             if promotion.new_columns:
                 break
         return None
-    for like in filter(None, (serving, next(iter(cards.values()), None))):
-        if alike := [version for version, card in cards.items() if interchangeable(like, card)]:
-            return alike[-1]
+    for first in serving, None:
+        if accepted := cards.keys() - held_back(cards, first).keys():
+            return max(accepted)
     return None
+
+
+def held_back(cards: Mapping[int, ModelCard], first: ModelCard | None = None) -> dict[int, str]:
+    """Says why each version that cannot go live by itself cannot. The cards come oldest first.
+
+    A version must suit the callers of every one that went live before it, not only the last:
+    °C may become no unit, but that must not then become °F.
+    """
+    relied_on = {} if first is None else {_interface(first): ("the one in service", first)}
+    refused = {}
+    for version, card in cards.items():
+        for label, earlier in relied_on.values():
+            if why := difference(earlier, card):
+                refused[version] = f"It differs from {label}: {why}."
+                break
+        else:
+            relied_on.setdefault(_interface(card), (f"version {version}", card))
+    return refused
+
+
+def _interface(card: ModelCard) -> Hashable:
+    return tuple(column.unit for column in card.inputs + card.outputs), card.window, card.period
 
 
 def why_no_shadow(live: ModelCard, candidate: ModelCard) -> str | None:

@@ -133,7 +133,7 @@ def lab_errors(live: ServedModel, candidate: ServedModel) -> dict[str, LabErrors
             ours = state.misses[output]
             pairs = [(a, b) for key, a in ours.items() if (b := theirs[output].get(key))]
             sizes.setdefault(output, []).extend(
-                (a.error, b.error, a.residual, b.residual)
+                (a.miss, b.miss, a.residual, b.residual)
                 for a, b in pairs
                 if not (a.refusal and b.refusal)
             )

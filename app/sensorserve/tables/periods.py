@@ -57,7 +57,9 @@ def run_starts(source: str, steps: Seconds) -> NDArray[np.bool_]:
             f"Most rows of {source} share their timestamp with another. A model with a window "
             "needs one row for each time: give each asset its own file, or give --asset-column."
         )
-    return np.asarray(~((steps > 0) & (steps <= GAP * usual)))
+    quick = np.pad(steps < usual / GAP, 1)  # One alone is a late row's, which is no other rate.
+    faster = quick[1:-1] & (quick[:-2] | quick[2:])
+    return np.asarray(~((steps > 0) & (steps <= GAP * usual)) | faster)
 
 
 def summarise_time(table: Table) -> TimeSummary | None:

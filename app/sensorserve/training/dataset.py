@@ -16,6 +16,8 @@ from sensorserve.tables.timestamps import Seconds
 from sensorserve.training.measure import spaced
 
 MIN_ROWS = 20
+_WILD_RANGES = 3
+_SAMPLE_ROWS = 100_000
 
 Rows = NDArray[np.intp]
 
@@ -36,6 +38,7 @@ class Dataset:
     period: float | None
     dropped: dict[str, str]  # Each column that is left out, and why.
     unusable_rows: int
+    wild: list[str]  # A warning for each column that holds values far from all its others.
 
     def with_history(self, lags: int, most: int) -> "Dataset":
         """Returns the rows that have that much history, or about `most` of them."""
@@ -114,6 +117,30 @@ def make_dataset(
         period,
         dropped,
         len(readings) - len(rows),
+        [*filter(None, map(_wild_values, [*outs, *ins], [*truth.T, *readings[described].T]))],
+    )
+
+
+def plausible_range(values: NDArray[np.float64]) -> tuple[float, float]:
+    """Returns the range of the central 99% of the values, with three times its width each side."""
+    known = values[:: 1 + len(values) // _SAMPLE_ROWS]
+    known = np.sort(known[np.isfinite(known)])
+    if len(known) < 100:
+        return -np.inf, np.inf
+    low, high = known[cut := len(known) // 200 + 1], known[-1 - cut]
+    reach = _WILD_RANGES * (high - low) or np.inf
+    return float(low - reach), float(high + reach)
+
+
+def _wild_values(field: Field, values: NDArray[np.float64]) -> str | None:
+    low, high = plausible_range(values)
+    if not len(wild := values[(values < low) | (values > high)]):
+        return None
+    worst = wild[np.abs(wild - (low + high) / 2).argmax()]
+    return (
+        f"{field.name!r} has {len(wild):,} value{'s' * (len(wild) > 1)} far from all its others, "
+        f"such as {worst:.10g}. If that is a fault, remove it with --missing or --where: it "
+        "distorts the scaling, the gains and the errors."
     )
 
 

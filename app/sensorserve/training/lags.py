@@ -12,7 +12,7 @@ from sensorserve.training.scaled import box_edges, scale
 
 MAX_WINDOW_VALUES = 16_384
 CANDIDATES = (2, 4, 8, 16, 32, 64, 128, 256)
-QUICK_CANDIDATES = (8, 64)
+QUICK_CANDIDATES = (4, 16, 64, 256)
 _ROWS_KEPT = 0.7  # The least share of the rows that must have a candidate's history.
 _MOST_VALUES = 1_500_000
 _PROBE_SECONDS = 2  # It limits the probe's columns.

@@ -52,7 +52,11 @@ def _response(outcome: Outcome, sensor: int, output: int) -> tuple[str, str]:
         return "0,15 120,15", ""
     xs, ys = 120 * rows / rows[-1], 15 - 14 * change / size
     points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
-    return f"0,15 {points}", rows_back(outcome, int(rows[(np.abs(change) >= size / 2).argmax()]))
+    if abs(change[-1]) < size / 2:
+        return f"0,15 {points}", "it fades"
+    box = int((change / change[-1] >= 0.5).argmax())
+    first = f"{outcome.edges[box]} to " * int(outcome.edges[box] < rows[box])
+    return f"0,15 {points}", first + rows_back(outcome, int(rows[box]))
 
 
 def write_report(path: Path, report: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sensorserve.training.dataset import Rows
+from sensorserve.training.dataset import Rows, plausible_range
 from sensorserve.training.folds import Fold, Judge, first_within_noise
 from sensorserve.training.measure import spaced
 from sensorserve.training.network import Array
@@ -56,10 +56,12 @@ class RidgeSearch:
     """
 
     def __init__(self, x: Array, y: Array, folds: Sequence[Fold], seconds: float) -> None:
-        self._x, self._y, self._seconds = x, y, max(seconds, 1)
+        # Squared errors would let one wild target set every weight.
+        low, high = np.float32([plausible_range(each) for each in y.T]).T
+        self._x, self._y, self._seconds = x, y.clip(low, high), max(seconds, 1)
         most = int(min(x.shape[2], max(1, 200 * self._seconds**0.5 // x.shape[1])))
         sizes = [most, *(n for n in (64, 16, 8, 4, 2) if 1.5 * n <= most)]
-        self.rankings = [rank_sensors(x, y, fold.fitting) for fold in folds]
+        self.rankings = [rank_sensors(x, self._y, fold.fitting) for fold in folds]
         paths = [
             self._fit(fold.fitting, ranking, sizes)
             for fold, ranking in zip(folds, self.rankings, strict=True)

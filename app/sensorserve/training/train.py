@@ -51,6 +51,7 @@ class Outcome:
     trials: list[tuple[Recipe | None, float | None]]  # With no score, it gained nothing.
     history: history.LagChoice | None  # Unless a flag fixed the lags.
     weights: int
+    short_share: float  # Of the rows with a target, those that had too little history.
     sought_lags: bool
     cut_short: bool
 
@@ -64,7 +65,7 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
     deadline = time.monotonic() + plan.seconds
     log.info("Searching on the %s, for at most %g s", plan.kernels.kind, plan.seconds)
     lags, choice = _lags(data, plan)
-    edges = box_edges(lags, len(data.inputs))
+    edges, short_share = box_edges(lags, len(data.inputs)), float((data.depth < lags).mean())
     data = data.with_history(lags, _MOST_VALUES // (len(data.inputs) * (len(edges) - 1)))
     scaled, folds = scale(data, lags), make_folds(data, lags, shuffle=plan.shuffle, seed=plan.seed)
     search = Search(scaled, folds, plan, deadline)
@@ -121,6 +122,7 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
         ],
         history=choice,
         weights=final.linear.weight.size + (final.ensemble.weights if final.ensemble else 0),
+        short_share=short_share,
         sought_lags=plan.lags == "auto",
         cut_short=search.trainer.cut_short,
     )

@@ -65,6 +65,7 @@ class Change(BaseModel):
 
 class Shadow(BaseModel):
     version: str
+    window: int = Field(description="A request with too little history for this is skipped")
     rows: dict[str, int] = Field(description="How many were scored, dropped, skipped or failed")
     disagreement: dict[str, Disagreement] = Field(description="For each output")
     lab: dict[str, LabErrors] = Field(description="For each output that has lab values")
@@ -155,7 +156,10 @@ def _release(service: Service, own: Versions) -> Release | None:
     if live and own.shadow:
         rows, disagreement = shadow_totals(service.metrics.counted(), live, own.shadow)
         lab = lab_errors(live, own.shadow)
-        shadow = Shadow(version=own.shadow.version, rows=rows, disagreement=disagreement, lab=lab)
+        version, window = own.shadow.version, own.shadow.card.window
+        shadow = Shadow(
+            version=version, window=window, rows=rows, disagreement=disagreement, lab=lab
+        )
     return Release(
         live=live.version if live else None,
         candidates=[each for each in own.cards if not live or int(each) > int(live.version)],
