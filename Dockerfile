@@ -47,7 +47,7 @@ RUN pip install --constraint constraints.txt --no-deps ${TORCH_CPU_INDEX:+--inde
     && python -c "import torch; assert not torch.version.cuda, 'this torch is not a CPU build'"
 
 COPY . ./
-RUN pip install --constraint constraints.txt ".[postgres,traces]"
+RUN pip install --constraint constraints.txt ".[mqtt,opcua,postgres,traces]"
 # The packages' own tests and the largest symbol tables take over 300 MB.
 RUN cd /opt/venv/lib/python3.*/site-packages \
     && rm -rf torch/test networkx/*/tests sympy/*/tests sympy/*/*/tests \
@@ -76,7 +76,7 @@ RUN pip install --constraint constraints.txt torch numpy \
     && python -c "import torch; assert torch.version.cuda, 'this torch has no CUDA support'"
 
 COPY . ./
-RUN pip install --constraint constraints.txt ".[postgres,traces]"
+RUN pip install --constraint constraints.txt ".[mqtt,opcua,postgres,traces]"
 RUN sensorserve build --cuda --out /opt/kernels --cache-dir /opt/src/cache
 RUN SENSORSERVE_PREBUILT_DIR=/opt/kernels python -c \
     "from sensorserve.extension import load; assert load('cpu').source == load('cuda').source == 'prebuilt'"

@@ -1,10 +1,11 @@
 """A model in the caller's own process, which `sensorserve.load` returns."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.client.rows import Caveat, as_batch
+from sensorserve.client.rows import Caveat, as_batch, rows_to_check
 from sensorserve.errors import ModelError
 from sensorserve.model.result import InferenceResult
 from sensorserve.serving.catalog import ServedModel
@@ -23,14 +24,24 @@ class LoadedModel:
         self.inputs, self.outputs = [*model.predictor.inputs], [*model.predictor.outputs]
         self._model, self._caveat = model, Caveat()
 
-    def predict(self, rows: Any, intervals: bool = False, *, history: Any = None) -> Any:
+    def predict(
+        self,
+        rows: Any,
+        intervals: bool = False,
+        *,
+        history: Any = None,
+        check_sensors: bool = False,
+    ) -> Any:
         """Answers as `Client.predict` does, but with no correction from lab values."""
-        batch = as_batch(rows, history, self.name, card := self._model.card)
+        back = (card := self._model.card).rows_back(checked=check_sensors)
+        checked = rows_to_check(self.name, back if card.sensors else None, wanted=check_sensors)
+        batch = as_batch(rows, history, self.name, card, checked)
+        request = partial(InferenceRequest, intervals=intervals, check_sensors=check_sensors)
         batch.check_intervals(wanted=intervals, possible=card.margins is not None)
         try:
             parts = [
-                run_one(self._model, InferenceRequest(readings, intervals, history=earlier))
-                for earlier, readings in batch.parts(_ROWS_AT_ONCE, card.window - 1)
+                run_one(self._model, request(readings, history=earlier))
+                for earlier, readings in batch.parts(_ROWS_AT_ONCE, back)
             ]
         except ModelError as error:
             raise InvalidRequestError(str(error)) from None

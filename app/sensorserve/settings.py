@@ -34,6 +34,7 @@ class Settings(BaseSettings):
     upload_seconds: float = Field(default=30, gt=0, le=86400)
     database: SecretStr = SecretStr("sensorserve.db")
     max_assets: int = Field(default=1000, ge=1)
+    record_days: float = Field(default=90, gt=0, le=36500)
     api_key: SecretStr | None = None
     allow_writes: bool = False
     log_format: Literal["text", "json"] = "text"

@@ -28,6 +28,7 @@ from sensorserve.api.routes import (
     open_inference,
     pages,
     predict,
+    records,
 )
 from sensorserve.errors import SensorserveError
 from sensorserve.logs import show_logs
@@ -35,7 +36,7 @@ from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 
 _ROUTES = APIRouter()
-for _module in (predict, models, observations, drift, health, open_inference, pages):
+for _module in (predict, models, observations, drift, records, health, open_inference, pages):
     _ROUTES.include_router(_module.router)
 
 

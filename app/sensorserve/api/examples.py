@@ -37,11 +37,20 @@ def body_examples(model: ServedModel) -> dict[str, dict[str, Any]]:
     row, history = list(named.values()), typical_history(model.card)
     tensor = {"name": "features", "datatype": "FP32", "shape": [1, len(row)], "data": row}
     lab_value = {"features": named, "measured": {output.name: output.mean}} | history
+    record: dict[str, Any] = {
+        "asset": _ASSET,
+        "time": "2026-01-05T06:00:00Z",
+        "period": 60,
+        "version": model.version,
+    }
+    record |= {"features": named, "predictions": {output.name: output.mean}, "quality": "good"}
     return {
         "predict": {
             "A row by name": {"features": [named]} | history,
             "Two rows by position, one with a gap": {"features": [row, [*row[:-1], None]]},
         },
         "observations": {"A lab value": lab_value | {"asset": _ASSET, "id": _ID}},
+        "predictions": {"One prediction": {"records": [record]}},
+        "correction": {"Limit it": {"asset": _ASSET, "limits": {output.name: output.scale}}},
         "infer": {"One row": {"inputs": [tensor]}},
     }

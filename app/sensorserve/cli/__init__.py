@@ -16,8 +16,10 @@ from sensorserve.cli.import_ import import_model
 from sensorserve.cli.inspect import inspect
 from sensorserve.cli.predict import predict
 from sensorserve.cli.release import promote, rollback, shadow
+from sensorserve.cli.report import report
 from sensorserve.cli.serve import serve
 from sensorserve.cli.show import printable
+from sensorserve.cli.stream import stream
 from sensorserve.cli.train import train
 from sensorserve.errors import SensorserveError
 from sensorserve.logs import show_logs
@@ -41,6 +43,8 @@ for command in (
     promote,
     rollback,
     shadow,
+    stream,
+    report,
 ):
     app.command()(command)
 app.command("import")(import_model)

@@ -12,6 +12,7 @@ from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import ModelName, Models, Version
 from sensorserve.cli.reading import read_files, reads_files
+from sensorserve.errors import SensorserveError
 from sensorserve.tables.options import ReadOptions
 
 _ROWS_AT_ONCE = 65536
@@ -26,12 +27,16 @@ def predict(
     url: Annotated[str | None, Option(help="Ask this service, not the model folder.")] = None,
     version: Version = None,
     asset: Annotated[str | None, Option(help="With --url: whose offsets apply.")] = None,
+    check_sensors: Annotated[
+        bool, Option("--check-sensors", help="Flag frozen, spiking and inconsistent sensors.")
+    ] = False,
 ) -> None:
     """Print CSV with each row's timestamps, predictions, intervals and quality."""
     if asset is not None and url is None:
         raise BadParameter("offsets are the service's, so it needs --url", param_hint="--asset")
 
     from sensorserve.codecs.spreadsheet import result_csv, timestamps
+    from sensorserve.model.card import no_sensor_limits
     from sensorserve.model.result import InferenceResult
     from sensorserve.tables.combine import combine, readings_for
 
@@ -41,20 +46,23 @@ def predict(
             from sensorserve.serving.offline import open_model, predict_with_intervals
 
             model = open_model(models, name, version)
-            card, score = model.card, partial(predict_with_intervals, model)
+            card, window = model.card, model.card.rows_back(checked=check_sensors) + 1
+            if check_sensors and card.sensors is None:
+                raise SensorserveError(f"{no_sensor_limits(name)}.")
+            score = partial(predict_with_intervals, model, check_sensors=check_sensors)
         else:
             from sensorserve.client.synchronous import Client, scorer
 
             client = stack.enter_context(Client(url, os.environ.get("SENSORSERVE_API_KEY")))
-            card, score = scorer(client, name, version, asset)
+            card, window, score = scorer(client, name, version, asset, check_sensors)
         (table,) = read_files([file], options.also_missing(card.missing_values))
         times = timestamps(table, card)
-        if card.window == 1:
+        if window == 1:
             readings = readings_for(table, card.inputs)
             parts = (slice(i, i + _ROWS_AT_ONCE) for i in range(0, table.rows, _ROWS_AT_ONCE))
             results = ((rows, score(readings[rows])) for rows in parts)
         else:  # The rows are scored in time order, and printed in the file's.
-            history, runs = combine([table]).in_runs(card.window, card.period)
+            history, runs = combine([table]).in_runs(window, card.period)
             readings = readings_for(history.table, card.inputs)
             scored = [score(readings[run]) for run in runs]
             whole = InferenceResult.joined(scored, len(card.inputs)).rows(history.order.argsort())

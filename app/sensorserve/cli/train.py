@@ -123,8 +123,9 @@ def train(
     from sensorserve.serving.offline import checked
     from sensorserve.serving.releasing import publish
     from sensorserve.training import train as training
+    from sensorserve.training.pages import write_page
     from sensorserve.training.provenance import provenance, with_provenance
-    from sensorserve.training.report import render_report, write_report
+    from sensorserve.training.report import render_report
     from sensorserve.training.trials import Plan
     from sensorserve.training.verdict import serving_cost
 
@@ -160,7 +161,7 @@ def train(
     is_live = announce(path, is_candidate=is_candidate)
     notes += alarms + compared
     try:
-        write_report(path.with_suffix(".html"), render_report(name, outcome, notes, cost, origin))
+        write_page(path.with_suffix(".html"), render_report(name, outcome, notes, cost, origin))
         print(f"Wrote {path.with_suffix('.html')}")
     except OSError as error:
         log.warning("The report could not be written: %s", error.strerror)

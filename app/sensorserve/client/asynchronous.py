@@ -41,8 +41,11 @@ class AsyncClient:
         *,
         version: Version = None,
         history: Any = None,
+        check_sensors: bool = False,
     ) -> Any:
-        conversation = self._conversations.predict(rows, model, asset, intervals, version, history)
+        conversation = self._conversations.predict(
+            rows, model, asset, intervals, version, history, check_sensors
+        )
         is_large = length_hint(rows) > _ROWS_ON_THE_LOOP
         return await self._run(conversation, in_thread=is_large)
 
@@ -73,8 +76,10 @@ class AsyncClient:
     ) -> list[Json]:
         return await self._run(self._conversations.observations(model, asset, start, end))
 
-    async def withdraw(self, id: str, model: str | None = None) -> Json:
-        return await self._run(self._conversations.withdraw(id, model))
+    async def withdraw(
+        self, id: str, model: str | None = None, *, reason: str | None = None
+    ) -> Json:
+        return await self._run(self._conversations.withdraw(id, model, reason))
 
     async def close(self) -> None:
         await self._http.aclose()

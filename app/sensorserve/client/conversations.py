@@ -14,7 +14,7 @@ import numpy as np
 from sensorserve.client import tensors
 from sensorserve.client.calls import Call, Conversation, json_body, understood
 from sensorserve.client.errors import InvalidRequestError, NotFoundError
-from sensorserve.client.rows import Batch, Caveat, Readings, as_batch, is_of
+from sensorserve.client.rows import Batch, Caveat, Readings, as_batch, is_of, rows_to_check
 from sensorserve.model.card import MAX_WINDOW, Column, ModelCard
 from sensorserve.model.result import InferenceResult
 
@@ -36,13 +36,14 @@ class RemoteModel:
     card: ModelCard
     has_intervals: bool
     history_rows: int  # As many as it, or its shadow, can use.
+    checked_rows: int | None  # As many as its sensor checks use, if it has any.
     max_rows: int
     max_bytes: int
     asked_at: float
 
     @property
     def route(self) -> str:
-        return f"/models/{_escaped(self.name)}"
+        return route_of(self.name)
 
 
 class Conversations:
@@ -53,13 +54,13 @@ class Conversations:
 
     def describe(self, model: str | None, version: Version) -> Conversation[Json]:
         if model is None:
-            listing = yield from _json(Call("GET", "/models"), "default")
+            listing = yield from json_answer(Call("GET", "/models"), "default")
             if (model := listing["default"]) is None:
                 names = ", ".join(each["name"] for each in listing["models"])
                 raise NotFoundError(f"The service has no default. Give `model`, one of {names}.")
-        route = f"/models/{_escaped(model)}"
+        route = route_of(model)
         route += "" if version is None else f"/versions/{_escaped(version)}"
-        return (yield from _json(Call("GET", route), "limits"))
+        return (yield from json_answer(Call("GET", route), "limits"))
 
     def find(self, model: str | None, version: Version) -> Conversation[RemoteModel]:
         now, known = time.monotonic(), self._known.get((model, version))
@@ -81,6 +82,7 @@ class Conversations:
         back = max(card.window - 1, min(shadow["window"] - 1, limits["rows"] // 2))
         found = self._known[model, version] = RemoteModel(
             *(info["name"], info["version"], card, info["intervals"], back),
+            (info.get("sensor_checks") or {}).get("history"),
             *(limits["rows"], limits["body_bytes"], now),
         )
         return found
@@ -93,10 +95,12 @@ class Conversations:
         intervals: bool,
         version: Version,
         history: Any,
+        check_sensors: bool,
     ) -> Conversation[Any]:
         for is_last in (False, True):
             remote = yield from self.find(model, version)
-            batch = as_batch(rows, history, remote.name, remote.card)
+            checked = rows_to_check(remote.name, remote.checked_rows, wanted=check_sensors)
+            batch = as_batch(rows, history, remote.name, remote.card, checked)
             batch.check_intervals(wanted=intervals, possible=remote.has_intervals)
             try:
                 result = yield from self.score(remote, batch, asset, intervals)
@@ -105,6 +109,7 @@ class Conversations:
                 self._known.pop((model, version), None)
                 if is_last or version is not None:
                     raise
+        self._caveat.note(result.note)
         return batch.answer(result, self._caveat)
 
     def score(
@@ -120,11 +125,15 @@ class Conversations:
         while True:
             room = min(remote.max_bytes, self._part_bytes) - tensors.JSON_BYTES
             rows = min(remote.max_rows, room // (8 * len(remote.card.inputs)))
-            back = max(remote.card.window - 1, min(remote.history_rows, rows // 2))
+            back = max(batch.card.window - 1, min(remote.history_rows, rows // 2))
             parts = [*batch.parts(max(1, rows - back), back)]
             try:
                 answers = yield [
-                    Call("POST", path, partial(tensors.encode, part, outputs, asset))
+                    Call(
+                        "POST",
+                        path,
+                        partial(tensors.encode, part, outputs, asset, batch.check_sensors),
+                    )
                     for part in parts
                 ]
                 break
@@ -148,18 +157,21 @@ class Conversations:
 
         if not isinstance(measured, Mapping) and not is_of(measured, "pandas", "Series"):
             raise InvalidRequestError("`measured` must be a dict of values, by output.")
-        batch = as_batch(features, fields["history"], remote.name, remote.card)
-        if batch.count != 1:
-            raise InvalidRequestError(f"An observation has one row of readings, not {batch.count}.")
-        ((earlier, readings),) = batch.parts(1, MAX_WINDOW)
-        own, fields["history"] = named(readings, "features"), named(earlier, "history") or None
-        if fields["time"] is None:
-            fields["time"] = batch.time
+        if features is not None:
+            batch = as_batch(features, fields["history"], remote.name, remote.card)
+            if batch.count != 1:
+                raise InvalidRequestError(
+                    f"An observation has one row of readings, not {batch.count}."
+                )
+            ((earlier, readings),) = batch.parts(1, MAX_WINDOW)
+            (fields["features"],) = named(readings, "features")
+            fields["history"] = None if earlier is None else named(earlier, "history") or None
+            fields["time"] = batch.time if fields["time"] is None else fields["time"]
         # With an id, a retry cannot store it twice.
         fields["id"] = uuid.uuid4().hex if fields["id"] is None else fields["id"]
-        fields |= {"features": own[0], "measured": dict(measured), "time": _iso(fields["time"])}
+        fields |= {"measured": dict(measured), "time": _iso(fields["time"])}
         call = Call("POST", f"{remote.route}/observations", json_body(fields))
-        return (yield from _json(call, "id"))
+        return (yield from json_answer(call, "id"))
 
     def observations(
         self, model: str | None, asset: str | None, start: Time, end: Time
@@ -168,7 +180,7 @@ class Conversations:
         query = {"asset": asset, "from": _iso(start), "to": _iso(end), "limit": str(_PAGE_ROWS)}
         while True:
             given = {key: value for key, value in query.items() if value is not None}
-            page = yield from _json(
+            page = yield from json_answer(
                 Call("GET", f"{remote.route}/observations", query=given), "next"
             )
             found += page["observations"]
@@ -176,13 +188,18 @@ class Conversations:
                 return found
             query["after"] = page["next"]
 
-    def withdraw(self, key: str, model: str | None) -> Conversation[Json]:
+    def withdraw(self, key: str, model: str | None, reason: str | None) -> Conversation[Json]:
         remote = yield from self.find(model, None)
-        call = Call("DELETE", f"{remote.route}/observations/{_escaped(key)}")
-        return (yield from _json(call, "id"))
+        query = {"reason": reason} if reason else {}
+        call = Call("DELETE", f"{remote.route}/observations/{_escaped(key)}", query=query)
+        return (yield from json_answer(call, "id"))
 
 
-def _json(call: Call, expected_key: str) -> Conversation[Json]:
+def route_of(model: str) -> str:
+    return f"/models/{_escaped(model)}"
+
+
+def json_answer(call: Call, expected_key: str) -> Conversation[Json]:
     (response,) = yield [call]
     with understood(response):
         document: Json = response.json()

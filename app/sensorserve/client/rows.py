@@ -8,14 +8,17 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.model.card import ModelCard
+from sensorserve.model.card import ModelCard, no_sensor_limits
 from sensorserve.model.result import InferenceResult
 from sensorserve.model.windows import Series
 
 log = logging.getLogger("sensorserve.client")
+
+_MOST_NOTES = 100
 
 Readings = NDArray[np.float64]
 
@@ -29,17 +32,22 @@ class Intervals(NamedTuple):
 
 
 class Caveat:
-    """Says once that an array hides its rows' quality."""
+    """Says once that an array hides its rows' quality, and once each of the service's notes."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()
+
+    def note(self, text: str | None) -> None:
+        if text and text not in self._said and len(self._said) < _MOST_NOTES:
+            self._said.add(text)
+            log.warning("%s", text)
 
     def __call__(self, name: str, result: InferenceResult) -> None:
         if name not in self._said and (doubtful := np.count_nonzero(result.quality)):
             self._said.add(name)
             log.warning(
                 "%d of %d predictions of %s are uncertain or bad, for readings that are missing or "
-                "out of range, or too little history. Give a frame to get each row's quality.",
+                "doubtful, or too little history. Give a frame to get each row's quality.",
                 *(doubtful, len(result.quality), name),
             )
 
@@ -50,6 +58,7 @@ class Batch:
     card: ModelCard
     series: list[Series]
     has_flags: bool = False  # Whether its answer shows them.
+    check_sensors: bool = False
 
     @property
     def count(self) -> int:
@@ -96,13 +105,28 @@ def is_frame(rows: object) -> bool:
     return is_of(rows, "pandas", "DataFrame") or is_of(rows, "polars", "DataFrame")
 
 
-def as_batch(rows: Any, history: Any, name: str, card: ModelCard) -> Batch:
+def as_batch(
+    rows: Any, history: Any, name: str, card: ModelCard, checked_rows: int | None = None
+) -> Batch:
+    """`checked_rows` asks for the sensor checks, and is how many earlier rows they use."""
+    if checked_rows is not None:  # Its rows are then cut into runs and parts as a window's are.
+        card = replace(card, window=checked_rows + 1)
     if is_frame(rows):
         from sensorserve.client.frames import frame_batch
 
-        return frame_batch(rows, history, name, card)
-    earlier = None if history is None else as_history(history, card)
-    return Batch(name, card, [(earlier, as_readings(rows, card, "rows"))])
+        batch = frame_batch(rows, history, name, card)
+    else:
+        earlier = None if history is None else as_history(history, card)
+        batch = Batch(name, card, [(earlier, as_readings(rows, card, "rows"))])
+    batch.check_sensors = checked_rows is not None
+    return batch
+
+
+def rows_to_check(name: str, rows_back: int | None, *, wanted: bool) -> int | None:
+    """Returns `checked_rows` for a model whose checks use so many rows, or that has none."""
+    if wanted and rows_back is None:
+        raise InvalidRequestError(f"{no_sensor_limits(name)}.")
+    return rows_back if wanted else None
 
 
 def as_history(rows: Any, card: ModelCard) -> Readings:

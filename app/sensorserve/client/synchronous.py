@@ -19,7 +19,7 @@ from sensorserve.client.calls import (
 )
 from sensorserve.client.conversations import Conversations, Json, Time, Version
 from sensorserve.client.errors import ServiceError
-from sensorserve.client.rows import Batch, Readings
+from sensorserve.client.rows import Caveat, Readings, as_batch, rows_to_check
 from sensorserve.model.card import ModelCard
 from sensorserve.model.result import InferenceResult
 
@@ -43,14 +43,18 @@ class Client:
         *,
         version: Version = None,
         history: Any = None,
+        check_sensors: bool = False,
     ) -> Any:
         """Predicts for any number of rows, all with one version.
 
         A pandas or Polars frame gives a frame, with each row's quality and flags. Anything else
         gives a [rows, outputs] array or, with `intervals`, three. `history` is the rows before.
+        With `check_sensors`, the rows are taken to be consecutive.
         """
         return self._run(
-            self._conversations.predict(rows, model, asset, intervals, version, history)
+            self._conversations.predict(
+                rows, model, asset, intervals, version, history, check_sensors
+            )
         )
 
     def describe(self, model: str | None = None, version: Version = None) -> Json:
@@ -68,7 +72,10 @@ class Client:
         id: str | None = None,
         history: Any = None,
     ) -> Json:
-        """Stores a lab value with its row of readings, and returns the receipt."""
+        """Stores a lab value with its row of readings, and returns the receipt.
+
+        With None for `features`, it takes the readings that were recorded at `time`.
+        """
         fields = {"asset": asset, "time": time, "id": id, "history": history}
         return self._run(self._conversations.observe(features, measured, model, fields))
 
@@ -83,9 +90,9 @@ class Client:
         """Returns the stored lab values, the newest first."""
         return self._run(self._conversations.observations(model, asset, start, end))
 
-    def withdraw(self, id: str, model: str | None = None) -> Json:
-        """Deletes a lab value, and returns it."""
-        return self._run(self._conversations.withdraw(id, model))
+    def withdraw(self, id: str, model: str | None = None, *, reason: str | None = None) -> Json:
+        """Withdraws a lab value, and returns it."""
+        return self._run(self._conversations.withdraw(id, model, reason))
 
     def close(self) -> None:
         self._http.close()
@@ -136,13 +143,19 @@ class Client:
 
 
 def scorer(
-    client: Client, name: str, version: Version, asset: str | None
-) -> tuple[ModelCard, Callable[[Readings], InferenceResult]]:
-    """Returns a version's card, and a function that gives whole results, for `predict --url`."""
-    remote = client._run(client._conversations.find(name, version))
+    client: Client, name: str, version: Version, asset: str | None, check_sensors: bool
+) -> tuple[ModelCard, int, Callable[[Readings], InferenceResult]]:
+    """Returns a version's card, the rows that an answer needs, and a function for whole results."""
+    remote, caveat = client._run(client._conversations.find(name, version)), Caveat()
+    checked = rows_to_check(name, remote.checked_rows, wanted=check_sensors)
 
     def score(readings: Readings) -> InferenceResult:
-        batch = Batch(name, remote.card, [(None, readings)], has_flags=True)
-        return client._run(client._conversations.score(remote, batch, asset, remote.has_intervals))
+        batch = as_batch(readings, None, name, remote.card, checked)
+        batch.has_flags = True
+        result = client._run(
+            client._conversations.score(remote, batch, asset, remote.has_intervals)
+        )
+        caveat.note(result.note)
+        return result
 
-    return remote.card, score
+    return remote.card, remote.card.window if checked is None else checked + 1, score

@@ -15,8 +15,14 @@ from sensorserve.codecs.validation_errors import (
     printable,
     unknown_key,
 )
-from sensorserve.errors import InvalidError
-from sensorserve.feedback.observation import DEFAULT_ASSET, MAX_NAME, Observation, pack_history
+from sensorserve.errors import InvalidError, Place
+from sensorserve.feedback.observation import (
+    DEFAULT_ASSET,
+    MAX_NAME,
+    Observation,
+    pack_history,
+    parse_time,
+)
 from sensorserve.missing import sentinel_values
 from sensorserve.model.card import ModelCard
 
@@ -29,8 +35,9 @@ _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
 class ObservationRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    features: Annotated[list[Reading], Field(min_length=1)] | NamedRow = Field(
-        description="The readings at the time of the sample"
+    features: Annotated[list[Reading], Field(min_length=1)] | NamedRow | None = Field(
+        default=None,
+        description="The readings at the time of the sample. If absent, the recorded ones.",
     )
     history: Rows | None = Field(default=None, description="The rows before those, oldest first")
     measured: dict[str, _Measured] = Field(min_length=1, description="Any of the outputs, by name")
@@ -44,11 +51,16 @@ class ObservationRequest(BaseModel):
 
 
 def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
-    """Returns the observation, and whether the request gave its time."""
+    """Returns the observation, and whether the request gave its time.
+
+    If the request has no `features`, nor has the observation.
+    """
     fields = [*ObservationRequest.model_fields]
-    document = load_object(body.removeprefix(codecs.BOM_UTF8), fields, _without_repeats)
+    document = load_object(body.removeprefix(codecs.BOM_UTF8), fields, _without_repeats, "time")
     inputs, outputs = ([column.name for column in side] for side in (card.inputs, card.outputs))
-    row = document["features"]
+    if "features" not in document and document.get("history"):
+        raise InvalidError(("history",), "misplaced", "history needs features")
+    row = document.get("features", [None] * len(inputs))
     if isinstance(row, list) and len(row) == 1 and isinstance(row[0], list | dict):
         row = row[0]
     if fault := bad_reading(row, ("features",), rows_allowed=False) or bad_history(
@@ -59,7 +71,7 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     earlier = [
         in_order(r, inputs, ("history", i)) for i, r in enumerate(document.get("history") or ())
     ]
-    time = _sample_time(document.get("time"))
+    time = None if document.get("time") is None else sample_time(document["time"], "time")
     try:
         request = ObservationRequest.model_validate(document | {"features": readings, "time": time})
     except ValidationError as error:
@@ -79,6 +91,7 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
         features={
             name: None if value in sentinels else value
             for name, value in zip(inputs, readings, strict=True)
+            if "features" in document
         },
         measured=request.measured,
         units={column.name: column.unit for column in card.inputs + card.outputs if column.unit},
@@ -97,23 +110,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def parse_time(text: object) -> datetime:
-    """Reads a time in ISO 8601, which is UTC unless it has a zone. It raises ValueError."""
+def sample_time(text: object, field: str) -> datetime:
     try:
-        time = datetime.fromisoformat(text if isinstance(text, str) else "")
-    except ValueError:
-        raise ValueError("must be in ISO 8601, such as 2026-01-05T06:00:00Z") from None
-    return time.replace(tzinfo=time.tzinfo or UTC)
-
-
-def _sample_time(text: object) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        time = parse_time(text)
+        return checked_time(parse_time(text), (field,))
     except ValueError as error:
-        raise InvalidError(("time",), "datetime_parsing", f"time {error}") from None
-    # A mistyped year would stay the newest value, and keep its pull on the offset, for good.
+        raise InvalidError((field,), "datetime_parsing", f"{field} {error}") from None
+
+
+def checked_time(time: datetime, place: Place) -> datetime:
+    """Returns it in UTC. A mistyped year would stay the newest, and keep its pull, for good."""
+    time = time.replace(tzinfo=time.tzinfo or UTC)
     if not _EARLIEST <= time <= datetime.now(UTC) + timedelta(days=1):
-        raise InvalidError(("time",), "time_range", "time is before 1900, or over a day from now")
+        raise InvalidError(
+            place, "time_range", f"{place[-1]} is before 1900, or over a day from now"
+        )
     return time.astimezone(UTC)

@@ -67,6 +67,7 @@ class OpenInferenceCodec:
             history=history,
             intervals=not outputs.keys().isdisjoint(_BOUNDS),
             asset=options.asset,
+            check_sensors=bool(options.check_sensors),
             timeout_seconds=(options.timeout or 0) / 1e6 or None,
             id=fields.id,
             outputs=outputs,
@@ -86,9 +87,15 @@ class OpenInferenceCodec:
             else:
                 output["data"] = array_list(values.ravel())
             outputs.append(output)
-        document = {"model_name": model.name, "model_version": model.version, "outputs": outputs}
+        document: dict[str, Any] = {
+            "model_name": model.name,
+            "model_version": model.version,
+            "outputs": outputs,
+        }
         if request.id is not None:
             document["id"] = request.id
+        if result.note:
+            document["parameters"] = {"note": result.note}
         if not binary:
             return JSON_TYPE, dump(document)
         text = b"".join(dump(document))  # Its length goes in a header.

@@ -14,6 +14,7 @@ from sensorserve.codecs import rows
 from sensorserve.codecs.codec import JSON_TYPE, LARGE_BYTES, Encoded, Headers
 from sensorserve.codecs.json_parts import array_list, dump, long_list
 from sensorserve.codecs.validation_errors import explain
+from sensorserve.errors import InvalidError
 from sensorserve.feedback.observation import MAX_NAME
 from sensorserve.model.result import FLAG_CODES, GOOD, QUALITIES, InferenceResult
 from sensorserve.serving.catalog import ServedModel
@@ -30,8 +31,14 @@ _FEATURES = (
 )
 _HISTORY = (
     "a list of rows: those before the first of `features`, oldest first. They get no answer. A "
-    "model uses the last `window` - 1 of them."
+    "model uses the last `window` - 1 of them, and the sensor checks use more."
 )
+CheckSensors = Annotated[
+    bool,
+    Meta(description="true or false: whether to flag frozen, spiking and inconsistent sensors"),
+]
+_EXPLAIN = "true or false: whether to give each input's contribution"
+_BASELINE = "one row: what the contributions start from, in place of the training mean"
 _ONE_GOOD = b'"good",'
 _FLAG_VALUES = 4  # A flag takes about as long to write as so many numbers.
 
@@ -41,6 +48,11 @@ class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
     intervals: Intervals = False
     asset: Asset = None
     history: Annotated[rows.Rows | None, Meta(description=_HISTORY)] = None
+    check_sensors: CheckSensors = False
+    explain: Annotated[bool, Meta(description=_EXPLAIN)] = False
+    baseline: Annotated[list[rows.Reading] | rows.NamedRow | None, Meta(description=_BASELINE)] = (
+        None
+    )
 
 
 class _Unparsed(PredictRequest):
@@ -75,6 +87,11 @@ class PredictionCodec:
             document["raw"] = array_list(result.raw)
         if result.lower is not None and result.upper is not None:
             document["lower"], document["upper"] = map(array_list, (result.lower, result.upper))
+        if result.contributions is not None:
+            document["baseline"] = result.baseline
+            document["contributions"] = array_list(result.contributions)
+        if result.note:
+            document["note"] = result.note
         document["quality"], document["flags"] = _quality(result.quality.tobytes()), []
         if (flags := result.all_flags(len(model.predictor.inputs))) is not None:
             describe = partial(_flags, flags, model.predictor.inputs)
@@ -95,9 +112,7 @@ def decode_natively(body: bytes, model: ServedModel, max_rows: int) -> Inference
         fields = _decode(rest)
     except _PARSER_ERRORS:
         return None
-    return _request(
-        readings, fields, rows.history(fields.history, model.predictor.inputs, max_rows)
-    )
+    return _request(readings, fields, model.predictor.inputs, max_rows)
 
 
 def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest:
@@ -108,18 +123,25 @@ def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> Inferenc
             rows.refuse_floods(body, names, max_rows)
             fields: Any = _split(body)
             if (readings := rows.from_unparsed(fields.features, names, max_rows)) is not None:
-                return _request(readings, fields, rows.history(fields.history, names, max_rows))
+                return _request(readings, fields, names, max_rows)
         whole = _decode(body)
     except _PARSER_ERRORS:
         raise explain(body, PredictRequest) from None
     readings = rows.from_parsed(whole.features, names, max_rows)
-    return _request(readings, whole, rows.history(whole.history, names, max_rows))
+    return _request(readings, whole, names, max_rows)
 
 
 def _request(
-    readings: NDArray[np.float64], fields: PredictRequest, history: NDArray[np.float64] | None
+    readings: NDArray[np.float64], fields: PredictRequest, names: list[str], max_rows: int
 ) -> InferenceRequest:
-    return InferenceRequest(readings, fields.intervals, fields.asset, history=history)
+    request = InferenceRequest(readings, fields.intervals, fields.asset)
+    request.history = rows.history(fields.history, names, max_rows)
+    request.check_sensors, request.explain = fields.check_sensors, fields.explain
+    if fields.baseline is not None:
+        if not fields.explain:
+            raise InvalidError(("baseline",), "misplaced", "baseline needs explain")
+        request.baseline = np.array([rows.in_order(fields.baseline, names, ("baseline",))], float)
+    return request
 
 
 def _quality(codes: bytes) -> Any:

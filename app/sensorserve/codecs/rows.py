@@ -49,9 +49,9 @@ def from_unparsed(
 def history(
     rows: Sequence[Any] | None, names: list[str], max_rows: int
 ) -> NDArray[np.float64] | None:
-    """Returns the rows of `history`, which may be parsed or not, or None if there are none."""
-    if not rows:
-        return None
+    """Returns the rows of `history`, which may be parsed or not, or None if it was left out."""
+    if not rows:  # Even an empty one says that the rows of `features` are consecutive.
+        return None if rows is None else np.empty((0, len(names)))
     check_row_count(len(rows), max_rows)
     if isinstance(rows[0], msgspec.Raw):
         return _in_parts(rows, names, "history")

@@ -22,6 +22,8 @@ class InferParameters(Struct, frozen=True):
     timeout: Annotated[_Size | None, Meta(description="Microseconds; 0 is no limit")] = None
     asset: Asset = None
     intervals: Annotated[bool | None, Meta(description="Adds lower and upper")] = None
+    check_sensors: Annotated[bool | None, Meta(description="Adds flags 4 to 6")] = None
+    explain: Annotated[bool | None, Meta(description="Refused")] = None
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
     binary_data_output: bool | None = None
@@ -31,6 +33,8 @@ class InferParameters(Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.shared_memory_region is not None or self.classification:
             raise ValueError("shared memory and classification are not supported")
+        if self.explain:
+            raise ValueError("explain is only offered by the JSON routes")
 
 
 NO_PARAMETERS = InferParameters()
@@ -57,6 +61,7 @@ class InferRequest(Struct):
     history: Annotated[Any, Meta(description="Refused: it belongs in inputs")] = None
     asset: Annotated[Any, Meta(description="Refused: it belongs in parameters")] = None
     intervals: Annotated[Any, Meta(description="Refused: it belongs in parameters")] = None
+    check_sensors: Annotated[Any, Meta(description="Refused: it belongs in parameters")] = None
 
     def __post_init__(self) -> None:
         """Refuses our own parameters where they would be ignored."""
@@ -64,8 +69,12 @@ class InferRequest(Struct):
             raise ValueError("history belongs in inputs, as a second tensor")
         tensors: list[InferInput | WantedOutput] = [*self.inputs, *(self.outputs or ())]
         places: list[Any] = [self, *(tensor.parameters for tensor in tensors)]
-        if any(place and (place.asset or place.intervals) for place in places):
-            raise ValueError("asset and intervals belong in the request's own parameters")
+        if any(
+            place and (place.asset or place.intervals or place.check_sensors) for place in places
+        ):
+            raise ValueError(
+                "check_sensors, asset and intervals belong in the request's own parameters"
+            )
 
 
 def to_rows(

@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -15,9 +16,15 @@ _TYPES = {bool: "bool_type"}
 
 
 def load_object(
-    body: bytes, fields: list[str], make_object: Callable[..., Any] | None = None
+    body: bytes,
+    fields: list[str],
+    make_object: Callable[..., Any] | None = None,
+    instead: str = "features",
 ) -> dict[str, Any]:
-    """Parses a request with `features`. It lets NaN and 1e999 through, so they can be located."""
+    """Parses a request with `features`, or that field `instead`.
+
+    It lets NaN and 1e999 through, so they can be located.
+    """
     try:
         document = json.loads(body.decode(), parse_int=float, object_pairs_hook=make_object)
     except UnicodeDecodeError as error:
@@ -35,7 +42,10 @@ def load_object(
             holds_rows = isinstance(value, list) and "features" not in document
             raise unknown_key((), key, ["features"] if holds_rows else fields, "field")
     if "features" not in document:
-        raise InvalidError(("features",), "missing", "features is required")
+        if document.get(instead) is not None:
+            return document
+        unless = f", unless there is a {instead}" * (instead != "features")
+        raise InvalidError(("features",), "missing", f"features is required{unless}")
     if not isinstance(document["features"], list | dict):
         raise InvalidError(("features",), "list_type", "features must be a row or a list of rows")
     return document
@@ -53,6 +63,11 @@ def explain(body: bytes, shape: type[msgspec.Struct]) -> InvalidError:
         return error
     if fault := bad_history(document.get("history")):
         return fault
+    baseline = document.get("baseline")
+    if isinstance(baseline, list | dict) and (
+        fault := bad_reading(baseline, ("baseline",), rows_allowed=False)
+    ):
+        return fault
     for field in fields:
         if not field.required and field.name in document:
             try:
@@ -64,6 +79,16 @@ def explain(body: bytes, shape: type[msgspec.Struct]) -> InvalidError:
     features = document["features"]
     fault = bad_reading(features, ("features",), rows_allowed=isinstance(features, list))
     return fault or _not_json("has a bad escape or a repeated key")
+
+
+def struct_error(error: Exception) -> InvalidError:
+    """Words msgspec's refusal of a body, and gives its place."""
+    if not isinstance(error, msgspec.ValidationError):
+        return _not_json("is not UTF-8 JSON, or is nested too deeply")
+    what, _, path = str(error).partition(" - at `")
+    place = [name or int(index) for name, index in re.findall(r"\.(\w+)|\[(\d+)]", path)]
+    what = "It is not one of the allowed words" if what.startswith("Invalid enum") else what
+    return InvalidError(tuple(place), "value_error", printable(what))
 
 
 def _not_json(why: str) -> InvalidError:

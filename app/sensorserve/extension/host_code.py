@@ -16,6 +16,7 @@ Floats = NDArray[np.float32]
 Codes = NDArray[np.uint8]
 
 _pointer: Callable[..., Any] = (ctypes.c_char * 0).from_buffer
+_MAX_AXES = _BLOCK = 16  # As in csrc/host/correction.cpp.
 _Span = c_int64 * 2
 _FLOAT64, _FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
 
@@ -116,6 +117,41 @@ class ScalingKernels:
             predictions = np.empty((rows, outputs), _FLOAT32)
             good = rows and predict(pipeline, rows, source, _pointer(predictions))
             return predictions if good else None
+
+        return call
+
+    def corrector(
+        self, surfaces: Sequence[tuple[float, float, Doubles, Doubles, Doubles]]
+    ) -> Callable[[Doubles, Floats], Floats]:
+        """Returns a function that corrects predictions. See csrc/host/correction.cpp.
+
+        Each output has a level, a limit, [axes, 3] axes, [samples, axes] points and their gains.
+        """
+        inputs, outputs, kept, fields = self._inputs, self._outputs, [], []
+        for level, limit, axes, points, gains in surfaces:
+            if len(axes) > _MAX_AXES or not set(axes[:, 0]) <= set(range(inputs + 1)):
+                raise ValueError("the correction does not fit the model's inputs")
+            table = np.zeros((len(axes) + 1, -(-len(gains) // _BLOCK) * _BLOCK), _FLOAT32)
+            table[:-1, : len(gains)] = points.T if len(gains) else 0
+            table[-1, : len(gains)] = gains
+            kept.append(arrays := (np.array([level, limit], float), axes.copy(), table, table[-1]))
+            bounds, own, *samples = (each.ctypes.data for each in arrays)
+            fields += [bounds, own, len(axes), *samples, table.shape[1]]
+        if len(surfaces) != outputs:
+            raise ValueError("the correction does not fit the model's outputs")
+        correct = _function(self._library, "correct", None, c_void_p, c_int64, *[c_void_p] * 3)
+        each_output = c_struct(*fields)
+        correction = c_struct(ctypes.addressof(each_output), inputs, outputs)
+        correction.points_into = each_output, kept
+
+        def call(readings: Doubles, raw: Floats) -> Floats:
+            rows, _ = shape = len(raw), outputs
+            corrected, source = (
+                np.empty(shape, _FLOAT32),
+                _checked(readings, _FLOAT64, (rows, inputs)),
+            )
+            correct(correction, rows, source, _checked(raw, _FLOAT32, shape), _pointer(corrected))
+            return corrected
 
         return call
 

@@ -5,40 +5,68 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from sensorserve.feedback.adaptation import HISTORY, Sample, adapt
 from sensorserve.feedback.alarm import alarm
 from sensorserve.feedback.bias_filter import BiasFilter, ValidationResiduals
-
-Array = NDArray[np.float64]
+from sensorserve.feedback.surface import Doubles
+from sensorserve.model.card import CorrectionSettings
 
 
 @dataclass(frozen=True)
 class Backtest:
     """One output's results from a backtest. The arrays have a value for each row."""
 
-    offsets: Array
-    margins: Array  # NaN where there is none.
-    held: Array  # The last lab value, or NaN before the first.
+    offsets: Doubles
+    margins: Doubles  # NaN where there is none.
+    held: Doubles  # The last lab value, or NaN before the first.
     lab_values: int
     refused: int
     first_alarm: int | None  # A row, counted from 0.
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """What is known of each row besides its prediction."""
+
+    doubtful: NDArray[np.bool_]
+    places: Doubles
+    shapes: Doubles
+    settings: CorrectionSettings | None = None
+
+
 def backtest(
-    raw: Array, truth: Array, validation: ValidationResiduals | None, every: int, delay: int
+    raw: Doubles,
+    truth: Doubles,
+    validation: ValidationResiduals | None,
+    every: int,
+    delay: int,
+    conditions: Conditions | None = None,
 ) -> Backtest:
-    """Feeds a bias filter the true value of one row in `every`, and records its state at each row.
+    """Gives the correction the true value of one row in `every`, and records its state at each row.
 
     Row i's value is known from row i + delay, and never corrects row i itself.
     """
-    bias_filter, points, first_alarm = BiasFilter(validation), [], None
-    starts, states = [0], [(bias_filter.offset, bias_filter.margin, np.nan)]
-    for row in range(0, len(raw) - max(delay, 1), every):
-        if np.isfinite(truth[row] - raw[row]):
-            points.append(bias_filter.add(float(truth[row] - raw[row])))
-            starts.append(row + max(delay, 1))
-            states.append((bias_filter.offset, bias_filter.margin, truth[row]))
-            if first_alarm is None and alarm(bias_filter):
-                first_alarm = starts[-1]
-    offsets, margins, held = np.repeat(np.array(states, float), np.diff([*starts, len(raw)]), 0).T
-    refused = sum(point.refusal is not None for point in points)
-    return Backtest(offsets, margins, held, len(points), refused, first_alarm)
+    count, delay, bias_filter = len(raw), max(delay, 1), BiasFilter(validation)
+    own = conditions or Conditions(np.zeros(count, bool), np.empty((count, 0)), np.ones(count))
+    offsets, margins, held = (
+        np.zeros(count),
+        np.full(count, bias_filter.margin, float),
+        raw * np.nan,
+    )
+    rows = [row for row in range(0, count - delay, every) if np.isfinite(truth[row] - raw[row])]
+    samples, first_alarm = list[Sample](), None
+    for row, following in zip(rows, [*rows[1:], count], strict=False):
+        if not own.doubtful[row]:
+            point = bias_filter.add(float(truth[row] - raw[row]))
+            samples.append(Sample(row, own.places[row], own.shapes[row], point))
+        applied = [each for each in samples[-HISTORY:] if not each.point.refusal]
+        found, served = (
+            adapt(own.settings, bias_filter, applied, delay),
+            slice(row + delay, following + delay),
+        )
+        offsets[served], held[served] = found.surface.at(own.places[served]), truth[row]
+        margins[served] = found.margin(found.sizes, bias_filter.margin)
+        if first_alarm is None and alarm(bias_filter):
+            first_alarm = served.start
+    refused = len(rows) - sum(not each.point.refusal for each in samples)
+    return Backtest(offsets, margins, held, len(rows), refused, first_alarm)

@@ -8,7 +8,7 @@ import bisect
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sensorserve.model.card import ModelCard, conformal_index
 
@@ -16,9 +16,9 @@ GAIN = 0.3
 PULL = 0.5  # The most that one error counts for, in spreads.
 WINDOW = 50  # The values that count as recent.
 _PLAUSIBLE_SPREADS = 3.0  # Beyond this many spreads, a value is implausible.
-_STEP_VALUES = 3  # So many implausible values in a row, if they agree, are a real step.
+STEP_VALUES = 3  # So many implausible values in a row, if they agree, are a real step.
 _MEDIAN_VALUES = 5  # With no validation, the offset is the median of so many first values.
-_INTERVAL_VALUES = 20  # For an interval that one wild value cannot set.
+INTERVAL_VALUES = 20  # For an interval that one wild value cannot set.
 _MARGIN_INDEX = [conformal_index(count) for count in range(WINDOW + 1)]
 
 
@@ -44,10 +44,14 @@ class ValidationResiduals:
 class Point:
     residual: float
     error: float  # What was left of it after the offset of the time.
-    covered: bool | None  # By the interval of the time.
+    margin: float | None  # Of the time.
     offset: float  # After it.
     miss: float  # The same as `error`, but never revised with hindsight.
     refusal: str | None = None
+    starts_step: bool = False
+
+    def without_hindsight(self) -> "Point":
+        return replace(self, error=self.miss)
 
 
 class BiasFilter:
@@ -56,6 +60,7 @@ class BiasFilter:
     def __init__(self, validation: ValidationResiduals | None) -> None:
         self.validation = validation
         self.offset = 0.0
+        self.step_level = 0.0  # The offset just after the last step.
         self.margin = validation.margin if validation else None
         self.recent: deque[Point] = deque(maxlen=WINDOW)  # Only those that were applied.
         self.seen: deque[Point] = deque(maxlen=WINDOW)  # The refused ones too.
@@ -66,8 +71,7 @@ class BiasFilter:
         """Takes the next residual. If it is refused, the values that follow may lift that."""
         error, spread = residual - self.offset, self._spread()
         plausible = _PLAUSIBLE_SPREADS * spread
-        covered = None if self.margin is None else abs(error) <= self.margin
-        point = Point(residual, error, covered, self.offset, error)
+        point = Point(residual, error, self.margin, self.offset, error)
         self.seen.append(point)
         if self.validation is None and len(self.recent) < _MEDIAN_VALUES:
             self._begin(point)
@@ -76,11 +80,12 @@ class BiasFilter:
             self.offset += GAIN * max(-PULL * spread, min(error, PULL * spread))
             self._apply([point])
             return point
-        self._refused_run = run = [*self._refused_run, point][-_STEP_VALUES:]
+        self._refused_run = run = [*self._refused_run, point][-STEP_VALUES:]
         step = statistics.median(each.error for each in run)
         leeway = min(max(plausible, abs(step) / 4), abs(step))
-        if len(run) == _STEP_VALUES and all(abs(each.error - step) < leeway for each in run):
+        if len(run) == STEP_VALUES and all(abs(each.error - step) < leeway for each in run):
             self.offset += step
+            self.step_level, run[0].starts_step = self.offset, True
             for each in run:  # The step is corrected now, so it must not widen the intervals.
                 each.error -= step
             self._apply(run)
@@ -88,7 +93,7 @@ class BiasFilter:
             point.refusal = (
                 f"It is {abs(error):.4g} {'above' if error > 0 else 'below'} the corrected "
                 f"prediction, and at most {plausible:.4g} is plausible. Check its decimal "
-                f"point and unit. If {_STEP_VALUES} such values in a row agree, they are applied."
+                f"point and unit. If {STEP_VALUES} such values in a row agree, they are applied."
             )
         return point
 
@@ -116,5 +121,5 @@ class BiasFilter:
                 del sizes[bisect.bisect_left(sizes, abs(recent[0].error))]
             recent.append(point)
             bisect.insort(sizes, abs(point.error))
-        if len(sizes) >= _INTERVAL_VALUES:
+        if len(sizes) >= INTERVAL_VALUES:
             self.margin = sizes[_MARGIN_INDEX[len(sizes)]]

@@ -1,8 +1,8 @@
 """A lab value, with the readings at the time of its sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import msgspec
@@ -15,8 +15,35 @@ from sensorserve.tables.units import same_unit
 
 DEFAULT_ASSET = "default"
 MAX_NAME = 128  # Characters in an asset's name or an id.
+EPOCH, MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 
 Position = tuple[int, int]  # An observation's place in time order: its microseconds and number.
+
+
+def microseconds(time: datetime) -> int:
+    return (time - EPOCH) // MICROSECOND
+
+
+def parse_time(text: object) -> datetime:
+    """Reads a time in ISO 8601, which is UTC unless it has a zone. It raises ValueError."""
+    try:
+        time = datetime.fromisoformat(text if isinstance(text, str) else "")
+    except ValueError:
+        raise ValueError("must be in ISO 8601, such as 2026-01-05T06:00:00Z") from None
+    return time.replace(tzinfo=time.tzinfo or UTC)
+
+
+def database_url(setting: str) -> str:
+    return setting if "://" in setting else f"sqlite:///{setting}"
+
+
+def sqlite_file(url: str) -> Path | None:
+    if not url.startswith("sqlite:"):
+        return None
+    name = url.removeprefix("sqlite:///").partition("?")[0]
+    if not url.startswith("sqlite:///") or name in ("", ":memory:"):
+        raise SensorserveError("--database must name a file: lab values in memory would be lost.")
+    return Path(name)
 
 
 class StoreError(SensorserveError):
@@ -36,18 +63,34 @@ class ConflictError(SensorserveError):
 
 @dataclass(frozen=True)
 class Selection:
-    """Which of a model's observations to list. None leaves a part open."""
+    """Which of a model's observations or records to list. None leaves a part open."""
 
     model: str
     asset: str | None = None
     start: datetime | None = None
     end: datetime | None = None  # Not included.
+    withdrawn: bool = False  # Those that were withdrawn, in place of the others.
 
 
 def pack_history(inputs: Sequence[str], rows: Sequence[Sequence[float | None]]) -> str | None:
     """Returns JSON with each input's earlier readings, oldest first, or None if there are none."""
     columns = dict(zip(inputs, zip(*rows, strict=True), strict=False))
     return msgspec.json.encode(columns, order="sorted").decode() if rows else None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Which recorded predictions gave an observation its readings."""
+
+    lag: float  # The last stood so many seconds before the sample's time.
+    average: float  # The seconds that they were averaged over.
+    doubt: str | None  # What was wrong with them.
+
+
+@dataclass(frozen=True, slots=True)
+class Withdrawal:
+    time: datetime
+    reason: str | None
 
 
 @dataclass(slots=True)
@@ -61,6 +104,11 @@ class Observation:
     measured: dict[str, float]
     units: dict[str, str]
     history: str | None = None  # From `pack_history`. It stays text until a model needs it.
+    source: Source | None = None
+    # The store sets these.
+    number: int = field(default=0, compare=False)  # The revision that added it.
+    received: datetime | None = field(default=None, compare=False)
+    withdrawn: Withdrawal | None = field(default=None, compare=False)
 
     @property
     def history_rows(self) -> int:

@@ -3,12 +3,12 @@
 from typing import Any
 
 import sqlalchemy as sql
-from sqlalchemy import BigInteger, Column, Double, Integer, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Table, Text
 
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.observation import StoreError
+from sensorserve.feedback.observation import Selection, StoreError, microseconds
 
-SCHEMA_VERSION = 3
+SCHEMA_VERSION = 4
 WAIT_SECONDS = 4
 
 metadata = sql.MetaData()
@@ -26,6 +26,7 @@ assets = Table(
     Column("asset", Text, primary_key=True),
     Column("observations", BigInteger, nullable=False),
     Column("revision", BigInteger, nullable=False),  # Of its last change.
+    Column("controls", Text),  # JSON.
 )
 observations = Table(
     "sensorserve_observations",
@@ -39,6 +40,8 @@ observations = Table(
     Column("features", Text, nullable=False),  # JSON, as are the next two.
     Column("units", Text, nullable=False),
     Column("history", Text),
+    Column("received", BigInteger),
+    Column("source", Text),  # JSON, if its readings came from the record.
     sql.UniqueConstraint("model", "id"),
     sql.Index("sensorserve_by_asset", "model", "asset", "microseconds", "number"),
     sql.Index("sensorserve_by_time", "model", "microseconds", "number"),
@@ -50,6 +53,49 @@ values = Table(
     Column("output", Text, primary_key=True),
     Column("value", Double, nullable=False),
 )
+withdrawals = Table(
+    "sensorserve_withdrawals",
+    metadata,
+    # The revision that withdrew it.
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("model", Text, nullable=False),
+    Column("id", Text, nullable=False),
+    Column("asset", Text, nullable=False),
+    Column("microseconds", BigInteger, nullable=False),
+    Column("observation", Text, nullable=False),  # All of it as JSON, with when and why.
+    sql.Index("sensorserve_withdrawals_by_time", "model", "microseconds", "number"),
+)
+# The assets that have recorded predictions. Recording raises no revision.
+streams = Table(
+    "sensorserve_streams",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("asset", Text, primary_key=True),
+)
+predictions = Table(
+    "sensorserve_predictions",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("asset", Text, primary_key=True),
+    Column("microseconds", BigInteger, primary_key=True),
+    Column("stored", BigInteger, nullable=False),  # Retention counts from here.
+    Column("period", Double, nullable=False),
+    Column("running", Boolean, nullable=False),
+    Column("quality", Text, nullable=False),
+    Column("record", Text, nullable=False),  # All of it, as JSON.
+    sql.Index("sensorserve_predictions_by_time", "model", "microseconds", "asset"),
+    sql.Index("sensorserve_predictions_by_age", "stored"),
+)
+
+
+def within(table: Table, selection: Selection) -> list[Any]:
+    """Returns the tests for the selection's asset and period."""
+    tests = [] if selection.asset is None else [table.c.asset == selection.asset]
+    if selection.start is not None:
+        tests.append(table.c.microseconds >= microseconds(selection.start))
+    if selection.end is not None:
+        tests.append(table.c.microseconds < microseconds(selection.end))
+    return tests
 
 
 def make_engine(url: str) -> sql.Engine:

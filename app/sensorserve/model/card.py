@@ -9,8 +9,12 @@ from numpy.typing import NDArray
 
 COVERAGE = 0.9
 MAX_WINDOW = 4096
+MAX_REPEATS, SPIKE_ROWS = 256, 3  # The rows that the sensor checks look back over.
+MAX_AXES = 13  # Of an operating point.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _Margin = Annotated[float, Meta(ge=0)]
+_Positive = Annotated[float, Meta(gt=0)]
+_Setting = Annotated[float, Meta(ge=0, le=1e4)]
 
 
 class Column(Struct, frozen=True, kw_only=True):
@@ -77,6 +81,30 @@ class Widths(Struct, frozen=True):
     usual_distance: Annotated[float, Meta(gt=0)]  # From the mean, of 99% of the training rows.
 
 
+class SensorLimits(Struct, frozen=True):
+    """What each input does while it is healthy. None turns that check off for it."""
+
+    repeats: list[Annotated[int, Meta(ge=1, le=MAX_REPEATS)] | None]  # Rows of one value.
+    steps: list[_Positive | None]  # A residual's jump, in the input's deviations.
+    residuals: list[_Positive | None]
+
+    @property
+    def rows_back(self) -> int:
+        return max(each or 0 for each in self.repeats) + SPIKE_ROWS
+
+
+class CorrectionSettings(Struct, frozen=True, kw_only=True):
+    """How one output's lab values count. See feedback/process.py for the units."""
+
+    # The operating point: among the scaled inputs and then this output, each times its weight.
+    columns: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1, max_length=MAX_AXES)]
+    weights: list[_Setting]
+    size: _Setting  # Of the part that depends on the operating point.
+    memory: _Positive  # How long that part lasts.
+    fast: _Setting  # The size of the part that passes within a few samples.
+    pull: _Positive  # The most that one surprise counts for, in half-widths.
+
+
 class Source(Struct, frozen=True):
     name: str
     sha256: str | None  # None if it was a pipe.
@@ -107,6 +135,8 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 1  # The rows that each answer needs.
     period: Annotated[float, Meta(gt=0)] | None = None  # Seconds between the training rows.
     widths: Widths | None = None
+    sensors: SensorLimits | None = None
+    correction: list[CorrectionSettings] | None = None  # Without them it is a plain offset.
     provenance: Provenance | None = None
     verified: bool | None = None  # Whether it has matched outputs from where it was trained.
 
@@ -114,6 +144,10 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     def is_verified(self) -> bool:
         """In a card that does not say, only `train` can have measured the accuracy."""
         return self.accuracy is not None if self.verified is None else self.verified
+
+    def rows_back(self, *, checked: bool) -> int:
+        """Returns how many earlier rows an answer depends on, with the sensor checks or without."""
+        return self.window - 1 + (self.sensors.rows_back if checked and self.sensors else 0)
 
     def __post_init__(self) -> None:
         for columns in (self.inputs, self.outputs):
@@ -128,12 +162,30 @@ class ModelCard(Struct, frozen=True, kw_only=True):
             last = max((curve.column for own in widths.curves for curve in own), default=0)
             if {len(widths.base), len(widths.curves)} != {outputs} or last >= inputs + outputs:
                 raise ValueError("its widths do not fit its inputs and outputs")
+        if (own := self.sensors) and {len(own.repeats), len(own.steps), len(own.residuals)} != {
+            inputs
+        }:
+            raise ValueError("its sensor limits do not fit its inputs")
+        if self.correction is not None and (
+            len(self.correction) != outputs
+            or any(
+                max(c.columns) > inputs or len(c.columns) != len(c.weights) for c in self.correction
+            )
+        ):
+            raise ValueError("its correction settings do not fit its inputs and outputs")
         if self.precision is not None:
             if [len(row) for row in self.precision] != [inputs] * inputs:
                 raise ValueError("its precision matrix does not fit its inputs")
             matrix = np.array(self.precision)
             if (matrix != matrix.T).any() or np.linalg.eigvalsh(matrix)[0] <= 0:
                 raise ValueError("its precision matrix is not symmetric and positive definite")
+
+
+def no_sensor_limits(name: str) -> str:
+    return (
+        f"{name} has no limits to check its sensors by. `train` and `import --calibrate` learn "
+        "them, from 200 rows or more"
+    )
 
 
 def plain_columns(letter: str, count: int) -> list[Column]:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from sensorserve.missing import mark_missing
 from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.model.result import MISSING, InferenceResult
 from sensorserve.model.scaling import Scaling
+from sensorserve.model.sensors import SensorChecks
 from sensorserve.model.widths import RowWidths
 from sensorserve.model.windows import Series, Windows
 
@@ -35,6 +37,7 @@ class Predictor:
             [guessing[c.name].rmse if c.name in guessing else c.scale for c in card.outputs]
         )
         self._widths = RowWidths(card, card.widths) if card.widths else None
+        self.sensors = SensorChecks(card, card.sensors) if card.sensors else None
 
     def __call__(
         self, readings: NDArray[np.float64], history: NDArray[np.float64] | None = None
@@ -66,6 +69,26 @@ class Predictor:
         prepared = self.scaling.preprocess(readings)
         return self.scaling.postprocess(self.run(prepared.scaled), prepared)
 
+    def without_gaps(self, readings: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Returns the readings with the estimates that stand in for the missing ones."""
+        (mean, scale, *_), scaled = self.scaling.inputs, self.scaling.preprocess(readings).scaled
+        gaps = np.isnan(mark_missing(readings, self.card.missing_values))
+        return np.where(gaps, scaled * scale + mean, readings)
+
+    @np.errstate(all="ignore")
+    def shapes(
+        self, readings: NDArray[np.float64], raw: NDArray[np.float32]
+    ) -> NDArray[np.float64]:
+        """Returns [rows, outputs]: the factor by which a row's adapted interval differs.
+
+        It is 1 for a model whose correction is a plain offset.
+        """
+        if self._widths is None or self.card.margins is None or self.card.correction is None:
+            return np.ones(raw.shape)
+        usual = self._widths.usual(self.scaling.preprocess(readings).scaled, raw)
+        shapes = usual / self.card.margins.complete
+        return np.where((shapes > 0) & np.isfinite(shapes), shapes, 1)
+
     @np.errstate(over="ignore", invalid="ignore")
     def margins(
         self,
@@ -87,7 +110,11 @@ class Predictor:
             scaled = self.scaling.preprocess(windows.rows).scaled
             usual = self._widths.usual(windows.latest(scaled), result.uncorrected)
             factor = windows.largest(self._widths.strangeness(scaled))[:, None]
-        squares = np.zeros(result.predictions.shape) + (usual if adapted is None else adapted) ** 2
+        if adapted is not None:
+            usual = adapted * self.shapes(
+                np.concatenate([r for _, r in series]), result.uncorrected
+            )
+        squares = np.zeros(result.predictions.shape) + usual**2
         if result.input_flags is not None:
             missing = result.input_flags == MISSING
             for i in np.flatnonzero(missing.any(axis=0)):

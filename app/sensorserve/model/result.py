@@ -8,15 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 Quality = Literal["good", "uncertain", "bad"]
-FlagCode = Literal["missing", "out_of_range", "short_history"]
+FlagCode = Literal["missing", "out_of_range", "short_history", "frozen", "spike", "inconsistent"]
 QUALITIES: tuple[Quality, ...] = ("good", "uncertain", "bad")
 GOOD, UNCERTAIN, BAD = range(3)
 MISSING, OUT_OF_RANGE, SHORT_HISTORY = 1, 2, 3  # The last is about a row, not one reading.
+FROZEN, SPIKE, INCONSISTENT = 4, 5, 6
 FLAG_CODES: dict[int, FlagCode] = {
     MISSING: "missing",
     OUT_OF_RANGE: "out_of_range",
     SHORT_HISTORY: "short_history",
+    FROZEN: "frozen",
+    SPIKE: "spike",
+    INCONSISTENT: "inconsistent",
 }
+
+
+_BY_ROW = "predictions", "quality", "input_flags", "raw", "lower", "upper", "short", "contributions"
 
 
 @dataclass(slots=True)
@@ -28,10 +35,21 @@ class InferenceResult:
     lower: NDArray[np.float32] | None = None  # The ends of the intervals, if they were asked for.
     upper: NDArray[np.float32] | None = None
     short: NDArray[np.bool_] | None = None  # [rows]: whether it had too little history.
+    contributions: NDArray[np.float32] | None = None  # [rows, outputs, inputs], if asked for.
+    baseline: NDArray[np.float32] | None = None  # [outputs]: the prediction that they start from.
+    note: str | None = None  # What the caller should know about the correction.
 
     @property
     def uncorrected(self) -> NDArray[np.float32]:
         return self.predictions if self.raw is None else self.raw
+
+    def mark(self, faults: NDArray[np.uint8]) -> None:
+        """Flags sensor faults. Intervals take a replaced reading as missing, so they come first."""
+        if (found := faults > 0).any():
+            others = 0 if self.input_flags is None else self.input_flags
+            self.input_flags = np.where(found, faults, others).astype(np.uint8)
+            doubtful = found.any(axis=1) & (self.quality == GOOD)
+            self.quality = np.where(doubtful, UNCERTAIN, self.quality).astype(np.uint8)
 
     def all_flags(self, inputs: int) -> NDArray[np.uint8] | None:
         """Returns `input_flags`, with one more column if some row is short of history."""
@@ -47,7 +65,7 @@ class InferenceResult:
         """Returns the parts' rows end to end. Either all have intervals, or none."""
         shapes = {"input_flags": ((inputs,), np.uint8), "short": ((), np.bool_)}
         arrays: dict[str, Any] = {}
-        for name in InferenceResult.__slots__:
+        for name in _BY_ROW:
             found = [getattr(part, name) for part in parts]
             if name in shapes and any(each is not None for each in found):
                 row, dtype = shapes[name]
@@ -56,13 +74,13 @@ class InferenceResult:
                     for each, part in zip(found, parts, strict=True)
                 ]
             arrays[name] = None if found[0] is None else np.concatenate(found)
-        return InferenceResult(**arrays)
+        return InferenceResult(**arrays, note=parts[0].note)
 
     def rows(self, chosen: slice | NDArray[np.intp]) -> "InferenceResult":
-        arrays = (getattr(self, name) for name in self.__slots__)
+        arrays = (getattr(self, name) for name in _BY_ROW)
         return InferenceResult(*[None if each is None else each[chosen] for each in arrays])  # type: ignore[arg-type]
 
     @property
     def nbytes(self) -> int:
-        arrays = (getattr(self, name) for name in self.__slots__)
+        arrays = (getattr(self, name) for name in _BY_ROW)
         return sum(array.nbytes for array in arrays if array is not None)

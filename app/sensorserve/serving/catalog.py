@@ -15,6 +15,7 @@ from sensorserve.ops.program.steps import Program
 from sensorserve.serving.request import InferenceRequest
 
 SHIPPED_MODEL = "turbine"
+_CHECK_COST, _INLINE_CHECKS = 20, 100_000  # About a millisecond of sensor checks.
 
 
 class Route(NamedTuple):
@@ -50,7 +51,12 @@ class ServedModel:
 
     def runs_inline(self, request: InferenceRequest) -> bool:
         """Returns whether the request is quick enough to run on the event loop."""
-        return len(request.readings) <= self.max_inline_rows
+        rows = len(request.readings)
+        if request.check_sensors:
+            checked = rows + (0 if request.history is None else len(request.history))
+            if checked * (len(self.card.inputs) + _CHECK_COST) ** 2 > _INLINE_CHECKS:
+                return False
+        return rows <= self.max_inline_rows and not request.explain
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,17 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from sensorserve.errors import SensorserveError
+from sensorserve.feedback.controls import Controls
 from sensorserve.feedback.observation import (
     Observation,
     Position,
     Selection,
     StoreError,
     database_lost,
+    database_url,
+    sqlite_file,
 )
 from sensorserve.serving.catalog import Catalog, ServedModel
 from sensorserve.serving.replay_queue import Key, ReplayQueue
@@ -45,13 +46,11 @@ class FeedbackService:
 
     def __init__(self, settings: Settings, catalog: Catalog, worker: Worker | None) -> None:
         self._max_assets, self._catalog, self._worker = settings.max_assets, catalog, worker
-        self._url = settings.database.get_secret_value()
-        if "://" not in self._url:
-            self._url = f"sqlite:///{self._url}"
-        self._file = _sqlite_file(self._url)
+        self._url = database_url(settings.database.get_secret_value())
+        self._file = sqlite_file(self._url)
         self._store: Store | None = None
         if self._file is None:
-            self._open()  # A bad URL stops the start.
+            self.store()  # A bad URL stops the start.
         self._queue = ReplayQueue()
         self._chosen = "database" in settings.model_fields_set
         self._read_problem: str | None = None
@@ -71,8 +70,8 @@ class FeedbackService:
     async def start(self) -> None:
         """Migrates the database, however long that takes, and replays it."""
         with contextlib.suppress(StoreError):  # The first poll meets it again, and reports it.
-            if not self._has_no_file():
-                await asyncio.wrap_future(self._writer.submit(self._open().prepare))
+            if not self.has_no_file():
+                await asyncio.wrap_future(self._writer.submit(self.store().prepare))
         await self.follow(self._catalog)
 
     async def follow(self, catalog: Catalog) -> None:
@@ -103,28 +102,41 @@ class FeedbackService:
         key = model, observation.asset
         return await self._write(lambda store: store.add(model, observation, self._max_assets), key)
 
-    async def withdraw(self, model: str, key: str) -> Observation | None:
-        return None if self._has_no_file() else await self._write(lambda s: s.withdraw(model, key))
+    async def withdraw(self, model: str, key: str, reason: str | None) -> Observation | None:
+        if self.has_no_file():
+            return None
+        return await self._write(lambda store: store.withdraw(model, key, reason))
+
+    async def control(
+        self, model: str, asset: str, change: Callable[[Controls, int], Controls]
+    ) -> Controls:
+        limit, key = self._max_assets, (model, asset)
+        return await self._write(lambda store: store.control(model, asset, change, limit), key)
+
+    async def make_file(self) -> None:
+        """Makes the SQLite file if there is none, in the one thread that may."""
+        if self._store is None:
+            await self._write(lambda store: store.prepare())
 
     async def page(
         self, selection: Selection, after: Position | None, limit: int, *, oldest_first: bool
     ) -> list[tuple[Position, Observation]]:
         def read() -> list[tuple[Position, Observation]]:
-            return self._open().page(selection, after, limit, oldest_first=oldest_first)
+            return self.store().page(selection, after, limit, oldest_first=oldest_first)
 
-        return [] if self._has_no_file() else await _in_thread(self._reader, read)
+        return [] if self.has_no_file() else await in_thread(self._reader, read)
 
-    def _has_no_file(self) -> bool:
-        """Returns whether there is no SQLite file yet. The first observation makes it."""
+    def has_no_file(self) -> bool:
+        """Returns whether there is no SQLite file yet. The first write makes it."""
         if self._store is not None or self._file is None or os.path.exists(self._file):  # noqa: PTH110
             return False
         if self._worker and self._worker.read(_FILE_MADE, bool):
             raise database_lost(self._file)  # This worker replaces one that had it open.
         return True
 
-    def _open(self) -> "Store":
+    def store(self) -> "Store":
         if self._store is None:
-            existed = self._file is not None and not self._has_no_file()  # The import is slow.
+            existed = self._file is not None and not self.has_no_file()  # The import is slow.
             from sensorserve.feedback.store import Store
 
             self._store = Store(self._url, existed=existed)
@@ -134,7 +146,7 @@ class FeedbackService:
         if self._read_problem:
             raise StoreError(self._read_problem)
         try:
-            result = await _in_thread(self._writer, lambda: change(self._open()))
+            result = await in_thread(self._writer, lambda: change(self.store()))
         except StoreError as error:
             self._write_problem = str(error)
             raise
@@ -144,18 +156,18 @@ class FeedbackService:
 
     async def _poll(self, first: Key | None = None) -> None:
         def catch_up() -> None:
-            self._queue.catch_up(self._open(), self._catalog, first)
+            self._queue.catch_up(self.store(), self._catalog, first)
             if self._worker and self._file and not self._worker.read(_FILE_MADE, bool):
                 self._worker.write(_FILE_MADE, True)
             if self._write_problem:
                 with contextlib.suppress(StoreError):
-                    self._open().try_writing()
+                    self.store().try_writing()
                     self._write_problem = None
 
         problem = None
         try:
-            if not self._has_no_file():
-                await _in_thread(self._writer, catch_up)
+            if not self.has_no_file():
+                await in_thread(self._writer, catch_up)
             elif self._chosen and self._file and not os.access(self._file.parent, os.W_OK):
                 problem = f"The database's folder, {self._file.parent}, is absent or read-only."
         except StoreError as error:
@@ -169,18 +181,9 @@ class FeedbackService:
         self._read_problem = problem
 
 
-async def _in_thread(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+async def in_thread(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             return await asyncio.wrap_future(pool.submit(work))
     except TimeoutError:
         raise StoreError(f"The database did not answer within {_PATIENCE_SECONDS} s.") from None
-
-
-def _sqlite_file(url: str) -> Path | None:
-    if not url.startswith("sqlite:"):
-        return None
-    name = url.removeprefix("sqlite:///").partition("?")[0]
-    if not url.startswith("sqlite:///") or name in ("", ":memory:"):
-        raise SensorserveError("--database must name a file: lab values in memory would be lost.")
-    return Path(name)

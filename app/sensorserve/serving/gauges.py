@@ -1,5 +1,6 @@
 """The metrics that describe the service's state, worked out when they are read."""
 
+import time
 from collections.abc import Iterable, Iterator
 from itertools import product
 
@@ -10,10 +11,10 @@ from sensorserve.serving.service import Service
 from sensorserve.serving.shadow import lab_errors
 
 _DRIFT = {
-    "offset": "What is added to the model's own prediction.",
+    "offset": "What is added to the model's own prediction, at the last sample's readings.",
     "mae": "The recent mean absolute error, after correction.",
     "coverage": "The share of recent lab values that were inside the 90% interval.",
-    "alarm": "1 if the uncorrected residuals have left their validation level.",
+    "alarm": "1 if the residuals have left their validation level, or the lab values are stale.",
 }
 
 
@@ -73,7 +74,7 @@ def _drift(catalog: Catalog) -> Iterable[Metric]:
     }
     for name, model in catalog.current.items():
         for asset, state in model.assets.copy().items():
-            for (output, drift), field in product(state.drift.items(), _DRIFT):
+            for (output, drift), field in product(state.drift_at(time.time()).items(), _DRIFT):
                 if (value := getattr(drift, field)) is not None:
                     families[field].add_metric([name, asset, output], value)
     return families.values()

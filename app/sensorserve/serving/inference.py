@@ -5,14 +5,17 @@ Commands have one request at a time and no event loop, so they call `run_one` th
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 
 from sensorserve.errors import InvalidError, ModelError, TooSlowError
 from sensorserve.feedback.observation import DEFAULT_ASSET
+from sensorserve.model.card import no_sensor_limits
 from sensorserve.model.result import InferenceResult
 from sensorserve.serving.batcher import Batcher, Results
 from sensorserve.serving.budget import Reservation
 from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.explain import check_request, explain
 from sensorserve.serving.request import InferenceRequest, Waiter, check_row_count
 from sensorserve.serving.shadow import Shadowing
 
@@ -40,14 +43,21 @@ class InferenceStep:
         else:
             check_row_count(rows + len(request.history), self._max_rows)
             shadow = self._shadowing.candidates.get(model, model)
-            window = max(model.card.window, shadow.card.window)
-            request.history = request.history[max(0, len(request.history) + 1 - window) :].copy()
+            back = max(model.card.rows_back(checked=request.check_sensors), shadow.card.window - 1)
+            request.history = request.history[max(0, len(request.history) - back) :].copy()
             held.add(request.history.nbytes)
         if request.intervals and model.card.margins is None:
             message = (
                 f"{model.name} was imported, so it has no calibrated intervals; see --calibrate"
             )
             raise InvalidError(("intervals",), "not_calibrated", message)
+        if request.check_sensors:
+            if model.card.sensors is None:
+                raise InvalidError(("check_sensors",), "no_limits", no_sensor_limits(model.name))
+            held.add(2 * request.readings.nbytes)
+        if request.explain:
+            check_request(model.predictor, rows, request.baseline)
+            held.add(request.readings.nbytes * len(model.card.outputs))
         self._require_ready(model)
         held.add(request.readings.nbytes + rows * len(model.card.outputs) * _RESULT_BYTES)
         self._batcher.submit(model, request, waiter)
@@ -74,6 +84,8 @@ def run_batch(model: ServedModel, requests: Sequence[InferenceRequest]) -> Resul
     try:
         if len(requests) == 1:
             return [run_one(model, requests[0])]
+        for request in requests:
+            _check_sensors(model, request)
         series = [(each.history, each.readings) for each in requests]
         whole = model.route(sum(len(rows) for _, rows in series)).predictor.of_series(series)
     except ModelError as error:
@@ -85,23 +97,51 @@ def run_batch(model: ServedModel, requests: Sequence[InferenceRequest]) -> Resul
         own_flags = None if flags is None else flags[rows]
         part = InferenceResult(whole.predictions[rows], whole.quality[rows], own_flags)
         part.short = None if short is None else short[rows]
-        results.append(_finish(model, request, part))
+        try:
+            results.append(_finish(model, request, part))
+        except ModelError as error:  # It may refuse one of the mixed rows that explain a row.
+            results.append(error)
     return results
 
 
 def run_one(model: ServedModel, request: InferenceRequest) -> InferenceResult:
+    _check_sensors(model, request)
     predictor = model.route(len(request.readings)).predictor
     return _finish(model, request, predictor(request.readings, request.history))
+
+
+def no_lab_values(asset: str) -> str:
+    return f"The asset {asset!r} has no applied lab values, so it gets no correction."
+
+
+def _check_sensors(model: ServedModel, request: InferenceRequest) -> None:
+    if request.check_sensors and request.faults is None and model.predictor.sensors:
+        checked = model.predictor.sensors(request.history, request.readings)
+        (request.history, request.readings), request.faults = checked.series, checked.faults
 
 
 def _finish(
     model: ServedModel, request: InferenceRequest, result: InferenceResult
 ) -> InferenceResult:
-    """Adds the asset's offsets, if it has any, and then the intervals."""
-    state, adapted = model.assets.get(request.asset or DEFAULT_ASSET), None
-    if state is not None and state.offsets is not None:
-        result.raw, adapted = result.predictions, state.margins
-        result.predictions = result.raw + state.offsets
+    """Adds the asset's correction, if it has one, and then what the request asks for."""
+    state = model.assets.get(request.asset or DEFAULT_ASSET)
+    predictor, readings, correct = (
+        model.predictor,
+        request.readings,
+        state.correct if state else None,
+    )
+    if state and correct:
+        filled = readings if result.input_flags is None else predictor.without_gaps(readings)
+        result.raw, result.predictions = result.predictions, correct(filled, result.predictions)
+        if (now := time.time()) > state.stale_from:
+            result.note = state.stale_note(now)
+    elif request.asset:
+        result.note = no_lab_values(request.asset)
     if request.intervals:
-        model.predictor.add_intervals(result, [(request.history, request.readings)], adapted)
+        adapted = state.margins if state else None
+        predictor.add_intervals(result, [(request.history, readings)], adapted)
+    if request.explain:
+        explain(predictor, (request.history, readings), request.baseline, correct, result)
+    if request.faults is not None:
+        result.mark(request.faults)
     return result

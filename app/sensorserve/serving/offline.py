@@ -112,6 +112,9 @@ def checked(name: str, version: int, stored: Model, plugins: Plugins | None = No
         ) from error
 
 
-def predict_with_intervals(model: ServedModel, readings: NDArray[np.float64]) -> InferenceResult:
-    """Runs the inference step. The result has intervals if the model was calibrated."""
-    return run_one(model, InferenceRequest(readings, intervals=True))
+def predict_with_intervals(
+    model: ServedModel, readings: NDArray[np.float64], check_sensors: bool = False
+) -> InferenceResult:
+    """Runs the inference step on consecutive rows. A calibrated model's result has intervals."""
+    request = InferenceRequest(readings, True, history=readings[:0], check_sensors=check_sensors)
+    return run_one(model, request)

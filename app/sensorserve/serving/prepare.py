@@ -10,6 +10,7 @@ from sensorserve.compiler.graph import Graph
 from sensorserve.diagnostics.report import ModelReport
 from sensorserve.extension import Extension, device_code
 from sensorserve.extension.host_code import RowReader
+from sensorserve.feedback.surface import verify_corrector
 from sensorserve.model.compile import trace_regressor
 from sensorserve.model.file import Model
 from sensorserve.model.gpu_predictor import GpuPredictor
@@ -26,6 +27,7 @@ _INLINE_COST, _INLINE_SECONDS = 20_000_000, 1e-3
 # request's answer is also under 3 MB.
 _VALUE_COST, _NAME_COST = 500, 10
 _WINDOW_COST = 20  # Copying one value into a window.
+_CORRECTION_COST = 10_000  # One output's, by its operating point.
 _TIMED_ROWS, _TIMINGS = 16, 7
 
 
@@ -66,6 +68,7 @@ def check_model(model: ServedModel, stored: Model) -> ServedModel:
     verify_scaling(model.predictor.scaling, Scaling(model.card))
     if model.predictor.in_one_call or isinstance(model.predictor, GpuPredictor):
         verify_in_one_call(model.predictor)
+    verify_corrector(model.predictor)
     one, inline = _seconds(model, stored, 1), model.max_inline_rows
     if inline and (model.report.ops, model.report.calls) != (["row_program"], 1):
         # Its cost is not known.
@@ -81,6 +84,7 @@ def _row_cost(predictor: Predictor, compiled: Compiled) -> int:
         (call.program.constants.numel() if call else 0)
         + (card.window - 1) * len(card.inputs) * _WINDOW_COST
         + _VALUE_COST * (len(card.inputs) + len(card.outputs))
+        + _CORRECTION_COST * len(card.correction or ())
         + _NAME_COST * len("".join(predictor.inputs).encode())
     )
 

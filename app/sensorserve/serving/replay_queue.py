@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from sensorserve.feedback.observation import StoreError
-from sensorserve.feedback.replay import HISTORY, replay
+from sensorserve.feedback.adaptation import HISTORY
+from sensorserve.feedback.controls import NO_CONTROLS
+from sensorserve.feedback.observation import Observation, StoreError
+from sensorserve.feedback.replay import replay
 from sensorserve.serving.catalog import Catalog, ServedModel
 
 if TYPE_CHECKING:
@@ -62,12 +64,13 @@ class ReplayQueue:
 
     def _replay(self, store: "Store", name: str, asset: str) -> None:
         """Replays one asset into each waiting version. A fault there costs no other model."""
-        latest = cache(partial(store.latest, name, asset, limit=HISTORY))
+        controls = store.controls(name, asset)
+        latest = cache(partial(_history, store, (name, asset), controls.frozen_revision))
         for model in self._backlog[name, asset] & self._known:
             try:
                 history = latest(tuple(model.predictor.outputs))
-                if any(history.values()):
-                    model.assets[asset] = replay(model.predictor, history)
+                if any(history.values()) or controls != NO_CONTROLS:
+                    model.assets[asset] = replay(model.predictor, history, controls)
                 else:
                     model.assets.pop(asset, None)
                 self._failures.pop((model, asset), None)
@@ -94,3 +97,14 @@ class ReplayQueue:
             self._backlog[key] = set(own.loaded.values() if own else ())
             self._backlog.move_to_end(key, last=False)
         self._known, self._revision, self._generation = models, revision, store.generation
+
+
+def _history(
+    store: "Store", key: Key, frozen: int | None, outputs: tuple[str, ...]
+) -> dict[str, list[Observation]]:
+    """Returns each output's latest values, and those that a frozen correction was made from."""
+    latest = store.latest(*key, outputs, HISTORY)
+    if frozen is None:
+        return latest
+    before = store.latest(*key, outputs, HISTORY, frozen)
+    return {k: [*before[k], *(o for o in latest[k] if o.number > frozen)] for k in outputs}

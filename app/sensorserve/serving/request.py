@@ -17,6 +17,10 @@ class InferenceRequest:
     asset: str | None = None  # Whose lab values correct the predictions.
     timeout_seconds: float | None = None  # How long it may wait for a thread.
     history: NDArray[np.float64] | None = None  # The rows before `readings`, oldest first.
+    check_sensors: bool = False
+    explain: bool = False
+    baseline: NDArray[np.float64] | None = None  # [1, inputs], in place of the training mean.
+    faults: NDArray[np.uint8] | None = None  # Set by the check, which also blanks the clear ones.
 
 
 class Waiter(Protocol):

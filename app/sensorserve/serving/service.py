@@ -25,6 +25,7 @@ from sensorserve.serving.feedback import FeedbackService
 from sensorserve.serving.inference import InferenceStep, run_batch
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.monitor import Monitor
+from sensorserve.serving.records import RecordService
 from sensorserve.serving.shadow import Shadowing
 from sensorserve.serving.signals import unless_stopped
 from sensorserve.serving.startup import deploy
@@ -57,6 +58,7 @@ class Service:
         self._serve(self._deployment.catalog)
         self.monitor = Monitor(self.extension, worker)
         self.feedback = FeedbackService(settings, self.catalog, worker)
+        self.records = RecordService(settings, self.feedback)
         slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
         self._batcher = Batcher(
             run_batch,
@@ -94,6 +96,7 @@ class Service:
                 task.cancel()
             await self.monitor.stop()
             self._batcher.close()
+            self.records.close()
             if self._fatal:
                 os._exit(1)  # An orderly exit could hang in the failed driver.
 

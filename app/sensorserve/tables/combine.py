@@ -83,8 +83,8 @@ class History:
             return self.without_filtered(), [slice(0, int(self.kept.sum()))]
         if period and (own := self.period) and abs(own / period - 1) > _PERIOD_TOLERANCE:
             raise TableError(
-                f"{self.table.source} has a row every {write_duration(own)}, but the model's "
-                f"window needs one every {write_duration(period)}. "
+                f"{self.table.source} has a row every {write_duration(own)}, but the model "
+                f"needs one every {write_duration(period)}. "
                 f"Give --every {write_duration(period)}."
             )
         history, starts = self.with_run_starts()

@@ -31,6 +31,13 @@ _OPC_UA_UNCERTAIN = 0x40000000  # And above it, bad.
 _MOST_CODES = 16  # In an ordinary table, a column with more is a measurement.
 
 
+def is_good_code(code: str | int) -> bool:
+    """Judges one live reading's code. 0 is good in OPC UA but bad in OPC DA, so it is not good."""
+    if isinstance(code, str) and not code.isdecimal():
+        return bool(_GOOD.fullmatch(code.strip()))
+    return code is True or int(code) in _OPC_DA_GOOD
+
+
 def is_quality(field: Field) -> bool:
     return bool(_NAME.fullmatch(field.name))
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -104,3 +104,14 @@ class Table:
         raise TableError(
             f"{self.source} has no column {name!r}; the nearest is {nearest!r}. It has {listed}."
         )
+
+
+def number_table(columns: Mapping[str, Sequence[float]]) -> Table:
+    """Returns a table of these numbers, in which NaN is missing."""
+    values = {
+        name: pl.Series(each, dtype=pl.Float64).fill_nan(None) for name, each in columns.items()
+    }
+    fields = [
+        Field(name=k, header=k, unit=None, kind="number", values=v) for k, v in values.items()
+    ]
+    return Table("The tags", fields, [])

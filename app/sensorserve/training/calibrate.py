@@ -12,6 +12,7 @@ from sensorserve.model.predictor import Predictor, Runner
 from sensorserve.training.evaluate import LabelledRows
 from sensorserve.training.measure import measure
 from sensorserve.training.scaled import precision_matrix
+from sensorserve.training.sensor_limits import sensor_limits
 
 MIN_ROWS = 20  # Fewer would leave a 90% interval to the largest error or two.
 
@@ -52,6 +53,9 @@ def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> 
         replace(column, min=float(np.nanmin(values)), max=float(np.nanmax(values)))
         for column, values in zip(card.outputs, rows.truth.T, strict=True)
     ]
+    starts = np.zeros(len(rows.readings), bool)
+    starts[[run.start for run in rows.runs]] = True
+    card = replace(card, sensors=sensor_limits(card, rows.readings, starts), correction=None)
     return replace(card, outputs=outputs, accuracy=accuracy, margins=margins, widths=None)
 
 

@@ -30,6 +30,7 @@ class Dataset:
     outputs: list[Column]
     readings: NDArray[np.float64]  # By asset and then by time. A row with no target is history.
     places: Rows  # Where each of those was in the history.
+    starts: NDArray[np.bool_]  # Whether each does not follow on from the one before.
     rows: Rows  # Those with a target, in time order. The next three have an entry for each.
     depth: Rows  # How many consecutive rows precede it.
     truth: NDArray[np.float64]
@@ -109,6 +110,7 @@ def make_dataset(
         [_describe(*each) for each in zip(outs, truth.T, strict=True)],
         readings,
         history.order,
+        starts,
         rows,
         depth[rows],
         truth,

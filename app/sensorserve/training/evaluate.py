@@ -1,15 +1,17 @@
 """Measures a finished model on rows whose true values are known."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.feedback.backtest import backtest
+from sensorserve.feedback.backtest import Conditions, backtest
 from sensorserve.feedback.bias_filter import ValidationResiduals
+from sensorserve.feedback.samples import mark_faults
+from sensorserve.feedback.surface import axes_of, places
 from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.model.predictor import Predictor
-from sensorserve.model.result import QUALITIES, InferenceResult
+from sensorserve.model.result import GOOD, QUALITIES, InferenceResult
 from sensorserve.model.windows import Series
 from sensorserve.tables.combine import History, readings_for
 from sensorserve.tables.errors import TableError
@@ -96,10 +98,16 @@ def evaluate_with_lab(
 ) -> LabEvaluation:
     plain, result, truth = evaluate_model(predictor, rows), rows.predict(predictor), rows.truth
     raw = result.predictions.astype(float)
-    runs = [
-        backtest(raw[:, i], truth[:, i], ValidationResiduals.of(predictor.card, i), every, delay)
-        for i in range(raw.shape[1])
-    ]
+    card, checked = predictor.card, replace(result)
+    mark_faults(predictor, rows.series, checked)
+    filled = predictor.without_gaps(rows.readings)
+    shapes, runs = predictor.shapes(rows.readings, result.predictions), []
+    for i, own in enumerate(raw.T):
+        located = np.nan_to_num(places(axes_of(card, i), filled, own))
+        settings = card.correction[i] if card.correction else None
+        conditions = Conditions(checked.quality != GOOD, located, shapes[:, i], settings)
+        validation = ValidationResiduals.of(card, i)
+        runs.append(backtest(own, truth[:, i], validation, every, delay, conditions))
     margins = predictor.margins(result, rows.series, np.column_stack([run.margins for run in runs]))
     scores, labs = {}, {}
     for i, (name, run) in enumerate(zip(predictor.outputs, runs, strict=True)):

@@ -1,16 +1,14 @@
 """Writes the training report, a self-contained HTML file."""
 
-import uuid
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
-import jinja2
 import numpy as np
 
 from sensorserve.model.card import Provenance
 from sensorserve.training.charts import charts
 from sensorserve.training.measure import later_coverage
+from sensorserve.training.pages import render
 from sensorserve.training.train import Outcome
 from sensorserve.training.verdict import choices, rows_back, warnings
 
@@ -18,11 +16,9 @@ from sensorserve.training.verdict import choices, rows_back, warnings
 def render_report(
     name: str, outcome: Outcome, notes: Sequence[str], cost: str, origin: Provenance
 ) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["figure"] = _figure
-    template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
     outputs, truth = range(len(outcome.data.outputs)), outcome.data.truth[outcome.validation]
-    return template.render(
+    return render(
+        "report.html",
         name=name,
         outcome=outcome,
         card=outcome.model.card,
@@ -39,12 +35,6 @@ def render_report(
     )
 
 
-def _figure(value: float) -> str:
-    """Writes 101,325.2 in full, since what matters may be in its last digits."""
-    digits = 7 if abs(value) >= 10_000 else 5 if abs(value) >= 100 else 4
-    return f"{value:,.{digits}g}" if not 1e7 <= abs(value) < 1e12 else f"{value:,.0f}"
-
-
 def _response(outcome: Outcome, sensor: int, output: int) -> tuple[str, str]:
     """Returns the points of a small plot of the step response, and when it is half complete."""
     change, rows = outcome.responses[sensor, :, output], np.array(outcome.edges[1:]) - 1
@@ -57,13 +47,3 @@ def _response(outcome: Outcome, sensor: int, output: int) -> tuple[str, str]:
     box = int((change / change[-1] >= 0.5).argmax())
     first = f"{outcome.edges[box]} to " * int(outcome.edges[box] < rows[box])
     return f"0,15 {points}", first + rows_back(outcome, int(rows[box]))
-
-
-def write_report(path: Path, report: str) -> None:
-    """Writes the report atomically, so that it appears whole or not at all."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_text(report, "utf-8", errors="replace")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -57,7 +57,7 @@ class RidgeSearch:
 
     def __init__(self, x: Array, y: Array, folds: Sequence[Fold], seconds: float) -> None:
         # Squared errors would let one wild target set every weight.
-        low, high = np.float32([plausible_range(each) for each in y.T]).T
+        low, high = np.array([plausible_range(each) for each in y.T], np.float32).T
         self._x, self._y, self._seconds = x, y.clip(low, high), max(seconds, 1)
         most = int(min(x.shape[2], max(1, 200 * self._seconds**0.5 // x.shape[1])))
         sizes = [most, *(n for n in (64, 16, 8, 4, 2) if 1.5 * n <= most)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from sensorserve.errors import SensorserveError
@@ -13,6 +14,7 @@ from sensorserve.model.card import Accuracy, Margins, ModelCard, Widths, scaling
 from sensorserve.model.file import Model
 from sensorserve.model.widths import distances
 from sensorserve.training import lags as history
+from sensorserve.training.correction_settings import choose_correction
 from sensorserve.training.dataset import Dataset, Rows
 from sensorserve.training.effects import misses_without, step_responses
 from sensorserve.training.folds import Fold, make_folds
@@ -22,6 +24,7 @@ from sensorserve.training.network import Recipe
 from sensorserve.training.program import as_network, as_regressor
 from sensorserve.training.scaled import Scaled, box_edges, scale
 from sensorserve.training.search import Search
+from sensorserve.training.sensor_limits import sensor_limits
 from sensorserve.training.trials import Plan
 
 log = logging.getLogger(__name__)
@@ -103,6 +106,19 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
         window=lags + 1,
         period=data.period,
     )
+    card = replace(card, sensors=sensor_limits(card, data.readings, data.starts))
+    if not plan.plain:  # Format 1 keeps the plain offset.
+        order = data.rows[validation].argsort()
+        x, each = scaled.x[validation[order], 0], (best.answers[order].T, -residuals[order].T)
+        found = [
+            choose_correction(
+                np.column_stack([x, own]).astype(float), misses, effects, margin, data.period
+            )
+            for own, misses, effects, margin in zip(
+                *each, sensitivity.T, margins.complete, strict=True
+            )
+        ]
+        card = replace(card, correction=found)
     return Outcome(
         model=Model(as_regressor(final) if plan.plain else as_network(final, edges), card),
         accuracy=accuracy,

@@ -1,17 +1,39 @@
-"""The route that reports each asset's offsets and alarms."""
+"""The routes that report each asset's correction and alarms, and that control it."""
 
-from fastapi import APIRouter, Request
+import time
+from datetime import datetime
+
+from fastapi import APIRouter, Depends, Request
+from msgspec.structs import asdict
 from pydantic import BaseModel, Field
 
-from sensorserve.api.context import service_of
-from sensorserve.api.errors import documented
+from sensorserve.api.access import require_write_access
+from sensorserve.api.context import RequestContext, service_of
+from sensorserve.api.errors import WITH_A_BODY, documented
+from sensorserve.api.openapi import body_of
 from sensorserve.api.routes.queries import Asset, Version
-from sensorserve.feedback.replay import Drift, Residual
+from sensorserve.codecs.codec import LARGE_BYTES
+from sensorserve.codecs.controls import ControlRequest, parse_controls
+from sensorserve.feedback.drift import Drift, Residual
+from sensorserve.serving.inference import no_lab_values
+
+
+class Controls(BaseModel):
+    limits: dict[str, float] = Field(description="The largest size of each output's correction")
+    frozen: datetime | None = Field(description="Values that came after this are not applied")
+    reset: datetime | None = Field(description="Samples from before this are not applied")
+    stale_after: float | None = Field(description="Seconds; null follows the lab's own rhythm")
+    lab_delay: float | None = Field(description="Seconds; null follows the lab's own rhythm")
+
+
+class AssetControls(Controls):
+    asset: str
 
 
 class AssetDrift(BaseModel):
     alarm: bool
     outputs: dict[str, Drift]
+    controls: Controls
     residuals: dict[str, list[Residual]] | None = Field(
         description="The latest, as measured minus raw. Only for an asset that the query names."
     )
@@ -22,6 +44,7 @@ class ModelDrift(BaseModel):
     version: str
     alarm: bool
     assets: dict[str, AssetDrift]
+    note: str | None = Field(description="Why it may be incomplete, or lacks the asset asked for")
 
 
 router = APIRouter(tags=["lab values"], prefix="/models/{name}", responses=documented(404, 422))
@@ -32,16 +55,34 @@ async def get_drift(
     request: Request, name: str, asset: Asset = None, version: Version = None
 ) -> ModelDrift:
     """Each asset's offsets, recent errors, interval coverage and alarms. It needs no database."""
-    service = service_of(request)
+    service, now, assets = service_of(request), time.time(), {}
     model = await service.describing(name, version)
-    assets = {
-        key: AssetDrift(
-            alarm=any(drift.alarm for drift in state.drift.values()),
-            outputs=state.drift,
-            residuals=state.residuals if asset else None,
-        )
-        for key, state in sorted(model.assets.copy().items())
-        if not asset or asset == key
-    }
-    alarm = any(each.alarm for each in assets.values())
-    return ModelDrift(model=name, version=model.version, alarm=alarm, assets=assets)
+    for key, state in sorted(model.assets.copy().items()):
+        if not asset or asset == key:
+            outputs = state.drift_at(now)
+            assets[key] = AssetDrift(
+                alarm=any(drift.alarm for drift in outputs.values()),
+                outputs=outputs,
+                controls=Controls(**asdict(state.controls)),
+                residuals=state.residuals if asset else None,
+            )
+    alarm, note = any(each.alarm for each in assets.values()), None
+    if problem := service.feedback.problem:
+        note = f"This may be out of date, or incomplete. {problem}"
+    elif asset and not assets:
+        note = no_lab_values(asset)
+    return ModelDrift(model=name, version=model.version, alarm=alarm, assets=assets, note=note)
+
+
+@router.patch(
+    "/correction",
+    dependencies=[Depends(require_write_access)],
+    responses=documented(403, 409, *WITH_A_BODY),
+    openapi_extra=body_of(ControlRequest),
+)
+async def control_correction(request: Request, name: str) -> AssetControls:
+    """Limits, freezes or resets one asset's correction. No lab value is lost by it."""
+    service = service_of(request)
+    card = service.catalog.versions_of(name).shown.card
+    asset, change = parse_controls(await RequestContext(request).read_body(LARGE_BYTES), card)
+    return AssetControls(asset=asset, **asdict(await service.feedback.control(name, asset, change)))

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from sensorserve.api.context import service_of
 from sensorserve.api.errors import documented
 from sensorserve.api.examples import typical_history, typical_row
+from sensorserve.model.card import ModelCard
 from sensorserve.model.release import Action
 from sensorserve.serving.catalog import ServedModel, Versions
 from sensorserve.serving.service import Service
@@ -78,6 +79,13 @@ class Release(BaseModel):
     log: list[Change] = Field(description=f"The latest {_LOGGED} changes, oldest first")
 
 
+class SensorChecks(BaseModel):
+    history: int = Field(description="The earlier rows that they use")
+    frozen: list[str] = Field(description="The inputs that each check covers")
+    spike: list[str]
+    inconsistent: list[str]
+
+
 class Limits(BaseModel):
     rows: int = Field(description="In one request, with its history")
     body_bytes: int
@@ -93,6 +101,7 @@ class ModelInfo(BaseModel):
     accuracy: Accuracy | None
     missing_values: list[float] = Field(description="Readings that count as null")
     intervals: bool = Field(description="Whether it can give intervals")
+    sensor_checks: SensorChecks | None = Field(description="null if it has no limits for them")
     window: int = Field(description="The rows that each answer needs, its own included")
     period: float | None = Field(description="Seconds between the training rows, and a window's")
     provenance: Provenance | None = Field(description="How `train` made it")
@@ -145,8 +154,20 @@ def _describe(service: Service, model: ServedModel) -> ModelInfo:
         example={"features": [typical_row(model.card)], "intervals": False, "asset": None}
         | typical_history(model.card),
         intervals=model.card.margins is not None,
+        sensor_checks=_sensor_checks(model.card),
         **msgspec.to_builtins(model.card) | {"verified": model.card.is_verified},
     )
+
+
+def _sensor_checks(card: ModelCard) -> SensorChecks | None:
+    if (own := card.sensors) is None:
+        return None
+    frozen, spike, inconsistent = (
+        [column.name for column, limit in zip(card.inputs, limits, strict=True) if limit]
+        for limits in (own.repeats, own.steps, own.residuals)
+    )
+    history = card.rows_back(checked=True)
+    return SensorChecks(history=history, frozen=frozen, spike=spike, inconsistent=inconsistent)
 
 
 def _release(service: Service, own: Versions) -> Release | None:

@@ -18,7 +18,7 @@ from sensorserve.codecs.codec import LARGE_BYTES
 from sensorserve.codecs.observations import NAME_RULES, ObservationRequest, parse_observation
 from sensorserve.errors import NotFoundError
 from sensorserve.feedback import export
-from sensorserve.feedback.observation import ConflictError, Observation, Selection
+from sensorserve.feedback.observation import ConflictError, Observation, Selection, Withdrawal
 from sensorserve.serving.catalog import ServedModel
 
 
@@ -30,6 +30,7 @@ class Stored(BaseModel):
     measured: dict[str, float]
     history_rows: int = Field(description="How many earlier rows are stored with it")
     not_applied: dict[str, str] = Field(description="Outputs whose value is not applied, and why")
+    withdrawn: Withdrawal | None = Field(description="When and why, if it has been")
 
 
 class Receipt(Stored):
@@ -59,12 +60,14 @@ _CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
     openapi_extra=body_of(ObservationRequest),
 )
 async def add_observation(request: Request, name: str) -> Receipt:
-    """Stores a lab value, and moves the offset that the asset's predictions get."""
+    """Stores a lab value, and moves the correction that the asset's predictions get."""
     service = service_of(request)
     model = service.catalog.find(name)
     new, timed = parse_observation(await RequestContext(request).read_body(LARGE_BYTES), model.card)
+    if not new.features:
+        new = await service.records.with_readings(name, service.catalog.versions_of(name), new)
     known = await service.feedback.add(name, new)
-    if known and known != replace(new, time=new.time if timed else known.time, units=known.units):
+    if known and not _is_repeat(known, new if timed else replace(new, time=known.time)):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
     model = service.catalog.current.get(name, model)  # Only a loaded version gets the value.
     stored, state = _stored(model, known or new), model.assets.get(new.asset)
@@ -92,11 +95,12 @@ async def list_observations(
     end: End = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str | None, Query(pattern=r"^-?[0-9]{1,18}_[0-9]{1,18}$")] = None,
+    withdrawn: Annotated[bool, Query(description="Those that were withdrawn instead")] = False,
 ) -> Listing:
     """Lists the observations, the newest first."""
     service = service_of(request)
     model = service.catalog.find(name)
-    selection = Selection(name, asset or None, start, end)
+    selection = Selection(name, asset or None, start, end, withdrawn)
     position = (int(after.split("_")[0]), int(after.split("_")[1])) if after else None
     page = await service.feedback.page(selection, position, limit + 1, oldest_first=False)
     return Listing(
@@ -141,19 +145,28 @@ async def export_observations(
     responses=documented(403, 503),
 )
 async def withdraw_observation(
-    request: Request, name: str, id: Annotated[str, Path(min_length=1, **NAME_RULES)]
+    request: Request,
+    name: str,
+    id: Annotated[str, Path(min_length=1, **NAME_RULES)],
+    reason: Annotated[str | None, Query(max_length=500, description="It is kept")] = None,
 ) -> Stored:
-    """Deletes an observation, and returns it. The offsets become as if it had never been sent."""
+    """Withdraws an observation. It is kept, but the correction is as if it had never been sent."""
     service = service_of(request)
     model = service.catalog.find(name)
-    if (found := await service.feedback.withdraw(name, id)) is None:
+    if (found := await service.feedback.withdraw(name, id, reason or None)) is None:
         raise NotFoundError(f"{name} has no observation {id!r}.")
     return _stored(model, found)
 
 
+def _is_repeat(known: Observation, new: Observation) -> bool:
+    if known.source and new.source:  # More may have been recorded between the two.
+        return (known.asset, known.time, known.measured) == (new.asset, new.time, new.measured)
+    return known == replace(new, units=known.units)
+
+
 def _stored(model: ServedModel, observation: Observation) -> Stored:
     state = model.assets.get(observation.asset)
-    refusals = state.not_applied(observation) if state else {}
+    refusals = state.not_applied(observation) if state and not observation.withdrawn else {}
     return Stored(
         **asdict(observation), history_rows=observation.history_rows, not_applied=refusals
     )

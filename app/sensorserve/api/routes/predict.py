@@ -24,14 +24,17 @@ class Prediction(BaseModel):
     outputs: list[str] = Field(description="The names of each prediction's values")
     predictions: list[list[float | None]] = Field(description="One per row; all null if it is bad")
     raw: list[list[float | None]] = Field(
-        default=[], description="The model's own, if an offset applies"
+        default=[], description="The model's own, if a correction applies"
     )
     lower: list[list[float | None]] = Field(default=[], description="Only with intervals")
     upper: list[list[float | None]] = Field(default=[], description="Only with intervals")
+    baseline: list[float | None] = Field(default=[], description="With explain: its prediction")
+    contributions: list[list[list[float | None]]] = Field(
+        default=[], description="With explain: [rows, outputs, inputs]"
+    )
+    note: str = Field(default="", description="Only if the asset has no lab values, or stale ones")
     quality: list[Quality] = Field(
-        description="uncertain: a reading was missing or outside its training range, or the "
-        "history was short. "
-        "bad: there is no usable answer."
+        description="uncertain: the row has a flag. bad: there is no usable answer."
     )
     flags: list[Flag]
 

@@ -20,14 +20,14 @@ def migrate(engine: sql.Engine) -> None:
     leaves the old schema whole.
     """
     with engine.begin() as connection:
-        if _version(connection) >= SCHEMA_VERSION:
+        if stored_version(connection) >= SCHEMA_VERSION:
             return
     from alembic import command
     from alembic.config import Config
 
     with engine.begin() as connection:
         _lock(connection)
-        if (version := _version(connection)) < SCHEMA_VERSION:
+        if (version := stored_version(connection)) < SCHEMA_VERSION:
             if version:
                 log.info("Migrating the database from schema %d to %d", version, SCHEMA_VERSION)
             config = Config(attributes={"connection": connection})
@@ -36,7 +36,7 @@ def migrate(engine: sql.Engine) -> None:
             connection.execute(state.update().values(schema_version=SCHEMA_VERSION))
 
 
-def _version(connection: sql.Connection) -> int:
+def stored_version(connection: sql.Connection) -> int:
     if not sql.inspect(connection).has_table(state.name):
         return 0
     return int(connection.execute(sql.select(state.c.schema_version)).scalar_one())

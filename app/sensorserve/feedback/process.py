@@ -1,0 +1,72 @@
+"""A Gaussian process on one output's residuals, over time and the operating point.
+
+Time counts in the lab's usual gaps between samples, so one setting suits any rhythm. Variances
+count in the lab's own noise.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sensorserve.feedback.surface import Doubles, Surface, nearness
+from sensorserve.model.card import CorrectionSettings
+
+SAMPLES = 128  # The latest so many make the correction.
+_SLOW, _SLOW_GAPS, _FAST_GAPS = 1.0, 200.0, 2.0
+# The correction is for this long after the last sample, and stays so: it needs no clock.
+_HORIZON = 0.6
+
+
+def usual_gap(times: Doubles) -> float | None:
+    """Returns the seconds between samples. Replicates a few minutes apart hardly shorten it."""
+    gaps = np.sort(np.diff(times))
+    return float(gaps[3 * len(gaps) // 4]) if len(gaps := gaps[gaps > 0]) else None
+
+
+class Process:
+    def __init__(
+        self,
+        settings: CorrectionSettings,
+        times: Doubles,
+        points: Doubles,
+        residuals: Doubles,
+        spread: float,
+    ) -> None:
+        """Takes the samples in time order. No one pulls by more than so many spreads."""
+        self._settings, self._points = settings, points
+        self._times = (times - times[0]) / (usual_gap(times) or 1)
+        covariance = self._covariance(self._times, points)
+        # Row j of the factor weighs the earlier samples' surprises into a forecast of sample j.
+        self._factor = factor = np.asarray(
+            np.linalg.cholesky(covariance + np.eye(len(times))), float
+        )
+        self._surprises = surprises = np.zeros(len(times))
+        most = settings.pull * spread
+        for j, (residual, row) in enumerate(zip(residuals.tolist(), factor, strict=True)):
+            surprises[j] = max(-most, min(residual - row @ surprises, most)) / row[j]
+
+    def surface(self, level: float, limit: float) -> Surface:
+        weights = np.linalg.solve(self._factor.T, self._surprises)
+        everywhere, nearby = self._fading(self._times[-1] + _HORIZON - self._times)
+        return Surface(level + float(weights @ everywhere), limit, self._points, weights * nearby)
+
+    def hindcasts(self, known: NDArray[np.intp]) -> Doubles:
+        """Returns what each sample was expected to be, when only the first `known` were."""
+        return self._from_the_first(self._factor, known)
+
+    def forecasts(self, points: Doubles, known: NDArray[np.intp]) -> Doubles:
+        """Returns what `surface` would give at each point, after the first `known` samples."""
+        covariance = self._covariance(self._times[known - 1] + _HORIZON, points)
+        return self._from_the_first(covariance @ np.linalg.inv(self._factor).T, known)
+
+    def _from_the_first(self, weights: Doubles, known: NDArray[np.intp]) -> Doubles:
+        counted = np.arange(len(self._times)) < known[:, None]
+        return np.asarray((weights * counted) @ self._surprises)
+
+    def _covariance(self, times: Doubles, points: Doubles) -> Doubles:
+        everywhere, nearby = self._fading(np.abs(times[:, None] - self._times))
+        return everywhere + nearby * nearness(points, self._points)
+
+    def _fading(self, ages: Doubles) -> tuple[Doubles, Doubles]:
+        own = self._settings
+        everywhere = _SLOW * np.exp(-ages / _SLOW_GAPS) + own.fast * np.exp(-ages / _FAST_GAPS)
+        return everywhere, own.size * np.exp(-ages / own.memory)

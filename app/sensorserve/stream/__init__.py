@@ -1,0 +1,1 @@
+"""`sensorserve stream`: plant connections -> rows -> the client -> plant connections."""

@@ -1,0 +1,150 @@
+"""Takes readings from an MQTT broker, and publishes predictions to it."""
+
+import asyncio
+import logging
+import math
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+import aiomqtt
+import msgspec
+from aiomqtt.exceptions import MqttConnectError
+
+from sensorserve.feedback.observation import parse_time
+from sensorserve.feedback.record import Record
+from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
+from sensorserve.stream.plant import Mqtt, Plant, PlantError, addresses, check_addresses
+from sensorserve.stream.tags import Reading, Tags
+from sensorserve.tables.quality import is_good_code
+
+MAX_PAYLOAD_BYTES = 4096
+_QUEUED_MESSAGES, _TOPICS_AT_ONCE, _KEEPALIVE_SECONDS = 20_000, 500, 10
+_MILLISECONDS_FROM = 1e11  # A time in seconds would be over 3,000 years from 1970.
+_REFUSALS = 4, 5, 134, 135  # A bad user or password, or not authorised, in MQTT 3.1.1 and 5.
+
+_quiet = logging.getLogger(f"{__name__}.library")  # It warns whenever ten publications overlap.
+_quiet.setLevel(logging.CRITICAL)
+
+
+class _Message(msgspec.Struct):
+    value: float | bool | None
+    time: str | float | None = None
+    quality: str | int | bool | None = None
+    timestamp: object = None  # These are refused: they would be passed over, as if good and fresh.
+    status: object = None
+
+
+_decode = msgspec.json.Decoder(_Message | float | bool | None, strict=False).decode
+
+
+def parse_reading(payload: bytes, *, retained: bool) -> Reading:
+    """Reads a bare number, or {"value", "time", "quality"}. It raises ValueError."""
+    if len(payload) > MAX_PAYLOAD_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_PAYLOAD_BYTES:,} bytes")
+    if payload.lstrip()[:1] == b"{" or payload in (b"true", b"false", b"null"):
+        message = _decode(payload)
+    else:
+        message = float(payload)  # Devices also write 007, +1.5 and NaN.
+    if not isinstance(message, _Message):
+        message = _Message(message)
+    if (message.time is None and message.timestamp) or (message.quality is None and message.status):
+        raise ValueError("its time and quality must be called `time` and `quality`")
+    when = message.time
+    if isinstance(when, str):
+        when = parse_time(when).timestamp()
+    elif when is not None and when > _MILLISECONDS_FROM:
+        when /= 1000
+    if when is not None and not 0 < when < _MILLISECONDS_FROM:
+        raise ValueError("its time is out of range")
+    value = math.nan if message.value is None else float(message.value)
+    is_good = math.isfinite(value) and (message.quality is None or is_good_code(message.quality))
+    return Reading(value if is_good else math.nan, when, retained, when is not None)
+
+
+class MqttLink(Link):
+    def __init__(self, plant: Plant, settings: Mqtt, tags: Tags) -> None:
+        super().__init__(settings.url, tags)
+        self._plant, self._address = plant, parse_url("mqtt", settings.url, "mqtt", "mqtts")
+        for topic, place in addresses(plant, "inputs", "tags", "measured", "outputs"):
+            if {*topic} & {*"+#\0"}:
+                raise PlantError(f"{place} is {topic!r}. It must be one topic, with no + or #.")
+        check_addresses(plant)
+        self._tls = self._tls_context(settings)
+
+    def _tls_context(self, own: Mqtt) -> ssl.SSLContext | None:
+        if self._address.scheme == "mqtt":
+            if own.ca or own.certificate or own.key:
+                raise PlantError("[mqtt] has a certificate, so its url must start with mqtts://.")
+            return None
+        try:
+            context = ssl.create_default_context(cafile=own.ca)
+            if own.certificate or own.key:
+                password = secret("mqtt", "KEY_PASSWORD") or ""
+                context.load_cert_chain(own.certificate or own.key or "", own.key, password)
+        except OSError as error:
+            raise PlantError(f"[mqtt] ca, certificate or key cannot be used: {error}") from None
+        return context
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        self._client = client = aiomqtt.Client(
+            self._address.hostname or "",
+            self._address.port or (8883 if self._tls else 1883),
+            username=secret("mqtt", "USERNAME"),
+            password=secret("mqtt", "PASSWORD"),
+            tls_context=self._tls,
+            timeout=TIMEOUT_SECONDS,
+            keepalive=_KEEPALIVE_SECONDS,
+            max_queued_incoming_messages=_QUEUED_MESSAGES,
+            logger=_quiet,
+        )
+        try:
+            async with client:
+                await self._subscribe()
+                yield
+        except aiomqtt.MqttError as error:
+            if isinstance(error, MqttConnectError) and error.rc in _REFUSALS:
+                raise PlantError(
+                    f"{self.url} refuses this client. Check SENSORSERVE_MQTT_USERNAME and "
+                    "SENSORSERVE_MQTT_PASSWORD."
+                ) from None
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise PlantError(f"{self.url} is not trusted. Check [mqtt] ca. {error}") from None
+            raise
+
+    async def _subscribe(self) -> None:
+        labs = dict(addresses(self._plant, "measured"))  # Only these must not be lost on the way.
+        for first in range(0, len(self.tags.addresses), _TOPICS_AT_ONCE):
+            topics = self.tags.addresses[first : first + _TOPICS_AT_ONCE]
+            codes = await self._client.subscribe([(each, int(each in labs)) for each in topics])
+            for topic, code in zip(topics, codes, strict=True):
+                if getattr(code, "value", code) >= 128:  # type: ignore[operator]
+                    raise PlantError(f"{self.url} refuses a subscription to {topic!r}.")
+
+    async def listen(self) -> None:
+        async for message in self._client.messages:
+            topic = message.topic.value
+            try:
+                reading = parse_reading(message.payload, retained=message.retain)
+            except (ValueError, OverflowError, RecursionError):
+                forms = 'a number, nor {"value", "time", "quality"} with an ISO 8601 or Unix time'
+                self.tags.complain(topic, f"counts as bad: its message is not {forms}")
+                reading = Reading(math.nan, None)
+            self.tags.take(topic, reading)
+
+    async def write(self, records: Mapping[str, Record]) -> None:
+        """None is retained: a broker would give it out as current long after this has stopped."""
+        sending = []
+        for asset, record in records.items():
+            for output, topic in self._plant.assets[asset].outputs.items():
+                message = {
+                    "value": record.predictions.get(output),
+                    "lower": record.lower.get(output),
+                    "upper": record.upper.get(output),
+                    "quality": record.quality,
+                    "time": record.time,
+                    "version": record.version,
+                }
+                sending.append(self._client.publish(topic, msgspec.json.encode(message)))
+        await asyncio.gather(*sending)

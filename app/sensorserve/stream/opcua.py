@@ -1,0 +1,197 @@
+"""Takes readings from an OPC UA server, and writes predictions to its nodes."""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from datetime import UTC
+from pathlib import Path
+from typing import Any
+
+from asyncua import Client, Node, ua
+from asyncua.crypto import security_policies, uacrypto
+from cryptography import x509
+
+from sensorserve.feedback.record import Record
+from sensorserve.model.result import QUALITIES
+from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
+from sensorserve.stream.plant import PARTS, OpcUa, Plant, PlantError, addresses, check_addresses
+from sensorserve.stream.tags import Reading, Tags
+
+_NODES_AT_ONCE, _SESSION_MILLISECONDS, _WATCH_SECONDS = 500, 60_000, 0.5
+_FLOATS = ua.VariantType.Float, ua.VariantType.Double
+_NUMBERS = {kind.value: kind for kind in ua.VariantType if 2 <= kind.value <= 11}
+_STATUS = {
+    "good": ua.StatusCodes.Good,
+    "uncertain": ua.StatusCodes.Uncertain,
+    "bad": ua.StatusCodes.Bad,
+}
+_REFUSALS = {
+    getattr(ua.StatusCodes, name)
+    for name in ("BadUserAccessDenied", "BadIdentityTokenRejected", "BadIdentityTokenInvalid")
+}
+
+logging.getLogger("asyncua").setLevel(logging.CRITICAL)  # It prints a traceback at every loss.
+
+
+def with_plain_node_ids(plant: Plant) -> None:
+    """Gives each node its one spelling, in place, so that "ns=0;i=5" is known to be "i=5"."""
+    for name, asset in plant.assets.items():
+        for section in ("inputs", "tags", "measured", "outputs"):
+            for key, text in (own := getattr(asset, section)).items():
+                try:
+                    node = ua.NodeId.from_string(text)
+                except (ua.UaError, ValueError):
+                    node = None
+                if node is None or "nsu=" in text or "srv=" in text:
+                    raise PlantError(
+                        f"[assets.{name}] {section}.{key} is {text!r}, not a node id such as "
+                        '"ns=2;s=Unit1.AT".'
+                    )
+                own[key] = node.to_string()
+
+
+class OpcUaLink(Link):
+    def __init__(self, plant: Plant, settings: OpcUa, tags: Tags) -> None:
+        super().__init__(settings.url, tags)
+        parse_url("opcua", settings.url, "opc.tcp")
+        check_addresses(plant)
+        needed = settings.security, settings.certificate, settings.key, settings.server_certificate
+        if any(needed) and not all(needed):
+            raise PlantError(
+                "[opcua] needs all of security, certificate, key and server_certificate."
+            )
+        self._plant, self._settings = plant, settings
+        self._types: dict[str, ua.VariantType] = {}  # Of the outputs' nodes.
+        self._heard: set[str] = set()
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        self._client = client = Client(self.url, TIMEOUT_SECONDS)
+        client.name = client.description = "sensorserve"
+        client.session_timeout, self._heard = _SESSION_MILLISECONDS, set()
+        if user := secret("opcua", "USERNAME"):
+            client.set_user(user)
+            client.set_password(secret("opcua", "PASSWORD") or "")
+        if self._settings.security:
+            await self._secure()
+        try:
+            async with client:
+                await self._check_outputs()
+                await self._subscribe()
+                yield
+        except ua.UaStatusCodeError as error:
+            if error.code in _REFUSALS:
+                raise PlantError(
+                    f"{self.url} refuses this client. Check SENSORSERVE_OPCUA_USERNAME and "
+                    "SENSORSERVE_OPCUA_PASSWORD."
+                ) from None
+            raise
+
+    async def _secure(self) -> None:
+        own = self._settings
+        policy = getattr(security_policies, f"SecurityPolicy{own.security}")
+        try:
+            certificate = await uacrypto.load_certificate(Path(own.certificate or ""))
+            names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+            # A server refuses a client that goes by another name than its certificate's.
+            self._client.application_uri, *_ = names.value.get_values_for_type(
+                x509.UniformResourceIdentifier
+            )
+            files = own.certificate or "", own.key or ""
+            await self._client.set_security(
+                policy, *files, secret("opcua", "KEY_PASSWORD"), own.server_certificate
+            )
+        except (ValueError, TypeError, OSError, x509.ExtensionNotFound) as error:
+            raise PlantError(
+                "[opcua] A certificate or the key cannot be used. Each is a .pem or .der file, and "
+                f"the client's certificate has a URI among its names. {error}"
+            ) from None
+
+    async def _check_outputs(self) -> None:
+        for address, place in addresses(self._plant, "outputs"):
+            wanted = [ua.AttributeIds.DataType, ua.AttributeIds.UserAccessLevel]
+            kind, access = await self._client.get_node(address).read_attributes(wanted)
+            if not (kind.Value and access.Value and kind.StatusCode and kind.StatusCode.is_good()):
+                raise PlantError(f"{place}: {self.url} has no variable {address!r}.")
+            if not access.Value.Value & ua.AccessLevel.CurrentWrite.mask:
+                raise PlantError(f"{place}: this client may not write to {address!r}.")
+            found = (
+                None
+                if kind.Value.Value.NamespaceIndex
+                else _NUMBERS.get(kind.Value.Value.Identifier)
+            )
+            if found is None or not (found in _FLOATS or place.endswith("_quality")):
+                raise PlantError(f"{place}: {address!r} must be a Float or a Double.")
+            self._types[address] = found
+
+    async def _subscribe(self) -> None:
+        """A new timestamp counts as a change, so a steady sensor is told from a silent one."""
+        milliseconds = 250 * min(self._plant.every or 1, 4)
+        subscription = await self._client.create_subscription(milliseconds, self)
+        places = dict(addresses(self._plant, "inputs", "tags", "measured"))
+        trigger = ua.DataChangeFilter(Trigger=ua.DataChangeTrigger.StatusValueTimestamp)
+        for first in range(0, len(self.tags.addresses), _NODES_AT_ONCE):
+            nodes = self.tags.addresses[first : first + _NODES_AT_ONCE]
+            results = await subscription.create_monitored_items(
+                ua.MonitoredItemCreateRequest(
+                    ua.ReadValueId(ua.NodeId.from_string(node), ua.AttributeIds.Value),
+                    ua.MonitoringMode.Reporting,
+                    ua.MonitoringParameters(handle, milliseconds, trigger, 8, True),
+                )
+                for handle, node in enumerate(nodes, first + 1)
+            )
+            for node, result in zip(nodes, results, strict=True):
+                if isinstance(result, ua.StatusCode):
+                    raise PlantError(f"{places[node]}: {self.url} says {result.name} for {node!r}.")
+
+    def datachange_notification(self, node: Node, value: Any, data: Any) -> None:
+        """asyncua calls it."""
+        address, found = node.nodeid.to_string(), data.monitored_item.Value
+        is_good = found.StatusCode is None or found.StatusCode.is_good()
+        if is_good and not isinstance(value, int | float):
+            self.tags.complain(address, "counts as bad: its value is not a number")
+        is_good = is_good and isinstance(value, int | float) and math.isfinite(value)
+        when = (stamp := found.SourceTimestamp) and stamp.replace(tzinfo=UTC).timestamp()
+        is_first = address not in self._heard
+        self._heard.add(address)
+        self.tags.take(address, Reading(float(value) if is_good else math.nan, when, is_first))
+
+    def status_change_notification(self, status: object) -> None:
+        """asyncua calls it. `listen` notices a lost connection by itself."""
+
+    async def listen(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            await self._client.nodes.server_state.read_value()
+
+    async def write(self, records: Mapping[str, Record]) -> None:
+        writes = [
+            (address, self._value(record, key, self._types[address]))
+            for asset, record in records.items()
+            for key, address in self._plant.assets[asset].outputs.items()
+        ]
+        for first in range(0, len(writes), _NODES_AT_ONCE):
+            nodes, values = zip(*writes[first : first + _NODES_AT_ONCE], strict=True)
+            results = await self._client.write_values(
+                map(self._client.get_node, nodes), values, False
+            )
+            for node, result in zip(nodes, results, strict=True):
+                if not result.is_good():
+                    advice = ". If it takes no status or time, set [opcua] write_status = false"
+                    self.tags.complain(node, f"is not written: {result.name}{advice}")
+
+    def _value(self, record: Record, key: str, kind: ua.VariantType) -> ua.DataValue:
+        part = "" if key in record.predictions else next((p for p in PARTS if key.endswith(p)), "")
+        number: float | None
+        if part == "_quality":
+            number, status = QUALITIES.index(record.quality), _STATUS["good"]
+        else:
+            values = {"": record.predictions, "_lower": record.lower, "_upper": record.upper}[part]
+            number = values.get(key.removesuffix(part))
+            status = _STATUS["bad" if number is None else record.quality]
+        number = math.nan if number is None else float(number) if kind in _FLOATS else number
+        if not self._settings.write_status:
+            return ua.DataValue(ua.Variant(number, kind))
+        return ua.DataValue(ua.Variant(number, kind), ua.StatusCode(status), record.time)
