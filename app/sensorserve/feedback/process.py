@@ -5,6 +5,7 @@ count in the lab's own noise.
 """
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from sensorserve.feedback.surface import Doubles, Surface, nearness
@@ -36,31 +37,30 @@ class Process:
         self._times = (times - times[0]) / (usual_gap(times) or 1)
         covariance = self._covariance(self._times, points)
         # Row j of the factor weighs the earlier samples' surprises into a forecast of sample j.
-        self._factor = factor = np.asarray(
-            np.linalg.cholesky(covariance + np.eye(len(times))), float
-        )
+        self._factor = torch.linalg.cholesky(torch.from_numpy(covariance + np.eye(len(times))))
+        factor = np.ascontiguousarray(self._factor.numpy())
         self._surprises = surprises = np.zeros(len(times))
         most = settings.pull * spread
         for j, (residual, row) in enumerate(zip(residuals.tolist(), factor, strict=True)):
             surprises[j] = max(-most, min(residual - row @ surprises, most)) / row[j]
 
     def surface(self, level: float, limit: float) -> Surface:
-        weights = np.linalg.solve(self._factor.T, self._surprises)
+        weights = _solve(self._factor.T, self._surprises[:, None], upper=True)[:, 0]
         everywhere, nearby = self._fading(self._times[-1] + _HORIZON - self._times)
         return Surface(level + float(weights @ everywhere), limit, self._points, weights * nearby)
 
     def hindcasts(self, known: NDArray[np.intp]) -> Doubles:
         """Returns what each sample was expected to be, when only the first `known` were."""
-        return self._from_the_first(self._factor, known)
+        return self._from_the_first(self._factor.numpy(), known)
 
     def forecasts(self, points: Doubles, known: NDArray[np.intp]) -> Doubles:
         """Returns what `surface` would give at each point, after the first `known` samples."""
         covariance = self._covariance(self._times[known - 1] + _HORIZON, points)
-        return self._from_the_first(covariance @ np.linalg.inv(self._factor).T, known)
+        return self._from_the_first(_solve(self._factor, covariance.T, upper=False).T, known)
 
     def _from_the_first(self, weights: Doubles, known: NDArray[np.intp]) -> Doubles:
         counted = np.arange(len(self._times)) < known[:, None]
-        return np.asarray((weights * counted) @ self._surprises)
+        return np.asarray(np.einsum("ij,j->i", weights * counted, self._surprises))
 
     def _covariance(self, times: Doubles, points: Doubles) -> Doubles:
         everywhere, nearby = self._fading(np.abs(times[:, None] - self._times))
@@ -70,3 +70,10 @@ class Process:
         own = self._settings
         everywhere = _SLOW * np.exp(-ages / _SLOW_GAPS) + own.fast * np.exp(-ages / _FAST_GAPS)
         return everywhere, own.size * np.exp(-ages / own.memory)
+
+
+def _solve(triangle: torch.Tensor, values: Doubles, *, upper: bool) -> Doubles:
+    """It uses torch, whose threads the service controls. NumPy's would spin on every core."""
+    return np.asarray(
+        torch.linalg.solve_triangular(triangle, torch.from_numpy(values), upper=upper)
+    )

@@ -12,14 +12,14 @@ _LEAST_SAMPLES, _WANTED_SAMPLES = 60, 200
 _RUNS = 12  # Of up to twice SAMPLES lab values each, from different rows.
 _TESTS = 3  # The rows that are scored after each lab value.
 _DAY, _USUAL_GAP_ROWS = 86400, 24
-_CLEAR_GAIN = 0.005
+_CLEAR_GAIN = 0.01
 _PREDICTION_WEIGHT = 2.0
 
 
 class _Choice(NamedTuple):
     size: float = 8
     reach: float = 12  # In deviations. At this distance a sample counts a quarter as much.
-    pull: float = 1
+    pull: float = 2
     emphasis: float = 0.5  # The power of its effect by which an input counts.
     fast: float = 1
     memory: float = 240

@@ -1,0 +1,78 @@
+"""The sensor checks and the correction, on the turbine's years that they were not fitted to."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.accuracy import sensorserve
+from sensorserve.model.file import read_card
+from sensorserve.model.result import FROZEN
+from sensorserve.model.sensors import SensorChecks
+
+SEEDS, TWINS = (0, 1, 2, 3), ("GTEP", "TIT", "TAT", "TEY", "CDP")
+
+
+def files(*years: int) -> list[Path]:
+    return [Path(f"../shared/data/turbine/gt_{year}.csv") for year in years]
+
+
+def readings(*years: int) -> np.ndarray:
+    return np.vstack([np.loadtxt(path, delimiter=",", skiprows=1) for path in files(*years)])[:, :9]
+
+
+def train(models: str, name: str, years: list[Path], *flags: object) -> Path:
+    targets = "--target", "CO", "--target", "NOX"
+    sensorserve("train", *years, *targets, "--name", name, "--models", models, *flags)
+    return Path(models, name, "1.safetensors")
+
+
+def sensors(path: Path) -> None:
+    card, clean = read_card(path), readings(2013)
+    checks, names = SensorChecks(card, card.sensors), [column.name for column in card.inputs]
+    print(f"Clean rows flagged in 2013: {checks(clean[:0], clean).faults.any(axis=1).mean():.2%}")
+    later = checks(clean[:0], readings(2014, 2015)).faults
+    print(
+        f"In 2014-2015: {later.any(axis=1).mean():.2%}",
+        dict(zip(names, (later > 0).sum(0).tolist(), strict=True)),
+    )
+    print("| Shifted, the worse way | Named | Named alone | Replaced |\n|" + " --- |" * 4)
+    for i in map(names.index, TWINS):
+        shares = []
+        for sign in (1, -1):
+            shifted = clean.copy()
+            shifted[:, i] += sign * card.inputs[i].scale
+            found = checks(clean[:0], shifted)
+            named, alone = found.faults[:, i] > 0, (found.faults > 0).sum(axis=1) == 1
+            shares.append(
+                [named.mean(), (named & alone).mean(), np.isnan(found.series[1][:, i]).mean()]
+            )
+        print(f"| {names[i]} |", " | ".join(f"{each:.1%}" for each in np.min(shares, axis=0)), "|")
+    delays = []
+    for i in range(len(names)):
+        for start in range(100, len(clean) - 100, 200):
+            stuck = clean[start - 50 : start + 50].copy()
+            stuck[50:, i] = stuck[49, i]
+            frozen = checks(stuck[:50], stuck[50:]).faults[:, i] == FROZEN
+            delays.append(frozen.argmax() + 1 if frozen.any() else np.inf)
+    print(f"A frozen sensor is named after at most {max(delays):g} rows")
+
+
+def correction(models: str, name: str) -> str:
+    flags = "--models", models, "--lab-every", 24, "--lab-delay", 4, "--json"
+    found = json.loads(sensorserve("evaluate", name, *files(2014, 2015), *flags))["outputs"]
+    return " | ".join(f"{each['mae']:.3f}, {each['coverage']:.1%}" for each in found.values())
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as models:
+        sensors(train(models, "two-years", files(2011, 2012)))
+        print("| Seed | CO: error, coverage | NOX |\n|" + " --- |" * 3)
+        for seed in SEEDS:
+            train(models, f"seed-{seed}", files(2011, 2012, 2013), "--seed", seed)
+            print(f"| {seed} | {correction(models, f'seed-{seed}')} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
