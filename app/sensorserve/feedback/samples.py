@@ -51,11 +51,11 @@ def _predict(predictor: Predictor, observations: list[Observation]) -> list[Pred
         if len(observations) == 1:
             return [Predicted([str(error) for _ in outputs])]
         return [_predict(predictor, [each])[0] for each in observations]
+    shapes = predictor.shapes(result, series).tolist()
     mark_faults(predictor, series, result)
     filled, own = predictor.without_gaps(readings), result.predictions
     located = zip(*(places(axes_of(card, i), filled, own[:, i]) for i in outputs), strict=True)
     doubts = _doubts(predictor, observations, result)
-    shapes = predictor.shapes(readings, own).tolist()
     found = [*map(Predicted, own.tolist(), doubts, located, shapes)]
     for i in np.flatnonzero(result.short) if result.short is not None else ():
         why = f"It needs {card.window - 1} rows of history for this version."

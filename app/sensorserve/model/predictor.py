@@ -76,17 +76,14 @@ class Predictor:
         return np.where(gaps, scaled * scale + mean, readings)
 
     @np.errstate(all="ignore")
-    def shapes(
-        self, readings: NDArray[np.float64], raw: NDArray[np.float32]
-    ) -> NDArray[np.float64]:
-        """Returns [rows, outputs]: the factor by which a row's adapted interval differs.
+    def shapes(self, result: InferenceResult, series: Sequence[Series]) -> NDArray[np.float64]:
+        """Returns [rows, outputs]: each row's interval, as a share of the one that is adapted.
 
         It is 1 for a model whose correction is a plain offset.
         """
-        if self._widths is None or self.card.margins is None or self.card.correction is None:
-            return np.ones(raw.shape)
-        usual = self._widths.usual(self.scaling.preprocess(readings).scaled, raw)
-        shapes = usual / self.card.margins.complete
+        if not (self.card.correction and self.card.margins):
+            return np.ones(result.predictions.shape)
+        shapes = np.divide(self.margins(result, series), self.card.margins.complete)  # type: ignore[arg-type]
         return np.where((shapes > 0) & np.isfinite(shapes), shapes, 1)
 
     @np.errstate(over="ignore", invalid="ignore")
@@ -111,9 +108,8 @@ class Predictor:
             usual = self._widths.usual(windows.latest(scaled), result.uncorrected)
             factor = windows.largest(self._widths.strangeness(scaled))[:, None]
         if adapted is not None:
-            usual = adapted * self.shapes(
-                np.concatenate([r for _, r in series]), result.uncorrected
-            )
+            keeps_shape = self.card.correction is not None and complete.all()
+            usual = adapted * usual / complete if keeps_shape else adapted
         squares = np.zeros(result.predictions.shape) + usual**2
         if result.input_flags is not None:
             missing = result.input_flags == MISSING

@@ -101,7 +101,7 @@ def evaluate_with_lab(
     card, checked = predictor.card, replace(result)
     mark_faults(predictor, rows.series, checked)
     filled = predictor.without_gaps(rows.readings)
-    shapes, runs = predictor.shapes(rows.readings, result.predictions), []
+    shapes, runs = predictor.shapes(result, rows.series), []
     for i, own in enumerate(raw.T):
         located = np.nan_to_num(places(axes_of(card, i), filled, own))
         settings = card.correction[i] if card.correction else None

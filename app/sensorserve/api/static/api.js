@@ -15,9 +15,17 @@ export function keepKey(key) {
   sessionStorage.setItem("key", String.fromCharCode(...new TextEncoder().encode(key)));
 }
 
-export async function call(route, options = {}) {
-  const key = savedKey();
-  const response = await fetch(route, { ...options, headers: key ? { "X-API-Key": key } : {} });
+let skew = 0; // How far the service's clock is ahead of this one, if that is more than a little.
+export const serviceTime = () => Date.now() + skew;
+
+export async function call(route, { seconds = 8, ...options } = {}) {
+  const [key, signal] = [savedKey(), AbortSignal.timeout(1000 * seconds)];
+  const response = await fetch(route, { ...options, signal, headers: key ? { "X-API-Key": key } : {} })
+    .catch((error) => {
+      throw signal.aborted ? new Error(`There was no answer within ${seconds} seconds.`) : error;
+    });
+  const ahead = Date.parse(response.headers.get("date")) - Date.now();
+  skew = Math.abs(ahead) > 10_000 ? ahead : 0;
   if (!response.headers.get("content-type")?.includes("json")) {
     if (!response.ok) throw new Refused(response.status, {});
     return response.text();

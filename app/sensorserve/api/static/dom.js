@@ -14,16 +14,30 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const byId = (id) => document.getElementById(id);
 
-export const show = (id, ...children) => byId(id).replaceChildren(...children);
+// Changes only what differs, so that scrolling, focus and selected text stay as they are.
+function update(parent, wanted) {
+  const present = [...parent.childNodes];
+  for (const extra of present.slice(wanted.length)) extra.remove();
+  wanted.forEach((node, i) => {
+    const old = present[i];
+    if (!old) parent.append(node);
+    else if (old.nodeName !== node.nodeName) old.replaceWith(node);
+    else if (!node.attributes) old.data === node.data || (old.data = node.data);
+    else if (!old.isEqualNode(node)) {
+      for (const name of old.getAttributeNames()) node.hasAttribute(name) || old.removeAttribute(name);
+      for (const { name, value } of node.attributes) old.setAttribute(name, value);
+      update(old, [...node.childNodes]);
+    }
+  });
+}
 
-export const figure = (value, digits = 4) =>
-  value == null ? "–" : value.toLocaleString("en", { maximumSignificantDigits: digits });
+export const show = (id, ...children) => update(byId(id), [...html("div", {}, ...children).childNodes]);
 
 export const terms = (pairs) =>
   Object.entries(pairs).flatMap(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
 
-export function table(headers, rows) {
+export function table(headers, rows, kind = "") {
   const row = (tag, cells) => html("tr", {}, ...cells.map((cell) => html(tag, {}, cell)));
   const body = rows.map((cells) => row("td", cells));
-  return html("div", { class: "scroll" }, html("table", {}, row("th", headers), ...body));
+  return html("div", { class: `scroll ${kind}` }, html("table", {}, row("th", headers), ...body));
 }

@@ -1,19 +1,16 @@
-// One model's offsets and alarms for each asset, and one asset's residuals over time.
+// The chosen asset's correction: its state, its residuals over time, and the operator's controls.
 import { call } from "./api.js";
-import { byId, figure, html, show, svg, table } from "./dom.js";
+import { byId, html, show, svg, table } from "./dom.js";
+import { figure, moment, percent } from "./format.js";
 
-let listing = null;
-
-// Returns the choice. The options are replaced only if they differ, so an open list stays open.
-function choose(id, names, preferred) {
-  const select = byId(id);
-  if (JSON.stringify([...select.options].map((option) => option.value)) !== JSON.stringify(names)) {
-    const choice = [select.value, preferred, names[0]].find((name) => names.includes(name));
-    show(id, ...names.map((name) => html("option", { value: name }, name)));
-    select.value = choice ?? "";
-  }
-  return select.value;
-}
+const ACTIONS = {
+  Freeze: { frozen: true },
+  Unfreeze: { frozen: false },
+  Reset: { reset: true },
+  "Undo reset": { reset: null },
+};
+let asset = null;
+let refresh = null;
 
 function plot(output, points) {
   const times = points.map((point) => Date.parse(point.time));
@@ -26,7 +23,7 @@ function plot(output, points) {
   const day = (time) => new Date(time).toLocaleDateString();
   return svg("svg", { class: "plot", viewBox: "0 0 480 156", role: "img" },
     svg("title", {}, `${output}: residuals over time`),
-    label(`${output}: lab minus raw prediction. Line: the offset. Rings: not applied.`, { y: 11 }),
+    label(`${output}: lab minus raw. Line: the correction. Rings: not applied.`, { y: 11 }),
     ...[...new Set([low, high])].map((v) => label(figure(v, 3), { x: 42, y: y(v) + 4, "text-anchor": "end" })),
     label(day(times[0]), { x: 48, y: 153 }),
     label(day(times.at(-1)), { x: 474, y: 153, "text-anchor": "end" }),
@@ -35,29 +32,36 @@ function plot(output, points) {
     ...points.map((p, i) => svg("circle", { cx: x(i), cy: y(p.residual), r: 2.5, class: p.applied ? "" : "refused" })));
 }
 
-export async function showDrift(models) {
-  listing = models;
-  const name = choose("drift-model", listing.models.map((model) => model.name), listing.default);
-  const assets = Object.entries((await call(`models/${name}/drift`)).assets);
-  const outputs = assets.flatMap(([asset, each]) => Object.entries(each.outputs).map((o) => [asset, ...o]));
-  const rows = outputs.map(([asset, output, d]) => [asset, output,
-    html("span", { class: d.alarm ? "failed" : "good" }, d.alarm ? "alarm" : "quiet"),
-    figure(d.offset, 3), figure(d.mae, 3), figure(d.raw_mae, 3),
-    d.coverage == null ? "–" : `${Math.round(100 * d.coverage)}%`]);
-  const alarms = outputs.filter(([, , drift]) => drift.alarm).slice(0, 10)
-    .map(([asset, output, drift]) => html("p", { class: "notice" }, `${asset}, ${output}: ${drift.reason}`));
-  const headers = ["Asset", "Output", "State", "Offset", "Recent error", "Uncorrected", "Coverage"];
-  const none = html("p", {}, `None yet. Post them to /models/${name}/observations.`);
-  show("drift", ...alarms, rows.length ? table(headers, rows) : none);
-
-  const asset = choose("drift-asset", assets.map(([key]) => key), assets.find(([, a]) => a.alarm)?.[0]);
-  byId("drift-choice").hidden = !asset;
-  const one = asset ? await call(`models/${name}/drift?asset=${encodeURIComponent(asset)}`) : null;
-  const residuals = Object.entries(one?.assets[asset]?.residuals ?? {});
-  show("drift-plots", ...residuals.filter(([, points]) => points.length).map((each) => plot(...each)));
+function stateOf(drift, isKnown) {
+  if (drift.alarm) return html("span", { class: "bad" }, drift.stale ? "stale" : "alarm");
+  if (!isKnown || !drift.applied) return html("span", { class: "faint" }, isKnown ? "none applied" : "not known");
+  return html("span", { class: "good" }, "quiet");
 }
 
-// The next update reports a failure.
-for (const id of ["drift-model", "drift-asset"]) {
-  byId(id).addEventListener("change", () => showDrift(listing).catch(() => {}));
+export function showDrift(chosen, { value, reason }, onChange) {
+  [asset, refresh] = [chosen, onChange];
+  const own = value && Object.hasOwn(value.assets, asset.name) ? value.assets[asset.name] : null;
+  const { frozen, reset, limits = {} } = own?.controls ?? {};
+  const rows = Object.entries(own?.outputs ?? {}).map(([output, d]) => [output, stateOf(d, !value.note),
+    d.applied ? figure(d.offset, 3) : "–", figure(limits[output]), figure(d.mae, 3), figure(d.raw_mae, 3), percent(d.coverage)]);
+  const notes = [reason?.message, value?.note, frozen && `Frozen since ${moment(frozen)}.`,
+    reset && `Reset: samples from before ${moment(reset)} do not count.`];
+  const headers = ["Output", "State", "Correction", "Limit", "Recent error", "Uncorrected", "Coverage"];
+  show("drift", ...notes.filter(Boolean).map((text) => html("p", {}, text)), rows.length ? table(headers, rows) : "");
+  const actions = own ? [frozen ? "Unfreeze" : "Freeze", "Reset", ...(reset ? ["Undo reset"] : [])] : [];
+  show("controls", ...actions.map((name) => html("button", { type: "button" }, name)));
+  const residuals = Object.entries(own?.residuals ?? {}).filter(([, points]) => points.length);
+  show("drift-plots", ...residuals.map((each) => plot(...each)));
 }
+
+byId("controls").addEventListener("click", async ({ target }) => {
+  const [action, { model, name }] = [target.textContent, asset];
+  if (target.tagName !== "BUTTON" || !confirm(`${action} the correction of ${name}?`)) return;
+  try {
+    await call(`models/${model.name}/correction`, { method: "PATCH", body: JSON.stringify({ asset: name, ...ACTIONS[action] }) });
+    show("control-problem");
+    refresh();
+  } catch (error) {
+    show("control-problem", html("p", { class: "notice" }, error.message));
+  }
+});

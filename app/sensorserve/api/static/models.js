@@ -1,12 +1,12 @@
 // The models, and the form that tries one.
 import { call } from "./api.js";
-import { byId, figure, html, show, table } from "./dom.js";
+import { byId, html, show, table } from "./dom.js";
+import { figure, flagText, labelled, withInterval } from "./format.js";
 
 let models = [];
 let shown = null;
 
 const chosen = () => models.find((model) => model.name === byId("model").value);
-const labelled = (column) => (column.unit ? `${column.name} (${column.unit})` : column.name);
 
 function describe(model, isDefault) {
   const error = (errors, name) => figure(errors?.[name]?.mae, 3);
@@ -39,7 +39,7 @@ export function showModels(listing) {
   if (text === shown) return;
   const before = chosen();
   [shown, models] = [text, listing.models];
-  show("models", ...listing.problems.map((problem) => html("p", { class: "notice" }, problem)),
+  show("model-list", ...listing.problems.map((problem) => html("p", { class: "notice" }, problem)),
     ...models.flatMap((model) => describe(model, model.name === listing.default)));
   const names = models.map((model) => model.name);
   if (names.join() !== [...byId("model").options].map((option) => option.value).join()) {
@@ -49,12 +49,13 @@ export function showModels(listing) {
   // What has been typed stays, unless the inputs have changed.
   const inputs = (model) => JSON.stringify([model?.name, model?.inputs.map(labelled)]);
   if (inputs(before) !== inputs(chosen())) showForm();
+  else if (before.version !== chosen().version) show("answer");
 }
 
 function showForm() {
   const model = chosen();
   show("answer");
-  show("readings", ...model.inputs.map((input) => html("label", {}, labelled(input), html("input", {
+  byId("readings").replaceChildren(...model.inputs.map((input) => html("label", {}, labelled(input), html("input", {
     type: "number",
     step: "any",
     value: model.example.features[0][input.name],
@@ -72,12 +73,12 @@ async function predict(event) {
     const body = JSON.stringify({ features, history, intervals: model.intervals });
     const route = `models/${model.name}/versions/${model.version}/predict`;
     const answer = await call(route, { method: "POST", body });
-    const rows = model.outputs.map((output, i) => [labelled(output), figure(answer.predictions[0][i]),
-      answer.lower ? `${figure(answer.lower[0][i])} to ${figure(answer.upper[0][i])}` : "–"]);
-    const flags = answer.flags.map((flag) => `; ${flag.input} is ${flag.code.replaceAll("_", " ")}`);
+    const rows = model.outputs.map((output, i) => [labelled(output),
+      ...withInterval(answer.predictions[0][i], answer.lower?.[0][i], answer.upper?.[0][i])]);
+    const flags = answer.flags.map((flag) => `; ${flagText(flag)}`);
     show("answer", table(["Output", "Prediction", "90% interval"], rows),
       history.length ? html("p", {}, `With these readings in all ${model.window} rows of its window.`) : "",
-      answer.raw ? html("p", {}, "Corrected by the default asset's lab values.") : "",
+      answer.raw ? html("p", {}, "Corrected by the default asset's lab values. ", answer.note ?? "") : "",
       html("p", { class: answer.quality[0] }, `Quality: ${answer.quality[0]}`, ...flags));
   } catch (error) {
     show("answer", html("p", { class: "notice" }, error.message));
@@ -86,3 +87,4 @@ async function predict(event) {
 
 byId("model").addEventListener("change", showForm);
 byId("try").addEventListener("submit", predict);
+byId("try").addEventListener("input", () => show("answer"));

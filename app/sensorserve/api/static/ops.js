@@ -1,5 +1,6 @@
 // The diagnostics: the build, and each op's checks and speed.
-import { figure, html, show, svg, table, terms } from "./dom.js";
+import { html, show, svg, table, terms } from "./dom.js";
+import { figure } from "./format.js";
 
 export function showBuild(health, report) {
   const extension = report?.extension;

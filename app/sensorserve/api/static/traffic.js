@@ -1,5 +1,6 @@
 // Live traffic, from the change in /metrics between two readings.
-import { figure, show, svg, terms } from "./dom.js";
+import { show, svg, terms } from "./dom.js";
+import { figure } from "./format.js";
 
 const POINTS = 60;
 const PREDICTIONS = /route="[^"]*\/(predict|infer)"/;
@@ -21,26 +22,33 @@ function read(text) {
   };
 }
 
+// Call it when the service does not answer: nothing is known of that time.
+export function forgetTraffic() {
+  [last, rates.length] = [null, 0];
+}
+
 export function showTraffic(text) {
   const now = read(text);
+  if (now.requests < last?.requests) forgetTraffic(); // It has restarted.
   const before = last ?? now;
-  const requests = Math.max(0, now.requests - before.requests);
+  const requests = now.requests - before.requests;
   if (last) rates.push(requests / (now.time - before.time));
   rates.splice(0, rates.length - POINTS);
   last = now;
   const [good, uncertain, bad] = now.rows.map((count) => count.toLocaleString("en"));
   const latency = requests ? `, ${figure((now.seconds - before.seconds) / requests * 1e3, 2)} ms each` : "";
   show("traffic", ...terms({
-    Now: `${figure(rates.at(-1) ?? 0, 3)} requests a second${latency}`,
+    Now: rates.length ? `${figure(rates.at(-1), 3)} requests a second${latency}` : "measuring",
     Requests: `${now.requests.toLocaleString("en")}, of which ${now.refused.toLocaleString("en")} refused`,
     Rows: `${good} good, ${uncertain} uncertain, ${bad} bad`,
     Queue: `${now.queued.toLocaleString("en")} rows`,
   }));
-  const top = Math.max(1, ...rates);
+  const peak = Math.max(0, ...rates);
+  const top = peak || 1;
   const points = rates.map((rate, i) => `${480 - 8 * (rates.length - 1 - i)},${54 - 40 * rate / top}`);
   show("traffic-chart", svg("svg", { class: "plot", viewBox: "0 0 480 56", role: "img" },
     svg("title", {}, "Requests a second"),
-    svg("text", { y: 10 }, `Peak ${figure(Math.max(0, ...rates), 3)} a second in the last two minutes`),
+    svg("text", { y: 10 }, peak ? `Peak ${figure(peak, 3)} a second in this chart` : rates.length ? "No requests in this chart" : ""),
     svg("line", { class: "axis", x2: 480, y1: 54, y2: 54 }),
     svg("polyline", { class: "line", points: points.join(" ") })));
 }
