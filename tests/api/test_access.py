@@ -79,7 +79,7 @@ def test_the_key(locked, name, value, status):
 
 
 def test_the_page_asks_for_the_key(locked):
-    with open_page(f"{locked.url}/") as page:
+    with open_page(f"{locked.url}/#models") as page:
         for key, words in (("wrong", "That key is wrong."), (KEY, "Try a prediction")):
             page.get_by_label("API key").fill(key)
             page.get_by_role("button", name="Connect").click()

@@ -64,7 +64,8 @@ def test_an_offset_applies_at_once_to_its_asset_alone(server):
     assert after["raw"] == before["predictions"]
     assert after["predictions"][0] == pytest.approx([co, nox + offset])
     assert after["lower"][0][1] == pytest.approx(before["lower"][0][1] + offset)
-    assert ask(server, "b") == ask(server, None) == before
+    assert ask(server, None) == {key: value for key, value in before.items() if key != "note"}
+    assert ask(server, "b")["predictions"] == before["predictions"]
     assert ask(server, "a", [None] * 9)["predictions"] == [[None, None]]
     tensor = {"name": "features", "datatype": "FP64", "shape": [1, 9], "data": READING}
     body = {"inputs": [tensor], "parameters": {"asset": "a"}}
@@ -137,6 +138,34 @@ def test_a_slipped_decimal_point_is_stored_but_not_applied(server, slipped):
     for wanted in (False, True):
         exported = server.get(f"{ROUTE}.csv", params={"asset": asset, "implausible": wanted}).text
         assert exported.endswith(f",{slipped}\r\n") == wanted
+
+
+def test_samples_from_a_stopped_turbine_are_stored_but_not_applied(server):
+    for hour in range(3):
+        receipt = observe(
+            server, "stopped", hour, [15, 1013, 80, 0, 0, 30, 30, 0, 1], NOX=0.5
+        ).json()
+        assert "TEY was flagged out_of_range" in receipt["reason"]
+    assert ask(server, "stopped")["predictions"] == ask(server, None)["predictions"]
+    assert server.get(f"{ROUTE}.csv?asset=stopped").text.count(",0.5\r\n") == 3
+
+
+def test_one_sample_sent_three_times_is_no_step(server):
+    body = {"features": READING, "measured": {"NOX": 705}, "time": "2014-01-01", "asset": "thrice"}
+    assert not any(server.post(ROUTE, json=body).json()["applied"] for _ in range(3))
+    assert "raw" not in ask(server, "thrice")
+
+
+def test_an_old_offset_and_a_mistyped_asset_are_not_silent(server):
+    observe(server, "unit-7", 0, NOX=68)
+    assert "stale" in ask(server, "unit-7")["note"]
+    found = drift(server, "unit-7")
+    assert (found["alarm"], found["outputs"]["NOX"]["stale"]) == (True, True)
+    assert server.metric("drift_alarm", asset="unit-7") == 1
+    server.post(ROUTE, json={"features": READING, "measured": {"NOX": 68}, "asset": "unit-7"})
+    assert ("note" in ask(server, "unit-7"), drift(server, "unit-7")["alarm"]) == (False, False)
+    assert "'unit7' has no applied lab values" in ask(server, "unit7")["note"]
+    assert "'unit7'" in server.get("/models/turbine/drift?asset=unit7").json()["note"]
 
 
 @pytest.mark.parametrize(
@@ -241,12 +270,12 @@ def test_an_assets_name_stays_text(server):
     assert (nox.unit, nox.values[7:11].to_list()) == ("mg/m³", [57, 58, None, 55])
     assert server.metric("drift_alarm", asset=asset) == 1
     with open_page(f"{server.url}/", width=360) as page:
-        page.get_by_label("Plot of").select_option(asset)
+        page.get_by_role("button", name=asset).click()
         page.wait_for_function(
             "() => document.querySelectorAll('#drift-plots circle').length == 40"
         )
         assert page.locator("#drift-plots circle.refused").count() == 1
-        assert f"{asset}, NOX: The last 39" in page.inner_text("#drift")
+        assert f"{asset}: NOX: The last 39" in page.inner_text("#alarms")
         assert (page.locator("img").count(), fits_its_width(page)) == (0, True)
 
 

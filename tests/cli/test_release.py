@@ -80,7 +80,7 @@ def test_stage_shadow_compare_promote_and_roll_back_under_load(folder, server):
             assert errors == pytest.approx([0.5, abs(ours + 0.5 - theirs)])
             assert server.metric("shadow_lab_mae", role="live", corrected="false") == errors[0]
             assert server.metric("shadow_rows_total", shadow="2", result="scored") > 40
-            with open_page(f"{server.url}/") as page:
+            with open_page(f"{server.url}/#models") as page:
                 page.get_by_text("Version 2 shadows it").wait_for()
 
             compared = sensorserve(folder, "compare", "boiler", 1, 2, LATER, "--json").stdout

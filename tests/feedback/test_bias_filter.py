@@ -58,7 +58,9 @@ def test_wild_values_that_are_not_in_a_row_are_no_step():
 @pytest.mark.parametrize("scale", [0.2, 1, 2.5])
 def test_intervals_adapt_to_the_recent_errors(scale):
     _, points = fed(scale * noise(3000))
-    assert np.mean([point.covered for point in points[100:]]) == pytest.approx(0.9, abs=0.025)
+    assert np.mean([abs(point.miss) <= point.margin for point in points[100:]]) == pytest.approx(
+        0.9, abs=0.025
+    )
 
 
 def first_alarm(residuals, level=LEVEL):
@@ -90,7 +92,7 @@ def test_any_order_gives_the_same_state():
     start = datetime(2025, 1, 1, tzinfo=UTC)
 
     def observation(key, features, units):
-        time, value = start + timedelta(choose.randrange(20)), choose.choice([100] * 9 + [900])
+        time, value = start + timedelta(choose.randrange(200)), choose.choice([100] * 9 + [900])
         return Observation(key, "a", time, features, {"y": choose.gauss(value, 2)}, units)
 
     history = [observation(str(i), {"b": 9.0, "a": 11.0}, {"a": "deg C"}) for i in range(60)]

@@ -14,10 +14,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from sensorserve.feedback import schema
-from sensorserve.feedback.observation import StoreError
+from sensorserve.feedback.controls import Controls
+from sensorserve.feedback.observation import Selection, Source, StoreError
+from sensorserve.feedback.record_store import RecordStore
 from sensorserve.feedback.store import Store
 from tests.support.needs import ROOT
-from tests.support.observations import FIRST
+from tests.support.observations import FIRST, RECORD, TIME
 from tests.support.postgres import Postgres
 
 FIXTURES = ROOT / "tests/fixtures"  # They are frozen.
@@ -90,6 +92,23 @@ def let_go(processes):
 @pytest.mark.parametrize("version", range(1, schema.SCHEMA_VERSION + 1), ids="schema {}".format)
 def test_every_released_schema_opens_whole(restore, version):
     assert_current(restore(version), [FIRST])
+
+
+def test_schema_4_keeps_its_record_controls_and_withdrawals(restore):
+    with closing(Store(restore(4))) as store:
+        assert RecordStore(store).page(Selection("turbine"), None, 9) == [RECORD]
+        assert store.controls("turbine", "unit-2") == Controls({"y": 5}, TIME, 4, TIME, 3600, 60)
+        ((_, kept),) = store.page(Selection("turbine", withdrawn=True), None, 9, oldest_first=True)
+        assert kept == replace(FIRST, id="gone", source=Source(60, 600, "b was flagged missing"))
+        assert kept.withdrawn.reason == "wrong bottle"
+
+
+def test_a_report_does_not_migrate_under_an_older_service(restore):
+    with (
+        closing(Store(restore(3), migrates=False)) as store,
+        pytest.raises(StoreError, match="No service of this release"),
+    ):
+        store.prepare()
 
 
 @pytest.mark.parametrize("version", [0, 1], ids=["empty", "schema 1"])

@@ -7,11 +7,14 @@ from dataclasses import replace
 from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace as replace_fields
 
 from sensorserve.errors import SensorserveError
+from sensorserve.feedback.controls import Controls
 from sensorserve.feedback.observation import ConflictError, Selection, StoreError
+from sensorserve.feedback.record_store import RecordStore
 from sensorserve.feedback.store import Store
-from tests.support.observations import FIRST, TIME
+from tests.support.observations import FIRST, RECORD, TIME
 from tests.support.postgres import Postgres
 
 
@@ -62,6 +65,34 @@ def test_writers_that_start_together_store_each_id_once(stores):
     with ThreadPoolExecutor(4) as pool:
         assert sorted(itertools.chain(*pool.map(write, stores))) == [*range(15)]
     assert stores[0].changes(0)[0] == 15
+
+
+def test_controls_withdrawals_and_the_record(stores):
+    store, other, *_ = stores
+    store.add("m", FIRST, 1)
+    store.control("m", "unit-2", lambda old, revision: Controls({"y": 1}, TIME, revision), 1)
+    store.add("m", replace(FIRST, id="later"), 1)
+    assert other.controls("m", "unit-2") == Controls({"y": 1}, TIME, 2)
+    assert other.latest("m", "unit-2", ["y"], 9, until=2) == {"y": [FIRST]}
+    store.withdraw("m", FIRST.id, "why")
+    ((_, kept),) = other.page(Selection("m", withdrawn=True), None, 9, oldest_first=True)
+    assert (kept, kept.withdrawn.reason) == (FIRST, "why")
+
+    records, ours = (
+        RecordStore(other),
+        [replace_fields(RECORD, time=TIME + timedelta(minutes=i)) for i in (0, 1, 5)],
+    )
+    assert [RecordStore(store).add("m", ours, 1, days=1) for _ in "12"] == [3, 0]
+    whole = Selection("m", "unit-2", end=TIME + timedelta(minutes=9))
+    assert records.page(whole, None, 9) == ours[::-1]
+    assert records.latest(Selection("m")) == records.thinned(whole, None, 3600, 9) == ours[2:]
+    assert records.during("m", "unit-2", TIME + timedelta(seconds=70), 90) == ours[1::-1]
+    assert records.seconds_by_state(whole) == {"uncertain": 180}
+    with pytest.raises(ConflictError, match="limit of 1 recorded assets"):
+        records.add("m", [another := replace_fields(RECORD, asset="b")], 1, days=1)
+    records.add("another model", [RECORD], 1, days=1e-9)  # The others expire.
+    assert records.add("m", [another], 1, days=1) == 1
+    assert (records.page(Selection("m"), None, 9), records.assets("m")) == ([another], ["b"])
 
 
 def test_an_unknown_kind_of_database_is_refused():

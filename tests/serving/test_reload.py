@@ -138,7 +138,7 @@ def test_twenty_more_models_serve_and_the_default_stays(server):
     for i in range(1, 21):
         assert server.predict([10] * i, f"/models/a{i}/predict").json()["quality"] == ["good"]
     assert server.predict([1, 2]).json()["model"] == "boiler"
-    with open_page(f"{server.url}/") as page:
+    with open_page(f"{server.url}/#models") as page:
         page.locator("#model").select_option("a2")
         page.get_by_role("button", name="Predict").click()
         page.locator("#answer").get_by_text(HOSTILE).wait_for()

@@ -42,7 +42,8 @@ class Stream:
         if not find_spec(library):
             raise SensorserveError(f"[{extra}] needs the extra: pip install '.[{extra}]'")
         self._plant, self._service = plant, Service(plant)
-        self._outbox, self._link = Outbox(self._service), self._make_link()
+        self._outbox = Outbox(self._service)
+        self._link = self._make_link()
         self._rows = Assembler(plant, self._link.tags)
         self._model: RemoteModel | None = None
         self._due: tuple[float, dict[str, Row]] | None = None  # The tick that waits for answers.

@@ -25,11 +25,11 @@ class _Choice(NamedTuple):
     memory: float = 240
 
 
-# None lets the correction ignore the lab, since validation may hold no drift though service will.
+# Each follows the lab readily. Rows with no drift would choose a stiff one, and drift comes later.
 _OPTIONS = {
-    "size": (2, 8, 32),
-    "pull": (0.5, 1, 2),
-    "reach": (6, 12, 24),
+    "size": (8, 32),
+    "pull": (1, 2),
+    "reach": (6, 12),
     "emphasis": (0, 0.5, 1),
     "fast": (0.5, 1, 2),
     "memory": (60, 240),

@@ -1,0 +1,172 @@
+"""The correction by operating point, and what may and may not move it."""
+
+import random
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pytest
+
+from sensorserve.feedback import surface
+from sensorserve.feedback.backtest import Conditions, backtest
+from sensorserve.feedback.bias_filter import ValidationResiduals
+from sensorserve.feedback.controls import Controls
+from sensorserve.feedback.observation import Observation
+from sensorserve.feedback.replay import replay
+from sensorserve.model.verify import WrongAnswerError
+from sensorserve.serving.offline import checked
+from sensorserve.training.evaluate import LabelledRows, evaluate_with_lab
+from tests.support.unit import INPUTS, simulate, trained
+
+START = datetime(2025, 1, 1, tzinfo=UTC)
+
+
+@pytest.fixture(scope="module")
+def predictor(device):
+    return checked("unit", 1, trained()).predictor
+
+
+def worn(count, seed=2):
+    """The unit now gives more than the model says at high load, and less at low."""
+    readings, truth = simulate(count, seed)
+    truth[:, 0] += 0.2 * (readings[:, 0] - 50) + 1
+    return readings, truth
+
+
+def observations(readings, truth, every=10):
+    return [
+        Observation(
+            *(str(i), "a", START + timedelta(hours=i)),
+            *(dict(zip(INPUTS, readings[i].tolist(), strict=True)), {"y": truth[i, 0]}, {}),
+            number=i,
+        )
+        for i in range(0, len(readings), every)
+    ]
+
+
+def added(predictor, history, readings, controls=None):
+    state, raw = (
+        replay(predictor, {"y": history}, controls or Controls()),
+        predictor(readings).predictions,
+    )
+    return (state.correct(readings, raw) - raw)[:, 0]
+
+
+def test_it_depends_on_the_operating_point(predictor):
+    ends = np.array([[40, 20, 120, 15], [60, 30, 180, 15]], float)
+    history = observations(*worn(4000), every=30)
+    assert added(predictor, history, ends) == pytest.approx([-1, 3], abs=1)
+
+
+def test_the_extension_gives_numpys_correction_in_any_batch(predictor, monkeypatch):
+    (readings, truth), history = worn(1500), observations(*worn(1500))
+    with monkeypatch.context() as patch:
+        patch.setattr(surface, "plain_corrector", None)  # So the extension must have run.
+        native = added(predictor, history, readings)
+        assert (added(predictor, history, readings[7:8]) == native[7]).all()
+    monkeypatch.setattr(surface, "NativeScaling", int)
+    np.testing.assert_allclose(native, added(predictor, history, readings), atol=1e-4)
+    assert native.std() > truth[:, 0].std() / 10
+
+
+def test_a_wrong_correction_in_the_extension_stops_the_model(predictor, monkeypatch):
+    monkeypatch.setattr(surface, "nearness", lambda a, b: np.ones((len(a), len(b))))
+    with pytest.raises(WrongAnswerError, match="correction differs"):
+        surface.verify_corrector(predictor)
+
+
+def test_any_order_gives_the_same_state(predictor):
+    history, probe = observations(*worn(1500)), worn(9)[0]
+    first, choose = replay(predictor, {"y": history}), random.Random(0)
+    for _ in range(3):
+        again = choose.sample(history, len(history))
+        assert replay(predictor, {"y": again}).drift == first.drift
+        assert (added(predictor, again, probe) == added(predictor, history, probe)).all()
+
+
+def test_the_backtest_gives_what_the_service_would(predictor):
+    readings, truth = worn(1500)
+    own = predictor(readings[:1491]).predictions[:, 0].astype(float)
+    places = surface.places(surface.axes_of(predictor.card, 0), readings[:1491], own)
+    level, settings = ValidationResiduals.of(predictor.card, 0), predictor.card.correction[0]
+    conditions = Conditions(predictor(readings[:1491]).quality > 0, places, np.ones(1491), settings)
+    found = backtest(own, truth[:1491, 0], level, 10, 4, conditions)
+    served = added(predictor, observations(readings[:1481], truth), readings[1484:1491])
+    np.testing.assert_allclose(found.offsets[1484:], served, atol=1e-4)
+
+
+def test_it_beats_the_plain_offset_and_keeps_its_coverage(predictor):
+    rows = LabelledRows(*worn(3000), [slice(0, 3000)])
+    found = evaluate_with_lab(predictor, rows, 24, 4).outputs["y"]
+    raw, level = (
+        predictor(rows.readings).predictions[:, 0],
+        ValidationResiduals.of(predictor.card, 0),
+    )
+    plain = backtest(raw.astype(float), rows.truth[:, 0], level, 24, 4).offsets
+    assert found.mae < 0.7 * np.abs(raw + plain - rows.truth[:, 0]).mean()
+    assert 0.85 <= found.coverage <= 0.95
+
+
+def test_a_step_is_followed_everywhere(predictor):
+    readings, truth = simulate(1000, 3)
+    truth[900:, 0] += 50
+    history = observations(readings, truth)
+    assert added(predictor, history, readings[:200]) == pytest.approx(50, abs=2.5)
+    assert replay(predictor, {"y": history}).drift["y"].margin < 4
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"air": None}, "air was flagged missing"),
+        ({"air": 90.0}, "air was flagged out_of_range"),
+        ({"load": 50.0, "fuel": 33.0, "power": 150.0}, "fuel was flagged inconsistent"),
+    ],
+    ids=["missing", "out of range", "inconsistent"],
+)
+def test_a_doubtful_sample_never_moves_it(predictor, change, words):
+    history, probe = observations(*worn(300)), worn(9)[0]
+    last = history[-1]
+    odd = [
+        replace(last, id=f"odd {i}", time=last.time + timedelta(i), features=last.features | change)
+        for i in range(1, 11)
+    ]
+    assert (added(predictor, history + odd, probe) == added(predictor, history, probe)).all()
+    state = replay(predictor, {"y": history + odd})
+    assert words in state.not_applied(odd[0])["y"]
+    assert "None of the last 10" in state.drift["y"].reason
+
+
+def test_a_frozen_correction_stays_but_its_intervals_and_alarm_go_on(predictor):
+    (readings, truth), probe = simulate(1200, 3), worn(9)[0]
+    truth[600:, 0] += 3
+    history, frozen = observations(readings, truth), Controls(frozen=START, frozen_revision=595)
+    assert (added(predictor, history, probe, frozen) == added(predictor, history[:60], probe)).all()
+    held, free = (
+        replay(predictor, {"y": history}, each).drift["y"] for each in (frozen, Controls())
+    )
+    assert (held.alarm, held.applied) == (True, 60)
+    assert held.margin > 1.7 * free.margin
+
+
+def test_intervals_allow_for_the_labs_delay():
+    slow = np.convolve(np.random.default_rng(0).normal(size=3199), np.ones(200), "valid") / 14
+    found = backtest(np.zeros(3000), slow, ValidationResiduals(0, 1, 1.65), every=1, delay=8)
+    assert 0.86 <= (np.abs(slow - found.offsets) <= found.margins).mean() <= 0.94
+
+
+def test_the_delay_is_learnt_from_results_that_came_one_by_one(predictor):
+    readings, truth = simulate(400, 3)
+    truth[:, 0] += 10 * np.sin(np.arange(400) / 40)
+    history = observations(readings, truth, every=1)
+
+    def margin(received, **controls):
+        own = [replace(each, received=received(each)) for each in history]
+        return replay(predictor, {"y": own}, Controls(**controls)).drift["y"].margin
+
+    late, at_once = (
+        margin(lambda each: each.time + timedelta(hours=20)),
+        margin(lambda each: each.time),
+    )
+    assert late == margin(lambda _: None, lab_delay=20 * 3600) > 1.5 * at_once
+    assert margin(lambda _: START + timedelta(400)) == at_once

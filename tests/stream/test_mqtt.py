@@ -1,0 +1,225 @@
+"""`sensorserve stream` between a real mosquitto and a real service."""
+
+import contextlib
+import itertools
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+from datetime import datetime
+
+import numpy as np
+import paho.mqtt.client as paho
+import polars as pl
+import pytest
+
+import sensorserve
+from tests.support.needs import ROOT
+from tests.support.plant import Mosquitto, Streaming, free_port, write_plant
+from tests.support.server import SENSORSERVE, Server, run
+from tests.support.unit import INPUTS, simulate
+
+
+@pytest.fixture(scope="module")
+def broker(tmp_path_factory):
+    with Mosquitto(tmp_path_factory.mktemp("broker")) as broker:
+        yield broker
+
+
+class Unit(contextlib.AbstractContextManager):
+    """Publishes its readings twenty times a second, and hears everything else on the broker."""
+
+    def __init__(self, broker, name):
+        self.name, self.heard, self.instead = name, [], {}
+        self.client, self._ended = paho.Client(paho.CallbackAPIVersion.VERSION2), threading.Event()
+        self.client.on_connect = lambda client, *_: client.subscribe("#")
+        self.client.on_message = self._hear
+        self.client.reconnect_delay_set(1, 1)
+        self.client.connect("127.0.0.1", broker.port)
+        self.client.loop_start()
+        self._thread = threading.Thread(target=self._publish)
+        self._thread.start()
+        self.mapping = {
+            "inputs": {key: f"{name}/in/{key}" for key in INPUTS},
+            "outputs": {"y": f"{name}/y"},
+            "measured": {"y": f"{name}/in/lab"},
+            "running_when": "load > 5",
+        }
+
+    def _hear(self, client, _, message):
+        if "/in/" not in message.topic:
+            self.heard.append((message.topic, json.loads(message.payload)))
+
+    def _publish(self):
+        steady = simulate(500)[0] / 10 + np.array([45, 22.5, 135, 13.5])
+        for row in itertools.cycle(steady.tolist()):
+            if self._ended.wait(0.05):
+                return
+            for key, value in (dict(zip(INPUTS, row, strict=True)) | self.instead).items():
+                if value is not None:
+                    self.client.publish(f"{self.name}/in/{key}", value)
+
+    def __exit__(self, *_):
+        self._ended.set()
+        self._thread.join()
+        self.client.disconnect()
+        self.client.loop_stop()
+
+    def next(self, stream, quality):
+        """Waits for a new prediction of this quality."""
+        start = len(self.heard)
+        return stream.until(
+            lambda: next((m for _, m in self.heard[start:] if m["quality"] == quality), None)
+        )
+
+
+def plant_file(folder, url, broker, unit, model="unit", **settings):
+    link = {"mqtt": {"url": f"mqtt://127.0.0.1:{broker.port}"}}
+    usual = {"url": url, "model": model, "every": "250ms", "stale_after": "1s"}
+    return write_plant(folder / "plant.toml", link, {unit.name: unit.mapping}, **usual | settings)
+
+
+def recorded(server, unit, model="unit"):
+    query = {"asset": unit.name, "limit": 1000}
+    return server.get(f"/models/{model}/predictions", params=query).json()["records"][::-1]
+
+
+def test_a_units_day(server, broker, tmp_path):
+    def flagged(code):
+        since = len(recorded(server, unit))
+        flag = {"input": "air", "code": code}
+        stream.until(lambda: any(flag in each["flags"] for each in recorded(server, unit)[since:]))
+
+    with (
+        Unit(broker, "day") as unit,
+        Streaming(plant_file(tmp_path, server.url, broker, unit)) as stream,
+    ):
+        first = unit.next(stream, "good")
+        assert (first["lower"] < first["value"] < first["upper"], first["version"]) == (True, "1")
+        for air, code in (
+            (None, "missing"),
+            (15, "frozen"),
+            ('{"value": 15.5, "quality": "Bad"}', "missing"),
+        ):
+            unit.instead = {"air": air}
+            flagged(code)
+        unit.instead = {"load": 0}
+        assert unit.next(stream, "bad")["value"] is None
+        unit.instead = {}
+        served = unit.next(stream, "good")
+
+        lab = json.dumps({"value": served["value"] + 2, "time": served["time"]})
+        for _ in range(2):
+            unit.client.publish("day/in/lab", lab, qos=1)
+        (stored,) = stream.until(
+            lambda: server.get("/models/unit/observations?asset=day").json()["observations"]
+        )
+        assert (stored["time"], stored["not_applied"]) == (served["time"], {})
+
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            silent = unit.next(stream, "bad")
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert (silent["value"], silent["version"]) == (None, None)
+        unit.next(stream, "good")
+        broker.__exit__()
+        time.sleep(0.5)
+        broker.__enter__()
+        stream.until(lambda: stream.log.count("Connected to") == 2)
+        unit.next(stream, "good")
+
+        assert stream.stop() == 0
+        time.sleep(0.2)
+        assert (unit.heard[-1][1]["quality"], {topic for topic, _ in unit.heard}) == (
+            "bad",
+            {"day/y"},
+        )
+    records = {each["time"]: each for each in recorded(server, unit)}
+    for _, message in unit.heard[:-1]:
+        assert records[message["time"]]["predictions"]["y"] == message["value"]
+    assert "did not answer" in records[silent["time"]]["reason"]
+    assert not all(each["running"] for each in records.values())
+
+
+def test_its_answers_equal_predicts_on_the_same_readings(server, broker, tmp_path):
+    with Unit(broker, "same") as unit:
+        path = plant_file(tmp_path, server.url, broker, unit, "lagged")
+        with Streaming(path) as stream:
+            unit.next(stream, "good")
+            unit.instead = {"fuel": 40}
+            unit.next(stream, "uncertain")
+            unit.instead = {}
+            unit.next(stream, "good")
+            stream.stop()
+    records = [each for each in recorded(server, unit, "lagged") if each["version"]]
+    frame = pl.DataFrame(
+        [{"time": datetime.fromisoformat(r["time"])} | r["features"] for r in records]
+    )
+    local = sensorserve.load("lagged", server.folder / "models").predict(
+        frame, True, check_sensors=True
+    )
+    assert local["quality"].to_list() == [each["quality"] for each in records]
+    for column, part in ("y", "predictions"), ("y_lower", "lower"), ("y_upper", "upper"):
+        np.testing.assert_array_equal(
+            local[column], np.float32([each[part]["y"] for each in records])
+        )
+
+
+def test_with_no_service_it_starts_and_publishes_bad(broker, tmp_path):
+    with Unit(broker, "alone") as unit:
+        with Streaming(
+            plant_file(tmp_path, f"http://127.0.0.1:{free_port()}", broker, unit)
+        ) as stream:
+            assert unit.next(stream, "bad")["value"] is None
+            assert stream.stop() == 0
+        assert "records were not stored" in stream.log
+
+
+@pytest.mark.parametrize(
+    ("ca", "password", "words"),
+    [
+        (True, "hunter2", "in order"),
+        (True, "wrong", "refuses this client"),
+        (False, "hunter2", "not trusted"),
+    ],
+    ids=["right", "wrong password", "unknown certificate"],
+)
+def test_tls_and_credentials(server, broker, tmp_path, ca, password, words):
+    link = {"url": f"mqtts://127.0.0.1:{broker.tls_port}"} | (
+        {"ca": str(broker._folder / "broker.pem")} if ca else {}
+    )
+    assets = {"tls": {"inputs": {key: key for key in INPUTS}}}
+    path = write_plant(tmp_path / "p.toml", {"mqtt": link}, assets, url=server.url, model="lagged")
+    env = {"SENSORSERVE_MQTT_USERNAME": "plant", "SENSORSERVE_MQTT_PASSWORD": password}
+    done = run(*SENSORSERVE, "stream", path, "--check", env=env, check=False)
+    assert words in done.stdout + done.stderr
+    assert (done.returncode == 0, password in done.stderr) == (words == "in order", False)
+
+
+@pytest.mark.full
+def test_the_simulated_plant(broker, tmp_path, device):
+    """It runs the compose profile's commands, on loopback."""
+    train = "train", ROOT / "examples/boiler.csv", "--target", "NOX", "--name", "boiler"
+    run(*SENSORSERVE, *train, "--missing", -999, cwd=tmp_path)
+    with Server(tmp_path) as server:
+        text = (
+            (ROOT / "examples/plant.toml").read_text().replace("http://plant-api:8000", server.url)
+        )
+        (path := tmp_path / "plant.toml").write_text(
+            text.replace("broker:1883", f"127.0.0.1:{broker.port}")
+        )
+        command = sys.executable, ROOT / "examples/live_boiler.py", "127.0.0.1", str(broker.port)
+        with subprocess.Popen(command) as simulator, Streaming(path) as stream:
+            try:
+                assets = stream.until(
+                    lambda: (
+                        len(found := server.get("/models/boiler/drift").json()["assets"]) == 2
+                        and found
+                    )
+                )
+            finally:
+                simulator.kill()
+    assert [each["outputs"]["NOX"]["applied"] for each in assets.values()] == [1, 1]

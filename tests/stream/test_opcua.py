@@ -1,0 +1,170 @@
+"""`sensorserve stream` between a real asyncua server, with encryption and a user, and a service."""
+
+import asyncio
+import itertools
+import math
+import threading
+from datetime import UTC, datetime
+
+import pytest
+from asyncua import Server as UaServer
+from asyncua import ua
+from asyncua.crypto.permission_rules import User, UserRole
+
+from tests.support.plant import Streaming, free_port, make_certificate, write_plant
+from tests.support.server import SENSORSERVE, run
+from tests.support.unit import INPUTS, USUAL
+
+USER = {"SENSORSERVE_OPCUA_USERNAME": "plant", "SENSORSERVE_OPCUA_PASSWORD": "hunter2"}
+OUTPUTS = {
+    "y": ua.VariantType.Float,
+    "y_upper": ua.VariantType.Double,
+    "y_quality": ua.VariantType.Int16,
+}
+
+
+class Controller:
+    """Its readings get a new timestamp twenty times a second. `air` never changes its value."""
+
+    def __init__(self, folder):
+        self.folder, self.url = folder, f"opc.tcp://127.0.0.1:{free_port()}"
+        self.status, self._loop = ua.StatusCodes.Good, asyncio.new_event_loop()
+        for name in ("server", "client"):
+            make_certificate(folder, name)
+        self._thread = threading.Thread(target=self._loop.run_forever)
+        self._thread.start()
+
+    def do(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(60)
+
+    def get_user(self, _, username=None, password=None, certificate=None):
+        return User(UserRole.User) if (username, password) == tuple(USER.values()) else None
+
+    async def start(self):
+        self._server = server = UaServer(user_manager=self)
+        await server.init()
+        server.set_endpoint(self.url)
+        server.set_security_policy([ua.SecurityPolicyType.Basic256Sha256_SignAndEncrypt])
+        await server.load_certificate(self.folder / "server.pem")
+        await server.load_private_key(self.folder / "server-key.pem")
+        self.nodes = {}
+        for name, kind in (
+            dict.fromkeys([*INPUTS, "lab", "z"], ua.VariantType.Double) | OUTPUTS
+        ).items():
+            self.nodes[name] = await server.nodes.objects.add_variable(
+                f"ns=1;s={name}", name, 0, kind
+            )
+            await self.nodes[name].set_writable(name in (*OUTPUTS, "z"))
+        await self.start_serving()
+
+    async def start_serving(self):
+        await self._server.start()
+        self._task = asyncio.create_task(self._measure())
+
+    async def stop(self):
+        self._task.cancel()
+        await self._server.stop()
+
+    async def set(self, name, value, status=ua.StatusCodes.Good):
+        stamped = ua.DataValue(ua.Variant(value), ua.StatusCode(status), datetime.now(UTC))
+        await self._server.write_attribute_value(self.nodes[name].nodeid, stamped)
+
+    async def _measure(self):
+        for step in itertools.count():
+            for name, value in zip(INPUTS[:3], USUAL, strict=False):
+                await self.set(name, value * (1 + math.sin(step) / 1000))
+            await self.set("air", 15.0, self.status)
+            await asyncio.sleep(0.05)
+
+    def read(self, name):
+        return self.do(self.nodes[name].read_data_value(raise_on_bad_status=False))
+
+    def close(self):
+        self.do(self.stop())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+@pytest.fixture(scope="module")
+def plc(tmp_path_factory):
+    controller = Controller(tmp_path_factory.mktemp("plc"))
+    try:
+        controller.do(controller.start())
+        yield controller
+    finally:
+        controller.close()
+
+
+def plant_file(server, plc, **changes):
+    files = {
+        "certificate": "client.pem",
+        "key": "client-key.pem",
+        "server_certificate": "server.pem",
+    }
+    link = {"opcua": {"url": plc.url, "security": "Basic256Sha256"} | files}
+    inputs, outputs = ({name: f"ns=1;s={name}" for name in names} for names in (INPUTS, OUTPUTS))
+    asset = {"inputs": inputs, "outputs": outputs, "measured": {"y": "ns=1;s=lab"}}
+    asset |= {section: asset[section] | own for section, own in changes.items()}
+    settings = {"every": "250ms", "stale_after": "1s", "check_sensors": False}
+    return write_plant(
+        plc.folder / "plant.toml", link, {"ua": asset}, url=server.url, model="unit", **settings
+    )
+
+
+def test_values_statuses_lab_values_and_a_restart(server, plc):
+    def becomes(status):
+        since = datetime.now(UTC)
+        stream.until(
+            lambda: (
+                (found := plc.read("y")).StatusCode.name == status and found.SourceTimestamp > since
+            )
+        )
+
+    def lab_values():
+        return [
+            each["measured"]
+            for each in server.get("/models/unit/observations?asset=ua").json()["observations"]
+        ]
+
+    with Streaming(plant_file(server, plc), **USER) as stream:
+        becomes("Good")
+        value = plc.read("y").Value.Value
+        assert (value == pytest.approx(70, abs=1), plc.read("y_upper").Value.Value > value + 1) == (
+            True,
+            True,
+        )
+        plc.status = ua.StatusCodes.BadSensorFailure
+        becomes("Uncertain")
+        assert plc.read("y_quality").Value.Value == 1
+        plc.status = ua.StatusCodes.Good
+        for _ in range(5):  # By now, `air` is fresh by its timestamps alone.
+            becomes("Good")
+        for _ in range(2):
+            plc.do(plc.set("lab", 71.5))
+            becomes("Good")
+        assert stream.until(lab_values) == [{"y": 71.5}]
+
+        plc.do(plc.stop())
+        stream.until(lambda: "No connection" in stream.log)
+        plc.do(plc.start())
+        stream.until(lambda: stream.log.count("Connected to") == 2)
+        becomes("Good")
+        assert stream.stop() == 0
+    assert (plc.read("y").StatusCode.name, plc.read("y_quality").Value.Value) == ("Bad", 2)
+    assert (plc.read("z").Value.Value, lab_values()) == (0, [{"y": 71.5}])
+
+
+@pytest.mark.parametrize(
+    ("changes", "env", "words"),
+    [
+        ({"inputs": {"air": "ns=1;s=Air"}}, USER, "inputs.air: opc.tcp"),
+        ({"outputs": {"z": "ns=1;s=nothing"}}, USER, "has no variable"),
+        ({"outputs": {"z": "i=2258"}}, USER, "may not write"),
+        ({}, USER | {"SENSORSERVE_OPCUA_PASSWORD": "wrong"}, "refuses this client"),
+    ],
+    ids=["input", "output", "read-only", "password"],
+)
+def test_a_mistake_stops_it_before_it_starts(server, plc, changes, env, words):
+    done = run(*SENSORSERVE, "stream", plant_file(server, plc, **changes), env=env, check=False)
+    assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (1, True, False)
