@@ -85,6 +85,7 @@ bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.releases
 	$(BIN)/python -m benchmarks.client
+	$(BIN)/python -m benchmarks.stream
 
 # BentoML needs an older OpenTelemetry than FastAPI's, so it has an environment of its own.
 .venv/bentoml/bin/bentoml:
@@ -96,6 +97,7 @@ soak: .venv/.bench
 
 bench-training: .venv/.bench .venv/.dev
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.plant
 	$(BIN)/python -m benchmarks.files
 
 # A pure wheel, and a platform wheel with prebuilt libraries. CUDA= leaves the CUDA one out.

@@ -1,21 +1,24 @@
-"""What lab values cost /predict: a server with offsets beside one that has none.
+"""What lab values cost /predict: a server with a correction beside one that has none.
 
 The difference is smaller than a machine's noise, so both run at once on one core, and share it.
 """
 
-import json
 import os
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks.load import Running, serve
+from benchmarks.plant import files, train
 from benchmarks.serving import CASES, body
+from sensorserve.feedback.process import SAMPLES
 
 ROUNDS, SECONDS = 7, 2
 
@@ -48,16 +51,25 @@ def side_by_side(label: str, plain: Running, other: Running) -> None:
     os.sched_setaffinity(0, cores)
 
 
-def main() -> None:
+def with_lab_values(label: str, *flags: str) -> None:
+    rows = np.loadtxt(files(2013)[0], delimiter=",", skiprows=1)[::24].tolist()
     with ExitStack() as stack:
         folders = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2)]
-        servers = [
-            stack.enter_context(serve("sensorserve serve --port {port}", f)) for f in folders
-        ]
-        observation = json.loads(body(1)) | {"measured": {"CO": 2, "NOX": 65}}
-        servers[1].client.post("/models/turbine/observations", json=observation).raise_for_status()
+        command = " ".join(["sensorserve serve --port {port}", *flags])
+        servers = [stack.enter_context(serve(command, folder)) for folder in folders]
+        for day, (*features, co, nox) in enumerate(reversed(rows[: 2 * SAMPLES])):
+            time = (datetime.now(UTC) - timedelta(day)).isoformat()
+            sample = {"features": features, "measured": {"CO": co, "NOX": nox}, "time": time}
+            servers[1].client.post("/models/turbine/observations", json=sample).raise_for_status()
         assert "raw" in servers[1].client.post("/predict", content=body(1)).json()
-        side_by_side("With offsets", *servers)
+        side_by_side(label, *servers)
+
+
+def main() -> None:
+    with_lab_values("With a plain offset")
+    with tempfile.TemporaryDirectory() as models:
+        train(models, "turbine", files(2011, 2012))
+        with_lab_values("By operating point", "--models", models)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,13 @@ class Controller:
         return self.do(self.nodes[name].read_data_value(raise_on_bad_status=False))
 
     def close(self):
+        async def end_the_servers_tasks():
+            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
         self.do(self.stop())
+        self.do(end_the_servers_tasks())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
