@@ -46,7 +46,7 @@ def fill(path: Path, assets: int) -> None:
             observations,
         )
         insert("INSERT INTO sensorserve_values VALUES (?, ?, ?)", values)
-        insert("INSERT INTO sensorserve_assets VALUES (?, ?, ?, ?)", counts)
+        insert("INSERT INTO sensorserve_assets VALUES (?, ?, ?, ?, NULL)", counts)
         database.execute("UPDATE sensorserve_state SET revision = ?", (count,))
 
 

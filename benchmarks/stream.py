@@ -101,9 +101,7 @@ def main(seconds: int = 300) -> None:
             client.loop_stop()
             delays = sorted(late for value, late in measured if value is not None)
             print(f"{len(delays):,} predictions of {ASSETS * (seconds - 1):,} that were due")
-            print(
-                f"Published after {statistics.median(delays):.2f} s, at worst {delays[-1]:.2f} s"
-            )
+            print(f"Published after {statistics.median(delays):.2f} s, at worst {delays[-1]:.2f} s")
             print("Of one core: the stream {:.0%}, the service {:.0%}".format(*shares))
             print(
                 "MiB, by the minute:",

@@ -95,15 +95,15 @@ class OutputReplay:
             groups.setdefault((each.time, self._predicted[each.id].raw[self._output]), []).append(
                 each
             )
-        return sorted(
-            _Value(
-                time,
-                statistics.median([each.measured[self._name] for each in same]) - float(raw),
-                sorted(each.id for each in same),
-                min(same, key=lambda each: (each.number, each.id)),
-            )
-            for (time, raw), same in groups.items()
-        )
+        values = []
+        for (time, raw), same in groups.items():
+            first, ids, measured = same[0], [same[0].id], same[0].measured[self._name]
+            if len(same) > 1:
+                first = min(same, key=lambda each: (each.number, each.id))
+                ids = sorted(each.id for each in same)
+                measured = statistics.median(each.measured[self._name] for each in same)
+            values.append(_Value(time, measured - float(raw), ids, first))
+        return sorted(values)
 
     def _follow(self, values: Sequence[_Value]) -> tuple[BiasFilter, list[Sample]]:
         bias_filter, samples = BiasFilter(ValidationResiduals.of(self._card, self._output)), []
