@@ -14,7 +14,9 @@ from sensorserve.feedback.controls import Controls
 from sensorserve.feedback.observation import Observation
 from sensorserve.feedback.replay import replay
 from sensorserve.model.verify import WrongAnswerError
+from sensorserve.serving.inference import run_batch, run_one
 from sensorserve.serving.offline import checked
+from sensorserve.serving.request import InferenceRequest
 from sensorserve.training.evaluate import LabelledRows, evaluate_with_lab
 from tests.support.unit import INPUTS, simulate, trained
 
@@ -170,3 +172,20 @@ def test_the_delay_is_learnt_from_results_that_came_one_by_one(predictor):
     )
     assert late == margin(lambda _: None, lab_delay=20 * 3600) > 1.5 * at_once
     assert margin(lambda _: START + timedelta(400)) == at_once
+
+
+@pytest.mark.parametrize("assets", ["aaa", "aba"])
+def test_a_batch_is_corrected_and_checked_as_its_requests_are_alone(device, assets):
+    model, rows = checked("unit", 1, trained()), worn(6)[0]
+    model.assets["a"] = replay(model.predictor, {"y": observations(*worn(300))})
+    rows[2, 1], rows[4, 0] = np.nan, 90
+
+    def requests():
+        each = zip(np.split(rows, 3), assets, strict=True)
+        return [InferenceRequest(own, True, asset, check_sensors=True) for own, asset in each]
+
+    for together, request in zip(run_batch(model, requests()), requests(), strict=True):
+        alone = run_one(model, request)
+        assert (together.raw is None, together.note) == (request.asset == "b", alone.note)
+        for part in ("predictions", "raw", "lower", "quality"):
+            np.testing.assert_array_equal(getattr(together, part), getattr(alone, part))

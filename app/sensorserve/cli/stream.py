@@ -15,13 +15,13 @@ def stream(
     ] = False,
 ) -> None:
     """Take readings over MQTT or OPC UA, and publish and record the service's predictions."""
-    import asyncio
+    import uvloop
 
     from sensorserve.stream.plant import read_plant
     from sensorserve.stream.run import Stream
 
     running = Stream(read_plant(plant))
     if check:
-        print(printable(asyncio.run(running.check())))
+        print(printable(uvloop.run(running.check())))
     else:
-        asyncio.run(running.run())
+        uvloop.run(running.run())

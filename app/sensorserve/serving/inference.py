@@ -8,8 +8,12 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sensorserve.errors import InvalidError, ModelError, TooSlowError
 from sensorserve.feedback.observation import DEFAULT_ASSET
+from sensorserve.feedback.replay import AssetState
 from sensorserve.model.card import no_sensor_limits
 from sensorserve.model.result import InferenceResult
 from sensorserve.serving.batcher import Batcher, Results
@@ -90,15 +94,21 @@ def run_batch(model: ServedModel, requests: Sequence[InferenceRequest]) -> Resul
         whole = model.route(sum(len(rows) for _, rows in series)).predictor.of_series(series)
     except ModelError as error:
         return [error] if len(requests) == 1 else [run_batch(model, [r])[0] for r in requests]
+    state = model.assets.get(requests[0].asset or DEFAULT_ASSET)
+    if state and len({each.asset for each in requests}) == 1:  # One call corrects them all.
+        _correct(model, state, np.concatenate([readings for _, readings in series]), whole)
+    else:
+        state = None
     results: Results = []
-    first, flags, short = 0, whole.input_flags, whole.short
+    first, flags, short, raw = 0, whole.input_flags, whole.short, whole.raw
     for request in requests:
         rows = slice(first, first := first + len(request.readings))
         own_flags = None if flags is None else flags[rows]
         part = InferenceResult(whole.predictions[rows], whole.quality[rows], own_flags)
+        part.raw = None if raw is None else raw[rows]
         part.short = None if short is None else short[rows]
         try:
-            results.append(_finish(model, request, part))
+            results.append(_finish(model, request, part, state))
         except ModelError as error:  # It may refuse one of the mixed rows that explain a row.
             results.append(error)
     return results
@@ -120,19 +130,28 @@ def _check_sensors(model: ServedModel, request: InferenceRequest) -> None:
         (request.history, request.readings), request.faults = checked.series, checked.faults
 
 
+def _correct(
+    model: ServedModel, state: AssetState, readings: NDArray[np.float64], result: InferenceResult
+) -> None:
+    if state.correct:
+        filled = readings if result.input_flags is None else model.predictor.without_gaps(readings)
+        result.raw, result.predictions = (
+            result.predictions,
+            state.correct(filled, result.predictions),
+        )
+
+
 def _finish(
-    model: ServedModel, request: InferenceRequest, result: InferenceResult
+    model: ServedModel,
+    request: InferenceRequest,
+    result: InferenceResult,
+    state: AssetState | None = None,
 ) -> InferenceResult:
-    """Adds the asset's correction, if it has one, and then what the request asks for."""
-    state = model.assets.get(request.asset or DEFAULT_ASSET)
-    predictor, readings, correct = (
-        model.predictor,
-        request.readings,
-        state.correct if state else None,
-    )
-    if state and correct:
-        filled = readings if result.input_flags is None else predictor.without_gaps(readings)
-        result.raw, result.predictions = result.predictions, correct(filled, result.predictions)
+    """Corrects the result, unless `state` already has, and adds what the request asks for."""
+    predictor, readings = model.predictor, request.readings
+    if state is None and (state := model.assets.get(request.asset or DEFAULT_ASSET)):
+        _correct(model, state, readings, result)
+    if state and state.correct:
         if (now := time.time()) > state.stale_from:
             result.note = state.stale_note(now)
     elif request.asset:
@@ -141,6 +160,7 @@ def _finish(
         adapted = state.margins if state else None
         predictor.add_intervals(result, [(request.history, readings)], adapted)
     if request.explain:
+        correct = state.correct if state else None
         explain(predictor, (request.history, readings), request.baseline, correct, result)
     if request.faults is not None:
         result.mark(request.faults)
