@@ -89,16 +89,20 @@ def main(seconds: int = 300) -> None:
                 for second in range(WARM_SECONDS + seconds):
                     publish(client, rows, second)
                     if second == WARM_SECONDS:
-                        before, earlier = [sum(p.cpu_times()[:2]) for p in processes], set(heard)
+                        before, start = (
+                            [sum(p.cpu_times()[:2]) for p in processes],
+                            time.time() // 1,
+                        )
                     sizes.append(processes[0].memory_info().rss / 2**20)
                 shares = [
                     (sum(p.cpu_times()[:2]) - b) / seconds
                     for p, b in zip(processes, before, strict=True)
                 ]
-                measured = [each for key, each in heard.copy().items() if key not in earlier]
                 time.sleep(0.4)
                 stream.stop()
             client.loop_stop()
+            ticks = {key: datetime.fromisoformat(key[1]).timestamp() - start for key in heard}
+            measured = [each for key, each in heard.items() if 0 <= ticks[key] < seconds - 1]
             delays = sorted(late for value, late in measured if value is not None)
             print(f"{len(delays):,} predictions of {ASSETS * (seconds - 1):,} that were due")
             print(f"Published after {statistics.median(delays):.2f} s, at worst {delays[-1]:.2f} s")
