@@ -147,11 +147,12 @@ def test_samples_from_a_stopped_turbine_are_stored_but_not_applied(server):
         ).json()
         assert "TEY was flagged out_of_range" in receipt["reason"]
     assert ask(server, "stopped")["predictions"] == ask(server, None)["predictions"]
-    assert server.get(f"{ROUTE}.csv?asset=stopped").text.count(",0.5\r\n") == 3
+    assert server.get(f"{ROUTE}.csv?asset=stopped&implausible=true").text.count(",0.5\r\n") == 3
 
 
-def test_one_sample_sent_three_times_is_no_step(server):
-    body = {"features": READING, "measured": {"NOX": 705}, "time": "2014-01-01", "asset": "thrice"}
+@pytest.mark.parametrize("time", ["2014-01-01", None])
+def test_one_sample_sent_three_times_is_no_step(server, time):
+    body = {"features": READING, "measured": {"NOX": 705}, "time": time, "asset": "thrice"}
     assert not any(server.post(ROUTE, json=body).json()["applied"] for _ in range(3))
     assert "raw" not in ask(server, "thrice")
 

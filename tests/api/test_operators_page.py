@@ -86,7 +86,7 @@ def test_every_alarm_on_every_model_shows(server, page):
     for words in (
         "silent: no prediction since",
         "faulty: air is frozen",
-        "default: y: The last usable",
+        "default: y: The last applied",
     ):
         assert f"lagged, {words}" in page.inner_text("#alarms")
     assert "12.3" not in page.inner_text("#assets")  # An old value is not shown as a current one.

@@ -9,12 +9,14 @@ import pytest
 
 import sensorserve
 from sensorserve.client import InvalidRequestError
+from sensorserve.model.card import Provenance
 from sensorserve.model.repository import add_version
+from sensorserve.training.provenance import with_provenance
 from tests.cli.test_files import rows_of
 from tests.support.browser import fits_its_width, open_page
 from tests.support.models import small_model
 from tests.support.server import SENSORSERVE, Server, run
-from tests.support.unit import INPUTS, USUAL, record, simulate, write_models
+from tests.support.unit import INPUTS, USUAL, record, simulate, trained, write_models
 
 START, UNIT = datetime(2025, 1, 1, tzinfo=UTC), "/models/unit"
 
@@ -23,6 +25,11 @@ START, UNIT = datetime(2025, 1, 1, tzinfo=UTC), "/models/unit"
 def server(tmp_path_factory, device):
     folder = write_models(tmp_path_factory.mktemp("plant"))
     add_version(folder / "models", "old", small_model())
+    flags = ["--lab-delay 20m", "--average 4m"]
+    origin = Provenance(
+        files=[], first=None, last=None, filters=flags, command="", seed=0, date="", versions={}
+    )
+    add_version(folder / "models", "delayed", with_provenance(trained(), origin))
     with Server(folder, "--default-model", "unit") as server:
         assert server.get(f"{UNIT}/predictions").json() == {"records": [], "next": None}
         yield server
@@ -116,7 +123,8 @@ def test_an_operator_limits_freezes_and_resets(server):
 
     observe(server, "held", minute(0), features=USUAL)
     free = correction()
-    assert control(limits={"y": 0.5}).json()["limits"] == {"y": 0.5}
+    control(limits={"y": 0.5})
+    assert control(limits={"z": 9}).json()["limits"] == {"y": 0.5, "z": 9}
     assert (free > 1, correction()) == (True, pytest.approx(0.5, abs=1e-4))
     assert server.get(f"{UNIT}/drift").json()["assets"]["held"]["outputs"]["y"]["limited"]
     assert control(limits=None, frozen=True).json()["frozen"]
@@ -174,8 +182,18 @@ def test_the_record_answers_what_was_served_when(server):
         ({"predictions": {"Y": 1}}, "predictions"),
         ({"quality": "bad"}, "predictions"),
         ({"asset": "a\n"}, "asset"),
+        ({"running": False}, "quality"),
+        ({"time": (datetime.now(UTC) + timedelta(hours=2)).isoformat()}, "time"),
     ],
-    ids=["quality", "future", "output", "a value that is bad", "asset"],
+    ids=[
+        "quality",
+        "future",
+        "output",
+        "a value that is bad",
+        "asset",
+        "stopped but good",
+        "local time",
+    ],
 )
 def test_a_bad_record_names_its_place_and_nothing_is_stored(server, change, place):
     response = store(server, [record("never", START), record("never", minute(1)) | change])
@@ -218,6 +236,17 @@ def test_a_model_over_time_gets_its_history_from_the_record(server):
     truth = ask(server, rows[5], f"{route}/predict", history=rows[2:5])["predictions"][0][0]
     receipt = observe(server, "w", times[5], route, measured={"y": truth}).json()
     assert (receipt["history_rows"], receipt["offsets"]["y"]) == (3, pytest.approx(0, abs=1e-4))
+
+
+def test_a_labs_delay_and_averaging_are_those_of_training(server):
+    route = "/models/delayed"
+    store(server, [record("d", minute(i), [*USUAL[:3], 10 + i / 4], y=i) for i in range(30)], route)
+    assert observe(server, "d", minute(29), route).json()["features"]["air"] == 10 + 7.5 / 4
+    assert "under half" in observe(server, "d", minute(20), route).json()["reason"]
+    observe(server, "d", minute(28), route, features=USUAL)
+    printed = run(*SENSORSERVE, "report", "delayed", "--json", cwd=server.folder).stdout
+    pairs = json.loads(printed)["assets"]["d"]["outputs"]["y"]["pairs"]
+    assert [pair["predicted"] for pair in pairs] == [0, 6.5, 7.5]
 
 
 def test_the_report(server):
@@ -264,6 +293,7 @@ def test_the_report(server):
             == 1
         )
         assert (page.locator("img").count(), fits_its_width(page)) == (3, True)
-    assert "60.0%" in run(*SENSORSERVE, *words, cwd=server.folder).stdout
+    between = "--from", minute(0.5).isoformat(), "--to", minute(2.5).isoformat()
+    assert "100.0%" in run(*SENSORSERVE, *words, *between, cwd=server.folder).stdout.split("\n")[1]
     wrong = run(*SENSORSERVE, "report", "unit", "--asset", "typo", cwd=server.folder, check=False)
     assert (wrong.returncode, repr(asset) in wrong.stderr) == (1, True)

@@ -43,6 +43,7 @@ def check_variant(folder, variant, flags, env):
     run_steps(steps, folder)
     link = (*cxx, *flags, "-shared", "ops.o", "cpu.o", f"-L{TORCH / 'lib'}", "-ltorch_cpu")
     run_steps([Step("link", link, "library.so")], folder)
+    env = env | {"PYTHONPATH": HERE.parents[1]}
     done = run(sys.executable, HERE / "instrumented.py", folder / "library.so", env=env)
     assert done.stdout == f"{len(OPS)} ops passed\n"
 

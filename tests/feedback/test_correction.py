@@ -139,6 +139,38 @@ def test_a_doubtful_sample_never_moves_it(predictor, change, words):
     assert "None of the last 10" in state.drift["y"].reason
 
 
+def test_an_operator_can_let_inconsistent_samples_through(predictor):
+    readings, truth = worn(300)
+    readings[:, 1] += 4
+    states = (
+        replay(predictor, {"y": observations(readings, truth)}, Controls(check_sensors=c))
+        for c in (True, False)
+    )
+    assert [state.drift["y"].applied > 20 for state in states] == [False, True]
+    lab = evaluate_with_lab(predictor, LabelledRows(readings, truth, [slice(0, 300)]), 10, 0).lab[
+        "y"
+    ]
+    assert (lab.doubtful, lab.first_alarm_row) == (30, 91)
+
+
+@pytest.mark.parametrize("case", ["reset", "frozen", "doubtful", "replicate"])
+def test_a_slip_stays_refused_whatever_else_sets_it_aside(predictor, case):
+    history = observations(*simulate(300, 3))
+    slip = replace(history[20], id="slip", measured={"y": 700})
+    slip.time += timedelta(hours=case != "replicate")
+    slip.features = slip.features | ({"air": None} if case == "doubtful" else {})
+    own = {"reset": Controls(reset=START + timedelta(99)), "frozen": Controls(frozen_revision=50)}
+    assert [*replay(predictor, {"y": [*history, slip]}, own.get(case, Controls())).refusals] == [
+        "slip"
+    ]
+
+
+def test_a_limited_correction_widens_its_interval_at_once(predictor):
+    readings, truth = simulate(100, 3)
+    found = replay(predictor, {"y": observations(readings, truth + 20)}, Controls({"y": 2}))
+    assert found.drift["y"].margin > 18
+
+
 def test_a_frozen_correction_stays_but_its_intervals_and_alarm_go_on(predictor):
     (readings, truth), probe = simulate(1200, 3), worn(9)[0]
     truth[600:, 0] += 3

@@ -51,6 +51,14 @@ def test_a_frozen_sensor_is_named_and_replaced(rows):
     assert not check(CARD, rows, consecutive=False)[0].any()
 
 
+def test_a_dropout_hides_neither_a_frozen_sensor_nor_a_spike(rows):
+    rows[100:, 3], rows[104::5, 3] = rows[99, 3], np.nan
+    rows[49, 3], rows[50, 3] = np.nan, rows[50, 3] + 30
+    faults = check(CARD, rows)[0][:, 3]
+    assert (faults[50], faults[51]) == (SPIKE, 0)
+    assert (faults[120:] == FROZEN * ~np.isnan(rows[120:, 3])).all()
+
+
 @pytest.mark.parametrize(("sensor", "size"), [(0, 30), (2, -90), (3, 30), (3, np.inf)])
 def test_a_spike_is_named_in_its_row_alone(rows, sensor, size):
     rows[100, sensor] += size

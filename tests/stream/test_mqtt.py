@@ -138,7 +138,7 @@ def test_a_units_day(server, broker, tmp_path):
             {"day/y"},
         )
     records = {each["time"]: each for each in recorded(server, unit)}
-    for _, message in unit.heard[:-1]:
+    for _, message in unit.heard:
         assert records[message["time"]]["predictions"]["y"] == message["value"]
     assert "did not answer" in records[silent["time"]]["reason"]
     assert not all(each["running"] for each in records.values())
@@ -166,6 +166,24 @@ def test_its_answers_equal_predicts_on_the_same_readings(server, broker, tmp_pat
         np.testing.assert_array_equal(
             local[column], np.float32([each[part]["y"] for each in records])
         )
+
+
+def test_a_restart_does_not_bring_back_a_withdrawn_result(server, broker, tmp_path):
+    def stored():
+        return server.get("/models/unit/observations?asset=held").json()["observations"]
+
+    with Unit(broker, "held") as unit:
+        path = plant_file(tmp_path, server.url, broker, unit)
+        with Streaming(path) as stream:
+            unit.next(stream, "good")
+            unit.instead = {"lab": 71.5}  # As a gateway repeats it.
+            (first,) = stream.until(stored)
+        server.client.delete(f"/models/unit/observations/{first['id']}").raise_for_status()
+        with Streaming(path) as stream:
+            stream.until(lambda: "Connected to" in stream.log)
+            unit.next(stream, "good")
+            unit.instead = {"lab": 70.5}
+            assert [each["measured"] for each in stream.until(stored)] == [{"y": 70.5}]
 
 
 def test_with_no_service_it_starts_and_publishes_bad(broker, tmp_path):

@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 from asyncua import Server as UaServer
@@ -40,7 +41,7 @@ class Controller:
     def get_user(self, _, username=None, password=None, certificate=None):
         return User(UserRole.User) if (username, password) == tuple(USER.values()) else None
 
-    async def start(self):
+    async def start(self, without=None):
         self._server = server = UaServer(user_manager=self)
         await server.init()
         server.set_endpoint(self.url)
@@ -55,9 +56,8 @@ class Controller:
                 f"ns=1;s={name}", name, 0, kind
             )
             await self.nodes[name].set_writable(name in (*OUTPUTS, "z"))
-        await self.start_serving()
-
-    async def start_serving(self):
+        if without:
+            await server.delete_nodes([self.nodes[without]])
         await self._server.start()
         self._task = asyncio.create_task(self._measure())
 
@@ -153,12 +153,17 @@ def test_values_statuses_lab_values_and_a_restart(server, plc):
 
         plc.do(plc.stop())
         stream.until(lambda: "No connection" in stream.log)
-        plc.do(plc.start())
+        plc.do(plc.start(without="y_upper"))
         stream.until(lambda: stream.log.count("Connected to") == 2)
         becomes("Good")
+        latest = partial(server.get, "/models/unit/predictions?asset=ua&limit=1")
+        stream.until(lambda: "y_upper is not written" in latest().text)
         assert stream.stop() == 0
-    assert (plc.read("y").StatusCode.name, plc.read("y_quality").Value.Value) == ("Bad", 2)
-    assert (plc.read("z").Value.Value, lab_values()) == (0, [{"y": 71.5}])
+    plc.do(plc.stop())
+    ended = {name: plc.read(name) for name in ("y", "y_quality", "z")}
+    plc.do(plc.start())
+    assert (ended["y"].StatusCode.name, ended["y_quality"].Value.Value) == ("Bad", 2)
+    assert (ended["z"].Value.Value, lab_values()) == (0, [{"y": 71.5}])
 
 
 @pytest.mark.parametrize(

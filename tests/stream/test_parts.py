@@ -6,11 +6,13 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from sensorserve.client import UnavailableError
 from sensorserve.stream import outbox
 from sensorserve.stream.mqtt import parse_reading
 from sensorserve.stream.plant import PlantError, check_model, read_plant
+from sensorserve.stream.rows import Assembler
 from sensorserve.stream.run import Stream
 from sensorserve.stream.tags import Reading, Tags
 from tests.support.models import small_model
@@ -97,11 +99,20 @@ def test_the_forms_of_a_reading(payload, value, when):
 
 @pytest.mark.parametrize(
     "payload",
-    [b"", b"1,5", b"on", b"[1]", b'{"v": 1}', b'{"value": 1, "timestamp": 5}', b"1" * 5000],
-    ids=["empty", "comma", "word", "list", "no value", "timestamp", "long"],
+    [
+        b"",
+        b"1,5",
+        b"on",
+        b"[1]",
+        b'{"v": 1}',
+        b'{"value": 1, "Timestamp": 5}',
+        b'{"value": 1, "status": 0}',
+        b"1" * 5000,
+    ],
+    ids=["empty", "comma", "word", "list", "no value", "timestamp", "status", "long"],
 )
 def test_any_other_is_refused(payload):
-    with pytest.raises(ValueError, match=r"convert|`value`|`time`|limit"):
+    with pytest.raises(ValueError, match=r"convert|`value`|`time`|`quality`|limit"):
         parse_reading(payload, retained=False)
 
 
@@ -111,19 +122,53 @@ def test_only_a_reading_of_known_and_recent_age_is_fresh(tmp_path):
         tags.take(topic, Reading(1, None, is_replayed=True))
     assert (math.isnan(tags.value("u/a", now - 60)), tags.value("u/b", now + 9e9)) == (True, 1)
     tags.take("u/a", Reading(2, now - 10))
-    tags.take("u/a", Reading(3, now - 20))
     assert (tags.value("u/a", now - 60), math.isnan(tags.value("u/a", now - 5))) == (2, True)
-    tags.take("u/a", Reading(4, now + 9e9))
-    assert math.isnan(tags.value("u/a", now + 60))
+    tags.take("u/b", Reading(2, now))
+    tags.take("u/b", Reading(3, now - 30))  # Its clock was set back.
+    assert tags.value("u/b", now) == 3
+    tags.take("u/a", Reading(4, now + 3600))
+    assert math.isnan(tags.value("u/a", now - 60))
+    tags.take("u/a", Reading(5, now + 60))
+    since = time.time() + 1e-6
+    time.sleep(0.01)
+    tags.take("u/a", Reading(5, now + 60))
+    assert math.isnan(tags.value("u/a", since))
 
 
 def test_a_held_result_is_one_lab_value(tmp_path):
     tags = Tags(plant(tmp_path), (labs := []).append)
-    tags.take("u/lab", Reading(1, None, is_replayed=True))
-    for value in (1, 2, 2, 3):
-        tags.take("u/lab", Reading(value, None))
-    tags.take("u/lab", Reading(3, 5, is_event=True))
-    assert [each.value for each in labs] == [2, 3, 3]
+    for value, is_replayed in [
+        (1, True),
+        (1, False),
+        (2, False),
+        (2, False),
+        (0, True),
+        (2, False),
+    ]:
+        tags.take("u/lab", Reading(value, None, is_replayed))
+    for when in (1000, 1300, 1700, 9000):
+        tags.take("u/lab", Reading(3, when, is_event=True))
+    assert [(each.value, each.may_be_held) for each in labs] == [(2, True), (3, False), (3, False)]
+
+
+def test_a_dead_tag_neither_stops_a_unit_nor_keeps_it_stopped(tmp_path):
+    tags, states = Tags(own := plant(tmp_path), None), []
+    assembler = Assembler(own, tags)
+    assembler.sentinels = [-999]
+    for value in (math.nan, 9, -999, 1, math.nan):
+        tags.take("u/a", Reading(value, None))
+        states.append(assembler.rows(0)["u"].running)
+    assert states == [None, True, True, False, None]
+
+
+def test_a_version_in_other_units_is_refused(tmp_path):
+    def version(number, unit):
+        card = small_model().card
+        card = replace(card, outputs=[replace(card.outputs[0], unit=unit)])
+        return SimpleNamespace(version=number, card=card)
+
+    with pytest.raises(PlantError, match=r"Version 2 does not fit.*y in ppm, not mg/m³"):
+        Stream(plant(tmp_path))._check_change(version(1, "mg/m³"), version(2, "ppm"))
 
 
 def test_the_outbox_keeps_the_newest_records_through_an_outage(monkeypatch):

@@ -58,6 +58,7 @@ def evaluate(
 
     from sensorserve.serving.offline import open_model
     from sensorserve.training.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
+    from sensorserve.training.provenance import other_join
 
     model = open_model(models, name, version)
     predictor = model.predictor
@@ -69,6 +70,8 @@ def evaluate(
         lambda lab: [name for name in predictor.outputs if lab.get(name)] or predictor.outputs,
         predictor.card.window,
     )
+    if unlike := other_join(predictor.card, selection):
+        log.warning("Version %s %s, which may be unfair to it.", model.version, unlike)
     for note in notes:
         log.info("%s", note)
     rows = labelled_rows(history, predictor.card)
@@ -104,6 +107,10 @@ def _show(found: "Evaluation") -> None:
                 f"{output}: {lab.lab_values:,} lab values, {lab.not_applied:,} not applied; "
                 f"{alarm}."
             )
+            if lab.doubtful:
+                notes[-1] += (
+                    f" {lab.doubtful:,} had readings that were missing, out of range or faulty."
+                )
         for method, s in methods.items():
             covered = "" if s.coverage is None else f"{s.coverage:.1%}"
             rows.append(

@@ -25,11 +25,12 @@ class ControlRequest(msgspec.Struct, forbid_unknown_fields=True):
     """A field that is left out stays as it is, and null clears it."""
 
     asset: _Name | None = None
-    limits: dict[str, Annotated[float, Meta(ge=0, le=1e30)]] | UnsetType | None = UNSET
+    limits: dict[str, Annotated[float, Meta(ge=0, le=1e30)] | None] | UnsetType | None = UNSET
     frozen: bool | UnsetType | None = UNSET
     reset: Annotated[bool | str | None, Meta(description="true, or a time")] | UnsetType = UNSET
     stale_after: _Duration | UnsetType = UNSET
     lab_delay: _Duration | UnsetType = UNSET
+    check_sensors: bool | UnsetType | None = UNSET
 
 
 def parse_controls(body: bytes, card: ModelCard) -> tuple[str, Callable[[Controls, int], Controls]]:
@@ -39,10 +40,10 @@ def parse_controls(body: bytes, card: ModelCard) -> tuple[str, Callable[[Control
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise struct_error(error) from None
     now, changes, outputs = datetime.now(UTC), dict[str, Any](), [c.name for c in card.outputs]
-    if request.limits is not UNSET:
-        changes["limits"] = request.limits or {}
-        for name in changes["limits"].keys() - outputs:
-            raise unknown_key(("limits",), name, outputs, "output")
+    for name in (request.limits or {}).keys() - outputs:
+        raise unknown_key(("limits",), name, outputs, "output")
+    if request.check_sensors is not UNSET:
+        changes["check_sensors"] = request.check_sensors is not False
     if isinstance(request.reset, str):
         changes["reset"] = sample_time(request.reset, "reset")
     elif request.reset is not UNSET:
@@ -61,6 +62,9 @@ def parse_controls(body: bytes, card: ModelCard) -> tuple[str, Callable[[Control
             old = replace(old, frozen=now, frozen_revision=revision)
         elif request.frozen in (False, None):
             old = replace(old, frozen=None, frozen_revision=None)
+        if request.limits is not UNSET:
+            merged = {} if request.limits is None else old.limits | request.limits
+            old = replace(old, limits={k: v for k, v in merged.items() if v is not None})
         return replace(old, **changes)
 
     return request.asset or DEFAULT_ASSET, change

@@ -41,9 +41,9 @@ def load_object(
             # Rows under another server's name, such as `instances`, belong in `features`.
             holds_rows = isinstance(value, list) and "features" not in document
             raise unknown_key((), key, ["features"] if holds_rows else fields, "field")
+    if document.get("features") is None and document.get(instead) is not None:
+        return {key: value for key, value in document.items() if key != "features"}
     if "features" not in document:
-        if document.get(instead) is not None:
-            return document
         unless = f", unless there is a {instead}" * (instead != "features")
         raise InvalidError(("features",), "missing", f"features is required{unless}")
     if not isinstance(document["features"], list | dict):

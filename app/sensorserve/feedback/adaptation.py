@@ -28,6 +28,7 @@ class Adaptation:
     samples: Sequence[Sample]
     expected: Doubles  # The correction at each sample, from those that were known by then.
     window: int  # So many errors make an interval.
+    is_frozen: bool = False
 
     @property
     def errors(self) -> Doubles:
@@ -38,6 +39,17 @@ class Adaptation:
     @property
     def sizes(self) -> Doubles:
         return np.abs(self.errors) / [each.shape for each in self.samples]
+
+    @property
+    def shortfall(self) -> float:
+        """How far a limit or a freeze keeps the correction from the latest samples."""
+        if not self.samples or (math.isinf(self.surface.limit) and not self.is_frozen):
+            return 0
+        latest = self.samples[-STEP_VALUES:]
+        served = self.surface.at(np.array([each.place for each in latest]))
+        if not self.is_frozen and np.abs(served).max() < self.surface.limit:
+            return 0
+        return float(np.abs(np.median([each.point.residual for each in latest] - served)))
 
     def margin(self, sizes: Doubles, otherwise: float | None) -> float | None:
         """Returns the half-width that the latest of these sizes call for, if there are enough."""
@@ -52,7 +64,11 @@ class Adaptation:
         expected = self.surface.at(np.array([each.place for each in later]))
         own = [s._replace(point=s.point.without_hindsight()) for s in later]
         return Adaptation(
-            self.surface, [*self.samples, *own], np.r_[self.expected, expected], WINDOW
+            self.surface,
+            [*self.samples, *own],
+            np.r_[self.expected, expected],
+            WINDOW,
+            is_frozen=True,
         )
 
 

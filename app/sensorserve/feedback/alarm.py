@@ -8,6 +8,7 @@ from sensorserve.model.card import COVERAGE
 
 _SIGNIFICANCE = 1e-5  # For each test. It is small because they are repeated with every lab value.
 _CRITICAL_Z = statistics.NormalDist().inv_cdf(1 - _SIGNIFICANCE / 2)
+TOO_MANY_UNUSABLE = 10  # In a row.
 _TOO_MANY_REFUSED = 10
 _CLIP = 3  # In deviations, so that a few spikes cannot carry the mean.
 

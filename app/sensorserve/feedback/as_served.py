@@ -68,7 +68,12 @@ def _asset(store: Store, records: RecordStore, selection: Selection) -> AssetRep
     model, asset, start, end = selection.model, selection.asset, selection.start, selection.end
     assert asset and start and end  # noqa: PT018
     seconds = dict.fromkeys(("good", "uncertain", "bad", "stopped"), 0.0)
-    seconds |= records.seconds_by_state(selection)
+    # The record that stood at the start counts from then on.
+    standing = records.page(replace(selection, start=None, end=start), None, 1)
+    whole = replace(selection, start=standing[0].time if standing else start)
+    before = records.seconds_by_state(replace(whole, end=start))
+    for state, each in records.seconds_by_state(whole).items():
+        seconds[state] = max(0, each - before.get(state, 0))
     seconds["unrecorded"] = max(0, (end - start).total_seconds() - sum(seconds.values()))
     wanted = sum(seconds.values()) - seconds["stopped"]
     pairs, units = dict[str, list[Pair | None]](), dict[str, str]()

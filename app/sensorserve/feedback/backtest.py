@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sensorserve.feedback.adaptation import HISTORY, Sample, adapt
-from sensorserve.feedback.alarm import alarm
+from sensorserve.feedback.alarm import TOO_MANY_UNUSABLE, alarm
 from sensorserve.feedback.bias_filter import BiasFilter, ValidationResiduals
 from sensorserve.feedback.surface import Doubles
 from sensorserve.model.card import CorrectionSettings
@@ -21,6 +21,7 @@ class Backtest:
     held: Doubles  # The last lab value, or NaN before the first.
     lab_values: int
     refused: int
+    doubtful: int  # Of those, the ones that were for their readings.
     first_alarm: int | None  # A row, counted from 0.
 
 
@@ -55,8 +56,10 @@ def backtest(
     )
     rows = [row for row in range(0, count - delay, every) if np.isfinite(truth[row] - raw[row])]
     samples, first_alarm = list[Sample](), None
+    unusable = 0  # In a row.
     for row, following in zip(rows, [*rows[1:], count], strict=False):
-        if not own.doubtful[row]:
+        unusable = unusable + 1 if own.doubtful[row] else 0
+        if not unusable:
             point = bias_filter.add(float(truth[row] - raw[row]))
             samples.append(Sample(row, own.places[row], own.shapes[row], point))
         applied = [each for each in samples[-HISTORY:] if not each.point.refusal]
@@ -66,7 +69,9 @@ def backtest(
         )
         offsets[served], held[served] = found.surface.at(own.places[served]), truth[row]
         margins[served] = found.margin(found.sizes, bias_filter.margin)
-        if first_alarm is None and alarm(bias_filter):
+        if first_alarm is None and (unusable >= TOO_MANY_UNUSABLE or alarm(bias_filter)):
             first_alarm = served.start
     refused = len(rows) - sum(not each.point.refusal for each in samples)
-    return Backtest(offsets, margins, held, len(rows), refused, first_alarm)
+    return Backtest(
+        offsets, margins, held, len(rows), refused, len(rows) - len(samples), first_alarm
+    )

@@ -107,6 +107,11 @@ class BiasFilter:
         if len(self.recent) == _MEDIAN_VALUES:
             self.margin = 4 * statistics.median(self._sizes)
 
+    @property
+    def plausible(self) -> float:
+        """The farthest from the offset that a value is applied at once."""
+        return _PLAUSIBLE_SPREADS * self._spread()
+
     def _spread(self) -> float:
         """Returns the margin, or validation's if more, lest a quiet spell shut real values out."""
         return max(self.margin or 0, self.validation.margin if self.validation else 0) or math.inf

@@ -12,6 +12,7 @@ class Controls(Struct, frozen=True):
     reset: datetime | None = None  # Nor are samples from before it.
     stale_after: float | None = None  # Seconds. None leaves these two to the lab's own rhythm.
     lab_delay: float | None = None
+    check_sensors: bool = True  # Whether a sample's readings must pass the sensor checks.
 
 
 NO_CONTROLS = Controls()

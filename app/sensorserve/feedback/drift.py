@@ -46,7 +46,7 @@ class Drift:
         if now <= self.stale_from:
             return self
         why = (
-            f"The last usable lab value is from {self.last_sample:%Y-%m-%d %H:%M} UTC, and one is "
+            f"The last applied lab value is from {self.last_sample:%Y-%m-%d %H:%M} UTC, and one is "
             f"expected within {write_duration(self.stale_after)}."
         )
         reason = f"{self.reason} {why}" if self.reason else why

@@ -80,11 +80,12 @@ def pack_history(inputs: Sequence[str], rows: Sequence[Sequence[float | None]]) 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """Which recorded predictions gave an observation its readings."""
+    """Which recorded predictions belong to an observation."""
 
     lag: float  # The last stood so many seconds before the sample's time.
     average: float  # The seconds that they were averaged over.
     doubt: str | None  # What was wrong with them.
+    gave_readings: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +110,10 @@ class Observation:
     number: int = field(default=0, compare=False)  # The revision that added it.
     received: datetime | None = field(default=None, compare=False)
     withdrawn: Withdrawal | None = field(default=None, compare=False)
+
+    @property
+    def is_from_record(self) -> bool:
+        return self.source is not None and self.source.gave_readings
 
     @property
     def history_rows(self) -> int:

@@ -4,14 +4,13 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
-from itertools import chain
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 import numpy as np
 
 from sensorserve.feedback.adaptation import Adaptation, Sample, adapt
-from sensorserve.feedback.alarm import alarm
+from sensorserve.feedback.alarm import TOO_MANY_UNUSABLE, alarm
 from sensorserve.feedback.bias_filter import WINDOW, BiasFilter, Point, ValidationResiduals
 from sensorserve.feedback.controls import NO_CONTROLS, Controls
 from sensorserve.feedback.drift import Drift, Residual
@@ -24,7 +23,7 @@ from sensorserve.model.card import ModelCard
 _PLOTTED = 120
 _LARGEST_RESIDUAL = 1e30  # Any offset under this can be added to a float32 without overflow.
 _DAY, _STALE_GAPS, _STALE_AT_FIRST, _RHYTHM_VALUES = 86400, 5, 7 * 86400, 3
-_TOO_MANY_UNUSABLE = 10
+_RESENT = timedelta(minutes=5)  # The same value again within this long is the same sample.
 
 
 class _Value(NamedTuple):
@@ -48,26 +47,28 @@ class OutputReplay:
         self._card, self._output, self._name = card, output, card.outputs[output].name
         self._predicted, self._controls = predicted, controls
         self.refusals, self.set_aside = dict[str, str](), dict[str, str]()
+        validation = self._validation = ValidationResiduals.of(card, output)
+        self._leeway = BiasFilter(validation).plausible
+        usable, self._observations = [*filter(self._is_usable, observations)], observations
+        self._refuse_wild(
+            doubtful=[each for each in observations if each.id in self.set_aside], sound=usable
+        )
         if reset := controls.reset:
             why = "Its sample is from before the correction was reset."
-            self.set_aside = {each.id: why for each in observations if each.time < reset}
-        self._observations = [each for each in observations if each.id not in self.set_aside]
-        usable = [each for each in self._observations if self._is_usable(each)]
-        self._values = self._merged(usable)
-        self._filter, self._samples = moving = self._follow(self._values)
-        values, held = self._values, list[Sample]()
+            self._follow(self._merged([each for each in usable if each.time < reset]))
+            self.set_aside |= {each.id: why for each in observations if each.time < reset}
+            usable = [each for each in usable if each.time >= reset]
+            self._observations = [each for each in observations if each.time >= reset]
+        values = self._values = self._merged(usable)
+        self._filter, self._samples = moving = self._follow(values)
+        held = list[Sample]()
         if (revision := controls.frozen_revision) is not None:
             # The later values still count for the alarm and the intervals.
             why = "The correction is frozen."
             self.set_aside |= {each.id: why for each in usable if each.number > revision}
-            moving = self._follow(
-                values := self._merged([o for o in usable if o.number <= revision])
-            )
-            later = zip(self._values, self._samples, strict=True)
+            moving = self._follow(self._merged([o for o in usable if o.number <= revision]))
+            later = zip(values, self._samples, strict=True)
             held = [s for v, s in later if v.first.number > revision and not s.point.refusal]
-        for value, sample in chain(*map(zip, (values, self._values), (moving[1], self._samples))):
-            if sample.point.refusal and (own := set(value.ids) - self.set_aside.keys()):
-                self.refusals |= dict.fromkeys(own, sample.point.refusal)
         self._applied = [each for each in moving[1] if not each.point.refusal]
         settings = card.correction[output] if card.correction else None
         limit = controls.limits.get(self._name, math.inf)
@@ -88,29 +89,54 @@ class OutputReplay:
             return True
         return False
 
+    def _residual(self, observation: Observation) -> float:
+        raw = self._predicted[observation.id].raw[self._output]
+        return observation.measured[self._name] - float(raw)
+
+    def _refuse_wild(self, doubtful: Sequence[Observation], sound: Sequence[Observation]) -> None:
+        """A doubtful sample is fit for training only if its value lies among the sound ones'."""
+        known = [0, *map(self._residual, sound)] if doubtful else [0]
+        low, high = np.quantile(known, [0.25, 0.75])
+        for each in doubtful:
+            if not low - self._leeway <= self._residual(each) <= high + self._leeway:
+                self.refusals[each.id] = self.set_aside[each.id]
+
     def _merged(self, observations: Sequence[Observation]) -> list[_Value]:
-        """Values of one time and the same readings are one sample, and their median counts."""
-        groups: dict[tuple[datetime, float | str], list[Observation]] = {}
-        for each in observations:
-            groups.setdefault((each.time, self._predicted[each.id].raw[self._output]), []).append(
-                each
-            )
-        values = []
-        for (time, raw), same in groups.items():
-            first, ids, measured = same[0], [same[0].id], same[0].measured[self._name]
-            if len(same) > 1:
-                first = min(same, key=lambda each: (each.number, each.id))
-                ids = sorted(each.id for each in same)
-                measured = statistics.median(each.measured[self._name] for each in same)
-            values.append(_Value(time, measured - float(raw), ids, first))
-        return sorted(values)
+        """Joins replicates, which share a time and readings, and values that were sent again."""
+        groups: dict[tuple[datetime, object], list[Observation]] = {}
+        first_sent: dict[tuple[float, object], tuple[datetime, object]] = {}
+        for each in sorted(observations, key=lambda each: (each.time, each.id)):
+            raw = self._predicted[each.id].raw[self._output]
+            content = each.measured[self._name], None if each.is_from_record else raw
+            if (key := first_sent.get(content)) is None or each.time - key[0] > _RESENT:
+                key = first_sent[content] = each.time, raw
+            groups.setdefault(key, []).append(each)
+        return sorted(self._one_value(same) for same in groups.values())
+
+    def _one_value(self, same: list[Observation]) -> _Value:
+        first, residual = same[0], self._residual(same[0])
+        if len(same) == 1:
+            return _Value(first.time, residual, [first.id], first)
+        shift = residual - first.measured[self._name]
+        found = {each.id: each.measured[self._name] + shift for each in same}
+        middles = statistics.median_low(found.values()), statistics.median_high(found.values())
+        agree = middles[1] - middles[0] <= self._leeway
+        residual = sum(middles) / 2 if agree else min(middles, key=abs)
+        wild = {key for key, own in found.items() if abs(own - residual) > self._leeway}
+        self.refusals |= dict.fromkeys(wild, "It is far from the other values of its sample.")
+        earliest = min(same, key=lambda each: (each.number, each.id))
+        return _Value(first.time, residual, sorted(found.keys() - wild), earliest)
 
     def _follow(self, values: Sequence[_Value]) -> tuple[BiasFilter, list[Sample]]:
-        bias_filter, samples = BiasFilter(ValidationResiduals.of(self._card, self._output)), []
+        """Runs a filter over them, and notes what it refuses."""
+        bias_filter, samples = BiasFilter(self._validation), []
         for time, residual, ids, _ in values:
             own, point = self._predicted[ids[0]], bias_filter.add(residual)
             place, shape = own.places[self._output], own.shapes[self._output]
             samples.append(Sample(time.timestamp(), place, shape, point))
+        for value, sample in zip(values, samples, strict=True):
+            if sample.point.refusal:
+                self.refusals |= dict.fromkeys(value.ids, sample.point.refusal)
         return bias_filter, samples
 
     def _delay(self) -> float:
@@ -137,21 +163,20 @@ class OutputReplay:
         sizes, offset = found.sizes, 0.0
         if self._applied:
             offset = float(found.surface.at(self._applied[-1].place[None])[0])
+        margin = self._filter.margin  # It knows nothing of the controls.
         reason = alarm(self._filter) or self._unusable()
-        accepted = [
-            v for v, s in zip(self._values, self._samples, strict=True) if not s.point.refusal
-        ]
+        last = datetime.fromtimestamp(self._applied[-1].time, UTC) if self._applied else None
         return Drift(
             offset=offset,
             applied=len(self._applied),
             mae=_mean(np.abs(found.errors[-WINDOW:]).tolist()),
             raw_mae=_mean([abs(point.residual) for point in recent]),
-            margin=found.margin(sizes, self._filter.margin),
+            margin=found.margin(sizes, margin and margin + found.shortfall),
             coverage=self._coverage(sizes),
             alarm=reason is not None,
             reason=reason,
             limited=abs(offset) >= found.surface.limit,
-            last_sample=accepted[-1].time if accepted else None,
+            last_sample=last,
             stale_after=self._controls.stale_after or self._stale_after(),
         )
 
@@ -165,9 +190,9 @@ class OutputReplay:
         return _mean(covered)
 
     def _unusable(self) -> str | None:
-        latest = sorted(self._observations, key=lambda each: each.time)[-_TOO_MANY_UNUSABLE:]
+        latest = sorted(self._observations, key=lambda each: each.time)[-TOO_MANY_UNUSABLE:]
         usable = {key for value in self._values for key in value.ids}
-        if len(latest) < _TOO_MANY_UNUSABLE or any(each.id in usable for each in latest):
+        if len(latest) < TOO_MANY_UNUSABLE or any(each.id in usable for each in latest):
             return None
         why = (self.set_aside | self.refusals)[latest[-1].id]
         return f"None of the last {len(latest)} lab values could be used. The latest: {why}"

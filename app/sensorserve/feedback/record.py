@@ -11,7 +11,10 @@ from sensorserve.feedback.observation import DEFAULT_ASSET, MAX_NAME
 from sensorserve.model.result import FlagCode, Quality
 
 MAX_RECORDS = 5000  # In one request.
+MOST_AHEAD = timedelta(minutes=5)  # That another machine's clock may be.
 _LATE = timedelta(seconds=5)  # A stream takes about this long at most to store a record.
+
+_FAULTS = "frozen", "spike", "inconsistent"
 
 Values = dict[str, float | None]
 _Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]*\Z")]
@@ -36,7 +39,10 @@ class Record(Struct, kw_only=True, forbid_unknown_fields=True):
     quality: Quality
     flags: list[RecordedFlag] = []
     running: Annotated[bool, Meta(description="false while the unit is stopped")] = True
-    reason: Annotated[str, Meta(max_length=500, description="Why it is bad")] | None = None
+    reason: (
+        Annotated[str, Meta(max_length=500, description="Why it is bad, or was not published")]
+        | None
+    ) = None
 
     def stands_at(self, time: datetime) -> bool:
         """Returns whether it was still the current one at that time, had none followed it."""
@@ -44,11 +50,14 @@ class Record(Struct, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def doubt(self) -> str | None:
+        """What its readings cannot show by themselves. A gap or a value out of range, they can."""
         if not self.running:
             return "the unit was stopped"
-        flags = (f"{flag.input or 'the row'} was flagged {flag.code}" for flag in self.flags)
-        # An answer that is bad for want of a service says nothing against the readings.
-        return ", ".join(flags) or (None if self.quality == "good" else "they were not checked")
+        faults = (f"{f.input} was flagged {f.code}" for f in self.flags if f.code in _FAULTS)
+        is_explained = self.quality == "good" or self.flags
+        return ", ".join(faults) or (
+            None if is_explained else f"they were recorded as {self.quality}"
+        )
 
 
 def mean_of(rows: Sequence[Values], name: str) -> float | None:

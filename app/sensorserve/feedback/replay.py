@@ -79,7 +79,9 @@ def replay(
     controls: Controls = NO_CONTROLS,
 ) -> AssetState:
     """Works an asset's state out. `history` has each output's observations, in any order."""
-    predicted = predict_each(predictor, chain.from_iterable(history.values()))
+    predicted = predict_each(
+        predictor, chain.from_iterable(history.values()), checked=controls.check_sensors
+    )
     outputs = {
         name: OutputReplay(predictor.card, i, history.get(name, []), predicted, controls)
         for i, name in enumerate(predictor.outputs)

@@ -23,11 +23,15 @@ class Predicted:
     shapes: Sequence[float] = ()
 
 
-def predict_each(predictor: Predictor, observations: Iterable[Observation]) -> dict[str, Predicted]:
+def predict_each(
+    predictor: Predictor, observations: Iterable[Observation], *, checked: bool
+) -> dict[str, Predicted]:
     """Returns them by id."""
     unique, card = list({each.id: each for each in observations}.values()), predictor.card
     found, layout, fits = {}, None, []
-    for each, own in zip(unique, _predict(predictor, unique) if unique else (), strict=True):
+    for each, own in zip(
+        unique, _predict(predictor, unique, checked) if unique else (), strict=True
+    ):
         if layout != (layout := (each.features.keys(), each.measured.keys(), each.units)):
             has_inputs = all(map(each.fits, card.inputs))
             fits = [has_inputs and each.fits(column) for column in card.outputs]
@@ -37,10 +41,12 @@ def predict_each(predictor: Predictor, observations: Iterable[Observation]) -> d
     return found
 
 
-def _predict(predictor: Predictor, observations: list[Observation]) -> list[Predicted]:
+def _predict(
+    predictor: Predictor, observations: list[Observation], checked: bool
+) -> list[Predicted]:
     card, outputs = predictor.card, range(len(predictor.outputs))
     rows = [[*map(each.features.get, predictor.inputs)] for each in observations]
-    readings, back = np.array(rows, float), card.rows_back(checked=True)
+    readings, back = np.array(rows, float), card.rows_back(checked=checked)
     series: list[Series] = [(None, readings)]
     if back and (card.window > 1 or any(each.history for each in observations)):
         earlier = (each.earlier_rows(predictor.inputs)[-back:].copy() for each in observations)
@@ -50,9 +56,10 @@ def _predict(predictor: Predictor, observations: list[Observation]) -> list[Pred
     except ModelError as error:
         if len(observations) == 1:
             return [Predicted([str(error) for _ in outputs])]
-        return [_predict(predictor, [each])[0] for each in observations]
+        return [_predict(predictor, [each], checked)[0] for each in observations]
     shapes = predictor.shapes(result, series).tolist()
-    mark_faults(predictor, series, result)
+    if checked:
+        mark_faults(predictor, series, result)
     filled, own = predictor.without_gaps(readings), result.predictions
     located = zip(*(places(axes_of(card, i), filled, own[:, i]) for i in outputs), strict=True)
     doubts = _doubts(predictor, observations, result)

@@ -41,7 +41,7 @@ observations = Table(
     Column("units", Text, nullable=False),
     Column("history", Text),
     Column("received", BigInteger),
-    Column("source", Text),  # JSON, if its readings came from the record.
+    Column("source", Text),  # JSON: which recorded predictions belong to it.
     sql.UniqueConstraint("model", "id"),
     sql.Index("sensorserve_by_asset", "model", "asset", "microseconds", "number"),
     sql.Index("sensorserve_by_time", "model", "microseconds", "number"),

@@ -37,7 +37,7 @@ class Store(Database):
             if known := _select(connection, model, _row.id == new.id):
                 connection.rollback()
                 return known[0][1]
-            if new.source:
+            if new.is_from_record:
                 _refuse_if_withdrawn(connection, model, new)
             _require_room(connection, model, new.asset, max_assets)
             row = {

@@ -90,7 +90,7 @@ class SensorLimits(Struct, frozen=True):
 
     @property
     def rows_back(self) -> int:
-        return max(each or 0 for each in self.repeats) + SPIKE_ROWS
+        return 2 * max(each or 0 for each in self.repeats) + SPIKE_ROWS
 
 
 class CorrectionSettings(Struct, frozen=True, kw_only=True):

@@ -56,20 +56,31 @@ class Residuals:
         return np.where(np.isnan(standardised), np.nan, pulled * self.deviations**2)
 
 
-def repeats(readings: Doubles) -> NDArray[np.intp]:
-    """Returns how many rows in a row, up to and with each, have had its value."""
-    at = np.arange(len(readings))[:, None]
+def repeats(readings: Doubles, reach: NDArray[np.intp] | None = None) -> NDArray[np.intp]:
+    """Returns how many readings in a row, up to and with each, have had its value.
+
+    A missing one does not end the run. With `reach`, only so many earlier rows count.
+    """
+    at, known = np.arange(len(readings))[:, None], ~np.isnan(readings)
+    held = np.take_along_axis(readings, np.maximum.accumulate(at * known), 0)
     changed = np.ones(readings.shape, bool)
-    changed[1:] = readings[1:] != readings[:-1]
-    return np.asarray(at + 1 - np.maximum.accumulate(at * changed))
+    changed[1:] = held[1:] != held[:-1]
+    start, counts = np.maximum.accumulate(at * changed), known.cumsum(axis=0)
+    start = start if reach is None else np.maximum(start, at - reach)
+    return np.asarray((counts - np.take_along_axis(counts - known, start, 0)) * known)
 
 
 def steps(values: Doubles) -> Doubles:
-    """Returns each value minus the median of the three before it, or NaN if any is missing."""
+    """Returns each value minus the median of the three before it.
+
+    If some of those are missing, it is its distance from the range of the others.
+    """
     found = np.full(values.shape, np.nan)
     if len(values) > SPIKE_ROWS:
-        a, b, c = values[:-3], values[1:-2], values[2:-1]
-        found[3:] = values[3:] - np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+        a, b, c, own = values[:-3], values[1:-2], values[2:-1], values[3:]
+        median = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+        nearest = own.clip(np.fmin(np.fmin(a, b), c), np.fmax(np.fmax(a, b), c))
+        found[3:] = own - np.where(np.isnan(median), nearest, median)
     return found
 
 
@@ -78,6 +89,7 @@ class SensorChecks:
         self._card, self._residuals = card, Residuals(card)
         found = np.array([limits.repeats, limits.steps, limits.residuals], float)
         self._repeats, self._steps, self._limits = np.where(np.isnan(found), np.inf, found)
+        self._reach = np.array([2 * (each or 0) for each in limits.repeats])
 
     def __call__(self, history: Doubles | None, readings: Doubles) -> Checked:
         """With no history and no window, the rows are unrelated, so each is checked by itself."""
@@ -102,7 +114,7 @@ class SensorChecks:
         """Returns each reading's code, and whether it is clearly faulty."""
         x, codes = self._residuals.standardised(rows), np.zeros(rows.shape, np.uint8)
         if consecutive:
-            frozen = repeats(rows) > self._repeats
+            frozen = repeats(rows, self._reach) > self._repeats
             codes[frozen], x[frozen] = FROZEN, np.nan
         residuals = self._residuals(x)
         if consecutive and self._find_spikes(x, residuals, codes):

@@ -65,6 +65,8 @@ class RecordService:
             own.cards.get(found[0].version or "", card),
         )
         doubt = next((each.doubt for each in found if each.doubt), None)
+        if average and 2 * sum(each.period for each in found) < average:
+            doubt = doubt or "under half of the time that they are averaged over was recorded"
         longest = max((model.card for model in own.loaded.values()), key=lambda each: each.window)
         earlier = await self._history(name, found[0], longest)
         units = {c.name: c.unit for c in recorded.inputs + card.outputs if c.unit}

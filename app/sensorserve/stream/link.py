@@ -22,7 +22,7 @@ class Link(ABC):
     """One connection to the plant, which gives `tags` its readings and takes the predictions."""
 
     def __init__(self, url: str, tags: Tags) -> None:
-        self.url, self.tags, self.is_up = url, tags, False
+        self.url, self.tags, self.is_up, self._has_worked = url, tags, False, False
 
     @abstractmethod
     def connected(self) -> AbstractAsyncContextManager[None]:
@@ -34,16 +34,23 @@ class Link(ABC):
 
     @abstractmethod
     async def write(self, records: Mapping[str, Record]) -> None:
-        """Writes each asset's mapped outputs, and nothing else."""
+        """Writes each asset's mapped outputs, and nothing else. A refusal becomes its `reason`."""
+
+    def refuse(self, mistake: str) -> None:
+        """Stops the start. Later, one tag that has gone must not cost every asset its outputs."""
+        if not self._has_worked:
+            raise PlantError(mistake)
+        log.error("%s", mistake)
 
     async def keep_up(self) -> None:
         """Reconnects for ever. Only before its first success is a refusal taken as our mistake."""
-        pause, has_worked, reported = _FIRST_PAUSE_SECONDS, False, None
+        pause, reported = _FIRST_PAUSE_SECONDS, None
         while True:
             try:
                 async with self.connected():
                     log.info("Connected to %s, for %d tags", self.url, len(self.tags.addresses))
-                    self.is_up, has_worked, pause, reported = True, True, _FIRST_PAUSE_SECONDS, None
+                    self.is_up = self._has_worked = True
+                    pause, reported = _FIRST_PAUSE_SECONDS, None
                     try:
                         self.tags.listen()
                         await self.listen()
@@ -51,7 +58,8 @@ class Link(ABC):
                         self.is_up = False
                         self.tags.forget()
             except Exception as error:  # The libraries raise many kinds.
-                if isinstance(error, PlantError) and not has_worked:
+                self.tags.forget()
+                if isinstance(error, PlantError) and not self._has_worked:
                     raise
                 if reported != (reported := describe(error)):
                     log.warning("No connection to %s, so it will try again: %s", self.url, reported)
@@ -60,12 +68,17 @@ class Link(ABC):
 
     async def publish(self, records: Mapping[str, Record]) -> None:
         """Nothing is kept for a connection that is down: by then it would be old."""
+        problem = f"There is no connection to {self.url[:200]}."
         if self.is_up:
             try:
                 async with asyncio.timeout(TIMEOUT_SECONDS):
-                    await self.write(records)
+                    return await self.write(records)
             except Exception as error:
-                log.warning("The predictions could not be published: %s", describe(error))
+                problem = f"It could not be published: {describe(error)[:400]}"
+                log.warning("%s", problem)
+        for record in records.values():
+            record.reason = problem
+        return None
 
 
 def describe(error: BaseException) -> str:

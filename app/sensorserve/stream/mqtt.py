@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import re
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -21,6 +22,7 @@ from sensorserve.tables.quality import is_good_code
 MAX_PAYLOAD_BYTES = 4096
 _QUEUED_MESSAGES, _TOPICS_AT_ONCE, _KEEPALIVE_SECONDS = 20_000, 500, 10
 _MILLISECONDS_FROM = 1e11  # A time in seconds would be over 3,000 years from 1970.
+_WORDS = {b"true": b"1", b"false": b"0", b"null": b"nan"}
 _REFUSALS = 4, 5, 134, 135  # A bad user or password, or not authorised, in MQTT 3.1.1 and 5.
 
 _quiet = logging.getLogger(f"{__name__}.library")  # It warns whenever ten publications overlap.
@@ -31,25 +33,27 @@ class _Message(msgspec.Struct):
     value: float | bool | None
     time: str | float | None = None
     quality: str | int | bool | None = None
-    timestamp: object = None  # These are refused: they would be passed over, as if good and fresh.
-    status: object = None
 
 
-_decode = msgspec.json.Decoder(_Message | float | bool | None, strict=False).decode
+_decode = msgspec.json.Decoder(dict[str, object]).decode
+# A time or a quality by another name is refused: it would be passed over, as if fresh and good.
+_OTHER_NAMES = {
+    "time": re.compile(r"(?i)ts?|.*(?:time|stamp|date).*"),
+    "quality": re.compile(r"(?i)qc?|.*(?:qual|stat[eu]|valid|good|bad|err|fault).*"),
+}
 
 
 def parse_reading(payload: bytes, *, retained: bool) -> Reading:
     """Reads a bare number, or {"value", "time", "quality"}. It raises ValueError."""
     if len(payload) > MAX_PAYLOAD_BYTES:
         raise ValueError(f"it is over the limit of {MAX_PAYLOAD_BYTES:,} bytes")
-    if payload.lstrip()[:1] == b"{" or payload in (b"true", b"false", b"null"):
-        message = _decode(payload)
-    else:
-        message = float(payload)  # Devices also write 007, +1.5 and NaN.
-    if not isinstance(message, _Message):
-        message = _Message(message)
-    if (message.time is None and message.timestamp) or (message.quality is None and message.status):
-        raise ValueError("its time and quality must be called `time` and `quality`")
+    if payload.lstrip()[:1] == b"{":
+        message = msgspec.convert(fields := _decode(payload), _Message, strict=False)
+        for name, others in _OTHER_NAMES.items():
+            if name not in fields and any(map(others.fullmatch, fields)):
+                raise ValueError(f"its {name} must be called `{name}`")
+    else:  # Devices also write 007, +1.5 and NaN.
+        message = _Message(float(_WORDS.get(payload.lower(), payload)))
     when = message.time
     if isinstance(when, str):
         when = parse_time(when).timestamp()
@@ -69,6 +73,9 @@ class MqttLink(Link):
         for topic, place in addresses(plant, "inputs", "tags", "measured", "outputs"):
             if {*topic} & {*"+#\0"}:
                 raise PlantError(f"{place} is {topic!r}. It must be one topic, with no + or #.")
+        for topic, place in addresses(plant, "outputs"):
+            if topic.startswith("$"):
+                raise PlantError(f"{place} is {topic!r}, but topics with a $ are the broker's.")
         check_addresses(plant)
         self._tls = self._tls_context(settings)
 
@@ -120,7 +127,7 @@ class MqttLink(Link):
             codes = await self._client.subscribe([(each, int(each in labs)) for each in topics])
             for topic, code in zip(topics, codes, strict=True):
                 if getattr(code, "value", code) >= 128:  # type: ignore[operator]
-                    raise PlantError(f"{self.url} refuses a subscription to {topic!r}.")
+                    self.refuse(f"{self.url} refuses a subscription to {topic!r}.")
 
     async def listen(self) -> None:
         async for message in self._client.messages:

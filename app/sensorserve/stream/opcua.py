@@ -110,21 +110,21 @@ class OpcUaLink(Link):
             ) from None
 
     async def _check_outputs(self) -> None:
+        self._types = {}
         for address, place in addresses(self._plant, "outputs"):
             wanted = [ua.AttributeIds.DataType, ua.AttributeIds.UserAccessLevel]
             kind, access = await self._client.get_node(address).read_attributes(wanted)
             if not (kind.Value and access.Value and kind.StatusCode and kind.StatusCode.is_good()):
-                raise PlantError(f"{place}: {self.url} has no variable {address!r}.")
+                self.refuse(f"{place}: {self.url} has no variable {address!r}.")
+                continue
             if not access.Value.Value & ua.AccessLevel.CurrentWrite.mask:
-                raise PlantError(f"{place}: this client may not write to {address!r}.")
-            found = (
-                None
-                if kind.Value.Value.NamespaceIndex
-                else _NUMBERS.get(kind.Value.Value.Identifier)
-            )
-            if found is None or not (found in _FLOATS or place.endswith("_quality")):
-                raise PlantError(f"{place}: {address!r} must be a Float or a Double.")
-            self._types[address] = found
+                self.refuse(f"{place}: this client may not write to {address!r}.")
+            own = kind.Value.Value
+            found = None if own.NamespaceIndex else _NUMBERS.get(own.Identifier)
+            if found in _FLOATS or (found and place.endswith("_quality")):
+                self._types[address] = found
+            else:
+                self.refuse(f"{place}: {address!r} must be a Float or a Double.")
 
     async def _subscribe(self) -> None:
         """A new timestamp counts as a change, so a steady sensor is told from a silent one."""
@@ -144,7 +144,7 @@ class OpcUaLink(Link):
             )
             for node, result in zip(nodes, results, strict=True):
                 if isinstance(result, ua.StatusCode):
-                    raise PlantError(f"{places[node]}: {self.url} says {result.name} for {node!r}.")
+                    self.refuse(f"{places[node]}: {self.url} says {result.name} for {node!r}.")
 
     def datachange_notification(self, node: Node, value: Any, data: Any) -> None:
         """asyncua calls it."""
@@ -168,19 +168,22 @@ class OpcUaLink(Link):
 
     async def write(self, records: Mapping[str, Record]) -> None:
         writes = [
-            (address, self._value(record, key, self._types[address]))
+            (address, self._value(record, key, self._types.get(address, _FLOATS[1])), record)
             for asset, record in records.items()
             for key, address in self._plant.assets[asset].outputs.items()
         ]
         for first in range(0, len(writes), _NODES_AT_ONCE):
-            nodes, values = zip(*writes[first : first + _NODES_AT_ONCE], strict=True)
+            nodes, values, own = zip(*writes[first : first + _NODES_AT_ONCE], strict=True)
             results = await self._client.write_values(
                 map(self._client.get_node, nodes), values, False
             )
-            for node, result in zip(nodes, results, strict=True):
+            for node, record, result in zip(nodes, own, results, strict=True):
                 if not result.is_good():
-                    advice = ". If it takes no status or time, set [opcua] write_status = false"
-                    self.tags.complain(node, f"is not written: {result.name}{advice}")
+                    why = f"is not written: {result.name}"
+                    record.reason = f"{node[:300]} {why}."
+                    if result.value == ua.StatusCodes.BadWriteNotSupported:
+                        why += ". If it takes no status or time, set [opcua] write_status = false"
+                    self.tags.complain(node, why)
 
     def _value(self, record: Record, key: str, kind: ua.VariantType) -> ua.DataValue:
         part = "" if key in record.predictions else next((p for p in PARTS if key.endswith(p)), "")

@@ -11,7 +11,7 @@ import msgspec
 
 from sensorserve.client.errors import ConflictError, InvalidRequestError, ServiceError
 from sensorserve.feedback.record import MAX_RECORDS, Record
-from sensorserve.stream.service import Service
+from sensorserve.stream.service import ID_PREFIX, Service
 from sensorserve.stream.tags import LabValue
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class Outbox:
             return
         key = hashlib.sha256(repr((asset, output, value, time)).encode()).hexdigest()[:24]
         try:
-            if why := await self._service.observe(asset, {output: value}, time, f"stream-{key}"):
+            if why := await self._service.observe(asset, {output: value}, time, ID_PREFIX + key):
                 log.warning("%s is stored, but not applied. %s", _describe(lab), why)
         except (InvalidRequestError, ConflictError) as error:
             log.error("%s is not stored. %s", _describe(lab), error)

@@ -2,12 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sensorserve.missing import mark_missing
 from sensorserve.stream.plant import Plant
 from sensorserve.stream.tags import Tags
 from sensorserve.tables.conditions import Condition
@@ -22,7 +23,7 @@ class Row:
 
     readings: Values  # By input, with NaN for a missing one.
     history: Sequence[Values]
-    running: bool | None  # None until `running_when` could be tested.
+    running: bool | None  # None if `running_when` cannot tell.
 
     def arrays(self, inputs: Sequence[str]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         rows = np.array(
@@ -34,6 +35,7 @@ class Row:
 class Assembler:
     def __init__(self, plant: Plant, tags: Tags) -> None:
         self._assets, self._tags, self.rows_back = plant.assets, tags, 0
+        self.sentinels: Collection[float] = ()  # The model's readings that mean none.
         self._history = {name: deque[Values]() for name in plant.assets}
         self._running = {k: None if a.running_when else True for k, a in plant.assets.items()}
         by_text: dict[str, list[str]] = {}
@@ -48,10 +50,13 @@ class Assembler:
             for name, asset in self._assets.items()
         }
         for condition, names in self._conditions:
-            table = number_table({key: [found[n][key] for n in names] for key in condition.columns})
+            columns = {key: np.array([found[n][key] for n in names]) for key in condition.columns}
+            table = number_table(
+                {k: mark_missing(v, [*self.sentinels]).tolist() for k, v in columns.items()}
+            )
             for name, holds in zip(names, condition.holds(table), strict=True):
-                if holds is not None:  # While its tag is missing, a unit stays as it was.
-                    self._running[name] = holds
+                # Without its tag a running unit runs on, but a stopped one might start unseen.
+                self._running[name] = (self._running[name] or None) if holds is None else holds
         for name in (name for name, running in self._running.items() if not running):
             self._history[name].clear()
         return {

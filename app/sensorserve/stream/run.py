@@ -27,13 +27,14 @@ from sensorserve.stream.rows import Assembler, Row
 from sensorserve.stream.service import Service
 from sensorserve.stream.tags import Tags
 from sensorserve.tables.durations import write_duration
+from sensorserve.tables.units import same_unit
 
 log = logging.getLogger(__name__)
 
 _UNKNOWN_EVERY = 5.0  # Until the service says the model's period.
 _LEAST_STALE_SECONDS = 60
 _PATIENCE_SECONDS = 2, 10  # For a tick's answers: `every`, but within these.
-_BEHIND = "The stream had fallen behind."
+_BEHIND, _STOPPED = "The stream had fallen behind.", "The stream was stopped."
 
 
 class Stream:
@@ -97,7 +98,10 @@ class Stream:
         link, *others = tasks = [asyncio.create_task(each) for each in jobs]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         await _cancel(others)
-        await self._link.publish(self._bad(time.time(), self._rows.rows(-math.inf), ""))
+        last = self._bad(time.time(), self._rows.rows(-math.inf), _STOPPED)
+        if self._link.is_up:
+            await self._link.publish(last)
+            self._keep(last)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._outbox.flush(), TIMEOUT_SECONDS)
         self._outbox.report_losses()
@@ -133,6 +137,7 @@ class Stream:
     def _use(self, model: RemoteModel) -> None:
         checked = model.checked_rows if self._service.checks_sensors(model) else 0
         self._model, self._rows.rows_back = model, max(model.history_rows, checked or 0)
+        self._rows.sentinels = model.card.missing_values
 
     def _summary(self, model: RemoteModel) -> str:
         checks = "checked" if self._service.checks_sensors(model) else "NOT checked"
@@ -144,7 +149,8 @@ class Stream:
     async def _restore_history(self, rows: int) -> None:
         """So a quick restart costs no whole window of short histories."""
         for asset in self._plant.assets:
-            found, last = await self._service.recorded(asset, rows), time.time() // self._period
+            found, last = await self._service.recorded(asset, rows + 1), time.time() // self._period
+            found = [each for each in found if each.reason != _STOPPED][:rows]
             unbroken = (
                 each.features
                 for i, each in enumerate(found)
@@ -196,7 +202,9 @@ class Stream:
             if bool(problem) != bool(self._problem):
                 log.warning(
                     "%s",
-                    f"The outputs are bad. {problem}" if problem else "The service answers again.",
+                    f"The outputs are bad. {problem}"
+                    if problem
+                    else "The outputs have values again.",
                 )
             self._problem = problem
             await self._link.publish(records)
@@ -206,13 +214,27 @@ class Stream:
         if self._model is None:
             return await self._meet_service()
         if (model := await self._service.model()).version != self._model.version:
-            self._check(model)
+            self._check_change(self._model, model)
             if model.card.period != self._model.card.period:
                 self._rows.forget()
             self._use(model)
             log.info("%s", self._summary(model))
-        self._use(model)
+        self._use(model)  # A new shadow may need more history.
         return model
+
+    def _check_change(self, old: RemoteModel, new: RemoteModel) -> None:
+        """No tag or output carries its unit, so another one would pass unseen."""
+        units = {column.name: column.unit for column in old.card.inputs + old.card.outputs}
+        try:
+            self._check(new)
+            for column in new.card.inputs + new.card.outputs:
+                if not same_unit(units.get(column.name), column.unit):
+                    raise PlantError(
+                        f"It has {column.name} in {column.unit}, not {units[column.name]}."
+                    )
+        except PlantError as error:
+            mend = "Mend the file and restart the stream"
+            raise PlantError(f"Version {new.version} does not fit. {mend}. {error}") from None
 
     def _bad(self, when: float, rows: dict[str, Row], reason: str) -> dict[str, Record]:
         """Returns each asset's record as it stands without an answer."""

@@ -22,6 +22,7 @@ from sensorserve.stream.plant import Plant
 from sensorserve.stream.rows import Row
 
 _TIMEOUT_SECONDS, _IN_FLIGHT = 10, 4
+ID_PREFIX = "stream-"
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -92,10 +93,18 @@ class Service:
         return found[:count]
 
     async def last_lab_value(self, asset: str, output: str) -> float | None:
-        page = await self._get("observations", {"asset": asset})
-        return next(
-            (o["measured"][output] for o in page["observations"] if output in o["measured"]), None
-        )
+        """Returns the last that a stream sent, even if it has been withdrawn."""
+        found = []
+        for withdrawn in ("false", "true"):
+            page = await self._get(
+                "observations", {"asset": asset, "withdrawn": withdrawn, "limit": "1000"}
+            )
+            found += [
+                (datetime.fromisoformat(each["time"]), each["measured"][output])
+                for each in page["observations"]
+                if each["id"].startswith(ID_PREFIX) and output in each["measured"]
+            ]
+        return max(found)[1] if found else None
 
     async def observe(
         self, asset: str, measured: dict[str, float], time: float, key: str

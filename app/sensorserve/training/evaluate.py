@@ -81,6 +81,7 @@ class LabBacktest:
 
     lab_values: int
     not_applied: int
+    doubtful: int  # Of those, the ones whose readings were.
     first_alarm_row: int | None
     uncorrected: Score
     last_lab_value: Score
@@ -114,7 +115,7 @@ def evaluate_with_lab(
         scores[name] = score(raw[:, i] + run.offsets, truth[:, i], _column(margins, i))
         held = score(run.held, truth[:, i])
         labs[name] = LabBacktest(
-            run.lab_values, run.refused, run.first_alarm, plain.outputs[name], held
+            run.lab_values, run.refused, run.doubtful, run.first_alarm, plain.outputs[name], held
         )
     return LabEvaluation(plain.rows, plain.quality, scores, labs)
 

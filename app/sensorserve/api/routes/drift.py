@@ -24,6 +24,7 @@ class Controls(BaseModel):
     reset: datetime | None = Field(description="Samples from before this are not applied")
     stale_after: float | None = Field(description="Seconds; null follows the lab's own rhythm")
     lab_delay: float | None = Field(description="Seconds; null follows the lab's own rhythm")
+    check_sensors: bool = Field(description="Whether a sample must pass the sensor checks")
 
 
 class AssetControls(Controls):

@@ -18,8 +18,15 @@ from sensorserve.codecs.codec import LARGE_BYTES
 from sensorserve.codecs.observations import NAME_RULES, ObservationRequest, parse_observation
 from sensorserve.errors import NotFoundError
 from sensorserve.feedback import export
-from sensorserve.feedback.observation import ConflictError, Observation, Selection, Withdrawal
+from sensorserve.feedback.observation import (
+    ConflictError,
+    Observation,
+    Selection,
+    Source,
+    Withdrawal,
+)
 from sensorserve.serving.catalog import ServedModel
+from sensorserve.serving.records import lab_join
 
 
 class Stored(BaseModel):
@@ -66,6 +73,8 @@ async def add_observation(request: Request, name: str) -> Receipt:
     new, timed = parse_observation(await RequestContext(request).read_body(LARGE_BYTES), model.card)
     if not new.features:
         new = await service.records.with_readings(name, service.catalog.versions_of(name), new)
+    elif any(join := lab_join(model.card)):
+        new.source = Source(*join, doubt=None, gave_readings=False)
     known = await service.feedback.add(name, new)
     if known and not _is_repeat(known, new if timed else replace(new, time=known.time)):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
@@ -159,9 +168,9 @@ async def withdraw_observation(
 
 
 def _is_repeat(known: Observation, new: Observation) -> bool:
-    if known.source and new.source:  # More may have been recorded between the two.
+    if known.is_from_record and new.is_from_record:  # More may have been recorded between the two.
         return (known.asset, known.time, known.measured) == (new.asset, new.time, new.measured)
-    return known == replace(new, units=known.units)
+    return known == replace(new, units=known.units, source=known.source)
 
 
 def _stored(model: ServedModel, observation: Observation) -> Stored:

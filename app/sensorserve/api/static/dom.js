@@ -33,6 +33,9 @@ function update(parent, wanted) {
 
 export const show = (id, ...children) => update(byId(id), [...html("div", {}, ...children).childNodes]);
 
+// A plot is drawn at its real size, so that its text is as large on any screen.
+export const plotWidth = (id) => byId(id).clientWidth || 480;
+
 export const terms = (pairs) =>
   Object.entries(pairs).flatMap(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
 

@@ -1,7 +1,7 @@
 // The chosen asset's correction: its state, its residuals over time, and the operator's controls.
 import { call } from "./api.js";
-import { byId, html, show, svg, table } from "./dom.js";
-import { figure, moment, percent } from "./format.js";
+import { byId, html, plotWidth, show, svg, table } from "./dom.js";
+import { clock, figure, moment, percent } from "./format.js";
 
 const ACTIONS = {
   Freeze: { frozen: true },
@@ -13,21 +13,22 @@ let asset = null;
 let refresh = null;
 
 function plot(output, points) {
+  const right = plotWidth("drift-plots") - 6;
   const times = points.map((point) => Date.parse(point.time));
   const kept = points.filter((point) => point.applied).map((point) => point.residual);
   const [low, high] = [Math.min(0, ...kept), Math.max(0, ...kept)];
-  const x = (i) => 48 + 426 * (times[i] - times[0]) / (times.at(-1) - times[0] || 1);
+  const x = (i) => 48 + (right - 48) * (times[i] - times[0]) / (times.at(-1) - times[0] || 1);
   // A refused value may be far off the scale, so it is drawn at the edge.
   const y = (value) => Math.max(22, Math.min(138, 132 - 104 * (value - low) / (high - low || 1)));
   const label = (text, at) => svg("text", at, text);
-  const day = (time) => new Date(time).toLocaleDateString();
-  return svg("svg", { class: "plot", viewBox: "0 0 480 156", role: "img" },
+  const day = (time) => (times.at(-1) - times[0] < 86400e3 ? clock(time) : new Date(time).toLocaleDateString());
+  return svg("svg", { class: "plot full", viewBox: `0 0 ${right + 6} 156`, role: "img" },
     svg("title", {}, `${output}: residuals over time`),
-    label(`${output}: lab minus raw. Line: the correction. Rings: not applied.`, { y: 11 }),
+    label(`${output}: lab minus raw. Line: the correction.`, { y: 11 }),
     ...[...new Set([low, high])].map((v) => label(figure(v, 3), { x: 42, y: y(v) + 4, "text-anchor": "end" })),
     label(day(times[0]), { x: 48, y: 153 }),
-    label(day(times.at(-1)), { x: 474, y: 153, "text-anchor": "end" }),
-    svg("line", { class: "axis", x1: 48, x2: 474, y1: y(0), y2: y(0) }),
+    label(day(times.at(-1)), { x: right, y: 153, "text-anchor": "end" }),
+    svg("line", { class: "axis", x1: 48, x2: right, y1: y(0), y2: y(0) }),
     svg("polyline", { class: "offset", points: points.map((p, i) => `${x(i)},${y(p.offset)}`).join(" ") }),
     ...points.map((p, i) => svg("circle", { cx: x(i), cy: y(p.residual), r: 2.5, class: p.applied ? "" : "refused" })));
 }

@@ -26,7 +26,9 @@ export const labelled = (column) => (column.unit ? `${column.name} (${column.uni
 
 export const percent = (share) => (share == null ? "–" : `${Math.round(100 * share)}%`);
 
-export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "short", timeStyle: "medium" });
+
+export const clock = (time) => new Date(time).toLocaleTimeString();
 
 export const flagText = ({ input, code }) =>
   (input == null ? "too little history" : `${input} ${code === "spike" ? "has a" : "is"} ${code.replaceAll("_", " ")}`);

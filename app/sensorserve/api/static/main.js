@@ -53,7 +53,7 @@ async function update() {
     main.hidden ||= locked;
     forgetTraffic();
     if (locked) showStatus("locked", "locked", savedKey() && "That key is wrong.");
-    else showStatus("unreachable", "unreachable", `The service does not answer. ${error.message}${old}`);
+    else showStatus("unreachable", "unreachable", `The service does not answer. ${error.message.replace(/\.?$/, ".")}${old}`);
   }
 }
 

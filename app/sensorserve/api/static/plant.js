@@ -2,9 +2,10 @@
 import { call, serviceTime } from "./api.js";
 import { showAsset } from "./asset.js";
 import { byId, html, show, table } from "./dom.js";
-import { flagText, moment, withInterval } from "./format.js";
+import { clock, flagText, moment, withInterval } from "./format.js";
 
 const GRACE_SECONDS = 5;
+const RETIRED_SECONDS = 7 * 86400; // An asset that has been silent for longer raises no alarm for it.
 let assets = [];
 let chosenKey = null;
 
@@ -19,7 +20,7 @@ async function read(model) {
     const record = records.get(name);
     const age = record ? (serviceTime() - Date.parse(record.time)) / 1000 : Infinity;
     const current = age <= 2 * record?.period + GRACE_SECONDS ? record : null;
-    return { key: JSON.stringify([model.name, name]), model, name, record, current, drift: drifts.get(name), unknown };
+    return { key: JSON.stringify([model.name, name]), model, name, record, age, current, drift: drifts.get(name), unknown };
   });
   const problems = [
     unknown.drift && `${model.name}: its lab values are not known. ${unknown.drift}`,
@@ -28,11 +29,14 @@ async function read(model) {
   return { found, problems: problems.filter(Boolean) };
 }
 
-function alarmsOf({ model, name, record, current, drift }) {
+function alarmsOf({ model, name, record, age, current, drift }) {
   const found = [];
-  if (record && !current) found.push(`no prediction since ${moment(record.time)}.`);
+  if (!current && age < RETIRED_SECONDS) found.push(`no prediction since ${moment(record.time)}.`);
   if (current?.running && current.quality === "bad") found.push(`no usable prediction. ${current.reason ?? ""}`);
-  else if (current?.running && current.flags.length) found.push(`${current.flags.map(flagText).join("; ")}.`);
+  else if (current?.running) {
+    if (current.flags.length) found.push(`${current.flags.map(flagText).join("; ")}.`);
+    if (current.reason) found.push(current.reason);
+  }
   for (const [output, own] of Object.entries(drift?.outputs ?? {})) {
     if (own.alarm) found.push(`${output}: ${own.reason}`);
     if (own.limited) found.push(`${output}: the correction is at its limit.`);
@@ -70,7 +74,9 @@ function showAssets(isComplete) {
   const rows = assets.map((asset) => [
     html("div", {}, html("button", { class: "link", "data-key": asset.key, "aria-pressed": asset === chosen }, asset.name),
       html("small", {}, ` ${asset.model.name}`)),
-    html("div", {}, ...values(asset)), word(state(asset)), word(labState(asset))]);
+    html("div", {}, ...values(asset)),
+    html("div", {}, word(state(asset)), asset.current ? html("small", {}, ` ${clock(asset.current.time)}`) : ""),
+    word(labState(asset))]);
   const none = isComplete
     ? "None yet. An asset appears once sensorserve stream records it, or it has a lab value."
     : "They cannot be read just now.";
@@ -83,7 +89,8 @@ export async function showPlant(listing) {
   const models = await Promise.all(listing.models.map(read));
   const unread = models.flatMap((each) => each.problems);
   assets = models.flatMap((each) => each.found);
-  const alarms = [...unread, ...listing.problems, ...assets.flatMap(alarmsOf)];
+  const liveFirst = assets.toSorted((a, b) => !a.current - !b.current);
+  const alarms = [...unread, ...listing.problems, ...liveFirst.flatMap(alarmsOf)];
   show("alarms", ...(alarms.length ? alarms.map((text) => html("p", { class: "notice" }, text)) : [html("p", {}, "None.")]));
   showAssets(!unread.length); // One asset's details must not hold the alarms up.
   return alarms.length;

@@ -1,8 +1,8 @@
 // One output's recorded predictions over time, with their intervals and the lab's values.
-import { html, svg } from "./dom.js";
+import { html, plotWidth, svg } from "./dom.js";
 import { labelled, toWithin } from "./format.js";
 
-const [LEFT, RIGHT, TOP, BOTTOM] = [62, 474, 8, 150];
+const [LEFT, TOP, BOTTOM] = [62, 8, 150];
 
 // No line is drawn across a gap, or through a time with no value.
 function runsOf(records, name, step) {
@@ -19,6 +19,7 @@ function runsOf(records, name, step) {
 }
 
 export function trend(output, records, observations, start, end, step) {
+  const right = plotWidth("trends") - 6;
   const runs = runsOf(records, output.name, step);
   const labs = observations
     .map((each) => ({ time: Date.parse(each.time), value: each.measured[output.name], refused: output.name in each.not_applied }))
@@ -29,18 +30,18 @@ export function trend(output, records, observations, start, end, step) {
   const scaled = [...runs.flat().flatMap((p) => [p.low ?? p.value, p.high ?? p.value]),
     ...labs.filter((lab) => !lab.refused || !runs.length).map((lab) => lab.value)];
   const [low, high] = [Math.min(...scaled), Math.max(...scaled)];
-  const x = (time) => Math.min(RIGHT, LEFT + (RIGHT - LEFT) * (time - start) / (end - start)).toFixed(1);
+  const x = (time) => Math.min(right, LEFT + (right - LEFT) * (time - start) / (end - start)).toFixed(1);
   const y = (value) => Math.max(TOP, Math.min(BOTTOM, BOTTOM - (BOTTOM - TOP) * (high > low ? (value - low) / (high - low) : 0.5))).toFixed(1);
   const line = (points, key) => points.map((p) => `${x(p.time)},${y(p[key] ?? p.value)}`).join(" ");
   const form = end - start >= 86400e3 ? { dateStyle: "short", timeStyle: "short" } : { timeStyle: "short" };
   const clock = (time, at) => svg("text", { y: 168, ...at }, new Date(time).toLocaleString([], form));
   const doubtful = runs.flat().filter((p) => p.record.quality !== "good");
-  const plot = svg("svg", { class: "plot", viewBox: "0 0 480 172", role: "img" },
+  const plot = svg("svg", { class: "plot full", viewBox: `0 0 ${right + 6} 172`, role: "img" },
     svg("title", {}, `${output.name}: predictions and lab values over time`),
     ...[...new Set([low, (low + high) / 2, high])].flatMap((value) => [
-      svg("line", { class: "grid", x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) }),
+      svg("line", { class: "grid", x1: LEFT, x2: right, y1: y(value), y2: y(value) }),
       svg("text", { x: LEFT - 6, y: Number(y(value)) + 4, "text-anchor": "end" }, toWithin(value, high - low))]),
-    clock(start, { x: LEFT }), clock(end, { x: RIGHT, "text-anchor": "end" }),
+    clock(start, { x: LEFT }), clock(end, { x: right, "text-anchor": "end" }),
     ...runs.map((run) => svg("polygon", { class: "band", points: `${line(run, "high")} ${line(run.toReversed(), "low")}` })),
     ...runs.map((run) => svg("polyline", { class: "line", points: line([run[0], ...run], "value") })),
     ...doubtful.map((p) => svg("circle", { class: "doubtful", cx: x(p.time), cy: y(p.value), r: 1.8 })),
