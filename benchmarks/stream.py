@@ -41,6 +41,7 @@ def compare(server: Running, models: str, heard: dict) -> None:
     for asset in map(str, range(0, ASSETS, 10)):
         query = {"asset": asset, "limit": 1000}
         records = server.client.get("/models/turbine/predictions", params=query).json()["records"]
+        records = records[1:]  # The newest says that the stream was stopped.
         frame = pl.DataFrame([each["features"] for each in records[::-1]], infer_schema_length=None)
         again = model.predict(frame, check_sensors=True)[WARM_SECONDS:]
         served = [heard[asset, each["time"]][0] for each in records[::-1][WARM_SECONDS:]]

@@ -3,7 +3,9 @@
 import os
 import re
 import sys
+import tomllib
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -69,6 +71,16 @@ def test_the_manuals_override_builds_the_example_plug_in(tmp_path):
     build = compose_services("--file", override)["api"]["build"]
     assert build["context"] == str(ROOT / "examples/snake")
     assert Path(build["context"], build["dockerfile"]).samefile(ROOT / "deploy/plugin.Dockerfile")
+
+
+def test_the_simulated_plant_names_its_own_services_and_publishes_only_on_loopback():
+    services = compose_services("--profile", "plant")
+    file = tomllib.loads((ROOT / "examples/plant.toml").read_text())
+    hosts = {urlsplit(each["url"]).hostname for each in (file, file["mqtt"])}
+    assert hosts | {"simulator"} == set(services["plant"]["depends_on"])
+    assert services["simulator"]["command"][-1] in hosts
+    ports = [port for name in (*hosts, "plant") for port in services[name].get("ports", [])]
+    assert [(port["host_ip"], port["target"]) for port in ports] == [("127.0.0.1", 8000)]
 
 
 def test_apt_asks_no_questions():
