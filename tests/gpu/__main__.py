@@ -43,7 +43,7 @@ def main():
         report = {"status": verdict(parts, gpu), **subject, "parts": parts}
         options.report.write_text(json.dumps(report, indent=2))
     for name, part in parts.items():
-        print(f"{name:12}{part['status']:9}{part.get('seconds', '')}")
+        print(f"{name:14}{part['status']:9}{part.get('seconds', '')}")
     print(f"{report['status']}: {options.report}")
     sys.exit(any(parts[name]["status"] != "passed" for name in chosen))
 
