@@ -1,111 +1,151 @@
-"""Describes the public interface as a set of facts, one a line.
+"""Reads `interface.txt`, and describes today's code in the same terms."""
 
-`python -m tests.released.describe URL` prints them for a running service. `interface.txt` holds
-the facts of every release: add new lines to it, and never remove one.
-"""
-
+import functools
+import importlib
 import inspect
 import re
-import sys
+from pathlib import Path
 
-import httpx
 import typer
 
-from sensorserve import cli, model, ops
+from sensorserve.cli import app
 from sensorserve.settings import Settings
 
-ROW = [15, 1013, 80, 3.9, 25, 1086, 549, 133, 12]
-_TENSOR = {"name": "features", "datatype": "FP32", "shape": [1, 9], "data": ROW}
-_OBSERVATION = {"features": ROW, "measured": {"CO": 1.5, "NOX": 70}, "id": "a", "asset": "a"}
-_CALLS = [
-    ("POST", "/models/turbine/observations", _OBSERVATION),
-    ("POST", "/predict", {"features": [[None, *ROW[1:]]], "intervals": True, "asset": "a"}),
-    ("POST", "/predict", {"features": [1]}),
-    ("POST", "/models/none/predict", {"features": ROW}),
-    ("POST", "/v2/models/turbine/infer", {"id": "a", "inputs": [_TENSOR]}),
-    ("POST", "/v2/models/turbine/infer", {}),
-    *(
-        ("GET", path, None)
-        for path in (
-            *("/health", "/health/live", "/health/ready", "/health/ops/relu", "/models"),
-            *("/models/turbine/drift?asset=a", "/models/turbine/observations"),
-            *("/v2", "/v2/", "/v2/health/live", "/v2/health/ready", "/v2/models/turbine"),
-            *("/v2/models/turbine/ready", "/", "/docs", "/docs/oauth2-redirect", "/redoc"),
-        )
-    ),
-    ("DELETE", "/models/turbine/observations/a", None),
-]
+
+def released(kind):
+    """Yields each subject of this kind, with the text of its facts."""
+    text = Path(__file__).with_name("interface.txt").read_text().replace("\n  ", " ")
+    entries = re.findall(rf"^{kind} (.*?):(.*)$", text, re.MULTILINE)
+    assert entries, f"interface.txt has no {kind}"
+    for subjects, facts in entries:
+        yield from ((subject, facts.strip()) for subject in _expand(subjects))
 
 
-def python_facts():
-    for module in (model, ops):
-        for name in module.__all__:
-            member = getattr(module, name)
-            yield f"python {module.__name__}.{name}"
-            for i, each in enumerate(inspect.signature(member).parameters.values()):
-                default = "required" if each.default is each.empty else repr(each.default)
-                place = "keyword" if each.kind == each.KEYWORD_ONLY else i
-                yield f"python {module.__name__}.{name} argument {place} {each.name} {default}"
+def broken(kind, describe):
+    """The released facts that `describe(subject)` does not yield. It gives None for no subject."""
+    lost = []
+    for subject, text in released(kind):
+        if (found := describe(subject)) is None:
+            lost.append(subject)
+        else:
+            facts = {fact for word in text.split() for fact in _expand(word)}
+            lost += [f"{subject}: {fact}" for fact in sorted(facts - set(found))]
+    return lost
 
 
-def command_facts():
-    for name, command in typer.main.get_command(cli.app).commands.items():
-        for each in command.params:
-            for flag in each.opts + each.secondary_opts:
-                yield f"command {name} {flag} {'required' if each.required else each.default}"
+def _expand(text):
+    if not (found := re.fullmatch(r"(.*?)\{(.*?)\}(.*)", text)):
+        return [text]
+    return [each for one in found[2].split(",") for each in _expand(found[1] + one + found[3])]
 
 
-def setting_facts():
+def resolve(name):
+    """As `from module import ...` does, for the documented modules."""
+    module, rest = re.fullmatch(r"(sensorserve(?:\.model|\.ops)?)\.(.*)", name).groups()
+    return functools.reduce(getattr, rest.split("."), importlib.import_module(module))
+
+
+def signature_faults(function, shown):
+    """How a call that follows the signature `shown` would go wrong."""
+    old = inspect.signature(eval(f"lambda {shown[1:-1]}: None")).parameters.values()
+    new = inspect.signature(function)
+    by_place = [each.name for each in old if each.kind != each.KEYWORD_ONLY]
+    by_name = {each.name: each.name for each in old if each.kind == each.KEYWORD_ONLY}
+    try:
+        bound = new.bind(*by_place, **by_name).arguments
+    except TypeError as error:
+        yield str(error)
+        return
+    reached = {name: new.parameters[now] for now, name in bound.items()}
+    for each in old:
+        now = reached[each.name]
+        is_named = now.name == each.name and now.kind != now.POSITIONAL_ONLY
+        if each.kind != each.POSITIONAL_ONLY and not is_named:
+            yield f"{each.name} is now {now.name}, {now.kind.description}"
+        if each.default is not each.empty and (
+            now.default is now.empty or each.default not in (..., now.default)
+        ):
+            yield f"{each.name} has lost its default"
+
+
+def command_facts(name):
+    if not (command := typer.main.get_command(app).commands.get(name)):
+        return None
+    arguments = [each for each in command.params if each.param_type_name == "argument"]
+    counts = range(sum(each.required for each in arguments), len(arguments) + 1)
+    facts = [f"<{count}>" for count in counts]
+    facts += ["<...>" for each in arguments if each.nargs == -1]
+    for each in (each for each in command.params if each not in arguments):
+        usage, _ = each.get_help_record(typer.Context(command)) or ("", "")
+        choices = re.findall(r"(?<=\|)\w+|\w+(?=\|)", usage)
+        for flag in each.opts:
+            facts += [flag, f"{flag}!", f"{flag}={each.default}"]
+            facts += [f"{flag}:{choice}" for choice in choices]
+    return facts
+
+
+def required_flags(name):
+    options = typer.main.get_command(app).commands[name].params
+    return [each.opts for each in options if each.required and each.param_type_name == "option"]
+
+
+def setting_facts(_):
     for name, field in Settings.model_fields.items():
         default = getattr(field.default, "get_secret_value", lambda field=field: field.default)()
-        yield f"setting SENSORSERVE_{name.upper()} {default}"
+        variable = f"{Settings.model_config['env_prefix']}{name}".upper()
+        if variable.startswith("SENSORSERVE_"):
+            yield (short := variable.removeprefix("SENSORSERVE_"))
+            yield f"{short}={default}"
 
 
-def schema_facts(client):
-    schema = client.get("/openapi.json").json()
+def route_facts(schema):
+    def fields(shape, place):
+        if "$ref" in shape:
+            shape = schema["components"]["schemas"][shape["$ref"].rpartition("/")[2]]
+        inner = dict(shape.get("properties", {}))
+        if isinstance(shape.get("additionalProperties"), dict):
+            inner["*"] = shape["additionalProperties"]
+        for name, each in inner.items():
+            yield place + name
+            yield from fields(each, f"{place}{name}.")
+        for each in (*shape.get("anyOf", ()), *shape.get("oneOf", ()), shape.get("items")):
+            yield from fields(each, place) if each else ()
+
+    routes = {}
     for path, methods in schema["paths"].items():
         for method, operation in methods.items():
-            route = f"route {method.upper()} {path}"
-            yield f"{route} operation {operation['operationId']}"
-            yield from (f"{route} status {status}" for status in operation["responses"])
-            for each in operation.get("parameters", []):
-                yield f"{route} {each['in']} {each['name']}"
-    for name, shape in schema["components"]["schemas"].items():
-        yield from (f"schema {name}.{field}" for field in shape.get("properties", []))
+            parameters = operation.get("parameters", [])
+            facts = [f"?{each['name']}" for each in parameters if each["in"] == "query"]
+            bodies = {">": operation.get("requestBody", {}), "<": operation["responses"]["200"]}
+            for mark, body in bodies.items():
+                for content in body.get("content", {}).values():
+                    facts += fields(content.get("schema", {}), mark)
+            routes[f"{method.upper()} {re.sub('{.*?}', '*', path)}"] = facts
+    return routes
 
 
-def answer_facts(client):
-    for method, path, body in _CALLS:
-        response = client.request(method, path, json=body)
-        kind = response.headers["content-type"].partition(";")[0]
-        call = f"answer {method} {path} {response.status_code} {kind}"
-        yield call
-        if kind == "application/json":
-            yield from (f"{call} {field}" for field in _fields(response.json()))
-        if method == "POST":
-            yield from _metric_facts(client.get("/metrics").text)
+def answer_facts(client, call):
+    """A POST has an empty object as its body."""
+    method, path = call.split()
+    response = client.request(method, path, json={} if method == "POST" else None)
+    yield str(response.status_code)
+    if response.content and "json" in response.headers["content-type"]:
+        yield from _fields(response.json(), "")
 
 
-def _fields(value, place=""):
+def _fields(value, place):
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield f"{place}.{key}"
-            yield from _fields(inner, f"{place}.{key}")
-    elif isinstance(value, list) and value:
-        yield from _fields(value[0], f"{place}[]")
+            yield place + key
+            yield from _fields(inner, f"{place}{key}.")
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _fields(inner, place)
 
 
-def _metric_facts(text):
-    for name, labels in re.findall(r"^(sensorserve_\w+)(\{.*\})? ", text, re.MULTILINE):
-        yield " ".join(["metric", name, *re.findall(r'(\w+)="', labels)])
-
-
-def all_facts(client):
-    client.get("/health/ops")
-    local = {*python_facts(), *command_facts(), *setting_facts()}
-    return local | {*schema_facts(client), *answer_facts(client)}
-
-
-if __name__ == "__main__":
-    with httpx.Client(base_url=sys.argv[1], timeout=600, trust_env=False) as service:
-        print("\n".join(sorted(all_facts(service))))
+def metric_facts(text):
+    """Each metric's labels. One with no sample yet has none."""
+    declared = re.findall(r"^# TYPE sensorserve_(\w+)", text, re.MULTILINE)
+    samples = re.findall(r"^sensorserve_(\w+)(\{.*\})? ", text, re.MULTILINE)
+    labels = {name: re.findall(r'(\w+)="', labels) for name, labels in samples}
+    return dict.fromkeys(declared, ()) | labels
