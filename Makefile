@@ -101,7 +101,7 @@ bench-training: .venv/.bench .venv/.dev
 	$(BIN)/python -m benchmarks.files
 
 # A pure wheel, and a platform wheel with prebuilt libraries. CUDA= leaves the CUDA one out.
-CUDA ?= $(shell $(BIN)/python -c 'from sensorserve.extension.toolchain import find_nvcc; find_nvcc()' 2>/dev/null && echo --cuda)
+CUDA ?= $(shell $(BIN)/python -c 'from sensorserve.extension.builder.toolchain import find_nvcc; find_nvcc()' 2>/dev/null && echo --cuda)
 DIST ?= dist
 wheel: .venv/.dev
 	rm -rf build/prebuilt

@@ -20,12 +20,12 @@ import polars as pl
 import torch
 
 from sensorserve import extension
-from sensorserve.tables.combine import combine
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_tables
-from sensorserve.training.dataset import make_dataset
+from sensorserve.tables.reshape.concat import combine
+from sensorserve.training.data.dataset import make_dataset
+from sensorserve.training.search.trials import Plan
 from sensorserve.training.train import train
-from sensorserve.training.trials import Plan
 from tests.support.server import Server
 
 TREES = {"learning_rate": 0.05, "min_data_in_leaf": 5, "feature_fraction": 0.8, "verbose": -1}

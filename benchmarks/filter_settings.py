@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.accuracy import sensorserve
-from sensorserve.feedback import bias_filter
-from sensorserve.feedback.backtest import backtest
-from sensorserve.serving.offline import open_model
+from sensorserve.feedback.correction import bias_filter
+from sensorserve.feedback.correction.backtest import backtest
+from sensorserve.registry.open import open_model
 
 YEARS = [Path(f"../shared/data/turbine/gt_{year}.csv") for year in (2011, 2012, 2013)]
 GAINS, PULLS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6), (0.25, 0.5, 1, 3)

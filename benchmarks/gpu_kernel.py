@@ -35,7 +35,7 @@ def in_tf32(function: Function) -> Function:
 
 def graphed(function: Function, x: Tensor) -> Callable[[], Tensor]:
     """A bare replay, which neither checks guards nor copies its input."""
-    from sensorserve.extension.cuda_graph import record
+    from sensorserve.extension.bindings.cuda_graph import record
 
     replay, result = record(partial(function, x), torch.cuda.Stream())
     return lambda: replay() or result

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from triton import knobs
 
-from sensorserve import bundle
-from sensorserve.extension.recipe import NVCC_FLAGS
-from sensorserve.extension.toolchain import find_nvcc
+from sensorserve.common import bundle
+from sensorserve.extension.builder.recipe import NVCC_FLAGS
+from sensorserve.extension.builder.toolchain import find_nvcc
 
 KERNELS = {"resident": "program_kernelIfLb1E", "streamed": "program_kernelIfLb0E"}
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([A-Z0-9]+)([^;]*);")

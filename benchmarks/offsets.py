@@ -18,7 +18,7 @@ import psutil
 from benchmarks.load import Running, serve
 from benchmarks.plant import files, train
 from benchmarks.serving import CASES, body
-from sensorserve.feedback.process import SAMPLES
+from sensorserve.feedback.correction.gaussian_process import SAMPLES
 
 ROUNDS, SECONDS = 7, 2
 

@@ -10,9 +10,9 @@ from benchmarks.timing import hardware, interleaved
 from sensorserve import extension
 from sensorserve.diagnostics.compare import upstream, with_gradients
 from sensorserve.diagnostics.rivals import Function, find_rivals
-from sensorserve.ops.record import Maker, OpRecord, Sample
-from sensorserve.ops.records import OPS
-from sensorserve.ops.records.products import product
+from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
+from sensorserve.ops.opinfo.products import product
+from sensorserve.ops.opinfo.table import OPS
 
 LABELS = {"torch": "Eager", "inductor": "Compiled", "triton": "Triton"}
 

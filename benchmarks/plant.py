@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.accuracy import sensorserve
-from sensorserve.model.file import read_card
-from sensorserve.model.result import FROZEN
-from sensorserve.model.sensors import SensorChecks
+from sensorserve.inference.result import FROZEN
+from sensorserve.inference.sensor_checks import SensorChecks
+from sensorserve.model.format.file import read_card
 
 SEEDS, TWINS = (0, 1, 2, 3), ("GTEP", "TIT", "TAT", "TEY", "CDP")
 

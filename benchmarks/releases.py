@@ -11,8 +11,8 @@ from benchmarks.load import serve
 from benchmarks.offsets import side_by_side
 from benchmarks.replay import fill
 from benchmarks.serving import body
-from sensorserve import bundle
-from sensorserve.serving.releasing import promote, set_shadow
+from sensorserve.common import bundle
+from sensorserve.registry.promotion import promote, set_shadow
 
 SERVE = "sensorserve serve --device cpu --port {port}"
 

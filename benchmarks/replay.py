@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.load import serve
 from benchmarks.serving import MODEL, readings
-from sensorserve.feedback.store import Store
+from sensorserve.feedback.storage.observations import Store
 
 VALUES = 500  # For each asset: as many as are replayed.
 

@@ -18,9 +18,9 @@ import torch
 
 from benchmarks.load import JSON, Result, Running, serve
 from benchmarks.stock import onnx_graph, stock_layers
-from sensorserve import bundle
+from sensorserve.common import bundle
 from sensorserve.model.card import scaling
-from sensorserve.model.file import read_model
+from sensorserve.model.format.file import read_model
 
 OURS, UNDER_UVICORN, BASELINE = "sensorserve", "sensorserve, plain uvicorn", "FastAPI, ONNX Runtime"
 UVICORN = "uvicorn %s:app --no-access-log --workers {n} --port {port}"

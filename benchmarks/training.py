@@ -12,8 +12,7 @@ from benchmarks.stock import stock_layers
 from benchmarks.timing import interleaved
 from sensorserve import extension
 from sensorserve.model import SensorRegressor
-from sensorserve.training.fit import Examples, Fit
-from sensorserve.training.network import Encoding, Recipe
+from sensorserve.training.models.mlp import Encoding, Examples, Fit, Recipe
 
 STEPS = 50  # In each timed call.
 

@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock
 
 from sensorserve import extension
-from sensorserve.extension.recipe import VARIANT_FLAGS
+from sensorserve.extension.builder.recipe import VARIANT_FLAGS
 from sensorserve.extension.variants import Variants
 from tests import emulator as emulation
 from tests.support.needs import ROOT, need_program

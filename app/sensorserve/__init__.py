@@ -60,6 +60,6 @@ def save(
     `example` holds some real rows: [rows, inputs], or [rows, window, inputs] for a model over time.
     The module must return [rows, outputs]. `inputs` and `outputs` name the columns.
     """
-    from sensorserve.model.saving import save_module
+    from sensorserve.convert.from_module import save_module
 
     return save_module(module, example, name, Path(models), inputs, outputs)

@@ -6,7 +6,14 @@ _NO_MEMORY = re.compile("std::bad_alloc|can't allocate memory|out of memory|ALLO
 
 
 class SensorserveError(Exception):
-    """Its message names the cause, and is shown without a traceback."""
+    """A failure whose message names the cause, and is shown without a traceback.
+
+    `hint` says which flags would put it right. Only the command line shows it.
+    """
+
+    def __init__(self, message: object = "", *, hint: str = "") -> None:
+        super().__init__(message)
+        self.hint = hint
 
 
 class BusyError(SensorserveError):
@@ -47,8 +54,8 @@ Place = tuple[str | int, ...]  # The keys and positions that lead to a value in 
 class InvalidError(SensorserveError):
     """The request is not valid. `kind` is the fault's `type` in the answer."""
 
-    def __init__(self, place: Place, kind: str, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, place: Place, kind: str, message: str, *, hint: str = "") -> None:
+        super().__init__(message, hint=hint)
         self.place = place
         self.kind = kind
 

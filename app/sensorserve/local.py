@@ -7,11 +7,11 @@ from typing import Any
 from sensorserve.client.errors import InvalidRequestError
 from sensorserve.client.rows import Caveat, as_batch, rows_to_check
 from sensorserve.errors import ModelError
-from sensorserve.model.result import InferenceResult
-from sensorserve.serving.catalog import ServedModel
-from sensorserve.serving.inference import run_one
-from sensorserve.serving.offline import open_model, require_in_service
-from sensorserve.serving.request import InferenceRequest
+from sensorserve.inference.pipeline import run_one
+from sensorserve.inference.request import InferenceRequest
+from sensorserve.inference.result import InferenceResult
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.registry.open import open_model, require_in_service
 
 _ROWS_AT_ONCE = 65536
 

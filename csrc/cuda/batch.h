@@ -12,7 +12,7 @@ struct Stream {
   void* handle;
 };
 
-// extension/device_code.py mirrors these.
+// extension/bindings/device_code.py mirrors these.
 constexpr int kLanes = 2;
 
 struct Lane {

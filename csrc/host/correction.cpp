@@ -1,6 +1,6 @@
 // Adds each output's correction from lab values to a batch of predictions in the host's memory.
 //
-// A correction is a level plus a bump around each lab sample; feedback/surface.py is its oracle.
+// A correction is a level plus a bump around each lab sample; inference/correction.py is its oracle.
 // Each row sums its bumps in one fixed order, so its result does not depend on the batch.
 #include <algorithm>
 #include <cmath>

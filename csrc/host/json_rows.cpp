@@ -1,7 +1,7 @@
 // Reads the `features` of a prediction request straight into an array, with simdjson.
 //
 // It takes only rows that are certainly valid, and declines anything else without saying why.
-// codecs/rows.py then parses the body again, and words the error.
+// codecs/predict_json.py then parses the body again, and words the error.
 #ifdef SENSORSERVE_SIMDJSON
 
 #include <simdjson.h>

@@ -1,4 +1,4 @@
-// Range checks, scaling and quality, around a model's network. model/scaling.py has the same steps
+// Range checks, scaling and quality, around a model's network. inference/scaling.py has the same steps
 // in NumPy, and each model's start-up check compares them bit for bit.
 #pragma once
 
@@ -10,7 +10,7 @@
 
 namespace sensorserve {
 
-// model/result.py mirrors these.
+// inference/result.py mirrors these.
 enum Quality : uint8_t { kGood, kUncertain, kBad };
 enum Flag : uint8_t { kNone, kMissing, kOutOfRange };
 

@@ -1,4 +1,4 @@
-// The training step, on plain memory. extension/fit_code.py checks the arguments.
+// The training step, on plain memory. extension/bindings/fit_code.py checks the arguments.
 #ifndef USE_CUDA
 
 #include "ops/backend.h"

@@ -17,7 +17,7 @@ from tests.support.server import INPUTS, KEY, READING, Raw, Server, altered, eve
 # Some readings make the model fail, as a fault of ours or a lack of memory would. And it logs
 # each head that is parsed.
 FAULTY = """
-from sensorserve.model.predictor import Predictor
+from sensorserve.inference.predictor import Predictor
 real = Predictor.__call__
 def call(self, readings, *history):
     if readings[0, 0] in (500, 503):

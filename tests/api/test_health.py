@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from sensorserve import extension, host
-from sensorserve.ops.records import OPS
+from sensorserve import extension
+from sensorserve.common import host
+from sensorserve.ops.opinfo.table import OPS
 from tests.support.server import READING, SENSORSERVE, Server, copy_project, eventually, plant, run
 
 
@@ -100,7 +101,11 @@ def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(
     plant(
         tmp_path / "app/sensorserve/ops/program/op.py", "return x_grad.", "return 1.001 * x_grad."
     )
-    plant(tmp_path / "app/sensorserve/ops/rows.py", "return LOGSUMEXP(x)", "return -LOGSUMEXP(x)")
+    plant(
+        tmp_path / "app/sensorserve/ops/normalization.py",
+        "return LOGSUMEXP(x)",
+        "return -LOGSUMEXP(x)",
+    )
     done = run(*SENSORSERVE, "check", "packed_mlp", "relu", env=env, check=False)
     assert done.returncode == 1
     assert done.stdout.count("FAILED") == 1
@@ -151,7 +156,7 @@ SHORT_OF_MEMORY_ONCE = """
 
 def test_a_lack_of_memory_is_no_verdict_and_the_diagnostics_run_again(tmp_path):
     env = copy_project(tmp_path, ["packed_mlp"])
-    records = tmp_path / "app/sensorserve/ops/records"
+    records = tmp_path / "app/sensorserve/ops/opinfo"
     plant(records / "programs.py", "\n    return ROW_PROGRAM(", SHORT_OF_MEMORY_ONCE)
     with Server(tmp_path, env=env) as server:
         report = server.get("/health/ops").json()

@@ -10,13 +10,13 @@ import numpy as np
 import psutil
 import pytest
 
-from sensorserve import bundle
-from sensorserve.model.file import read_model
-from sensorserve.model.repository import add_version
-from sensorserve.tables.combine import combine
+from sensorserve.common import bundle
+from sensorserve.model.format.file import read_model
+from sensorserve.registry.folder import add_version
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
-from sensorserve.training.dataset import make_dataset
+from sensorserve.tables.reshape.concat import combine
+from sensorserve.training.data.dataset import make_dataset
 from tests.support.browser import fits_its_width, open_page
 from tests.support.needs import ROOT, need_data
 from tests.support.server import INPUTS, READING, SENSORSERVE, Raw, Server, eventually, run

@@ -13,7 +13,7 @@ from tests.support.server import READING, Raw, Server, altered, eventually, requ
 
 HELD = """
 import os, pathlib, threading, time
-from sensorserve.model.predictor import Predictor
+from sensorserve.inference.predictor import Predictor
 real = Predictor.__call__
 def call(self, *rows):
     if threading.current_thread().name.startswith("batch"):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from sensorserve.model.repository import add_version
+from sensorserve.registry.folder import add_version
 from tests.support.models import small_model
 from tests.support.server import INPUTS, Server
 

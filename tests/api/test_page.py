@@ -2,7 +2,7 @@
 
 import pytest
 
-from sensorserve.ops.records import OPS
+from sensorserve.ops.opinfo.table import OPS
 from tests.support.browser import fits_its_width, open_page
 from tests.support.server import READING
 

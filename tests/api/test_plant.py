@@ -10,7 +10,7 @@ import pytest
 import sensorserve
 from sensorserve.client import InvalidRequestError
 from sensorserve.model.card import Provenance
-from sensorserve.model.repository import add_version
+from sensorserve.registry.folder import add_version
 from sensorserve.training.provenance import with_provenance
 from tests.cli.test_files import rows_of
 from tests.support.browser import fits_its_width, open_page

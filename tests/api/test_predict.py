@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors
 
-from sensorserve import bundle
+from sensorserve.common import bundle
 from tests.support.needs import need_data
 from tests.support.server import INPUTS, READING
 

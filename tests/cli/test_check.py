@@ -1,7 +1,7 @@
 import json
 import re
 
-from sensorserve.model.repository import add_version
+from sensorserve.registry.folder import add_version
 from tests.support.models import small_model
 from tests.support.server import SENSORSERVE, run
 

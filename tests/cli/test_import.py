@@ -7,9 +7,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from sensorserve.convert.from_state_dict import read_state_dict
 from sensorserve.model import SensorRegressor
-from sensorserve.model.file import ModelFileError
-from sensorserve.model.import_weights import read_state_dict
+from sensorserve.model.format.file import ModelFileError
 from tests.support.server import SENSORSERVE, Server, run
 
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from sensorserve.cli import app
 from sensorserve.errors import SensorserveError
-from sensorserve.serving.offline import open_model
+from sensorserve.registry.open import open_model
 from tests.support import modules
 from tests.support.modules import Function
 

@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 
 import sensorserve as package
-from sensorserve.model.repository import add_version
+from sensorserve.registry.folder import add_version
 from tests.cli.test_files import QUICK, sensorserve
 from tests.support.browser import open_page
 from tests.support.models import small_model

@@ -7,10 +7,10 @@ import re
 import numpy as np
 import pytest
 
-from sensorserve.model.file import read_card
-from sensorserve.tables.combine import combine, readings_for
+from sensorserve.model.format.file import read_card
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
+from sensorserve.tables.reshape.concat import combine, readings_for
 from tests.cli.test_files import QUICK, rows_of, sensorserve
 from tests.support.browser import fits_its_width, open_page
 from tests.support.needs import ROOT

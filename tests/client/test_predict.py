@@ -16,8 +16,8 @@ from polars.testing import assert_frame_equal
 
 import sensorserve
 from sensorserve import client as errors
-from sensorserve.model.file import Model, read_model
-from sensorserve.model.repository import add_version
+from sensorserve.model.format.file import Model, read_model
+from sensorserve.registry.folder import add_version
 from tests.support.models import small_model
 from tests.support.needs import ROOT
 from tests.support.server import INPUTS, KEY, READING, SENSORSERVE, Server, eventually, run

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from sensorserve.codecs.observations import parse_observation
+from sensorserve.codecs.lab import parse_observation
 from sensorserve.errors import InvalidError
 from tests.support.models import small_model
 

@@ -9,11 +9,11 @@ import pytest
 
 from sensorserve import extension
 from sensorserve.codecs import json_parts
-from sensorserve.codecs.prediction import PredictionCodec, decode_in_python, decode_natively
+from sensorserve.codecs.predict_json import PredictionCodec, decode_in_python, decode_natively
 from sensorserve.errors import InvalidError
-from sensorserve.serving.inference import run_batch
-from sensorserve.serving.prepare import compile_model
-from sensorserve.serving.request import InferenceRequest
+from sensorserve.inference.pipeline import run_batch
+from sensorserve.inference.prepare import compile_model
+from sensorserve.inference.request import InferenceRequest
 from tests.support.models import small_model
 
 NAMES = ["a", "ab", 'T "in", °C', "x\\y/[0]", "\0😀"]

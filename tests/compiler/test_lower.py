@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.utils import prune
 
 from sensorserve import ops
-from sensorserve.compiler.capture import TraceError
+from sensorserve.compiler.frontend.export import TraceError
 from sensorserve.model import SensorRegressor, compile_for_inference
 from sensorserve.ops.program.steps import Kind, read_steps
 from tests.support import modules

@@ -7,8 +7,8 @@ import torch
 
 from sensorserve.diagnostics.checks import check_forward, compare_gradients
 from sensorserve.extension import Extension, adopt
-from sensorserve.ops.records import OPS
-from sensorserve.training.fit import Fit
+from sensorserve.ops.opinfo.table import OPS
+from sensorserve.training.models.mlp import Fit
 from tests.training.test_fit import RECIPES, examples
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from sensorserve import bundle, extension
-from sensorserve.extension.build import run_steps
-from sensorserve.extension.recipe import (
+from sensorserve import extension
+from sensorserve.common import bundle
+from sensorserve.extension.builder.compile import run_steps
+from sensorserve.extension.builder.recipe import (
     ABI_FLAGS,
     CXX_FLAGS,
     TORCH,
@@ -18,7 +19,7 @@ from sensorserve.extension.recipe import (
     folder_step,
 )
 from sensorserve.extension.variants import Variants
-from sensorserve.ops.records import OPS
+from sensorserve.ops.opinfo.table import OPS
 from tests.support.needs import need_program
 from tests.support.server import run
 

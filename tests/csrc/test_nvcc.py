@@ -5,9 +5,9 @@ import re
 import pytest
 
 from benchmarks import machine_code
-from sensorserve import bundle
-from sensorserve.extension.recipe import NVCC_FLAGS
-from sensorserve.extension.toolchain import CUDA_ARCHITECTURES, find_nvcc
+from sensorserve.common import bundle
+from sensorserve.extension.builder.recipe import NVCC_FLAGS
+from sensorserve.extension.builder.toolchain import CUDA_ARCHITECTURES, find_nvcc
 from tests.support.needs import need_nvcc
 from tests.support.server import run
 

@@ -10,8 +10,8 @@ from sensorserve.diagnostics.benchmark import beyond_cache
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import error
 from sensorserve.diagnostics.rivals import find_rivals
-from sensorserve.ops.record import Maker
-from sensorserve.ops.records import OPS
+from sensorserve.ops.opinfo.info import Maker
+from sensorserve.ops.opinfo.table import OPS
 
 RECORD = OPS["fused_mlp"]
 

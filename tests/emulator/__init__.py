@@ -12,10 +12,10 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sensorserve import bundle
-from sensorserve.extension import device_code
-from sensorserve.extension.build import run_steps
-from sensorserve.extension.recipe import ABI_FLAGS, TORCH, Step, folder_step
+from sensorserve.common import bundle
+from sensorserve.extension.bindings import device_code
+from sensorserve.extension.builder.compile import run_steps
+from sensorserve.extension.builder.recipe import ABI_FLAGS, TORCH, Step, folder_step
 from tests.support.ops import registered_ops
 
 HERE = Path(__file__).parent

@@ -5,12 +5,12 @@ import re
 import pytest
 import torch
 
-from sensorserve import bundle
+from sensorserve.common import bundle
 from sensorserve.diagnostics.compare import gradients
+from sensorserve.ops.opinfo.info import Maker
+from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.program.op import ROW_PROGRAM
 from sensorserve.ops.program.steps import Kind, Step
-from sensorserve.ops.record import Maker
-from sensorserve.ops.records import OPS
 from tests.emulator import TINY, TINY_REVERSED, Emulator, compile_sources
 
 FAULTS = {

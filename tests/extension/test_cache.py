@@ -10,16 +10,17 @@ import time
 
 import pytest
 
-from sensorserve import bundle
-from sensorserve.extension import BuildError, recipe
-from sensorserve.extension.cache import cached_or_built
-from sensorserve.extension.library import find_library
+from sensorserve.common import bundle
+from sensorserve.extension import BuildError
+from sensorserve.extension.builder import recipe
+from sensorserve.extension.builder.cache import cached_or_built
+from sensorserve.extension.builder.library import find_library
 
 CHILD = """
 import pathlib, sys
 from sensorserve import bundle, extension
 extension.recipe.simdjson_source = lambda: None
-from sensorserve.logs import show_logs
+from sensorserve.common.logs import show_logs
 show_logs()
 bundle.CSRC = pathlib.Path(sys.argv[1])
 print(extension.load("cpu").source)

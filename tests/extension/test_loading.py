@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from sensorserve import extension
-from sensorserve.extension.recipe import VARIANT_FLAGS
-from sensorserve.extension.toolchain import CUDA_ARCHITECTURES, find_toolchain
+from sensorserve.common.host import available_cpus
+from sensorserve.extension.builder.recipe import VARIANT_FLAGS
+from sensorserve.extension.builder.toolchain import CUDA_ARCHITECTURES, find_toolchain
 from sensorserve.extension.variants import Variants
-from sensorserve.host import available_cpus
 from tests.support.needs import need_nvcc, need_program
 from tests.support.server import SENSORSERVE, run
 

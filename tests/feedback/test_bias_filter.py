@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from sensorserve.feedback.alarm import alarm
-from sensorserve.feedback.backtest import backtest
-from sensorserve.feedback.bias_filter import BiasFilter, ValidationResiduals
+from sensorserve.feedback.correction.backtest import backtest
+from sensorserve.feedback.correction.bias_filter import BiasFilter, ValidationResiduals
+from sensorserve.feedback.correction.drift import alarm
+from sensorserve.feedback.correction.replay import replay
 from sensorserve.feedback.observation import Observation
-from sensorserve.feedback.replay import replay
-from sensorserve.model.predictor import Predictor
+from sensorserve.inference.predictor import Predictor
 from tests.support.models import small_model
 
 LEVEL = ValidationResiduals(bias=0, deviation=1, margin=1.645)

@@ -7,17 +7,16 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from sensorserve.feedback import surface
-from sensorserve.feedback.backtest import Conditions, backtest
-from sensorserve.feedback.bias_filter import ValidationResiduals
-from sensorserve.feedback.controls import Controls
-from sensorserve.feedback.observation import Observation
-from sensorserve.feedback.replay import replay
-from sensorserve.model.verify import WrongAnswerError
-from sensorserve.serving.inference import run_batch, run_one
-from sensorserve.serving.offline import checked
-from sensorserve.serving.request import InferenceRequest
-from sensorserve.training.evaluate import LabelledRows, evaluate_with_lab
+from sensorserve.evaluation.evaluate import LabelledRows, evaluate_with_lab
+from sensorserve.feedback.correction.backtest import Conditions, backtest
+from sensorserve.feedback.correction.bias_filter import ValidationResiduals
+from sensorserve.feedback.correction.replay import replay
+from sensorserve.feedback.observation import Controls, Observation
+from sensorserve.inference import correction as surface
+from sensorserve.inference.pipeline import run_batch, run_one
+from sensorserve.inference.prepare import checked
+from sensorserve.inference.request import InferenceRequest
+from sensorserve.inference.verify import WrongAnswerError
 from tests.support.unit import INPUTS, simulate, trained
 
 START = datetime(2025, 1, 1, tzinfo=UTC)

@@ -13,11 +13,11 @@ import sqlalchemy as sql
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from sensorserve.feedback import schema
-from sensorserve.feedback.controls import Controls
-from sensorserve.feedback.observation import Selection, Source, StoreError
-from sensorserve.feedback.record_store import RecordStore
-from sensorserve.feedback.store import Store
+from sensorserve.feedback.observation import Controls, Selection, Source
+from sensorserve.feedback.storage import tables as schema
+from sensorserve.feedback.storage.location import StoreError
+from sensorserve.feedback.storage.observations import Store
+from sensorserve.feedback.storage.predictions import RecordStore
 from tests.support.needs import ROOT
 from tests.support.observations import FIRST, RECORD, TIME
 from tests.support.postgres import Postgres
@@ -27,7 +27,7 @@ FIXTURES = ROOT / "tests/fixtures"  # They are frozen.
 STARTER = """
 import sys, time
 from alembic import op
-from sensorserve.feedback.store import Store
+from sensorserve.feedback.storage.observations import Store
 if "stall" in sys.argv:
     op.create_index = lambda *_: (print("stalled", flush=True), time.sleep(600))
 print("imported", flush=True)

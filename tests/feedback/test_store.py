@@ -10,10 +10,10 @@ import pytest
 from msgspec.structs import replace as replace_fields
 
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.controls import Controls
-from sensorserve.feedback.observation import ConflictError, Selection, StoreError
-from sensorserve.feedback.record_store import RecordStore
-from sensorserve.feedback.store import Store
+from sensorserve.feedback.observation import ConflictError, Controls, Selection
+from sensorserve.feedback.storage.location import StoreError
+from sensorserve.feedback.storage.observations import Store
+from sensorserve.feedback.storage.predictions import RecordStore
 from tests.support.observations import FIRST, RECORD, TIME
 from tests.support.postgres import Postgres
 

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import psutil
 
-from sensorserve import host
+from sensorserve.common import host
 from tests.support.needs import ROOT
 
 LIMIT_SECONDS = 480
@@ -64,7 +64,7 @@ PARTS = {
     "transforms": Tests("tests/ops/test_transforms.py"),
     "models": Tests(
         "tests/compiler tests/model/test_regressor.py tests/model/test_compile.py "
-        "tests/model/test_scaling.py tests/model/test_gpu_predictor.py"
+        "tests/inference/test_scaling.py tests/inference/test_gpu_predictor.py"
     ),
     "sanitizer": Tests("tests/gpu/sanitizer_checks.py"),
     "service": Tests("tests/gpu/service_checks.py", most_processes=1),

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from sensorserve.extension.toolchain import find_nvcc
-from sensorserve.ops.records import OPS
+from sensorserve.extension.builder.toolchain import find_nvcc
+from sensorserve.ops.opinfo.table import OPS
 from tests.support.needs import ROOT, need_nvcc, need_program
 from tests.support.server import run
 

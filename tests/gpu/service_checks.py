@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from sensorserve.model import SensorRegressor
-from sensorserve.model.file import Model
-from sensorserve.model.repository import add_version
-from sensorserve.ops.records import OPS
+from sensorserve.model.format.file import Model
+from sensorserve.ops.opinfo.table import OPS
+from sensorserve.registry.folder import add_version
 from tests.support import stand_in
 from tests.support.models import small_model
 from tests.support.server import READING, SENSORSERVE, Server, eventually

@@ -7,9 +7,9 @@ import torch
 
 from sensorserve import extension
 from sensorserve.diagnostics.compare import gradients
-from sensorserve.ops.record import Maker
-from sensorserve.ops.records import OPS
-from sensorserve.serving.prepare import compile_model
+from sensorserve.inference.prepare import compile_model
+from sensorserve.ops.opinfo.info import Maker
+from sensorserve.ops.opinfo.table import OPS
 from tests.support.models import small_model
 
 

@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import uuid
 
-from sensorserve import host
+from sensorserve.common import host
 from tests.image import stand_ins
 from tests.support.needs import ROOT, missing, need_program
 from tests.support.server import run

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from sensorserve.extension.toolchain import find_nvcc
+from sensorserve.extension.builder.toolchain import find_nvcc
 from tests.support.needs import need_nvcc, need_program
 from tests.support.server import run
 

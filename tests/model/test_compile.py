@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
+from sensorserve.inference.verify import WrongAnswerError, verify
 from sensorserve.model import SensorRegressor, compile_for_inference
 from sensorserve.model.compile import trace_regressor
-from sensorserve.model.runner import CpuRunner, CudaRunner
-from sensorserve.model.verify import WrongAnswerError, verify
 from tests.support.ops import Calls, same_bits
 
 

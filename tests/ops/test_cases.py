@@ -10,7 +10,7 @@ from torch.nn import functional
 from sensorserve import ops
 from sensorserve.diagnostics.compare import error, widen
 from sensorserve.ops.activations import NAMES
-from sensorserve.ops.record import GRADIENT_TOLERANCES, TOLERANCES, Maker
+from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Maker
 from tests.support.ops import Calls, assert_close, assert_values, same_bits, with_gradient
 
 EXTREMES = [nan, inf, -inf, 0, -1, 2, -1e-8, 88.5, -88.5, 200, -200, 3e38, -3e38]

@@ -8,12 +8,13 @@ import torch
 
 from sensorserve import extension
 from sensorserve.ops.activations import ACTIVATIONS
+from sensorserve.ops.opinfo import mlp
+from sensorserve.ops.opinfo.info import Maker
+from sensorserve.ops.opinfo.programs import packed, random_program
+from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.program import expressions
 from sensorserve.ops.program.assemble import assemble
 from sensorserve.ops.program.op import ROW_PROGRAM
-from sensorserve.ops.record import Maker
-from sensorserve.ops.records import OPS, mlp
-from sensorserve.ops.records.programs import packed, random_program
 from tests.emulator import TINY, Gpu
 from tests.support.ops import same_bits
 

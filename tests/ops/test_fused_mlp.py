@@ -9,9 +9,9 @@ from sensorserve.diagnostics.compare import gradients, widen
 from sensorserve.ops import fused_mlp
 from sensorserve.ops.activations import NAMES
 from sensorserve.ops.mlp.fused import FUSED_MLP
-from sensorserve.ops.record import TOLERANCES, Maker
-from sensorserve.ops.records import OPS
-from sensorserve.ops.records.mlp import network
+from sensorserve.ops.opinfo.info import TOLERANCES, Maker
+from sensorserve.ops.opinfo.mlp import network
+from sensorserve.ops.opinfo.table import OPS
 from tests.emulator import TINY
 from tests.support.ops import assert_close, same_bits
 

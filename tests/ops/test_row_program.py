@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from sensorserve.diagnostics.compare import widen
+from sensorserve.ops.opinfo.info import TOLERANCES, Maker
+from sensorserve.ops.opinfo.programs import random_program
+from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.program import expressions
 from sensorserve.ops.program.assemble import assemble
 from sensorserve.ops.program.op import ROW_PROGRAM, reference
 from sensorserve.ops.program.steps import MAX_SLOTS, MAX_STEPS, Kind, Step, read_steps
-from sensorserve.ops.record import TOLERANCES, Maker
-from sensorserve.ops.records import OPS
-from sensorserve.ops.records.programs import random_program
 from tests.emulator import TINY
 from tests.support.ops import assert_close, same_bits
 

@@ -13,8 +13,8 @@ from sensorserve.diagnostics.checks import (
     compare_gradients,
 )
 from sensorserve.diagnostics.compare import gradients, upstream, with_gradients
-from sensorserve.ops.record import GRADIENT_TOLERANCES, TOLERANCES, Maker, Sample
-from sensorserve.ops.records import OPS
+from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Maker, Sample
+from sensorserve.ops.opinfo.table import OPS
 from tests.emulator import TINY
 from tests.support.ops import Calls, assert_close, misaligned, registered_ops, same_bits, strided
 

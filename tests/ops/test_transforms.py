@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from sensorserve import ops
-from sensorserve.ops.record import TOLERANCES, Maker
-from sensorserve.ops.records import OPS
+from sensorserve.ops.opinfo.info import TOLERANCES, Maker
+from sensorserve.ops.opinfo.table import OPS
 from tests.support.ops import Calls, assert_close
 
 pytestmark = [

@@ -12,12 +12,12 @@ from sensorserve import ops
 from sensorserve.diagnostics.checks import check_forward, compare_gradients
 from sensorserve.diagnostics.compare import gradients, widen
 from sensorserve.ops.activations import ACTIVATIONS
+from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Maker
+from sensorserve.ops.opinfo.mlp import network
+from sensorserve.ops.opinfo.programs import packed
+from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.program.op import reference
 from sensorserve.ops.program.steps import Program
-from sensorserve.ops.record import GRADIENT_TOLERANCES, TOLERANCES, Maker
-from sensorserve.ops.records import OPS
-from sensorserve.ops.records.mlp import network
-from sensorserve.ops.records.programs import packed
 from tests.support.ops import assert_close, assert_values
 
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from sensorserve import bundle
+from sensorserve.common import bundle
 from tests.support.needs import ROOT, need_nvcc
 from tests.support.server import READING, SENSORSERVE, Server, copy_project, eventually, plant, run
 

@@ -14,8 +14,8 @@ import httpx
 import psutil
 import pytest
 
-from sensorserve import bundle
-from sensorserve.model.repository import add_version
+from sensorserve.common import bundle
+from sensorserve.registry.folder import add_version
 from sensorserve.serving.worker import Worker
 from tests.support.models import small_model
 from tests.support.postgres import Postgres

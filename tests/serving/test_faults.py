@@ -13,8 +13,8 @@ import pytest
 from msgspec.structs import replace
 
 from sensorserve.model.card import Accuracy, Errors, Margins
-from sensorserve.model.file import Model, encode_model
-from sensorserve.model.repository import add_version
+from sensorserve.model.format.file import Model, encode_model
+from sensorserve.registry.folder import add_version
 from tests.support.models import small_model
 from tests.support.server import Raw, Server, altered, eventually, memory_growth, request_bytes
 

@@ -7,8 +7,8 @@ from threading import Event
 
 import pytest
 
-from sensorserve.model.file import encode_model
-from sensorserve.model.repository import add_version
+from sensorserve.model.format.file import encode_model
+from sensorserve.registry.folder import add_version
 from tests.support.browser import open_page
 from tests.support.models import small_model
 from tests.support.server import Server, altered, eventually

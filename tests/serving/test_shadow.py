@@ -7,12 +7,11 @@ import pytest
 import torch
 
 import sensorserve
-from sensorserve.serving.inference import run_one
+from sensorserve.inference.pipeline import run_one
+from sensorserve.inference.request import InferenceRequest
+from sensorserve.registry.open import open_model
 from sensorserve.serving.metrics import Metrics
-from sensorserve.serving.offline import open_model
-from sensorserve.serving.request import InferenceRequest
-from sensorserve.serving.shadow import Shadowing
-from sensorserve.serving.shadow_metrics import shadow_totals
+from sensorserve.serving.shadow import Shadowing, shadow_totals
 
 
 def summing(folder, inputs, weights, window=1):

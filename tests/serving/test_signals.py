@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from sensorserve.serving.signals import unless_stopped
+from sensorserve.serving.startup import unless_stopped
 
 
 @pytest.mark.parametrize("signalled", [True, False], ids=["signalled", "undisturbed"])

@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from sensorserve import bundle, host
+from sensorserve.common import bundle, host
 from sensorserve.errors import SensorserveError
-from sensorserve.model.file import encode_model, read_model
-from sensorserve.model.repository import add_version
-from sensorserve.model.runner import CpuRunner
-from sensorserve.serving import prepare, startup
-from sensorserve.serving.catalog import Choices
+from sensorserve.inference import prepare
+from sensorserve.inference.backends.runners import CpuRunner
+from sensorserve.model.format.file import encode_model, read_model
+from sensorserve.registry.catalog import Choices
+from sensorserve.registry.folder import add_version
+from sensorserve.serving import startup
 from sensorserve.settings import Settings
 from tests.support.models import small_model
 from tests.support.server import READING, SENSORSERVE, Server, copy_project, run

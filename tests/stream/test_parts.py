@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from sensorserve.client import UnavailableError
 from sensorserve.stream import outbox
+from sensorserve.stream.assembler import Assembler
 from sensorserve.stream.mqtt import parse_reading
 from sensorserve.stream.plant import PlantError, check_model, read_plant
-from sensorserve.stream.rows import Assembler
 from sensorserve.stream.run import Stream
 from sensorserve.stream.tags import Reading, Tags
 from tests.support.models import small_model

@@ -4,7 +4,7 @@ import torch
 
 from sensorserve.model import SensorRegressor
 from sensorserve.model.card import Column, ModelCard
-from sensorserve.model.file import Model
+from sensorserve.model.format.file import Model
 
 
 def small_model(inputs=("a", "b"), outputs=("y",), seed=0):

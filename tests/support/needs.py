@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sensorserve.extension import BuildError
-from sensorserve.extension.toolchain import find_nvcc
+from sensorserve.extension.builder.toolchain import find_nvcc
 
 ROOT = Path(__file__).parents[2]
 

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from sensorserve.feedback.observation import Observation
-from sensorserve.feedback.record import Record, RecordedFlag
+from sensorserve.feedback.prediction_record import Record, RecordedFlag
 
 TIME = datetime(2025, 3, 4, 5, 6, 7, 890123, tzinfo=UTC)
 FIRST = Observation(

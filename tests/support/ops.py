@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import sensorserve.ops.records  # noqa: F401 (defines every op)
+import sensorserve.ops.opinfo.table  # noqa: F401 (defines every op)
 from sensorserve.diagnostics.compare import error
 
 

@@ -127,7 +127,7 @@ def copy_project(folder, ops=None):
     for name in ("app", "csrc", "models"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     if ops:
-        table, line = folder / "app/sensorserve/ops/records/__init__.py", "in family.RECORDS"
+        table, line = folder / "app/sensorserve/ops/opinfo/table.py", "in family.RECORDS"
         plant(table, line, f"{line} if record.name in {ops!r}")
     return {"PYTHONPATH": folder / "app"}
 

@@ -12,12 +12,12 @@ import torch
 
 from sensorserve import extension
 from sensorserve.diagnostics import isolated
-from sensorserve.extension import cuda_graph, device_code
-from sensorserve.extension.host_code import ScalingKernels
-from sensorserve.model import gpu_predictor
-from sensorserve.model.predictor import Predictor
+from sensorserve.extension.bindings import cuda_graph, device_code
+from sensorserve.extension.bindings.host_code import ScalingKernels
+from sensorserve.inference import predictor as gpu_predictor
+from sensorserve.inference.backends import device as devices
+from sensorserve.inference.predictor import Predictor
 from sensorserve.ops.program.op import ROW_PROGRAM
-from sensorserve.serving import devices
 
 
 def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda y: y):

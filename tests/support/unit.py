@@ -7,13 +7,13 @@ import torch
 from msgspec.structs import replace
 
 from sensorserve import extension
-from sensorserve.model.file import Model
-from sensorserve.model.repository import add_version
-from sensorserve.tables.combine import combine
+from sensorserve.model.format.file import Model
+from sensorserve.registry.folder import add_version
+from sensorserve.tables.reshape.concat import combine
 from sensorserve.tables.table import number_table
-from sensorserve.training.dataset import make_dataset
+from sensorserve.training.data.dataset import make_dataset
+from sensorserve.training.search.trials import Plan
 from sensorserve.training.train import train
-from sensorserve.training.trials import Plan
 
 INPUTS, USUAL = ["load", "fuel", "power", "air"], [50.0, 25.0, 150.0, 15.0]
 PERIOD = 0.25  # Of the model `lagged`, in seconds.

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import xlsxwriter
 
-from sensorserve import host
-from sensorserve.tables import source
-from sensorserve.tables.combine import combine
+from sensorserve.common import host
+from sensorserve.common.units import same_unit
+from sensorserve.tables.columns.summary import summarise
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.summary import summarise
-from sensorserve.tables.units import same_unit
+from sensorserve.tables.formats import detect as source
+from sensorserve.tables.reshape.concat import combine
 
 FIRST = [46.7, 78.2, 64.8, 72.6, 44.7, 81.8]
 IN_TIME_ORDER = {

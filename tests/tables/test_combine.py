@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from sensorserve.model.card import Column
-from sensorserve.tables.combine import combine, readings_for
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
+from sensorserve.tables.reshape.concat import combine, readings_for
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from sensorserve.tables.combine import combine
 from sensorserve.tables.errors import TableError
+from sensorserve.tables.reshape.concat import combine
 from tests.tables.test_pivot import FOUR, START, at, csv, long, minutes, ramp, values
 
 CELLS = {

@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from sensorserve.tables import pivot
-from sensorserve.tables.combine import combine
 from sensorserve.tables.errors import TableError
+from sensorserve.tables.reshape import resample as pivot
+from sensorserve.tables.reshape.concat import combine
 
 START = np.datetime64("2024-03-13T00:00:00")
 

@@ -11,11 +11,11 @@ import polars as pl
 import pytest
 import xlsxwriter
 
-from sensorserve.tables.combine import combine
+from sensorserve.tables.columns.summary import remarks, summarise
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
-from sensorserve.tables.summary import remarks, summarise
+from sensorserve.tables.reshape.concat import combine
 from tests.support.needs import need_data
 
 NAMES = ["Time", "Température", "Flow", "P"]
@@ -148,7 +148,7 @@ def test_no_header(read):
 
 
 def test_a_file_longer_than_one_chunk(read, monkeypatch):
-    monkeypatch.setattr("sensorserve.tables.delimited._CHUNK_CELLS", 999)
+    monkeypatch.setattr("sensorserve.tables.formats.delimited._CHUNK_CELLS", 999)
     rows = [f'{i},"two\nlines",{i / 4}\n' for i in range(2000)]
     table = read("a,note,b\n" + "".join(rows))
     np.testing.assert_array_equal(table.find("b").numbers(), np.arange(2000) / 4)

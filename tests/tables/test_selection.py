@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from sensorserve.tables.combine import combine
-from sensorserve.tables.conditions import Condition
+from sensorserve.common.conditions import Condition
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, Selection
-from sensorserve.tables.selection import select_rows
+from sensorserve.tables.reshape.concat import combine
+from sensorserve.tables.select.rows import select_rows
+from sensorserve.tables.select.where import rows_meeting
 from tests.tables.test_pivot import at, csv
 
 RUNNING = [*range(60), *range(120, 180)]
@@ -30,7 +31,7 @@ def select(read_all):
         history, notes = select_rows(
             history, lab, ["y"], selection, ReadOptions(**options), window=window
         )
-        history, runs = history.in_runs(window)
+        history, runs = history.in_windows(window, None)
         return {f.name: f.values.to_list() for f in history.table.fields}, " ".join(notes), runs
 
     return select
@@ -51,7 +52,7 @@ def select(read_all):
     ],
 )
 def test_conditions(read, text, verdicts):
-    assert Condition(text).holds(read(SMALL)).to_list() == verdicts
+    assert rows_meeting(Condition(text), read(SMALL)).to_list() == verdicts
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_conditions(read, text, verdicts):
 )
 def test_a_faulty_condition_gets_its_cause(read, text, words):
     with pytest.raises(TableError, match=words):
-        Condition(text).holds(read(SMALL))
+        rows_meeting(Condition(text), read(SMALL))
 
 
 def test_filters_say_what_each_removed_and_end_a_run(select):

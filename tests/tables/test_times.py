@@ -6,12 +6,11 @@ import zoneinfo
 import numpy as np
 import pytest
 
-from sensorserve.tables.combine import combine
-from sensorserve.tables.durations import parse_duration, write_duration
+from sensorserve.common.durations import parse_duration, write_duration
+from sensorserve.tables.columns.summary import summarise, summarise_time
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.periods import summarise_time
-from sensorserve.tables.summary import summarise
-from sensorserve.tables.timestamps import format_fault
+from sensorserve.tables.reshape.concat import combine
+from sensorserve.tables.time.timestamps import format_fault
 
 START = datetime.datetime(2024, 9, 11, 18, tzinfo=datetime.UTC)
 TIMES = [START + datetime.timedelta(minutes=90 * i) for i in range(40)]
@@ -164,7 +163,7 @@ def test_a_clock_without_dates_orders_its_own_file(read, times, order):
 
 def test_elapsed_time_does_not_interleave_files(read_all):
     history = combine(read_all("time,x\n0,1\n1,2\n2,3\n3,4\n", "time,x\n0,5\n1,6\n2,7\n3,8\n"))
-    assert (xs(history), history.in_runs(2)[1]) == ([*range(1, 9)], [slice(0, 4), slice(4, 8)])
+    assert (xs(history), history.in_runs(None)[1]) == ([*range(1, 9)], [slice(0, 4), slice(4, 8)])
 
 
 def test_a_countdown_is_no_clock(read):

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from sensorserve import extension
-from sensorserve.tables.combine import combine
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
-from sensorserve.training.dataset import make_dataset
+from sensorserve.tables.reshape.concat import combine
+from sensorserve.training.data.dataset import make_dataset
+from sensorserve.training.search.trials import Plan
 from sensorserve.training.train import train
-from sensorserve.training.trials import Plan
 
 ONE_CHOICE = {"hidden_features": 24, "activation": "silu", "noise": 0, "weight_decay": 0.01}
 

@@ -8,17 +8,23 @@ import pytest
 import torch
 
 from sensorserve import extension
-from sensorserve.extension.recipe import VARIANT_FLAGS
+from sensorserve.extension.builder.recipe import VARIANT_FLAGS
 from sensorserve.extension.variants import Variants
-from sensorserve.model.runner import CpuRunner
-from sensorserve.model.verify import verify
-from sensorserve.training import fit as fitting
-from sensorserve.training.fit import Examples, Fit
-from sensorserve.training.fitted import Ensemble, Fitted
-from sensorserve.training.network import Encoding, Recipe, as_layers, new_parameters
-from sensorserve.training.program import as_network, most_bins
-from sensorserve.training.ridge import Linear
-from sensorserve.training.scaled import box_edges
+from sensorserve.inference.backends.runners import CpuRunner
+from sensorserve.inference.verify import verify
+from sensorserve.training.data.lag_features import box_edges
+from sensorserve.training.models import mlp as fitting
+from sensorserve.training.models.blend import Ensemble, Fitted
+from sensorserve.training.models.mlp import (
+    Encoding,
+    Examples,
+    Fit,
+    Recipe,
+    as_layers,
+    new_parameters,
+)
+from sensorserve.training.models.ridge import Linear
+from sensorserve.training.models.to_graph import as_network, most_bins
 
 RECIPES = {
     "plain": Recipe(sensors=7, steps=8),

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from sensorserve.errors import SensorserveError
-from sensorserve.model.result import MISSING
-from sensorserve.serving.offline import checked, predict_with_intervals
+from sensorserve.evaluation.evaluate import evaluate_model, labelled_rows
+from sensorserve.inference.pipeline import predict_with_intervals
+from sensorserve.inference.prepare import checked
+from sensorserve.inference.result import MISSING
+from sensorserve.reports.training import choices, warnings
 from sensorserve.tables.errors import TableError
-from sensorserve.training.evaluate import evaluate_model, labelled_rows
-from sensorserve.training.folds import make_folds
-from sensorserve.training.scaled import box_edges, scale
-from sensorserve.training.verdict import choices, warnings
+from sensorserve.training.data.folds import make_folds
+from sensorserve.training.data.lag_features import box_edges, scale
 
 
 def clock(minutes):

@@ -5,18 +5,19 @@ import numpy as np
 import pytest
 
 from sensorserve.errors import SensorserveError
+from sensorserve.evaluation.evaluate import LabelledRows, evaluate_model
+from sensorserve.evaluation.metrics import conformal_margin
+from sensorserve.inference.pipeline import predict_with_intervals
+from sensorserve.inference.prepare import checked
 from sensorserve.model import SensorRegressor
-from sensorserve.model.file import read_model
-from sensorserve.model.repository import add_version
-from sensorserve.serving.offline import checked, predict_with_intervals
-from sensorserve.tables.combine import combine
+from sensorserve.model.format.file import read_model
+from sensorserve.registry.folder import add_version
+from sensorserve.reports.training import warnings
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_table
-from sensorserve.training.dataset import make_dataset
-from sensorserve.training.evaluate import LabelledRows, evaluate_model
-from sensorserve.training.folds import first_within_noise, make_folds
-from sensorserve.training.measure import conformal_margin
-from sensorserve.training.verdict import warnings
+from sensorserve.tables.reshape.concat import combine
+from sensorserve.training.data.dataset import make_dataset
+from sensorserve.training.data.folds import first_within_noise, make_folds
 from tests.support.models import small_model
 from tests.support.needs import need_data
 
@@ -69,7 +70,7 @@ def test_intervals_follow_the_row_and_widen_outside_the_training_data(dataset, f
 def test_a_seed_reproduces_the_model_on_any_number_of_cores(dataset, fitted, monkeypatch):
     data, fixed = dataset(plant(200)), {"steps": 30}
     first, other = (fitted(data, fixed=fixed, seed=seed) for seed in (1, 2))
-    monkeypatch.setattr("sensorserve.host.available_cpus", lambda: 1)
+    monkeypatch.setattr("sensorserve.common.host.available_cpus", lambda: 1)
     again = fitted(data, fixed=fixed, seed=1)
     assert len(first.trials) > 10
     assert first.trials == again.trials != other.trials

@@ -8,9 +8,8 @@ from urllib.parse import urlsplit
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sensorserve.api.context import service_of
+from sensorserve.api.context import route_path, service_of
 from sensorserve.api.errors import error_reply
-from sensorserve.api.paths import route_path
 from sensorserve.api.routes.pages import FILES
 from sensorserve.codecs.codec import Headers
 from sensorserve.errors import ForbiddenError, UnauthorisedError

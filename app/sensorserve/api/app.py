@@ -13,13 +13,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sensorserve import __version__
 from sensorserve.api.access import KeyCheck, KeyMiddleware
-from sensorserve.api.context import not_started
+from sensorserve.api.context import not_started, route_path, without_prefix
 from sensorserve.api.errors import EXPECTED, error_reply, handle_error
 from sensorserve.api.fast_path import FastPath
 from sensorserve.api.inference import CODECS
 from sensorserve.api.middleware import RequestMiddleware
 from sensorserve.api.openapi import complete_schema
-from sensorserve.api.paths import route_path, without_prefix
 from sensorserve.api.routes import (
     drift,
     health,
@@ -30,8 +29,8 @@ from sensorserve.api.routes import (
     predict,
     records,
 )
+from sensorserve.common.logs import show_logs
 from sensorserve.errors import SensorserveError
-from sensorserve.logs import show_logs
 from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 

@@ -1,4 +1,7 @@
-"""What a route needs to serve one request: the service, and the body within the limits."""
+"""What a route needs to serve one request: the service, and the body within the limits.
+
+Tells a route's own path from the prefix that a proxy or a host application puts before it.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,12 +10,12 @@ from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Message, Receive
+from starlette.types import Message, Receive, Scope
 
 from sensorserve.codecs.codec import LARGE_BYTES, Headers
 from sensorserve.codecs.compression import decompress, too_large
 from sensorserve.errors import InvalidError, TooSlowError
-from sensorserve.serving.budget import Reservation
+from sensorserve.serving.admission import Reservation
 from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 
@@ -123,3 +126,11 @@ class RequestContext:
             raise
         finally:
             watching.cancel()
+
+
+def without_prefix(path: str, prefix: str) -> str:
+    return path[len(prefix) :] if prefix and f"{path}/".startswith(f"{prefix}/") else path
+
+
+def route_path(scope: Scope) -> str:
+    return without_prefix(scope["path"], scope.get("root_path", ""))

@@ -10,9 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from sensorserve import errors
-from sensorserve.api.paths import route_path
+from sensorserve.api.context import route_path
 from sensorserve.codecs.codec import JSON_TYPE, HeaderLines
-from sensorserve.feedback.observation import ConflictError, StoreError
+from sensorserve.feedback.observation import ConflictError
+from sensorserve.feedback.storage.location import StoreError
 
 _STATUS: dict[type[Exception], int] = {
     errors.UnauthorisedError: 401,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import Column, ModelCard
-from sensorserve.serving.catalog import ServedModel
 
 # The example's lab value has an asset of its own, so that sending it shifts no real prediction.
 _ASSET, _ID = "example", "lab-1"

@@ -19,10 +19,10 @@ from sensorserve.api.errors import EXPECTED, Reply, error_reply
 from sensorserve.api.inference import CODECS
 from sensorserve.codecs.codec import LARGE_BYTES, Codec, Headers
 from sensorserve.errors import NotFoundError
-from sensorserve.model.result import InferenceResult
-from sensorserve.serving.budget import Reservation
-from sensorserve.serving.catalog import ServedModel
-from sensorserve.serving.request import InferenceRequest
+from sensorserve.inference.request import InferenceRequest
+from sensorserve.inference.result import InferenceResult
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.serving.admission import Reservation
 from sensorserve.serving.service import Service
 
 _UNUSUAL = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})

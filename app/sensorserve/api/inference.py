@@ -13,11 +13,11 @@ from starlette.types import Receive, Scope, Send
 from sensorserve.api.context import MODEL_KEY, RequestContext
 from sensorserve.api.errors import Reply
 from sensorserve.codecs.codec import LARGE_BYTES, Codec, Encoded, HeaderLines
-from sensorserve.codecs.prediction import PredictRequest
+from sensorserve.codecs.predict_json import PredictRequest
 from sensorserve.errors import InvalidError
-from sensorserve.serving.budget import REQUEST_BYTES
-from sensorserve.serving.catalog import ServedModel
-from sensorserve.serving.request import InferenceRequest
+from sensorserve.inference.request import InferenceRequest
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.serving.admission import REQUEST_BYTES
 
 WHOLE_BYTES = 4 * 2**20  # A longer answer is written while it is sent, with no Content-Length.
 

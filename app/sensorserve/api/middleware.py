@@ -5,13 +5,12 @@ from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sensorserve.api.context import MODEL_KEY, SCOPE_KEY, receive_body
+from sensorserve.api.context import MODEL_KEY, SCOPE_KEY, receive_body, route_path
 from sensorserve.api.errors import EXPECTED, Reply, error_reply
 from sensorserve.api.fast_path import FastPath, Target
-from sensorserve.api.paths import route_path
 from sensorserve.api.request_log import RequestRecord
 from sensorserve.codecs.codec import Headers
-from sensorserve.serving.budget import Reservation
+from sensorserve.serving.admission import Reservation
 from sensorserve.serving.service import Service
 
 DECLINED = "sensorserve.declined"  # In a scope: the server has already tried the fast path.

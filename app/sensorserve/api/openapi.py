@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from sensorserve.api.access import OPEN
 from sensorserve.api.errors import Error, Problem
 from sensorserve.api.examples import body_examples, parameter_examples
-from sensorserve.serving.catalog import Catalog
+from sensorserve.registry.catalog import Catalog
 
 _FOLDER = "#/components/schemas/"
 _bodies: dict[str, Any] = {}  # The schemas of the request bodies and of their parts, by name.

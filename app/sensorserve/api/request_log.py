@@ -7,7 +7,7 @@ import re
 from time import perf_counter
 
 from sensorserve.codecs.codec import Headers
-from sensorserve.serving.catalog import ServedModel
+from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.service import Service
 
 log = logging.getLogger("sensorserve.access")

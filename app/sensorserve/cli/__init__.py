@@ -21,8 +21,8 @@ from sensorserve.cli.serve import serve
 from sensorserve.cli.show import printable
 from sensorserve.cli.stream import stream
 from sensorserve.cli.train import train
+from sensorserve.common.logs import show_logs
 from sensorserve.errors import SensorserveError
-from sensorserve.logs import show_logs
 
 app = typer.Typer(
     help="Serves sensor models on compiled, self-checked kernels.",
@@ -55,4 +55,4 @@ def main() -> None:
     try:
         app(prog_name="sensorserve")
     except SensorserveError as error:
-        sys.exit(printable(f"error: {error}"))
+        sys.exit(printable(f"error: {error} {error.hint}".rstrip()))

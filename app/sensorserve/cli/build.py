@@ -23,9 +23,10 @@ def build(
 ) -> None:
     """Build the kernels ahead of time, the plug-ins' too, and print the path of each of ours."""
     export(cache_dir=cache_dir)
-    from sensorserve.extension import Kind, plugin_library
-    from sensorserve.extension.cache import cached_or_built
-    from sensorserve.extension.library import publish
+    from sensorserve.extension import Kind
+    from sensorserve.extension.builder import plugin_library
+    from sensorserve.extension.builder.cache import cached_or_built
+    from sensorserve.extension.builder.library import publish
     from sensorserve.ops.plugins import import_plugins
 
     kinds: list[Kind] = ["cpu", "cuda"] if cuda else ["cpu"]

@@ -43,9 +43,9 @@ def check(
     if max_regression is not None and not (baseline and max_regression >= 0):
         raise BadParameter("it needs --baseline, and a number", param_hint="--max-regression")
     export(cache_dir=cache_dir)
+    from sensorserve.cli.check_runs import UnknownOpError, check_models, check_ops, check_speed
     from sensorserve.diagnostics.regressions import Baseline
-    from sensorserve.serving.checkup import UnknownOpError, check_models, check_ops, check_speed
-    from sensorserve.serving.devices import on_best_device
+    from sensorserve.inference.backends.device import on_best_device
 
     old = Baseline.read(baseline) if baseline else None
     kernels, fallback = on_best_device(device.value, lambda extension: extension)

@@ -15,7 +15,7 @@ from sensorserve.cli.show import figure, print_table, printable
 from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
-    from sensorserve.training.compare import Comparison
+    from sensorserve.evaluation.compare import Comparison
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ def compare(
     """Set two versions side by side on the same rows, and test whether one is better."""
     selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
 
-    from sensorserve.serving.offline import open_model
-    from sensorserve.training.compare import compare_on
+    from sensorserve.evaluation.compare import compare_on
+    from sensorserve.registry.open import open_model
     from sensorserve.training.provenance import other_join, was_trained_on
 
     one, other = (open_model(models, name, version).predictor for version in (first, second))

@@ -16,7 +16,7 @@ from sensorserve.cli.show import figure, print_table, printable
 from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
-    from sensorserve.training.evaluate import Evaluation
+    from sensorserve.evaluation.evaluate import Evaluation
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ def evaluate(
         raise BadParameter(why, param_hint="--lab-delay")
     selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
 
-    from sensorserve.serving.offline import open_model
-    from sensorserve.training.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
+    from sensorserve.evaluation.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
+    from sensorserve.registry.open import open_model
     from sensorserve.training.provenance import other_join
 
     model = open_model(models, name, version)
@@ -89,7 +89,7 @@ def evaluate(
 
 
 def _show(found: "Evaluation") -> None:
-    from sensorserve.training.evaluate import LabEvaluation
+    from sensorserve.evaluation.evaluate import LabEvaluation
 
     rows, notes = [], []
     for output, ours in found.outputs.items():

@@ -16,8 +16,8 @@ def export(
     version: Version = None,
 ) -> None:
     """Write a model with its scaling as ONNX, after checking that ONNX Runtime agrees with it."""
-    from sensorserve.model.to_onnx import to_onnx
-    from sensorserve.serving.offline import open_stored
+    from sensorserve.convert.to_onnx import to_onnx
+    from sensorserve.registry.open import open_stored
 
     stored, model = open_stored(models, name, version)
     content = to_onnx(stored, model.predictor)

@@ -15,9 +15,9 @@ from sensorserve.errors import SensorserveError
 from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
+    from sensorserve.inference.predictor import Runner
     from sensorserve.model.card import Column, ModelCard
-    from sensorserve.model.file import Model
-    from sensorserve.model.predictor import Runner
+    from sensorserve.model.format.file import Model
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +70,11 @@ def import_model(
     """Add a model that was trained elsewhere to the model folder."""
     from msgspec.structs import replace
 
-    from sensorserve.model.file import Model, is_model_file, read_card
-    from sensorserve.model.known_outputs import check_known_outputs
-    from sensorserve.model.repository import check_name
-    from sensorserve.serving.offline import checked
-    from sensorserve.serving.releasing import publish
+    from sensorserve.convert.known_outputs import check_known_outputs
+    from sensorserve.inference.prepare import checked
+    from sensorserve.model.format.file import Model, is_model_file, read_card
+    from sensorserve.registry.folder import check_name
+    from sensorserve.registry.promotion import publish
 
     check_name(name)
     scaling = input_mean, input_scale, output_mean, output_scale
@@ -119,9 +119,9 @@ def import_model(
 
 
 def _read(path: Path, activation: Activation | None) -> "Model":
-    from sensorserve.model.file import is_model_file, read_model
-    from sensorserve.model.import_weights import read_state_dict
-    from sensorserve.model.saving import read_exported
+    from sensorserve.convert.from_pt2 import read_exported
+    from sensorserve.convert.from_state_dict import read_state_dict
+    from sensorserve.model.format.file import is_model_file, read_model
     from sensorserve.ops.plugins import import_plugins
 
     if path.suffix.lower() != ".pt2" and not is_model_file(path):
@@ -174,9 +174,9 @@ def _sentinels(options: ReadOptions, words_allowed: bool) -> list[float]:
 
 
 def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptions) -> "ModelCard":
-    from sensorserve.tables.combine import combine
-    from sensorserve.training.calibrate import calibrate
-    from sensorserve.training.evaluate import labelled_rows
+    from sensorserve.evaluation.evaluate import labelled_rows
+    from sensorserve.tables.reshape.concat import combine
+    from sensorserve.training.calibration.imported import calibrate
 
     tables = read_files([path], options.also_missing(card.missing_values))
     card = calibrate(card, run, labelled_rows(combine(tables), card), path.name)

@@ -10,11 +10,11 @@ from typer import Argument
 from sensorserve.cli.options import AsJson
 from sensorserve.cli.reading import read_files, reads_files
 from sensorserve.cli.show import figure, print_table, printable
-from sensorserve.tables.durations import write_duration
+from sensorserve.common.durations import write_duration
 from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
-    from sensorserve.tables.periods import TimeSummary
+    from sensorserve.tables.columns.summary import TimeSummary
 
 
 @reads_files
@@ -24,8 +24,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show how a file is read: its times, columns, units, gaps and likely sentinels."""
-    from sensorserve.tables.periods import summarise_time
-    from sensorserve.tables.summary import remarks, summarise
+    from sensorserve.tables.columns.summary import remarks, summarise, summarise_time
 
     (table,) = read_files([file], options)
     columns = [summarise(field) for field in table.fields]

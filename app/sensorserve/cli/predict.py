@@ -35,15 +35,16 @@ def predict(
     if asset is not None and url is None:
         raise BadParameter("offsets are the service's, so it needs --url", param_hint="--asset")
 
-    from sensorserve.codecs.spreadsheet import result_csv, timestamps
+    from sensorserve.inference.result import InferenceResult
     from sensorserve.model.card import no_sensor_limits
-    from sensorserve.model.result import InferenceResult
-    from sensorserve.tables.combine import combine, readings_for
+    from sensorserve.reports.csv import result_csv, timestamps
+    from sensorserve.tables.reshape.concat import combine, readings_for
 
     with ExitStack() as stack:
         score: Callable[..., InferenceResult]
         if url is None:
-            from sensorserve.serving.offline import open_model, predict_with_intervals
+            from sensorserve.inference.pipeline import predict_with_intervals
+            from sensorserve.registry.open import open_model
 
             model = open_model(models, name, version)
             card, window = model.card, model.card.rows_back(checked=check_sensors) + 1
@@ -62,7 +63,7 @@ def predict(
             parts = (slice(i, i + _ROWS_AT_ONCE) for i in range(0, table.rows, _ROWS_AT_ONCE))
             results = ((rows, score(readings[rows])) for rows in parts)
         else:  # The rows are scored in time order, and printed in the file's.
-            history, runs = combine([table]).in_runs(window, card.period)
+            history, runs = combine([table]).in_runs(card.period)
             readings = readings_for(history.table, card.inputs)
             scored = [score(readings[run]) for run in runs]
             whole = InferenceResult.joined(scored, len(card.inputs)).rows(history.order.argsort())

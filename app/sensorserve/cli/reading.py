@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
-from sensorserve.tables.durations import parse_duration
+from sensorserve.common.durations import parse_duration
 from sensorserve.tables.options import ReadOptions, is_zone
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ def _parse_read_options(
 
 
 def _check_time_format(text: str) -> None:
-    from sensorserve.tables.timestamps import format_fault
+    from sensorserve.tables.time.timestamps import format_fault
 
     if fault := format_fault(text):
         raise BadParameter(fault, param_hint="--time-format")

@@ -23,7 +23,7 @@ def promote(
     ] = False,
 ) -> None:
     """Check a version, and put it in service. From then on, new versions are candidates."""
-    from sensorserve.serving import releasing
+    from sensorserve.registry import promotion as releasing
 
     releasing.promote(models, name, version, force=force)
     print(f"{name} version {version} is in service.")
@@ -31,7 +31,7 @@ def promote(
 
 def rollback(name: ModelName, models: Models = Path("models")) -> None:
     """Return to the version that was in service before this one."""
-    from sensorserve.serving.releasing import roll_back
+    from sensorserve.registry.promotion import roll_back
 
     release = roll_back(models, name)
     print(f"{name} version {release.live} is in service, in place of {release.log[-1].previous}.")
@@ -46,7 +46,7 @@ def shadow(
     if not re.fullmatch("off|[0-9]{1,18}", version):
         raise BadParameter("give a version number, or off", param_hint="VERSION")
 
-    from sensorserve.serving.releasing import set_shadow
+    from sensorserve.registry.promotion import set_shadow
 
     release = set_shadow(models, name, None if version == "off" else int(version))
     if release and release.shadow:
@@ -57,8 +57,8 @@ def shadow(
 
 def announce(path: Path, *, is_candidate: bool) -> bool:
     """Says that a version was written, and if it will not go live. Returns whether it will."""
-    from sensorserve.serving.offline import read_cards, version_files
-    from sensorserve.serving.selection import held_back
+    from sensorserve.registry.compatibility import held_back
+    from sensorserve.registry.open import read_cards, version_files
 
     models, name = path.parents[1], path.parent.name
     print(f"Wrote {path}", flush=True)

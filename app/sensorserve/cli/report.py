@@ -11,7 +11,7 @@ from sensorserve.cli.show import figure, print_table
 from sensorserve.errors import SensorserveError
 
 if TYPE_CHECKING:
-    from sensorserve.feedback.as_served import AssetReport
+    from sensorserve.evaluation.served import AssetReport
 
 _TIME = "in ISO 8601, such as 2026-01-05 or 2026-01-05T06:00+01:00. Without a zone it is UTC."
 
@@ -30,10 +30,11 @@ def report(
     """Compare the predictions that were served with the lab's values, and measure availability."""
     import msgspec
 
-    from sensorserve.feedback.as_served import as_served
-    from sensorserve.feedback.observation import Selection, database_url, sqlite_file
-    from sensorserve.feedback.record_store import RecordStore
-    from sensorserve.feedback.store import Store
+    from sensorserve.evaluation.served import as_served
+    from sensorserve.feedback.observation import Selection
+    from sensorserve.feedback.storage.location import database_url, sqlite_file
+    from sensorserve.feedback.storage.observations import Store
+    from sensorserve.feedback.storage.predictions import RecordStore
 
     selection = Selection(name, asset or None, _time(start, "--from"), _time(end, "--to"))
     if selection.start and selection.end and selection.start >= selection.end:
@@ -50,8 +51,8 @@ def report(
     finally:
         store.close()
     if out:
-        from sensorserve.training.pages import write_page
-        from sensorserve.training.served_report import render_served
+        from sensorserve.reports.html import write_page
+        from sensorserve.reports.served import render_served
 
         try:
             write_page(out, render_served(name, assets))
@@ -79,7 +80,7 @@ def _time(text: str | None, flag: str) -> datetime | None:
 
 
 def _show(assets: "dict[str, AssetReport]") -> None:
-    from sensorserve.tables.durations import write_duration
+    from sensorserve.common.durations import write_duration
 
     def share(value: float | None) -> str:
         return "" if value is None else f"{value:.1%}"

@@ -13,7 +13,7 @@ from sensorserve.cli.reading import check_named_columns, duration, read_and_log,
 from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
-    from sensorserve.tables.combine import History
+    from sensorserve.tables.reshape.concat import History
     from sensorserve.tables.table import Table
 
 # These say something of the plant, and so hold for the lab's file too. The others describe a file.
@@ -48,7 +48,7 @@ def parse_selection(
     lab_delay: str,
     average: str,
 ) -> Selection:
-    from sensorserve.tables.conditions import Condition
+    from sensorserve.common.conditions import Condition
 
     selection = Selection(
         where=tuple(Condition(text).text for text in where or ()),
@@ -75,8 +75,8 @@ def read_rows(
 
     `targets` says which of the lab's columns to join.
     """
-    from sensorserve.tables.combine import combine
-    from sensorserve.tables.selection import select_rows
+    from sensorserve.tables.reshape.concat import combine
+    from sensorserve.tables.select.rows import select_rows
 
     labs = _read_labs(selection, options)
     tables = read_and_log(files, options)
@@ -90,8 +90,8 @@ def read_rows(
 
 def _read_labs(selection: Selection, options: ReadOptions) -> "list[Table]":
     from sensorserve.tables.errors import TableError
-    from sensorserve.tables.filters import dated_timeline
-    from sensorserve.tables.timeline import possible_times
+    from sensorserve.tables.select.filters import dated_timeline
+    from sensorserve.tables.time.timeline import possible_times
 
     own = _parse_lab_flags(selection.lab_flags)
     shared = {name: getattr(own, name) or getattr(options, name) for name in _SHARED}

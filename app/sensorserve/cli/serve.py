@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from sensorserve.cli.options import CacheDir, Device, export
-from sensorserve.logs import show_logs
+from sensorserve.common.logs import show_logs
 
 
 class Math(StrEnum):

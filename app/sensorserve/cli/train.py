@@ -21,9 +21,9 @@ from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
     from sensorserve.extension import Extension
-    from sensorserve.tables.combine import History
-    from sensorserve.training.dataset import Dataset
-    from sensorserve.training.rival import Rival
+    from sensorserve.tables.reshape.concat import History
+    from sensorserve.training.data.dataset import Dataset
+    from sensorserve.training.live_baseline import Rival
 
 log = logging.getLogger(__name__)
 
@@ -103,9 +103,9 @@ def train(
     steps: Annotated[int | None, _hyperparameter("Steps of 256 rows in a fit.", min=1)] = None,
 ) -> None:
     """Train a model, and write it with a report to the model folder as its next version."""
-    from sensorserve.model.release import read_release
-    from sensorserve.model.repository import check_writable
-    from sensorserve.tables.fields import sentinels
+    from sensorserve.registry.folder import check_writable
+    from sensorserve.registry.release_record import read_release
+    from sensorserve.tables.columns.parse import sentinels
 
     check_writable(models, name)
     read_release(models, name)  # A damaged record is refused now, not after the training.
@@ -120,14 +120,13 @@ def train(
     import torch
 
     from sensorserve.cli.train_summary import show_outcome
-    from sensorserve.serving.offline import checked
-    from sensorserve.serving.releasing import publish
+    from sensorserve.inference.prepare import checked
+    from sensorserve.registry.promotion import publish
+    from sensorserve.reports.html import write_page
+    from sensorserve.reports.training import render_report, serving_cost
     from sensorserve.training import train as training
-    from sensorserve.training.pages import write_page
     from sensorserve.training.provenance import provenance, with_provenance
-    from sensorserve.training.report import render_report
-    from sensorserve.training.trials import Plan
-    from sensorserve.training.verdict import serving_cost
+    from sensorserve.training.search.trials import Plan
 
     origin = provenance(files, selection, data, seed)
     given = {
@@ -176,10 +175,10 @@ def train(
 def _rival(
     models: Path, name: str, rows: "History", data: "Dataset", selection: Selection
 ) -> "Rival | None":
-    from sensorserve.model.repository import scan
-    from sensorserve.serving.offline import open_in_service
+    from sensorserve.registry.folder import scan
+    from sensorserve.registry.open import open_in_service
+    from sensorserve.training.live_baseline import Rival
     from sensorserve.training.provenance import other_join
-    from sensorserve.training.rival import Rival
 
     if name not in scan(models)[0] or (live := open_in_service(models, name)) is None:
         return None
@@ -194,8 +193,7 @@ def _rival(
 
 def _kernels(device: Device) -> "Extension":
     """The CPU's fused step takes less time than a GPU takes to launch an unfused one."""
-    from sensorserve.serving.devices import on_best_device
-    from sensorserve.serving.offline import cpu_kernels
+    from sensorserve.inference.backends.device import cpu_kernels, on_best_device
 
     if device != Device.cuda and ((cpu := cpu_kernels()).path or device == Device.cpu):
         return cpu
@@ -210,8 +208,8 @@ def _read_dataset(
     inputs: list[str],
     lagged: bool,
 ) -> "tuple[Dataset, list[str], History]":
-    from sensorserve.tables.summary import remarks
-    from sensorserve.training.dataset import make_dataset
+    from sensorserve.tables.columns.summary import remarks
+    from sensorserve.training.data.dataset import make_dataset
 
     window = 1 if selection.average and not lagged else 2  # With 1, only a lab's samples are kept.
     history, choices, logged = selecting.read_rows(

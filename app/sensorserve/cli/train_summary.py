@@ -1,8 +1,8 @@
 """Prints what `train` found."""
 
 from sensorserve.cli.show import figure, print_table, printable
+from sensorserve.reports.training import choices, warnings
 from sensorserve.training.train import Outcome
-from sensorserve.training.verdict import choices, warnings
 
 
 def show_outcome(outcome: Outcome, cost: str, compared: list[str]) -> None:

@@ -17,6 +17,7 @@ from sensorserve.client.errors import (
     ServiceError,
     UnavailableError,
 )
+from sensorserve.common.backoff import backoff_seconds
 
 IN_FLIGHT = 3  # One part is being made or sent while the service works on another.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 60
@@ -62,7 +63,7 @@ def pause_before_retry(
 ) -> float:
     """Returns the seconds to wait after a failed attempt, or raises if that was the last."""
     url = request.url.copy_with(userinfo=b"", query=None)
-    pause = min(_FIRST_PAUSE_SECONDS * 2.0 ** min(attempt, 20), _LONGEST_PAUSE_SECONDS / 2)
+    pause = backoff_seconds(attempt, _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS / 2)
     pause *= 1 + random.random()  # So that many clients do not return together.
     if isinstance(outcome, httpx.Response):
         status, request_id = outcome.status_code, outcome.headers.get("x-request-id")

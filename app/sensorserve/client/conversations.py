@@ -11,12 +11,13 @@ from urllib.parse import quote
 
 import numpy as np
 
-from sensorserve.client import tensors
+from sensorserve.client import open_inference as tensors
 from sensorserve.client.calls import Call, Conversation, json_body, understood
 from sensorserve.client.errors import InvalidRequestError, NotFoundError
-from sensorserve.client.rows import Batch, Caveat, Readings, as_batch, is_of, rows_to_check
+from sensorserve.client.rows import Batch, Caveat, as_batch, is_of, rows_to_check
+from sensorserve.common.arrays import Float64Array
+from sensorserve.inference.result import InferenceResult
 from sensorserve.model.card import MAX_WINDOW, Column, ModelCard
-from sensorserve.model.result import InferenceResult
 
 _FRESH_SECONDS = 1  # How long a model's description is used before it is asked for again.
 _PART_BYTES = 4 * 2**20  # With less, the cost of each request shows.
@@ -150,7 +151,7 @@ class Conversations:
         remote = yield from self.find(model, None)
         names = [column.name for column in remote.card.inputs]
 
-        def named(readings: Readings, what: str) -> list[Json]:
+        def named(readings: Float64Array, what: str) -> list[Json]:
             if np.isinf(readings).any():
                 raise InvalidRequestError(f"`{what}` holds an infinite reading.")
             return [dict(zip(names, row, strict=True)) for row in readings.tolist()]

@@ -11,18 +11,24 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.client.rows import Batch, Caveat, Readings, as_history, is_frame, is_of
+from sensorserve.client.rows import Batch, Caveat, as_history, is_frame, is_of
+from sensorserve.common.arrays import Float64Array, Indices
+from sensorserve.common.units import names_and_units, same_unit
+from sensorserve.inference.result import (
+    QUALITIES,
+    InferenceResult,
+    flag_texts,
+    number_columns,
+    with_unique_names,
+)
+from sensorserve.inference.windows import Series
 from sensorserve.model.card import ModelCard
-from sensorserve.model.result import QUALITIES, InferenceResult
-from sensorserve.model.result_columns import flag_texts, number_columns, with_unique_names
-from sensorserve.model.windows import Series
-from sensorserve.tables.combine import combine
+from sensorserve.tables.columns.roles import says_when_or_where
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.read import table_of_frame
-from sensorserve.tables.survey import says_when_or_where
+from sensorserve.tables.reshape.concat import combine
 from sensorserve.tables.table import Field, Table
-from sensorserve.tables.timeline import possible_times
-from sensorserve.tables.units import names_and_units, same_unit
+from sensorserve.tables.time.timeline import possible_times
 
 _SAMPLE_ROWS = 200  # Enough to tell a column of timestamps.
 _ROWS_AT_ONCE = 2048  # Columns become rows within the cache.
@@ -33,7 +39,7 @@ _FLAG_ADVICE = re.compile(r"(?:\. |: )[Gg]ive [^.]*--.*", re.DOTALL)
 class FrameBatch(Batch):
     frame: Any
     times: list[int]  # The columns that the answer keeps.
-    order: NDArray[np.intp] | None  # For each of the frame's rows, its place among those scored.
+    order: Indices | None  # For each of the frame's rows, its place among those scored.
 
     @property
     def time(self) -> datetime | None:
@@ -103,9 +109,7 @@ def _joined(before: pl.DataFrame, clock: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _without_history(
-    series: list[Series], order: NDArray[np.intp]
-) -> tuple[list[Series], NDArray[np.intp]]:
+def _without_history(series: list[Series], order: Indices) -> tuple[list[Series], Indices]:
     """Asks for no answers for the rows of a run that lie before or after all the wanted ones."""
     wanted, trimmed, kept, start = np.sort(order), list[Series](), [], 0
     for _, readings in series:
@@ -118,7 +122,7 @@ def _without_history(
     return trimmed, np.concatenate(kept).searchsorted(order)
 
 
-def last_run(history: Any, card: ModelCard) -> Readings:
+def last_run(history: Any, card: ModelCard) -> Float64Array:
     readings = frame_readings(history, card, "history")
     if card.window == 1 or not (clock := _clock(history, _time_columns(history, card))).width:
         return readings
@@ -126,7 +130,7 @@ def last_run(history: Any, card: ModelCard) -> Readings:
     return readings[places[runs[-1]]]
 
 
-def frame_readings(frame: Any, card: ModelCard, what: str) -> Readings:
+def frame_readings(frame: Any, card: ModelCard, what: str) -> Float64Array:
     headers, columns = _headers(frame), []
     for column in card.inputs:
         if len(found := _places(headers, column.name)) != 1:
@@ -164,7 +168,7 @@ def _column(frame: Any, place: int) -> Any:
     return frame.to_series(place) if isinstance(frame, pl.DataFrame) else frame.iloc[:, place]
 
 
-def _numbers(column: Any, what: str) -> Readings:
+def _numbers(column: Any, what: str) -> Float64Array:
     if isinstance(column, pl.Series):
         if column.dtype.is_numeric() or column.dtype == pl.Boolean or not column.count():
             return column.cast(pl.Float64).to_numpy()
@@ -219,11 +223,11 @@ def _clock(frame: Any, times: list[int]) -> pl.DataFrame:
     return pl.DataFrame({fields[i].name: _as_polars(_column(frame, i)) for i in times})
 
 
-def _in_runs(clock: pl.DataFrame, card: ModelCard) -> tuple[NDArray[np.intp], list[slice]]:
+def _in_runs(clock: pl.DataFrame, card: ModelCard) -> tuple[Indices, list[slice]]:
     """Returns the rows in time order, and the runs of them that have no gap."""
     clock = clock.with_columns(pl.selectors.duration() + pl.datetime(2000, 1, 1))
     try:
-        history, runs = combine([table_of_frame(clock)]).in_runs(card.window, card.period)
+        history, runs = combine([table_of_frame(clock)]).in_runs(card.period)
     except TableError as error:
         raise InvalidRequestError(
             f"{_FLAG_ADVICE.sub('.', str(error))} Give one asset's rows, at the model's period, "

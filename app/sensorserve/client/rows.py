@@ -9,26 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from sensorserve.client.errors import InvalidRequestError
+from sensorserve.common.arrays import Float32Array, Float64Array
+from sensorserve.inference.result import InferenceResult
+from sensorserve.inference.windows import Series
 from sensorserve.model.card import ModelCard, no_sensor_limits
-from sensorserve.model.result import InferenceResult
-from sensorserve.model.windows import Series
 
 log = logging.getLogger("sensorserve.client")
 
 _MOST_NOTES = 100
 
-Readings = NDArray[np.float64]
-
 
 class Intervals(NamedTuple):
     """Predictions with their 90% intervals. Each is [rows, outputs]."""
 
-    predictions: NDArray[np.float32]
-    lower: NDArray[np.float32]
-    upper: NDArray[np.float32]
+    predictions: Float32Array
+    lower: Float32Array
+    upper: Float32Array
 
 
 class Caveat:
@@ -129,7 +127,7 @@ def rows_to_check(name: str, rows_back: int | None, *, wanted: bool) -> int | No
     return rows_back if wanted else None
 
 
-def as_history(rows: Any, card: ModelCard) -> Readings:
+def as_history(rows: Any, card: ModelCard) -> Float64Array:
     """Returns them oldest first. Of a frame with times, that is the rows after its last gap."""
     if not is_frame(rows) or not len(rows):
         return as_readings(rows, card, "history")
@@ -138,7 +136,7 @@ def as_history(rows: Any, card: ModelCard) -> Readings:
     return last_run(rows, card)
 
 
-def as_readings(rows: Any, card: ModelCard, what: str) -> Readings:
+def as_readings(rows: Any, card: ModelCard, what: str) -> Float64Array:
     """Returns [rows, inputs]. Whatever has names is matched by them, and the rest by position."""
     if is_frame(rows):
         from sensorserve.client.frames import frame_readings
@@ -173,7 +171,7 @@ def _names_of(row: Any) -> list[Any] | None:
     return [*fields] if fields else None
 
 
-def _by_name(row: Any, names: list[str], what: str) -> Readings:
+def _by_name(row: Any, names: list[str], what: str) -> Float64Array:
     given = _names_of(row) or []
     if not (present := set(given)).issuperset(names):
         lacking = next(name for name in names if name not in present)
@@ -186,7 +184,7 @@ def _by_name(row: Any, names: list[str], what: str) -> Readings:
     return _numbers([_numbers(c, what) if np.ma.isMaskedArray(c) else c for c in columns], what)
 
 
-def _numbers(values: Any, what: str) -> Readings:
+def _numbers(values: Any, what: str) -> Float64Array:
     try:
         if np.ma.isMaskedArray(values):
             values = np.ma.filled(values.astype(float), np.nan)

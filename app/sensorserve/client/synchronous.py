@@ -19,9 +19,10 @@ from sensorserve.client.calls import (
 )
 from sensorserve.client.conversations import Conversations, Json, Time, Version
 from sensorserve.client.errors import ServiceError
-from sensorserve.client.rows import Caveat, Readings, as_batch, rows_to_check
+from sensorserve.client.rows import Caveat, as_batch, rows_to_check
+from sensorserve.common.arrays import Float64Array
+from sensorserve.inference.result import InferenceResult
 from sensorserve.model.card import ModelCard
-from sensorserve.model.result import InferenceResult
 
 
 class Client:
@@ -144,12 +145,12 @@ class Client:
 
 def scorer(
     client: Client, name: str, version: Version, asset: str | None, check_sensors: bool
-) -> tuple[ModelCard, int, Callable[[Readings], InferenceResult]]:
+) -> tuple[ModelCard, int, Callable[[Float64Array], InferenceResult]]:
     """Returns a version's card, the rows that an answer needs, and a function for whole results."""
     remote, caveat = client._run(client._conversations.find(name, version)), Caveat()
     checked = rows_to_check(name, remote.checked_rows, wanted=check_sensors)
 
-    def score(readings: Readings) -> InferenceResult:
+    def score(readings: Float64Array) -> InferenceResult:
         batch = as_batch(readings, None, name, remote.card, checked)
         batch.has_flags = True
         result = client._run(

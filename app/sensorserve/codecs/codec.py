@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from sensorserve.model.result import InferenceResult
-from sensorserve.serving.catalog import ServedModel
-from sensorserve.serving.request import InferenceRequest
+from sensorserve.inference.request import InferenceRequest
+from sensorserve.inference.result import InferenceResult
+from sensorserve.inference.served_model import ServedModel
 
 # Past this, parsing or writing JSON in one go would hold up the event loop.
 LARGE_BYTES = 256 * 1024

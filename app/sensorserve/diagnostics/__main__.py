@@ -45,8 +45,8 @@ def _find(library: str, arguments: tuple[str, ...]) -> "Findings":
     from sensorserve.diagnostics.run import check_op
     from sensorserve.errors import is_out_of_memory
     from sensorserve.extension import Extension, adopt
+    from sensorserve.ops.opinfo.table import OPS
     from sensorserve.ops.plugins import REGISTERED
-    from sensorserve.ops.records import OPS
 
     # Two threads reach the threaded paths, and leave a larger machine to the server.
     torch.set_num_threads(min(2, torch.get_num_threads()))

@@ -15,8 +15,8 @@ from torch.utils.benchmark import Measurement, Timer
 from sensorserve.diagnostics.compare import upstream, with_gradients
 from sensorserve.diagnostics.report import Benchmark, Run, Timing
 from sensorserve.diagnostics.rivals import Function, find_rivals
-from sensorserve.extension import cuda_graph
-from sensorserve.ops.record import Maker, OpRecord, Sample
+from sensorserve.extension.bindings import cuda_graph
+from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
 
 _ROUNDS = 5
 _TURN_SECONDS = 0.004

@@ -11,7 +11,7 @@ from torch import Tensor
 from sensorserve.diagnostics.compare import error, gradients, upstream, widen, with_gradients
 from sensorserve.diagnostics.report import Check, Comparison
 from sensorserve.errors import is_out_of_memory
-from sensorserve.ops.record import GRADIENT_TOLERANCES, TOLERANCES, Maker, OpRecord, Sample
+from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Maker, OpRecord, Sample
 
 _STEP = 1e-6
 _WHOLE_JACOBIAN = 2000  # With more inputs than this, gradcheck tries random directions.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sensorserve.ops.record import Maker, OpRecord, Sample
+from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
 
 
 def error(result: Tensor, expected: Tensor, *, overall: bool = False) -> float:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sensorserve import host
+from sensorserve.common import host
 from sensorserve.diagnostics.checks import reason_for
 from sensorserve.diagnostics.compare import error, gradients
 from sensorserve.ops.backend import load_triton
-from sensorserve.ops.record import OpRecord, Sample
+from sensorserve.ops.opinfo.info import OpRecord, Sample
 
 Function = Callable[..., Tensor]
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import torch
 
-from sensorserve import host
+from sensorserve.common import host
 from sensorserve.diagnostics.isolated import Findings
 from sensorserve.diagnostics.report import (
     Benchmark,
@@ -20,7 +20,7 @@ from sensorserve.diagnostics.report import (
     Status,
 )
 from sensorserve.extension import Extension
-from sensorserve.ops.record import OpRecord
+from sensorserve.ops.opinfo.info import OpRecord
 
 
 def check_op(

@@ -9,11 +9,11 @@ from typing import Literal
 
 import torch
 
-from sensorserve import bundle
-from sensorserve.extension.cache import cached_or_built
-from sensorserve.extension.library import find_library
-from sensorserve.extension.recipe import library_name, source_hash
-from sensorserve.extension.toolchain import BuildError, Kind
+from sensorserve.common import bundle
+from sensorserve.extension.builder.cache import cached_or_built
+from sensorserve.extension.builder.library import find_library
+from sensorserve.extension.builder.recipe import library_name, source_hash
+from sensorserve.extension.builder.toolchain import BuildError, Kind
 from sensorserve.extension.variants import Variants
 
 log = logging.getLogger(__name__)

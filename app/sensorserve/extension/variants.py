@@ -3,7 +3,7 @@
 import ctypes
 
 from sensorserve.errors import SensorserveError
-from sensorserve.extension.recipe import VARIANT_FLAGS
+from sensorserve.extension.builder.recipe import VARIANT_FLAGS
 
 _NAMES = list(VARIANT_FLAGS)
 

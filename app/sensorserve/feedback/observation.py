@@ -1,17 +1,20 @@
-"""A lab value, with the readings at the time of its sample."""
+"""A lab value, with the readings at the time of its sample.
+
+What an operator has set for one asset's correction.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import Struct
 
+from sensorserve.common.arrays import Float64Array
+from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import Column
-from sensorserve.tables.units import same_unit
 
 DEFAULT_ASSET = "default"
 MAX_NAME = 128  # Characters in an asset's name or an id.
@@ -31,30 +34,6 @@ def parse_time(text: object) -> datetime:
     except ValueError:
         raise ValueError("must be in ISO 8601, such as 2026-01-05T06:00:00Z") from None
     return time.replace(tzinfo=time.tzinfo or UTC)
-
-
-def database_url(setting: str) -> str:
-    return setting if "://" in setting else f"sqlite:///{setting}"
-
-
-def sqlite_file(url: str) -> Path | None:
-    if not url.startswith("sqlite:"):
-        return None
-    name = url.removeprefix("sqlite:///").partition("?")[0]
-    if not url.startswith("sqlite:///") or name in ("", ":memory:"):
-        raise SensorserveError("--database must name a file: lab values in memory would be lost.")
-    return Path(name)
-
-
-class StoreError(SensorserveError):
-    """The database cannot be used just now."""
-
-
-def database_lost(path: Path) -> StoreError:
-    return StoreError(
-        f"The database {path} was deleted, moved or replaced while it was open. "
-        "Stop the service, restore the file if you have a copy, and start again."
-    )
 
 
 class ConflictError(SensorserveError):
@@ -120,7 +99,7 @@ class Observation:
         columns = msgspec.json.decode(self.history or "{}", type=dict[str, msgspec.Raw])
         return next((bytes(column).count(b",") + 1 for column in columns.values()), 0)
 
-    def earlier_rows(self, inputs: Sequence[str]) -> NDArray[np.float64]:
+    def earlier_rows(self, inputs: Sequence[str]) -> Float64Array:
         """Returns its history as [rows, inputs]. An input that it lacks is NaN."""
         columns = msgspec.json.decode(self.history or "{}")
         absent = [None] * len(next(iter(columns.values()), ()))
@@ -130,3 +109,16 @@ class Observation:
         """Returns whether it has this column, in the same unit."""
         present = column.name in self.features or column.name in self.measured
         return present and same_unit(self.units.get(column.name), column.unit)
+
+
+class Controls(Struct, frozen=True):
+    limits: dict[str, float] = {}  # The largest size of each output's correction.
+    frozen: datetime | None = None  # Since when.
+    frozen_revision: int | None = None  # Values that were stored after it are not applied.
+    reset: datetime | None = None  # Nor are samples from before it.
+    stale_after: float | None = None  # Seconds. None leaves these two to the lab's own rhythm.
+    lab_delay: float | None = None
+    check_sensors: bool = True  # Whether a sample's readings must pass the sensor checks.
+
+
+NO_CONTROLS = Controls()

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Struct
-from numpy.typing import NDArray
+
+from sensorserve.common.arrays import Float64Array
 
 COVERAGE = 0.9
 MAX_WINDOW = 4096
@@ -94,7 +95,7 @@ class SensorLimits(Struct, frozen=True):
 
 
 class CorrectionSettings(Struct, frozen=True, kw_only=True):
-    """How one output's lab values count. See feedback/process.py for the units."""
+    """The settings of one output's correction. feedback/correction has their units."""
 
     # The operating point: among the scaled inputs and then this output, each times its weight.
     columns: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1, max_length=MAX_AXES)]
@@ -198,6 +199,6 @@ def conformal_index(count: int, coverage: float = COVERAGE) -> int:
     return min(math.ceil((count + 1) * coverage), count) - 1
 
 
-def scaling(columns: list[Column]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def scaling(columns: list[Column]) -> tuple[Float64Array, Float64Array]:
     """Returns the columns' means and their scales."""
     return np.array([c.mean for c in columns]), np.array([c.scale for c in columns])

@@ -8,10 +8,16 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from sensorserve.compiler.capture import TraceError, export, from_exported, snapshot, trace
-from sensorserve.compiler.compiled import Compiled
-from sensorserve.compiler.faithful import check_faithful
+from sensorserve.compiler.frontend.export import (
+    TraceError,
+    check_faithful,
+    export,
+    from_exported,
+    snapshot,
+    trace,
+)
 from sensorserve.compiler.graph import Graph
+from sensorserve.compiler.runtime.compiled import Compiled
 from sensorserve.model.regressor import SensorRegressor
 
 

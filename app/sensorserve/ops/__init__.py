@@ -6,8 +6,8 @@ from sensorserve.ops.elementwise import add, elu, gelu, relu, sigmoid, silu, tan
 from sensorserve.ops.focal import focal_loss, focal_loss_with_logits
 from sensorserve.ops.matmul import bmm, linear_act
 from sensorserve.ops.mlp.fused import fused_mlp
+from sensorserve.ops.normalization import layer_norm, logsumexp, softmax
 from sensorserve.ops.plugins import load_extension, register
-from sensorserve.ops.rows import layer_norm, logsumexp, softmax
 
 __all__ = [
     "add",

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from sensorserve.ops import triton_switch
+import torch
+from torch import Tensor
+
+chosen: Any = None  # The module of Triton ops, inside `use_backend("triton")`.
 
 
 @contextmanager
@@ -14,14 +17,15 @@ def use_backend(name: Literal["native", "triton"]) -> Iterator[None]:
 
     That applies to CUDA tensors other than float64 ones. The choice holds for the whole process.
     """
+    global chosen
     if name not in ("native", "triton"):
         raise ValueError(f"name must be 'native' or 'triton', not {name!r}")
-    before = triton_switch.chosen
-    triton_switch.chosen = load_triton() if name == "triton" else None
+    before = chosen
+    chosen = load_triton() if name == "triton" else None
     try:
         yield
     finally:
-        triton_switch.chosen = before
+        chosen = before
 
 
 def load_triton() -> Any:
@@ -29,3 +33,10 @@ def load_triton() -> Any:
         return importlib.import_module("sensorserve.ops.triton.functions")
     except ModuleNotFoundError as error:
         raise ImportError("The Triton back end needs the triton package") from error
+
+
+def triton_for(x: Tensor) -> Any:
+    """Returns the Triton ops if they are chosen and take this tensor, and otherwise None."""
+    if chosen is None or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return None
+    return chosen if x.is_cuda or chosen.INTERPRETED else None

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from sensorserve.ops.arguments import check_floating, check_like
+from sensorserve.ops.backend import triton_for
 from sensorserve.ops.registry import Op
 from sensorserve.ops.sums import sum_to
-from sensorserve.ops.triton_switch import triton_for
 
 
 def relu(x: Tensor) -> Tensor:

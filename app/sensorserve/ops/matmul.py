@@ -11,8 +11,8 @@ from torch.nn import functional
 from sensorserve.ops import autocast
 from sensorserve.ops.activations import ACTIVATIONS, NO_ACTIVATION, activation_code
 from sensorserve.ops.arguments import check_like, check_shape
+from sensorserve.ops.backend import triton_for
 from sensorserve.ops.registry import Op
-from sensorserve.ops.triton_switch import triton_for
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sensorserve.extension import plugin_library
-from sensorserve.ops.record import TOLERANCES, Maker, OpRecord, Sample
+from sensorserve.extension.builder import plugin_library
+from sensorserve.ops.opinfo.info import TOLERANCES, Maker, OpRecord, Sample
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def register(
     calls, where `make(*shape, scale=1)` gives a seeded normal tensor; the largest is also timed.
     `differentiable` is how many of the leading tensors have a gradient, if not all.
     """
-    from sensorserve.ops.records import OPS  # It imports the package that imports this.
+    from sensorserve.ops.opinfo.table import OPS  # It imports the package that imports this.
 
     package = _caller()["__name__"].partition(".")[0]
     if not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII):

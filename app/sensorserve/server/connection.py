@@ -20,7 +20,7 @@ from sensorserve.api.middleware import DECLINED
 from sensorserve.api.request_log import RequestRecord
 from sensorserve.server.heads import Head, known_heads, path_of, remember
 from sensorserve.server.writer import AnswerWriter
-from sensorserve.serving.budget import Reservation
+from sensorserve.serving.admission import Reservation
 
 MAX_HEADER_BYTES, MAX_HEADER_LINES = 64 * 1024, 256
 HEADER_SECONDS = 10.0

@@ -6,7 +6,7 @@ few different lengths. Parsing them costs a quarter of a one-row prediction, so 
 
 import httptools
 
-from sensorserve.api.paths import without_prefix
+from sensorserve.api.context import without_prefix
 
 _MOST_HEADS, _LONGEST_HEAD = 256, 2048
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from prometheus_client.multiprocess import mark_process_dead
 
+from sensorserve.common.backoff import backoff_seconds
 from sensorserve.errors import SensorserveError
 from sensorserve.server.sockets import url_of
 from sensorserve.serving.worker import Worker
@@ -50,7 +51,8 @@ class _Slot:
             self.failures = 0 if self.ready else self.failures + 1
             self._worker.ready_file(self.process.pid).unlink(missing_ok=True)
             mark_process_dead(self.process.pid, self._worker.folder)  # type: ignore[no-untyped-call]
-            self._restart_at = time.monotonic() + min(2**self.failures - 1, _LONGEST_PAUSE)
+            pause = backoff_seconds(self.failures - 1, 1, _LONGEST_PAUSE) if self.failures else 0
+            self._restart_at = time.monotonic() + pause
         elif self._restart_at is not None and time.monotonic() >= self._restart_at:
             self._restart_at = None
             self._start()

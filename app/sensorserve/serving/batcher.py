@@ -10,17 +10,27 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Protocol
 
 from sensorserve.errors import BusyError, ModelError, NotReadyError, is_out_of_memory
-from sensorserve.model.result import InferenceResult
-from sensorserve.serving.catalog import ServedModel
+from sensorserve.inference.backends.device import use_threads
+from sensorserve.inference.pipeline import Results
+from sensorserve.inference.request import InferenceRequest
+from sensorserve.inference.result import InferenceResult
+from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.metrics import Metrics
-from sensorserve.serving.request import InferenceRequest, Waiter
 from sensorserve.serving.shadow import Shadowing
-from sensorserve.serving.threads import use_threads
 from sensorserve.settings import Settings
 
-Results = list[InferenceResult | ModelError]
+
+class Waiter(Protocol):
+    """Receives a request's result, as a future does. One that is done early was cancelled."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: InferenceResult, /) -> None: ...
+    def set_exception(self, error: Exception, /) -> None: ...
+
+
 _Job = tuple[InferenceRequest, Waiter]
 _Queues = dict[ServedModel, deque[_Job]]
 

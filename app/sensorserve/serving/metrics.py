@@ -9,9 +9,9 @@ from prometheus_client.core import Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from sensorserve.model.result import GOOD, QUALITIES
-from sensorserve.serving.catalog import ServedModel
-from sensorserve.serving.shadow_metrics import ShadowMetrics
+from sensorserve.inference.result import GOOD, QUALITIES
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.serving.shadow import ShadowMetrics
 
 _SECONDS = [round(step * 10.0**power, 5) for power in range(-4, 1) for step in (1, 2.5, 5)]
 

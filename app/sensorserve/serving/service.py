@@ -11,25 +11,25 @@ from dataclasses import replace
 
 import torch
 
-from sensorserve import host
+from sensorserve.common import host
 from sensorserve.diagnostics.report import OpHealth, Report, Status
 from sensorserve.diagnostics.run import cpu_failures, failures_of
 from sensorserve.errors import BusyError, NotFoundError, NotReadyError
+from sensorserve.inference.backends.device import use_threads
+from sensorserve.inference.pipeline import run_batch
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.plugins import plugin_modules
-from sensorserve.ops.records import OPS
+from sensorserve.registry.catalog import Catalog, Choices, NotLoadedError
+from sensorserve.serving.admission import InferenceStep, MemoryBudget
 from sensorserve.serving.batcher import Batcher
-from sensorserve.serving.budget import MemoryBudget
-from sensorserve.serving.catalog import Catalog, Choices, NotLoadedError, ServedModel
-from sensorserve.serving.demand import Demand
-from sensorserve.serving.feedback import FeedbackService
-from sensorserve.serving.inference import InferenceStep, run_batch
+from sensorserve.serving.health import Monitor
+from sensorserve.serving.lab.prediction_log import RecordService
+from sensorserve.serving.lab.service import FeedbackService
 from sensorserve.serving.metrics import Metrics
-from sensorserve.serving.monitor import Monitor
-from sensorserve.serving.records import RecordService
+from sensorserve.serving.reload import Demand
 from sensorserve.serving.shadow import Shadowing
-from sensorserve.serving.signals import unless_stopped
-from sensorserve.serving.startup import deploy
-from sensorserve.serving.threads import use_threads
+from sensorserve.serving.startup import deploy, unless_stopped
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 

@@ -1,4 +1,6 @@
-"""Scores a candidate on the live version's traffic, and measures both against the lab values.
+"""Counts how far a shadow disagrees with the live version, and reads the totals back.
+
+Scores a candidate on the live version's traffic, and measures both against the lab values.
 
 A request only leaves its rows in a bounded tray. A thread scores them later, and rests in
 proportion to the time that it took. Rows that find the tray full are dropped.
@@ -6,21 +8,28 @@ proportion to the time that it took. Rows that find the tray full are dropped.
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client.core import Metric
 
+from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.errors import ModelError
-from sensorserve.model.result import BAD, InferenceResult
-from sensorserve.model.windows import Series
-from sensorserve.serving.catalog import ServedModel
-from sensorserve.serving.request import InferenceRequest
-from sensorserve.serving.shadow_metrics import ShadowMetrics
-from sensorserve.serving.threads import use_threads
+from sensorserve.inference.backends.device import use_threads
+from sensorserve.inference.request import InferenceRequest
+from sensorserve.inference.result import BAD, InferenceResult
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.inference.windows import Series
+
+_PAIR = ["model", "version", "shadow"]
+_RESULTS = "scored", "dropped", "skipped", "failed"
+_PREFIX = "sensorserve_shadow_"
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +38,85 @@ _BUSY_SHARE = 0.03  # Of one core.
 _TRAY_VALUES, _TRAY_REQUESTS = 40_000, 512
 
 
+@dataclass(frozen=True)
+class Disagreement:
+    """The shadow's own prediction minus the live version's, over the scored rows."""
+
+    mean: float
+    mean_absolute: float
+    rms: float
+    largest: float
+
+
+class ShadowMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._rows = Counter(
+            f"{_PREFIX}rows", "Rows offered to a shadow.", [*_PAIR, "result"], registry=registry
+        )
+        self._sums = Counter(
+            f"{_PREFIX}difference",
+            "Summed distances of a shadow's predictions, above and below the live version's.",
+            [*_PAIR, "output", "side"],
+            registry=registry,
+        )
+        self._squares = Counter(
+            f"{_PREFIX}squared_difference",
+            "Summed squares of those distances.",
+            [*_PAIR, "output"],
+            registry=registry,
+        )
+        self._largest = Gauge(
+            f"{_PREFIX}largest_difference",
+            "The largest of those distances.",
+            [*_PAIR, "output"],
+            multiprocess_mode="max",
+            registry=registry,
+        )
+        self._records = defaultdict[tuple[str, ...], float](float)
+
+    def count(
+        self,
+        live: ServedModel,
+        shadow: ServedModel,
+        rows: Mapping[str, int],
+        differences: Mapping[str, Float64Array],
+    ) -> None:
+        pair = live.name, live.version, shadow.version
+        for output, values in differences.items():
+            key = *pair, output
+            self._sums.labels(*key, "above").inc(float(values.clip(min=0).sum()))
+            self._sums.labels(*key, "below").inc(-float(values.clip(max=0).sum()))
+            self._squares.labels(*key).inc(float(np.square(values).sum()))
+            self._records[key] = max(self._records[key], float(np.abs(values).max()))
+            self._largest.labels(*key).set(self._records[key])
+        for result, count in rows.items():
+            self._rows.labels(*pair, result).inc(count)
+
+
+def shadow_totals(
+    families: Iterable[Metric], live: ServedModel, shadow: ServedModel
+) -> tuple[dict[str, int], dict[str, Disagreement]]:
+    """Returns the rows by result, and each output's disagreement, from all the workers' metrics."""
+    pair, totals = [live.name, live.version, shadow.version], defaultdict[object, float](float)
+    for family in (each for each in families if each.name.startswith(_PREFIX)):
+        for name, labels, value, *_ in family.samples:
+            if [*map(labels.get, _PAIR)] == pair and not name.endswith("_created"):
+                kind = labels.get("result") or labels.get("side") or family.name[len(_PREFIX) :]
+                totals[kind, labels.get("output")] = value
+    rows, outputs = {result: int(totals[result, None]) for result in _RESULTS}, {}
+    for name in live.predictor.outputs:
+        if (count := rows["scored"]) and name in shadow.predictor.outputs:
+            above, below = totals["above", name] / count, totals["below", name] / count
+            rms = math.sqrt(totals["squared_difference", name] / count)
+            largest = totals["largest_difference", name]
+            outputs[name] = Disagreement(above - below, above + below, rms, largest)
+    return rows, outputs
+
+
 @dataclass
 class _Tray:
     series: list[Series]
-    answers: list[NDArray[np.float32]]
+    answers: list[Float32Array]
     room: int = _TRAY_VALUES
     dropped: int = 0
 
@@ -111,34 +195,3 @@ def _in_its_order(live: ServedModel, candidate: ServedModel, series: list[Series
     places = {name: i for i, name in enumerate(live.predictor.inputs)}
     order = [places[name] for name in candidate.predictor.inputs]
     return [(None if h is None else h.take(order, 1), rows.take(order, 1)) for h, rows in series]
-
-
-@dataclass(frozen=True)
-class LabErrors:
-    """Mean absolute errors on the same lab values: after each one's own offsets, and before."""
-
-    values: int
-    live_mae: float
-    shadow_mae: float
-    live_raw_mae: float
-    shadow_raw_mae: float
-
-
-def lab_errors(live: ServedModel, candidate: ServedModel) -> dict[str, LabErrors]:
-    """Uses each asset's latest values. One counts unless both versions found it implausible."""
-    sizes: dict[str, list[Sequence[float]]] = {}
-    for asset, state in live.assets.copy().items():
-        theirs = other.misses if (other := candidate.assets.get(asset)) else {}
-        for output in state.misses.keys() & theirs.keys():
-            ours = state.misses[output]
-            pairs = [(a, b) for key, a in ours.items() if (b := theirs[output].get(key))]
-            sizes.setdefault(output, []).extend(
-                (a.miss, b.miss, a.residual, b.residual)
-                for a, b in pairs
-                if not (a.refusal and b.refusal)
-            )
-    return {
-        output: LabErrors(len(found), *np.abs(found).mean(axis=0).tolist())
-        for output, found in sizes.items()
-        if found
-    }

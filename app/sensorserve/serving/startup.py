@@ -1,15 +1,23 @@
-"""Compiles and checks the models, on the best device that passes."""
+"""Compiles and checks the models, on the best device that passes.
 
+Lets SIGTERM and SIGINT cut start-up work short. A server acts on them only after it.
+"""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Coroutine
 from dataclasses import dataclass
+from typing import Any
 
 from sensorserve import extension
 from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
-from sensorserve.model.release import Release
-from sensorserve.serving.catalog import Catalog, Choices
-from sensorserve.serving.devices import on_best_device
-from sensorserve.serving.loader import Loader
-from sensorserve.serving.race import Race
+from sensorserve.inference.autotune import Race
+from sensorserve.inference.backends.device import on_best_device
+from sensorserve.registry.catalog import Catalog, Choices
+from sensorserve.registry.release_record import Release
+from sensorserve.registry.watcher import Loader
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 
@@ -55,3 +63,28 @@ def deploy(
 
 def _only_staged(release: Release | None) -> bool:
     return release is not None and bool(release.log) and not release.promoted
+
+
+async def unless_stopped(work: Coroutine[Any, Any, None]) -> bool:
+    """Runs the work, and returns False if a signal cancelled it. The usual handler runs too."""
+    task, previous = asyncio.create_task(work), dict[signal.Signals, Any]()
+
+    def restore() -> None:
+        while previous:
+            signal.signal(*previous.popitem())
+
+    def stop(number: int, _: object) -> None:
+        restore()
+        task.get_loop().call_soon_threadsafe(task.cancel)
+        signal.raise_signal(number)
+
+    if threading.current_thread() is threading.main_thread():
+        previous |= {each: signal.signal(each, stop) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        await asyncio.wait([task])
+    finally:
+        task.cancel()
+        restore()
+    if not task.cancelled():
+        task.result()
+    return not task.cancelled()

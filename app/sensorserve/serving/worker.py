@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import msgspec
 
+from sensorserve.common.files import write_atomically
+
 Shared = TypeVar("Shared")
 _VARIABLE = "_SENSORSERVE_WORKER"
 
@@ -42,10 +44,8 @@ class Worker:
 
     def write(self, name: str, value: object) -> None:
         """Shares a value with the other workers. On a full disk they keep what they had."""
-        partial = self.folder / f"partial-{self.index}-{name}"
         with contextlib.suppress(OSError):
-            partial.write_bytes(msgspec.json.encode(value))
-            partial.replace(self.folder / name)
+            write_atomically(self.folder / name, msgspec.json.encode(value))
 
     def agree(self, name: str, proposal: str) -> str:
         """Returns what the first worker proposed under this name."""

@@ -8,14 +8,15 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from urllib.parse import SplitResult, urlsplit
 
-from sensorserve.feedback.record import Record
+from sensorserve.common.backoff import backoff_seconds
+from sensorserve.feedback.prediction_record import Record
 from sensorserve.stream.plant import PlantError
 from sensorserve.stream.tags import Tags
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 5
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 5
+_PAUSE_SECONDS = 0.25, 5  # The first, and the longest.
 
 
 class Link(ABC):
@@ -44,13 +45,13 @@ class Link(ABC):
 
     async def keep_up(self) -> None:
         """Reconnects for ever. Only before its first success is a refusal taken as our mistake."""
-        pause, reported = _FIRST_PAUSE_SECONDS, None
+        retries, reported = 0, None
         while True:
             try:
                 async with self.connected():
                     log.info("Connected to %s, for %d tags", self.url, len(self.tags.addresses))
                     self.is_up = self._has_worked = True
-                    pause, reported = _FIRST_PAUSE_SECONDS, None
+                    retries, reported = 0, None
                     try:
                         self.tags.listen()
                         await self.listen()
@@ -63,8 +64,8 @@ class Link(ABC):
                     raise
                 if reported != (reported := describe(error)):
                     log.warning("No connection to %s, so it will try again: %s", self.url, reported)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(backoff_seconds(retries, *_PAUSE_SECONDS))
+            retries += 1
 
     async def publish(self, records: Mapping[str, Record]) -> None:
         """Nothing is kept for a connection that is down: by then it would be old."""

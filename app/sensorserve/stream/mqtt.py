@@ -13,11 +13,11 @@ import msgspec
 from aiomqtt.exceptions import MqttConnectError
 
 from sensorserve.feedback.observation import parse_time
-from sensorserve.feedback.record import Record
+from sensorserve.feedback.prediction_record import Record
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
 from sensorserve.stream.plant import Mqtt, Plant, PlantError, addresses, check_addresses
 from sensorserve.stream.tags import Reading, Tags
-from sensorserve.tables.quality import is_good_code
+from sensorserve.tables.columns.quality_codes import is_good_code
 
 MAX_PAYLOAD_BYTES = 4096
 _QUEUED_MESSAGES, _TOPICS_AT_ONCE, _KEEPALIVE_SECONDS = 20_000, 500, 10

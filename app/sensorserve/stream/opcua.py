@@ -13,8 +13,8 @@ from asyncua import Client, Node, ua
 from asyncua.crypto import security_policies, uacrypto
 from cryptography import x509
 
-from sensorserve.feedback.record import Record
-from sensorserve.model.result import QUALITIES
+from sensorserve.feedback.prediction_record import Record
+from sensorserve.inference.result import QUALITIES
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
 from sensorserve.stream.plant import PARTS, OpcUa, Plant, PlantError, addresses, check_addresses
 from sensorserve.stream.tags import Reading, Tags

@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 import msgspec
 
 from sensorserve.client.errors import ConflictError, InvalidRequestError, ServiceError
-from sensorserve.feedback.record import MAX_RECORDS, Record
-from sensorserve.stream.service import ID_PREFIX, Service
+from sensorserve.feedback.prediction_record import MAX_RECORDS, Record
+from sensorserve.stream.service_client import ID_PREFIX, Service
 from sensorserve.stream.tags import LabValue
 
 log = logging.getLogger(__name__)

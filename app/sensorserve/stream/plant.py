@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from sensorserve.common.conditions import Condition, ConditionError
+from sensorserve.common.durations import parse_duration, write_duration
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import MAX_NAME
 from sensorserve.model.card import ModelCard
-from sensorserve.tables.conditions import Condition
-from sensorserve.tables.durations import parse_duration, write_duration
-from sensorserve.tables.errors import TableError
+from sensorserve.tables.select.where import rows_meeting
 from sensorserve.tables.table import number_table
 
 MAX_BYTES, MAX_ASSETS = 16 * 2**20, 10_000
@@ -175,9 +175,9 @@ def _check_asset(name: str, asset: Asset, plant: Plant) -> None:
         try:
             condition = Condition(asset.running_when)
             _require_known(condition.columns, asset.readings, f"{place} running_when", "the asset")
-            condition.holds(number_table({name: [0.0] for name in condition.columns}))
-        except TableError as error:
-            raise PlantError(str(error).replace("--where", f"{place} running_when")) from None
+            rows_meeting(condition, number_table({name: [0.0] for name in condition.columns}))
+        except ConditionError as error:
+            raise PlantError(f"{place} running_when: {error}") from None
 
 
 def _require_known(names: Collection[str], known: Collection[str], place: str, owner: str) -> None:

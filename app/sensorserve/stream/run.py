@@ -17,17 +17,17 @@ from sensorserve.client.errors import (
     ServiceError,
     UnavailableError,
 )
+from sensorserve.common.durations import write_duration
+from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.record import Record
+from sensorserve.feedback.prediction_record import Record
 from sensorserve.model.card import no_sensor_limits
+from sensorserve.stream.assembler import Assembler, Row
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, describe
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import SHORTEST_EVERY, Plant, PlantError, check_model
-from sensorserve.stream.rows import Assembler, Row
-from sensorserve.stream.service import Service
+from sensorserve.stream.service_client import Service
 from sensorserve.stream.tags import Tags
-from sensorserve.tables.durations import write_duration
-from sensorserve.tables.units import same_unit
 
 log = logging.getLogger(__name__)
 

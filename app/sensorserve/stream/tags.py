@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sensorserve.feedback.record import MOST_AHEAD
+from sensorserve.feedback.prediction_record import MOST_AHEAD
 from sensorserve.stream.plant import Plant
 
 log = logging.getLogger(__name__)

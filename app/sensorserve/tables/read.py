@@ -1,4 +1,7 @@
-"""Reads files of any supported format and layout into tables of named columns."""
+"""Reads files of any supported format and layout into tables of named columns.
+
+Says where an ordinary table may really hold several times or several series.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,25 +10,25 @@ from pathlib import Path
 
 import polars as pl
 
-from sensorserve.tables.delimited import read_delimited
-from sensorserve.tables.doubts import mention_other_times, warn_if_mixed
+from sensorserve.tables.columns.parse import FieldParser, unparsed_table, with_roles
+from sensorserve.tables.columns.quality_codes import without_bad_cells
+from sensorserve.tables.columns.roles import TIME_PART, is_remark, is_timestamp, why_not_an_input
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.fields import FieldParser, unparsed_table, with_roles
-from sensorserve.tables.find_long import find_long, with_one_value
-from sensorserve.tables.find_timeline import find_timeline
-from sensorserve.tables.grid import LINE, Grid
-from sensorserve.tables.long import split_long
+from sensorserve.tables.formats.delimited import read_delimited
+from sensorserve.tables.formats.detect import format_of, unpacked
+from sensorserve.tables.formats.grid import LINE, Grid
+from sensorserve.tables.formats.parquet import as_grid, read_parquet
+from sensorserve.tables.formats.workbook import read_workbook
 from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.parquet import as_grid, read_parquet
-from sensorserve.tables.pivot import pivot
-from sensorserve.tables.quality import without_bad_cells
-from sensorserve.tables.series import Series, series_of
-from sensorserve.tables.source import format_of, unpacked
-from sensorserve.tables.survey import TIME_PART, why_not_an_input
+from sensorserve.tables.reshape.long import find_long, is_named_tag, split_long, with_one_value
+from sensorserve.tables.reshape.resample import pivot
+from sensorserve.tables.reshape.series import Series, series_of
+from sensorserve.tables.reshape.time_per_tag import split_time_per_tag
 from sensorserve.tables.table import OTHER_FILES, Table
-from sensorserve.tables.time_per_tag import split_time_per_tag
-from sensorserve.tables.timestamps import fits_format
-from sensorserve.tables.workbook import read_workbook
+from sensorserve.tables.time.detect import find_timeline
+from sensorserve.tables.time.periods import steps_within_assets
+from sensorserve.tables.time.timeline import Timeline
+from sensorserve.tables.time.timestamps import fits_format
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
@@ -150,3 +153,37 @@ def _with_timeline(table: Table, lines: pl.Series, options: ReadOptions) -> Tabl
         mention_other_times(table, timeline)
     warn_if_mixed(table, timeline)
     return table
+
+
+def mention_other_times(table: Table, timeline: Timeline) -> None:
+    """It is a warning if readings lie between the two, since they may belong to either."""
+    at = next(i for i, field in enumerate(table.fields) if field.name == timeline.columns[0])
+    used = [table.find(name).values for name in timeline.columns]
+    for i, field in enumerate(table.fields):
+        if field.role or not is_timestamp(field) or field.kind != table.fields[at].kind:
+            continue
+        if field.values.n_unique() < 2 or any(field.values.equals(each) for each in used):
+            continue
+        said = f"The rows' time is in {timeline.columns[0]!r}, not {field.name!r}."
+        if any(not why_not_an_input(each) for each in table.fields[min(i, at) : max(i, at)]):
+            table.warnings.append(
+                f"{said} Give the right one to --time-column, or both if each has its own columns."
+            )
+        else:
+            table.notes.append(f"{said} --time-column chooses.")
+        return
+
+
+def warn_if_mixed(table: Table, timeline: Timeline) -> None:
+    """Warns of a label that may divide the rows into several series."""
+    labels = [f for f in table.fields if not (f.role or is_remark(f))]
+    labels = [f for f in labels if f.kind == "text" or is_named_tag(f)]
+    labels = [field for field in labels if 1 < field.values.n_unique() <= table.rows / 2]
+    steps = steps_within_assets(table, next(iter(timeline.by_order.values()))) if labels else None
+    if steps is not None and (steps == 0).sum() < table.rows / 3:
+        labels = [field for field in labels if is_named_tag(field)]
+    for name in (field.name for field in labels[:1]):
+        table.warnings.append(
+            f"Its rows are taken as one series. If {name!r} names the asset, give --asset-column "
+            f"{name!r}; if it names what was measured, give --tag-column {name!r}."
+        )

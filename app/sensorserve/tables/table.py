@@ -1,4 +1,7 @@
-"""Defines Table and Field, which hold a file's columns after it is read."""
+"""Defines Table and Field, which hold a file's columns after it is read.
+
+Defines the series of a file in which each tag has its own times.
+"""
 
 import difflib
 import re
@@ -8,10 +11,10 @@ from typing import Literal
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
+from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.timeline import Timeline
+from sensorserve.tables.time.timeline import Timeline
 
 MAX_COLUMNS = 2000
 OTHER_FILES = " (with the other files)"
@@ -32,9 +35,9 @@ class Field:
     fault: str | None = None  # Why its numbers cannot be trusted. It matters only if it is used.
     mixed_units: tuple[str, ...] = ()  # Why numbers with units were left as text.
     role: Literal["ignored", "asset", "time"] | None = None  # As the user gave it.
-    held: NDArray[np.bool_] | None = None  # On a grid, the rows that only repeat an earlier value.
+    held: Mask | None = None  # On a grid, the rows that only repeat an earlier value.
 
-    def numbers(self) -> NDArray[np.float64]:
+    def numbers(self) -> Float64Array:
         """Returns the values, with NaN for a missing one. Refuses timestamps, or a `fault`."""
         if self.fault:
             raise TableError(self.fault)
@@ -50,7 +53,7 @@ class Field:
             return self
         return replace(self, values=self.values.set(pl.Series(self.held), None), held=None)
 
-    def take(self, rows: NDArray[np.intp]) -> "Field":
+    def take(self, rows: Indices) -> "Field":
         held = None if self.held is None else self.held[rows]
         return replace(self, values=self.values.gather(rows), held=held)
 
@@ -73,7 +76,7 @@ class Table:
         """Each row's asset, if --asset-column names a column."""
         return next((f.values.fill_null("") for f in self.fields if f.role == "asset"), None)
 
-    def take(self, rows: NDArray[np.intp]) -> "Table":
+    def take(self, rows: Indices) -> "Table":
         timeline = self.timeline and self.timeline.take(rows)
         return replace(self, fields=[field.take(rows) for field in self.fields], timeline=timeline)
 
@@ -115,3 +118,23 @@ def number_table(columns: Mapping[str, Sequence[float]]) -> Table:
         Field(name=k, header=k, unit=None, kind="number", values=v) for k, v in values.items()
     ]
     return Table("The tags", fields, [])
+
+
+def rows_by_label(labels: Sequence[pl.Series]) -> dict[tuple[str, ...], Indices]:
+    """Returns the rows of each combination of labels, sorted by the labels."""
+    keys = [str(i) for i in range(len(labels))]
+    frame = pl.DataFrame(dict(zip(keys, labels, strict=True))).with_row_index("row")
+    groups = frame.group_by(keys).agg("row").sort(keys)
+    return dict(
+        zip(
+            groups.select(keys).iter_rows(),
+            (r.to_numpy().astype(np.intp) for r in groups["row"]),
+            strict=True,
+        )
+    )
+
+
+def rows_by_asset(table: Table) -> dict[str, Indices]:
+    if table.assets is None:
+        return {"": np.arange(table.rows)}
+    return {asset: rows for (asset,), rows in rows_by_label([table.assets]).items()}

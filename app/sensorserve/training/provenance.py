@@ -13,12 +13,12 @@ import numpy as np
 from msgspec.structs import replace
 
 import sensorserve
+from sensorserve.common.durations import write_duration
 from sensorserve.model.card import ModelCard, Provenance, Source
-from sensorserve.model.file import Model
-from sensorserve.tables.durations import write_duration
+from sensorserve.model.format.file import Model
 from sensorserve.tables.options import Selection
-from sensorserve.tables.timeline import write_times
-from sensorserve.training.dataset import Dataset
+from sensorserve.tables.time.timeline import write_times
+from sensorserve.training.data.dataset import Dataset
 
 
 def provenance(files: Sequence[Path], selection: Selection, data: Dataset, seed: int) -> Provenance:

@@ -7,32 +7,30 @@ from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
+from sensorserve.common.arrays import Float32Array, Float64Array, Indices
 from sensorserve.errors import SensorserveError
+from sensorserve.evaluation.metrics import measure
+from sensorserve.inference.intervals import distances
 from sensorserve.model.card import Accuracy, Margins, ModelCard, Widths, scaling
-from sensorserve.model.file import Model
-from sensorserve.model.widths import distances
-from sensorserve.training import lags as history
-from sensorserve.training.correction_settings import choose_correction
-from sensorserve.training.dataset import Dataset, Rows
-from sensorserve.training.effects import misses_without, step_responses
-from sensorserve.training.folds import Fold, make_folds
-from sensorserve.training.intervals import calibrate_widths
-from sensorserve.training.measure import measure
-from sensorserve.training.network import Recipe
-from sensorserve.training.program import as_network, as_regressor
-from sensorserve.training.scaled import Scaled, box_edges, scale
-from sensorserve.training.search import Search
-from sensorserve.training.sensor_limits import sensor_limits
-from sensorserve.training.trials import Plan
+from sensorserve.model.format.file import Model
+from sensorserve.training.calibration.correction import choose_correction
+from sensorserve.training.calibration.intervals import calibrate_widths
+from sensorserve.training.calibration.sensor_limits import sensor_limits
+from sensorserve.training.data.dataset import Dataset
+from sensorserve.training.data.folds import Fold, make_folds
+from sensorserve.training.data.lag_features import Scaled, box_edges, scale
+from sensorserve.training.models.mlp import Recipe
+from sensorserve.training.models.to_graph import as_network, as_regressor
+from sensorserve.training.search import lags as history
+from sensorserve.training.search.search import Search
+from sensorserve.training.search.trials import Plan
+from sensorserve.training.sensitivity import misses_without, step_responses
 
 log = logging.getLogger(__name__)
 
 _MOST_VALUES = 30_000_000  # With more, evenly spaced rows stand for the rest.
 _WIDTH_SENSORS = 12
-
-Doubles = NDArray[np.float64]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,12 +41,12 @@ class Outcome:
     accuracy: Accuracy
     margins: Margins
     data: Dataset
-    validation: Rows
-    residuals: Doubles  # [validation rows, outputs]: prediction minus truth.
-    widths: Doubles  # Half of each one's interval.
+    validation: Indices
+    residuals: Float64Array  # [validation rows, outputs]: prediction minus truth.
+    widths: Float64Array  # Half of each one's interval.
     edges: list[int]  # Of the boxes, in rows back.
-    responses: Doubles  # [inputs, boxes, outputs]: to a step of one unit, by each box's end.
-    sensitivity: Doubles  # [inputs, outputs]: mean size of the change, per scale.
+    responses: Float64Array  # [inputs, boxes, outputs]: to a step of one unit, by each box's end.
+    sensitivity: Float64Array  # [inputs, outputs]: mean size of the change, per scale.
     recipe: Recipe | None  # None is the linear model alone.
     shares: list[float]  # For each output, how far it follows the networks.
     trials: list[tuple[Recipe | None, float | None]]  # With no score, it gained nothing.
@@ -59,7 +57,7 @@ class Outcome:
     cut_short: bool
 
     @property
-    def relative_residuals(self) -> Doubles:
+    def relative_residuals(self) -> Float64Array:
         """Each as a share of its interval's half-width."""
         return self.residuals / np.maximum(self.widths, 1e-30)
 
@@ -169,8 +167,12 @@ def _method(folds: list[Fold], plan: Plan) -> str:
 
 
 def _widths(
-    scaled: Scaled, rows: Rows, answers: NDArray[np.float32], residuals: Doubles, effects: Doubles
-) -> tuple[Widths, Doubles]:
+    scaled: Scaled,
+    rows: Indices,
+    answers: Float32Array,
+    residuals: Float64Array,
+    effects: Float64Array,
+) -> tuple[Widths, Float64Array]:
     """Each output's width follows its own prediction, and the sensors that move it most."""
     values, sensors = np.hstack([scaled.x[rows, 0], answers]), scaled.x.shape[2]
     found = [

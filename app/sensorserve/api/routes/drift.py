@@ -13,9 +13,9 @@ from sensorserve.api.errors import WITH_A_BODY, documented
 from sensorserve.api.openapi import body_of
 from sensorserve.api.routes.queries import Asset, Version
 from sensorserve.codecs.codec import LARGE_BYTES
-from sensorserve.codecs.controls import ControlRequest, parse_controls
-from sensorserve.feedback.drift import Drift, Residual
-from sensorserve.serving.inference import no_lab_values
+from sensorserve.codecs.lab import ControlRequest, parse_controls
+from sensorserve.feedback.correction.drift import Drift, Residual
+from sensorserve.inference.pipeline import no_lab_values
 
 
 class Controls(BaseModel):

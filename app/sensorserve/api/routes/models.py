@@ -10,12 +10,13 @@ from pydantic import BaseModel, Field
 from sensorserve.api.context import service_of
 from sensorserve.api.errors import documented
 from sensorserve.api.examples import typical_history, typical_row
+from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
-from sensorserve.model.release import Action
-from sensorserve.serving.catalog import ServedModel, Versions
+from sensorserve.registry.catalog import Versions
+from sensorserve.registry.release_record import Action
+from sensorserve.serving.lab.shadow_errors import LabErrors, lab_errors
 from sensorserve.serving.service import Service
-from sensorserve.serving.shadow import LabErrors, lab_errors
-from sensorserve.serving.shadow_metrics import Disagreement, shadow_totals
+from sensorserve.serving.shadow import Disagreement, shadow_totals
 
 _LOGGED = 50
 

@@ -15,9 +15,8 @@ from sensorserve.api.errors import WITH_A_BODY, documented
 from sensorserve.api.openapi import body_of
 from sensorserve.api.routes.queries import Asset, End, Start, Version
 from sensorserve.codecs.codec import LARGE_BYTES
-from sensorserve.codecs.observations import NAME_RULES, ObservationRequest, parse_observation
+from sensorserve.codecs.lab import NAME_RULES, ObservationRequest, parse_observation
 from sensorserve.errors import NotFoundError
-from sensorserve.feedback import export
 from sensorserve.feedback.observation import (
     ConflictError,
     Observation,
@@ -25,8 +24,9 @@ from sensorserve.feedback.observation import (
     Source,
     Withdrawal,
 )
-from sensorserve.serving.catalog import ServedModel
-from sensorserve.serving.records import lab_join
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.reports import csv as export
+from sensorserve.serving.lab.prediction_log import lab_join
 
 
 class Stored(BaseModel):

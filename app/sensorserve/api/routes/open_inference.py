@@ -12,8 +12,7 @@ from sensorserve.api.errors import WITH_A_BODY, Error, documented
 from sensorserve.api.inference import answer, speaks
 from sensorserve.api.openapi import body_of
 from sensorserve.api.routes.health import Probe, live, ready
-from sensorserve.codecs.open_inference import OpenInferenceCodec
-from sensorserve.codecs.tensors import InferRequest
+from sensorserve.codecs.open_inference import InferRequest, OpenInferenceCodec
 
 
 class Server(BaseModel):

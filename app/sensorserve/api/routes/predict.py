@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 from sensorserve.api.errors import WITH_A_BODY, documented
 from sensorserve.api.inference import answer, speaks
 from sensorserve.api.openapi import body_of
-from sensorserve.codecs.prediction import PredictionCodec, PredictRequest
-from sensorserve.model.result import FlagCode, Quality
+from sensorserve.codecs.predict_json import PredictionCodec, PredictRequest
+from sensorserve.inference.result import FlagCode, Quality
 
 
 class Flag(BaseModel):

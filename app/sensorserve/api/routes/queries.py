@@ -7,7 +7,7 @@ from fastapi import Query
 from fastapi.exceptions import RequestValidationError
 from pydantic import BeforeValidator
 
-from sensorserve.codecs.observations import Name
+from sensorserve.codecs.lab import Name
 from sensorserve.feedback.observation import parse_time
 
 _Time = Annotated[datetime, BeforeValidator(parse_time)]

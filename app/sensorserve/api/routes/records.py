@@ -13,11 +13,11 @@ from sensorserve.api.context import RequestContext, service_of
 from sensorserve.api.errors import WITH_A_BODY, documented
 from sensorserve.api.openapi import body_of
 from sensorserve.api.routes.queries import Asset, End, Start, bad_query
-from sensorserve.codecs.records import RecordRequest, parse_records
+from sensorserve.codecs.lab import RecordRequest, parse_records
+from sensorserve.common.durations import parse_duration
 from sensorserve.feedback.observation import MAX_NAME, Selection, microseconds
-from sensorserve.feedback.record import Values
-from sensorserve.model.result import FlagCode, Quality
-from sensorserve.tables.durations import parse_duration
+from sensorserve.feedback.prediction_record import Values
+from sensorserve.inference.result import FlagCode, Quality
 
 
 class Recorded(BaseModel):

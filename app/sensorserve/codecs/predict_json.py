@@ -1,0 +1,264 @@
+"""The JSON of POST /predict. The request is defined once, for parsing, errors and the schema.
+
+Turns a request's `features` into an array in plain Python, with NaN for a missing reading.
+"""
+
+import codecs
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import orjson
+from msgspec import Meta
+
+from sensorserve.codecs.codec import JSON_TYPE, LARGE_BYTES, Encoded, Headers
+from sensorserve.codecs.json_parts import array_list, dump, long_list
+from sensorserve.codecs.validation_errors import explain, unknown_key
+from sensorserve.common.arrays import Codes, Float64Array
+from sensorserve.errors import InvalidError, Place
+from sensorserve.feedback.observation import MAX_NAME
+from sensorserve.inference.request import InferenceRequest, check_row_count, too_many_rows
+from sensorserve.inference.result import FLAG_CODES, GOOD, QUALITIES, InferenceResult
+from sensorserve.inference.served_model import ServedModel
+
+Asset = Annotated[
+    Annotated[str, Meta(max_length=MAX_NAME)] | None,
+    Meta(description=f"text of at most {MAX_NAME} characters: whose lab values apply"),
+]
+Intervals = Annotated[bool, Meta(description="true or false: whether to give 90% intervals")]
+_FEATURES = (
+    "one row or a list of rows. A row is a list in the model's input order, or an object with "
+    "every input's name. null is a missing reading."
+)
+_HISTORY = (
+    "a list of rows: those before the first of `features`, oldest first. They get no answer. A "
+    "model uses the last `window` - 1 of them, and the sensor checks use more."
+)
+CheckSensors = Annotated[
+    bool,
+    Meta(description="true or false: whether to flag frozen, spiking and inconsistent sensors"),
+]
+_EXPLAIN = "true or false: whether to give each input's contribution"
+_BASELINE = "one row: what the contributions start from, in place of the training mean"
+_ONE_GOOD = b'"good",'
+_FLAG_VALUES = 4  # A flag takes about as long to write as so many numbers.
+_PARSER_ERRORS = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+
+Reading = float | None
+NamedRow = dict[str, Reading]
+_Items = list[Reading | list[Reading] | NamedRow]
+Features = _Items | NamedRow
+Rows = list[list[Reading] | NamedRow]
+
+_ROWS_AT_ONCE = 2048
+_SPARE = 256  # Brackets or commas that a body's other fields may hold.
+_decode_rows = msgspec.json.Decoder(_Items).decode
+
+
+class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
+    features: Annotated[Features, Meta(description=_FEATURES)]
+    intervals: Intervals = False
+    asset: Asset = None
+    history: Annotated[Rows | None, Meta(description=_HISTORY)] = None
+    check_sensors: CheckSensors = False
+    explain: Annotated[bool, Meta(description=_EXPLAIN)] = False
+    baseline: Annotated[list[Reading] | NamedRow | None, Meta(description=_BASELINE)] = None
+
+
+class _Unparsed(PredictRequest):
+    features: list[msgspec.Raw] | NamedRow  # type: ignore[assignment]
+    history: list[msgspec.Raw] | None = None  # type: ignore[assignment]
+
+
+_decode, _split = (msgspec.json.Decoder(shape).decode for shape in (PredictRequest, _Unparsed))
+
+
+class PredictionCodec:
+    def is_slow_to_decode(self, body: bytes, headers: Headers) -> bool:
+        return len(body) > LARGE_BYTES
+
+    def decode(
+        self, body: bytes, headers: Headers, model: ServedModel, max_rows: int
+    ) -> InferenceRequest:
+        body = body.removeprefix(codecs.BOM_UTF8)
+        return decode_natively(body, model, max_rows) or decode_in_python(body, model, max_rows)
+
+    def encode(
+        self, model: ServedModel, request: InferenceRequest, result: InferenceResult
+    ) -> Encoded:
+        document = {
+            "model": model.name,
+            "version": model.version,
+            "outputs": model.predictor.outputs,
+            "predictions": array_list(result.predictions),
+        }
+        if result.raw is not None:
+            document["raw"] = array_list(result.raw)
+        if result.lower is not None and result.upper is not None:
+            document["lower"], document["upper"] = map(array_list, (result.lower, result.upper))
+        if result.contributions is not None:
+            document["baseline"] = result.baseline
+            document["contributions"] = array_list(result.contributions)
+        if result.note:
+            document["note"] = result.note
+        document["quality"], document["flags"] = _quality(result.quality.tobytes()), []
+        if (flags := result.all_flags(len(model.predictor.inputs))) is not None:
+            describe = partial(_flags, flags, model.predictor.inputs)
+            document["flags"] = long_list(flags.size, describe, _FLAG_VALUES)
+        return JSON_TYPE, dump(document)
+
+
+def decode_natively(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest | None:
+    """Reads the rows in the extension. Returns None unless the request is certainly valid."""
+    if model.row_reader is None or not (found := model.row_reader.read(body, max_rows)):
+        return None
+    readings, rest = found
+    if rest is None:
+        return InferenceRequest(readings)
+    if len(rest) > LARGE_BYTES:
+        return None
+    try:
+        fields = _decode(rest)
+    except _PARSER_ERRORS:
+        return None
+    return _request(readings, fields, model.predictor.inputs, max_rows)
+
+
+def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest:
+    """Decides what is valid and words every error. The native parser must agree with it."""
+    names = model.predictor.inputs
+    try:
+        if len(body) > LARGE_BYTES:
+            refuse_floods(body, names, max_rows)
+            fields: Any = _split(body)
+            if (readings := from_unparsed(fields.features, names, max_rows)) is not None:
+                return _request(readings, fields, names, max_rows)
+        whole = _decode(body)
+    except _PARSER_ERRORS:
+        raise explain(body, PredictRequest) from None
+    readings = from_parsed(whole.features, names, max_rows)
+    return _request(readings, whole, names, max_rows)
+
+
+def _request(
+    readings: Float64Array, fields: PredictRequest, names: list[str], max_rows: int
+) -> InferenceRequest:
+    request = InferenceRequest(readings, fields.intervals, fields.asset)
+    request.history = history(fields.history, names, max_rows)
+    request.check_sensors, request.explain = fields.check_sensors, fields.explain
+    if fields.baseline is not None:
+        if not fields.explain:
+            raise InvalidError(("baseline",), "misplaced", "baseline needs explain")
+        request.baseline = np.array([in_order(fields.baseline, names, ("baseline",))], float)
+    return request
+
+
+def _quality(codes: bytes) -> Any:
+    if codes.count(GOOD) == len(codes) <= LARGE_BYTES // len(_ONE_GOOD):
+        return orjson.Fragment(b"[%s]" % (_ONE_GOOD * len(codes))[:-1])
+    return long_list(len(codes), lambda part: [QUALITIES[code] for code in codes[part]])
+
+
+def _flags(flags: Codes, inputs: list[str], part: slice) -> list[dict[str, Any]]:
+    flat, width, names = flags.ravel(), flags.shape[1], [*inputs, None]
+    places = np.flatnonzero(flat[part]) + part.start
+    return [
+        {"row": place // width, "input": names[place % width], "code": FLAG_CODES[code]}
+        for place, code in zip(places.tolist(), flat[places].tolist(), strict=True)
+    ]
+
+
+def from_parsed(features: Features, names: list[str], max_rows: int) -> Float64Array:
+    if not features:
+        raise InvalidError(("features",), "too_short", "features is empty; send at least one row")
+    if isinstance(features, dict) or not isinstance(features[0], list | dict):
+        return np.array([in_order(features, names, ("features",))], dtype=np.float64)
+    check_row_count(len(features), max_rows)
+    return _to_array(features, names, "features", 0)
+
+
+def from_unparsed(
+    rows: list[msgspec.Raw] | NamedRow, names: list[str], max_rows: int
+) -> Float64Array | None:
+    """Parses a few rows at a time, so that the event loop's thread gets its turns.
+
+    Returns None if it is not given a list of rows.
+    """
+    if not rows or isinstance(rows, dict) or bytes(rows[0])[:1] not in b"[{":
+        return None
+    check_row_count(len(rows), max_rows)
+    return _in_parts(rows, names, "features")
+
+
+def history(rows: Sequence[Any] | None, names: list[str], max_rows: int) -> Float64Array | None:
+    """Returns the rows of `history`, which may be parsed or not, or None if it was left out."""
+    if not rows:  # Even an empty one says that the rows of `features` are consecutive.
+        return None if rows is None else np.empty((0, len(names)))
+    check_row_count(len(rows), max_rows)
+    if isinstance(rows[0], msgspec.Raw):
+        return _in_parts(rows, names, "history")
+    return _to_array(rows, names, "history", 0)
+
+
+def _in_parts(rows: Sequence[msgspec.Raw], names: list[str], field: str) -> Float64Array:
+    readings = np.empty((len(rows), len(names)))
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        part = _decode_rows(b"[%s]" % b",".join(rows[first : first + _ROWS_AT_ONCE]))
+        readings[first : first + len(part)] = _to_array(part, names, field, first)
+    return readings
+
+
+def _to_array(rows: Sequence[Any], names: list[str], field: str, first: int) -> Float64Array:
+    if {*map(type, rows)} != {list} or {*map(len, rows)} != {len(names)}:
+        rows = [in_order(row, names, (field, i)) for i, row in enumerate(rows, first)]
+    count = len(rows) * len(names)
+    return np.fromiter(chain.from_iterable(rows), np.float64, count).reshape(len(rows), -1)
+
+
+def in_order(row: object, names: list[str], place: Place) -> list[Reading]:
+    """Returns one row's readings in the model's order, or raises what is wrong with it."""
+    if isinstance(row, dict):
+        if len(row) == len(names):
+            with contextlib.suppress(KeyError):
+                return [row[name] for name in names]
+        for key in row:
+            if key not in names:
+                raise unknown_key(place, key, names, "input")
+        absent = next(name for name in names if name not in row)
+        message = f"The input {absent!r} is absent; send null if its reading is missing"
+        raise InvalidError((*place, absent), "missing", message)
+    if not isinstance(row, list):
+        raise InvalidError(place, "row_type", "A row must be a list or an object, like the first")
+    if len(row) != len(names):
+        raise _wrong_length(place, names, str(len(row)))
+    for i, reading in enumerate(row):
+        if isinstance(reading, list | dict):
+            raise InvalidError((*place, i), "float_type", "A reading must be a number or null")
+    return row
+
+
+def refuse_floods(body: bytes, names: list[str], max_rows: int) -> None:
+    """Refuses oversized JSON before parsing it, by counting its brackets and commas.
+
+    The counts allow for those in the inputs' names. Rows that are only a little too long pass, so
+    that the parser can name the first.
+    """
+    text, brackets = "".join(names).encode(), count_brackets(body)
+    if brackets > max_rows * (1 + count_brackets(text)) + _SPARE:
+        raise too_many_rows(max_rows, "has more rows, or more nesting,")
+    values, rows = body.count(b",") + 1, max(1, brackets - 2)
+    if values > 2 * rows * (len(names) + text.count(b",")) + _SPARE:
+        raise _wrong_length(("features",), names, f"about {values // rows:,}")
+
+
+def count_brackets(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")
+
+
+def _wrong_length(place: Place, names: list[str], found: str) -> InvalidError:
+    message = f"A row needs {len(names)} readings ({', '.join(names)}), not {found}"
+    return InvalidError(place, "row_length", message)

@@ -1,0 +1,1 @@
+"""Traces a module into a Graph."""

@@ -1,0 +1,1 @@
+"""Converts models from and to other formats, and checks the result."""

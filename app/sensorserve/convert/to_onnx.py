@@ -1,0 +1,104 @@
+"""Writes a model, with its scaling, as ONNX."""
+
+import logging
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sensorserve.common.missing import sentinel_values
+from sensorserve.compiler.frontend.export import quiet
+from sensorserve.compiler.graph import Node
+from sensorserve.errors import SensorserveError
+from sensorserve.inference.predictor import Predictor
+from sensorserve.inference.verify import run_reference, sample_rows
+from sensorserve.model.card import scaling
+from sensorserve.model.format.file import Model
+from sensorserve.model.format.network import GraphNetwork
+from sensorserve.ops.plugins import plugin_of
+
+_TOLERANCE = 1e-4
+
+
+def to_onnx(model: Model, served: Predictor) -> bytes:
+    """Returns the ONNX file, once ONNX Runtime has given the served model's answers with it."""
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401 (torch.onnx needs it)
+    except ImportError:
+        raise SensorserveError("ONNX export needs the extra: pip install '.[onnx]'") from None
+    mean, scale = scaling(model.card.inputs)
+    samples = sample_rows(model.network).numpy()
+    readings = (samples[np.arange(33) % len(samples)] * scale + mean).astype(np.float32)
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        with torch.no_grad(), quiet():
+            program: Any = torch.onnx.export(
+                _WithScaling(model).eval(),
+                (torch.from_numpy(readings),),
+                input_names=["features"],
+                output_names=["predictions"],
+                dynamic_shapes=({0: "rows"},),
+                dynamo=True,
+                verbose=False,
+            )
+        program.model.metadata_props["sensorserve.card"] = msgspec.json.encode(model.card).decode()
+        content: bytes = program.model_proto.SerializeToString()
+        onnxruntime.disable_telemetry_events()
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        found = [session.run(None, {"features": readings[:rows]})[0] for rows in (1, 2, 33)]
+    except SensorserveError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error.__cause__ or error).split())[:400]
+        raise SensorserveError(f"The model cannot be written as ONNX: {reason}") from error
+    _compare(found, served, readings.astype(float))
+    return content
+
+
+def _compare(found: list[Any], served: Predictor, readings: Any) -> None:
+    windows = readings if readings.ndim == 3 else readings[:, None]
+    expected = served.of_series([(each[:-1], each[-1:]) for each in windows]).predictions
+    size = np.nanmax(np.abs(expected), axis=0, initial=0)
+    size = np.maximum(size, min(size.max(), 1))
+    for answers in found:
+        wanted = expected[: len(answers)]
+        if not ((np.abs(answers - wanted) <= _TOLERANCE * size) | np.isnan(wanted)).all():
+            raise SensorserveError(
+                "ONNX Runtime does not give this model's answers, so no file was written."
+            )
+
+
+class _WithScaling(nn.Module):
+    """Takes and gives engineering units. It fills no gaps: a row with one gives NaN."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        card, network = model.card, model.network
+        self._inputs, self._outputs = (
+            torch.tensor(np.array(scaling(c))) for c in (card.inputs, card.outputs)
+        )
+        self._sentinels = sentinel_values(card.missing_values)
+        self._run = partial(run_reference, network)
+        for call in network.graph.calls if isinstance(network, GraphNetwork) else ():
+            _require_plain_form(call)
+
+    def forward(self, features: Tensor) -> Tensor:
+        readings, missing = features.double(), features.isnan()
+        for sentinel in self._sentinels:
+            missing = missing | (readings == torch.tensor(sentinel, dtype=torch.float64))
+        scaled = ((readings - self._inputs[0]) / self._inputs[1]).float().masked_fill(missing, 0)
+        y: Tensor = self._run(scaled).double() * self._outputs[1] + self._outputs[0]
+        return y.float().masked_fill(missing.flatten(1).any(1, keepdim=True), torch.nan)
+
+
+def _require_plain_form(call: Node) -> None:
+    if (plugin := plugin_of(call.op)) and not plugin.is_one_call:
+        raise SensorserveError(
+            f"ONNX has no {call.op}. Its reference can stand in only if the function registered as "
+            f"{plugin.record.name!r} does nothing but call it."
+        )

@@ -1,0 +1,1 @@
+"""Measures finished models against true values. It needs no training code."""

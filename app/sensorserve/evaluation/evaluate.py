@@ -1,0 +1,122 @@
+"""Measures a finished model on rows whose true values are known."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sensorserve.common.arrays import Float64Array
+from sensorserve.evaluation.metrics import Score, score
+from sensorserve.feedback.correction.backtest import Conditions, backtest
+from sensorserve.feedback.correction.bias_filter import ValidationResiduals
+from sensorserve.feedback.correction.samples import mark_faults
+from sensorserve.inference.correction import axes_of, places
+from sensorserve.inference.predictor import Predictor
+from sensorserve.inference.result import GOOD, QUALITIES, InferenceResult
+from sensorserve.inference.windows import Series
+from sensorserve.model.card import FLOAT32_MAX, ModelCard
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.reshape.concat import History, readings_for
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: int
+    quality: dict[str, int]
+    outputs: dict[str, Score]
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """A file's readings and true values, in time order. An output that it lacks is NaN."""
+
+    readings: Float64Array
+    truth: Float64Array  # NaN too for a row that has too little history to be judged by.
+    runs: list[slice]
+
+    @property
+    def series(self) -> list[Series]:
+        return [(None, self.readings[run]) for run in self.runs]
+
+    def predict(self, predictor: Predictor) -> InferenceResult:
+        return predictor.of_series(self.series)
+
+
+def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
+    history, runs = history.in_windows(card.window, card.period)
+    table = history.table
+    readings = readings_for(table, card.inputs)
+    truth = np.full((table.rows, len(card.outputs)), np.nan)
+    present = [i for i, column in enumerate(card.outputs) if table.get(column.name)] or [0]
+    truth[:, present] = readings_for(table, [card.outputs[i] for i in present], measured=True)
+    for run in runs:
+        truth[run][: card.window - 1] = np.nan
+    if np.isnan(truth).all():
+        after = f", after {card.window - 1} rows of history" if card.window > 1 else ""
+        raise TableError(f"{table.source} has no true value to compare with{after}.")
+    require_float32(table.source, truth)
+    return LabelledRows(readings, truth, runs)
+
+
+def require_float32(source: str, truth: Float64Array) -> None:
+    if (extreme := float(np.nanmax(np.abs(truth), initial=0))) > FLOAT32_MAX:
+        raise TableError(f"{source} has a true value of size {extreme:g}; use --missing.")
+
+
+def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
+    result, truth = rows.predict(predictor), rows.truth
+    margins = predictor.margins(result, rows.series)
+    counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
+    scores = {
+        name: score(result.predictions[:, i], truth[:, i], _column(margins, i))
+        for i, name in enumerate(predictor.outputs)
+    }
+    return Evaluation(len(truth), dict(zip(QUALITIES, counts, strict=True)), scores)
+
+
+@dataclass(frozen=True)
+class LabBacktest:
+    """One output's results from a backtest with lab values."""
+
+    lab_values: int
+    not_applied: int
+    doubtful: int  # Of those, the ones whose readings were.
+    first_alarm_row: int | None
+    uncorrected: Score
+    last_lab_value: Score
+
+
+@dataclass(frozen=True)
+class LabEvaluation(Evaluation):
+    """An evaluation with simulated lab feedback. `outputs` scores the corrected predictions."""
+
+    lab: dict[str, LabBacktest]
+
+
+def evaluate_with_lab(
+    predictor: Predictor, rows: LabelledRows, every: int, delay: int
+) -> LabEvaluation:
+    plain, result, truth = evaluate_model(predictor, rows), rows.predict(predictor), rows.truth
+    raw = result.predictions.astype(float)
+    card, checked = predictor.card, replace(result)
+    mark_faults(predictor, rows.series, checked)
+    filled = predictor.without_gaps(rows.readings)
+    shapes, runs = predictor.shapes(result, rows.series), []
+    for i, own in enumerate(raw.T):
+        located = np.nan_to_num(places(axes_of(card, i), filled, own))
+        settings = card.correction[i] if card.correction else None
+        conditions = Conditions(checked.quality != GOOD, located, shapes[:, i], settings)
+        validation = ValidationResiduals.of(card, i)
+        runs.append(backtest(own, truth[:, i], validation, every, delay, conditions))
+    margins = predictor.margins(result, rows.series, np.column_stack([run.margins for run in runs]))
+    scores, labs = {}, {}
+    for i, (name, run) in enumerate(zip(predictor.outputs, runs, strict=True)):
+        scores[name] = score(raw[:, i] + run.offsets, truth[:, i], _column(margins, i))
+        held = score(run.held, truth[:, i])
+        labs[name] = LabBacktest(
+            run.lab_values, run.refused, run.doubtful, run.first_alarm, plain.outputs[name], held
+        )
+    return LabEvaluation(plain.rows, plain.quality, scores, labs)
+
+
+def _column(margins: Float64Array | None, output: int) -> Float64Array | None:
+    return None if margins is None else margins[:, output]

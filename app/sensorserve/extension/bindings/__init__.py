@@ -1,0 +1,1 @@
+"""Calls the libraries' C functions, and CUDA graphs, from Python."""

@@ -1,0 +1,1 @@
+"""Compiles and caches the kernel libraries."""

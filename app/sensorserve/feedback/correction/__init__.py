@@ -1,0 +1,1 @@
+"""Works out each asset's correction, intervals and drift alarms from its lab values."""

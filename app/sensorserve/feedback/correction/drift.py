@@ -1,0 +1,98 @@
+"""What is reported of one output's correction.
+
+Tests whether recent uncorrected residuals differ from validation's by more than chance.
+"""
+
+import math
+import statistics
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from sensorserve.common.durations import write_duration
+from sensorserve.feedback.correction.bias_filter import BiasFilter
+from sensorserve.model.card import COVERAGE
+
+_SIGNIFICANCE = 1e-5  # For each test. It is small because they are repeated with every lab value.
+_CRITICAL_Z = statistics.NormalDist().inv_cdf(1 - _SIGNIFICANCE / 2)
+TOO_MANY_UNUSABLE = 10  # In a row.
+_TOO_MANY_REFUSED = 10
+_CLIP = 3  # In deviations, so that a few spikes cannot carry the mean.
+
+
+@dataclass(frozen=True, slots=True)
+class Residual:
+    time: datetime
+    residual: float
+    offset: float
+    applied: bool
+
+
+@dataclass(frozen=True)
+class Drift:
+    """One output's correction and alarm.
+
+    The offset is the correction at the last sample's readings. The errors are over the last 50
+    accepted values, and the coverage over the last 50 whose readings were sound. `stale_after` is
+    in seconds.
+    """
+
+    offset: float
+    applied: int
+    mae: float | None
+    raw_mae: float | None
+    margin: float | None
+    coverage: float | None
+    alarm: bool
+    reason: str | None
+    limited: bool
+    last_sample: datetime | None
+    stale_after: float
+    stale: bool = False
+
+    @property
+    def stale_from(self) -> float:
+        """In seconds since 1970."""
+        return self.last_sample.timestamp() + self.stale_after if self.last_sample else float("inf")
+
+    def at(self, now: float) -> "Drift":
+        """Returns it with the alarm that the mere passing of time raises."""
+        if now <= self.stale_from:
+            return self
+        why = (
+            f"The last applied lab value is from {self.last_sample:%Y-%m-%d %H:%M} UTC, and one is "
+            f"expected within {write_duration(self.stale_after)}."
+        )
+        reason = f"{self.reason} {why}" if self.reason else why
+        return replace(self, alarm=True, stale=True, reason=reason)
+
+
+def alarm(bias_filter: BiasFilter) -> str | None:
+    validation, residuals = bias_filter.validation, [point.residual for point in bias_filter.recent]
+    if (
+        refused := sum(point.refusal is not None for point in bias_filter.seen)
+    ) >= _TOO_MANY_REFUSED:
+        seen = len(bias_filter.seen)
+        return f"{refused} of the last {seen} lab values were too far off to be applied."
+    if validation is None or not residuals:
+        return None
+    count, reach = len(residuals), _CLIP * validation.deviation
+    # The refit after validation may have removed its bias, so any level between the two is usual.
+    low, high = min(0, validation.bias), max(0, validation.bias)
+    mean = statistics.fmean(max(low - reach, min(each, high + reach)) for each in residuals)
+    if max(low - mean, mean - high) > _CRITICAL_Z * validation.deviation / math.sqrt(count):
+        return (
+            f"The last {count} lab values differ from the model's own by "
+            f"{statistics.fmean(residuals):+.3g} on average, "
+            f"against {validation.bias:+.3g} in validation."
+        )
+    outside = sum(abs(each) > validation.margin for each in residuals)
+    if _binomial_tail(outside, count, 1 - COVERAGE) < _SIGNIFICANCE:
+        return f"{outside} of the last {count} lab values lie outside the model's own 90% interval."
+    return None
+
+
+def _binomial_tail(hits: int, trials: int, chance: float) -> float:
+    return sum(
+        math.comb(trials, k) * chance**k * (1 - chance) ** (trials - k)
+        for k in range(hits, trials + 1)
+    )

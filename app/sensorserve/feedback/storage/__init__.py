@@ -1,0 +1,1 @@
+"""The database of lab values and served predictions, on SQLite or PostgreSQL."""

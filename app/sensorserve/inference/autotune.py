@@ -1,0 +1,156 @@
+"""On a GPU host, checks every way to run a model, and gives each batch size to the fastest."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from sensorserve import extension
+from sensorserve.diagnostics.report import PathReport, RouteReport
+from sensorserve.errors import is_out_of_memory
+from sensorserve.extension import Extension
+from sensorserve.extension.bindings import device_code
+from sensorserve.inference.backends.device import using_threads
+from sensorserve.inference.backends.runners import fast_runners
+from sensorserve.inference.backends.timing import Timings, choose_routes, time_paths
+from sensorserve.inference.predictor import Predictor, Runner
+from sensorserve.inference.prepare import check_model, compile_model, graph_of
+from sensorserve.inference.served_model import Route, ServedModel
+from sensorserve.inference.verify import (
+    WrongAnswerError,
+    have_same_bits,
+    sample_readings,
+    sample_rows,
+)
+from sensorserve.model.format.file import Model
+from sensorserve.ops.plugins import REGISTERED
+from sensorserve.serving.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# These give the same bits on both devices by design. For any other op, a check could pass by luck.
+_EXACT_OPS = {"row_program", "aten.reshape", "aten.cat", "aten.narrow"}
+_PYTORCHS_PRODUCTS = {"aten.bmm", "aten.scaled_dot_product_attention"}
+
+
+class Race:
+    def __init__(self, fast_math: bool = False, worker: Worker | None = None) -> None:
+        self._fast_math, self._worker = fast_math, worker
+        self._threads = torch.get_num_threads()  # What a served batch gets. A reload has only one.
+
+    def run(
+        self, on_gpu: ServedModel, stored: Model, kernels: Extension, starting: bool
+    ) -> ServedModel:
+        """Returns the checked model with its routes. A path that fails its check is left out.
+
+        The fault is raised if no path is left, or if the GPU alone fails while `starting`.
+        """
+        passed, faults = self._check_paths(on_gpu, stored, kernels, starting)
+        with using_threads(self._threads):
+            timings = _time(passed, stored)
+        inline = passed["cpu"].max_inline_rows if "cpu" in passed else 0
+        routes, note = choose_routes(timings, inline), None
+        same_bits = _agree(passed, stored) if len({m.device for m in passed.values()}) > 1 else None
+        if same_bits is False and not self._fast_math:
+            device = self._one_device(on_gpu, routes)
+            routes = choose_routes(
+                {n: t for n, t in timings.items() if passed[n].device == device}, inline
+            )
+            note = (
+                f"The CPU and the GPU may round it differently, so it keeps to {device}. "
+                "--math fast lets it use both."
+            )
+        model = _routed(passed, routes, timings, faults)
+        chosen = ", ".join(f"{path} from {rows:,}" for rows, path in routes.items())
+        log.info("%s version %s, by rows in a batch: %s", model.name, model.version, chosen)
+        return replace(model, report=replace(model.report, same_bits=same_bits, note=note))
+
+    def _check_paths(
+        self, on_gpu: ServedModel, stored: Model, kernels: Extension, starting: bool
+    ) -> tuple[dict[str, ServedModel], dict[str, Exception]]:
+        passed, faults = {}, {}
+        for name, make in self._entrants(on_gpu, stored, kernels).items():
+            try:
+                passed[name] = check_model(make(), stored)
+            except Exception as error:
+                if name == "cuda" and is_out_of_memory(error):
+                    raise
+                torch.get_device_module(device_code.DEVICE).synchronize()  # Raises if it is lost.
+                log.warning("%s: the path %s is left out: %s", on_gpu.name, name, error)
+                faults[name] = error
+        if not passed and isinstance(faults.get("cpu"), WrongAnswerError):
+            raise ValueError(f"it fails its check on both devices: {faults['cpu']}")
+        if not passed or (
+            starting and isinstance(faults.get("cuda"), WrongAnswerError | RuntimeError)
+        ):
+            raise faults["cuda"]
+        return passed, faults
+
+    def _entrants(
+        self, on_gpu: ServedModel, stored: Model, kernels: Extension
+    ) -> dict[str, Callable[[], ServedModel]]:
+        def with_runner(make: Callable[[], Runner]) -> ServedModel:
+            predictor = Predictor(stored.card, make(), on_gpu.predictor.scaling)
+            return replace(on_gpu, predictor=predictor)
+
+        compile_with = partial(compile_model, on_gpu.name, int(on_gpu.version), stored)
+        entrants: dict[str, Callable[[], ServedModel]] = {"cuda": lambda: on_gpu}
+        if not any(map(on_gpu.uses, REGISTERED)):  # A plug-in's op is proved on the GPU alone.
+            entrants["cpu"] = partial(compile_with, extension.load("cpu"))
+        if _PYTORCHS_PRODUCTS & set(on_gpu.report.ops):
+            entrants["cuda-own"] = partial(compile_with, kernels, own_products=True)
+        if self._fast_math and on_gpu.program:
+            makers = fast_runners(graph_of(stored), on_gpu.program)
+            entrants |= {name: partial(with_runner, make) for name, make in makers.items()}
+        return entrants
+
+    def _one_device(self, model: ServedModel, routes: dict[int, str]) -> str:
+        """Returns the GPU only if it never loses. All workers follow the first to decide."""
+        own = "cpu" if "cpu" in routes.values() else "cuda"
+        key = f"device-{model.name}-{model.version}"
+        return self._worker.agree(key, own) if self._worker else own
+
+
+def _time(passed: dict[str, ServedModel], stored: Model) -> dict[str, Timings]:
+    if stored.card.window > 1:  # Its ops may refuse any window but its own samples.
+        runs = {name: model.predictor.run for name, model in passed.items()}
+        return time_paths(runs, sample_rows(stored.network).numpy())
+    predictors = {name: model.predictor for name, model in passed.items()}
+    scaling = next(iter(predictors.values())).scaling
+    return time_paths(predictors, sample_readings(stored.network, scaling))
+
+
+def _agree(passed: dict[str, ServedModel], stored: Model) -> bool:
+    """Returns whether the CPU and the GPU give the same bits."""
+    gpu = passed.get("cuda")
+    return (
+        gpu is not None
+        and set(gpu.report.ops) <= _EXACT_OPS
+        and have_same_bits(stored.network, passed["cpu"].predictor.run, gpu.predictor.run)
+    )
+
+
+def _routed(
+    passed: dict[str, ServedModel],
+    routes: dict[int, str],
+    timings: dict[str, Timings],
+    faults: dict[str, Exception],
+) -> ServedModel:
+    """Returns the model of the smallest batches, with the others as its further routes."""
+    first = passed[routes[1]]
+    _, *later = (Route(n, passed[p].device, passed[p].predictor) for n, p in routes.items())
+    paths = {name: PathReport(m.report.max_error, timings[name]) for name, m in passed.items()}
+    for name, error in faults.items():
+        paths[name] = PathReport(None, {}, str(error).partition("\n")[0][:300] or repr(error))
+    report = replace(
+        first.report,
+        ops=list(dict.fromkeys(op for path in routes.values() for op in passed[path].report.ops)),
+        max_error=max(passed[path].report.max_error or 0 for path in routes.values()),
+        paths=paths,
+        routes=[RouteReport(rows, path) for rows, path in routes.items()],
+        crossover_rows=next((rows for rows, path in routes.items() if path != "cpu"), None),
+    )
+    inline = min([first.max_inline_rows, *(route.from_rows - 1 for route in later)])
+    return replace(first, later_routes=tuple(later), max_inline_rows=inline, report=report)

@@ -1,0 +1,192 @@
+"""Runs a compiled network on NumPy arrays, on the CPU or on a GPU.
+
+The runners that `--math fast` adds. Their bits may depend on the batch.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sensorserve.common.arrays import Float32Array
+from sensorserve.compiler.graph import Graph
+from sensorserve.compiler.runtime.compiled import Compiled
+from sensorserve.errors import ModelError, is_out_of_memory
+from sensorserve.extension.bindings import cuda_graph
+from sensorserve.inference.predictor import Runner
+from sensorserve.ops.activations import NO_ACTIVATION
+from sensorserve.ops.program.op import run_unpacked
+from sensorserve.ops.program.steps import Kind, Program, Step, read_steps, unpack
+
+_VALUES_AT_ONCE = 1 << 19  # In the largest tensor between two calls, which then stays in the cache.
+
+_WIDE = 128  # Up to here a layer fits one Triton tile, and from here cuBLAS has a chance.
+
+
+class _Runner:
+    def __init__(self, graph: Graph, own_products: bool = False) -> None:
+        self.compiled = Compiled(graph, own_products=own_products)
+        (output,) = graph.outputs
+        self._outputs: int = output.shape[1]
+        self.part_rows = max(1, _VALUES_AT_ONCE // self.compiled.values_per_row)
+
+    def _run(self, x: Tensor) -> Any:
+        """Runs the graph. Unlike our kernels, PyTorch's and users' ops may refuse some values."""
+        try:
+            return self.compiled(x)
+        except Exception as error:
+            if self.compiled.program or is_out_of_memory(error):
+                raise
+            torch.get_device_module(x.device).synchronize()  # It raises if the device has failed.
+            raise ModelError(str(error).partition("\n")[0][:200]) from error
+
+
+class CpuRunner(_Runner):
+    def __call__(self, x: Float32Array) -> Float32Array:
+        if self.compiled.program or 0 < len(x) <= self.part_rows:
+            return np.ascontiguousarray(self._run(torch.from_numpy(x)).numpy())
+        y = np.empty((len(x), self._outputs), np.float32)
+        for first in range(0, len(x), self.part_rows):
+            y[first : first + self.part_rows] = self(x[first : first + self.part_rows])
+        return y
+
+
+class _Lane:
+    """A stream with its own pinned buffers, which runs one part of a batch at a time."""
+
+    def __init__(self, device: str, values: int) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+        self._stream, self._done = self._module.Stream(), self._module.Event()
+        self._input, self._output = torch.empty(2, values, pin_memory=device == "cuda")
+        self._pending: tuple[Tensor, Float32Array] | None = None
+
+    def start(self, run: Callable[[Tensor], Tensor], x: Float32Array, y: Float32Array) -> None:
+        host_x = self._input[: x.size].view(x.shape)
+        host_y = self._output[: y.size].view(y.shape)
+        host_x.numpy()[:] = x
+        with self._module.stream(self._stream):
+            host_y.copy_(run(host_x.to(self._device, non_blocking=True)), non_blocking=True)
+            self._done.record(self._stream)
+        self._pending = host_y, y
+
+    def finish(self) -> None:
+        if self._pending is not None:
+            (host_y, y), self._pending = self._pending, None
+            self._done.synchronize()
+            y[:] = host_y.numpy()
+
+
+class CudaRunner(_Runner):
+    """Runs a batch in parts on two streams, so that one part's copies overlap another's kernel.
+
+    Each thread has its own pair, which all models share, so two batches overlap in the same way.
+    """
+
+    PART_VALUES = 1 << 18
+    _SPLIT_VALUES = 1 << 16  # A smaller batch copies in less time than a second part takes to send.
+    _local = threading.local()
+
+    def __init__(self, graph: Graph, device: str = "cuda", own_products: bool = False) -> None:
+        # cuDNN's default, TF32, would fail the check of a convolution, an LSTM or a GRU.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        super().__init__(graph.to(device), own_products)
+        widest = max(prod(size or 1 for size in graph.inputs[0].shape or ()), self._outputs)
+        self._device, self._values = device, max(self.PART_VALUES, widest)
+        self._rows = min(self._values // widest, 64 * self.part_rows)
+        torch.get_device_module(device).synchronize()  # The lanes will not wait for the weights.
+
+    def __call__(self, x: Float32Array) -> Float32Array:
+        kept, key = vars(self._local), f"{self._device} {self._values}"
+        if key not in kept:
+            kept[key] = [_Lane(self._device, self._values) for _ in range(2)]
+        lanes, y = kept[key], np.empty((len(x), self._outputs), np.float32)
+        parts = 2 if x.size >= self._SPLIT_VALUES else 1
+        rows = max(1, min(self._rows, ceil(len(x) / parts)))
+        try:
+            for i, first in enumerate(range(0, len(x), rows)):
+                part = slice(first, first + rows)
+                lanes[i % 2].finish()
+                lanes[i % 2].start(self._run, x[part], y[part])
+        finally:
+            for lane in lanes:
+                lane.finish()
+        return y
+
+
+def fast_runners(graph: Graph, program: Program) -> dict[str, Callable[[], Runner]]:
+    """Returns a maker for each runner that suits the graph, which is this one program."""
+    steps, makers = read_steps(program.steps), dict[str, Callable[[], Runner]]()
+    if _is_mlp(steps) and all(max(step.inputs, step.width) <= _WIDE for step in steps):
+        makers["triton"] = partial(TritonRunner, graph, program)
+    if any(step.kind == Kind.LINEAR and step.width >= _WIDE for step in steps):
+        makers["cuda-graph"] = partial(GraphRunner, program)
+    return makers
+
+
+def _is_mlp(steps: list[Step]) -> bool:
+    """Returns whether they are a chain of linear layers, with one activation between them."""
+    written = [(0, steps[0].inputs), *((step.target, step.width) for step in steps[:-1])]
+    return (
+        all(step.kind == Kind.LINEAR for step in steps)
+        and [(step.source, step.inputs) for step in steps] == written
+        and len({step.activation for step in steps[:-1]}) == 1
+        and steps[-1].activation == NO_ACTIVATION
+    )
+
+
+class TritonRunner(CudaRunner):
+    def __init__(self, graph: Graph, program: Program) -> None:
+        from sensorserve.ops.triton.mlp import FusedMlp  # Triton is optional.
+
+        self._mlp = FusedMlp(program)
+        super().__init__(graph, program.constants.device.type)
+
+    def _run(self, x: Tensor) -> Tensor:
+        return self._mlp(x)
+
+
+@cache
+def _graph_stream(device: torch.device) -> Any:
+    """PyTorch hands out 32 streams of each priority in turn. The lanes take theirs from the other
+    priority, so that no recording can swallow a kernel that is serving.
+    """
+    return torch.get_device_module(device).Stream(priority=-1)
+
+
+class GraphRunner:
+    """Replays stock PyTorch's kernels in float32, recorded for a few batch sizes."""
+
+    _ROWS = 64, 512, 4096
+    _lock = threading.Lock()  # All graphs share one stream, and its cuBLAS workspace.
+
+    @torch.inference_mode()
+    def __init__(self, program: Program) -> None:
+        unpacked = unpack(program.constants, program.steps)
+        self._steps = [(step, [each.contiguous() for each in own]) for step, own in unpacked]
+        self._x = program.constants.new_zeros(self._ROWS[-1], program.inputs)
+        self._module = torch.get_device_module(self._x.device)
+        self._stream, self._outputs = _graph_stream(self._x.device), program.outputs
+        run = partial(run_unpacked, steps=self._steps, inputs=program.inputs)
+        with self._lock:
+            self._module.synchronize()
+            self._graphs = {
+                rows: cuda_graph.record(partial(run, self._x[:rows]), self._stream)
+                for rows in self._ROWS
+            }
+
+    @torch.inference_mode()
+    def __call__(self, x: Float32Array) -> Float32Array:
+        y, most = np.empty((len(x), self._outputs), np.float32), self._ROWS[-1]
+        with self._lock, self._module.stream(self._stream):
+            for first in range(0, len(x), most):
+                rows = min(most, len(x) - first)
+                replay, result = self._graphs[min(n for n in self._ROWS if n >= rows)]
+                self._x[:rows].copy_(torch.from_numpy(x[first : first + rows]))
+                replay()
+                torch.from_numpy(y[first : first + rows]).copy_(result[:rows])
+        return y

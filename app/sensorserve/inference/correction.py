@@ -1,0 +1,106 @@
+"""What is added to a prediction: a level, plus a bump around each lab sample's operating point."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sensorserve.common.arrays import Float32Array, Float64Array
+from sensorserve.inference.predictor import Predictor
+from sensorserve.inference.scaling import NativeScaling
+from sensorserve.inference.verify import WrongAnswerError
+from sensorserve.model.card import ModelCard
+
+_FARTHEST = 1e6  # As in csrc/host/correction.cpp.
+_ROWS_AT_ONCE = 512
+
+# [rows, inputs] readings with no gaps, and the model's own predictions -> the corrected ones.
+Corrector = Callable[[Float64Array, Float32Array], Float32Array]
+
+
+def axes_of(card: ModelCard, output: int) -> Float64Array:
+    """Returns a column, a centre and a weight for each axis of an output's operating point."""
+    if card.correction is None:
+        return np.empty((0, 3))
+    settings, columns = card.correction[output], [*card.inputs, card.outputs[output]]
+    chosen = zip(settings.columns, settings.weights, strict=True)
+    return np.array([(i, columns[i].mean, w / columns[i].scale) for i, w in chosen], float)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def places(axes: Float64Array, readings: Float64Array, raw: NDArray[np.floating]) -> Float64Array:
+    """Returns each row's operating point, from its readings and one output's own prediction."""
+    columns, inputs = axes[:, 0].astype(int), readings.shape[1]
+    values = np.where(columns == inputs, raw[:, None], readings[:, columns % inputs])
+    return np.asarray(((values - axes[:, 1]) * axes[:, 2]).clip(-_FARTHEST, _FARTHEST))
+
+
+def nearness(a: Float64Array, b: Float64Array) -> Float64Array:
+    """Returns [a, b]: 1 for the same place. It falls much like an exponential, but is cheaper."""
+    squares = np.zeros((len(a), len(b)))
+    for ours, theirs in zip(a.T, b.T, strict=True):
+        squares += (ours[:, None] - theirs) ** 2
+    return np.asarray(1 / (1 + np.sqrt(squares)) ** 2)
+
+
+@dataclass(frozen=True)
+class Surface:
+    """One output's correction. With no points it is a plain offset."""
+
+    level: float
+    limit: float = math.inf
+    points: Float64Array = field(default_factory=lambda: np.empty((0, 0)))  # [samples, axes]
+    gains: Float64Array = field(default_factory=lambda: np.empty(0))
+
+    def at(self, where: Float64Array) -> Float64Array:
+        found = np.full(len(where), self.level)
+        for first in range(0, len(where) if len(self.gains) else 0, _ROWS_AT_ONCE):
+            part = slice(first, first + _ROWS_AT_ONCE)
+            found[part] += (nearness(where[part], self.points) * self.gains).sum(axis=1)
+        return found.clip(-self.limit, self.limit)
+
+
+def plain_corrector(card: ModelCard, surfaces: Sequence[Surface]) -> Corrector:
+    """Is the extension's oracle, and serves where none is loaded."""
+    axes = [axes_of(card, i) for i in range(len(surfaces))]
+
+    def correct(readings: Float64Array, raw: Float32Array) -> Float32Array:
+        each = zip(surfaces, axes, raw.T, strict=True)
+        added = [surface.at(places(own, readings, values)) for surface, own, values in each]
+        return np.asarray(raw + np.column_stack(added), np.float32)
+
+    return correct
+
+
+def corrector(predictor: Predictor, surfaces: Sequence[Surface]) -> Corrector:
+    card, scaling = predictor.card, predictor.scaling
+    if not any(len(each.gains) for each in surfaces):
+        offsets = np.array([[each.at(np.empty((1, 0)))[0] for each in surfaces]], np.float32)
+        return lambda _, raw: raw + offsets
+    if not isinstance(scaling, NativeScaling):
+        return plain_corrector(card, surfaces)
+    tables = [
+        (each.level, each.limit, axes_of(card, i), each.points, each.gains)
+        for i, each in enumerate(surfaces)
+    ]
+    return scaling.kernels.corrector(tables)
+
+
+def verify_corrector(predictor: Predictor) -> None:
+    """Requires the extension's correction to be NumPy's, to float32's precision."""
+    if (card := predictor.card).correction is None:
+        return
+    random, (mean, scale, *_) = np.random.default_rng(0), predictor.scaling.inputs
+    surfaces = [
+        Surface(0.5, 3, random.normal(size=(21, len(each.columns))) / 4, random.normal(size=21))
+        for each in card.correction
+    ]
+    readings, raw = (
+        mean + scale * random.normal(size=(7, len(mean))),
+        np.zeros((7, len(surfaces)), "f"),
+    )
+    ours, plain = corrector(predictor, surfaces), plain_corrector(card, surfaces)
+    if not np.allclose(ours(readings, raw), plain(readings, raw), atol=1e-4):
+        raise WrongAnswerError("the compiled correction differs from NumPy's")

@@ -1,0 +1,33 @@
+"""A request for inference, as every transport hands it to the inference step."""
+
+from dataclasses import dataclass
+
+from sensorserve.common.arrays import Codes, Float64Array
+from sensorserve.errors import InvalidError
+
+
+@dataclass(slots=True)
+class InferenceRequest:
+    readings: Float64Array  # [rows, inputs] in the model's order. NaN is a missing one.
+    intervals: bool = False
+    asset: str | None = None  # Whose lab values correct the predictions.
+    timeout_seconds: float | None = None  # How long it may wait for a thread.
+    history: Float64Array | None = None  # The rows before `readings`, oldest first.
+    check_sensors: bool = False
+    explain: bool = False
+    baseline: Float64Array | None = None  # [1, inputs], in place of the training mean.
+    faults: Codes | None = None  # Set by the check, which also blanks the clear ones.
+
+
+def check_row_count(rows: int, max_rows: int) -> None:
+    """Refuses too many rows. Codecs call it as soon as they know, before they build the rows."""
+    if rows > max_rows:
+        raise too_many_rows(max_rows, f"has {rows:,} rows, more")
+
+
+def too_many_rows(max_rows: int, has: str) -> InvalidError:
+    message = (
+        f"The request {has} than the limit of {max_rows:,} rows allows. "
+        "Send fewer at a time, or raise SENSORSERVE_MAX_ROWS."
+    )
+    return InvalidError(("features",), "too_long", message)

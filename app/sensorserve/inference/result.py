@@ -1,0 +1,131 @@
+"""The result of inference: predictions, each with its quality.
+
+Lays a result out as the columns of `sensorserve predict`, for files and frames alike.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sensorserve.common.arrays import Codes, Float32Array, Indices, Mask
+from sensorserve.model.card import ModelCard
+
+Quality = Literal["good", "uncertain", "bad"]
+FlagCode = Literal["missing", "out_of_range", "short_history", "frozen", "spike", "inconsistent"]
+QUALITIES: tuple[Quality, ...] = ("good", "uncertain", "bad")
+GOOD, UNCERTAIN, BAD = range(3)
+MISSING, OUT_OF_RANGE, SHORT_HISTORY = 1, 2, 3  # The last is about a row, not one reading.
+FROZEN, SPIKE, INCONSISTENT = 4, 5, 6
+FLAG_CODES: dict[int, FlagCode] = {
+    MISSING: "missing",
+    OUT_OF_RANGE: "out_of_range",
+    SHORT_HISTORY: "short_history",
+    FROZEN: "frozen",
+    SPIKE: "spike",
+    INCONSISTENT: "inconsistent",
+}
+
+
+_BY_ROW = "predictions", "quality", "input_flags", "raw", "lower", "upper", "short", "contributions"
+
+Values = TypeVar("Values")
+
+
+@dataclass(slots=True)
+class InferenceResult:
+    predictions: Float32Array  # [rows, outputs]. A bad row is all NaN.
+    quality: Codes  # [rows]: GOOD, UNCERTAIN or BAD.
+    input_flags: Codes | None  # [rows, inputs]: 0 or a flag's code. None means all 0.
+    raw: Float32Array | None = None  # The model's own predictions, if they were corrected.
+    lower: Float32Array | None = None  # The ends of the intervals, if they were asked for.
+    upper: Float32Array | None = None
+    short: Mask | None = None  # [rows]: whether it had too little history.
+    contributions: Float32Array | None = None  # [rows, outputs, inputs], if asked for.
+    baseline: Float32Array | None = None  # [outputs]: the prediction that they start from.
+    note: str | None = None  # What the caller should know about the correction.
+
+    @property
+    def uncorrected(self) -> Float32Array:
+        return self.predictions if self.raw is None else self.raw
+
+    def mark(self, faults: Codes) -> None:
+        """Flags sensor faults. Intervals take a replaced reading as missing, so they come first."""
+        if (found := faults > 0).any():
+            others = 0 if self.input_flags is None else self.input_flags
+            self.input_flags = np.where(found, faults, others).astype(np.uint8)
+            doubtful = found.any(axis=1) & (self.quality == GOOD)
+            self.quality = np.where(doubtful, UNCERTAIN, self.quality).astype(np.uint8)
+
+    def all_flags(self, inputs: int) -> Codes | None:
+        """Returns `input_flags`, with one more column if some row is short of history."""
+        if self.short is None:
+            return self.input_flags
+        flags = np.zeros((len(self.short), inputs + 1), np.uint8)
+        flags[:, :-1] = 0 if self.input_flags is None else self.input_flags
+        flags[self.short, -1] = SHORT_HISTORY
+        return flags
+
+    @staticmethod
+    def joined(parts: Sequence["InferenceResult"], inputs: int) -> "InferenceResult":
+        """Returns the parts' rows end to end. Either all have intervals, or none."""
+        shapes = {"input_flags": ((inputs,), np.uint8), "short": ((), np.bool_)}
+        arrays: dict[str, Any] = {}
+        for name in _BY_ROW:
+            found = [getattr(part, name) for part in parts]
+            if name in shapes and any(each is not None for each in found):
+                row, dtype = shapes[name]
+                found = [
+                    np.zeros((len(part.quality), *row), dtype) if each is None else each
+                    for each, part in zip(found, parts, strict=True)
+                ]
+            arrays[name] = None if found[0] is None else np.concatenate(found)
+        return InferenceResult(**arrays, note=parts[0].note)
+
+    def rows(self, chosen: slice | Indices) -> "InferenceResult":
+        arrays = (getattr(self, name) for name in _BY_ROW)
+        return InferenceResult(*[None if each is None else each[chosen] for each in arrays])  # type: ignore[arg-type]
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (getattr(self, name) for name in _BY_ROW)
+        return sum(array.nbytes for array in arrays if array is not None)
+
+
+def number_columns(card: ModelCard, result: InferenceResult) -> list[tuple[str, Float32Array]]:
+    parts = {"": result.predictions, "_lower": result.lower, "_upper": result.upper}
+    return [
+        (output.name + suffix, values[:, i])
+        for i, output in enumerate(card.outputs)
+        for suffix, values in parts.items()
+        if values is not None
+    ]
+
+
+def flag_texts(
+    card: ModelCard, result: InferenceResult
+) -> tuple[NDArray[np.uint32], list[str | None]]:
+    """Returns each row's index into a list of texts. The first, None, is for a row with no flag."""
+    which, codes = np.zeros(len(result.quality), np.uint32), result.all_flags(len(card.inputs))
+    if codes is None or not len(rows := np.flatnonzero(result.quality)):
+        return which, [None]
+    flagged = np.ascontiguousarray(codes[rows])
+    patterns, found = np.unique(flagged.view(f"V{flagged.shape[1]}"), return_inverse=True)
+    which[rows], about = found.ravel() + 1, [*(f"{column.name}: " for column in card.inputs), ""]
+    texts = (
+        "; ".join(about[i] + FLAG_CODES[code] for i, code in enumerate(each) if code) or None
+        for each in map(bytes, patterns)
+    )
+    return which, [None, *texts]
+
+
+def with_unique_names(columns: Iterable[tuple[str, Values]]) -> dict[str, Values]:
+    """Adds an underscore to a name that is already taken."""
+    named: dict[str, Values] = {}
+    for name, values in columns:
+        while name in named:
+            name = f"{name}_"
+        named[name] = values
+    return named

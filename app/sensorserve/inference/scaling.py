@@ -1,0 +1,139 @@
+"""The steps around a network: range checks, scaling and quality.
+
+They work in float64, so that a reading such as 101,325.2 keeps its last digit.
+
+Estimates missing readings, in the same way for training, files and requests.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sensorserve.common.arrays import Codes, Float32Array, Float64Array
+from sensorserve.common.missing import mark_missing, sentinel_values
+from sensorserve.inference.result import (
+    BAD,
+    GOOD,
+    MISSING,
+    OUT_OF_RANGE,
+    UNCERTAIN,
+    InferenceResult,
+)
+from sensorserve.model.card import FLOAT32_MAX, ModelCard, scaling
+
+# Beside a scaled reading this large, float32 rounds every ordinary reading away.
+_SWAMPING = 2.0**24
+
+MAX_INFERRED = 8  # In a row with more gaps than this, the training means stand in.
+_VALUES_AT_ONCE = 1 << 20
+
+
+class Prepared(NamedTuple):
+    scaled: Float32Array  # What the network takes, with no gaps.
+    quality: Codes
+    input_flags: Codes | None
+
+
+class Scaling:
+    """Does the steps in NumPy. It is the extension's oracle, and serves where none is loaded."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self._precision = None if card.precision is None else np.array(card.precision)
+        self.sentinels = sentinel_values(card.missing_values)
+        mean, scale = scaling(card.inputs)
+        low, high = np.array([(c.min, c.max) for c in card.inputs], dtype=float).T
+        centre = np.array([column.centre for column in card.inputs])
+        spread = np.array([column.spread or column.scale for column in card.inputs])
+        unknown = [column.typical is not None and not column.spread for column in card.inputs]
+        with np.errstate(over="ignore"):
+            self._standard = None  # From scaled readings to standardised ones, if those differ.
+            if any(column.typical is not None for column in card.inputs):
+                self._standard = (centre - mean) / scale, spread / scale
+            reach = np.where(unknown, FLOAT32_MAX / 2 * scale, _SWAMPING * spread)
+            floor, ceiling = centre - reach, centre + reach
+            # A reading at a bound may come rounded to float32.
+            low, high = np.minimum(low, low.astype("f")), np.maximum(high, high.astype("f"))
+        # A missing bound is NaN, which fmax and fmin pass over.
+        low, high = np.fmax(floor, low), np.fmin(ceiling, high)
+        self.inputs = np.array([mean, scale, low, high, floor, ceiling])
+        self.outputs = np.array(scaling(card.outputs))
+
+    @property
+    def tables(self) -> tuple[Float64Array, ...]:
+        """The input columns, output columns and sentinels, as csrc/math/scaling.h lays them out."""
+        return self.inputs.T, self.outputs.T, np.array(self.sentinels)
+
+    def preprocess(self, readings: Float64Array) -> Prepared:
+        """Checks and scales [rows, inputs] readings. NaN or a sentinel is a missing one."""
+        mean, scale, low, high, floor, ceiling = self.inputs
+        readings = mark_missing(readings, self.sentinels)
+        missing, outside = np.isnan(readings), (readings < low) | (readings > high)
+        flags = missing * np.uint8(MISSING) + outside * np.uint8(OUT_OF_RANGE)
+        bad = missing.all(axis=1) | ((readings < floor) | (readings > ceiling)).any(axis=1)
+        quality = np.select([bad, flags.any(axis=1)], [BAD, UNCERTAIN], GOOD).astype(np.uint8)
+        with np.errstate(over="ignore"):
+            scaled = ((readings - mean) / scale).astype(np.float32, order="C")
+        scaled[bad] = 0
+        self._fill_gaps(scaled)
+        return Prepared(scaled, quality, flags if quality.any() else None)
+
+    def _fill_gaps(self, scaled: Float32Array) -> None:
+        if self._standard is None:
+            fill_gaps(scaled, self._precision)
+            return
+        (centre, spread), gaps = self._standard, np.isnan(scaled)
+        standardised = ((scaled - centre) / spread).astype(np.float32)
+        fill_gaps(standardised, self._precision)
+        scaled[gaps] = (standardised * spread + centre)[gaps]
+
+    def postprocess(self, outputs: Float32Array, prepared: Prepared) -> InferenceResult:
+        """Turns the network's outputs into engineering units. A row that overflows becomes bad."""
+        (mean, scale), quality = self.outputs, prepared.quality
+        with np.errstate(over="ignore"):
+            predictions = outputs * scale + mean
+        quality[~(np.abs(predictions) <= FLOAT32_MAX).all(axis=1)] = BAD
+        predictions[quality == BAD] = np.nan
+        return InferenceResult(predictions.astype(np.float32), quality, prepared.input_flags)
+
+
+class NativeScaling(Scaling):
+    """Does the same steps in the extension, with the same bits. Only gaps are left to NumPy."""
+
+    def __init__(self, card: ModelCard, library_path: str) -> None:
+        from sensorserve.extension.bindings.host_code import (
+            ScalingKernels,  # The package imports torch.
+        )
+
+        super().__init__(card)
+        self.kernels = ScalingKernels(library_path, *self.tables)
+
+    def preprocess(self, readings: Float64Array) -> Prepared:
+        scaled, flags, quality, seen = self.kernels.preprocess(readings)
+        if seen & MISSING:
+            self._fill_gaps(scaled)
+        return Prepared(scaled, quality, flags if seen else None)
+
+    def postprocess(self, outputs: Float32Array, prepared: Prepared) -> InferenceResult:
+        predictions = self.kernels.postprocess(outputs, prepared.quality)
+        return InferenceResult(predictions, prepared.quality, prepared.input_flags)
+
+
+def fill_gaps(scaled: Float32Array, precision: Float64Array | None) -> None:
+    """Replaces each NaN with its best linear estimate from the rest of its row, in place.
+
+    `precision` is the inverse covariance of the scaled inputs; without it the mean, 0, stands in.
+    Each row is solved by itself, so its result does not depend on the batch.
+    """
+    gaps = np.isnan(scaled)
+    scaled[gaps] = 0
+    if precision is None:
+        return
+    counts = gaps.sum(axis=1)
+    for count in range(1, min(int(counts.max(initial=0)), MAX_INFERRED) + 1):
+        found = np.flatnonzero(counts == count)
+        step = max(1, _VALUES_AT_ONCE // (count * scaled.shape[1]))
+        for rows in (found[first : first + step] for first in range(0, len(found), step)):
+            columns = np.nonzero(gaps[rows])[1].reshape(len(rows), count)
+            pull = (precision[columns] * scaled[rows, None, :]).sum(axis=2, keepdims=True)
+            block = precision[columns[:, :, None], columns[:, None, :]]
+            scaled[rows[:, None], columns] = -np.linalg.solve(block, pull)[:, :, 0]

@@ -1,0 +1,160 @@
+"""Finds frozen, spiking and inconsistent sensors, by the limits in a model's card.
+
+A sensor's residual is its reading minus its best linear estimate from the rest of its row.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sensorserve.common.arrays import Codes, Float64Array, Indices, Mask
+from sensorserve.common.missing import mark_missing
+from sensorserve.inference.result import FROZEN, INCONSISTENT, SPIKE
+from sensorserve.inference.scaling import fill_gaps
+from sensorserve.inference.windows import Series
+from sensorserve.model.card import SPIKE_ROWS, ModelCard, SensorLimits
+
+_CLEAR_SPIKE = 2  # So many limits. A smaller one may be real, so it is flagged but kept.
+_RIVAL = 9  # A sensor is a suspect too if its squared score is within this of the likeliest's.
+_MOST_FAULTS = 2  # If leaving out so many does not mend a row, the plant has changed.
+_FARTHEST = 1e6  # In deviations.
+_VALUES_AT_ONCE = 1 << 19
+
+
+@dataclass(frozen=True)
+class Checked:
+    series: Series  # With NaN in place of each reading that is clearly faulty.
+    faults: Codes  # [readings, inputs]: the code of the latest fault in each answer's window.
+
+
+class Residuals:
+    """Standardises readings, and compares each with the others of its row."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self._centre = np.array([column.centre for column in card.inputs])
+        self._spread = np.array([column.spread or column.scale for column in card.inputs])
+        self._precision = None if card.precision is None else np.array(card.precision)
+        # What each residual's deviation was in training.
+        self.deviations = np.ones(len(card.inputs))
+        if self._precision is not None:
+            self.deviations = np.diag(self._precision) ** -0.5
+
+    @np.errstate(over="ignore")
+    def standardised(self, readings: Float64Array) -> Float64Array:
+        return np.asarray(((readings - self._centre) / self._spread).clip(-_FARTHEST, _FARTHEST))
+
+    def __call__(self, standardised: Float64Array) -> Float64Array:
+        """A missing reading has none, and shrinks its twins' rather than inflate them."""
+        if self._precision is None:
+            return standardised
+        filled = standardised.astype(np.float32, order="C")
+        fill_gaps(filled, self._precision)
+        pulled = np.einsum("ri,ji->rj", filled.astype(float), self._precision)
+        return np.where(np.isnan(standardised), np.nan, pulled * self.deviations**2)
+
+
+def repeats(readings: Float64Array, reach: Indices | None = None) -> Indices:
+    """Returns how many readings in a row, up to and with each, have had its value.
+
+    A missing one does not end the run. With `reach`, only so many earlier rows count.
+    """
+    at, known = np.arange(len(readings))[:, None], ~np.isnan(readings)
+    held = np.take_along_axis(readings, np.maximum.accumulate(at * known), 0)
+    changed = np.ones(readings.shape, bool)
+    changed[1:] = held[1:] != held[:-1]
+    start, counts = np.maximum.accumulate(at * changed), known.cumsum(axis=0)
+    start = start if reach is None else np.maximum(start, at - reach)
+    return np.asarray((counts - np.take_along_axis(counts - known, start, 0)) * known)
+
+
+def steps(values: Float64Array) -> Float64Array:
+    """Returns each value minus the median of the three before it.
+
+    If some of those are missing, it is its distance from the range of the others.
+    """
+    found = np.full(values.shape, np.nan)
+    if len(values) > SPIKE_ROWS:
+        a, b, c, own = values[:-3], values[1:-2], values[2:-1], values[3:]
+        median = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+        nearest = own.clip(np.fmin(np.fmin(a, b), c), np.fmax(np.fmax(a, b), c))
+        found[3:] = own - np.where(np.isnan(median), nearest, median)
+    return found
+
+
+class SensorChecks:
+    def __init__(self, card: ModelCard, limits: SensorLimits) -> None:
+        self._card, self._residuals = card, Residuals(card)
+        found = np.array([limits.repeats, limits.steps, limits.residuals], float)
+        self._repeats, self._steps, self._limits = np.where(np.isnan(found), np.inf, found)
+        self._reach = np.array([2 * (each or 0) for each in limits.repeats])
+
+    def __call__(self, history: Float64Array | None, readings: Float64Array) -> Checked:
+        """With no history and no window, the rows are unrelated, so each is checked by itself."""
+        card = self._card
+        consecutive, back = history is not None or card.window > 1, card.rows_back(checked=True)
+        earlier = readings[:0] if history is None else history[max(0, len(history) - back) :]
+        given = mark_missing(np.concatenate([earlier, readings]), card.missing_values)
+        rows, codes = given.copy(), np.zeros(given.shape, np.uint8)
+        step = max(back + 1, _VALUES_AT_ONCE // rows.shape[1])
+        for first in range(0, len(rows), step):
+            start, own = max(0, first - back), slice(first, first + step)
+            found, faulty = self._faults(given[start : own.stop], consecutive=consecutive)
+            codes[own] = found[first - start :]
+            rows[own][faulty[first - start :]] = np.nan
+        if card.window > 1 and codes.any():
+            at = np.arange(len(codes), dtype=np.int32)[:, None]
+            latest = np.maximum.accumulate(at * (codes > 0))
+            codes = np.take_along_axis(codes, latest, 0) * (at - latest < card.window)
+        return Checked((rows[: len(earlier)], rows[len(earlier) :]), codes[len(earlier) :])
+
+    def _faults(self, rows: Float64Array, *, consecutive: bool) -> tuple[Codes, Mask]:
+        """Returns each reading's code, and whether it is clearly faulty."""
+        x, codes = self._residuals.standardised(rows), np.zeros(rows.shape, np.uint8)
+        if consecutive:
+            frozen = repeats(rows, self._reach) > self._repeats
+            codes[frozen], x[frozen] = FROZEN, np.nan
+        residuals = self._residuals(x)
+        if consecutive and self._find_spikes(x, residuals, codes):
+            residuals = self._residuals(x)
+        if len(odd := np.flatnonzero((np.abs(residuals) > self._limits).any(axis=1))):
+            named, x[odd] = self._blame(x[odd], residuals[odd])
+            codes[odd] = np.where(named & (codes[odd] == 0), INCONSISTENT, codes[odd])
+        return codes, np.isnan(x)
+
+    def _find_spikes(self, x: Float64Array, residuals: Float64Array, codes: Codes) -> bool:
+        """Flags each row's worst spike, and blanks it in `x` if it is clear.
+
+        A change of load moves the readings but not the residuals, and a spike moves its twins'
+        residuals but not their readings. So a spike is where both have moved.
+        """
+        jumps = steps(residuals)
+        if not (beyond := np.abs(jumps) > self._steps).any():
+            return False
+        beyond &= steps(x) * np.sign(jumps) > np.abs(jumps) / 2
+        rows = np.flatnonzero(beyond.any(axis=1))
+        sizes = np.where(beyond[rows], np.abs(jumps[rows]), 0)
+        worst = (sizes / self._residuals.deviations).argmax(axis=1)
+        codes[rows, worst] = SPIKE
+        clear = np.abs(jumps[rows, worst]) > _CLEAR_SPIKE * self._steps[worst]
+        x[rows[clear], worst[clear]] = np.nan
+        return bool(clear.any())
+
+    def _blame(self, x: Float64Array, residuals: Float64Array) -> tuple[Mask, Float64Array]:
+        """Returns the suspects in rows that are inconsistent, and the rows without the clear ones.
+
+        The likeliest is the one whose absence brings the row nearest to those of training.
+        """
+        named, mended = np.zeros(x.shape, bool), x.copy()
+        odd, clear, each = np.ones(len(x), bool), np.ones(len(x), bool), np.arange(len(x))
+        for _ in range(_MOST_FAULTS):
+            scores = np.nan_to_num(residuals / self._residuals.deviations) ** 2
+            suspects = odd[:, None] & (
+                scores > np.maximum(scores.max(axis=1, keepdims=True) - _RIVAL, 0)
+            )
+            named |= suspects
+            clear &= suspects.sum(axis=1) <= 1
+            mended[each[odd], scores.argmax(axis=1)[odd]] = np.nan
+            residuals = self._residuals(mended)
+            if not (odd := odd & (np.abs(residuals) > self._limits).any(axis=1)).any():
+                break
+        return named, np.where((clear & ~odd)[:, None], mended, x)

@@ -1,0 +1,83 @@
+"""Splits each prediction's distance from a baseline's among the inputs, as Shapley values.
+
+An input that is left out takes the baseline's reading, throughout the window. The values sum to
+the difference exactly, whether all orders of the inputs are counted or only a sample.
+"""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from sensorserve.common.arrays import Float32Array, Float64Array, Mask
+from sensorserve.errors import InvalidError
+from sensorserve.inference.correction import Corrector
+from sensorserve.inference.predictor import Predictor
+from sensorserve.inference.result import BAD, InferenceResult
+from sensorserve.inference.windows import Series, Windows
+
+EXACT_INPUTS, ORDERS = 10, 32
+MAX_VALUES = 20_000_000  # That go into the network, for one request.
+_VALUES_AT_ONCE = 1 << 20
+
+
+def check_request(predictor: Predictor, rows: int, baseline: Float64Array | None) -> None:
+    if baseline is not None and predictor.scaling.preprocess(baseline).quality[0] == BAD:
+        raise InvalidError(("baseline",), "unusable", "baseline has no usable readings")
+    card, inputs = predictor.card, len(predictor.inputs)
+    mixes = 2**inputs if inputs <= EXACT_INPUTS else ORDERS * (inputs + 1)
+    if rows > (most := MAX_VALUES // (mixes * card.window * inputs)):
+        message = f"With explain, this model takes at most {most:,} rows at a time, not {rows:,}"
+        raise InvalidError(("explain",), "too_long", message)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def explain(
+    predictor: Predictor,
+    series: Series,
+    baseline: Float64Array | None,
+    correct: Corrector | None,
+    result: InferenceResult,
+) -> None:
+    """Sets the result's `contributions` and `baseline`. They are of the corrected prediction."""
+    card, scaling = predictor.card, predictor.scaling
+    (mean, scale, *_), (out_mean, out_scale) = scaling.inputs, scaling.outputs
+    given = np.array([[column.centre for column in card.inputs]]) if baseline is None else baseline
+    mixes, weights = _mixes(len(card.inputs))
+    step = max(1, _VALUES_AT_ONCE // (mixes.size * card.window))
+    start = scaling.preprocess(given).scaled[0]
+
+    def values(scaled: Float32Array) -> Float32Array:
+        """Takes [rows, window, inputs]."""
+        raw = predictor.run(scaled if card.window > 1 else scaled[:, 0]) * out_scale + out_mean
+        own = np.asarray(raw, np.float32)
+        return correct(scaled[:, -1] * scale + mean, own) if correct else own
+
+    def shares(windows: Float32Array) -> Float32Array:
+        found = []
+        for first in range(0, len(windows), step):
+            mixed = np.where(mixes[:, None], windows[first : first + step, None], start)
+            each = values(mixed.reshape(-1, *windows.shape[1:])).reshape(len(mixed), len(mixes), -1)
+            found.append(np.einsum("rmo,im->roi", each.astype(float), weights))
+        return np.concatenate(found).astype(np.float32, order="C")
+
+    windows = Windows([series], card.window)
+    result.contributions = windows.run(shares, scaling.preprocess(windows.rows).scaled)
+    result.contributions[result.quality == BAD] = np.nan
+    result.baseline = values(np.tile(start, (1, card.window, 1)))[0]
+
+
+@lru_cache(4)
+def _mixes(inputs: int) -> tuple[Mask, Float64Array]:
+    """Returns which inputs keep their readings in each mix, and [inputs, mixes] weights."""
+    if inputs <= EXACT_INPUTS:
+        kept = np.arange(2**inputs)[:, None] >> np.arange(inputs) & 1 == 1
+        chance = np.array([*(1 / (inputs * math.comb(inputs - 1, n)) for n in range(inputs)), 0])
+        sizes = kept.sum(axis=1)
+        return kept, np.where(kept.T, chance[sizes - 1], -chance[sizes])
+    random = np.random.default_rng(0)
+    ranks = np.array([random.permutation(inputs) for _ in range(ORDERS // 2)])
+    ranks = np.concatenate([ranks, inputs - 1 - ranks])[:, None]  # Each order, and its reverse.
+    joined = np.arange(inputs + 1)[:, None]
+    weights = ((ranks + 1 == joined) / ORDERS - (ranks == joined) / ORDERS).reshape(-1, inputs)
+    return (ranks < joined).reshape(-1, inputs), weights.T

@@ -1,0 +1,160 @@
+"""Checks a model's compiled code against plain code, on the hardware that will serve it."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sensorserve.common.arrays import Float32Array, Float64Array, Indices
+from sensorserve.errors import SensorserveError
+from sensorserve.inference.predictor import Predictor, Runner
+from sensorserve.inference.result import InferenceResult
+from sensorserve.inference.scaling import Scaling
+from sensorserve.model.format.file import Network
+from sensorserve.model.format.network import GraphNetwork
+from sensorserve.model.regressor import linear_layers
+
+# Between them these reach the few-row kernels, full and partial tiles, and threads.
+_BATCH_SIZES = (1, 2, 3, 7, 17, 83, 1301)
+# With these, they reach each CUDA tile on an H100. They repeat rows, to spare the float64 work.
+_LARGE_BATCHES = (601, 2203, 4301, 8501)
+_MOST_VALUES = 1 << 16  # In a batch of windows, each of which is many rows to the kernels.
+_TOLERANCE = 1e-4
+
+
+class WrongAnswerError(SensorserveError):
+    """The compiled model does not compute what its weights say."""
+
+
+def verify(network: Network, run: Runner) -> float:
+    """Returns the largest error, as a share of the outputs' size. Doubles as the warm-up."""
+    check_finite(network)
+    x = sample_rows(network)
+    expected = run_reference(network, x.double()).numpy()
+    size = np.abs(expected).max() or 1.0
+    if isinstance(network, GraphNetwork):  # Its outputs may be in units of any size.
+        size = np.maximum(np.abs(expected).max(axis=0), min(size, 1.0))
+
+    def distance(found: Float32Array, wanted: NDArray[np.floating]) -> float:
+        return (
+            float((np.abs(found - wanted) / size).max()) if found.shape == wanted.shape else np.inf
+        )
+
+    # Weights that cancel each other cost any float32 code digits; that is no fault of the kernel.
+    allowed = max(_TOLERANCE, 10 * distance(run_reference(network, x).numpy(), expected))
+
+    def require(error: float, what: str) -> float:
+        if not error <= allowed:
+            raise WrongAnswerError(
+                f"{what} by {error:.2g} of its largest output, and at most {allowed:.2g} is allowed"
+            )
+        return error
+
+    errors = []
+    if isinstance(network, GraphNetwork):
+        error = distance(run(x.numpy()), network.outputs.numpy())
+        errors.append(require(error, "the compiled model differs from the original module"))
+    for chosen in _batches(x):
+        error = distance(run(x.numpy()[chosen]), expected[chosen])
+        errors.append(
+            require(error, f"at batch size {len(chosen)} the compiled model differs from float64")
+        )
+    return max(errors)
+
+
+def _batches(x: Tensor) -> list[Indices]:
+    """Returns which samples make up each batch."""
+    sizes = *_BATCH_SIZES, *_LARGE_BATCHES
+    most = max(17, _MOST_VALUES // x[0].numel()) if x.dim() == 3 else max(sizes)
+    return [np.arange(rows) % len(x) for rows in sorted({min(rows, most) for rows in sizes})]
+
+
+def have_same_bits(network: Network, one: Runner, other: Runner) -> bool:
+    """Returns whether two runners of row programs agree exactly, in batches of every size."""
+    samples = sample_rows(network)
+    noise = torch.randn(samples.shape, generator=torch.Generator().manual_seed(1))
+    x = torch.stack([samples, noise / 100, noise * 30], 1).flatten(0, 1)
+    expected = one(x.numpy())
+    return all(_bits(other(x.numpy()[rows])) == _bits(expected[rows]) for rows in _batches(x))
+
+
+def _bits(values: Float32Array) -> bytes:
+    """Devices differ in what a NaN holds, which no answer shows."""
+    return np.where(np.isnan(values), np.float32("nan"), values).tobytes()
+
+
+def _edge_readings(plain: Scaling) -> Float64Array:
+    """Returns ordinary readings, and ones on each side of every bound."""
+    generator, (mean, scale, *bounds) = np.random.default_rng(0), plain.inputs
+    edges = [np.nextafter(bound, side) for bound in bounds for side in (-np.inf, bound, np.inf)]
+    edges += [np.full_like(mean, value) for value in (np.nan, *plain.sentinels[:8])]
+    with np.errstate(over="ignore"):
+        readings = mean + scale * generator.uniform(-1, 1, (2 * len(edges), len(mean)))
+    for row, edge in enumerate(edges):  # Once as a whole row, and once as a single reading.
+        column = row % len(mean)
+        readings[2 * row], readings[2 * row + 1, column] = edge, edge[column]
+    return np.asarray(readings)
+
+
+def verify_scaling(native: Scaling, plain: Scaling) -> None:
+    """Requires the same bits from both."""
+    readings, generator = _edge_readings(plain), np.random.default_rng(0)
+    outputs = generator.standard_normal((len(readings), plain.outputs.shape[1]), np.float32)
+    outputs[1, -1], outputs[3, 0] = np.inf, np.nan
+
+    def results(scaling: Scaling) -> list[bytes]:
+        prepared = scaling.preprocess(readings)
+        predictions = scaling.postprocess(outputs, prepared).predictions
+        return [array.tobytes() for array in (*prepared, predictions) if array is not None]
+
+    if results(native) != results(plain):
+        raise WrongAnswerError("the compiled range checks and scaling differ from NumPy's")
+
+
+def verify_in_one_call(predictor: Predictor) -> None:
+    """Requires the same bits from the steps in one call as from the steps one at a time."""
+    generator, (mean, scale, low, high, *_) = np.random.default_rng(0), predictor.scaling.inputs
+    with np.errstate(over="ignore"):
+        noise = generator.uniform(-2, 2, (max(_BATCH_SIZES), len(mean)))
+        ordinary = (mean + scale * noise).clip(low, high)
+
+    def content(result: InferenceResult) -> tuple[bytes, bytes, bytes]:
+        flags = result.input_flags
+        seen = flags.tobytes() if flags is not None and flags.any() else b""
+        return _bits(result.predictions), result.quality.tobytes(), seen
+
+    for readings in (*(ordinary[:n] for n in _BATCH_SIZES), _edge_readings(predictor.scaling)):
+        if content(predictor(readings)) != content(predictor.step_by_step(readings)):
+            raise WrongAnswerError(
+                f"at batch size {len(readings)} the fused steps differ from the single"
+            )
+
+
+def check_finite(network: Network) -> None:
+    if not run_reference(network, sample_rows(network)).isfinite().all():
+        raise OverflowError("its outputs overflow float32")
+
+
+def sample_rows(network: Network) -> Tensor:
+    if isinstance(network, GraphNetwork):
+        return network.inputs
+    generator = torch.Generator().manual_seed(0)
+    return 2 * torch.randn(max(_BATCH_SIZES), network.input.in_features, generator=generator)
+
+
+@np.errstate(over="ignore")
+def sample_readings(network: Network, scaling: Scaling) -> Float64Array:
+    """Returns the samples as readings within range."""
+    x, (mean, scale, low, high, *_) = sample_rows(network).numpy(), scaling.inputs
+    return np.asarray((mean + scale * x).clip(low, high))
+
+
+@torch.no_grad()
+def run_reference(network: Network, x: Tensor) -> Tensor:
+    """Runs the network in stock PyTorch, in the dtype of x. It shares no code with the kernels."""
+    if isinstance(network, GraphNetwork):
+        return network.run_plainly(x)
+    for i, layer in enumerate(linear_layers(network)):
+        x = network.activation(x) if i else x
+        x = x @ layer.weight.to(x).t() + layer.bias.to(x)
+    return x

@@ -1,0 +1,1 @@
+"""The model file. Every format version becomes a Network and a ModelCard here."""

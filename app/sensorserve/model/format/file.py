@@ -1,0 +1,163 @@
+"""The model file: safetensors, with the format version and the card in its metadata."""
+
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from sensorserve.errors import SensorserveError
+from sensorserve.model.card import ModelCard
+from sensorserve.model.format.graph_json import (
+    NeededOp,
+    StoredGraph,
+    decode_graph,
+    encode_graph,
+    parse_graph,
+)
+from sensorserve.model.format.network import MAX_SAMPLES, GraphNetwork, measure_shapes
+from sensorserve.model.format.row_independence import check_rows_are_independent
+from sensorserve.model.regressor import SensorRegressor
+
+_VERSION_KEY = "sensorserve.format_version"
+_CARD_KEY = "sensorserve.card"
+_GRAPH_KEY = "sensorserve.graph"
+_SAMPLES = "sample.inputs", "sample.outputs"
+
+Network = SensorRegressor | GraphNetwork  # Format 1 and format 2.
+
+
+class ModelFileError(SensorserveError):
+    """A file is not a usable model."""
+
+
+@dataclass(frozen=True)
+class Model:
+    network: Network
+    card: ModelCard
+
+
+def encode_model(model: Model) -> bytes:
+    network, metadata = model.network, {_CARD_KEY: msgspec.json.encode(model.card).decode()}
+    if isinstance(network, GraphNetwork):
+        metadata[_GRAPH_KEY], tensors = encode_graph(network.graph)
+        samples = network.inputs.contiguous(), network.outputs.contiguous()
+        tensors |= zip(_SAMPLES, samples, strict=True)
+        return safetensors.torch.save(tensors, metadata | {_VERSION_KEY: "2"})
+    state = network.state_dict()
+    tensors = {name: value.to("cpu", torch.float32).contiguous() for name, value in state.items()}
+    return safetensors.torch.save(tensors, metadata | {_VERSION_KEY: "1"})
+
+
+def is_model_file(path: Path) -> bool:
+    """Returns whether the file claims to be a model file, of any format version."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return _VERSION_KEY in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def read_model(path: Path, provide: Callable[[NeededOp], None] = lambda _: None) -> Model:
+    """Reads a model. `provide` is asked to register each plug-in op that it calls."""
+    with _opened(path) as file:
+        metadata = file.metadata() or {}
+        card = _read_card(metadata)
+        # Copies, because these tensors map the file, which may be replaced under us.
+        tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        if metadata[_VERSION_KEY] == "1":
+            return Model(_regressor(tensors, card), card)
+        stored = parse_graph(metadata.get(_GRAPH_KEY, "{}"))
+        for needed in stored.plugins:
+            provide(needed)
+        return Model(_graph_network(stored, tensors, card), card)
+
+
+def read_card(path: Path) -> ModelCard:
+    with _opened(path) as file:
+        return _read_card(file.metadata() or {})
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """Opens the file, and words whatever goes wrong while it is open."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for a writer.
+            raise OSError("it is not a regular file")
+        path.open("rb").close()  # safetensors reports an unreadable file as a missing one.
+        with safetensors.safe_open(path, "pt") as file:
+            yield file
+    except OSError as error:
+        raise ModelFileError(f"{path} cannot be read: {error.strerror or error}") from error
+    except safetensors.SafetensorError as error:
+        raise ModelFileError(f"{path} is not a whole safetensors file: {error}") from error
+    except RecursionError as error:
+        raise ModelFileError(f"{path} has a card or a graph that is nested too deeply") from error
+    except Exception as error:  # torch has many ways to refuse a tensor's shape.
+        reason = str(error).partition("\n")[0][:600] or type(error).__name__
+        raise ModelFileError(f"{path} is not a usable model: {reason}") from error
+
+
+def _read_card(metadata: dict[str, str]) -> ModelCard:
+    version = metadata.get(_VERSION_KEY)
+    if version is None:
+        raise ValueError("it has no sensorserve format version; use `sensorserve import`")
+    if version not in ("1", "2"):
+        raise ValueError(
+            f"its format version is {version[:20]!r}, and this release reads 1 and 2; "
+            "upgrade sensorserve"
+        )
+    return msgspec.json.decode(metadata.get(_CARD_KEY, "{}"), type=ModelCard)
+
+
+def _graph_network(
+    stored: StoredGraph, tensors: dict[str, Tensor], card: ModelCard
+) -> GraphNetwork:
+    row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
+    samples = []
+    for name, shape in zip(_SAMPLES, (row, (len(card.outputs),)), strict=True):
+        found = tensors.get(name, torch.empty(0))
+        if found.shape[1:] != shape or found.dtype != torch.float32 or not found.isfinite().all():
+            raise ValueError(f"{name} should be finite float32 rows of shape {list(shape)}")
+        samples.append(found)
+    if not 1 <= len(samples[0]) == len(samples[1]) <= MAX_SAMPLES:
+        raise ValueError(f"it should have 1 to {MAX_SAMPLES} sample rows, each with its outputs")
+    network = GraphNetwork(decode_graph(stored, tensors), *samples)
+    measure_shapes(network.graph, row)
+    (output,) = network.graph.outputs
+    if (output.shape, output.dtype) != ((None, len(card.outputs)), torch.float32):
+        raise ValueError(f"its graph should give {len(card.outputs)} float32 values for each row")
+    check_rows_are_independent(network)
+    return network
+
+
+def _regressor(tensors: dict[str, Tensor], card: ModelCard) -> SensorRegressor:
+    if card.window != 1:
+        raise ValueError("format 1 has no window")
+    if "input.bias" not in tensors:
+        raise ValueError("input.bias is missing")
+    width, depth = tensors["input.bias"].numel(), max(1, len(tensors) // 2 - 1)
+    with torch.device("meta"):  # Allocates nothing, and leaves the random generator alone.
+        network = SensorRegressor(
+            len(card.inputs), width, len(card.outputs), depth, card.activation
+        )
+    expected = network.state_dict()
+    for name in sorted(expected.keys() | tensors.keys()):
+        if name not in tensors or name not in expected:
+            raise ValueError(f"{name} is {'missing' if name in expected else 'unexpected'}")
+        tensor, shape = tensors[name], expected[name].shape
+        if tensor.shape != shape or tensor.dtype != torch.float32:
+            raise ValueError(
+                f"{name} should be float32 {list(shape)}, not {tensor.dtype} {list(tensor.shape)}"
+            )
+        if not tensor.isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity")
+    network.load_state_dict(tensors, assign=True)
+    return network

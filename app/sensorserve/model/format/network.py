@@ -1,0 +1,106 @@
+"""A stored graph, with the rows that prove it: what it takes to trust one."""
+
+import operator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
+from sensorserve.compiler.runtime.compiled import Interpreter
+from sensorserve.ops.plugins import plugin_of
+
+MAX_SAMPLES = 64
+MAX_VALUES = 2**25  # In any one result, for each row.
+
+
+@dataclass(frozen=True)
+class GraphNetwork:
+    """`outputs` is what the original module gave for `inputs`. All are float32."""
+
+    graph: Graph
+    inputs: Tensor  # [rows, inputs] or [rows, window, inputs]
+    outputs: Tensor  # [rows, outputs]
+
+    @property
+    def window(self) -> int:
+        return self.inputs.shape[1] if self.inputs.dim() == 3 else 1
+
+    def run_plainly(self, x: Tensor) -> Tensor:
+        """Runs each call as it is stored, uncompiled, in float32 or float64.
+
+        A plug-in's reference stands in for its op where it can.
+        """
+        run = self._wide if x.dtype == torch.float64 else Interpreter(self.graph, _plain_op)
+        return run(x)[0]  # type: ignore[no-any-return]
+
+    @cached_property
+    def _wide(self) -> Interpreter:
+        graph = self.graph.rewritten(lambda call: call.mapped(_widened))
+        return Interpreter(graph, lambda call: partial(_call_widely, _plain_op(call)))
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype == torch.float32:
+        return value.double()
+    return torch.float64 if value is torch.float32 else value
+
+
+def _narrowed(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
+
+
+def _plain_op(call: Node) -> Any:
+    plugin = plugin_of(call.op)
+    return plugin.record.reference if plugin and plugin.is_one_call else call.op
+
+
+def _call_widely(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if plugin_of(op):  # It may lack float64.
+        args, kwargs = map_leaves(_narrowed, (args, kwargs))
+    return map_leaves(_widened, op(*args, **kwargs))
+
+
+def measure_shapes(graph: Graph, row_shape: tuple[int, ...]) -> None:
+    """Fills in each node's shape and dtype, or raises ValueError. It allocates no tensor."""
+    two, three = (_results(graph, (rows, *row_shape)) for rows in (2, 3))
+    for node, first in two.items():
+        if isinstance(first, Tensor):
+            second = three[node]
+            if not isinstance(second, Tensor) or second.dim() != first.dim():
+                raise ValueError(f"the rank of the result of {node.name} depends on the rows")
+            sizes = zip(first.shape, second.shape, strict=True)
+            node.shape = tuple(a if a == b else None for a, b in sizes)
+            node.dtype, node.device = first.dtype, torch.device("cpu")
+
+
+def _results(graph: Graph, shape: tuple[int, ...]) -> dict[Node, Any]:
+    values = {graph.inputs[0]: torch.empty(shape, dtype=torch.float32, device="meta")}
+
+    def on_meta(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to("meta")
+        if isinstance(leaf, torch.device):
+            return torch.device("meta")
+        return values[leaf] if isinstance(leaf, Node) else leaf
+
+    for call in graph.calls:
+        args, kwargs = map_leaves(on_meta, (call.args, call.kwargs))
+        if not isinstance(call.op, OpOverload):
+            sizes = args[1:] if call.op is operator.getitem else args
+            if not all(type(each) is int and abs(each) < 2**63 for each in sizes):
+                raise ValueError(f"{call.name} takes only sizes")
+        elif any(each.name == "device" for each in call.op._schema.arguments if each.kwarg_only):
+            kwargs["device"] = torch.device("meta")
+        try:
+            values[call] = call.op(*args, **kwargs)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise ValueError(f"{call.name} fails for {shape[0]} rows: {reason}") from error
+        results = (each for each in leaves(values[call]) if isinstance(each, Tensor))
+        if sum(each.numel() for each in results) > MAX_VALUES * shape[0]:
+            raise ValueError(f"{call.name} gives over {MAX_VALUES:,} values for each row")
+    return values

@@ -1,0 +1,97 @@
+"""Checks that no row's answer depends on the other rows, or on its place among them."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from sensorserve.compiler.graph import Graph, Node
+from sensorserve.model.format.allowed_ops import FACTORIES
+from sensorserve.model.format.network import GraphNetwork
+
+# They may name the rows' dimension, but only to move it.
+_KEEP_ROWS = {"transpose", "permute", "unsqueeze", "squeeze", "unflatten", "stack"}
+# Ops with such a name mix the values in so many of the last dimensions.
+_OVER_LAST_DIMS = {"conv": 2, "pool": 1, "upsample": 1, "tri": 2, "scaled_dot_product": 2}
+_WHOLE = 0, 2**63 - 1, 1
+_ROWS = 5
+_TOLERANCE = 1e-5
+_WHY = "Requests are batched together, so one caller's rows would change another's answer"
+
+
+def check_rows_are_independent(network: GraphNetwork) -> None:
+    """Raises ValueError unless they are. The graph must have its shapes."""
+    _check_shapes(network.graph)
+    x = network.inputs[torch.arange(_ROWS) % len(network.inputs)].double()
+    together = network.run_plainly(x)
+    size = together.abs().amax(0).clamp(min=1e-30)
+    for how, found in _in_other_company(network, x):
+        if (
+            found.shape != together.shape
+            or not ((found - together).abs() <= _TOLERANCE * size).all()
+        ):
+            raise ValueError(f"its rows depend on each other: an answer changes {how}. {_WHY}")
+
+
+def _check_shapes(graph: Graph) -> None:
+    """Finds a call that works across the rows, such as their maximum or a shift along them.
+
+    Trying rows would miss it if it matters only for rare readings.
+    """
+    from_rows = set(graph.inputs)
+    for call in graph.calls:
+        if call.name not in FACTORIES and not from_rows.isdisjoint(call.sources()):
+            from_rows.add(call)
+            if (call.shape is not None and call.shape.count(None) != 1) or _works_along_rows(call):
+                raise ValueError(f"its rows depend on each other, through {call.name}. {_WHY}")
+
+
+def _works_along_rows(call: Node) -> bool:
+    shapes = [each.shape for each in call.sources() if each.shape and None in each.shape]
+    name = call.name.removeprefix("aten.")
+    if not shapes or name in _KEEP_ROWS or not isinstance(call.op, OpOverload):
+        return False
+    given = dict(
+        zip((each.name for each in call.op._schema.arguments), call.arguments(), strict=True)
+    )
+    rank, rows = len(shapes[0]), shapes[0].index(None)
+    if name == "slice_scatter" and (given["start"], given["end"], given["step"]) == _WHOLE:
+        return False  # What y[:, 0] = ... leaves.
+    for key in given.keys() & {"dim", "dims", "dimension", "dim1", "dim2"}:
+        dims = [given[key]] if type(given[key]) is int else given[key]
+        if not dims or any(type(dim) is not int or dim % rank == rows for dim in dims):
+            return True
+    if isinstance(table := given.get("indices"), list | tuple):
+        picked = given["self"].shape
+        if None in picked and picked.index(None) < len(table):  # Only x[arange(rows), ...] may.
+            index = table[picked.index(None)]
+            return index is not None and not _counts_rows(index)
+    if "batch_first" in given:
+        return rows != (0 if given["batch_first"] else 1) or rank != 3
+    if "pad" in given:
+        return any(given["pad"][2 * (rank - 1 - rows) :][:2])
+    trailing = next((count for part, count in _OVER_LAST_DIMS.items() if part in name), 0)
+    return rows >= rank - trailing
+
+
+def _counts_rows(index: Any) -> bool:
+    """Returns whether an index keeps each row to itself: 0, 1, 2, ... or a mask."""
+    while isinstance(index, Node) and index.name in ("aten.unsqueeze", "aten.reshape"):
+        index = index.args[0]
+    return index.dtype == torch.bool or (isinstance(index, Node) and index.name == "aten.arange")
+
+
+def _in_other_company(network: GraphNetwork, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+    run = network.run_plainly
+    yield "when its row is alone", torch.cat([run(row[None]) for row in x])
+    yield "with the order of the rows", run(x.flip(0)).flip(0)
+    for value in (math.nan, 1e9, -1e9):
+        others, found = torch.full_like(x[:2], value), None
+        with contextlib.suppress(RuntimeError, IndexError):  # An embedding refuses such rows.
+            found = run(torch.cat([others, x, others]))[2:-2]
+        if found is not None:
+            yield f"beside a row of {value:g}", found

@@ -1,0 +1,97 @@
+"""The models being served, by name and version. A catalog never changes: a reload replaces it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from sensorserve.errors import NotFoundError
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.model.card import ModelCard
+from sensorserve.registry.folder import SHIPPED_MODEL
+from sensorserve.registry.release_record import Release
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What callers have come to rely on. A reload, or a worker's replacement, keeps to it."""
+
+    default: str | None = None
+    current: dict[str, int] = field(default_factory=dict)
+    cards: dict[str, ModelCard] = field(default_factory=dict)  # Of each name's current version.
+    version_cards: dict[str, ModelCard] = field(default_factory=dict)  # By "name/version".
+    releases: dict[str, Release] = field(default_factory=dict)
+    shipped: bool = False  # The folder was empty at the start, so the shipped model serves.
+    uses_folder: bool = False  # Some model comes from the folder, so its loss is no rollback.
+
+
+@dataclass(frozen=True)
+class Versions:
+    """One model's versions. The newest, the current one and the shadow are always loaded."""
+
+    cards: dict[str, ModelCard]  # Of all that may be asked for, oldest first.
+    loaded: dict[str, ServedModel]
+    current: ServedModel | None
+    shadow: ServedModel | None = None
+    release: Release | None = None
+
+    @property
+    def shown(self) -> ServedModel:
+        """The version that describes the model: the current one, or else the newest."""
+        return self.current or self.loaded[next(reversed(self.loaded))]
+
+
+class NotLoadedError(NotFoundError):
+    """The version may be in the model folder. `Service.find` loads it if it is."""
+
+
+class Catalog:
+    def __init__(
+        self,
+        models: Mapping[str, Versions],
+        default: str | None,
+        problems: list[str],
+        previous: Choices,
+    ) -> None:
+        self.versions, self.problems = models, problems
+        self.current = {name: own.current for name, own in models.items() if own.current}
+        self.shadows = {m.current: m.shadow for m in models.values() if m.current and m.shadow}
+        # Never the first of several, nor another than before: /predict must keep its meaning.
+        served = [*(self.current or models)]
+        only = served[0] if len(served) == 1 else None
+        usual = SHIPPED_MODEL if SHIPPED_MODEL in served else only
+        self.default = default or previous.default or usual
+        self.choices = Choices(
+            self.default,
+            {name: int(model.version) for name, model in self.current.items()},
+            {name: model.card for name, model in self.current.items()},
+            {f"{name}/{v}": card for name, own in models.items() for v, card in own.cards.items()},
+            {name: own.release for name, own in models.items() if own.release},
+        )
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return (model for own in self.versions.values() for model in own.loaded.values())
+
+    def versions_of(self, name: str | None) -> Versions:
+        name = name or self.default
+        if name is None:
+            raise NotFoundError(
+                f"There is no default among the models {', '.join(self.versions)}. "
+                "Post to /models/{name}/predict, or start the service with --default-model."
+            )
+        if name not in self.versions:
+            raise NotFoundError(
+                f"There is no model {name[:64]!r}. The models are {', '.join(self.versions)}."
+            )
+        return self.versions[name]
+
+    def find(self, name: str | None = None, version: str | None = None) -> ServedModel:
+        own, name = self.versions_of(name), name or self.default
+        if found := own.current if version is None else own.loaded.get(version):
+            return found
+        if version is None:
+            raise NotFoundError(
+                f"{name} has no version in service. Promote one of {', '.join(own.cards)}, or ask "
+                "for it by its number. GET /models lists any problems."
+            )
+        raise NotLoadedError(
+            f"{name} has no version {version[:64]!r}. It has {', '.join(own.cards)}."
+        )

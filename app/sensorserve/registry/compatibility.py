@@ -1,0 +1,94 @@
+"""Decides which of a model's versions is in service, alike for the service and for commands."""
+
+from collections.abc import Hashable, Mapping
+
+from sensorserve.common.units import same_unit
+from sensorserve.model.card import ModelCard
+from sensorserve.registry.release_record import Release
+
+
+def difference(old: ModelCard, new: ModelCard) -> str | None:
+    """Says why a caller that goes by position cannot take the new card for the old, if so."""
+    for side, before, after in (
+        ("inputs", old.inputs, new.inputs),
+        ("outputs", old.outputs, new.outputs),
+    ):
+        if (was := [c.name for c in before]) != (now := [c.name for c in after]):
+            return f"its {side} are {_listed(now)}, not {_listed(was)}"
+        for a, b in zip(before, after, strict=True):
+            if not same_unit(a.unit, b.unit):
+                return f"its {b.name} is in {b.unit}, not {a.unit}"
+    if new.window > old.window:
+        return f"it needs {new.window - 1} rows of history, not {old.window - 1}"
+    return other_period(old, new)
+
+
+def other_period(old: ModelCard, new: ModelCard) -> str | None:
+    if min(old.window, new.window) > 1 and old.period and new.period not in (None, old.period):
+        return f"its history has a row every {new.period:g} s, not {old.period:g} s"
+    return None
+
+
+def interchangeable(old: ModelCard, new: ModelCard) -> bool:
+    return difference(old, new) is None
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:20]) + ", …" * (len(names) > 20)
+
+
+def in_service(
+    cards: Mapping[int, ModelCard], release: Release | None, serving: ModelCard | None = None
+) -> int | None:
+    """Chooses among the usable versions, whose cards come oldest first.
+
+    With a record, that is the last promoted one that is usable. Without, it is the newest that
+    may follow the one being served, or else the oldest.
+    """
+    if release is not None:
+        for promotion in reversed(release.promoted):
+            if promotion.version in cards:
+                return promotion.version
+            if promotion.new_columns:
+                break
+        return None
+    for first in serving, None:
+        if accepted := cards.keys() - held_back(cards, first).keys():
+            return max(accepted)
+    return None
+
+
+def held_back(cards: Mapping[int, ModelCard], first: ModelCard | None = None) -> dict[int, str]:
+    """Says why each version that cannot go live by itself cannot. The cards come oldest first.
+
+    A version must suit the callers of every one that went live before it, not only the last:
+    °C may become no unit, but that must not then become °F.
+    """
+    relied_on = {} if first is None else {_interface(first): ("the one in service", first)}
+    refused = {}
+    for version, card in cards.items():
+        for label, earlier in relied_on.values():
+            if why := difference(earlier, card):
+                refused[version] = f"It differs from {label}: {why}."
+                break
+        else:
+            relied_on.setdefault(_interface(card), (f"version {version}", card))
+    return refused
+
+
+def _interface(card: ModelCard) -> Hashable:
+    return tuple(column.unit for column in card.inputs + card.outputs), card.window, card.period
+
+
+def why_no_shadow(live: ModelCard, candidate: ModelCard) -> str | None:
+    """Says why the candidate cannot be scored on requests for the live version, if so."""
+    inputs, outputs = ({c.name: c.unit for c in side} for side in (live.inputs, live.outputs))
+    if lacking := [c.name for c in candidate.inputs if c.name not in inputs]:
+        return f"it needs {_listed(lacking)}, which requests do not carry"
+    if not any(c.name in outputs for c in candidate.outputs):
+        return "the two have no output in common"
+    for units, columns in ((inputs, candidate.inputs), (outputs, candidate.outputs)):
+        for column in columns:
+            if not same_unit(unit := units.get(column.name), column.unit):
+                return f"its {column.name} is in {column.unit}, not {unit}"
+    return other_period(live, candidate)

@@ -1,0 +1,158 @@
+"""Changes what is in service. Each change checks first, and then replaces the record atomically."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from msgspec.structs import replace
+
+from sensorserve.errors import SensorserveError
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.model.card import ModelCard
+from sensorserve.model.format.file import Model, read_model
+from sensorserve.registry.compatibility import difference, interchangeable, why_no_shadow
+from sensorserve.registry.folder import SHIPPED, add_version, check_writable, scan, write_release
+from sensorserve.registry.open import open_in_service, open_model, read_cards, version_files
+from sensorserve.registry.release_record import Promotion, Release, read_release
+
+log = logging.getLogger(__name__)
+
+_LOCK_SECONDS = 120
+
+
+def publish(folder: Path, name: str, model: Model, *, stage: bool) -> tuple[Path, bool]:
+    """Adds the next version. Returns its path, and whether it is only a candidate."""
+    if not stage and read_release(folder, name) is None:
+        return add_version(folder, name, model), False
+    with _locked(folder, name):
+        if name in SHIPPED and scan(folder) == ({}, []):  # Else the candidate would displace it.
+            add_version(folder, name, read_model(SHIPPED[name][1]))
+        if (release := read_release(folder, name)) is None:
+            release = _first_record(folder, name, open_in_service(folder, name))
+            write_release(folder, name, release)  # Before the file, which would go live without it.
+        path = add_version(folder, name, model)
+        write_release(folder, name, release.logged("stage", int(path.stem)))
+    return path, True
+
+
+def promote(folder: Path, name: str, version: int, *, force: bool) -> Release:
+    candidate = open_model(folder, name, version)
+    with _changing(folder, name) as (release, live):
+        if release.live != version:
+            why = live and _why_callers_break(folder, name, release, live.card, candidate.card)
+            if not live and release.live:
+                why = f"version {release.live} cannot be loaded to compare its columns"
+            if why and not force:
+                raise SensorserveError(
+                    f"{name} version {version} may break the callers of version {release.live}: "
+                    f"{why}. Once they are ready for it, give --force."
+                )
+            for lost in set(live.card.missing_values if live else ()):
+                if lost not in candidate.card.missing_values:
+                    log.warning("Version %d takes %.10g for a real reading.", version, lost)
+            promoted = *release.promoted, Promotion(version, bool(why))
+            release = _with_live(release.logged("promote", version, release.live), promoted)
+        write_release(folder, name, release)
+    return release
+
+
+def _why_callers_break(
+    folder: Path, name: str, release: Release, live: ModelCard, candidate: ModelCard
+) -> str | None:
+    """Also compares with the versions before the live one, which may state a unit that it omits."""
+    files, earlier = version_files(folder, name), {}
+    for promotion in reversed(release.promoted):
+        if promotion.version in files:
+            earlier[promotion.version] = files[promotion.version]
+        if promotion.new_columns:
+            break
+    cards = live, *read_cards(earlier).values()
+    return next(filter(None, (difference(card, candidate) for card in cards)), None)
+
+
+def roll_back(folder: Path, name: str) -> Release:
+    """Returns to the last usable version that was in service before this one."""
+    with _changing(folder, name) as (release, live):
+        for end in range(len(release.promoted) - 1, 0, -1):
+            version = release.promoted[end - 1].version
+            if version == release.live:
+                continue
+            try:
+                earlier = open_model(folder, name, version)
+            except SensorserveError as error:
+                log.warning("Passing over version %d. %s", version, error)
+                continue
+            if why := live and difference(live.card, earlier.card):
+                log.warning("Callers must change back for version %d: %s.", version, why)
+            promoted = release.promoted[:end]
+            release = _with_live(release.logged("rollback", version, release.live), promoted)
+            write_release(folder, name, release)
+            return release
+    raise SensorserveError(
+        f"{name} has no earlier version in service to return to. To choose any version, run "
+        f"`sensorserve promote {name} VERSION`."
+    )
+
+
+def set_shadow(folder: Path, name: str, version: int | None) -> Release | None:
+    """Starts shadowing that version, or with None stops. That alone makes no record."""
+    version_files(folder, name)
+    if version is None and read_release(folder, name) is None:
+        return None
+    candidate = None if version is None else open_model(folder, name, version)
+    with _changing(folder, name) as (release, live):
+        if candidate is not None:
+            if live is None:
+                raise SensorserveError(f"{name} has no version in service to shadow.")
+            if live.version == candidate.version:
+                raise SensorserveError(f"{name} version {version} is the one in service.")
+            if why := why_no_shadow(live.card, candidate.card):
+                raise SensorserveError(
+                    f"{name} version {version} cannot shadow version {live.version}: {why}."
+                )
+        if version != release.shadow:
+            release = replace(release.logged("shadow", version, release.shadow), shadow=version)
+            write_release(folder, name, release)
+    return release
+
+
+def _with_live(release: Release, promoted: tuple[Promotion, ...]) -> Release:
+    release = replace(release, promoted=promoted)
+    return replace(release, shadow=None) if release.shadow == release.live else release
+
+
+def _first_record(folder: Path, name: str, live: ServedModel | None) -> Release:
+    """Holds what serves now. Each older version like it has had its turn, so can be returned to."""
+    if live is None:
+        return Release(promoted=()).logged("start", None)
+    version, cards = int(live.version), read_cards(version_files(folder, name))
+    log.info("%s had no release record. Its first says that version %d serves.", name, version)
+    earlier = [v for v, card in cards.items() if v < version and interchangeable(card, live.card)]
+    return Release(promoted=(*map(Promotion, earlier), Promotion(version))).logged("start", version)
+
+
+@contextmanager
+def _changing(folder: Path, name: str) -> Iterator[tuple[Release, ServedModel | None]]:
+    """Gives the record, or what it would be, and the version in service."""
+    if version_files(folder, name) is SHIPPED.get(name):
+        raise SensorserveError(f"{folder} holds no model, so the shipped one is the only version.")
+    with _locked(folder, name):
+        live = open_in_service(folder, name)
+        yield read_release(folder, name) or _first_record(folder, name, live), live
+
+
+@contextmanager
+def _locked(folder: Path, name: str) -> Iterator[None]:
+    check_writable(folder, name)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / name / ".lock", _LOCK_SECONDS, mode=0o666))
+        except Timeout:
+            raise SensorserveError(
+                f"Another command has been changing {name} for {_LOCK_SECONDS} s. Try again."
+            ) from None
+        except OSError as error:
+            raise SensorserveError(f"Cannot lock {folder / name}: {error.strerror}") from error
+        yield

@@ -1,0 +1,109 @@
+"""Reads, compiles and checks one version's file, and remembers what came of it."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sensorserve.common.backoff import backoff_seconds
+from sensorserve.errors import is_out_of_memory
+from sensorserve.extension import Extension
+from sensorserve.inference.autotune import Race
+from sensorserve.inference.prepare import Plugins, check_model, compile_model
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.inference.verify import WrongAnswerError
+from sensorserve.model.card import ModelCard
+from sensorserve.model.format.file import ModelFileError, read_card, read_model
+from sensorserve.registry.compatibility import interchangeable
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.5, 30  # Before a file is read again: the first, and the longest.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What came of one version's file. With no model and no problem, it waits to be needed."""
+
+    stamp: object
+    card: ModelCard | None  # What callers know the version by.
+    model: ServedModel | None = None
+    problem: str | None = None
+    retry_at: float = field(default=math.inf, compare=False)  # For a fault that may pass.
+    retries: int = field(default=0, compare=False)
+
+    @property
+    def is_usable(self) -> bool:
+        return self.model is not None or self.problem is None
+
+
+class VersionReader:
+    def __init__(self, kernels: Extension, race: Race) -> None:
+        self.plugins = Plugins(kernels)
+        self.starting = True
+        self.wrong: dict[tuple[str, int], ServedModel] = {}  # Those that failed at the start.
+        self._kernels, self._race = kernels, race
+
+    def follow(self, name: str, version: int, path: Path, last: Entry) -> Entry:
+        """Takes in any change to the file. At the start, it reads no more than the card."""
+        if last.stamp == (stamp := _stamp(path)) and time.monotonic() < last.retry_at:
+            return last
+        if not self.starting:
+            return self.load(name, version, path, last)
+        try:
+            card = read_card(path)
+        except ModelFileError:
+            return self.load(name, version, path, last)
+        if last.card and not interchangeable(last.card, card):
+            return self.load(name, version, path, last)
+        return Entry(stamp, card)
+
+    def load(self, name: str, version: int, path: Path, last: Entry) -> Entry:
+        """Loads the file. A version that was overwritten with something unfit is kept."""
+        stamp, label = _stamp(path), f"{name} version {version}"
+        retries = last.retries + 1 if last.stamp == stamp else 0
+        pause = backoff_seconds(retries, *_PAUSE_SECONDS)
+
+        def refused(problem: str, *, for_now: bool = False) -> Entry:
+            retry_at = time.monotonic() + pause if for_now else math.inf
+            return Entry(stamp, last.card, last.model, problem, retry_at, retries)
+
+        try:
+            stored = read_model(path, self.plugins.provide)
+        except ModelFileError as error:
+            return refused(str(error), for_now=True)
+        if last.card and not interchangeable(last.card, stored.card):
+            why = "has other inputs, outputs, units or window than the version that it replaces"
+            return refused(f"{path} {why}, so it is not served until a restart.")
+        try:
+            model = compile_model(name, version, stored, self._kernels)
+            if fault := self.plugins.fault_of(model):
+                if self.starting:  # It is kept, unserved, to hold back readiness and a rollout.
+                    return Entry(stamp, stored.card, model, f"{label}: {fault}")
+                return refused(f"{label}: {fault}")
+            if model.device == "cuda":
+                model = self._race.run(model, stored, self._kernels, starting=self.starting)
+            else:
+                model = check_model(model, stored)
+            log.info("%s matches float64 to %.1e", label, model.report.max_error)
+        except WrongAnswerError as error:
+            if not self.starting:
+                return refused(f"{label} failed its check: {error}")
+            self.wrong[name, version] = model
+            return refused(f"{label} failed its start-up check: {error}.")
+        except Exception as error:
+            on_gpu = self.starting and self._kernels.kind == "cuda"
+            if on_gpu and isinstance(error, RuntimeError) and not is_out_of_memory(error):
+                raise  # The device is at fault, and the CPU may yet serve.
+            problem = f"{label} is not a usable model: {error}"
+            return refused(problem, for_now=is_out_of_memory(error))
+        return Entry(stamp, stored.card, model)
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

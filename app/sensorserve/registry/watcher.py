@@ -1,0 +1,186 @@
+"""Follows the model folder, and keeps loaded just the versions that are needed."""
+
+import logging
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sensorserve.extension import Extension
+from sensorserve.inference.autotune import Race
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.model.card import ModelCard
+from sensorserve.registry.catalog import Choices, Versions
+from sensorserve.registry.compatibility import in_service, why_no_shadow
+from sensorserve.registry.folder import SHIPPED, SHIPPED_MODEL, find_files, scan
+from sensorserve.registry.release_record import Release, ReleaseError, read_release
+from sensorserve.registry.version_loader import Entry, VersionReader
+
+log = logging.getLogger(__name__)
+
+Wanted = Collection[tuple[str, str]]  # Names and versions that callers ask for by number.
+
+
+@dataclass(frozen=True)
+class _Model:
+    entries: dict[int, Entry]
+    current: int | None
+    shadow: int | None
+    release: Release | None
+    problems: list[str]  # Other than its entries'.
+
+    @property
+    def loaded(self) -> dict[str, ServedModel]:
+        return {str(version): e.model for version, e in self.entries.items() if e.model}
+
+
+class Loader:
+    """Reads the folder as it is made, and again on each `refresh`.
+
+    If the start-up check finds wrong answers and no right ones, the kernels are at fault. Then the
+    models are kept, so that the service can describe them, and `failure` says why none may serve.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        kernels: Extension,
+        earlier: Choices | None,
+        race: Race | None = None,
+        wanted: Wanted = (),
+    ) -> None:
+        """Loads the folder. A replacement worker keeps to `earlier`, which the others serve."""
+        self.failure: str | None = None
+        # An empty folder at the start means the shipped model, beside whatever comes later.
+        self.shipped = earlier.shipped if earlier else find_files(folder)[0] is SHIPPED
+        self.uses_folder = bool(earlier and earlier.uses_folder)
+        self._folder, self._reader = folder, VersionReader(kernels, race or Race())
+        self.plugins = self._reader.plugins
+        self._models: dict[str, _Model] = {}
+        self._update(earlier or Choices(), wanted)
+        if (wrong := self._reader.wrong) and (kernels.kind == "cuda" or not self.models):
+            for (name, version), model in wrong.items():
+                entries = self._models[name].entries
+                self.failure = self.failure or entries[version].problem
+                entries[version] = Entry(entries[version].stamp, model.card, model)
+            self._update(earlier or Choices(), wanted)
+        self._reader.starting = False
+        wrong.clear()
+
+    @property
+    def models(self) -> dict[str, Versions]:
+        return {
+            name: Versions(
+                {str(version): card for version, card in _usable(each.entries).items()},
+                loaded,
+                loaded.get(str(each.current)),
+                loaded.get(str(each.shadow)),
+                each.release,
+            )
+            for name, each in self._models.items()
+            if (loaded := each.loaded)
+        }
+
+    @property
+    def problems(self) -> list[str]:
+        found = list(self._passed_over)
+        for each in self._models.values():
+            found += [*filter(None, (e.problem for e in each.entries.values())), *each.problems]
+        return found
+
+    def refresh(self, serving: Choices, wanted: Wanted = ()) -> bool:
+        """Returns whether anything changed. It blocks, so the service calls it in a thread."""
+        before = self._models, self._passed_over
+        self._update(serving, wanted)
+        if not self.models:  # More likely a lost mount than a wish to serve nothing.
+            self._passed_over += [p for p in self.problems if p not in self._passed_over]
+            self._passed_over.append(
+                f"{self._folder} holds no usable model, so the last ones serve"
+            )
+            self._models = {
+                name: replace(each, entries={v: e for v, e in each.entries.items() if e.model})
+                for name, each in before[0].items()
+            }
+        return (self._models, self._passed_over) != before
+
+    def _update(self, serving: Choices, wanted: Wanted) -> None:
+        files, self._passed_over = scan(self._folder)
+        lost = self.uses_folder and not files and not os.access(self._folder, os.R_OK)
+        self.uses_folder = lost or bool(files)
+        if self.shipped and not lost:
+            files[SHIPPED_MODEL] = SHIPPED[SHIPPED_MODEL] | files.get(SHIPPED_MODEL, {})
+        self._models = {
+            name: self._follow(name, paths, serving, wanted) for name, paths in files.items()
+        }
+
+    def _follow(
+        self, name: str, paths: dict[int, Path], serving: Choices, wanted: Wanted
+    ) -> _Model:
+        known, entries = self._models[name].entries if name in self._models else {}, {}
+        for version, path in paths.items():
+            new = Entry(object(), serving.version_cards.get(f"{name}/{version}"))
+            entries[version] = self._reader.follow(name, version, path, known.get(version, new))
+        try:  # After the scan, since --stage writes the record before the file.
+            release, problems = read_release(self._folder, name), []
+        except ReleaseError as error:  # The newest version must not take its chance.
+            last = Release(promoted=())
+            release, problems = serving.releases.get(name, last), [str(error)]
+
+        def load(choose: Callable[[dict[int, ModelCard]], int | None]) -> int | None:
+            """Loads the chosen version. If that proves unusable, it chooses again."""
+            while (found := choose(_usable(entries))) and not entries[found].model:
+                entries[found] = self._reader.load(name, found, paths[found], entries[found])
+            return found
+
+        def only(version: int | None) -> int | None:
+            return load(lambda cards: version if version in cards else None)
+
+        current = load(lambda cards: in_service(cards, release, serving.cards.get(name)))
+        if release and not current and (problems or release.live):
+            current = only(serving.current.get(name))  # Its successor may be on its way here.
+        shadow, newest = (
+            only(release.shadow if release else None),
+            load(lambda c: max(c, default=None)),
+        )
+        asked = [only(version) for version in paths if (name, str(version)) in wanted]
+        needed = {current, serving.current.get(name), shadow, newest, *asked}
+        for version, entry in entries.items():
+            if entry.model and version not in needed:
+                entries[version] = replace(entry, model=None)
+        cards = _usable(entries)
+        problems += _not_as_asked(name, cards, release, current)
+        if not release and current and (fresh := in_service(cards, None)) and fresh < current:
+            problems.append(
+                f"{name} version {current} serves, but after a restart version {fresh} would. To "
+                f"keep it, run `sensorserve promote {name} {current} --force`."
+            )
+        if current and shadow and (why := why_no_shadow(cards[current], cards[shadow])):
+            problems.append(f"{name} version {shadow} cannot shadow version {current}: {why}.")
+            shadow = None
+        return _Model(entries, current, None if shadow == current else shadow, release, problems)
+
+
+def _usable(entries: dict[int, Entry]) -> dict[int, ModelCard]:
+    return {version: e.card for version, e in entries.items() if e.card and e.is_usable}
+
+
+def _not_as_asked(
+    name: str, usable: Collection[int], release: Release | None, current: int | None
+) -> list[str]:
+    if release is None:
+        return [
+            f"{name} version {newer} has other inputs, outputs or units than version {current}, or "
+            "needs other history, so it is served only by its version number. To switch to it, "
+            f"run `sensorserve promote {name} {newer} --force`."
+            for newer in usable
+            if current and newer > current
+        ]
+    instead = f"version {current} serves" if current else "none serves"
+    return [
+        f"{name} version {version} is {role}, but is missing or unusable{result}."
+        for version, role, result in (
+            (release.live, "promoted", f", so {instead}"),
+            (release.shadow, "the shadow", ""),
+        )
+        if version and version not in usable
+    ]

@@ -1,0 +1,1 @@
+"""Writes HTML reports and CSV files."""

@@ -1,0 +1,107 @@
+"""Counts the bytes that a worker's requests and connections hold, against MAX_QUEUED_BYTES."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sensorserve.errors import BusyError, InvalidError, TooSlowError
+from sensorserve.inference.request import InferenceRequest, check_row_count
+from sensorserve.inference.result import InferenceResult
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.inference.shapley import check_request
+from sensorserve.model.card import no_sensor_limits
+from sensorserve.serving.batcher import Batcher, Waiter
+from sensorserve.serving.shadow import Shadowing
+
+REQUEST_BYTES = 16 * 1024  # About what a request holds beside its body.
+
+_RESULT_BYTES = 16  # For each prediction: itself, the raw one, and the ends of its interval.
+
+
+@dataclass(slots=True)
+class MemoryBudget:
+    """The limit, and what all holders have taken. Only the event loop's thread may use it."""
+
+    limit: int
+    held: int = 0
+    read_ahead: int = 0  # Pipelined bytes. They count, but a request beside them is still alone.
+
+
+@dataclass(slots=True)
+class Reservation:
+    """One holder's share of the budget."""
+
+    budget: MemoryBudget
+    held: int = 0
+
+    def add(self, size: int) -> None:
+        """Takes more, and raises BusyError if that passes the limit. A lone holder always fits."""
+        budget = self.budget
+        budget.held += size
+        self.held += size
+        if budget.held + budget.read_ahead > budget.limit and budget.held > self.held:
+            limit = budget.limit
+            raise BusyError(f"Requests hold the limit of {limit:,} bytes. Try again shortly.")
+
+    def add_body(self, chunk: bytes) -> None:
+        """Takes room for part of a body and, with the first, for the request itself."""
+        self.add(len(chunk) if self.held else len(chunk) + REQUEST_BYTES)
+
+    def set(self, size: int) -> None:
+        """Records what is held now, without a check. 0 gives everything back."""
+        self.budget.held += size - self.held
+        self.held = size
+
+
+class InferenceStep:
+    def __init__(
+        self,
+        batcher: Batcher,
+        max_rows: int,
+        require_ready: Callable[[ServedModel], None],
+        shadowing: Shadowing,
+    ) -> None:
+        self._batcher, self._max_rows, self._require_ready = batcher, max_rows, require_ready
+        self._shadowing = shadowing
+
+    def submit(
+        self, model: ServedModel, request: InferenceRequest, held: Reservation, waiter: Waiter
+    ) -> None:
+        """Queues the request, or raises its refusal. The waiter is called in a later turn."""
+        rows = len(request.readings)
+        if request.history is None:
+            check_row_count(rows, self._max_rows)
+        else:
+            check_row_count(rows + len(request.history), self._max_rows)
+            shadow = self._shadowing.candidates.get(model, model)
+            back = max(model.card.rows_back(checked=request.check_sensors), shadow.card.window - 1)
+            request.history = request.history[max(0, len(request.history) - back) :].copy()
+            held.add(request.history.nbytes)
+        if request.intervals and model.card.margins is None:
+            message = (
+                f"{model.name} was imported, so it has no calibrated intervals; see --calibrate"
+            )
+            raise InvalidError(("intervals",), "not_calibrated", message)
+        if request.check_sensors:
+            if model.card.sensors is None:
+                raise InvalidError(("check_sensors",), "no_limits", no_sensor_limits(model.name))
+            held.add(2 * request.readings.nbytes)
+        if request.explain:
+            check_request(model.predictor, rows, request.baseline)
+            held.add(request.readings.nbytes * len(model.card.outputs))
+        self._require_ready(model)
+        held.add(request.readings.nbytes + rows * len(model.card.outputs) * _RESULT_BYTES)
+        self._batcher.submit(model, request, waiter)
+
+    async def infer(
+        self, model: ServedModel, request: InferenceRequest, held: Reservation
+    ) -> InferenceResult:
+        """Submits the request and waits. Cancelling it drops the work, if that has not begun."""
+        future: asyncio.Future[InferenceResult] = asyncio.get_running_loop().create_future()
+        self.submit(model, request, held, future)
+        if model.runs_inline(request):
+            return await future
+        try:
+            return await asyncio.wait_for(future, request.timeout_seconds)
+        except TimeoutError:
+            raise TooSlowError("There was no answer within parameters.timeout.") from None

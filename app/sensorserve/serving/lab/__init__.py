@@ -1,0 +1,1 @@
+"""Connects the running service to the database of lab values and predictions."""

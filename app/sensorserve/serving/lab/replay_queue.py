@@ -1,0 +1,111 @@
+"""Replays whatever has changed in the database into the served models, a little at a time."""
+
+import logging
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+from sensorserve.feedback.correction.fit import HISTORY
+from sensorserve.feedback.correction.replay import replay
+from sensorserve.feedback.observation import NO_CONTROLS, Observation
+from sensorserve.feedback.storage.location import StoreError
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.registry.catalog import Catalog
+
+if TYPE_CHECKING:
+    from sensorserve.feedback.storage.observations import Store
+
+log = logging.getLogger(__name__)
+
+_TURN_SECONDS = 0.2  # Then writes and polls get their turn, however many assets are left.
+
+Key = tuple[str, str]  # A model's name, and an asset.
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where the queue stood at the end of a turn. It never changes, so any thread may read it."""
+
+    assets_left: int = 0
+    known: frozenset[ServedModel] = frozenset()  # Replayed, or else waiting.
+    waiting: frozenset[ServedModel] = frozenset()
+    failures: dict[tuple[ServedModel, str], str] = field(default_factory=dict)  # By asset.
+
+
+class ReplayQueue:
+    """Keeps the assets that wait for a replay, and works through them.
+
+    Only one thread may call `catch_up`. Others may read `progress`, and nothing else.
+    """
+
+    def __init__(self) -> None:
+        self.progress = Progress()
+        self._backlog = OrderedDict[Key, set[ServedModel]]()
+        self._known: set[ServedModel] = set()
+        self._failures: dict[tuple[ServedModel, str], str] = {}
+        self._revision = self._generation = 0
+
+    def catch_up(self, store: "Store", catalog: Catalog, first: Key | None = None) -> None:
+        """Takes one turn, beginning with the asset `first` if that is waiting."""
+        try:
+            self._find_work(store, catalog)
+            if first is not None and first in self._backlog:
+                self._backlog.move_to_end(first, last=False)
+            deadline = time.monotonic() + _TURN_SECONDS
+            while self._backlog and time.monotonic() < deadline:
+                key = next(iter(self._backlog))
+                self._replay(store, *key)
+                del self._backlog[key]
+        finally:
+            known, waiting = frozenset(self._known), frozenset().union(*self._backlog.values())
+            self._failures = {key: why for key, why in self._failures.items() if key[0] in known}
+            self.progress = Progress(len(self._backlog), known, waiting, dict(self._failures))
+
+    def _replay(self, store: "Store", name: str, asset: str) -> None:
+        """Replays one asset into each waiting version. A fault there costs no other model."""
+        controls = store.controls(name, asset)
+        latest = cache(partial(_history, store, (name, asset), controls.frozen_revision))
+        for model in self._backlog[name, asset] & self._known:
+            try:
+                history = latest(tuple(model.predictor.outputs))
+                if any(history.values()) or controls != NO_CONTROLS:
+                    model.assets[asset] = replay(model.predictor, history, controls)
+                else:
+                    model.assets.pop(asset, None)
+                self._failures.pop((model, asset), None)
+            except (StoreError, MemoryError):
+                raise
+            except Exception as error:
+                why = self._failures[model, asset] = (
+                    f"{name} version {model.version} keeps its last offsets for the asset "
+                    f"{asset!r}, whose lab values could not be replayed: {error!r}"
+                )
+                log.error("%s", why)
+
+    def _find_work(self, store: "Store", catalog: Catalog) -> None:
+        revision, changed = store.changes(self._revision)
+        models = set(catalog)
+        restored = revision < self._revision or store.generation != self._generation
+        if fresh := models if restored else models - self._known:
+            stored = store.changes(0)[1]
+            for model in fresh:
+                for asset in {a for name, a in stored if name == model.name} | model.assets.keys():
+                    self._backlog.setdefault((model.name, asset), set()).add(model)
+        for key in changed:
+            own = catalog.versions.get(key[0])
+            self._backlog[key] = set(own.loaded.values() if own else ())
+            self._backlog.move_to_end(key, last=False)
+        self._known, self._revision, self._generation = models, revision, store.generation
+
+
+def _history(
+    store: "Store", key: Key, frozen: int | None, outputs: tuple[str, ...]
+) -> dict[str, list[Observation]]:
+    """Returns each output's latest values, and those that a frozen correction was made from."""
+    latest = store.latest(*key, outputs, HISTORY)
+    if frozen is None:
+        return latest
+    before = store.latest(*key, outputs, HISTORY, frozen)
+    return {k: [*before[k], *(o for o in latest[k] if o.number > frozen)] for k in outputs}

@@ -1,0 +1,1 @@
+"""Parses cells into typed columns, and works out what each column is for."""

@@ -1,0 +1,118 @@
+"""Summarises each column: its statistics, its gaps and its likely sentinel values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sensorserve.common.runs import is_gap
+from sensorserve.tables.columns.roles import likely_sentinels, why_not_an_input
+from sensorserve.tables.table import Field, Table
+from sensorserve.tables.time.periods import steps_within_assets, usual_period
+from sensorserve.tables.time.timeline import possible_times, write_times
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    name: str
+    unit: str | None
+    kind: str
+    missing: int
+    mean: float | None = None
+    std: float | None = None
+    min: float | None = None
+    max: float | None = None
+    left_out: str | None  # Why it is not an input by default.
+    likely_sentinels: list[float]
+
+
+def summarise(field: Field) -> Summary:
+    summary = Summary(
+        name=field.name,
+        unit=field.unit,
+        kind=field.kind,
+        missing=field.values.null_count() if field.kind != "empty" else len(field.values),
+        left_out=why_not_an_input(field),
+        likely_sentinels=list(likely_sentinels(field)),
+    )
+    if (
+        field.kind != "number"
+        or (field.role and field.fault)
+        or summary.missing == len(field.values)
+    ):
+        return summary
+    values = field.numbers()
+    values = values[np.isfinite(values)]
+    # A power of two divides exactly, and keeps sums of huge sentinels finite.
+    size = 2.0 ** (int(np.frexp(np.abs(values).max())[1]) - 1)
+    return replace(
+        summary,
+        mean=float((values / size).mean()) * size,
+        std=float((values / size).std()) * size,
+        min=float(values.min()),
+        max=float(values.max()),
+    )
+
+
+def remarks(fields: Iterable[Field]) -> list[str]:
+    """Returns notes on text that was read as missing, and on numbers that look like sentinels."""
+    notes, suspects = [], dict[float, list[str]]()
+    for field in fields:
+        if field.words:
+            listed = ", ".join(f"{word[:40]!r} ({count:,})" for word, count in field.words.items())
+            notes.append(f"In {field.name!r}, read as missing: {listed}.")
+        for value, count in likely_sentinels(field).items():
+            suspects.setdefault(value, []).append(f"{field.name!r} ({count:,})")
+    for value, places in suspects.items():
+        written = repr(value).removesuffix(".0")
+        notes.append(
+            f"{written} looks like a sentinel in {', '.join(places)}. "
+            f"If it means no reading, give --missing {written}."
+        )
+    return notes
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeSummary:
+    """What `inspect` says of a timeline. Only `columns` is known if there is a `problem`."""
+
+    columns: list[str]
+    kind: str
+    problem: str | None = None
+    first: str | None = None
+    last: str | None = None
+    period: float | None = None  # In seconds, or in the column's own unit for elapsed time.
+    gaps: int | None = None
+    longest_gap: float | None = None
+    duplicates: int | None = None
+    without_time: int | None = None
+
+
+def summarise_time(table: Table) -> TimeSummary | None:
+    if (timeline := table.timeline) is None:
+        return None
+    columns, problem = list(timeline.columns), timeline.fault
+    if not problem and len(choices := possible_times([timeline])) > 1:
+        problem = "The dates could have the day or the month first. Give --date-order."
+    if problem or np.isnan(seconds := choices[0][0]).all():
+        return TimeSummary(columns=columns, kind=timeline.kind, problem=problem or "It is empty.")
+    ends = np.array([np.nanmin(seconds), np.nanmax(seconds)])
+    if timeline.kind == "elapsed":
+        first, last = (f"{end:.15g}" for end in ends)
+    else:
+        text = write_times(ends, zoned=timeline.zoned)
+        first, last = text if timeline.kind == "dates" else text.str.slice(11)
+    steps = steps_within_assets(table, seconds)
+    period = usual_period(steps) if steps.any() else None
+    gaps = steps[is_gap(steps, period or 0)]
+    return TimeSummary(
+        columns=columns,
+        kind=timeline.kind,
+        first=first,
+        last=last,
+        period=period,
+        gaps=len(gaps),
+        longest_gap=round(float(gaps.max()), 6) if len(gaps) else None,
+        duplicates=int((steps == 0).sum()),
+        without_time=int(np.isnan(seconds).sum()),
+    )

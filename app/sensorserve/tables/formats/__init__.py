@@ -1,0 +1,1 @@
+"""Reads each file format into cells, and finds the header."""

@@ -1,0 +1,226 @@
+"""Finds the header, the unit row and the first row of data among a file's first rows."""
+
+import re
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import polars as pl
+
+from sensorserve.common.units import is_unit, split_header
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.formats.cells import Kind, kind_of
+from sensorserve.tables.table import MAX_COLUMNS
+from sensorserve.tables.time.timestamps import are_timestamps
+
+SAMPLE_ROWS = 400  # So at most half as many lines may precede the data.
+_INFLUX_ANNOTATIONS = ("#group", "#datatype", "#default")
+_LITTLE_WORD = re.compile(r"\(?(?:the|and|is|are|of|to|by|for|from|with)")
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    cells: list[str]  # Stripped, and without the empty ones at the end.
+    kinds: list[Kind]
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: Row | None
+    units: Row | None
+    start: int  # The line of the first row of data.
+    width: int
+
+
+def make_rows(lines: Iterable[tuple[int, list[str]]], time_format: str | None) -> list[Row]:
+    """Returns a Row for each line that is not blank."""
+    kept = {}
+    for line, written in lines:
+        cells = [cell.strip() for cell in written]
+        while cells and not cells[-1]:
+            cells.pop()
+        if check_width(line, len(cells)):
+            kept[line] = cells
+    distinct = pl.Series(list({cell for cells in kept.values() for cell in cells}), dtype=pl.String)
+    timed = zip(distinct, are_timestamps(distinct, time_format), strict=True)
+    kinds = {cell: kind_of(cell, is_timestamp=found) for cell, found in timed}
+    return [Row(line, cells, [kinds[cell] for cell in cells]) for line, cells in kept.items()]
+
+
+def check_width(line: int, width: int) -> int:
+    if width > MAX_COLUMNS:
+        raise TableError(f"line {line} has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
+    return width
+
+
+class _Sample:
+    """A file's first non-blank rows. Only columns that hold values further down are counted."""
+
+    def __init__(self, rows: list[Row], spaced: bool) -> None:
+        self.rows, self.spaced = rows, spaced
+        kinds = [row.kinds for row in rows]
+        valued = [each for each in kinds if "value" in each]
+        if not valued:
+            raise TableError(
+                f"no row of data is in its first {SAMPLE_ROWS} lines. If its columns are not "
+                "separated by commas, semicolons, tabs, bars or spaces, give --delimiter. "
+                "If its data starts later, give --skip-lines."
+            )
+        body = valued[len(valued) // 2 :]
+        self.width = max(statistics.multimode(len(each) for each in body))
+        columns = [[each[i] for each in body if i < len(each)] for i in range(self.width)]
+        self.columns = [
+            i
+            for i, column in enumerate(columns)
+            if 4 * column.count("value") > column.count("text")
+        ]
+        self._has_labels = "text" in columns[0]
+        self._kinds = [[each[i] for i in self.columns if i < len(each)] for each in kinds]
+        self._median_value_count = statistics.median_low(
+            sum(each[i] == "value" for i in self.columns if i < len(each)) for each in body
+        )
+
+    def count(self, index: int, kind: Kind) -> int:
+        return self._kinds[index].count(kind)
+
+    def first_data_row(self) -> int:
+        """Returns the index of the row where the data starts.
+
+        That is the first row with the usual number of values, or an earlier one if the rows just
+        before it look like data with gaps.
+        """
+        indices = range(len(self.rows))
+        full = [i for i in indices if self.count(i, "value") >= self._median_value_count]
+        full = [i for i in full if not self._is_preamble(i)] or full or [len(indices) - 1]
+        start = next((i for i in full[:20] if not self.count(i, "text")), full[0])
+        while start and self._could_be_data(start - 1):
+            start -= 1
+        return start
+
+    def _is_preamble(self, index: int) -> bool:
+        """Returns whether it is a line such as "Samples 40 40 40", before the header."""
+        later = range(index + 1, min(index + 20, len(self.rows) // 2 + 1))
+        labelled = self.rows[index].kinds[0] == "text" and not self._has_labels
+        return labelled and any(map(self.looks_like_header, later))
+
+    def is_title(self, index: int) -> bool:
+        """Between spaces, a sentence splits into cells too, but seldom as a header would."""
+        row = self.rows[index]
+        wordy = _is_prose(row) or any(map(_LITTLE_WORD.fullmatch, row.cells))
+        misfit = len(row.cells) != self.width or row.cells[-1] == "."
+        return self.spaced and misfit and "text" in row.kinds and wordy
+
+    def _could_be_data(self, index: int) -> bool:
+        row, text = self.rows[index], self.count(index, "text")
+        cells = row.cells
+        if self.is_title(index):
+            return False
+        if len(cells) == 1 < self.width:  # A title, unless it follows the header.
+            return not text and any(self.looks_like_header(i) for i in range(index))
+        if text and set(cells) & {"TS", "RN", "Smp"}:  # A Campbell logger's header lines.
+            return False
+        values = self.count(index, "value")
+        words = {cell for cell, kind in zip(cells, row.kinds, strict=True) if kind == "text"}
+        if values:
+            return values >= text or len(words) == 1
+        return not text and self.count(index, "missing") > 0 and not set(cells) <= {"-", ""}
+
+    def looks_like_header(self, index: int) -> bool:
+        """Returns whether the row has text in most of the columns that hold values."""
+        return 2 * self.count(index, "text") > len(self.columns)
+
+
+def find_layout(rows: list[Row], header_line: int | None, *, spaced: bool = False) -> Layout:
+    """`spaced` says that the cells were split at white space, so that none can be empty."""
+    rows = [row for row in rows if row.cells[0] not in _INFLUX_ANNOTATIONS]
+    if not rows:
+        raise TableError("it is empty.")
+    if header_line is None and rows[0].cells[0] == "TOA5" and len(rows) > 4:
+        return Layout(rows[1], rows[2], rows[3].line + 1, len(rows[1].cells))
+    names = None
+    if header_line:
+        names = next((row for row in rows if row.line == header_line), None)
+        if names is None:
+            raise TableError(f"--header-line is {header_line}, but no header is on that line.")
+        rows = [row for row in rows if row.line > header_line]
+    sample = _Sample(rows, spaced)
+    start = sample.first_data_row()
+    if header_line is None:
+        names = _find_header(sample, start)
+    below = [row for row in rows[:start] if names and row.line > names.line]
+    units = next(filter(_holds_units, below), None)
+    width = max(sample.width, len(names.cells) if names else 0)
+    if spaced and units and len(units.cells) != width:
+        units = None  # There is no telling which column has none.
+    return Layout(names, units, rows[start].line, width)
+
+
+def _find_header(sample: _Sample, start: int) -> Row | None:
+    rows = sample.rows
+    above = [i for i in range(start) if not sample.is_title(i)]
+    found = [rows[i] for i in above if sample.looks_like_header(i) and len(rows[i].cells) > 1]
+    if sample.width == 1:
+        found = (
+            rows[:start][-1:]
+            if start < 2 or not _holds_units(rows[start - 1])
+            else [rows[start - 2]]
+        )
+    if not found and start - 1 in above and sample.count(start - 1, "text") > 1:
+        found = [rows[start - 1]]  # Names, although too few for the cells.
+    if not found:
+        _check_headerless(sample, start)
+        return None
+    wide = [row for row in found if len(row.cells) + _names_pairs(row) >= sample.width]
+    if not wide:
+        raise TableError(
+            f"the header on line {found[-1].line} has {len(found[-1].cells)} names, but the rows "
+            f"have {sample.width} cells. Decimal commas in a comma-separated file must be quoted. "
+            f"If that line is a title, give --skip-lines {found[-1].line}; else check --delimiter."
+        )
+    first, last = wide[0], wide[-1]
+    # Each test narrows the choice, unless it would leave nothing.
+    for fits in (
+        lambda row: row is first or not _holds_units(row),
+        lambda row: not _is_prose(row),
+        lambda row: len(set(row.cells) - {""}) == len(row.cells) - row.cells.count(""),
+        lambda row: len(row.cells) == len(last.cells),
+    ):
+        wide = [row for row in wide if fits(row)] or wide
+    if len(wide) > 1 and wide[-1].line > wide[-2].line + 1:  # A blank line sets a title apart.
+        return wide[-1]
+    if len(wide) > 1 and not any(_holds_units(r) for r in rows[:start] if r.line > wide[0].line):
+        raise TableError(
+            f"line {wide[-2].line} or line {wide[-1].line} could be the header. "
+            "Say which with --header-line."
+        )
+    return wide[0]
+
+
+def _check_headerless(sample: _Sample, start: int) -> None:
+    """Refuses a file whose first row could be either data or a header, such as 0, 1, 2."""
+    row = sample.rows[start]
+    counting = len(row.cells) > 2 and row.cells[1:] in (
+        [str(i) for i in range(first, first + len(row.cells) - 1)] for first in (0, 1)
+    )
+    if counting or sample.count(start, "text"):
+        raise TableError(
+            f"line {row.line} could be a header or data. Give --header-line {row.line} if it is "
+            "the header, or --header-line 0 if there is none."
+        )
+
+
+def _names_pairs(row: Row) -> bool:
+    """As in "Flow,,NOX,", with each name over a time and its value."""
+    return len(row.cells) > 1 and all(row.cells[::2]) and not any(row.cells[1::2])
+
+
+def _holds_units(row: Row) -> bool:
+    cells = [cell for cell in row.cells if cell]
+    bracketed = all(cell[0] in "[(" for cell in cells)
+    units = sum(is_unit(cell) and not split_header(cell)[1] for cell in cells)
+    return bracketed or 3 * units >= len(cells)
+
+
+def _is_prose(row: Row) -> bool:
+    return "value" in row.kinds or any(": " in c or c.endswith((":", ".")) for c in row.cells)

@@ -1,0 +1,1 @@
+"""Pivots, resamples and concatenates tables."""

@@ -1,0 +1,286 @@
+"""Joins several files' rows, matching their columns by name, and puts them in time order.
+
+Joins the parts of one column that several tables hold.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+import polars as pl
+
+from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.durations import write_duration
+from sensorserve.common.runs import run_starts, same_period
+from sensorserve.common.units import same_unit
+from sensorserve.tables.columns.roles import is_timestamp
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.table import OTHER_FILES, Field, Table, rows_by_asset
+from sensorserve.tables.time.periods import median_step, steps_within_assets, usual_period
+from sensorserve.tables.time.timeline import (
+    Timeline,
+    clock_clash,
+    filled,
+    possible_times,
+    runs_backwards,
+)
+from sensorserve.tables.time.timestamps import ORDERS, Seconds
+
+log = logging.getLogger(__name__)
+
+
+class ColumnSpec(Protocol):
+    """The name and unit of a column that a caller needs from a table."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def unit(self) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class History:
+    """The rows of all the files, earliest first."""
+
+    table: Table
+    order: Indices  # For each row, where it was in the files.
+    kept: Mask  # The other rows are filtered out, and only mark where a run ends.
+
+    @property
+    def seconds(self) -> Seconds | None:
+        """The rows' times, if they have dates that are certain."""
+        timeline = self.table.timeline
+        if timeline is None or timeline.kind != "dates" or timeline.certain is None:
+            return None
+        return filled(timeline.certain)
+
+    def take(self, rows: Indices) -> "History":
+        if len(rows) == self.table.rows and (np.diff(rows) > 0).all():
+            return self
+        return History(self.table.take(rows), self.order[rows], self.kept[rows])
+
+    def without_filtered(self) -> "History":
+        return self.take(np.flatnonzero(self.kept))
+
+    @property
+    def period(self) -> float | None:
+        """The usual seconds between an asset's rows, if its clock is in seconds."""
+        timeline = self.table.timeline
+        if timeline is None or timeline.kind == "elapsed" or timeline.certain is None:
+            return None
+        steps = steps_within_assets(self.table, timeline.certain)
+        return usual_period(steps) if steps.any() else None
+
+    def in_runs(self, period: float | None) -> tuple["History", list[slice]]:
+        """Returns the kept rows by asset, and the runs of consecutive ones.
+
+        `period` is the model's, if it has one. Rows that come at another rate are refused.
+        """
+        if (own := self.period) and period and not same_period(own, period):
+            raise TableError(
+                f"{self.table.source} has a row every {write_duration(own)}, but the model "
+                f"needs one every {write_duration(period)}.",
+                hint=f"Give --every {write_duration(period)}.",
+            )
+        history, starts = self.with_run_starts(own and period)
+        edges = [0, *(np.flatnonzero(starts[1:]) + 1).tolist(), len(starts)]
+        return history, [slice(*each) for each in pairwise(edges)]
+
+    def with_run_starts(
+        self, period: float | None = None, *, quiet: bool = False
+    ) -> tuple["History", Mask]:
+        """Returns the kept rows by asset, and which start a run at this period or their own."""
+        source = self.table.source
+        if self.table.timeline is None and not quiet:
+            log.warning("%s has no timestamps, so its rows are taken to be consecutive.", source)
+        clock, assets = self._clock(), list(rows_by_asset(self.table).values())
+        steps = np.concatenate([np.diff(clock[rows]) for rows in assets])
+        if 2 * (steps == 0).sum() > len(steps):
+            raise TableError(
+                f"Most rows of {source} share their timestamp with another. A model with a window "
+                "needs one row for each time.",
+                hint="Give each asset its own file, or give --asset-column.",
+            )
+        period = period or (median_step(steps) if (steps > 0).any() else 1)
+        starts = np.concatenate([run_starts(clock[rows], period) for rows in assets])
+        rows = np.concatenate(assets)
+        kept = self.kept[rows]
+        run = np.cumsum(starts | ~kept)[kept]
+        return self.take(rows[kept]), np.diff(run, prepend=-1) > 0
+
+    def in_windows(self, window: int, period: float | None) -> tuple["History", list[slice]]:
+        """Returns `in_runs` for a model with a window, and else the kept rows as one run."""
+        if window > 1:
+            return self.in_runs(period)
+        return self.without_filtered(), [slice(0, int(self.kept.sum()))]
+
+    def _clock(self) -> Seconds:
+        source, timeline = self.table.source, self.table.timeline
+        if timeline is None:
+            clock = np.empty(self.table.rows)
+            for rows in rows_by_asset(self.table).values():
+                clock[rows] = np.arange(len(rows))
+            return clock
+        if timeline.certain is None:
+            raise TableError(
+                f"The dates in {source} do not say where its gaps are. Give every file "
+                "dates, and --date-order dmy, mdy or ymd."
+            )
+        return filled(timeline.certain)
+
+
+def combine(tables: Sequence[Table]) -> History:
+    """Concatenates the tables and sorts the rows by their timestamps, if they have any.
+
+    A column that a file lacks is missing in that file's rows.
+    """
+    source = (
+        tables[0].source.removesuffix(OTHER_FILES) + OTHER_FILES if tables[1:] else tables[0].source
+    )
+    order, timeline = _order(tables, source)
+    notes, fields, taken = [], [], set()
+    if (np.diff(order) < 0).any():
+        notes.append("Sorted the rows by their timestamps.")
+    for table in tables:
+        for field in table.fields:
+            if id(field) in taken:
+                continue
+            parts = [each.get(field.name) for each in tables]
+            parts = [None if id(part) in taken else part for part in parts]
+            taken |= {id(part) for part in parts if part}
+            if lacking := [t.source for t, part in zip(tables, parts, strict=True) if not part]:
+                notes.append(f"{field.name!r} is not in {', '.join(lacking)}.")
+            fields.append(join_fields(parts, tables))
+    _warn_if_disjoint(tables)
+    rows = np.arange(len(order))
+    columns = frozenset().union(*(table.file_columns for table in tables))
+    joined = Table(source, fields, notes, timeline, file_columns=columns)
+    return History(joined, rows, np.ones(len(rows), bool)).take(order)
+
+
+def _order(tables: Sequence[Table], source: str) -> tuple[Indices, Timeline | None]:
+    """Returns the order that sorts the rows, and the timeline of the rows before they are sorted.
+
+    Only dates can interleave files. Without them, the files are taken to be in order already.
+    """
+    timelines = [table.timeline for table in tables if table.timeline]
+    if not timelines:
+        return np.arange(sum(table.rows for table in tables)), None
+    choices, first = possible_times(timelines), timelines[0]
+    all_timed = len(timelines) == len(tables) and len({each.kind for each in timelines}) == 1
+    orders = []
+    for choice in choices:
+        times, own, start = iter(choice), [], 0
+        for table in tables:
+            rows = _own_order(table.timeline, next(times)) if table.timeline else range(table.rows)
+            own.append(np.asarray(rows) + start)
+            start += table.rows
+        order = np.concatenate(own)
+        if all_timed and first.kind == "dates":
+            order = order[np.argsort(np.concatenate([*map(filled, choice)])[order], kind="stable")]
+        orders.append(order)
+    if any(not np.array_equal(order, orders[0]) for order in orders):
+        raise TableError(
+            f"The dates in {tables[0].source} could have the day or the month first, and the order "
+            "of the rows depends on which. Give --date-order dmy, mdy or ymd."
+        )
+    doubt = next((each.doubt for each in timelines if each.doubt), None)
+    if clash := clock_clash(timelines):
+        log.warning("%s", clash)
+    if untimed := [table.source for table in tables if not table.timeline]:
+        clash = f"{untimed[0]} has no timestamps."
+    joined = [np.concatenate(choice) for choice in choices] if all_timed else []
+    offset = first.offset if all(each.offset == first.offset for each in timelines) else None
+    by_order = dict(zip(ORDERS, joined, strict=False))
+    return orders[0], replace(
+        first, source=source, by_order=by_order, offset=offset, doubt=doubt or clash
+    )
+
+
+def _own_order(timeline: Timeline, seconds: Seconds) -> Indices:
+    """Rows of one time keep their order, oldest first. So does a clock that starts again."""
+    seconds, rows = filled(seconds), np.arange(len(seconds))
+    rows = rows[::-1] if runs_backwards(seconds) else rows
+    steps = np.diff(seconds[rows])
+    restarts = (steps < -np.ptp(seconds) / 4).any() and (steps >= 0).mean() >= 0.9
+    if timeline.kind != "dates" and restarts:
+        return rows
+    return rows[np.argsort(seconds[rows], kind="stable")]
+
+
+def _warn_if_disjoint(tables: Sequence[Table]) -> None:
+    def readings(table: Table) -> list[str]:
+        return [f.name for f in table.fields if f.kind == "number" and not is_timestamp(f)]
+
+    for table in tables[1:]:
+        if not any(map(tables[0].get, readings(table))):
+            shorter = min(tables[0], table, key=lambda each: each.rows).source
+            log.warning(
+                "%s and %s have no column of readings in common, and their rows are stacked. To "
+                "join lab results by time, give --lab %s. To put tags side by side, give --every.",
+                *(tables[0].source, table.source, shorter),
+            )
+            return
+
+
+def readings_for(
+    table: Table, columns: Sequence[ColumnSpec], *, measured: bool = False
+) -> Float64Array:
+    """Returns a [rows, columns] array in the order of `columns`, with NaN for a missing value.
+
+    `measured` leaves out values that are only held from an earlier row.
+    """
+    readings = np.empty((table.rows, len(columns)))
+    for i, column in enumerate(columns):
+        field = table.find(column.name)
+        if not same_unit(field.unit, column.unit):
+            raise TableError(unit_mismatch(table, field, column.unit, "the model"))
+        if field.role == "ignored":
+            raise TableError(f"The model needs {field.name!r}, which --ignore names.")
+        if field.kind == "text" and not field.fault and field.values.count():
+            example = field.values.drop_nulls()[0][:40]
+            raise TableError(
+                f"{table.source}: the column {field.name!r} holds no number, only text such as "
+                f"{example!r}. If that means a missing reading, give it to --missing."
+            )
+        readings[:, i] = (field.measured() if measured else field).numbers()
+    return readings
+
+
+def join_fields(parts: Sequence[Field | None], tables: Sequence[Table]) -> Field:
+    """Concatenates each table's part. The column is missing where a table has none."""
+    found = [part for part in parts if part]
+    kind = min((part.kind for part in found), key=("number", "time", "text", "empty").index)
+    unit = next((part.unit for part in found if part.unit), None)
+    fault = next((part.fault for part in found if part.fault), None)
+    values, held, words = [], [], Counter[str]()
+    for part, table in zip(parts, tables, strict=True):
+        if part and not same_unit(part.unit, unit):
+            fault = fault or unit_mismatch(table, part, unit, "an earlier file")
+        if part and part.kind == kind:
+            values.append(part.values if kind == "number" else part.values.cast(pl.String))
+            words.update(part.words)
+        else:
+            dtype = pl.Float64 if kind == "number" else pl.String
+            values.append(pl.Series(dtype=dtype).clear(table.rows))
+        held.append(part.held if part and part.held is not None else np.zeros(table.rows, bool))
+    return replace(
+        found[0],
+        kind=kind,
+        unit=unit,
+        values=pl.concat(values),
+        words=words,
+        fault=fault,
+        held=np.concatenate(held) if any(each.any() for each in held) else None,
+    )
+
+
+def unit_mismatch(table: Table, field: Field, unit: str | None, other: str) -> str:
+    return (
+        f"{table.source} has {field.name!r} in {field.unit}, but {other} has it in {unit}. "
+        f"Convert it or, if they are the same unit, give --unit '{field.name}={unit}'."
+    )

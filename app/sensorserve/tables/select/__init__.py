@@ -1,0 +1,1 @@
+"""Filters rows, and joins lab results to them by time."""

@@ -1,0 +1,1 @@
+"""Finds and parses a table's timestamps."""

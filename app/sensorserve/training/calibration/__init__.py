@@ -1,0 +1,1 @@
+"""Calibrates a fitted model's intervals, sensor limits and correction."""

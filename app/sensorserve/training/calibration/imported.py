@@ -1,0 +1,76 @@
+"""Gives a model that was trained elsewhere its ranges, intervals and accuracy."""
+
+from dataclasses import replace as with_changes
+
+import numpy as np
+from msgspec.structs import replace
+
+from sensorserve.common.arrays import Float64Array
+from sensorserve.errors import SensorserveError
+from sensorserve.evaluation.evaluate import LabelledRows
+from sensorserve.evaluation.metrics import measure
+from sensorserve.inference.predictor import Predictor, Runner
+from sensorserve.model.card import Column, ModelCard
+from sensorserve.training.calibration.sensor_limits import sensor_limits
+from sensorserve.training.data.lag_features import precision_matrix
+
+MIN_ROWS = 20  # Fewer would leave a 90% interval to the largest error or two.
+
+
+def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> ModelCard:
+    """Returns the card with what these rows show. The network should never have seen them."""
+    inputs = [
+        _described(c, values, source)
+        for c, values in zip(card.inputs, rows.readings.T, strict=True)
+    ]
+    centre, spread = np.array([(c.typical, c.spread) for c in inputs]).T
+    precision = precision_matrix(((rows.readings - centre) / spread).astype(np.float32))
+    card = replace(card, inputs=inputs, precision=None if precision is None else precision.tolist())
+    predictor = Predictor(card, run)
+    residuals = _residuals(predictor, rows)
+    for name, each in zip(predictor.outputs, residuals.T, strict=True):
+        if (count := int(np.isfinite(each).sum())) < MIN_ROWS:
+            raise SensorserveError(
+                f"{source} has {count} rows with both a prediction and a true value for {name!r}, "
+                f"and calibration needs {MIN_ROWS}."
+            )
+    of_mean = np.where(np.isnan(residuals), np.nan, np.nanmean(rows.truth, axis=0) - rows.truth)
+    without = []
+    for i in range(len(inputs)):
+        readings = rows.readings.copy()
+        readings[:, i] = np.nan
+        lost = _residuals(predictor, with_changes(rows, readings=readings))
+        without.append(np.where(np.isnan(lost), of_mean, lost))  # With no answer, the mean's error.
+    count = int(np.isfinite(residuals).any(axis=1).sum())
+    accuracy, margins = measure(
+        f"Trained elsewhere. Measured on {count:,} rows of {source}, which also set its ranges.",
+        (inputs, card.outputs),
+        residuals,
+        {"mean": of_mean},
+        without,
+    )
+    outputs = [
+        replace(column, min=float(np.nanmin(values)), max=float(np.nanmax(values)))
+        for column, values in zip(card.outputs, rows.truth.T, strict=True)
+    ]
+    starts = np.zeros(len(rows.readings), bool)
+    starts[[run.start for run in rows.runs]] = True
+    card = replace(card, sensors=sensor_limits(card, rows.readings, starts), correction=None)
+    return replace(card, outputs=outputs, accuracy=accuracy, margins=margins, widths=None)
+
+
+def _described(column: Column, values: Float64Array, source: str) -> Column:
+    known = values[np.isfinite(values)]
+    if not len(known):
+        raise SensorserveError(f"{source} has no reading of {column.name!r}.")
+    if np.abs(known).max() > 1e30:
+        raise SensorserveError(
+            f"{source} has a reading of {column.name!r} over 1e30; use --missing."
+        )
+    low, high, typical = float(known.min()), float(known.max()), float(known.mean())
+    spread = float(known.std()) if low < high else max(abs(typical), column.scale)
+    return replace(column, min=low, max=high, typical=min(max(typical, low), high), spread=spread)
+
+
+def _residuals(predictor: Predictor, rows: LabelledRows) -> Float64Array:
+    return np.asarray(rows.predict(predictor).predictions - rows.truth)

@@ -1,0 +1,1 @@
+"""Prepares the rows, lag features and folds that models are fitted to."""

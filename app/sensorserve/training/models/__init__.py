@@ -1,0 +1,1 @@
+"""The models that `train` fits, and their conversion to a graph."""

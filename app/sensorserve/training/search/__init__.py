@@ -1,0 +1,1 @@
+"""Chooses the lags and the hyperparameters on the validation folds."""

@@ -1,0 +1,103 @@
+"""A batch through the GPU in one native call: on a real one if there is one, else emulated."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from sensorserve import extension
+from sensorserve.inference.autotune import Race
+from sensorserve.inference.predictor import GpuPredictor
+from sensorserve.inference.prepare import compile_model
+from sensorserve.model.format.file import Model
+from tests.emulator import TINY
+from tests.support.models import small_model
+
+
+@pytest.fixture
+def gpu(request, device):
+    """The kernels of the GPU."""
+    if device == "cuda":
+        yield extension.load("cuda")
+        return
+    emulator = request.getfixturevalue("emulator").on(TINY)
+    with emulator.as_device():
+        yield extension.Extension("cuda", "built", "", emulator.path)
+
+
+@pytest.fixture
+def stored():
+    model = small_model("abcdefghi", "yz")
+    return Model(model.network, replace(model.card, missing_values=[-999]))
+
+
+@pytest.fixture
+def predictors(gpu, stored):
+    on_gpu, on_cpu = (compile_model("m", 1, stored, k) for k in (gpu, extension.load("cpu")))
+    assert isinstance(on_gpu.predictor, GpuPredictor)
+    return on_gpu.predictor, on_cpu.predictor
+
+
+def readings(rows, spoilt, seed=0):
+    generator = np.random.default_rng(seed)
+    values = generator.uniform(0, 20, (rows, 9))
+    faults = generator.choice([np.nan, -999, 25, -1e30, 1e300], values.shape)
+    return np.where(generator.random(values.shape) < spoilt, faults, values)
+
+
+def content(result):
+    return [a if a is None else a.tobytes() for a in (result.quality, result.input_flags)], (
+        np.nan_to_num(result.predictions, nan=7).tobytes()
+    )
+
+
+@pytest.mark.parametrize("spoilt", [0, 0.05, 0.9])
+@pytest.mark.parametrize("rows", [0, 1, 77, 2731, 4099])
+def test_it_answers_as_the_cpu_does(predictors, rows, spoilt):
+    on_gpu, on_cpu = predictors
+    batch = np.asfortranarray(readings(rows, spoilt))
+    assert content(on_gpu(batch)) == content(on_cpu(batch))
+
+
+def test_more_parts_than_the_lanes_hold_at_once(emulator, stored):
+    with emulator.on(TINY).as_device(lane_bytes=4096):
+        kernels = extension.Extension("cuda", "built", "", emulator.path)
+        on_cpu = compile_model("m", 1, stored, extension.load("cpu")).predictor
+        batch = readings(301, 0.02)
+        assert content(compile_model("m", 1, stored, kernels).predictor(batch)) == content(
+            on_cpu(batch)
+        )
+
+
+@pytest.mark.parametrize(("rows", "parts"), [(1000, 1), (3000, 2), (8192, 6)])
+def test_copies_overlap_below_the_merge_limit(emulator, stored, rows, parts):
+    with emulator.on(TINY).as_device():
+        kernels = extension.Extension("cuda", "built", "", emulator.path)
+        predictor = compile_model("m", 1, stored, kernels).predictor
+        before = np.array([emulator.launches, emulator.overlaps])
+        predictor(readings(rows, 0))
+    assert ([emulator.launches, emulator.overlaps] - before).tolist() == [3 * parts, parts - 1]
+
+
+def test_a_batch_of_another_width_is_refused(predictors):
+    with pytest.raises(ValueError, match=r"shape \(rows, 9\)"):
+        predictors[0](np.zeros((4, 8)))
+
+
+def test_it_passes_the_start_up_check_with_the_bits_of_the_cpu(gpu, stored):
+    report = Race().run(compile_model("m", 1, stored, gpu), stored, gpu, starting=True).report
+    assert {name: path.problem for name, path in report.paths.items()} == {
+        "cuda": None,
+        "cpu": None,
+    }
+    assert report.same_bits is True
+
+
+@pytest.mark.gpu
+def test_threads_share_the_lanes(predictors):
+    on_gpu, on_cpu = predictors
+    batches = [readings(1 + 1999 * seed % 40000, 0.001, seed) for seed in range(64)]
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(on_gpu, batches))
+    assert list(map(content, found)) == [content(on_cpu(batch)) for batch in batches]
