@@ -66,8 +66,8 @@ def body(rows: int) -> bytes:
 
 def export(folder: Path) -> None:
     np.savez(folder / "scaling.npz", *scaling(MODEL.card.inputs), *scaling(MODEL.card.outputs))
-    torch.save(stock_layers(MODEL.network), folder / "network.pt")
-    (folder / "network.onnx").write_bytes(onnx_graph(MODEL.network))
+    torch.save(stock_layers(MODEL.network.regressor), folder / "network.pt")
+    (folder / "network.onnx").write_bytes(onnx_graph(MODEL.network.regressor))
 
 
 def check(server: Running) -> None:
@@ -84,7 +84,9 @@ def check(server: Running) -> None:
             time.sleep(0.5)
         found = reply.raise_for_status().json()
         x = torch.from_numpy((readings(rows) - mean) / scale).float()
-        expected = stock_layers(MODEL.network)(x).detach().numpy() * output_scale + output_mean
+        expected = (
+            stock_layers(MODEL.network.regressor)(x).detach().numpy() * output_scale + output_mean
+        )
         found = found["predictions"] if isinstance(found, dict) else found
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 

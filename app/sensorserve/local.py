@@ -6,12 +6,12 @@ from typing import Any
 
 from sensorserve.client.errors import InvalidRequestError
 from sensorserve.client.rows import Caveat, as_batch, rows_to_check
-from sensorserve.errors import ModelError
-from sensorserve.inference.pipeline import run_one
+from sensorserve.errors import InvalidError
+from sensorserve.inference.pipeline import predict
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.registry.open import open_model, require_in_service
+from sensorserve.registry.open import open_model
 
 _ROWS_AT_ONCE = 65536
 
@@ -37,13 +37,12 @@ class LoadedModel:
         checked = rows_to_check(self.name, back if card.sensors else None, wanted=check_sensors)
         batch = as_batch(rows, history, self.name, card, checked)
         request = partial(InferenceRequest, intervals=intervals, check_sensors=check_sensors)
-        batch.check_intervals(wanted=intervals, possible=card.margins is not None)
         try:
             parts = [
-                run_one(self._model, request(readings, history=earlier))
+                predict(self._model, request(readings, history=earlier))
                 for earlier, readings in batch.parts(_ROWS_AT_ONCE, back)
             ]
-        except ModelError as error:
+        except InvalidError as error:
             raise InvalidRequestError(str(error)) from None
         parts = parts or [batch.no_result(intervals=intervals)]
         return batch.answer(InferenceResult.joined(parts, len(card.inputs)), self._caveat)
@@ -53,8 +52,6 @@ class LoadedModel:
 
 
 def load_model(folder: Path, name: str, version: int | str | None) -> LoadedModel:
-    if version is None:
-        return LoadedModel(require_in_service(folder, name))
-    if not str(version).isdecimal():
+    if version is not None and not str(version).isdecimal():
         raise InvalidRequestError(f"A version is a whole number, not {version!r}.")
-    return LoadedModel(open_model(folder, name, int(version)))
+    return LoadedModel(open_model(folder, name, None if version is None else int(version)))

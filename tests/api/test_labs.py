@@ -284,7 +284,7 @@ def test_a_new_version_has_its_offsets_from_its_first_answer(server):
     for hour in range(30):
         observe(server, "swap", hour, NOX=65)
     model = read_model(bundle.MODELS / "turbine/1.safetensors")
-    model.network.output.bias.data[1] += 0.5
+    model.network.regressor.output.bias.data[1] += 0.5
     path, before = add_version(server.folder / "models", "turbine", model), ask(server, "swap")
     after = eventually(lambda: (found := ask(server, "swap"))["version"] == "2" and found)
     path.unlink()

@@ -38,7 +38,7 @@ def server(tmp_path_factory):
     (models / "boiler/11.safetensors").write_bytes(b"half a file")
     (models / "kiln/latest.safetensors").touch()
     huge = small_model()
-    for parameter in huge.network.parameters():
+    for parameter in huge.network.regressor.parameters():
         parameter.data.fill_(1e30)
     add_version(models, "huge", huge)
     command = (sys.executable, "-m", "uvicorn", "sensorserve.main:app")

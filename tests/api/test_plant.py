@@ -6,12 +6,12 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import polars as pl
 import pytest
+from msgspec.structs import replace
 
 import sensorserve
 from sensorserve.client import InvalidRequestError
-from sensorserve.model.card import Provenance
+from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
-from sensorserve.training.provenance import with_provenance
 from tests.cli.test_files import rows_of
 from tests.support.browser import fits_its_width, open_page
 from tests.support.models import small_model
@@ -25,11 +25,8 @@ START, UNIT = datetime(2025, 1, 1, tzinfo=UTC), "/models/unit"
 def server(tmp_path_factory, device):
     folder = write_models(tmp_path_factory.mktemp("plant"))
     add_version(folder / "models", "old", small_model())
-    flags = ["--lab-delay 20m", "--average 4m"]
-    origin = Provenance(
-        files=[], first=None, last=None, filters=flags, command="", seed=0, date="", versions={}
-    )
-    add_version(folder / "models", "delayed", with_provenance(trained(), origin))
+    delayed = replace(trained().card, lab_delay=1200, average=240)
+    add_version(folder / "models", "delayed", Model(trained().network, delayed))
     with Server(folder, "--default-model", "unit") as server:
         assert server.get(f"{UNIT}/predictions").json() == {"records": [], "next": None}
         yield server

@@ -37,7 +37,7 @@ def test_it_computes_what_the_original_does(tmp_path, save, make, activation):
     original, x = make(), torch.randn(20, 3)
     save(original.state_dict(), tmp_path / "weights")
     torch.testing.assert_close(
-        read_state_dict(tmp_path / "weights", activation).network(x), original(x)
+        read_state_dict(tmp_path / "weights", activation).network.regressor(x), original(x)
     )
 
 

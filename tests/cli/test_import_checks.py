@@ -101,7 +101,7 @@ def test_verify_refuses_a_state_dict_that_is_no_plain_mlp(tmp_path, name):
 def test_verify_passes_one_that_is(tmp_path):
     save_with_known_outputs(mlp())
     command("import w.pt --name m --activation relu --verify io.npz")
-    assert served(tmp_path).card.is_verified
+    assert served(tmp_path).card.verified
 
 
 def write_csv(name, columns, values):

@@ -13,7 +13,7 @@ from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.replay import replay
 from sensorserve.feedback.observation import Controls, Observation
 from sensorserve.inference import correction as surface
-from sensorserve.inference.pipeline import run_batch, run_one
+from sensorserve.inference.pipeline import run_batch
 from sensorserve.inference.prepare import checked
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.verify import WrongAnswerError
@@ -71,7 +71,7 @@ def test_the_extension_gives_numpys_correction_in_any_batch(predictor, monkeypat
 
 
 def test_a_wrong_correction_in_the_extension_stops_the_model(predictor, monkeypatch):
-    monkeypatch.setattr(surface, "nearness", lambda a, b: np.ones((len(a), len(b))))
+    monkeypatch.setattr(surface, "kernel", lambda a, b: np.ones((len(a), len(b))))
     with pytest.raises(WrongAnswerError, match="correction differs"):
         surface.verify_corrector(predictor)
 
@@ -88,7 +88,9 @@ def test_any_order_gives_the_same_state(predictor):
 def test_the_backtest_gives_what_the_service_would(predictor):
     readings, truth = worn(1500)
     own = predictor(readings[:1491]).predictions[:, 0].astype(float)
-    places = surface.places(surface.axes_of(predictor.card, 0), readings[:1491], own)
+    places = surface.operating_points(
+        surface.operating_point_axes(predictor.card, 0), readings[:1491], own
+    )
     level, settings = ValidationResiduals.of(predictor.card, 0), predictor.card.correction[0]
     conditions = Conditions(predictor(readings[:1491]).quality > 0, places, np.ones(1491), settings)
     found = backtest(own, truth[:1491, 0], level, 10, 4, conditions)
@@ -208,15 +210,15 @@ def test_the_delay_is_learnt_from_results_that_came_one_by_one(predictor):
 @pytest.mark.parametrize("assets", ["aaa", "aba"])
 def test_a_batch_is_corrected_and_checked_as_its_requests_are_alone(device, assets):
     model, rows = checked("unit", 1, trained()), worn(6)[0]
-    model.assets["a"] = replay(model.predictor, {"y": observations(*worn(300))})
+    states = {"a": replay(model.predictor, {"y": observations(*worn(300))})}
     rows[2, 1], rows[4, 0] = np.nan, 90
 
     def requests():
         each = zip(np.split(rows, 3), assets, strict=True)
         return [InferenceRequest(own, True, asset, check_sensors=True) for own, asset in each]
 
-    for together, request in zip(run_batch(model, requests()), requests(), strict=True):
-        alone = run_one(model, request)
+    for together, request in zip(run_batch(model, requests(), states), requests(), strict=True):
+        (alone,) = run_batch(model, [request], states)
         assert (together.raw is None, together.note) == (request.asset == "b", alone.note)
         for part in ("predictions", "raw", "lower", "quality"):
             np.testing.assert_array_equal(getattr(together, part), getattr(alone, part))

@@ -15,6 +15,7 @@ from alembic.migration import MigrationContext
 
 from sensorserve.feedback.observation import Controls, Selection, Source
 from sensorserve.feedback.storage import tables as schema
+from sensorserve.feedback.storage.database import make_engine
 from sensorserve.feedback.storage.location import StoreError
 from sensorserve.feedback.storage.observations import Store
 from sensorserve.feedback.storage.predictions import RecordStore
@@ -58,7 +59,7 @@ def restore(request, tmp_path):
 
 
 def connected(url):
-    return sql.create_engine(schema.make_engine(url).url, poolclass=sql.NullPool).begin()
+    return sql.create_engine(make_engine(url).url, poolclass=sql.NullPool).begin()
 
 
 def assert_current(url, observations):

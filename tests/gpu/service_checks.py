@@ -12,6 +12,7 @@ import torch
 
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import Model
+from sensorserve.model.format.network import Network
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.registry.folder import add_version
 from tests.support import stand_in
@@ -38,7 +39,7 @@ def add_model(folder, seed):
     for layer in layers:
         y = y @ layer.weight.double().t() + layer.bias.double()
         y = y if layer is layers[-1] else torch.nn.functional.elu(y)
-    add_version(folder / "models", "kiln", Model(network, card))
+    add_version(folder / "models", "kiln", Model(Network.of_regressor(network), card))
     return 100 + 5 * y.detach().numpy()
 
 

@@ -18,7 +18,8 @@ from sensorserve.inference.backends import runners as fast_math
 from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import Model, read_model
-from sensorserve.registry.catalog import Choices
+from sensorserve.model.format.network import Network
+from sensorserve.registry.catalog import PinnedVersions
 from sensorserve.registry.folder import add_version
 from sensorserve.serving import startup
 from sensorserve.serving.worker import Worker
@@ -46,7 +47,7 @@ def routes(deployment):
 
 
 def wide_model():
-    return Model(SensorRegressor(2, 160, 1, 2, "elu"), small_model().card)
+    return Model(Network.of_regressor(SensorRegressor(2, 160, 1, 2, "elu")), small_model().card)
 
 
 def last_bit(y):
@@ -95,7 +96,7 @@ def test_our_bmm_serves_only_if_it_measures_faster(deploy, tmp_path, monkeypatch
     module = modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
     save(module, torch.randn(9, 6), name="products", models=tmp_path)
     monkeypatch.setattr(CudaRunner, "__call__", slowed)
-    monkeypatch.setattr(race.Race, "_one_device", lambda *_: "cuda")
+    monkeypatch.setattr(race.Autotuner, "_one_device", lambda *_: "cuda")
     deployment = deploy(False)
     assert routes(deployment) == [path]
     assert slow not in deployment.catalog.find().report.ops
@@ -109,7 +110,7 @@ def test_devices_are_not_mixed_when_only_our_bmm_passes(deploy, tmp_path, monkey
     module = modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
     save(module, torch.randn(9, 6), name="products", models=tmp_path)
     monkeypatch.setattr(CudaRunner, "__call__", faulty)
-    loader.refresh(Choices())
+    loader.refresh(PinnedVersions())
     model = loader.models["products"].shown
     assert [name for name, path in model.report.paths.items() if path.problem] == ["cuda"]
     assert (len(model.report.routes), model.report.same_bits) == (1, False)

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from sensorserve import extension
-from sensorserve.inference.autotune import Race
+from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.predictor import GpuPredictor
 from sensorserve.inference.prepare import compile_model
 from sensorserve.model.format.file import Model
@@ -86,7 +86,7 @@ def test_a_batch_of_another_width_is_refused(predictors):
 
 
 def test_it_passes_the_start_up_check_with_the_bits_of_the_cpu(gpu, stored):
-    report = Race().run(compile_model("m", 1, stored, gpu), stored, gpu, starting=True).report
+    report = Autotuner().run(compile_model("m", 1, stored, gpu), stored, gpu, starting=True).report
     assert {name: path.problem for name, path in report.paths.items()} == {
         "cuda": None,
         "cpu": None,

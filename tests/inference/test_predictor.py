@@ -48,6 +48,6 @@ def test_an_answer_that_float32_cannot_hold_is_bad(value):
 
 def test_a_small_change_on_a_large_reading_is_kept():
     inputs = [Column(name="p", mean=101325000.0, scale=0.25)]
-    card = ModelCard(activation="relu", inputs=inputs, outputs=[Column(name="y", mean=0, scale=1)])
+    card = ModelCard(inputs=inputs, outputs=[Column(name="y", mean=0, scale=1)])
     answers = summing(card)(np.array([[101325000.5]]))
     assert (answers.predictions.item(), qualities(answers)) == (2, ["good"])

@@ -23,7 +23,6 @@ def random_card(generator):
     inputs = [column(i) for i in range(generator.integers(1, 12))]
     root = generator.normal(size=(len(inputs), 30))
     return ModelCard(
-        activation="relu",
         inputs=inputs,
         outputs=[column(i) for i in range(generator.integers(1, 4))],
         missing_values=[-999.9, 0][: generator.integers(3)],

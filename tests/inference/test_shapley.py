@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from sensorserve.errors import InvalidError
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.shapley import check_request, explain
+from sensorserve.inference.shapley import check_explainable, explain
 from sensorserve.model.card import ModelCard, plain_columns
 
 
@@ -45,4 +45,4 @@ def test_they_sum_to_the_difference_from_the_baseline(inputs, window):
 def test_too_much_work_is_refused():
     card = ModelCard(inputs=plain_columns("x", 9), outputs=plain_columns("y", 1))
     with pytest.raises(InvalidError, match="at most 4,340 rows"):
-        check_request(Predictor(card, sum), 4341, None)
+        check_explainable(Predictor(card, sum), 4341, None)

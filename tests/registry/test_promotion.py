@@ -232,17 +232,17 @@ def test_old_versions_are_loaded_only_while_they_are_wanted(tmp_path, caplog):
 KILLED = """
 import os, sys
 from pathlib import Path
-from sensorserve.serving import releasing
+from sensorserve.registry import promotion
 from tests.support.models import small_model
 from sensorserve.registry.release_record import read_release
 import shutil, torch
 torch.set_num_threads(1)
 base = Path(sys.argv[1])
-releasing.open_model(base / "models", "kiln", 1)
+promotion.open_model(base / "models", "kiln", 1)
 commands = {
-    "promote": lambda f: releasing.promote(f, "kiln", 1, force=False),
-    "rollback": lambda f: releasing.roll_back(f, "kiln"),
-    "stage": lambda f: releasing.publish(f, "kiln", small_model(), stage=True),
+    "promote": lambda f: promotion.promote(f, "kiln", 1, force=False),
+    "rollback": lambda f: promotion.roll_back(f, "kiln"),
+    "stage": lambda f: promotion.publish(f, "kiln", small_model(), stage=True),
 }
 for name, command in commands.items():
     for step in range(1000):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sensorserve
-from sensorserve.inference.pipeline import run_one
+from sensorserve.inference.pipeline import predict
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.registry.open import open_model
 from sensorserve.serving.metrics import Metrics
@@ -26,7 +26,7 @@ def shadowed(live, candidate, requests):
     metrics = Metrics()
     shadowing = Shadowing(metrics.shadow)
     shadowing.candidates = {live: candidate}
-    shadowing.offer(live, requests, [run_one(live, each) for each in requests])
+    shadowing.offer(live, requests, [predict(live, each) for each in requests])
 
     async def score():
         task = asyncio.create_task(shadowing.run())

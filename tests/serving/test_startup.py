@@ -8,7 +8,7 @@ from sensorserve.errors import SensorserveError
 from sensorserve.inference import prepare
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.model.format.file import encode_model, read_model
-from sensorserve.registry.catalog import Choices
+from sensorserve.registry.catalog import PinnedVersions
 from sensorserve.registry.folder import add_version
 from sensorserve.serving import startup
 from sensorserve.settings import Settings
@@ -84,14 +84,16 @@ def test_a_lost_folder_is_no_rollback_to_the_shipped_model(tmp_path):
     loader = startup.deploy(settings).loader
     own = add_version(settings.models, "turbine", read_model(SHIPPED)).with_stem("2")
     own.with_stem("1").rename(own)
-    loader.refresh(Choices())
+    loader.refresh(PinnedVersions())
     settings.models.rename(tmp_path / "away")
-    loader.refresh(Choices())
+    loader.refresh(PinnedVersions())
     assert list(loader.models["turbine"].cards) == ["2"]
     with pytest.raises(SensorserveError, match="no model to serve"):
-        startup.deploy(settings, Choices(shipped=loader.shipped, uses_folder=loader.uses_folder))
+        startup.deploy(
+            settings, PinnedVersions(shipped=loader.shipped, uses_folder=loader.uses_folder)
+        )
     settings.models.mkdir()
-    loader.refresh(Choices())
+    loader.refresh(PinnedVersions())
     assert list(loader.models["turbine"].cards) == ["1"]
 
 

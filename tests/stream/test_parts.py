@@ -49,7 +49,7 @@ MISTAKES = {
     "an output as a lab value": ("u/y", "u/lab", "and so is"),
     "a wildcard": ("u/a", "+/a", "one topic"),
     "an unknown tag in the condition": ("a > 5", "c > 5", "running_when has 'c'"),
-    "half a condition": ("a > 5", "a >", "running_when 'a >' has the end"),
+    "half a condition": ("a > 5", "a >", "running_when: The condition 'a >' has the end"),
     "text in the condition": ("a > 5", "a == 'on'", "takes text for a number"),
     "a topic that is a number": ('"u/a"', "5", "Expected `str`"),
     "no certificate file": ("[mqtt]", '[mqtt]\nca = "ca.pem"', "there is no file"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sensorserve.common.conditions import Condition
+from sensorserve.errors import SensorserveError
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, Selection
 from sensorserve.tables.reshape.concat import combine
@@ -74,7 +75,7 @@ def test_conditions(read, text, verdicts):
     ids=lambda text: text[:20],
 )
 def test_a_faulty_condition_gets_its_cause(read, text, words):
-    with pytest.raises(TableError, match=words):
+    with pytest.raises(SensorserveError, match=words):
         rows_meeting(Condition(text), read(SMALL))
 
 

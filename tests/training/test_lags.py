@@ -5,13 +5,13 @@ import pytest
 
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.evaluate import evaluate_model, labelled_rows
-from sensorserve.inference.pipeline import predict_with_intervals
 from sensorserve.inference.prepare import checked
 from sensorserve.inference.result import MISSING
 from sensorserve.reports.training import choices, warnings
 from sensorserve.tables.errors import TableError
 from sensorserve.training.data.folds import make_folds
 from sensorserve.training.data.lag_features import box_edges, scale
+from tests.support.models import predict_with_intervals
 
 
 def clock(minutes):
@@ -39,7 +39,7 @@ def test_auto_finds_the_delay_and_the_report_has_its_gain(dataset, history, fitt
     flags = served.predictor(readings[8:], readings[:8]).input_flags
     assert np.argwhere(flags == MISSING).tolist() == [[row, 0] for row in range(2, 11)]
     slower = delayed(500) | {"Time": clock(range(0, 2500, 5))}
-    with pytest.raises(TableError, match=r"a row every 5m.*Give --every 1m"):
+    with pytest.raises(TableError, match=r"a row every 5m.*one every 1m"):
         labelled_rows(history(slower), card)
 
 

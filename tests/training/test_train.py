@@ -7,7 +7,6 @@ import pytest
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.evaluate import LabelledRows, evaluate_model
 from sensorserve.evaluation.metrics import conformal_margin
-from sensorserve.inference.pipeline import predict_with_intervals
 from sensorserve.inference.prepare import checked
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import read_model
@@ -18,7 +17,7 @@ from sensorserve.tables.read import read_table
 from sensorserve.tables.reshape.concat import combine
 from sensorserve.training.data.dataset import make_dataset
 from sensorserve.training.data.folds import first_within_noise, make_folds
-from tests.support.models import small_model
+from tests.support.models import predict_with_intervals, small_model
 from tests.support.needs import need_data
 
 
@@ -136,7 +135,7 @@ def test_a_given_shape_is_a_plain_regressor_even_out_of_time(dataset, fitted, tm
         read_model(add_version(tmp_path, "m", outcome.model)),
         as_rows(plant(500, 1)),
     )
-    SensorRegressor(3, 24, 1, 2, "elu").load_state_dict(stored.network.state_dict())
+    SensorRegressor(3, 24, 1, 2, "elu").load_state_dict(stored.network.regressor.state_dict())
     assert np.abs(checked("m", 0, stored).predictor(new).predictions - truth).mean() < 0.4
 
 

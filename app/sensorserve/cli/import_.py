@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_STATE_DICT_HINT = (
+    "Check the scaling flags and the activation. A state dict does not say how its layers are "
+    "joined, so for anything but a plain MLP use sensorserve.save, or import a .pt2."
+)
 _FILE = (
     "A state dict, from torch.save or safetensors; or a .pt2 from torch.export.save. Opening a "
     ".pt2 can run code, so trust it as you would a script."
@@ -102,19 +106,17 @@ def import_model(
     if verify or calibrate:
         predictor = checked(name, 0, Model(model.network, card)).predictor
         if verify:
-            log.info("It matches %s to %.1e", verify, check_known_outputs(predictor, verify))
+            hint = _STATE_DICT_HINT if activation else "Check the scaling flags."
+            log.info("It matches %s to %.1e", verify, check_known_outputs(predictor, verify, hint))
             card = replace(card, verified=True)
         if calibrate:
-            card = _calibrated(
-                replace(card, verified=card.is_verified), predictor.run, calibrate, options
-            )
+            card = _calibrated(card, predictor.run, calibrate, options)
     path, is_candidate = publish(models, name, Model(model.network, card), stage=stage)
     announce(path, is_candidate=is_candidate)
-    if not card.is_verified:
+    if not card.verified:
         log.warning(
             "It is not verified. A state dict does not say how its layers are joined, so they are "
-            "taken as a plain MLP with %s. --verify checks that against known outputs.",
-            card.activation,
+            "taken as a plain MLP with one activation. --verify checks that against known outputs."
         )
 
 

@@ -28,9 +28,7 @@ DeviceFlag = Annotated[
 ModelName = Annotated[str, Argument(metavar="NAME", help="The model.")]
 Models = Annotated[Path, Option(envvar="SENSORSERVE_MODELS", help="The model folder.")]
 Name = Annotated[str, Option(help="The model's name.")]
-Version = Annotated[
-    int | None, Option(min=1, help="The version.", show_default="the promoted one, or the newest")
-]
+Version = Annotated[int | None, Option(min=1, help="The version.", show_default="the live one")]
 CacheDir = Annotated[
     Path | None,
     Option(help="Where built kernels are kept.", show_default="~/.cache/sensorserve"),

@@ -12,7 +12,6 @@ from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import ModelName, Models, Version
 from sensorserve.cli.reading import read_files, reads_files
-from sensorserve.errors import SensorserveError
 from sensorserve.tables.options import ReadOptions
 
 _ROWS_AT_ONCE = 65536
@@ -35,22 +34,27 @@ def predict(
     if asset is not None and url is None:
         raise BadParameter("offsets are the service's, so it needs --url", param_hint="--asset")
 
+    from sensorserve.common.arrays import Float64Array
     from sensorserve.inference.result import InferenceResult
-    from sensorserve.model.card import no_sensor_limits
     from sensorserve.reports.csv import result_csv, timestamps
     from sensorserve.tables.reshape.concat import combine, readings_for
 
     with ExitStack() as stack:
-        score: Callable[..., InferenceResult]
         if url is None:
-            from sensorserve.inference.pipeline import predict_with_intervals
+            from sensorserve.inference import pipeline
+            from sensorserve.inference.request import InferenceRequest
             from sensorserve.registry.open import open_model
 
             model = open_model(models, name, version)
             card, window = model.card, model.card.rows_back(checked=check_sensors) + 1
-            if check_sensors and card.sensors is None:
-                raise SensorserveError(f"{no_sensor_limits(name)}.")
-            score = partial(predict_with_intervals, model, check_sensors=check_sensors)
+            request = partial(InferenceRequest, intervals=card.margins is not None)
+
+            def in_process(rows: Float64Array) -> InferenceResult:
+                checked = request(rows, history=rows[:0], check_sensors=check_sensors)
+                return pipeline.predict(model, checked)
+
+            score: Callable[[Float64Array], InferenceResult] = in_process
+
         else:
             from sensorserve.client.synchronous import Client, scorer
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from sensorserve.extension import Extension
     from sensorserve.tables.reshape.concat import History
     from sensorserve.training.data.dataset import Dataset
-    from sensorserve.training.live_baseline import Rival
+    from sensorserve.training.live_baseline import LiveModelBaseline
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ def train(
     from sensorserve.reports.html import write_page
     from sensorserve.reports.training import render_report, serving_cost
     from sensorserve.training import train as training
-    from sensorserve.training.provenance import provenance, with_provenance
+    from sensorserve.training.provenance import provenance, with_recipe
     from sensorserve.training.search.trials import Plan
 
     origin = provenance(files, selection, data, seed)
@@ -152,7 +152,7 @@ def train(
             advance=lambda share: progress.advance(task, share),
         )
         outcome = training.train(data, plan, description, sentinels(options.missing))
-    model = with_provenance(outcome.model, origin)
+    model = with_recipe(outcome.model, origin, selection, options.time_zone)
     cost = serving_cost(checked(name, 0, model).report, outcome.weights)
     compared, alarms = rival.judge(outcome) if rival else ([], [])
     path, is_candidate = publish(models, name, model, stage=stage)
@@ -174,18 +174,18 @@ def train(
 
 def _rival(
     models: Path, name: str, rows: "History", data: "Dataset", selection: Selection
-) -> "Rival | None":
+) -> "LiveModelBaseline | None":
     from sensorserve.registry.folder import scan
-    from sensorserve.registry.open import open_in_service
-    from sensorserve.training.live_baseline import Rival
+    from sensorserve.registry.open import open_live
+    from sensorserve.training.live_baseline import LiveModelBaseline
     from sensorserve.training.provenance import other_join
 
-    if name not in scan(models)[0] or (live := open_in_service(models, name)) is None:
+    if name not in scan(models)[0] or (live := open_live(models, name)) is None:
         return None
     if why := other_join(live.card, selection):
         log.warning("Version %s %s, so comparing them may be unfair to it.", live.version, why)
     try:
-        return Rival.of(live.version, live.predictor, rows, data)
+        return LiveModelBaseline.of(live.version, live.predictor, rows, data)
     except SensorserveError as error:
         log.warning("It cannot be compared with version %s, in service. %s", live.version, error)
         return None

@@ -102,7 +102,6 @@ class Conversations:
             remote = yield from self.find(model, version)
             checked = rows_to_check(remote.name, remote.checked_rows, wanted=check_sensors)
             batch = as_batch(rows, history, remote.name, remote.card, checked)
-            batch.check_intervals(wanted=intervals, possible=remote.has_intervals)
             try:
                 result = yield from self.score(remote, batch, asset, intervals)
                 break

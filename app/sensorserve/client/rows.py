@@ -76,12 +76,6 @@ class Batch:
                     earlier = np.concatenate([history[len(earlier) - back :], earlier])
                 yield earlier, readings[first : first + most_rows]
 
-    def check_intervals(self, *, wanted: bool, possible: bool) -> None:
-        if wanted and not possible:
-            raise InvalidRequestError(
-                f"{self.name} was imported, so it has no calibrated intervals; see --calibrate"
-            )
-
     def no_result(self, *, intervals: bool) -> InferenceResult:
         none = np.empty((0, len(self.card.outputs)), np.float32)
         ends = none if intervals else None

@@ -16,7 +16,7 @@ from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sensorserve.codecs.predict_json import NamedRow, Reading, in_order
+from sensorserve.codecs.predict_json import NamedRow, Reading, Rows, in_order
 from sensorserve.codecs.validation_errors import (
     bad_history,
     bad_reading,
@@ -25,12 +25,10 @@ from sensorserve.codecs.validation_errors import (
     struct_error,
     unknown_key,
 )
-from sensorserve.common.arrays import Indices
 from sensorserve.common.durations import parse_duration
 from sensorserve.common.missing import sentinel_values
 from sensorserve.errors import InvalidError, Place
 from sensorserve.feedback.observation import (
-    DEFAULT_ASSET,
     MAX_NAME,
     Controls,
     Observation,
@@ -38,6 +36,7 @@ from sensorserve.feedback.observation import (
     parse_time,
 )
 from sensorserve.feedback.prediction_record import MAX_RECORDS, MOST_AHEAD, Record
+from sensorserve.inference.request import DEFAULT_ASSET
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.catalog import Versions
 
@@ -57,7 +56,7 @@ class ObservationRequest(BaseModel):
         default=None,
         description="The readings at the time of the sample. If absent, the recorded ones.",
     )
-    history: Indices | None = Field(default=None, description="The rows before those, oldest first")
+    history: Rows | None = Field(default=None, description="The rows before those, oldest first")
     measured: dict[str, _Measured] = Field(min_length=1, description="Any of the outputs, by name")
     time: datetime | None = Field(
         default=None, description="Of the sample; by default now. Without a zone it is UTC."

@@ -12,6 +12,7 @@ _WORD = re.compile(
     r"|in|gal|min|sec|hours?|tph|cp|cst|btu|hp|met(?:er|re)s?",
     re.IGNORECASE,
 )
+VALUE_WORD = re.compile(r"(?i)(?:^|[ _])(?:value ?y?|val|wert)$")  # As in "Flow ValueY".
 _PLAIN = str.maketrans("²³µμL", "23uul")
 _SERIAL_NUMBER = re.compile(r"\s*\((?:LGR|SEN) S/N:[^)]*\)$")  # HOBOware adds it to every header.
 _WITH_UNIT = re.compile(
@@ -55,6 +56,12 @@ def split_header(header: str) -> tuple[str, str | None]:
         if is_unit(unit) or (found["sure"] and not unit.isdigit()):
             return found["name"], unit
     return header, None
+
+
+def column_key(header: str) -> str:
+    """Returns what the spellings of one column's name share: no case, unit or last word "Value"."""
+    name = split_header(header)[0]
+    return (VALUE_WORD.sub("", name) or name).casefold()
 
 
 def same_unit(a: str | None, b: str | None) -> bool:

@@ -18,7 +18,7 @@ from sensorserve.model.card import MAX_WINDOW, Column, ModelCard, plain_columns
 from sensorserve.model.format.allowed_ops import is_allowed
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.graph_json import decode_graph, encode_graph, parse_graph
-from sensorserve.model.format.network import MAX_SAMPLES, GraphNetwork, measure_shapes
+from sensorserve.model.format.network import MAX_SAMPLES, Network, measure_shapes
 from sensorserve.model.format.row_independence import check_rows_are_independent
 from sensorserve.ops.plugins import plugin_of
 from sensorserve.registry.folder import add_version, check_writable
@@ -89,7 +89,7 @@ def _model(graph: Graph, module: Callable[[Tensor], Any], example: Tensor) -> Mo
         x.op, x.args = aten.unsqueeze.default, (Node(), 1)
         graph = Graph([x.args[0]], [x, *graph.calls], graph.outputs)
     text, tensors = encode_graph(_ending_in_rows(graph, outputs.shape[1]))
-    network = GraphNetwork(decode_graph(parse_graph(text), tensors), inputs, outputs)
+    network = Network(decode_graph(parse_graph(text), tensors), inputs, outputs)
     measure_shapes(network.graph, inputs.shape[1:])
     check_rows_are_independent(network)
     try:

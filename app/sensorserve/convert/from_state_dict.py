@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from sensorserve.inference.verify import check_finite
 from sensorserve.model.card import ModelCard, plain_columns
 from sensorserve.model.format.file import Model, ModelFileError
+from sensorserve.model.format.network import Network
 from sensorserve.model.regressor import SensorRegressor, linear_layers
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
@@ -23,17 +23,16 @@ _REGRESSOR_LAYER = re.compile(r"(?:.*\.)?(?:(input)|hidden\.(\d+)|(output))")
 def read_state_dict(path: Path, activation: str) -> Model:
     try:
         state, in_order = _load(path)
-        network = _build(_layers(state, in_order), activation)
-        check_finite(network)
+        network = Network.of_regressor(_build(_layers(state, in_order), activation))
+        if not network.outputs.isfinite().all():
+            raise ValueError("its outputs overflow float32")
     except OSError as error:
         raise ModelFileError(f"{path} cannot be read: {error.strerror or error}") from error
-    except (ValueError, OverflowError) as error:
+    except ValueError as error:
         raise ModelFileError(f"{path} cannot be imported: {error}") from error
-    sizes = network.input.in_features, network.output.out_features
+    sizes = network.inputs.shape[1], network.outputs.shape[1]
     inputs, outputs = map(plain_columns, "xy", sizes)
-    return Model(
-        network, ModelCard(activation=activation, inputs=inputs, outputs=outputs, verified=False)
-    )
+    return Model(network, ModelCard(inputs=inputs, outputs=outputs))
 
 
 def _load(path: Path) -> tuple[Mapping[str, Tensor], bool]:

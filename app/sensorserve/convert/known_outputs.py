@@ -12,15 +12,11 @@ from sensorserve.model.card import scaling
 
 MAX_BYTES = 256 * 2**20
 _KEYS = ("inputs", "outputs"), ("x", "y"), ("arr_0", "arr_1")
-_STATE_DICT_HINT = (
-    " and the activation. A state dict does not say how its layers are joined, so for anything but "
-    "a plain MLP use sensorserve.save, or import a .pt2."
-)
 _TOLERANCE = 1e-4
 _MIN_ROWS = 8  # Fewer could all miss the side of a clamp or a ReLU that tells two networks apart.
 
 
-def check_known_outputs(predictor: Predictor, path: Path) -> float:
+def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
     """Returns the largest difference as a share of the outputs' size. A large one is an error."""
     card, (readings, known) = predictor.card, _read(path)
     row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
@@ -48,8 +44,8 @@ def check_known_outputs(predictor: Predictor, path: Path) -> float:
         at, output = np.unravel_index(shares.argmax(), shares.shape)
         raise SensorserveError(
             f"The model does not give the outputs in {path}: for row {at} it gives "
-            f"{card.outputs[output].name} = {found[at, output]:.7g}, not {known[at, output]:.7g}. "
-            f"Check the scaling flags{_STATE_DICT_HINT if card.activation else '.'}"
+            f"{card.outputs[output].name} = {found[at, output]:.7g}, not {known[at, output]:.7g}.",
+            hint=hint,
         )
     return worst
 

@@ -1,7 +1,6 @@
 """Writes a model, with its scaling, as ONNX."""
 
 import logging
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,10 +13,8 @@ from sensorserve.compiler.frontend.export import quiet
 from sensorserve.compiler.graph import Node
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.verify import run_reference, sample_rows
 from sensorserve.model.card import scaling
 from sensorserve.model.format.file import Model
-from sensorserve.model.format.network import GraphNetwork
 from sensorserve.ops.plugins import plugin_of
 
 _TOLERANCE = 1e-4
@@ -31,7 +28,7 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
     except ImportError:
         raise SensorserveError("ONNX export needs the extra: pip install '.[onnx]'") from None
     mean, scale = scaling(model.card.inputs)
-    samples = sample_rows(model.network).numpy()
+    samples = model.network.inputs.numpy()
     readings = (samples[np.arange(33) % len(samples)] * scale + mean).astype(np.float32)
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -83,8 +80,8 @@ class _WithScaling(nn.Module):
             torch.tensor(np.array(scaling(c))) for c in (card.inputs, card.outputs)
         )
         self._sentinels = sentinel_values(card.missing_values)
-        self._run = partial(run_reference, network)
-        for call in network.graph.calls if isinstance(network, GraphNetwork) else ():
+        self._run = network.run_reference
+        for call in network.reference.calls:
             _require_plain_form(call)
 
     def forward(self, features: Tensor) -> Tensor:

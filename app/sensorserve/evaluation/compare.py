@@ -1,7 +1,6 @@
 """Tests whether one model's errors are smaller than another's on the same rows, in time order.
 
 This is Diebold and Mariano's test. Neighbouring rows are alike, so the variance of the mean comes
-from sensorserve.common.arrays import Float64Array
 from the series' slowest few cosines (Müller and Watson, 2015), which leaves a t statistic.
 
 Sets two versions side by side, on the rows that both can answer.
@@ -15,6 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from sensorserve.common.arrays import Float64Array
 from sensorserve.common.missing import mark_missing
 from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError

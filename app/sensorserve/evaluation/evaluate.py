@@ -9,7 +9,7 @@ from sensorserve.evaluation.metrics import Score, score
 from sensorserve.feedback.correction.backtest import Conditions, backtest
 from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.samples import mark_faults
-from sensorserve.inference.correction import axes_of, places
+from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import GOOD, QUALITIES, InferenceResult
 from sensorserve.inference.windows import Series
@@ -102,7 +102,7 @@ def evaluate_with_lab(
     filled = predictor.without_gaps(rows.readings)
     shapes, runs = predictor.shapes(result, rows.series), []
     for i, own in enumerate(raw.T):
-        located = np.nan_to_num(places(axes_of(card, i), filled, own))
+        located = np.nan_to_num(operating_points(operating_point_axes(card, i), filled, own))
         settings = card.correction[i] if card.correction else None
         conditions = Conditions(checked.quality != GOOD, located, shapes[:, i], settings)
         validation = ValidationResiduals.of(card, i)

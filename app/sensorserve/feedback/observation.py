@@ -16,7 +16,6 @@ from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import Column
 
-DEFAULT_ASSET = "default"
 MAX_NAME = 128  # Characters in an asset's name or an id.
 EPOCH, MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 

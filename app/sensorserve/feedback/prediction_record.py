@@ -7,7 +7,8 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
-from sensorserve.feedback.observation import DEFAULT_ASSET, MAX_NAME
+from sensorserve.feedback.observation import MAX_NAME
+from sensorserve.inference.request import DEFAULT_ASSET
 from sensorserve.inference.result import FlagCode, Quality
 
 MAX_RECORDS = 5000  # In one request.

@@ -16,17 +16,15 @@ from sensorserve.inference.backends.device import using_threads
 from sensorserve.inference.backends.runners import fast_runners
 from sensorserve.inference.backends.timing import Timings, choose_routes, time_paths
 from sensorserve.inference.predictor import Predictor, Runner
-from sensorserve.inference.prepare import check_model, compile_model, graph_of
+from sensorserve.inference.prepare import check_model, compile_model
 from sensorserve.inference.served_model import Route, ServedModel
 from sensorserve.inference.verify import (
     WrongAnswerError,
     have_same_bits,
     sample_readings,
-    sample_rows,
 )
 from sensorserve.model.format.file import Model
 from sensorserve.ops.plugins import REGISTERED
-from sensorserve.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +33,16 @@ _EXACT_OPS = {"row_program", "aten.reshape", "aten.cat", "aten.narrow"}
 _PYTORCHS_PRODUCTS = {"aten.bmm", "aten.scaled_dot_product_attention"}
 
 
-class Race:
-    def __init__(self, fast_math: bool = False, worker: Worker | None = None) -> None:
-        self._fast_math, self._worker = fast_math, worker
+class Autotuner:
+    """Checks and times each way to run a model, and routes each batch size to the fastest.
+
+    `agree` takes a key and this process's choice, and returns the choice of the first worker.
+    """
+
+    def __init__(
+        self, fast_math: bool = False, agree: Callable[[str, str], str] = lambda _, own: own
+    ) -> None:
+        self._fast_math, self._agree = fast_math, agree
         self._threads = torch.get_num_threads()  # What a served batch gets. A reload has only one.
 
     def run(
@@ -102,21 +107,20 @@ class Race:
         if _PYTORCHS_PRODUCTS & set(on_gpu.report.ops):
             entrants["cuda-own"] = partial(compile_with, kernels, own_products=True)
         if self._fast_math and on_gpu.program:
-            makers = fast_runners(graph_of(stored), on_gpu.program)
+            makers = fast_runners(stored.network.graph, on_gpu.program)
             entrants |= {name: partial(with_runner, make) for name, make in makers.items()}
         return entrants
 
     def _one_device(self, model: ServedModel, routes: dict[int, str]) -> str:
         """Returns the GPU only if it never loses. All workers follow the first to decide."""
         own = "cpu" if "cpu" in routes.values() else "cuda"
-        key = f"device-{model.name}-{model.version}"
-        return self._worker.agree(key, own) if self._worker else own
+        return self._agree(f"device-{model.name}-{model.version}", own)
 
 
 def _time(passed: dict[str, ServedModel], stored: Model) -> dict[str, Timings]:
     if stored.card.window > 1:  # Its ops may refuse any window but its own samples.
         runs = {name: model.predictor.run for name, model in passed.items()}
-        return time_paths(runs, sample_rows(stored.network).numpy())
+        return time_paths(runs, stored.network.inputs.numpy())
     predictors = {name: model.predictor for name, model in passed.items()}
     scaling = next(iter(predictors.values())).scaling
     return time_paths(predictors, sample_readings(stored.network, scaling))

@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 512
 Corrector = Callable[[Float64Array, Float32Array], Float32Array]
 
 
-def axes_of(card: ModelCard, output: int) -> Float64Array:
+def operating_point_axes(card: ModelCard, output: int) -> Float64Array:
     """Returns a column, a centre and a weight for each axis of an output's operating point."""
     if card.correction is None:
         return np.empty((0, 3))
@@ -30,14 +30,16 @@ def axes_of(card: ModelCard, output: int) -> Float64Array:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def places(axes: Float64Array, readings: Float64Array, raw: NDArray[np.floating]) -> Float64Array:
+def operating_points(
+    axes: Float64Array, readings: Float64Array, raw: NDArray[np.floating]
+) -> Float64Array:
     """Returns each row's operating point, from its readings and one output's own prediction."""
     columns, inputs = axes[:, 0].astype(int), readings.shape[1]
     values = np.where(columns == inputs, raw[:, None], readings[:, columns % inputs])
     return np.asarray(((values - axes[:, 1]) * axes[:, 2]).clip(-_FARTHEST, _FARTHEST))
 
 
-def nearness(a: Float64Array, b: Float64Array) -> Float64Array:
+def kernel(a: Float64Array, b: Float64Array) -> Float64Array:
     """Returns [a, b]: 1 for the same place. It falls much like an exponential, but is cheaper."""
     squares = np.zeros((len(a), len(b)))
     for ours, theirs in zip(a.T, b.T, strict=True):
@@ -58,17 +60,19 @@ class Surface:
         found = np.full(len(where), self.level)
         for first in range(0, len(where) if len(self.gains) else 0, _ROWS_AT_ONCE):
             part = slice(first, first + _ROWS_AT_ONCE)
-            found[part] += (nearness(where[part], self.points) * self.gains).sum(axis=1)
+            found[part] += (kernel(where[part], self.points) * self.gains).sum(axis=1)
         return found.clip(-self.limit, self.limit)
 
 
 def plain_corrector(card: ModelCard, surfaces: Sequence[Surface]) -> Corrector:
     """Is the extension's oracle, and serves where none is loaded."""
-    axes = [axes_of(card, i) for i in range(len(surfaces))]
+    axes = [operating_point_axes(card, i) for i in range(len(surfaces))]
 
     def correct(readings: Float64Array, raw: Float32Array) -> Float32Array:
         each = zip(surfaces, axes, raw.T, strict=True)
-        added = [surface.at(places(own, readings, values)) for surface, own, values in each]
+        added = [
+            surface.at(operating_points(own, readings, values)) for surface, own, values in each
+        ]
         return np.asarray(raw + np.column_stack(added), np.float32)
 
     return correct
@@ -82,7 +86,7 @@ def corrector(predictor: Predictor, surfaces: Sequence[Surface]) -> Corrector:
     if not isinstance(scaling, NativeScaling):
         return plain_corrector(card, surfaces)
     tables = [
-        (each.level, each.limit, axes_of(card, i), each.points, each.gains)
+        (each.level, each.limit, operating_point_axes(card, i), each.points, each.gains)
         for i, each in enumerate(surfaces)
     ]
     return scaling.kernels.corrector(tables)

@@ -1,68 +1,111 @@
-"""The one inference step, which takes a request and gives a result.
+"""The one way from a request to a result: check, predict, correct, then intervals and flags.
 
-It owns readiness, limits, batching, correction and intervals. A transport only decodes and encodes.
-Commands have one request at a time and no event loop, so they call `run_one` themselves.
+The service calls `check_request` as it admits a request, and `run_batch` later. Everything else
+calls `predict`, which does both.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array
-from sensorserve.errors import ModelError
-from sensorserve.feedback.correction.replay import AssetState
-from sensorserve.feedback.observation import DEFAULT_ASSET
-from sensorserve.inference.request import InferenceRequest
+from sensorserve.errors import InvalidError, ModelError
+from sensorserve.inference.correction import Corrector
+from sensorserve.inference.request import DEFAULT_ASSET, InferenceRequest
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.inference.shapley import explain
+from sensorserve.inference.shapley import check_explainable, explain
+from sensorserve.model.card import no_sensor_limits
 
 Results = list[InferenceResult | ModelError]
 
 
-def run_batch(model: ServedModel, requests: Sequence[InferenceRequest]) -> Results:
-    """Answers the requests with one call of the model. It blocks.
+class Correction(Protocol):
+    """What one asset's lab values do to its predictions."""
+
+    @property
+    def correct(self) -> Corrector | None:
+        """Corrects predictions. It is None while no lab value has been applied."""
+
+    @property
+    def margins(self) -> Float64Array | None:
+        """Each output's interval half-width after correction, if it is known."""
+
+    def stale_note(self, now: float) -> str | None:
+        """Returns a note for the caller if the last lab values are too old."""
+
+
+def check_request(model: ServedModel, request: InferenceRequest) -> None:
+    """Raises InvalidError if the request asks for something that this model cannot give."""
+    if request.intervals and model.card.margins is None:
+        message = (
+            f"{model.name} has no calibrated intervals. `train` and `import --calibrate` learn them"
+        )
+        raise InvalidError(("intervals",), "not_calibrated", message)
+    if request.check_sensors and model.card.sensors is None:
+        raise InvalidError(("check_sensors",), "no_limits", no_sensor_limits(model.name))
+    if request.explain:
+        check_explainable(model.predictor, len(request.readings), request.baseline)
+
+
+def predict(model: ServedModel, request: InferenceRequest) -> InferenceResult:
+    """Checks and answers one request, with no correction. It raises InvalidError."""
+    check_request(model, request)
+    return _run_one(model, request, {})
+
+
+def run_batch(
+    model: ServedModel, requests: Sequence[InferenceRequest], corrections: Mapping[str, Correction]
+) -> Results:
+    """Answers checked requests with one call of the model. `corrections` is by asset.
 
     If the model refuses some reading, only the requests that hold such readings get the error.
     """
     try:
         if len(requests) == 1:
-            return [run_one(model, requests[0])]
+            return [_run_one(model, requests[0], corrections)]
         for request in requests:
             _check_sensors(model, request)
         series = [(each.history, each.readings) for each in requests]
         whole = model.route(sum(len(rows) for _, rows in series)).predictor.of_series(series)
     except ModelError as error:
-        return [error] if len(requests) == 1 else [run_batch(model, [r])[0] for r in requests]
-    state = model.assets.get(requests[0].asset or DEFAULT_ASSET)
-    if state and len({each.asset for each in requests}) == 1:  # One call corrects them all.
-        _correct(model, state, np.concatenate([readings for _, readings in series]), whole)
+        if len(requests) == 1:
+            return [error]
+        return [run_batch(model, [request], corrections)[0] for request in requests]
+    shared = corrections.get(requests[0].asset or DEFAULT_ASSET)
+    if shared and len({each.asset for each in requests}) == 1:  # One call corrects them all.
+        _correct(model, shared, np.concatenate([readings for _, readings in series]), whole)
     else:
-        state = None
+        shared = None
     results: Results = []
     first, flags, short, raw = 0, whole.input_flags, whole.short, whole.raw
     for request in requests:
         rows = slice(first, first := first + len(request.readings))
-        own_flags = None if flags is None else flags[rows]
-        part = InferenceResult(whole.predictions[rows], whole.quality[rows], own_flags)
+        part_flags = None if flags is None else flags[rows]
+        part = InferenceResult(whole.predictions[rows], whole.quality[rows], part_flags)
         part.raw = None if raw is None else raw[rows]
         part.short = None if short is None else short[rows]
+        correction = shared or corrections.get(request.asset or DEFAULT_ASSET)
         try:
-            results.append(_finish(model, request, part, state))
+            results.append(_finish(model, request, part, correction))
         except ModelError as error:  # It may refuse one of the mixed rows that explain a row.
             results.append(error)
     return results
 
 
-def run_one(model: ServedModel, request: InferenceRequest) -> InferenceResult:
-    _check_sensors(model, request)
-    predictor = model.route(len(request.readings)).predictor
-    return _finish(model, request, predictor(request.readings, request.history))
-
-
 def no_lab_values(asset: str) -> str:
+    """Returns the note for an asset that has no correction."""
     return f"The asset {asset!r} has no applied lab values, so it gets no correction."
+
+
+def _run_one(
+    model: ServedModel, request: InferenceRequest, corrections: Mapping[str, Correction]
+) -> InferenceResult:
+    _check_sensors(model, request)
+    result = model.route(len(request.readings)).predictor(request.readings, request.history)
+    return _finish(model, request, result, corrections.get(request.asset or DEFAULT_ASSET))
 
 
 def _check_sensors(model: ServedModel, request: InferenceRequest) -> None:
@@ -72,45 +115,35 @@ def _check_sensors(model: ServedModel, request: InferenceRequest) -> None:
 
 
 def _correct(
-    model: ServedModel, state: AssetState, readings: Float64Array, result: InferenceResult
+    model: ServedModel, correction: Correction, readings: Float64Array, result: InferenceResult
 ) -> None:
-    if state.correct:
+    if correction.correct and result.raw is None:
         filled = readings if result.input_flags is None else model.predictor.without_gaps(readings)
-        result.raw, result.predictions = (
-            result.predictions,
-            state.correct(filled, result.predictions),
-        )
+        result.raw = result.predictions
+        result.predictions = correction.correct(filled, result.raw)
 
 
 def _finish(
     model: ServedModel,
     request: InferenceRequest,
     result: InferenceResult,
-    state: AssetState | None = None,
+    correction: Correction | None,
 ) -> InferenceResult:
-    """Corrects the result, unless `state` already has, and adds what the request asks for."""
-    predictor, readings = model.predictor, request.readings
-    if state is None and (state := model.assets.get(request.asset or DEFAULT_ASSET)):
-        _correct(model, state, readings, result)
-    if state and state.correct:
-        if (now := time.time()) > state.stale_from:
-            result.note = state.stale_note(now)
+    """Corrects the result, unless that is done already, and adds what the request asks for."""
+    if correction and correction.correct:
+        _correct(model, correction, request.readings, result)
+        result.note = correction.stale_note(time.time())
     elif request.asset:
         result.note = no_lab_values(request.asset)
     if request.intervals:
-        adapted = state.margins if state else None
-        predictor.add_intervals(result, [(request.history, readings)], adapted)
+        adapted = correction.margins if correction else None
+        model.predictor.add_intervals(result, [(request.history, request.readings)], adapted)
     if request.explain:
-        correct = state.correct if state else None
-        explain(predictor, (request.history, readings), request.baseline, correct, result)
+        series, correct = (
+            (request.history, request.readings),
+            correction.correct if correction else None,
+        )
+        explain(model.predictor, series, request.baseline, correct, result)
     if request.faults is not None:
         result.mark(request.faults)
     return result
-
-
-def predict_with_intervals(
-    model: ServedModel, readings: Float64Array, check_sensors: bool = False
-) -> InferenceResult:
-    """Runs the inference step on consecutive rows. A calibrated model's result has intervals."""
-    request = InferenceRequest(readings, True, history=readings[:0], check_sensors=check_sensors)
-    return run_one(model, request)

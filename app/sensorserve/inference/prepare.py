@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from sensorserve.compiler.graph import Graph
 from sensorserve.compiler.runtime.compiled import Compiled
 from sensorserve.diagnostics.isolated import FORWARD_ONLY, Findings, run_isolated
 from sensorserve.diagnostics.report import Check, ModelReport
@@ -25,15 +24,12 @@ from sensorserve.inference.scaling import NativeScaling, Scaling
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.verify import (
     WrongAnswerError,
-    sample_rows,
     verify,
     verify_in_one_call,
     verify_scaling,
 )
-from sensorserve.model.compile import trace_regressor
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.graph_json import NeededOp
-from sensorserve.model.format.network import GraphNetwork
 from sensorserve.ops.plugins import REGISTERED, plugin_modules
 
 # Costs are counted in the network's multiplications. About a millisecond's worth may run inline.
@@ -46,16 +42,11 @@ _CORRECTION_COST = 10_000  # One output's, by its operating point.
 _TIMED_ROWS, _TIMINGS = 16, 7
 
 
-def graph_of(stored: Model) -> Graph:
-    network = stored.network
-    return network.graph if isinstance(network, GraphNetwork) else trace_regressor(network)
-
-
 def compile_model(
     name: str, version: int, stored: Model, kernels: Extension, own_products: bool = False
 ) -> ServedModel:
     """Returns the model on one device. `check_model` has yet to pass it."""
-    card, graph, on_gpu = stored.card, graph_of(stored), kernels.kind == "cuda"
+    card, graph, on_gpu = stored.card, stored.network.graph, kernels.kind == "cuda"
     runner = CudaRunner(graph, device_code.DEVICE, own_products) if on_gpu else CpuRunner(graph)
     native = NativeScaling(card, kernels.path) if kernels.path else None
     call, ops = runner.compiled.program if card.window == 1 else None, runner.compiled.ops
@@ -106,7 +97,7 @@ def _row_cost(predictor: Predictor, compiled: Compiled) -> int:
 
 def _seconds(model: ServedModel, stored: Model, rows: int) -> float:
     """Returns the median time of the network's call."""
-    samples, times = sample_rows(stored.network).numpy(), []
+    samples, times = stored.network.inputs.numpy(), []
     x = samples[np.arange(rows) % len(samples)]
     for _ in range(_TIMINGS):
         started = time.perf_counter()

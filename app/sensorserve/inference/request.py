@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from sensorserve.common.arrays import Codes, Float64Array
 from sensorserve.errors import InvalidError
 
+DEFAULT_ASSET = "default"
+
 
 @dataclass(slots=True)
 class InferenceRequest:
+    """The readings to predict from, and what to add to the predictions."""
+
     readings: Float64Array  # [rows, inputs] in the model's order. NaN is a missing one.
     intervals: bool = False
     asset: str | None = None  # Whose lab values correct the predictions.

@@ -1,11 +1,10 @@
 """One version of a model, compiled and ready to answer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from sensorserve.diagnostics.report import ModelReport
 from sensorserve.extension.bindings.host_code import RowReader
-from sensorserve.feedback.correction.replay import AssetState
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.model.card import ModelCard
@@ -32,7 +31,6 @@ class ServedModel:
     device: str = "cpu"
     program: Program | None = None  # If the whole network is one.
     later_routes: tuple[Route, ...] = ()  # For larger batches, in order.
-    assets: dict[str, AssetState] = field(default_factory=dict)  # ReplayQueue keeps it current.
 
     def uses(self, op: str) -> bool:
         """Returns whether it depends on this op of the diagnostics. Two are the row program's."""

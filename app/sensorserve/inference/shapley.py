@@ -21,7 +21,7 @@ MAX_VALUES = 20_000_000  # That go into the network, for one request.
 _VALUES_AT_ONCE = 1 << 20
 
 
-def check_request(predictor: Predictor, rows: int, baseline: Float64Array | None) -> None:
+def check_explainable(predictor: Predictor, rows: int, baseline: Float64Array | None) -> None:
     if baseline is not None and predictor.scaling.preprocess(baseline).quality[0] == BAD:
         raise InvalidError(("baseline",), "unusable", "baseline has no usable readings")
     card, inputs = predictor.card, len(predictor.inputs)

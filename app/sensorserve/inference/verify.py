@@ -10,9 +10,7 @@ from sensorserve.errors import SensorserveError
 from sensorserve.inference.predictor import Predictor, Runner
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.scaling import Scaling
-from sensorserve.model.format.file import Network
-from sensorserve.model.format.network import GraphNetwork
-from sensorserve.model.regressor import linear_layers
+from sensorserve.model.format.network import Network
 
 # Between them these reach the few-row kernels, full and partial tiles, and threads.
 _BATCH_SIZES = (1, 2, 3, 7, 17, 83, 1301)
@@ -28,12 +26,12 @@ class WrongAnswerError(SensorserveError):
 
 def verify(network: Network, run: Runner) -> float:
     """Returns the largest error, as a share of the outputs' size. Doubles as the warm-up."""
-    check_finite(network)
-    x = sample_rows(network)
-    expected = run_reference(network, x.double()).numpy()
-    size = np.abs(expected).max() or 1.0
-    if isinstance(network, GraphNetwork):  # Its outputs may be in units of any size.
-        size = np.maximum(np.abs(expected).max(axis=0), min(size, 1.0))
+    x = network.inputs
+    plain, expected = (network.run_reference(each).numpy() for each in (x, x.double()))
+    if not np.isfinite(plain).all():
+        raise OverflowError("its outputs overflow float32")
+    # Each output may be in units of any size.
+    size = np.maximum(np.abs(expected).max(axis=0), min(np.abs(expected).max() or 1.0, 1.0))
 
     def distance(found: Float32Array, wanted: NDArray[np.floating]) -> float:
         return (
@@ -41,7 +39,7 @@ def verify(network: Network, run: Runner) -> float:
         )
 
     # Weights that cancel each other cost any float32 code digits; that is no fault of the kernel.
-    allowed = max(_TOLERANCE, 10 * distance(run_reference(network, x).numpy(), expected))
+    allowed = max(_TOLERANCE, 10 * distance(plain, expected))
 
     def require(error: float, what: str) -> float:
         if not error <= allowed:
@@ -51,15 +49,13 @@ def verify(network: Network, run: Runner) -> float:
         return error
 
     errors = []
-    if isinstance(network, GraphNetwork):
-        error = distance(run(x.numpy()), network.outputs.numpy())
-        errors.append(require(error, "the compiled model differs from the original module"))
     for chosen in _batches(x):
         error = distance(run(x.numpy()[chosen]), expected[chosen])
         errors.append(
             require(error, f"at batch size {len(chosen)} the compiled model differs from float64")
         )
-    return max(errors)
+    error = distance(run(x.numpy()), network.outputs.numpy())
+    return max(*errors, require(error, "the compiled model differs from the original module"))
 
 
 def _batches(x: Tensor) -> list[Indices]:
@@ -71,7 +67,7 @@ def _batches(x: Tensor) -> list[Indices]:
 
 def have_same_bits(network: Network, one: Runner, other: Runner) -> bool:
     """Returns whether two runners of row programs agree exactly, in batches of every size."""
-    samples = sample_rows(network)
+    samples = network.inputs
     noise = torch.randn(samples.shape, generator=torch.Generator().manual_seed(1))
     x = torch.stack([samples, noise / 100, noise * 30], 1).flatten(0, 1)
     expected = one(x.numpy())
@@ -130,31 +126,8 @@ def verify_in_one_call(predictor: Predictor) -> None:
             )
 
 
-def check_finite(network: Network) -> None:
-    if not run_reference(network, sample_rows(network)).isfinite().all():
-        raise OverflowError("its outputs overflow float32")
-
-
-def sample_rows(network: Network) -> Tensor:
-    if isinstance(network, GraphNetwork):
-        return network.inputs
-    generator = torch.Generator().manual_seed(0)
-    return 2 * torch.randn(max(_BATCH_SIZES), network.input.in_features, generator=generator)
-
-
 @np.errstate(over="ignore")
 def sample_readings(network: Network, scaling: Scaling) -> Float64Array:
     """Returns the samples as readings within range."""
-    x, (mean, scale, low, high, *_) = sample_rows(network).numpy(), scaling.inputs
+    x, (mean, scale, low, high, *_) = network.inputs.numpy(), scaling.inputs
     return np.asarray((mean + scale * x).clip(low, high))
-
-
-@torch.no_grad()
-def run_reference(network: Network, x: Tensor) -> Tensor:
-    """Runs the network in stock PyTorch, in the dtype of x. It shares no code with the kernels."""
-    if isinstance(network, GraphNetwork):
-        return network.run_plainly(x)
-    for i, layer in enumerate(linear_layers(network)):
-        x = network.activation(x) if i else x
-        x = x @ layer.weight.to(x).t() + layer.bias.to(x)
-    return x

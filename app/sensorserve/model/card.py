@@ -1,12 +1,15 @@
 """What a model file says about its network: names, units, scaling, ranges and accuracy."""
 
 import math
+from collections.abc import Iterable
 from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Struct
 
 from sensorserve.common.arrays import Float64Array
+from sensorserve.common.conditions import Condition
+from sensorserve.common.units import column_key
 
 COVERAGE = 0.9
 MAX_WINDOW = 4096
@@ -15,6 +18,7 @@ MAX_AXES = 13  # Of an operating point.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _Margin = Annotated[float, Meta(ge=0)]
 _Positive = Annotated[float, Meta(gt=0)]
+_Duration = Annotated[float, Meta(ge=0, le=4e8)]
 _Setting = Annotated[float, Meta(ge=0, le=1e4)]
 
 
@@ -125,7 +129,8 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
 
 class ModelCard(Struct, frozen=True, kw_only=True):
-    activation: str = ""  # Only in format 1.
+    """Everything about a model but its network. docs/models.md describes the fields."""
+
     inputs: Annotated[list[Column], Meta(min_length=1)]
     outputs: Annotated[list[Column], Meta(min_length=1)]
     description: str = ""
@@ -134,17 +139,17 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     precision: list[list[float]] | None = None  # The standardised inputs' inverse covariance.
     margins: Margins | None = None
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 1  # The rows that each answer needs.
-    period: Annotated[float, Meta(gt=0)] | None = None  # Seconds between the training rows.
     widths: Widths | None = None
     sensors: SensorLimits | None = None
     correction: list[CorrectionSettings] | None = None  # Without them it is a plain offset.
     provenance: Provenance | None = None
-    verified: bool | None = None  # Whether it has matched outputs from where it was trained.
-
-    @property
-    def is_verified(self) -> bool:
-        """In a card that does not say, only `train` can have measured the accuracy."""
-        return self.accuracy is not None if self.verified is None else self.verified
+    verified: bool = False  # Whether it has matched outputs from where it was trained.
+    # The recipe: how its training rows were prepared. Lengths of time are in seconds.
+    period: Annotated[float, Meta(gt=0)] | None = None  # Between two rows.
+    average: _Duration = 0  # Each row is the mean of the readings over so long.
+    lab_delay: _Duration = 0  # A lab value's time is so much later than its readings'.
+    time_zone: str | None = None  # Of timestamps that have none.
+    running_when: list[str] = []  # Conditions on its inputs that every training row met.
 
     def rows_back(self, *, checked: bool) -> int:
         """Returns how many earlier rows an answer depends on, with the sensor checks or without."""
@@ -187,6 +192,12 @@ def no_sensor_limits(name: str) -> str:
         f"{name} has no limits to check its sensors by. `train` and `import --calibrate` learn "
         "them, from 200 rows or more"
     )
+
+
+def running_conditions(conditions: Iterable[str], inputs: Iterable[Column]) -> list[str]:
+    """Returns the conditions that test only these inputs, and so can be applied to a request."""
+    names = {column_key(column.name) for column in inputs}
+    return [text for text in conditions if names >= set(map(column_key, Condition(text).columns))]
 
 
 def plain_columns(letter: str, count: int) -> list[Column]:

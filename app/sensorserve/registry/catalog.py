@@ -11,7 +11,7 @@ from sensorserve.registry.release_record import Release
 
 
 @dataclass(frozen=True)
-class Choices:
+class PinnedVersions:
     """What callers have come to rely on. A reload, or a worker's replacement, keeps to it."""
 
     default: str | None = None
@@ -49,7 +49,7 @@ class Catalog:
         models: Mapping[str, Versions],
         default: str | None,
         problems: list[str],
-        previous: Choices,
+        previous: PinnedVersions,
     ) -> None:
         self.versions, self.problems = models, problems
         self.current = {name: own.current for name, own in models.items() if own.current}
@@ -59,7 +59,7 @@ class Catalog:
         only = served[0] if len(served) == 1 else None
         usual = SHIPPED_MODEL if SHIPPED_MODEL in served else only
         self.default = default or previous.default or usual
-        self.choices = Choices(
+        self.choices = PinnedVersions(
             self.default,
             {name: int(model.version) for name, model in self.current.items()},
             {name: model.card for name, model in self.current.items()},

@@ -37,7 +37,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:20]) + ", …" * (len(names) > 20)
 
 
-def in_service(
+def live_version(
     cards: Mapping[int, ModelCard], release: Release | None, serving: ModelCard | None = None
 ) -> int | None:
     """Chooses among the usable versions, whose cards come oldest first.

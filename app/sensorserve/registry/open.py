@@ -1,6 +1,5 @@
 """The model folder as commands see it, without a running service."""
 
-import contextlib
 import logging
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from sensorserve.inference.prepare import Plugins, checked
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, ModelFileError, read_card, read_model
-from sensorserve.registry.compatibility import in_service
+from sensorserve.registry.compatibility import live_version
 from sensorserve.registry.folder import find_files
 from sensorserve.registry.release_record import read_release
 
@@ -18,18 +17,19 @@ log = logging.getLogger(__name__)
 
 
 def open_model(folder: Path, name: str, version: int | None) -> ServedModel:
-    """Loads the version named, else the promoted one, else the newest.
-
-    It runs on the CPU: files take longer to read than to score.
-    """
+    """Loads the version named, or else the live one, on the CPU."""
     return open_stored(folder, name, version)[1]
 
 
 def open_stored(folder: Path, name: str, version: int | None) -> tuple[Model, ServedModel]:
+    """Returns the file's contents beside what `open_model` makes of them."""
     files = version_files(folder, name)
     if version is None:
-        promoted = read_release(folder, name) is not None
-        version = int(require_in_service(folder, name).version) if promoted else max(files)
+        if opened := _open_live(folder, name):
+            return opened
+        raise SensorserveError(
+            f"{name} has no version in service. Promote or name one of {list(files)}."
+        )
     if version not in files:
         raise SensorserveError(f"{name} has no version {version}. It has {list(files)}.")
     return _open(name, version, files[version])
@@ -49,34 +49,31 @@ def read_cards(files: dict[int, Path]) -> dict[int, ModelCard]:
     """Returns the cards of the files that can be read."""
     cards = {}
     for version, path in files.items():
-        with contextlib.suppress(ModelFileError):
+        try:
             cards[version] = read_card(path)
+        except ModelFileError as error:
+            log.warning("%s", error)
     return cards
 
 
-def open_in_service(folder: Path, name: str) -> ServedModel | None:
-    """Loads the version that a service would choose if it started now."""
+def open_live(folder: Path, name: str) -> ServedModel | None:
+    """Loads the version that a service would serve if it started now, if there is one."""
+    opened = _open_live(folder, name)
+    return opened[1] if opened else None
+
+
+def _open_live(folder: Path, name: str) -> tuple[Model, ServedModel] | None:
     files = find_files(folder)[0].get(name, {})
-    cards, release = read_cards(files), read_release(folder, name)
-    model = None
-    while model is None and (version := in_service(cards, release)):
+    cards, release, opened = read_cards(files), read_release(folder, name), None
+    while opened is None and (version := live_version(cards, release)):
         try:
-            model = _open(name, version, files[version])[1]
+            opened = _open(name, version, files[version])
         except SensorserveError as error:
             log.warning("%s", error)
             del cards[version]
     if release and release.live and release.live not in cards:
         log.warning("%s version %d is promoted, but is missing or unusable", name, release.live)
-    return model
-
-
-def require_in_service(folder: Path, name: str) -> ServedModel:
-    files = version_files(folder, name)
-    if (model := open_in_service(folder, name)) is None:
-        raise SensorserveError(
-            f"{name} has no version in service. Promote or name one of {list(files)}."
-        )
-    return model
+    return opened
 
 
 def _open(name: str, version: int, path: Path) -> tuple[Model, ServedModel]:

@@ -14,7 +14,7 @@ from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, read_model
 from sensorserve.registry.compatibility import difference, interchangeable, why_no_shadow
 from sensorserve.registry.folder import SHIPPED, add_version, check_writable, scan, write_release
-from sensorserve.registry.open import open_in_service, open_model, read_cards, version_files
+from sensorserve.registry.open import open_live, open_model, read_cards, version_files
 from sensorserve.registry.release_record import Promotion, Release, read_release
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def publish(folder: Path, name: str, model: Model, *, stage: bool) -> tuple[Path
         if name in SHIPPED and scan(folder) == ({}, []):  # Else the candidate would displace it.
             add_version(folder, name, read_model(SHIPPED[name][1]))
         if (release := read_release(folder, name)) is None:
-            release = _first_record(folder, name, open_in_service(folder, name))
+            release = _first_record(folder, name, open_live(folder, name))
             write_release(folder, name, release)  # Before the file, which would go live without it.
         path = add_version(folder, name, model)
         write_release(folder, name, release.logged("stage", int(path.stem)))
@@ -139,7 +139,7 @@ def _changing(folder: Path, name: str) -> Iterator[tuple[Release, ServedModel | 
     if version_files(folder, name) is SHIPPED.get(name):
         raise SensorserveError(f"{folder} holds no model, so the shipped one is the only version.")
     with _locked(folder, name):
-        live = open_in_service(folder, name)
+        live = open_live(folder, name)
         yield read_release(folder, name) or _first_record(folder, name, live), live
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from sensorserve.common.backoff import backoff_seconds
 from sensorserve.errors import is_out_of_memory
 from sensorserve.extension import Extension
-from sensorserve.inference.autotune import Race
+from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.prepare import Plugins, check_model, compile_model
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.verify import WrongAnswerError
@@ -39,7 +39,7 @@ class Entry:
 
 
 class VersionReader:
-    def __init__(self, kernels: Extension, race: Race) -> None:
+    def __init__(self, kernels: Extension, race: Autotuner) -> None:
         self.plugins = Plugins(kernels)
         self.starting = True
         self.wrong: dict[tuple[str, int], ServedModel] = {}  # Those that failed at the start.

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sensorserve.extension import Extension
-from sensorserve.inference.autotune import Race
+from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
-from sensorserve.registry.catalog import Choices, Versions
-from sensorserve.registry.compatibility import in_service, why_no_shadow
+from sensorserve.registry.catalog import PinnedVersions, Versions
+from sensorserve.registry.compatibility import live_version, why_no_shadow
 from sensorserve.registry.folder import SHIPPED, SHIPPED_MODEL, find_files, scan
 from sensorserve.registry.release_record import Release, ReleaseError, read_release
 from sensorserve.registry.version_loader import Entry, VersionReader
@@ -45,8 +45,8 @@ class Loader:
         self,
         folder: Path,
         kernels: Extension,
-        earlier: Choices | None,
-        race: Race | None = None,
+        earlier: PinnedVersions | None,
+        race: Autotuner | None = None,
         wanted: Wanted = (),
     ) -> None:
         """Loads the folder. A replacement worker keeps to `earlier`, which the others serve."""
@@ -54,16 +54,16 @@ class Loader:
         # An empty folder at the start means the shipped model, beside whatever comes later.
         self.shipped = earlier.shipped if earlier else find_files(folder)[0] is SHIPPED
         self.uses_folder = bool(earlier and earlier.uses_folder)
-        self._folder, self._reader = folder, VersionReader(kernels, race or Race())
+        self._folder, self._reader = folder, VersionReader(kernels, race or Autotuner())
         self.plugins = self._reader.plugins
         self._models: dict[str, _Model] = {}
-        self._update(earlier or Choices(), wanted)
+        self._update(earlier or PinnedVersions(), wanted)
         if (wrong := self._reader.wrong) and (kernels.kind == "cuda" or not self.models):
             for (name, version), model in wrong.items():
                 entries = self._models[name].entries
                 self.failure = self.failure or entries[version].problem
                 entries[version] = Entry(entries[version].stamp, model.card, model)
-            self._update(earlier or Choices(), wanted)
+            self._update(earlier or PinnedVersions(), wanted)
         self._reader.starting = False
         wrong.clear()
 
@@ -88,7 +88,7 @@ class Loader:
             found += [*filter(None, (e.problem for e in each.entries.values())), *each.problems]
         return found
 
-    def refresh(self, serving: Choices, wanted: Wanted = ()) -> bool:
+    def refresh(self, serving: PinnedVersions, wanted: Wanted = ()) -> bool:
         """Returns whether anything changed. It blocks, so the service calls it in a thread."""
         before = self._models, self._passed_over
         self._update(serving, wanted)
@@ -103,7 +103,7 @@ class Loader:
             }
         return (self._models, self._passed_over) != before
 
-    def _update(self, serving: Choices, wanted: Wanted) -> None:
+    def _update(self, serving: PinnedVersions, wanted: Wanted) -> None:
         files, self._passed_over = scan(self._folder)
         lost = self.uses_folder and not files and not os.access(self._folder, os.R_OK)
         self.uses_folder = lost or bool(files)
@@ -114,7 +114,7 @@ class Loader:
         }
 
     def _follow(
-        self, name: str, paths: dict[int, Path], serving: Choices, wanted: Wanted
+        self, name: str, paths: dict[int, Path], serving: PinnedVersions, wanted: Wanted
     ) -> _Model:
         known, entries = self._models[name].entries if name in self._models else {}, {}
         for version, path in paths.items():
@@ -135,7 +135,7 @@ class Loader:
         def only(version: int | None) -> int | None:
             return load(lambda cards: version if version in cards else None)
 
-        current = load(lambda cards: in_service(cards, release, serving.cards.get(name)))
+        current = load(lambda cards: live_version(cards, release, serving.cards.get(name)))
         if release and not current and (problems or release.live):
             current = only(serving.current.get(name))  # Its successor may be on its way here.
         shadow, newest = (
@@ -149,7 +149,7 @@ class Loader:
                 entries[version] = replace(entry, model=None)
         cards = _usable(entries)
         problems += _not_as_asked(name, cards, release, current)
-        if not release and current and (fresh := in_service(cards, None)) and fresh < current:
+        if not release and current and (fresh := live_version(cards, None)) and fresh < current:
             problems.append(
                 f"{name} version {current} serves, but after a restart version {fresh} would. To "
                 f"keep it, run `sensorserve promote {name} {current} --force`."

@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sensorserve.errors import BusyError, InvalidError, TooSlowError
+from sensorserve.errors import BusyError, TooSlowError
+from sensorserve.inference.pipeline import check_request
 from sensorserve.inference.request import InferenceRequest, check_row_count
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.inference.shapley import check_request
-from sensorserve.model.card import no_sensor_limits
 from sensorserve.serving.batcher import Batcher, Waiter
 from sensorserve.serving.shadow import Shadowing
 
@@ -53,7 +52,7 @@ class Reservation:
         self.held = size
 
 
-class InferenceStep:
+class Admission:
     def __init__(
         self,
         batcher: Batcher,
@@ -77,17 +76,10 @@ class InferenceStep:
             back = max(model.card.rows_back(checked=request.check_sensors), shadow.card.window - 1)
             request.history = request.history[max(0, len(request.history) - back) :].copy()
             held.add(request.history.nbytes)
-        if request.intervals and model.card.margins is None:
-            message = (
-                f"{model.name} was imported, so it has no calibrated intervals; see --calibrate"
-            )
-            raise InvalidError(("intervals",), "not_calibrated", message)
+        check_request(model, request)
         if request.check_sensors:
-            if model.card.sensors is None:
-                raise InvalidError(("check_sensors",), "no_limits", no_sensor_limits(model.name))
             held.add(2 * request.readings.nbytes)
         if request.explain:
-            check_request(model.predictor, rows, request.baseline)
             held.add(request.readings.nbytes * len(model.card.outputs))
         self._require_ready(model)
         held.add(request.readings.nbytes + rows * len(model.card.outputs) * _RESULT_BYTES)

@@ -6,7 +6,6 @@ from itertools import product
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from sensorserve.registry.catalog import Catalog
 from sensorserve.serving.lab.shadow_errors import lab_errors
 from sensorserve.serving.service import Service
 
@@ -46,18 +45,18 @@ def gauges(service: Service) -> Iterator[Metric]:
         "1 while lab values can be stored.",
         service.feedback.problem is None,
     )
-    yield from _drift(catalog)
-    yield _shadow_errors(catalog)
+    yield from _drift(service)
+    yield _shadow_errors(service)
 
 
-def _shadow_errors(catalog: Catalog) -> Metric:
+def _shadow_errors(service: Service) -> Metric:
     family = GaugeMetricFamily(
         "sensorserve_shadow_lab_mae",
         "The mean absolute errors of a live version and its shadow, on the same lab values.",
         labels=["model", "version", "role", "output", "corrected"],
     )
-    for live, shadow in catalog.shadows.items():
-        for output, found in lab_errors(live, shadow).items():
+    for live, shadow in service.catalog.shadows.items():
+        for output, found in lab_errors(*map(service.feedback.assets, (live, shadow))).items():
             for role, model in ("live", live), ("shadow", shadow):
                 labels = [live.name, model.version, role, output]
                 family.add_metric([*labels, "true"], getattr(found, f"{role}_mae"))
@@ -65,15 +64,15 @@ def _shadow_errors(catalog: Catalog) -> Metric:
     return family
 
 
-def _drift(catalog: Catalog) -> Iterable[Metric]:
+def _drift(service: Service) -> Iterable[Metric]:
     families = {
         field: GaugeMetricFamily(
             f"sensorserve_drift_{field}", text, labels=["model", "asset", "output"]
         )
         for field, text in _DRIFT.items()
     }
-    for name, model in catalog.current.items():
-        for asset, state in model.assets.copy().items():
+    for name, model in service.catalog.current.items():
+        for asset, state in service.feedback.assets(model).copy().items():
             for (output, drift), field in product(state.drift_at(time.time()).items(), _DRIFT):
                 if (value := getattr(drift, field)) is not None:
                     families[field].add_metric([name, asset, output], value)

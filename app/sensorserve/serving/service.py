@@ -20,12 +20,12 @@ from sensorserve.inference.pipeline import run_batch
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.plugins import plugin_modules
-from sensorserve.registry.catalog import Catalog, Choices, NotLoadedError
-from sensorserve.serving.admission import InferenceStep, MemoryBudget
+from sensorserve.registry.catalog import Catalog, NotLoadedError, PinnedVersions
+from sensorserve.serving.admission import Admission, MemoryBudget
 from sensorserve.serving.batcher import Batcher
 from sensorserve.serving.health import Monitor
-from sensorserve.serving.lab.prediction_log import RecordService
-from sensorserve.serving.lab.service import FeedbackService
+from sensorserve.serving.lab.prediction_log import PredictionLog
+from sensorserve.serving.lab.service import LabService
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.reload import Demand
 from sensorserve.serving.shadow import Shadowing
@@ -47,7 +47,7 @@ class Service:
         self.settings, self._worker = settings, worker
         if worker is not None:
             use_threads(min(torch.get_num_threads(), worker.share(host.available_cpus())))
-        earlier = worker.read(_CHOICES, Choices) if worker else None
+        earlier = worker.read(_CHOICES, PinnedVersions) if worker else None
         self._deployment = deploy(settings, earlier, worker)
         self.threads = torch.get_num_threads()
         self._fatal: str | None = None
@@ -57,11 +57,11 @@ class Service:
         self._shadowing = Shadowing(self.metrics.shadow)
         self._serve(self._deployment.catalog)
         self.monitor = Monitor(self.extension, worker)
-        self.feedback = FeedbackService(settings, self.catalog, worker)
-        self.records = RecordService(settings, self.feedback)
+        self.feedback = LabService(settings, self.catalog, worker)
+        self.records = PredictionLog(settings, self.feedback)
         slots = 2 if self.extension.kind == "cuda" else 1  # One batch copies while another runs.
         self._batcher = Batcher(
-            run_batch,
+            lambda model, requests: run_batch(model, requests, self.feedback.assets(model)),
             settings,
             self.metrics,
             slots=slots,
@@ -69,7 +69,7 @@ class Service:
             on_fatal=self._exit_after_fatal_error,
             shadowing=self._shadowing,
         )
-        self.inference = InferenceStep(
+        self.inference = Admission(
             self._batcher, settings.max_rows, self.require_ready, self._shadowing
         )
         self.budget = MemoryBudget(settings.max_queued_bytes)
@@ -152,7 +152,7 @@ class Service:
         new = Catalog(loader.models, self.settings.default_model, loader.problems, old.choices)
         await self.feedback.follow(new)
         for model in set(new) - set(old):
-            corrected = (live := old.current.get(model.name)) and live.assets
+            corrected = (live := old.current.get(model.name)) and self.feedback.assets(live)
             if corrected and not self.feedback.has_replayed(model):
                 return False  # The database is down, and the version would lack its offsets.
         self._serve(new)

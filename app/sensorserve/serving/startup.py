@@ -13,9 +13,9 @@ from typing import Any
 from sensorserve import extension
 from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
-from sensorserve.inference.autotune import Race
+from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.backends.device import on_best_device
-from sensorserve.registry.catalog import Catalog, Choices
+from sensorserve.registry.catalog import Catalog, PinnedVersions
 from sensorserve.registry.release_record import Release
 from sensorserve.registry.watcher import Loader
 from sensorserve.serving.worker import Worker
@@ -32,12 +32,14 @@ class Deployment:
 
 
 def deploy(
-    settings: Settings, earlier: Choices | None = None, worker: Worker | None = None
+    settings: Settings, earlier: PinnedVersions | None = None, worker: Worker | None = None
 ) -> Deployment:
     """Loads the kernels and models. A replacement worker keeps to the `earlier` choices."""
 
     def attempt(kernels: Extension) -> tuple[Extension, Loader]:
-        loader = Loader(settings.models, kernels, earlier, Race(settings.math == "fast", worker))
+        fast = settings.math == "fast"
+        tuner = Autotuner(fast, worker.agree) if worker else Autotuner(fast)
+        loader = Loader(settings.models, kernels, earlier, tuner)
         if kernels.kind == "cuda" and loader.failure:
             raise RuntimeError(loader.failure)
         return kernels, loader
@@ -45,7 +47,9 @@ def deploy(
     (kernels, loader), fallback = on_best_device(settings.device, attempt)
     if kernels.kind == "cuda" and (reason := extension.load("cpu").reason):
         fallback = f"The CPU has only the plain PyTorch reference. {reason}"
-    catalog = Catalog(loader.models, settings.default_model, loader.problems, earlier or Choices())
+    catalog = Catalog(
+        loader.models, settings.default_model, loader.problems, earlier or PinnedVersions()
+    )
     problems = "; ".join(catalog.problems)
     if not catalog.versions:
         raise SensorserveError(f"There is no model to serve in {settings.models}. {problems}")

@@ -4,7 +4,6 @@ Defines the series of a file in which each tag has its own times.
 """
 
 import difflib
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,13 +12,13 @@ import numpy as np
 import polars as pl
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.units import VALUE_WORD
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.time.timeline import Timeline
 
 MAX_COLUMNS = 2000
 OTHER_FILES = " (with the other files)"
 CELL_BYTES = 24  # The least that a cell takes in memory, as text and then as a number.
-VALUE_WORD = re.compile(r"(?i)(?:^|[ _])(?:value ?y?|val|wert)$")  # As in "Flow ValueY".
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ _FAR_WORSE = 5  # It needs no test, which a few wild rows would fail.
 
 
 @dataclass(frozen=True)
-class Rival:
+class LiveModelBaseline:
     """What the version in service makes of the training files."""
 
     version: str
@@ -31,14 +31,18 @@ class Rival:
     forgotten: list[float]  # Its sentinels that the new model will take for real values.
 
     @staticmethod
-    def of(version: str, predictor: Predictor, history: History, data: Dataset) -> "Rival":
+    def of(
+        version: str, predictor: Predictor, history: History, data: Dataset
+    ) -> "LiveModelBaseline":
         answers = answers_in_order(history, predictor, margins=False)
         forgotten = [
             each
             for each in predictor.card.missing_values
             if any(np.isin(v, sentinel_values([each])).any() for v in (data.readings, data.truth))
         ]
-        return Rival(version, predictor, {k: a.predictions for k, a in answers.items()}, forgotten)
+        return LiveModelBaseline(
+            version, predictor, {k: a.predictions for k, a in answers.items()}, forgotten
+        )
 
     def judge(self, outcome: Outcome) -> tuple[list[str], list[str]]:
         """Returns a line on each output, and the warnings."""

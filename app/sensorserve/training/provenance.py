@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 import sensorserve
 from sensorserve.common.durations import write_duration
-from sensorserve.model.card import ModelCard, Provenance, Source
+from sensorserve.model.card import ModelCard, Provenance, Source, running_conditions
 from sensorserve.model.format.file import Model
 from sensorserve.tables.options import Selection
 from sensorserve.tables.time.timeline import write_times
@@ -45,8 +45,19 @@ def provenance(files: Sequence[Path], selection: Selection, data: Dataset, seed:
     )
 
 
-def with_provenance(model: Model, origin: Provenance) -> Model:
-    return Model(model.network, replace(model.card, provenance=origin))
+def with_recipe(
+    model: Model, origin: Provenance, selection: Selection, time_zone: str | None
+) -> Model:
+    """Returns the model with its provenance and the rest of its recipe in its card."""
+    card = replace(
+        model.card,
+        provenance=origin,
+        average=selection.average,
+        lab_delay=selection.lab_delay,
+        time_zone=time_zone,
+        running_when=running_conditions(selection.where, model.card.inputs),
+    )
+    return Model(model.network, card)
 
 
 def was_trained_on(card: ModelCard, files: Sequence[Path]) -> Path | None:
@@ -57,18 +68,15 @@ def was_trained_on(card: ModelCard, files: Sequence[Path]) -> Path | None:
 
 def other_join(card: ModelCard, selection: Selection) -> str | None:
     """Says how its training rows were delayed and averaged, if these rows are not the same."""
-    if card.provenance is None:
+    same = (card.lab_delay, card.average) == (selection.lab_delay, selection.average)
+    if same or card.provenance is None:
         return None
-    own = [
-        each for each in card.provenance.filters if each.startswith(("--lab-delay", "--average"))
-    ]
-    if own == [*map(shlex.join, _join_flags(selection))]:
-        return None
-    return f"was trained with {' '.join(own) or 'no --lab-delay or --average'}, unlike these rows"
+    own = " ".join(map(" ".join, _join_flags(card)))
+    return f"was trained with {own or 'no --lab-delay or --average'}, unlike these rows"
 
 
-def _join_flags(selection: Selection) -> list[tuple[str, str]]:
-    lengths = {"--lab-delay": selection.lab_delay, "--average": selection.average}
+def _join_flags(join: Selection | ModelCard) -> list[tuple[str, str]]:
+    lengths = {"--lab-delay": join.lab_delay, "--average": join.average}
     return [(flag, write_duration(seconds)) for flag, seconds in lengths.items() if seconds]
 
 

@@ -14,6 +14,7 @@ from sensorserve.evaluation.metrics import measure
 from sensorserve.inference.intervals import distances
 from sensorserve.model.card import Accuracy, Margins, ModelCard, Widths, scaling
 from sensorserve.model.format.file import Model
+from sensorserve.model.format.network import Network
 from sensorserve.training.calibration.correction import choose_correction
 from sensorserve.training.calibration.intervals import calibrate_widths
 from sensorserve.training.calibration.sensor_limits import sensor_limits
@@ -92,7 +93,6 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
     responses, sensitivity = step_responses(scaled, final, plan.seconds)
     widths, judged = _widths(scaled, validation, best.answers, residuals, sensitivity)
     card = ModelCard(
-        activation=best.recipe.activation if best.recipe and plan.plain else "",
         inputs=data.inputs,
         outputs=data.outputs,
         description=description,
@@ -103,6 +103,7 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
         widths=widths,
         window=lags + 1,
         period=data.period,
+        verified=True,
     )
     card = replace(card, sensors=sensor_limits(card, data.readings, data.starts))
     if not plan.plain:  # Format 1 keeps the plain offset.
@@ -118,7 +119,10 @@ def train(data: Dataset, plan: Plan, description: str, missing: Sequence[float])
         ]
         card = replace(card, correction=found)
     return Outcome(
-        model=Model(as_regressor(final) if plan.plain else as_network(final, edges), card),
+        model=Model(
+            Network.of_regressor(as_regressor(final)) if plan.plain else as_network(final, edges),
+            card,
+        ),
         accuracy=accuracy,
         margins=margins,
         data=data,

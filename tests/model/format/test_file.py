@@ -12,12 +12,11 @@ import torch
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.inference.predictor import Predictor
-from sensorserve.model.compile import trace_regressor
 from sensorserve.model.format.file import ModelFileError, encode_model, read_model
 from sensorserve.registry.folder import add_version, scan
 from tests.support.models import small_model
 
-FROZEN = Path(__file__).parents[1] / "fixtures/model-format-1.safetensors"
+FROZEN = Path(__file__).parents[2] / "fixtures/model-format-1.safetensors"
 
 
 def test_format_1_opens_whole():
@@ -34,9 +33,7 @@ def test_format_1_opens_whole():
         7,
         2,
     )
-    answers = Predictor(card, CpuRunner(trace_regressor(model.network)))(
-        np.array([[14.0, 2.0], [10.0, 9.0]])
-    )
+    answers = Predictor(card, CpuRunner(model.network.graph))(np.array([[14.0, 2.0], [10.0, 9.0]]))
     expected = [100 + 5 * 3 * 4.5, 100 + 5 * 3 * np.expm1(2 * np.expm1(-2) + 1)]
     np.testing.assert_allclose(answers.predictions[:, 0], expected, rtol=1e-6)
 
@@ -46,7 +43,7 @@ def test_format_1_with_a_full_card_opens_whole():
     model = read_model(FROZEN.with_stem("model-format-1-trained"))
     accuracy = model.card.accuracy
     assert (accuracy.baselines["linear"]["y"].mae, accuracy.without["b"]["y"].mae) == (4, 5)
-    predictor = Predictor(model.card, CpuRunner(trace_regressor(model.network)))
+    predictor = Predictor(model.card, CpuRunner(model.network.graph))
     # b is a sentinel. Its estimate is half of a, in scaled units.
     answers = predictor(readings := np.array([[14.0, 2.0], [14.0, -999]]))
     predictor.add_intervals(answers, [(None, readings)])
@@ -61,14 +58,14 @@ def test_a_model_survives_a_round_trip(tmp_path):
     again = read_model(add_version(tmp_path, "m", model))
     assert again.card == model.card
     torch.testing.assert_close(
-        again.network.state_dict(), model.network.state_dict(), rtol=0, atol=0
+        again.network.regressor.state_dict(), model.network.regressor.state_dict(), rtol=0, atol=0
     )
     assert torch.equal(state, torch.get_rng_state())
 
 
 DAMAGE = {
     "no sensorserve format version": lambda t, m, c: m.pop("sensorserve.format_version"),
-    "version is '3'.*upgrade": lambda t, m, c: m.update({"sensorserve.format_version": "3"}),
+    "version is '4'.*upgrade": lambda t, m, c: m.update({"sensorserve.format_version": "4"}),
     "output.bias holds NaN": lambda t, m, c: t["output.bias"].fill_(torch.nan),
     "input.bias is missing": lambda t, m, c: t.pop("input.bias"),
     "extra is unexpected": lambda t, m, c: t.update(extra=torch.ones(1)),
@@ -78,7 +75,7 @@ DAMAGE = {
     "the same name": lambda t, m, c: c["inputs"][0].update(name="b"),
     "margins do not fit": lambda t, m, c: c.update(margins={"complete": [1], "without": []}),
     "positive definite": lambda t, m, c: c.update(precision=[[1, 1], [1, 0]]),
-    "activation must be": lambda t, m, c: c.update(activation="snake"),
+    "activation must be": lambda t, m, c: m.update({"sensorserve.activation": "snake"}),
 }
 
 
@@ -100,7 +97,7 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, message):
 
 
 def test_a_pickle_is_refused(tmp_path):
-    torch.save(small_model().network.state_dict(), tmp_path / "1.safetensors")
+    torch.save(small_model().network.regressor.state_dict(), tmp_path / "1.safetensors")
     with pytest.raises(ModelFileError, match="not a whole safetensors file"):
         read_model(tmp_path / "1.safetensors")
 

@@ -58,7 +58,7 @@ async def get_drift(
     """Each asset's offsets, recent errors, interval coverage and alarms. It needs no database."""
     service, now, assets = service_of(request), time.time(), {}
     model = await service.describing(name, version)
-    for key, state in sorted(model.assets.copy().items()):
+    for key, state in sorted(service.feedback.assets(model).copy().items()):
         if not asset or asset == key:
             outputs = state.drift_at(now)
             assets[key] = AssetDrift(

@@ -105,6 +105,10 @@ class ModelInfo(BaseModel):
     sensor_checks: SensorChecks | None = Field(description="null if it has no limits for them")
     window: int = Field(description="The rows that each answer needs, its own included")
     period: float | None = Field(description="Seconds between the training rows, and a window's")
+    average: float = Field(description="Seconds over which each training row was averaged")
+    lab_delay: float = Field(description="Seconds by which a lab value's time follows its readings")
+    time_zone: str | None = Field(description="The zone of training times that had none")
+    running_when: list[str] = Field(description="Conditions that every training row's inputs met")
     provenance: Provenance | None = Field(description="How `train` made it")
     release: Release | None = Field(description="null while the newest version serves by itself")
     limits: Limits
@@ -156,7 +160,7 @@ def _describe(service: Service, model: ServedModel) -> ModelInfo:
         | typical_history(model.card),
         intervals=model.card.margins is not None,
         sensor_checks=_sensor_checks(model.card),
-        **msgspec.to_builtins(model.card) | {"verified": model.card.is_verified},
+        **msgspec.to_builtins(model.card),
     )
 
 
@@ -177,7 +181,7 @@ def _release(service: Service, own: Versions) -> Release | None:
     live, shadow = own.current, None
     if live and own.shadow:
         rows, disagreement = shadow_totals(service.metrics.counted(), live, own.shadow)
-        lab = lab_errors(live, own.shadow)
+        lab = lab_errors(*map(service.feedback.assets, (live, own.shadow)))
         version, window = own.shadow.version, own.shadow.card.window
         shadow = Shadow(
             version=version, window=window, rows=rows, disagreement=disagreement, lab=lab

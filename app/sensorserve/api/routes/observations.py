@@ -26,7 +26,7 @@ from sensorserve.feedback.observation import (
 )
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.reports import csv as export
-from sensorserve.serving.lab.prediction_log import lab_join
+from sensorserve.serving.service import Service
 
 
 class Stored(BaseModel):
@@ -73,13 +73,16 @@ async def add_observation(request: Request, name: str) -> Receipt:
     new, timed = parse_observation(await RequestContext(request).read_body(LARGE_BYTES), model.card)
     if not new.features:
         new = await service.records.with_readings(name, service.catalog.versions_of(name), new)
-    elif any(join := lab_join(model.card)):
+    elif any(join := (model.card.lab_delay, model.card.average)):
         new.source = Source(*join, doubt=None, gave_readings=False)
     known = await service.feedback.add(name, new)
     if known and not _is_repeat(known, new if timed else replace(new, time=known.time)):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
     model = service.catalog.current.get(name, model)  # Only a loaded version gets the value.
-    stored, state = _stored(model, known or new), model.assets.get(new.asset)
+    stored, state = (
+        _stored(service, model, known or new),
+        service.feedback.assets(model).get(new.asset),
+    )
     if service.feedback.problem:
         stored.not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
     elif failure := service.feedback.failures.get((model, new.asset)):
@@ -113,7 +116,7 @@ async def list_observations(
     position = (int(after.split("_")[0]), int(after.split("_")[1])) if after else None
     page = await service.feedback.page(selection, position, limit + 1, oldest_first=False)
     return Listing(
-        observations=[_stored(model, observation) for _, observation in page[:limit]],
+        observations=[_stored(service, model, observation) for _, observation in page[:limit]],
         next="_".join(map(str, page[limit - 1][0])) if len(page) > limit else None,
     )
 
@@ -131,7 +134,7 @@ async def export_observations(
     """Exports them, the oldest first, as a file that `sensorserve train` reads."""
     service = service_of(request)
     model = await service.find(name, version)
-    card, judged = model.card, {} if implausible else model.assets
+    card, judged = model.card, {} if implausible else service.feedback.assets(model)
     selection = Selection(name, asset or None, start, end)
     first = await service.feedback.page(selection, None, _EXPORT_ROWS, oldest_first=True)
 
@@ -164,7 +167,7 @@ async def withdraw_observation(
     model = service.catalog.find(name)
     if (found := await service.feedback.withdraw(name, id, reason or None)) is None:
         raise NotFoundError(f"{name} has no observation {id!r}.")
-    return _stored(model, found)
+    return _stored(service, model, found)
 
 
 def _is_repeat(known: Observation, new: Observation) -> bool:
@@ -173,8 +176,8 @@ def _is_repeat(known: Observation, new: Observation) -> bool:
     return known == replace(new, units=known.units, source=known.source)
 
 
-def _stored(model: ServedModel, observation: Observation) -> Stored:
-    state = model.assets.get(observation.asset)
+def _stored(service: Service, model: ServedModel, observation: Observation) -> Stored:
+    state = service.feedback.assets(model).get(observation.asset)
     refusals = state.not_applied(observation) if state and not observation.withdrawn else {}
     return Stored(
         **asdict(observation), history_rows=observation.history_rows, not_applied=refusals

@@ -10,10 +10,9 @@ from typing import Any, cast
 
 import torch
 
-from sensorserve.common.arrays import Indices
 from sensorserve.compiler.graph import Graph, Node, Shape, leaves
 from sensorserve.compiler.passes.convolutions import as_linear_layers
-from sensorserve.compiler.passes.fusion_rules import RULES, NotRowWiseError, require, shape_of
+from sensorserve.compiler.passes.fusion_rules import RULES, NotRowWiseError, Rows, require, shape_of
 from sensorserve.compiler.passes.library_calls import to_library
 from sensorserve.compiler.passes.simplify import simplify
 from sensorserve.compiler.runtime.program_call import ProgramCall
@@ -60,7 +59,7 @@ class _Run:
 
     def __init__(self, readers: dict[Node, set[Node]]) -> None:
         self.calls: dict[Node, None] = {}
-        self._readers, self._rows = readers, Indices({}, [])
+        self._readers, self._rows = readers, Rows({}, [])
 
     def take(self, call: Node) -> bool:
         """Adds the call if it is row-wise, and the program stays within the kernels' limits."""

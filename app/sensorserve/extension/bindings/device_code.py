@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sensorserve.common.arrays import Codes, Float32Array, Float64Array
-from sensorserve.extension.bindings.host_code import Codes, c_struct, prepare_program
+from sensorserve.extension.bindings.host_code import c_struct, prepare_program
 
 DEVICE = "cuda"
 _LANES, _LANE_BYTES = 2, 2 << 20

@@ -15,7 +15,11 @@ from sensorserve.feedback.correction.bias_filter import (
     BiasFilter,
     Point,
 )
-from sensorserve.feedback.correction.gaussian_process import SAMPLES, Process, usual_gap
+from sensorserve.feedback.correction.gaussian_process import (
+    SAMPLES,
+    ResidualGaussianProcess,
+    usual_gap,
+)
 from sensorserve.inference.correction import Surface
 from sensorserve.model.card import CorrectionSettings, conformal_index
 
@@ -110,7 +114,9 @@ def adapt(
         _, points, _, own = zip(*samples[start:], strict=True)
         residuals = np.array([each.residual for each in own]) - level
         spread = bias_filter.validation.margin or math.inf
-        process = Process(settings, times[start:], np.array(points), residuals, spread)
+        process = ResidualGaussianProcess(
+            settings, times[start:], np.array(points), residuals, spread
+        )
         surface, hindcasts = process.surface(level, limit), process.hindcasts(known[start:] - start)
         # It has nothing to say of a step's own values, nor of any that it knew too little for.
         informed = known[start:] - start >= (STEP_VALUES if start or steps else 0)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sensorserve.common.arrays import Float64Array, Indices
-from sensorserve.inference.correction import Surface, nearness
+from sensorserve.inference.correction import Surface, kernel
 from sensorserve.model.card import CorrectionSettings
 
 SAMPLES = 128  # The latest so many make the correction.
@@ -23,7 +23,7 @@ def usual_gap(times: Float64Array) -> float | None:
     return float(gaps[3 * len(gaps) // 4]) if len(gaps := gaps[gaps > 0]) else None
 
 
-class Process:
+class ResidualGaussianProcess:
     def __init__(
         self,
         settings: CorrectionSettings,
@@ -64,7 +64,7 @@ class Process:
 
     def _covariance(self, times: Float64Array, points: Float64Array) -> Float64Array:
         everywhere, nearby = self._fading(np.abs(times[:, None] - self._times))
-        return everywhere + nearby * nearness(points, self._points)
+        return everywhere + nearby * kernel(points, self._points)
 
     def _fading(self, ages: Float64Array) -> tuple[Float64Array, Float64Array]:
         own = self._settings

@@ -44,8 +44,10 @@ class AssetState:
     def drift_at(self, now: float) -> dict[str, Drift]:
         return {name: each.at(now) for name, each in self.drift.items()}
 
-    def stale_note(self, now: float) -> str:
-        """It is on the request's path, so the words are kept."""
+    def stale_note(self, now: float) -> str | None:
+        """Returns a note if the last lab values are too old. Every request calls it."""
+        if now <= self.stale_from:
+            return None
         return next(note for since, note in self._stale_notes if now > since)
 
     @cached_property

@@ -8,7 +8,7 @@ import numpy as np
 from sensorserve.common.arrays import Float64Array
 from sensorserve.errors import ModelError
 from sensorserve.feedback.observation import Observation
-from sensorserve.inference.correction import axes_of, places
+from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import FLAG_CODES, InferenceResult
 from sensorserve.inference.windows import Series
@@ -62,7 +62,10 @@ def _predict(
     if checked:
         mark_faults(predictor, series, result)
     filled, own = predictor.without_gaps(readings), result.predictions
-    located = zip(*(places(axes_of(card, i), filled, own[:, i]) for i in outputs), strict=True)
+    located = zip(
+        *(operating_points(operating_point_axes(card, i), filled, own[:, i]) for i in outputs),
+        strict=True,
+    )
     doubts = _doubts(predictor, observations, result)
     found = [*map(Predicted, own.tolist(), doubts, located, shapes)]
     for i in np.flatnonzero(result.short) if result.short is not None else ():

@@ -22,16 +22,20 @@ from sensorserve.model.format.graph_json import (
     encode_graph,
     parse_graph,
 )
-from sensorserve.model.format.network import MAX_SAMPLES, GraphNetwork, measure_shapes
+from sensorserve.model.format.network import MAX_SAMPLES, Network, measure_shapes
 from sensorserve.model.format.row_independence import check_rows_are_independent
+from sensorserve.model.format.upgrade import (
+    ACTIVATION_KEY,
+    CARD_KEY,
+    FORMAT_VERSION,
+    GRAPH_KEY,
+    VERSION_KEY,
+    upgrade,
+)
 from sensorserve.model.regressor import SensorRegressor
+from sensorserve.ops.activations import activation_name
 
-_VERSION_KEY = "sensorserve.format_version"
-_CARD_KEY = "sensorserve.card"
-_GRAPH_KEY = "sensorserve.graph"
 _SAMPLES = "sample.inputs", "sample.outputs"
-
-Network = SensorRegressor | GraphNetwork  # Format 1 and format 2.
 
 
 class ModelFileError(SensorserveError):
@@ -40,27 +44,30 @@ class ModelFileError(SensorserveError):
 
 @dataclass(frozen=True)
 class Model:
+    """The contents of a model file."""
+
     network: Network
     card: ModelCard
 
 
 def encode_model(model: Model) -> bytes:
-    network, metadata = model.network, {_CARD_KEY: msgspec.json.encode(model.card).decode()}
-    if isinstance(network, GraphNetwork):
-        metadata[_GRAPH_KEY], tensors = encode_graph(network.graph)
-        samples = network.inputs.contiguous(), network.outputs.contiguous()
-        tensors |= zip(_SAMPLES, samples, strict=True)
-        return safetensors.torch.save(tensors, metadata | {_VERSION_KEY: "2"})
-    state = network.state_dict()
-    tensors = {name: value.to("cpu", torch.float32).contiguous() for name, value in state.items()}
-    return safetensors.torch.save(tensors, metadata | {_VERSION_KEY: "1"})
+    """Returns the bytes of the model's file, in the current format."""
+    network, card = model.network, msgspec.json.encode(model.card).decode()
+    metadata = {VERSION_KEY: str(FORMAT_VERSION), CARD_KEY: card}
+    if network.regressor:
+        metadata[ACTIVATION_KEY] = activation_name(network.regressor.activation) or ""
+        tensors = network.regressor.state_dict()
+    else:
+        metadata[GRAPH_KEY], tensors = encode_graph(network.reference)
+        tensors |= zip(_SAMPLES, (network.inputs, network.outputs), strict=True)
+    return safetensors.torch.save({k: v.contiguous() for k, v in tensors.items()}, metadata)
 
 
 def is_model_file(path: Path) -> bool:
     """Returns whether the file claims to be a model file, of any format version."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return _VERSION_KEY in (file.metadata() or {})
+            return VERSION_KEY in (file.metadata() or {})
     except (OSError, safetensors.SafetensorError):
         return False
 
@@ -68,26 +75,26 @@ def is_model_file(path: Path) -> bool:
 def read_model(path: Path, provide: Callable[[NeededOp], None] = lambda _: None) -> Model:
     """Reads a model. `provide` is asked to register each plug-in op that it calls."""
     with _opened(path) as file:
-        metadata = file.metadata() or {}
-        card = _read_card(metadata)
+        metadata, card = _read_metadata(file)
         # Copies, because these tensors map the file, which may be replaced under us.
         tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-        if metadata[_VERSION_KEY] == "1":
-            return Model(_regressor(tensors, card), card)
-        stored = parse_graph(metadata.get(_GRAPH_KEY, "{}"))
+        if ACTIVATION_KEY in metadata:
+            return Model(_regressor_network(metadata[ACTIVATION_KEY], tensors, card), card)
+        stored = parse_graph(metadata.get(GRAPH_KEY, "{}"))
         for needed in stored.plugins:
             provide(needed)
         return Model(_graph_network(stored, tensors, card), card)
 
 
 def read_card(path: Path) -> ModelCard:
+    """Reads a model's card, and none of its weights."""
     with _opened(path) as file:
-        return _read_card(file.metadata() or {})
+        return _read_metadata(file)[1]
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """Opens the file, and words whatever goes wrong while it is open."""
+    """Opens the file, and turns any failure while it is open into a ModelFileError."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for a writer.
             raise OSError("it is not a regular file")
@@ -105,21 +112,12 @@ def _opened(path: Path) -> Iterator[Any]:
         raise ModelFileError(f"{path} is not a usable model: {reason}") from error
 
 
-def _read_card(metadata: dict[str, str]) -> ModelCard:
-    version = metadata.get(_VERSION_KEY)
-    if version is None:
-        raise ValueError("it has no sensorserve format version; use `sensorserve import`")
-    if version not in ("1", "2"):
-        raise ValueError(
-            f"its format version is {version[:20]!r}, and this release reads 1 and 2; "
-            "upgrade sensorserve"
-        )
-    return msgspec.json.decode(metadata.get(_CARD_KEY, "{}"), type=ModelCard)
+def _read_metadata(file: Any) -> tuple[dict[str, str], ModelCard]:
+    metadata = upgrade(file.metadata() or {})
+    return metadata, msgspec.json.decode(metadata.get(CARD_KEY, "{}"), type=ModelCard)
 
 
-def _graph_network(
-    stored: StoredGraph, tensors: dict[str, Tensor], card: ModelCard
-) -> GraphNetwork:
+def _graph_network(stored: StoredGraph, tensors: dict[str, Tensor], card: ModelCard) -> Network:
     row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
     samples = []
     for name, shape in zip(_SAMPLES, (row, (len(card.outputs),)), strict=True):
@@ -129,25 +127,23 @@ def _graph_network(
         samples.append(found)
     if not 1 <= len(samples[0]) == len(samples[1]) <= MAX_SAMPLES:
         raise ValueError(f"it should have 1 to {MAX_SAMPLES} sample rows, each with its outputs")
-    network = GraphNetwork(decode_graph(stored, tensors), *samples)
-    measure_shapes(network.graph, row)
-    (output,) = network.graph.outputs
+    network = Network(decode_graph(stored, tensors), samples[0], samples[1])
+    measure_shapes(network.reference, row)
+    (output,) = network.reference.outputs
     if (output.shape, output.dtype) != ((None, len(card.outputs)), torch.float32):
         raise ValueError(f"its graph should give {len(card.outputs)} float32 values for each row")
     check_rows_are_independent(network)
     return network
 
 
-def _regressor(tensors: dict[str, Tensor], card: ModelCard) -> SensorRegressor:
+def _regressor_network(activation: str, tensors: dict[str, Tensor], card: ModelCard) -> Network:
     if card.window != 1:
-        raise ValueError("format 1 has no window")
+        raise ValueError("a SensorRegressor has no window")
     if "input.bias" not in tensors:
         raise ValueError("input.bias is missing")
     width, depth = tensors["input.bias"].numel(), max(1, len(tensors) // 2 - 1)
     with torch.device("meta"):  # Allocates nothing, and leaves the random generator alone.
-        network = SensorRegressor(
-            len(card.inputs), width, len(card.outputs), depth, card.activation
-        )
+        network = SensorRegressor(len(card.inputs), width, len(card.outputs), depth, activation)
     expected = network.state_dict()
     for name in sorted(expected.keys() | tensors.keys()):
         if name not in tensors or name not in expected:
@@ -160,4 +156,4 @@ def _regressor(tensors: dict[str, Tensor], card: ModelCard) -> SensorRegressor:
         if not tensor.isfinite().all():
             raise ValueError(f"{name} holds NaN or infinity")
     network.load_state_dict(tensors, assign=True)
-    return network
+    return Network.of_regressor(network)

@@ -1,4 +1,4 @@
-"""A stored graph, with the rows that prove it: what it takes to trust one."""
+"""A model's network: its graph, and the sample rows that every load checks it on."""
 
 import operator
 from dataclasses import dataclass
@@ -11,35 +11,59 @@ from torch._ops import OpOverload
 
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
 from sensorserve.compiler.runtime.compiled import Interpreter
+from sensorserve.model.compile import trace_regressor
+from sensorserve.model.regressor import SensorRegressor, linear_layers
 from sensorserve.ops.plugins import plugin_of
 
-MAX_SAMPLES = 64
+MAX_SAMPLES = 64  # In a file.
+_REGRESSOR_SAMPLES = 1301
 MAX_VALUES = 2**25  # In any one result, for each row.
 
 
 @dataclass(frozen=True)
-class GraphNetwork:
-    """`outputs` is what the original module gave for `inputs`. All are float32."""
+class Network:
+    """A graph with sample rows. `outputs` is what the original module gave for `inputs`."""
 
-    graph: Graph
-    inputs: Tensor  # [rows, inputs] or [rows, window, inputs]
-    outputs: Tensor  # [rows, outputs]
+    reference: Graph  # In stock PyTorch and plug-in ops, so it shares no code with our kernels.
+    inputs: Tensor  # float32 [rows, inputs], or [rows, window, inputs]
+    outputs: Tensor  # float32 [rows, outputs]
+    regressor: SensorRegressor | None = None  # The module itself, if it is one of ours.
+
+    @staticmethod
+    def of_regressor(regressor: SensorRegressor) -> "Network":
+        """Returns the module's network, with random sample rows."""
+        nodes, activation = [Node()], regressor.activation
+        for layer in linear_layers(regressor):
+            if nodes[1:]:
+                nodes.append(Node(activation, (nodes[-1],)))
+            weights = layer.weight.detach(), layer.bias.detach()
+            nodes.append(Node(torch.ops.aten.linear.default, (nodes[-1], *weights)))
+        graph, generator = Graph(nodes[:1], nodes[1:], nodes[-1:]), torch.Generator().manual_seed(0)
+        x = 2 * torch.randn(_REGRESSOR_SAMPLES, regressor.input.in_features, generator=generator)
+        return Network(graph, x, Interpreter(graph)(x)[0], regressor)
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The graph to compile. A SensorRegressor's comes from `torch.compile`."""
+        return trace_regressor(self.regressor) if self.regressor else self.reference
 
     @property
     def window(self) -> int:
+        """The rows that each answer needs."""
         return self.inputs.shape[1] if self.inputs.dim() == 3 else 1
 
-    def run_plainly(self, x: Tensor) -> Tensor:
-        """Runs each call as it is stored, uncompiled, in float32 or float64.
+    @torch.no_grad()
+    def run_reference(self, x: Tensor) -> Tensor:
+        """Runs the reference graph, uncompiled, in x's dtype: float32 or float64.
 
         A plug-in's reference stands in for its op where it can.
         """
-        run = self._wide if x.dtype == torch.float64 else Interpreter(self.graph, _plain_op)
+        run = self._wide if x.dtype == torch.float64 else Interpreter(self.reference, _plain_op)
         return run(x)[0]  # type: ignore[no-any-return]
 
     @cached_property
     def _wide(self) -> Interpreter:
-        graph = self.graph.rewritten(lambda call: call.mapped(_widened))
+        graph = self.reference.rewritten(lambda call: call.mapped(_widened))
         return Interpreter(graph, lambda call: partial(_call_widely, _plain_op(call)))
 
 

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.model.format.allowed_ops import FACTORIES
-from sensorserve.model.format.network import GraphNetwork
+from sensorserve.model.format.network import Network
 
 # They may name the rows' dimension, but only to move it.
 _KEEP_ROWS = {"transpose", "permute", "unsqueeze", "squeeze", "unflatten", "stack"}
@@ -23,11 +23,11 @@ _TOLERANCE = 1e-5
 _WHY = "Requests are batched together, so one caller's rows would change another's answer"
 
 
-def check_rows_are_independent(network: GraphNetwork) -> None:
+def check_rows_are_independent(network: Network) -> None:
     """Raises ValueError unless they are. The graph must have its shapes."""
-    _check_shapes(network.graph)
+    _check_shapes(network.reference)
     x = network.inputs[torch.arange(_ROWS) % len(network.inputs)].double()
-    together = network.run_plainly(x)
+    together = network.run_reference(x)
     size = together.abs().amax(0).clamp(min=1e-30)
     for how, found in _in_other_company(network, x):
         if (
@@ -85,8 +85,8 @@ def _counts_rows(index: Any) -> bool:
     return index.dtype == torch.bool or (isinstance(index, Node) and index.name == "aten.arange")
 
 
-def _in_other_company(network: GraphNetwork, x: Tensor) -> Iterator[tuple[str, Tensor]]:
-    run = network.run_plainly
+def _in_other_company(network: Network, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+    run = network.run_reference
     yield "when its row is alone", torch.cat([run(row[None]) for row in x])
     yield "with the order of the rows", run(x.flip(0)).flip(0)
     for value in (math.nan, 1e9, -1e9):

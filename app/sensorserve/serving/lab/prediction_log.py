@@ -7,13 +7,12 @@ from datetime import timedelta
 from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING
 
-from sensorserve.common.durations import parse_duration
 from sensorserve.errors import InvalidError
 from sensorserve.feedback.observation import Observation, Selection, Source, pack_history
 from sensorserve.feedback.prediction_record import Record, mean_of
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.catalog import Versions
-from sensorserve.serving.lab.service import FeedbackService, in_thread
+from sensorserve.serving.lab.service import LabService, in_thread
 from sensorserve.settings import Settings
 
 if TYPE_CHECKING:
@@ -22,20 +21,8 @@ if TYPE_CHECKING:
 _PERIOD_TOLERANCE = 0.1
 
 
-def lab_join(card: ModelCard) -> tuple[float, float]:
-    """Returns the seconds of `--lab-delay` and of `--average` that the model was trained with."""
-    flags = (
-        dict(each.partition(" ")[::2] for each in card.provenance.filters)
-        if card.provenance
-        else {}
-    )
-    return parse_duration(flags.get("--lab-delay", "0")), parse_duration(
-        flags.get("--average", "0")
-    )
-
-
-class RecordService:
-    def __init__(self, settings: Settings, feedback: FeedbackService) -> None:
+class PredictionLog:
+    def __init__(self, settings: Settings, feedback: LabService) -> None:
         self._settings, self._feedback = settings, feedback
         self._writer, self._reader = (ThreadPoolExecutor(1, "records") for _ in range(2))
 
@@ -52,7 +39,7 @@ class RecordService:
     async def with_readings(self, name: str, own: Versions, sample: Observation) -> Observation:
         """Gives a lab value its recorded readings, joined by time as `train` joined them."""
         card, asset = own.shown.card, sample.asset
-        lag, average = lab_join(card)
+        lag, average = card.lab_delay, card.average
         end = sample.time - timedelta(seconds=lag)
         if not (found := await self.read(lambda store: store.during(name, asset, end, average))):
             message = (

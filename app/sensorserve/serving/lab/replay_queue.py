@@ -6,9 +6,10 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from sensorserve.feedback.correction.fit import HISTORY
-from sensorserve.feedback.correction.replay import replay
+from sensorserve.feedback.correction.replay import AssetState, replay
 from sensorserve.feedback.observation import NO_CONTROLS, Observation
 from sensorserve.feedback.storage.location import StoreError
 from sensorserve.inference.served_model import ServedModel
@@ -37,11 +38,13 @@ class Progress:
 class ReplayQueue:
     """Keeps the assets that wait for a replay, and works through them.
 
-    Only one thread may call `catch_up`. Others may read `progress`, and nothing else.
+    Only one thread may call `catch_up`. Others may read `progress` and `states`, and nothing else.
     """
 
     def __init__(self) -> None:
         self.progress = Progress()
+        # Weak, so that a request under way keeps its version's corrections through a reload.
+        self.states = WeakKeyDictionary[ServedModel, dict[str, AssetState]]()
         self._backlog = OrderedDict[Key, set[ServedModel]]()
         self._known: set[ServedModel] = set()
         self._failures: dict[tuple[ServedModel, str], str] = {}
@@ -68,12 +71,13 @@ class ReplayQueue:
         controls = store.controls(name, asset)
         latest = cache(partial(_history, store, (name, asset), controls.frozen_revision))
         for model in self._backlog[name, asset] & self._known:
+            assets = self.states.setdefault(model, {})
             try:
                 history = latest(tuple(model.predictor.outputs))
                 if any(history.values()) or controls != NO_CONTROLS:
-                    model.assets[asset] = replay(model.predictor, history, controls)
+                    assets[asset] = replay(model.predictor, history, controls)
                 else:
-                    model.assets.pop(asset, None)
+                    assets.pop(asset, None)
                 self._failures.pop((model, asset), None)
             except (StoreError, MemoryError):
                 raise
@@ -91,7 +95,9 @@ class ReplayQueue:
         if fresh := models if restored else models - self._known:
             stored = store.changes(0)[1]
             for model in fresh:
-                for asset in {a for name, a in stored if name == model.name} | model.assets.keys():
+                for asset in {a for name, a in stored if name == model.name} | {
+                    *self.states.get(model, ())
+                }:
                     self._backlog.setdefault((model.name, asset), set()).add(model)
         for key in changed:
             own = catalog.versions.get(key[0])

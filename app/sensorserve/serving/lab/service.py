@@ -1,6 +1,6 @@
 """Keeps the served models' offsets in step with the database.
 
-Predictions only read `ServedModel.assets`. All else runs in threads, so they never wait for it.
+Predictions only read `assets`. All else runs in threads, so they never wait for it.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
+from sensorserve.feedback.correction.replay import AssetState
 from sensorserve.feedback.observation import Controls, Observation, Position, Selection
 from sensorserve.feedback.storage.location import (
     StoreError,
@@ -39,7 +40,7 @@ _PATIENCE_SECONDS = 10  # Longer than the database's own waits, whose errors say
 Result = TypeVar("Result")
 
 
-class FeedbackService:
+class LabService:
     """Stores and lists lab values, and polls for those that other workers have stored."""
 
     def __init__(self, settings: Settings, catalog: Catalog, worker: Worker | None) -> None:
@@ -64,6 +65,10 @@ class FeedbackService:
     def failures(self) -> dict[tuple[ServedModel, str], str]:
         """Why the lab values of a model and asset could not be replayed."""
         return self._queue.progress.failures
+
+    def assets(self, model: ServedModel) -> dict[str, AssetState]:
+        """Returns the version's correction for each asset. Another thread may change the dict."""
+        return self._queue.states.get(model) or {}
 
     async def start(self) -> None:
         """Migrates the database, however long that takes, and replays it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sensorserve.inference.served_model import ServedModel
+from sensorserve.feedback.correction.replay import AssetState
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,13 @@ class LabErrors:
     shadow_raw_mae: float
 
 
-def lab_errors(live: ServedModel, candidate: ServedModel) -> dict[str, LabErrors]:
+def lab_errors(
+    live: dict[str, AssetState], candidate: dict[str, AssetState]
+) -> dict[str, LabErrors]:
     """Uses each asset's latest values. One counts unless both versions found it implausible."""
     sizes: dict[str, list[Sequence[float]]] = {}
-    for asset, state in live.assets.copy().items():
-        theirs = other.misses if (other := candidate.assets.get(asset)) else {}
+    for asset, state in live.copy().items():
+        theirs = other.misses if (other := candidate.get(asset)) else {}
         for output in state.misses.keys() & theirs.keys():
             ours = state.misses[output]
             pairs = [(a, b) for key, a in ours.items() if (b := theirs[output].get(key))]

@@ -7,13 +7,13 @@ from itertools import groupby, pairwise
 
 import polars as pl
 
-from sensorserve.common.units import split_header
+from sensorserve.common.units import VALUE_WORD, split_header
 from sensorserve.tables.columns.quality_codes import as_codes, is_quality
 from sensorserve.tables.columns.roles import is_timestamp, why_not_an_input
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.series import Series, series_of
-from sensorserve.tables.table import VALUE_WORD, Field, Table
+from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time.detect import (
     find_timeline,
     is_paperwork,

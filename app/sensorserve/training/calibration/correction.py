@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array
-from sensorserve.feedback.correction.gaussian_process import SAMPLES, Process
+from sensorserve.feedback.correction.gaussian_process import SAMPLES, ResidualGaussianProcess
 from sensorserve.model.card import MAX_AXES, CorrectionSettings
 
 _LEAST_SAMPLES, _WANTED_SAMPLES = 60, 200
@@ -60,7 +60,9 @@ def choose_correction(
             own, theirs = (
                 values[r][:, settings.columns] * settings.weights for r in (rows, tested)
             )
-            process = Process(settings, rows.astype(float), own, residuals[rows], spread)
+            process = ResidualGaussianProcess(
+                settings, rows.astype(float), own, residuals[rows], spread
+            )
             counts = np.repeat(np.arange(1, len(rows) + 1), len(ahead))
             misses.append(residuals[tested] - process.forecasts(theirs, counts))
         return float(np.abs(np.concatenate(misses)).mean())

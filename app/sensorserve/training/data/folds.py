@@ -66,7 +66,7 @@ def _apart(data: Dataset, rows: Indices, others: Indices, lags: int) -> Indices:
     return rows[~near]
 
 
-class Judge:
+class BlockScorer:
     """Scores answers for the folds' validation rows, end to end.
 
     It scores blocks of rows, since the errors of neighbouring rows are not independent.

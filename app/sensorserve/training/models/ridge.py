@@ -11,7 +11,7 @@ from torch import Tensor
 from sensorserve.common.arrays import Float32Array, Indices
 from sensorserve.evaluation.metrics import spaced
 from sensorserve.training.data.dataset import plausible_range
-from sensorserve.training.data.folds import Fold, Judge, first_within_noise
+from sensorserve.training.data.folds import BlockScorer, Fold, first_within_noise
 
 _PENALTIES = (100, 10, 1, 0.1, 1e-2, 1e-3, 1e-4, 1e-5)  # For each row.
 _RANKED_COLUMNS, _RANKING_VALUES = 48, 2_000_000
@@ -69,7 +69,7 @@ class RidgeSearch:
             for fold, ranking in zip(folds, self.rankings, strict=True)
         ]
         held_out = [x[fold.validation] for fold in folds]
-        judge = Judge(np.concatenate([y[fold.validation] for fold in folds]))
+        judge = BlockScorer(np.concatenate([y[fold.validation] for fold in folds]))
 
         def answers(models: Sequence[Linear]) -> Float32Array:
             return np.concatenate([m(rows) for m, rows in zip(models, held_out, strict=True)])

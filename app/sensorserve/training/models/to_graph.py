@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.model.card import FLOAT32_MAX
-from sensorserve.model.format.network import GraphNetwork, measure_shapes
+from sensorserve.model.format.network import Network, measure_shapes
 from sensorserve.model.regressor import SensorRegressor, linear_layers
 from sensorserve.ops.program.steps import MAX_SLOTS
 from sensorserve.training.models.blend import Ensemble, Fitted
@@ -54,7 +54,7 @@ def as_regressor(model: Fitted) -> SensorRegressor:
     return network
 
 
-def as_network(model: Fitted, edges: list[int]) -> GraphNetwork:
+def as_network(model: Fitted, edges: list[int]) -> Network:
     """Its samples' outputs are from the training code, so that every load checks the graph."""
     call, given, window = _Calls(), Node(), edges[-1]
     spans = [(window - far, window - near) for near, far in pairwise(edges)]
@@ -76,7 +76,7 @@ def as_network(model: Fitted, edges: list[int]) -> GraphNetwork:
     outputs = model(np.stack([samples[:, slice(*span)].mean(axis=1) for span in spans], axis=1))
     inputs = torch.from_numpy(samples).squeeze(1)
     measure_shapes(graph, inputs.shape[1:])
-    return GraphNetwork(graph, inputs, torch.from_numpy(outputs))
+    return Network(graph, inputs, torch.from_numpy(outputs))
 
 
 def _members(

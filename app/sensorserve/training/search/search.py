@@ -14,13 +14,13 @@ import numpy as np
 from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.errors import SensorserveError
 from sensorserve.extension.bindings.fit_code import BATCH_ROWS
-from sensorserve.training.data.folds import Fold, Judge, first_within_noise
+from sensorserve.training.data.folds import BlockScorer, Fold, first_within_noise
 from sensorserve.training.data.lag_features import Scaled
 from sensorserve.training.models.blend import Ensemble, Fitted
 from sensorserve.training.models.mlp import Recipe
 from sensorserve.training.models.ridge import RidgeSearch, rank_sensors
 from sensorserve.training.models.to_graph import MOST_COLUMNS, most_bins
-from sensorserve.training.search.trials import Lesson, Plan, Trainer
+from sensorserve.training.search.trials import FoldData, Plan, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +58,9 @@ class Search:
         self._scaled, self._folds, self._plan = scaled, folds, plan
         self.trainer = Trainer(scaled, plan, deadline)
         self._ridge = ridge = RidgeSearch(scaled.x, scaled.y, folds, plan.seconds)
-        self._judge = Judge(np.concatenate([scaled.y[fold.validation] for fold in folds]))
+        self._judge = BlockScorer(np.concatenate([scaled.y[fold.validation] for fold in folds]))
         self._lessons = [
-            Lesson(i, fold.fitting, ridge.rankings[i], ridge.models[i])
+            FoldData(i, fold.fitting, ridge.rankings[i], ridge.models[i])
             for i, fold in enumerate(folds)
         ]
         none = np.zeros(scaled.y.shape[1], np.float32)
@@ -105,7 +105,7 @@ class Search:
     def refit(self, trial: Trial) -> Fitted:
         rows = np.arange(len(self._scaled.y))
         ranking = rank_sensors(self._scaled.x, self._scaled.y, rows)
-        lesson = Lesson(len(self._folds), rows, ranking, self._ridge.refit(rows, ranking))
+        lesson = FoldData(len(self._folds), rows, ranking, self._ridge.refit(rows, ranking))
         if trial.recipe is None:
             return Fitted(lesson.linear)
         ((_, (ensemble,)),) = self.trainer.fit([trial.recipe], [lesson], 0.1, must=1)

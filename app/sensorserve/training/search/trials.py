@@ -40,7 +40,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class FoldData:
     """Rows to fit to, with what is already known from them alone."""
 
     number: int
@@ -69,7 +69,7 @@ class Trainer:
     def fit(
         self,
         recipes: Sequence[Recipe],
-        lessons: Sequence[Lesson],
+        lessons: Sequence[FoldData],
         progress: float,
         *,
         must: int = 0,
@@ -83,7 +83,7 @@ class Trainer:
         ]
         per_step = progress / max(1, sum(recipe.steps for recipe, *_ in jobs))
 
-        def attempt(job: tuple[Recipe, Lesson, int]) -> Ensemble | None:
+        def attempt(job: tuple[Recipe, FoldData, int]) -> Ensemble | None:
             try:
                 return self._fit_member(*job, per_step, hurried=job[0] not in recipes[:must])
             except _OutOfTimeError:
@@ -106,7 +106,7 @@ class Trainer:
                 )
 
     def _fit_member(
-        self, recipe: Recipe, lesson: Lesson, member: int, per_step: float, *, hurried: bool
+        self, recipe: Recipe, lesson: FoldData, member: int, per_step: float, *, hurried: bool
     ) -> Ensemble:
         started, done = time.monotonic(), 0
 
@@ -130,7 +130,7 @@ class Trainer:
             self._fitted[key] = fit.run(on_steps)
         return Ensemble(recipe, sensors, examples.encoding, [self._fitted[key]])
 
-    def _examples(self, recipe: Recipe, lesson: Lesson, sensors: Indices) -> Examples:
+    def _examples(self, recipe: Recipe, lesson: FoldData, sensors: Indices) -> Examples:
         scaled, random = self._scaled, np.random.default_rng(self._plan.seed)
         # A short fit would never see more rows than these.
         rows = lesson.rows[spaced(np.isfinite(scaled.y[lesson.rows]), 5000 + 64 * recipe.steps)]
