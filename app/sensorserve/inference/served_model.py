@@ -33,8 +33,8 @@ class ServedModel:
     later_routes: tuple[Route, ...] = ()  # For larger batches, in order.
 
     def uses(self, op: str) -> bool:
-        """Returns whether it depends on this op of the diagnostics. Two are the row program's."""
-        return ("row_program" if op == "packed_mlp" else op) in self.report.ops
+        """Returns whether the compiled model calls this op."""
+        return op in self.report.ops
 
     def route(self, rows: int) -> "Route | ServedModel":
         """Returns what has the `device` and the `predictor` for a batch of this size."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import numpy as np
@@ -43,20 +44,28 @@ class Column(Struct, frozen=True, kw_only=True):
         return self.mean if self.typical is None else self.typical
 
 
-class Errors(Struct, frozen=True):
+@dataclass(frozen=True)
+class Errors:
+    """One output's errors. `bias` is the mean of prediction minus truth."""
+
     mae: float
     rmse: float
     bias: float
 
 
-class Accuracy(Struct, frozen=True):
-    """Errors for each output, on rows that the measured network was not fitted to."""
+@dataclass(frozen=True)
+class Accuracy:
+    """Each output's errors, on rows that the measured network was not fitted to.
+
+    `baselines` has those of the `mean` and of a `linear` model on the same rows, and `without`
+    those with each input missing in turn.
+    """
 
     method: str
     rows: int
     outputs: dict[str, Errors]
-    baselines: dict[str, dict[str, Errors]] = {}  # "mean" and "linear", on the same rows.
-    without: dict[str, dict[str, Errors]] = {}  # With each input missing in turn.
+    baselines: dict[str, dict[str, Errors]] = field(default_factory=dict)
+    without: dict[str, dict[str, Errors]] = field(default_factory=dict)
 
 
 class Margins(Struct, frozen=True):
@@ -110,16 +119,20 @@ class CorrectionSettings(Struct, frozen=True, kw_only=True):
     pull: _Positive  # The most that one surprise counts for, in half-widths.
 
 
-class Source(Struct, frozen=True):
+@dataclass(frozen=True)
+class Source:
+    """A training file. A pipe has no `sha256`."""
+
     name: str
-    sha256: str | None  # None if it was a pipe.
+    sha256: str | None
 
 
-class Provenance(Struct, frozen=True, kw_only=True):
-    """How `train` made the model."""
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """How `train` made the model. `first` and `last` are the times of its rows with a target."""
 
     files: list[Source]
-    first: str | None  # The times of the first and the last row with a target.
+    first: str | None
     last: str | None
     filters: list[str]
     command: str
