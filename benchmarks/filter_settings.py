@@ -1,4 +1,4 @@
-"""Compares the offset filter's settings on 2011-2013 alone, leaving out one year at a time."""
+"""Compares the bias filter's settings on 2011-2013 alone, leaving out one year at a time."""
 
 import itertools
 import tempfile
@@ -16,10 +16,10 @@ GAINS, PULLS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6), (0.25, 0.5, 1, 3)
 
 
 def left_out(year: Path) -> list[tuple[np.ndarray, np.ndarray, bias_filter.ValidationResiduals]]:
-    """For each output: the raw predictions, the truth and the validation level."""
+    """Trains without this year, and returns each output's predictions, truth and validation."""
     with tempfile.TemporaryDirectory() as models:
         flags = "--target", "CO", "--target", "NOX", "--name", "m", "--models", models
-        sensorserve("train", *(each for each in YEARS if each != year), *flags)
+        sensorserve("train", *(other for other in YEARS if other != year), *flags)
         predictor = open_model(Path(models), "m", None).predictor
     table = np.loadtxt(year, delimiter=",", skiprows=1)
     raw = predictor(table[:, :9]).predictions.astype(float)
@@ -30,26 +30,27 @@ def left_out(year: Path) -> list[tuple[np.ndarray, np.ndarray, bias_filter.Valid
 
 
 def measure(
-    raw: np.ndarray, truth: np.ndarray, level: bias_filter.ValidationResiduals
+    raw: np.ndarray, truth: np.ndarray, validation: bias_filter.ValidationResiduals
 ) -> np.ndarray:
-    """The mean absolute error and the coverage, over several times of day for the sample."""
+    """Returns the MAE and the coverage, averaged over several times of day for the sample."""
     scores = []
     for start in range(0, 24, 3):
-        found = backtest(raw[start:], truth[start:], level, every=24, delay=4)
-        errors = np.abs(raw[start:] + found.offsets - truth[start:])
-        scores.append((errors.mean(), (errors <= found.margins).mean()))
+        run = backtest(raw[start:], truth[start:], validation, every=24, delay=4)
+        errors = np.abs(raw[start:] + run.offsets - truth[start:])
+        scores.append((errors.mean(), (errors <= run.margins).mean()))
     return np.mean(scores, axis=0)
 
 
 def main() -> None:
+    """Prints each setting's errors, the best first."""
     folds, results = [left_out(year) for year in YEARS], {}
     for bias_filter.GAIN, bias_filter.PULL in itertools.product(GAINS, PULLS):
         scores = [[measure(*output) for output in fold] for fold in folds]
         results[bias_filter.GAIN, bias_filter.PULL] = np.mean(scores, axis=0)
-    best = np.min([each[:, 0] for each in results.values()], axis=0)
+    best = np.min([result[:, 0] for result in results.values()], axis=0)
     print("| Gain | Pull | CO | NOX | Coverage | Over the best |\n|" + " --- |" * 6)
-    for (gain, pull), each in sorted(results.items(), key=lambda r: (r[1][:, 0] / best).mean()):
-        (co, nox), covered, excess = each[:, 0], each[:, 1].mean(), (each[:, 0] / best).mean() - 1
+    for (gain, pull), row in sorted(results.items(), key=lambda r: (r[1][:, 0] / best).mean()):
+        (co, nox), covered, excess = row[:, 0], row[:, 1].mean(), (row[:, 0] / best).mean() - 1
         print(f"| {gain} | {pull} | {co:.3f} | {nox:.3f} | {covered:.1%} | {excess:.2%} |")
 
 

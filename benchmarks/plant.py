@@ -1,4 +1,4 @@
-"""The sensor checks and the correction, on the turbine's years that they were not fitted to."""
+"""Measures the sensor checks and the correction on turbine data that they were not fitted to."""
 
 import json
 import tempfile
@@ -11,24 +11,28 @@ from sensorserve.inference.result import FROZEN
 from sensorserve.inference.sensor_checks import SensorChecks
 from sensorserve.model.format.file import read_card
 
-SEEDS, TWINS = (0, 1, 2, 3), ("GTEP", "TIT", "TAT", "TEY", "CDP")
+SEEDS, CORRELATED_INPUTS = (0, 1, 2, 3), ("GTEP", "TIT", "TAT", "TEY", "CDP")
 
 
 def files(*years: int) -> list[Path]:
+    """Returns the turbine's data files for these years."""
     return [Path(f"../shared/data/turbine/gt_{year}.csv") for year in years]
 
 
 def readings(*years: int) -> np.ndarray:
+    """Returns the nine inputs of these years' rows."""
     return np.vstack([np.loadtxt(path, delimiter=",", skiprows=1) for path in files(*years)])[:, :9]
 
 
 def train(models: str, name: str, years: list[Path], *flags: object) -> Path:
+    """Trains a model of both outputs, and returns its file."""
     targets = "--target", "CO", "--target", "NOX"
     sensorserve("train", *years, *targets, "--name", name, "--models", models, *flags)
     return Path(models, name, "1.safetensors")
 
 
-def sensors(path: Path) -> None:
+def print_sensor_checks(path: Path) -> None:
+    """Prints how often the checks flag healthy rows, and how well they name injected faults."""
     card, clean = read_card(path), readings(2013)
     checks, names = SensorChecks(card, card.sensors), [column.name for column in card.inputs]
     print(f"Clean rows flagged in 2013: {checks(clean[:0], clean).faults.any(axis=1).mean():.2%}")
@@ -38,17 +42,19 @@ def sensors(path: Path) -> None:
         dict(zip(names, (later > 0).sum(0).tolist(), strict=True)),
     )
     print("| Shifted, the worse way | Named | Named alone | Replaced |\n|" + " --- |" * 4)
-    for i in map(names.index, TWINS):
+    for i in map(names.index, CORRELATED_INPUTS):
         shares = []
         for sign in (1, -1):
             shifted = clean.copy()
             shifted[:, i] += sign * card.inputs[i].scale
-            found = checks(clean[:0], shifted)
-            named, alone = found.faults[:, i] > 0, (found.faults > 0).sum(axis=1) == 1
+            result = checks(clean[:0], shifted)
+            named, alone = result.faults[:, i] > 0, (result.faults > 0).sum(axis=1) == 1
             shares.append(
-                [named.mean(), (named & alone).mean(), np.isnan(found.series[1][:, i]).mean()]
+                [named.mean(), (named & alone).mean(), np.isnan(result.series[1][:, i]).mean()]
             )
-        print(f"| {names[i]} |", " | ".join(f"{each:.1%}" for each in np.min(shares, axis=0)), "|")
+        print(
+            f"| {names[i]} |", " | ".join(f"{share:.1%}" for share in np.min(shares, axis=0)), "|"
+        )
     delays = []
     for i in range(len(names)):
         for start in range(100, len(clean) - 100, 200):
@@ -59,19 +65,21 @@ def sensors(path: Path) -> None:
     print(f"A frozen sensor is named after at most {max(delays):g} rows")
 
 
-def correction(models: str, name: str) -> str:
+def backtest_cells(models: str, name: str) -> str:
+    """Returns the corrected error and coverage of each output, as table cells."""
     flags = "--models", models, "--lab-every", 24, "--lab-delay", 4, "--json"
-    found = json.loads(sensorserve("evaluate", name, *files(2014, 2015), *flags))["outputs"]
-    return " | ".join(f"{each['mae']:.3f}, {each['coverage']:.1%}" for each in found.values())
+    scores = json.loads(sensorserve("evaluate", name, *files(2014, 2015), *flags))["outputs"]
+    return " | ".join(f"{score['mae']:.3f}, {score['coverage']:.1%}" for score in scores.values())
 
 
 def main() -> None:
+    """Prints both tables."""
     with tempfile.TemporaryDirectory() as models:
-        sensors(train(models, "two-years", files(2011, 2012)))
+        print_sensor_checks(train(models, "two-years", files(2011, 2012)))
         print("| Seed | CO: error, coverage | NOX |\n|" + " --- |" * 3)
         for seed in SEEDS:
             train(models, f"seed-{seed}", files(2011, 2012, 2013), "--seed", seed)
-            print(f"| {seed} | {correction(models, f'seed-{seed}')} |", flush=True)
+            print(f"| {seed} | {backtest_cells(models, f'seed-{seed}')} |", flush=True)
 
 
 if __name__ == "__main__":

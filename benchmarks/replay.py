@@ -1,4 +1,4 @@
-"""Start-up time with many stored lab values on SQLite, and how soon SIGTERM ends such a start."""
+"""Measures start-up with many lab values in SQLite, and how soon SIGTERM ends such a start."""
 
 import json
 import signal
@@ -14,14 +14,14 @@ import numpy as np
 
 from benchmarks.load import serve
 from benchmarks.serving import MODEL, readings
-from sensorserve.feedback.storage.observations import Store
+from sensorserve.feedback.storage.observations import ObservationStore
 
 VALUES = 500  # For each asset: as many as are replayed.
 
 
 def fill(path: Path, assets: int) -> None:
     """Writes observations of both outputs, with the assets interleaved in time."""
-    with closing(Store(f"sqlite:///{path}")) as store:
+    with closing(ObservationStore(f"sqlite:///{path}")) as store:
         store.prepare()
     card, count = MODEL.card, assets * VALUES
     names = [column.name for column in card.inputs]
@@ -33,8 +33,8 @@ def fill(path: Path, assets: int) -> None:
         for n in range(1, count + 1)
     )
     values = (
-        (n, c.name, c.mean + c.scale * each)
-        for n, each in enumerate(noise, 1)
+        (n, c.name, c.mean + c.scale * deviation)
+        for n, deviation in enumerate(noise, 1)
         for c in card.outputs
     )
     counts = (("turbine", f"unit-{i}", VALUES, count) for i in range(assets))
@@ -51,6 +51,7 @@ def fill(path: Path, assets: int) -> None:
 
 
 def seconds_to_stop(folder: Path) -> float:
+    """Returns how long the service takes to end on SIGTERM during its replay."""
     command = [sys.executable, "-m", "sensorserve", "serve", "--port", "0"]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if "Replaying" in line or "running on" in line)
@@ -61,6 +62,7 @@ def seconds_to_stop(folder: Path) -> float:
 
 
 def main() -> None:
+    """Prints both times for each number of assets."""
     for assets in (1, 100, 1000):
         with tempfile.TemporaryDirectory() as name:
             fill(Path(name, "sensorserve.db"), assets)

@@ -1,4 +1,4 @@
-"""`sensorserve compare`."""
+"""`sensorserve compare` tests which of two versions is better."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from sensorserve.cli import selecting
+from sensorserve.cli.evaluate import SCORE_HEADERS, score_cells
 from sensorserve.cli.options import AsJson, ModelName, Models
 from sensorserve.cli.reading import reads_files
 from sensorserve.cli.show import figure, print_table, printable
@@ -44,9 +45,9 @@ def compare(
     from sensorserve.training.provenance import other_join, was_trained_on
 
     one, other = (open_model(models, name, version).predictor for version in (first, second))
-    ours, theirs = set(one.card.missing_values), set(other.card.missing_values)
-    # A version that lacks a sentinel must meet it, unless averaging would hide it from both.
-    sentinels = sorted(ours | theirs if selection.average else ours & theirs)
+    # A version that lacks a missing-value code gets it as a reading, unless it would be averaged.
+    combine = set.union if selection.average else set.intersection
+    sentinels = sorted(combine(set(one.card.missing_values), other.card.missing_values))
     history, notes, _ = selecting.read_rows(
         files,
         options.also_missing(sentinels),
@@ -56,40 +57,34 @@ def compare(
     )
     for note in notes:
         log.info("%s", note)
-    for version, each in (first, one), (second, other):
-        if seen := was_trained_on(each.card, lab or files):
+    for version, predictor in (first, one), (second, other):
+        if seen := was_trained_on(predictor.card, lab or files):
             log.warning("Version %d was trained on %s, which flatters it.", version, seen)
-        if why := other_join(each.card, selection):
+        if why := other_join(predictor.card, selection):
             log.warning("Version %d %s, which may be unfair to it.", version, why)
-    found = compare_on(history, one, other)
-    if left_out := sorted({*one.outputs, *other.outputs} - found.keys()):
+    results, versions = compare_on(history, one, other), (str(first), str(second))
+    if left_out := sorted({*one.outputs, *other.outputs} - results.keys()):
         log.info("Not compared, for lack of true values or of a match: %s", ", ".join(left_out))
-    versions = str(first), str(second)
     if as_json:
-        outputs = {k: asdict(c) | {"better": _better(c, versions)} for k, c in found.items()}
-        result = {"model": name, "versions": versions, "outputs": outputs}
-        print(json.dumps(result, indent=2, allow_nan=False))
+        outputs = {k: asdict(c) | {"better": _better(c, versions)} for k, c in results.items()}
+        document = {"model": name, "versions": versions, "outputs": outputs}
+        print(json.dumps(document, indent=2, allow_nan=False))
         return
     rows = [
-        [
-            *(output, version, f"{s.rows:,}"),
-            *map(figure, (s.mae, s.rmse, s.bias, s.r2)),
-            "" if s.coverage is None else f"{s.coverage:.1%}",
-        ]
-        for output, each in found.items()
-        for version, s in zip(versions, (each.first, each.second), strict=True)
+        [output, version, *score_cells(score)]
+        for output, result in results.items()
+        for version, score in zip(versions, (result.first, result.second), strict=True)
     ]
-    headers = ["Output", "Version", "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval"]
-    print_table(headers, rows, left=(0,))
-    print(printable("".join(f"\n{key}: {_verdict(c, versions)}" for key, c in found.items())))
+    print_table(["Output", "Version", *SCORE_HEADERS], rows, left=(0,))
+    print(printable("".join(f"\n{k}: {_verdict(c, versions)}" for k, c in results.items())))
 
 
-def _better(found: "Comparison", versions: tuple[str, str]) -> str | None:
-    return versions[found.mae_difference.mean < 0] if found.mae_difference.is_clear else None
+def _better(result: "Comparison", versions: tuple[str, str]) -> str | None:
+    return versions[result.mae_difference.mean < 0] if result.mae_difference.is_clear else None
 
 
-def _verdict(found: "Comparison", versions: tuple[str, str]) -> str:
-    test, better = found.mae_difference, _better(found, versions)
+def _verdict(result: "Comparison", versions: tuple[str, str]) -> str:
+    test, better = result.mae_difference, _better(result, versions)
     if test.p_value is None:
         text = "there are too few rows to tell."
     else:
@@ -98,7 +93,7 @@ def _verdict(found: "Comparison", versions: tuple[str, str]) -> str:
             f"{versions[1]}'s MAE minus version {versions[0]}'s is {figure(test.mean)} (95%: "
             f"{figure(test.lower)} to {figure(test.upper)}; p = {max(test.p_value, 1e-15):.2g})."
         )
-    for version, rows in zip(versions, found.unanswered, strict=True):
+    for version, rows in zip(versions, result.unanswered, strict=True):
         if rows:
             text += f" Left out {rows:,} rows that only version {version} could not answer."
     return text

@@ -1,4 +1,4 @@
-"""`sensorserve evaluate`."""
+"""`sensorserve evaluate` measures a model on files with true values."""
 
 import json
 import logging
@@ -17,8 +17,11 @@ from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
     from sensorserve.evaluation.evaluate import Evaluation
+    from sensorserve.evaluation.metrics import Score
 
 log = logging.getLogger(__name__)
+
+SCORE_HEADERS = "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval"
 
 
 @reads_files
@@ -70,59 +73,48 @@ def evaluate(
         lambda lab: [name for name in predictor.outputs if lab.get(name)] or predictor.outputs,
         predictor.card.window,
     )
-    if unlike := other_join(predictor.card, selection):
-        log.warning("Version %s %s, which may be unfair to it.", model.version, unlike)
+    if mismatch := other_join(predictor.card, selection):
+        log.warning("Version %s %s, which may be unfair to it.", model.version, mismatch)
     for note in notes:
         log.info("%s", note)
     rows = labelled_rows(history, predictor.card)
     if lab_every is None:
-        found = evaluate_model(predictor, rows)
+        result = evaluate_model(predictor, rows)
     else:
-        found = evaluate_with_lab(predictor, rows, lab_every, rows_late)
+        result = evaluate_with_lab(predictor, rows, lab_every, rows_late)
     if as_json:
-        result = {"model": name, "version": model.version, **asdict(found)}
-        print(json.dumps(result, indent=2, allow_nan=False))
+        document = {"model": name, "version": model.version, **asdict(result)}
+        print(json.dumps(document, indent=2, allow_nan=False))
         return
-    counts = ", ".join(f"{count:,} {quality}" for quality, count in found.quality.items())
-    print(f"{name} version {model.version} on {found.rows:,} rows: {counts}\n")
-    _show(found)
+    counts = ", ".join(f"{count:,} {quality}" for quality, count in result.quality.items())
+    print(f"{name} version {model.version} on {result.rows:,} rows: {counts}\n")
+    _show(result)
 
 
-def _show(found: "Evaluation") -> None:
+def score_cells(score: "Score") -> list[str]:
+    """Returns a table's cells for `SCORE_HEADERS`."""
+    figures = map(figure, (score.mae, score.rmse, score.bias, score.r2))
+    return [f"{score.rows:,}", *figures, "" if score.coverage is None else f"{score.coverage:.1%}"]
+
+
+def _show(evaluation: "Evaluation") -> None:
     from sensorserve.evaluation.evaluate import LabEvaluation
 
     rows, notes = [], []
-    for output, ours in found.outputs.items():
-        methods = {"model": ours}
-        if isinstance(found, LabEvaluation):
-            lab = found.lab[output]
-            methods = {
-                "corrected": ours,
-                "uncorrected": lab.uncorrected,
-                "last lab value": lab.last_lab_value,
-            }
-            row = lab.first_alarm_row
-            alarm = "no alarm" if row is None else f"the first alarm at row {row + 1:,}"
-            notes.append(
-                f"{output}: {lab.lab_values:,} lab values, {lab.not_applied:,} not applied; "
-                f"{alarm}."
-            )
-            if lab.doubtful:
-                notes[-1] += (
-                    f" {lab.doubtful:,} had readings that were missing, out of range or faulty."
-                )
-        for method, s in methods.items():
-            covered = "" if s.coverage is None else f"{s.coverage:.1%}"
-            rows.append(
-                [
-                    output,
-                    method,
-                    f"{s.rows:,}",
-                    *map(figure, (s.mae, s.rmse, s.bias, s.r2)),
-                    covered,
-                ]
-            )
-    headers = ["Output", "Method", "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval"]
-    print_table(headers, rows, left=(0, 1))
+    for output, score in evaluation.outputs.items():
+        if not isinstance(evaluation, LabEvaluation):
+            rows.append([output, "model", *score_cells(score)])
+            continue
+        lab = evaluation.lab[output]
+        rows.append([output, "corrected", *score_cells(score)])
+        rows.append([output, "uncorrected", *score_cells(lab.uncorrected)])
+        rows.append([output, "last lab value", *score_cells(lab.last_lab_value)])
+        row = lab.first_alarm_row
+        alarm = "no alarm" if row is None else f"the first alarm at row {row + 1:,}"
+        note = f"{output}: {lab.lab_values:,} lab values, {lab.not_applied:,} not applied; {alarm}."
+        if lab.doubtful:
+            note += f" {lab.doubtful:,} had readings that were missing, out of range or faulty."
+        notes.append(note)
+    print_table(["Output", "Method", *SCORE_HEADERS], rows, left=(0, 1))
     if notes:
         print(printable("\n".join(["", *notes])))

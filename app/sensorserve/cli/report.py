@@ -1,4 +1,4 @@
-"""`sensorserve report`."""
+"""`sensorserve report` compares the prediction log with the lab values."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,6 +8,7 @@ from typer import BadParameter, Option
 
 from sensorserve.cli.options import AsJson, ModelName
 from sensorserve.cli.show import figure, print_table
+from sensorserve.common.durations import write_duration
 from sensorserve.errors import SensorserveError
 
 if TYPE_CHECKING:
@@ -30,21 +31,22 @@ def report(
     """Compare the predictions that were served with the lab's values, and measure availability."""
     import msgspec
 
-    from sensorserve.evaluation.served import as_served
+    from sensorserve.evaluation.served import report_assets
     from sensorserve.feedback.observation import Selection
-    from sensorserve.feedback.storage.location import database_url, sqlite_file
-    from sensorserve.feedback.storage.observations import Store
-    from sensorserve.feedback.storage.predictions import RecordStore
+    from sensorserve.feedback.storage.location import locate
+    from sensorserve.feedback.storage.observations import ObservationStore
+    from sensorserve.feedback.storage.predictions import PredictionStore
 
     selection = Selection(name, asset or None, _time(start, "--from"), _time(end, "--to"))
     if selection.start and selection.end and selection.start >= selection.end:
         raise BadParameter("it must be after --from", param_hint="--to")
-    if (file := sqlite_file(url := database_url(database))) and not file.is_file():
-        raise SensorserveError(f"There is no database {file}. Give the service's as --database.")
-    store = Store(url, existed=True, migrates=False)
+    url, file = locate(database)
+    if file and not file.is_file():
+        raise SensorserveError(f"There is no database {file}.", hint="Name it with --database.")
+    store = ObservationStore(url, existed=True, migrates=False)
     try:
-        if not (assets := as_served(store, selection)):
-            known = ", ".join(map(repr, RecordStore(store).assets(name)[:20])) or "none"
+        if not (assets := report_assets(store, selection)):
+            known = ", ".join(map(repr, PredictionStore(store).assets(name)[:20])) or "none"
             raise SensorserveError(
                 f"Nothing is recorded for {name} in that selection. Its recorded assets: {known}."
             )
@@ -57,14 +59,13 @@ def report(
         try:
             write_page(out, render_served(name, assets))
         except (OSError, ValueError) as error:
-            raise SensorserveError(
-                f"{out} cannot be written: {getattr(error, 'strerror', error)}"
-            ) from None
+            cause = getattr(error, "strerror", error)
+            raise SensorserveError(f"{out} cannot be written: {cause}") from None
     if as_json:
         document = msgspec.to_builtins({"model": name, "assets": assets})
-        for own in document["assets"].values():
-            kept = "id", "time", "measured", "withdrawn"
-            own["withdrawn"] = [{key: each[key] for key in kept} for each in own["withdrawn"]]
+        kept = "id", "time", "measured", "withdrawn"
+        for entry in document["assets"].values():
+            entry["withdrawn"] = [{key: value[key] for key in kept} for value in entry["withdrawn"]]
         print(msgspec.json.format(msgspec.json.encode(document)).decode())
     else:
         _show(assets)
@@ -80,29 +81,21 @@ def _time(text: str | None, flag: str) -> datetime | None:
 
 
 def _show(assets: "dict[str, AssetReport]") -> None:
-    from sensorserve.common.durations import write_duration
-
     def share(value: float | None) -> str:
         return "" if value is None else f"{value:.1%}"
 
-    periods = [
-        [
-            *(asset, f"{own.start:%Y-%m-%d %H:%M}", f"{own.end:%Y-%m-%d %H:%M}"),
-            *(share(own.availability), *map(write_duration, own.seconds.values())),
-        ]
-        for asset, own in assets.items()
-    ]
+    periods, rows = [], []
+    for asset, period in assets.items():
+        times = (f"{time:%Y-%m-%d %H:%M}" for time in (period.start, period.end))
+        durations = map(write_duration, period.seconds.values())
+        periods.append([asset, *times, share(period.availability), *durations])
+        for output, score in period.outputs.items():
+            matched = f"{len(score.pairs):,} of {score.lab_values:,}"
+            errors = map(figure, (score.mae, score.rmse, score.bias, score.correlation))
+            shares = map(share, (score.relative_accuracy, score.coverage))
+            rows.append([asset, output, matched, *errors, *shares])
     states = "Good", "Uncertain", "Bad", "Stopped", "Unrecorded"
     print_table(["Asset", "From (UTC)", "To", "Availability", *states], periods, left=(0, 1, 2))
-    rows = [
-        [
-            *(asset, output, f"{len(o.pairs):,} of {o.lab_values:,}"),
-            *map(figure, (o.mae, o.rmse, o.bias, o.correlation)),
-            *map(share, (o.relative_accuracy, o.coverage)),
-        ]
-        for asset, own in assets.items()
-        for output, o in own.outputs.items()
-    ]
     print("" if rows else "\nThere is no lab value in this period.")
     if rows:
         figures = "MAE", "RMSE", "Bias", "Correlation", "Relative accuracy", "In 90% interval"

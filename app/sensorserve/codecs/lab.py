@@ -1,15 +1,10 @@
-"""Turns the body of a request that adds a lab value into an Observation.
-
-Turns the body of a request that sets an asset's controls into a change of them.
-
-Turns the body of a request that records predictions into Records.
-"""
+"""Decodes the request bodies for lab values, their controls and the prediction log."""
 
 import codecs
 import uuid
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
@@ -47,14 +42,17 @@ _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]*\Z")]
 _Duration = Annotated[str, Meta(max_length=40, description="Such as 4h or 3d")] | None
+_Body = TypeVar("_Body")
 
 
 class ObservationRequest(BaseModel):
+    """A lab value to add."""
+
     model_config = ConfigDict(extra="forbid")
 
     features: Annotated[list[Reading], Field(min_length=1)] | NamedRow | None = Field(
         default=None,
-        description="The readings at the time of the sample. If absent, the recorded ones.",
+        description="The readings at the time of the sample. By default, from the prediction log.",
     )
     history: Rows | None = Field(default=None, description="The rows before those, oldest first")
     measured: dict[str, _Measured] = Field(min_length=1, description="Any of the outputs, by name")
@@ -68,10 +66,7 @@ class ObservationRequest(BaseModel):
 
 
 def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
-    """Returns the observation, and whether the request gave its time.
-
-    If the request has no `features`, nor has the observation.
-    """
+    """Returns the lab value, whose `features` may be empty, and whether its time was given."""
     fields = [*ObservationRequest.model_fields]
     document = load_object(body.removeprefix(codecs.BOM_UTF8), fields, _without_repeats, "time")
     inputs, outputs = ([column.name for column in side] for side in (card.inputs, card.outputs))
@@ -80,15 +75,12 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     row = document.get("features", [None] * len(inputs))
     if isinstance(row, list) and len(row) == 1 and isinstance(row[0], list | dict):
         row = row[0]
-    if fault := bad_reading(row, ("features",), rows_allowed=False) or bad_history(
-        document.get("history")
-    ):
+    history = document.get("history")
+    if fault := bad_reading(row, ("features",), rows_allowed=False) or bad_history(history):
         raise fault
     readings = in_order(row, inputs, ("features",))
-    earlier = [
-        in_order(r, inputs, ("history", i)) for i, r in enumerate(document.get("history") or ())
-    ]
-    time = None if document.get("time") is None else sample_time(document["time"], "time")
+    earlier = [in_order(past, inputs, ("history", i)) for i, past in enumerate(history or ())]
+    time = None if document.get("time") is None else _parse_time(document["time"], "time")
     try:
         request = ObservationRequest.model_validate(document | {"features": readings, "time": time})
     except ValidationError as error:
@@ -117,35 +109,8 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     return observation, time is not None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Refuses a repeated key, whose first value would be acknowledged and lost."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise InvalidError((), "json_invalid", f"The body repeats the key {printable(key)!r}")
-        found[key] = value
-    return found
-
-
-def sample_time(text: object, field: str) -> datetime:
-    try:
-        return checked_time(parse_time(text), (field,))
-    except ValueError as error:
-        raise InvalidError((field,), "datetime_parsing", f"{field} {error}") from None
-
-
-def checked_time(time: datetime, place: Place) -> datetime:
-    """Returns it in UTC. A mistyped year would stay the newest, and keep its pull, for good."""
-    time = time.replace(tzinfo=time.tzinfo or UTC)
-    if not _EARLIEST <= time <= datetime.now(UTC) + timedelta(days=1):
-        raise InvalidError(
-            place, "time_range", f"{place[-1]} is before 1900, or over a day from now"
-        )
-    return time.astimezone(UTC)
-
-
 class ControlRequest(msgspec.Struct, forbid_unknown_fields=True):
-    """A field that is left out stays as it is, and null clears it."""
+    """A change to an asset's controls. A field that is left out stays, and null clears it."""
 
     asset: _Name | None = None
     limits: dict[str, Annotated[float, Meta(ge=0, le=1e30)] | None] | UnsetType | None = UNSET
@@ -158,17 +123,14 @@ class ControlRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 def parse_controls(body: bytes, card: ModelCard) -> tuple[str, Callable[[Controls, int], Controls]]:
     """Returns the asset, and a function from its controls and the revision to the new controls."""
-    try:
-        request = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=ControlRequest)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise struct_error(error) from None
+    request = _decode(body, ControlRequest)
     now, changes, outputs = datetime.now(UTC), dict[str, Any](), [c.name for c in card.outputs]
     for name in (request.limits or {}).keys() - outputs:
         raise unknown_key(("limits",), name, outputs, "output")
     if request.check_sensors is not UNSET:
         changes["check_sensors"] = request.check_sensors is not False
     if isinstance(request.reset, str):
-        changes["reset"] = sample_time(request.reset, "reset")
+        changes["reset"] = _parse_time(request.reset, "reset")
     elif request.reset is not UNSET:
         changes["reset"] = now if request.reset else None
     for field in ("stale_after", "lab_delay"):
@@ -194,39 +156,68 @@ def parse_controls(body: bytes, card: ModelCard) -> tuple[str, Callable[[Control
 
 
 class RecordRequest(msgspec.Struct, forbid_unknown_fields=True):
-    records: Annotated[list[Record], msgspec.Meta(min_length=1, max_length=MAX_RECORDS)]
+    """Served predictions to add to the prediction log."""
 
-
-_decode = msgspec.json.Decoder(RecordRequest).decode
+    records: Annotated[list[Record], Meta(min_length=1, max_length=MAX_RECORDS)]
 
 
 def parse_records(body: bytes, model: Versions) -> list[Record]:
-    """A record's names must be its version's. If that is gone, they are taken as they are."""
-    try:
-        records = _decode(body.removeprefix(codecs.BOM_UTF8)).records
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise struct_error(error) from None
+    """Returns the checked records. Their names must be their version's, if that still exists."""
+    records = _decode(body, RecordRequest).records
     columns = {
-        version: ([c.name for c in card.inputs], [c.name for c in card.outputs])
+        version: {"input": [c.name for c in card.inputs], "output": [c.name for c in card.outputs]}
         for version, card in model.cards.items()
     }
     sentinels = sentinel_values(model.shown.card.missing_values)
     latest = datetime.now(UTC) + MOST_AHEAD
-    for i, each in enumerate(records):
-        each.time = checked_time(each.time, ("records", i, "time"))
-        each.features = {k: None if v in sentinels else v for k, v in each.features.items()}
-        if each.time > latest:
+    for i, record in enumerate(records):
+        record.time = _checked_time(record.time, ("records", i, "time"))
+        record.features = {k: None if v in sentinels else v for k, v in record.features.items()}
+        if record.time > latest:
             message = "time is over five minutes from now. Check its zone"
             raise InvalidError(("records", i, "time"), "time_range", message)
-        if (each.quality == "bad") == any(v is not None for v in each.predictions.values()):
-            message = "A bad record has no values, and any other has some"
+        if (record.quality == "bad") == any(v is not None for v in record.predictions.values()):
+            message = "A bad record must have no predictions, and any other at least one"
             raise InvalidError(("records", i, "predictions"), "value_error", message)
-        if each.quality != "bad" and not (each.running and each.version):
-            message = "A record with no version, or of a stopped unit, is bad"
+        if record.quality != "bad" and not (record.running and record.version):
+            message = "A record with no version, or of a stopped unit, must be bad"
             raise InvalidError(("records", i, "quality"), "value_error", message)
-        if known := columns.get(each.version or ""):
+        if names := columns.get(record.version or ""):
             for field in ("features", "predictions", "lower", "upper"):
-                names, noun = (known[0], "input") if field == "features" else (known[1], "output")
-                for key in getattr(each, field).keys() - names:
-                    raise unknown_key(("records", i, field), key, names, noun)
+                side = "input" if field == "features" else "output"
+                for key in getattr(record, field).keys() - names[side]:
+                    raise unknown_key(("records", i, field), key, names[side], side)
     return records
+
+
+def _decode(body: bytes, shape: type[_Body]) -> _Body:
+    try:
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise struct_error(error) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a repeated key, whose first value would be acknowledged and lost."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise InvalidError((), "json_invalid", f"The body repeats the key {printable(key)!r}")
+        values[key] = value
+    return values
+
+
+def _parse_time(text: object, field: str) -> datetime:
+    try:
+        return _checked_time(parse_time(text), (field,))
+    except ValueError as error:
+        raise InvalidError((field,), "datetime_parsing", f"{field} {error}") from None
+
+
+def _checked_time(time: datetime, place: Place) -> datetime:
+    """Returns the time in UTC. A mistyped year would make a value the newest for good."""
+    time = time.replace(tzinfo=time.tzinfo or UTC)
+    if not _EARLIEST <= time <= datetime.now(UTC) + timedelta(days=1):
+        message = f"{place[-1]} is before 1900, or over a day from now"
+        raise InvalidError(place, "time_range", message)
+    return time.astimezone(UTC)

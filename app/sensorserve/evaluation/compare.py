@@ -1,13 +1,6 @@
-"""Tests whether one model's errors are smaller than another's on the same rows, in time order.
-
-This is Diebold and Mariano's test. Neighbouring rows are alike, so the variance of the mean comes
-from the series' slowest few cosines (Müller and Watson, 2015), which leaves a t statistic.
-
-Sets two versions side by side, on the rows that both can answer.
-"""
+"""Compares two versions on the rows that both can answer, and tests whether one is better."""
 
 import math
-from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,20 +12,19 @@ from sensorserve.common.missing import mark_missing
 from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.evaluate import require_float32
-from sensorserve.evaluation.metrics import Score, score
+from sensorserve.evaluation.metrics import SIGNIFICANCE, Score, score, t_critical_value, t_p_value
 from sensorserve.inference.predictor import Predictor
 from sensorserve.model.card import Column
 from sensorserve.tables.reshape.concat import History, readings_for
 
-LEAST_ROWS = 10
-LEVEL = 0.05
-_MOST_COSINES = 8
-_ROWS_A_COSINE = 8  # Counting only as many rows as are independent.
+_MIN_ROWS = 10
+_MAX_COSINES = 8
+_ROWS_PER_COSINE = 8  # In effective, independent rows.
 
 
 @dataclass(frozen=True)
 class PairedTest:
-    """The mean difference, its 95% interval and its two-sided p value. Few rows give only it."""
+    """A mean difference, with its 95% interval and two-sided p value. Few rows give only a mean."""
 
     mean: float
     lower: float | None = None
@@ -41,36 +33,36 @@ class PairedTest:
 
     @property
     def is_clear(self) -> bool:
-        return self.p_value is not None and self.p_value < LEVEL
+        """Whether the difference is significant at the 5% level."""
+        return self.p_value is not None and self.p_value < SIGNIFICANCE
 
 
 def paired_test(differences: Float64Array) -> PairedTest:
+    """Runs Diebold and Mariano's test on two models' differences in loss, in time order.
+
+    Neighbouring rows are correlated, so the standard error comes from the series' slowest few
+    cosines (Müller and Watson, 2015), which leaves a t statistic.
+    """
     count, mean = len(differences), float(differences.mean())
-    if count < LEAST_ROWS:
+    if count < _MIN_ROWS:
         return PairedTest(mean)
-    rest = differences - mean
-    if not (energy := float(rest @ rest)):
+    centred = differences - mean
+    if not (sum_of_squares := float(centred @ centred)):
         return PairedTest(mean, mean, mean, float(mean == 0))
-    alike = max(0, float(rest[1:] @ rest[:-1]) / energy)
-    independent = count * (1 - alike) / (1 + alike)
-    freedom = 2 * int(np.clip(independent / _ROWS_A_COSINE, 2, _MOST_COSINES) / 2)
+    autocorrelation = max(0, float(centred[1:] @ centred[:-1]) / sum_of_squares)
+    effective_rows = count * (1 - autocorrelation) / (1 + autocorrelation)
+    freedom = 2 * int(np.clip(effective_rows / _ROWS_PER_COSINE, 2, _MAX_COSINES) / 2)
     angles = np.pi * (np.arange(count) + 0.5) / count
-    waves = [rest @ np.cos(k * angles) for k in range(1, freedom + 1)]
-    error = max(math.sqrt(2 * np.square(waves).mean()) / count, 1e-150)
-    critical = bisect(range(10_000), -LEVEL, key=lambda t: -_p_value(t / 1000, freedom)) / 1000
-    p_value = _p_value(abs(mean) / error, freedom)
-    return PairedTest(mean, mean - critical * error, mean + critical * error, p_value)
-
-
-def _p_value(t: float, freedom: int) -> float:
-    """Returns both tails of Student's distribution, which for even degrees is a finite sum."""
-    angle = math.atan(t / math.sqrt(freedom))
-    terms = (math.comb(2 * k, k) * (math.cos(angle) / 2) ** (2 * k) for k in range(freedom // 2))
-    return max(0, 1 - math.sin(angle) * sum(terms))
+    projections = [centred @ np.cos(k * angles) for k in range(1, freedom + 1)]
+    standard_error = max(math.sqrt(2 * np.square(projections).mean()) / count, 1e-150)
+    margin = t_critical_value(freedom) * standard_error
+    return PairedTest(mean, mean - margin, mean + margin, t_p_value(mean / standard_error, freedom))
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Two versions' figures for one output, on the rows that both answered."""
+
     rows: int
     first: Score
     second: Score
@@ -87,27 +79,29 @@ class Answers:
 
 
 def compare_answers(truth: Float64Array, first: Answers, second: Answers) -> Comparison | None:
-    has = [np.isfinite(each.predictions - truth) for each in (first, second)]
-    if not (both := has[0] & has[1]).any():
+    """Compares two sets of answers for one output. It returns None if they share no row."""
+    errors = np.array([first.predictions - truth, second.predictions - truth])
+    answered = np.isfinite(errors)
+    if not (both := answered.all(axis=0)).any():
         return None
-    truth = np.where(both, truth, np.nan)
-    sizes = [np.abs(each.predictions - truth)[both] for each in (first, second)]
+    errors[:, ~both] = np.nan
     return Comparison(
         int(both.sum()),
-        score(first.predictions, truth, first.margins),
-        score(second.predictions, truth, second.margins),
-        paired_test(sizes[1] - sizes[0]),
-        (int((has[1] & ~both).sum()), int((has[0] & ~both).sum())),
+        score(errors[0], truth, first.margins),
+        score(errors[1], truth, second.margins),
+        paired_test(np.abs(errors[1, both]) - np.abs(errors[0, both])),
+        (int((answered[1] & ~both).sum()), int((answered[0] & ~both).sum())),
     )
 
 
 def common_outputs(first: Sequence[Column], second: Sequence[Column]) -> list[Column]:
+    """Returns the columns of `first` that `second` has too, with the same unit."""
     units = {column.name: column.unit for column in second}
     return [c for c in first if c.name in units and same_unit(c.unit, units[c.name])]
 
 
 def compare_on(history: History, first: Predictor, second: Predictor) -> dict[str, Comparison]:
-    """Each version gets the readings as they are, and applies only its own sentinels."""
+    """Compares two versions on each output. Each applies only its own missing-value codes."""
     outputs = common_outputs(first.card.outputs, second.card.outputs)
     if not outputs:
         raise SensorserveError("The two versions have no output with the same name and unit.")
@@ -115,19 +109,20 @@ def compare_on(history: History, first: Predictor, second: Predictor) -> dict[st
     truth = readings_for(history.table, outputs, measured=True)
     truth = mark_missing(truth, [*first.card.missing_values, *second.card.missing_values])
     require_float32(history.table.source, truth[history.kept])
-    answers, found = [answers_in_order(history, each) for each in (first, second)], {}
+    firsts, seconds = answers_in_order(history, first), answers_in_order(history, second)
+    comparisons = {}
     for column, values in zip(outputs, truth.T, strict=True):
-        if each := compare_answers(values, answers[0][column.name], answers[1][column.name]):
-            found[column.name] = each
-    if not found:
+        if comparison := compare_answers(values, firsts[column.name], seconds[column.name]):
+            comparisons[column.name] = comparison
+    if not comparisons:
         raise SensorserveError(f"{history.table.source} has no true value that both can predict.")
-    return found
+    return comparisons
 
 
 def answers_in_order(
     history: History, predictor: Predictor, *, margins: bool = True
 ) -> dict[str, Answers]:
-    """Returns each output's answers for the history's rows. One short of history has none."""
+    """Returns each output's answers for the history's rows. A row with no full window has NaN."""
     card, count = predictor.card, history.table.rows
     history, runs = replace(history, order=np.arange(count)).in_windows(card.window, card.period)
     readings = readings_for(history.table, card.inputs)

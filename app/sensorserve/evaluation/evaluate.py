@@ -6,9 +6,9 @@ import numpy as np
 
 from sensorserve.common.arrays import Float64Array
 from sensorserve.evaluation.metrics import Score, score
-from sensorserve.feedback.correction.backtest import Conditions, backtest
+from sensorserve.feedback.correction.backtest import RowDetails, backtest
 from sensorserve.feedback.correction.bias_filter import ValidationResiduals
-from sensorserve.feedback.correction.samples import mark_faults
+from sensorserve.feedback.correction.predictions import mark_faults
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import GOOD, QUALITIES, InferenceResult
@@ -20,6 +20,8 @@ from sensorserve.tables.reshape.concat import History, readings_for
 
 @dataclass(frozen=True)
 class Evaluation:
+    """How many rows had each quality, and each output's error figures."""
+
     rows: int
     quality: dict[str, int]
     outputs: dict[str, Score]
@@ -30,18 +32,21 @@ class LabelledRows:
     """A file's readings and true values, in time order. An output that it lacks is NaN."""
 
     readings: Float64Array
-    truth: Float64Array  # NaN too for a row that has too little history to be judged by.
+    truth: Float64Array  # It is NaN too for a row without a full window.
     runs: list[slice]
 
     @property
     def series(self) -> list[Series]:
+        """Each run of consecutive rows, as a predictor takes it."""
         return [(None, self.readings[run]) for run in self.runs]
 
     def predict(self, predictor: Predictor) -> InferenceResult:
+        """Returns the model's answers for all the rows."""
         return predictor.of_series(self.series)
 
 
 def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
+    """Picks the model's inputs and outputs from the files. It needs some true value."""
     history, runs = history.in_windows(card.window, card.period)
     table = history.table
     readings = readings_for(table, card.inputs)
@@ -58,16 +63,19 @@ def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
 
 
 def require_float32(source: str, truth: Float64Array) -> None:
+    """Refuses true values that are too large for float32."""
     if (extreme := float(np.nanmax(np.abs(truth), initial=0))) > FLOAT32_MAX:
-        raise TableError(f"{source} has a true value of size {extreme:g}; use --missing.")
+        message = f"{source} has a true value of size {extreme:g}, which no model can predict."
+        raise TableError(message, hint="If it stands for no value, use --missing.")
 
 
 def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
+    """Scores the model's own predictions, with no correction."""
     result, truth = rows.predict(predictor), rows.truth
     margins = predictor.margins(result, rows.series)
     counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
     scores = {
-        name: score(result.predictions[:, i], truth[:, i], _column(margins, i))
+        name: score(result.predictions[:, i] - truth[:, i], truth[:, i], _column(margins, i))
         for i, name in enumerate(predictor.outputs)
     }
     return Evaluation(len(truth), dict(zip(QUALITIES, counts, strict=True)), scores)
@@ -79,7 +87,7 @@ class LabBacktest:
 
     lab_values: int
     not_applied: int
-    doubtful: int  # Of those, the ones whose readings were.
+    doubtful: int  # How many of those had doubtful readings.
     first_alarm_row: int | None
     uncorrected: Score
     last_lab_value: Score
@@ -95,26 +103,23 @@ class LabEvaluation(Evaluation):
 def evaluate_with_lab(
     predictor: Predictor, rows: LabelledRows, every: int, delay: int
 ) -> LabEvaluation:
-    plain, result, truth = evaluate_model(predictor, rows), rows.predict(predictor), rows.truth
-    raw = result.predictions.astype(float)
-    card, checked = predictor.card, replace(result)
+    """Scores the model as if it had got every `every`th row's true values, `delay` rows late."""
+    plain, result = evaluate_model(predictor, rows), rows.predict(predictor)
+    card, raw, checked = predictor.card, result.predictions.astype(float), replace(result)
     mark_faults(predictor, rows.series, checked)
-    filled = predictor.without_gaps(rows.readings)
-    shapes, runs = predictor.shapes(result, rows.series), []
-    for i, own in enumerate(raw.T):
-        located = np.nan_to_num(operating_points(operating_point_axes(card, i), filled, own))
+    filled, widths = predictor.without_gaps(rows.readings), predictor.shapes(result, rows.series)
+    runs, scores, labs = [], {}, {}
+    for i, truth in enumerate(rows.truth.T):
+        points = np.nan_to_num(operating_points(operating_point_axes(card, i), filled, raw[:, i]))
+        details = RowDetails(checked.quality != GOOD, points, widths[:, i])
         settings = card.correction[i] if card.correction else None
-        conditions = Conditions(checked.quality != GOOD, located, shapes[:, i], settings)
         validation = ValidationResiduals.of(card, i)
-        runs.append(backtest(own, truth[:, i], validation, every, delay, conditions))
+        runs.append(backtest(raw[:, i], truth, validation, every, delay, details, settings))
     margins = predictor.margins(result, rows.series, np.column_stack([run.margins for run in runs]))
-    scores, labs = {}, {}
-    for i, (name, run) in enumerate(zip(predictor.outputs, runs, strict=True)):
-        scores[name] = score(raw[:, i] + run.offsets, truth[:, i], _column(margins, i))
-        held = score(run.held, truth[:, i])
-        labs[name] = LabBacktest(
-            run.lab_values, run.refused, run.doubtful, run.first_alarm, plain.outputs[name], held
-        )
+    for i, (name, run, truth) in enumerate(zip(predictor.outputs, runs, rows.truth.T, strict=True)):
+        scores[name] = score(raw[:, i] + run.offsets - truth, truth, _column(margins, i))
+        counts = run.lab_values, run.not_applied, run.doubtful, run.first_alarm
+        labs[name] = LabBacktest(*counts, plain.outputs[name], score(run.held - truth, truth))
     return LabEvaluation(plain.rows, plain.quality, scores, labs)
 
 

@@ -1,8 +1,14 @@
-"""Computes errors and intervals from predictions and true values. NaN in either skips a row."""
+"""Computes error figures, conformal intervals and Student's t.
 
+An error, or residual, is the prediction minus the true value. Rows where it is NaN are skipped.
+"""
+
+import math
+from bisect import bisect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,11 +16,12 @@ from sensorserve.common.arrays import Indices, Mask
 from sensorserve.model.card import COVERAGE, Accuracy, Column, Errors, Margins, conformal_index
 
 Values = NDArray[np.floating]
+SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Score:
-    """One output's error metrics. A metric is None where the rows cannot give it."""
+    """One output's error figures. A figure is None where the rows cannot give it."""
 
     rows: int
     mae: float | None = None
@@ -24,13 +31,16 @@ class Score:
     coverage: float | None = None
 
 
-def errors(residuals: Values) -> Errors:
-    known = residuals[np.isfinite(residuals)].astype(float)
-    return Errors(
-        mae=float(np.abs(known).mean()),
-        rmse=float(np.sqrt(np.square(known).mean())),
-        bias=float(known.mean()),
-    )
+def score(errors: Values, truth: Values | None = None, margins: Values | None = None) -> Score:
+    """Returns one output's error figures. `truth` adds R², and `margins` the coverage."""
+    if not (known := np.isfinite(errors)).any():
+        return Score(0)
+    values, r2 = errors[known].astype(float), None
+    mae, rmse = float(np.abs(values).mean()), float(np.sqrt(np.square(values).mean()))
+    if truth is not None and np.ptp(truth[known]) > 0 and (variance := float(truth[known].var())):
+        r2 = 1 - rmse**2 / variance
+    coverage = None if margins is None else float((np.abs(errors) <= margins)[known].mean())
+    return Score(len(values), mae, rmse, float(values.mean()), r2, coverage)
 
 
 def measure(
@@ -40,51 +50,38 @@ def measure(
     baselines: Mapping[str, Values],
     without: Iterable[Values],
 ) -> tuple[Accuracy, Margins]:
-    """Takes the inputs and outputs, and [rows, outputs] residuals: `without` for each input."""
+    """Returns the accuracy and the margins that a card stores.
+
+    `columns` are the inputs and the outputs. Residuals are [rows, outputs], and `without` has them
+    with each input missing in turn.
+    """
     inputs, outputs = ([column.name for column in side] for side in columns)
 
-    def by_output(found: Values) -> dict[str, Errors]:
-        return dict(zip(outputs, map(errors, found.T), strict=True))
+    def by_output(errors: Values) -> dict[str, Errors]:
+        scores = zip(outputs, map(score, errors.T), strict=True)
+        return {name: msgspec.convert(vars(figures), Errors) for name, figures in scores}
 
-    def margins(found: Values) -> list[float]:
-        return [*map(conformal_margin, found.T)]
+    def margins(errors: Values) -> list[float]:
+        return [*map(conformal_margin, errors.T)]
 
-    lost, wider = zip(*((by_output(each), margins(each)) for each in without), strict=True)
+    worse, wider = zip(*((by_output(e), margins(e)) for e in without), strict=True)
     accuracy = Accuracy(
         method,
         int(np.isfinite(residuals).any(axis=1).sum()),
         by_output(residuals),
-        baselines={name: by_output(each) for name, each in baselines.items()},
-        without=dict(zip(inputs, lost, strict=True)),
+        baselines={name: by_output(errors) for name, errors in baselines.items()},
+        without=dict(zip(inputs, worse, strict=True)),
     )
     return accuracy, Margins(margins(residuals), list(wider))
 
 
 def spaced(known: Mask, most: int) -> Indices:
-    """Returns rows from all over, with up to `most` of those in which each output is known."""
+    """Returns a random sample of rows, with about `most` for each column of `known`."""
     chosen, random = np.zeros(len(known), bool), np.random.default_rng(0)
-    draw = random.random(len(known))  # Not every nth, which could keep time with the plant.
+    draw = random.random(len(known))  # Not every nth, which could alias a cycle of the plant.
     for column in known.T:
         chosen |= column & (draw * column.sum() < most)
     return np.flatnonzero(chosen)
-
-
-def score(predictions: Values, truth: Values, margins: Values | None = None) -> Score:
-    """Returns one output's error metrics and, given `margins`, its intervals' coverage."""
-    residuals = predictions - truth
-    known = np.isfinite(residuals)
-    if not known.any():
-        return Score(0)
-    found, variance = errors(residuals), float(truth[known].var())
-    varies = np.ptp(truth[known]) > 0 and variance > 0
-    return Score(
-        int(known.sum()),
-        found.mae,
-        found.rmse,
-        found.bias,
-        r2=1 - found.rmse**2 / variance if varies else None,
-        coverage=None if margins is None else float((np.abs(residuals) <= margins)[known].mean()),
-    )
 
 
 def conformal_margin(residuals: Values, coverage: float = COVERAGE) -> float:
@@ -104,3 +101,18 @@ def later_coverage(residuals: Values, level: float = COVERAGE) -> float:
     """
     earlier, later = np.array_split(residuals[np.isfinite(residuals)], 2)
     return float((np.abs(later) <= conformal_margin(earlier, level)).mean())
+
+
+def t_p_value(t: float, freedom: int) -> float:
+    """Returns both tails of Student's t distribution, from its exact finite series."""
+    angle, is_odd = math.atan(abs(t) / math.sqrt(freedom)), freedom % 2
+    k = np.arange(1 + is_odd, freedom - 2, 2)
+    series = (freedom > 1) + float(np.cumprod(k / (k + 1) * math.cos(angle) ** 2).sum())
+    inside = math.sin(angle) * series
+    return max(0, 1 - (2 / math.pi * (angle + math.cos(angle) * inside) if is_odd else inside))
+
+
+def t_critical_value(freedom: int) -> float:
+    """Returns the 97.5% point of Student's t distribution, to nine decimals."""
+    billionths = range(13 * 10**9)
+    return bisect(billionths, -SIGNIFICANCE, key=lambda t: -t_p_value(t / 1e9, freedom)) / 1e9

@@ -1,16 +1,16 @@
-"""Compares what was served with the lab, and measures how much of the time it was there."""
+"""Compares the prediction log with the lab values, and measures availability."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
+from sensorserve.evaluation.metrics import Score, score, t_critical_value
 from sensorserve.feedback.observation import Observation, Selection
-from sensorserve.feedback.prediction_record import mean_of
-from sensorserve.feedback.storage.observations import Store
-from sensorserve.feedback.storage.predictions import RecordStore
+from sensorserve.feedback.prediction_record import Record, mean_of
+from sensorserve.feedback.storage.observations import ObservationStore
+from sensorserve.feedback.storage.predictions import PredictionStore
 
 _PAGE_ROWS = 1000
 
@@ -29,22 +29,22 @@ class Pair:
     version: str | None
 
 
-@dataclass(frozen=True)
-class OutputReport:
+@dataclass(frozen=True, kw_only=True)
+class OutputReport(Score):
+    """One output's error figures as served, with the pairs that they come from."""
+
+    correlation: float | None = None
+    relative_accuracy: float | None = None
     unit: str | None
     lab_values: int
-    unmatched: int  # No usable prediction stood at their time.
-    mae: float | None
-    rmse: float | None
-    bias: float | None  # The mean of predicted minus measured.
-    correlation: float | None
-    relative_accuracy: float | None
-    coverage: float | None
+    unmatched: int  # No usable prediction was current at their time.
     pairs: list[Pair]
 
 
 @dataclass(frozen=True)
 class AssetReport:
+    """One asset's availability and errors over a period."""
+
     start: datetime  # The period asked for, from the first record on and up to now.
     end: datetime
     seconds: dict[str, float]  # That were good, uncertain, bad, stopped and unrecorded.
@@ -53,96 +53,82 @@ class AssetReport:
     outputs: dict[str, OutputReport]
 
 
-def as_served(store: Store, selection: Selection) -> dict[str, AssetReport]:
-    """Returns a report for each asset that was being recorded before the selection's end."""
-    records, now, found = RecordStore(store), datetime.now(UTC), {}
-    for asset in [selection.asset] if selection.asset else records.assets(selection.model):
-        if (first := records.first_time(selection.model, asset)) is not None:
-            start, end = max(selection.start or first, first), min(selection.end or now, now)
-            if start < end:
-                found[asset] = _asset(store, records, Selection(selection.model, asset, start, end))
-    return found
+def report_assets(store: ObservationStore, selection: Selection) -> dict[str, AssetReport]:
+    """Returns a report for each asset that has a record from before the selection's end."""
+    log, now, model, reports = PredictionStore(store), datetime.now(UTC), selection.model, {}
+    for asset in [selection.asset] if selection.asset else log.assets(model):
+        first = log.first_time(model, asset) or now
+        start, end = max(selection.start or first, first), min(selection.end or now, now)
+        if start >= end:
+            continue
+        period = Selection(model, asset, start, end)
+        seconds = _seconds_by_state(log, period)
+        seconds["unrecorded"] = max(0, (end - start).total_seconds() - sum(seconds.values()))
+        running = sum(seconds.values()) - seconds["stopped"]
+        reports[asset] = AssetReport(
+            start,
+            end,
+            {state: round(total, 3) for state, total in seconds.items()},
+            (seconds["good"] + seconds["uncertain"]) / running if running > 1e-3 else None,
+            [*_observations(store, replace(period, withdrawn=True))],
+            _report_outputs(store, period),
+        )
+    return reports
 
 
-def _asset(store: Store, records: RecordStore, selection: Selection) -> AssetReport:
-    model, asset, start, end = selection.model, selection.asset, selection.start, selection.end
-    assert asset and start and end  # noqa: PT018
-    seconds = dict.fromkeys(("good", "uncertain", "bad", "stopped"), 0.0)
-    # The record that stood at the start counts from then on.
-    standing = records.page(replace(selection, start=None, end=start), None, 1)
-    whole = replace(selection, start=standing[0].time if standing else start)
-    before = records.seconds_by_state(replace(whole, end=start))
-    for state, each in records.seconds_by_state(whole).items():
-        seconds[state] = max(0, each - before.get(state, 0))
-    seconds["unrecorded"] = max(0, (end - start).total_seconds() - sum(seconds.values()))
-    wanted = sum(seconds.values()) - seconds["stopped"]
-    pairs, units = dict[str, list[Pair | None]](), dict[str, str]()
-    for sample in _observations(store, selection):
-        lag, average = (sample.source.lag, sample.source.average) if sample.source else (0, 0)
-        served = records.during(model, asset, sample.time - timedelta(seconds=lag), average)
-        units |= sample.units
-        for name, measured in sample.measured.items():
-            pair = None
-            if (predicted := mean_of([each.predictions for each in served], name)) is not None:
-                ends = (
-                    mean_of([getattr(r, side) for r in served], name) for side in ("lower", "upper")
-                )
-                quality = "good" if all(each.quality == "good" for each in served) else "uncertain"
-                pair = Pair(
-                    sample.time,
-                    sample.id,
-                    measured,
-                    predicted,
-                    next(ends),
-                    next(ends),
-                    quality,
-                    served[0].version,
-                )
-            pairs.setdefault(name, []).append(pair)
-    return AssetReport(
-        start,
-        end,
-        {state: round(each, 3) for state, each in seconds.items()},
-        (seconds["good"] + seconds["uncertain"]) / wanted if wanted > 1e-3 else None,
-        [*_observations(store, replace(selection, withdrawn=True))],
-        {name: _output(own, units.get(name)) for name, own in sorted(pairs.items())},
-    )
+def _seconds_by_state(log: PredictionStore, period: Selection) -> dict[str, float]:
+    """The record that was current at the period's start counts from then on."""
+    previous = log.page(replace(period, start=None, end=period.start), None, 1)
+    extended = replace(period, start=previous[0].time) if previous else period
+    whole, before = map(log.seconds_by_state, (extended, replace(extended, end=period.start)))
+    states = "good", "uncertain", "bad", "stopped"
+    return {state: max(0.0, whole.get(state, 0) - before.get(state, 0)) for state in states}
 
 
-def _observations(store: Store, selection: Selection) -> Iterator[Observation]:
+def _observations(store: ObservationStore, selection: Selection) -> Iterator[Observation]:
     after = None
     while page := store.page(selection, after, _PAGE_ROWS, oldest_first=True):
         yield from (observation for _, observation in page)
         after = page[-1][0]
 
 
+def _report_outputs(store: ObservationStore, period: Selection) -> dict[str, OutputReport]:
+    log, matches, units = PredictionStore(store), dict[str, list[Pair | None]](), dict[str, str]()
+    for sample in _observations(store, period):
+        lag, average = (sample.source.lag, sample.source.average) if sample.source else (0, 0)
+        time = sample.time - timedelta(seconds=lag)
+        served = log.during(period.model, sample.asset, time, average)
+        units |= sample.units
+        for output in sample.measured:
+            matches.setdefault(output, []).append(_pair(sample, output, served))
+    return {output: _report(matches[output], units.get(output)) for output in sorted(matches)}
+
+
+def _pair(sample: Observation, output: str, served: Sequence[Record]) -> Pair | None:
+    if (predicted := mean_of([record.predictions for record in served], output)) is None:
+        return None
+    lower = mean_of([record.lower for record in served], output)
+    upper = mean_of([record.upper for record in served], output)
+    quality = "good" if all(record.quality == "good" for record in served) else "uncertain"
+    measured, version = sample.measured[output], served[0].version
+    return Pair(sample.time, sample.id, measured, predicted, lower, upper, quality, version)
+
+
 @np.errstate(all="ignore")
-def _output(found: Sequence[Pair | None], unit: str | None) -> OutputReport:
-    pairs = [pair for pair in found if pair]
-    measured, predicted = np.array([(p.measured, p.predicted) for p in pairs]).reshape(-1, 2).T
-    errors, count, figures = predicted - measured, len(pairs), [math.nan] * 5
-    if count:
-        figures[:3] = np.abs(errors).mean(), np.sqrt(np.mean(errors**2)), errors.mean()
+def _report(matches: Sequence[Pair | None], unit: str | None) -> OutputReport:
+    pairs = [pair for pair in matches if pair]
+    rows = np.array([(p.measured, p.predicted, p.lower, p.upper) for p in pairs], float)
+    (measured, predicted, lower, upper), count = rows.reshape(-1, 4).T, len(pairs)
+    errors = predicted - measured
+    figures = dict(vars(score(errors, measured)))
+    if (has_interval := ~np.isnan(upper - lower)).any():
+        inside = (lower <= measured) & (measured <= upper)  # The two sides may differ in width.
+        figures["coverage"] = float(inside[has_interval].mean())
     if count > 2 and np.ptp(measured) and np.ptp(predicted):
-        figures[3] = np.corrcoef(measured, predicted)[0, 1]
+        figures["correlation"] = float(np.corrcoef(measured, predicted)[0, 1])
     if count > 1:
-        confidence = student_quantile(count - 1) * errors.std(ddof=1) / math.sqrt(count)
-        figures[4] = (abs(errors.mean()) + confidence) / np.abs(measured.mean())
-    mae, rmse, bias, correlation, accuracy = (
-        float(x) if math.isfinite(x) else None for x in figures
-    )
-    inside = [
-        p.lower <= p.measured <= p.upper
-        for p in pairs
-        if p.lower is not None and p.upper is not None
-    ]
-    coverage = sum(inside) / len(inside) if inside else None
-    counts = len(found), len(found) - count
-    return OutputReport(unit, *counts, mae, rmse, bias, correlation, accuracy, coverage, pairs)
-
-
-def student_quantile(freedom: int) -> float:
-    """Returns the 97.5% point of Student's t, whose density in atan(t / √n) is a power of cos."""
-    angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(freedom)), 4001)
-    mass = np.cumsum([0, *np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)])
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, angles))
+        bound = abs(errors.mean()) + t_critical_value(count - 1) * errors.std(ddof=1) / count**0.5
+        figures["relative_accuracy"] = float(bound / abs(measured.mean()))
+    finite = {k: value for k, value in figures.items() if value is not None and np.isfinite(value)}
+    total = len(matches)
+    return OutputReport(**finite, unit=unit, lab_values=total, unmatched=total - count, pairs=pairs)

@@ -1,1 +1,1 @@
-"""Lab values, the offsets that follow from them, and drift."""
+"""Lab values, the correction and drift alarms that follow from them, and the prediction log."""

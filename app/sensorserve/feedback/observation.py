@@ -1,7 +1,4 @@
-"""A lab value, with the readings at the time of its sample.
-
-What an operator has set for one asset's correction.
-"""
+"""A lab value with its sample's readings, and an operator's controls on the correction."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,13 +14,19 @@ from sensorserve.errors import SensorserveError
 from sensorserve.model.card import Column
 
 MAX_NAME = 128  # Characters in an asset's name or an id.
-EPOCH, MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 
-Position = tuple[int, int]  # An observation's place in time order: its microseconds and number.
+Position = tuple[int, int]  # An observation's microseconds and number, by which they are sorted.
 
 
 def microseconds(time: datetime) -> int:
-    return (time - EPOCH) // MICROSECOND
+    """Returns the time as the database stores it, in microseconds since 1970."""
+    return (time - _EPOCH) // _MICROSECOND
+
+
+def from_microseconds(count: int) -> datetime:
+    """Returns a stored time as a datetime in UTC."""
+    return _EPOCH + count * _MICROSECOND
 
 
 def parse_time(text: object) -> datetime:
@@ -36,18 +39,18 @@ def parse_time(text: object) -> datetime:
 
 
 class ConflictError(SensorserveError):
-    """The observation cannot join those that are stored."""
+    """A write conflicts with what is stored, or would exceed the limit on assets."""
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which of a model's observations or records to list. None leaves a part open."""
+    """Which of a model's observations or records to list. A field that is None matches all."""
 
     model: str
     asset: str | None = None
     start: datetime | None = None
     end: datetime | None = None  # Not included.
-    withdrawn: bool = False  # Those that were withdrawn, in place of the others.
+    withdrawn: bool = False  # Whether to list the withdrawn ones instead.
 
 
 def pack_history(inputs: Sequence[str], rows: Sequence[Sequence[float | None]]) -> str | None:
@@ -58,16 +61,18 @@ def pack_history(inputs: Sequence[str], rows: Sequence[Sequence[float | None]]) 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """Which recorded predictions belong to an observation."""
+    """Which records of the prediction log belong to a lab value."""
 
-    lag: float  # The last stood so many seconds before the sample's time.
+    lag: float  # The last was current this many seconds before the sample's time.
     average: float  # The seconds that they were averaged over.
     doubt: str | None  # What was wrong with them.
-    gave_readings: bool = True
+    gave_readings: bool = True  # False if the lab value came with its own.
 
 
 @dataclass(frozen=True, slots=True)
 class Withdrawal:
+    """When and why a lab value was withdrawn."""
+
     time: datetime
     reason: str | None
 
@@ -85,16 +90,18 @@ class Observation:
     history: str | None = None  # From `pack_history`. It stays text until a model needs it.
     source: Source | None = None
     # The store sets these.
-    number: int = field(default=0, compare=False)  # The revision that added it.
+    number: int = field(default=0, compare=False)  # The database revision that added it.
     received: datetime | None = field(default=None, compare=False)
     withdrawn: Withdrawal | None = field(default=None, compare=False)
 
     @property
-    def is_from_record(self) -> bool:
+    def is_from_log(self) -> bool:
+        """Whether its readings were taken from the prediction log."""
         return self.source is not None and self.source.gave_readings
 
     @property
     def history_rows(self) -> int:
+        """How many earlier rows are stored with it."""
         columns = msgspec.json.decode(self.history or "{}", type=dict[str, msgspec.Raw])
         return next((bytes(column).count(b",") + 1 for column in columns.values()), 0)
 
@@ -104,18 +111,22 @@ class Observation:
         absent = [None] * len(next(iter(columns.values()), ()))
         return np.array([columns.get(name, absent) for name in inputs], float).T
 
-    def fits(self, column: Column) -> bool:
+    def has(self, column: Column) -> bool:
         """Returns whether it has this column, in the same unit."""
         present = column.name in self.features or column.name in self.measured
         return present and same_unit(self.units.get(column.name), column.unit)
 
 
 class Controls(Struct, frozen=True):
+    """What an operator has set for one asset's correction."""
+
     limits: dict[str, float] = {}  # The largest size of each output's correction.
     frozen: datetime | None = None  # Since when.
     frozen_revision: int | None = None  # Values that were stored after it are not applied.
     reset: datetime | None = None  # Nor are samples from before it.
-    stale_after: float | None = None  # Seconds. None leaves these two to the lab's own rhythm.
+    stale_after: float | None = (
+        None  # Seconds. If None, these two are estimated from the lab values.
+    )
     lab_delay: float | None = None
     check_sensors: bool = True  # Whether a sample's readings must pass the sensor checks.
 

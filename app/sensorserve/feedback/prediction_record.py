@@ -1,4 +1,4 @@
-"""A prediction that was served, with the readings that it came from."""
+"""One entry of the prediction log."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -12,22 +12,23 @@ from sensorserve.inference.request import DEFAULT_ASSET
 from sensorserve.inference.result import FlagCode, Quality
 
 MAX_RECORDS = 5000  # In one request.
-MOST_AHEAD = timedelta(minutes=5)  # That another machine's clock may be.
-_LATE = timedelta(seconds=5)  # A stream takes about this long at most to store a record.
-
-_FAULTS = "frozen", "spike", "inconsistent"
+MOST_AHEAD = timedelta(minutes=5)  # How far ahead another machine's clock may run.
+_STORING_DELAY = timedelta(seconds=5)  # The longest that a stream takes to store a record.
+_SENSOR_FAULTS = "frozen", "spike", "inconsistent"
 
 Values = dict[str, float | None]
 _Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]*\Z")]
 
 
 class RecordedFlag(Struct, frozen=True, forbid_unknown_fields=True):
+    """A flag that a served prediction had, and the input that it is about."""
+
     input: str | None
     code: FlagCode
 
 
 class Record(Struct, kw_only=True, forbid_unknown_fields=True):
-    """Everything is by name, so that it outlives its version."""
+    """A served prediction with its readings. Values are by name, so it outlives its version."""
 
     asset: _Name = DEFAULT_ASSET
     time: Annotated[datetime, Meta(description="Without a zone it is UTC")]
@@ -45,22 +46,22 @@ class Record(Struct, kw_only=True, forbid_unknown_fields=True):
         | None
     ) = None
 
-    def stands_at(self, time: datetime) -> bool:
-        """Returns whether it was still the current one at that time, had none followed it."""
-        return self.time <= time <= self.time + timedelta(seconds=2 * self.period) + _LATE
+    def is_current_at(self, time: datetime) -> bool:
+        """Returns whether it can stand for this time. The next record may not be stored yet."""
+        return self.time <= time <= self.time + timedelta(seconds=2 * self.period) + _STORING_DELAY
 
     @property
     def doubt(self) -> str | None:
-        """What its readings cannot show by themselves. A gap or a value out of range, they can."""
+        """What was wrong with its readings, unless a model would flag that from them alone."""
         if not self.running:
             return "the unit was stopped"
-        faults = (f"{f.input} was flagged {f.code}" for f in self.flags if f.code in _FAULTS)
-        is_explained = self.quality == "good" or self.flags
-        return ", ".join(faults) or (
-            None if is_explained else f"they were recorded as {self.quality}"
-        )
+        faults = [f"{f.input} was flagged {f.code}" for f in self.flags if f.code in _SENSOR_FAULTS]
+        if self.quality != "good" and not self.flags:
+            return f"they were recorded as {self.quality}"
+        return ", ".join(faults) or None
 
 
 def mean_of(rows: Sequence[Values], name: str) -> float | None:
+    """Returns the mean of the values that the rows have for this name, without overflow."""
     known = [value for row in rows if (value := row.get(name)) is not None]
     return float(np.sum(np.divide(known, len(known)))) if known else None

@@ -1,7 +1,4 @@
-"""Writes results as CSV that is safe to open in a spreadsheet.
-
-Exports observations as CSV that `train` reads.
-"""
+"""Writes predictions and lab values as CSV, with formulas escaped for spreadsheets."""
 
 import csv
 import io
@@ -38,52 +35,46 @@ def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
     return columns
 
 
-def _escape_formulas(text: pl.Series) -> pl.Series:
-    return text.str.replace(FORMULA, "'$1")
-
-
 def result_csv(
     card: ModelCard, times: list[pl.Series], result: InferenceResult, *, header: bool
 ) -> bytes:
-    which, texts = flag_texts(card, result)
+    """Returns the predictions as CSV, after the columns from `timestamps`."""
+    text_of_row, texts = flag_texts(card, result)
     columns = [
         *times,
         *(pl.Series(*column, nan_to_null=True) for column in number_columns(card, result)),
         pl.Series("quality", QUALITIES).gather(result.quality),
-        _escape_formulas(pl.Series("flags", texts, pl.String)).gather(which),
+        _escape_formulas(pl.Series("flags", texts, pl.String)).gather(text_of_row),
     ]
     named = with_unique_names((escape_formula(column.name), column) for column in columns)
     return pl.DataFrame(named).write_csv(include_header=header).encode()
 
 
-def header(card: ModelCard) -> str:
+def observations_header(card: ModelCard) -> str:
+    """Returns the first line of an export of lab values, after the BOM that Excel needs."""
     names = [f"{c.name} [{c.unit}]" if c.unit else c.name for c in card.inputs + card.outputs]
-    return "\ufeff" + _to_csv(
-        [["time", "asset", "id", *map(escape_formula, names)]]
-    )  # Excel needs the BOM.
+    return "\ufeff" + _to_csv([["time", "asset", "id", *map(escape_formula, names)]])
 
 
-def rows(
+def observations_csv(
     card: ModelCard, observations: Iterable[Observation], states: Mapping[str, AssetState]
 ) -> str:
-    """Returns the observations as CSV rows, without a header.
+    """Returns the lab values as CSV rows that `train` reads, without a header.
 
-    A cell is empty if its unit differs from the card's, or if `states` records it as refused.
+    A cell is empty if its unit differs from the card's, or if its asset's state refuses it.
     """
+    rows, columns = [], card.inputs + card.outputs
+    for sample in observations:
+        refusals = state.refusals if (state := states.get(sample.asset)) else {}
+        kept = {k: v for k, v in sample.measured.items() if sample.id not in refusals.get(k, ())}
+        values = sample.features | kept
+        labels = sample.time.isoformat(), escape_formula(sample.asset), escape_formula(sample.id)
+        rows.append([*labels, *(values.get(c.name) if sample.has(c) else None for c in columns)])
+    return _to_csv(rows)
 
-    def cells(each: Observation) -> list[object]:
-        state = states.get(each.asset)
-        refused = state.refusals.get(each.id, {}) if state else {}
-        values = each.features | {k: v for k, v in each.measured.items() if k not in refused}
-        numbers = (values.get(c.name) if each.fits(c) else None for c in card.inputs + card.outputs)
-        return [
-            each.time.isoformat(),
-            escape_formula(each.asset),
-            escape_formula(each.id),
-            *numbers,
-        ]
 
-    return _to_csv(map(cells, observations))
+def _escape_formulas(text: pl.Series) -> pl.Series:
+    return text.str.replace(FORMULA, "'$1")
 
 
 def _to_csv(cells: Iterable[Iterable[object]]) -> str:

@@ -9,38 +9,38 @@ from sensorserve.common.durations import write_duration
 from sensorserve.evaluation.served import AssetReport, Pair
 from sensorserve.reports.html import BLUE, GREY, PALE, data_url, new_axes, render, time_axes
 
-_MOST_CHARTED = 20  # Assets. Each output's charts take a third of a second.
+_MAX_CHARTED_ASSETS = 20  # Each output's charts take a third of a second.
 
 
 def render_served(name: str, assets: Mapping[str, AssetReport]) -> str:
-    charted = [*assets.items()][:_MOST_CHARTED]
+    """Returns the HTML of the report on one model's assets."""
     charts = {
-        (asset, output): _charts(found.pairs)
-        for asset, own in charted
-        for output, found in own.outputs.items()
-        if found.pairs
+        (asset, output): _charts(figures.pairs)
+        for asset, report in [*assets.items()][:_MAX_CHARTED_ASSETS]
+        for output, figures in report.outputs.items()
+        if figures.pairs
     }
     values = {"name": name, "assets": assets, "charts": charts, "now": datetime.now(UTC)}
     return render("served_report.html", duration=write_duration, **values)
 
 
 def _charts(pairs: Sequence[Pair]) -> dict[str, str]:
-    when = np.array([pair.time.replace(tzinfo=None) for pair in pairs], "datetime64[ms]")
+    times = np.array([pair.time.replace(tzinfo=None) for pair in pairs], "datetime64[ms]")
     rows = [(pair.measured, pair.predicted, pair.lower, pair.upper) for pair in pairs]
     measured, predicted, lower, upper = np.array(rows, float).clip(-1e38, 1e38).T
     trend = time_axes(True, "", 13)
-    trend.vlines(when, lower, upper, PALE, linewidth=3)
-    trend.plot(when, predicted, "_", color=BLUE, label="Served")
-    trend.plot(when, measured, ".", color="black", markersize=4, label="Measured")
+    trend.vlines(times, lower, upper, PALE, linewidth=3)
+    trend.plot(times, predicted, "_", color=BLUE, label="Served")
+    trend.plot(times, measured, ".", color="black", markersize=4, label="Measured")
     trend.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderaxespad=0)
-    against = new_axes("Measured", "Served")
-    against.scatter(measured, predicted, s=12, color=BLUE)
-    against.axline((measured[0], measured[0]), slope=1, color=GREY, linewidth=1)
+    parity = new_axes("Measured", "Served")
+    parity.scatter(measured, predicted, s=12, color=BLUE)
+    parity.axline((measured[0], measured[0]), slope=1, color=GREY, linewidth=1)
     errors = time_axes(True, "Served minus measured", 4.2)
     errors.axhline(0, color=GREY, linewidth=1)
-    errors.scatter(when, predicted - measured, s=12, color=BLUE)
+    errors.scatter(times, predicted - measured, s=12, color=BLUE)
     return {
         "each lab value, with the prediction and its 90% interval": data_url(trend),
-        "served against measured": data_url(against),
+        "served against measured": data_url(parity),
         "errors over time": data_url(errors),
     }

@@ -19,19 +19,25 @@ from sensorserve.inference.pipeline import no_lab_values
 
 
 class Controls(BaseModel):
+    """What an operator has set for an asset's correction."""
+
     limits: dict[str, float] = Field(description="The largest size of each output's correction")
     frozen: datetime | None = Field(description="Values that came after this are not applied")
     reset: datetime | None = Field(description="Samples from before this are not applied")
-    stale_after: float | None = Field(description="Seconds; null follows the lab's own rhythm")
-    lab_delay: float | None = Field(description="Seconds; null follows the lab's own rhythm")
+    stale_after: float | None = Field(description="Seconds; if null, it is estimated")
+    lab_delay: float | None = Field(description="Seconds; if null, it is estimated")
     check_sensors: bool = Field(description="Whether a sample must pass the sensor checks")
 
 
 class AssetControls(Controls):
+    """An asset's controls after a change."""
+
     asset: str
 
 
 class AssetDrift(BaseModel):
+    """One asset's correction and alarms."""
+
     alarm: bool
     outputs: dict[str, Drift]
     controls: Controls
@@ -41,6 +47,8 @@ class AssetDrift(BaseModel):
 
 
 class ModelDrift(BaseModel):
+    """The corrections and alarms of one version's assets."""
+
     model: str
     version: str
     alarm: bool
@@ -55,19 +63,19 @@ router = APIRouter(tags=["lab values"], prefix="/models/{name}", responses=docum
 async def get_drift(
     request: Request, name: str, asset: Asset = None, version: Version = None
 ) -> ModelDrift:
-    """Each asset's offsets, recent errors, interval coverage and alarms. It needs no database."""
+    """Reports each asset's offsets, recent errors, coverage and alarms, without the database."""
     service, now, assets = service_of(request), time.time(), {}
     model = await service.describing(name, version)
-    for key, state in sorted(service.feedback.assets(model).copy().items()):
-        if not asset or asset == key:
+    for asset_name, state in sorted(service.feedback.assets(model).copy().items()):
+        if not asset or asset == asset_name:
             outputs = state.drift_at(now)
-            assets[key] = AssetDrift(
+            assets[asset_name] = AssetDrift(
                 alarm=any(drift.alarm for drift in outputs.values()),
                 outputs=outputs,
                 controls=Controls(**asdict(state.controls)),
                 residuals=state.residuals if asset else None,
             )
-    alarm, note = any(each.alarm for each in assets.values()), None
+    alarm, note = any(report.alarm for report in assets.values()), None
     if problem := service.feedback.problem:
         note = f"This may be out of date, or incomplete. {problem}"
     elif asset and not assets:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from dataclasses import asdict, replace
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
@@ -13,23 +14,18 @@ from sensorserve.api.access import require_write_access
 from sensorserve.api.context import RequestContext, service_of
 from sensorserve.api.errors import WITH_A_BODY, documented
 from sensorserve.api.openapi import body_of
-from sensorserve.api.routes.queries import Asset, End, Start, Version
+from sensorserve.api.routes.queries import Selected, Version
 from sensorserve.codecs.codec import LARGE_BYTES
 from sensorserve.codecs.lab import NAME_RULES, ObservationRequest, parse_observation
 from sensorserve.errors import NotFoundError
-from sensorserve.feedback.observation import (
-    ConflictError,
-    Observation,
-    Selection,
-    Source,
-    Withdrawal,
-)
-from sensorserve.inference.served_model import ServedModel
-from sensorserve.reports import csv as export
-from sensorserve.serving.service import Service
+from sensorserve.feedback.observation import Observation, Withdrawal
+from sensorserve.reports.csv import observations_csv, observations_header
+from sensorserve.serving.lab.intake import add_lab_value
 
 
 class Stored(BaseModel):
+    """A stored lab value."""
+
     id: str
     asset: str
     time: datetime
@@ -37,19 +33,23 @@ class Stored(BaseModel):
     measured: dict[str, float]
     history_rows: int = Field(description="How many earlier rows are stored with it")
     not_applied: dict[str, str] = Field(description="Outputs whose value is not applied, and why")
-    withdrawn: Withdrawal | None = Field(description="When and why, if it has been")
+    withdrawn: Withdrawal | None = Field(description="When and why, if it was withdrawn")
 
 
 class Receipt(Stored):
+    """A lab value that was just sent, and what it did to the correction."""
+
     model: str
     version: str
     duplicate: bool = Field(description="Its id was stored before, so nothing changed")
-    applied: bool = Field(description="Whether every value is")
+    applied: bool = Field(description="Whether every value is applied")
     reason: str | None
     offsets: dict[str, float] = Field(description="What is now added to this asset's predictions")
 
 
 class Listing(BaseModel):
+    """One page of lab values."""
+
     observations: list[Stored] = Field(description="The newest first")
     next: str | None = Field(description="Give it as `after` for the next page")
 
@@ -70,53 +70,36 @@ async def add_observation(request: Request, name: str) -> Receipt:
     """Stores a lab value, and moves the correction that the asset's predictions get."""
     service = service_of(request)
     model = service.catalog.find(name)
-    new, timed = parse_observation(await RequestContext(request).read_body(LARGE_BYTES), model.card)
-    if not new.features:
-        new = await service.records.with_readings(name, service.catalog.versions_of(name), new)
-    elif any(join := (model.card.lab_delay, model.card.average)):
-        new.source = Source(*join, doubt=None, gave_readings=False)
-    known = await service.feedback.add(name, new)
-    if known and not _is_repeat(known, new if timed else replace(new, time=known.time)):
-        raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
-    model = service.catalog.current.get(name, model)  # Only a loaded version gets the value.
-    stored, state = (
-        _stored(service, model, known or new),
-        service.feedback.assets(model).get(new.asset),
-    )
-    if service.feedback.problem:
-        stored.not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
-    elif failure := service.feedback.failures.get((model, new.asset)):
-        stored.not_applied = dict.fromkeys(new.measured, f"It is stored. {failure}")
+    body = await RequestContext(request).read_body(LARGE_BYTES)
+    observation, time_given = parse_observation(body, model.card)
+    intake = await add_lab_value(service, model, observation, time_given=time_given)
     return Receipt(
-        **vars(stored),
+        **vars(_stored(intake.stored, intake.not_applied)),
         model=name,
-        version=model.version,
-        duplicate=known is not None,
-        applied=not stored.not_applied,
-        reason=" ".join(f"{key}: {why}" for key, why in stored.not_applied.items()) or None,
-        offsets={key: drift.offset for key, drift in state.drift.items()} if state else {},
+        version=intake.version,
+        duplicate=intake.duplicate,
+        applied=not intake.not_applied,
+        reason=" ".join(f"{output}: {why}" for output, why in intake.not_applied.items()) or None,
+        offsets=intake.offsets,
     )
 
 
 @router.get("/observations", responses=documented(503))
 async def list_observations(
     request: Request,
-    name: str,
-    asset: Asset = None,
-    start: Start = None,
-    end: End = None,
+    selection: Selected,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str | None, Query(pattern=r"^-?[0-9]{1,18}_[0-9]{1,18}$")] = None,
     withdrawn: Annotated[bool, Query(description="Those that were withdrawn instead")] = False,
 ) -> Listing:
     """Lists the observations, the newest first."""
     service = service_of(request)
-    model = service.catalog.find(name)
-    selection = Selection(name, asset or None, start, end, withdrawn)
+    model = service.catalog.find(selection.model)
+    selection = replace(selection, withdrawn=withdrawn)
     position = (int(after.split("_")[0]), int(after.split("_")[1])) if after else None
     page = await service.feedback.page(selection, position, limit + 1, oldest_first=False)
     return Listing(
-        observations=[_stored(service, model, observation) for _, observation in page[:limit]],
+        observations=[_stored(o, service.feedback.not_applied(model, o)) for _, o in page[:limit]],
         next="_".join(map(str, page[limit - 1][0])) if len(page) > limit else None,
     )
 
@@ -124,30 +107,25 @@ async def list_observations(
 @router.get("/observations.csv", response_class=StreamingResponse, responses=_CSV | documented(503))
 async def export_observations(
     request: Request,
-    name: str,
-    asset: Asset = None,
-    start: Start = None,
-    end: End = None,
+    selection: Selected,
     version: Version = None,
     implausible: Annotated[bool, Query(description="Also the values that were refused")] = False,
 ) -> StreamingResponse:
-    """Exports them, the oldest first, as a file that `sensorserve train` reads."""
+    """Exports the observations, the oldest first, as a file that `sensorserve train` reads."""
     service = service_of(request)
-    model = await service.find(name, version)
-    card, judged = model.card, {} if implausible else service.feedback.assets(model)
-    selection = Selection(name, asset or None, start, end)
-    first = await service.feedback.page(selection, None, _EXPORT_ROWS, oldest_first=True)
+    model = await service.find(selection.model, version)
+    states = {} if implausible else service.feedback.assets(model)
+    read = partial(service.feedback.page, selection, limit=_EXPORT_ROWS, oldest_first=True)
+    first = await read(None)  # Before the headers are sent, so that a failure can be a 503.
 
     async def lines() -> AsyncIterator[str]:
         page = first
-        yield export.header(card)
+        yield observations_header(model.card)
         while page:
-            yield export.rows(card, (observation for _, observation in page), judged)
-            page = await service.feedback.page(
-                selection, page[-1][0], _EXPORT_ROWS, oldest_first=True
-            )
+            yield observations_csv(model.card, (observation for _, observation in page), states)
+            page = await read(page[-1][0])
 
-    headers = {"Content-Disposition": f'attachment; filename="{name}-observations.csv"'}
+    headers = {"Content-Disposition": f'attachment; filename="{model.name}-observations.csv"'}
     return StreamingResponse(lines(), headers=headers, media_type="text/csv")
 
 
@@ -164,21 +142,11 @@ async def withdraw_observation(
 ) -> Stored:
     """Withdraws an observation. It is kept, but the correction is as if it had never been sent."""
     service = service_of(request)
-    model = service.catalog.find(name)
-    if (found := await service.feedback.withdraw(name, id, reason or None)) is None:
+    service.catalog.find(name)
+    if (withdrawn := await service.feedback.withdraw(name, id, reason or None)) is None:
         raise NotFoundError(f"{name} has no observation {id!r}.")
-    return _stored(service, model, found)
+    return _stored(withdrawn, {})
 
 
-def _is_repeat(known: Observation, new: Observation) -> bool:
-    if known.is_from_record and new.is_from_record:  # More may have been recorded between the two.
-        return (known.asset, known.time, known.measured) == (new.asset, new.time, new.measured)
-    return known == replace(new, units=known.units, source=known.source)
-
-
-def _stored(service: Service, model: ServedModel, observation: Observation) -> Stored:
-    state = service.feedback.assets(model).get(observation.asset)
-    refusals = state.not_applied(observation) if state and not observation.withdrawn else {}
-    return Stored(
-        **asdict(observation), history_rows=observation.history_rows, not_applied=refusals
-    )
+def _stored(sample: Observation, not_applied: dict[str, str]) -> Stored:
+    return Stored(**asdict(sample), history_rows=sample.history_rows, not_applied=not_applied)

@@ -1,58 +1,42 @@
-"""The routes that store and list the predictions that were served."""
+"""The routes that write and list the prediction log."""
 
-from datetime import datetime
 from functools import partial
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, BeforeValidator, Field
 
 from sensorserve.api.access import require_write_access
 from sensorserve.api.context import RequestContext, service_of
 from sensorserve.api.errors import WITH_A_BODY, documented
 from sensorserve.api.openapi import body_of
-from sensorserve.api.routes.queries import Asset, End, Start, bad_query
+from sensorserve.api.routes.queries import Selected
 from sensorserve.codecs.lab import RecordRequest, parse_records
 from sensorserve.common.durations import parse_duration
-from sensorserve.feedback.observation import MAX_NAME, Selection, microseconds
-from sensorserve.feedback.prediction_record import Values
-from sensorserve.inference.result import FlagCode, Quality
+from sensorserve.feedback.observation import MAX_NAME, microseconds
+from sensorserve.feedback.prediction_record import Record
 
 
 class Recorded(BaseModel):
+    """How many of the records were stored."""
+
     stored: int
-    duplicates: int = Field(description="Their assets had a record for that time, which stands")
+    duplicates: int = Field(description="Ignored: their asset had a record for that time")
 
 
-class ServedFlag(BaseModel):
-    input: str | None
-    code: FlagCode
+class RecordListing(msgspec.Struct):
+    """One page of records, the newest first. Give `next` as `after` for the next page."""
+
+    records: list[Record]
+    next: str | None
 
 
-class Served(BaseModel):
-    asset: str
-    time: datetime
-    period: float = Field(description="Seconds until the next was due")
-    version: str | None
-    features: Values
-    predictions: Values
-    lower: Values
-    upper: Values
-    quality: Quality
-    flags: list[ServedFlag]
-    running: bool
-    reason: str | None
-
-
-class ServedListing(BaseModel):
-    records: list[Served] = Field(description="The newest first")
-    next: str | None = Field(description="Give it as `after` for the next page")
-
-
-router = APIRouter(tags=["record"], prefix="/models/{name}", responses=documented(404, 422))
+router = APIRouter(tags=["prediction log"], prefix="/models/{name}", responses=documented(404, 422))
 
 _Seconds = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=str)]
+_LISTING = {"content": body_of(RecordListing)["requestBody"]["content"]}
 _POSITION = rf"^-?[0-9]{{1,18}}_[^\x00-\x1f]{{0,{MAX_NAME}}}$"
 
 
@@ -71,37 +55,31 @@ async def record_predictions(request: Request, name: str) -> Recorded:
     return Recorded(stored=stored, duplicates=len(records) - stored)
 
 
-@router.get("/predictions", response_model=ServedListing, responses=documented(503))
+@router.get("/predictions", responses={200: _LISTING, **documented(503)})
 async def list_predictions(
     request: Request,
-    name: str,
-    asset: Asset = None,
-    start: Start = None,
-    end: End = None,
+    selection: Selected,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str | None, Query(pattern=_POSITION)] = None,
     latest: Annotated[bool, Query(description="Only each asset's newest, on one page")] = False,
     every: Annotated[_Seconds | None, Query(description="Only the last of each 10m, say")] = None,
 ) -> Response:
-    """Lists the recorded predictions, the newest first."""
+    """Lists the records of the prediction log, the newest first."""
     service = service_of(request)
-    service.catalog.versions_of(name)
-    selection, following = Selection(name, asset or None, start, end), None
+    service.catalog.versions_of(selection.model)
+    read = service.records.read
     position = (int(after.partition("_")[0]), after.partition("_")[2]) if after else None
-    if every and not asset:
-        raise bad_query("every", "every needs an asset")
+    if every and not selection.asset:
+        fault = {"loc": ["query", "every"], "msg": "every needs an asset", "type": "value_error"}
+        raise RequestValidationError([fault])
     if latest:
-        found = await service.records.read(lambda store: store.latest(selection))
+        records = await read(lambda log: log.latest(selection))
+    elif every:
+        records = await read(lambda log: log.thinned(selection, position, every, limit + 1))
     else:
-        found = await service.records.read(
-            lambda store: (
-                store.thinned(selection, position, every, limit + 1)
-                if every
-                else store.page(selection, position, limit + 1)
-            )
-        )
-        if len(found) > limit:
-            found.pop()
-            following = f"{microseconds(found[-1].time)}_{found[-1].asset}"
-    body = msgspec.json.encode({"records": found, "next": following})
-    return Response(body, media_type="application/json")
+        records = await read(lambda log: log.page(selection, position, limit + 1))
+    listing = RecordListing(records, next=None)
+    if not latest and len(records) > limit:
+        records.pop()
+        listing.next = f"{microseconds(records[-1].time)}_{records[-1].asset}"
+    return Response(msgspec.json.encode(listing), media_type="application/json")

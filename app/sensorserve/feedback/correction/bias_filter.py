@@ -1,30 +1,30 @@
-"""Follows one output's residuals, measured minus predicted, in time order.
+"""Estimates an output's offset from its residuals (measured minus predicted), refusing outliers.
 
-The offset is an exponential average in which no single value can pull far. The constants were
-chosen with benchmarks/filter_settings.py.
+The offset is an exponential moving average of clipped errors. The "spread" is the half-width of
+the 90% interval. The constants were chosen with benchmarks/filter_settings.py.
 """
 
 import bisect
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sensorserve.model.card import ModelCard, conformal_index
 
 GAIN = 0.3
-PULL = 0.5  # The most that one error counts for, in spreads.
-WINDOW = 50  # The values that count as recent.
-_PLAUSIBLE_SPREADS = 3.0  # Beyond this many spreads, a value is implausible.
-STEP_VALUES = 3  # So many implausible values in a row, if they agree, are a real step.
-_MEDIAN_VALUES = 5  # With no validation, the offset is the median of so many first values.
-INTERVAL_VALUES = 20  # For an interval that one wild value cannot set.
+PULL = 0.5  # Each error is clipped to this many spreads.
+WINDOW = 50  # How many values count as recent.
+STEP_VALUES = 3  # This many outliers in a row are a step change, if they agree.
+INTERVAL_VALUES = 20  # The fewest errors that make an interval, so that no outlier can set it.
+_PLAUSIBLE_SPREADS = 3.0  # A larger error is an outlier.
+_MEDIAN_VALUES = 5  # Without validation, the offset starts as the median of this many values.
 _MARGIN_INDEX = [conformal_index(count) for count in range(WINDOW + 1)]
 
 
 @dataclass(frozen=True)
 class ValidationResiduals:
-    """What an output's residuals were in validation."""
+    """The mean, standard deviation and 90% half-width of an output's residuals in validation."""
 
     bias: float
     deviation: float
@@ -32,99 +32,101 @@ class ValidationResiduals:
 
     @staticmethod
     def of(card: ModelCard, output: int) -> "ValidationResiduals | None":
-        found = card.accuracy and card.accuracy.outputs.get(card.outputs[output].name)
-        if not found or card.margins is None:
+        """Reads them from the card. It returns None if the model was never validated."""
+        errors = card.accuracy and card.accuracy.outputs.get(card.outputs[output].name)
+        if not errors or card.margins is None:
             return None
         # A product overflows to infinity, where a power would raise.
-        deviation = math.sqrt(max(0, (found.rmse - found.bias) * (found.rmse + found.bias)))
-        return ValidationResiduals(-found.bias, deviation, card.margins.complete[output])
+        deviation = math.sqrt(max(0, (errors.rmse - errors.bias) * (errors.rmse + errors.bias)))
+        return ValidationResiduals(-errors.bias, deviation, card.margins.complete[output])
 
 
 @dataclass(slots=True)
-class Point:
-    residual: float
-    error: float  # What was left of it after the offset of the time.
-    margin: float | None  # Of the time.
-    offset: float  # After it.
-    miss: float  # The same as `error`, but never revised with hindsight.
-    refusal: str | None = None
-    starts_step: bool = False
+class FilteredResidual:
+    """One residual, and what the filter made of it."""
 
-    def without_hindsight(self) -> "Point":
-        return replace(self, error=self.miss)
+    residual: float
+    forecast_error: float  # The residual minus the offset before it.
+    error: float  # The same, but revised if it turns out to be part of a step change.
+    margin: float | None  # Before it.
+    offset: float  # After it.
+    refusal: str | None = None  # Why it is not applied.
+    starts_step: bool = False
 
 
 class BiasFilter:
-    """Estimates one output's offset and interval from its residuals."""
+    """Tracks one output's offset and interval as its residuals arrive in time order."""
 
     def __init__(self, validation: ValidationResiduals | None) -> None:
         self.validation = validation
         self.offset = 0.0
-        self.step_level = 0.0  # The offset just after the last step.
+        self.step_level = 0.0  # The offset just after the last step change.
         self.margin = validation.margin if validation else None
-        self.recent: deque[Point] = deque(maxlen=WINDOW)  # Only those that were applied.
-        self.seen: deque[Point] = deque(maxlen=WINDOW)  # The refused ones too.
-        self._refused_run: list[Point] = []
-        self._sizes: list[float] = []  # Of the recent errors, in order.
-
-    def add(self, residual: float) -> Point:
-        """Takes the next residual. If it is refused, the values that follow may lift that."""
-        error, spread = residual - self.offset, self._spread()
-        plausible = _PLAUSIBLE_SPREADS * spread
-        point = Point(residual, error, self.margin, self.offset, error)
-        self.seen.append(point)
-        if self.validation is None and len(self.recent) < _MEDIAN_VALUES:
-            self._begin(point)
-            return point
-        if abs(error) <= plausible:
-            self.offset += GAIN * max(-PULL * spread, min(error, PULL * spread))
-            self._apply([point])
-            return point
-        self._refused_run = run = [*self._refused_run, point][-STEP_VALUES:]
-        step = statistics.median(each.error for each in run)
-        leeway = min(max(plausible, abs(step) / 4), abs(step))
-        if len(run) == STEP_VALUES and all(abs(each.error - step) < leeway for each in run):
-            self.offset += step
-            self.step_level, run[0].starts_step = self.offset, True
-            for each in run:  # The step is corrected now, so it must not widen the intervals.
-                each.error -= step
-            self._apply(run)
-        else:
-            point.refusal = (
-                f"It is {abs(error):.4g} {'above' if error > 0 else 'below'} the corrected "
-                f"prediction, and at most {plausible:.4g} is plausible. Check its decimal "
-                f"point and unit. If {STEP_VALUES} such values in a row agree, they are applied."
-            )
-        return point
-
-    def _begin(self, point: Point) -> None:
-        """Takes one of the first values of an unvalidated model. Medians outvote a wild one."""
-        self.recent.append(point)
-        self.offset = point.offset = statistics.median(each.residual for each in self.recent)
-        for each in self.recent:
-            each.error = each.residual - self.offset
-        self._sizes = sorted(abs(each.error) for each in self.recent)
-        if len(self.recent) == _MEDIAN_VALUES:
-            self.margin = 4 * statistics.median(self._sizes)
+        self.recent: deque[FilteredResidual] = deque(maxlen=WINDOW)  # Only the applied ones.
+        self.seen: deque[FilteredResidual] = deque(maxlen=WINDOW)  # The refused ones too.
+        self._outliers: list[FilteredResidual] = []  # The latest, if they came in a row.
+        self._sorted_errors: list[float] = []  # The recent ones' absolute values.
 
     @property
     def plausible(self) -> float:
-        """The farthest from the offset that a value is applied at once."""
+        """The largest error that is applied at once."""
         return _PLAUSIBLE_SPREADS * self._spread()
 
+    def add(self, residual: float) -> FilteredResidual:
+        """Takes the next residual. A refusal is lifted if the next ones confirm a step change."""
+        error, spread = residual - self.offset, self._spread()
+        new = FilteredResidual(residual, error, error, self.margin, self.offset)
+        self.seen.append(new)
+        if self.validation is None and len(self.recent) < _MEDIAN_VALUES:
+            self._warm_up(new)
+        elif abs(error) <= _PLAUSIBLE_SPREADS * spread:
+            self.offset += GAIN * max(-PULL * spread, min(error, PULL * spread))
+            self._apply([new])
+        else:
+            self._add_outlier(new)
+        return new
+
+    def _warm_up(self, new: FilteredResidual) -> None:
+        """Takes one of an unvalidated model's first values. Medians outvote an outlier."""
+        self.recent.append(new)
+        self.offset = new.offset = statistics.median(value.residual for value in self.recent)
+        for value in self.recent:
+            value.error = value.residual - self.offset
+        self._sorted_errors = sorted(abs(value.error) for value in self.recent)
+        if len(self.recent) == _MEDIAN_VALUES:
+            self.margin = 4 * statistics.median(self._sorted_errors)
+
+    def _add_outlier(self, new: FilteredResidual) -> None:
+        """Refuses the value, unless it completes a step change."""
+        self._outliers = run = [*self._outliers, new][-STEP_VALUES:]
+        step = statistics.median(value.error for value in run)
+        tolerance = min(max(self.plausible, abs(step) / 4), abs(step))
+        if len(run) == STEP_VALUES and all(abs(value.error - step) < tolerance for value in run):
+            self.offset += step
+            self.step_level, run[0].starts_step = self.offset, True
+            for value in run:  # The step is corrected now, so it must not widen the intervals.
+                value.error -= step
+            self._apply(run)
+        else:
+            new.refusal = (
+                f"It is {abs(new.error):.4g} {'above' if new.error > 0 else 'below'} the corrected "
+                f"prediction, and at most {self.plausible:.4g} is plausible. Check its decimal "
+                f"point and unit. If {STEP_VALUES} such values in a row agree, they are applied."
+            )
+
     def _spread(self) -> float:
-        """Returns the margin, or validation's if more, lest a quiet spell shut real values out."""
+        """Is never below validation's, or a quiet spell would make real values into outliers."""
         return max(self.margin or 0, self.validation.margin if self.validation else 0) or math.inf
 
-    def _apply(self, points: list[Point]) -> None:
-        self._refused_run = []
-        points[-1].offset = self.offset
-        recent, sizes = self.recent, self._sizes
-        for point in points:
-            point.refusal = None
+    def _apply(self, values: list[FilteredResidual]) -> None:
+        self._outliers = []
+        values[-1].offset = self.offset
+        recent, errors = self.recent, self._sorted_errors
+        for value in values:
+            value.refusal = None
             if len(recent) == WINDOW:
-                del sizes[bisect.bisect_left(sizes, abs(recent[0].error))]
-            recent.append(point)
-            bisect.insort(sizes, abs(point.error))
-        if len(sizes) >= INTERVAL_VALUES:
-            self.margin = sizes[_MARGIN_INDEX[len(sizes)]]
+                del errors[bisect.bisect_left(errors, abs(recent[0].error))]
+            recent.append(value)
+            bisect.insort(errors, abs(value.error))
+        if len(errors) >= INTERVAL_VALUES:
+            self.margin = errors[_MARGIN_INDEX[len(errors)]]

@@ -1,7 +1,4 @@
-"""What is reported of one output's correction.
-
-Tests whether recent uncorrected residuals differ from validation's by more than chance.
-"""
+"""What is reported of one output's correction, and the tests that raise its drift alarm."""
 
 import math
 import statistics
@@ -16,11 +13,13 @@ _SIGNIFICANCE = 1e-5  # For each test. It is small because they are repeated wit
 _CRITICAL_Z = statistics.NormalDist().inv_cdf(1 - _SIGNIFICANCE / 2)
 TOO_MANY_UNUSABLE = 10  # In a row.
 _TOO_MANY_REFUSED = 10
-_CLIP = 3  # In deviations, so that a few spikes cannot carry the mean.
+_CLIP = 3  # In standard deviations, so that a few spikes cannot move the mean far.
 
 
 @dataclass(frozen=True, slots=True)
 class Residual:
+    """One sample's measured minus uncorrected value, and the correction at that time."""
+
     time: datetime
     residual: float
     offset: float
@@ -32,7 +31,7 @@ class Drift:
     """One output's correction and alarm.
 
     The offset is the correction at the last sample's readings. The errors are over the last 50
-    accepted values, and the coverage over the last 50 whose readings were sound. `stale_after` is
+    accepted values, and the coverage over the last 50 whose readings were usable. `stale_after` is
     in seconds.
     """
 
@@ -51,11 +50,11 @@ class Drift:
 
     @property
     def stale_from(self) -> float:
-        """In seconds since 1970."""
-        return self.last_sample.timestamp() + self.stale_after if self.last_sample else float("inf")
+        """When the correction becomes stale, in seconds since 1970."""
+        return self.last_sample.timestamp() + self.stale_after if self.last_sample else math.inf
 
     def at(self, now: float) -> "Drift":
-        """Returns it with the alarm that the mere passing of time raises."""
+        """Returns it with a staleness alarm, if the last lab value is too old by `now`."""
         if now <= self.stale_from:
             return self
         why = (
@@ -67,25 +66,24 @@ class Drift:
 
 
 def alarm(bias_filter: BiasFilter) -> str | None:
-    validation, residuals = bias_filter.validation, [point.residual for point in bias_filter.recent]
-    if (
-        refused := sum(point.refusal is not None for point in bias_filter.seen)
-    ) >= _TOO_MANY_REFUSED:
-        seen = len(bias_filter.seen)
+    """Returns why the recent residuals differ from validation's by more than chance, or None."""
+    refused, seen = sum(bool(value.refusal) for value in bias_filter.seen), len(bias_filter.seen)
+    if refused >= _TOO_MANY_REFUSED:
         return f"{refused} of the last {seen} lab values were too far off to be applied."
+    validation, residuals = bias_filter.validation, [value.residual for value in bias_filter.recent]
     if validation is None or not residuals:
         return None
-    count, reach = len(residuals), _CLIP * validation.deviation
+    count, clip = len(residuals), _CLIP * validation.deviation
     # The refit after validation may have removed its bias, so any level between the two is usual.
     low, high = min(0, validation.bias), max(0, validation.bias)
-    mean = statistics.fmean(max(low - reach, min(each, high + reach)) for each in residuals)
+    mean = statistics.fmean(max(low - clip, min(value, high + clip)) for value in residuals)
     if max(low - mean, mean - high) > _CRITICAL_Z * validation.deviation / math.sqrt(count):
         return (
             f"The last {count} lab values differ from the model's own by "
             f"{statistics.fmean(residuals):+.3g} on average, "
             f"against {validation.bias:+.3g} in validation."
         )
-    outside = sum(abs(each) > validation.margin for each in residuals)
+    outside = sum(abs(value) > validation.margin for value in residuals)
     if _binomial_tail(outside, count, 1 - COVERAGE) < _SIGNIFICANCE:
         return f"{outside} of the last {count} lab values lie outside the model's own 90% interval."
     return None

@@ -1,7 +1,4 @@
-"""Connects to SQLite or PostgreSQL. Every call blocks, and may raise StoreError.
-
-Notices when SQLite's files are deleted or replaced. It would go on writing to them.
-"""
+"""Connects to SQLite or PostgreSQL. Every call blocks, and may raise StoreError."""
 
 import logging
 import threading
@@ -13,12 +10,10 @@ from typing import Any
 import sqlalchemy as sql
 
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.storage import tables as schema
+from sensorserve.feedback.observation import Selection, microseconds
 from sensorserve.feedback.storage.location import StoreError, database_lost
 from sensorserve.feedback.storage.migrations import migrate, stored_version
-from sensorserve.feedback.storage.tables import (
-    WAIT_SECONDS,
-)
+from sensorserve.feedback.storage.tables import SCHEMA_VERSION, WAIT_SECONDS, state
 
 log = logging.getLogger(__name__)
 
@@ -26,36 +21,44 @@ _Identity = tuple[int, int] | None  # A file's device and inode, or None if it i
 
 
 class Database:
+    """A connection pool that checks the schema, and turns the driver's errors into StoreError.
+
+    With `existed`, a missing SQLite file is an error and is not made anew. A command that only
+    reads passes `migrates=False`, since an older service may still be using the database.
+    """
+
     def __init__(self, url: str, *, existed: bool = False, migrates: bool = True) -> None:
-        """A command that only reads must not migrate: an older service may still be running."""
         self._engine, self._migrates = make_engine(url), migrates
-        self._files = SqliteFiles(self._engine, existed) if self._engine.name == "sqlite" else None
+        self._files = _SqliteFiles(self._engine, existed) if self._engine.name == "sqlite" else None
         self._migrated: int | None = None  # The generation whose schema is known to be current.
 
     @property
     def generation(self) -> int:
-        """How often it has moved to another file, whose revisions mean other things."""
+        """How often the SQLite file was replaced. Revisions compare only within one file."""
         return self._files.generation if self._files else 0
 
     def prepare(self) -> None:
-        """Creates or migrates the tables now. Any other call would, before its own work."""
+        """Creates or migrates the tables now, as any other call would before its own work."""
         with self.connect():
             pass
 
     def close(self) -> None:
+        """Closes the pool's connections."""
         self._engine.dispose()
 
     def try_writing(self) -> None:
+        """Makes an empty change, to find out whether writes work."""
         with self.change():
             pass
 
     @contextmanager
     def connect(self) -> Iterator[sql.Connection]:
+        """Gives a connection in a transaction, which is committed as the block ends."""
         try:
             if self._files:
                 self._files.before_use()
             if self._migrated != self.generation:
-                migrate(self._engine) if self._migrates else self._require_current()
+                self._bring_up_to_date()
                 self._migrated = self.generation
             with self._engine.begin() as connection:
                 yield connection
@@ -71,36 +74,40 @@ class Database:
     def change(self) -> Iterator[tuple[sql.Connection, int]]:
         """Gives a transaction and its new revision, by which the other workers learn of it."""
         with self.connect() as connection:
-            schema.limit_waits(connection)
-            connection.execute(schema.state.update().values(revision=schema.state.c.revision + 1))
-            yield connection, schema.read_revision(connection)
+            limit_waits(connection)
+            connection.execute(state.update().values(revision=state.c.revision + 1))
+            yield connection, read_revision(connection)
 
-    def _require_current(self) -> None:
+    def _bring_up_to_date(self) -> None:
+        if self._migrates:
+            migrate(self._engine)
+            return
         with self._engine.begin() as connection:
-            if stored_version(connection) < schema.SCHEMA_VERSION:
+            if stored_version(connection) < SCHEMA_VERSION:
                 raise StoreError("No service of this release has used the database yet.")
-            schema.read_revision(connection)
+            read_revision(connection)
 
 
-class SqliteFiles:
+class _SqliteFiles:
+    """Notices when the files are deleted or replaced. SQLite would go on writing to them."""
+
     def __init__(self, engine: sql.Engine, existed: bool) -> None:
-        self._existed = existed  # If so, connecting must not make a new one in its place.
-        self.generation = 0  # How often the files have been opened anew.
-        self._engine, self._lock = engine, threading.Lock()
+        self._engine, self._existed, self._lock = engine, existed, threading.Lock()
+        self.generation = 0  # How often the files have been reopened.
         self._path = Path(engine.url.database or "").resolve()
-        self._open: tuple[_Identity, _Identity] | None = None  # The database, and its log.
+        self._open: tuple[_Identity, _Identity] | None = None  # The database, and its WAL.
 
     def before_use(self) -> None:
         """Moves to the files that are there now, or raises StoreError if they cannot be used."""
         with self._lock:
-            database, journal = found = self._identities()
+            database, wal = current = self._identities()
             if self._existed and database is None:
                 raise database_lost(self._path)
-            if self._open in (None, found):
+            if self._open in (None, current):
                 return
-            # The log of the old database would corrupt the new one.
-            stale = self._open and database != self._open[0] and journal == self._open[1]
-            if database is None or (journal and stale):
+            # The WAL of the old database would corrupt the new one.
+            stale = self._open and database != self._open[0] and wal == self._open[1]
+            if database is None or (wal and stale):
                 raise database_lost(self._path)
             log.warning("The files of %s were replaced, so it is opened again", self._path)
             self._engine.dispose()
@@ -110,9 +117,9 @@ class SqliteFiles:
     def after_use(self) -> None:
         """Raises StoreError unless the transaction went to the files that are there now."""
         with self._lock:
-            found = self._identities()
-            self._open = self._open or found
-            if found != self._open or found[0] is None:
+            current = self._identities()
+            self._open = self._open or current
+            if current != self._open or current[0] is None:
                 raise database_lost(self._path)
 
     def _identities(self) -> tuple[_Identity, _Identity]:
@@ -132,19 +139,49 @@ def make_engine(url: str) -> sql.Engine:
     try:
         parsed = sql.make_url(url)
     except (sql.exc.ArgumentError, ValueError):
-        raise SensorserveError("--database is not a valid URL.") from None
+        raise SensorserveError("The database's URL is not valid.") from None
     if parsed.drivername == "sqlite":
         engine = sql.create_engine(parsed, connect_args={"timeout": WAIT_SECONDS})
         sql.event.listen(engine, "connect", _configure_sqlite)
         return engine
     if parsed.drivername not in ("postgres", "postgresql", "postgresql+psycopg"):
-        raise SensorserveError("--database must be a path, a sqlite:/// or a postgresql:// URL.")
+        raise SensorserveError("The database must be a path, or a sqlite:/// or postgresql:// URL.")
     waits = {"connect_timeout": str(WAIT_SECONDS), "tcp_user_timeout": str(WAIT_SECONDS * 2000)}
     parsed = parsed.set(drivername="postgresql+psycopg", query={**waits, **parsed.query})
     try:
         return sql.create_engine(parsed, pool_pre_ping=True)
     except ImportError:
         raise SensorserveError("PostgreSQL needs the extra: pip install '.[postgres]'") from None
+
+
+def where(table: sql.Table, selection: Selection) -> list[Any]:
+    """Returns the conditions that select a model's rows, by asset and period."""
+    conditions = [table.c.model == selection.model]
+    if selection.asset is not None:
+        conditions.append(table.c.asset == selection.asset)
+    if selection.start is not None:
+        conditions.append(table.c.microseconds >= microseconds(selection.start))
+    if selection.end is not None:
+        conditions.append(table.c.microseconds < microseconds(selection.end))
+    return conditions
+
+
+def limit_waits(connection: sql.Connection) -> None:
+    """Limits this transaction's waits, so that a stalled replica cannot hold up others' writes."""
+    if connection.dialect.name == "postgresql":
+        for limit in ("lock_timeout", "idle_in_transaction_session_timeout"):
+            connection.exec_driver_sql(f"SET LOCAL {limit} = '{WAIT_SECONDS}s'")
+
+
+def read_revision(connection: sql.Connection) -> int:
+    """Returns the count of changes so far. It refuses a schema that this release cannot read."""
+    version, revision = connection.execute(state.select()).one()
+    if version != SCHEMA_VERSION:
+        raise StoreError(
+            f"The database has schema version {version}, and this release reads {SCHEMA_VERSION}. "
+            "Upgrade sensorserve."
+        )
+    return int(revision)
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:

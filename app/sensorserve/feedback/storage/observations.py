@@ -1,4 +1,4 @@
-"""Keeps observations and controls. Every call blocks, and may raise StoreError."""
+"""Stores lab values and controls. Every call blocks, and may raise StoreError."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -10,8 +10,6 @@ import msgspec
 import sqlalchemy as sql
 
 from sensorserve.feedback.observation import (
-    EPOCH,
-    MICROSECOND,
     NO_CONTROLS,
     ConflictError,
     Controls,
@@ -20,33 +18,33 @@ from sensorserve.feedback.observation import (
     Selection,
     Source,
     Withdrawal,
+    from_microseconds,
     microseconds,
 )
-from sensorserve.feedback.storage import tables as schema
-from sensorserve.feedback.storage.database import Database
+from sensorserve.feedback.storage.database import Database, read_revision, where
 from sensorserve.feedback.storage.tables import assets, observations, values, withdrawals
 
 _row = observations.c
 _decode_source = msgspec.json.Decoder(Source).decode
 _decode_observation = msgspec.json.Decoder(Observation).decode
 
+Page = list[tuple[Position, Observation]]
+ControlChange = Callable[[Controls, int], Controls]  # From the old controls and the new revision.
 
-class Store(Database):
+
+class ObservationStore(Database):
+    """The database's lab values, withdrawals and controls."""
+
     def add(self, model: str, new: Observation, max_assets: int) -> Observation | None:
         """Stores the observation, or returns the one that already has its id."""
         with self.change() as (connection, revision):
-            if known := _select(connection, model, _row.id == new.id):
+            if known := _read(connection, _with_id(model, new.id)):
                 connection.rollback()
                 return known[0][1]
-            if new.is_from_record:
+            if new.is_from_log:
                 _refuse_if_withdrawn(connection, model, new)
             _require_room(connection, model, new.asset, max_assets)
-            row = {
-                "number": revision,
-                "model": model,
-                "id": new.id,
-                "asset": new.asset,
-                "microseconds": microseconds(new.time),
+            row = _key_columns(revision, model, new) | {
                 "features": json.dumps(new.features),
                 "units": json.dumps(new.units),
                 "history": new.history,
@@ -54,48 +52,43 @@ class Store(Database):
                 "source": new.source and _json(new.source),
             }
             connection.execute(observations.insert(), row)
-            measured = [
-                {"number": revision, "output": k, "value": v} for k, v in new.measured.items()
-            ]
-            connection.execute(values.insert(), measured)
-            _count(connection, model, new.asset, revision, 1)
+            measured = [{"output": name, "value": value} for name, value in new.measured.items()]
+            connection.execute(values.insert().values(number=revision), measured)
+            _update_asset(connection, model, new.asset, 1, revision=revision)
         return None
 
     def withdraw(self, model: str, key: str, reason: str | None = None) -> Observation | None:
-        """Moves it among the withdrawn, which frees its id."""
+        """Moves the observation with this id to the withdrawals, which frees the id."""
         with self.change() as (connection, revision):
-            for (when, number), found in _select(connection, model, _row.id == key):
+            for (_, number), observation in _read(connection, _with_id(model, key)):
                 for table in (values, observations):
                     connection.execute(table.delete().where(table.c.number == number))
-                found.withdrawn = Withdrawal(datetime.now(UTC), reason)
-                row = {"number": revision, "model": model, "id": key, "asset": found.asset}
-                row |= {"microseconds": when, "observation": _json(found)}
-                connection.execute(withdrawals.insert(), row)
-                _count(connection, model, found.asset, revision, -1)
-                return found
+                observation.withdrawn = Withdrawal(datetime.now(UTC), reason)
+                row = _key_columns(revision, model, observation)
+                connection.execute(withdrawals.insert(), row | {"observation": _json(observation)})
+                _update_asset(connection, model, observation.asset, -1, revision=revision)
+                return observation
             connection.rollback()
         return None
 
     def controls(self, model: str, asset: str) -> Controls:
+        """Returns what an operator has set for the asset."""
         with self.connect() as connection:
             return _controls(connection, model, asset)
 
-    def control(
-        self, model: str, asset: str, change: Callable[[Controls, int], Controls], max_assets: int
-    ) -> Controls:
-        """Stores what `change` makes of the asset's controls and the new revision."""
+    def control(self, model: str, asset: str, change: ControlChange, max_assets: int) -> Controls:
+        """Changes the asset's controls in one transaction, and returns the new ones."""
         with self.change() as (connection, revision):
             _require_room(connection, model, asset, max_assets)
             new = change(_controls(connection, model, asset), revision)
-            _count(connection, model, asset, revision, 0)
-            update = assets.update().where(assets.c.model == model, assets.c.asset == asset)
-            connection.execute(update.values(controls=None if new == NO_CONTROLS else _json(new)))
+            text = None if new == NO_CONTROLS else _json(new)
+            _update_asset(connection, model, asset, 0, revision=revision, controls=text)
         return new
 
     def changes(self, since: int) -> tuple[int, list[tuple[str, str]]]:
         """Returns the revision, and each model and asset that has changed after `since`."""
         with self.connect() as connection:
-            if (revision := schema.read_revision(connection)) == since:
+            if (revision := read_revision(connection)) == since:
                 return revision, []
             query = sql.select(assets.c.model, assets.c.asset).where(assets.c.revision > since)
             return revision, [(model, asset) for model, asset in connection.execute(query)]
@@ -103,90 +96,73 @@ class Store(Database):
     def latest(
         self, model: str, asset: str, outputs: Sequence[str], limit: int, until: int | None = None
     ) -> dict[str, list[Observation]]:
-        """Returns, for each output, the asset's newest observations that measured it.
-
-        With `until`, they are the newest of those that were stored by that revision.
-        """
-        own = [_row.asset == asset, *([] if until is None else [_row.number <= until])]
+        """Returns each output's newest lab values, of those stored by the revision `until`."""
+        newest = _page_query(observations, Selection(model, asset), None, limit, oldest_first=False)
+        if until is not None:
+            newest = newest.where(_row.number <= until)
         with self.connect() as connection:
-
-            def newest(*tests: Any) -> list[Observation]:
-                found = _select(connection, model, *own, *tests, limit=limit)
-                return [observation for _, observation in found]
-
             # Observations mostly measure every output, and then one query serves them all.
-            shared, history = newest(), {}
+            shared, history = _read(connection, newest), {}
             for output in outputs:
-                history[output] = [each for each in shared if output in each.measured]
+                history[output] = [o for _, o in shared if output in o.measured]
                 if len(history[output]) < len(shared) == limit:
                     measured = values.c.number == _row.number, values.c.output == output
-                    history[output] = newest(sql.exists().where(*measured))
+                    query = newest.where(sql.exists().where(*measured))
+                    history[output] = [o for _, o in _read(connection, query)]
         return history
 
     def page(
         self, selection: Selection, after: Position | None, limit: int, *, oldest_first: bool
-    ) -> list[tuple[Position, Observation]]:
-        if selection.withdrawn:
-            return self._withdrawn(selection, after, limit, oldest_first)
-        tests = schema.within(observations, selection)
-        if after is not None:
-            position = sql.tuple_(_row.microseconds, _row.number)
-            tests.append(position > after if oldest_first else position < after)
+    ) -> Page:
+        """Returns up to `limit` observations that follow the position `after`."""
+        table = withdrawals if selection.withdrawn else observations
+        query = _page_query(table, selection, after, limit, oldest_first)
         with self.connect() as connection:
-            model = selection.model
-            return _select(connection, model, *tests, limit=limit, oldest_first=oldest_first)
-
-    def _withdrawn(
-        self, selection: Selection, after: Position | None, limit: int, oldest_first: bool
-    ) -> list[tuple[Position, Observation]]:
-        row, tests = withdrawals.c, schema.within(withdrawals, selection)
-        if after is not None:
-            position = sql.tuple_(row.microseconds, row.number)
-            tests.append(position > after if oldest_first else position < after)
-        order = (c.asc() if oldest_first else c.desc() for c in (row.microseconds, row.number))
-        query = sql.select(row.microseconds, row.number, row.observation)
-        query = query.where(row.model == selection.model, *tests).limit(limit)
-        with self.connect() as connection:
-            found = connection.execute(query.order_by(*order))
-            return [((when, number), _decode_observation(text)) for when, number, text in found]
+            if not selection.withdrawn:
+                return _read(connection, query, oldest_first)
+            rows = connection.execute(query)
+            return [((r.microseconds, r.number), _decode_observation(r.observation)) for r in rows]
 
 
 def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _select(
-    connection: sql.Connection, model: str, *tests: Any, limit: int = 1, oldest_first: bool = False
-) -> list[tuple[Position, Observation]]:
-    order = (c.asc() if oldest_first else c.desc() for c in (_row.microseconds, _row.number))
-    rows = sql.select(*(column for column in _row if column is not _row.model))
-    chosen = rows.where(_row.model == model, *tests).order_by(*order).limit(limit).subquery()
-    query = sql.select(chosen, values.c.output, values.c.value).join_from(chosen, values)
-    found: dict[Position, Observation] = {}
-    decode, units_of = msgspec.json.decode, cache(msgspec.json.decode)  # Units seldom differ.
-    pairs = connection.execute(query).all()  # One for each value that was measured.
-    for (
-        number,
-        key,
-        asset,
-        when,
-        features,
-        units,
-        history,
-        received,
-        source,
-        output,
-        value,
-    ) in pairs:
-        if (observation := found.get((when, number))) is None:
-            observation = Observation(
-                *(key, asset, EPOCH + when * MICROSECOND, decode(features), {}, units_of(units)),
+def _key_columns(revision: int, model: str, observation: Observation) -> dict[str, object]:
+    names = {"model": model, "id": observation.id, "asset": observation.asset}
+    return {"number": revision, "microseconds": microseconds(observation.time), **names}
+
+
+def _with_id(model: str, key: str) -> sql.Select[Any]:
+    return observations.select().where(_row.model == model, _row.id == key)
+
+
+def _page_query(
+    table: sql.Table, selection: Selection, after: Position | None, limit: int, oldest_first: bool
+) -> sql.Select[Any]:
+    order = table.c.microseconds, table.c.number
+    query = table.select().where(*where(table, selection)).limit(limit)
+    if after is not None:
+        position = sql.tuple_(*order)
+        query = query.where(position > after if oldest_first else position < after)
+    return query.order_by(*(column.asc() if oldest_first else column.desc() for column in order))
+
+
+def _read(connection: sql.Connection, query: sql.Select[Any], oldest_first: bool = False) -> Page:
+    """Runs a query on the observations, joined with their measured values."""
+    chosen, page = query.subquery(), dict[Position, Observation]()
+    joined = sql.select(values.c.output, values.c.value, chosen).join_from(chosen, values)
+    decode, decode_units = msgspec.json.decode, cache(msgspec.json.decode)  # Units seldom differ.
+    for output, value, number, _, key, asset, time, *rest in connection.execute(joined).all():
+        if (time, number) not in page:
+            features, units, history, received, source = rest
+            page[time, number] = Observation(
+                *(key, asset, from_microseconds(time), decode(features), {}, decode_units(units)),
                 *(history, source and _decode_source(source), number),
-                received and EPOCH + received * MICROSECOND,
+                received=received and from_microseconds(received),
             )
-            found[when, number] = observation
-        observation.measured[output] = value
-    return [(position, found[position]) for position in sorted(found, reverse=not oldest_first)]
+        page[time, number].measured[output] = value
+    return sorted(page.items(), reverse=not oldest_first)
 
 
 def _controls(connection: sql.Connection, model: str, asset: str) -> Controls:
@@ -200,8 +176,8 @@ def _refuse_if_withdrawn(connection: sql.Connection, model: str, new: Observatio
     row = withdrawals.c
     same = row.model == model, row.microseconds == microseconds(new.time), row.id == new.id
     earlier = map(_decode_observation, connection.scalars(sql.select(row.observation).where(*same)))
-    if any((each.asset, each.measured) == (new.asset, new.measured) for each in earlier):
-        raise ConflictError("This very value was withdrawn. To restore it, give it another id.")
+    if any((old.asset, old.measured) == (new.asset, new.measured) for old in earlier):
+        raise ConflictError("This lab value was withdrawn. To restore it, give it another id.")
 
 
 def _require_room(connection: sql.Connection, model: str, asset: str, max_assets: int) -> None:
@@ -215,9 +191,12 @@ def _require_room(connection: sql.Connection, model: str, asset: str, max_assets
         )
 
 
-def _count(connection: sql.Connection, model: str, asset: str, revision: int, change: int) -> None:
+def _update_asset(
+    connection: sql.Connection, model: str, asset: str, added: int, **columns: object
+) -> None:
+    """Adds to the asset's count of observations and sets these columns, making its row if new."""
     update = assets.update().where(assets.c.model == model, assets.c.asset == asset)
-    update = update.values(observations=assets.c.observations + change, revision=revision)
+    update = update.values(observations=assets.c.observations + added, **columns)
     if not connection.execute(update).rowcount:
-        row = {"model": model, "asset": asset, "observations": change, "revision": revision}
+        row = {"model": model, "asset": asset, "observations": added, **columns}
         connection.execute(assets.insert(), row)

@@ -1,4 +1,4 @@
-"""Keeps the served predictions. Every call blocks, and may raise StoreError."""
+"""Stores the prediction log. Every call blocks, and may raise StoreError."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -8,158 +8,152 @@ import msgspec
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 
+from sensorserve.common.runs import is_gap
 from sensorserve.feedback.observation import ConflictError, Selection, microseconds
 from sensorserve.feedback.prediction_record import Record
-from sensorserve.feedback.storage import tables as schema
-from sensorserve.feedback.storage.database import Database
+from sensorserve.feedback.storage.database import Database, limit_waits, read_revision, where
 from sensorserve.feedback.storage.tables import predictions, streams
 
-MAX_AVERAGED = 20_000
-_EXTRA_DELETED = 1000  # With each write, beyond as many as it adds, so that a backlog shrinks.
+_MAX_AVERAGED = 20_000
+_EXTRA_DELETED = 1000  # Each write deletes up to this many more than it adds, so a backlog shrinks.
 _row = predictions.c
 _decode = msgspec.json.Decoder(Record).decode
 
-RecordPosition = tuple[int, str]  # Its microseconds and its asset.
+_Position = tuple[int, str]  # A record's microseconds and asset, by which they are sorted.
 
 
-class RecordStore:
+class PredictionStore:
+    """The database's prediction log. Lists of records come newest first."""
+
     def __init__(self, database: Database) -> None:
         self._connect = database.connect
 
     def add(self, model: str, records: Sequence[Record], max_assets: int, days: float) -> int:
-        """Returns how many were new: an asset's first for a time stands. It deletes old ones."""
+        """Stores the records, deletes some that are over `days` old, and returns how many were new.
+
+        A second record for the same asset and time is ignored.
+        """
         now = datetime.now(UTC)
         rows = [
             {
                 "model": model,
-                "asset": each.asset,
-                "microseconds": microseconds(each.time),
+                "asset": record.asset,
+                "microseconds": microseconds(record.time),
                 "stored": microseconds(now),
-                "period": each.period,
-                "running": each.running,
-                "quality": each.quality,
-                "record": msgspec.json.encode(each).decode(),
+                "period": record.period,
+                "running": record.running,
+                "quality": record.quality,
+                "record": msgspec.json.encode(record).decode(),
             }
-            for each in sorted(records, key=lambda each: (each.asset, each.time))  # No deadlock.
+            for record in sorted(records, key=lambda r: (r.asset, r.time))  # To avoid deadlocks.
         ]
         with self._connect() as connection:
-            schema.limit_waits(connection)
-            schema.read_revision(connection)  # It refuses a newer schema.
-            known = set(_assets(connection, model))
-            if fresh := sorted({each.asset for each in records} - known):
-                if len(fresh) + len(known) > max_assets:
-                    _forget_ended(connection, model, known, max_assets - len(fresh), max_assets)
-                named = [{"model": model, "asset": asset} for asset in fresh]
-                connection.execute(_insert_new(connection, streams), named)
-            added = connection.execute(
-                _insert_new(connection, predictions).returning(_row.stored), rows
-            )
-            count, key = len(added.all()), (_row.model, _row.asset, _row.microseconds)
-            old = sql.select(*key).where(_row.stored < microseconds(now - timedelta(days)))
-            old = old.limit(count + _EXTRA_DELETED)
-            connection.execute(predictions.delete().where(sql.tuple_(*key).in_(old)))
-        return count
+            limit_waits(connection)
+            read_revision(connection)  # It refuses a newer schema.
+            _register_assets(connection, model, {record.asset for record in records}, max_assets)
+            insert = _insert_if_new(connection, predictions).returning(_row.stored)
+            added = len(connection.execute(insert, rows).all())
+            key = _row.model, _row.asset, _row.microseconds
+            expired = sql.select(*key).where(_row.stored < microseconds(now - timedelta(days)))
+            expired = expired.limit(added + _EXTRA_DELETED)
+            connection.execute(predictions.delete().where(sql.tuple_(*key).in_(expired)))
+        return added
 
     def assets(self, model: str) -> list[str]:
+        """Returns the model's assets that are in the log, sorted by name."""
         with self._connect() as connection:
             return _assets(connection, model)
 
-    def page(self, selection: Selection, after: RecordPosition | None, limit: int) -> list[Record]:
-        """Returns them newest first."""
-        tests = _tests(selection)
+    def page(self, selection: Selection, after: _Position | None, limit: int) -> list[Record]:
+        """Returns up to `limit` records that follow the position `after`."""
+        query = _newest_first(selection).limit(limit)
         if after is not None:
-            tests += (
-                _row.microseconds <= after[0],
-                sql.tuple_(_row.microseconds, _row.asset) < after,
-            )
-        with self._connect() as connection:
-            return _newest(connection, tests, limit)
+            position = sql.tuple_(_row.microseconds, _row.asset)
+            query = query.where(_row.microseconds <= after[0], position < after)
+        return self._read(query)
 
     def latest(self, selection: Selection) -> list[Record]:
-        """Returns each asset's newest."""
-        own = sql.select(_row.record).where(*_tests(selection), _row.asset == streams.c.asset)
-        newest = own.order_by(_row.microseconds.desc()).limit(1).scalar_subquery()
-        query = sql.select(newest).select_from(streams).where(streams.c.model == selection.model)
-        with self._connect() as connection:
-            found = connection.scalars(query.order_by(streams.c.asset))
-            return [_decode(each) for each in found if each]
+        """Returns each asset's newest record, sorted by asset."""
+        newest = _newest_first(selection).where(_row.asset == streams.c.asset).limit(1)
+        query = sql.select(newest.scalar_subquery()).select_from(streams)
+        return self._read(query.where(streams.c.model == selection.model).order_by(streams.c.asset))
 
     def thinned(
-        self, selection: Selection, after: RecordPosition | None, seconds: float, limit: int
+        self, selection: Selection, after: _Position | None, seconds: float, limit: int
     ) -> list[Record]:
-        """Returns the last of each so many seconds, newest first, and reads no others."""
-        step, found = round(seconds * 1e6), list[Record]()
-        query = sql.select(_row.record).where(*_tests(selection))
+        """Returns the last record in each span of so many seconds, without reading the others."""
+        step, records = round(seconds * 1e6), list[Record]()
+        query = _newest_first(selection).limit(1)
         query = query.where(_row.microseconds < sql.bindparam("end", type_=sql.BigInteger))
-        query = query.order_by(_row.microseconds.desc()).limit(1)
         end = after[0] // step * step if after else 2**62
         with self._connect() as connection:
-            while len(found) < limit and (text := connection.scalar(query, {"end": end})):
-                found.append(_decode(text))
-                end = microseconds(found[-1].time) // step * step
-        return found
+            while len(records) < limit and (text := connection.scalar(query, {"end": end})):
+                records.append(_decode(text))
+                end = microseconds(records[-1].time) // step * step
+        return records
 
     def during(self, model: str, asset: str, end: datetime, seconds: float) -> list[Record]:
-        """Returns the one that stood at `end`, and the others of those seconds, newest first."""
-        tests = [*_tests(Selection(model, asset)), _row.microseconds <= microseconds(end)]
-        with self._connect() as connection:
-            found = [each for each in _newest(connection, tests, 1) if each.stands_at(end)]
-            if not (found and seconds):
-                return found
-            since = _row.microseconds > microseconds(end - timedelta(seconds=seconds))
-            return _newest(connection, [*tests, since], MAX_AVERAGED) or found
+        """Returns the records of the `seconds` up to `end`, or none if none was current then."""
+        query = _newest_first(Selection(model, asset)).where(_row.microseconds <= microseconds(end))
+        current = [record for record in self._read(query.limit(1)) if record.is_current_at(end)]
+        if not (current and seconds):
+            return current
+        since = _row.microseconds > microseconds(end - timedelta(seconds=seconds))
+        return self._read(query.where(since).limit(_MAX_AVERAGED)) or current
 
     def first_time(self, model: str, asset: str) -> datetime | None:
-        query = sql.select(_row.record).where(*_tests(Selection(model, asset)))
-        with self._connect() as connection:
-            text = connection.scalar(query.order_by(_row.microseconds).limit(1))
-        return _decode(text).time if text else None
+        """Returns the time of the asset's oldest record."""
+        query = sql.select(_row.record).where(*where(predictions, Selection(model, asset)))
+        oldest = self._read(query.order_by(_row.microseconds).limit(1))
+        return oldest[0].time if oldest else None
 
     def seconds_by_state(self, selection: Selection) -> dict[str, float]:
-        """Returns how long the records stood that are `stopped`, and those of each quality.
+        """Returns how long the unit was `stopped`, and how long each quality was served.
 
-        Each stands for its period, or until the next one or the selection's end if that is sooner.
+        A record lasts until the next one or the selection's end, or one period if a gap follows.
         """
         assert selection.end is not None
         following = sql.func.lead(_row.microseconds).over(order_by=_row.microseconds)
-        gap = (sql.func.coalesce(following, microseconds(selection.end)) - _row.microseconds) / 1e6
+        step = (sql.func.coalesce(following, microseconds(selection.end)) - _row.microseconds) / 1e6
         state = sql.case((_row.running, _row.quality), else_="stopped")
-        rows = sql.select(state.label("state"), _row.period, gap.label("gap"))
-        each = rows.where(*_tests(selection)).subquery().c
-        # Clocks waver, so a record that comes a little late leaves no hole.
-        stood = sql.case((each.gap < 1.5 * each.period, each.gap), else_=each.period)
-        query = sql.select(each.state, sql.func.sum(stood)).group_by(each.state)
+        query = sql.select(state.label("state"), _row.period, step.label("step"))
+        record = query.where(*where(predictions, selection)).subquery().c
+        lasted = sql.case((is_gap(record.step, record.period), record.period), else_=record.step)
+        totals = sql.select(record.state, sql.func.sum(lasted)).group_by(record.state)
         with self._connect() as connection:
-            return {name: float(seconds) for name, seconds in connection.execute(query)}
+            return {name: float(seconds) for name, seconds in connection.execute(totals)}
+
+    def _read(self, query: sql.Select[Any]) -> list[Record]:
+        with self._connect() as connection:
+            return [_decode(text) for text in connection.scalars(query) if text]
+
+
+def _newest_first(selection: Selection) -> sql.Select[Any]:
+    query = sql.select(_row.record).where(*where(predictions, selection))
+    return query.order_by(_row.microseconds.desc(), _row.asset.desc())
 
 
 def _assets(connection: sql.Connection, model: str) -> list[str]:
     return sorted(connection.scalars(sql.select(streams.c.asset).where(streams.c.model == model)))
 
 
-def _forget_ended(
-    connection: sql.Connection, model: str, known: set[str], room: int, max_assets: int
-) -> None:
-    """Makes room by forgetting the assets whose records have all expired, or refuses."""
-    recorded = sql.exists().where(_row.model == model, _row.asset == streams.c.asset)
-    ended = connection.execute(streams.delete().where(streams.c.model == model, ~recorded))
-    if len(known) - ended.rowcount > room:
-        raise ConflictError(
-            f"{model} is at its limit of {max_assets:,} recorded assets. Check the assets' names, "
-            "or raise SENSORSERVE_MAX_ASSETS."
-        )
+def _register_assets(connection: sql.Connection, model: str, assets: set[str], limit: int) -> None:
+    """Adds the new ones. At the limit, it first forgets those whose records have all expired."""
+    known = _assets(connection, model)
+    if not (new := sorted(assets.difference(known))):
+        return
+    if (excess := len(known) + len(new) - limit) > 0:
+        logged = sql.exists().where(_row.model == model, _row.asset == streams.c.asset)
+        ended = connection.execute(streams.delete().where(streams.c.model == model, ~logged))
+        if ended.rowcount < excess:
+            raise ConflictError(
+                f"{model} is at its limit of {limit:,} recorded assets. Check the assets' names, "
+                "or raise SENSORSERVE_MAX_ASSETS."
+            )
+    rows = [{"model": model, "asset": asset} for asset in new]
+    connection.execute(_insert_if_new(connection, streams), rows)
 
 
-def _insert_new(connection: sql.Connection, table: sql.Table) -> Any:
+def _insert_if_new(connection: sql.Connection, table: sql.Table) -> Any:
     dialect: Any = sqlite if connection.dialect.name == "sqlite" else postgresql
     return dialect.insert(table).on_conflict_do_nothing()
-
-
-def _tests(selection: Selection) -> list[Any]:
-    return [_row.model == selection.model, *schema.within(predictions, selection)]
-
-
-def _newest(connection: sql.Connection, tests: Sequence[Any], limit: int) -> list[Record]:
-    query = sql.select(_row.record).where(*tests)
-    query = query.order_by(_row.microseconds.desc(), _row.asset.desc()).limit(limit)
-    return [*map(_decode, connection.scalars(query))]

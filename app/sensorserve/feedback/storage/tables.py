@@ -1,15 +1,10 @@
-"""The database's current tables, and how to connect to it. `migrations` creates them."""
-
-from typing import Any
+"""The database's current tables. `migrations` creates them."""
 
 import sqlalchemy as sql
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Table, Text
 
-from sensorserve.feedback.observation import Selection, microseconds
-from sensorserve.feedback.storage.location import StoreError
-
 SCHEMA_VERSION = 4
-WAIT_SECONDS = 4
+WAIT_SECONDS = 4  # For a lock, or a connection.
 
 metadata = sql.MetaData()
 # One row. Every change raises `revision` first, which also makes writers take turns.
@@ -41,7 +36,7 @@ observations = Table(
     Column("units", Text, nullable=False),
     Column("history", Text),
     Column("received", BigInteger),
-    Column("source", Text),  # JSON: which recorded predictions belong to it.
+    Column("source", Text),  # JSON: which records of the prediction log belong to it.
     sql.UniqueConstraint("model", "id"),
     sql.Index("sensorserve_by_asset", "model", "asset", "microseconds", "number"),
     sql.Index("sensorserve_by_time", "model", "microseconds", "number"),
@@ -65,7 +60,7 @@ withdrawals = Table(
     Column("observation", Text, nullable=False),  # All of it as JSON, with when and why.
     sql.Index("sensorserve_withdrawals_by_time", "model", "microseconds", "number"),
 )
-# The assets that have recorded predictions. Recording raises no revision.
+# The assets that are in the prediction log. Writing to the log raises no revision.
 streams = Table(
     "sensorserve_streams",
     metadata,
@@ -86,30 +81,3 @@ predictions = Table(
     sql.Index("sensorserve_predictions_by_time", "model", "microseconds", "asset"),
     sql.Index("sensorserve_predictions_by_age", "stored"),
 )
-
-
-def within(table: Table, selection: Selection) -> list[Any]:
-    """Returns the tests for the selection's asset and period."""
-    tests = [] if selection.asset is None else [table.c.asset == selection.asset]
-    if selection.start is not None:
-        tests.append(table.c.microseconds >= microseconds(selection.start))
-    if selection.end is not None:
-        tests.append(table.c.microseconds < microseconds(selection.end))
-    return tests
-
-
-def limit_waits(connection: sql.Connection) -> None:
-    """Limits this transaction's waits, so that a stalled replica cannot hold up others' writes."""
-    if connection.dialect.name == "postgresql":
-        for limit in ("lock_timeout", "idle_in_transaction_session_timeout"):
-            connection.exec_driver_sql(f"SET LOCAL {limit} = '{WAIT_SECONDS}s'")
-
-
-def read_revision(connection: sql.Connection) -> int:
-    version, revision = connection.execute(state.select()).one()
-    if version != SCHEMA_VERSION:
-        raise StoreError(
-            f"The database has schema version {version}, and this release reads {SCHEMA_VERSION}. "
-            "Upgrade sensorserve."
-        )
-    return int(revision)

@@ -1,12 +1,15 @@
-"""Stores and reads the record of served predictions, in threads of its own."""
+"""Writes and reads the prediction log for the service, in threads of its own."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from sensorserve.common.runs import last_run_length, same_period
 from sensorserve.errors import InvalidError
 from sensorserve.feedback.observation import Observation, Selection, Source, pack_history
 from sensorserve.feedback.prediction_record import Record, mean_of
@@ -16,77 +19,70 @@ from sensorserve.serving.lab.service import LabService, in_thread
 from sensorserve.settings import Settings
 
 if TYPE_CHECKING:
-    from sensorserve.feedback.storage.predictions import RecordStore
-
-_PERIOD_TOLERANCE = 0.1
+    from sensorserve.feedback.storage.predictions import PredictionStore
 
 
 class PredictionLog:
-    def __init__(self, settings: Settings, feedback: LabService) -> None:
-        self._settings, self._feedback = settings, feedback
+    """The service's way to the prediction log, which shares the lab values' database."""
+
+    def __init__(self, settings: Settings, lab: LabService) -> None:
+        self._settings, self._lab = settings, lab
         self._writer, self._reader = (ThreadPoolExecutor(1, "records") for _ in range(2))
 
     async def add(self, model: str, records: Sequence[Record]) -> int:
+        """Stores the records, and returns how many were new."""
         limits = self._settings.max_assets, self._settings.record_days
-        await self._feedback.make_file()
+        await self._lab.make_file()
         return await in_thread(self._writer, lambda: self._store().add(model, records, *limits))
 
-    async def read(self, query: "Callable[[RecordStore], list[Record]]") -> list[Record]:
-        if self._feedback.has_no_file():
+    async def read(self, query: "Callable[[PredictionStore], list[Record]]") -> list[Record]:
+        """Runs a query. It gives no records if there is no database yet."""
+        if self._lab.has_no_file():
             return []
         return await in_thread(self._reader, lambda: query(self._store()))
 
-    async def with_readings(self, name: str, own: Versions, sample: Observation) -> Observation:
-        """Gives a lab value its recorded readings, joined by time as `train` joined them."""
-        card, asset = own.shown.card, sample.asset
-        lag, average = card.lab_delay, card.average
-        end = sample.time - timedelta(seconds=lag)
-        if not (found := await self.read(lambda store: store.during(name, asset, end, average))):
+    async def with_readings(self, name: str, model: Versions, sample: Observation) -> Observation:
+        """Gives a lab value its readings from the log, delayed and averaged as in training."""
+        card, asset = model.shown.card, sample.asset
+        end = sample.time - timedelta(seconds=card.lab_delay)
+        if not (records := await self.read(lambda log: log.during(name, asset, end, card.average))):
             message = (
                 f"No prediction is recorded for {asset!r} at {end:%Y-%m-%d %H:%M:%S} UTC. "
                 "Check the asset, and the time and its zone, or send features"
             )
             raise InvalidError(("time",), "not_recorded", message)
-        rows, recorded = (
-            [each.features for each in found],
-            own.cards.get(found[0].version or "", card),
-        )
-        doubt = next((each.doubt for each in found if each.doubt), None)
-        if average and 2 * sum(each.period for each in found) < average:
+        last, rows = records[0], [record.features for record in records]
+        doubt = next((record.doubt for record in records if record.doubt), None)
+        if 2 * sum(record.period for record in records) < card.average:
             doubt = doubt or "under half of the time that they are averaged over was recorded"
-        longest = max((model.card for model in own.loaded.values()), key=lambda each: each.window)
-        earlier = await self._history(name, found[0], longest)
-        units = {c.name: c.unit for c in recorded.inputs + card.outputs if c.unit}
+        longest = max((version.card for version in model.loaded.values()), key=lambda c: c.window)
+        history = await self._history(name, last, longest)
+        inputs, columns = [*last.features], model.cards.get(last.version or "", card).inputs
         return replace(
             sample,
-            features={key: mean_of(rows, key) for key in rows[0]},
-            units=units,
-            history=pack_history([*rows[0]], [[*map(row.get, rows[0])] for row in earlier]),
-            source=Source(lag, average, doubt),
+            features={key: mean_of(rows, key) for key in inputs},
+            units={column.name: column.unit for column in columns + card.outputs if column.unit},
+            history=pack_history(inputs, [[*map(r.features.get, inputs)] for r in history]),
+            source=Source(card.lab_delay, card.average, doubt),
         )
-
-    async def _history(
-        self, name: str, last: Record, card: ModelCard
-    ) -> list[dict[str, float | None]]:
-        """Returns the readings that lead up to this record without a gap, oldest first."""
-        period = card.period or last.period
-        if card.window == 1 or abs(last.period / period - 1) > _PERIOD_TOLERANCE:
-            return []
-        before = Selection(name, last.asset, end=last.time)
-        found = await self.read(lambda store: store.page(before, None, card.window - 1))
-        unbroken = takewhile(
-            lambda pair: (
-                pair[1].running and (pair[0].time - pair[1].time).total_seconds() < 1.5 * period
-            ),
-            pairwise([last, *found]),
-        )
-        return [earlier.features for _, earlier in unbroken][::-1]
 
     def close(self) -> None:
+        """Ends its threads, without waiting for them."""
         for pool in (self._writer, self._reader):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _store(self) -> "RecordStore":
-        from sensorserve.feedback.storage.predictions import RecordStore
+    async def _history(self, name: str, last: Record, card: ModelCard) -> list[Record]:
+        """Returns the consecutive records before this one, oldest first. A stop ends them."""
+        period = card.period or last.period
+        if card.window == 1 or not same_period(last.period, period):
+            return []
+        before = Selection(name, last.asset, end=last.time)
+        earlier = await self.read(lambda log: log.page(before, None, card.window - 1))
+        records = [last, *takewhile(lambda record: record.running, earlier)][::-1]
+        seconds = np.array([(record.time - last.time).total_seconds() for record in records])
+        return records[-last_run_length(seconds, period) : -1]
 
-        return RecordStore(self._feedback.store())
+    def _store(self) -> "PredictionStore":
+        from sensorserve.feedback.storage.predictions import PredictionStore
+
+        return PredictionStore(self._lab.store())

@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from sensorserve.feedback.correction.fit import HISTORY
+from sensorserve.feedback.correction.loop import HISTORY
 from sensorserve.feedback.correction.replay import AssetState, replay
 from sensorserve.feedback.observation import NO_CONTROLS, Observation
 from sensorserve.feedback.storage.location import StoreError
@@ -16,7 +16,7 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.registry.catalog import Catalog
 
 if TYPE_CHECKING:
-    from sensorserve.feedback.storage.observations import Store
+    from sensorserve.feedback.storage.observations import ObservationStore
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ Key = tuple[str, str]  # A model's name, and an asset.
 
 
 @dataclass(frozen=True)
-class Progress:
+class _Progress:
     """Where the queue stood at the end of a turn. It never changes, so any thread may read it."""
 
     assets_left: int = 0
@@ -42,7 +42,7 @@ class ReplayQueue:
     """
 
     def __init__(self) -> None:
-        self.progress = Progress()
+        self.progress = _Progress()
         # Weak, so that a request under way keeps its version's corrections through a reload.
         self.states = WeakKeyDictionary[ServedModel, dict[str, AssetState]]()
         self._backlog = OrderedDict[Key, set[ServedModel]]()
@@ -50,7 +50,9 @@ class ReplayQueue:
         self._failures: dict[tuple[ServedModel, str], str] = {}
         self._revision = self._generation = 0
 
-    def catch_up(self, store: "Store", catalog: Catalog, first: Key | None = None) -> None:
+    def catch_up(
+        self, store: "ObservationStore", catalog: Catalog, first: Key | None = None
+    ) -> None:
         """Takes one turn, beginning with the asset `first` if that is waiting."""
         try:
             self._find_work(store, catalog)
@@ -64,9 +66,9 @@ class ReplayQueue:
         finally:
             known, waiting = frozenset(self._known), frozenset().union(*self._backlog.values())
             self._failures = {key: why for key, why in self._failures.items() if key[0] in known}
-            self.progress = Progress(len(self._backlog), known, waiting, dict(self._failures))
+            self.progress = _Progress(len(self._backlog), known, waiting, dict(self._failures))
 
-    def _replay(self, store: "Store", name: str, asset: str) -> None:
+    def _replay(self, store: "ObservationStore", name: str, asset: str) -> None:
         """Replays one asset into each waiting version. A fault there costs no other model."""
         controls = store.controls(name, asset)
         latest = cache(partial(_history, store, (name, asset), controls.frozen_revision))
@@ -88,26 +90,26 @@ class ReplayQueue:
                 )
                 log.error("%s", why)
 
-    def _find_work(self, store: "Store", catalog: Catalog) -> None:
+    def _find_work(self, store: "ObservationStore", catalog: Catalog) -> None:
+        """Queues changed assets first, then all assets of a new version or a restored database."""
         revision, changed = store.changes(self._revision)
         models = set(catalog)
         restored = revision < self._revision or store.generation != self._generation
-        if fresh := models if restored else models - self._known:
+        if new_models := models if restored else models - self._known:
             stored = store.changes(0)[1]
-            for model in fresh:
-                for asset in {a for name, a in stored if name == model.name} | {
-                    *self.states.get(model, ())
-                }:
+            for model in new_models:
+                assets = {asset for name, asset in stored if name == model.name}
+                for asset in assets.union(self.states.get(model, ())):
                     self._backlog.setdefault((model.name, asset), set()).add(model)
         for key in changed:
-            own = catalog.versions.get(key[0])
-            self._backlog[key] = set(own.loaded.values() if own else ())
+            versions = catalog.versions.get(key[0])
+            self._backlog[key] = set(versions.loaded.values() if versions else ())
             self._backlog.move_to_end(key, last=False)
         self._known, self._revision, self._generation = models, revision, store.generation
 
 
 def _history(
-    store: "Store", key: Key, frozen: int | None, outputs: tuple[str, ...]
+    store: "ObservationStore", key: Key, frozen: int | None, outputs: tuple[str, ...]
 ) -> dict[str, list[Observation]]:
     """Returns each output's latest values, and those that a frozen correction was made from."""
     latest = store.latest(*key, outputs, HISTORY)

@@ -1,6 +1,6 @@
-"""Keeps the served models' offsets in step with the database.
+"""Keeps the served models' corrections in step with the database.
 
-Predictions only read `assets`. All else runs in threads, so they never wait for it.
+Predictions only read `assets`. All else runs in threads, so they never wait for the database.
 """
 
 import asyncio
@@ -14,12 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from sensorserve.feedback.correction.replay import AssetState
 from sensorserve.feedback.observation import Controls, Observation, Position, Selection
-from sensorserve.feedback.storage.location import (
-    StoreError,
-    database_lost,
-    database_url,
-    sqlite_file,
-)
+from sensorserve.feedback.storage.location import StoreError, database_lost, locate
 from sensorserve.inference.backends.device import use_threads
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.registry.catalog import Catalog
@@ -28,16 +23,16 @@ from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 
 if TYPE_CHECKING:
-    from sensorserve.feedback.storage.observations import Store
+    from sensorserve.feedback.storage.observations import ControlChange, ObservationStore, Page
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _REPORT_SECONDS = 2
 _FILE_MADE = "database-made.json"  # Among the workers' shared files, once the SQLite file exists.
-_PATIENCE_SECONDS = 10  # Longer than the database's own waits, whose errors say more.
+_TIMEOUT_SECONDS = 10  # Longer than the database's own waits, whose errors say more.
 
-Result = TypeVar("Result")
+_T = TypeVar("_T")
 
 
 class LabService:
@@ -45,13 +40,12 @@ class LabService:
 
     def __init__(self, settings: Settings, catalog: Catalog, worker: Worker | None) -> None:
         self._max_assets, self._catalog, self._worker = settings.max_assets, catalog, worker
-        self._url = database_url(settings.database.get_secret_value())
-        self._file = sqlite_file(self._url)
-        self._store: Store | None = None
+        self._url, self._file = locate(settings.database.get_secret_value())
+        self._store: ObservationStore | None = None
         if self._file is None:
             self.store()  # A bad URL stops the start.
         self._queue = ReplayQueue()
-        self._chosen = "database" in settings.model_fields_set
+        self._is_configured = "database" in settings.model_fields_set
         self._read_problem: str | None = None
         self._write_problem: str | None = None  # A full disk fails only the writes.
         self._writer = ThreadPoolExecutor(1, "feedback", use_threads, (1,))
@@ -59,6 +53,7 @@ class LabService:
 
     @property
     def problem(self) -> str | None:
+        """Why the database cannot be read or written just now, if it cannot."""
         return self._read_problem or self._write_problem
 
     @property
@@ -70,6 +65,11 @@ class LabService:
         """Returns the version's correction for each asset. Another thread may change the dict."""
         return self._queue.states.get(model) or {}
 
+    def not_applied(self, model: ServedModel, observation: Observation) -> dict[str, str]:
+        """Returns the outputs whose value this version does not apply, and why."""
+        state = self.assets(model).get(observation.asset)
+        return state.not_applied(observation) if state and not observation.withdrawn else {}
+
     async def start(self) -> None:
         """Migrates the database, however long that takes, and replays it."""
         with contextlib.suppress(StoreError):  # The first poll meets it again, and reports it.
@@ -78,7 +78,7 @@ class LabService:
         await self.follow(self._catalog)
 
     async def follow(self, catalog: Catalog) -> None:
-        """Gives the catalog's new models their offsets. Call it before they serve."""
+        """Gives the catalog's new versions their corrections. Call it before they serve."""
         self._catalog, reported = catalog, time.monotonic()
         await self._poll()
         while (left := self._queue.progress.assets_left) and not self._read_problem:
@@ -88,10 +88,12 @@ class LabService:
             await self._poll()
 
     def has_replayed(self, model: ServedModel) -> bool:
+        """Returns whether this version has its corrections, and so may replace one that does."""
         progress = self._queue.progress
         return model in progress.known and not (self._read_problem and model in progress.waiting)
 
     async def run(self) -> None:
+        """Polls the database until it is cancelled."""
         try:
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
@@ -106,13 +108,13 @@ class LabService:
         return await self._write(lambda store: store.add(model, observation, self._max_assets), key)
 
     async def withdraw(self, model: str, key: str, reason: str | None) -> Observation | None:
+        """Withdraws the observation with this id and returns it, or None if there is none."""
         if self.has_no_file():
             return None
         return await self._write(lambda store: store.withdraw(model, key, reason))
 
-    async def control(
-        self, model: str, asset: str, change: Callable[[Controls, int], Controls]
-    ) -> Controls:
+    async def control(self, model: str, asset: str, change: "ControlChange") -> Controls:
+        """Changes an asset's controls, and returns the new ones once they are in effect."""
         limit, key = self._max_assets, (model, asset)
         return await self._write(lambda store: store.control(model, asset, change, limit), key)
 
@@ -123,8 +125,10 @@ class LabService:
 
     async def page(
         self, selection: Selection, after: Position | None, limit: int, *, oldest_first: bool
-    ) -> list[tuple[Position, Observation]]:
-        def read() -> list[tuple[Position, Observation]]:
+    ) -> "Page":
+        """Returns up to `limit` observations that follow the position `after`."""
+
+        def read() -> "Page":
             return self.store().page(selection, after, limit, oldest_first=oldest_first)
 
         return [] if self.has_no_file() else await in_thread(self._reader, read)
@@ -134,18 +138,21 @@ class LabService:
         if self._store is not None or self._file is None or os.path.exists(self._file):  # noqa: PTH110
             return False
         if self._worker and self._worker.read(_FILE_MADE, bool):
-            raise database_lost(self._file)  # This worker replaces one that had it open.
+            raise database_lost(self._file)  # Another worker had it open.
         return True
 
-    def store(self) -> "Store":
+    def store(self) -> "ObservationStore":
+        """Returns the store, which is opened on first use. Its calls block."""
         if self._store is None:
-            existed = self._file is not None and not self.has_no_file()  # The import is slow.
-            from sensorserve.feedback.storage.observations import Store
+            existed = self._file is not None and not self.has_no_file()  # Before the slow import.
+            from sensorserve.feedback.storage.observations import ObservationStore
 
-            self._store = Store(self._url, existed=existed)
+            self._store = ObservationStore(self._url, existed=existed)
         return self._store
 
-    async def _write(self, change: "Callable[[Store], Result]", key: Key | None = None) -> Result:
+    async def _write(
+        self, change: "Callable[[ObservationStore], _T]", key: Key | None = None
+    ) -> _T:
         if self._read_problem:
             raise StoreError(self._read_problem)
         try:
@@ -171,7 +178,7 @@ class LabService:
         try:
             if not self.has_no_file():
                 await in_thread(self._writer, catch_up)
-            elif self._chosen and self._file and not os.access(self._file.parent, os.W_OK):
+            elif self._is_configured and self._file and not os.access(self._file.parent, os.W_OK):
                 problem = f"The database's folder, {self._file.parent}, is absent or read-only."
         except StoreError as error:
             problem = str(error)
@@ -184,9 +191,10 @@ class LabService:
         self._read_problem = problem
 
 
-async def in_thread(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+async def in_thread(pool: ThreadPoolExecutor, work: Callable[[], _T]) -> _T:
+    """Runs a database call in the pool. It raises StoreError if that takes too long."""
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             return await asyncio.wrap_future(pool.submit(work))
     except TimeoutError:
-        raise StoreError(f"The database did not answer within {_PATIENCE_SECONDS} s.") from None
+        raise StoreError(f"The database did not answer within {_TIMEOUT_SECONDS} s.") from None

@@ -1,16 +1,16 @@
 """Compares a live version and its shadow on the same lab values."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from sensorserve.evaluation.metrics import score
 from sensorserve.feedback.correction.replay import AssetState
 
 
 @dataclass(frozen=True)
 class LabErrors:
-    """Mean absolute errors on the same lab values: after each one's own offsets, and before."""
+    """Both versions' mean absolute errors: after their own corrections, and raw."""
 
     values: int
     live_mae: float
@@ -19,23 +19,17 @@ class LabErrors:
     shadow_raw_mae: float
 
 
-def lab_errors(
-    live: dict[str, AssetState], candidate: dict[str, AssetState]
-) -> dict[str, LabErrors]:
-    """Uses each asset's latest values. One counts unless both versions found it implausible."""
-    sizes: dict[str, list[Sequence[float]]] = {}
+def lab_errors(live: dict[str, AssetState], shadow: dict[str, AssetState]) -> dict[str, LabErrors]:
+    """Returns each output's errors on all assets' latest values, except those both refused."""
+    errors: dict[str, list[tuple[float, ...]]] = {}
     for asset, state in live.copy().items():
-        theirs = other.misses if (other := candidate.get(asset)) else {}
-        for output in state.misses.keys() & theirs.keys():
-            ours = state.misses[output]
-            pairs = [(a, b) for key, a in ours.items() if (b := theirs[output].get(key))]
-            sizes.setdefault(output, []).extend(
-                (a.miss, b.miss, a.residual, b.residual)
-                for a, b in pairs
-                if not (a.refusal and b.refusal)
-            )
+        shadow_errors = other.recent_errors if (other := shadow.get(asset)) else {}
+        for output, by_id in state.recent_errors.items():
+            for key, a in by_id.items():
+                if (b := shadow_errors.get(output, {}).get(key)) and not (a.refusal and b.refusal):
+                    row = a.forecast_error, b.forecast_error, a.residual, b.residual
+                    errors.setdefault(output, []).append(row)
     return {
-        output: LabErrors(len(found), *np.abs(found).mean(axis=0).tolist())
-        for output, found in sizes.items()
-        if found
+        output: LabErrors(len(rows), *(score(column).mae or 0.0 for column in np.transpose(rows)))
+        for output, rows in errors.items()
     }

@@ -1,32 +1,34 @@
-"""Chooses how lab values will correct each output, by a backtest on the validation residuals."""
+"""Chooses each output's correction settings, by a backtest on the validation residuals."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from sensorserve.common.arrays import Float64Array
-from sensorserve.feedback.correction.gaussian_process import SAMPLES, ResidualGaussianProcess
+from sensorserve.common.arrays import Float64Array, Indices
+from sensorserve.feedback.correction.bias_filter import ValidationResiduals
+from sensorserve.feedback.correction.gaussian_process import SAMPLES
+from sensorserve.feedback.correction.loop import CorrectionLoop
 from sensorserve.model.card import MAX_AXES, CorrectionSettings
 
-_LEAST_SAMPLES, _WANTED_SAMPLES = 60, 200
-_RUNS = 12  # Of up to twice SAMPLES lab values each, from different rows.
-_TESTS = 3  # The rows that are scored after each lab value.
+_MIN_ROWS, _WANTED_SAMPLES = 60, 200
+_RUNS = 12  # Each starts at another row, and has up to twice SAMPLES lab values.
+_SCORED_ROWS = 3  # After each lab value.
 _DAY, _USUAL_GAP_ROWS = 86400, 24
-_CLEAR_GAIN = 0.01
+_MIN_IMPROVEMENT = 0.01
 _PREDICTION_WEIGHT = 2.0
 
 
-class _Choice(NamedTuple):
+class _Candidate(NamedTuple):
     size: float = 8
-    reach: float = 12  # In deviations. At this distance a sample counts a quarter as much.
+    reach: float = 12  # In standard deviations. At this distance a sample counts a quarter as much.
     pull: float = 2
-    emphasis: float = 0.5  # The power of its effect by which an input counts.
+    emphasis: float = 0.5  # An input's weight is its effect on the output, to this power.
     fast: float = 1
     memory: float = 240
 
 
-# Each follows the lab readily. Rows with no drift would choose a stiff one, and drift comes later.
-_OPTIONS = {
+# All follow the lab quickly. Validation rows seldom drift, so they would favour too slow a setting.
+_GRID = {
     "size": (8, 32),
     "pull": (1, 2),
     "reach": (6, 12),
@@ -43,54 +45,53 @@ def choose_correction(
     spread: float,
     period: float | None,
 ) -> CorrectionSettings:
-    """`values` has the scaled inputs and then the scaled prediction, by asset and then by time."""
-    known = np.isfinite(residuals)
-    values, residuals = values[known], residuals[known]
-    most = max(_USUAL_GAP_ROWS, round(_DAY / period) if period else 0)
-    every, best = max(1, min(len(residuals) // _WANTED_SAMPLES, most)), _Choice()
-    if len(residuals) < _LEAST_SAMPLES or not spread:
+    """Returns the settings that leave the least error, searching one setting at a time.
+
+    `values` has the scaled inputs and then the scaled prediction, sorted by asset and time.
+    """
+    known, best = np.isfinite(residuals), _Candidate()
+    points, residuals = values[known][:, _settings(best, effects).columns], residuals[known]
+    if len(residuals) < _MIN_ROWS or not spread:
         return _settings(best, effects)
-    runs = _runs(len(residuals), every)
-    ahead = np.unique(np.ceil(every * np.arange(1, _TESTS + 1) / _TESTS)).astype(int)
+    longest_gap = max(_USUAL_GAP_ROWS, round(_DAY / period) if period else 0)
+    every = max(1, min(len(residuals) // _WANTED_SAMPLES, longest_gap))
+    ahead = np.unique(np.ceil(every * np.arange(1, _SCORED_ROWS + 1) / _SCORED_ROWS)).astype(int)
+    runs = []
+    for sampled in _sampled_rows(len(residuals), every):
+        loop = CorrectionLoop(ValidationResiduals(bias=0, deviation=0, margin=spread))
+        for row in sampled.tolist():
+            loop.add(row, float(residuals[row]), points[row])
+        runs.append((loop, (sampled[:, None] + ahead).ravel()))
 
-    def error(choice: _Choice) -> float:
-        settings, misses = _settings(choice, effects), []
-        for rows in runs:
-            tested = (rows[:, None] + ahead).ravel()
-            own, theirs = (
-                values[r][:, settings.columns] * settings.weights for r in (rows, tested)
-            )
-            process = ResidualGaussianProcess(
-                settings, rows.astype(float), own, residuals[rows], spread
-            )
-            counts = np.repeat(np.arange(1, len(rows) + 1), len(ahead))
-            misses.append(residuals[tested] - process.forecasts(theirs, counts))
-        return float(np.abs(np.concatenate(misses)).mean())
+    def mean_error(candidate: _Candidate) -> float:
+        settings = _settings(candidate, effects)
+        errors = [residuals[r] - loop.forecasts(settings, r, points[r]) for loop, r in runs]
+        return float(np.abs(np.concatenate(errors)).mean())
 
-    lowest = error(best)
-    for name, options in _OPTIONS.items():
+    lowest = mean_error(best)
+    for name, options in _GRID.items():
         others = [best._replace(**{name: o}) for o in options if o != getattr(best, name)]
-        found, rival = min((error(each), each) for each in others)
-        if found < lowest * (1 - _CLEAR_GAIN):
-            lowest, best = found, rival
+        error, candidate = min((mean_error(other), other) for other in others)
+        if error < lowest * (1 - _MIN_IMPROVEMENT):
+            lowest, best = error, candidate
     return _settings(best, effects)
 
 
-def _runs(count: int, every: int) -> list[np.ndarray]:
+def _sampled_rows(count: int, every: int) -> list[Indices]:
     samples = min(2 * SAMPLES, (count - 1) // every - (every > 1))
     starts = np.linspace(0, count - 1 - samples * every, _RUNS).astype(int)
     return [start + every * np.arange(samples) for start in np.unique(starts)]
 
 
-def _settings(choice: _Choice, effects: Float64Array) -> CorrectionSettings:
+def _settings(candidate: _Candidate, effects: Float64Array) -> CorrectionSettings:
     inputs = np.sort((-effects).argsort()[: MAX_AXES - 1])
-    weights = (effects[inputs] + 1e-30) ** choice.emphasis
-    weights = np.append(weights / np.sqrt(np.mean(weights**2)), _PREDICTION_WEIGHT) / choice.reach
+    weights = (effects[inputs] + 1e-30) ** candidate.emphasis
+    weights = np.append(weights / np.sqrt(np.mean(weights**2)), _PREDICTION_WEIGHT)
     return CorrectionSettings(
         columns=[*inputs.tolist(), len(effects)],
-        weights=weights.tolist(),
-        size=choice.size,
-        memory=choice.memory,
-        fast=choice.fast,
-        pull=choice.pull,
+        weights=(weights / candidate.reach).tolist(),
+        size=candidate.size,
+        memory=candidate.memory,
+        fast=candidate.fast,
+        pull=candidate.pull,
     )

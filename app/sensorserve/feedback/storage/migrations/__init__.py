@@ -10,7 +10,7 @@ from sensorserve.feedback.storage.tables import SCHEMA_VERSION, WAIT_SECONDS, st
 log = logging.getLogger(__name__)
 
 _LOCK_KEY = 7365276  # Every release takes this PostgreSQL advisory lock.
-_PATIENCE_MILLISECONDS = 3_600_000
+_LOCK_WAIT_MILLISECONDS = 3_600_000
 
 
 def migrate(engine: sql.Engine) -> None:
@@ -37,6 +37,7 @@ def migrate(engine: sql.Engine) -> None:
 
 
 def stored_version(connection: sql.Connection) -> int:
+    """Returns the database's schema version, or 0 if it has no tables yet."""
     if not sql.inspect(connection).has_table(state.name):
         return 0
     return int(connection.execute(sql.select(state.c.schema_version)).scalar_one())
@@ -47,7 +48,7 @@ def _lock(connection: sql.Connection) -> None:
     if connection.dialect.name == "postgresql":
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_LOCK_KEY})")
         return
-    connection.exec_driver_sql(f"PRAGMA busy_timeout = {_PATIENCE_MILLISECONDS}")
+    connection.exec_driver_sql(f"PRAGMA busy_timeout = {_LOCK_WAIT_MILLISECONDS}")
     try:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
     finally:

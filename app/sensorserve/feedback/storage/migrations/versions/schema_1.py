@@ -1,4 +1,4 @@
-"""Creates the tables of schema 1. A database from release 0.1.0 has them, but no Alembic record."""
+"""Schema 1: lab values, their assets, and the revision counter."""
 
 import sqlalchemy as sql
 from alembic import op
@@ -8,6 +8,7 @@ revision, down_revision = "1", None
 
 
 def upgrade() -> None:
+    """Creates the tables, unless release 0.1.0 did so without Alembic."""
     if sql.inspect(op.get_bind()).has_table("sensorserve_state"):
         return
     state = op.create_table(

@@ -1,4 +1,4 @@
-"""Adds the record of served predictions, withdrawn lab values, and operators' controls."""
+"""Schema 4: the prediction log, withdrawn lab values, and operators' controls."""
 
 import sqlalchemy as sql
 from alembic import op
@@ -8,6 +8,7 @@ revision, down_revision = "4", "3"
 
 
 def upgrade() -> None:
+    """Adds three columns and three tables."""
     op.add_column("sensorserve_observations", Column("received", BigInteger))
     op.add_column("sensorserve_observations", Column("source", Text))
     op.add_column("sensorserve_assets", Column("controls", Text))

@@ -12,8 +12,8 @@ from msgspec.structs import replace as replace_fields
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import ConflictError, Controls, Selection
 from sensorserve.feedback.storage.location import StoreError
-from sensorserve.feedback.storage.observations import Store
-from sensorserve.feedback.storage.predictions import RecordStore
+from sensorserve.feedback.storage.observations import ObservationStore
+from sensorserve.feedback.storage.predictions import PredictionStore
 from tests.support.observations import FIRST, RECORD, TIME
 from tests.support.postgres import Postgres
 
@@ -24,7 +24,7 @@ def stores(request, tmp_path):
     with ExitStack() as stack:
         url = f"sqlite:///{tmp_path}/labs.db"
         url = stack.enter_context(Postgres()).url if request.param == "postgresql" else url
-        yield [stack.enter_context(closing(Store(url))) for _ in range(4)]
+        yield [stack.enter_context(closing(ObservationStore(url))) for _ in range(4)]
 
 
 def test_a_round_trip_paging_and_withdrawal(stores):
@@ -67,7 +67,7 @@ def test_writers_that_start_together_store_each_id_once(stores):
     assert stores[0].changes(0)[0] == 15
 
 
-def test_controls_withdrawals_and_the_record(stores):
+def test_controls_withdrawals_and_the_prediction_log(stores):
     store, other, *_ = stores
     store.add("m", FIRST, 1)
     store.control("m", "unit-2", lambda old, revision: Controls({"y": 1}, TIME, revision), 1)
@@ -79,10 +79,10 @@ def test_controls_withdrawals_and_the_record(stores):
     assert (kept, kept.withdrawn.reason) == (FIRST, "why")
 
     records, ours = (
-        RecordStore(other),
+        PredictionStore(other),
         [replace_fields(RECORD, time=TIME + timedelta(minutes=i)) for i in (0, 1, 5)],
     )
-    assert [RecordStore(store).add("m", ours, 1, days=1) for _ in "12"] == [3, 0]
+    assert [PredictionStore(store).add("m", ours, 1, days=1) for _ in "12"] == [3, 0]
     whole = Selection("m", "unit-2", end=TIME + timedelta(minutes=9))
     assert records.page(whole, None, 9) == ours[::-1]
     assert records.latest(Selection("m")) == records.thinned(whole, None, 3600, 9) == ours[2:]
@@ -95,13 +95,20 @@ def test_controls_withdrawals_and_the_record(stores):
     assert (records.page(Selection("m"), None, 9), records.assets("m")) == ([another], ["b"])
 
 
+def test_a_late_record_leaves_no_hole_but_a_missing_one_does(stores):
+    log, times = PredictionStore(stores[0]), [TIME + timedelta(seconds=s) for s in (0, 90, 181)]
+    log.add("m", [replace_fields(RECORD, time=time) for time in times], 1, days=1)
+    whole = Selection("m", "unit-2", end=times[-1] + timedelta(seconds=10))
+    assert log.seconds_by_state(whole) == {"uncertain": 90 + 60 + 10}
+
+
 def test_an_unknown_kind_of_database_is_refused():
     with pytest.raises(SensorserveError, match="must be a path"):
-        Store("mysql://root@127.0.0.1/labs")
+        ObservationStore("mysql://root@127.0.0.1/labs")
 
 
 def test_a_file_that_vanishes_before_it_is_opened_is_not_made_anew(tmp_path):
-    store = Store(f"sqlite:///{tmp_path}/labs.db", existed=True)
+    store = ObservationStore(f"sqlite:///{tmp_path}/labs.db", existed=True)
     with pytest.raises(StoreError, match="was deleted"):
         store.add("m", FIRST, 2)
     assert not list(tmp_path.iterdir())

@@ -1,5 +1,6 @@
-"""Sensor checks, controls, the record and its report, through a real server."""
+"""Sensor checks, controls, the prediction log and its report, through a real server."""
 
+import csv
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -12,7 +13,6 @@ import sensorserve
 from sensorserve.client import InvalidRequestError
 from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
-from tests.cli.test_files import rows_of
 from tests.support.browser import fits_its_width, open_page
 from tests.support.models import small_model
 from tests.support.server import SENSORSERVE, Server, run
@@ -92,7 +92,8 @@ def test_requests_frames_and_files_are_checked_alike(server, name):
     printed = run(
         *SENSORSERVE, "predict", name, "rows.csv", "--check-sensors", *flags, cwd=server.folder
     )
-    assert [row["flags"] or None for row in rows_of(printed.stdout)] == local["flags"].to_list()
+    written = csv.DictReader(printed.stdout.splitlines())
+    assert [row["flags"] or None for row in written] == local["flags"].to_list()
 
 
 def test_contributions_add_up_to_the_corrected_prediction(server):
@@ -149,7 +150,7 @@ def test_an_operator_limits_freezes_and_resets(server):
     )
 
 
-def test_the_record_answers_what_was_served_when(server):
+def test_the_log_answers_what_was_served_when(server):
     records = [record(asset, minute(i), y=i) for i in range(10) for asset in ("r1", "r2")]
     assert store(server, records).json() == {"stored": 20, "duplicates": 0}
     assert store(server, [record("r1", minute(0), y=99)]).json() == {"stored": 0, "duplicates": 1}
@@ -221,7 +222,7 @@ def test_a_lab_value_needs_only_its_time_asset_and_value(server):
     assert (kept["measured"], kept["withdrawn"]["reason"]) == ({"y": 73}, "wrong bottle")
 
 
-def test_a_model_over_time_gets_its_history_from_the_record(server):
+def test_a_model_over_time_gets_its_history_from_the_log(server):
     rows, route = simulate(6)[0].tolist(), "/models/lagged"
     times = [START + timedelta(seconds=i / 4) for i in (0, 1, 4, 5, 6, 7)]
     store(
@@ -233,6 +234,28 @@ def test_a_model_over_time_gets_its_history_from_the_record(server):
     truth = ask(server, rows[5], f"{route}/predict", history=rows[2:5])["predictions"][0][0]
     receipt = observe(server, "w", times[5], route, measured={"y": truth}).json()
     assert (receipt["history_rows"], receipt["offsets"]["y"]) == (3, pytest.approx(0, abs=1e-4))
+
+
+@pytest.mark.parametrize(
+    ("periods", "stopped", "history"),
+    [
+        ([0, 1.4, 2, 3], None, 3),
+        ([0, 1, 4, 5], None, 1),
+        ([0, 1, 1.1, 2.1], None, 1),
+        ([0, 1, 2, 3], 1, 1),
+    ],
+    ids=["jitter", "a gap", "an early record", "a stop"],
+)
+def test_a_history_is_the_last_run_of_consecutive_records(
+    server, request, periods, stopped, history
+):
+    asset, route = request.node.callspec.id, "/models/lagged"
+    times = [START + timedelta(seconds=count / 4) for count in periods]
+    records = [record(asset, time) | {"period": 0.25} for time in times]
+    if stopped is not None:
+        records[stopped] |= {"running": False, "quality": "bad", "predictions": {}}
+    store(server, records, route).raise_for_status()
+    assert observe(server, asset, times[-1], route).json()["history_rows"] == history
 
 
 def test_a_labs_delay_and_averaging_are_those_of_training(server):

@@ -58,9 +58,9 @@ def test_wild_values_that_are_not_in_a_row_are_no_step():
 @pytest.mark.parametrize("scale", [0.2, 1, 2.5])
 def test_intervals_adapt_to_the_recent_errors(scale):
     _, points = fed(scale * noise(3000))
-    assert np.mean([abs(point.miss) <= point.margin for point in points[100:]]) == pytest.approx(
-        0.9, abs=0.025
-    )
+    assert np.mean(
+        [abs(point.forecast_error) <= point.margin for point in points[100:]]
+    ) == pytest.approx(0.9, abs=0.025)
 
 
 def first_alarm(residuals, level=LEVEL):
@@ -102,7 +102,7 @@ def test_any_order_gives_the_same_state():
         observation("blank", {"a": None, "b": None}, {}),
     ]
     first = replay(predictor, {"y": history})
-    assert {"lacking", "fahrenheit", "blank"} <= first.refusals.keys()
+    assert {"lacking", "fahrenheit", "blank"} <= first.refusals["y"].keys()
     assert first.drift["y"].applied > 45
     for _ in range(10):
         again = replay(predictor, {"y": choose.sample(history, len(history))})

@@ -17,8 +17,8 @@ from sensorserve.feedback.observation import Controls, Selection, Source
 from sensorserve.feedback.storage import tables as schema
 from sensorserve.feedback.storage.database import make_engine
 from sensorserve.feedback.storage.location import StoreError
-from sensorserve.feedback.storage.observations import Store
-from sensorserve.feedback.storage.predictions import RecordStore
+from sensorserve.feedback.storage.observations import ObservationStore
+from sensorserve.feedback.storage.predictions import PredictionStore
 from tests.support.needs import ROOT
 from tests.support.observations import FIRST, RECORD, TIME
 from tests.support.postgres import Postgres
@@ -28,12 +28,12 @@ FIXTURES = ROOT / "tests/fixtures"  # They are frozen.
 STARTER = """
 import sys, time
 from alembic import op
-from sensorserve.feedback.storage.observations import Store
+from sensorserve.feedback.storage.observations import ObservationStore
 if "stall" in sys.argv:
     op.create_index = lambda *_: (print("stalled", flush=True), time.sleep(600))
 print("imported", flush=True)
 sys.stdin.read()
-Store(sys.argv[1]).prepare()
+ObservationStore(sys.argv[1]).prepare()
 """
 
 
@@ -63,7 +63,7 @@ def connected(url):
 
 
 def assert_current(url, observations):
-    with closing(Store(url)) as store:
+    with closing(ObservationStore(url)) as store:
         assert store.latest("turbine", "unit-2", ["y"], 9)["y"] == observations
         assert (
             store.add("turbine", later := replace(FIRST, id="next", history='{"a":[1]}'), 1) is None
@@ -96,8 +96,8 @@ def test_every_released_schema_opens_whole(restore, version):
 
 
 def test_schema_4_keeps_its_record_controls_and_withdrawals(restore):
-    with closing(Store(restore(4))) as store:
-        assert RecordStore(store).page(Selection("turbine"), None, 9) == [RECORD]
+    with closing(ObservationStore(restore(4))) as store:
+        assert PredictionStore(store).page(Selection("turbine"), None, 9) == [RECORD]
         assert store.controls("turbine", "unit-2") == Controls({"y": 5}, TIME, 4, TIME, 3600, 60)
         ((_, kept),) = store.page(Selection("turbine", withdrawn=True), None, 9, oldest_first=True)
         assert kept == replace(FIRST, id="gone", source=Source(60, 600, "b was flagged missing"))
@@ -106,7 +106,7 @@ def test_schema_4_keeps_its_record_controls_and_withdrawals(restore):
 
 def test_a_report_does_not_migrate_under_an_older_service(restore):
     with (
-        closing(Store(restore(3), migrates=False)) as store,
+        closing(ObservationStore(restore(3), migrates=False)) as store,
         pytest.raises(StoreError, match="No service of this release"),
     ):
         store.prepare()
@@ -141,7 +141,7 @@ def test_a_newer_schema_is_refused_and_left_alone(tmp_path):
     path = shutil.copy(FIXTURES / f"labs-schema-{schema.SCHEMA_VERSION}.db", tmp_path)
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE sensorserve_state SET schema_version = 99")
-    with closing(Store(f"sqlite:///{path}")) as store:
+    with closing(ObservationStore(f"sqlite:///{path}")) as store:
         with pytest.raises(StoreError, match=r"version 99.*Upgrade"):
             store.withdraw("turbine", FIRST.id)
         assert store.latest("turbine", "unit-2", ["y"], 9)["y"] == [FIRST]

@@ -194,7 +194,7 @@ def test_a_bad_observation_names_the_place(server, change, place, words):
 
 
 def test_the_manuals_example(server):
-    body = (ROOT / "docs/lab-values.md").read_text().split("'")[1]
+    body = (ROOT / "docs/lab-values.md").read_text().split("-d '")[1].split("'")[0]
     assert server.post(ROUTE, content=body).json()["applied"]
 
 

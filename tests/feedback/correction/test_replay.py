@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from sensorserve.evaluation.evaluate import LabelledRows, evaluate_with_lab
-from sensorserve.feedback.correction.backtest import Conditions, backtest
+from sensorserve.feedback.correction.backtest import RowDetails, backtest
 from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.replay import replay
 from sensorserve.feedback.observation import Controls, Observation
@@ -92,8 +92,8 @@ def test_the_backtest_gives_what_the_service_would(predictor):
         surface.operating_point_axes(predictor.card, 0), readings[:1491], own
     )
     level, settings = ValidationResiduals.of(predictor.card, 0), predictor.card.correction[0]
-    conditions = Conditions(predictor(readings[:1491]).quality > 0, places, np.ones(1491), settings)
-    found = backtest(own, truth[:1491, 0], level, 10, 4, conditions)
+    details = RowDetails(predictor(readings[:1491]).quality > 0, places, np.ones(1491))
+    found = backtest(own, truth[:1491, 0], level, 10, 4, details, settings)
     served = added(predictor, observations(readings[:1481], truth), readings[1484:1491])
     np.testing.assert_allclose(found.offsets[1484:], served, atol=1e-4)
 
@@ -161,9 +161,11 @@ def test_a_slip_stays_refused_whatever_else_sets_it_aside(predictor, case):
     slip.time += timedelta(hours=case != "replicate")
     slip.features = slip.features | ({"air": None} if case == "doubtful" else {})
     own = {"reset": Controls(reset=START + timedelta(99)), "frozen": Controls(frozen_revision=50)}
-    assert [*replay(predictor, {"y": [*history, slip]}, own.get(case, Controls())).refusals] == [
-        "slip"
-    ]
+    state = replay(predictor, {"y": [*history, slip]}, own.get(case, Controls()))
+    assert {output: [*by_id] for output, by_id in state.refusals.items()} == {
+        "y": ["slip"],
+        "z": [],
+    }
 
 
 def test_a_limited_correction_widens_its_interval_at_once(predictor):

@@ -1,0 +1,176 @@
+"""The feedback loop that turns one output's residuals into a correction and an interval.
+
+Each residual passes through the bias filter, and a Gaussian process is fitted to those that the
+filter accepts. The service's replay, the backtest and training's choice of settings all run it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sensorserve.common.arrays import Float64Array
+from sensorserve.feedback.correction.bias_filter import (
+    INTERVAL_VALUES,
+    STEP_VALUES,
+    WINDOW,
+    BiasFilter,
+    FilteredResidual,
+    ValidationResiduals,
+)
+from sensorserve.feedback.correction.gaussian_process import (
+    SAMPLES,
+    ResidualGaussianProcess,
+    usual_gap,
+)
+from sensorserve.inference.correction import Surface
+from sensorserve.model.card import CorrectionSettings, conformal_index
+
+HISTORY = 500  # How many of an output's latest values count. Older ones have no effect left.
+
+
+class Sample(NamedTuple):
+    """One lab sample that has passed through the bias filter."""
+
+    time: float  # In seconds, or in rows.
+    operating_point: Float64Array
+    relative_width: float  # Of the model's own interval there, as a share of the usual.
+    filtered: FilteredResidual
+
+
+@dataclass(frozen=True)
+class FittedCorrection:
+    """One output's correction, with the errors that it made on the latest samples."""
+
+    surface: Surface
+    samples: Sequence[Sample]
+    hindcasts: Float64Array  # The correction at each sample, from the values known by then.
+    errors: Float64Array  # Each residual minus its hindcast, and minus any step change there.
+    window: int = WINDOW  # How many errors make an interval.
+    is_frozen: bool = False
+
+    @property
+    def scaled_errors(self) -> Float64Array:
+        """The absolute errors, each divided by its sample's relative interval width."""
+        return np.abs(self.errors) / [sample.relative_width for sample in self.samples]
+
+    @property
+    def shortfall(self) -> float:
+        """How far a limit or a freeze keeps the correction from the latest samples."""
+        if not self.samples or (math.isinf(self.surface.limit) and not self.is_frozen):
+            return 0
+        latest = self.samples[-STEP_VALUES:]
+        served = self.surface.at(_points(latest))
+        if not self.is_frozen and np.abs(served).max() < self.surface.limit:
+            return 0
+        return float(np.abs(np.median(_residuals(latest) - served)))
+
+    def margin(self, scaled_errors: Float64Array, fallback: float | None) -> float | None:
+        """Returns the conformal half-width for the latest of these errors, if there are enough."""
+        if len(latest := scaled_errors[-self.window :]) < INTERVAL_VALUES:
+            return fallback
+        return float(np.sort(latest)[conformal_index(len(latest))])
+
+    def frozen_during(self, later: Sequence[Sample]) -> "FittedCorrection":
+        """Adds the errors on samples that came while the correction was frozen."""
+        served = self.surface.at(_points(later))
+        hindcasts = np.r_[self.hindcasts, served]
+        errors = np.r_[self.errors, _residuals(later) - served]
+        samples = [*self.samples, *later]
+        return FittedCorrection(self.surface, samples, hindcasts, errors, is_frozen=True)
+
+
+class CorrectionLoop:
+    """Takes one output's residuals in time order, and gives the correction that follows."""
+
+    def __init__(self, validation: ValidationResiduals | None) -> None:
+        self.filter = BiasFilter(validation)
+        self.samples: list[Sample] = []  # The refused ones too.
+        self._spread = (validation and validation.margin) or math.inf
+
+    def add(self, time: float, residual: float, point: Float64Array, width: float = 1) -> None:
+        """Takes the next residual, with its operating point and relative interval width."""
+        self.samples.append(Sample(time, point, width, self.filter.add(residual)))
+
+    def applied(self) -> list[Sample]:
+        """Returns the latest samples, without those that the filter refused."""
+        return [sample for sample in self.samples[-HISTORY:] if not sample.filtered.refusal]
+
+    def fit(
+        self, settings: CorrectionSettings | None, delay: float, limit: float = math.inf
+    ) -> FittedCorrection:
+        """Returns the correction after the last sample. With no settings it is a plain offset.
+
+        Each lab value was known `delay` after its sample. `limit` caps the correction's size.
+        """
+        surface, samples = Surface(self.filter.offset, limit), self.applied()
+        if not samples:
+            return FittedCorrection(surface, samples, np.empty(0), np.empty(0))
+        # The errors of values that wait in the lab together are alike, so an interval needs more.
+        waiting = math.ceil(delay / (usual_gap(_times(samples[-WINDOW:])) or math.inf))
+        window = WINDOW * max(1, waiting)
+        samples = samples[-max(SAMPLES, 2 * window) :]
+        times, filtered = _times(samples), [sample.filtered for sample in samples]
+        known = np.minimum(times.searchsorted(times - delay, "right"), np.arange(len(times)))
+        first_offset = filtered[0].residual - filtered[0].forecast_error
+        hindcasts = np.array([first_offset, *(value.offset for value in filtered)])[known]
+        if settings is not None and self.filter.validation is not None:
+            steps = _step_starts(samples)  # After a step change, it starts afresh at the new level.
+            start, level = max([0, len(samples) - SAMPLES, *steps]), self.filter.step_level
+            process = self._process(settings, samples[start:], level)
+            surface, known = process.surface(level, limit), known[start:] - start
+            # Until the process knows a few samples, the filter's offset is the hindcast.
+            is_informed = known >= (STEP_VALUES if start or steps else 0)
+            np.copyto(hindcasts[start:], level + process.hindcasts(known), where=is_informed)
+        hindcasts = hindcasts.clip(-limit, limit)
+        without_steps = [v.residual + (v.error - v.forecast_error) for v in filtered]
+        return FittedCorrection(surface, samples, hindcasts, without_steps - hindcasts, window)
+
+    def forecasts(
+        self, settings: CorrectionSettings, times: Float64Array, points: Float64Array
+    ) -> Float64Array:
+        """Returns the correction at each time and operating point, from the samples before it.
+
+        It fits once for each step change, not once for each sample, so it is quick enough to
+        compare settings. For that, it takes all operating points without `settings.weights`.
+        """
+        samples, corrections = self.applied(), np.zeros(len(times))
+        known, steps = _times(samples).searchsorted(times), _step_starts(samples)
+        for start, end in zip([0, *steps], [*steps, len(samples)], strict=True):
+            if start < end:
+                confirmed = start + (STEP_VALUES if start in steps else 1)
+                level = samples[confirmed - 1].filtered.offset if start in steps else 0
+                process = self._process(settings, samples[start:end], level, settings.weights)
+                later = known >= confirmed
+                counts = np.minimum(known[later], end) - start
+                weighted = points[later] * settings.weights
+                corrections[later] = level + process.forecasts(weighted, counts)
+        return corrections
+
+    def _process(
+        self,
+        settings: CorrectionSettings,
+        samples: Sequence[Sample],
+        level: float,
+        weights: Sequence[float] = (1,),
+    ) -> ResidualGaussianProcess:
+        points, residuals = _points(samples) * weights, _residuals(samples) - level
+        return ResidualGaussianProcess(settings, _times(samples), points, residuals, self._spread)
+
+
+def _times(samples: Sequence[Sample]) -> Float64Array:
+    return np.array([sample.time for sample in samples])
+
+
+def _points(samples: Sequence[Sample]) -> Float64Array:
+    return np.array([sample.operating_point for sample in samples])
+
+
+def _residuals(samples: Sequence[Sample]) -> Float64Array:
+    return np.array([sample.filtered.residual for sample in samples])
+
+
+def _step_starts(samples: Sequence[Sample]) -> list[int]:
+    return [i for i, sample in enumerate(samples) if sample.filtered.starts_step]

@@ -1,0 +1,90 @@
+"""Runs one version of a model on the readings that are stored with lab values."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sensorserve.common.arrays import Float64Array
+from sensorserve.errors import ModelError
+from sensorserve.feedback.observation import Observation
+from sensorserve.inference.correction import operating_point_axes, operating_points
+from sensorserve.inference.predictor import Predictor
+from sensorserve.inference.result import FLAG_CODES, InferenceResult
+from sensorserve.inference.windows import Series
+
+
+@dataclass(frozen=True, slots=True)
+class SamplePrediction:
+    """A version's uncorrected prediction for one lab sample. The sequences are by output."""
+
+    raw: Sequence[float] = ()
+    doubt: str | None = None  # What is wrong with the readings.
+    operating_points: Sequence[Float64Array] = ()
+    relative_widths: Sequence[float] = ()
+    problems: dict[int, str] = field(default_factory=dict)  # Why an output has no prediction.
+
+
+def predict_samples(
+    predictor: Predictor, observations: Iterable[Observation], *, check_sensors: bool
+) -> dict[str, SamplePrediction]:
+    """Returns the predictions by observation id."""
+    by_id, card = {o.id: o for o in observations}, predictor.card
+    predictions = _predict(predictor, [*by_id.values()], check_sensors) if by_id else []
+    why, columns = "It lacks an input of this version, or has other units.", None
+    for sample, prediction in zip(by_id.values(), predictions, strict=True):
+        previous, columns = columns, (sample.features.keys(), sample.measured.keys(), sample.units)
+        if columns != previous:  # Comparing units is slow, and they seldom change.
+            has_inputs = all(map(sample.has, card.inputs))
+            fits = [has_inputs and sample.has(column) for column in card.outputs]
+            lacking = {output: why for output, fit in enumerate(fits) if not fit}
+        prediction.problems.update(lacking)
+    return dict(zip(by_id, predictions, strict=True))
+
+
+def mark_faults(predictor: Predictor, series: list[Series], result: InferenceResult) -> None:
+    """Adds the sensor checks' flags, if the model has limits, but replaces no reading."""
+    if predictor.sensors:
+        result.mark(np.concatenate([predictor.sensors(*part).faults for part in series]))
+
+
+def _predict(
+    predictor: Predictor, observations: list[Observation], check_sensors: bool
+) -> list[SamplePrediction]:
+    card, outputs = predictor.card, range(len(predictor.outputs))
+    readings = np.array([[*map(o.features.get, predictor.inputs)] for o in observations], float)
+    series: list[Series] = [(None, readings)]
+    rows_back = card.rows_back(checked=check_sensors)
+    if rows_back and (card.window > 1 or any(o.history for o in observations)):
+        histories = (o.earlier_rows(predictor.inputs)[-rows_back:].copy() for o in observations)
+        series = list(zip(histories, readings[:, None], strict=True))
+    try:
+        result = predictor.of_series(series)
+    except ModelError as error:
+        if len(observations) == 1:
+            return [SamplePrediction(problems=dict.fromkeys(outputs, str(error)))]
+        return [_predict(predictor, [o], check_sensors)[0] for o in observations]
+    widths = predictor.shapes(result, series).tolist()
+    if check_sensors:
+        mark_faults(predictor, series, result)
+    filled, raw = predictor.without_gaps(readings), result.predictions
+    points = [operating_points(operating_point_axes(card, i), filled, raw[:, i]) for i in outputs]
+    doubts = _doubts(predictor, observations, result)
+    predictions = [*map(SamplePrediction, raw.tolist(), doubts, zip(*points, strict=True), widths)]
+    for row in np.flatnonzero(result.short) if result.short is not None else ():
+        why = f"It needs {card.window - 1} rows of history for this version."
+        predictions[row].problems.update(dict.fromkeys(outputs, why))
+    return predictions
+
+
+def _doubts(
+    predictor: Predictor, observations: list[Observation], result: InferenceResult
+) -> list[str | None]:
+    """Returns what the prediction log, or else this version, finds wrong with the readings."""
+    doubts = [o.source.doubt if o.source else None for o in observations]
+    if (flags := result.input_flags) is not None:
+        for row in np.flatnonzero(flags.any(axis=1)):
+            codes = zip(predictor.inputs, flags[row].tolist(), strict=True)
+            faults = (f"{name} was flagged {FLAG_CODES[code]}" for name, code in codes if code)
+            doubts[row] = doubts[row] or ", ".join(faults)
+    return doubts

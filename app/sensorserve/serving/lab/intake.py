@@ -1,0 +1,48 @@
+"""The rules for a new lab value: its readings, repeats and conflicts, and whether it is applied."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from sensorserve.feedback.observation import ConflictError, Observation, Source
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.serving.service import Service
+
+
+class Intake(NamedTuple):
+    """What became of a lab value."""
+
+    stored: Observation
+    version: str
+    duplicate: bool
+    not_applied: dict[str, str]  # The reason, by output.
+    offsets: dict[str, float]
+
+
+async def add_lab_value(
+    service: Service, model: ServedModel, new: Observation, *, time_given: bool
+) -> Intake:
+    """Stores and applies a lab value. It raises ConflictError if a different one has its id."""
+    name, card, lab = model.name, model.card, service.feedback
+    if not new.features:
+        new = await service.records.with_readings(name, service.catalog.versions_of(name), new)
+    elif card.lab_delay or card.average:  # By these, `report` finds what was served for it.
+        new = replace(new, source=Source(card.lab_delay, card.average, None, gave_readings=False))
+    known = await lab.add(name, new)
+    if known and not _is_repeat(known, new if time_given else replace(new, time=known.time)):
+        raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
+    model = service.catalog.current.get(name, model)  # The live version may have changed meanwhile.
+    if lab.problem:
+        not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
+    elif failure := lab.failures.get((model, new.asset)):
+        not_applied = dict.fromkeys(new.measured, f"It is stored. {failure}")
+    else:
+        not_applied = lab.not_applied(model, known or new)
+    state = lab.assets(model).get(new.asset)
+    offsets = {output: drift.offset for output, drift in state.drift.items()} if state else {}
+    return Intake(known or new, model.version, known is not None, not_applied, offsets)
+
+
+def _is_repeat(known: Observation, new: Observation) -> bool:
+    if known.is_from_log and new.is_from_log:  # The log may have grown between the two.
+        return (known.asset, known.time, known.measured) == (new.asset, new.time, new.measured)
+    return known == replace(new, units=known.units, source=known.source)
