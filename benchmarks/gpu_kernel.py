@@ -64,9 +64,9 @@ def fused_mlp(ours: Function) -> Function | None:
 
 def measure(widths: tuple[int, ...], device: str, rounds: int) -> list[dict]:
     torch.manual_seed(0)
-    layers = [each for n in pairwise(widths) for each in (nn.Linear(*n), nn.SiLU())]
+    layers = [layer for n in pairwise(widths) for layer in (nn.Linear(*n), nn.SiLU())]
     stock, name = nn.Sequential(*layers[:-1]).to(device).eval(), "-".join(map(str, widths))
-    ours, found = compile_for_inference(stock, torch.randn(3, widths[0], device=device)), []
+    ours, results = compile_for_inference(stock, torch.randn(3, widths[0], device=device)), []
     wide = {key: value.double() for key, value in stock.state_dict().items()}
     for rows in ROWS[device]:
         x = torch.randn(rows, widths[0], device=device)
@@ -80,10 +80,10 @@ def measure(widths: tuple[int, ...], device: str, rounds: int) -> list[dict]:
         rate = rows / times[OURS] * 1e6
         others = ", ".join(f"{n} {t / times[OURS]:.2f}" for n, t in times.items() if n != OURS)
         print(f"{name}, {rows:,} rows: {times[OURS]:,.1f} µs, {rate:.2e} rows/s. {others}")
-        found.append(
+        results.append(
             {"model": name, "rows": rows, "rows_per_s": rate, "us": times, "max_error": errors}
         )
-    return found
+    return results
 
 
 def main() -> None:
@@ -96,9 +96,11 @@ def main() -> None:
     kernels = extension.load(options.device)
     assert kernels.path, kernels.reason
     print(f"{hardware(options.device)}. Our median time, then each rival's as a multiple of it.")
-    found = [each for widths in MODELS for each in measure(widths, options.device, options.rounds)]
+    results = [
+        result for widths in MODELS for result in measure(widths, options.device, options.rounds)
+    ]
     if options.json:
-        options.json.write_text(json.dumps(found))
+        options.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

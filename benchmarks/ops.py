@@ -8,46 +8,46 @@ import torch
 
 from benchmarks.timing import hardware, interleaved
 from sensorserve import extension
+from sensorserve.diagnostics.benchmark import Function, find_rivals
 from sensorserve.diagnostics.compare import upstream, with_gradients
-from sensorserve.diagnostics.rivals import Function, find_rivals
-from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
+from sensorserve.ops.opinfo.info import OpInfo, Sample, TensorMaker
 from sensorserve.ops.opinfo.products import product
 from sensorserve.ops.opinfo.table import OPS
 
 LABELS = {"torch": "Eager", "inductor": "Compiled", "triton": "Triton"}
 
 
-def cases(names: list[str], make: Maker) -> Iterator[tuple[OpRecord, Sample]]:
-    for record in map(OPS.__getitem__, names):
-        if record.name == "bmm":
-            yield record, product(make, 1000, 100, 50, 100)
-            yield record, product(make, 4096, 8, 8, 8)
+def cases(names: list[str], make: TensorMaker) -> Iterator[tuple[OpInfo, Sample]]:
+    for op in map(OPS.__getitem__, names):
+        if op.name == "bmm":
+            yield op, product(make, 1000, 100, 50, 100)
+            yield op, product(make, 4096, 8, 8, 8)
         else:
-            yield record, record.benchmark(make)
+            yield op, op.benchmark(make)
 
 
-def both_ways(record: OpRecord, function: Function, sample: Sample) -> Callable[[], object]:
-    sample = with_gradients(record, sample)
-    inputs, grad = record.inputs(sample), upstream(sample.call(function))
+def both_ways(op: OpInfo, function: Function, sample: Sample) -> Callable[[], object]:
+    sample = with_gradients(op, sample)
+    inputs, grad = op.inputs(sample), upstream(sample.call(function))
     return lambda: torch.autograd.grad(function(*sample.args, **sample.kwargs), inputs, grad)
 
 
-def copying(record: OpRecord, sample: Sample) -> Callable[[], object]:
+def copying(op: OpInfo, sample: Sample) -> Callable[[], object]:
     """A copy that reads and writes as many bytes, in all, as the op must."""
-    moved = sum(tensor.numel() for tensor in (*sample.tensors(), sample.call(record.function)))
+    moved = sum(tensor.numel() for tensor in (*sample.tensors(), sample.call(op.function)))
     source = sample.tensors()[0].new_ones(moved // 2)
     return partial(torch.empty_like(source).copy_, source)
 
 
-def row(record: OpRecord, sample: Sample, options: argparse.Namespace) -> str:
+def row(op: OpInfo, sample: Sample, options: argparse.Namespace) -> str:
     torch.compiler.reset()
-    rivals = find_rivals(record, sample, compiling=options.compiled)
-    running = {name: each for name, each in rivals.items() if not isinstance(each, str)}
-    assert "custom" in running, f"{record.name}: {rivals['custom']}"
-    forward = {name: partial(each, *sample.args, **sample.kwargs) for name, each in running.items()}
-    both = {name: both_ways(record, each, sample) for name, each in running.items()}
-    cells = [record.name, "×".join(map(str, sample.tensors()[0].shape))]  # noqa: RUF001
-    for calls in (forward | {"copy": copying(record, sample)}, both):
+    rivals = find_rivals(op, sample, compiling=options.compiled)
+    running = {name: run for name, run in rivals.items() if not isinstance(run, str)}
+    assert "custom" in running, f"{op.name}: {rivals['custom']}"
+    forward = {name: partial(run, *sample.args, **sample.kwargs) for name, run in running.items()}
+    both = {name: both_ways(op, run, sample) for name, run in running.items()}
+    cells = [op.name, "×".join(map(str, sample.tensors()[0].shape))]  # noqa: RUF001
+    for calls in (forward | {"copy": copying(op, sample)}, both):
         times = interleaved(calls, rounds=options.rounds, seconds=0.02)
         cells.append(f"{times['custom']:,.0f}")
         for name in [*columns(options.device), *(["copy"] if "copy" in calls else [])]:
@@ -76,7 +76,7 @@ def main() -> None:
         torch.set_num_threads(threads)
         print(f"\n{threads} thread(s). Our median time, then each rival's as a multiple of it.\n")
         print(f"| {' | '.join(headers)} |\n|{' --- |' * len(headers)}")
-        for case in cases(options.ops, Maker(options.device, getattr(torch, options.dtype))):
+        for case in cases(options.ops, TensorMaker(options.device, getattr(torch, options.dtype))):
             print(row(*case, options), flush=True)
 
 

@@ -97,7 +97,7 @@ def test_a_wrong_forward_kernel_never_serves(tmp_path):
 
 
 def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(tmp_path):
-    env = copy_project(tmp_path, ["packed_mlp", "relu", "logsumexp"])
+    env = copy_project(tmp_path, ["row_program", "relu", "logsumexp"])
     plant(
         tmp_path / "app/sensorserve/ops/program/op.py", "return x_grad.", "return 1.001 * x_grad."
     )
@@ -106,17 +106,17 @@ def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(
         "return LOGSUMEXP(x)",
         "return -LOGSUMEXP(x)",
     )
-    done = run(*SENSORSERVE, "check", "packed_mlp", "relu", env=env, check=False)
+    done = run(*SENSORSERVE, "check", "row_program", "relu", env=env, check=False)
     assert done.returncode == 1
     assert done.stdout.count("FAILED") == 1
     with Server(tmp_path, env=env) as server:
         response = server.get("/health/ops")
         assert (response.status_code, response.json()["status"]) == (503, "failed")
-        op = response.json()["ops"]["packed_mlp"]
+        op = response.json()["ops"]["row_program"]
         assert (op["forward"]["passed"], op["gradcheck"]["passed"]) == (True, False)
         assert "Jacobian mismatch" in op["gradcheck"]["reason"]
         assert server.get("/health").status_code == 503
-        assert server.get("/health/ops/packed_mlp").status_code == 503
+        assert server.get("/health/ops/row_program").status_code == 503
         assert server.get("/health/ops/relu").json()["status"] == "ok"
         assert server.get("/health/ops/logsumexp").json()["forward"]["passed"] is False
         assert server.get("/health/ready").status_code == 200
@@ -124,12 +124,12 @@ def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(
 
 
 def test_a_forward_fault_that_only_the_diagnostics_find_ends_serving(tmp_path):
-    env = copy_project(tmp_path, ["packed_mlp"])
+    env = copy_project(tmp_path, ["row_program"])
     reference = "return written[-1][2]"
     plant(tmp_path / "app/sensorserve/ops/program/op.py", reference, reference + " + 1")
     with Server(tmp_path, env=env) as server:
         assert server.get("/health/ops").status_code == 503
-        assert "packed_mlp failed its forward check" in server.predict(READING).json()["detail"]
+        assert "row_program failed its forward check" in server.predict(READING).json()["detail"]
 
 
 def test_a_crash_in_the_diagnostics_is_a_failed_report_and_a_stop_ends_them(tmp_path):
@@ -155,9 +155,9 @@ SHORT_OF_MEMORY_ONCE = """
 
 
 def test_a_lack_of_memory_is_no_verdict_and_the_diagnostics_run_again(tmp_path):
-    env = copy_project(tmp_path, ["packed_mlp"])
-    records = tmp_path / "app/sensorserve/ops/opinfo"
-    plant(records / "programs.py", "\n    return ROW_PROGRAM(", SHORT_OF_MEMORY_ONCE)
+    env = copy_project(tmp_path, ["row_program"])
+    op_table = tmp_path / "app/sensorserve/ops/opinfo"
+    plant(op_table / "programs.py", "\n    return ROW_PROGRAM(", SHORT_OF_MEMORY_ONCE)
     with Server(tmp_path, env=env) as server:
         report = server.get("/health/ops").json()
         assert (report["status"], report["ops"]) == ("degraded", {})

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from sensorserve.compiler.runtime.program_call import ProgramCall
+from sensorserve.compiler.program_call import ProgramCall
 from sensorserve.model import SensorRegressor
 from tests.support import modules
 from tests.support.ops import assert_close

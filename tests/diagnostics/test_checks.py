@@ -6,18 +6,17 @@ from math import inf, nan
 import pytest
 import torch
 
-from sensorserve.diagnostics.benchmark import beyond_cache
+from sensorserve.diagnostics.benchmark import beyond_cache, find_rivals
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import error
-from sensorserve.diagnostics.rivals import find_rivals
-from sensorserve.ops.opinfo.info import Maker
+from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.table import OPS
 
-RECORD = OPS["fused_mlp"]
+FUSED_MLP = OPS["fused_mlp"]
 
 
 def spoilt(change):
-    return replace(RECORD, function=lambda *arguments: change(RECORD.function(*arguments)))
+    return replace(FUSED_MLP, function=lambda *arguments: change(FUSED_MLP.function(*arguments)))
 
 
 @pytest.mark.parametrize(
@@ -67,18 +66,18 @@ def test_accumulating_in_16_bits_fails():
 
 
 def test_a_wrong_rival_is_not_timed_and_the_compiled_one_is():
-    sample = RECORD.batch(Maker("cpu", torch.float32), 5)
+    sample = FUSED_MLP.batch(TensorMaker("cpu", torch.float32), 5)
     rivals = find_rivals(spoilt(lambda y: y + 1), sample, compiling=True)
     assert rivals["custom"].startswith("it is wrong by")
-    torch.testing.assert_close(sample.call(rivals["inductor"]), sample.call(RECORD.reference))
+    torch.testing.assert_close(sample.call(rivals["inductor"]), sample.call(FUSED_MLP.reference))
 
 
 @pytest.mark.parametrize("name", ["silu", "softmax", "bmm"])
 def test_a_gpus_benchmark_outgrows_its_cache(name):
-    record, make = OPS[name], Maker("cpu", torch.float32)
+    op, make = OPS[name], TensorMaker("cpu", torch.float32)
 
     def moved(sample):
-        return sum(t.nbytes for t in (*sample.tensors(), sample.call(record.reference)))
+        return sum(t.nbytes for t in (*sample.tensors(), sample.call(op.reference)))
 
-    cache = 3 * moved(record.benchmark(make))
-    assert 1.5 * cache <= moved(beyond_cache(record, make, cache)) <= 2 * cache
+    cache = 3 * moved(op.benchmark(make))
+    assert 1.5 * cache <= moved(beyond_cache(op, make, cache)) <= 2 * cache

@@ -7,7 +7,7 @@ import torch
 
 from sensorserve.common import bundle
 from sensorserve.diagnostics.compare import gradients
-from sensorserve.ops.opinfo.info import Maker
+from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.program.op import ROW_PROGRAM
 from sensorserve.ops.program.steps import Kind, Step
@@ -74,13 +74,13 @@ def run_mutant(path, text, emulator_objects, folder):
     mutant.write_text(source.read_text())
     (mutant if path == source else folder / "cuda" / path.name).write_text(text)
     objects = emulator_objects | {source: compile_sources([mutant], folder)[mutant]}
-    make = Maker("cpu", torch.float32)
+    make = TensorMaker("cpu", torch.float32)
     with Emulator(objects.values(), folder).on(TINY):
         # Its output lies where the next tile's input goes, which no sample's does.
         ROW_PROGRAM(make(2001, 8), make(0), list(Step(Kind.COPY, -1, 1, 4, 0, 2, 2)), 8)
-        for record in reversed(OPS.values()):
-            for sample in record.samples(make):
-                gradients(record, record.function, sample)
+        for info in reversed(OPS.values()):
+            for sample in info.samples(make):
+                gradients(info, info.function, sample)
 
 
 @pytest.mark.parametrize(("path", "span"), BARRIERS)

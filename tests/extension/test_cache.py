@@ -13,8 +13,7 @@ import pytest
 from sensorserve.common import bundle
 from sensorserve.extension import BuildError
 from sensorserve.extension.builder import recipe
-from sensorserve.extension.builder.cache import cached_or_built
-from sensorserve.extension.builder.library import find_library
+from sensorserve.extension.builder.cache import cached_or_built, find_library
 
 CHILD = """
 import pathlib, sys

@@ -8,7 +8,7 @@ import torch
 from sensorserve import extension
 from sensorserve.diagnostics.compare import gradients
 from sensorserve.inference.prepare import compile_model
-from sensorserve.ops.opinfo.info import Maker
+from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.table import OPS
 from tests.support.models import small_model
 
@@ -16,11 +16,11 @@ from tests.support.models import small_model
 def main(device):
     kernels = extension.load(device)
     assert kernels.path, kernels.reason
-    for name, record in OPS.items():
-        for dtype in {torch.float32, torch.float16} & set(record.dtypes):
-            for sample in record.samples(Maker(device, dtype)):
-                sample.call(record.function)
-                gradients(record, record.function, sample)
+    for name, info in OPS.items():
+        for dtype in {torch.float32, torch.float16} & set(info.dtypes):
+            for sample in info.samples(TensorMaker(device, dtype)):
+                sample.call(info.function)
+                gradients(info, info.function, sample)
         print(name)
     predictor = compile_model("m", 1, small_model("abcdefghi", "yz"), kernels).predictor
     for rows in (1, 77, 4099, 70001):

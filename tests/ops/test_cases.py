@@ -10,7 +10,7 @@ from torch.nn import functional
 from sensorserve import ops
 from sensorserve.diagnostics.compare import error, widen
 from sensorserve.ops.activations import NAMES
-from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Maker
+from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, TensorMaker
 from tests.support.ops import Calls, assert_close, assert_values, same_bits, with_gradient
 
 EXTREMES = [nan, inf, -inf, 0, -1, 2, -1e-8, 88.5, -88.5, 200, -200, 3e38, -3e38]
@@ -120,7 +120,7 @@ def test_layer_norm_beside_a_large_offset(backend):
 @pytest.mark.parametrize("wanted", ["weight", "bias"])
 def test_layer_norm_sums_one_parameters_gradient_over_several_parts(backend, shape, wanted):
     for dtype, tolerance in backend.only(GRADIENT_TOLERANCES).items():
-        make = Maker(backend.device, dtype)
+        make = TensorMaker(backend.device, dtype)
         x, grad, parameter = make(*shape), make(*shape), make(shape[-1]).requires_grad_()
         (found,) = torch.autograd.grad(ops.layer_norm(x, **{wanted: parameter}), parameter, grad)
         factor = functional.layer_norm(widen(x), shape[-1:]) if wanted == "weight" else 1
@@ -131,7 +131,7 @@ def test_layer_norm_sums_one_parameters_gradient_over_several_parts(backend, sha
 def test_a_packed_product_has_the_bits_of_a_small_one(device, transposed):
     m, k, n = 1327, 331, 405
     for dtype, tolerance in TOLERANCES.items():
-        make = Maker(device, dtype)
+        make = TensorMaker(device, dtype)
         a, b = make(1, m, k), make(1, k, n, scale=k**-0.5)
         if transposed:
             a, b = a.mT.contiguous().mT, b.mT.contiguous().mT
@@ -142,7 +142,7 @@ def test_a_packed_product_has_the_bits_of_a_small_one(device, transposed):
 
 @pytest.mark.parametrize("activation", NAMES)
 def test_linear_act_trains_with_one_forward_product_and_the_same_bits(device, activation):
-    make = Maker(device, torch.float32)
+    make = TensorMaker(device, torch.float32)
     x, weight, bias = make(131, 70), make(133, 70).requires_grad_(), make(133)
     with Calls() as calls:
         result = ops.linear_act(x, weight, bias, activation)
@@ -153,7 +153,7 @@ def test_linear_act_trains_with_one_forward_product_and_the_same_bits(device, ac
 
 @pytest.mark.parametrize("wanted", [0, 1, 2], ids=["x", "weight", "bias"])
 def test_linear_act_gives_one_gradient_alone(backend, wanted):
-    make = Maker(backend.device, torch.float32)
+    make = TensorMaker(backend.device, torch.float32)
     tensors = make(2, 5, 7), make(3, 7), make(3)
     leaf = tensors[wanted].requires_grad_()
     (found,) = torch.autograd.grad(ops.linear_act(*tensors, "silu").sum(), leaf)

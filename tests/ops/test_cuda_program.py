@@ -9,7 +9,7 @@ import torch
 from sensorserve import extension
 from sensorserve.ops.activations import ACTIVATIONS
 from sensorserve.ops.opinfo import mlp
-from sensorserve.ops.opinfo.info import Maker
+from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.programs import packed, random_program
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.program import expressions
@@ -18,7 +18,7 @@ from sensorserve.ops.program.op import ROW_PROGRAM
 from tests.emulator import TINY, Gpu
 from tests.support.ops import same_bits
 
-MAKE = Maker("cpu", torch.float32)
+MAKE = TensorMaker("cpu", torch.float32)
 ONE_OF_H100 = Gpu(1, 227 * 1024)  # With one multiprocessor, few rows reach the tall tiles.
 
 
@@ -40,7 +40,9 @@ def agree(request, device):
 
 def test_random_programs_have_the_same_bits(agree):
     for seed in range(40):
-        x, *program = random_program(Maker("cpu", torch.float32, seed), 1 + seed * 7, seed).args
+        x, *program = random_program(
+            TensorMaker("cpu", torch.float32, seed), 1 + seed * 7, seed
+        ).args
         assert agree(x * 10 ** (seed % 4 - 1), *program), seed
 
 
@@ -64,7 +66,7 @@ def test_every_tile_and_patch_has_the_same_bits(agree, device, widths):
 
 
 def test_constants_may_start_anywhere(backend):
-    x, constants, *steps = random_program(Maker(backend.device, torch.float32), 9, 0).args
+    x, constants, *steps = random_program(TensorMaker(backend.device, torch.float32), 9, 0).args
     shifted = torch.cat([constants[:1], constants])[1:]
     assert same_bits(ROW_PROGRAM(x, shifted, *steps), ROW_PROGRAM(x, constants, *steps))
 

@@ -9,7 +9,7 @@ from sensorserve.diagnostics.compare import gradients, widen
 from sensorserve.ops import fused_mlp
 from sensorserve.ops.activations import NAMES
 from sensorserve.ops.mlp.fused import FUSED_MLP
-from sensorserve.ops.opinfo.info import TOLERANCES, Maker
+from sensorserve.ops.opinfo.info import TOLERANCES, TensorMaker
 from sensorserve.ops.opinfo.mlp import network
 from sensorserve.ops.opinfo.table import OPS
 from tests.emulator import TINY
@@ -30,7 +30,7 @@ def test_random_networks(backend):
         widths = [
             choose.choice([1, 2, 3, 4, 8, 9, 16, 31, 70]) for _ in range(choose.randint(2, 5))
         ]
-        make = Maker(backend.device, choose.choice(list(TOLERANCES)), seed)
+        make = TensorMaker(backend.device, choose.choice(list(TOLERANCES)), seed)
         assert_right(network(make, choose.randint(1, 100), widths, choose.choice(NAMES)))
 
 
@@ -38,21 +38,21 @@ def test_random_networks(backend):
     ("activation", "dtype"), list(zip(["silu", "elu", "relu", "silu"], TOLERANCES, strict=True))
 )
 def test_a_row_has_the_same_bits_in_any_batch(backend, activation, dtype):
-    x, *layers = network(Maker(backend.device, dtype), 1100, (9, 21, 18, 3), activation).args
+    x, *layers = network(TensorMaker(backend.device, dtype), 1100, (9, 21, 18, 3), activation).args
     whole = fused_mlp(x, *layers)
     for rows in (*range(1, 35), 47, 64, 131):
         assert same_bits(fused_mlp(x[rows : 2 * rows], *layers), whole[rows : 2 * rows]), rows
 
 
 def test_a_nan_stays_in_its_row(backend):
-    x, *layers = network(Maker(backend.device, torch.float32), 27, (5, 9, 2), "relu").args
+    x, *layers = network(TensorMaker(backend.device, torch.float32), 27, (5, 9, 2), "relu").args
     x[[3, 26], 1] = math.nan
     assert fused_mlp(x, *layers).isnan().any(1).nonzero().flatten().tolist() == [3, 26]
 
 
 @pytest.mark.parametrize("shape", [(5,), (2, 3, 5), (2, 0, 5)])
 def test_leading_dimensions(backend, shape):
-    make = Maker(backend.device, torch.float32)
+    make = TensorMaker(backend.device, torch.float32)
     sample = network(make, 1, (5, 9, 2), "elu")
     assert_right(sample.with_tensors([make(*shape), *sample.tensors()[1:]]))
 
@@ -64,11 +64,11 @@ def test_launches_at_the_limits_and_for_no_rows(emulator):
         for rows, launches in ((0, 0), (9, 2)):
             before = emulator.launches
             with emulator.on(TINY):
-                assert_right(network(Maker("cpu", dtype), rows, widths, "relu"))
+                assert_right(network(TensorMaker("cpu", dtype), rows, widths, "relu"))
             assert emulator.launches - before == launches
     before = emulator.launches
     with emulator.on(TINY):
-        assert_right(network(Maker("cpu", torch.float16), 9, (9, 64, 64, 2), "relu"))
+        assert_right(network(TensorMaker("cpu", torch.float16), 9, (9, 64, 64, 2), "relu"))
     assert emulator.launches - before == 1
 
 
@@ -76,7 +76,7 @@ def test_launches_at_the_limits_and_for_no_rows(emulator):
     "widths", [(6,) * 40, (3, 1025, 2), (2050, 3, 2), (3, 4, 1030, 1100, 4, 2)]
 )
 def test_larger_networks_take_several_calls(device, widths):
-    sample = network(Maker(device, torch.float64), 9, widths, "silu")
+    sample = network(TensorMaker(device, torch.float64), 9, widths, "silu")
     assert_right(sample)
     for found, expected in zip(
         gradients(RECORD, fused_mlp, sample), gradients(RECORD, REFERENCE, sample), strict=True
@@ -88,7 +88,7 @@ def test_larger_networks_take_several_calls(device, widths):
 
 
 def test_the_largest_single_call(device):
-    assert_right(network(Maker(device, torch.float32), 29, (1024,) * 17, "relu"))
+    assert_right(network(TensorMaker(device, torch.float32), 29, (1024,) * 17, "relu"))
 
 
 def layers(*widths, **like):

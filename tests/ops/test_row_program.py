@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sensorserve.diagnostics.compare import widen
-from sensorserve.ops.opinfo.info import TOLERANCES, Maker
+from sensorserve.ops.opinfo.info import TOLERANCES, TensorMaker
 from sensorserve.ops.opinfo.programs import random_program
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.program import expressions
@@ -23,7 +23,7 @@ def test_random_programs_match_float64(backend):
     kinds = set()
     for seed in range(100, 120 if backend.name.startswith("emulator") else 180):
         dtype = list(TOLERANCES)[seed % 4]
-        sample = random_program(Maker(backend.device, dtype, seed), 1 + seed * 7 % 61, seed)
+        sample = random_program(TensorMaker(backend.device, dtype, seed), 1 + seed * 7 % 61, seed)
         expected = sample.map(widen).call(reference)
         assert_close(sample.call(RECORD.function), expected, TOLERANCES[dtype])
         kinds |= {step.kind for step in read_steps(sample.args[2])}
@@ -32,7 +32,7 @@ def test_random_programs_match_float64(backend):
 
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_row_has_the_same_bits_in_any_batch_and_keeps_its_nan(backend, seed):
-    x, *program = random_program(Maker(backend.device, torch.float32), 300, seed).args
+    x, *program = random_program(TensorMaker(backend.device, torch.float32), 300, seed).args
     x[[5, 40]] = math.nan
     whole = ROW_PROGRAM(x, *program)
     assert whole.isnan().any(1).nonzero().flatten().tolist() == [5, 40]
@@ -78,6 +78,6 @@ def test_an_unsound_step_is_refused(device, fault):
 
 
 def test_too_few_constants_are_refused(device):
-    x, constants, *rest = random_program(Maker(device, torch.float32), 3, 0).args
+    x, constants, *rest = random_program(TensorMaker(device, torch.float32), 3, 0).args
     with pytest.raises(RuntimeError, match="constants must have shape"):
         ROW_PROGRAM(x, constants[1:], *rest)

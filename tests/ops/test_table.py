@@ -1,4 +1,4 @@
-"""What must hold for every op, derived from its record."""
+"""What must hold for every op, derived from its OpInfo."""
 
 from dataclasses import replace
 
@@ -13,103 +13,114 @@ from sensorserve.diagnostics.checks import (
     compare_gradients,
 )
 from sensorserve.diagnostics.compare import gradients, upstream, with_gradients
-from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Maker, Sample
+from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Sample, TensorMaker
+from sensorserve.ops.opinfo.programs import packed
 from sensorserve.ops.opinfo.table import OPS
 from tests.emulator import TINY
 from tests.support.ops import Calls, assert_close, misaligned, registered_ops, same_bits, strided
 
-every_op = pytest.mark.parametrize("record", OPS.values(), ids=OPS)
+every_op = pytest.mark.parametrize("info", OPS.values(), ids=OPS)
 TOLERANCE = TOLERANCES[torch.float32]
 
 
-def small_samples(record, device, dtype=torch.float32):
-    return list(record.gradient_samples(Maker(device, dtype)))
+def small_samples(info, device, dtype=torch.float32):
+    return list(info.gradient_samples(TensorMaker(device, dtype)))
 
 
-def kernel_calls(record, sample):
+def kernel_calls(info, sample):
     with Calls() as calls:
-        gradients(record, record.function, sample)
+        gradients(info, info.function, sample)
     return calls.seen
 
 
-def test_every_registered_op_is_reached_through_a_record():
+def test_every_registered_op_is_reached_through_the_table():
     reached = {
         op
-        for record in OPS.values()
-        for sample in small_samples(record, "cpu")
-        for op, _ in kernel_calls(record, sample)
+        for info in OPS.values()
+        for sample in small_samples(info, "cpu")
+        for op, _ in kernel_calls(info, sample)
     }
     assert reached == set(registered_ops().values())
     assert set(OPS) - set(registered_ops()) == {"packed_mlp"}  # It runs as row_program.
 
 
+def test_row_programs_own_samples_cover_the_plain_mlps():
+    """A model lists only row_program, so only that op's check can stop it."""
+
+    def shapes(samples):
+        return {(sample.args[0].shape, tuple(sample.args[2])) for sample in samples}
+
+    make = TensorMaker("cpu", torch.float32)
+    covered = shapes(OPS["row_program"].samples(make))
+    assert shapes(map(packed, OPS["fused_mlp"].samples(make))) <= covered
+    assert covered.isdisjoint(shapes(OPS["packed_mlp"].samples(make)))
+
+
 @every_op
-def test_forward_matches_float64(record, backend):
-    check = check_forward(record, backend.device, backend.only(TOLERANCES))
+def test_forward_matches_float64(info, backend):
+    check = check_forward(info, backend.device, backend.only(TOLERANCES))
     assert check.passed, check.reason
 
 
 @every_op
-def test_gradients_match_float64(record, backend):
-    check = compare_gradients(record, backend.device, backend.only(GRADIENT_TOLERANCES))
+def test_gradients_match_float64(info, backend):
+    check = compare_gradients(info, backend.device, backend.only(GRADIENT_TOLERANCES))
     assert check.passed, check.reason
 
 
 @every_op
-def test_gradcheck(record, backend):
-    check = check_gradients(replace(record, samples=record.gradient_samples), backend.device)
+def test_gradcheck(info, backend):
+    check = check_gradients(replace(info, samples=info.gradient_samples), backend.device)
     assert check.passed, check.reason
 
 
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_layout_changes_no_bit(record, backend, dtype):
-    sample = next(iter(record.samples(Maker(backend.device, dtype))))
-    expected = (sample.call(record.function), *gradients(record, record.function, sample))
+def test_layout_changes_no_bit(info, backend, dtype):
+    sample = next(iter(info.samples(TensorMaker(backend.device, dtype))))
+    expected = (sample.call(info.function), *gradients(info, info.function, sample))
     for moved in (sample.map(strided), sample.map(misaligned)):
-        found = (moved.call(record.function), *gradients(record, record.function, moved))
+        found = (moved.call(info.function), *gradients(info, info.function, moved))
         assert all(map(same_bits, found, expected))
 
 
 @every_op
-def test_threads_change_no_bit(record, device):
+def test_threads_change_no_bit(info, device):
     sample, before, results = (
-        record.benchmark(Maker(device, torch.float32)),
+        info.benchmark(TensorMaker(device, torch.float32)),
         torch.get_num_threads(),
         [],
     )
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append(
-                (sample.call(record.function), *gradients(record, record.function, sample))
-            )
+            results.append((sample.call(info.function), *gradients(info, info.function, sample)))
     finally:
         torch.set_num_threads(before)
     assert all(map(same_bits, *results))
 
 
-def assert_empty_batch(record, device):
-    empty = record.batch(Maker(device, torch.float32), 0)
-    assert empty.call(record.function).shape == empty.call(record.reference).shape
-    found = gradients(record, record.function, empty)
-    for gradient, tensor in zip(found, record.inputs(empty), strict=True):
+def assert_empty_batch(info, device):
+    empty = info.batch(TensorMaker(device, torch.float32), 0)
+    assert empty.call(info.function).shape == empty.call(info.reference).shape
+    found = gradients(info, info.function, empty)
+    for gradient, tensor in zip(found, info.inputs(empty), strict=True):
         assert torch.equal(gradient, torch.zeros_like(tensor))
 
 
 @every_op
-def test_an_empty_batch_has_zero_gradients_and_launches_nothing(record, device, emulator):
-    assert_empty_batch(record, device)
+def test_an_empty_batch_has_zero_gradients_and_launches_nothing(info, device, emulator):
+    assert_empty_batch(info, device)
     before = emulator.launches
     with emulator.on(TINY):
-        assert_empty_batch(record, "cpu")
+        assert_empty_batch(info, "cpu")
     assert emulator.launches == before
 
 
 @every_op
-def test_a_gradient_with_stride_zero(record, backend):
-    for sample in small_samples(record, backend.device):
-        function, inputs = as_function(record, sample)
+def test_a_gradient_with_stride_zero(info, backend):
+    for sample in small_samples(info, backend.device):
+        function, inputs = as_function(info, sample)
         output = function(*inputs)
         summed = torch.autograd.grad(output.sum(), inputs, retain_graph=True)
         assert all(
@@ -118,22 +129,22 @@ def test_a_gradient_with_stride_zero(record, backend):
 
 
 @every_op
-def test_second_derivatives(record, device):
-    for sample in small_samples(record, device, torch.float64):
-        function, inputs = as_function(record, sample)
+def test_second_derivatives(info, device):
+    for sample in small_samples(info, device, torch.float64):
+        function, inputs = as_function(info, sample)
         output = function(*inputs)
         first = torch.autograd.grad(output, inputs, upstream(output), create_graph=True)
-        for found, expected in zip(first, gradients(record, record.function, sample), strict=True):
+        for found, expected in zip(first, gradients(info, info.function, sample), strict=True):
             assert_close(found, expected, TOLERANCES[torch.float64])
         assert torch.autograd.gradgradcheck(function, inputs)
 
 
 @every_op
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
-def test_function_transforms_and_tangents(record, device):
-    sample = small_samples(record, device, torch.float64)[0]
-    function, (first, *_) = as_function(record, sample)
-    plain = as_function(replace(record, function=record.reference), sample)[0]
+def test_function_transforms_and_tangents(info, device):
+    sample = small_samples(info, device, torch.float64)[0]
+    function, (first, *_) = as_function(info, sample)
+    plain = as_function(replace(info, function=info.reference), sample)[0]
     expected = torch.autograd.functional.jacobian(plain, first)
     assert_close(torch.func.jacrev(function)(first), expected, 1e-12)
     with forward_ad.dual_level():
@@ -143,12 +154,12 @@ def test_function_transforms_and_tangents(record, device):
 
 
 @every_op
-def test_opcheck(record, device):
-    sample = small_samples(record, device)[-1].map(strided)
-    for op, arguments in dict(kernel_calls(record, sample)).items():
+def test_opcheck(info, device):
+    sample = small_samples(info, device)[-1].map(strided)
+    for op, arguments in dict(kernel_calls(info, sample)).items():
         call = Sample(*arguments).map(torch.Tensor.detach)
         if "backward" not in str(op):
-            call = with_gradients(record, call)
+            call = with_gradients(info, call)
         assert set(torch.library.opcheck(op, call.args).values()) == {"SUCCESS"}
 
 
@@ -157,61 +168,61 @@ SLOW = "row_program", "packed_mlp", "sigmoid", "tanh", "gelu", "gelu_tanh", "elu
 
 
 @pytest.mark.parametrize(
-    "record",
+    "info",
     [pytest.param(r, id=n, marks=[pytest.mark.full] if n in SLOW else []) for n, r in OPS.items()],
 )
-def test_inductor_compiles_forward_and_backward_with_dynamic_shapes(record, device):
+def test_inductor_compiles_forward_and_backward_with_dynamic_shapes(info, device):
     torch.compiler.reset()
-    compiled = torch.compile(lambda *a, **k: record.function(*a, **k), fullgraph=True, dynamic=True)
-    make = Maker(device, torch.float32)
+    compiled = torch.compile(lambda *a, **k: info.function(*a, **k), fullgraph=True, dynamic=True)
+    make = TensorMaker(device, torch.float32)
     for sample, stance in (
-        (small_samples(record, device)[-1], "default"),
-        (record.batch(make, 11), "default"),
-        (record.batch(make, 13), "fail_on_recompile"),
+        (small_samples(info, device)[-1], "default"),
+        (info.batch(make, 11), "default"),
+        (info.batch(make, 13), "fail_on_recompile"),
     ):
         with torch.compiler.set_stance(stance):
-            found = gradients(record, compiled, sample)
-            output = with_gradients(record, sample).call(compiled)
-        assert same_bits(output.detach(), sample.call(record.function))
-        for a, b in zip(found, gradients(record, record.function, sample), strict=True):
+            found = gradients(info, compiled, sample)
+            output = with_gradients(info, sample).call(compiled)
+        assert same_bits(output.detach(), sample.call(info.function))
+        for a, b in zip(found, gradients(info, info.function, sample), strict=True):
             assert_close(a, b, TOLERANCE)
 
 
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-def test_autocast(record, device, dtype):
-    sample = small_samples(record, device, dtype)[-1]
-    rule = {"narrow": torch.bfloat16, "widen": torch.float32, None: dtype}[record.autocast]
+def test_autocast(info, device, dtype):
+    sample = small_samples(info, device, dtype)[-1]
+    rule = {"narrow": torch.bfloat16, "widen": torch.float32, None: dtype}[info.autocast]
     wanted = dtype if dtype == torch.float64 else rule
     with torch.autocast(device, torch.bfloat16):
-        result, found = sample.call(record.function), gradients(record, record.function, sample)
+        result, found = sample.call(info.function), gradients(info, info.function, sample)
     assert result.dtype == wanted
-    assert same_bits(result, sample.map(lambda tensor: tensor.to(wanted)).call(record.function))
+    assert same_bits(result, sample.map(lambda tensor: tensor.to(wanted)).call(info.function))
     assert {gradient.dtype for gradient in found} == {dtype}
 
 
 @every_op
 @pytest.mark.parametrize("traced", [False, True], ids=["kernel", "fake"])
-def test_a_wrong_dtype_or_device_is_an_error(record, device, traced):
-    sample = small_samples(record, device)[-1].map(lambda t: t.to("meta" if traced else device))
-    inputs = record.inputs(sample)
+def test_a_wrong_dtype_or_device_is_an_error(info, device, traced):
+    sample = small_samples(info, device)[-1].map(lambda t: t.to("meta" if traced else device))
+    inputs = info.inputs(sample)
     for i, tensor in enumerate(inputs):
         with pytest.raises(RuntimeError, match=r"^[\w\[\]]+ must be float32, float64"):
-            sample.with_tensors([*inputs[:i], tensor.long()]).call(record.function)
+            sample.with_tensors([*inputs[:i], tensor.long()]).call(info.function)
         if i > 0 and not traced:
             elsewhere = tensor.to("meta" if device == "cpu" else "cpu")
             with pytest.raises(RuntimeError, match=r"^[\w\[\]]+ must be on the same device"):
-                sample.with_tensors([*inputs[:i], elsewhere]).call(record.function)
+                sample.with_tensors([*inputs[:i], elsewhere]).call(info.function)
 
 
 @every_op
 @pytest.mark.gpu
-def test_runs_on_the_current_stream_and_in_a_cuda_graph(record, device):
-    sample = record.benchmark(Maker(device, torch.float32))
-    expected = sample.call(record.function)
+def test_runs_on_the_current_stream_and_in_a_cuda_graph(info, device):
+    sample = info.benchmark(TensorMaker(device, torch.float32))
+    expected = sample.call(info.function)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # It captures a side stream, and replays nothing else.
-        output = sample.call(record.function)
+        output = sample.call(info.function)
     output.fill_(torch.nan)
     graph.replay()
     assert same_bits(output, expected)
@@ -220,7 +231,7 @@ def test_runs_on_the_current_stream_and_in_a_cuda_graph(record, device):
 @every_op
 @pytest.mark.gpu
 @pytest.mark.two_gpus
-def test_runs_on_the_tensors_device(record, device):
-    check = check_forward(record, "cuda:1")
+def test_runs_on_the_tensors_device(info, device):
+    check = check_forward(info, "cuda:1")
     assert check.passed, check.reason
     assert torch.cuda.current_device() == 0

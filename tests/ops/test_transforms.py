@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from sensorserve import ops
-from sensorserve.ops.opinfo.info import TOLERANCES, Maker
+from sensorserve.ops.opinfo.info import TOLERANCES, TensorMaker
 from sensorserve.ops.opinfo.table import OPS
 from tests.support.ops import Calls, assert_close
 
@@ -25,7 +25,7 @@ pytestmark = [
     # The ops check their arguments' sizes, and a trace keeps no such check.
     pytest.mark.filterwarnings("ignore:Converting a tensor to a Python boolean"),
 ]
-every_op = pytest.mark.parametrize("record", OPS.values(), ids=OPS)
+every_op = pytest.mark.parametrize("info", OPS.values(), ids=OPS)
 
 
 class Call(nn.Module):
@@ -49,13 +49,13 @@ class Call(nn.Module):
         return (self.function(*args, **kwargs) + inputs[0].sum()).sin()
 
 
-def case(record, device, index=-1, dtype=torch.float64):
+def case(info, device, index=-1, dtype=torch.float64):
     """Returns our call, the plain one, inputs to trace with, and other inputs to run on."""
     sample, other = (
-        list(record.gradient_samples(Maker(device, dtype, seed)))[index] for seed in (0, 1)
+        list(info.gradient_samples(TensorMaker(device, dtype, seed)))[index] for seed in (0, 1)
     )
-    calls = Call(record.function, sample), Call(record.reference, sample)
-    return *calls, tuple(record.inputs(sample)), tuple(record.inputs(other))
+    calls = Call(info.function, sample), Call(info.reference, sample)
+    return *calls, tuple(info.inputs(sample)), tuple(info.inputs(other))
 
 
 def total(function):
@@ -149,40 +149,40 @@ def combinations(names, for_every_op=(), for_one_op=()):
     """Returns each op with each name. CI runs the chosen ones, and --full runs the rest too."""
     return [
         pytest.param(
-            record,
+            info,
             name,
-            id=f"{record.name}-{name}",
+            id=f"{info.name}-{name}",
             marks=[]
-            if name in for_every_op or (name in for_one_op and record.name == "linear_act")
+            if name in for_every_op or (name in for_one_op and info.name == "linear_act")
             else pytest.mark.full,
         )
-        for record in OPS.values()
+        for info in OPS.values()
         for name in names
     ]
 
 
 @every_op
-def test_eager_transforms(record, device):
+def test_eager_transforms(info, device):
     for index in (0, -1):
-        ours, plain, inputs, _ = case(record, device, index)
+        ours, plain, inputs, _ = case(info, device, index)
         assert_transforms(ours, plain, inputs)
 
 
 @pytest.mark.parametrize(
-    ("record", "name"), combinations(COMPILABLE, (), ["grad", "vmap", "jvp", "jacfwd"])
+    ("info", "name"), combinations(COMPILABLE, (), ["grad", "vmap", "jvp", "jacfwd"])
 )
-def test_compiled_transforms(record, name, device):
+def test_compiled_transforms(info, name, device):
     torch.compiler.reset()
-    ours, plain, inputs, _ = case(record, device)
+    ours, plain, inputs, _ = case(info, device)
     transform = COMPILABLE[name]
     compiled = torch.compile(lambda xs: transform(ours, xs), backend="aot_eager", fullgraph=True)
     assert_same(transform, compiled, plain, inputs)
 
 
-@pytest.mark.parametrize(("record", "name"), combinations(TRACERS, ["make_fx"], TRACERS))
-def test_a_traced_graph_runs_the_kernels_and_can_be_transformed(record, name, device):
+@pytest.mark.parametrize(("info", "name"), combinations(TRACERS, ["make_fx"], TRACERS))
+def test_a_traced_graph_runs_the_kernels_and_can_be_transformed(info, name, device):
     torch.compiler.reset()
-    ours, plain, example, inputs = case(record, device)
+    ours, plain, example, inputs = case(info, device)
     graph = TRACERS[name](ours, example)
     with Calls() as calls:
         graph(*inputs)
@@ -190,21 +190,21 @@ def test_a_traced_graph_runs_the_kernels_and_can_be_transformed(record, name, de
     assert_transforms(graph, plain, inputs)
 
 
-@pytest.mark.parametrize(("record", "name"), combinations(COMPILABLE, (), ["forward_ad"]))
-def test_compiled_transforms_of_a_traced_graph(record, name, device):
+@pytest.mark.parametrize(("info", "name"), combinations(COMPILABLE, (), ["forward_ad"]))
+def test_compiled_transforms_of_a_traced_graph(info, name, device):
     torch.compiler.reset()
-    ours, plain, example, inputs = case(record, device)
+    ours, plain, example, inputs = case(info, device)
     transform, graph = COMPILABLE[name], make_fx(ours)(*example)
     compiled = torch.compile(lambda xs: transform(graph, xs), backend="aot_eager", fullgraph=True)
     assert_same(transform, compiled, plain, inputs)
 
 
 @every_op
-def test_a_traced_backward_pass_can_be_differentiated(record, device):
+def test_a_traced_backward_pass_can_be_differentiated(info, device):
     def gradients(call):
         return lambda *xs: torch.cat([each.flatten() for each in backward(call, xs, call is plain)])
 
-    ours, plain, example, inputs = case(record, device)
+    ours, plain, example, inputs = case(info, device)
     # make_fx detaches a saved result, such as that of softmax, for PyTorch's own ops too.
     attached = {torch.ops.aten.detach.default: lambda x: x}
     graph, transform = make_fx(gradients(ours), attached)(*leaves(example)), TRANSFORMS["backward"]
@@ -212,8 +212,8 @@ def test_a_traced_backward_pass_can_be_differentiated(record, device):
 
 
 @every_op
-def test_symbolic_trace_keeps_the_gradient_or_refuses(record, device):
-    ours, plain, _, inputs = case(record, device)
+def test_symbolic_trace_keeps_the_gradient_or_refuses(info, device):
+    ours, plain, _, inputs = case(info, device)
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies = [fx.Proxy(graph.placeholder(f"x{i}"), tracer) for i in all_of(inputs)]
@@ -226,13 +226,13 @@ def test_symbolic_trace_keeps_the_gradient_or_refuses(record, device):
 
 
 @pytest.mark.parametrize(
-    ("record", "name"),
+    ("info", "name"),
     combinations(["torchscript", "dynamo", "exported"], ["torchscript"]),
 )
-def test_onnx_export(record, name, tmp_path):
+def test_onnx_export(info, name, tmp_path):
     import onnxruntime  # Not at the top: a GPU host runs the other tests without it.
 
-    ours, plain, example, inputs = case(record, "cpu", dtype=torch.float32)
+    ours, plain, example, inputs = case(info, "cpu", dtype=torch.float32)
     model = torch.export.export(ours.eval(), example) if name == "exported" else ours.eval()
     torch.onnx.export(model, example, tmp_path / "op.onnx", dynamo=name != "torchscript")
     session = onnxruntime.InferenceSession(tmp_path / "op.onnx")

@@ -12,7 +12,7 @@ from sensorserve import ops
 from sensorserve.diagnostics.checks import check_forward, compare_gradients
 from sensorserve.diagnostics.compare import gradients, widen
 from sensorserve.ops.activations import ACTIVATIONS
-from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Maker
+from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, TensorMaker
 from sensorserve.ops.opinfo.mlp import network
 from sensorserve.ops.opinfo.programs import packed
 from sensorserve.ops.opinfo.table import OPS
@@ -21,21 +21,21 @@ from sensorserve.ops.program.steps import Program
 from tests.support.ops import assert_close, assert_values
 
 
-def check(record, device):
+def check(info, device):
     # The interpreter does not round bfloat16 as a GPU does.
     dtypes = [torch.float32, torch.float16, *([torch.bfloat16] if device == "cuda" else [])]
-    sample = record.batch(Maker(device, torch.float32), 3)
+    sample = info.batch(TensorMaker(device, torch.float32), 3)
     with torch.profiler.profile(acc_events=True) as profile:
-        sample.call(record.function)
+        sample.call(info.function)
     assert any(event.name.startswith("sensorserve_triton::") for event in profile.events())
     for compare, limits in ((check_forward, TOLERANCES), (compare_gradients, GRADIENT_TOLERANCES)):
-        result = compare(record, device, {dtype: limits[dtype] for dtype in dtypes})
-        assert result.passed, f"{record.name}: {result.reason}"
-    empty = record.batch(Maker(device, torch.float32), 0)
-    assert not any(gradient.any() for gradient in gradients(record, record.function, empty))
+        result = compare(info, device, {dtype: limits[dtype] for dtype in dtypes})
+        assert result.passed, f"{info.name}: {result.reason}"
+    empty = info.batch(TensorMaker(device, torch.float32), 0)
+    assert not any(gradient.any() for gradient in gradients(info, info.function, empty))
     if device == "cuda":
-        compiled = torch.compile(lambda *a: record.function(*a), fullgraph=True, dynamic=True)
-        found, expected = (gradients(record, each, sample) for each in (compiled, record.reference))
+        compiled = torch.compile(lambda *a: info.function(*a), fullgraph=True, dynamic=True)
+        found, expected = (gradients(info, each, sample) for each in (compiled, info.reference))
         for a, b in zip(found, expected, strict=True):
             assert_close(a, b, 1e-4)
 
@@ -43,7 +43,7 @@ def check(record, device):
 def check_mlp(device):
     from sensorserve.ops.triton.mlp import FusedMlp
 
-    make = Maker(device, torch.float32)
+    make = TensorMaker(device, torch.float32)
     shapes = [(9, 64, 64, 2), (1, 1, 1), (17, 40, 5, 33, 19)]
     for i, activation in enumerate(ACTIVATIONS):
         sample = packed(network(make, 1 + 23 * i, shapes[i % 3], activation.name))
@@ -52,10 +52,10 @@ def check_mlp(device):
 
 
 def main(device):
-    records = [record for record in OPS.values() if record.triton]
+    records = [info for info in OPS.values() if info.triton]
     with ops.use_backend("triton"):
-        for record in records:
-            check(record, device)
+        for info in records:
+            check(info, device)
         x = torch.tensor([torch.nan, -1e-8, -200, 200], device=device, requires_grad=True)
         assert_values(ops.relu(x).detach(), [torch.nan, 0, 0, 200], 0)
         assert_values(ops.silu(x).detach(), [torch.nan, 0, 0, 200])
@@ -66,7 +66,7 @@ def main(device):
             first.sum().backward()
     assert "triton" not in type(ops.relu(x).grad_fn).__name__
     check_mlp(device)
-    print(*(record.name for record in records), "mlp")
+    print(*(info.name for info in records), "mlp")
 
 
 if __name__ == "__main__":

@@ -131,7 +131,7 @@ def test_check_rebuilds_for_a_changed_header_and_finds_its_fault(project, tmp_pa
 
 BUILD_FOR_CUDA = """
 import snake_op
-from sensorserve.extension import cache, plugin_library
+from sensorserve.extension.builder import cache, plugin_library
 print(cache.cached_or_built("cuda", recipe=plugin_library.LOADED["myops"])[0].path)
 """
 

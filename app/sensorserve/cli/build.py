@@ -1,4 +1,4 @@
-"""`sensorserve build`."""
+"""Defines `sensorserve build`."""
 
 import logging
 from pathlib import Path
@@ -21,12 +21,11 @@ def build(
     ] = None,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Build the kernels ahead of time, the plug-ins' too, and print the path of each of ours."""
+    """Build the kernels, plug-ins included, and print the built-in libraries' paths."""
     export(cache_dir=cache_dir)
     from sensorserve.extension import Kind
     from sensorserve.extension.builder import plugin_library
-    from sensorserve.extension.builder.cache import cached_or_built
-    from sensorserve.extension.builder.library import publish
+    from sensorserve.extension.builder.cache import cached_or_built, publish
     from sensorserve.ops.plugins import import_plugins
 
     kinds: list[Kind] = ["cpu", "cuda"] if cuda else ["cpu"]
@@ -38,10 +37,10 @@ def build(
             except OSError as error:
                 raise SensorserveError(f"Cannot write to {out}: {error.strerror}") from error
         print(library.path)
-    faults = import_plugins()
+    failures = import_plugins()
     for name, recipe in plugin_library.LOADED.items():
         for kind in kinds if name in plugin_library.WITH_CUDA else kinds[:1]:
             built, _ = cached_or_built(kind, must_keep=True, recipe=recipe)
             log.info("The plug-in library %s is in the cache", built.path.name)
-    if faults:
-        raise SensorserveError(" ".join(faults))
+    if failures:
+        raise SensorserveError(" ".join(failures))

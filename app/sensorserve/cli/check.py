@@ -1,4 +1,4 @@
-"""`sensorserve check`."""
+"""Defines `sensorserve check`, and prints its report."""
 
 import json
 from dataclasses import asdict, replace
@@ -33,7 +33,9 @@ def check(
     ] = None,
     max_regression: Annotated[
         float | None,
-        Option(min=0, help="By what share it may be slower.", show_default=str(_MAX_REGRESSION)),
+        Option(
+            min=0, help="The slow-down allowed, as a fraction.", show_default=str(_MAX_REGRESSION)
+        ),
     ] = None,
     models: Annotated[
         Path | None, Option(metavar="DIR", help="Also load and check every model in this folder.")
@@ -47,21 +49,21 @@ def check(
     from sensorserve.diagnostics.regressions import Baseline
     from sensorserve.inference.backends.device import on_best_device
 
-    old = Baseline.read(baseline) if baseline else None
+    reference = Baseline.read(baseline) if baseline else None
     kernels, fallback = on_best_device(device.value, lambda extension: extension)
     try:
         report = check_ops(kernels, ops or [], fallback)
     except UnknownOpError as error:
         raise BadParameter(str(error)) from None
-    failures = (
-        [f"The compiled kernels are required. {fallback}"] if require_compiled and fallback else []
-    )
-    if old is not None:
+    failures = []
+    if require_compiled and fallback:
+        failures.append(f"The compiled kernels are required. {fallback}")
+    if reference is not None:
         allowed = _MAX_REGRESSION if max_regression is None else max_regression
-        failures += check_speed(kernels, report, old, allowed)
+        failures += check_speed(kernels, report, reference, allowed)
     if models is not None:
-        found, problems = check_models(kernels, models)
-        report, failures = replace(report, models=found), failures + problems
+        model_reports, problems = check_models(kernels, models)
+        report, failures = replace(report, models=model_reports), failures + problems
     if failures:
         earlier = [report.reason or ""] if report.status == "failed" else []
         report = replace(report, status="failed", reason=" ".join(earlier + failures))
@@ -76,23 +78,14 @@ def _show(report: Report) -> None:
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = 120
-    errors = Table(
-        "Op",
-        *_right_aligned(*_DTYPES, "Gradient", "Result"),
-        box=None,
-    )
-    times = Table(
-        "Op",
-        "Against",
-        *_right_aligned("Ours", "Theirs", "Speed-up", "Ours", "Theirs", "Speed-up"),
-        box=None,
-    )
+    errors = Table("Op", *_right_aligned(*_DTYPES, "Gradient", "Result"), box=None)
+    times = Table("Op", "Against", *_right_aligned(*["Ours", "Theirs", "Speed-up"] * 2), box=None)
     for name, op in report.ops.items():
         passed = op.forward.passed and (op.gradcheck is None or op.gradcheck.passed)
-        found = [*map(op.forward.by_dtype.get, _DTYPES), op.gradcheck]
+        checks = [*map(op.forward.by_dtype.get, _DTYPES), op.gradcheck]
         errors.add_row(
             name,
-            *(_format_error(each.max_error if each else None) for each in found),
+            *(_format_error(check.max_error if check else None) for check in checks),
             Text("passed", "green") if passed else Text("FAILED", "bold red"),
         )
         runs = op.benchmark.runs
@@ -101,22 +94,18 @@ def _show(report: Report) -> None:
                 times.add_row(name, rival, *_comparison_cells(runs["custom"], run))
     backend = next((op.backend for op in report.ops.values()), report.device)
     console.print(f"Largest errors against float64, on {backend}", errors, sep="\n")
-    console.print(
-        "\nMedian µs ± interquartile range, in float32: forward, then backward", times, sep="\n"
-    )
+    heading = "\nMedian µs ± interquartile range, in float32: forward, then backward"
+    console.print(heading, times, sep="\n")
     if report.models:
         models = Table("Model", *_right_aligned("Version", "Calls", "Error", "µs"), "Ops", box=None)
-        for name, m in report.models.items():
-            figures = (
-                m.version,
-                str(m.calls),
-                _format_error(m.max_error),
-                f"{m.latency_us or 0:,.0f}",
+        for name, model in report.models.items():
+            error, latency = _format_error(model.max_error), f"{model.latency_us or 0:,.0f}"
+            models.add_row(
+                name, model.version, str(model.calls), error, latency, ", ".join(model.ops)
             )
-            models.add_row(name, *figures, ", ".join(m.ops))
         console.print("\nThe models, with their time for one row", models, sep="\n")
-        for name, m in report.models.items():
-            if routes := ", ".join(f"{each.path} from {each.from_rows:,}" for each in m.routes):
+        for name, model in report.models.items():
+            if routes := ", ".join(f"{r.path} from {r.from_rows:,}" for r in model.routes):
                 console.print(f"{name}, by the rows in a batch: {routes}")
     console.print(printable(f"\n{report.status}{f': {report.reason}' if report.reason else ''}"))
 
@@ -129,13 +118,13 @@ def _right_aligned(*headers: str) -> list[Column]:
     return [Column(header, justify="right") for header in headers]
 
 
-def _comparison_cells(ours: Run, theirs: Run) -> list[str | Text]:
+def _comparison_cells(custom: Run, rival: Run) -> list[str | Text]:
     """Returns our time, their time and the speed-up, for the forward and then the backward pass."""
     cells: list[str | Text] = []
-    for mine, other in ((ours.forward, theirs.forward), (ours.backward, theirs.backward)):
-        cells += [_format_timing(mine), _format_timing(other), ""]
-        if mine and other:
-            ratio = other.median_us / mine.median_us
+    for ours, theirs in ((custom.forward, rival.forward), (custom.backward, rival.backward)):
+        cells += [_format_timing(ours), _format_timing(theirs), ""]
+        if ours and theirs:
+            ratio = theirs.median_us / ours.median_us
             cells[-1] = f"{ratio:.2f}" if ratio >= 1 else Text(f"{ratio:.2f} slower", "yellow")
     return cells
 

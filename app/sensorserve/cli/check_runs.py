@@ -1,4 +1,4 @@
-"""What `sensorserve check` finds out, without a running service."""
+"""Runs the checks of `sensorserve check`, without a running service."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,18 +20,16 @@ _ATTEMPTS = 3  # A busy machine can slow one timing, but seldom all of these.
 
 
 class UnknownOpError(SensorserveError):
-    """Neither we nor a plug-in has an op of this name."""
+    """No built-in op or plug-in has this name."""
 
 
 def check_ops(kernels: Extension, names: Sequence[str], fallback: str | None = None) -> Report:
     """Checks the ops that are named, or else all. Each plug-in gets a process of its own."""
-    others = [name for name in names if name not in OPS]
-    plugins = {
-        m: run_isolated(kernels, m, EVERY_RIVAL)
-        for m in (plugin_modules() if others or not names else ())
-    }
+    not_built_in = [name for name in names if name not in OPS]
+    modules = plugin_modules() if not_built_in or not names else ()
+    plugins = {module: run_isolated(kernels, module, EVERY_RIVAL) for module in modules}
     known = [*OPS, *(name for findings in plugins.values() for name in findings.ops)]
-    unknown = [name for name in others if name not in known]
+    unknown = [name for name in not_built_in if name not in known]
     if unknown and not any(findings.error for findings in plugins.values()):
         raise UnknownOpError(f"there is no op {unknown[0]!r}; the ops are {', '.join(known)}")
     if names and not unknown:
@@ -43,18 +41,16 @@ def check_ops(kernels: Extension, names: Sequence[str], fallback: str | None = N
     try:
         if any(findings.out_of_memory for findings in plugins.values()):
             raise MemoryError
-        own = {name: check_op(OPS[name], kernels) for name in names or OPS if name in OPS}
+        built_in = {name: check_op(OPS[name], kernels) for name in names or OPS if name in OPS}
     except Exception as error:
-        if is_out_of_memory(error):
-            raise SensorserveError(
-                "The checks ran out of memory, so there is no verdict."
-            ) from error
-        raise
-    return make_report(kernels, Findings(ops=own), plugins, fallback)
+        if not is_out_of_memory(error):
+            raise
+        raise SensorserveError("The checks ran out of memory, so there is no verdict.") from error
+    return make_report(kernels, Findings(ops=built_in), plugins, fallback)
 
 
 def check_speed(kernels: Extension, report: Report, old: Baseline, allowed: float) -> list[str]:
-    """Words each regression that shows every time that the op is timed."""
+    """Returns a message for each regression that appears every time that the op is timed."""
     if old.device != report.device:
         return [f"The baseline is from the device {old.device[:20]!r}, not {report.device}."]
     if not any(old.covers(name, op) for name, op in report.ops.items()):
@@ -73,9 +69,8 @@ def check_models(kernels: Extension, folder: Path) -> tuple[dict[str, ModelRepor
     files, problems = scan(folder)
     if not files:
         return {}, [*problems, f"{folder} holds no model."]
-    every = {(name, str(version)) for name, versions in files.items() for version in versions}
-    loader = Loader(folder, kernels, None, wanted=every)
+    wanted = {(name, str(version)) for name, versions in files.items() for version in versions}
+    loader = Loader(folder, kernels, None, wanted=wanted)
     problems = [*loader.problems, *filter(None, [loader.failure])]
-    return {
-        name: [*own.loaded.values()][-1].report for name, own in loader.models.items()
-    }, problems
+    reports = {name: [*model.loaded.values()][-1].report for name, model in loader.models.items()}
+    return reports, problems

@@ -1,4 +1,4 @@
-"""A model as a list of calls. Constants lie among the arguments, as tensors."""
+"""Represents a model as a list of calls, with its constants among their arguments."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from sensorserve.torch_internals import OpOverload, schema_of
 
 Shape = tuple[int | None, ...]  # None is a size that changes from call to call.
 
 
 @dataclass(eq=False)
 class Node:
-    """A call, or with no `op` an input. Only a tensor has a `shape`, a `dtype` and a `device`."""
+    """Stands for a call, or with no `op` an input. Only a tensor has a shape, dtype and device."""
 
     op: Any = None
     args: tuple[Any, ...] = ()
@@ -24,7 +25,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        """Returns a name such as aten.linear, without the overload's."""
+        """The op's name without its overload, such as aten.linear."""
         if isinstance(self.op, OpOverload):
             return str(self.op.overloadpacket)
         return str(getattr(self.op, "__name__", self.op))
@@ -33,43 +34,42 @@ class Node:
         """Returns every argument in the order of the op's schema, defaults included."""
         if not isinstance(self.op, OpOverload):
             return list(self.args)
-        later = self.op._schema.arguments[len(self.args) :]
-        return [*self.args, *(self.kwargs.get(each.name, each.default_value) for each in later)]
+        later = schema_of(self.op).arguments[len(self.args) :]
+        return [*self.args, *(self.kwargs.get(arg.name, arg.default_value) for arg in later)]
 
     def sources(self) -> list["Node"]:
-        return [each for each in leaves((self.args, self.kwargs)) if isinstance(each, Node)]
+        """Returns the nodes among the arguments."""
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Node)]
 
     def mapped(self, change: Callable[[Any], Any]) -> "Node":
         """Returns a copy with `change` applied to each argument, within lists too."""
-        return replace(
-            self, args=map_leaves(change, self.args), kwargs=map_leaves(change, self.kwargs)
-        )
+        args, kwargs = map_leaves(change, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
 
     def becomes(self, op: Any, *args: Any, **kwargs: Any) -> "Node":
-        """Returns another call, whose result is like this one's."""
+        """Returns a different call whose result has this one's shape, dtype and device."""
         return replace(self, op=op, args=args, kwargs=kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"op": str(self.op) if isinstance(self.op, OpOverload) else self.op}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            state, op=find_op(state["op"]) if type(state["op"]) is str else state["op"]
-        )
+        op = state["op"]
+        vars(self).update(state, op=find_op(op) if type(op) is str else op)
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Each call comes after its sources, and none changes its arguments."""
+    """Lists a model's calls in topological order. No call changes its arguments."""
 
     inputs: list[Node]
     calls: list[Node]
     outputs: list[Any]
 
     def rewritten(self, rewrite: Callable[[Node], Any]) -> "Graph":
-        """Returns the graph with rewrite(call) in place of each call, less what is then unused.
+        """Returns the graph with rewrite(call) in place of each call, and dead calls removed.
 
-        The call has its new sources. `rewrite` may return a constant, or a node on new nodes.
+        The call's sources are already rewritten. `rewrite` may return a constant or a new subgraph.
         """
         inputs = [replace(node) for node in self.inputs]
         new: dict[Node, Any] = dict(zip(self.inputs, inputs, strict=True))
@@ -91,7 +91,7 @@ class Graph:
 
     def pruned(self) -> "Graph":
         """Returns the graph without the calls that neither an output nor an assertion needs."""
-        needed = {each for each in leaves(self.outputs) if isinstance(each, Node)}
+        needed = {leaf for leaf in leaves(self.outputs) if isinstance(leaf, Node)}
         needed.update(call for call in self.calls if call.name == "aten._assert_async")
         for call in reversed(self.calls):
             if call in needed:
@@ -99,16 +99,17 @@ class Graph:
         return replace(self, calls=[call for call in self.calls if call in needed])
 
     def to(self, device: torch.device | str) -> "Graph":
-        place = torch.device(device)
+        """Returns a copy whose constants and results are on this device."""
+        target = torch.device(device)
 
         def move(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return leaf.to(place)
-            return place if isinstance(leaf, torch.device) else leaf
+                return leaf.to(target)
+            return target if isinstance(leaf, torch.device) else leaf
 
         graph = self.rewritten(lambda call: call.mapped(move))
         for node in (*graph.inputs, *graph.calls):
-            node.device = node.device and place
+            node.device = node.device and target
         return graph
 
 
@@ -122,22 +123,24 @@ def find_op(name: str) -> OpOverload:
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Yields the values inside nested lists, tuples, dicts and slices."""
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     if isinstance(value, list | tuple | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from leaves(each)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
     else:
         yield value
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Returns the same nested structure, with `change` applied to each leaf."""
     if isinstance(value, list):
-        return [map_leaves(change, each) for each in value]
+        return [map_leaves(change, item) for item in value]
     if isinstance(value, tuple):
-        return tuple([map_leaves(change, each) for each in value])
+        return tuple([map_leaves(change, item) for item in value])
     if isinstance(value, dict):
-        return {key: map_leaves(change, each) for key, each in value.items()}
+        return {key: map_leaves(change, item) for key, item in value.items()}
     if isinstance(value, slice):
         return slice(*map_leaves(change, (value.start, value.stop, value.step)))
     return change(value)

@@ -1,4 +1,4 @@
-"""Turns a module, or an exported program, into a network that a model file can hold."""
+"""Turns a module, or a program exported from one, into a model that a file can hold."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,6 +26,10 @@ from sensorserve.registry.folder import add_version, check_writable
 aten = torch.ops.aten
 
 
+class RandomOpError(ValueError):
+    """A graph calls a random op, as dropout does in training mode."""
+
+
 def save_module(
     module: nn.Module,
     example: Tensor,
@@ -34,31 +38,33 @@ def save_module(
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
 ) -> Path:
+    """Checks the module, writes it as the model's next version, and returns its path."""
     check_writable(models, name)
     try:
         copy = snapshot(module).cpu()
-        _check_example(example, [*copy.parameters(), *copy.buffers()])
+        check_example(example, [*copy.parameters(), *copy.buffers()])
         example = example.detach().cpu()
         program = export(snapshot(copy), example)
-        graph = _allowed_graph(program)
+        graph = allowed_graph(program)
         check_faithful(snapshot(copy), example, program, graph)
-        model = _model(graph, copy, example)
+        model = verified_model(graph, copy, example)
     except ValueError as error:
         raise SensorserveError(f"The module cannot be served: {error}.") from error
     card = replace(
         model.card,
-        inputs=_named(model.card.inputs, inputs, "inputs"),
-        outputs=_named(model.card.outputs, outputs, "outputs"),
+        inputs=_renamed(model.card.inputs, inputs, "inputs"),
+        outputs=_renamed(model.card.outputs, outputs, "outputs"),
     )
     return add_version(models, name, Model(model.network, card))
 
 
-def _check_example(example: Any, weights: Any) -> None:
+def check_example(example: Any, weights: Any) -> None:
+    """Raises ValueError unless the example is finite and of a served shape, and all is float32."""
     if not isinstance(example, Tensor) or example.dim() not in (2, 3) or example.numel() == 0:
         raise ValueError("its example must be a tensor of [rows, inputs] or [rows, window, inputs]")
     if example.dim() == 3 and example.shape[1] > MAX_WINDOW:
         raise ValueError(f"its window is over {MAX_WINDOW:,} rows")
-    for tensor in (example, *(each for each in weights if each.is_floating_point())):
+    for tensor in (example, *(weight for weight in weights if weight.is_floating_point())):
         if tensor.dtype != torch.float32:
             raise ValueError(
                 f"the service computes in float32, and it or its example is {tensor.dtype}. "
@@ -68,27 +74,24 @@ def _check_example(example: Any, weights: Any) -> None:
         raise ValueError("its example holds NaN or infinity")
 
 
-def _named(columns: list[Column], given: Sequence[str] | None, side: str) -> list[Column]:
+def _renamed(columns: list[Column], given: Sequence[str] | None, side: str) -> list[Column]:
     if given is None:
         return columns
-    count = len(columns)
-    names = [given] if isinstance(given, str) else list(given)
-    if len(names) != count or len({n for n in names if isinstance(n, str) and n}) != count:
-        raise SensorserveError(
-            f"The module has {count} {side}, so it needs as many different names."
-        )
+    n, names = len(columns), [given] if isinstance(given, str) else list(given)
+    if len(names) != n or len({name for name in names if isinstance(name, str) and name}) != n:
+        raise SensorserveError(f"The module has {n} {side}, so it needs as many different names.")
     return [replace(column, name=str(name)) for column, name in zip(columns, names, strict=True)]
 
 
 @torch.no_grad()
-def _model(graph: Graph, module: Callable[[Tensor], Any], example: Tensor) -> Model:
-    """Returns the model as a reader will find it, once it has passed a reader's checks."""
+def verified_model(graph: Graph, module: Callable[[Tensor], Any], example: Tensor) -> Model:
+    """Returns the model as it will be read from its file, once it passes the checks of loading."""
     inputs, outputs = _samples(module, example)
     if example.shape[1:-1] == (1,):  # A window of one row is no window.
         inputs, (x,) = inputs[:, 0], graph.inputs
         x.op, x.args = aten.unsqueeze.default, (Node(), 1)
         graph = Graph([x.args[0]], [x, *graph.calls], graph.outputs)
-    text, tensors = encode_graph(_ending_in_rows(graph, outputs.shape[1]))
+    text, tensors = encode_graph(_with_float32_rows(graph, outputs.shape[1]))
     network = Network(decode_graph(parse_graph(text), tensors), inputs, outputs)
     measure_shapes(network.graph, inputs.shape[1:])
     check_rows_are_independent(network)
@@ -107,38 +110,38 @@ def _model(graph: Graph, module: Callable[[Tensor], Any], example: Tensor) -> Mo
     return Model(network, card)
 
 
-def _allowed_graph(program: "torch.export.ExportedProgram") -> Graph:
-    """Returns the graph, with any op that a file may not call broken into ones that it may."""
+def allowed_graph(program: "torch.export.ExportedProgram") -> Graph:
+    """Returns the graph, decomposing each op that a model file may not call."""
     decompositions: dict[Any, Any] = {}
     while True:
-        graph, finish = from_exported(program, dict(decompositions))
-        if finish is not None or not isinstance(graph.outputs[0], Node):
+        graph, unflatten = from_exported(program, dict(decompositions))
+        if unflatten is not None or not isinstance(graph.outputs[0], Node):
             raise ValueError("it must return one tensor, computed from its input")
         if graph.outputs[0].dtype and graph.outputs[0].dtype.is_complex:
             raise ValueError("it must return real numbers")
         graph = simplify(graph)
-        others = {
-            call.op for call in graph.calls if not is_allowed(call.op) and not plugin_of(call.op)
-        }
-        if not others:
+        ops = {call.op for call in graph.calls}
+        disallowed = {op for op in ops if not is_allowed(op) and not plugin_of(op)}
+        if not disallowed:
             return graph
         known = torch.export.default_decompositions()
-        new = {op: known[op] for op in others if op in known and op not in decompositions}
+        new = {op: known[op] for op in disallowed if op in known and op not in decompositions}
         if not new:
-            raise ValueError(_why_not(min(others, key=str)))
+            raise _refusal(min(disallowed, key=str))
         decompositions |= new
 
 
-def _why_not(op: Any) -> str:
+def _refusal(op: Any) -> ValueError:
     name = str(op) if hasattr(op, "namespace") else getattr(op, "__name__", str(op))
+    cause = f"it calls {name}, which"
     if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-        return f"it calls {name}, which is random. Dropout must be off in evaluation mode"
+        return RandomOpError(f"{cause} is random. Dropout must be off in evaluation mode")
     if getattr(op, "namespace", "aten") not in ("aten", "sensorserve", "higher_order"):
-        return f"it calls {name}, which no plug-in has given to sensorserve.ops.register"
-    return f"it calls {name}, which is not among the ops that a model file may call"
+        return ValueError(f"{cause} no plug-in has given to sensorserve.ops.register")
+    return ValueError(f"{cause} is not among the ops that a model file may call")
 
 
-def _ending_in_rows(graph: Graph, width: int) -> Graph:
+def _with_float32_rows(graph: Graph, width: int) -> Graph:
     """Makes the last call the output, as [rows, width] in float32."""
     calls, (y,) = list(graph.calls), graph.outputs
     if y.dtype != torch.float32:
@@ -148,7 +151,8 @@ def _ending_in_rows(graph: Graph, width: int) -> Graph:
     return Graph(graph.inputs, calls, [y])
 
 
-def _as_rows(y: Any, rows: int) -> Tensor:
+def as_rows(y: Any, rows: int) -> Tensor:
+    """Returns a module's result as float32 [rows, outputs], or raises ValueError."""
     shape = list(y.shape) if isinstance(y, Tensor) else None
     if rows > 1 and not (shape and len(shape) <= 2 and shape[0] == rows and y.numel()):
         raise ValueError(f"for {rows} rows it must return [{rows}, outputs], not {shape}")
@@ -167,10 +171,10 @@ def _samples(module: Callable[[Tensor], Any], example: Tensor) -> tuple[Tensor, 
     near = given[torch.arange(count) % len(given)] + noise * torch.where(spread > 0, spread, 1)
     try:
         inputs = torch.cat([given, near])
-        outputs = _as_rows(module(inputs.clone()), len(inputs))
+        outputs = as_rows(module(inputs.clone()), len(inputs))
     except (RuntimeError, IndexError):  # An embedding takes only some values.
         inputs = torch.cat([given, given[:1]])
-        outputs = _as_rows(module(inputs.clone()), len(inputs))
+        outputs = as_rows(module(inputs.clone()), len(inputs))
     finite = outputs.isfinite().all(1)
     if not finite[: len(given)].all():
         raise ValueError("it gives NaN or infinity for its example")

@@ -1,6 +1,5 @@
 """Converts a .pt2 file, from `torch.export.save`, into a model."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,22 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sensorserve.compiler.frontend.export import (
-    TraceError,
-    quiet,
-    refuse_if_rows_are_bounded,
-)
-from sensorserve.convert.from_module import (
-    _allowed_graph,
-    _as_rows,
-    _check_example,
-    _model,
-)
+from sensorserve.compiler.frontend.export import StatefulError, TraceError, quiet
+from sensorserve.convert import from_module
 from sensorserve.model.format.file import Model, ModelFileError
+from sensorserve.model.format.network import BatchSizeError
 
-_DYNAMIC = (
+_EXPORT_CALL = (
     "torch.export.export(module.eval(), (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))"
 )
+_WRONG_EXPORT = from_module.RandomOpError, StatefulError, BatchSizeError  # That call avoids these.
+_MANY_ROWS = 65535  # Some CUDA kernels bound a batch here, with no change in the result.
 
 
 def read_exported(path: Path) -> Model:
@@ -49,23 +42,35 @@ def read_exported(path: Path) -> Model:
         args, kwargs = given
         if len(args) != 1 or kwargs:
             raise ValueError("it must hold an example of its one positional argument")
-        _check_example(args[0], program.state_dict.values())
+        from_module.check_example(args[0], program.state_dict.values())
         example = args[0].detach().cpu()
         module = _in_batches(program.module(), len(example) if fixed else None)
-        refuse_if_rows_are_bounded(program)
-        return _model(_allowed_graph(program), module, example)
+        _check_rows_are_unbounded(traced, program.range_constraints)
+        return from_module.verified_model(from_module.allowed_graph(program), module, example)
     except (ValueError, TraceError) as error:
-        fixable = re.search("random|keeps state|fails for|holds only", str(error))
-        hint = f" Export it as {_DYNAMIC}." if fixable else ""
-        raise ModelFileError(f"{path} cannot be served: {str(error).rstrip('.')}.{hint}") from error
+        fix = f" Export it as {_EXPORT_CALL}." if isinstance(error, _WRONG_EXPORT) else ""
+        raise ModelFileError(f"{path} cannot be served: {str(error).rstrip('.')}.{fix}") from error
 
 
 def _in_batches(module: Callable[[Tensor], Any], size: int | None) -> Callable[[Tensor], Tensor]:
-    """Lets an exported program take any number of rows, though it takes just `size`, or over 1."""
+    """Wraps a program that takes exactly `size` rows, or else at least 2, to take any number."""
 
     def run(x: Tensor) -> Tensor:
         rows = size or max(2, len(x))
-        filled = x[torch.arange(-(-len(x) // rows) * rows) % len(x)]
-        return torch.cat([_as_rows(module(part), rows) for part in filled.split(rows)])[: len(x)]
+        padded = x[torch.arange(-(-len(x) // rows) * rows) % len(x)]
+        parts = [from_module.as_rows(module(part), rows) for part in padded.split(rows)]
+        return torch.cat(parts)[: len(x)]
 
     return run
+
+
+def _check_rows_are_unbounded(traced: list[Any], constraints: dict[Any, Any]) -> None:
+    """Refuses a bound on the rows. Without the module, what happens beyond it cannot be tested."""
+    for example in traced:
+        rows = example.shape[0] if isinstance(example, Tensor) and example.dim() else 0
+        bounds = constraints.get(rows.node.expr) if isinstance(rows, torch.SymInt) else None
+        if bounds and (bounds.lower > 2 or bounds.upper < _MANY_ROWS):
+            raise BatchSizeError(
+                f"The graph holds only for {bounds.lower} to {bounds.upper} rows. The module must "
+                "not branch on the number of rows, and an export must not bound it."
+            )

@@ -1,49 +1,31 @@
-"""The process that `isolated` starts. It prints its Findings as JSON on stdout.
+"""Runs the checks in the process that `isolated` starts, and prints the results as JSON.
 
-Its arguments are the server's Extension as JSON, and perhaps a plug-in module and the flags
-that `isolated` names.
+Its arguments are the server's Extension as JSON, then optionally a plug-in module and flags.
 """
 
+# ruff: noqa: E402 (the process is set up before the slow import of torch)
+import importlib
 import json
 import os
 import sys
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from sensorserve.diagnostics.isolated import Findings
+os.nice(5)  # Predictions come first.
+# On a busy machine, a thread that spins for its partner slows the checks tenfold.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+_report_file = os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)  # Whatever a library prints stays out of the report.
 
+import msgspec
+import torch
 
-def main(library: str, *arguments: str) -> None:
-    os.nice(5)  # Predictions come first, from before the slow import of torch.
-    # On a busy machine, a thread that spins for its partner slows the checks tenfold.
-    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-    report_file = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Whatever a library prints stays out of the report.
-
-    import msgspec
-
-    from sensorserve.diagnostics.isolated import Findings
-    from sensorserve.errors import is_out_of_memory
-
-    try:
-        findings = _find(library, arguments)
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        findings = Findings(error="ran out of memory", out_of_memory=True)
-    with report_file:
-        report_file.write(msgspec.json.encode(findings))
+from sensorserve.diagnostics.isolated import EVERY_RIVAL, FORWARD_ONLY, Findings
+from sensorserve.errors import is_out_of_memory
 
 
-def _find(library: str, arguments: tuple[str, ...]) -> "Findings":
-    import importlib
-
-    import torch
-
+def _run_checks(library: str, *arguments: str) -> Findings:
+    # Imported here, since they can run out of memory too.
     from sensorserve.diagnostics.checks import check_forward
-    from sensorserve.diagnostics.isolated import EVERY_RIVAL, FORWARD_ONLY, Findings
     from sensorserve.diagnostics.run import check_op
-    from sensorserve.errors import is_out_of_memory
     from sensorserve.extension import Extension, adopt
     from sensorserve.ops.opinfo.table import OPS
     from sensorserve.ops.plugins import REGISTERED
@@ -52,7 +34,7 @@ def _find(library: str, arguments: tuple[str, ...]) -> "Findings":
     torch.set_num_threads(min(2, torch.get_num_threads()))
     extension = Extension(**json.loads(library))
     adopt(extension)
-    records = {name: (record, "") for name, record in OPS.items()}
+    ops = OPS
     for module in set(arguments) - {FORWARD_ONLY, EVERY_RIVAL}:
         try:
             importlib.import_module(module)
@@ -62,16 +44,22 @@ def _find(library: str, arguments: tuple[str, ...]) -> "Findings":
             return Findings(error=f"does not import: {type(error).__name__}: {str(error)[:2000]}")
         if not REGISTERED:
             return Findings(error="registers no op")
-        records = {name: (each.record, each.package) for name, each in REGISTERED.items()}
+        ops = {name: plugin.record for name, plugin in REGISTERED.items()}
     if FORWARD_ONLY in arguments:
-        checks = {name: check_forward(r, extension.kind) for name, (r, _) in records.items()}
+        checks = {name: check_forward(r, extension.kind) for name, r in ops.items()}
         return Findings(forward=checks)
-    return Findings(
-        ops={
-            name: check_op(record, extension, package or None, every_rival=EVERY_RIVAL in arguments)
-            for name, (record, package) in records.items()
-        }
-    )
+    reports = {}
+    for name, op in ops.items():
+        package = None if ops is OPS else REGISTERED[name].package
+        reports[name] = check_op(op, extension, package, every_rival=EVERY_RIVAL in arguments)
+    return Findings(ops=reports)
 
 
-main(*sys.argv[1:])
+try:
+    _findings = _run_checks(*sys.argv[1:])
+except Exception as failure:
+    if not is_out_of_memory(failure):
+        raise
+    _findings = Findings(error="ran out of memory", out_of_memory=True)
+with _report_file:
+    _report_file.write(msgspec.json.encode(_findings))

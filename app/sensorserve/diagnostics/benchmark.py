@@ -1,4 +1,4 @@
-"""Times an op beside its rivals, with `torch.utils.benchmark`, which waits for the GPU.
+"""Times an op beside its rivals: eager PyTorch, Inductor and Triton. Each is checked first.
 
 A GPU finishes a small op before Python has sent the next. So there the shapes outgrow the L2
 cache, and what is timed is the replay of a CUDA graph.
@@ -9,59 +9,63 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
-from torch._functorch import config as functorch_config
+from torch import Tensor
 from torch.utils.benchmark import Measurement, Timer
 
-from sensorserve.diagnostics.compare import upstream, with_gradients
+from sensorserve.common import host
+from sensorserve.diagnostics.checks import reason_for
+from sensorserve.diagnostics.compare import error, gradients, upstream, with_gradients
 from sensorserve.diagnostics.report import Benchmark, Run, Timing
-from sensorserve.diagnostics.rivals import Function, find_rivals
 from sensorserve.extension.bindings import cuda_graph
-from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
+from sensorserve.ops.backend import load_triton
+from sensorserve.ops.opinfo.info import OpInfo, Sample, TensorMaker
+from sensorserve.torch_internals import compile_afresh, keep_saved_tensors, limit_inductor_threads
 
 _ROUNDS = 5
 _TURN_SECONDS = 0.004
-_MOST_GROWTH = 128  # For an op that arithmetic limits. Eager's intermediates would fill the GPU.
+_MAX_GROWTH = 128  # For a compute-bound op, where eager's intermediates would fill the GPU.
+# Rivals are compared with eager PyTorch in the same dtype, to catch a wrong formula, not rounding.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 2**-6, torch.bfloat16: 2**-3}
 
-Calls = Mapping[str, Callable[[], object]]
+Function = Callable[..., Tensor]
+_Calls = Mapping[str, Callable[[], object]]
 
 
-def benchmark(
-    record: OpRecord, device: str, *, correct: bool, every_rival: bool = False
-) -> Benchmark:
-    """Times the op and its rivals, forward and backward. Unless `correct`, ours is skipped."""
-    make = Maker(device, torch.float32)
+def benchmark(op: OpInfo, device: str, *, correct: bool, every_rival: bool = False) -> Benchmark:
+    """Times the op and its rivals, forward and backward. Our kernel is timed only if `correct`."""
+    make = TensorMaker(device, torch.float32)
     if device != "cuda":
-        return _benchmark(record, record.benchmark(make), correct, compiling=False)
-    functorch_config.donated_buffer = False  # Lets a compiled backward pass run twice.
+        return _benchmark(op, op.benchmark(make), correct, compiling=False)
+    keep_saved_tensors()
     cuda = torch.get_device_module(device)
-    with cuda.stream(cuda.Stream()):  # A graph cannot be recorded on the default one.
-        sample = beyond_cache(record, make, cuda.get_device_properties().L2_cache_size)
-        return _benchmark(record, sample, correct, compiling=every_rival)
+    with cuda.stream(cuda.Stream()):  # A graph cannot be captured on the default one.
+        sample = beyond_cache(op, make, cuda.get_device_properties().L2_cache_size)
+        return _benchmark(op, sample, correct, compiling=every_rival)
 
 
-def beyond_cache(record: OpRecord, make: Maker, cache_bytes: int) -> Sample:
-    """Returns the op's typical call, with enough rows that it moves half as much again."""
-    rows = record.benchmark_rows
-    one, two = (_moved_bytes(record, record.batch(make, n)) for n in (rows, 2 * rows))
-    growth = math.ceil(1.5 * cache_bytes / (two - one)) if two > one else 1
-    return record.batch(make, rows * (min(growth, _MOST_GROWTH) if record.flops else growth))
+def beyond_cache(op: OpInfo, make: TensorMaker, cache_bytes: int) -> Sample:
+    """Returns the op's typical call, with enough rows to move 1.5 times the cache's size."""
+    rows = op.benchmark_rows
+    single, double = (_moved_bytes(op, op.batch(make, n)) for n in (rows, 2 * rows))
+    growth = math.ceil(1.5 * cache_bytes / (double - single)) if double > single else 1
+    return op.batch(make, rows * (min(growth, _MAX_GROWTH) if op.flops else growth))
 
 
-def _moved_bytes(record: OpRecord, sample: Sample) -> int:
-    return sum(tensor.nbytes for tensor in (*sample.tensors(), sample.call(record.reference)))
+def _moved_bytes(op: OpInfo, sample: Sample) -> int:
+    return sum(tensor.nbytes for tensor in (*sample.tensors(), sample.call(op.reference)))
 
 
-def _benchmark(record: OpRecord, sample: Sample, correct: bool, compiling: bool) -> Benchmark:
-    rivals = find_rivals(record, sample, compiling=compiling)
+def _benchmark(op: OpInfo, sample: Sample, correct: bool, compiling: bool) -> Benchmark:
+    rivals = find_rivals(op, sample, compiling=compiling)
     if not correct:
         rivals["custom"] = "it failed its checks"
     running = {name: rival for name, rival in rivals.items() if not isinstance(rival, str)}
-    with_gradient = {} if record.differentiable == 0 else running
-    passes: list[Calls] = [
-        {name: partial(sample.call, each) for name, each in running.items()},
-        {name: _backward_call(record, each, sample) for name, each in with_gradient.items()},
+    with_gradient = {} if op.differentiable == 0 else running
+    passes: list[_Calls] = [
+        {name: partial(sample.call, run) for name, run in running.items()},
+        {name: _backward_call(op, run, sample) for name, run in with_gradient.items()},
     ]
-    replays = _recorded(passes) if sample.tensors()[0].is_cuda else None
+    replays = _as_cuda_graphs(passes) if sample.tensors()[0].is_cuda else None
     forward, backward = map(_time_interleaved, replays or passes)
     runs = {
         name: Run(skipped=rival)
@@ -72,17 +76,16 @@ def _benchmark(record: OpRecord, sample: Sample, correct: bool, compiling: bool)
     custom = forward["custom"].median_us if "custom" in forward else None
     eager = forward["torch"].median_us
     speedup = round(eager / custom, 2) if custom else None
-    rates = [
+    gb, gflop = (
         round(work / custom / 1e3, 2) if work and custom else None
-        for work in (_moved_bytes(record, sample), record.flops(sample) if record.flops else None)
-    ]
+        for work in (_moved_bytes(op, sample), op.flops(sample) if op.flops else None)
+    )
     shape = list(sample.tensors()[0].shape)
-    gb, gflop = rates
     return Benchmark(shape, "float32", 1, custom, eager, speedup, runs, gb, gflop, bool(replays))
 
 
-def _recorded(passes: list[Calls]) -> list[Calls] | None:
-    """Returns None if a call cannot be recorded, as when it waits for the GPU."""
+def _as_cuda_graphs(passes: list[_Calls]) -> list[_Calls] | None:
+    """Returns each call's replay, or None if one cannot be captured, as when it synchronises."""
     stream = torch.cuda.current_stream()
     try:
         return [
@@ -93,13 +96,13 @@ def _recorded(passes: list[Calls]) -> list[Calls] | None:
         return None
 
 
-def _backward_call(record: OpRecord, function: Function, sample: Sample) -> Callable[[], object]:
-    sample = with_gradients(record, sample)
-    output, inputs = sample.call(function), record.inputs(sample)
+def _backward_call(op: OpInfo, function: Function, sample: Sample) -> Callable[[], object]:
+    sample = with_gradients(op, sample)
+    output, inputs = sample.call(function), op.inputs(sample)
     return partial(torch.autograd.grad, output, inputs, upstream(output), retain_graph=True)
 
 
-def _time_interleaved(calls: Calls) -> dict[str, Timing]:
+def _time_interleaved(calls: _Calls) -> dict[str, Timing]:
     """Times the calls in alternating rounds, so that a busy machine slows them alike."""
     timers = {name: Timer("call()", globals={"call": call}) for name, call in calls.items()}
     counts = {name: max(1, int(_TURN_SECONDS / t.timeit(1).median)) for name, t in timers.items()}
@@ -107,5 +110,44 @@ def _time_interleaved(calls: Calls) -> dict[str, Timing]:
     for _ in range(_ROUNDS):
         for name, timer in timers.items():
             turns[name].append(timer.timeit(counts[name]))
-    merged = {name: Measurement.merge(each)[0] for name, each in turns.items()}
+    merged = {name: Measurement.merge(parts)[0] for name, parts in turns.items()}
     return {n: Timing(round(m.median * 1e6, 2), round(m.iqr * 1e6, 2)) for n, m in merged.items()}
+
+
+def find_rivals(op: OpInfo, sample: Sample, *, compiling: bool) -> dict[str, Function | str]:
+    """Returns each implementation by name, or in its place the reason why it cannot be timed.
+
+    Only with `compiling` does it include those that must first be compiled.
+    """
+    on_gpu, on_request = sample.tensors()[0].is_cuda, "it is timed on request: POST /health/ops"
+    on_cpu = "on a CPU it takes too long to compile here; `make bench` times it"
+    rivals: dict[str, Function | str] = {
+        "custom": _checked(op, sample, lambda: op.function),
+        "torch": op.reference,
+        "triton": on_request if on_gpu else "it needs a GPU",
+        "inductor": on_request if on_gpu else on_cpu,
+    }
+    if not op.triton:
+        rivals["triton"] = "this op has no Triton kernel"
+    elif compiling and on_gpu:
+        rivals["triton"] = _checked(op, sample, lambda: getattr(load_triton(), op.name))
+    if compiling:
+        rivals["inductor"] = _checked(op, sample, lambda: _compiled(op.reference))
+    return rivals
+
+
+def _compiled(function: Function) -> Function:
+    limit_inductor_threads(host.available_cpus())  # By default it ignores a container's CPU quota.
+    return compile_afresh(function)
+
+
+def _checked(op: OpInfo, sample: Sample, make: Callable[[], Function]) -> Function | str:
+    try:
+        function = make()
+        results, expected = (
+            (sample.call(run), *gradients(op, run, sample)) for run in (function, op.reference)
+        )
+        worst = max(error(a, b, overall=True) for a, b in zip(results, expected, strict=True))
+    except Exception as failure:  # No compiler, no Triton, or a fault in either.
+        return f"it does not run: {reason_for(failure)}"
+    return function if worst <= _TOLERANCES[results[0].dtype] else f"it is wrong by {worst:.2g}"

@@ -11,59 +11,57 @@ from torch import Tensor
 from sensorserve.diagnostics.compare import error, gradients, upstream, widen, with_gradients
 from sensorserve.diagnostics.report import Check, Comparison
 from sensorserve.errors import is_out_of_memory
-from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Maker, OpRecord, Sample
+from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, OpInfo, Sample, TensorMaker
 
 _STEP = 1e-6
-_WHOLE_JACOBIAN = 2000  # With more inputs than this, gradcheck tries random directions.
+_MAX_JACOBIAN_INPUTS = 2000  # With more inputs than this, gradcheck tries random directions.
 
 
 def check_forward(
-    record: OpRecord, device: str, tolerances: Mapping[torch.dtype, float] = TOLERANCES
+    op: OpInfo, device: str, tolerances: Mapping[torch.dtype, float] = TOLERANCES
 ) -> Check:
     """Compares every sample, in every dtype, with the float64 reference."""
 
     def errors(sample: Sample) -> Iterator[float]:
-        given = sample.map(Tensor.clone)
-        result = sample.call(record.function)
+        before = sample.map(Tensor.clone)
+        result = sample.call(op.function)
         if result.dtype != next(t.dtype for t in sample.tensors() if t.is_floating_point()):
             raise TypeError(f"the result is {result.dtype}")
-        if not all(map(_same_values, sample.tensors(), given.tensors())):
+        if not all(map(_same_values, sample.tensors(), before.tensors())):
             raise TypeError("it changes its arguments")
-        yield error(result, given.map(widen).call(record.reference))
+        yield error(result, before.map(widen).call(op.reference))
 
-    return _check_all_samples(record, device, tolerances, errors)
+    return _check_all_samples(op, device, tolerances, errors)
 
 
 def compare_gradients(
-    record: OpRecord, device: str, tolerances: Mapping[torch.dtype, float] = GRADIENT_TOLERANCES
+    op: OpInfo, device: str, tolerances: Mapping[torch.dtype, float] = GRADIENT_TOLERANCES
 ) -> Check:
     """Compares every sample's gradients, in every dtype, with the float64 reference's."""
 
     def errors(sample: Sample) -> Iterator[float]:
-        found = gradients(record, record.function, sample)
-        expected = gradients(record, record.reference, sample.map(widen))
-        return (error(a, b, overall=True) for a, b in zip(found, expected, strict=True))
+        results = gradients(op, op.function, sample)
+        expected = gradients(op, op.reference, sample.map(widen))
+        return (error(a, b, overall=True) for a, b in zip(results, expected, strict=True))
 
-    return _check_all_samples(record, device, tolerances, errors)
+    return _check_all_samples(op, device, tolerances, errors)
 
 
-def check_gradients(record: OpRecord, device: str) -> Check:
+def check_gradients(op: OpInfo, device: str) -> Check:
     """Runs `torch.autograd.gradcheck` as well as `compare_gradients`.
 
     gradcheck gives no figure, so max_error is the distance from a float64 central difference.
     """
-    check, distance = compare_gradients(record, device), None
-    if torch.float64 not in record.dtypes:
+    check, distance = compare_gradients(op, device), None
+    if torch.float64 not in op.dtypes:
         return check
     try:
-        samples = list(record.gradient_samples(Maker(device, torch.float64)))
-        distance = _finite_or_none(
-            max(_finite_difference_error(record, sample) for sample in samples)
-        )
+        samples = list(op.gradient_samples(TensorMaker(device, torch.float64)))
+        distance = _finite_or_none(max(_finite_difference_error(op, sample) for sample in samples))
         for sample in samples:
-            function, inputs = as_function(record, sample)
-            large = sum(map(Tensor.numel, inputs)) > _WHOLE_JACOBIAN
-            if check.passed or not large:  # To word a failure, fast mode works the whole one out.
+            function, inputs = as_function(op, sample)
+            large = sum(map(Tensor.numel, inputs)) > _MAX_JACOBIAN_INPUTS
+            if check.passed or not large:  # On a failure, fast mode computes the whole Jacobian.
                 options: dict[str, Any] = {"eps": _STEP, "atol": 1e-7, "rtol": 1e-5}
                 torch.autograd.gradcheck(function, inputs, fast_mode=large, **options)
     except Exception as failure:
@@ -72,46 +70,44 @@ def check_gradients(record: OpRecord, device: str) -> Check:
     return replace(check, max_error=distance)
 
 
-def as_function(
-    record: OpRecord, sample: Sample
-) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:
+def as_function(op: OpInfo, sample: Sample) -> tuple[Callable[..., Tensor], tuple[Tensor, ...]]:
     """Returns the call as a function of its differentiable inputs alone, and those inputs."""
 
     def function(*tensors: Tensor) -> Tensor:
-        return sample.with_tensors(tensors).call(record.function)
+        return sample.with_tensors(tensors).call(op.function)
 
-    return function, tuple(record.inputs(with_gradients(record, sample)))
+    return function, tuple(op.inputs(with_gradients(op, sample)))
 
 
-def _finite_difference_error(record: OpRecord, sample: Sample) -> float:
+def _finite_difference_error(op: OpInfo, sample: Sample) -> float:
     """Returns the gradient's error against a central difference along one seeded direction."""
-    function, inputs = as_function(record, sample)
+    function, inputs = as_function(op, sample)
     ahead, behind = (
         function(*(x + step * upstream(x) for x in inputs)) for step in (_STEP, -_STEP)
     )
     numerical = ((ahead - behind) / (2 * _STEP) * upstream(ahead)).sum()
-    slopes = [(grad * upstream(grad)).sum() for grad in gradients(record, record.function, sample)]
+    slopes = [(grad * upstream(grad)).sum() for grad in gradients(op, op.function, sample)]
     return error(torch.stack(slopes).sum(), numerical)
 
 
 def _check_all_samples(
-    record: OpRecord,
+    op: OpInfo,
     device: str,
     tolerances: Mapping[torch.dtype, float],
     errors: Callable[[Sample], Iterable[float]],
 ) -> Check:
     by_dtype = {}
     for dtype, tolerance in tolerances.items():
-        if dtype not in record.dtypes:
+        if dtype not in op.dtypes:
             continue
         try:
-            worst = max(max(errors(sample)) for sample in record.samples(Maker(device, dtype)))
+            worst = max(max(errors(sample)) for sample in op.samples(TensorMaker(device, dtype)))
             reason = None if worst <= tolerance else f"error {worst:.2g} exceeds {tolerance:.2g}"
         except Exception as failure:  # A kernel that raises has failed; the report goes on.
             worst, reason = math.inf, reason_for(failure)
         name = str(dtype).removeprefix("torch.")
         by_dtype[name] = Comparison(reason is None, _finite_or_none(worst), tolerance, reason)
-    reasons = [f"{name}: {each.reason}" for name, each in by_dtype.items() if not each.passed]
+    reasons = [f"{name}: {result.reason}" for name, result in by_dtype.items() if not result.passed]
     return Check(not reasons, by_dtype["float32"].max_error, by_dtype, "; ".join(reasons) or None)
 
 
@@ -124,7 +120,7 @@ def _finite_or_none(value: float) -> float | None:
 
 
 def reason_for(failure: Exception) -> str:
-    """Words a failure. A lack of memory says nothing about the op, so that is raised again."""
+    """Returns an error's first line. Running out of memory is no verdict, so it is raised again."""
     if is_out_of_memory(failure):
         raise failure
     return str(failure).strip().partition("\n")[0] or type(failure).__name__

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
+from sensorserve.ops.opinfo.info import OpInfo, Sample, TensorMaker
 
 
 def error(result: Tensor, expected: Tensor, *, overall: bool = False) -> float:
@@ -27,25 +27,25 @@ def error(result: Tensor, expected: Tensor, *, overall: bool = False) -> float:
 
 
 def widen(tensor: Tensor) -> Tensor:
+    """Returns the tensor detached, on the CPU, and in float64 if it is floating-point."""
     return tensor.detach().to("cpu", torch.float64 if tensor.is_floating_point() else None)
 
 
-def with_gradients(record: OpRecord, sample: Sample) -> Sample:
-    return sample.with_tensors(tensor.detach().requires_grad_() for tensor in record.inputs(sample))
+def with_gradients(op: OpInfo, sample: Sample) -> Sample:
+    """Returns a copy of the sample whose differentiable inputs require gradients."""
+    return sample.with_tensors(tensor.detach().requires_grad_() for tensor in op.inputs(sample))
 
 
 def upstream(output: Tensor) -> Tensor:
     """Returns a seeded upstream gradient for `output`. Every dtype holds its values exactly."""
-    values = Maker("cpu", torch.bfloat16, seed=1)(*output.shape)
+    values = TensorMaker("cpu", torch.bfloat16, seed=1)(*output.shape)
     return values.masked_fill(values.abs() < 2**-6, 1).to(output)
 
 
-def gradients(
-    record: OpRecord, function: Callable[..., Tensor], sample: Sample
-) -> tuple[Tensor, ...]:
+def gradients(op: OpInfo, function: Callable[..., Tensor], sample: Sample) -> tuple[Tensor, ...]:
     """Returns the gradient of each differentiable input, with `upstream` as the output's."""
-    if record.differentiable == 0:
+    if op.differentiable == 0:
         return ()
-    sample = with_gradients(record, sample)
+    sample = with_gradients(op, sample)
     output = sample.call(function)
-    return torch.autograd.grad(output, record.inputs(sample), upstream(output))
+    return torch.autograd.grad(output, op.inputs(sample), upstream(output))

@@ -18,13 +18,14 @@ class _Op(msgspec.Struct):
 
 
 class Baseline(msgspec.Struct):
-    """As much of a report as every release has written."""
+    """Holds the parts of an earlier report that speeds are compared with."""
 
     device: str
     ops: dict[str, _Op]
 
     @staticmethod
     def read(path: Path) -> "Baseline":
+        """Reads a report that `check --json` wrote."""
         try:
             return msgspec.json.decode(path.read_bytes(), type=Baseline)
         except OSError as error:
@@ -33,25 +34,23 @@ class Baseline(msgspec.Struct):
             raise SensorserveError(f"{path} is not from `check --json`: {error}") from error
 
     def covers(self, name: str, op: OpReport) -> bool:
+        """Returns whether the baseline timed this op at the same shape."""
         return name in self.ops and self.ops[name].benchmark.shape == op.benchmark.shape
 
     def regressions(self, name: str, op: OpReport, allowed: float) -> list[str]:
-        """Words each pass whose time has grown by more than the share `allowed`.
+        """Returns a message for each pass whose time has grown by more than the fraction `allowed`.
 
-        Times count as multiples of PyTorch's in the same run, which a slower host leaves alone.
+        Times count as multiples of PyTorch's in the same run, so a slower host changes nothing.
         """
-        found = []
+        messages = []
         for direction in ("forward", "backward") if self.covers(name, op) else ():
-            before, now = (
-                _relative(b.runs, direction) for b in (self.ops[name].benchmark, op.benchmark)
-            )
-            if before and now and now > before * (1 + allowed):
-                found.append(
-                    f"{name} is {now / before - 1:.0%} slower {direction} than the baseline."
-                )
-        return found
+            before = _relative_time(self.ops[name].benchmark.runs, direction)
+            now = _relative_time(op.benchmark.runs, direction)
+            if before and now and (growth := now / before - 1) > allowed:
+                messages.append(f"{name} is {growth:.0%} slower {direction} than the baseline.")
+        return messages
 
 
-def _relative(runs: dict[str, Run], direction: str) -> float | None:
-    ours, theirs = (getattr(runs.get(name), direction, None) for name in ("custom", "torch"))
-    return ours.median_us / theirs.median_us if ours and theirs and theirs.median_us else None
+def _relative_time(runs: dict[str, Run], direction: str) -> float | None:
+    custom, eager = (getattr(runs.get(name), direction, None) for name in ("custom", "torch"))
+    return custom.median_us / eager.median_us if custom and eager and eager.median_us else None

@@ -1,4 +1,4 @@
-"""The shape of a diagnostics report. A figure that is not finite is None."""
+"""Defines the diagnostics report. A figure that is not finite is None."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +8,7 @@ Status = Literal["ok", "degraded", "failed"]
 
 @dataclass(frozen=True)
 class Comparison:
-    """The largest |result - reference| / (1 + |reference|) against plain PyTorch in float64."""
+    """Gives the largest |result - reference| / (1 + |reference|) in one dtype, against float64."""
 
     passed: bool
     max_error: float | None
@@ -18,7 +18,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Check:
-    """It passes only if every dtype does."""
+    """Gives the verdict on an op's results or gradients. It passes only if every dtype does."""
 
     passed: bool
     max_error: float | None
@@ -28,7 +28,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Timing:
-    """The median and the interquartile range of one call, in microseconds."""
+    """Gives the median and the interquartile range of one call's time, in microseconds."""
 
     median_us: float
     iqr_us: float
@@ -36,7 +36,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Run:
-    """One implementation's timings, or the reason why it was skipped."""
+    """Gives one implementation's timings, or the reason why it was skipped."""
 
     forward: Timing | None = None
     backward: Timing | None = None
@@ -45,7 +45,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Forward time beside eager PyTorch's. A speedup below 1 is a loss.
+    """Compares the forward time with eager PyTorch's. A speedup below 1 is a loss.
 
     `runs` has custom (our kernel), torch (eager), triton (our Triton kernel) and inductor.
     `gb_per_s` counts each argument and the result once. `gflop_per_s` is for matrix products.
@@ -66,7 +66,7 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class OpReport:
-    """`backend` names the code that ran; plain PyTorch is `reference`.
+    """Gives one op's checks and timings. `backend` is the code that ran, such as `reference`.
 
     `plugin` names the package of a user's op. Only such an op can lack a `gradcheck`.
     """
@@ -80,13 +80,15 @@ class OpReport:
 
 @dataclass(frozen=True)
 class PluginReport:
+    """Lists the ops that a plug-in module registers, or says why they were not checked."""
+
     ops: list[str]
     error: str | None
 
 
 @dataclass(frozen=True)
 class PathReport:
-    """One way to run a model: its time for a batch, by the rows, or why it is left out."""
+    """Gives one way to run a model: its time by batch size, or why autotuning left it out."""
 
     max_error: float | None
     batch_us: dict[int, float]
@@ -95,13 +97,15 @@ class PathReport:
 
 @dataclass(frozen=True)
 class RouteReport:
+    """Names the path that serves batches of `from_rows` rows or more."""
+
     from_rows: int
     path: str
 
 
 @dataclass(frozen=True)
 class ModelReport:
-    """What a model was compiled to, and how it did when it was loaded.
+    """Says what a model was compiled to, and its error and latency when it was loaded.
 
     `max_error` is a share of the outputs' size, and `latency_us` the network's time for one row.
     `rows` counts what each device has served. The fields after it are for a host with a GPU.
@@ -122,6 +126,8 @@ class ModelReport:
 
 @dataclass(frozen=True)
 class HostReport:
+    """Describes the hardware that the checks ran on."""
+
     cpu: str
     cpus: int
     architecture: str
@@ -130,6 +136,8 @@ class HostReport:
 
 @dataclass(frozen=True)
 class ExtensionReport:
+    """Says where the kernel library came from, and what built it."""
+
     source: Literal["prebuilt", "cached", "built", "none"]
     compiler: str | None
     torch: str
@@ -138,7 +146,7 @@ class ExtensionReport:
 
 @dataclass(frozen=True)
 class OpHealth(OpReport):
-    """One op's part of the report, with a status of its own."""
+    """Gives one op's part of the report, with a status of its own."""
 
     op: str
     status: Status
@@ -149,7 +157,7 @@ class OpHealth(OpReport):
 
 @dataclass(frozen=True)
 class Report:
-    """`degraded` is on a slower fallback, or awaits a verdict. `reason` explains all but `ok`."""
+    """Gives the whole result. `degraded` means a slower fallback, or checks with no verdict yet."""
 
     status: Status
     reason: str | None

@@ -7,72 +7,60 @@ from datetime import UTC, datetime
 import torch
 
 from sensorserve.common import host
+from sensorserve.diagnostics import report
 from sensorserve.diagnostics.isolated import Findings
-from sensorserve.diagnostics.report import (
-    Benchmark,
-    Check,
-    ExtensionReport,
-    HostReport,
-    OpReport,
-    PluginReport,
-    Report,
-    Run,
-    Status,
-)
+from sensorserve.diagnostics.report import Benchmark, Check, OpReport, PluginReport, Report, Run
 from sensorserve.extension import Extension
-from sensorserve.ops.opinfo.info import OpRecord
+from sensorserve.ops.opinfo.info import OpInfo
 
 
 def check_op(
-    record: OpRecord, extension: Extension, plugin: str | None = None, *, every_rival: bool = True
+    op: OpInfo, extension: Extension, plugin: str | None = None, *, every_rival: bool = True
 ) -> OpReport:
-    """Checks and times the op. Running out of memory is no verdict, so that is raised."""
+    """Checks and times the op. Running out of memory says nothing about it, so that is raised."""
     # Imported here, so that the server, which only needs make_report, stays small.
     from sensorserve.diagnostics.benchmark import benchmark
     from sensorserve.diagnostics.checks import check_forward, check_gradients, reason_for
 
     device = extension.kind
-    forward = check_forward(record, device)
-    gradcheck = None if record.differentiable == 0 else check_gradients(record, device)
+    forward = check_forward(op, device)
+    gradcheck = None if op.differentiable == 0 else check_gradients(op, device)
     correct = forward.passed and (gradcheck is None or gradcheck.passed)
     try:
-        timings = benchmark(record, device, correct=correct, every_rival=every_rival)
-    except (
-        Exception
-    ) as failure:  # A user's reference or samples may be at fault, as the checks say.
+        timings = benchmark(op, device, correct=correct, every_rival=every_rival)
+    except Exception as failure:  # A user's reference or samples may raise.
         runs = {"custom": Run(skipped=f"it cannot be timed: {reason_for(failure)}")}
         timings = Benchmark([], "float32", 1, None, None, None, runs, None, None)
     return OpReport(device if plugin else extension.backend, forward, gradcheck, timings, plugin)
 
 
 def failures_of(name: str, op: OpReport) -> list[str]:
+    """Returns a message for each check that the op failed."""
     checks = {"forward": op.forward, "gradient": op.gradcheck}
-    return [
-        f"{name} failed its {n} check ({c.reason})."
-        for n, c in checks.items()
-        if c and not c.passed
-    ]
+    failed = {kind: check.reason for kind, check in checks.items() if check and not check.passed}
+    return [f"{name} failed its {kind} check ({reason})." for kind, reason in failed.items()]
 
 
 def cpu_failures(checks: Mapping[str, Check]) -> list[str]:
+    """Returns a message for each CPU kernel that failed its forward check on a GPU host."""
     failed = {name: check.reason for name, check in checks.items() if not check.passed}
     return [f"{name} failed its forward check on the CPU ({why})." for name, why in failed.items()]
 
 
 def make_report(
     extension: Extension,
-    own: Findings,
+    built_in: Findings,
     plugins: Mapping[str, Findings],
     fallback: str | None = None,
     on_cpu: Findings | None = None,
 ) -> Report:
-    """`on_cpu` has the forward checks of the CPU kernels that serve beside a GPU."""
-    ops, failures, undecided = dict(own.ops), list[str](), list[str]()
-    about = {f"The plug-in {module}": findings for module, findings in plugins.items()}
+    """Combines each process's results. `on_cpu` is for the CPU kernels that serve beside a GPU."""
+    ops, failures, undecided = dict(built_in.ops), list[str](), list[str]()
+    processes = {f"The plug-in {module}": findings for module, findings in plugins.items()}
     if on_cpu is not None:
-        about["The CPU's diagnostics process"] = on_cpu
+        processes["The CPU's diagnostics process"] = on_cpu
         failures += cpu_failures(on_cpu.forward)
-    for subject, findings in {"The diagnostics process": own, **about}.items():
+    for subject, findings in {"The diagnostics process": built_in, **processes}.items():
         if findings.out_of_memory:
             undecided.append(f"{subject} {findings.error}, so it has no verdict yet.")
         elif findings.error:
@@ -82,17 +70,16 @@ def make_report(
                 failures.append(f"{subject} registers {name}, and so does {ops[name].plugin}.")
     for name, op in ops.items():
         failures += failures_of(name, op)
-    lesser = " ".join(filter(None, [*undecided, fallback]))
-    status: Status = "failed" if failures else "degraded" if lesser else "ok"
+    warnings = " ".join(filter(None, [*undecided, fallback]))
     return Report(
-        status=status,
-        reason=" ".join(failures) or lesser or None,
+        status="failed" if failures else "degraded" if warnings else "ok",
+        reason=" ".join(failures) or warnings or None,
         device=extension.kind,
         checked_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        extension=ExtensionReport(
+        extension=report.ExtensionReport(
             extension.source, extension.compiler, str(torch.__version__), extension.source_hash
         ),
-        host=HostReport(
+        host=report.HostReport(
             cpu=host.cpu_name(),
             cpus=host.available_cpus(),
             architecture=platform.machine(),

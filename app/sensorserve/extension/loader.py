@@ -10,10 +10,9 @@ from typing import Literal
 import torch
 
 from sensorserve.common import bundle
-from sensorserve.extension.builder.cache import cached_or_built
-from sensorserve.extension.builder.library import find_library
+from sensorserve.extension.builder.cache import cached_or_built, find_library
 from sensorserve.extension.builder.recipe import library_name, source_hash
-from sensorserve.extension.builder.toolchain import BuildError, Kind
+from sensorserve.extension.builder.toolchain import BuildError, Kind, gpu_architectures
 from sensorserve.extension.variants import Variants
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ Source = Literal["prebuilt", "cached", "built", "none"]
 
 @dataclass(frozen=True)
 class Extension:
-    """Records which library is loaded for one device type and its origin, or why none is."""
+    """Says which library is loaded for one device type and where it came from, or why none is."""
 
     kind: Kind
     source: Source
@@ -34,7 +33,7 @@ class Extension:
 
     @property
     def backend(self) -> str:
-        """Returns the name of the code that ops run now: reference, cuda or cpu-<variant>."""
+        """The name of the code that ops run now: reference, cuda or cpu-<variant>."""
         if self.path is None:
             return "reference"
         return "cuda" if self.kind == "cuda" else f"cpu-{Variants(self.path).current()}"
@@ -48,7 +47,7 @@ def load(kind: Kind) -> Extension:
     """Loads the kernels for a device type, once. Without them, ops run the PyTorch reference."""
     with _lock:
         if kind not in _loaded:
-            _loaded[kind] = _first_that_loads(kind)
+            _loaded[kind] = _find_and_load(kind)
         return _force_variant(_loaded[kind])
 
 
@@ -67,7 +66,7 @@ def _force_variant(extension: Extension) -> Extension:
     return extension
 
 
-def _first_that_loads(kind: Kind) -> Extension:
+def _find_and_load(kind: Kind) -> Extension:
     sources = source_hash()
     problems = []
     prebuilt = Path(os.environ.get("SENSORSERVE_PREBUILT_DIR") or bundle.PREBUILT).absolute()
@@ -87,11 +86,6 @@ def _first_that_loads(kind: Kind) -> Extension:
         reason = " ".join([*problems, str(error)])
     log.warning("No compiled %s kernels: %s", kind, reason)
     return Extension(kind, "none", sources, reason=reason)
-
-
-def gpu_architectures() -> list[str]:
-    found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-    return [f"{major}{minor}" for major, minor in found]
 
 
 def _open(extension: Extension) -> Extension:

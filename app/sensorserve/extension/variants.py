@@ -15,12 +15,15 @@ class Variants:
         self._library = ctypes.CDLL(library_path)
 
     def supported(self) -> list[str]:
+        """Returns the variants that this CPU can run, from the plainest to the best."""
         return _NAMES[: self._library.sensorserve_best_variant() + 1]
 
     def current(self) -> str:
+        """Returns the variant in use."""
         return _NAMES[int(self._library.sensorserve_current_variant())]
 
     def select(self, name: str) -> None:
+        """Switches the whole process to this variant."""
         if name not in self.supported():
             raise SensorserveError(
                 f"The CPU variant {name!r} does not run here. "

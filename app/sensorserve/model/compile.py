@@ -8,21 +8,14 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from sensorserve.compiler.frontend.export import (
-    TraceError,
-    check_faithful,
-    export,
-    from_exported,
-    snapshot,
-    trace,
-)
+from sensorserve.compiler.frontend import export
 from sensorserve.compiler.graph import Graph
 from sensorserve.compiler.runtime.compiled import Compiled
 from sensorserve.model.regressor import SensorRegressor
 
 
 def compile_for_inference(
-    model: nn.Module, example: Tensor | None = None
+    module: nn.Module, example: Tensor | None = None
 ) -> Callable[[Tensor], Tensor]:
     """Returns a function that gives the module's result for any number of rows like `example`'s.
 
@@ -31,18 +24,19 @@ def compile_for_inference(
     called from several threads.
     """
     if example is None:
-        if not isinstance(model, SensorRegressor):
-            raise TraceError(
-                "Only a SensorRegressor can be compiled without an example of its input."
-            )
-        return Compiled(trace_regressor(model), any_shape=True)
-    program = export(snapshot(model), example)
-    graph, finish = from_exported(program)
-    check_faithful(snapshot(model), example, program, graph)
-    return Compiled(graph, finish)
+        if not isinstance(module, SensorRegressor):
+            raise export.TraceError("Only a SensorRegressor compiles without an example input.")
+        return Compiled(trace_regressor(module), any_shape=True)
+    program = export.export(export.snapshot(module), example)
+    graph, unflatten = export.from_exported(program)
+    export.check_faithful(export.snapshot(module), example, program, graph)
+    return Compiled(graph, unflatten)
 
 
 def trace_regressor(model: SensorRegressor) -> Graph:
-    copy = snapshot(model)
+    """Traces the model with `torch.compile`, or with `torch.export` if it was customised."""
+    copy = export.snapshot(model)
     example = next(copy.parameters()).new_zeros(2, model.input.in_features)
-    return trace(copy, example.clone()) or from_exported(export(copy, example))[0]
+    return (
+        export.trace(copy, example.clone()) or export.from_exported(export.export(copy, example))[0]
+    )

@@ -1,13 +1,11 @@
 """Defines SensorRegressor, the network that is trained and served."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules import module as torch_module
 
 from sensorserve.ops import fused_mlp
 from sensorserve.ops.activations import ACTIVATIONS, activation_code, activation_name
+from sensorserve.torch_internals import children_of, jit_tracing_state, plain_parameters
 
 
 class SensorRegressor(nn.Module):
@@ -15,7 +13,7 @@ class SensorRegressor(nn.Module):
 
     Its children are `input`, `activation`, `hidden` (only with more than one hidden layer) and
     `output`. If one of them has a hook, or it or its `forward` was replaced, it runs them one by
-    one instead. So it does for `torch.jit` and `fx.symbolic_trace`, whose results then need only
+    one instead, as it does under `torch.jit` and `fx.symbolic_trace`, whose results then need only
     PyTorch.
     """
 
@@ -46,10 +44,11 @@ class SensorRegressor(nn.Module):
         self.output = nn.Linear(hidden_features, out_features)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps [..., in_features] to [..., out_features]."""
         # TorchScript compiles this method, and skips only a block under this very condition.
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            traced = isinstance(x, fx.Proxy) or torch._C._get_tracing_state()
-            network = None if traced else _fused_arguments(self._modules)
+            traced = isinstance(x, fx.Proxy) or jit_tracing_state()
+            network = None if traced else _fused_arguments(self)
             if network is not None:
                 return fused_mlp(x, *network)
         x = self.input(x)
@@ -61,42 +60,27 @@ class SensorRegressor(nn.Module):
 
 
 def linear_layers(model: SensorRegressor) -> list[nn.Linear]:
+    """Returns the model's linear layers, from the input to the output."""
     return [model.input, *getattr(model, "hidden", ()), model.output]
 
 
-def _fused_arguments(children: dict[str, Any]) -> tuple[list[Tensor], list[Tensor], str] | None:
+def _fused_arguments(model: SensorRegressor) -> tuple[list[Tensor], list[Tensor], str] | None:
     """Returns the arguments for fused_mlp, or None if a child is customised or unsupported.
 
-    It reads the modules' dictionaries, since their attribute lookups would outlast the kernel.
+    It reads the modules' dictionaries, since attribute lookups would take longer than the kernel.
     """
-    activation = children["activation"]
-    name = activation_name(activation)
-    if (
-        name is None
-        or _is_customised(activation)
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    ):
+    children = children_of(model)
+    hidden = children_of(children["hidden"]).values() if "hidden" in children else ()
+    layers = children["input"], *hidden, children["output"]
+    name = activation_name(children["activation"])
+    parameters = plain_parameters((*layers, children["activation"]))
+    if name is None or parameters is None:
         return None
-    hidden = children["hidden"]._modules.values() if "hidden" in children else ()
     weights, biases = [], []
-    for layer in (children["input"], *hidden, children["output"]):
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-        if type(layer) is not nn.Linear or weight is None or bias is None or _is_customised(layer):
+    for i, layer in enumerate(layers):
+        weight, bias = parameters[i].get("weight"), parameters[i].get("bias")
+        if type(layer) is not nn.Linear or weight is None or bias is None:
             return None
         weights.append(weight)
         biases.append(bias)
     return weights, biases, name
-
-
-def _is_customised(module: nn.Module) -> bool:
-    """Returns whether the module has a hook, or a `forward` of its own."""
-    return bool(
-        "forward" in module.__dict__
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )

@@ -1,4 +1,4 @@
-"""Argument checks for tracing and for the references. csrc/ops makes the same ones."""
+"""Checks the ops' arguments for tracing and for the references, as csrc/ops does for kernels."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def check_floating(tensor: Tensor | None, name: str) -> None:
+    """Checks that the argument is a tensor of a supported floating-point dtype."""
     if tensor is None:
         raise RuntimeError(f"{name} must be a tensor")
     if tensor.dtype not in FLOATING:
@@ -17,18 +18,19 @@ def check_floating(tensor: Tensor | None, name: str) -> None:
         )
 
 
-def check_like(tensor: Tensor, name: str, lead: Tensor, lead_name: str) -> None:
-    """Checks that `tensor` has the dtype and device of `lead`."""
-    check_floating(lead, lead_name)
+def check_like(tensor: Tensor, name: str, other: Tensor, other_name: str) -> None:
+    """Checks that `tensor` has the dtype and device of `other`."""
+    check_floating(other, other_name)
     check_floating(tensor, name)
-    if tensor.dtype != lead.dtype:
+    if tensor.dtype != other.dtype:
         raise RuntimeError(
-            f"{name} must have the dtype of {lead_name}, {lead.dtype}, not {tensor.dtype}"
+            f"{name} must have the dtype of {other_name}, {other.dtype}, not {tensor.dtype}"
         )
-    if tensor.device != lead.device:
-        raise RuntimeError(f"{name} must be on the same device as {lead_name}")
+    if tensor.device != other.device:
+        raise RuntimeError(f"{name} must be on the same device as {other_name}")
 
 
 def check_shape(tensor: Tensor, name: str, shape: Sequence[int]) -> None:
+    """Checks that the tensor has exactly this shape."""
     if tensor.shape != tuple(shape):
         raise RuntimeError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")

@@ -22,7 +22,7 @@ def attention(
     q, k, v = autocast.narrow(q, k, v)
     if min(q.dim(), k.dim(), v.dim()) >= 2 and not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         q, k, v = _broadcast(q, k, v)
-    return ATTENTION(q, k, v, scale, is_causal)[0]
+    return _ATTENTION(q, k, v, scale, is_causal)[0]
 
 
 def _broadcast(*tensors: Tensor) -> list[Tensor]:
@@ -60,12 +60,11 @@ def _weights(q: Tensor, k: Tensor, scale: float | None, causal: bool) -> tuple[T
     # The TorchScript exporter to ONNX knows neither `mT` nor `isneginf`.
     scores = q @ k.transpose(-2, -1) * _scale(q, scale)
     if causal:
-        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        scores = scores.masked_fill(hidden, -math.inf)
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        scores = scores.masked_fill(future, -math.inf)
     fully_masked = (scores == -math.inf).all(-1, keepdim=True)  # Such a query gets zeros, not NaN.
-    return scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(
-        fully_masked, 0
-    ), scores.logsumexp(-1)
+    weights = scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(fully_masked, 0)
+    return weights, scores.logsumexp(-1)
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -80,21 +79,22 @@ def _reference_gradients(
 
     It ignores the saved output and log-sum-exp, so that autograd can differentiate it again.
     """
-    weights, slopes = _weights(q, k, *options)[0], grad @ v.mT
-    slopes = weights * (slopes - (weights * slopes).sum(-1, keepdim=True)) * _scale(q, options[0])
-    return slopes @ k, slopes.mT @ q, weights.mT @ grad
+    weights, d_weights = _weights(q, k, *options)[0], grad @ v.mT
+    centred = d_weights - (weights * d_weights).sum(-1, keepdim=True)
+    d_scores = weights * centred * _scale(q, options[0])
+    return d_scores @ k, d_scores.mT @ q, weights.mT @ grad
 
 
-ATTENTION_BACKWARD: Op[tuple[Tensor, Tensor, Tensor]] = Op(
+_ATTENTION_BACKWARD: Op[tuple[Tensor, Tensor, Tensor]] = Op(
     "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
     "float? scale, bool causal) -> (Tensor, Tensor, Tensor)",
     fake=lambda grad, q, k, v, *_: tuple(tensor.new_empty(tensor.shape) for tensor in (q, k, v)),
     reference=_reference_gradients,
 )
-ATTENTION: Op[tuple[Tensor, Tensor]] = Op(
+_ATTENTION: Op[tuple[Tensor, Tensor]] = Op(
     "attention(Tensor q, Tensor k, Tensor v, float? scale, bool causal) -> (Tensor, Tensor)",
     fake=_fake,
     reference=_reference,
     keep=lambda results, q, k, v, *options: ((q, k, v, *results), options),
-    backward=lambda _, grad, *kept: ATTENTION_BACKWARD(grad, *kept),
+    backward=lambda _, grad, *saved: _ATTENTION_BACKWARD(grad, *saved),
 )

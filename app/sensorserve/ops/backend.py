@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-chosen: Any = None  # The module of Triton ops, inside `use_backend("triton")`.
+_selected: Any = None  # The module of Triton ops, inside `use_backend("triton")`.
 
 
 @contextmanager
@@ -17,18 +17,19 @@ def use_backend(name: Literal["native", "triton"]) -> Iterator[None]:
 
     That applies to CUDA tensors other than float64 ones. The choice holds for the whole process.
     """
-    global chosen
+    global _selected
     if name not in ("native", "triton"):
         raise ValueError(f"name must be 'native' or 'triton', not {name!r}")
-    before = chosen
-    chosen = load_triton() if name == "triton" else None
+    previous = _selected
+    _selected = load_triton() if name == "triton" else None
     try:
         yield
     finally:
-        chosen = before
+        _selected = previous
 
 
 def load_triton() -> Any:
+    """Imports and returns the module of Triton ops."""
     try:
         return importlib.import_module("sensorserve.ops.triton.functions")
     except ModuleNotFoundError as error:
@@ -37,6 +38,6 @@ def load_triton() -> Any:
 
 def triton_for(x: Tensor) -> Any:
     """Returns the Triton ops if they are chosen and take this tensor, and otherwise None."""
-    if chosen is None or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if _selected is None or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return None
-    return chosen if x.is_cuda or chosen.INTERPRETED else None
+    return _selected if x.is_cuda or _selected.INTERPRETED else None

@@ -58,7 +58,7 @@ def add(x: Tensor, y: Tensor) -> Tensor:
         and y.is_floating_point()
     ):
         dtype = torch.promote_types(x.dtype, y.dtype)
-        if (x.dim() == 0) != (y.dim() == 0):  # A single number does not widen a tensor.
+        if (x.dim() == 0) != (y.dim() == 0):  # A 0-d tensor does not promote the other.
             dtype = x.dtype if x.dim() else y.dtype
         x, y = x.to(dtype), y.to(dtype)
     return ADD(x, y)
@@ -75,14 +75,14 @@ def define_formula(
 
     In plain PyTorch these are reference(*inputs, *scalars) and gradient(grad, *inputs, *scalars).
     """
-    listed = ", ".join([*(f"Tensor {n}" for n in inputs), *(f"float {n}" for n in scalars)])
+    parameters = ", ".join([*(f"Tensor {n}" for n in inputs), *(f"float {n}" for n in scalars)])
     backward: Op[Tensor] = Op(
-        f"{name}_backward(Tensor grad, {listed}) -> Tensor",
+        f"{name}_backward(Tensor grad, {parameters}) -> Tensor",
         fake=_fake("grad", *inputs),
         reference=gradient,
     )
     forward: Op[Tensor] = Op(
-        f"{name}({listed}) -> Tensor",
+        f"{name}({parameters}) -> Tensor",
         fake=_fake(*inputs),
         reference=reference,
         backward=lambda _, grad, *arguments: (backward(grad, *arguments),),
@@ -108,50 +108,50 @@ def _fake(*names: str) -> Callable[..., Tensor]:
     return fake
 
 
-def relu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+def _relu_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return torch.where(x <= 0, 0, grad)
 
 
-def elu_gradient(grad: Tensor, x: Tensor, alpha: float = 1.0) -> Tensor:
+def _elu_gradient(grad: Tensor, x: Tensor, alpha: float = 1.0) -> Tensor:
     return torch.where(x > 0, grad, grad * alpha * x.clamp(max=0).exp())
 
 
-def silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+def _silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
     sigmoid = x.sigmoid()
     return grad * sigmoid * (1 + x * (1 - sigmoid))
 
 
-def sigmoid_gradient(grad: Tensor, x: Tensor) -> Tensor:
+def _sigmoid_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return grad * x.sigmoid() * (-x).sigmoid()
 
 
-def tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return sigmoid_gradient(4 * grad, 2 * x)
+def _tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return _sigmoid_gradient(4 * grad, 2 * x)
 
 
-def gelu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+def _gelu_gradient(grad: Tensor, x: Tensor) -> Tensor:
     density = (x * x / -2).exp() / math.sqrt(2 * math.pi)
     return grad * ((x / -math.sqrt(2)).erfc() / 2 + x * density)
 
 
-def plain_gelu_tanh(x: Tensor) -> Tensor:
+def _gelu_tanh(x: Tensor) -> Tensor:
     return functional.gelu(x, approximate="tanh")
 
 
-def gelu_tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
+def _gelu_tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
     linear, cubic = math.sqrt(8 / math.pi) * x, math.sqrt(8 / math.pi) * 0.044715 * x**3
     logit = linear + cubic
-    return grad * (logit.sigmoid() + sigmoid_gradient(linear + 3 * cubic, logit))
+    return grad * (logit.sigmoid() + _sigmoid_gradient(linear + 3 * cubic, logit))
 
 
-RELU, RELU_BACKWARD = define_formula("relu", ["x"], [], functional.relu, relu_gradient)
-ELU, ELU_BACKWARD = define_formula("elu", ["x"], ["alpha"], functional.elu, elu_gradient)
-SILU, SILU_BACKWARD = define_formula("silu", ["x"], [], functional.silu, silu_gradient)
-SIGMOID, SIGMOID_BACKWARD = define_formula("sigmoid", ["x"], [], torch.sigmoid, sigmoid_gradient)
-TANH, TANH_BACKWARD = define_formula("tanh", ["x"], [], torch.tanh, tanh_gradient)
-GELU, GELU_BACKWARD = define_formula("gelu", ["x"], [], functional.gelu, gelu_gradient)
+RELU, RELU_BACKWARD = define_formula("relu", ["x"], [], functional.relu, _relu_gradient)
+ELU, ELU_BACKWARD = define_formula("elu", ["x"], ["alpha"], functional.elu, _elu_gradient)
+SILU, SILU_BACKWARD = define_formula("silu", ["x"], [], functional.silu, _silu_gradient)
+SIGMOID, SIGMOID_BACKWARD = define_formula("sigmoid", ["x"], [], torch.sigmoid, _sigmoid_gradient)
+TANH, TANH_BACKWARD = define_formula("tanh", ["x"], [], torch.tanh, _tanh_gradient)
+GELU, GELU_BACKWARD = define_formula("gelu", ["x"], [], functional.gelu, _gelu_gradient)
 GELU_TANH, GELU_TANH_BACKWARD = define_formula(
-    "gelu_tanh", ["x"], [], plain_gelu_tanh, gelu_tanh_gradient
+    "gelu_tanh", ["x"], [], _gelu_tanh, _gelu_tanh_gradient
 )
 ADD: Op[Tensor] = Op(
     "add(Tensor x, Tensor y) -> Tensor",

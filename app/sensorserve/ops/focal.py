@@ -8,7 +8,7 @@ from sensorserve.ops import autocast
 from sensorserve.ops.arguments import check_shape
 from sensorserve.ops.elementwise import define_formula
 from sensorserve.ops.registry import Op
-from sensorserve.ops.sums import total
+from sensorserve.ops.sums import reduce_all
 
 
 def focal_loss(
@@ -25,7 +25,7 @@ def focal_loss(
     Targets are 0 or 1, in any dtype, and get no gradient. Logarithms are clamped at -100.
     `reduction` is "none", "mean" or "sum".
     """
-    return _loss(FOCAL_LOSS, probabilities, targets, gamma, alpha, reduction)
+    return _loss(_FOCAL_LOSS, probabilities, targets, gamma, alpha, reduction)
 
 
 def focal_loss_with_logits(
@@ -37,7 +37,7 @@ def focal_loss_with_logits(
     reduction: str = "none",
 ) -> Tensor:
     """Returns the `focal_loss` of sigmoid(logits), accurately for logits of any size."""
-    return _loss(FOCAL_LOSS_WITH_LOGITS, logits, targets, gamma, alpha, reduction)
+    return _loss(_FOCAL_LOSS_WITH_LOGITS, logits, targets, gamma, alpha, reduction)
 
 
 def _loss(
@@ -52,7 +52,7 @@ def _loss(
     check_shape(targets, "targets", x.shape)
     (x,) = autocast.widen(x)
     losses = op(x, targets.detach().to(x.dtype), gamma, alpha)
-    return losses if reduction == "none" else total(losses, mean=reduction == "mean")
+    return losses if reduction == "none" else reduce_all(losses, mean=reduction == "mean")
 
 
 def _weight(log_q: Tensor, targets: Tensor, gamma: float, alpha: float) -> Tensor:
@@ -72,15 +72,11 @@ def _log(x: Tensor) -> Tensor:
 
 
 def _log_probabilities(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns log p, clamped at -100, and log q.
-
-    p is the probability given to the target's class, and q = 1 - p.
-    """
+    """Returns log p, clamped at -100, and log(1 - p), where p is the target class's probability."""
     x = x.masked_fill((x < 0) | (x > 1), torch.nan)
-    one, zero = _log(x), _log_one_minus(x)
-    return torch.where(targets == 1, one, zero).clamp(min=-100), torch.where(
-        targets == 1, zero, one
-    )
+    log_x, log_complement = _log(x), _log_one_minus(x)
+    log_p = torch.where(targets == 1, log_x, log_complement).clamp(min=-100)
+    return log_p, torch.where(targets == 1, log_complement, log_x)
 
 
 def _from_probabilities(x: Tensor, targets: Tensor, *scalars: float) -> Tensor:
@@ -110,9 +106,9 @@ def _logit_gradient(grad: Tensor, x: Tensor, targets: Tensor, *scalars: float) -
 
 
 _SCALARS = ["gamma", "alpha"]
-FOCAL_LOSS, _ = define_formula(
+_FOCAL_LOSS, _ = define_formula(
     "focal_loss", ["probabilities", "targets"], _SCALARS, _from_probabilities, _probability_gradient
 )
-FOCAL_LOSS_WITH_LOGITS, _ = define_formula(
+_FOCAL_LOSS_WITH_LOGITS, _ = define_formula(
     "focal_loss_with_logits", ["logits", "targets"], _SCALARS, _from_logits, _logit_gradient
 )

@@ -1,4 +1,4 @@
-"""Attaches a gradient formula to an op."""
+"""Attaches a gradient formula to an op, and detects forward-mode tangents."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# (result, *arguments) -> what the formula needs, as (tensors, other values). By default
-# that is the arguments, whose tensors must then come first.
+from sensorserve.torch_internals import bare_apply, schema_of
+
+# (result, *arguments) -> what to save for the backward pass, as (tensors, other values).
+# By default that is the arguments, whose tensors must then come first.
 Keep = Callable[..., tuple[Sequence[Tensor | None], Sequence[Any]]]
 # (needs, grad, *tensors, *values) -> the gradients of the leading arguments. needs[i] says
 # whether argument i wants one; it is meaningful up to the first list of tensors.
@@ -15,18 +17,18 @@ Backward = Callable[..., tuple[Any, ...]]
 
 
 class Gradient:
-    """An autograd.Function around an op's formula. Only the op's first result has a gradient."""
+    """Wraps an op's gradient formula in an autograd.Function. Only the first result gets one."""
 
     def __init__(self, op: Any, backward: Backward, keep: Keep | None) -> None:
-        kinds = [str(argument.type) for argument in op._schema.arguments]
+        types = [str(argument.type) for argument in schema_of(op).arguments]
         lists = tensor_lists(op)
-        count = sum("Tensor" in kind for kind in kinds)
+        count = sum("Tensor" in name for name in types)
 
         def flat_forward(ctx: Any, *flat: Any) -> Any:
             kernel, arguments = flat[-1]
             output = kernel(*arguments)
-            kept = keep(output, *arguments) if keep else (arguments[:count], arguments[count:])
-            tensors, ctx.values = kept
+            saved = keep(output, *arguments) if keep else (arguments[:count], arguments[count:])
+            tensors, ctx.values = saved
             ctx.save_for_backward(*tensors)
             if type(output) is tuple:
                 ctx.mark_non_differentiable(*output[1:])
@@ -34,23 +36,26 @@ class Gradient:
 
         def flat_backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
             grads = backward(ctx.needs_input_grad, grad, *ctx.saved_tensors, *ctx.values)
-            return (*flatten(grads + (None,) * (len(kinds) - len(grads)), lists), None)
+            return (*flatten(grads + (None,) * (len(types) - len(grads)), lists), None)
 
-        methods = {"forward": staticmethod(flat_forward), "backward": staticmethod(flat_backward)}
-        function: Any = type(f"sensorserve_{op._opname}", (torch.autograd.Function,), methods)
-        # Function.apply only adds support for functorch, which Op sends elsewhere.
-        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        body = {"forward": staticmethod(flat_forward), "backward": staticmethod(flat_backward)}
+        function = type(
+            f"sensorserve_{op.overloadpacket.__name__}", (torch.autograd.Function,), body
+        )
+        self._apply_function = bare_apply(
+            function
+        )  # Under functorch, Op runs the reference instead.
         self._lists = lists
 
     def apply(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """Returns kernel(*arguments), with the formula attached."""
-        # Autograd sees only tensors passed one by one. The call itself follows them.
-        return self._apply(*flatten(arguments, self._lists), (kernel, arguments))
+        # Autograd does not look inside lists, so they are flattened. The real call goes last.
+        return self._apply_function(*flatten(arguments, self._lists), (kernel, arguments))
 
 
 def tensor_lists(op: Any) -> list[int]:
     """Returns the positions of the op's arguments that are lists of tensors."""
-    return [i for i, each in enumerate(op._schema.arguments) if str(each.type) == "List[Tensor]"]
+    return [i for i, arg in enumerate(schema_of(op).arguments) if str(arg.type) == "List[Tensor]"]
 
 
 def flatten(values: tuple[Any, ...], lists: list[int]) -> tuple[Any, ...]:
@@ -58,3 +63,28 @@ def flatten(values: tuple[Any, ...], lists: list[int]) -> tuple[Any, ...]:
     for i in reversed(lists):
         values = (*values[:i], *values[i], *values[i + 1 :])
     return values
+
+
+def has_tangent(values: Sequence[Any]) -> bool:
+    """Returns whether any tensor among `values` carries a forward-mode tangent.
+
+    A compiled graph opens its dual level without telling `forward_ad`, and `unpack_dual` would add
+    nodes to a trace. So this asks autograd, which calls a function's `jvp` only for a tangent.
+    """
+    jvp_calls: list[bool] = []
+    _apply_probe(jvp_calls, *values)
+    return bool(jvp_calls)
+
+
+class _TangentProbe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, jvp_calls: list[bool], *_: Any) -> None:
+        ctx.jvp_calls = jvp_calls
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Tensor | None) -> None:
+        ctx.jvp_calls.append(True)
+
+
+_apply_probe = bare_apply(_TangentProbe)

@@ -13,6 +13,7 @@ from sensorserve.ops.activations import ACTIVATIONS, NO_ACTIVATION, activation_c
 from sensorserve.ops.arguments import check_like, check_shape
 from sensorserve.ops.backend import triton_for
 from sensorserve.ops.registry import Op
+from sensorserve.torch_internals import jit_tracing_state
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:
@@ -31,20 +32,20 @@ def linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) 
     if triton is not None:
         return triton.linear_act(x, weight, bias, activation)  # type: ignore[no-any-return]
     code = activation_code(activation)
-    if torch.is_grad_enabled() and _keeps_sums(x, weight, bias):
+    if torch.is_grad_enabled() and _saves_preactivation(x, weight, bias):
         return ACTIVATIONS[code].native(LINEAR_ACT(x, weight, bias, NO_ACTIVATION))
     return LINEAR_ACT(x, weight, bias, code)
 
 
-def _keeps_sums(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Returns whether to keep the activation's input, which spares the backward pass a product.
+def _saves_preactivation(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Returns whether to save the activation's input, so that backward need not recompute it.
 
     16 bits would round it. An exported graph must not depend on whether its example has gradients.
     """
-    if not isinstance(x, Tensor) or torch.compiler.is_exporting() or torch._C._get_tracing_state():
+    if not isinstance(x, Tensor) or torch.compiler.is_exporting() or jit_tracing_state():
         return False
-    wanted = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    return wanted and x.dtype in (torch.float32, torch.float64)
+    needed = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    return needed and x.dtype in (torch.float32, torch.float64)
 
 
 def _bmm_fake(a: Tensor, b: Tensor) -> Tensor:
@@ -69,6 +70,7 @@ BMM: Op[Tensor] = Op(
 
 
 def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """Checks the dtypes, devices and shapes of a linear layer's arguments."""
     check_like(weight, "weight", x, "x")
     if x.dim() == 0 or x.shape[-1] == 0:
         raise RuntimeError("x must be at least 1 wide")
@@ -86,9 +88,10 @@ def _linear_fake(x: Tensor, weight: Tensor, bias: Tensor | None, code: int) -> T
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def linear_plain(x: Tensor, weight: Tensor, bias: Tensor | None, code: int) -> Tensor:
-    sums = functional.linear(x, weight, bias)
-    return sums if code == NO_ACTIVATION else ACTIVATIONS[code].function(sums)
+def linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None, code: int) -> Tensor:
+    """Computes `linear_act` in plain PyTorch."""
+    y = functional.linear(x, weight, bias)
+    return y if code == NO_ACTIVATION else ACTIVATIONS[code].function(y)
 
 
 def _linear_backward(
@@ -96,18 +99,18 @@ def _linear_backward(
 ) -> tuple[Tensor | None, ...]:
     if code != NO_ACTIVATION:  # The forward pass did not keep the activation's input.
         grad = ACTIVATIONS[code].native_backward(grad, LINEAR_ACT(x, weight, bias, NO_ACTIVATION))
-    grads = iter(LINEAR_BACKWARD(grad, x, weight, *needs[:3]))
+    grads = iter(_LINEAR_BACKWARD(grad, x, weight, *needs[:3]))
     return tuple(next(grads) if needed else None for needed in needs[:3])
 
 
 def _linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, *wanted: bool) -> list[Tensor]:
     """Returns those gradients of x, the weight and the bias that are wanted."""
     rows, (outputs, inputs) = prod(x.shape[:-1]), weight.shape
-    slopes = grad.reshape(rows, outputs)
+    grad_rows = grad.reshape(rows, outputs)
     formulas: tuple[Callable[[], Tensor], ...] = (
-        lambda: (slopes @ weight).reshape(x.shape),
-        lambda: slopes.t() @ x.reshape(rows, inputs),
-        lambda: slopes.sum(0),
+        lambda: (grad_rows @ weight).reshape(x.shape),
+        lambda: grad_rows.t() @ x.reshape(rows, inputs),
+        lambda: grad_rows.sum(0),
     )
     return [formula() for formula in compress(formulas, wanted)]
 
@@ -117,7 +120,7 @@ def _linear_backward_fake(grad: Tensor, x: Tensor, weight: Tensor, *wanted: bool
     return [x.new_empty(shape) for shape in compress(shapes, wanted)]
 
 
-LINEAR_BACKWARD: Op[list[Tensor]] = Op(
+_LINEAR_BACKWARD: Op[list[Tensor]] = Op(
     "linear_backward(Tensor grad, Tensor x, Tensor weight, bool for_x, bool for_weight, "
     "bool for_bias) -> Tensor[]",
     fake=_linear_backward_fake,
@@ -126,6 +129,6 @@ LINEAR_BACKWARD: Op[list[Tensor]] = Op(
 LINEAR_ACT: Op[Tensor] = Op(
     "linear_act(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor",
     fake=_linear_fake,
-    reference=linear_plain,
+    reference=linear_reference,
     backward=_linear_backward,
 )

@@ -1,4 +1,4 @@
-"""`logsumexp`, `softmax` and `layer_norm`. The kernels work on the last dimension."""
+"""Defines `logsumexp`, `softmax` and `layer_norm`, whose kernels work on the last dimension."""
 
 import operator
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ def _logsumexp_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return grad[..., None] * (x - x.logsumexp(-1, keepdim=True)).exp()
 
 
-LOGSUMEXP_BACKWARD: Op[Tensor] = Op(
+_LOGSUMEXP_BACKWARD: Op[Tensor] = Op(
     "logsumexp_backward(Tensor grad, Tensor x) -> Tensor",
     fake=lambda _, x: _fake_like(x),
     reference=_logsumexp_gradient,
@@ -77,10 +77,10 @@ LOGSUMEXP: Op[Tensor] = Op(
     "logsumexp(Tensor x) -> Tensor",
     fake=lambda x: _fake_like(x).new_empty(x.shape[:-1]),
     reference=lambda x: x.logsumexp(-1),
-    backward=lambda _, grad, x: (LOGSUMEXP_BACKWARD(grad, x),),
+    backward=lambda _, grad, x: (_LOGSUMEXP_BACKWARD(grad, x),),
 )
 
-SOFTMAX_BACKWARD: Op[Tensor] = Op(
+_SOFTMAX_BACKWARD: Op[Tensor] = Op(
     "softmax_backward(Tensor grad, Tensor y) -> Tensor",
     fake=lambda _, y: _fake_like(y),
     reference=lambda grad, y: y * (grad - (grad * y).sum(-1, keepdim=True)),
@@ -90,7 +90,7 @@ SOFTMAX: Op[Tensor] = Op(
     fake=_fake_like,
     reference=lambda x: x.softmax(-1),
     keep=lambda y, _: ((y,), ()),
-    backward=lambda _, grad, y: (SOFTMAX_BACKWARD(grad, y),),
+    backward=lambda _, grad, y: (_SOFTMAX_BACKWARD(grad, y),),
 )
 
 
@@ -116,15 +116,15 @@ def _layer_norm_gradients(
 ) -> list[Tensor]:
     """Returns the gradient of x, followed by those of the weight and bias if `for_parameters`."""
     centred = x - x.mean(-1, keepdim=True)
-    factor = torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
-    standard = centred * factor
+    inverse_std = torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
+    normalised = centred * inverse_std
     scaled = grad if weight is None else grad * weight
-    along = (scaled * standard).mean(-1, keepdim=True)
-    x_grad = (scaled - scaled.mean(-1, keepdim=True) - standard * along) * factor
+    projection = (scaled * normalised).mean(-1, keepdim=True)
+    x_grad = (scaled - scaled.mean(-1, keepdim=True) - normalised * projection) * inverse_std
     if not for_parameters:
         return [x_grad]
     shape = prod(x.shape[:-1]), x.shape[-1]
-    return [x_grad, (grad * standard).reshape(shape).sum(0), grad.reshape(shape).sum(0)]
+    return [x_grad, (grad * normalised).reshape(shape).sum(0), grad.reshape(shape).sum(0)]
 
 
 def _layer_norm_backward_fake(
@@ -136,11 +136,11 @@ def _layer_norm_backward_fake(
 def _layer_norm_backward(
     needs: Sequence[bool], grad: Tensor, x: Tensor, weight: Any, bias: Any, eps: float
 ) -> tuple[Tensor | None, ...]:
-    grads = LAYER_NORM_BACKWARD(grad, x, weight, eps, needs[1] or needs[2])
+    grads = _LAYER_NORM_BACKWARD(grad, x, weight, eps, needs[1] or needs[2])
     return tuple(grads[i] if needs[i] else None for i in range(3))
 
 
-LAYER_NORM_BACKWARD: Op[list[Tensor]] = Op(
+_LAYER_NORM_BACKWARD: Op[list[Tensor]] = Op(
     "layer_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, bool for_parameters)"
     " -> Tensor[]",
     fake=_layer_norm_backward_fake,

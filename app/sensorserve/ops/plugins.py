@@ -1,4 +1,4 @@
-"""Users' own ops: registering them, and finding the modules that do."""
+"""Registers users' own ops, and finds the modules that register them."""
 
 import contextlib
 import importlib
@@ -14,28 +14,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sensorserve.extension.builder import plugin_library
-from sensorserve.ops.opinfo.info import TOLERANCES, Maker, OpRecord, Sample
+from sensorserve.ops.opinfo.info import TOLERANCES, OpInfo, Sample, TensorMaker
+from sensorserve.torch_internals import OpOverload, TorchDispatchMode
 
 
 @dataclass(frozen=True)
 class Plugin:
-    """A registered op. `package` is the top-level package that registered it."""
+    """Describes a registered op. `package` is the top-level package that registered it."""
 
-    record: OpRecord
+    record: OpInfo
     package: str
 
     @property
     def torch_ops(self) -> set[OpOverload]:
-        """The ops of its own that its function calls, which is what a traced model holds."""
-        return {op for _, calls in self._traces for op, _ in calls if _is_foreign(op)}
+        """The user's `torch.library` ops that the function calls, as a traced model holds them."""
+        return {op for _, calls in self._traces for op, _ in calls if _is_user_op(op)}
 
     @cached_property
     def is_one_call(self) -> bool:
-        """Whether its function only passes its arguments on, so the reference takes the op's."""
+        """Whether the function only forwards to one op, so that the reference can replace it."""
         return all(
             len(calls) == 1
             and not sample.kwargs
@@ -47,15 +46,16 @@ class Plugin:
     @cached_property
     def _traces(self) -> list[tuple[Sample, list[tuple[OpOverload, Any]]]]:
         traces = []
-        for sample in self.record.samples(Maker("cpu", torch.float32)):
+        for sample in self.record.samples(TensorMaker("cpu", torch.float32)):
             sample = sample.map(lambda tensor: tensor.to("meta"))
-            with _Calls() as calls, contextlib.suppress(RuntimeError):  # It may have no fake.
+            with _CallTracer() as tracer, contextlib.suppress(RuntimeError):  # If it has no fake.
                 sample.call(self.record.function)
-            traces.append((sample, calls.seen))
+            traces.append((sample, tracer.calls))
         return traces
 
 
 REGISTERED: dict[str, Plugin] = {}
+_BUILT_IN_NAMESPACES = "aten", "prim", "prims", "sensorserve"
 
 
 def register(
@@ -63,7 +63,7 @@ def register(
     function: Callable[..., Tensor],
     *,
     reference: Callable[..., Tensor],
-    samples: Callable[[Maker], Iterable[Sequence[Any]]],
+    samples: Callable[[TensorMaker], Iterable[Sequence[Any]]],
     dtypes: Sequence[torch.dtype] = (torch.float32, torch.float64),
     differentiable: int | None = None,
 ) -> None:
@@ -75,7 +75,7 @@ def register(
     """
     from sensorserve.ops.opinfo.table import OPS  # It imports the package that imports this.
 
-    package = _caller()["__name__"].partition(".")[0]
+    package = _caller_globals()["__name__"].partition(".")[0]
     if not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII):
         raise ValueError(f"name must be up to 64 letters, digits and underscores, not {name!r}")
     if name in OPS or (name in REGISTERED and REGISTERED[name].package != package):
@@ -83,15 +83,13 @@ def register(
     if torch.float32 not in dtypes or not set(dtypes) <= TOLERANCES.keys():
         raise ValueError("dtypes must hold float32, and may hold float64, float16 and bfloat16")
 
-    def calls(make: Maker) -> list[Sample]:
+    def calls(make: TensorMaker) -> list[Sample]:
         given = list(samples(make))
-        if not given or not all(isinstance(each, tuple | list) for each in given):
-            raise TypeError(
-                "samples must return a tuple of arguments for each of one or more calls"
-            )
-        return [Sample(*each) for each in given]
+        if not given or not all(isinstance(arguments, tuple | list) for arguments in given):
+            raise TypeError("samples must return a tuple of arguments for each call, at least one")
+        return [Sample(*arguments) for arguments in given]
 
-    record = OpRecord(
+    info = OpInfo(
         name,
         function,
         reference,
@@ -101,7 +99,7 @@ def register(
         differentiable=differentiable,
         dtypes=tuple(dtypes),
     )
-    REGISTERED[name] = Plugin(record, package)
+    REGISTERED[name] = Plugin(info, package)
 
 
 def load_extension(name: str, sources: Sequence[str | os.PathLike[str]]) -> Any:
@@ -109,7 +107,7 @@ def load_extension(name: str, sources: Sequence[str | os.PathLike[str]]) -> Any:
 
     Paths are relative to the calling file. The .cu files are built only where there is a GPU.
     """
-    folder = Path(_caller().get("__file__", "./interactive")).parent
+    folder = Path(_caller_globals().get("__file__", "./interactive")).parent
     plugin_library.load(name, [folder / source for source in sources])
     return getattr(torch.ops, name)
 
@@ -117,38 +115,36 @@ def load_extension(name: str, sources: Sequence[str | os.PathLike[str]]) -> Any:
 def plugin_modules() -> list[str]:
     """Names the modules that register ops, without importing any."""
     listed = os.environ.get("SENSORSERVE_PLUGINS", "").replace(",", " ").split()
-    installed = sorted(each.module for each in entry_points(group="sensorserve.ops"))
+    installed = sorted(entry.module for entry in entry_points(group="sensorserve.ops"))
     return list(dict.fromkeys(listed + installed))
 
 
 def import_plugins() -> list[str]:
-    """Imports every plug-in into this process, and returns a sentence on each that fails."""
-    faults = []
+    """Imports every plug-in into this process, and returns a message for each that fails."""
+    failures = []
     for module in plugin_modules():
         try:
             importlib.import_module(module)
         except Exception as error:
-            faults.append(f"The plug-in {module} does not import: {type(error).__name__}: {error}")
-    return faults
+            failures.append(
+                f"The plug-in {module} does not import: {type(error).__name__}: {error}"
+            )
+    return failures
 
 
 def plugin_of(op: object) -> Plugin | None:
-    if not _is_foreign(op):
+    """Returns the plug-in whose function calls this `torch.library` op, or None."""
+    if not _is_user_op(op):
         return None
-    return next((each for each in REGISTERED.values() if op in each.torch_ops), None)
+    return next((plugin for plugin in REGISTERED.values() if op in plugin.torch_ops), None)
 
 
-def _caller() -> dict[str, Any]:
+def _caller_globals() -> dict[str, Any]:
     return sys._getframe(2).f_globals
 
 
-def _is_foreign(op: object) -> bool:
-    return isinstance(op, OpOverload) and op.namespace not in (
-        "aten",
-        "prim",
-        "prims",
-        "sensorserve",
-    )
+def _is_user_op(op: object) -> bool:
+    return isinstance(op, OpOverload) and op.namespace not in _BUILT_IN_NAMESPACES
 
 
 def _size(sample: Sample) -> int:
@@ -159,11 +155,11 @@ def _same(a: Any, b: Any) -> bool:
     return a is b if isinstance(a, Tensor) or isinstance(b, Tensor) else bool(a == b)
 
 
-class _Calls(TorchDispatchMode):
+class _CallTracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.seen: list[tuple[OpOverload, Any]] = []
+        self.calls: list[tuple[OpOverload, Any]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.append((func, (*args, *(kwargs or {}).values())))
+        self.calls.append((func, (*args, *(kwargs or {}).values())))
         return func(*args, **(kwargs or {}))

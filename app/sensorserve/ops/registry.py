@@ -15,19 +15,12 @@ from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _any_requires_grad,
-    _has_torch_function,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree as pytree
+from torch.overrides import has_torch_function
 
-from sensorserve import extension
-from sensorserve.ops import modes
-from sensorserve.ops.gradient import Backward, Gradient, Keep, flatten, tensor_lists
+from sensorserve import extension, torch_internals
+from sensorserve.ops.gradient import Backward, Gradient, Keep, flatten, has_tangent, tensor_lists
+from sensorserve.torch_internals import any_requires_grad, is_recording, pytree
 
 Result = TypeVar("Result")
 
@@ -35,7 +28,7 @@ _library = torch.library.Library("sensorserve", "DEF")
 
 
 class Op(Generic[Result]):
-    """An op whose first argument is a tensor.
+    """Defines and calls one op, whose first argument is a tensor.
 
     `fake` checks the arguments and returns empty results. `reference` computes the op in plain
     PyTorch, and runs under transforms, for tangents, in ONNX export and on devices that have no
@@ -53,10 +46,10 @@ class Op(Generic[Result]):
         keep: Keep | None = None,
     ) -> None:
         self._fake = fake
-        self._reference = reference
+        self.reference = reference
         self.overload = self._define(schema)
         self.untracked = self._define(schema.replace("(", ".untracked(", 1))
-        self._kernel = self.untracked._op  # What calling the overload calls.
+        self._kernel = torch_internals.unwrap_op(self.untracked)
         self._lists = tensor_lists(self.overload)
         self._gradient = Gradient(self.overload, backward, keep) if backward else None
         _library.impl(self.overload, self._autograd, "Autograd", with_keyset=True)
@@ -73,39 +66,32 @@ class Op(Generic[Result]):
         return op
 
     def __call__(self, *arguments: Any) -> Result:
+        """Runs the op by the cheapest route that the current tracers and autograd allow."""
         result: Result
-        if (
-            is_dynamo_compiling()
-            or _has_torch_function(arguments)  # fx.symbolic_trace, torch.export
-            or _len_torch_dispatch_stack()  # make_fx, AOTAutograd
-            or _is_tracing()
-            or forward_ad._current_level >= 0
-        ):
-            result = (self._run_reference if modes.in_onnx_export() else self.overload)(*arguments)
-        elif is_grad_enabled() and _any_requires_grad(*arguments):
+        # fx.symbolic_trace and torch.export work through __torch_function__.
+        if is_dynamo_compiling() or has_torch_function(arguments) or is_recording():
+            result = (self._run_reference if _in_onnx_export() else self.overload)(*arguments)
+        elif is_grad_enabled() and any_requires_grad(*arguments):
             result = self._with_gradient(self._kernel, arguments)
         else:
             result = self._kernel(*arguments)
         return result
 
     def _autograd(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-        if modes.has_tangent(flatten(arguments, self._lists)) or modes.in_onnx_export():
+        if has_tangent(flatten(arguments, self._lists)) or _in_onnx_export():
             return self._run_reference(*arguments)
-        if is_grad_enabled() and _any_requires_grad(*arguments):
-            return self._with_gradient(partial(self._below_autograd, keys), arguments)
-        return self._below_autograd(keys, *arguments)
-
-    def _below_autograd(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        kernel = partial(torch_internals.redispatch_below_autograd, self.overload, keys)
+        if is_grad_enabled() and any_requires_grad(*arguments):
+            return self._with_gradient(kernel, arguments)
+        return kernel(*arguments)
 
     def _with_gradient(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        if self._gradient is None or modes.in_transform():
+        if self._gradient is None or torch_internals.in_transform():
             return self._run_reference(*arguments)
         return self._gradient.apply(kernel, arguments)
 
     def _load_or_fall_back(self, *arguments: Any) -> Any:
-        tensors = [each for each in pytree.tree_leaves(arguments) if isinstance(each, Tensor)]
+        tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
         if any(tensor.layout != torch.strided for tensor in tensors):
             raise RuntimeError(f"{self.overload} takes dense tensors only")
         self._fake(*arguments)
@@ -118,11 +104,17 @@ class Op(Generic[Result]):
 
     def _run_reference(self, *arguments: Any) -> Any:
         """Runs the reference as a kernel would: in float32 or wider, with contiguous results."""
-        with modes.jit_trace_paused():
-            like = self._fake(*arguments)
+        with torch_internals.jit_trace_paused():
+            fakes = self._fake(*arguments)
         wide = pytree.tree_map_only(
             Tensor, lambda t: t.to(torch.promote_types(t.dtype, torch.float32)), arguments
         )
         with torch.autocast(arguments[0].device.type, enabled=False):
-            results = self._reference(*wide)
-        return pytree.tree_map(lambda r, fake: r.to(fake.dtype).contiguous(), results, like)
+            results = self.reference(*wide)
+        return pytree.tree_map(lambda r, fake: r.to(fake.dtype).contiguous(), results, fakes)
+
+
+def _in_onnx_export() -> bool:
+    """Returns whether either ONNX exporter is tracing. Otherwise it leaves torch.onnx unloaded."""
+    tracing = torch.compiler.is_exporting() or torch_internals.jit_tracing_state()
+    return bool(tracing) and torch.onnx.is_in_onnx_export()

@@ -1,4 +1,4 @@
-"""The sums behind reduced losses and the gradients of broadcast inputs. They are private."""
+"""Defines the private sums behind reduced losses and the gradients of broadcast inputs."""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,8 +9,9 @@ from sensorserve.ops.arguments import check_floating
 from sensorserve.ops.registry import Op
 
 
-def total(x: Tensor, *, mean: bool) -> Tensor:
-    return SUM_MIDDLE(x.reshape(1, -1, 1), mean).reshape(())
+def reduce_all(x: Tensor, *, mean: bool) -> Tensor:
+    """Returns the sum or the mean of every element."""
+    return _SUM_MIDDLE(x.reshape(1, -1, 1), mean).reshape(())
 
 
 def sum_to(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -22,7 +23,7 @@ def sum_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     first, end = dims[0], dims[0] + len(dims)
     x = x.movedim(dims, list(range(first, end)))  # A copy follows only if they were apart.
     sizes = prod(x.shape[:first]), prod(x.shape[first:end]), prod(x.shape[end:])
-    return SUM_MIDDLE(x.reshape(sizes), False).reshape(shape)
+    return _SUM_MIDDLE(x.reshape(sizes), False).reshape(shape)
 
 
 def _fake(x: Tensor, mean: bool) -> Tensor:
@@ -35,7 +36,7 @@ def _backward(_: Sequence[bool], grad: Tensor, length: int, mean: bool) -> tuple
     return ((grad / length if mean else grad)[:, None].expand(-1, length, -1),)
 
 
-SUM_MIDDLE: Op[Tensor] = Op(
+_SUM_MIDDLE: Op[Tensor] = Op(
     "sum_middle(Tensor x, bool mean) -> Tensor",
     fake=_fake,
     reference=lambda x, mean: x.mean(1) if mean else x.sum(1),

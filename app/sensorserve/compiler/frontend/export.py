@@ -1,7 +1,4 @@
-"""Traces a module into a Graph, with the number of rows left open.
-
-Checks that a traced graph does what its module does, where a tracer cannot tell.
-"""
+"""Traces a module into a Graph for any number of rows, and checks it against the module."""
 
 import contextlib
 import copy
@@ -14,22 +11,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
+from sensorserve import torch_internals
 from sensorserve.compiler.frontend.from_fx import from_fx
 from sensorserve.compiler.graph import Graph
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.errors import SensorserveError
+from sensorserve.torch_internals import pytree
 
-_JOINING = operator.getitem, operator.add, torch.cat, torch.zeros_like  # A wide layer's blocks.
-_MANY_ROWS = 65535  # Some CUDA kernels bound a batch here, with no change in the result.
-
-_MOST_TRIED_ROWS = 2**17
-_TOLERANCE = 1e-3  # It looks for another computation, not for rounding.
+_GLUE_OPS = operator.getitem, operator.add, torch.cat, torch.zeros_like  # These join a wide layer.
+_MAX_TESTED_ROWS = 2**17
+_TOLERANCE = 1e-3  # Loose, since it is to detect a different computation, not rounding.
 
 
 class TraceError(SensorserveError, RuntimeError):
     """A module cannot be turned into a graph."""
+
+
+class StatefulError(TraceError):
+    """A module changes its own buffers or parameters, as batch norm does in training mode."""
 
 
 def snapshot(module: nn.Module) -> nn.Module:
@@ -38,20 +38,17 @@ def snapshot(module: nn.Module) -> nn.Module:
         raise TraceError(f"Pass an nn.Module, not {type(module).__name__}.")
     if any(".quantized" in type(child).__module__ for child in module.modules()):
         raise TraceError("A quantised module cannot be compiled. Pass the float module instead.")
-    module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
+    module = torch_internals.unwrap_compiled(module)
+    children = list(module.modules())
     computed = {  # Pruning keeps a computed weight as an attribute, which deepcopy refuses.
         id(value): value.detach().clone()
-        for child in module.modules()
+        for child in children
         for value in vars(child).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    patched = any(
-        isinstance(vars(child).get("forward"), FunctionType) for child in module.modules()
-    )
-    if patched and any(child.training for child in module.modules()):
-        raise TraceError(
-            "A replaced forward may call the module itself, so call .eval() on it first."
-        )
+    patched = any(isinstance(vars(child).get("forward"), FunctionType) for child in children)
+    if patched and any(child.training for child in children):
+        raise TraceError("A replaced forward may call the original module. Call .eval() first.")
     try:
         return copy.deepcopy(module, computed).eval().requires_grad_(False)
     except (TypeError, RuntimeError) as error:
@@ -60,7 +57,7 @@ def snapshot(module: nn.Module) -> nn.Module:
 
 
 def export(module: nn.Module, example: Tensor) -> "torch.export.ExportedProgram":
-    """Exports a snapshot. An example of one row would fix that size, so it is repeated."""
+    """Exports a snapshot. The example's rows are repeated, since one row would fix that size."""
     if not isinstance(example, Tensor) or example.dim() == 0 or len(example) == 0:
         raise TraceError("The example must be a tensor with at least one row.")
     rows = example.detach()[torch.arange(max(3, min(len(example), 64))) % len(example)]
@@ -85,7 +82,7 @@ def from_exported(
         program = program.run_decompositions(decompositions or {})
     signature = program.graph_signature
     if changed := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
-        raise TraceError(f"The module keeps state between calls, in {changed[0]!r}.")
+        raise StatefulError(f"The module keeps state between calls, in {changed[0]!r}.")
     if signature.input_tokens:
         raise TraceError("The module calls an op that has a side effect, such as an error check.")
     stored = program.state_dict | program.constants
@@ -99,34 +96,15 @@ def from_exported(
     if len(graph.inputs) != 1 or graph.inputs[0].shape is None:
         raise TraceError(f"The module must take one tensor, not {len(graph.inputs)} arguments.")
     wanted = [spec.kind.name == "USER_OUTPUT" for spec in signature.output_specs]
-    outputs = [each for each, keep in zip(graph.outputs, wanted, strict=True) if keep]
+    outputs = [output for output, keep in zip(graph.outputs, wanted, strict=True) if keep]
     layout = program.call_spec.out_spec
-    finish = None if layout.is_leaf() else partial(pytree.tree_unflatten, treespec=layout)
-    return Graph(graph.inputs, graph.calls, outputs), finish
-
-
-def refuse_if_rows_are_bounded(program: "torch.export.ExportedProgram") -> None:
-    """For a program whose module is not at hand, to show what happens beyond the bounds."""
-    for node in program.graph.find_nodes(op="placeholder"):
-        example = node.meta.get("val")
-        rows = example.shape[0] if isinstance(example, Tensor) and example.dim() else 0
-        bounds = None
-        if isinstance(rows, torch.SymInt):
-            bounds = program.range_constraints.get(rows.node.expr)
-        if bounds and (bounds.lower > 2 or bounds.upper < _MANY_ROWS):
-            raise TraceError(
-                f"The graph holds only for {bounds.lower} to {bounds.upper} rows. The module must "
-                "not branch on the number of rows, and an export must not bound it."
-            )
+    unflatten = None if layout.is_leaf() else partial(pytree.tree_unflatten, treespec=layout)
+    return Graph(graph.inputs, graph.calls, outputs), unflatten
 
 
 def quiet() -> Any:
-    """torch.export warns of its own internals, and of attributes that stock layers assign."""
+    """Silences warnings. torch.export warns of its internals, and of what stock layers assign."""
     return warnings.catch_warnings(action="ignore")
-
-
-def _call(model: nn.Module, x: Tensor) -> Any:
-    return model(x)
 
 
 def trace(model: nn.Module, example: Tensor) -> Graph | None:
@@ -135,27 +113,27 @@ def trace(model: nn.Module, example: Tensor) -> Graph | None:
     Returns None unless the model calls only our ops. PyTorch's own are recorded as they were
     written, and may change a tensor in place.
     """
-    found = []
+    captured = []
 
     def backend(traced: fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
-        def record(*inputs: Any) -> Any:
-            found.append((traced, inputs))
+        def capture(*inputs: Any) -> Any:
+            captured.append((traced, inputs))
             return traced(*inputs)
 
-        return record
+        return capture
 
-    # Dynamo counts compilations per code object and refuses the ninth, so each model gets its own.
-    call = FunctionType(_call.__code__.replace(), dict(globals()))
-    torch._dynamo.mark_dynamic(example, 0)  # And no other size, whatever earlier models were like.
+    torch_internals.import_dynamo().mark_dynamic(example, 0)
     with torch.no_grad(), torch.autocast(example.device.type, enabled=False):
-        torch.compile(call, backend=backend, fullgraph=True, dynamic=False)(model, example)
-    if not found:
+        torch_internals.compile_afresh(model, backend=backend)(example)
+    if not captured:
         raise RuntimeError(
             "torch.compile is disabled; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE"
         )
-    traced, inputs = found.pop()
+    traced, inputs = captured.pop()
     called = (node.target for node in traced.graph.nodes if node.op.startswith("call"))
-    if any(getattr(op, "namespace", None) != "sensorserve" and op not in _JOINING for op in called):
+    if any(
+        getattr(op, "namespace", None) != "sensorserve" and op not in _GLUE_OPS for op in called
+    ):
         return None
     placeholders = zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True)
     weights = {node: value for node, value in placeholders if value is not example}
@@ -173,21 +151,21 @@ def check_faithful(
     It calls the module twice, and then with each number of rows for which the trace may not hold.
     """
     run, generator = Interpreter(graph), torch.Generator().manual_seed(0)
-    for turn, rows in enumerate([3, 3, *_doubtful_counts(program)]):
+    for attempt, rows in enumerate([3, 3, *_boundary_row_counts(program)]):
         x = example.detach()[torch.arange(rows) % len(example)]
-        tries = [x]
+        candidates = [x]
         if x.is_floating_point():  # An example of zeros hides much, but an embedding may need it.
-            tries.insert(0, x + torch.rand(x.shape, generator=generator).to(x))
-        for each in tries:
+            candidates.insert(0, x + torch.rand(x.shape, generator=generator).to(x))
+        for candidate in candidates:
             with contextlib.suppress(RuntimeError, IndexError, ValueError), _same_conditions(x):
-                expected = module(each.clone())
+                expected = module(candidate.clone())
                 break
         else:
             continue
-        if not _agrees(run, each, expected):
+        if not _matches(run, candidate, expected):
             raise TraceError(
                 "The module keeps state between calls, so no graph gives its results."
-                if turn < 2
+                if attempt < 2
                 else f"For {rows:,} rows the module takes another path than the one traced. It "
                 "must not branch on the number of rows."
             )
@@ -203,33 +181,33 @@ def _same_conditions(x: Tensor) -> Iterator[None]:
         yield
 
 
-def _doubtful_counts(program: "torch.export.ExportedProgram") -> list[int]:
-    """Returns 1, which a tracer assumes away, and a number that breaks each condition it met."""
+def _boundary_row_counts(program: "torch.export.ExportedProgram") -> list[int]:
+    """Returns row counts for which the trace may not hold: 1, and one that breaks each guard."""
     counts = {1}
     for node in program.graph.find_nodes(op="placeholder"):
         for size in getattr(node.meta.get("val"), "shape", ()):
             if not isinstance(size, torch.SymInt):
                 continue
-            rows = size.node._expr
-            for guard in (each.expr for each in size.node.shape_env.guards):
+            rows, guards = torch_internals.symbol_and_guards(size)
+            for guard in guards:
                 near = {int(n) + step for n in guard.atoms() if n.is_Integer for step in (-1, 0, 1)}
-                tried = sorted(n for n in near | {*range(2, 10)} if 2 <= n <= _MOST_TRIED_ROWS)
+                tried = sorted(n for n in near | {*range(2, 10)} if 2 <= n <= _MAX_TESTED_ROWS)
                 counts.update([n for n in tried if guard.subs(rows, n) == False][:1])  # noqa: E712
     return sorted(counts)
 
 
-def _agrees(run: Interpreter, x: Tensor, expected: Any) -> bool:
+def _matches(run: Interpreter, x: Tensor, expected: Any) -> bool:
     try:
         with _same_conditions(x):
-            found = run(x)
+            results = run(x)
     except (RuntimeError, IndexError):
         return False
-    for ours, theirs in zip(found, pytree.tree_leaves(expected), strict=False):
-        if isinstance(theirs, Tensor) and theirs.numel():
-            if ours.numel() != theirs.numel():
+    for result, wanted in zip(results, pytree.tree_leaves(expected), strict=False):
+        if isinstance(wanted, Tensor) and wanted.numel():
+            if result.numel() != wanted.numel():
                 return False
-            a, b = (each.flatten().cpu().to(torch.complex128) for each in (ours, theirs))
-            tolerance = _TOLERANCE if theirs.element_size() > 2 else 2**-4
+            a, b = (y.flatten().cpu().to(torch.complex128) for y in (result, wanted))
+            tolerance = _TOLERANCE if wanted.element_size() > 2 else 2**-4
             size = b.abs().nan_to_num(posinf=0).max().item()
             if not torch.isclose(a, b, rtol=0, atol=tolerance * size, equal_nan=True).all():
                 return False

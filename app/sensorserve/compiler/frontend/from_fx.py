@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
 
 from sensorserve.compiler.graph import Graph, Node, leaves
+from sensorserve.torch_internals import OpOverload
 
 _FOLDED = operator.getitem, torch.zeros_like  # What Dynamo records for a very wide layer's blocks.
 
@@ -17,24 +17,24 @@ _FOLDED = operator.getitem, torch.zeros_like  # What Dynamo records for a very w
 def from_fx(traced: fx.GraphModule, constants: Mapping[fx.Node, Any]) -> Graph:
     """Returns a graph whose inputs are the placeholders that are not among `constants`.
 
-    The traced graph must change none of its values in place, unless all its calls are needed.
+    Later passes drop unused calls, so the traced graph must not rely on in-place ones.
     """
     values, inputs, calls, outputs = dict(constants), list[Node](), list[Node](), []
-    for each in traced.graph.nodes:
-        args: Any = fx.map_arg(each.args, values.__getitem__)
-        kwargs: Any = fx.map_arg(each.kwargs, values.__getitem__)
-        if each.op == "output":
+    for fx_node in traced.graph.nodes:
+        args: Any = fx.map_arg(fx_node.args, values.__getitem__)
+        kwargs: Any = fx.map_arg(fx_node.kwargs, values.__getitem__)
+        if fx_node.op == "output":
             outputs = list(args[0])
-        elif each.op == "get_attr":
-            values[each] = operator.attrgetter(each.target)(traced)
-        elif each not in values:
-            op = getattr(Tensor, each.target) if each.op == "call_method" else each.target
-            node = Node(None if each.op == "placeholder" else op, args, dict(kwargs))
+        elif fx_node.op == "get_attr":
+            values[fx_node] = operator.attrgetter(fx_node.target)(traced)
+        elif fx_node not in values:
+            op = getattr(Tensor, fx_node.target) if fx_node.op == "call_method" else fx_node.target
+            node = Node(None if fx_node.op == "placeholder" else op, args, dict(kwargs))
             if _is_constant(node):
-                values[each] = op(*args, **kwargs)
+                values[fx_node] = op(*args, **kwargs)
                 continue
-            _describe(node, each.meta.get("val", each.meta.get("example_value")))
-            (calls if node.op else inputs).append(values.setdefault(each, node))
+            _copy_metadata(node, fx_node.meta.get("val", fx_node.meta.get("example_value")))
+            (calls if node.op else inputs).append(values.setdefault(fx_node, node))
     return Graph(inputs, calls, outputs)
 
 
@@ -43,10 +43,10 @@ def _is_constant(call: Node) -> bool:
         pure = torch.Tag.nondeterministic_seeded not in call.op.tags
     else:
         pure = call.op in _FOLDED
-    return pure and not any(isinstance(each, Node) for each in leaves((call.args, call.kwargs)))
+    return pure and not any(isinstance(leaf, Node) for leaf in leaves((call.args, call.kwargs)))
 
 
-def _describe(node: Node, example: object) -> None:
+def _copy_metadata(node: Node, example: object) -> None:
     if isinstance(example, Tensor) and example.layout == torch.strided:
         node.shape = tuple(size if type(size) is int else None for size in example.shape)
         node.dtype, node.device = example.dtype, example.device

@@ -21,9 +21,10 @@ _ELEMENTWISE = frozenset(f"aten.{name}" for name in _NAMES.split())
 
 
 def as_linear_layers(graph: Graph) -> Graph:
+    """Returns the graph with each eligible 1-d convolution as a linear layer."""
     if not any(call.name in ("aten.conv1d", "aten.convolution") for call in graph.calls):
         return graph
-    return graph.rewritten(lambda call: _convolution(call) or _past_transpose(call) or call)
+    return graph.rewritten(lambda call: _convolution(call) or _sink_transpose(call) or call)
 
 
 def _convolution(call: Node) -> Any:
@@ -32,14 +33,11 @@ def _convolution(call: Node) -> Any:
     x, weight, bias, stride, padding, dilation, *rest = call.arguments()
     if not isinstance(x, Node) or not isinstance(weight, Tensor) or isinstance(bias, Node):
         return None
-    (outputs, channels, taps), transposed, groups = (
-        weight.shape,
-        len(rest) > 1 and rest[0],
-        rest[-1],
-    )
+    outputs, channels, taps = weight.shape
+    transposed, groups = len(rest) > 1 and rest[0], rest[-1]
     if transposed or groups != 1 or channels * taps + outputs > MAX_SLOTS // 2:
         return None
-    stride, dilation = (each if type(each) is int else each[0] for each in (stride, dilation))
+    stride, dilation = (value if type(value) is int else value[0] for value in (stride, dilation))
     reach = dilation * (taps - 1)
     if isinstance(padding, str):
         before, after = (reach // 2, reach - reach // 2) if padding == "same" else (0, 0)
@@ -58,14 +56,14 @@ def _convolution(call: Node) -> Any:
     return _swapped(replace(y, shape=(rows, steps, outputs)))
 
 
-def _past_transpose(call: Node) -> Any:
-    """Makes the call before the transpose of its argument, rather than after it."""
+def _sink_transpose(call: Node) -> Any:
+    """Moves a transpose from the call's argument to its result, or returns None."""
     if call.shape is None or not call.args or not any(map(_is_swap, call.args)):
         return None
     x = call.args[0]
     if _is_swap(call):
         return _swapped(x)
-    if call.name in _ELEMENTWISE and all(len(each.shape or ()) == 3 for each in call.sources()):
+    if call.name in _ELEMENTWISE and all(len(node.shape or ()) == 3 for node in call.sources()):
         if len(call.shape) != 3:
             return None
         rows, channels, steps = call.shape
@@ -73,13 +71,8 @@ def _past_transpose(call: Node) -> Any:
     if call.name in ("aten.mean", "aten.sum", "aten.select") and len(call.args) > 1:
         dims = call.args[1] if len(call.shape) == 2 else None
         if dims in (2, -1, [2], [-1]):
-            return call.becomes(
-                call.op,
-                _swapped(x),
-                [1] if type(dims) is list else 1,
-                *call.args[2:],
-                **call.kwargs,
-            )
+            time_dim = [1] if type(dims) is list else 1
+            return call.becomes(call.op, _swapped(x), time_dim, *call.args[2:], **call.kwargs)
     return None
 
 

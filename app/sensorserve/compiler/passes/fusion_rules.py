@@ -1,17 +1,15 @@
-"""How a run of calls sees its tensors: each as the same number of rows, of some width.
+"""Says which calls can join a row program, and gives the expression for each.
 
 A row is a tensor's last few dimensions, flattened. So a reshape changes nothing, and an op along
 the last dimension fits a row program if that dimension is the whole row.
 
-Which calls a row program can take, and the expression for each.
-
-A rule takes the program's rows, the call and the call's arguments. It returns the result's value,
-or raises NotRowWiseError.
+A rule takes the program's RowValues, the call and the call's arguments. It returns the result's
+Value, or raises NotRowWiseError.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from math import prod
+from dataclasses import dataclass
 from typing import Any, cast
 
 from torch import Tensor
@@ -31,45 +29,49 @@ class NotRowWiseError(Exception):
 
 
 def require(condition: object) -> None:
+    """Rejects the call unless the condition holds."""
     if not condition:
         raise NotRowWiseError
 
 
 def shape_of(operand: Any) -> Shape:
+    """Returns a tensor operand's shape, and rejects the call for any other operand."""
     require(isinstance(operand, Node | Tensor) and operand.shape is not None)
     return tuple(operand.shape)
 
 
-def width_of(sizes: Shape) -> int:
+def _width_of(sizes: Shape) -> int:
     """Returns how many values these sizes hold, which must be fixed and fit a program."""
     require(None not in sizes)
-    width = prod(cast(tuple[int, ...], sizes))
+    width = math.prod(cast(tuple[int, ...], sizes))
     require(1 <= width <= MAX_SLOTS)
     return width
 
 
-class Rows:
-    """The values that a program has for its tensors. `inputs` are those that come from outside."""
+@dataclass
+class RowValues:
+    """Maps a graph's tensors to a program's values. `inputs` come from outside the program."""
 
-    def __init__(self, values: dict[Node, Value], inputs: list[Node]) -> None:
-        self.values, self.inputs = values, inputs
+    values: dict[Node, Value]
+    inputs: list[Node]
 
-    def copy(self) -> "Rows":
-        return Rows(dict(self.values), list(self.inputs))
+    def copy(self) -> "RowValues":
+        """Returns a copy to try a call on."""
+        return RowValues(dict(self.values), list(self.inputs))
 
-    def of(self, x: Any, first_dim: int = -1) -> Value:
+    def value_of(self, x: Any, first_dim: int = -1) -> Value:
         """Returns the value of x, whose row must be its dimensions from `first_dim` on."""
         require(isinstance(x, Node))
-        width = width_of(shape_of(x)[first_dim:])
+        width = _width_of(shape_of(x)[first_dim:])
         if x not in self.values:
             self.values[x] = expressions.new_input(width)
             self.inputs.append(x)
         require(self.values[x].width == width)
         return self.values[x]
 
-    def any_of(self, x: Any) -> Value:
+    def any_value_of(self, x: Any) -> Value:
         """Returns the value of x, whatever its row is."""
-        return self.values[x] if isinstance(x, Node) and x in self.values else self.of(x)
+        return self.values[x] if isinstance(x, Node) and x in self.values else self.value_of(x)
 
     def broadcast(self, shape: Shape, operands: Sequence[Any]) -> list[Any]:
         """Returns each operand of an elementwise call, as wide as the row of its result.
@@ -79,33 +81,29 @@ class Rows:
         for dims in (*range(1, len(shape) + 1), 0):
             trial = self.copy()
             try:
-                found = [trial._stretched(each, shape, len(shape) - dims) for each in operands]
+                values = [trial._broadcast_operand(x, shape, len(shape) - dims) for x in operands]
             except NotRowWiseError:
                 continue
             self.values, self.inputs = trial.values, trial.inputs
-            return found
+            return values
         raise NotRowWiseError
 
-    def _stretched(self, operand: Any, shape: Shape, leading: int) -> Any:
+    def _broadcast_operand(self, operand: Any, shape: Shape, leading: int) -> Any:
         if operand is None or type(operand) in (int, float):
             return operand
-        own = shape_of(operand)
-        own, row = (1,) * (len(shape) - len(own)) + own, shape[leading:]
-        width = width_of(row)
+        sizes = shape_of(operand)
+        sizes, row = (1,) * (len(shape) - len(sizes)) + sizes, shape[leading:]
+        width = _width_of(row)
         if isinstance(operand, Tensor):
-            require(set(own[:leading]) <= {1} and not operand.is_complex())
-            return (
-                operand.reshape(cast(Any, own[leading:]))
-                .expand(cast(Any, row))
-                .reshape(-1)
-                .double()
-            )
-        require(own[:leading] == shape[:leading] and len(operand.shape) >= len(row))
-        x = self.of(operand, len(operand.shape) - len(row))
+            require(set(sizes[:leading]) <= {1} and not operand.is_complex())
+            constant: Any = operand
+            return constant.reshape(sizes[leading:]).expand(row).reshape(-1).double()
+        require(sizes[:leading] == shape[:leading] and len(operand.shape) >= len(row))
+        x = self.value_of(operand, len(operand.shape) - len(row))
         repeat = width // x.width
         if repeat == 1:
             return x
-        kept = [mine == size for mine, size in zip(own[leading:], row, strict=True) if size != 1]
+        kept = [a == b for a, b in zip(sizes[leading:], row, strict=True) if b != 1]
         if kept == sorted(kept, reverse=True):
             return expressions.encode(x, repeat=repeat)
         require(kept == sorted(kept))
@@ -120,49 +118,48 @@ def _rule(*names: str) -> Callable[[_Rule], _Rule]:
     return add
 
 
-def _constants(*values: Any) -> None:
-    require(not any(isinstance(each, Node) for each in values))
+def _require_constants(*values: Any) -> None:
+    require(not any(isinstance(value, Node) for value in values))
 
 
 @_rule("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "clone", "contiguous", "alias")
-def _same_values(rows: Rows, call: Node, x: Any, *_: Any) -> Value:
-    return rows.any_of(x)
+def _reshape(rows: RowValues, call: Node, x: Any, *_: Any) -> Value:
+    return rows.any_value_of(x)
 
 
 @_rule("linear")
-def _linear(rows: Rows, call: Node, x: Any, weight: Any, bias: Any) -> Value:
-    _constants(weight, bias)
+def _linear(rows: RowValues, call: Node, x: Any, weight: Any, bias: Any) -> Value:
+    _require_constants(weight, bias)
     require(weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1]))
-    width_of(shape_of(weight)[:1])
-    return expressions.linear(rows.of(x), weight, bias)
+    _width_of(shape_of(weight)[:1])
+    return expressions.linear(rows.value_of(x), weight, bias)
 
 
 @_rule("relu", "silu", "sigmoid", "tanh")
-def _activation(rows: Rows, call: Node, x: Any) -> Value:
-    return activate(rows.any_of(x), activation_code(call.name.removeprefix("aten.")))
+def _activation(rows: RowValues, call: Node, x: Any) -> Value:
+    return activate(rows.any_value_of(x), activation_code(call.name.removeprefix("aten.")))
 
 
 @_rule("gelu")
-def _gelu(rows: Rows, call: Node, x: Any, approximate: str) -> Value:
-    return activate(
-        rows.any_of(x), activation_code("gelu" if approximate == "none" else "gelu_tanh")
-    )
+def _gelu(rows: RowValues, call: Node, x: Any, approximate: str) -> Value:
+    name = "gelu" if approximate == "none" else "gelu_tanh"
+    return activate(rows.any_value_of(x), activation_code(name))
 
 
 @_rule("elu")
-def _elu(rows: Rows, call: Node, x: Any, alpha: Any, scale: Any, input_scale: Any) -> Value:
+def _elu(rows: RowValues, call: Node, x: Any, alpha: Any, scale: Any, input_scale: Any) -> Value:
     require(scale == input_scale == 1)
-    value, elu = rows.any_of(x), activation_code("elu")
+    value, elu = rows.any_value_of(x), activation_code("elu")
     if alpha == 1:
         return activate(value, elu)
-    _constants(alpha)
+    _require_constants(alpha)
     negative = encode(activate(encode(value, high=0), elu), scale=alpha)
     return expressions.add(encode(value, low=0), negative)
 
 
 @_rule("leaky_relu", "prelu")
-def _leaky_relu(rows: Rows, call: Node, x: Any, slope: Any) -> Value:
-    _constants(slope)
+def _leaky_relu(rows: RowValues, call: Node, x: Any, slope: Any) -> Value:
+    _require_constants(slope)
     if isinstance(slope, Tensor):  # One for each channel, which is dimension 1.
         slope = slope.reshape(-1, *[1] * (len(shape_of(x)) - 2))
     value, slope = rows.broadcast(shape_of(call), (x, slope))
@@ -170,17 +167,17 @@ def _leaky_relu(rows: Rows, call: Node, x: Any, slope: Any) -> Value:
 
 
 @_rule("glu")
-def _glu(rows: Rows, call: Node, x: Any, dim: int) -> Value:
-    value = rows.of(x, dim)
+def _glu(rows: RowValues, call: Node, x: Any, dim: int) -> Value:
+    value = rows.value_of(x, dim)
     gate = activate(value.columns(value.width // 2, value.width), activation_code("sigmoid"))
     return expressions.multiply(value.columns(0, value.width // 2), gate)
 
 
 @_rule("clamp", "clip", "hardtanh", "clamp_min", "clamp_max", "relu6")
-def _clamp(rows: Rows, call: Node, x: Any, *limits: Any) -> Value:
+def _clamp(rows: RowValues, call: Node, x: Any, *limits: Any) -> Value:
     missing = {"aten.clamp_min": (*limits, None), "aten.clamp_max": (None, *limits)}
     limits = missing.get(call.name, limits or (0, 6))
-    _constants(*limits)
+    _require_constants(*limits)
     value, low, high = rows.broadcast(shape_of(call), (x, *limits))
     for limit in (low, high):  # A NaN limit makes PyTorch's result NaN.
         require(not (limit.isnan().any() if isinstance(limit, Tensor) else math.isnan(limit or 0)))
@@ -189,13 +186,13 @@ def _clamp(rows: Rows, call: Node, x: Any, *limits: Any) -> Value:
 
 
 @_rule("neg")
-def _negate(rows: Rows, call: Node, x: Any) -> Value:
-    return encode(rows.any_of(x), scale=-1)
+def _negate(rows: RowValues, call: Node, x: Any) -> Value:
+    return encode(rows.any_value_of(x), scale=-1)
 
 
 @_rule("add", "sub", "rsub")
-def _add(rows: Rows, call: Node, x: Any, y: Any, alpha: Any) -> Value:
-    _constants(alpha)
+def _add(rows: RowValues, call: Node, x: Any, y: Any, alpha: Any) -> Value:
+    _require_constants(alpha)
     x, y = rows.broadcast(shape_of(call), (y, x) if call.name == "aten.rsub" else (x, y))
     factor = alpha if call.name == "aten.add" else -alpha
     if not isinstance(y, Value):
@@ -205,7 +202,7 @@ def _add(rows: Rows, call: Node, x: Any, y: Any, alpha: Any) -> Value:
 
 
 @_rule("mul")
-def _multiply(rows: Rows, call: Node, *operands: Any) -> Value:
+def _multiply(rows: RowValues, call: Node, *operands: Any) -> Value:
     x, y = rows.broadcast(shape_of(call), operands)
     if isinstance(x, Value) and isinstance(y, Value):
         return expressions.multiply(x, y)
@@ -213,8 +210,8 @@ def _multiply(rows: Rows, call: Node, *operands: Any) -> Value:
 
 
 @_rule("div")
-def _divide(rows: Rows, call: Node, x: Any, divisor: Any, rounding: Any = None) -> Value:
-    _constants(divisor)
+def _divide(rows: RowValues, call: Node, x: Any, divisor: Any, rounding: Any = None) -> Value:
+    _require_constants(divisor)
     require(rounding is None)
     x, divisor = rows.broadcast(shape_of(call), (x, divisor))
     ordinary = (abs(divisor) > 1e-30) & (abs(divisor) < 1e30)  # So that float32 holds its inverse.
@@ -224,49 +221,49 @@ def _divide(rows: Rows, call: Node, x: Any, divisor: Any, rounding: Any = None) 
 
 @_rule("layer_norm")
 def _layer_norm(
-    rows: Rows, call: Node, x: Any, sizes: Any, weight: Any, bias: Any, eps: Any, *_: Any
+    rows: RowValues, call: Node, x: Any, sizes: Any, weight: Any, bias: Any, eps: Any, *_: Any
 ) -> Value:
-    _constants(weight, bias, eps)
-    return expressions.layer_norm(rows.of(x, -len(sizes)), weight, bias, eps)
+    _require_constants(weight, bias, eps)
+    return expressions.layer_norm(rows.value_of(x, -len(sizes)), weight, bias, eps)
 
 
 @_rule("softmax")
-def _softmax(rows: Rows, call: Node, x: Any, dim: int, dtype: Any) -> Value:
-    value = rows.of(x, dim)
+def _softmax(rows: RowValues, call: Node, x: Any, dim: int, dtype: Any) -> Value:
+    value = rows.value_of(x, dim)
     require(shape_of(x)[dim:][:1] == (value.width,))
     return expressions.softmax(value)
 
 
 @_rule("mean", "sum")
-def _mean(rows: Rows, call: Node, x: Any, *options: Any) -> Value:
+def _mean(rows: RowValues, call: Node, x: Any, *options: Any) -> Value:
     require(len(options) == 3 and len(options[0] or ()) == 1 and shape_of(x))
     (dim,) = options[0]
-    value, members = rows.of(x, dim), width_of(shape_of(x)[dim:][:1])
+    value, members = rows.value_of(x, dim), _width_of(shape_of(x)[dim:][:1])
     mean = expressions.mean(value, members)
     return mean if call.name == "aten.mean" else encode(mean, scale=members)
 
 
 @_rule("slice")
-def _slice(rows: Rows, call: Node, x: Any, dim: int, start: Any, end: Any, step: Any) -> Value:
-    _constants(start, end, step)
-    value, size = rows.of(x, dim), width_of(shape_of(x)[dim:][:1])
-    chosen, each = range(size)[start:end:step], value.width // size
+def _slice(rows: RowValues, call: Node, x: Any, dim: int, start: Any, end: Any, step: Any) -> Value:
+    _require_constants(start, end, step)
+    value, size = rows.value_of(x, dim), _width_of(shape_of(x)[dim:][:1])
+    chosen, stride = range(size)[start:end:step], value.width // size
     require(chosen and chosen.step == 1)
-    return value.columns(chosen.start * each, chosen.stop * each)
+    return value.columns(chosen.start * stride, chosen.stop * stride)
 
 
 @_rule("select")
-def _select(rows: Rows, call: Node, x: Any, dim: int, index: Any) -> Value:
-    _constants(index)
+def _select(rows: RowValues, call: Node, x: Any, dim: int, index: Any) -> Value:
+    _require_constants(index)
     return _slice(rows, call, x, dim, index, index + 1 or None, 1)
 
 
 @_rule("cat", "concat", "concatenate")
-def _concatenate(rows: Rows, call: Node, parts: Any, dim: int) -> Value:
+def _concatenate(rows: RowValues, call: Node, parts: Any, dim: int) -> Value:
     require(isinstance(parts, list | tuple))
-    return expressions.concatenate([rows.of(each, dim) for each in parts])
+    return expressions.concatenate([rows.value_of(part, dim) for part in parts])
 
 
 @_rule("stack")
-def _stack(rows: Rows, call: Node, parts: Any, dim: int) -> Value:
+def _stack(rows: RowValues, call: Node, parts: Any, dim: int) -> Value:
     return _concatenate(rows, call, parts, dim % len(shape_of(call)))

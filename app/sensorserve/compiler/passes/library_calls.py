@@ -1,4 +1,4 @@
-"""Gives the calls that no row program took to our own kernels, where those are the faster."""
+"""Replaces the calls that were not fused by our own ops, where those are faster."""
 
 from typing import Any
 
@@ -11,12 +11,14 @@ from sensorserve.ops.elementwise import ELU, GELU, GELU_TANH, SIGMOID, SILU
 from sensorserve.ops.matmul import BMM
 from sensorserve.ops.normalization import LAYER_NORM, SOFTMAX
 from sensorserve.ops.plugins import plugin_of
+from sensorserve.ops.registry import Op
 
 _ACTIVATIONS = {"aten.silu": SILU, "aten.sigmoid": SIGMOID}
 _ATTENTION = "aten.scaled_dot_product_attention"
 
 
 def to_library(call: Node) -> Node:
+    """Returns the call on our op if that is faster than PyTorch's, or else unchanged."""
     if call.dtype not in FLOATING or not call.shape or not call.args:
         return call
     name, (x, *rest) = call.name, call.arguments()
@@ -30,7 +32,7 @@ def to_library(call: Node) -> Node:
         return call.becomes(ELU, x, rest[0])
     if name == "aten.softmax" and rest[0] in (-1, len(call.shape) - 1):
         return call.becomes(SOFTMAX, x)
-    if name == "aten.layer_norm" and len(rest[0]) == 1 and _like(call, *rest[1:3]):
+    if name == "aten.layer_norm" and len(rest[0]) == 1 and _same_dtype(call, *rest[1:3]):
         return call.becomes(LAYER_NORM, x, *rest[1:4])
     if name == _ATTENTION and call.device and call.device.type == "cpu":
         return to_own_product(call)
@@ -38,7 +40,7 @@ def to_library(call: Node) -> Node:
 
 
 def to_own_product(call: Node) -> Node:
-    """Prefers our `bmm` and `attention`. On a GPU, only a measurement can justify that."""
+    """Returns a `bmm` or attention call on our op. On a GPU, autotuning decides whether it wins."""
     if call.name == "aten.bmm" and call.dtype in FLOATING:
         return call.becomes(BMM, *call.arguments())
     if call.name == _ATTENTION:
@@ -52,11 +54,11 @@ def op_name(call: Node) -> str:
     """Returns the name that the diagnostics know the op by, or else PyTorch's."""
     if plugin := plugin_of(call.op):
         return plugin.record.name
-    overload = getattr(call.op, "overload", None)
     if call.op in (torch.reshape, torch.cat, torch.narrow):
         return f"aten.{call.name}"
-    return str(overload._opname) if overload else call.name.removeprefix("sensorserve.")
+    name = str(call.op.overload.overloadpacket) if isinstance(call.op, Op) else call.name
+    return name.removeprefix("sensorserve.")
 
 
-def _like(call: Node, *tensors: Any) -> bool:
-    return all(each is None or each.dtype == call.dtype for each in tensors)
+def _same_dtype(call: Node, *tensors: Any) -> bool:
+    return all(tensor is None or tensor.dtype == call.dtype for tensor in tensors)

@@ -21,10 +21,12 @@ _RULES: dict[str, _Rule] = {}
 
 
 def simplify(graph: Graph) -> Graph:
+    """Returns the graph in canonical form, without dropout and redundant copies."""
+
     def rewrite(call: Node) -> Any:
         rule = _RULES.get(call.name)
-        found = rule(call, *call.arguments()) if rule else None
-        return call if found is None else found
+        replacement = rule(call, *call.arguments()) if rule else None
+        return call if replacement is None else replacement
 
     return _without_copies(graph.rewritten(rewrite))
 
@@ -32,12 +34,12 @@ def simplify(graph: Graph) -> Graph:
 def _without_copies(graph: Graph) -> Graph:
     """Drops each copy of a fresh result that nothing else reads, which is what dropout leaves."""
     readers = Counter(source for call in graph.calls for source in call.sources())
-    readers.update(each for each in leaves(graph.outputs) if isinstance(each, Node))
-    verdicts = iter([_is_needless_copy(call, readers) for call in graph.calls])
-    return graph.rewritten(lambda call: call.args[0] if next(verdicts) else call)
+    readers.update(leaf for leaf in leaves(graph.outputs) if isinstance(leaf, Node))
+    redundant = iter([_is_redundant_copy(call, readers) for call in graph.calls])
+    return graph.rewritten(lambda call: call.args[0] if next(redundant) else call)
 
 
-def _is_needless_copy(call: Node, readers: Counter[Node]) -> bool:
+def _is_redundant_copy(call: Node, readers: Counter[Node]) -> bool:
     if call.name != "aten.clone" or not isinstance(source := call.args[0], Node):
         return False
     return readers[source] == 1 and not getattr(source.op, "is_view", True)
@@ -51,7 +53,7 @@ def _rule(*names: str) -> Callable[[_Rule], _Rule]:
     return add
 
 
-def _with_last(like: Node, size: int) -> Node:
+def _with_width(like: Node, size: int) -> Node:
     return replace(like, shape=like.shape and (*like.shape[:-1], size))
 
 
@@ -62,7 +64,7 @@ def _activated(x: Node, name: str) -> Node:
 
 
 @_rule(*(f"sensorserve.{name}" for name in NAMES))
-def _our_activation(call: Node, x: Node, *alpha: float) -> Node:
+def _sensorserve_activation(call: Node, x: Node, *alpha: float) -> Node:
     if alpha:
         return call.becomes(aten.elu.default, x, *alpha)
     return _activated(x, call.name.removeprefix("sensorserve."))
@@ -70,22 +72,24 @@ def _our_activation(call: Node, x: Node, *alpha: float) -> Node:
 
 @_rule("sensorserve.linear_act")
 def _linear_act(call: Node, x: Any, weight: Any, bias: Any, code: int) -> Node:
-    sums = call.becomes(aten.linear.default, x, weight, bias)
-    return sums if code == NO_ACTIVATION else _activated(sums, NAMES[code])
+    y = call.becomes(aten.linear.default, x, weight, bias)
+    return y if code == NO_ACTIVATION else _activated(y, NAMES[code])
 
 
 @_rule("sensorserve.fused_mlp")
-def _fused_mlp(call: Node, x: Any, weights: Any, biases: Any, code: int, first: bool) -> Any:
+def _fused_mlp(
+    call: Node, x: Any, weights: Any, biases: Any, code: int, activate_first: bool
+) -> Any:
     if call.sources() != [x]:  # Its weights are computed, so it stays one kernel call.
         return None
     for i, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        x = _activated(x, NAMES[code]) if i or first else x
-        x = _with_last(call, len(weight)).becomes(aten.linear.default, x, weight, bias)
+        x = _activated(x, NAMES[code]) if i or activate_first else x
+        x = _with_width(call, len(weight)).becomes(aten.linear.default, x, weight, bias)
     return x
 
 
 @_rule("sensorserve.layer_norm")
-def _our_layer_norm(call: Node, x: Any, weight: Any, bias: Any, eps: float) -> Node | None:
+def _sensorserve_layer_norm(call: Node, x: Any, weight: Any, bias: Any, eps: float) -> Node | None:
     if not call.shape or call.shape[-1] is None:
         return None
     return call.becomes(aten.layer_norm.default, x, [call.shape[-1]], weight, bias, eps)
@@ -103,13 +107,13 @@ _RULES |= {
 
 
 @_rule("aten.dropout", "aten.feature_dropout", "aten.alpha_dropout", "aten.feature_alpha_dropout")
-def _dropout(call: Node, x: Any, share: float, training: bool) -> Node | None:
-    return None if training and share else call.becomes(aten.clone.default, x)
+def _dropout(call: Node, x: Any, probability: float, training: bool) -> Node | None:
+    return None if training and probability else call.becomes(aten.clone.default, x)
 
 
 @_rule("aten.view", "aten._unsafe_view")
 def _view(call: Node, x: Any, shape: Any) -> Node | None:
-    """A result may have other strides once it is compiled, which only reshape puts up with."""
+    """Replaces view by reshape, since compiling may change its argument's strides."""
     return call.becomes(aten.reshape.default, x, shape) if isinstance(shape, list | tuple) else None
 
 
@@ -133,13 +137,13 @@ def _addmm(call: Node, bias: Any, x: Any, matrix: Any, beta: float, alpha: float
 
 @_rule("aten.mean", "aten.sum")
 def _ensemble(call: Node, x: Any, *options: Any) -> Node | None:
-    """Puts the members that are stacked only to be averaged side by side in each row."""
+    """Turns a mean or a sum over stacked ensemble members into one within each row."""
     if not isinstance(x, Node) or x.name != "aten.stack" or len(options) != 3:
         return None
     (members, dim), (dims, keep, dtype) = x.arguments(), options
     if not x.shape or not call.shape or (width := call.shape[-1]) is None or keep or dtype:
         return None
-    if [each % len(x.shape) for each in dims or ()] != [dim % len(x.shape)]:
+    if [axis % len(x.shape) for axis in dims or ()] != [dim % len(x.shape)]:
         return None
     joined = x.becomes(aten.cat.default, members, -1)
     joined.shape = (*call.shape[:-1], len(members) * width)
@@ -149,8 +153,8 @@ def _ensemble(call: Node, x: Any, *options: Any) -> Node | None:
 
 
 @_rule(operator.getitem.__name__)
-def _one_result(call: Node, parent: Any, index: Any) -> Node | None:
-    """Replaces one of a call's several results by a call that gives just that."""
+def _getitem(call: Node, parent: Any, index: Any) -> Node | None:
+    """Replaces an item of a call's several results by a call that gives only that item."""
     if not isinstance(parent, Node) or parent.op is None or type(index) is not int or index < 0:
         return None
     name, (x, *rest) = parent.name, parent.arguments() or [None]
@@ -185,4 +189,4 @@ def _batch_norm(call: Node, x: Any, *arguments: Any) -> Node | None:
 
 
 def _is_computed(arguments: Any) -> bool:
-    return any(isinstance(each, Node) for each in leaves(arguments))
+    return any(isinstance(leaf, Node) for leaf in leaves(arguments))

@@ -1,23 +1,19 @@
-"""A compiled function of one batch.
-
-Runs a graph one call at a time. No code is generated from it.
-"""
+"""Runs a Graph call by call, as it is or after fusing it. No code is generated."""
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
 from sensorserve.compiler.passes.fuse import lower
 from sensorserve.compiler.passes.library_calls import op_name, to_own_product
-from sensorserve.compiler.runtime.program_call import ProgramCall
+from sensorserve.compiler.program_call import ProgramCall
+from sensorserve.torch_internals import OpOverload, any_autocast_enabled, unwrap_op
 
-_Values = dict[Node, Any]
-_BINDINGS = {
+_PYTHON_BINDINGS = {
     "aten.cat.default": torch.cat,
     "aten.constant_pad_nd.default": torch.constant_pad_nd,
     "aten.mean.dim": torch.mean,
@@ -31,21 +27,50 @@ _BINDINGS = {
 }
 
 
-def _is_flat_window(call: Node, x: Node) -> bool:
-    """Returns whether the call only views each window of x as one row."""
-    is_view = call.op is torch.reshape and call.args[0] is x
-    return (
-        is_view
-        and len(x.shape or ()) == 3
-        and len(call.shape or ()) == 2
-        and (None not in cast(Any, x.shape)[1:] and call.args[1][1] == prod(cast(Any, x.shape)[1:]))
-    )
+class Interpreter:
+    """Runs a graph's calls in order, and frees each result after its last use.
+
+    `op_for(call)` returns what to call in the place of a node's op.
+    """
+
+    def __init__(self, graph: Graph, op_for: Callable[[Node], Any] | None = None) -> None:
+        self._graph = graph
+        last_reader = {source: call for call in graph.calls for source in call.sources()}
+        for output in leaves(graph.outputs):
+            last_reader.pop(output, None)
+        self._plan = []
+        for call in graph.calls:
+            op = (op_for or _fastest_callable)(call)
+            positions = [(i, arg) for i, arg in enumerate(call.args) if isinstance(arg, Node)]
+            nested = len(positions) < len(call.sources())
+            dead = {source for source in call.sources() if last_reader.get(source) is call}
+            self._plan.append((call, op, None if nested else positions, tuple(dead)))
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        """Returns the graph's outputs for these inputs."""
+        values = dict(zip(self._graph.inputs, inputs, strict=True))
+
+        def look_up(leaf: Any) -> Any:
+            return values[leaf] if type(leaf) is Node else leaf
+
+        for call, op, positions, dead in self._plan:
+            if positions is None:
+                args, kwargs = map_leaves(look_up, call.args), map_leaves(look_up, call.kwargs)
+            else:
+                args, kwargs = list(call.args), call.kwargs
+                for i, source in positions:
+                    args[i] = values[source]
+            values[call] = op(*args, **kwargs)
+            for source in dead:
+                del values[source]
+        # A constant is copied, since the caller may write to what it gets.
+        return [y.clone() if isinstance(y, Tensor) else look_up(y) for y in self._graph.outputs]
 
 
 class Compiled:
-    """Runs a graph of one input, without gradients. Several threads may call it at once.
+    """Fuses a graph of one input, and runs it without gradients. It is thread-safe.
 
-    `finish` turns the graph's list of outputs into the result; by default that is its one tensor.
+    `unflatten` turns the graph's list of outputs into the result. By default that is the first.
     Unless `any_shape`, x must have the traced shape in all but its first dimension.
     With `own_products`, our `bmm` and `attention` run wherever they can.
     """
@@ -53,41 +78,42 @@ class Compiled:
     def __init__(
         self,
         graph: Graph,
-        finish: Callable[[list[Any]], Any] | None = None,
+        unflatten: Callable[[list[Any]], Any] | None = None,
         any_shape: bool = False,
         own_products: bool = False,
     ) -> None:
-        self._arguments, self.graph = (graph, finish, any_shape, own_products), lower(graph)
+        self._arguments, self.graph = (graph, unflatten, any_shape, own_products), lower(graph)
         if own_products:
             self.graph = self.graph.rewritten(to_own_product)
         (x,), calls = self.graph.inputs, self.graph.calls
         self._row_shape = None if any_shape or x.shape is None else x.shape[1:]
-        self.program: ProgramCall | None = None  # If that is all there is to it.
-        own = calls[1:] if calls[1:] and _is_flat_window(calls[0], x) else calls
-        if len(own) == 1 and self.graph.outputs == own and finish is None:
-            self.program = own[0].op if isinstance(own[0].op, ProgramCall) else None
-        self._interpreter, self._finish = Interpreter(self.graph), finish
+        self.program: ProgramCall | None = None  # Set if the whole graph is one program.
+        body = calls[1:] if calls[1:] and _flattens_window(calls[0], x) else calls
+        if len(body) == 1 and self.graph.outputs == body and unflatten is None:
+            self.program = body[0].op if isinstance(body[0].op, ProgramCall) else None
+        self._interpreter, self._unflatten = Interpreter(self.graph), unflatten
         # A program checks the width itself, so a matrix can go straight to it.
-        on_rows = len(x.shape or ()) == 2
-        self._on_matrix = self.program.__call__ if self.program and on_rows else None
+        is_matrix = len(x.shape or ()) == 2
+        self._on_matrix = self.program.__call__ if self.program and is_matrix else None
 
     def __call__(self, x: Tensor) -> Any:
+        """Returns the result for a batch of any number of rows."""
         if self._on_matrix and x.dim() == 2:
             return self._on_matrix(x)
         if self._row_shape is not None and x.shape[1:] != self._row_shape:
             sizes = "".join(f", {size}" for size in self._row_shape)
             raise RuntimeError(f"x must have shape [rows{sizes}], not {list(x.shape)}")
         x = x.detach() if x.requires_grad else x
-        if torch._C._is_any_autocast_enabled():
+        if any_autocast_enabled():
             with torch.autocast(x.device.type, enabled=False):
                 outputs = self._interpreter(x)
         else:
             outputs = self._interpreter(x)
-        return self._finish(outputs) if self._finish else outputs[0]
+        return self._unflatten(outputs) if self._unflatten else outputs[0]
 
     @property
     def ops(self) -> list[str]:
-        """Names the op of each call, but for those that only work out a size or pick a result."""
+        """The name of each call's op, except for size arithmetic and picking from a tuple."""
         if self.program:
             return [op_name(self.graph.calls[-1])]
         names = map(op_name, self.graph.calls)
@@ -99,7 +125,7 @@ class Compiled:
 
     @property
     def values_per_row(self) -> int:
-        """About how large its largest tensor is, for each row."""
+        """The approximate number of values for each row in the graph's largest tensor."""
         shapes = (node.shape or () for node in (*self.graph.inputs, *self.graph.calls))
         return max(prod(size or 1 for size in shape) for shape in shapes if None in shape)
 
@@ -107,43 +133,17 @@ class Compiled:
         return Compiled, self._arguments
 
 
-class Interpreter:
-    def __init__(self, graph: Graph, wrap: Callable[[Node], Any] | None = None) -> None:
-        """`wrap` returns what to call in the place of a node's op."""
-        self._graph = graph
-        last_reader = {source: call for call in graph.calls for source in call.sources()}
-        for output in leaves(graph.outputs):
-            last_reader.pop(output, None)
-        self._plan = []
-        for call in graph.calls:
-            op = (wrap or _quickest)(call)
-            places = [(i, each) for i, each in enumerate(call.args) if isinstance(each, Node)]
-            nested = len(places) < len(call.sources())
-            spent = {source for source in call.sources() if last_reader.get(source) is call}
-            self._plan.append((call, op, None if nested else places, tuple(spent)))
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        values: _Values = dict(zip(self._graph.inputs, inputs, strict=True))
-
-        def look_up(leaf: Any) -> Any:
-            return values[leaf] if type(leaf) is Node else leaf
-
-        for call, op, places, spent in self._plan:
-            if places is None:
-                args, kwargs = map_leaves(look_up, call.args), map_leaves(look_up, call.kwargs)
-            else:
-                args, kwargs = list(call.args), call.kwargs
-                for i, source in places:
-                    args[i] = values[source]
-            values[call] = op(*args, **kwargs)
-            for source in spent:
-                del values[source]
-        # A constant is copied, since the caller may write to what it gets.
-        return [y.clone() if isinstance(y, Tensor) else look_up(y) for y in self._graph.outputs]
-
-
-def _quickest(call: Node) -> Any:
+def _fastest_callable(call: Node) -> Any:
     """Returns the op's own Python binding where it takes the same arguments, at half the cost."""
     if not isinstance(call.op, OpOverload):
         return call.op
-    return call.op._op if call.kwargs else _BINDINGS.get(str(call.op), call.op._op)
+    binding = None if call.kwargs else _PYTHON_BINDINGS.get(str(call.op))
+    return binding or unwrap_op(call.op)
+
+
+def _flattens_window(call: Node, x: Node) -> bool:
+    """Returns whether the call only reshapes x from [rows, window, inputs] to [rows, values]."""
+    if call.op is not torch.reshape or call.args[0] is not x or len(call.shape or ()) != 2:
+        return False
+    window: Any = (x.shape or ())[1:]
+    return len(window) == 2 and None not in window and call.args[1][1] == prod(window)

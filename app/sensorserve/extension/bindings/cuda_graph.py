@@ -1,4 +1,4 @@
-"""Records a call as a CUDA graph, whose replay launches its kernels without Python."""
+"""Captures a call as a CUDA graph, whose replay launches its kernels without Python."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def record(call: Callable[[], Result], stream: Any) -> tuple[Callable[[], None], Result]:
-    """Returns the replay, and the result that each replay overwrites.
+    """Returns a function that replays the call, and the result that each replay overwrites.
 
     The stream must not be the default one. A backward pass needs the one that its forward used.
     """

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sensorserve.common.arrays import Codes, Float32Array, Float64Array
-from sensorserve.extension.bindings.host_code import c_struct, prepare_program
+from sensorserve.extension.bindings.host_code import c_function, c_struct, prepare_program
 
 DEVICE = "cuda"
 _LANES, _LANE_BYTES = 2, 2 << 20
@@ -19,7 +19,10 @@ _BATCHES_AT_ONCE = 3  # Two are served while a new model is checked.
 
 
 def lane_table(streams: list[int], host: Tensor, device: Tensor) -> Any:
-    """Returns one batch's lanes as a C array. Each takes a row of both byte tensors."""
+    """Returns one batch's lanes as a C array.
+
+    A lane is a stream with a staging buffer on each side: one row each of `host` and `device`.
+    """
     lanes = zip(streams, host, device, strict=True)
     table = c_struct(*(n for s, h, d in lanes for n in (s, h.data_ptr(), d.data_ptr(), len(h))))
     table.points_into = host, device
@@ -39,21 +42,18 @@ def free_lanes() -> SimpleQueue[Any]:
 
 
 class DeviceProgram:
-    """`constants` are on the device. `tables` are those that ScalingKernels takes."""
+    """Runs one program, whose `constants` are on the GPU. `tables` are as for ScalingKernels."""
 
     def __init__(
         self, path: str, constants: Tensor, steps: list[int], inputs: int, *tables: Float64Array
     ) -> None:
         library = ctypes.CDLL(path)
-        self._program = prepare_program(
-            library, constants.data_ptr(), constants.numel(), steps, inputs
-        )
-        self._run = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p)(
-            ("sensorserve_run_batch", library)
-        )
-        columns = [torch.from_numpy(np.array(t, np.float64, order="C")).to(DEVICE) for t in tables]
-        self._scaling = c_struct(*(n for each in columns for n in (each.data_ptr(), len(each))))
-        self.tensors = constants, *columns  # The two structs point into them.
+        address, count = constants.data_ptr(), constants.numel()
+        self._program = prepare_program(library, address, count, steps, inputs)
+        self._run = c_function(library, "run_batch", ctypes.c_char_p, ctypes.c_void_p)
+        on_device = [torch.from_numpy(np.array(t, float, order="C")).to(DEVICE) for t in tables]
+        self._scaling = c_struct(*(n for t in on_device for n in (t.data_ptr(), len(t))))
+        self.tensors = constants, *on_device  # The two structs point into them.
         self._inputs, self._outputs, self._free = inputs, steps[-1], free_lanes()
         torch.get_device_module(DEVICE).synchronize()  # The lanes will not wait for the copies.
 

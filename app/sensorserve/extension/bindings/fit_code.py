@@ -15,28 +15,20 @@ _FIT = struct.Struct("9q11Qd")
 def run_fit(
     path: str, sizes: Sequence[int], arrays: Sequence[NDArray[Any]], weight_decay: float
 ) -> None:
-    """Takes the fields of a Fit, in order. It lets go of the GIL."""
+    """Trains in place, without the GIL. The arguments are a C Fit's fields, in order."""
     inputs, width, layers, outputs, bins, *_, steps = sizes
     x, _, _, _, noise, _, rows, offsets, *_ = arrays
     count = width * (inputs + 1 + (layers - 1) * (width + 1) + 2 * inputs * bins)
     count += outputs * (width + 1)
-    shapes = [
-        *((len(x), inputs), (len(x), outputs), (inputs, bins + 1), (inputs, bins), (len(noise),)),
-        *(
-            (MASKS + width,),
-            (steps, BATCH_ROWS),
-            (steps, BATCH_ROWS),
-            (steps,),
-            (count,),
-            (2, count),
-        ),
-    ]
+    data = (len(x), inputs), (len(x), outputs), (inputs, bins + 1), (inputs, bins)
+    random = (len(noise),), (MASKS + width,), (steps, BATCH_ROWS), (steps, BATCH_ROWS)
+    shapes = *data, *random, (steps,), (count,), (2, count)
     for array, shape in zip(arrays, shapes, strict=True):
         dtype = np.int32 if array is rows or array is offsets else np.float32
         if array.shape != shape or array.dtype != dtype or not array.flags.c_contiguous:
             raise ValueError(f"expected a dense {dtype.__name__} array of shape {shape}")
-    for index, most in ((rows, len(x) - 1), (offsets, len(noise) - inputs)):
-        if index.min() < 0 or index.max() > most:
+    for index, limit in ((rows, len(x) - 1), (offsets, len(noise) - inputs)):
+        if index.min() < 0 or index.max() > limit:
             raise ValueError("an index is out of range")
     fit = ctypes.CDLL(path).sensorserve_fit
     fit.restype = ctypes.c_bool

@@ -19,7 +19,8 @@ _Span = c_int64 * 2
 _FLOAT64, _FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
 
 
-def _function(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
+def c_function(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
+    """Returns the library's function `sensorserve_<name>`, with this result and argument types."""
     return ctypes.CFUNCTYPE(result, *arguments)((f"sensorserve_{name}", library))
 
 
@@ -33,7 +34,7 @@ def _table_of(*arrays: NDArray[Any]) -> Any:
     return c_struct(*(field for array in arrays for field in (array.ctypes.data, len(array))))
 
 
-def _checked(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+def _dense_pointer(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
     """Returns a pointer to the array, or to a dense copy of it in that dtype."""
     if array.shape != shape:
         raise ValueError(f"expected an array of shape {shape}, not {array.shape}")
@@ -46,7 +47,7 @@ def prepare_program(
 ) -> Any:
     """Returns a C Program, which points into the `count` floats at the address `constants`."""
     types = c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p
-    prepare = _function(library, "prepare_program", ctypes.c_bool, *types)
+    prepare = c_function(library, "prepare_program", ctypes.c_bool, *types)
     prepared = (c_int64 * 512)()
     if not prepare(c_struct(*steps), len(steps), inputs, constants, count, prepared):
         raise ValueError("the row program is not valid")
@@ -60,7 +61,7 @@ class ProgramKernel:
         self, path: str, constants: Float32Array, steps: Sequence[int], inputs: int
     ) -> None:
         library = ctypes.CDLL(path)
-        self._source = _checked(constants, _FLOAT32, (constants.size,))
+        self._source = _dense_pointer(constants, _FLOAT32, (constants.size,))
         address = ctypes.addressof(self._source)
         self._prepared = prepare_program(library, address, constants.size, steps, inputs)
         self.inputs, self.outputs = inputs, steps[-1]
@@ -78,11 +79,9 @@ class ScalingKernels:
         self, path: str, inputs: Float64Array, outputs: Float64Array, sentinels: Float64Array
     ) -> None:
         library, common = ctypes.CDLL(path), (c_void_p, c_int64, c_void_p, c_void_p, c_void_p)
-        self._preprocess = _function(library, "preprocess", ctypes.c_int, *common, c_void_p)
-        self._postprocess = _function(library, "postprocess", None, *common)
-        self._arrays = [
-            np.array(each, _FLOAT64, order="C") for each in (inputs, outputs, sentinels)
-        ]
+        self._preprocess = c_function(library, "preprocess", ctypes.c_int, *common, c_void_p)
+        self._postprocess = c_function(library, "postprocess", None, *common)
+        self._arrays = [np.array(a, _FLOAT64, order="C") for a in (inputs, outputs, sentinels)]
         self._model = _table_of(*self._arrays)
         self._inputs, self._outputs = len(inputs), len(outputs)
         self._library = library
@@ -90,7 +89,7 @@ class ScalingKernels:
     def preprocess(self, readings: Float64Array) -> tuple[Float32Array, Codes, Codes, int]:
         """Returns the scaled readings, their flags, each row's quality, and the flags' union."""
         rows, _ = shape = len(readings), self._inputs
-        source = _checked(readings, _FLOAT64, shape)
+        source = _dense_pointer(readings, _FLOAT64, shape)
         scaled, flags = np.empty(shape, np.float32), np.empty(shape, np.uint8)
         quality = np.empty(rows, np.uint8)
         results = _pointer(scaled), _pointer(flags), _pointer(quality)
@@ -99,14 +98,14 @@ class ScalingKernels:
     def postprocess(self, scaled: Float32Array, quality: Codes) -> Float32Array:
         """Returns the predictions. It updates `quality`, which must be from `preprocess`."""
         rows, _ = shape = len(quality), self._outputs
-        source, predictions = _checked(scaled, _FLOAT32, shape), np.empty(shape, np.float32)
+        source, predictions = _dense_pointer(scaled, _FLOAT32, shape), np.empty(shape, np.float32)
         self._postprocess(self._model, rows, source, _pointer(predictions), _pointer(quality))
         return predictions
 
     def around(self, network: ProgramKernel) -> Callable[[Float64Array], Float32Array | None]:
         """Returns a function that predicts in one call, or gives None unless every row is good."""
         library, inputs, outputs = self._library, self._inputs, self._outputs
-        predict = _function(library, "predict", ctypes.c_bool, c_void_p, c_int64, *[c_void_p] * 2)
+        predict = c_function(library, "predict", ctypes.c_bool, c_void_p, c_int64, *[c_void_p] * 2)
         if (network.inputs, network.outputs) != (inputs, outputs):
             raise ValueError("the program does not fit the model's inputs and outputs")
         run = ctypes.cast(network.run, c_void_p).value or 0
@@ -115,7 +114,7 @@ class ScalingKernels:
 
         def call(readings: Float64Array) -> Float32Array | None:
             rows = len(readings)
-            source = _checked(readings, _FLOAT64, (rows, inputs))
+            source = _dense_pointer(readings, _FLOAT64, (rows, inputs))
             predictions = np.empty((rows, outputs), _FLOAT32)
             good = rows and predict(pipeline, rows, source, _pointer(predictions))
             return predictions if good else None
@@ -137,22 +136,22 @@ class ScalingKernels:
             table[:-1, : len(gains)] = points.T if len(gains) else 0
             table[-1, : len(gains)] = gains
             kept.append(arrays := (np.array([level, limit], float), axes.copy(), table, table[-1]))
-            bounds, own, *samples = (each.ctypes.data for each in arrays)
-            fields += [bounds, own, len(axes), *samples, table.shape[1]]
+            bounds_at, axes_at, *samples = (array.ctypes.data for array in arrays)
+            fields += [bounds_at, axes_at, len(axes), *samples, table.shape[1]]
         if len(surfaces) != outputs:
             raise ValueError("the correction does not fit the model's outputs")
-        correct = _function(self._library, "correct", None, c_void_p, c_int64, *[c_void_p] * 3)
-        each_output = c_struct(*fields)
-        correction = c_struct(ctypes.addressof(each_output), inputs, outputs)
-        correction.points_into = each_output, kept
+        correct = c_function(self._library, "correct", None, c_void_p, c_int64, *[c_void_p] * 3)
+        per_output = c_struct(*fields)
+        correction = c_struct(ctypes.addressof(per_output), inputs, outputs)
+        correction.points_into = per_output, kept
 
         def call(readings: Float64Array, raw: Float32Array) -> Float32Array:
             rows, _ = shape = len(raw), outputs
-            corrected, source = (
-                np.empty(shape, _FLOAT32),
-                _checked(readings, _FLOAT64, (rows, inputs)),
+            source = _dense_pointer(readings, _FLOAT64, (rows, inputs))
+            corrected = np.empty(shape, _FLOAT32)
+            correct(
+                correction, rows, source, _dense_pointer(raw, _FLOAT32, shape), _pointer(corrected)
             )
-            correct(correction, rows, source, _checked(raw, _FLOAT32, shape), _pointer(corrected))
             return corrected
 
         return call
@@ -163,7 +162,7 @@ class RowReader:
 
     def __init__(self, library: ctypes.CDLL, names: Sequence[str]) -> None:
         arguments = c_void_p, c_char_p, c_int64, c_void_p, c_int64, c_void_p
-        self._read = _function(library, "read_rows", c_int64, *arguments)
+        self._read = c_function(library, "read_rows", c_int64, *arguments)
         self._width = len(names)
         ordered = sorted((name.encode(), column) for column, name in enumerate(names))
         self._texts = [ctypes.create_string_buffer(text) for text, _ in ordered]
@@ -176,21 +175,23 @@ class RowReader:
 
     @staticmethod
     def open(path: str | None, names: Sequence[str]) -> "RowReader | None":
-        """Returns None if there is no library, or if it was built without simdjson."""
+        """Returns a reader, or None if there is no library or it was built without simdjson."""
         library = ctypes.CDLL(path) if path else None
         if library is None or not hasattr(library, "sensorserve_read_rows"):
             return None
         return RowReader(library, names)
 
     def read(self, body: bytes, max_rows: int) -> tuple[Float64Array, bytes | None] | None:
-        """Returns the rows and the rest of the body, or None to decline.
+        """Returns the rows and the rest of the body, or None to leave it to the general parser.
 
         The rest has an empty list in the rows' place, and is yet to be validated. It is None if
         the body has no other field.
         """
-        room = min(max_rows, len(body) // (2 * self._width) + 1)  # A digit and a comma a reading.
-        readings, span = np.empty((room, self._width)), _Span()
-        rows = self._read(self._names, body, len(body), _pointer(readings), room, span)
+        capacity = min(
+            max_rows, len(body) // (2 * self._width) + 1
+        )  # A digit and a comma a reading.
+        readings, span = np.empty((capacity, self._width)), _Span()
+        rows = self._read(self._names, body, len(body), _pointer(readings), capacity, span)
         if not rows:
             return None
         return readings[:rows], b"%s[]%s" % (body[: span[0]], body[span[1] :]) if span[1] else None

@@ -25,6 +25,7 @@ def build(recipe: Recipe, toolchain: Toolchain, folder: Path) -> Path:
 
 
 def run_steps(steps: list[Step], folder: Path) -> None:
+    """Runs independent steps in parallel, and stops at the first failure."""
     pool = ThreadPoolExecutor(available_cpus())
     try:
         labels = {pool.submit(_run, step, folder): step.label for step in steps}
@@ -37,10 +38,10 @@ def run_steps(steps: list[Step], folder: Path) -> None:
 
 def _run(step: Step, folder: Path) -> None:
     command = (*step.command, "-o", step.output)
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    if done.returncode != 0:
-        output = (done.stdout + done.stderr).strip()
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if run.returncode != 0:
+        output = (run.stdout + run.stderr).strip()
         raise BuildError(
-            f"The build failed at {step.label} with exit status {done.returncode}. It needs GCC 10 "
+            f"The build failed at {step.label} with exit status {run.returncode}. It needs GCC 10 "
             f"or Clang 14 or later, on Linux; CXX chooses the compiler.\n{output[:4000]}"
         )

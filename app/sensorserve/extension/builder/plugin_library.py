@@ -19,8 +19,7 @@ from sensorserve.extension.builder.recipe import (
     nvcc_targets,
     torch_cuda_stub,
 )
-from sensorserve.extension.builder.toolchain import BuildError, Toolchain
-from sensorserve.extension.loader import gpu_architectures
+from sensorserve.extension.builder.toolchain import BuildError, Toolchain, gpu_architectures
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +31,13 @@ WITH_CUDA: set[str] = set()  # The names among them that have CUDA sources.
 
 
 def load(name: str, sources: Sequence[Path]) -> None:
+    """Builds the sources unless they are cached, and loads the library once per process."""
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"name must be the ops' namespace, such as myops, not {name!r}")
-    if odd := [path for path in sources if path.suffix not in (".cpp", ".cc", ".cxx", ".cu")]:
-        raise BuildError(f"{odd[0]} is not a .cpp or .cu file. Headers need not be listed.")
+    if unsupported := [
+        path for path in sources if path.suffix not in (".cpp", ".cc", ".cxx", ".cu")
+    ]:
+        raise BuildError(f"{unsupported[0]} is not a .cpp or .cu file. Headers need not be listed.")
     sources = [path.resolve() for path in sources]
     recipe = Recipe(name, _hash(name, sources), partial(_steps, name, sources))
     if name in LOADED:
@@ -67,14 +69,14 @@ def _hash(name: str, sources: Sequence[Path]) -> str:
         except OSError as error:
             raise BuildError(f"{path} cannot be read: {error.strerror}") from error
         digest.update(path.name.encode() + hashlib.sha256(text).digest())
-        headers = ((path.parent / each.decode()).resolve() for each in _INCLUDED.findall(text))
+        headers = ((path.parent / header.decode()).resolve() for header in _INCLUDED.findall(text))
         files += [header for header in headers if header.is_file() and header not in files]
     return digest.hexdigest()[:16]
 
 
 def _steps(name: str, sources: Sequence[Path], toolchain: Toolchain) -> tuple[list[Step], Step]:
     folders = TORCH / "include", TORCH / "include/torch/csrc/api/include"
-    flags = [*_FLAGS, *(f"-I{each}" for each in (*folders, sysconfig.get_path("include")))]
+    flags = [*_FLAGS, *(f"-I{folder}" for folder in (*folders, sysconfig.get_path("include")))]
     cxx, nvcc = [*toolchain.cxx.command, *flags, "-fPIC"], None
     steps, libraries = [], ["-lc10"]
     if toolchain.nvcc is not None:

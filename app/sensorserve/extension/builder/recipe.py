@@ -1,4 +1,4 @@
-"""The commands that make a library, and the hashes that identify one."""
+"""Lists the commands that build a library, and computes the hashes that identify one."""
 
 import hashlib
 import platform
@@ -26,7 +26,7 @@ VARIANT_FLAGS = {
     "avx512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"),
 }
 # Its AVX2 and portable scanners are enough, and each further one lengthens the build.
-SIMDJSON_FLAGS = ("-DSIMDJSON_IMPLEMENTATION_ICELAKE=0", "-DSIMDJSON_IMPLEMENTATION_WESTMERE=0")
+_SIMDJSON_FLAGS = ("-DSIMDJSON_IMPLEMENTATION_ICELAKE=0", "-DSIMDJSON_IMPLEMENTATION_WESTMERE=0")
 
 OWN_NAME = "sensorserve"
 TORCH = Path(torch.__file__).parent
@@ -34,6 +34,8 @@ TORCH = Path(torch.__file__).parent
 
 @dataclass(frozen=True)
 class Step:
+    """Describes one compiler or linker command."""
+
     label: str
     command: tuple[str, ...]
     output: str  # Relative to the folder that the command runs in.
@@ -41,7 +43,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make our own library, or a plug-in's."""
+    """Says how to build sensorserve's library, or a plug-in's."""
 
     name: str
     source_hash: str
@@ -49,20 +51,23 @@ class Recipe:
 
 
 def own_recipe() -> Recipe:
+    """Returns the recipe for sensorserve's own kernels."""
+
     def steps(toolchain: Toolchain) -> tuple[list[Step], Step]:
-        compiled = compile_steps(toolchain)
+        compiled = _compile_steps(toolchain)
         return compiled, link_step(toolchain, compiled)
 
     return Recipe(OWN_NAME, source_hash(), steps)
 
 
 def library_name(kind: Kind, name: str = OWN_NAME) -> str:
+    """Returns the file name of the library for this device type."""
     return f"lib{name}_{kind}.so"
 
 
 def source_hash() -> str:
-    """Returns a hash of every source, header and flag of ours."""
-    flags = CXX_FLAGS, NVCC_FLAGS, ABI_FLAGS, VARIANT_FLAGS, SIMDJSON_FLAGS
+    """Returns a hash of the sources and headers in csrc, and of the compiler flags."""
+    flags = CXX_FLAGS, NVCC_FLAGS, ABI_FLAGS, VARIANT_FLAGS, _SIMDJSON_FLAGS
     digest = hashlib.sha256(repr(flags).encode())
     for path in sorted(bundle.CSRC.rglob("*")):
         if path.suffix in {".h", ".cpp", ".cuh", ".cu"}:
@@ -85,25 +90,16 @@ def simdjson_source() -> Path | None:
     return source if source and source.exists() else None
 
 
-def compile_steps(toolchain: Toolchain) -> list[Step]:
+def _compile_steps(toolchain: Toolchain) -> list[Step]:
     """Returns steps that are independent of each other, in link order."""
     cxx = (*toolchain.cxx.command, *CXX_FLAGS, f"-I{bundle.CSRC}")
     with_torch = (*cxx, *ABI_FLAGS, "-isystem", str(TORCH / "include"))
     if toolchain.nvcc is not None:
-        return [
-            *(
-                Step(
-                    f"cuda/{path.name}",
-                    (*nvcc_command(toolchain), "-c", str(path)),
-                    f"{path.name}.o",
-                )
-                for path in sorted(bundle.CSRC.glob("cuda/*.cu"))
-            ),
-            folder_step("ops", (*with_torch, "-DUSE_CUDA")),
-            *host_steps(cxx),
-            torch_cuda_stub(toolchain),
-        ]
-    steps = [folder_step("ops", with_torch), *host_steps(cxx)]
+        nvcc, sources = _nvcc_command(toolchain), sorted(bundle.CSRC.glob("cuda/*.cu"))
+        steps = [Step(f"cuda/{p.name}", (*nvcc, "-c", str(p)), f"{p.name}.o") for p in sources]
+        steps.append(folder_step("ops", (*with_torch, "-DUSE_CUDA")))
+        return [*steps, *_host_steps(cxx), torch_cuda_stub(toolchain)]
+    steps = [folder_step("ops", with_torch), *_host_steps(cxx)]
     for variant in VARIANT_FLAGS if platform.machine() == "x86_64" else ["portable"]:
         flags = (*VARIANT_FLAGS[variant], f"-DSENSORSERVE_VARIANT={variant}")
         steps.append(folder_step("cpu", (*cxx, *flags), f"-{variant}"))
@@ -119,32 +115,34 @@ def torch_cuda_stub(toolchain: Toolchain) -> Step:
     return Step("link stub", (*stub, "/dev/null"), "libtorch_cuda.so")
 
 
-def host_steps(cxx: tuple[str, ...]) -> list[Step]:
+def _host_steps(cxx: tuple[str, ...]) -> list[Step]:
     """Returns the steps for `csrc/host`, which both libraries hold."""
     if (source := simdjson_source()) is None:
         return [folder_step("host", cxx)]
-    cxx = (*cxx, *SIMDJSON_FLAGS, "-isystem", str(source.parent))
+    cxx = (*cxx, *_SIMDJSON_FLAGS, "-isystem", str(source.parent))
     parser = Step("simdjson", (*cxx, "-c", str(source)), "simdjson.o")
     return [folder_step("host", (*cxx, "-DSENSORSERVE_SIMDJSON")), parser]
 
 
 def link_step(
-    toolchain: Toolchain, compiled: list[Step], name: str = OWN_NAME, more: Sequence[str] = ()
+    toolchain: Toolchain, compiled: list[Step], name: str = OWN_NAME, extra: Sequence[str] = ()
 ) -> Step:
+    """Returns the step that links the compiled objects, with `extra` linker arguments."""
     objects = [step.output for step in compiled if step.output.endswith(".o")]
     # No run path: `import torch` has loaded these libraries, wherever it is installed.
-    libraries = ["-L.", f"-L{TORCH / 'lib'}", "-ltorch_cpu", *more]
+    libraries = ["-L.", f"-L{TORCH / 'lib'}", "-ltorch_cpu", *extra]
     if toolchain.nvcc is None:
         command = (*toolchain.cxx.command, "-shared", *objects, *libraries)
         return Step("link", command, library_name("cpu", name))
     # The CUDA runtime is linked in and kept private, so the library needs only the driver.
     toolkit = Path(toolchain.nvcc.command[0]).resolve().parents[1]
     libraries += ["-Xlinker=--no-as-needed,--exclude-libs=ALL", "-ltorch_cuda", f"-L{toolkit}/lib"]
-    command = (*nvcc_command(toolchain), "-shared", "--cudart=static", *objects, *libraries)
+    command = (*_nvcc_command(toolchain), "-shared", "--cudart=static", *objects, *libraries)
     return Step("link", command, library_name("cuda", name))
 
 
-def nvcc_command(toolchain: Toolchain) -> tuple[str, ...]:
+def _nvcc_command(toolchain: Toolchain) -> tuple[str, ...]:
+    """Returns nvcc with the flags for sensorserve's own sources."""
     return (*nvcc_targets(toolchain), *NVCC_FLAGS, f"-I{bundle.CSRC}")
 
 
@@ -160,11 +158,7 @@ def nvcc_targets(toolchain: Toolchain) -> tuple[str, ...]:
 
 def folder_step(folder: str, compiler: tuple[str, ...], suffix: str = "") -> Step:
     """Compiles a folder's files as one unit. Parsing the headers once nearly halves the build."""
-    includes = [
-        word
-        for path in sorted(bundle.CSRC.glob(f"{folder}/*.cpp"))
-        for word in ("-include", str(path))
-    ]
-    return Step(
-        folder + suffix, (*compiler, *includes, "-c", "-xc++", "/dev/null"), f"{folder}{suffix}.o"
-    )
+    sources = sorted(bundle.CSRC.glob(f"{folder}/*.cpp"))
+    includes = [word for path in sources for word in ("-include", str(path))]
+    command = (*compiler, *includes, "-c", "-xc++", "/dev/null")
+    return Step(folder + suffix, command, f"{folder}{suffix}.o")

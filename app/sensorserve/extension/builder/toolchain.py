@@ -1,4 +1,4 @@
-"""Finds the compilers."""
+"""Finds the compilers, and the GPU architectures to build for."""
 
 import os
 import re
@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
+
+import torch
 
 from sensorserve.errors import SensorserveError
 
@@ -24,12 +26,16 @@ class BuildError(SensorserveError):
 
 @dataclass(frozen=True)
 class Compiler:
+    """Holds a compiler's command line and its version."""
+
     command: tuple[str, ...]
     version: str
 
 
 @dataclass(frozen=True)
 class Toolchain:
+    """Holds the compilers for one library and, for CUDA, the architectures to build for."""
+
     cxx: Compiler
     nvcc: Compiler | None = None
     architectures: tuple[str, ...] = ()
@@ -40,29 +46,30 @@ class Toolchain:
         A GPU may run it as machine code or as PTX. With no GPUs, or one that can run none, the
         toolchain is unchanged.
         """
-        runs = [[a for a in self.architectures if int(a) <= int(gpu)] for gpu in gpus]
-        if not runs or not all(runs):
+        usable = [[a for a in self.architectures if int(a) <= int(gpu)] for gpu in gpus]
+        if not usable or not all(usable):
             return self
-        return replace(self, architectures=tuple(sorted({each[-1] for each in runs}, key=int)))
+        return replace(self, architectures=tuple(sorted({archs[-1] for archs in usable}, key=int)))
 
     def describe(self) -> str:
+        """Returns the compilers' versions, for logs and reports."""
         return self.cxx.version if self.nvcc is None else f"{self.nvcc.version}; {self.cxx.version}"
 
 
 def find_toolchain(kind: Kind) -> Toolchain:
+    """Returns the compilers for this device type, or raises BuildError."""
     if kind == "cpu":
-        return Toolchain(find_cxx())
+        return Toolchain(_find_cxx())
     nvcc = find_nvcc()
-    return Toolchain(find_cxx(), nvcc, _architectures(nvcc))
+    return Toolchain(_find_cxx(), nvcc, _architectures(nvcc))
 
 
-def find_cxx() -> Compiler:
+def _find_cxx() -> Compiler:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for name, *flags in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if path := shutil.which(name):
-            return Compiler(
-                (path, *flags), _compiler_output(path, *flags, "--version").partition("\n")[0]
-            )
+            version = _compiler_output(path, *flags, "--version").partition("\n")[0]
+            return Compiler((path, *flags), version)
     cause = f"CXX names {chosen[0]!r}, which" if chosen else "A C++ compiler"
     raise BuildError(
         f"{cause} was not found. Install one (apt-get install g++) or set CXX, "
@@ -71,19 +78,26 @@ def find_cxx() -> Compiler:
 
 
 def find_nvcc() -> Compiler:
+    """Returns nvcc from CUDA_HOME, the PATH, /usr/local/cuda or pip, or raises BuildError."""
     if home := os.environ.get("CUDA_HOME"):
-        places = [f"{home}/bin/nvcc"]
+        candidates = [f"{home}/bin/nvcc"]
     else:
         from_pip = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/nvcc")
-        places = ["nvcc", "/usr/local/cuda/bin/nvcc", str(from_pip)]
-    for place in places:
-        if path := shutil.which(place):
+        candidates = ["nvcc", "/usr/local/cuda/bin/nvcc", str(from_pip)]
+    for candidate in candidates:
+        if path := shutil.which(candidate):
             version = re.search(r"V(\d[\d.]*)", _compiler_output(path, "--version"))
             return Compiler((path,), f"nvcc {version[1] if version else 'of unknown version'}")
     raise BuildError(
         f"nvcc was not found{f' under CUDA_HOME ({home})' if home else ''}. Install the CUDA "
         "toolkit or set CUDA_HOME, or install a wheel with prebuilt libraries."
     )
+
+
+def gpu_architectures() -> list[str]:
+    """Returns each GPU's compute capability, such as "90" for an H100."""
+    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    return [f"{major}{minor}" for major, minor in capabilities]
 
 
 def _architectures(nvcc: Compiler) -> tuple[str, ...]:
@@ -99,9 +113,9 @@ def _architectures(nvcc: Compiler) -> tuple[str, ...]:
 
 def _compiler_output(*command: str) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+        process = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:
         raise BuildError(
             f"The compiler does not run: {error} Repair it, or set CXX or CUDA_HOME."
         ) from error
-    return done.stdout
+    return process.stdout

@@ -8,8 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch._ops import OpOverload
+from sensorserve.torch_internals import OpOverload, has_dispatcher_kernel, schema_of
 
 _ELEMENTWISE = """
     abs acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh bitwise_and bitwise_not
@@ -54,9 +53,11 @@ PYTHON: dict[str, Callable[..., Any]] = {
 
 
 def is_allowed(op: object) -> bool:
+    """Returns whether a model file may call this op without a plug-in."""
     if not isinstance(op, OpOverload):
         return op in PYTHON.values()
-    if op.namespace != "aten" or op._opname not in ATEN or op._schema.is_mutable:
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or name not in ATEN or schema_of(op).is_mutable:
         return False
     # Some names are also those of TorchScript's own functions, on lists and strings.
-    return op._opname.startswith("sym_") or torch._C._dispatch_has_kernel(op.name())
+    return name.startswith("sym_") or bool(has_dispatcher_kernel(op.name()))

@@ -1,4 +1,4 @@
-"""A graph as JSON, with its constants apart. docs/models.md describes the fields."""
+"""Stores a graph as JSON, with its constants apart. docs/models.md describes the fields."""
 
 import math
 from collections.abc import Mapping
@@ -8,24 +8,24 @@ import msgspec
 import torch
 from msgspec import Meta, Struct
 from torch import Tensor
-from torch._ops import OpOverload
 
 from sensorserve.compiler.graph import Graph, Node, find_op
 from sensorserve.model.format.allowed_ops import ATEN, PYTHON, is_allowed
 from sensorserve.ops.plugins import REGISTERED, Plugin, plugin_of
+from sensorserve.torch_internals import OpOverload, schema_of
 
-MAX_CALLS = 10_000
-MAX_BYTES = 4 * 2**20
-_NAMED = torch.dtype, torch.memory_format, torch.layout
+_MAX_CALLS = 10_000
+_MAX_BYTES = 4 * 2**20
+_NAMED_TYPES = torch.dtype, torch.memory_format, torch.layout
 _TORCH_NAMES = {
     str(value).removeprefix("torch."): value
     for value in vars(torch).values()
-    if isinstance(value, _NAMED)
+    if isinstance(value, _NAMED_TYPES)
 }
 
 
 class NeededOp(Struct, frozen=True):
-    """A registered op that the graph calls. `package` only says where to look for it first."""
+    """Names a plug-in op that the graph calls. `package` only says where to look for it first."""
 
     name: Annotated[str, Meta(max_length=64)]
     package: Annotated[str, Meta(max_length=200)]
@@ -37,15 +37,16 @@ class _Call(Struct, forbid_unknown_fields=True):
 
 
 class StoredGraph(Struct, forbid_unknown_fields=True):
-    """The input is value 0, and each call's result the next. The last one is the output."""
+    """Lists the calls. Value 0 is the input, value n the result of call n; the last is output."""
 
-    calls: Annotated[list[_Call], Meta(min_length=1, max_length=MAX_CALLS)]
+    calls: Annotated[list[_Call], Meta(min_length=1, max_length=_MAX_CALLS)]
     plugins: Annotated[list[NeededOp], Meta(max_length=64)] = []
 
 
 def parse_graph(text: str) -> StoredGraph:
-    if len(text) > MAX_BYTES:
-        raise ValueError(f"its graph is over {MAX_BYTES:,} bytes")
+    """Parses and validates a graph's JSON, without looking up its ops."""
+    if len(text) > _MAX_BYTES:
+        raise ValueError(f"its graph is over {_MAX_BYTES:,} bytes")
     return msgspec.json.decode(text, type=StoredGraph)
 
 
@@ -57,14 +58,14 @@ def encode_graph(graph: Graph) -> tuple[str, dict[str, Tensor]]:
 
     def encode(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [encode(each) for each in value]
+            return [encode(item) for item in value]
         if isinstance(value, Node):
             return {"value": numbers[value]}
         if isinstance(value, Tensor):
             name = names.setdefault(id(value), f"constant.{len(names)}")
             tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
             return {"tensor": name}
-        if isinstance(value, _NAMED):
+        if isinstance(value, _NAMED_TYPES):
             return {"torch": str(value).removeprefix("torch.")}
         if isinstance(value, torch.device):
             return {"device": True}
@@ -78,9 +79,9 @@ def encode_graph(graph: Graph) -> tuple[str, dict[str, Tensor]]:
     for call in graph.calls:
         if plugin := plugin_of(call.op):
             plugins[NeededOp(plugin.record.name, plugin.package)] = None
-        given = dict(zip(_argument_names(call.op), call.args, strict=False)) | call.kwargs
+        arguments = dict(zip(_argument_names(call.op), call.args, strict=False)) | call.kwargs
         name = str(call.op) if isinstance(call.op, OpOverload) else call.name
-        calls.append(_Call(name, {key: encode(value) for key, value in given.items()}))
+        calls.append(_Call(name, {key: encode(value) for key, value in arguments.items()}))
     return msgspec.json.encode(StoredGraph(calls, list(plugins))).decode(), tensors
 
 
@@ -94,7 +95,7 @@ def decode_graph(stored: StoredGraph, tensors: Mapping[str, Tensor]) -> Graph:
     def decode(value: Any, depth: int = 0) -> Any:
         match value:
             case list() if depth == 0:
-                return [decode(each, 1) for each in value]
+                return [decode(item, 1) for item in value]
             case {"value": int(number)} if 0 <= number < len(nodes):
                 return nodes[number]
             case {"tensor": str(name)} if name in tensors:
@@ -110,7 +111,7 @@ def decode_graph(stored: StoredGraph, tensors: Mapping[str, Tensor]) -> Graph:
         raise ValueError(f"call {len(nodes)} of its graph has an argument that is not valid")
 
     for call in stored.calls:
-        op, kwargs = _find(call.op, plugins), {k: decode(v) for k, v in call.args.items()}
+        op, kwargs = _resolve_op(call.op, plugins), {k: decode(v) for k, v in call.args.items()}
         args = []
         for name in _argument_names(op):
             if name not in kwargs:
@@ -124,10 +125,10 @@ def _argument_names(op: Any) -> list[str]:
     """Names the arguments that may be given by position."""
     if not isinstance(op, OpOverload):
         return ["a", "b"]
-    return [each.name for each in op._schema.arguments if not each.kwarg_only]
+    return [argument.name for argument in schema_of(op).arguments if not argument.kwarg_only]
 
 
-def _find(name: str, plugins: list[Plugin]) -> Any:
+def _resolve_op(name: str, plugins: list[Plugin]) -> Any:
     if name in PYTHON:
         return PYTHON[name]
     for op in (op for plugin in plugins for op in plugin.torch_ops):

@@ -1,4 +1,4 @@
-"""A model's network: its graph, and the sample rows that every load checks it on."""
+"""Holds a model's network: its graph, and the sample rows that every load checks it on."""
 
 import operator
 from dataclasses import dataclass
@@ -7,27 +7,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.model.compile import trace_regressor
 from sensorserve.model.regressor import SensorRegressor, linear_layers
 from sensorserve.ops.plugins import plugin_of
+from sensorserve.torch_internals import OpOverload, schema_of
 
 MAX_SAMPLES = 64  # In a file.
 _REGRESSOR_SAMPLES = 1301
-MAX_VALUES = 2**25  # In any one result, for each row.
+_MAX_VALUES = 2**25  # In any one result, for each row.
+
+
+class BatchSizeError(ValueError):
+    """A graph does not work for every number of rows."""
 
 
 @dataclass(frozen=True)
 class Network:
-    """A graph with sample rows. `outputs` is what the original module gave for `inputs`."""
+    """Pairs a graph with sample rows. `outputs` is what the original module gave for `inputs`."""
 
     reference: Graph  # In stock PyTorch and plug-in ops, so it shares no code with our kernels.
     inputs: Tensor  # float32 [rows, inputs], or [rows, window, inputs]
     outputs: Tensor  # float32 [rows, outputs]
-    regressor: SensorRegressor | None = None  # The module itself, if it is one of ours.
+    regressor: SensorRegressor | None = None  # The module itself, if it is a SensorRegressor.
 
     @staticmethod
     def of_regressor(regressor: SensorRegressor) -> "Network":
@@ -49,7 +53,7 @@ class Network:
 
     @property
     def window(self) -> int:
-        """The rows that each answer needs."""
+        """The number of consecutive rows that each answer needs."""
         return self.inputs.shape[1] if self.inputs.dim() == 3 else 1
 
     @torch.no_grad()
@@ -58,13 +62,17 @@ class Network:
 
         A plug-in's reference stands in for its op where it can.
         """
-        run = self._wide if x.dtype == torch.float64 else Interpreter(self.reference, _plain_op)
+        run = (
+            self._float64
+            if x.dtype == torch.float64
+            else Interpreter(self.reference, _reference_op)
+        )
         return run(x)[0]  # type: ignore[no-any-return]
 
     @cached_property
-    def _wide(self) -> Interpreter:
+    def _float64(self) -> Interpreter:
         graph = self.reference.rewritten(lambda call: call.mapped(_widened))
-        return Interpreter(graph, lambda call: partial(_call_widely, _plain_op(call)))
+        return Interpreter(graph, lambda call: partial(_call_in_float64, _reference_op(call)))
 
 
 def _widened(value: Any) -> Any:
@@ -77,12 +85,12 @@ def _narrowed(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
 
 
-def _plain_op(call: Node) -> Any:
+def _reference_op(call: Node) -> Any:
     plugin = plugin_of(call.op)
     return plugin.record.reference if plugin and plugin.is_one_call else call.op
 
 
-def _call_widely(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_in_float64(op: Any, *args: Any, **kwargs: Any) -> Any:
     if plugin_of(op):  # It may lack float64.
         args, kwargs = map_leaves(_narrowed, (args, kwargs))
     return map_leaves(_widened, op(*args, **kwargs))
@@ -90,7 +98,7 @@ def _call_widely(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def measure_shapes(graph: Graph, row_shape: tuple[int, ...]) -> None:
     """Fills in each node's shape and dtype, or raises ValueError. It allocates no tensor."""
-    two, three = (_results(graph, (rows, *row_shape)) for rows in (2, 3))
+    two, three = (_run_on_meta(graph, (rows, *row_shape)) for rows in (2, 3))
     for node, first in two.items():
         if isinstance(first, Tensor):
             second = three[node]
@@ -101,7 +109,7 @@ def measure_shapes(graph: Graph, row_shape: tuple[int, ...]) -> None:
             node.dtype, node.device = first.dtype, torch.device("cpu")
 
 
-def _results(graph: Graph, shape: tuple[int, ...]) -> dict[Node, Any]:
+def _run_on_meta(graph: Graph, shape: tuple[int, ...]) -> dict[Node, Any]:
     values = {graph.inputs[0]: torch.empty(shape, dtype=torch.float32, device="meta")}
 
     def on_meta(leaf: Any) -> Any:
@@ -115,16 +123,16 @@ def _results(graph: Graph, shape: tuple[int, ...]) -> dict[Node, Any]:
         args, kwargs = map_leaves(on_meta, (call.args, call.kwargs))
         if not isinstance(call.op, OpOverload):
             sizes = args[1:] if call.op is operator.getitem else args
-            if not all(type(each) is int and abs(each) < 2**63 for each in sizes):
+            if not all(type(size) is int and abs(size) < 2**63 for size in sizes):
                 raise ValueError(f"{call.name} takes only sizes")
-        elif any(each.name == "device" for each in call.op._schema.arguments if each.kwarg_only):
+        elif any(arg.name == "device" for arg in schema_of(call.op).arguments if arg.kwarg_only):
             kwargs["device"] = torch.device("meta")
         try:
             values[call] = call.op(*args, **kwargs)
         except Exception as error:
             reason = str(error).partition("\n")[0]
-            raise ValueError(f"{call.name} fails for {shape[0]} rows: {reason}") from error
-        results = (each for each in leaves(values[call]) if isinstance(each, Tensor))
-        if sum(each.numel() for each in results) > MAX_VALUES * shape[0]:
-            raise ValueError(f"{call.name} gives over {MAX_VALUES:,} values for each row")
+            raise BatchSizeError(f"{call.name} fails for {shape[0]} rows: {reason}") from error
+        results = (y for y in leaves(values[call]) if isinstance(y, Tensor))
+        if sum(y.numel() for y in results) > _MAX_VALUES * shape[0]:
+            raise ValueError(f"{call.name} gives over {_MAX_VALUES:,} values for each row")
     return values

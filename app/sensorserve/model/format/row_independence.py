@@ -7,33 +7,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.model.format.allowed_ops import FACTORIES
 from sensorserve.model.format.network import Network
+from sensorserve.torch_internals import OpOverload, schema_of
 
-# They may name the rows' dimension, but only to move it.
+# These may name the batch dimension, since they only move it.
 _KEEP_ROWS = {"transpose", "permute", "unsqueeze", "squeeze", "unflatten", "stack"}
-# Ops with such a name mix the values in so many of the last dimensions.
+# An op whose name contains the key mixes values along this many of the last dimensions.
 _OVER_LAST_DIMS = {"conv": 2, "pool": 1, "upsample": 1, "tri": 2, "scaled_dot_product": 2}
-_WHOLE = 0, 2**63 - 1, 1
+_WHOLE_SLICE = 0, 2**63 - 1, 1
 _ROWS = 5
 _TOLERANCE = 1e-5
 _WHY = "Requests are batched together, so one caller's rows would change another's answer"
 
 
 def check_rows_are_independent(network: Network) -> None:
-    """Raises ValueError unless they are. The graph must have its shapes."""
+    """Raises ValueError if one row can affect another's answer. The graph must have its shapes."""
     _check_shapes(network.reference)
     x = network.inputs[torch.arange(_ROWS) % len(network.inputs)].double()
     together = network.run_reference(x)
-    size = together.abs().amax(0).clamp(min=1e-30)
-    for how, found in _in_other_company(network, x):
-        if (
-            found.shape != together.shape
-            or not ((found - together).abs() <= _TOLERANCE * size).all()
-        ):
+    allowed = _TOLERANCE * together.abs().amax(0).clamp(min=1e-30)
+    for how, y in _in_other_batches(network, x):
+        if y.shape != together.shape or not ((y - together).abs() <= allowed).all():
             raise ValueError(f"its rows depend on each other: an answer changes {how}. {_WHY}")
 
 
@@ -51,47 +48,47 @@ def _check_shapes(graph: Graph) -> None:
 
 
 def _works_along_rows(call: Node) -> bool:
-    shapes = [each.shape for each in call.sources() if each.shape and None in each.shape]
+    shapes = [node.shape for node in call.sources() if node.shape and None in node.shape]
     name = call.name.removeprefix("aten.")
     if not shapes or name in _KEEP_ROWS or not isinstance(call.op, OpOverload):
         return False
-    given = dict(
-        zip((each.name for each in call.op._schema.arguments), call.arguments(), strict=True)
-    )
-    rank, rows = len(shapes[0]), shapes[0].index(None)
-    if name == "slice_scatter" and (given["start"], given["end"], given["step"]) == _WHOLE:
+    names = (argument.name for argument in schema_of(call.op).arguments)
+    args = dict(zip(names, call.arguments(), strict=True))
+    rank, batch_dim = len(shapes[0]), shapes[0].index(None)
+    if name == "slice_scatter" and (args["start"], args["end"], args["step"]) == _WHOLE_SLICE:
         return False  # What y[:, 0] = ... leaves.
-    for key in given.keys() & {"dim", "dims", "dimension", "dim1", "dim2"}:
-        dims = [given[key]] if type(given[key]) is int else given[key]
-        if not dims or any(type(dim) is not int or dim % rank == rows for dim in dims):
+    for key in args.keys() & {"dim", "dims", "dimension", "dim1", "dim2"}:
+        dims = [args[key]] if type(args[key]) is int else args[key]
+        if not dims or any(type(dim) is not int or dim % rank == batch_dim for dim in dims):
             return True
-    if isinstance(table := given.get("indices"), list | tuple):
-        picked = given["self"].shape
-        if None in picked and picked.index(None) < len(table):  # Only x[arange(rows), ...] may.
-            index = table[picked.index(None)]
-            return index is not None and not _counts_rows(index)
-    if "batch_first" in given:
-        return rows != (0 if given["batch_first"] else 1) or rank != 3
-    if "pad" in given:
-        return any(given["pad"][2 * (rank - 1 - rows) :][:2])
+    if isinstance(indices := args.get("indices"), list | tuple):
+        picked = args["self"].shape
+        if None in picked and picked.index(None) < len(indices):  # Only x[arange(rows), ...] may.
+            index = indices[picked.index(None)]
+            return index is not None and not _is_row_identity(index)
+    if "batch_first" in args:
+        return batch_dim != (0 if args["batch_first"] else 1) or rank != 3
+    if "pad" in args:
+        return any(args["pad"][2 * (rank - 1 - batch_dim) :][:2])
     trailing = next((count for part, count in _OVER_LAST_DIMS.items() if part in name), 0)
-    return rows >= rank - trailing
+    return batch_dim >= rank - trailing
 
 
-def _counts_rows(index: Any) -> bool:
+def _is_row_identity(index: Any) -> bool:
     """Returns whether an index keeps each row to itself: 0, 1, 2, ... or a mask."""
     while isinstance(index, Node) and index.name in ("aten.unsqueeze", "aten.reshape"):
         index = index.args[0]
     return index.dtype == torch.bool or (isinstance(index, Node) and index.name == "aten.arange")
 
 
-def _in_other_company(network: Network, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _in_other_batches(network: Network, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Yields the answers for the same rows in different batches, each with a description."""
     run = network.run_reference
     yield "when its row is alone", torch.cat([run(row[None]) for row in x])
     yield "with the order of the rows", run(x.flip(0)).flip(0)
     for value in (math.nan, 1e9, -1e9):
-        others, found = torch.full_like(x[:2], value), None
+        others, y = torch.full_like(x[:2], value), None
         with contextlib.suppress(RuntimeError, IndexError):  # An embedding refuses such rows.
-            found = run(torch.cat([others, x, others]))[2:-2]
-        if found is not None:
-            yield f"beside a row of {value:g}", found
+            y = run(torch.cat([others, x, others]))[2:-2]
+        if y is not None:
+            yield f"beside a row of {value:g}", y

@@ -1,4 +1,4 @@
-"""Argument checks for tracing and for the reference. csrc/ops/mlp.cpp makes the same ones."""
+"""Checks `fused_mlp`'s arguments for tracing and the reference, as csrc/ops/mlp.cpp does."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ MAX_WIDTH = 1024
 
 
 def check_layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> None:
+    """Checks that each layer fits the one before it, in shape, dtype and device."""
     check_floating(x, "x")
     if x.dim() < 1:
         raise RuntimeError("x must have at least one dimension")

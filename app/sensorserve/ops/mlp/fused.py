@@ -1,14 +1,14 @@
-"""`fused_mlp`, and how it divides a network that is too large for one call."""
+"""Defines `fused_mlp`, which splits a network that is too large for one kernel call."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sensorserve.ops import autocast
-from sensorserve.ops.activations import activation_code
-from sensorserve.ops.mlp import reference
+from sensorserve.ops.activations import ACTIVATIONS, activation_code
 from sensorserve.ops.mlp.arguments import MAX_LAYERS, MAX_WIDTH, check_layers
 from sensorserve.ops.registry import Op
 
@@ -64,11 +64,46 @@ def _wide_layer(x: Tensor, weight: Tensor, bias: Tensor, code: int, activate_inp
         total = FUSED_MLP(x[..., :MAX_WIDTH], [rows[:, :MAX_WIDTH]], [offset], code, activate_input)
         for k in range(MAX_WIDTH, weight.shape[1], MAX_WIDTH):
             part, block = x[..., k : k + MAX_WIDTH], rows[:, k : k + MAX_WIDTH]
-            total = total + FUSED_MLP(
-                part, [block], [torch.zeros_like(offset)], code, activate_input
-            )
+            no_bias = torch.zeros_like(offset)
+            total = total + FUSED_MLP(part, [block], [no_bias], code, activate_input)
         outputs.append(total)
     return torch.cat(outputs, dim=-1)
+
+
+def _reference(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], code: int, activate_input: bool
+) -> Tensor:
+    """Returns the network's output. With `activate_input`, x is activated first."""
+    activate = ACTIVATIONS[code].function
+    for i, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        x = functional.linear(activate(x) if i or activate_input else x, weight, bias)
+    return x
+
+
+def _reference_gradients(
+    grad: Tensor,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    code: int,
+    activate_input: bool,
+    for_x: bool,
+) -> list[Tensor]:
+    """Returns each layer's weight and bias gradients, followed by that of x if `for_x`."""
+    activation = ACTIVATIONS[code]
+    before = [x.reshape(-1, x.shape[-1])]  # Each layer's input, before and after its activation.
+    after = [activation.function(before[0]) if activate_input else before[0]]
+    for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
+        before.append(functional.linear(after[-1], weight, bias))
+        after.append(activation.function(before[-1]))
+    grad = grad.reshape(-1, grad.shape[-1])
+    grads: list[Tensor] = []
+    for i in reversed(range(len(weights))):
+        grads[:0] = grad.t() @ after[i], grad.sum(0)
+        grad = grad @ weights[i]
+        if i or activate_input:
+            grad = activation.backward(grad, before[i])
+    return [*grads, grad.reshape(x.shape)] if for_x else grads
 
 
 def _fake(x: Tensor, weights: list[Tensor], biases: list[Tensor], *_: Any) -> Tensor:
@@ -79,15 +114,15 @@ def _fake(x: Tensor, weights: list[Tensor], biases: list[Tensor], *_: Any) -> Te
 def _fake_backward(
     grad: Tensor, x: Tensor, weights: list[Tensor], biases: list[Tensor], *options: Any
 ) -> list[Tensor]:
-    like = [tensor for layer in zip(weights, biases, strict=True) for tensor in layer]
-    return [x.new_empty(tensor.shape) for tensor in ([*like, x] if options[-1] else like)]
+    layers = [tensor for layer in zip(weights, biases, strict=True) for tensor in layer]
+    return [x.new_empty(tensor.shape) for tensor in ([*layers, x] if options[-1] else layers)]
 
 
-def _backward(needs: Sequence[bool], grad: Tensor, x: Tensor, *kept: Any) -> tuple[Any, ...]:
-    *layers, code, activate_input = kept
+def _backward(needs: Sequence[bool], grad: Tensor, x: Tensor, *saved: Any) -> tuple[Any, ...]:
+    *layers, code, activate_input = saved
     count = len(layers)
     weights, biases = layers[: count // 2], layers[count // 2 :]
-    grads = FUSED_MLP_BACKWARD(grad, x, weights, biases, code, activate_input, needs[0])
+    grads = _FUSED_MLP_BACKWARD(grad, x, weights, biases, code, activate_input, needs[0])
     return grads[count] if needs[0] else None, grads[0:count:2], grads[1:count:2]
 
 
@@ -95,12 +130,12 @@ _NETWORK = "Tensor x, Tensor[] weights, Tensor[] biases, int activation, bool ac
 FUSED_MLP: Op[Tensor] = Op(
     f"fused_mlp({_NETWORK}) -> Tensor",
     fake=_fake,
-    reference=reference.forward,
+    reference=_reference,
     keep=lambda _, x, weights, biases, *options: ((x, *weights, *biases), options),
     backward=_backward,
 )
-FUSED_MLP_BACKWARD: Op[list[Tensor]] = Op(
+_FUSED_MLP_BACKWARD: Op[list[Tensor]] = Op(
     f"fused_mlp_backward(Tensor grad, {_NETWORK}, bool for_x) -> Tensor[]",
     fake=_fake_backward,
-    reference=reference.backward,
+    reference=_reference_gradients,
 )

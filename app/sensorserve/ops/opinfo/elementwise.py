@@ -1,4 +1,4 @@
-"""Records for the activations, `add` and the focal losses."""
+"""Describes the activations, `add` and the focal losses for the op table."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,24 +8,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from sensorserve import ops
-from sensorserve.ops.elementwise import plain_gelu_tanh
-from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
+from sensorserve.ops.elementwise import GELU_TANH
+from sensorserve.ops.opinfo.info import OpInfo, Sample, TensorMaker
 
-Function = Callable[..., Tensor]
+_Function = Callable[..., Tensor]
 
 
-def activation_record(
-    name: str, function: Function, reference: Function, *, triton: bool = False, **options: Any
-) -> OpRecord:
-    """Returns an activation's record. `options` are scalar arguments to try beside the defaults."""
+def _activation_info(
+    name: str, function: _Function, reference: _Function, *, triton: bool = False, **options: Any
+) -> OpInfo:
+    """Describes an activation. `options` are scalar arguments to try beside the defaults."""
 
-    def samples(make: Maker) -> Iterator[Sample]:
+    def samples(make: TensorMaker) -> Iterator[Sample]:
         for shape in ((83, 7), (), (1,), (3, 1031)):
             yield Sample(make(*shape, scale=4))
         yield Sample(make(5, 9, 6, scale=20).permute(2, 0, 1)[::2], **options)
         yield Sample(make(141001))  # Threads on a CPU.
 
-    return OpRecord(
+    return OpInfo(
         name,
         function,
         reference,
@@ -36,7 +36,7 @@ def activation_record(
     )
 
 
-def _add_samples(make: Maker) -> Iterator[Sample]:
+def _add_samples(make: TensorMaker) -> Iterator[Sample]:
     yield Sample(make(83, 7), make(7))
     yield Sample(make(3, 1031), make(3, 1031))
     yield Sample(make(), make(5))
@@ -49,53 +49,48 @@ def _add_samples(make: Maker) -> Iterator[Sample]:
     yield Sample(make(2, 0, 3), make(2, 1, 3))
 
 
-def _focal_record(name: str, function: Function, entropy: Function, logits: bool) -> OpRecord:
+def _focal_info(name: str, function: _Function, entropy: _Function, logits: bool) -> OpInfo:
     def reference(
-        x: Tensor,
-        targets: Tensor,
-        *,
-        gamma: float = 2.0,
-        alpha: float = 0.25,
-        reduction: str = "none",
+        x: Tensor, targets: Tensor, gamma: float = 2.0, alpha: float = 0.25, reduction: str = "none"
     ) -> Tensor:
         miss = ((x.sigmoid() if logits else x) - targets).abs()
         alpha_t = (1 - alpha) + (2 * alpha - 1) * targets
         losses: Tensor = alpha_t * miss.pow(gamma) * entropy(x, targets, reduction="none")
         return losses if reduction == "none" else getattr(losses, reduction)()
 
-    def sample(make: Maker, *shape: int, **options: Any) -> Sample:
+    def sample(make: TensorMaker, *shape: int, **options: Any) -> Sample:
         x = make(*shape, scale=2)
         x = x if logits else x.sigmoid().clamp(0.01, 0.99)
         return Sample(x, (make(*shape) > 0).to(x.dtype), **options)
 
-    def small(make: Maker) -> Iterator[Sample]:
+    def small(make: TensorMaker) -> Iterator[Sample]:
         yield sample(make, 2, 5)
         yield sample(make, 7, gamma=0.0, alpha=0.5, reduction="sum")
         yield sample(make, 2, 3, gamma=0.5, alpha=0.6, reduction="mean")
 
-    def samples(make: Maker) -> Iterator[Sample]:
+    def samples(make: TensorMaker) -> Iterator[Sample]:
         yield sample(make, 83, 7)
         yield sample(make, 1031, gamma=3.5, alpha=0.9)
         yield sample(make, 9001, reduction="mean")
         yield from small(make)
 
-    def batch(make: Maker, rows: int) -> Sample:
+    def batch(make: TensorMaker, rows: int) -> Sample:
         return sample(make, rows, 256)
 
-    return OpRecord(
+    return OpInfo(
         name, function, reference, samples, small, batch, differentiable=1, autocast="widen"
     )
 
 
 RECORDS = (
-    activation_record("relu", ops.relu, functional.relu, triton=True),
-    activation_record("elu", ops.elu, functional.elu, triton=True, alpha=0.3),
-    activation_record("silu", ops.silu, functional.silu, triton=True),
-    activation_record("sigmoid", ops.sigmoid, torch.sigmoid),
-    activation_record("tanh", ops.tanh, torch.tanh),
-    activation_record("gelu", ops.gelu, functional.gelu),
-    activation_record("gelu_tanh", lambda x: ops.gelu(x, "tanh"), plain_gelu_tanh),
-    OpRecord(
+    _activation_info("relu", ops.relu, functional.relu, triton=True),
+    _activation_info("elu", ops.elu, functional.elu, triton=True, alpha=0.3),
+    _activation_info("silu", ops.silu, functional.silu, triton=True),
+    _activation_info("sigmoid", ops.sigmoid, torch.sigmoid),
+    _activation_info("tanh", ops.tanh, torch.tanh),
+    _activation_info("gelu", ops.gelu, functional.gelu),
+    _activation_info("gelu_tanh", lambda x: ops.gelu(x, "tanh"), GELU_TANH.reference),
+    OpInfo(
         "add",
         ops.add,
         torch.add,
@@ -103,8 +98,8 @@ RECORDS = (
         lambda make: [Sample(make(2, 3), make(2, 3)), Sample(make(2, 1, 3), make(4, 1))],
         lambda make, rows: Sample(make(rows, 256), make(rows, 256)),
     ),
-    _focal_record("focal_loss", ops.focal_loss, functional.binary_cross_entropy, logits=False),
-    _focal_record(
+    _focal_info("focal_loss", ops.focal_loss, functional.binary_cross_entropy, logits=False),
+    _focal_info(
         "focal_loss_with_logits",
         ops.focal_loss_with_logits,
         functional.binary_cross_entropy_with_logits,

@@ -1,28 +1,29 @@
-"""The op table's record for `fused_mlp`."""
+"""Describes `fused_mlp` for the op table."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor
 
 from sensorserve.ops.activations import NAMES, activation_code
-from sensorserve.ops.mlp import reference
-from sensorserve.ops.mlp.fused import fused_mlp
-from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
+from sensorserve.ops.mlp.fused import FUSED_MLP, fused_mlp
+from sensorserve.ops.opinfo.info import OpInfo, Sample, TensorMaker
 
 
-def network(make: Maker, rows: int, widths: Sequence[int], activation: str) -> Sample:
+def network(make: TensorMaker, rows: int, widths: Sequence[int], activation: str) -> Sample:
     """Returns arguments for `fused_mlp`, scaled so that values stay near 1 in every layer."""
     weights = [make(outputs, inputs, scale=inputs**-0.5) for inputs, outputs in pairwise(widths)]
     biases = [make(outputs, scale=0.5) for outputs in widths[1:]]
     return Sample(make(rows, widths[0]), weights, biases, activation)
 
 
-def _reference(x: Tensor, weights: list[Tensor], biases: list[Tensor], activation: str) -> Tensor:
-    return reference.forward(x, weights, biases, activation_code(activation), False)
+def _reference(x: Tensor, weights: list[Tensor], biases: list[Tensor], activation: str) -> Any:
+    return FUSED_MLP.reference(x, weights, biases, activation_code(activation), False)
 
 
-def samples(make: Maker) -> Iterator[Sample]:
+def samples(make: TensorMaker) -> Iterator[Sample]:
+    """Yields networks that reach every path through the kernels."""
     for activation in NAMES:
         yield network(make, 83, (9, 37, 19, 5), activation)
     for rows in (1, 2, 3, 7, 15, 23):
@@ -36,17 +37,19 @@ def samples(make: Maker) -> Iterator[Sample]:
     yield network(make, 4301, (1, 97, 1), "silu")  # And of 8 x 8.
 
 
-def gradient_samples(make: Maker) -> Iterator[Sample]:
+def gradient_samples(make: TensorMaker) -> Iterator[Sample]:
+    """Yields networks that are small enough for gradcheck."""
     for activation in ("relu", "elu", "silu"):
         yield network(make, 3, (3, 5, 4, 2), activation)
 
 
-def batch(make: Maker, rows: int) -> Sample:
+def batch(make: TensorMaker, rows: int) -> Sample:
+    """Returns a typical network with this many rows."""
     return network(make, rows, (9, 64, 64, 2), "silu")
 
 
 RECORDS = (
-    OpRecord(
+    OpInfo(
         "fused_mlp",
         fused_mlp,
         _reference,

@@ -1,4 +1,4 @@
-"""Records for `logsumexp`, `softmax` and `layer_norm`."""
+"""Describes `logsumexp`, `softmax` and `layer_norm` for the op table."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from sensorserve import ops
-from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
+from sensorserve.ops.opinfo.info import OpInfo, Sample, TensorMaker
 
 # Ragged, narrower than a vector, one value, and long enough for a whole CUDA block.
 _SHAPES = ((19, 83), (5, 2, 3), (4, 1), (3, 4133))
 
 
-def _softmax_samples(make: Maker) -> Iterator[Sample]:
+def _softmax_samples(make: TensorMaker) -> Iterator[Sample]:
     for shape in _SHAPES:
         yield Sample(make(*shape, scale=3), -1)
     yield Sample(make(9, 33, scale=100), 1)
@@ -22,7 +22,7 @@ def _softmax_samples(make: Maker) -> Iterator[Sample]:
     yield Sample(make(), 0)
 
 
-def _logsumexp_samples(make: Maker) -> Iterator[Sample]:
+def _logsumexp_samples(make: TensorMaker) -> Iterator[Sample]:
     yield from _softmax_samples(make)
     yield Sample(make(3, 4, 5, 6), (2, 0), keepdim=True)
     yield Sample(make(3, 4, 5), (0, 1, -1))
@@ -32,11 +32,11 @@ def _layer_norm(x: Tensor, **options: Any) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], **options)
 
 
-def _affine_sample(make: Maker, *shape: int) -> Sample:
+def _affine_sample(make: TensorMaker, *shape: int) -> Sample:
     return Sample(make(*shape), weight=make(shape[-1]), bias=make(shape[-1]))
 
 
-def _layer_norm_samples(make: Maker) -> Iterator[Sample]:
+def _layer_norm_samples(make: TensorMaker) -> Iterator[Sample]:
     for shape in _SHAPES:
         yield _affine_sample(make, *shape)
     yield Sample(make(9, 33) + 100)
@@ -45,7 +45,7 @@ def _layer_norm_samples(make: Maker) -> Iterator[Sample]:
 
 
 RECORDS = (
-    OpRecord(
+    OpInfo(
         "logsumexp",
         ops.logsumexp,
         torch.logsumexp,
@@ -54,7 +54,7 @@ RECORDS = (
         lambda make, rows: Sample(make(rows, 256), -1),
         autocast="widen",
     ),
-    OpRecord(
+    OpInfo(
         "softmax",
         ops.softmax,
         torch.softmax,
@@ -63,7 +63,7 @@ RECORDS = (
         lambda make, rows: Sample(make(rows, 256), -1),
         autocast="widen",
     ),
-    OpRecord(
+    OpInfo(
         "layer_norm",
         ops.layer_norm,
         _layer_norm,

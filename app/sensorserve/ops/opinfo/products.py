@@ -1,4 +1,4 @@
-"""Records for `bmm`, `attention` and `linear_act`."""
+"""Describes `bmm`, `attention` and `linear_act` for the op table."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,15 +9,16 @@ from torch.nn import functional
 
 from sensorserve import ops
 from sensorserve.ops.activations import NAMES, activation_code
-from sensorserve.ops.matmul import linear_plain
-from sensorserve.ops.opinfo.info import Maker, OpRecord, Sample
+from sensorserve.ops.matmul import linear_reference
+from sensorserve.ops.opinfo.info import OpInfo, Sample, TensorMaker
 
 
-def product(make: Maker, batches: int, m: int, k: int, n: int) -> Sample:
+def product(make: TensorMaker, batches: int, m: int, k: int, n: int) -> Sample:
+    """Returns arguments for `bmm`, scaled so that the results stay near 1."""
     return Sample(make(batches, m, k), make(batches, k, n, scale=max(k, 1) ** -0.5))
 
 
-def _bmm_samples(make: Maker) -> Iterator[Sample]:
+def _bmm_samples(make: TensorMaker) -> Iterator[Sample]:
     for sizes in ((3, 23, 7, 37), (5, 8, 8, 8), (1, 1, 1, 1), (2, 3, 0, 4), (1, 125, 3, 259)):
         yield product(make, *sizes)
     yield product(make, 2, 3, 2100, 5)  # Taken in parts.
@@ -26,13 +27,15 @@ def _bmm_samples(make: Maker) -> Iterator[Sample]:
     yield Sample(make(1, 5, 18)[..., ::2].expand(3, -1, -1), make(3, 9, 12)[..., ::3])
 
 
-def _attention_sample(make: Maker, leading: tuple[int, ...], *sizes: int, **options: Any) -> Sample:
+def _attention_sample(
+    make: TensorMaker, leading: tuple[int, ...], *sizes: int, **options: Any
+) -> Sample:
     queries, keys, depth, value_depth = sizes
     shapes = ((queries, depth), (keys, depth), (keys, value_depth))
     return Sample(*(make(*leading, *shape) for shape in shapes), **options)
 
 
-def _attention_samples(make: Maker) -> Iterator[Sample]:
+def _attention_samples(make: TensorMaker) -> Iterator[Sample]:
     yield _attention_sample(make, (2,), 19, 23, 7, 5)
     yield _attention_sample(make, (), 70, 101, 5, 3, scale=0.9)
     yield _attention_sample(make, (1, 1), 131, 131, 3, 4, is_causal=True)
@@ -42,13 +45,13 @@ def _attention_samples(make: Maker) -> Iterator[Sample]:
 
 
 def _linear_sample(
-    make: Maker, leading: tuple[int, ...], inputs: int, outputs: int, activation: str
+    make: TensorMaker, leading: tuple[int, ...], inputs: int, outputs: int, activation: str
 ) -> Sample:
     weight = make(outputs, inputs, scale=inputs**-0.5)
     return Sample(make(*leading, inputs), weight, make(outputs), activation)
 
 
-def _linear_samples(make: Maker) -> Iterator[Sample]:
+def _linear_samples(make: TensorMaker) -> Iterator[Sample]:
     for activation in NAMES:
         yield _linear_sample(make, (23,), 9, 37, activation)
     yield _linear_sample(make, (), 261, 3, "elu")
@@ -57,11 +60,11 @@ def _linear_samples(make: Maker) -> Iterator[Sample]:
 
 
 def _linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return linear_plain(x, weight, bias, activation_code(activation))
+    return linear_reference(x, weight, bias, activation_code(activation))
 
 
 RECORDS = (
-    OpRecord(
+    OpInfo(
         "bmm",
         ops.bmm,
         torch.bmm,
@@ -72,7 +75,7 @@ RECORDS = (
         flops=lambda sample: 2 * sample.args[0].numel() * sample.args[1].shape[-1],
         autocast="narrow",
     ),
-    OpRecord(
+    OpInfo(
         "attention",
         ops.attention,
         functional.scaled_dot_product_attention,
@@ -86,7 +89,7 @@ RECORDS = (
         flops=lambda sample: 4 * sample.args[0].numel() * sample.args[1].shape[-2],
         autocast="narrow",
     ),
-    OpRecord(
+    OpInfo(
         "linear_act",
         ops.linear_act,
         _linear_act,

@@ -1,11 +1,10 @@
-"""The op table: one record for each op, from which come its checks, tests and benchmarks."""
+"""The op table: one OpInfo for each op, from which come its checks, tests and benchmarks."""
 
-from sensorserve.ops.opinfo import elementwise, mlp, products, programs
-from sensorserve.ops.opinfo import normalization as rows
-from sensorserve.ops.opinfo.info import OpRecord
+from sensorserve.ops.opinfo import elementwise, mlp, normalization, products, programs
+from sensorserve.ops.opinfo.info import OpInfo
 
-OPS: dict[str, OpRecord] = {
+OPS: dict[str, OpInfo] = {
     record.name: record
-    for family in (elementwise, rows, products, mlp, programs)
+    for family in (elementwise, normalization, products, mlp, programs)
     for record in family.RECORDS
 }

@@ -1,6 +1,6 @@
 """Builds the expressions that `assemble` turns into a row program.
 
-A Value stands for some numbers in each row. Making one computes nothing and changes nothing.
+They are symbolic and immutable: building one computes nothing.
 """
 
 import itertools
@@ -14,12 +14,12 @@ from torch import Tensor
 from sensorserve.ops.activations import NO_ACTIVATION
 from sensorserve.ops.program.steps import Kind
 
-PerColumn = Tensor | float  # One number for each of a value's columns, or one for all.
+_PerColumn = Tensor | float  # One number for each of a value's columns, or one for all.
 
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """One step's result. A copy joins its sources, and one without sources is an input."""
+    """Stands for one step's result. A COPY concatenates its sources, or with none is an input."""
 
     kind: Kind
     sources: tuple["Value", ...]
@@ -31,17 +31,19 @@ class Expression:
 
 @dataclass(frozen=True)
 class Value:
-    """Some neighbouring columns of an expression."""
+    """Stands for a range of an expression's columns."""
 
     expression: Expression
     first: int
     width: int
 
     def columns(self, first: int, end: int) -> "Value":
+        """Returns the columns from `first` up to, but not including, `end`."""
         return Value(self.expression, self.first + first, end - first)
 
 
 def new_input(width: int) -> Value:
+    """Returns a new input of the program."""
     return _value(Kind.COPY, (), width)
 
 
@@ -52,6 +54,7 @@ def linear(x: Value, weight: Tensor, bias: Tensor | None) -> Value:
 
 
 def activate(x: Value, activation: int) -> Value:
+    """Applies the activation that has this code."""
     return Value(Expression(Kind.COPY, (x,), x.width, (), activation), 0, x.width)
 
 
@@ -59,30 +62,33 @@ def encode(
     x: Value,
     *,
     repeat: int = 1,
-    shift: PerColumn | None = None,
-    scale: PerColumn | None = None,
-    offset: PerColumn | None = None,
-    low: PerColumn | None = None,
-    high: PerColumn | None = None,
+    shift: _PerColumn | None = None,
+    scale: _PerColumn | None = None,
+    offset: _PerColumn | None = None,
+    low: _PerColumn | None = None,
+    high: _PerColumn | None = None,
 ) -> Value:
     """Repeats each column, and then gives clamp((x + shift) * scale + offset, low, high).
 
-    With all of these it is a piecewise-linear encoding. Adding -0 changes no number, not even -0.
+    That is a piecewise-linear encoding. -0 is the default, since adding it keeps -0.
     """
     width = x.width * repeat
-    given = (shift, -0.0), (scale, 1), (offset, -0.0), (low, -math.inf), (high, math.inf)
-    return _value(Kind.ENCODE, (x,), width, tuple(_row(c, width, usual) for c, usual in given))
+    pairs = (shift, -0.0), (scale, 1), (offset, -0.0), (low, -math.inf), (high, math.inf)
+    return _value(Kind.ENCODE, (x,), width, tuple(_row(c, width, default) for c, default in pairs))
 
 
 def add(x: Value, y: Value) -> Value:
+    """Returns x + y, for values of one width."""
     return _value(Kind.ADD, (x, y), x.width)
 
 
 def multiply(x: Value, y: Value) -> Value:
+    """Returns x * y, for values of one width."""
     return _value(Kind.MULTIPLY, (x, y), x.width)
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
+    """Returns the parts side by side."""
     width = sum(part.width for part in parts)
     return parts[0] if len(parts) == 1 else _value(Kind.COPY, tuple(parts), width)
 
@@ -93,11 +99,13 @@ def mean(x: Value, members: int) -> Value:
 
 
 def layer_norm(x: Value, weight: Tensor | None, bias: Tensor | None, eps: float) -> Value:
+    """Normalises x over its columns, then applies the weight and the bias."""
     constants = _row(weight, x.width, 1), _row(bias, x.width, 0), _row(eps, 1, 0)
     return _value(Kind.LAYER_NORM, (x,), x.width, constants)
 
 
 def softmax(x: Value) -> Value:
+    """Returns the softmax of x over its columns."""
     return _value(Kind.SOFTMAX, (x,), x.width)
 
 
@@ -107,9 +115,7 @@ def _value(
     return Value(Expression(kind, sources, width, constants), 0, width)
 
 
-def _row(given: PerColumn | None, width: int, usual: float) -> Tensor:
-    if isinstance(given, Tensor):
-        return given.detach().to("cpu", torch.float64).flatten().expand(width)
-    return torch.full(
-        (width,), usual if given is None else given, dtype=torch.float64, device="cpu"
-    )
+def _row(constant: _PerColumn | None, width: int, default: float) -> Tensor:
+    constant = default if constant is None else constant
+    row = torch.as_tensor(constant, dtype=torch.float64, device="cpu")
+    return row.detach().flatten().expand(width)

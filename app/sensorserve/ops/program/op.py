@@ -19,13 +19,15 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def reference(x: Tensor, constants: Tensor, steps: Sequence[int], inputs: int) -> Tensor:
+    """Computes `row_program` in plain PyTorch."""
     return run_unpacked(x, unpack(constants, steps), inputs)
 
 
 def run_unpacked(x: Tensor, steps: Iterable[tuple[Step, list[Tensor]]], inputs: int) -> Tensor:
+    """Runs steps from `unpack` in plain PyTorch."""
     written = [(0, inputs, x)]  # Each result, with its first slot and its width.
-    for step, own in steps:
-        y = _compute(step, written, own)
+    for step, constants in steps:
+        y = _compute(step, written, constants)
         if step.activation != NO_ACTIVATION:
             y = ACTIVATIONS[step.activation].function(y)
         written.append((step.target, step.width, y))
@@ -34,15 +36,15 @@ def run_unpacked(x: Tensor, steps: Iterable[tuple[Step, list[Tensor]]], inputs: 
 
 def _read(written: list[tuple[int, int, Tensor]], first: int, count: int) -> Tensor:
     """Returns what was last written to these slots."""
-    for age in reversed(range(len(written))):
-        start, width, values = written[age]
+    for index in reversed(range(len(written))):
+        start, width, values = written[index]
         low, high = max(first, start), min(first + count, start + width)
         if low < high:
             parts = [values if high - low == width else values[..., low - start : high - start]]
             if first < low:
-                parts.insert(0, _read(written[:age], first, low - first))
+                parts.insert(0, _read(written[:index], first, low - first))
             if high < first + count:
-                parts.append(_read(written[:age], high, first + count - high))
+                parts.append(_read(written[:index], high, first + count - high))
             return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
     raise RuntimeError(f"slot {first} is read before it is written")
 
@@ -84,12 +86,12 @@ def _backward(
     needs: Sequence[bool], grad: Tensor, x: Tensor, constants: Tensor, *rest: Any
 ) -> tuple[Tensor | None, ...]:
     """Differentiates the reference. Programs are for inference, so they have no backward kernel."""
-    wide, plain = x.to(constants.dtype).contiguous(), cast(Any, reference)
-    held = [] if needs[1] else [constants.contiguous()]
+    wide, forward = x.to(constants.dtype).contiguous(), cast(Any, reference)
+    fixed = [] if needs[1] else [constants.contiguous()]
     with torch.autocast(x.device.type, enabled=False):
-        varied = [wide] if held else [wide, constants.contiguous()]
-        found: Any = torch.func.vjp(lambda *tensors: plain(*tensors, *held, *rest), *varied)
-        x_grad, *others = found[1](grad.to(constants.dtype), create_graph=True)
+        varied = [wide] if fixed else [wide, constants.contiguous()]
+        vjp: Any = torch.func.vjp(lambda *tensors: forward(*tensors, *fixed, *rest), *varied)[1]
+        x_grad, *others = vjp(grad.to(constants.dtype), create_graph=True)
     return x_grad.to(x.dtype), *others
 
 

@@ -1,4 +1,4 @@
-"""A row program as the kernels take it: integers for the steps, and one tensor of constants."""
+"""Encodes a row program for the kernels: integers for the steps, and one tensor of constants."""
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
@@ -16,6 +16,8 @@ PANEL = 16
 
 
 class Kind(IntEnum):
+    """Says what a step computes."""
+
     COPY = 0
     LINEAR = 1
     ENCODE = 2
@@ -41,6 +43,7 @@ class Step(NamedTuple):
     width: int
 
     def constant_shapes(self) -> list[tuple[int, ...]]:
+        """Returns the shapes of the step's constants, as they are packed."""
         if self.kind == Kind.LINEAR:
             return [(padded(self.width) // PANEL, self.inputs, PANEL), (self.width,)]
         if self.kind == Kind.LAYER_NORM:
@@ -48,11 +51,12 @@ class Step(NamedTuple):
         return [(self.width,)] * 5 if self.kind == Kind.ENCODE else []
 
     def constant_count(self) -> int:
+        """Returns how many packed constants the step takes, padding included."""
         return padded(sum(map(prod, self.constant_shapes())))
 
 
 class Program(NamedTuple):
-    """The arguments of `row_program` that follow x."""
+    """Holds the arguments of `row_program` that follow x."""
 
     constants: Tensor
     steps: list[int]
@@ -60,14 +64,17 @@ class Program(NamedTuple):
 
     @property
     def outputs(self) -> int:
+        """The width of the result, which is the last field of the last step."""
         return self.steps[-1]
 
 
 def padded(count: int) -> int:
+    """Rounds up to a whole number of panels."""
     return (count + PANEL - 1) // PANEL * PANEL
 
 
 def read_steps(fields: Sequence[int]) -> list[Step]:
+    """Groups a program's integers into steps."""
     size = len(Step._fields)
     return [Step(*fields[first : first + size]) for first in range(0, len(fields), size)]
 
@@ -79,20 +86,20 @@ def pack(steps: Sequence[tuple[Step, Sequence[Tensor]]], inputs: int) -> Program
         if step.kind == Kind.LINEAR:
             weight = functional.pad(constants[0], (0, 0, 0, padded(step.width) - step.width))
             constants = [weight.reshape(-1, PANEL, step.inputs).mT, constants[1]]
-        parts += [each.flatten() for each in constants]
+        parts += [tensor.flatten() for tensor in constants]
         parts.append(parts[0].new_zeros(step.constant_count() - sum(map(Tensor.numel, constants))))
     return Program(torch.cat(parts), [int(field) for step, _ in steps for field in step], inputs)
 
 
 def unpack(constants: Tensor, fields: Sequence[int]) -> Iterator[tuple[Step, list[Tensor]]]:
-    """Undoes `pack`."""
+    """Yields each step with its constants, as `pack` took them."""
     first = 0
     for step in read_steps(fields):
-        own, at = [], first
+        tensors, offset = [], first
         for shape in step.constant_shapes():
-            own.append(constants[at : at + prod(shape)].reshape(shape))
-            at += prod(shape)
+            tensors.append(constants[offset : offset + prod(shape)].reshape(shape))
+            offset += prod(shape)
         if step.kind == Kind.LINEAR:
-            own[0] = own[0].transpose(1, 2).reshape(-1, step.inputs)[: step.width]
+            tensors[0] = tensors[0].transpose(1, 2).reshape(-1, step.inputs)[: step.width]
         first += step.constant_count()
-        yield step, own
+        yield step, tensors

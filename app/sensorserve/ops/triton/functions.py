@@ -1,4 +1,4 @@
-"""The Triton kernels as `torch.ops.sensorserve_triton.*`, behind the public ops' signatures."""
+"""Defines `torch.ops.sensorserve_triton.*`, behind the signatures of the public ops."""
 
 from math import prod
 from typing import Any
@@ -6,35 +6,39 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.library import triton_op
 
 from sensorserve.ops.activations import NO_ACTIVATION, activation_code
 from sensorserve.ops.matmul import LINEAR_ACT, check_linear
 from sensorserve.ops.sums import sum_to
 from sensorserve.ops.triton import kernels
+from sensorserve.torch_internals import is_fake
 
 # With TRITON_INTERPRET=1 the kernels run on the CPU, on tensors of any device.
 INTERPRETED = not isinstance(kernels.linear_kernel, triton.JITFunction)
 # torch 2.11 refuses to wrap an interpreted kernel.
-wrap_triton: Any = (lambda kernel: kernel) if INTERPRETED else torch.library.wrap_triton
-BLOCK, TILE, DEPTH = 1024, 64, 32
+_wrap: Any = (lambda kernel: kernel) if INTERPRETED else torch.library.wrap_triton
+_BLOCK, _TILE, _DEPTH = 1024, 64, 32
 
 
 def relu(x: Tensor) -> Any:
+    """Runs `ops.relu` on Triton."""
     return _activation(x, activation_code("relu"), 1.0)
 
 
 def elu(x: Tensor, alpha: float = 1.0) -> Any:
+    """Runs `ops.elu` on Triton."""
     return _activation(x, activation_code("elu"), alpha)
 
 
 def silu(x: Tensor) -> Any:
+    """Runs `ops.silu` on Triton."""
     return _activation(x, activation_code("silu"), 1.0)
 
 
 def linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Any:
-    if activation not in ("relu", "elu", "silu"):  # The Triton kernels know no others.
+    """Runs `ops.linear_act` on Triton, or natively for an activation that it lacks."""
+    if activation not in ("relu", "elu", "silu"):
         return LINEAR_ACT(x, weight, bias, activation_code(activation))
     check_linear(x, weight, bias)
     rows = x.reshape(prod(x.shape[:-1]), x.shape[-1])
@@ -54,8 +58,8 @@ def _device_guard(x: Tensor) -> Any:
 def _activation(x: Tensor, code: int, alpha: float) -> Tensor:
     y, count = x.new_empty(x.shape), x.numel()
     with _device_guard(x):
-        grid = (triton.cdiv(count, BLOCK),)
-        wrap_triton(kernels.activation_kernel)[grid](x.contiguous(), y, count, alpha, code, BLOCK)
+        grid = (triton.cdiv(count, _BLOCK),)
+        _wrap(kernels.activation_kernel)[grid](x.contiguous(), y, count, alpha, code, _BLOCK)
     return y
 
 
@@ -63,8 +67,8 @@ def _activation(x: Tensor, code: int, alpha: float) -> Tensor:
 def _activation_backward(grad: Tensor, x: Tensor, code: int, alpha: float) -> Tensor:
     x_grad, count = x.new_empty(x.shape), x.numel()
     with _device_guard(x):
-        wrap_triton(kernels.activation_backward_kernel)[(triton.cdiv(count, BLOCK),)](
-            grad.contiguous(), x.contiguous(), x_grad, count, alpha, code, BLOCK
+        _wrap(kernels.activation_backward_kernel)[(triton.cdiv(count, _BLOCK),)](
+            grad.contiguous(), x.contiguous(), x_grad, count, alpha, code, _BLOCK
         )
     return x_grad
 
@@ -76,19 +80,17 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, code: int) -> Tensor
     tensors = (x, weight, weight if bias is None else bias.contiguous(), y)
     layout = (rows, outputs, inputs, *x.stride(), *weight.stride())
     with _device_guard(x):
-        grid = (triton.cdiv(rows, TILE) * triton.cdiv(outputs, TILE),)
-        wrap_triton(kernels.linear_kernel)[grid](
-            *tensors, *layout, bias is not None, code, TILE, DEPTH
-        )
+        grid = (triton.cdiv(rows, _TILE) * triton.cdiv(outputs, _TILE),)
+        _wrap(kernels.linear_kernel)[grid](*tensors, *layout, bias is not None, code, _TILE, _DEPTH)
     return y
 
 
-def _keep_activation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_activation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, *ctx.options = inputs
     ctx.save_for_backward(x)
 
 
-def _keep_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, ctx.code = inputs
     ctx.save_for_backward(*tensors)
 
@@ -112,7 +114,7 @@ def _no_second_derivative(*_: Any) -> None:
 
 _activation.register_autograd(
     lambda ctx, grad: (_activation_backward(grad, *ctx.saved_tensors, *ctx.options), None, None),
-    setup_context=_keep_activation,
+    setup_context=_save_activation,
 )
 _activation_backward.register_autograd(_no_second_derivative)
-_linear.register_autograd(_linear_gradients, setup_context=_keep_linear)
+_linear.register_autograd(_linear_gradients, setup_context=_save_linear)

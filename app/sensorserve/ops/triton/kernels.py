@@ -38,9 +38,10 @@ def activation_kernel(
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(x + at, mask=at < count, other=0).to(tl.float32)
-    tl.store(y + at, _activate(values, alpha, ACTIVATION), mask=at < count)
+    """Applies the activation to one block of x."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + offsets, mask=offsets < count, other=0).to(tl.float32)
+    tl.store(y + offsets, _activate(values, alpha, ACTIVATION), mask=offsets < count)
 
 
 @triton.jit
@@ -53,19 +54,19 @@ def activation_backward_kernel(
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    slope = tl.load(grad + at, mask=at < count, other=0).to(tl.float32)
-    values = tl.load(x + at, mask=at < count, other=0).to(tl.float32)
+    """Computes one block of the gradient of ReLU, ELU or SiLU."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    slope = tl.load(grad + offsets, mask=offsets < count, other=0).to(tl.float32)
+    values = tl.load(x + offsets, mask=offsets < count, other=0).to(tl.float32)
     if ACTIVATION == 0:
         slope = tl.where(values <= 0, 0.0, slope)
     elif ACTIVATION == 1:
-        slope = tl.where(
-            values > 0, slope, slope * alpha * tl.exp(tl.where(values > 0, 0.0, values))
-        )
+        negative = tl.where(values > 0, 0.0, values)
+        slope = tl.where(values > 0, slope, slope * alpha * tl.exp(negative))
     else:
         sigmoid = tl.sigmoid(values)
         slope = slope * sigmoid * (1 + values * (1 - sigmoid))
-    tl.store(x_grad + at, slope, mask=at < count)
+    tl.store(x_grad + offsets, slope, mask=offsets < count)
 
 
 @triton.jit
@@ -96,10 +97,9 @@ def linear_kernel(
         in_x = (i[:, None] < rows) & (k[None, :] < inputs)
         in_weight = (k[:, None] < inputs) & (j[None, :] < outputs)
         left = tl.load(x + i[:, None] * x_row + k[None, :] * x_column, mask=in_x, other=0)
-        at = k[:, None] * weight_column + j[None, :] * weight_row
-        sums = tl.dot(
-            left, tl.load(weight + at, mask=in_weight, other=0), sums, input_precision="ieee"
-        )
+        offsets = k[:, None] * weight_column + j[None, :] * weight_row
+        right = tl.load(weight + offsets, mask=in_weight, other=0)
+        sums = tl.dot(left, right, sums, input_precision="ieee")
     if HAS_BIAS:
         sums += tl.load(bias + j, mask=j < outputs, other=0).to(tl.float32)[None, :]
     in_y = (i[:, None] < rows) & (j[None, :] < outputs)
@@ -131,6 +131,7 @@ def mlp_kernel(
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """Takes one block of rows through every layer."""
     i = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     k = tl.arange(0, FIRST)[None, :]
     values = tl.load(x + i * X_WIDTH + k, mask=(i < rows) & (k < INPUTS), other=0)
