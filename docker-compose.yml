@@ -43,7 +43,7 @@ services:
     profiles: [cpu]
     command: [sensorserve, serve, --host, 0.0.0.0, --device, cpu]
 
-  # The simulated plant. Its model and its record last as long as this container does.
+  # The simulated plant. Its model and its prediction log last as long as this container does.
   plant-api:
     <<: *service
     build: *cpu-image

@@ -16,7 +16,8 @@ from pathlib import Path
 import httpx
 
 ROOT = Path(__file__).parents[1]
-SCRIPT = """
+JSON = {"Content-Type": "application/json"}
+WRK_SCRIPT = """
 wrk.method = "POST"
 wrk.body = io.open("body", "rb"):read("*a")
 %s
@@ -31,6 +32,8 @@ end
 
 @dataclass(frozen=True)
 class Result:
+    """One load test's requests a second, latencies and failed requests."""
+
     rate: float
     median_ms: float
     p99_ms: float
@@ -39,28 +42,32 @@ class Result:
 
 @dataclass(frozen=True)
 class Running:
+    """A server that `serve` has started, with a client for it."""
+
     process: subprocess.Popen
     client: httpx.Client
     folder: Path
 
     def signal(self, number: int) -> None:
+        """Sends a signal to the server's own process group."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
 
     def load(
         self, body: bytes, connections: int, seconds: int, route: str = "/predict", **headers: str
     ) -> Result:
+        """Posts the body repeatedly with wrk, over this many connections."""
         wrk = shutil.which("wrk") or sys.exit("wrk is not installed")
         lines = [f'wrk.headers["{k}"] = "{v}"' for k, v in (JSON | headers).items()]
         (self.folder / "body").write_bytes(body)
-        (self.folder / "load.lua").write_text(SCRIPT % "\n".join(lines))
+        (self.folder / "load.lua").write_text(WRK_SCRIPT % "\n".join(lines))
         flags = f"-t1 -c{connections} -d{seconds}s --timeout 10s -s load.lua".split()
         url = str(self.client.base_url.join(route))
         output = subprocess.check_output([wrk, *flags, url], cwd=self.folder, text=True)
         return Result(*json.loads(output.splitlines()[-1]))
 
     def load_apart(self, body: bytes, connections: int, seconds: int) -> Result:
-        """Writes each request's headers and body separately."""
+        """Posts the body repeatedly, and writes each request's headers and body separately."""
         if not (program := self.folder / "load_apart").exists():
             source = Path(__file__).with_name("load_apart.cpp")
             subprocess.run(["c++", "-std=c++17", "-O2", source, "-o", program], check=True)
@@ -70,12 +77,9 @@ class Running:
         return Result(*json.loads(subprocess.check_output([program, *numbers, headers, body])))
 
 
-JSON = {"Content-Type": "application/json"}
-
-
 @contextlib.contextmanager
 def serve(command: str, folder: Path, **env: object) -> Iterator[Running]:
-    """`command` follows `python -m`, and has {port} in it. Yields once the port is open."""
+    """Runs `python -m COMMAND`, with a free port for {port}. Yields once the port is open."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

@@ -1,4 +1,4 @@
-"""What lab values cost /predict: a server with a correction beside one that has none.
+"""Measures what a correction costs /predict, against a server that has no lab values.
 
 The difference is smaller than a machine's noise, so both run at once on one core, and share it.
 """
@@ -24,12 +24,12 @@ ROUNDS, SECONDS = 7, 2
 
 
 def rate(server: Running, rows: int, connections: int) -> float:
-    """Requests for each second of the server's own CPU time."""
+    """Returns the requests served for each second of the server's own CPU time."""
     process = psutil.Process(server.process.pid)
     before = sum(process.cpu_times()[:2])
-    found = server.load(body(rows), connections, SECONDS)
-    assert not found.failed
-    return found.rate * SECONDS / (sum(process.cpu_times()[:2]) - before)
+    result = server.load(body(rows), connections, SECONDS)
+    assert not result.failed
+    return result.rate * SECONDS / (sum(process.cpu_times()[:2]) - before)
 
 
 def side_by_side(label: str, plain: Running, other: Running) -> None:
@@ -44,7 +44,7 @@ def side_by_side(label: str, plain: Running, other: Running) -> None:
         for rows, connections, _ in (case for case in CASES if not case.apart):
             measure = partial(rate, rows=rows, connections=connections)
             pairs = [list(pool.map(measure, servers)) for _ in range(ROUNDS)]
-            ratios = [ours / theirs for theirs, ours in pairs]
+            ratios = [other_rate / plain_rate for plain_rate, other_rate in pairs]
             spread = f"{min(ratios):.0%} to {max(ratios):.0%}"
             case = f"{rows:,} row(s), {connections} connection(s)"
             print(f"{label}, {case}: {statistics.median(ratios):.1%} ({spread})")
@@ -52,6 +52,7 @@ def side_by_side(label: str, plain: Running, other: Running) -> None:
 
 
 def with_lab_values(label: str, *flags: str) -> None:
+    """Starts two servers, gives one of them lab values, and compares their throughput."""
     rows = np.loadtxt(files(2013)[0], delimiter=",", skiprows=1)[::24].tolist()
     with ExitStack() as stack:
         folders = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2)]
@@ -66,6 +67,7 @@ def with_lab_values(label: str, *flags: str) -> None:
 
 
 def main() -> None:
+    """Measures a plain offset, and then a correction by operating point."""
     with_lab_values("With a plain offset")
     with tempfile.TemporaryDirectory() as models:
         train(models, "turbine", files(2011, 2012))

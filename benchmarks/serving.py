@@ -1,4 +1,4 @@
-"""Requests a second beside other servers, in turns. The ones that wait are paused."""
+"""Compares requests a second with other servers'. They take turns, and the others are paused."""
 
 import argparse
 import json
@@ -44,6 +44,8 @@ MODEL = read_model(bundle.MODELS / "turbine/1.safetensors")
 
 
 class Case(NamedTuple):
+    """One kind of load: the rows in a request, and the number of connections."""
+
     rows: int
     connections: int
     apart: bool = False  # Whether the headers and the body are written separately.
@@ -56,22 +58,25 @@ CASES = (Case(1, 1), Case(1, 64), Case(1, 64, apart=True), Case(1000, 8))
 
 
 def readings(rows: int) -> np.ndarray:
+    """Returns typical rows for the shipped model, the same on every call."""
     mean, scale = scaling(MODEL.card.inputs)
     return (mean + scale * np.random.default_rng(0).uniform(-0.5, 0.5, (rows, 9))).round(3)
 
 
 def body(rows: int) -> bytes:
+    """Returns a /predict request with this many rows."""
     return json.dumps({"features": readings(rows).tolist()}).encode()
 
 
-def export(folder: Path) -> None:
+def export_for_peers(folder: Path) -> None:
+    """Writes the shipped model in the formats that the other servers load."""
     np.savez(folder / "scaling.npz", *scaling(MODEL.card.inputs), *scaling(MODEL.card.outputs))
     torch.save(stock_layers(MODEL.network.regressor), folder / "network.pt")
     (folder / "network.onnx").write_bytes(onnx_graph(MODEL.network.regressor))
 
 
-def check(server: Running) -> None:
-    """Waits until it answers, and compares its answers with plain PyTorch's."""
+def check_predictions(server: Running) -> None:
+    """Waits until the server responds, and compares its predictions with plain PyTorch's."""
     (mean, scale), (output_mean, output_scale) = map(
         scaling, (MODEL.card.inputs, MODEL.card.outputs)
     )
@@ -82,16 +87,17 @@ def check(server: Running) -> None:
             ).is_success:
                 break
             time.sleep(0.5)
-        found = reply.raise_for_status().json()
+        predictions = reply.raise_for_status().json()
         x = torch.from_numpy((readings(rows) - mean) / scale).float()
         expected = (
             stock_layers(MODEL.network.regressor)(x).detach().numpy() * output_scale + output_mean
         )
-        found = found["predictions"] if isinstance(found, dict) else found
-        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+        predictions = predictions["predictions"] if isinstance(predictions, dict) else predictions
+        np.testing.assert_allclose(predictions, expected, rtol=1e-4, atol=1e-4)
 
 
-def race(servers: dict[tuple[str, int], Running], rounds: int, seconds: int) -> None:
+def compare_servers(servers: dict[tuple[str, int], Running], rounds: int, seconds: int) -> None:
+    """Loads each server in turn with every case, and prints the table of median rates."""
     results: dict[tuple, list[Result]] = {}
     for _ in range(rounds):
         for key, server in servers.items():
@@ -106,45 +112,50 @@ def race(servers: dict[tuple[str, int], Running], rounds: int, seconds: int) -> 
     print(f"| Server | Workers | {cases} | Median and p99 at 64, ms | Failed |\n|{' --- |' * 8}")
     for key in servers:
         runs = [results[key, case] for case in CASES]
-        rates = " | ".join(f"{statistics.median(r.rate for r in each):,.0f}" for each in runs)
+        rates = " | ".join(f"{statistics.median(r.rate for r in run):,.0f}" for run in runs)
         median = statistics.median(r.median_ms for r in runs[1])
         p99 = statistics.median(r.p99_ms for r in runs[1])
-        failed = sum(r.failed for each in runs for r in each)
+        failed = sum(r.failed for run in runs for r in run)
         print(f"| {key[0]} | {key[1]} | {rates} | {median:.1f}, {p99:.1f} | {failed} |")
     for name, case in product((OURS, UNDER_UVICORN), CASES):
         if {(name, 1), (BASELINE, 1)} <= servers.keys():
             pairs = zip(results[(name, 1), case], results[(BASELINE, 1), case], strict=True)
-            print(f"{name} against {BASELINE}, {case}: {ratios(pairs)}")
+            print(f"{name} against {BASELINE}, {case}: {describe_ratios(pairs)}")
 
 
-def ratios(pairs: Iterable[tuple[Result, Result]]) -> str:
-    """Describes the ratios of the rates, round by round."""
-    found = [first.rate / second.rate for first, second in pairs]
-    return f"{statistics.median(found):.2f} times ({min(found):.2f} to {max(found):.2f})"
+def describe_ratios(pairs: Iterable[tuple[Result, Result]]) -> str:
+    """Returns the median and the range of the rates' ratios, taken round by round."""
+    ratios = [first.rate / second.rate for first, second in pairs]
+    return f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def named_rows(server: Running, rounds: int, seconds: int) -> None:
+def time_named_rows(server: Running, rounds: int, seconds: int) -> None:
+    """Prints how much longer rows take by name than by position."""
     names = [column.name for column in MODEL.card.inputs]
     rows = [dict(zip(names, row, strict=True)) for row in readings(1000).tolist()]
     bodies = body(1000), json.dumps({"features": rows}).encode()
-    pairs = [tuple(server.load(each, 8, seconds) for each in bodies) for _ in range(rounds)]
+    pairs = [tuple(server.load(text, 8, seconds) for text in bodies) for _ in range(rounds)]
     failed = sum(result.failed for pair in pairs for result in pair)
-    print(f"1,000 rows by name take as long as by position: {ratios(pairs)}, {failed} failed")
+    print(
+        f"1,000 rows by name take as long as by position: {describe_ratios(pairs)}, {failed} failed"
+    )
 
 
-def binary_tensors(server: Running, seconds: int) -> None:
+def time_binary_tensors(server: Running, seconds: int) -> None:
+    """Prints the rows a second that binary /v2 tensors reach."""
     for rows in (1000, 8192):
         data = readings(rows).astype("<f4").tobytes()
         tensor = {"name": "features", "datatype": "FP32", "shape": [rows, 9]}
         inputs = [tensor | {"parameters": {"binary_data_size": len(data)}}]
         text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
         header = {"Inference-Header-Content-Length": str(len(text))}
-        found = server.load(text + data, 8, seconds, "/v2/models/turbine/infer", **header)
-        rate = found.rate * rows / 1e6
-        print(f"Binary tensors of {rows:,} rows: {rate:.2f} million rows/s, {found.failed} failed")
+        result = server.load(text + data, 8, seconds, "/v2/models/turbine/infer", **header)
+        rate = result.rate * rows / 1e6
+        print(f"Binary tensors of {rows:,} rows: {rate:.2f} million rows/s, {result.failed} failed")
 
 
-def during_diagnostics(server: Running, seconds: int) -> None:
+def time_during_diagnostics(server: Running, seconds: int) -> None:
+    """Prints the share of the throughput that is left while the diagnostics run."""
     quiet = server.load(body(1), 64, seconds)
     with ThreadPoolExecutor(1) as pool:
         rerun = pool.submit(server.client.post, "/health/ops")
@@ -155,6 +166,7 @@ def during_diagnostics(server: Running, seconds: int) -> None:
 
 
 def main() -> None:
+    """Starts the chosen servers, and runs every measurement."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", nargs="*", default=[""], help="parts of their names")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
@@ -164,7 +176,7 @@ def main() -> None:
     names = [name for name in SERVERS if OURS in name or any(p in name for p in options.peers)]
     with ExitStack() as stack:
         folder, servers = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
-        export(folder)
+        export_for_peers(folder)
         env = {"PEER_FOLDER": folder, "BENTOML_HOME": folder, "BENTOML_DO_NOT_TRACK": True}
         for name, count in ((name, count) for name in names for count in options.workers):
             if name == UNDER_UVICORN and count > 1:
@@ -178,17 +190,17 @@ def main() -> None:
                 **env,
             )
             server = servers[name, count] = stack.enter_context(starting)
-            check(server)
+            check_predictions(server)
             if OURS in name:
                 assert server.client.get("/health/ops").json()["status"] == "ok"
             server.load(body(1), 64, 2)  # A warm-up, which also lets the other workers start.
             server.signal(signal.SIGSTOP)
-        race(servers, options.rounds, options.seconds)
+        compare_servers(servers, options.rounds, options.seconds)
         ours = servers[OURS, options.workers[0]]
         ours.signal(signal.SIGCONT)
-        named_rows(ours, options.rounds, options.seconds)
-        binary_tensors(ours, options.seconds)
-        during_diagnostics(ours, options.seconds)
+        time_named_rows(ours, options.rounds, options.seconds)
+        time_binary_tensors(ours, options.seconds)
+        time_during_diagnostics(ours, options.seconds)
 
 
 if __name__ == "__main__":

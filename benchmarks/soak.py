@@ -1,4 +1,4 @@
-"""500,000 requests and 20 diagnostics runs. It fails if memory grows after the warm-up."""
+"""Checks for leaks, over 500,000 requests and 20 diagnostics runs."""
 
 import sys
 import tempfile
@@ -14,6 +14,7 @@ REQUESTS, RUNS, ALLOWED_MEGABYTES = 500_000, 20, 5
 
 
 def main() -> None:
+    """Exits with 1 if the server's memory grows after the warm-up."""
     command = "sensorserve serve --port {port}"
     with tempfile.TemporaryDirectory() as folder, serve(command, Path(folder)) as server:
         server.client.get("/health/ops").raise_for_status()

@@ -1,4 +1,4 @@
-"""How evenly two workers share a burst of connections, under our supervisor and under uvicorn's."""
+"""Measures how evenly two workers share connections, under our supervisor and under uvicorn's."""
 
 import re
 import socket
@@ -19,18 +19,19 @@ CONNECTIONS, BURSTS = 64, 100
 
 
 def burst(port: int) -> Counter[bytes]:
-    """Counts each worker's connections, by the first part of its request ids."""
+    """Opens connections at once, and counts each worker's by the prefix of its request ids."""
     with ExitStack() as stack:
         address = "127.0.0.1", port
         opened = [
             stack.enter_context(socket.create_connection(address)) for _ in range(CONNECTIONS)
         ]
-        for each in opened:
-            each.sendall(b"HEAD /health/live HTTP/1.1\r\nHost: x\r\n\r\n")
-        return Counter(re.search(rb"x-request-id: (\w+)", each.recv(4096))[1] for each in opened)
+        for sock in opened:
+            sock.sendall(b"HEAD /health/live HTTP/1.1\r\nHost: x\r\n\r\n")
+        return Counter(re.search(rb"x-request-id: (\w+)", sock.recv(4096))[1] for sock in opened)
 
 
 def main() -> None:
+    """Prints the busier worker's share under each supervisor."""
     for name, command in SUPERVISORS.items():
         with tempfile.TemporaryDirectory() as folder, serve(command, Path(folder)) as server:
             port = server.client.base_url.port
@@ -39,8 +40,10 @@ def main() -> None:
             for _ in range(20):  # Until no worker's diagnostics are still running.
                 server.client.get("/health/ops", headers={"Connection": "close"})
             busier = [max(burst(port).values()) for _ in range(BURSTS)]
-            usual, worst = statistics.median(busier), max(busier)
-            print(f"{name}: the busier worker has {usual:g} of {CONNECTIONS}, and at worst {worst}")
+            median, worst = statistics.median(busier), max(busier)
+            print(
+                f"{name}: the busier worker has {median:g} of {CONNECTIONS}, and at worst {worst}"
+            )
 
 
 if __name__ == "__main__":

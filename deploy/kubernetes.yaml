@@ -15,7 +15,7 @@ spec:
     metadata:
       labels: { app: sensorserve }
     spec:
-      enableServiceLinks: false # Else the Service below would set SENSORSERVE_PORT to a URL.
+      enableServiceLinks: false # Otherwise the Service below would set SENSORSERVE_PORT to a URL.
       terminationGracePeriodSeconds: 45
       securityContext: { runAsNonRoot: true, runAsUser: 10001 }
       tolerations:

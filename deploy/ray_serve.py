@@ -8,6 +8,7 @@ from ray import serve
 
 
 def build() -> FastAPI:
+    """Imports the application, which each replica does for itself."""
     from sensorserve.main import app
 
     return app
@@ -16,8 +17,10 @@ def build() -> FastAPI:
 @serve.deployment(num_replicas=2, max_ongoing_requests=256, ray_actor_options={"num_cpus": 1})
 @serve.ingress(build)
 class SensorServe:
+    """One replica of the service."""
+
     def check_health(self) -> None:
-        """Ray replaces a replica whose device has failed."""
+        """Raises if the device has failed, so that Ray replaces the replica."""
         build().state.service.require_live()
 
 

@@ -1,4 +1,4 @@
-"""`uvicorn sensorserve.main:app`, configured by the SENSORSERVE_* variables."""
+"""The ASGI application for `uvicorn sensorserve.main:app`, set up by SENSORSERVE_* variables."""
 
 from sensorserve.api.app import App
 from sensorserve.settings import read_settings

@@ -1,7 +1,4 @@
-"""The service's settings. Each is the variable SENSORSERVE_<NAME>.
-
-The kernel libraries' variables are read in `extension/`, since they also apply without the service.
-"""
+"""The service's settings. The kernel libraries' own variables are read in `extension/`."""
 
 import re
 from pathlib import Path
@@ -12,10 +9,12 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sensorserve.errors import SensorserveError
 
-DRAIN_SECONDS = 30
+DRAIN_SECONDS = 30  # How long requests in progress get to finish at shutdown.
 
 
 class Settings(BaseSettings):
+    """Holds each variable SENSORSERVE_<NAME>. docs/running.md describes them."""
+
     model_config = SettingsConfigDict(env_prefix="SENSORSERVE_", env_ignore_empty=True)
 
     host: str = "127.0.0.1"
@@ -50,6 +49,7 @@ class Settings(BaseSettings):
 
 
 def read_settings() -> Settings:
+    """Reads the settings from the environment, or raises an error that names the bad variable."""
     try:
         return Settings()
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Rival servers. Each takes {"features": rows} at /predict and answers {"predictions": rows}.
+"""Servers to compare with. Each takes {"features": rows} and returns {"predictions": rows}.
 
 They run the shipped network, and all but one use ONNX Runtime, its fastest stock engine. They do
 no range checks, and compute no quality.
@@ -16,6 +16,7 @@ PORT = int(os.environ.get("PEER_PORT", "8000"))
 
 
 def load(engine: str = "onnx") -> Predict:
+    """Returns a function that scales rows and runs the network, on `onnx` or on `torch`."""
     folder = Path(os.environ["PEER_FOLDER"])
     mean, scale, output_mean, output_scale = np.load(folder / "scaling.npz").values()
     if engine == "torch":
@@ -46,9 +47,9 @@ def load(engine: str = "onnx") -> Predict:
 
 
 def predict_together(predict: Predict, requests: list[list[list[float]]]) -> list[dict]:
-    """One call for a batch of requests."""
-    answers, first, replies = predict([row for rows in requests for row in rows]), 0, []
+    """Predicts for a batch of requests in one call, and returns a response for each."""
+    predictions, first, responses = predict([row for rows in requests for row in rows]), 0, []
     for rows in requests:
-        replies.append({"predictions": answers[first : first + len(rows)]})
+        responses.append({"predictions": predictions[first : first + len(rows)]})
         first += len(rows)
-    return replies
+    return responses

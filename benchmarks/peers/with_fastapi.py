@@ -1,4 +1,4 @@
-"""pydantic in and out, on uvloop and httptools. The route is async, which is faster here."""
+"""FastAPI with Pydantic bodies, on uvloop and httptools. An async route is faster here."""
 
 import os
 
@@ -10,14 +10,19 @@ from benchmarks.peers import load
 app, run = FastAPI(), load(os.environ["PEER_ENGINE"])
 
 
-class Question(BaseModel):
+class PredictRequest(BaseModel):
+    """Rows of readings."""
+
     features: list[list[float]]
 
 
-class Answer(BaseModel):
+class PredictResponse(BaseModel):
+    """A prediction for each row."""
+
     predictions: list[list[float]]
 
 
 @app.post("/predict")
-async def predict(question: Question) -> Answer:
-    return Answer(predictions=run(question.features))
+async def predict(request: PredictRequest) -> PredictResponse:
+    """Predicts for one request, with no batching."""
+    return PredictResponse(predictions=run(request.features))

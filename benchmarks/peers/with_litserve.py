@@ -1,4 +1,4 @@
-"""Batching with a short wait, and the fast queue."""
+"""LitServe with a short batching wait, and its fast queue."""
 
 import litserve
 
@@ -6,16 +6,22 @@ from benchmarks.peers import PORT, WORKERS, load, predict_together
 
 
 class Api(litserve.LitAPI):
+    """Serves the network on ONNX Runtime."""
+
     def setup(self, device: str) -> None:
+        """Loads the network."""
         self.run = load()
 
     def decode_request(self, request: dict) -> list:
+        """Returns a request's rows."""
         return request["features"]
 
     def batch(self, inputs: list) -> list:
+        """Leaves the batch as a list, since requests differ in length."""
         return inputs
 
     def predict(self, inputs: list) -> list[dict]:
+        """Predicts for a batch of requests."""
         return predict_together(self.run, inputs)
 
 

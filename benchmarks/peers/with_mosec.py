@@ -1,4 +1,4 @@
-"""Dynamic batching, with the shortest wait that it offers."""
+"""mosec with dynamic batching, and the shortest wait that it offers."""
 
 from mosec import Server, Worker
 
@@ -6,12 +6,15 @@ from benchmarks.peers import WORKERS, load, predict_together
 
 
 class Inference(Worker):
+    """Serves the network on ONNX Runtime."""
+
     def __init__(self) -> None:
         super().__init__()
         self.predict = load()
 
     def forward(self, data: list[dict]) -> list[dict]:
-        return predict_together(self.predict, [each["features"] for each in data])
+        """Predicts for a batch of requests."""
+        return predict_together(self.predict, [request["features"] for request in data])
 
 
 if __name__ == "__main__":

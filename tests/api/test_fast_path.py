@@ -171,7 +171,7 @@ def test_the_docs_send_a_request_offline_with_a_key_and_behind_a_proxy(locked):
             page.get_by_role("button", name="Execute").click()
         assert sent.value.json()["quality"] == ["good"]
         page.goto(f"{url}/redoc")
-        page.get_by_text("Predicts with the current version of the default model.").wait_for()
+        page.get_by_text("Predicts with the live version of the default model.").wait_for()
 
 
 def test_plain_uvicorn_names_an_offer_to_upgrade(plain_uvicorn):

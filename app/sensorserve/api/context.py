@@ -1,7 +1,4 @@
-"""What a route needs to serve one request: the service, and the body within the limits.
-
-Tells a route's own path from the prefix that a proxy or a host application puts before it.
-"""
+"""A request's service, path and body, with the limits on the body's size and upload time."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -19,13 +16,17 @@ from sensorserve.serving.admission import Reservation
 from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 
-SCOPE_KEY = "sensorserve"  # RequestMiddleware puts the service and the request's Reservation there.
-MODEL_KEY = "sensorserve.model"  # The version that a prediction request has reached.
-
-Result = TypeVar("Result")
+SCOPE_KEY = "sensorserve"  # In an ASGI scope: the service, and the request's Reservation.
+MODEL_KEY = "sensorserve.model"  # In an ASGI scope: the version that serves a prediction.
+_DROPPED_BODY = (
+    "The body is empty, because plain uvicorn drops it when the client offers an HTTP/2 upgrade. "
+    "Use HTTP/1.1 with no Upgrade header, or run `sensorserve serve`"
+)
+_T = TypeVar("_T")
 
 
 def not_started() -> HTTPException:
+    """Returns the error for a request that arrives before the application's start-up has run."""
     return HTTPException(
         503,
         "sensorserve's start-up has not run. Inside another application, add it with "
@@ -34,28 +35,29 @@ def not_started() -> HTTPException:
 
 
 def upload_too_slow(seconds: float) -> TooSlowError:
+    """Returns the error for a body that did not arrive in time."""
     return TooSlowError(f"The body did not arrive within the limit of {seconds:g} s.")
 
 
 async def receive_body(
-    receive: Receive, held: Reservation, settings: Settings, limit: int = LARGE_BYTES
+    receive: Receive, reservation: Reservation, settings: Settings, limit: int = LARGE_BYTES
 ) -> bytes:
-    """Gathers a body within the limits on its size, its time and the worker's memory."""
-    task, body, late = asyncio.current_task(), bytearray(), []
+    """Reads a whole body, within the limits on its size, upload time and the worker's memory."""
+    task, body, fired = asyncio.current_task(), bytearray(), []
     assert task is not None
-    # This does the work of asyncio.timeout, which would cost a small request a twentieth more.
-    timer = task.get_loop().call_later(settings.upload_seconds, lambda: late.append(task.cancel()))
+    # asyncio.timeout does the same, but would make a small request 5% slower.
+    timer = task.get_loop().call_later(settings.upload_seconds, lambda: fired.append(task.cancel()))
     try:
         while (message := await receive())["type"] != "http.disconnect":
             chunk = message.get("body", b"")
             if len(body) + len(chunk) > limit:
                 raise too_large(limit)
-            held.add_body(chunk)
+            reservation.add_body(chunk)
             body += chunk
             if not message.get("more_body"):
                 return bytes(body)
     except asyncio.CancelledError:
-        if late and not task.uncancel():
+        if fired and not task.uncancel():
             raise upload_too_slow(settings.upload_seconds) from None
         raise
     finally:
@@ -64,64 +66,63 @@ async def receive_body(
 
 
 def service_of(request: Request) -> Service:
-    return RequestContext(request).service
+    """Returns the running service, or raises a 503 if it has not been started."""
+    if SCOPE_KEY not in request.scope:
+        raise not_started()
+    service: Service = request.scope[SCOPE_KEY][0]
+    return service
 
 
 class RequestContext:
-    __slots__ = ("_request", "headers", "held", "service")
+    """Gives a route the service, the body within its limits, and a thread for slow decoding."""
+
+    __slots__ = ("_request", "headers", "reservation", "service")
 
     def __init__(self, request: Request) -> None:
-        if SCOPE_KEY not in request.scope:
-            raise not_started()
-        self.service: Service
-        self.held: Reservation
-        self.service, self.held = request.scope[SCOPE_KEY]
+        self._request, self.service = request, service_of(request)
+        self.reservation: Reservation = request.scope[SCOPE_KEY][1]
         self.headers: Headers = dict(request.scope["headers"])
-        self._request = request
 
     async def read_body(self, limit: int | None = None) -> bytes:
-        """Returns the body, decompressed. One that declares too great a length is never read."""
+        """Returns the decompressed body. If Content-Length is over the limit, nothing is read."""
         settings = self.service.settings
         limit = min(limit or settings.max_body_bytes, settings.max_body_bytes)
         if int(self.headers.get(b"content-length", 0)) > limit:
             raise too_large(limit)
-        stream = self._request.stream()  # It also has a body that a user's dependency has read.
+        stream = self._request.stream()  # It replays a body that a user's dependency has read.
 
         async def receive() -> Message:
             chunk = await anext(stream, None)
             return {"type": "http.request", "body": chunk or b"", "more_body": chunk is not None}
 
-        body = await receive_body(receive, self.held, settings, limit)
+        body = await receive_body(receive, self.reservation, settings, limit)
         if not body and b"upgrade" in self.headers:
-            message = (
-                "The body is empty. The client offers an HTTP/2 upgrade, for which plain uvicorn "
-                "drops it. Use HTTP/1.1 with no Upgrade header, or run `sensorserve serve`"
-            )
-            raise InvalidError((), "upgrade", message)
+            raise InvalidError((), "upgrade", _DROPPED_BODY)
         encoding = self.headers.get(b"content-encoding", b"").lower()
         if encoding not in (b"", b"identity"):
             body = await self.in_thread(partial(decompress, body, encoding, limit))
-            self.held.add(len(body))
+            self.reservation.add(len(body))
         return body
 
-    async def in_thread(self, work: Callable[[], Result]) -> Result:
+    async def in_thread(self, work: Callable[[], _T]) -> _T:
+        """Runs the work on the decoding thread, and cancels it if the client disconnects first."""
         running = asyncio.wrap_future(self.service.decoding_pool.submit(work))
         return await self.cancel_on_disconnect(running)
 
-    async def cancel_on_disconnect(self, work: Awaitable[Result]) -> Result:
-        """Awaits the work, and cancels it if the client leaves. The body must have been read."""
-        running, left = asyncio.ensure_future(work), False
+    async def cancel_on_disconnect(self, work: Awaitable[_T]) -> _T:
+        """Awaits the work, and cancels it if the client disconnects. Read the body first."""
+        running, disconnected = asyncio.ensure_future(work), False
 
         async def watch() -> None:
-            nonlocal left
-            if left := (await self._request.receive())["type"] == "http.disconnect":
+            nonlocal disconnected
+            if disconnected := (await self._request.receive())["type"] == "http.disconnect":
                 running.cancel()
 
         watching = asyncio.create_task(watch())
         try:
             return await running
         except asyncio.CancelledError:
-            if left:
+            if disconnected:
                 raise ClientDisconnect from None
             raise
         finally:
@@ -129,8 +130,10 @@ class RequestContext:
 
 
 def without_prefix(path: str, prefix: str) -> str:
+    """Returns the path without the prefix, if it starts with that prefix's whole segments."""
     return path[len(prefix) :] if prefix and f"{path}/".startswith(f"{prefix}/") else path
 
 
 def route_path(scope: Scope) -> str:
+    """Returns the request's path without the prefix of a proxy or a host application."""
     return without_prefix(scope["path"], scope.get("root_path", ""))

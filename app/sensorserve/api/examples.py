@@ -1,4 +1,4 @@
-"""Requests that work on a given model, for its description and for /docs."""
+"""Example requests that work on a given model, for GET /models and for /docs."""
 
 from typing import Any
 
@@ -9,14 +9,11 @@ from sensorserve.model.card import Column, ModelCard
 _ASSET, _ID = "example", "lab-1"
 
 
-def typical_row(card: ModelCard) -> dict[str, float]:
-    return {column.name: _typical(column) for column in card.inputs}
-
-
-def typical_history(card: ModelCard) -> dict[str, Any]:
-    """Returns the field that a model over time needs beside its `features`."""
-    earlier = [list(typical_row(card).values())] * (card.window - 1)
-    return {"history": earlier} if earlier else {}
+def example_request(card: ModelCard) -> dict[str, Any]:
+    """Returns a prediction request for one typical row, with `history` if the model needs it."""
+    row = {column.name: _typical(column) for column in card.inputs}
+    history = [list(row.values())] * (card.window - 1)
+    return {"features": [row]} | ({"history": history} if history else {})
 
 
 def _typical(column: Column) -> float:
@@ -28,29 +25,27 @@ def _typical(column: Column) -> float:
 
 
 def parameter_examples(model: ServedModel) -> dict[str, str]:
+    """Returns an example of each path parameter."""
     return {"name": model.name, "version": model.version, "op": "fused_mlp", "id": _ID}
 
 
 def body_examples(model: ServedModel) -> dict[str, dict[str, Any]]:
-    """Returns titled bodies, by the last word of their route."""
-    named, output = typical_row(model.card), model.card.outputs[-1]
-    row, history = list(named.values()), typical_history(model.card)
+    """Returns example bodies by title, keyed by the last segment of their route's path."""
+    request, output = example_request(model.card), model.card.outputs[-1]
+    (named,), values = request["features"], {output.name: output.mean}
+    row, lab_value = list(named.values()), request | {"features": named, "measured": values}
     tensor = {"name": "features", "datatype": "FP32", "shape": [1, len(row)], "data": row}
-    lab_value = {"features": named, "measured": {output.name: output.mean}} | history
-    record: dict[str, Any] = {
-        "asset": _ASSET,
-        "time": "2026-01-05T06:00:00Z",
-        "period": 60,
-        "version": model.version,
-    }
-    record |= {"features": named, "predictions": {output.name: output.mean}, "quality": "good"}
+    record = {"asset": _ASSET, "time": "2026-01-05T06:00:00Z", "period": 60, "quality": "good"}
+    record |= {"version": model.version, "features": named, "predictions": values}
     return {
         "predict": {
-            "A row by name": {"features": [named]} | history,
-            "Two rows by position, one with a gap": {"features": [row, [*row[:-1], None]]},
+            "A row by name": request,
+            "Two rows by position, one reading missing": {"features": [row, [*row[:-1], None]]},
         },
         "observations": {"A lab value": lab_value | {"asset": _ASSET, "id": _ID}},
         "predictions": {"One prediction": {"records": [record]}},
-        "correction": {"Limit it": {"asset": _ASSET, "limits": {output.name: output.scale}}},
+        "correction": {
+            "Limit the correction": {"asset": _ASSET, "limits": {output.name: output.scale}}
+        },
         "infer": {"One row": {"inputs": [tensor]}},
     }

@@ -1,22 +1,23 @@
 """Serves small, valid prediction requests without FastAPI's router.
 
-For one row, the router costs more than all the rest. This uses the routes' own codecs and the same
-inference step. It declines any request that is refused or too large to run inline, and the router
-then serves that as if this had not seen it.
+For one row, the router costs more than everything else together. The fast path uses the routes'
+own codecs and admission. It declines a request that is invalid or too large to run on the event
+loop, and the router then serves that request from the start.
 
-Two callers feed it: the connection, under `sensorserve serve`, and otherwise RequestMiddleware.
+FastConnection calls it under `sensorserve serve`, and RequestMiddleware under any other server.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fastapi.routing import RouteContext
+from fastapi.routing import RouteContext, iter_route_contexts
+from starlette.routing import BaseRoute
 
 from sensorserve.api.access import KeyCheck
-from sensorserve.api.errors import EXPECTED, Reply, error_reply
-from sensorserve.api.inference import CODECS
+from sensorserve.api.errors import EXPECTED_ERRORS, Reply, error_reply
+from sensorserve.api.inference import FAST_PATH_CODECS
 from sensorserve.codecs.codec import LARGE_BYTES, Codec, Headers
 from sensorserve.errors import NotFoundError
 from sensorserve.inference.request import InferenceRequest
@@ -25,33 +26,38 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.admission import Reservation
 from sensorserve.serving.service import Service
 
-_UNUSUAL = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
+_ROUTER_ONLY = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
+_Respond = Callable[[Reply, Exception | None], None]  # Also takes an unexpected exception, to log.
 
-Respond = Callable[[Reply, Exception | None], None]  # With any unexpected exception, for the log.
+
+def prediction_routes(routes: list[BaseRoute]) -> list[RouteContext]:
+    """Returns the routes that the fast path can serve."""
+    return [route for route in iter_route_contexts(routes) if route.endpoint in FAST_PATH_CODECS]
 
 
 class Target(NamedTuple):
+    """What a URL path resolves to: a route's template, its codec and a model version."""
+
     route: str
     codec: Codec
     model: ServedModel
-    by_number: bool
+    names_version: bool
 
 
 class FastPath:
-    def __init__(
-        self, service: Service, key: KeyCheck | None, routes: Iterable[RouteContext]
-    ) -> None:
-        self._service, self._key = service, key
+    """Decides which requests can skip the router, and submits those to the batcher."""
+
+    def __init__(self, service: Service, key: KeyCheck | None, routes: list[BaseRoute]) -> None:
+        self._service, self._key, self._routes = service, key, prediction_routes(routes)
         self._max_bytes = min(LARGE_BYTES, service.settings.max_body_bytes)
-        self._routes = [route for route in routes if route.endpoint in CODECS]
         self._catalog = service.catalog
-        self._targets: dict[str, Target] = {}  # By path. It holds only that catalog's models.
+        self._targets: dict[str, Target] = {}  # By path. Emptied when the catalog is replaced.
 
     def match(self, path: str, headers: Headers) -> Target | None:
-        """Returns what would serve a POST with this path and these headers, or None to decline."""
+        """Returns the target of a POST with this path and these headers, or None to decline."""
         if (
             not 0 < int(headers.get(b"content-length", 0)) <= self._max_bytes
-            or not _UNUSUAL.isdisjoint(headers)
+            or not _ROUTER_ONLY.isdisjoint(headers)
             or (self._key is not None and not self._key.accepts(headers))
         ):
             return None
@@ -60,39 +66,39 @@ class FastPath:
         return self._targets.get(path) or self._find_target(path)
 
     def start(
-        self, target: Target, headers: Headers, body: bytes, held: Reservation, respond: Respond
+        self, target: Target, headers: Headers, body: bytes, memory: Reservation, respond: _Respond
     ) -> bool:
-        """Starts the request, or returns False to decline. `respond` is called in the next turn."""
-        service, (_, codec, model, by_number) = self._service, target
-        if by_number:
+        """Submits the request, or returns False to decline. The event loop then calls `respond`."""
+        service, (_, codec, model, names_version) = self._service, target
+        if names_version:
             service.demand.used.add(model)
         try:
             request = codec.decode(body, headers, model, service.settings.max_rows)
             if not model.runs_inline(request):
                 return False
-            service.inference.submit(model, request, held, _Waiter(target, request, respond))
-        except Exception:  # The router meets it again, and answers it.
+            service.inference.submit(model, request, memory, _Waiter(target, request, respond))
+        except Exception:  # The router will raise it again, and respond with the error.
             return False
         return True
 
     def _find_target(self, path: str) -> Target | None:
         for route in self._routes:
-            if route.path and route.endpoint and (found := route.path_regex.fullmatch(path)):
+            if route.path and route.endpoint and (match := route.path_regex.fullmatch(path)):
                 with contextlib.suppress(NotFoundError):
-                    model = self._catalog.find(**found.groupdict())
+                    model = self._catalog.find(**(names := match.groupdict()))
                     if model.max_inline_rows:
-                        codec, by_number = CODECS[route.endpoint], "version" in found.groupdict()
-                        self._targets[path] = Target(route.path, codec, model, by_number)
+                        codec = FAST_PATH_CODECS[route.endpoint]
+                        self._targets[path] = Target(route.path, codec, model, "version" in names)
         return self._targets.get(path)
 
 
 @dataclass(slots=True)
 class _Waiter:
-    """Stands where the batcher would have a future, and responds the moment it has its result."""
+    """Stands in for the batcher's future, and responds as soon as it is given a result."""
 
     target: Target
     request: InferenceRequest
-    respond: Respond
+    respond: _Respond
 
     def done(self) -> bool:
         return False
@@ -102,11 +108,11 @@ class _Waiter:
             _, codec, model, _ = self.target
             headers, parts = codec.encode(model, self.request, result)
             body = b"".join(parts)
-        except Exception as error:  # It must not cost the rest of the batch their answers.
+        except Exception as error:  # The rest of the batch must still get their responses.
             self.set_exception(error)
         else:
             self.respond(Reply(200, headers, body), None)
 
     def set_exception(self, error: Exception, /) -> None:
-        fault = None if isinstance(error, EXPECTED) else error
-        self.respond(error_reply(self.target.route, error), fault)
+        unexpected = None if isinstance(error, EXPECTED_ERRORS) else error
+        self.respond(error_reply(self.target.route, error), unexpected)

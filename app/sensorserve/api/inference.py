@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from fastapi import Request, Response
@@ -19,30 +19,20 @@ from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.admission import REQUEST_BYTES
 
-WHOLE_BYTES = 4 * 2**20  # A longer answer is written while it is sent, with no Content-Length.
+_MAX_BUFFERED_BYTES = 4 * 2**20  # A longer response is streamed, with no Content-Length.
 
-Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
-CODECS: dict[Callable[..., Any], Codec] = {}  # By endpoint. The fast path serves these routes too.
-
-
-def speaks(codec: Codec) -> Callable[[Endpoint], Endpoint]:
-    """Marks an endpoint that does nothing but call `answer`, and names its codec."""
-
-    def mark(endpoint: Endpoint) -> Endpoint:
-        CODECS[endpoint] = codec
-        return endpoint
-
-    return mark
+# The codec of each endpoint that only calls `serve_prediction`. The fast path serves these too.
+FAST_PATH_CODECS: dict[Callable[..., Any], Codec] = {}
 
 
-async def answer(
+async def serve_prediction(
     http: Request,
-    given: Response,
+    injected: Response,
     codec: Codec,
     name: str | None = None,
     version: str | None = None,
 ) -> Response:
-    """Returns the answer, with any headers that a user's dependencies have set on `given`."""
+    """Returns the response, with any headers that a user's dependencies have set on `injected`."""
     context = RequestContext(http)
     service = context.service
     model = http.scope[MODEL_KEY] = await service.find(name, version)
@@ -50,13 +40,13 @@ async def answer(
     for field in PredictRequest.__struct_fields__:
         if field in http.query_params:
             raise InvalidError((field,), "misplaced", f"{field} belongs in the body, not the query")
-    work = service.inference.infer(model, request, context.held)
+    work = service.inference.infer(model, request, context.reservation)
     result = await (work if model.runs_inline(request) else context.cancel_on_disconnect(work))
-    # While the client takes its time over the answer, only the result is held.
+    # Frees the readings, so that a client that reads slowly holds only the result in memory.
     request.readings, request.history = np.empty((0, 0)), None
-    context.held.set(REQUEST_BYTES + result.nbytes)
+    context.reservation.set(REQUEST_BYTES + result.nbytes)
     response = await _response(context, codec.encode(model, request, result))
-    response.raw_headers += given.raw_headers
+    response.raw_headers += injected.raw_headers
     return response
 
 
@@ -67,24 +57,24 @@ async def _decode(context: RequestContext, codec: Codec, model: ServedModel) -> 
 
 
 async def _response(context: RequestContext, encoded: Encoded) -> Response:
-    """Writes the answer's first few megabytes, and gives other requests their turns meanwhile."""
-    headers, rest, parts, size = encoded[0], iter(encoded[1]), [], 0
-    for part in rest:
-        context.held.add(len(part))
+    """Encodes up to `_MAX_BUFFERED_BYTES` now, yielding to other requests, and streams the rest."""
+    headers, remaining, parts, size = encoded[0], iter(encoded[1]), [], 0
+    for part in remaining:
+        context.reservation.add(len(part))
         parts.append(part)
-        if (size := size + len(part)) > WHOLE_BYTES:
+        if (size := size + len(part)) > _MAX_BUFFERED_BYTES:
             break
         if size > LARGE_BYTES:
             await asyncio.sleep(0)
     if size <= LARGE_BYTES:
         return Reply(200, headers, b"".join(parts)).as_response()
-    length = ((b"content-length", b"%d" % size),) if size <= WHOLE_BYTES else ()
+    length = ((b"content-length", b"%d" % size),) if size <= _MAX_BUFFERED_BYTES else ()
     seconds = context.service.settings.upload_seconds
-    return _InParts(length + headers, chain(parts, rest), seconds)
+    return _StreamedResponse(length + headers, chain(parts, remaining), seconds)
 
 
-class _InParts(Response):
-    """Sends each part once the client has taken the last, within a time limit for them all."""
+class _StreamedResponse(Response):
+    """Sends each part once the client has read the last, within one time limit for them all."""
 
     def __init__(self, headers: HeaderLines, parts: Iterator[bytes], seconds: float) -> None:
         super().__init__()
@@ -99,6 +89,6 @@ class _InParts(Response):
                     await asyncio.sleep(0)
                 await send({"type": "http.response.body", "body": b""})
         except TimeoutError:
-            return  # The server closes a connection whose answer is unfinished.
+            return  # The server closes a connection whose response is unfinished.
         if self.background is not None:
             await self.background()

@@ -12,22 +12,23 @@ from sensorserve.settings import read_settings
 
 
 def mount_in(host: FastAPI, path: str) -> FastAPI:
+    """Mounts the service at `path`, and ties it to the host's lifespan and dependencies."""
     if not path.startswith("/"):
         raise ValueError(f"path must start with a slash, such as '/ml', not {path!r}")
     # The host application gives each request its prefix.
     app = App(read_settings().model_copy(update={"root_path": ""}))
-    hosts_lifespan, inherited = host.router.lifespan_context, app.router.dependencies
+    host_lifespan, inherited = host.router.lifespan_context, app.router.dependencies
     # FastAPI does not apply a host's dependencies to what is mounted.
     inherited += host.router.dependencies
 
     @asynccontextmanager
-    async def lifespan(given: Any) -> AsyncIterator[Any]:
-        inherited[:0] = [each for each in host.router.dependencies if each not in inherited]
+    async def lifespan(host_app: Any) -> AsyncIterator[Any]:
+        inherited[:0] = [added for added in host.router.dependencies if added not in inherited]
         if host.router.dependencies:
             overrides: Any = ChainMap(app.dependency_overrides, host.dependency_overrides)
             app.dependency_overrides = overrides
             app.exception_handlers = host.exception_handlers | app.exception_handlers
-        async with hosts_lifespan(given) as state, app.running():
+        async with host_lifespan(host_app) as state, app.running():
             yield state
 
     host.router.lifespan_context = lifespan

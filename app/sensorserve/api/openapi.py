@@ -7,55 +7,55 @@ from fastapi import APIRouter
 from fastapi.routing import iter_route_contexts
 from pydantic import BaseModel
 
-from sensorserve.api.access import OPEN
+from sensorserve.api.access import PUBLIC_PATHS
 from sensorserve.api.errors import Error, Problem
 from sensorserve.api.examples import body_examples, parameter_examples
 from sensorserve.registry.catalog import Catalog
 
-_FOLDER = "#/components/schemas/"
-_bodies: dict[str, Any] = {}  # The schemas of the request bodies and of their parts, by name.
-_KEYS = {
+_REF = "#/components/schemas/{name}"
+_body_schemas: dict[str, Any] = {}  # Of the request bodies and their parts, by name.
+_KEY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
 }
 
 
-def body_of(shape: type[BaseModel | msgspec.Struct]) -> dict[str, Any]:
-    """Returns the `openapi_extra` of a route whose codec parses this shape."""
-    if issubclass(shape, BaseModel):
-        _bodies[shape.__name__] = shape.model_json_schema()
+def body_of(body_type: type[BaseModel | msgspec.Struct]) -> dict[str, Any]:
+    """Returns the `openapi_extra` that documents a body which the route parses itself."""
+    if issubclass(body_type, BaseModel):
+        _body_schemas[body_type.__name__] = body_type.model_json_schema()
     else:
-        _bodies.update(msgspec.json.schema_components([shape], ref_template=_FOLDER + "{name}")[1])
-    return {"requestBody": {"required": True, "content": _json(shape)}}
+        _body_schemas.update(msgspec.json.schema_components([body_type], ref_template=_REF)[1])
+    return {"requestBody": {"required": True, "content": _json_content(body_type)}}
 
 
 def complete_schema(
     schema: dict[str, Any], router: APIRouter, catalog: Catalog | None, *, locked: bool
 ) -> dict[str, Any]:
     """Updates the schema in place, so that its examples fit the models being served now."""
-    schema["components"]["schemas"] |= _bodies
-    ours = {route.path_format for route in iter_route_contexts(router.routes)}
+    schema["components"]["schemas"] |= _body_schemas
+    our_paths = {route.path_format for route in iter_route_contexts(router.routes)}
     for path, operations in schema["paths"].items():
         for operation in operations.values():
-            if locked and path not in OPEN:
-                schema["components"].setdefault("securitySchemes", {}).update(_KEYS)
-                operation["security"] = [{name: []} for name in _KEYS]
+            if locked and path not in PUBLIC_PATHS:
+                schema["components"].setdefault("securitySchemes", {}).update(_KEY_SCHEMES)
+                operation["security"] = [{name: []} for name in _KEY_SCHEMES]
                 operation["responses"]["401"] = {
                     "description": "The API key is absent or wrong",
-                    "content": _json(Error if path.startswith("/v2") else Problem),
+                    "content": _json_content(Error if path.startswith("/v2") else Problem),
                 }
-            if catalog is not None and path in ours:
+            if catalog is not None and path in our_paths:
                 _add_examples(path, operation, catalog)
     return schema
 
 
-def _json(shape: type) -> dict[str, Any]:
-    return {"application/json": {"schema": {"$ref": _FOLDER + shape.__name__}}}
+def _json_content(body_type: type) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": _REF.format(name=body_type.__name__)}}}
 
 
 def _add_examples(path: str, operation: dict[str, Any], catalog: Catalog) -> None:
-    usual = catalog.versions.get(catalog.default or "") or next(iter(catalog.versions.values()))
-    model = usual.shown
+    models = catalog.versions
+    model = (models.get(catalog.default or "") or next(iter(models.values()))).shown
     for parameter in operation.get("parameters", []):
         if parameter["in"] == "path":
             parameter["example"] = parameter_examples(model).get(parameter["name"])

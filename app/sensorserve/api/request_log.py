@@ -1,4 +1,4 @@
-"""Gives each request its id, and records it in the metrics and the log once it is answered."""
+"""Gives each request its id, and adds it to the metrics and the access log once it is answered."""
 
 import itertools
 import logging
@@ -10,42 +10,42 @@ from sensorserve.codecs.codec import Headers
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.service import Service
 
-log = logging.getLogger("sensorserve.access")
+_log = logging.getLogger("sensorserve.access")
 
-_USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}").fullmatch
-_PREFIX, _numbers = os.urandom(6).hex().encode(), itertools.count(1)
+_is_valid_id = re.compile(rb"[\w.:=/+-]{1,128}").fullmatch
+_ID_PREFIX, _counter = os.urandom(6).hex().encode(), itertools.count(1)
 
 
-class RequestRecord:
-    """Make one when a request's headers have arrived."""
+class RequestTracker:
+    """Holds a request's id, and times it from the arrival of its headers."""
 
     __slots__ = ("_method", "_path", "_started", "id")
 
     def __init__(self, method: str, path: str, headers: Headers) -> None:
         self._method, self._path, self._started = method, path, perf_counter()
-        given = headers.get(b"x-request-id")
-        self.id = given if given and _USABLE_ID(given) else b"%s-%x" % (_PREFIX, next(_numbers))
+        sent = headers.get(b"x-request-id")
+        self.id = sent if sent and _is_valid_id(sent) else b"%s-%x" % (_ID_PREFIX, next(_counter))
 
     def finish(
         self,
         service: Service,
         route: str,
         status: int,
-        fault: Exception | None = None,
+        error: Exception | None = None,
         model: ServedModel | None = None,
         *,
         fast: bool = False,
     ) -> None:
-        """Counts the request. `fault` is an unexpected exception, whose traceback is logged."""
+        """Counts and logs the request. `error` is an unexpected exception, logged in full."""
         seconds = perf_counter() - self._started
         service.metrics.count_request(route, status, seconds, fast, model)
-        if fault is not None or status == 500 or service.settings.access_log:
+        if error is not None or status == 500 or service.settings.access_log:
             method, path, request_id = self._method, self._path[:200], self.id.decode()
             fields = {"request_id": request_id, "method": method, "path": path, "status": status}
-            log.log(
-                logging.ERROR if fault else logging.INFO,
+            _log.log(
+                logging.ERROR if error else logging.INFO,
                 "%s %r %d %.1f ms %s",
                 *(method, path, status, seconds * 1e3, request_id),
-                exc_info=fault,
+                exc_info=error,
                 extra={"fields": fields | {"seconds": round(seconds, 6)}},
             )

@@ -1,4 +1,4 @@
-"""`sensorserve serve`."""
+"""The `sensorserve serve` command, which runs one server or supervises several workers."""
 
 import gc
 import os
@@ -13,14 +13,18 @@ from sensorserve.common.logs import show_logs
 
 
 class Math(StrEnum):
+    """Says whether a GPU host must give a row the same bits in any batch."""
+
     exact = "exact"
     fast = "fast"
 
 
 def serve(
-    host: Annotated[str | None, Option(help="The address.", show_default="127.0.0.1")] = None,
+    host: Annotated[
+        str | None, Option(help="The address to bind.", show_default="127.0.0.1")
+    ] = None,
     port: Annotated[int | None, Option(help="The port.", show_default="8000")] = None,
-    workers: Annotated[int | None, Option(help="Processes that serve.", show_default="1")] = None,
+    workers: Annotated[int | None, Option(help="Worker processes.", show_default="1")] = None,
     device: Annotated[
         Device | None,
         Option(help="auto falls back to the CPU; cuda exits instead.", show_default="auto"),
@@ -38,7 +42,7 @@ def serve(
         str | None,
         Option(
             metavar="URL",
-            help="For lab values: a file, or postgresql://...",
+            help="For lab values and the prediction log: a file, or postgresql://...",
             show_default="./sensorserve.db",
         ),
     ] = None,
@@ -54,18 +58,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve predictions over HTTP. Every flag is also a SENSORSERVE_* variable."""
-    export(
-        host=host,
-        port=port,
-        workers=workers,
-        device=device,
-        models=models,
-        default_model=default_model,
-        cache_dir=cache_dir,
-        database=database,
-        root_path=root_path,
-        math=math,
-    )
+    export(**locals())  # The only locals so far are the flags.
     from sensorserve.server.sockets import bind, reserve
     from sensorserve.serving.worker import Worker
     from sensorserve.settings import read_settings
@@ -79,7 +72,7 @@ def serve(
         with reserve(settings.host, settings.port) as reserved:
             supervise(settings.workers, reserved)
         return
-    with bind(settings.host, settings.port, shared=worker is not None) as bound:
+    with bind(settings.host, settings.port, shared=worker is not None) as sock:
         # Idle compute threads sleep, and leave their cores to the event loops.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -94,4 +87,4 @@ def serve(
 
         gc.freeze()
         gc.enable()
-        run_server(settings, bound, worker)
+        run_server(settings, sock, worker)

@@ -1,7 +1,4 @@
-"""The JSON of POST /predict. The request is defined once, for parsing, errors and the schema.
-
-Turns a request's `features` into an array in plain Python, with NaN for a missing reading.
-"""
+"""The JSON of POST /predict. A missing reading is null in JSON, and NaN in an array."""
 
 import codecs
 import contextlib
@@ -16,8 +13,8 @@ import orjson
 from msgspec import Meta
 
 from sensorserve.codecs.codec import JSON_TYPE, LARGE_BYTES, Encoded, Headers
-from sensorserve.codecs.json_parts import array_list, dump, long_list
-from sensorserve.codecs.validation_errors import explain, unknown_key
+from sensorserve.codecs.json_parts import array_list, dump, lazy_list
+from sensorserve.codecs.validation_errors import diagnose, unknown_key
 from sensorserve.common.arrays import Codes, Float64Array
 from sensorserve.errors import InvalidError, Place
 from sensorserve.feedback.observation import MAX_NAME
@@ -25,71 +22,75 @@ from sensorserve.inference.request import InferenceRequest, check_row_count, too
 from sensorserve.inference.result import FLAG_CODES, GOOD, QUALITIES, InferenceResult
 from sensorserve.inference.served_model import ServedModel
 
-Asset = Annotated[
-    Annotated[str, Meta(max_length=MAX_NAME)] | None,
-    Meta(description=f"text of at most {MAX_NAME} characters: whose lab values apply"),
-]
-Intervals = Annotated[bool, Meta(description="true or false: whether to give 90% intervals")]
+_EXPECTED = {  # What each optional field must be, for error messages.
+    "asset": f"text of at most {MAX_NAME} characters",
+    "history": "a list of rows",
+    "baseline": "one row",
+} | dict.fromkeys(("intervals", "check_sensors", "explain"), "true or false")
 _FEATURES = (
-    "one row or a list of rows. A row is a list in the model's input order, or an object with "
+    "One row or a list of rows. A row is a list in the model's input order, or an object with "
     "every input's name. null is a missing reading."
 )
 _HISTORY = (
-    "a list of rows: those before the first of `features`, oldest first. They get no answer. A "
-    "model uses the last `window` - 1 of them, and the sensor checks use more."
+    "The rows before the first of `features`, oldest first. They get no prediction. A model uses "
+    "the last `window` - 1 of them, and the sensor checks use more."
 )
-CheckSensors = Annotated[
-    bool,
-    Meta(description="true or false: whether to flag frozen, spiking and inconsistent sensors"),
-]
-_EXPLAIN = "true or false: whether to give each input's contribution"
-_BASELINE = "one row: what the contributions start from, in place of the training mean"
+_BASELINE = "The row that contributions start from, in place of the training mean"
 _ONE_GOOD = b'"good",'
-_FLAG_VALUES = 4  # A flag takes about as long to write as so many numbers.
+_FLAG_VALUES = 4  # A flag takes about as long to encode as this many numbers.
+_ROWS_AT_ONCE = 2048
+_SPARE = 256  # Brackets or commas that a body's other fields may hold.
 _PARSER_ERRORS = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
 Reading = float | None
 NamedRow = dict[str, Reading]
 _Items = list[Reading | list[Reading] | NamedRow]
-Features = _Items | NamedRow
+_Features = _Items | NamedRow
 Rows = list[list[Reading] | NamedRow]
-
-_ROWS_AT_ONCE = 2048
-_SPARE = 256  # Brackets or commas that a body's other fields may hold.
-_decode_rows = msgspec.json.Decoder(_Items).decode
+_AssetName = Annotated[str, Meta(max_length=MAX_NAME)]
+Asset = Annotated[_AssetName | None, Meta(description="Whose lab values correct the predictions")]
 
 
 class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
-    features: Annotated[Features, Meta(description=_FEATURES)]
-    intervals: Intervals = False
+    """Rows of sensor readings to predict from."""
+
+    features: Annotated[_Features, Meta(description=_FEATURES)]
+    intervals: Annotated[bool, Meta(description="Adds 90% intervals")] = False
     asset: Asset = None
     history: Annotated[Rows | None, Meta(description=_HISTORY)] = None
-    check_sensors: CheckSensors = False
-    explain: Annotated[bool, Meta(description=_EXPLAIN)] = False
+    check_sensors: Annotated[bool, Meta(description="Adds flags for faulty sensors")] = False
+    explain: Annotated[bool, Meta(description="Adds each input's contribution")] = False
     baseline: Annotated[list[Reading] | NamedRow | None, Meta(description=_BASELINE)] = None
 
 
-class _Unparsed(PredictRequest):
+class _LazyRequest(PredictRequest):
     features: list[msgspec.Raw] | NamedRow  # type: ignore[assignment]
     history: list[msgspec.Raw] | None = None  # type: ignore[assignment]
 
 
-_decode, _split = (msgspec.json.Decoder(shape).decode for shape in (PredictRequest, _Unparsed))
+_decode = msgspec.json.Decoder(PredictRequest).decode
+_decode_lazily = msgspec.json.Decoder(_LazyRequest).decode
+_decode_rows = msgspec.json.Decoder(_Items).decode
 
 
 class PredictionCodec:
+    """Decodes the requests of the /predict routes, and encodes their responses."""
+
     def is_slow_to_decode(self, body: bytes, headers: Headers) -> bool:
+        """Returns whether the body is too long to parse on the event loop."""
         return len(body) > LARGE_BYTES
 
     def decode(
         self, body: bytes, headers: Headers, model: ServedModel, max_rows: int
     ) -> InferenceRequest:
+        """Parses a request with the native parser or, if that declines, in Python."""
         body = body.removeprefix(codecs.BOM_UTF8)
         return decode_natively(body, model, max_rows) or decode_in_python(body, model, max_rows)
 
     def encode(
         self, model: ServedModel, request: InferenceRequest, result: InferenceResult
     ) -> Encoded:
+        """Encodes the predictions with their quality, their flags and any optional fields."""
         document = {
             "model": model.name,
             "version": model.version,
@@ -105,50 +106,50 @@ class PredictionCodec:
             document["contributions"] = array_list(result.contributions)
         if result.note:
             document["note"] = result.note
-        document["quality"], document["flags"] = _quality(result.quality.tobytes()), []
+        document["quality"], document["flags"] = _encode_quality(result.quality.tobytes()), []
         if (flags := result.all_flags(len(model.predictor.inputs))) is not None:
-            describe = partial(_flags, flags, model.predictor.inputs)
-            document["flags"] = long_list(flags.size, describe, _FLAG_VALUES)
+            describe = partial(_encode_flags, flags, model.predictor.inputs)
+            document["flags"] = lazy_list(flags.size, describe, _FLAG_VALUES)
         return JSON_TYPE, dump(document)
 
 
 def decode_natively(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest | None:
-    """Reads the rows in the extension. Returns None unless the request is certainly valid."""
-    if model.row_reader is None or not (found := model.row_reader.read(body, max_rows)):
+    """Parses the rows in C++. Returns None unless the request is certainly valid."""
+    if model.row_reader is None or not (parsed := model.row_reader.read(body, max_rows)):
         return None
-    readings, rest = found
-    if rest is None:
+    readings, other_fields = parsed
+    if other_fields is None:
         return InferenceRequest(readings)
-    if len(rest) > LARGE_BYTES:
+    if len(other_fields) > LARGE_BYTES:
         return None
     try:
-        fields = _decode(rest)
+        fields = _decode(other_fields)
     except _PARSER_ERRORS:
         return None
-    return _request(readings, fields, model.predictor.inputs, max_rows)
+    return _build_request(readings, fields, model.predictor.inputs, max_rows)
 
 
 def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest:
-    """Decides what is valid and words every error. The native parser must agree with it."""
+    """Parses a request, or raises its error. The native parser must agree with this one."""
     names = model.predictor.inputs
     try:
         if len(body) > LARGE_BYTES:
-            refuse_floods(body, names, max_rows)
-            fields: Any = _split(body)
-            if (readings := from_unparsed(fields.features, names, max_rows)) is not None:
-                return _request(readings, fields, names, max_rows)
-        whole = _decode(body)
+            _check_size_before_parsing(body, names, max_rows)
+            fields: Any = _decode_lazily(body)
+            if (readings := _raw_to_array(fields.features, names, max_rows)) is not None:
+                return _build_request(readings, fields, names, max_rows)
+        parsed = _decode(body)
     except _PARSER_ERRORS:
-        raise explain(body, PredictRequest) from None
-    readings = from_parsed(whole.features, names, max_rows)
-    return _request(readings, whole, names, max_rows)
+        raise diagnose(body, PredictRequest, _EXPECTED) from None
+    readings = _parsed_to_array(parsed.features, names, max_rows)
+    return _build_request(readings, parsed, names, max_rows)
 
 
-def _request(
+def _build_request(
     readings: Float64Array, fields: PredictRequest, names: list[str], max_rows: int
 ) -> InferenceRequest:
     request = InferenceRequest(readings, fields.intervals, fields.asset)
-    request.history = history(fields.history, names, max_rows)
+    request.history = _history_array(fields.history, names, max_rows)
     request.check_sensors, request.explain = fields.check_sensors, fields.explain
     if fields.baseline is not None:
         if not fields.explain:
@@ -157,22 +158,7 @@ def _request(
     return request
 
 
-def _quality(codes: bytes) -> Any:
-    if codes.count(GOOD) == len(codes) <= LARGE_BYTES // len(_ONE_GOOD):
-        return orjson.Fragment(b"[%s]" % (_ONE_GOOD * len(codes))[:-1])
-    return long_list(len(codes), lambda part: [QUALITIES[code] for code in codes[part]])
-
-
-def _flags(flags: Codes, inputs: list[str], part: slice) -> list[dict[str, Any]]:
-    flat, width, names = flags.ravel(), flags.shape[1], [*inputs, None]
-    places = np.flatnonzero(flat[part]) + part.start
-    return [
-        {"row": place // width, "input": names[place % width], "code": FLAG_CODES[code]}
-        for place, code in zip(places.tolist(), flat[places].tolist(), strict=True)
-    ]
-
-
-def from_parsed(features: Features, names: list[str], max_rows: int) -> Float64Array:
+def _parsed_to_array(features: _Features, names: list[str], max_rows: int) -> Float64Array:
     if not features:
         raise InvalidError(("features",), "too_short", "features is empty; send at least one row")
     if isinstance(features, dict) or not isinstance(features[0], list | dict):
@@ -181,30 +167,30 @@ def from_parsed(features: Features, names: list[str], max_rows: int) -> Float64A
     return _to_array(features, names, "features", 0)
 
 
-def from_unparsed(
+def _raw_to_array(
     rows: list[msgspec.Raw] | NamedRow, names: list[str], max_rows: int
 ) -> Float64Array | None:
-    """Parses a few rows at a time, so that the event loop's thread gets its turns.
-
-    Returns None if it is not given a list of rows.
-    """
+    """Parses a large `features`, or returns None if it is not a list of rows."""
     if not rows or isinstance(rows, dict) or bytes(rows[0])[:1] not in b"[{":
         return None
     check_row_count(len(rows), max_rows)
-    return _in_parts(rows, names, "features")
+    return _parse_in_chunks(rows, names, "features")
 
 
-def history(rows: Sequence[Any] | None, names: list[str], max_rows: int) -> Float64Array | None:
-    """Returns the rows of `history`, which may be parsed or not, or None if it was left out."""
-    if not rows:  # Even an empty one says that the rows of `features` are consecutive.
+def _history_array(
+    rows: Sequence[Any] | None, names: list[str], max_rows: int
+) -> Float64Array | None:
+    """Converts `history`, parsed or raw, to an array. Returns None if it was left out."""
+    if not rows:  # Even an empty history says that the rows of `features` are consecutive.
         return None if rows is None else np.empty((0, len(names)))
     check_row_count(len(rows), max_rows)
     if isinstance(rows[0], msgspec.Raw):
-        return _in_parts(rows, names, "history")
+        return _parse_in_chunks(rows, names, "history")
     return _to_array(rows, names, "history", 0)
 
 
-def _in_parts(rows: Sequence[msgspec.Raw], names: list[str], field: str) -> Float64Array:
+def _parse_in_chunks(rows: Sequence[msgspec.Raw], names: list[str], field: str) -> Float64Array:
+    """Parses a chunk of rows at a time, so that the event loop can take the GIL in between."""
     readings = np.empty((len(rows), len(names)))
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         part = _decode_rows(b"[%s]" % b",".join(rows[first : first + _ROWS_AT_ONCE]))
@@ -220,7 +206,7 @@ def _to_array(rows: Sequence[Any], names: list[str], field: str, first: int) -> 
 
 
 def in_order(row: object, names: list[str], place: Place) -> list[Reading]:
-    """Returns one row's readings in the model's order, or raises what is wrong with it."""
+    """Returns one row's readings in the model's input order, or raises InvalidError."""
     if isinstance(row, dict):
         if len(row) == len(names):
             with contextlib.suppress(KeyError):
@@ -241,8 +227,8 @@ def in_order(row: object, names: list[str], place: Place) -> list[Reading]:
     return row
 
 
-def refuse_floods(body: bytes, names: list[str], max_rows: int) -> None:
-    """Refuses oversized JSON before parsing it, by counting its brackets and commas.
+def _check_size_before_parsing(body: bytes, names: list[str], max_rows: int) -> None:
+    """Refuses JSON with far too many rows or values, by counting its brackets and commas.
 
     The counts allow for those in the inputs' names. Rows that are only a little too long pass, so
     that the parser can name the first.
@@ -256,9 +242,25 @@ def refuse_floods(body: bytes, names: list[str], max_rows: int) -> None:
 
 
 def count_brackets(text: bytes) -> int:
+    """Returns an upper bound on the number of lists and objects in JSON text."""
     return text.count(b"[") + text.count(b"{")
 
 
-def _wrong_length(place: Place, names: list[str], found: str) -> InvalidError:
-    message = f"A row needs {len(names)} readings ({', '.join(names)}), not {found}"
+def _wrong_length(place: Place, names: list[str], count: str) -> InvalidError:
+    message = f"A row needs {len(names)} readings ({', '.join(names)}), not {count}"
     return InvalidError(place, "row_length", message)
+
+
+def _encode_quality(codes: bytes) -> Any:
+    if codes.count(GOOD) == len(codes) <= LARGE_BYTES // len(_ONE_GOOD):
+        return orjson.Fragment(b"[%s]" % (_ONE_GOOD * len(codes))[:-1])
+    return lazy_list(len(codes), lambda part: [QUALITIES[code] for code in codes[part]])
+
+
+def _encode_flags(flags: Codes, inputs: list[str], part: slice) -> list[dict[str, Any]]:
+    flat, width, names = flags.ravel(), flags.shape[1], [*inputs, None]
+    indices = np.flatnonzero(flat[part]) + part.start
+    return [
+        {"row": index // width, "input": names[index % width], "code": FLAG_CODES[code]}
+        for index, code in zip(indices.tolist(), flat[indices].tolist(), strict=True)
+    ]

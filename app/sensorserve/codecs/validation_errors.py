@@ -1,18 +1,18 @@
-"""Says where and why a body was refused. It never quotes a value, and only the start of a key."""
+"""Says where and why a body is invalid. Errors never quote a value, and only the start of a key."""
 
 import difflib
 import json
 import math
 import re
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
 from sensorserve.errors import InvalidError, Place
 
-_KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
-_TYPES = {bool: "bool_type"}
+_TYPE_NAMES = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
+_NAN = "NaN is not JSON; send null if it is missing"
 
 
 def load_object(
@@ -21,9 +21,9 @@ def load_object(
     make_object: Callable[..., Any] | None = None,
     instead: str = "features",
 ) -> dict[str, Any]:
-    """Parses a request with `features`, or that field `instead`.
+    """Parses a JSON object that has only these `fields`, among them `features` or `instead`.
 
-    It lets NaN and 1e999 through, so they can be located.
+    NaN and 1e999 are let through, so that a later check can say where they are.
     """
     try:
         document = json.loads(body.decode(), parse_int=float, object_pairs_hook=make_object)
@@ -38,7 +38,7 @@ def load_object(
         raise InvalidError((), "dict_type", 'The body must be an object: {"features": [...]}')
     for key, value in document.items():
         if key not in fields:
-            # Rows under another server's name, such as `instances`, belong in `features`.
+            # Other servers call the rows `instances` or `inputs`, so suggest `features`.
             holds_rows = isinstance(value, list) and "features" not in document
             raise unknown_key((), key, ["features"] if holds_rows else fields, "field")
     if document.get("features") is None and document.get(instead) is not None:
@@ -51,51 +51,48 @@ def load_object(
     return document
 
 
-def explain(body: bytes, shape: type[msgspec.Struct]) -> InvalidError:
-    """Finds the fault in a body that did not parse as `shape`.
-
-    The description of each optional field begins with what it must be, up to a colon.
-    """
-    fields = msgspec.structs.fields(shape)
+def diagnose(body: bytes, struct: type[msgspec.Struct], expected: dict[str, str]) -> InvalidError:
+    """Finds why a body did not parse as `struct`. `expected` says what each option must be."""
+    fields = msgspec.structs.fields(struct)
     try:
         document = load_object(body, [field.name for field in fields])
     except InvalidError as error:
         return error
-    if fault := bad_history(document.get("history")):
-        return fault
+    if invalid := bad_history(document.get("history")):
+        return invalid
     baseline = document.get("baseline")
-    if isinstance(baseline, list | dict) and (
-        fault := bad_reading(baseline, ("baseline",), rows_allowed=False)
-    ):
-        return fault
+    is_row = isinstance(baseline, list | dict)
+    if is_row and (invalid := bad_reading(baseline, ("baseline",), rows_allowed=False)):
+        return invalid
     for field in fields:
         if not field.required and field.name in document:
             try:
                 msgspec.convert(document[field.name], field.type)
             except (msgspec.ValidationError, UnicodeError):
-                kind, about = get_args(field.type)
-                message = f"{field.name} must be {about.description.partition(':')[0]}"
-                return InvalidError((field.name,), _TYPES.get(kind, "string_type"), message)
+                message = f"{field.name} must be {expected[field.name]}"
+                kind = "bool_type" if isinstance(field.default, bool) else "string_type"
+                return InvalidError((field.name,), kind, message)
     features = document["features"]
-    fault = bad_reading(features, ("features",), rows_allowed=isinstance(features, list))
-    return fault or _not_json("has a bad escape or a repeated key")
+    invalid = bad_reading(features, ("features",), rows_allowed=isinstance(features, list))
+    return invalid or _not_json("has a bad escape or a repeated key")
 
 
 def struct_error(error: Exception) -> InvalidError:
-    """Words msgspec's refusal of a body, and gives its place."""
+    """Converts msgspec's error to an InvalidError with the place of the bad value."""
     if not isinstance(error, msgspec.ValidationError):
         return _not_json("is not UTF-8 JSON, or is nested too deeply")
     what, _, path = str(error).partition(" - at `")
     place = [name or int(index) for name, index in re.findall(r"\.(\w+)|\[(\d+)]", path)]
-    what = "It is not one of the allowed words" if what.startswith("Invalid enum") else what
+    what = "It is not one of the allowed values" if what.startswith("Invalid enum") else what
     return InvalidError(tuple(place), "value_error", printable(what))
 
 
-def _not_json(why: str) -> InvalidError:
-    return InvalidError((), "json_invalid", f"The body {why}")
+def _not_json(problem: str) -> InvalidError:
+    return InvalidError((), "json_invalid", f"The body {problem}")
 
 
 def unknown_key(place: Place, key: str, known: list[str], noun: str) -> InvalidError:
+    """Returns the error for an unknown key, which suggests the nearest known one."""
     key = printable(key)
     folded = {name.casefold(): name for name in known}
     nearest = folded[difflib.get_close_matches(key.casefold(), folded, n=1, cutoff=0)[0]]
@@ -108,23 +105,21 @@ def bad_reading(row: Any, place: Place, *, rows_allowed: bool) -> InvalidError |
     for key, value in row.items() if isinstance(row, dict) else enumerate(row):
         if value is None or (type(value) is float and math.isfinite(value)):
             continue
-        here = (*place, printable(key) if isinstance(key, str) else key)
+        inner = (*place, printable(key) if isinstance(key, str) else key)
         if rows_allowed and isinstance(value, list | dict):
-            if fault := bad_reading(value, here, rows_allowed=False):
-                return fault
+            if invalid := bad_reading(value, inner, rows_allowed=False):
+                return invalid
         elif not isinstance(value, float):
-            message = f"A reading must be a number or null, not {_KINDS[type(value)]}"
-            return InvalidError(here, "float_type", message)
-        elif math.isnan(value):
-            return InvalidError(
-                here, "finite_number", "NaN is not JSON; send null if it is missing"
-            )
+            message = f"A reading must be a number or null, not {_TYPE_NAMES[type(value)]}"
+            return InvalidError(inner, "float_type", message)
         else:
-            return InvalidError(here, "finite_number", "A reading must be a finite number")
+            message = _NAN if math.isnan(value) else "A reading must be a finite number"
+            return InvalidError(inner, "finite_number", message)
     return None
 
 
 def bad_history(rows: Any) -> InvalidError | None:
+    """Returns the error for a `history` that is neither absent nor a list of valid rows."""
     if rows is None:
         return None
     if not isinstance(rows, list) or not all(isinstance(row, list | dict) for row in rows):
@@ -133,4 +128,5 @@ def bad_history(rows: Any) -> InvalidError | None:
 
 
 def printable(key: str) -> str:
-    return key[:80].encode(errors="replace").decode()  # A lone surrogate cannot be sent back.
+    """Shortens a key for an error message, and replaces lone surrogates, which are not UTF-8."""
+    return key[:80].encode(errors="replace").decode()

@@ -1,4 +1,1 @@
-"""Processes, the port, connection limits and the socket end of the fast path.
-
-This is the only package that may use uvicorn's internals.
-"""
+"""The processes, sockets and connections of `sensorserve serve`. Only this package uses uvicorn."""

@@ -11,7 +11,7 @@ from sensorserve.api.app import App
 from sensorserve.api.context import upload_too_slow
 from sensorserve.api.errors import Reply, error_reply
 from sensorserve.api.fast_path import Target
-from sensorserve.api.request_log import RequestRecord
+from sensorserve.api.request_log import RequestTracker
 from sensorserve.errors import BusyError
 from sensorserve.server.connection import Connection
 from sensorserve.server.heads import Head
@@ -19,88 +19,89 @@ from sensorserve.serving.admission import Reservation
 
 
 @dataclass(slots=True)
-class _Offered:
-    """A request that the fast path may take, from its headers until its answer."""
+class _FastRequest:
+    """A request that the fast path may take, from its headers until its response."""
 
     target: Target
     head: Head
-    record: RequestRecord
+    tracker: RequestTracker
     body: bytearray
     started: bool = False
 
 
 class FastConnection(Connection):
-    """Gathers a likely request's body, however that arrives. ASGI gets whatever is declined."""
+    """Buffers and serves the requests that the fast path takes. The others go on to ASGI."""
 
     def __init__(self, app: App, **arguments: Any) -> None:
         super().__init__(app, **arguments)
-        assert app.entrance is not None
-        self._fast_path = app.entrance.fast_path
-        self._held = Reservation(self.service.budget)
-        self._offered: _Offered | None = None
+        assert app.request_middleware is not None
+        self._fast_path = app.request_middleware.fast_path
+        self._memory = Reservation(self.service.budget)
+        self._request: _FastRequest | None = None
 
     def begin_request(self, head: Head) -> None:
+        """Starts buffering if the head matches the fast path, and otherwise starts an ASGI task."""
         fast_path = self._fast_path if head.is_plain_post else None
         target = fast_path and fast_path.match(head.path, head.headers)
         if not target:
             super().begin_request(head)
             return
-        record = RequestRecord("POST", self._prefix + head.path, head.headers)
-        self._offered = _Offered(target, head, record, bytearray())
+        tracker = RequestTracker("POST", self._prefix + head.path, head.headers)
+        self._request = _FastRequest(target, head, tracker, bytearray())
         self.expires = monotonic() + self.service.settings.upload_seconds
 
-    def take_body(self, body: bytes) -> None:
-        if self._offered is None:
-            super().take_body(body)
+    def receive_body(self, body: bytes) -> None:
+        """Buffers a chunk, and falls back to ASGI if the memory budget is full."""
+        if (request := self._request) is None:
+            super().receive_body(body)
         else:
-            offered = self._offered
-            offered.body += body
+            request.body += body
             try:
-                self._held.add_body(body)
+                self._memory.add_body(body)
             except BusyError:
-                self._hand_on(offered)
+                self._fall_back(request)
 
     def end_request(self) -> None:
-        if (offered := self._offered) is not None:
+        """Submits the buffered request, and falls back to ASGI if the fast path declines it."""
+        if (request := self._request) is not None:
             assert self._fast_path is not None
-            target, headers, body = offered.target, offered.head.headers, bytes(offered.body)
-            offered.started = self._fast_path.start(
-                target, headers, body, self._held, self._respond
-            )
-            if offered.started:
-                self.expires = math.inf
+            target, headers, body = request.target, request.head.headers, bytes(request.body)
+            if self._fast_path.start(target, headers, body, self._memory, self._respond):
+                request.started, self.expires = True, math.inf
                 return
-            self._hand_on(offered)
+            self._fall_back(request)
         super().end_request()
 
     def expire(self) -> None:
-        if self._offered is None or self._offered.started:
+        """Responds with 408 if a body being buffered is late, and otherwise expires as usual."""
+        if self._request is None or self._request.started:
             super().expire()
         else:
-            self._give_up(self._offered, upload_too_slow(self.service.settings.upload_seconds))
+            self._fail(self._request, upload_too_slow(self.service.settings.upload_seconds))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._offered is not None and not self._offered.started:
-            self._give_up(self._offered, ClientDisconnect())
+        """Counts a request that was still being buffered as a 499, and then cleans up as usual."""
+        if self._request is not None and not self._request.started:
+            self._fail(self._request, ClientDisconnect())
         super().connection_lost(exc)
 
-    def _hand_on(self, offered: _Offered) -> None:
-        self._offered, self.expires = None, math.inf
-        self._held.set(0)
-        super().begin_request(offered.head)
-        super().take_body(bytes(offered.body))
+    def _fall_back(self, request: _FastRequest) -> None:
+        self._request, self.expires = None, math.inf
+        self._memory.set(0)
+        super().begin_request(request.head)
+        super().receive_body(bytes(request.body))
 
-    def _give_up(self, offered: _Offered, error: Exception) -> None:
-        self._last_request = True
-        self._respond(error_reply(offered.target.route, error), None)
+    def _fail(self, request: _FastRequest, error: Exception) -> None:
+        self._must_close = True
+        self._respond(error_reply(request.target.route, error), None)
 
-    def _respond(self, reply: Reply, fault: Exception | None) -> None:
-        offered, self._offered = self._offered, None
-        assert offered is not None
-        self._last_request |= not offered.head.keep_alive
-        usual = self.server_state.default_headers
-        self.writer.send_reply(reply, usual, offered.record.id, self._last_request)
-        self._held.set(0)
+    def _respond(self, reply: Reply, error: Exception | None) -> None:
+        request, self._request = self._request, None
+        assert request is not None
+        self._must_close |= not request.head.keep_alive
+        common = self.server_state.default_headers
+        self.writer.send_reply(reply, common, request.tracker.id, self._must_close)
+        self._memory.set(0)
         self.on_response_complete()
-        route, _, model, _ = offered.target
-        offered.record.finish(self.service, route, reply.status, fault, model, fast=True)
+        route, _, model, _ = request.target
+        request.tracker.finish(self.service, route, reply.status, error, model, fast=True)

@@ -16,10 +16,12 @@ from sensorserve.serving.service import Service
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import DRAIN_SECONDS, Settings
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
+    """Extends uvicorn: signals readiness, expires connections, and exits with the supervisor."""
+
     worker: Worker | None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -29,7 +31,7 @@ class _Server(uvicorn.Server):
         if self.worker is not None:
             self.worker.ready_file(os.getpid()).touch()
         elif sockets:
-            log.info("sensorserve is running on %s", url_of(sockets[0]))
+            _log.info("sensorserve is running on %s", url_of(sockets[0]))
 
     async def on_tick(self, counter: int) -> bool:
         now = time.monotonic()
@@ -40,7 +42,8 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter) or orphaned
 
 
-def run_server(settings: Settings, bound: socket.socket, worker: Worker | None) -> None:
+def run_server(settings: Settings, sock: socket.socket, worker: Worker | None) -> None:
+    """Loads the models, and serves on the bound socket until a signal or the supervisor's exit."""
     # The service is made before uvicorn, which would bury an error in a traceback.
     app = App(settings)
     app.service = Service(settings, worker)
@@ -55,7 +58,7 @@ def run_server(settings: Settings, bound: socket.socket, worker: Worker | None) 
         timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they close first.
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
-    gc.set_threshold(20_000)  # At 700, it would search every busy turn's live requests in vain.
+    gc.set_threshold(20_000)  # At the default 700, it would keep scanning requests in progress.
     server = _Server(config)
     server.worker = worker
-    server.run([bound])
+    server.run([sock])

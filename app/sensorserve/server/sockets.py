@@ -1,10 +1,10 @@
-"""The service's port."""
+"""Binds and reserves the service's port."""
 
 import socket
 
 from sensorserve.errors import SensorserveError
 
-_UNREAD_MILLISECONDS = 60_000
+_UNREAD_TIMEOUT_MS = 60_000
 
 
 def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
@@ -12,17 +12,17 @@ def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
 
     The kernel spreads new connections over the `shared` sockets on a port.
     """
-    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+    sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
     # Ends a connection whose client has stopped reading, and frees what was waiting for it.
-    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)
     try:
-        bound.bind((host, port))
+        sock.bind((host, port))
     except OSError as error:
-        bound.close()
+        sock.close()
         raise _cannot_listen(host, port, error) from error
-    return bound
+    return sock
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -37,15 +37,16 @@ def reserve(host: str, port: int) -> socket.socket:
         except OSError as error:
             raise _cannot_listen(host, port, error) from error
         claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        keeper = bind(host, claim.getsockname()[1], shared=True)
-        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    return keeper
+        holder = bind(host, claim.getsockname()[1], shared=True)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return holder
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> SensorserveError:
     return SensorserveError(f"Cannot listen on {host} port {port}: {error.strerror}")
 
 
-def url_of(bound: socket.socket) -> str:
-    host, port = bound.getsockname()[:2]
+def url_of(sock: socket.socket) -> str:
+    """Returns the http:// address of a bound socket."""
+    host, port = sock.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

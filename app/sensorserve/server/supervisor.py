@@ -22,18 +22,18 @@ from sensorserve.server.sockets import url_of
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import DRAIN_SECONDS
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
-_LONGEST_PAUSE = 30
+_MAX_BACKOFF = 30  # Seconds.
 
 
-class _Slot:
-    """One worker, through its restarts."""
+class _WorkerSlot:
+    """Runs one worker's process, and restarts it with a back-off when it ends."""
 
     def __init__(self, worker: Worker, port: int) -> None:
         self._worker = worker
         self._env = os.environ | worker.variables() | {"SENSORSERVE_PORT": str(port)}
-        self.failures = 0  # Starts in a row that never became ready.
+        self.failures = 0  # Consecutive starts that never became ready.
         self._restart_at: float | None = None
         self._start()
 
@@ -45,21 +45,21 @@ class _Slot:
     def ready(self) -> bool:
         return self._worker.ready_file(self.process.pid).exists()
 
-    def tend(self) -> None:
+    def restart_if_dead(self) -> None:
         if self._restart_at is None and (status := self.process.poll()) is not None:
-            log.error("Worker %d ended with status %d", self.process.pid, status)
+            _log.error("Worker %d ended with status %d", self.process.pid, status)
             self.failures = 0 if self.ready else self.failures + 1
             self._worker.ready_file(self.process.pid).unlink(missing_ok=True)
             mark_process_dead(self.process.pid, self._worker.folder)  # type: ignore[no-untyped-call]
-            pause = backoff_seconds(self.failures - 1, 1, _LONGEST_PAUSE) if self.failures else 0
-            self._restart_at = time.monotonic() + pause
+            delay = backoff_seconds(self.failures - 1, 1, _MAX_BACKOFF) if self.failures else 0
+            self._restart_at = time.monotonic() + delay
         elif self._restart_at is not None and time.monotonic() >= self._restart_at:
             self._restart_at = None
             self._start()
 
 
-def supervise(count: int, bound: socket.socket) -> None:
-    """Runs workers until a signal comes. Each listens on `bound`'s port once it is ready."""
+def supervise(count: int, sock: socket.socket) -> None:
+    """Runs `count` workers until SIGINT or SIGTERM. Each listens on `sock`'s port once ready."""
     signals = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
@@ -67,17 +67,17 @@ def supervise(count: int, bound: socket.socket) -> None:
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="sensorserve-", dir=parent) as folder:
         workers = [Worker(index, count, Path(folder), os.getpid()) for index in range(count)]
-        slots, started = [_Slot(worker, bound.getsockname()[1]) for worker in workers], False
+        slots, started = [_WorkerSlot(worker, sock.getsockname()[1]) for worker in workers], False
         try:
             while not signals:
                 for slot in slots:
-                    slot.tend()
+                    slot.restart_if_dead()
                 if not started and all(slot.ready for slot in slots):
                     started = True
-                    log.info("sensorserve is running on %s with %d workers", url_of(bound), count)
+                    _log.info("sensorserve is running on %s with %d workers", url_of(sock), count)
                 failing = [slot.failures and not slot.ready for slot in slots]
                 if all(failing) if started else any(failing):
-                    raise SensorserveError("A worker could not start. Its reason is above.")
+                    raise SensorserveError("A worker could not start. Its error is logged above.")
                 time.sleep(0.1)
         finally:
             _stop([slot.process for slot in slots])

@@ -1,4 +1,4 @@
-"""Writes a connection's answers, in as few system calls as it can."""
+"""Writes a connection's responses in few system calls. Each costs as much as a prediction."""
 
 import asyncio
 import socket
@@ -6,31 +6,29 @@ from functools import lru_cache
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-from sensorserve.api.errors import CLOSE, Reply
+from sensorserve.api.errors import CONNECTION_CLOSE, Reply
 from sensorserve.codecs.codec import HeaderLines
 
-Header = tuple[bytes, bytes]
-_ANSWER = b"%sx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s"
+_Line = tuple[bytes, bytes]
+_RESPONSE = b"%sx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s"
 
 
 @lru_cache(16)
-def _head(status: int, own: HeaderLines, last: bool, *usual: Header) -> bytes:
-    headers = dict([*usual, *own, *[CLOSE] * last])
-    return STATUS_LINE[status] + b"".join(b"%s: %s\r\n" % each for each in headers.items())
+def _encode_head(status: int, headers: HeaderLines, last: bool, *common: _Line) -> bytes:
+    merged = dict([*common, *headers, *[CONNECTION_CLOSE] * last])
+    return STATUS_LINE[status] + b"".join(b"%s: %s\r\n" % line for line in merged.items())
 
 
-class AnswerWriter:
-    """Stands in for the transport, and holds an answer's head back until its body comes.
-
-    A system call costs as much as a prediction.
-    """
+class ResponseWriter:
+    """Stands in for uvicorn's transport, and sends a response's head and body in one write."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self.is_closing = transport, transport.is_closing
-        self._head: bytes | None = None  # None until it comes, and empty once it has gone.
+        self._head: bytes | None = None  # None until it is written, and empty once it is sent.
         self._first_byte_sent = False
 
     def write(self, data: bytes) -> None:
+        """Holds back a response's head, and sends it with the first part of the body."""
         if self._head is not None:
             self._send(self._head + data)
             self._head = b""
@@ -39,26 +37,28 @@ class AnswerWriter:
         else:
             self._head = data
 
-    def end_answer(self) -> None:
+    def end_response(self) -> None:
+        """Sends a head that no body followed, and gets ready for the next response."""
         if self._head:
             self._send(self._head)
         self._head = None
 
     def close(self) -> None:
-        self.end_answer()
+        """Sends any head that is held back, and closes the connection."""
+        self.end_response()
         self._transport.close()
 
-    def send_reply(self, reply: Reply, usual: list[Header], request_id: bytes, last: bool) -> None:
-        """Writes a whole answer that does not come through ASGI. `usual` has the date."""
+    def send_reply(self, reply: Reply, common: list[_Line], request_id: bytes, last: bool) -> None:
+        """Sends a whole response without ASGI. `common` holds uvicorn's Date header."""
         status, headers, body = reply
-        head = _head(status, headers, last, *usual)
-        self._send(_ANSWER % (head, request_id, len(body), body))
+        head = _encode_head(status, headers, last, *common)
+        self._send(_RESPONSE % (head, request_id, len(body), body))
 
     def client_has_left(self) -> bool:
-        """Tells a client that has closed its socket from one that has only finished sending.
+        """Returns whether the client has closed its socket, and not only its sending side.
 
-        The first kind answers any data with a reset, which a later call sees. Every answer begins
-        with an H, so that is sent ahead.
+        A closed socket answers any data with a reset, which a later call sees. Every response
+        begins with an H, so that byte is sent early as the probe.
         """
         if self._head != b"" and not self._first_byte_sent:
             self._send(b"H")

@@ -1,1 +1,1 @@
-"""The HTTP routes. Each module holds one group of routes, with the shapes of its answers."""
+"""The HTTP routes. Each module holds one group of routes, with the schemas of its responses."""

@@ -1,6 +1,6 @@
 """The probes, the diagnostics and the metrics."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -14,12 +14,16 @@ from sensorserve.serving.gauges import gauges
 
 
 class Probe(BaseModel):
+    """The result of a liveness or readiness probe."""
+
     status: str
     live: bool
     ready: bool
 
 
 class Health(BaseModel):
+    """The service's health. `reason` says why `status` is not ok."""
+
     status: Status
     reason: str | None
     ready: bool
@@ -27,20 +31,22 @@ class Health(BaseModel):
     backend: str
     database: bool = Field(description="Whether lab values can be read and stored")
     workers: int
-    threads: int = Field(description="The most that this worker gives a large batch")
+    threads: int = Field(description="The most compute threads that one batch may use")
     models: list[str]
     checked_at: str | None = Field(description="When the diagnostics last finished")
 
 
 router = APIRouter(tags=["health"])
+_Body = TypeVar("_Body", Health, Report, OpHealth)
 
 
-def _or_failed(shape: object) -> dict[int | str, dict[str, Any]]:
-    return {503: {"model": shape, "description": "The status is failed"}}
+def _when_failed(schema: object) -> dict[int | str, dict[str, Any]]:
+    return {503: {"model": schema, "description": "The status is failed"}}
 
 
-def _set_code(response: Response, status: Status) -> None:
-    response.status_code = 503 if status == "failed" else 200
+def _with_status_code(response: Response, body: _Body) -> _Body:
+    response.status_code = 503 if body.status == "failed" else 200
+    return body
 
 
 @router.get("/health/live", responses=documented(503))
@@ -60,64 +66,57 @@ async def ready(request: Request) -> Probe:
     return Probe(status="ready", live=True, ready=True)
 
 
-@router.get("/health", responses=_or_failed(Health))
+@router.get("/health", responses=_when_failed(Health))
 @router.head("/health", include_in_schema=False)
 async def health(request: Request, response: Response) -> Health:
-    """A summary. It does not wait for the diagnostics."""
+    """Summarises the service's health, without waiting for the diagnostics."""
     service = service_of(request)
     status, reason = service.status()
-    problem, failures = service.feedback.problem, service.feedback.failures.values()
-    stale = (
-        f"Predictions use the last offsets. {problem}" if problem else next(iter(failures), None)
-    )
-    if stale:
+    lab_problem = next(iter(service.feedback.failures.values()), None)
+    if outage := service.feedback.problem:
+        lab_problem = f"Predictions use the last known corrections. {outage}"
+    if lab_problem:
         status = "degraded" if status == "ok" else status
-        reason = f"{reason or ''} {stale}".strip()
-    _set_code(response, status)
-    return Health(
+        reason = f"{reason or ''} {lab_problem}".strip()
+    summary = Health(
         status=status,
         reason=reason,
         ready=service.why_not_ready() is None,
         device=service.extension.kind,
         backend=service.extension.backend,
-        database=problem is None,
+        database=outage is None,
         workers=service.settings.workers,
         threads=service.threads,
         models=list(service.catalog.versions),
         checked_at=service.monitor.latest.checked_at if service.monitor.latest else None,
     )
+    return _with_status_code(response, summary)
 
 
-@router.get("/health/ops", responses=_or_failed(Report))
+@router.get("/health/ops", responses=_when_failed(Report))
 async def get_diagnostics(request: Request, response: Response) -> Report:
-    """Each op's forward check, gradient check and benchmark. Waits for the first report."""
-    report = await service_of(request).report()
-    _set_code(response, report.status)
-    return report
+    """Reports each op's forward check, gradient check and benchmark, once they have first run."""
+    return _with_status_code(response, await service_of(request).report())
 
 
 @router.post(
     "/health/ops",
-    responses=_or_failed(Report) | documented(403),
+    responses=_when_failed(Report) | documented(403),
     dependencies=[Depends(require_write_access)],
 )
 async def run_diagnostics(request: Request, response: Response) -> Report:
     """Runs the diagnostics again, or joins the run under way, and returns its report."""
-    report = await service_of(request).report(fresh=True)
-    _set_code(response, report.status)
-    return report
+    return _with_status_code(response, await service_of(request).report(fresh=True))
 
 
-@router.get("/health/ops/{op}", responses=documented(404) | _or_failed(OpHealth | Problem))
+@router.get("/health/ops/{op}", responses=documented(404) | _when_failed(OpHealth | Problem))
 async def get_op_diagnostics(request: Request, response: Response, op: str) -> OpHealth:
-    """One op's checks and benchmark. Waits for the first report."""
-    report = await service_of(request).op_report(op)
-    _set_code(response, report.status)
-    return report
+    """Reports one op's checks and benchmark, once they have first run."""
+    return _with_status_code(response, await service_of(request).op_report(op))
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(request: Request) -> Response:
-    """Prometheus metrics, summed over the workers."""
+    """Returns the Prometheus metrics, summed over the workers."""
     service = service_of(request)
     return Response(service.metrics.render(gauges(service)), media_type="text/plain; version=0.0.4")

@@ -9,63 +9,39 @@ from pydantic import BaseModel, Field
 
 from sensorserve.api.context import service_of
 from sensorserve.api.errors import documented
-from sensorserve.api.examples import typical_history, typical_row
+from sensorserve.api.examples import example_request
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.model.card import ModelCard
+from sensorserve.model.card import Accuracy, ModelCard, Provenance
 from sensorserve.registry.catalog import Versions
 from sensorserve.registry.release_record import Action
 from sensorserve.serving.lab.shadow_errors import LabErrors, lab_errors
 from sensorserve.serving.service import Service
 from sensorserve.serving.shadow import Disagreement, shadow_totals
 
-_LOGGED = 50
+_MAX_CHANGES = 50
 
 
 class Quantity(BaseModel):
+    """One of a model's inputs or outputs."""
+
     name: str
     unit: str | None
     min: float | None = Field(description="The lowest value in training")
     max: float | None = Field(description="The highest value in training")
 
 
-class Errors(BaseModel):
-    mae: float
-    rmse: float
-    bias: float = Field(description="The mean of prediction minus truth")
+class Change(BaseModel, from_attributes=True, coerce_numbers_to_str=True):
+    """One entry of a release record's log."""
 
-
-class Accuracy(BaseModel):
-    method: str
-    rows: int
-    outputs: dict[str, Errors]
-    baselines: dict[str, dict[str, Errors]] = Field(description="For `mean` and `linear`")
-    without: dict[str, dict[str, Errors]] = Field(description="With each input missing in turn")
-
-
-class Source(BaseModel):
-    name: str
-    sha256: str | None = Field(description="null if it was a pipe")
-
-
-class Provenance(BaseModel):
-    files: list[Source]
-    first: str | None = Field(description="The time of the first row with a target")
-    last: str | None
-    filters: list[str]
-    command: str
-    seed: int
-    date: str
-    versions: dict[str, str]
-
-
-class Change(BaseModel):
     time: datetime
     action: Action
     version: str | None
-    previous: str | None = Field(description="What it took the place of")
+    previous: str | None = Field(description="The version that it replaced")
 
 
 class Shadow(BaseModel):
+    """A version that is scored on the live version's traffic, and how the two compare."""
+
     version: str
     window: int = Field(description="A request with too little history for this is skipped")
     rows: dict[str, int] = Field(description="How many were scored, dropped, skipped or failed")
@@ -74,25 +50,33 @@ class Shadow(BaseModel):
 
 
 class Release(BaseModel):
-    live: str | None = Field(description="The version in service")
+    """A model's release record: its live version, candidates and shadow."""
+
+    live: str | None = Field(description="The version that serves by default")
     candidates: list[str] = Field(description="Newer versions, which are served only by number")
     shadow: Shadow | None
-    log: list[Change] = Field(description=f"The latest {_LOGGED} changes, oldest first")
+    log: list[Change] = Field(description=f"The latest {_MAX_CHANGES} changes, oldest first")
 
 
 class SensorChecks(BaseModel):
-    history: int = Field(description="The earlier rows that they use")
-    frozen: list[str] = Field(description="The inputs that each check covers")
+    """What `check_sensors` covers for this model."""
+
+    history: int = Field(description="How many earlier rows the checks use")
+    frozen: list[str] = Field(description="The inputs that are checked for this fault")
     spike: list[str]
     inconsistent: list[str]
 
 
 class Limits(BaseModel):
-    rows: int = Field(description="In one request, with its history")
+    """The most that one request may hold."""
+
+    rows: int = Field(description="Including the rows of `history`")
     body_bytes: int
 
 
 class ModelInfo(BaseModel):
+    """One version of a model: what it takes and gives, its accuracy, and how it was trained."""
+
     name: str
     version: str = Field(description="The version that the other fields describe")
     versions: list[str]
@@ -100,26 +84,28 @@ class ModelInfo(BaseModel):
     inputs: list[Quantity]
     outputs: list[Quantity]
     accuracy: Accuracy | None
-    missing_values: list[float] = Field(description="Readings that count as null")
+    missing_values: list[float] = Field(description="Sentinel values, which count as null")
     intervals: bool = Field(description="Whether it can give intervals")
-    sensor_checks: SensorChecks | None = Field(description="null if it has no limits for them")
-    window: int = Field(description="The rows that each answer needs, its own included")
-    period: float | None = Field(description="Seconds between the training rows, and a window's")
-    average: float = Field(description="Seconds over which each training row was averaged")
+    sensor_checks: SensorChecks | None = Field(description="null if the model has no sensor limits")
+    window: int = Field(description="Rows needed for one prediction, including the row itself")
+    period: float | None = Field(description="Seconds between rows, in training and in a window")
+    average: float = Field(description="Seconds of readings averaged into each training row")
     lab_delay: float = Field(description="Seconds by which a lab value's time follows its readings")
-    time_zone: str | None = Field(description="The zone of training times that had none")
-    running_when: list[str] = Field(description="Conditions that every training row's inputs met")
-    provenance: Provenance | None = Field(description="How `train` made it")
-    release: Release | None = Field(description="null while the newest version serves by itself")
+    time_zone: str | None = Field(description="Assumed for training timestamps with no zone")
+    running_when: list[str] = Field(description="Input conditions that all training rows met")
+    provenance: Provenance | None = Field(description="null unless `train` made the model")
+    release: Release | None = Field(description="null if the model has no release record")
     limits: Limits
     verified: bool = Field(description="False for weights that were imported without --verify")
     example: dict[str, Any] = Field(description="A valid prediction request")
 
 
 class ModelList(BaseModel):
+    """Every model, described by its live version, or by its newest if none is live."""
+
     default: str | None = Field(description="The model behind POST /predict")
     models: list[ModelInfo]
-    problems: list[str] = Field(description="Files that are not served or not current, and why")
+    problems: list[str] = Field(description="Files that are not served or not live, and why")
 
 
 router = APIRouter(tags=["models"])
@@ -130,7 +116,7 @@ async def list_models(request: Request) -> ModelList:
     """Describes every model."""
     service = service_of(request)
     catalog = service.catalog
-    models = [_describe(service, own.shown) for own in catalog.versions.values()]
+    models = [_describe(service, versions.shown) for versions in catalog.versions.values()]
     return ModelList(default=catalog.default, models=models, problems=service.problems)
 
 
@@ -149,55 +135,43 @@ async def get_model_version(request: Request, name: str, version: str) -> ModelI
 
 
 def _describe(service: Service, model: ServedModel) -> ModelInfo:
-    own, settings = service.catalog.versions[model.name], service.settings
+    versions, settings = service.catalog.versions[model.name], service.settings
     return ModelInfo(
         name=model.name,
         version=model.version,
-        versions=list(own.cards),
-        release=_release(service, own),
+        versions=list(versions.cards),
+        release=_describe_release(service, versions),
         limits=Limits(rows=settings.max_rows, body_bytes=settings.max_body_bytes),
-        example={"features": [typical_row(model.card)], "intervals": False, "asset": None}
-        | typical_history(model.card),
+        example=example_request(model.card) | {"intervals": False, "asset": None},
         intervals=model.card.margins is not None,
-        sensor_checks=_sensor_checks(model.card),
+        sensor_checks=_describe_sensor_checks(model.card),
         **msgspec.to_builtins(model.card),
     )
 
 
-def _sensor_checks(card: ModelCard) -> SensorChecks | None:
-    if (own := card.sensors) is None:
+def _describe_sensor_checks(card: ModelCard) -> SensorChecks | None:
+    if (sensors := card.sensors) is None:
         return None
     frozen, spike, inconsistent = (
         [column.name for column, limit in zip(card.inputs, limits, strict=True) if limit]
-        for limits in (own.repeats, own.steps, own.residuals)
+        for limits in (sensors.repeats, sensors.steps, sensors.residuals)
     )
     history = card.rows_back(checked=True)
     return SensorChecks(history=history, frozen=frozen, spike=spike, inconsistent=inconsistent)
 
 
-def _release(service: Service, own: Versions) -> Release | None:
-    if own.release is None:
+def _describe_release(service: Service, versions: Versions) -> Release | None:
+    if versions.release is None:
         return None
-    live, shadow = own.current, None
-    if live and own.shadow:
-        rows, disagreement = shadow_totals(service.metrics.counted(), live, own.shadow)
-        lab = lab_errors(*map(service.feedback.assets, (live, own.shadow)))
-        version, window = own.shadow.version, own.shadow.card.window
-        shadow = Shadow(
-            version=version, window=window, rows=rows, disagreement=disagreement, lab=lab
-        )
+    live, shadow = versions.current, None
+    if live and versions.shadow:
+        rows, stats = shadow_totals(service.metrics.counted(), live, versions.shadow)
+        lab = lab_errors(*map(service.feedback.assets, (live, versions.shadow)))
+        version, window = versions.shadow.version, versions.shadow.card.window
+        shadow = Shadow(version=version, window=window, rows=rows, disagreement=stats, lab=lab)
     return Release(
         live=live.version if live else None,
-        candidates=[each for each in own.cards if not live or int(each) > int(live.version)],
+        candidates=[v for v in versions.cards if not live or int(v) > int(live.version)],
         shadow=shadow,
-        log=[
-            Change(
-                time=c.time, action=c.action, version=_text(c.version), previous=_text(c.previous)
-            )
-            for c in own.release.log[-_LOGGED:]
-        ],
+        log=[Change.model_validate(change) for change in versions.release.log[-_MAX_CHANGES:]],
     )
-
-
-def _text(version: int | None) -> str | None:
-    return None if version is None else str(version)

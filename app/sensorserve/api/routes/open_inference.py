@@ -9,26 +9,32 @@ from pydantic import BaseModel, Field
 from sensorserve import __version__
 from sensorserve.api.context import service_of
 from sensorserve.api.errors import WITH_A_BODY, Error, documented
-from sensorserve.api.inference import answer, speaks
+from sensorserve.api.inference import FAST_PATH_CODECS, serve_prediction
 from sensorserve.api.openapi import body_of
 from sensorserve.api.routes.health import Probe, live, ready
 from sensorserve.codecs.open_inference import InferRequest, OpenInferenceCodec
 
 
 class Server(BaseModel):
+    """The server's name, version and protocol extensions."""
+
     name: str
     version: str
     extensions: list[str]
 
 
 class Tensor(BaseModel):
+    """A tensor's name, type and shape. -1 stands for the number of rows."""
+
     name: str
     datatype: str
     shape: list[int]
-    parameters: dict[str, Any] = Field(default={}, description="In metadata, its `columns`")
+    parameters: dict[str, Any] = Field(default={}, description="In metadata, the `columns`' names")
 
 
 class Metadata(BaseModel):
+    """A model's versions, and its input and output tensors."""
+
     name: str
     versions: list[str]
     platform: str
@@ -37,14 +43,20 @@ class Metadata(BaseModel):
 
 
 class ModelReady(Probe):
+    """The result of one model's readiness probe."""
+
     name: str
 
 
 class InferOutput(Tensor):
+    """An output tensor with its values."""
+
     data: list[float | None] = Field(description="Flat. Quality is 0 good, 1 uncertain or 2 bad.")
 
 
-class InferAnswer(BaseModel):
+class InferResponse(BaseModel):
+    """The output tensors, and the model version that computed them."""
+
     model_name: str
     model_version: str
     id: str | None = None
@@ -53,10 +65,10 @@ class InferAnswer(BaseModel):
 
 router = APIRouter(tags=["Open Inference Protocol"])
 
-_errors = partial(documented, shape=Error)
+_errors = partial(documented, schema=Error)
 _CODEC = OpenInferenceCodec()
 _INFER: dict[str, Any] = {
-    "response_model": InferAnswer,
+    "response_model": InferResponse,
     "responses": _errors(400, 404, *WITH_A_BODY)
     | {200: {"content": {"application/octet-stream": {}}}},
     "openapi_extra": body_of(InferRequest),
@@ -104,19 +116,20 @@ async def v2_version(request: Request, name: str, version: str) -> Metadata:
 
 
 @router.post(f"{_MODEL}/infer", **_INFER)
-@speaks(_CODEC)
 async def v2_infer(request: Request, response: Response, name: str) -> Response:
-    """Predicts. The tensors may also be binary, after the JSON."""
-    return await answer(request, response, _CODEC, name)
+    """Predicts with a model's live version. Binary tensors may follow the JSON."""
+    return await serve_prediction(request, response, _CODEC, name)
 
 
 @router.post(f"{_VERSION}/infer", **_INFER)
-@speaks(_CODEC)
 async def v2_infer_with_version(
     request: Request, response: Response, name: str, version: str
 ) -> Response:
     """Predicts with one version of a model."""
-    return await answer(request, response, _CODEC, name, version)
+    return await serve_prediction(request, response, _CODEC, name, version)
+
+
+FAST_PATH_CODECS.update(dict.fromkeys((v2_infer, v2_infer_with_version), _CODEC))
 
 
 async def _model_ready(request: Request, name: str, version: str | None) -> ModelReady:
@@ -128,19 +141,17 @@ async def _model_ready(request: Request, name: str, version: str | None) -> Mode
 async def _describe(request: Request, name: str, version: str | None) -> Metadata:
     service = service_of(request)
     model = await service.describing(name, version)
-
-    def matrix(name: str, columns: list[str]) -> Tensor:
-        shape, names = [-1, len(columns)], {"columns": columns}
-        return Tensor(name=name, datatype="FP32", shape=shape, parameters=names)
-
     inputs = ["features"] if model.card.window == 1 else ["features", "history"]
+    quality = Tensor(name="quality", datatype="UINT8", shape=[-1])
     return Metadata(
         name=name,
         versions=list(service.catalog.versions[name].cards),
         platform="sensorserve",
-        inputs=[matrix(each, model.predictor.inputs) for each in inputs],
-        outputs=[
-            matrix("predictions", model.predictor.outputs),
-            Tensor(name="quality", datatype="UINT8", shape=[-1]),
-        ],
+        inputs=[_matrix(tensor, model.predictor.inputs) for tensor in inputs],
+        outputs=[_matrix("predictions", model.predictor.outputs), quality],
     )
+
+
+def _matrix(name: str, columns: list[str]) -> Tensor:
+    shape = [-1, len(columns)]
+    return Tensor(name=name, datatype="FP32", shape=shape, parameters={"columns": columns})

@@ -6,63 +6,63 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from sensorserve.api.errors import WITH_A_BODY, documented
-from sensorserve.api.inference import answer, speaks
+from sensorserve.api.inference import FAST_PATH_CODECS, serve_prediction
 from sensorserve.api.openapi import body_of
 from sensorserve.codecs.predict_json import PredictionCodec, PredictRequest
 from sensorserve.inference.result import FlagCode, Quality
 
+_Rows = list[list[float | None]]
+
 
 class Flag(BaseModel):
+    """Marks a reading, or a whole row, that makes a prediction doubtful."""
+
     row: int = Field(description="Counted from 0")
     input: str | None = Field(description="null for short_history, which is about the whole row")
     code: FlagCode
 
 
 class Prediction(BaseModel):
+    """A prediction and a quality for each row of the request."""
+
     model: str
     version: str
     outputs: list[str] = Field(description="The names of each prediction's values")
-    predictions: list[list[float | None]] = Field(description="One per row; all null if it is bad")
-    raw: list[list[float | None]] = Field(
-        default=[], description="The model's own, if a correction applies"
-    )
-    lower: list[list[float | None]] = Field(default=[], description="Only with intervals")
-    upper: list[list[float | None]] = Field(default=[], description="Only with intervals")
+    predictions: _Rows = Field(description="One per row; all null if the row is bad")
+    raw: _Rows = Field(default=[], description="Before the correction, if one applies")
+    lower: _Rows = Field(default=[], description="Only with intervals")
+    upper: _Rows = Field(default=[], description="Only with intervals")
     baseline: list[float | None] = Field(default=[], description="With explain: its prediction")
-    contributions: list[list[list[float | None]]] = Field(
-        default=[], description="With explain: [rows, outputs, inputs]"
-    )
+    contributions: list[_Rows] = Field(default=[], description="With explain: row, output, input")
     note: str = Field(default="", description="Only if the asset has no lab values, or stale ones")
-    quality: list[Quality] = Field(
-        description="uncertain: the row has a flag. bad: there is no usable answer."
-    )
+    quality: list[Quality] = Field(description="uncertain: it has a flag. bad: it has no values.")
     flags: list[Flag]
 
 
 router = APIRouter(tags=["predict"], responses=documented(404, 422, *WITH_A_BODY))
 
 _CODEC = PredictionCodec()
-_SHAPES: dict[str, Any] = {"response_model": Prediction, "openapi_extra": body_of(PredictRequest)}
+_SCHEMAS: dict[str, Any] = {"response_model": Prediction, "openapi_extra": body_of(PredictRequest)}
 
 
-@router.post("/predict", **_SHAPES)
-@speaks(_CODEC)
+@router.post("/predict", **_SCHEMAS)
 async def predict(request: Request, response: Response) -> Response:
-    """Predicts with the current version of the default model."""
-    return await answer(request, response, _CODEC)
+    """Predicts with the live version of the default model."""
+    return await serve_prediction(request, response, _CODEC)
 
 
-@router.post("/models/{name}/predict", **_SHAPES)
-@speaks(_CODEC)
+@router.post("/models/{name}/predict", **_SCHEMAS)
 async def predict_with_model(request: Request, response: Response, name: str) -> Response:
-    """Predicts with the current version of a model."""
-    return await answer(request, response, _CODEC, name)
+    """Predicts with the live version of a model."""
+    return await serve_prediction(request, response, _CODEC, name)
 
 
-@router.post("/models/{name}/versions/{version}/predict", **_SHAPES)
-@speaks(_CODEC)
+@router.post("/models/{name}/versions/{version}/predict", **_SCHEMAS)
 async def predict_with_version(
     request: Request, response: Response, name: str, version: str
 ) -> Response:
     """Predicts with one version of a model."""
-    return await answer(request, response, _CODEC, name, version)
+    return await serve_prediction(request, response, _CODEC, name, version)
+
+
+FAST_PATH_CODECS.update(dict.fromkeys((predict, predict_with_model, predict_with_version), _CODEC))

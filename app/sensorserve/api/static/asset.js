@@ -2,28 +2,28 @@
 import { call, serviceTime } from "./api.js";
 import { byId, html, show, table } from "./dom.js";
 import { showDrift } from "./drift.js";
-import { figure, labelled, moment } from "./format.js";
+import { formatNumber, labelled, dateTime } from "./format.js";
 import { showLab, startLab } from "./lab.js";
 import { trend } from "./trend.js";
 
 const POINTS = 200;
 let asset = null;
-let asked = 0;
-let answered = 0;
+let lastRequested = 0;
+let lastShown = 0;
 
-function showSensors({ model, record, current, unknown }) {
+function showSensors({ model, record, current, errors }) {
   if (!current) {
-    const why = record ? `Nothing has been recorded since ${moment(record.time)}.` : "No readings are recorded.";
-    show("sensors", html("p", {}, unknown.record ? "The record cannot be read." : why));
+    const message = record ? `No prediction has been logged since ${dateTime(record.time)}.` : "The prediction log has no readings for this asset.";
+    show("sensors", html("p", {}, errors.record ? "The prediction log cannot be read." : message));
     return;
   }
   const rows = model.inputs.map((input) => {
     const value = current.features[input.name];
-    const flag = current.flags.find((each) => each.input === input.name)?.code.replaceAll("_", " ");
+    const flag = current.flags.find((entry) => entry.input === input.name)?.code.replaceAll("_", " ");
     const unflagged = current.version ? ["good", "no flag"] : ["faint", "not checked"];
     const [kind, text] = flag || value == null ? ["bad", flag ?? "missing"] : unflagged;
-    const range = input.min == null ? "–" : `${figure(input.min)} to ${figure(input.max)}`;
-    return [labelled(input), figure(value, 6), html("span", { class: kind }, text), range];
+    const range = input.min == null ? "–" : `${formatNumber(input.min)} to ${formatNumber(input.max)}`;
+    return [labelled(input), formatNumber(value, 6), html("span", { class: kind }, text), range];
   });
   show("sensors", table(["Input", "Reading", "State", "Training range"], rows), model.sensor_checks ? ""
     : html("p", {}, html("small", {}, "This model has no limits for frozen, spiking or inconsistent sensors.")));
@@ -31,7 +31,7 @@ function showSensors({ model, record, current, unknown }) {
 
 async function showDetails() {
   const { model, name, key } = asset;
-  const [turn, end, seconds] = [++asked, serviceTime(), Number(byId("span").value)];
+  const [sequence, end, seconds] = [++lastRequested, serviceTime(), Number(byId("span").value)];
   const start = end - 1000 * seconds;
   const get = (route, more) => call(`models/${model.name}/${route}?${new URLSearchParams({ asset: name, ...more })}`);
   const from = new Date(start).toISOString();
@@ -40,8 +40,8 @@ async function showDetails() {
     get("observations", { limit: 200 }),
     get("drift"),
   ]);
-  if (turn < answered || key !== asset?.key) return;
-  answered = turn;
+  if (sequence < lastShown || key !== asset?.key) return;
+  lastShown = sequence;
   const failure = records.reason ?? labs.reason;
   show("trends", ...(failure ? [html("p", { class: "notice" }, failure.message)] : model.outputs.map((output) =>
     trend(output, records.value.records.toReversed(), labs.value.observations, start, end, seconds / POINTS))));
@@ -58,7 +58,7 @@ export function showAsset(chosen) {
   show("asset-name", asset.name, html("small", {}, ` ${asset.model.name}`));
   showSensors(asset);
   startLab(asset, showDetails);
-  if (isNew || asked === answered) showDetails();
+  if (isNew || lastRequested === lastShown) showDetails();
 }
 
 byId("span").addEventListener("change", showDetails);

@@ -1,27 +1,27 @@
 // Shows the API's schema in Swagger UI, or at /redoc in Redoc. The schema may need the key.
-import { call, keepKey, savedKey } from "./api.js";
+import { call, saveKey, savedKey } from "./api.js";
 import { byId, show } from "./dom.js";
 
 // Every address is relative to this page, so it works under any prefix.
-const here = new URL(".", location).href;
+const baseUrl = new URL(".", location).href;
 
-function load(src) {
+function loadScript(src) {
   return new Promise((onload, onerror) => {
     document.head.append(Object.assign(document.createElement("script"), { src, onload, onerror }));
   });
 }
 
-async function view(spec) {
+async function showViewer(spec) {
   if (location.pathname.endsWith("/redoc")) {
-    await load("static/redoc.standalone.js");
+    await loadScript("static/redoc.standalone.js");
     return Redoc.init(spec, {}, byId("viewer"));
   }
-  await load("static/swagger-ui-bundle.js");
+  await loadScript("static/swagger-ui-bundle.js");
   const swagger = SwaggerUIBundle({
     spec,
     domNode: byId("viewer"),
     deepLinking: true,
-    oauth2RedirectUrl: `${here}docs/oauth2-redirect`,
+    oauth2RedirectUrl: `${baseUrl}docs/oauth2-redirect`,
     onComplete: () => savedKey() && swagger.preauthorizeApiKey("header", savedKey()),
   });
 }
@@ -31,7 +31,7 @@ async function open() {
     const schema = await call("openapi.json");
     byId("login").hidden = true;
     show("reason", "");
-    await view({ ...schema, servers: [{ url: here.slice(0, -1) }] });
+    await showViewer({ ...schema, servers: [{ url: baseUrl.slice(0, -1) }] });
   } catch (error) {
     const locked = error.status === 401;
     byId("login").hidden = !locked;
@@ -42,7 +42,7 @@ async function open() {
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  keepKey(event.target.key.value);
+  saveKey(event.target.key.value);
   open();
 });
 open();

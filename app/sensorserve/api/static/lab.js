@@ -1,7 +1,7 @@
-// The form that adds a lab value to the chosen asset, and its latest ones.
+// The form that adds a lab value to the chosen asset, and the list of its latest ones.
 import { call, serviceTime } from "./api.js";
 import { byId, html, show, table } from "./dom.js";
-import { figure, labelled, moment } from "./format.js";
+import { formatNumber, labelled, dateTime } from "./format.js";
 
 const LISTED = 6;
 const form = byId("lab");
@@ -10,7 +10,7 @@ let layout = null;
 let refresh = null;
 let attempt = null; // Its id and time, so that sending it again after a failure cannot store it twice.
 
-const tell = (kind, text) => show("receipt", html("p", { class: kind }, text));
+const showReceipt = (kind, text) => show("receipt", html("p", { class: kind }, text));
 
 export function startLab(chosen, onChange) {
   [asset, refresh] = [chosen, onChange];
@@ -23,14 +23,14 @@ export function startLab(chosen, onChange) {
 }
 
 export function showLab({ value, reason }) {
-  const rows = value?.observations.slice(0, LISTED).map((each) => {
-    const refused = Object.values(each.not_applied);
-    return [moment(each.time),
-      html("div", {}, ...Object.entries(each.measured).map(([name, number]) => html("div", {}, `${name} ${figure(number, 7)}`))),
-      html("span", { class: refused.length ? "uncertain" : "good", title: refused.join(" ") }, refused.length ? "not applied" : "applied"),
-      html("button", { class: "link", type: "button", "data-id": each.id }, "Withdraw")];
+  const rows = value?.observations.slice(0, LISTED).map((observation) => {
+    const reasons = Object.values(observation.not_applied);
+    return [dateTime(observation.time),
+      html("div", {}, ...Object.entries(observation.measured).map(([name, number]) => html("div", {}, `${name} ${formatNumber(number, 7)}`))),
+      html("span", { class: reasons.length ? "uncertain" : "good", title: reasons.join(" ") }, reasons.length ? "not applied" : "applied"),
+      html("button", { class: "link", type: "button", "data-id": observation.id }, "Withdraw")];
   });
-  if (reason) show("lab-values", html("p", { class: "notice" }, `They cannot be read. ${reason.message}`));
+  if (reason) show("lab-values", html("p", { class: "notice" }, `The lab values cannot be read. ${reason.message}`));
   else show("lab-values", rows.length ? table(["Sampled", "Values", "State", ""], rows) : html("p", {}, "None yet."));
 }
 
@@ -42,7 +42,7 @@ form.addEventListener("input", () => {
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   const filled = [...form.querySelectorAll("[data-output]")].filter((input) => input.value !== "");
-  if (!filled.length) return tell("notice", "Give at least one value.");
+  if (!filled.length) return showReceipt("notice", "Give at least one value.");
   attempt ??= {
     id: `page-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`,
     time: new Date(form.time.value || serviceTime()).toISOString(),
@@ -53,10 +53,10 @@ form.addEventListener("submit", async (event) => {
     const receipt = await call(`models/${asset.model.name}/observations`, { method: "POST", body });
     form.reset();
     attempt = null;
-    tell(receipt.applied ? "good" : "notice", receipt.applied ? "Stored and applied." : `Stored, but not applied. ${receipt.reason}`);
+    showReceipt(receipt.applied ? "good" : "notice", receipt.applied ? "Stored and applied." : `Stored, but not applied. ${receipt.reason}`);
     refresh();
   } catch (error) {
-    tell("notice", `${error.status < 500 ? "Not stored." : "It may not be stored; adding it again is safe."} ${error.message}`);
+    showReceipt("notice", `${error.status < 500 ? "Not stored." : "It may or may not have been stored. Adding it again is safe."} ${error.message}`);
   }
 });
 
@@ -66,9 +66,9 @@ byId("lab-values").addEventListener("click", async ({ target }) => {
   if (reason == null) return;
   try {
     await call(`models/${model}/observations/${encodeURIComponent(id)}?${new URLSearchParams({ reason })}`, { method: "DELETE" });
-    tell("good", "Withdrawn.");
+    showReceipt("good", "Withdrawn.");
     refresh();
   } catch (error) {
-    tell("notice", error.message);
+    showReceipt("notice", error.message);
   }
 });

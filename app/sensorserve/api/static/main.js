@@ -1,5 +1,5 @@
-// Asks the service for its state every two seconds.
-import { call, keepKey, savedKey } from "./api.js";
+// Polls the service's state every two seconds.
+import { call, saveKey, savedKey } from "./api.js";
 import { byId, show } from "./dom.js";
 import { showModels } from "./models.js";
 import { showBuild, showOps } from "./ops.js";
@@ -27,7 +27,7 @@ function showTab() {
   }
 }
 
-async function showChecks(health) {
+async function showDiagnostics(health) {
   if (!health.checked_at) {
     report = null;
     show("checked", "The first checks are running.");
@@ -41,19 +41,19 @@ async function update() {
     const [health, listing, metrics] = await Promise.all(["health", "models", "metrics"].map((r) => call(r)));
     showModels(listing);
     showTraffic(metrics);
-    const [count] = await Promise.all([showPlant(listing), showChecks(health)]);
+    const [count] = await Promise.all([showPlant(listing), showDiagnostics(health)]);
     const alarms = count ? [`${count} alarm${count > 1 ? "s" : ""}`] : [];
     const words = health.status === "ok" && count ? alarms : [health.status, ...alarms];
     showStatus(count && health.status === "ok" ? "degraded" : health.status, words.join(", "), health.reason);
     [byId("login").hidden, main.hidden, main.className, updated] = [true, false, "", new Date()];
   } catch (error) {
     const locked = error.status === 401;
-    const old = updated ? ` What follows is from ${updated.toLocaleTimeString()}.` : "";
+    const staleNote = updated ? ` What follows is from ${updated.toLocaleTimeString()}.` : "";
     [byId("login").hidden, main.className] = [!locked, "old"];
     main.hidden ||= locked;
     forgetTraffic();
     if (locked) showStatus("locked", "locked", savedKey() && "That key is wrong.");
-    else showStatus("unreachable", "unreachable", `The service does not answer. ${error.message.replace(/\.?$/, ".")}${old}`);
+    else showStatus("unreachable", "unreachable", `The service does not answer. ${error.message.replace(/\.?$/, ".")}${staleNote}`);
   }
 }
 
@@ -62,7 +62,7 @@ showTab();
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  keepKey(event.target.key.value);
+  saveKey(event.target.key.value);
   update();
 });
 

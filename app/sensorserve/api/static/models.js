@@ -1,7 +1,7 @@
 // The models, and the form that tries one.
 import { call } from "./api.js";
 import { byId, html, show, table } from "./dom.js";
-import { figure, flagText, labelled, withInterval } from "./format.js";
+import { formatNumber, flagText, labelled, withInterval } from "./format.js";
 
 let models = [];
 let shown = null;
@@ -9,7 +9,7 @@ let shown = null;
 const chosen = () => models.find((model) => model.name === byId("model").value);
 
 function describe(model, isDefault) {
-  const error = (errors, name) => figure(errors?.[name]?.mae, 3);
+  const error = (errors, name) => formatNumber(errors?.[name]?.mae, 3);
   const rows = model.outputs.map((output) => [labelled(output),
     error(model.accuracy?.outputs, output.name), error(model.accuracy?.baselines.linear, output.name)]);
   const versions = ` version ${model.version} of ${model.versions.join(", ")}`;
@@ -17,21 +17,21 @@ function describe(model, isDefault) {
     html("h3", {}, model.name, html("small", {}, versions, isDefault ? "; the default" : "")),
     html("p", {}, html("small", {}, model.description)),
     model.verified ? "" : html("p", { class: "notice" }, "Its weights were imported without --verify."),
-    table(["Output", "Validation MAE", "Linear model"], rows),
+    table(["Output", "Validation MAE", "Linear baseline MAE"], rows),
     ...(model.release ? describeRelease(model.release) : []),
   ];
 }
 
 function describeRelease({ live, candidates, shadow }) {
   const waiting = candidates.length ? ` Candidates: ${candidates.join(", ")}.` : "";
-  const state = html("p", {}, live ? `Version ${live} is promoted.` : "No version is in service.", waiting);
+  const state = html("p", {}, live ? `Version ${live} is live.` : "No version is live.", waiting);
   if (!shadow) return [state];
   const rows = Object.keys({ ...shadow.disagreement, ...shadow.lab }).map((name) => [name,
     ...[shadow.disagreement[name]?.mean_absolute, shadow.lab[name]?.live_mae, shadow.lab[name]?.shadow_mae]
-      .map((value) => figure(value, 3))]);
+      .map((value) => formatNumber(value, 3))]);
   const scored = `Version ${shadow.version} shadows it, and has scored ${shadow.rows.scored} rows.`;
   return [state, html("p", {}, scored),
-    table(["Output", "Mean distance", `Lab MAE of ${live}`, `Lab MAE of ${shadow.version}`], rows)];
+    table(["Output", "Mean absolute difference", `Lab MAE of ${live}`, `Lab MAE of ${shadow.version}`], rows)];
 }
 
 export function showModels(listing) {
@@ -69,17 +69,17 @@ async function predict(event) {
   const features = [...byId("readings").querySelectorAll("input")]
     .map((input) => (input.value === "" ? null : input.valueAsNumber));
   try {
-    const history = Array(model.window - 1).fill(features); // A steady plant.
+    const history = Array(model.window - 1).fill(features); // As if the readings had been constant.
     const body = JSON.stringify({ features, history, intervals: model.intervals });
     const route = `models/${model.name}/versions/${model.version}/predict`;
-    const answer = await call(route, { method: "POST", body });
+    const result = await call(route, { method: "POST", body });
     const rows = model.outputs.map((output, i) => [labelled(output),
-      ...withInterval(answer.predictions[0][i], answer.lower?.[0][i], answer.upper?.[0][i])]);
-    const flags = answer.flags.map((flag) => `; ${flagText(flag)}`);
+      ...withInterval(result.predictions[0][i], result.lower?.[0][i], result.upper?.[0][i])]);
+    const flags = result.flags.map((flag) => `; ${flagText(flag)}`);
     show("answer", table(["Output", "Prediction", "90% interval"], rows),
       history.length ? html("p", {}, `With these readings in all ${model.window} rows of its window.`) : "",
-      answer.raw ? html("p", {}, "Corrected by the default asset's lab values. ", answer.note ?? "") : "",
-      html("p", { class: answer.quality[0] }, `Quality: ${answer.quality[0]}`, ...flags));
+      result.raw ? html("p", {}, "Corrected by the default asset's lab values. ", result.note ?? "") : "",
+      html("p", { class: result.quality[0] }, `Quality: ${result.quality[0]}`, ...flags));
   } catch (error) {
     show("answer", html("p", { class: "notice" }, error.message));
   }

@@ -1,6 +1,6 @@
 // The diagnostics: the build, and each op's checks and speed.
 import { html, show, svg, table, terms } from "./dom.js";
-import { figure } from "./format.js";
+import { formatNumber } from "./format.js";
 
 export function showBuild(health, report) {
   const extension = report?.extension;
@@ -11,11 +11,11 @@ export function showBuild(health, report) {
     Workers: `${health.workers}, with up to ${health.threads} compute threads each`,
     Compiler: extension?.compiler ?? "–",
     PyTorch: extension?.torch ?? "–",
-    Sources: extension?.source_hash.slice(0, 16) ?? "–",
+    "Source hash": extension?.source_hash.slice(0, 16) ?? "–",
   }));
 }
 
-// A bar from the line of equal speed: right is faster than PyTorch, left slower, in octaves.
+// A bar from the line of equal speed: right is faster than PyTorch, left slower, on a log2 scale.
 function speed(ratio) {
   if (ratio == null) return "not timed";
   const length = 26 * Math.max(-2, Math.min(5, Math.log2(ratio)));
@@ -23,7 +23,7 @@ function speed(ratio) {
   const bar = svg("svg", { ...box, "aria-hidden": true },
     svg("rect", { x: 53 + Math.min(0, length), y: 2, width: Math.abs(length), height: 10 }),
     svg("line", { class: "axis", x1: 53, x2: 53, y1: 0, y2: 14 }));
-  return html("span", { class: ratio >= 1 ? "good" : "degraded" }, bar, ` ${figure(ratio, 2)}×`);
+  return html("span", { class: ratio >= 1 ? "good" : "degraded" }, bar, ` ${formatNumber(ratio, 2)}×`);
 }
 
 function checks(op) {
@@ -34,11 +34,11 @@ function checks(op) {
 
 export function showOps(report) {
   show("checked", `Checked against float64 at ${new Date(report.checked_at).toLocaleString()}.`,
-    " Speed is eager PyTorch's time over ours, in float32.");
+    " Speed is eager PyTorch's time divided by this op's, in float32.");
   const error = (check) => check?.max_error?.toExponential(1) ?? "–";
   const rows = Object.entries(report.ops).map(([name, op]) => {
-    const [ours, theirs] = ["custom", "torch"].map((run) => op.benchmark.runs[run]?.backward);
-    const backward = ours && theirs ? theirs.median_us / ours.median_us : null;
+    const [custom, eager] = ["custom", "torch"].map((run) => op.benchmark.runs[run]?.backward);
+    const backward = custom && eager ? eager.median_us / custom.median_us : null;
     return [name, checks(op), speed(op.benchmark.speedup), speed(backward),
       error(op.forward), error(op.gradcheck)];
   });

@@ -1,21 +1,21 @@
-// Live traffic, from the change in /metrics between two readings.
+// Live traffic, from the change in /metrics between two polls.
 import { show, svg, terms } from "./dom.js";
-import { figure } from "./format.js";
+import { formatNumber } from "./format.js";
 
 const POINTS = 60;
 const PREDICTIONS = /route="[^"]*\/(predict|infer)"/;
 const rates = [];
 let last = null;
 
-function read(text) {
+function parseMetrics(text) {
   const samples = [...text.matchAll(/^sensorserve_(\w+)(\{.*\})? (\S+)$/gm)];
   const sum = (name, ...patterns) => samples
-    .filter(([, found, labels]) => found === name && patterns.every((p) => p.test(labels)))
+    .filter(([, metric, labels]) => metric === name && patterns.every((p) => p.test(labels)))
     .reduce((total, sample) => total + Number(sample[3]), 0);
   return {
     time: performance.now() / 1000,
     requests: sum("requests_total", PREDICTIONS),
-    refused: sum("requests_total", PREDICTIONS, /status="[45]/),
+    failed: sum("requests_total", PREDICTIONS, /status="[45]/),
     seconds: sum("request_seconds_sum", PREDICTIONS),
     rows: ["good", "uncertain", "bad"].map((q) => sum("rows_total", RegExp(`quality="${q}"`))),
     queued: sum("queued_rows"),
@@ -28,7 +28,7 @@ export function forgetTraffic() {
 }
 
 export function showTraffic(text) {
-  const now = read(text);
+  const now = parseMetrics(text);
   if (now.requests < last?.requests) forgetTraffic(); // It has restarted.
   const before = last ?? now;
   const requests = now.requests - before.requests;
@@ -36,10 +36,10 @@ export function showTraffic(text) {
   rates.splice(0, rates.length - POINTS);
   last = now;
   const [good, uncertain, bad] = now.rows.map((count) => count.toLocaleString("en"));
-  const latency = requests ? `, ${figure((now.seconds - before.seconds) / requests * 1e3, 2)} ms each` : "";
+  const latency = requests ? `, ${formatNumber((now.seconds - before.seconds) / requests * 1e3, 2)} ms each` : "";
   show("traffic", ...terms({
-    Now: rates.length ? `${figure(rates.at(-1), 3)} requests a second${latency}` : "measuring",
-    Requests: `${now.requests.toLocaleString("en")}, of which ${now.refused.toLocaleString("en")} refused`,
+    Now: rates.length ? `${formatNumber(rates.at(-1), 3)} requests a second${latency}` : "measuring",
+    Requests: `${now.requests.toLocaleString("en")}, of which ${now.failed.toLocaleString("en")} failed`,
     Rows: `${good} good, ${uncertain} uncertain, ${bad} bad`,
     Queue: `${now.queued.toLocaleString("en")} rows`,
   }));
@@ -48,7 +48,7 @@ export function showTraffic(text) {
   const points = rates.map((rate, i) => `${480 - 8 * (rates.length - 1 - i)},${54 - 40 * rate / top}`);
   show("traffic-chart", svg("svg", { class: "plot", viewBox: "0 0 480 56", role: "img" },
     svg("title", {}, "Requests a second"),
-    svg("text", { y: 10 }, peak ? `Peak ${figure(peak, 3)} a second in this chart` : rates.length ? "No requests in this chart" : ""),
+    svg("text", { y: 10 }, peak ? `Peak ${formatNumber(peak, 3)} a second in this chart` : rates.length ? "No requests in this chart" : ""),
     svg("line", { class: "axis", x2: 480, y1: 54, y2: 54 }),
     svg("polyline", { class: "line", points: points.join(" ") })));
 }

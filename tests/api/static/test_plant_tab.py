@@ -48,7 +48,7 @@ def test_a_lab_value_from_the_form_is_applied_plotted_and_withdrawn(server, page
     page.get_by_role("button", name="Add").click()
     page.get_by_text("Stored and applied.").wait_for()
     page.locator("#trends circle.lab").wait_for()
-    page.get_by_text("quiet for y").wait_for()
+    page.get_by_text("no alarm for y").wait_for()
     assert "none applied" in page.locator("#drift tr").nth(2).inner_text()  # z has no lab value.
     for action in ("Freeze", "Unfreeze", "Withdraw"):
         page.get_by_role("button", name=action, exact=True).click()
@@ -107,8 +107,8 @@ def test_an_unreadable_database_is_not_an_empty_one(server, page):
     database, aside = server.folder / "sensorserve.db", server.folder / "aside.db"
     database.rename(aside)
     try:
-        page.locator("#alarms").get_by_text("unit: its record cannot be read").wait_for()
+        page.locator("#alarms").get_by_text("unit: its prediction log cannot be read").wait_for()
         eventually(lambda: "None yet" not in page.inner_text("[data-tab=plant]"))
-        assert "quiet" not in page.inner_text("[data-tab=plant]")
+        assert "no alarm" not in page.inner_text("[data-tab=plant]")
     finally:
         aside.rename(database)

@@ -3,10 +3,20 @@
 import sys
 
 import pytest
+from msgspec.structs import replace
 
+from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
 from tests.support.models import small_model
 from tests.support.server import INPUTS, Server
+
+RECIPE = {
+    "period": 60,
+    "average": 1800,
+    "lab_delay": 7200,
+    "time_zone": "Europe/Berlin",
+    "running_when": ["a > 5"],
+}
 
 
 def test_the_shipped_model_describes_itself(shipped_server):
@@ -23,6 +33,8 @@ def test_the_shipped_model_describes_itself(shipped_server):
         ("NOX", "mg/m³"),
     ]
     assert "Kaya" in model["description"]
+    assert set(model["accuracy"]) == {"method", "rows", "outputs", "baselines", "without"}
+    assert set(model["accuracy"]["baselines"]["linear"]["CO"]) == {"mae", "rmse", "bias"}
     assert set(model["accuracy"]["outputs"]) == {"CO", "NOX"}
     assert shipped_server.post("/predict", json=model["example"]).json()["quality"] == ["good"]
 
@@ -33,7 +45,8 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     models = folder / "models"
     add_version(models, "boiler", small_model(seed=1)).rename(models / "boiler/9.safetensors")
-    add_version(models, "boiler", small_model(seed=2))
+    newest = small_model(seed=2)
+    add_version(models, "boiler", Model(newest.network, replace(newest.card, **RECIPE)))
     add_version(models, "kiln", small_model(inputs=["T [°C]"]))
     (models / "boiler/11.safetensors").write_bytes(b"half a file")
     (models / "kiln/latest.safetensors").touch()
@@ -55,6 +68,20 @@ def test_the_newest_version_serves_unless_one_is_named(server):
     assert (nine["version"], ten["version"]) == ("9", "10")
     assert nine["predictions"] != ten["predictions"]
     assert server.get("/models/boiler").json()["versions"] == ["9", "10"]
+
+
+def test_a_model_says_how_its_training_rows_were_prepared(server):
+    routes = "/models/boiler", "/models/boiler/versions/10", "/models/boiler/versions/9"
+    live, ten, nine = (server.get(route).json() for route in routes)
+    assert live == ten == server.get("/models").json()["models"][0]
+    assert {field: live[field] for field in RECIPE} == RECIPE
+    assert {field: nine[field] for field in RECIPE} == {
+        "period": None,
+        "average": 0,
+        "lab_delay": 0,
+        "time_zone": None,
+        "running_when": [],
+    }
 
 
 def test_faulty_files_are_reported_and_the_rest_serve(server):

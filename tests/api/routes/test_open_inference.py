@@ -82,7 +82,7 @@ def test_the_async_client_with_chosen_outputs(shipped_server, expected):
 def test_kserves_client(shipped_server):
     if not (python := ROOT / ".venv/kserve/bin/python").exists():
         missing("KServe's client is not installed")
-    script, rows = ROOT / "tests/api/kserve_client.py", [READING, [60, *READING[1:]]]
+    script, rows = ROOT / "tests/api/routes/kserve_client.py", [READING, [60, *READING[1:]]]
     done = run(python, "-P", script, shipped_server.url, json.dumps(rows), env={"NO_PROXY": "*"})
     found = json.loads(done.stdout.splitlines()[-1])
     assert [found[probe] for probe in ("live", "ready", "model ready")] == [True] * 3
