@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 import tomllib
 from pathlib import Path
@@ -63,6 +64,20 @@ def test_the_index_of_the_cpu_torch_can_be_chosen(monkeypatch):
     monkeypatch.setenv("TORCH_CPU_INDEX", "chosen")
     build = compose_services("--profile", "cpu")["api-cpu"]["build"]
     assert build["args"] == {"TORCH_CPU_INDEX": "chosen"}
+
+
+def test_the_manuals_opening_commands_name_a_service_that_needs_no_gpu():
+    first = re.search(r"```sh\n(.*?)```", (ROOT / "docs/containers.md").read_text(), re.DOTALL)[1]
+    commands = [shlex.split(line, comments=True) for line in first.splitlines()]
+    assert [command[:3] for command in commands] == [
+        ["docker", "compose", action] for action in ("up", "logs", "stop")
+    ]
+    (name,) = {command[-1] for command in commands}
+    service = compose_services("--profile", "cpu")[name]
+    assert service["command"][-2:] == ["--device", "cpu"]
+    assert [(port["host_ip"], port["published"]) for port in service["ports"]] == [
+        ("127.0.0.1", "8000")
+    ]
 
 
 def test_the_manuals_override_builds_the_example_plug_in(tmp_path):
