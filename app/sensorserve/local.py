@@ -1,19 +1,22 @@
-"""A model in the caller's own process, which `sensorserve.load` returns."""
+"""Runs a model in the caller's own process, for `sensorserve.load` and `sensorserve predict`."""
 
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from sensorserve.client.batch import Batch, Warnings
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.client.rows import Caveat, as_batch, rows_to_check
+from sensorserve.client.rows import as_batch
 from sensorserve.errors import InvalidError
-from sensorserve.inference.pipeline import predict
+from sensorserve.inference import pipeline
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.registry.open import open_model
 
-_ROWS_AT_ONCE = 65536
+_PART_ROWS = 65536
 
 
 class LoadedModel:
@@ -22,7 +25,7 @@ class LoadedModel:
     def __init__(self, model: ServedModel) -> None:
         self.name, self.version, self.window = model.name, model.version, model.card.window
         self.inputs, self.outputs = [*model.predictor.inputs], [*model.predictor.outputs]
-        self._model, self._caveat = model, Caveat()
+        self._model, self._warnings = model, Warnings()
 
     def predict(
         self,
@@ -32,26 +35,35 @@ class LoadedModel:
         history: Any = None,
         check_sensors: bool = False,
     ) -> Any:
-        """Answers as `Client.predict` does, but with no correction from lab values."""
-        back = (card := self._model.card).rows_back(checked=check_sensors)
-        checked = rows_to_check(self.name, back if card.sensors else None, wanted=check_sensors)
-        batch = as_batch(rows, history, self.name, card, checked)
-        request = partial(InferenceRequest, intervals=intervals, check_sensors=check_sensors)
+        """Predicts as `Client.predict` does, but with no correction from lab values."""
+        card = self._model.card
+        batch = as_batch(rows, history, card, card.rows_back(checked=check_sensors))
         try:
-            parts = [
-                predict(self._model, request(readings, history=earlier))
-                for earlier, readings in batch.parts(_ROWS_AT_ONCE, back)
-            ]
+            result = score(self._model, batch, intervals, check_sensors)
         except InvalidError as error:
             raise InvalidRequestError(str(error)) from None
-        parts = parts or [batch.no_result(intervals=intervals)]
-        return batch.answer(InferenceResult.joined(parts, len(card.inputs)), self._caveat)
+        return batch.answer(self.name, result, self._warnings)
 
     def __repr__(self) -> str:
         return f"<sensorserve model {self.name} version {self.version}>"
 
 
 def load_model(folder: Path, name: str, version: int | str | None) -> LoadedModel:
+    """Compiles and checks the version named, or else the live one."""
     if version is not None and not str(version).isdecimal():
         raise InvalidRequestError(f"A version is a whole number, not {version!r}.")
     return LoadedModel(open_model(folder, name, None if version is None else int(version)))
+
+
+def score(
+    model: ServedModel, batch: Batch, intervals: bool, check_sensors: bool
+) -> InferenceResult:
+    """Scores a batch in parts, and returns the joined result. It may raise InvalidError."""
+    request = partial(InferenceRequest, intervals=intervals, check_sensors=check_sensors)
+    results = [
+        pipeline.predict(model, request(readings, history=history))
+        for history, readings in batch.parts(_PART_ROWS, batch.rows_back)
+    ]
+    if not results:
+        pipeline.check_request(model, request(np.empty((0, len(model.card.inputs)))))
+    return batch.join(results, intervals=intervals)

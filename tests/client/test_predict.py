@@ -51,8 +51,8 @@ def loaded(server):
 @pytest.fixture(params=["sync", "async", "load"])
 def predict(request, server, client, loaded):
     async def ask(rows, model, **options):
-        async with sensorserve.AsyncClient(server.url, KEY) as own:
-            return await own.predict(rows, model, **options)
+        async with sensorserve.AsyncClient(server.url, KEY) as client:
+            return await client.predict(rows, model, **options)
 
     return {
         "sync": client.predict,
@@ -131,6 +131,17 @@ def test_a_history_frame_goes_by_its_times_whatever_they_are_called(predict, fra
     elapsed = pd.DataFrame(frame.to_dict(as_series=False))
     elapsed = elapsed.set_index(elapsed.pop("when") - START)[::-1]
     np.testing.assert_array_equal(predict(elapsed, "kiln")["y"][::-1], wanted["y"])
+
+
+def test_the_rows_of_a_history_may_fall_among_the_frames(predict, frames, printed):
+    rows, history = frames["kiln"][:70], frames["kiln"][70:]
+    assert_frame_equal(predict(rows, "kiln", history=history), printed["kiln"][:70])
+
+
+def test_an_array_is_the_history_of_a_frames_first_run(predict, frames, printed):
+    frame, wanted = frames["kiln"].sort("when"), printed["kiln"].sort("when")
+    history = frame[:60].select("a", "b").to_numpy()
+    assert_frame_equal(predict(frame[60:], "kiln", history=history), wanted[60:])
 
 
 def test_every_kind_of_row_gives_the_same_array(predict, server, caplog):
@@ -226,5 +237,5 @@ def test_it_follows_a_version_that_is_deleted(server, client):
 
 def test_importing_it_loads_nothing_heavy():
     code = "import sys, sensorserve; sensorserve.Client; print(*sys.modules)"
-    heavy = {"torch", "fastapi", "starlette", "pydantic", "polars", "pandas"}
+    heavy = {"torch", "fastapi", "starlette", "pydantic", "polars", "pandas", "asyncio"}
     assert heavy.isdisjoint(run(sys.executable, "-c", code).stdout.split())

@@ -1,10 +1,28 @@
 import pytest
+import torch
 
+import sensorserve
+from sensorserve.stream.plant import read_plant
+from tests.support.plant import SMALL_PLANT
 from tests.support.server import Server
-from tests.support.unit import write_models
+from tests.support.unit import INPUTS, write_models
+
+
+class MeanOfAir(torch.nn.Module):
+    def forward(self, windows):
+        return windows[:, :, 3:].mean(dim=1)
 
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory, device):
-    with Server(write_models(tmp_path_factory.mktemp("stream"))) as server:
+    """Serves `unit`, `lagged`, and `mean`, which is the mean of the last 8 readings of `air`."""
+    folder = write_models(tmp_path_factory.mktemp("stream"))
+    sensorserve.save(MeanOfAir(), torch.randn(5, 8, 4), "mean", folder / "models", INPUTS, ["y"])
+    with Server(folder) as server:
         yield server
+
+
+@pytest.fixture
+def small_plant(tmp_path):
+    (tmp_path / "plant.toml").write_text(SMALL_PLANT)
+    return read_plant(tmp_path / "plant.toml")

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -14,12 +15,15 @@ import numpy as np
 import paho.mqtt.client as paho
 import polars as pl
 import pytest
+from msgspec.structs import replace
 
 import sensorserve
+from sensorserve.model.format.file import Model
+from sensorserve.registry.folder import add_version
 from tests.support.needs import ROOT
 from tests.support.plant import Mosquitto, Streaming, free_port, write_plant
-from tests.support.server import SENSORSERVE, Server, run
-from tests.support.unit import INPUTS, simulate
+from tests.support.server import SENSORSERVE, Server, eventually, run
+from tests.support.unit import INPUTS, simulate, trained
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +172,34 @@ def test_its_answers_equal_predicts_on_the_same_readings(server, broker, tmp_pat
         )
 
 
+def test_a_history_survives_a_restart_but_never_spans_a_stop(server, broker, tmp_path):
+    def ticks(stream, count, **readings):
+        unit.instead, start = readings, len(unit.heard)
+        stream.until(lambda: len(unit.heard) >= start + count)
+
+    with Unit(broker, "restart") as unit:
+        path = plant_file(tmp_path, server.url, broker, unit, "mean", every="1.5s")
+        # The second stream waits for its file with its imports done, so it starts within a tick.
+        os.mkfifo(pipe := tmp_path / "pipe.toml")
+        with Streaming(path) as first, Streaming(pipe) as second:
+            with pipe.open("w") as file:
+                ticks(first, 4, air=1000)
+                ticks(first, 2, air=1000, load=0)
+                ticks(first, 1, air=10)
+                assert first.stop() == 0
+                file.write(path.read_text())
+            unit.next(second, "good")
+            second.stop()
+    records = recorded(server, unit, "mean")
+    last_stopped = max(i for i, record in enumerate(records) if not record["running"])
+    answered = [record for record in records[last_stopped:] if record["version"]]
+    assert [record["predictions"]["y"] for record in answered] == [10] * len(answered)
+    # On a busy machine the restart may miss a tick, and then the history starts again.
+    seconds = np.array([datetime.fromisoformat(r["time"]).timestamp() for r in answered])
+    is_full = [i >= 7 and seconds[i] - seconds[i - 7] == 7 * 1.5 for i in range(len(seconds))]
+    assert [record["quality"] == "good" for record in answered] == is_full
+
+
 def test_a_restart_does_not_bring_back_a_withdrawn_result(server, broker, tmp_path):
     def stored():
         return server.get("/models/unit/observations?asset=held").json()["observations"]
@@ -184,6 +216,31 @@ def test_a_restart_does_not_bring_back_a_withdrawn_result(server, broker, tmp_pa
             unit.next(stream, "good")
             unit.instead = {"lab": 70.5}
             assert [each["measured"] for each in stream.until(stored)] == [{"y": 70.5}]
+
+
+def test_a_version_in_other_units_makes_the_outputs_bad(server, broker, tmp_path):
+    def add(unit):
+        card = trained().card
+        card = replace(card, outputs=[replace(column, unit=unit) for column in card.outputs])
+        add_version(server.folder / "models", "units", Model(trained().network, card))
+
+    add("mg/m³")
+    eventually(lambda: server.get("/models/units").is_success)
+    with Unit(broker, "units") as unit:
+        path = plant_file(tmp_path, server.url, broker, unit, "units")
+        with Streaming(path) as stream:
+            unit.next(stream, "good")
+            add("ppm")
+            run(*SENSORSERVE, "promote", "units", 2, "--force", cwd=server.folder)
+            stream.until(lambda: "Version 2 does not fit. It has y in ppm, not mg/m³" in stream.log)
+            assert unit.next(stream, "bad")["value"] is None
+
+
+def test_check_sensors_needs_a_model_with_limits(server, broker, tmp_path):
+    with Unit(broker, "unchecked") as unit:
+        path = plant_file(tmp_path, server.url, broker, unit, "mean", check_sensors=True)
+    done = run(*SENSORSERVE, "stream", path, "--check", check=False)
+    assert (done.returncode, "mean has no limits" in done.stderr) == (1, True)
 
 
 def test_with_no_service_it_starts_and_publishes_bad(broker, tmp_path):

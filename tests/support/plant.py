@@ -1,4 +1,4 @@
-"""A real mosquitto, a real OPC UA server, and `sensorserve stream` between them and a service."""
+"""A real mosquitto, plant files, and `sensorserve stream` as a process."""
 
 import datetime
 import ipaddress
@@ -14,6 +14,20 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.support.needs import need_program
 from tests.support.server import SENSORSERVE, eventually
+
+# For `small_model`: the inputs a and b, and the output y.
+SMALL_PLANT = """url = "http://127.0.0.1:8000"
+model = "m"
+every = "10s"
+[mqtt]
+url = "mqtt://127.0.0.1"
+[assets.u]
+inputs = { a = "u/a", b = "u/b" }
+outputs = { y = "u/y" }
+measured = { y = "u/lab" }
+running_when = "a > 5"
+steady = ["b"]
+"""
 
 
 def free_port():
@@ -46,7 +60,7 @@ def make_certificate(folder, name):
 
 
 class Mosquitto:
-    """It has a plain `port`, and a `tls_port` for the user `plant` with the password `hunter2`."""
+    """A broker with a plain `port`, and a `tls_port` for the user `plant`, password `hunter2`."""
 
     def __init__(self, folder):
         self.port, self.tls_port, self._folder = free_port(), free_port(), folder
@@ -76,6 +90,8 @@ class Mosquitto:
 
 
 def write_plant(path, link, assets, **settings):
+    """Writes PLANT.toml. `link` is {"mqtt": {...}} or {"opcua": {...}}."""
+
     def lines(table):
         return [f"{json.dumps(key)} = {text(value)}" for key, value in table.items()]
 
@@ -89,6 +105,8 @@ def write_plant(path, link, assets, **settings):
 
 
 class Streaming:
+    """Runs `sensorserve stream` on a plant file. Leaving kills it, and prints its log."""
+
     def __init__(self, path, **env):
         self._log = path.with_name(f"stream-{time.monotonic_ns()}.log")
         with self._log.open("w") as log:
@@ -100,7 +118,7 @@ class Streaming:
         return self._log.read_text()
 
     def until(self, condition):
-        """Is `eventually`, but fails at once, with the log, if the stream has ended."""
+        """Waits for a true value. If the stream has ended, it fails at once with the log."""
 
         def check():
             assert self.process.poll() is None, self.log

@@ -1,10 +1,8 @@
-"""`sensorserve predict`."""
+"""`sensorserve predict`: scores a file's rows, with the model folder or with a service."""
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +12,7 @@ from sensorserve.cli.options import ModelName, Models, Version
 from sensorserve.cli.reading import read_files, reads_files
 from sensorserve.tables.options import ReadOptions
 
-_ROWS_AT_ONCE = 65536
+_PRINTED_ROWS = 65536  # Independent rows are scored and printed so many at a time.
 
 
 @reads_files
@@ -25,54 +23,46 @@ def predict(
     models: Models = Path("models"),
     url: Annotated[str | None, Option(help="Ask this service, not the model folder.")] = None,
     version: Version = None,
-    asset: Annotated[str | None, Option(help="With --url: whose offsets apply.")] = None,
+    asset: Annotated[str | None, Option(help="With --url: whose lab values apply.")] = None,
     check_sensors: Annotated[
         bool, Option("--check-sensors", help="Flag frozen, spiking and inconsistent sensors.")
     ] = False,
 ) -> None:
     """Print CSV with each row's timestamps, predictions, intervals and quality."""
     if asset is not None and url is None:
-        raise BadParameter("offsets are the service's, so it needs --url", param_hint="--asset")
+        raise BadParameter("only a service has lab values, so give --url", param_hint="--asset")
 
-    from sensorserve.common.arrays import Float64Array
-    from sensorserve.inference.result import InferenceResult
+    from sensorserve.client import Client
+    from sensorserve.client.batch import Batch, cut_into_runs
     from sensorserve.reports.csv import result_csv, timestamps
     from sensorserve.tables.reshape.concat import combine, readings_for
 
     with ExitStack() as stack:
         if url is None:
-            from sensorserve.inference import pipeline
-            from sensorserve.inference.request import InferenceRequest
+            from sensorserve import local
             from sensorserve.registry.open import open_model
 
             model = open_model(models, name, version)
-            card, window = model.card, model.card.rows_back(checked=check_sensors) + 1
-            request = partial(InferenceRequest, intervals=card.margins is not None)
-
-            def in_process(rows: Float64Array) -> InferenceResult:
-                checked = request(rows, history=rows[:0], check_sensors=check_sensors)
-                return pipeline.predict(model, checked)
-
-            score: Callable[[Float64Array], InferenceResult] = in_process
-
+            card, rows_back = model.card, model.card.rows_back(checked=check_sensors)
         else:
-            from sensorserve.client.synchronous import Client, scorer
-
             client = stack.enter_context(Client(url, os.environ.get("SENSORSERVE_API_KEY")))
-            card, window, score = scorer(client, name, version, asset, check_sensors)
+            remote = client.run((service := client.conversations).find(name, version))
+            card, rows_back = remote.card, remote.rows_back(checked=check_sensors)
         (table,) = read_files([file], options.also_missing(card.missing_values))
-        times = timestamps(table, card)
-        if window == 1:
-            readings = readings_for(table, card.inputs)
-            parts = (slice(i, i + _ROWS_AT_ONCE) for i in range(0, table.rows, _ROWS_AT_ONCE))
-            results = ((rows, score(readings[rows])) for rows in parts)
-        else:  # The rows are scored in time order, and printed in the file's.
-            history, runs = combine([table]).in_runs(card.period)
-            readings = readings_for(history.table, card.inputs)
-            scored = [score(readings[run]) for run in runs]
-            whole = InferenceResult.joined(scored, len(card.inputs)).rows(history.order.argsort())
-            results = (each for each in [(slice(0, table.rows), whole)])
-        for rows, result in results:
-            kept = [column[rows] for column in times]
-            sys.stdout.buffer.write(result_csv(card, kept, result, header=not rows.start))
+        times, readings = timestamps(table, card), readings_for(table, card.inputs)
+        if rows_back:  # The rows are scored in time order, and printed in the file's.
+            history, slices = combine([table]).in_runs(card.period)
+            runs, order = cut_into_runs(readings, history.order, slices)
+            batches = [(slice(0, table.rows), Batch(card, runs, rows_back, order))]
+        else:
+            parts = (slice(i, i + _PRINTED_ROWS) for i in range(0, table.rows, _PRINTED_ROWS))
+            batches = [(rows, Batch(card, [(None, readings[rows])], 0)) for rows in parts]
+        for rows, batch in batches:
+            if url is None:
+                result = local.score(model, batch, card.margins is not None, check_sensors)
+            else:
+                scoring = service.score(remote, batch, asset, remote.has_intervals, check_sensors)
+                service.warnings.log_note((result := client.run(scoring)).note)
+            row_times = [column[rows] for column in times]
+            sys.stdout.buffer.write(result_csv(card, row_times, result, header=not rows.start))
         sys.stdout.buffer.flush()

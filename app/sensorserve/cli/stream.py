@@ -1,4 +1,4 @@
-"""`sensorserve stream`."""
+"""`sensorserve stream`: connects a plant to a running service."""
 
 from pathlib import Path
 from typing import Annotated
@@ -20,8 +20,8 @@ def stream(
     from sensorserve.stream.plant import read_plant
     from sensorserve.stream.run import Stream
 
-    running = Stream(read_plant(plant))
+    plant_stream = Stream(read_plant(plant))
     if check:
-        print(printable(uvloop.run(running.check())))
+        print(printable(uvloop.run(plant_stream.check())))
     else:
-        uvloop.run(running.run())
+        uvloop.run(plant_stream.run())

@@ -1,7 +1,8 @@
-"""The Python client, and its errors. It imports neither torch nor the web stack."""
+"""The Python client and its errors. Importing it loads no torch, Polars, asyncio or web stack."""
 
 from typing import TYPE_CHECKING
 
+from sensorserve.client.batch import Intervals
 from sensorserve.client.errors import (
     AccessError,
     ConflictError,
@@ -10,7 +11,6 @@ from sensorserve.client.errors import (
     ServiceError,
     UnavailableError,
 )
-from sensorserve.client.rows import Intervals
 from sensorserve.client.synchronous import Client
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Imports asyncio only for those who use it: it takes a sixth of the whole import's time."""
+    """Imports `AsyncClient` on first use, since asyncio would add a sixth to the import time."""
     if name != "AsyncClient":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from sensorserve.client.asynchronous import AsyncClient

@@ -1,26 +1,34 @@
 """The client for asyncio."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from operator import length_hint
-from typing import Any, Self
+from typing import Any, Concatenate, Self
 
 import httpx
 
-from sensorserve.client.calls import (
-    IN_FLIGHT,
-    Call,
-    Conversation,
-    Result,
-    pause_before_retry,
-    settings,
-    without_request_body,
-)
-from sensorserve.client.conversations import Conversations, Json, Time, Version
+from sensorserve.client import calls
+from sensorserve.client.calls import Arguments, Call, Conversation, Result
+from sensorserve.client.conversations import Conversations
 from sensorserve.client.errors import ServiceError
 
-_ROWS_ON_THE_LOOP = 1000  # More are converted in a thread.
+_MAX_INLINE_ROWS = 1000  # More are converted in a thread, so that they do not block the loop.
+
+
+def _as_method(
+    start: Callable[Concatenate[Conversations, Arguments], Conversation[Result]],
+) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Result]]:
+    """Returns a coroutine that runs a conversation, and has its arguments and its docstring."""
+
+    @functools.wraps(start)
+    async def method(
+        self: "AsyncClient", /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        is_large = any(length_hint(value) > _MAX_INLINE_ROWS for value in (*args, *kwargs.values()))
+        return await self.run(start(self.conversations, *args, **kwargs), in_thread=is_large)
+
+    return method
 
 
 class AsyncClient:
@@ -29,59 +37,17 @@ class AsyncClient:
     def __init__(
         self, url: str, api_key: str | None = None, *, timeout: float = 120, retries: int = 5
     ) -> None:
-        self._http, self._retries = httpx.AsyncClient(**settings(url, api_key, timeout)), retries
-        self._conversations = Conversations()
+        self._http = httpx.AsyncClient(**calls.httpx_settings(url, api_key, timeout))
+        self._retries, self.conversations = retries, Conversations()
 
-    async def predict(
-        self,
-        rows: Any,
-        model: str | None = None,
-        asset: str | None = None,
-        intervals: bool = False,
-        *,
-        version: Version = None,
-        history: Any = None,
-        check_sensors: bool = False,
-    ) -> Any:
-        conversation = self._conversations.predict(
-            rows, model, asset, intervals, version, history, check_sensors
-        )
-        is_large = length_hint(rows) > _ROWS_ON_THE_LOOP
-        return await self._run(conversation, in_thread=is_large)
-
-    async def describe(self, model: str | None = None, version: Version = None) -> Json:
-        return await self._run(self._conversations.describe(model, version))
-
-    async def observe(
-        self,
-        features: Any,
-        measured: Mapping[str, float],
-        model: str | None = None,
-        asset: str | None = None,
-        *,
-        time: Time = None,
-        id: str | None = None,
-        history: Any = None,
-    ) -> Json:
-        fields = {"asset": asset, "time": time, "id": id, "history": history}
-        return await self._run(self._conversations.observe(features, measured, model, fields))
-
-    async def observations(
-        self,
-        model: str | None = None,
-        asset: str | None = None,
-        *,
-        start: Time = None,
-        end: Time = None,
-    ) -> list[Json]:
-        return await self._run(self._conversations.observations(model, asset, start, end))
-
-    async def withdraw(
-        self, id: str, model: str | None = None, *, reason: str | None = None
-    ) -> Json:
-        return await self._run(self._conversations.withdraw(id, model, reason))
+    predict = _as_method(Conversations.predict)
+    describe = _as_method(Conversations.describe)
+    observe = _as_method(Conversations.observe)
+    observations = _as_method(Conversations.observations)
+    withdraw = _as_method(Conversations.withdraw)
 
     async def close(self) -> None:
+        """Closes the connections, as the end of an `async with` block does."""
         await self._http.aclose()
 
     async def __aenter__(self) -> Self:
@@ -90,52 +56,55 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _run(self, conversation: Conversation[Result], *, in_thread: bool = False) -> Result:
+    async def run(self, conversation: Conversation[Result], *, in_thread: bool = False) -> Result:
+        """Makes a conversation's calls, and returns its result. Its own code may use a thread."""
         step: Callable[[], Sequence[Call]] = conversation.__next__
         while True:
-            calls, value = await asyncio.to_thread(_take, step) if in_thread else _take(step)
-            if calls is None:
+            pending, value = await asyncio.to_thread(_resume, step) if in_thread else _resume(step)
+            if pending is None:
                 result: Result = value
                 return result
             try:
-                step = partial(conversation.send, await self._send_all(calls))
+                responses = await map_concurrently(self._send, pending, calls.CONCURRENT_CALLS)
+                step = functools.partial(conversation.send, responses)
             except ServiceError as error:
-                step = partial(conversation.throw, error)
-
-    async def _send_all(self, calls: Sequence[Call]) -> list[httpx.Response]:
-        if len(calls) == 1:
-            return [await self._send(calls[0])]
-        waiting, answers = enumerate(calls), {}
-
-        async def work() -> None:
-            for i, call in waiting:
-                answers[i] = await self._send(call)
-
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(IN_FLIGHT):
-                    group.create_task(work())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [answers[i] for i in range(len(calls))]
+                step = functools.partial(conversation.throw, error)
 
     async def _send(self, call: Call) -> httpx.Response:
         request, attempt = call.request(self._http), 0
         while True:
-            outcome: httpx.Response | httpx.HTTPError
             try:
-                outcome = await self._http.send(request)
+                return calls.successful(await self._http.send(request))
             except httpx.HTTPError as error:
-                outcome = error
-            if isinstance(outcome, httpx.Response) and outcome.status_code == 200:
-                return without_request_body(outcome)
-            await asyncio.sleep(pause_before_retry(request, outcome, attempt, self._retries))
+                pause = calls.pause_before_retry(request, error, attempt, self._retries)
+            await asyncio.sleep(pause)
             attempt += 1
 
 
-def _take(step: Callable[[], Sequence[Call]]) -> tuple[Sequence[Call] | None, Any]:
+def _resume(step: Callable[[], Sequence[Call]]) -> tuple[Sequence[Call] | None, Any]:
     """Returns the next calls, or else the result: StopIteration cannot pass through a future."""
     try:
         return step(), None
     except StopIteration as end:
         return None, end.value
+
+
+async def map_concurrently(
+    function: Callable[[Any], Awaitable[Result]], items: Sequence[Any], limit: int
+) -> list[Result]:
+    """Awaits the function on each item, `limit` at a time. The first error cancels the rest."""
+    if len(items) == 1:
+        return [await function(items[0])]
+    waiting, results = enumerate(items), {}
+
+    async def work() -> None:
+        for i, item in waiting:
+            results[i] = await function(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(limit):
+                group.create_task(work())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [results[i] for i in range(len(items))]

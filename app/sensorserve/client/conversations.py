@@ -1,26 +1,33 @@
-"""What the client says to the service, written once for the synchronous and the async client."""
+"""Every exchange with the service, written once and without I/O.
 
-import time
+Each method of `Conversations` returns a generator of calls, for a client's `run`. The clients offer
+the first five as their own methods. The stream and `sensorserve predict` also use the others.
+"""
+
+import math
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import Any, Literal
 from urllib.parse import quote
 
 import numpy as np
+import orjson
 
-from sensorserve.client import open_inference as tensors
-from sensorserve.client.calls import Call, Conversation, json_body, understood
+from sensorserve.client.batch import Batch, Warnings
+from sensorserve.client.calls import Call, Conversation, json_body, parsing
 from sensorserve.client.errors import InvalidRequestError, NotFoundError
-from sensorserve.client.rows import Batch, Caveat, as_batch, is_of, rows_to_check
+from sensorserve.client.open_inference import MAX_JSON_BYTES, decode, encode
+from sensorserve.client.rows import as_batch, is_instance
 from sensorserve.common.arrays import Float64Array
 from sensorserve.inference.result import InferenceResult
 from sensorserve.model.card import MAX_WINDOW, Column, ModelCard
 
-_FRESH_SECONDS = 1  # How long a model's description is used before it is asked for again.
-_PART_BYTES = 4 * 2**20  # With less, the cost of each request shows.
+_CACHE_SECONDS = 1  # How long a model's description is used before it is fetched again.
+_PART_BYTES = 4 * 2**20  # With smaller parts, the overhead of each request shows.
 _PAGE_ROWS = 1000
 
 Json = dict[str, Any]
@@ -28,189 +35,242 @@ Version = int | str | None
 Time = datetime | str | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RemoteModel:
-    """One version on the service. Calls name it, so that no batch is scored by two."""
+    """One version on the service. Each call names it, so that one version scores a whole batch."""
 
     name: str
     version: str
-    card: ModelCard
+    card: ModelCard  # It has only the columns, missing values, window and period.
     has_intervals: bool
-    history_rows: int  # As many as it, or its shadow, can use.
-    checked_rows: int | None  # As many as its sensor checks use, if it has any.
-    max_rows: int
+    history_rows: int  # How many earlier rows it or its shadow can use.
+    checked_rows: int | None  # How many it uses with the sensor checks, if it has them.
+    max_rows: int  # The service's limits on one request.
     max_bytes: int
-    asked_at: float
 
-    @property
-    def route(self) -> str:
-        return route_of(self.name)
+    def rows_back(self, *, checked: bool) -> int:
+        """Returns how many earlier rows a prediction needs, with the sensor checks or without."""
+        return self.checked_rows if checked and self.checked_rows else self.card.window - 1
 
 
 class Conversations:
+    """Builds the calls for each task, and caches the models' descriptions between tasks."""
+
     def __init__(self) -> None:
-        self._known: dict[tuple[str | None, Version], RemoteModel] = {}
+        self._cache: dict[tuple[str | None, Version], tuple[float, RemoteModel]] = {}
         self._part_bytes = _PART_BYTES
-        self._caveat = Caveat()
-
-    def describe(self, model: str | None, version: Version) -> Conversation[Json]:
-        if model is None:
-            listing = yield from json_answer(Call("GET", "/models"), "default")
-            if (model := listing["default"]) is None:
-                names = ", ".join(each["name"] for each in listing["models"])
-                raise NotFoundError(f"The service has no default. Give `model`, one of {names}.")
-        route = route_of(model)
-        route += "" if version is None else f"/versions/{_escaped(version)}"
-        return (yield from json_answer(Call("GET", route), "limits"))
-
-    def find(self, model: str | None, version: Version) -> Conversation[RemoteModel]:
-        now, known = time.monotonic(), self._known.get((model, version))
-        if known and now - known.asked_at < _FRESH_SECONDS:
-            return known
-        info = yield from self.describe(model, version)
-        if version is None and info["release"] and info["release"]["live"] is None:
-            raise NotFoundError(
-                f"{info['name']} has no version in service. Promote or name one of "
-                f"{', '.join(info['versions'])}."
-            )
-        inputs, outputs = (
-            [Column(name=c["name"], unit=c["unit"], mean=0, scale=1) for c in info[side]]
-            for side in ("inputs", "outputs")
-        )
-        shared = {key: info[key] for key in ("missing_values", "window", "period")}
-        card, limits = ModelCard(inputs=inputs, outputs=outputs, **shared), info["limits"]
-        shadow = (info["release"] or {}).get("shadow") or info
-        back = max(card.window - 1, min(shadow["window"] - 1, limits["rows"] // 2))
-        found = self._known[model, version] = RemoteModel(
-            *(info["name"], info["version"], card, info["intervals"], back),
-            (info.get("sensor_checks") or {}).get("history"),
-            *(limits["rows"], limits["body_bytes"], now),
-        )
-        return found
+        self.warnings = Warnings()
 
     def predict(
         self,
         rows: Any,
-        model: str | None,
-        asset: str | None,
-        intervals: bool,
-        version: Version,
-        history: Any,
-        check_sensors: bool,
+        model: str | None = None,
+        asset: str | None = None,
+        intervals: bool = False,
+        *,
+        version: Version = None,
+        history: Any = None,
+        check_sensors: bool = False,
     ) -> Conversation[Any]:
-        for is_last in (False, True):
+        """Predicts for any number of rows, all with one version.
+
+        A pandas or Polars frame gives a frame, with each row's quality and flags. Anything else
+        gives a [rows, outputs] array or, with `intervals`, three. `history` is the rows before.
+        With `check_sensors`, the rows are taken to be consecutive.
+        """
+        for is_retry in (False, True):
             remote = yield from self.find(model, version)
-            checked = rows_to_check(remote.name, remote.checked_rows, wanted=check_sensors)
-            batch = as_batch(rows, history, remote.name, remote.card, checked)
+            batch = as_batch(rows, history, remote.card, remote.rows_back(checked=check_sensors))
             try:
-                result = yield from self.score(remote, batch, asset, intervals)
+                result = yield from self.score(remote, batch, asset, intervals, check_sensors)
                 break
-            except NotFoundError:  # It was deleted meanwhile, so another may be in service.
-                self._known.pop((model, version), None)
-                if is_last or version is not None:
+            except NotFoundError:  # The version has been deleted, so another may be live now.
+                self._cache.pop((model, version), None)
+                if is_retry or version is not None:
                     raise
-        self._caveat.note(result.note)
-        return batch.answer(result, self._caveat)
+        self.warnings.log_note(result.note)
+        return batch.answer(remote.name, result, self.warnings)
+
+    def describe(self, model: str | None = None, version: Version = None) -> Conversation[Json]:
+        """Returns what GET /models/{name} says of the model."""
+        if model is None:
+            listing = yield from _json_reply(Call("GET", "/models"), "default")
+            if (model := listing["default"]) is None:
+                names = ", ".join(entry["name"] for entry in listing["models"])
+                raise NotFoundError(f"The service has no default. Give `model`, one of {names}.")
+        path = _path(model) if version is None else _path(model, "versions", version)
+        return (yield from _json_reply(Call("GET", path), "limits"))
+
+    def observe(
+        self,
+        features: Any,
+        measured: Mapping[str, float],
+        model: str | None = None,
+        asset: str | None = None,
+        *,
+        time: Time = None,
+        id: str | None = None,
+        history: Any = None,
+    ) -> Conversation[Json]:
+        """Stores a lab value with its row of readings, and returns the receipt.
+
+        With None for `features`, the readings are those in the prediction log at `time`.
+        """
+        remote = yield from self.find(model)
+        if not isinstance(measured, Mapping) and not is_instance(measured, "pandas", "Series"):
+            raise InvalidRequestError("`measured` must be a dict of values, by output.")
+        body: Json = {"asset": asset, "measured": dict(measured), "history": history}
+        if features is not None:
+            batch = as_batch(features, history, remote.card, remote.rows_back(checked=False))
+            if (count := batch.row_count) != 1:
+                raise InvalidRequestError(f"An observation has one row of readings, not {count}.")
+            ((earlier, readings),) = batch.parts(1, MAX_WINDOW)
+            (body["features"],) = _named_rows(readings, remote.card, "features")
+            body["history"] = _named_rows(earlier, remote.card, "history") or None
+            time = batch.first_time() if time is None else time
+        # With an id, a retry cannot store the value twice.
+        body |= {"time": _iso(time), "id": uuid.uuid4().hex if id is None else id}
+        call = Call("POST", _path(remote.name, "observations"), json_body(body))
+        return (yield from _json_reply(call, "id"))
+
+    def observations(
+        self,
+        model: str | None = None,
+        asset: str | None = None,
+        *,
+        start: Time = None,
+        end: Time = None,
+    ) -> Conversation[list[Json]]:
+        """Returns the stored lab values, the newest first."""
+        remote = yield from self.find(model)
+        filters = {"asset": asset, "from": _iso(start), "to": _iso(end)}
+        return (yield from self.listing(remote.name, "observations", filters))
+
+    def withdraw(
+        self, id: str, model: str | None = None, *, reason: str | None = None
+    ) -> Conversation[Json]:
+        """Withdraws a lab value, and returns it."""
+        remote = yield from self.find(model)
+        query = {"reason": reason} if reason else {}
+        call = Call("DELETE", _path(remote.name, "observations", id), query=query)
+        return (yield from _json_reply(call, "id"))
+
+    def find(self, model: str | None, version: Version = None) -> Conversation[RemoteModel]:
+        """Returns the version named, or else the live one, as it was at most a second ago."""
+        now, cached = monotonic(), self._cache.get((model, version))
+        if cached and now < cached[0]:
+            return cached[1]
+        description = yield from self.describe(model, version)
+        if version is None and description["release"] and description["release"]["live"] is None:
+            raise NotFoundError(
+                f"{description['name']} has no live version. Promote or name one of "
+                f"{', '.join(description['versions'])}."
+            )
+        remote = _remote_model(description)
+        self._cache[model, version] = now + _CACHE_SECONDS, remote
+        return remote
 
     def score(
-        self, remote: RemoteModel, batch: Batch, asset: str | None, intervals: bool
+        self,
+        remote: RemoteModel,
+        batch: Batch,
+        asset: str | None,
+        intervals: bool,
+        check_sensors: bool,
     ) -> Conversation[InferenceResult]:
-        if not batch.count:
-            return batch.no_result(intervals=intervals)
+        """Sends a batch in parts that fit the service's limits, and returns the joined result."""
         if not isinstance(asset, str | None):
             raise InvalidRequestError(f"`asset` must be text, not {type(asset).__name__}.")
-        outputs = ["predictions", "quality", *["flags"] * batch.has_flags]
-        outputs += ["lower", "upper"] * intervals
-        path = f"/v2{remote.route}/versions/{remote.version}/infer"
+        width = len(remote.card.inputs)
+        if not batch.row_count:
+            lacks_checks = check_sensors and remote.checked_rows is None
+            if not lacks_checks and (remote.has_intervals or not intervals):
+                return batch.join([], intervals=intervals)
+            # Only the service refuses an option, and it takes no empty request: send a blank row.
+            batch = Batch(remote.card, [(None, np.full((1, width), np.nan))], 0, np.arange(0))
+        outputs = ["predictions", "quality"]
+        outputs += ["flags"] * batch.with_flags + ["lower", "upper"] * intervals
+        path = "/v2" + _path(remote.name, "versions", remote.version, "infer")
+        body = partial(encode, outputs=outputs, asset=asset, check_sensors=check_sensors)
         while True:
-            room = min(remote.max_bytes, self._part_bytes) - tensors.JSON_BYTES
-            rows = min(remote.max_rows, room // (8 * len(remote.card.inputs)))
-            back = max(batch.card.window - 1, min(remote.history_rows, rows // 2))
-            parts = [*batch.parts(max(1, rows - back), back)]
+            tensor_bytes = min(remote.max_bytes, self._part_bytes) - MAX_JSON_BYTES
+            max_rows = min(remote.max_rows, tensor_bytes // (8 * width))
+            history_rows = max(batch.rows_back, min(remote.history_rows, max_rows // 2))
+            parts = [*batch.parts(max(1, max_rows - history_rows), history_rows)]
             try:
-                answers = yield [
-                    Call(
-                        "POST",
-                        path,
-                        partial(tensors.encode, part, outputs, asset, batch.check_sensors),
-                    )
-                    for part in parts
-                ]
-                break
-            except InvalidRequestError as error:  # A proxy may have a lower limit.
+                responses = yield [Call("POST", path, partial(body, part)) for part in parts]
+                return batch.join([*map(decode, responses)], intervals=intervals)
+            except InvalidRequestError as error:  # A proxy may have a lower limit on size.
                 largest = max((readings for _, readings in parts), key=len)
                 if error.status != 413 or len(largest) == 1:
                     raise
-                self._part_bytes = min(self._part_bytes, largest.nbytes + tensors.JSON_BYTES) // 2
-        return InferenceResult.joined([*map(tensors.decode, answers)], len(remote.card.inputs))
+                self._part_bytes = min(self._part_bytes, largest.nbytes + MAX_JSON_BYTES) // 2
 
-    def observe(
-        self, features: Any, measured: Mapping[str, float], model: str | None, fields: Json
-    ) -> Conversation[Json]:
-        remote = yield from self.find(model, None)
-        names = [column.name for column in remote.card.inputs]
-
-        def named(readings: Float64Array, what: str) -> list[Json]:
-            if np.isinf(readings).any():
-                raise InvalidRequestError(f"`{what}` holds an infinite reading.")
-            return [dict(zip(names, row, strict=True)) for row in readings.tolist()]
-
-        if not isinstance(measured, Mapping) and not is_of(measured, "pandas", "Series"):
-            raise InvalidRequestError("`measured` must be a dict of values, by output.")
-        if features is not None:
-            batch = as_batch(features, fields["history"], remote.name, remote.card)
-            if batch.count != 1:
-                raise InvalidRequestError(
-                    f"An observation has one row of readings, not {batch.count}."
-                )
-            ((earlier, readings),) = batch.parts(1, MAX_WINDOW)
-            (fields["features"],) = named(readings, "features")
-            fields["history"] = None if earlier is None else named(earlier, "history") or None
-            fields["time"] = batch.time if fields["time"] is None else fields["time"]
-        # With an id, a retry cannot store it twice.
-        fields["id"] = uuid.uuid4().hex if fields["id"] is None else fields["id"]
-        fields |= {"measured": dict(measured), "time": _iso(fields["time"])}
-        call = Call("POST", f"{remote.route}/observations", json_body(fields))
-        return (yield from json_answer(call, "id"))
-
-    def observations(
-        self, model: str | None, asset: str | None, start: Time, end: Time
+    def listing(
+        self,
+        model: str,
+        route: Literal["observations", "predictions"],
+        filters: Mapping[str, str | None],
+        limit: float = math.inf,
     ) -> Conversation[list[Json]]:
-        remote, found = (yield from self.find(model, None)), []
-        query = {"asset": asset, "from": _iso(start), "to": _iso(end), "limit": str(_PAGE_ROWS)}
+        """Returns the newest lab values, or records of the prediction log, up to the limit."""
+        query, entries = {k: v for k, v in filters.items() if v is not None}, list[Json]()
         while True:
-            given = {key: value for key, value in query.items() if value is not None}
-            page = yield from json_answer(
-                Call("GET", f"{remote.route}/observations", query=given), "next"
-            )
-            found += page["observations"]
-            if page["next"] is None:
-                return found
+            query["limit"] = str(min(limit - len(entries), _PAGE_ROWS))
+            page = yield from _json_reply(Call("GET", _path(model, route), query=query), "next")
+            entries += page["records" if route == "predictions" else route]
+            if page["next"] is None or len(entries) >= limit:
+                return entries
             query["after"] = page["next"]
 
-    def withdraw(self, key: str, model: str | None, reason: str | None) -> Conversation[Json]:
-        remote = yield from self.find(model, None)
-        query = {"reason": reason} if reason else {}
-        call = Call("DELETE", f"{remote.route}/observations/{_escaped(key)}", query=query)
-        return (yield from json_answer(call, "id"))
+    def add_records(self, model: str, records: Sequence[bytes]) -> Conversation[Json]:
+        """Adds records, each already encoded as JSON, to the prediction log."""
+        body = json_body({"records": [*map(orjson.Fragment, records)]})
+        return (yield from _json_reply(Call("POST", _path(model, "predictions"), body), "stored"))
 
 
-def route_of(model: str) -> str:
-    return f"/models/{_escaped(model)}"
+def _remote_model(description: Json) -> RemoteModel:
+    inputs, outputs = (
+        [Column(name=c["name"], unit=c["unit"], mean=0, scale=1) for c in description[side]]
+        for side in ("inputs", "outputs")
+    )
+    recipe = {key: description[key] for key in ("missing_values", "window", "period")}
+    card, limits = ModelCard(inputs=inputs, outputs=outputs, **recipe), description["limits"]
+    shadow = (description["release"] or {}).get("shadow") or description
+    return RemoteModel(
+        name=description["name"],
+        version=description["version"],
+        card=card,
+        has_intervals=description["intervals"],
+        history_rows=max(card.window - 1, min(shadow["window"] - 1, limits["rows"] // 2)),
+        checked_rows=(description.get("sensor_checks") or {}).get("history"),
+        max_rows=limits["rows"],
+        max_bytes=limits["body_bytes"],
+    )
 
 
-def json_answer(call: Call, expected_key: str) -> Conversation[Json]:
+def _named_rows(readings: Float64Array, card: ModelCard, argument: str) -> list[Json]:
+    if np.isinf(readings).any():
+        raise InvalidRequestError(f"`{argument}` holds an infinite reading.")
+    names = [column.name for column in card.inputs]
+    return [dict(zip(names, row, strict=True)) for row in readings.tolist()]
+
+
+def _json_reply(call: Call, expected_key: str) -> Conversation[Json]:
+    """Makes one call. A reply without the expected key did not come from sensorserve."""
     (response,) = yield [call]
-    with understood(response):
+    with parsing(response):
         document: Json = response.json()
         document[expected_key]
     return document
 
 
-def _escaped(part: object) -> str:
-    if not (text := str(part)):
+def _path(*segments: object) -> str:
+    """Returns the path under /models, with each segment escaped so that it stays one."""
+    texts = [quote(str(segment), safe="").replace(".", "%2E") for segment in segments]
+    if not all(texts):
         raise InvalidRequestError("A model's name, a version or an id cannot be empty.")
-    return quote(text, safe="").replace(".", "%2E")
+    return "/".join(["/models", *texts])
 
 
 def _iso(moment: Time) -> str | None:

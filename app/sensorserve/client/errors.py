@@ -1,4 +1,4 @@
-"""What a call to the service can raise."""
+"""The errors that a call to the service can raise."""
 
 from sensorserve.errors import SensorserveError
 
@@ -18,7 +18,7 @@ class InvalidRequestError(ServiceError, ValueError):
 
 
 class AccessError(ServiceError):
-    """The API key is absent or wrong, or this client may not change anything."""
+    """The API key is missing or wrong, or this client has no write access."""
 
 
 class NotFoundError(ServiceError, LookupError):
@@ -26,14 +26,14 @@ class NotFoundError(ServiceError, LookupError):
 
 
 class ConflictError(ServiceError):
-    """The id is another observation's, or the model has too many assets."""
+    """Another observation has this id, or the model has too many assets."""
 
 
 class UnavailableError(ServiceError):
-    """The service could not be reached, or was still busy or unready after every retry."""
+    """The service could not be reached, or was still busy or not ready after every retry."""
 
 
-BY_STATUS: dict[int, type[ServiceError]] = {
+ERROR_BY_STATUS: dict[int, type[ServiceError]] = {
     **dict.fromkeys((400, 413, 415, 422), InvalidRequestError),
     **dict.fromkeys((401, 403), AccessError),
     404: NotFoundError,

@@ -1,1 +1,1 @@
-"""`sensorserve stream`: plant connections -> rows -> the client -> plant connections."""
+"""`sensorserve stream`: reads a plant's tags, asks the service, and publishes its predictions."""

@@ -1,11 +1,11 @@
-"""What a stream needs of a plant's protocol, and how it stays connected."""
+"""The interface that the MQTT and OPC UA connections share, and their reconnection."""
 
 import asyncio
 import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from urllib.parse import SplitResult, urlsplit
 
 from sensorserve.common.backoff import backoff_seconds
@@ -16,18 +16,18 @@ from sensorserve.stream.tags import Tags
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 5
-_PAUSE_SECONDS = 0.25, 5  # The first, and the longest.
+_PAUSE_SECONDS = 0.25, 5  # Before a reconnection: the first, and the longest.
 
 
 class Link(ABC):
-    """One connection to the plant, which gives `tags` its readings and takes the predictions."""
+    """A connection to the plant, which updates `tags` with readings and publishes predictions."""
 
     def __init__(self, url: str, tags: Tags) -> None:
-        self.url, self.tags, self.is_up, self._has_worked = url, tags, False, False
+        self.url, self.tags, self.is_up, self._was_up = url, tags, False, False
 
     @abstractmethod
     def connected(self) -> AbstractAsyncContextManager[None]:
-        """Connects and subscribes. It raises PlantError for what trying again would not mend."""
+        """Connects and subscribes. It raises PlantError for a fault that no retry would cure."""
 
     @abstractmethod
     async def listen(self) -> None:
@@ -35,73 +35,70 @@ class Link(ABC):
 
     @abstractmethod
     async def write(self, records: Mapping[str, Record]) -> None:
-        """Writes each asset's mapped outputs, and nothing else. A refusal becomes its `reason`."""
+        """Writes each asset's `outputs`. If one is refused, its record's `reason` says so."""
 
-    def refuse(self, mistake: str) -> None:
-        """Stops the start. Later, one tag that has gone must not cost every asset its outputs."""
-        if not self._has_worked:
-            raise PlantError(mistake)
-        log.error("%s", mistake)
+    def report_bad_tag(self, message: str) -> None:
+        """Raises PlantError on the first connection. Later it logs, so that other tags go on."""
+        if not self._was_up:
+            raise PlantError(message)
+        log.error("%s", message)
 
-    async def keep_up(self) -> None:
-        """Reconnects for ever. Only before its first success is a refusal taken as our mistake."""
-        retries, reported = 0, None
+    async def stay_connected(self) -> None:
+        """Listens, and reconnects for ever. Only a PlantError on the first connection ends it."""
+        retries, logged = 0, None
         while True:
             try:
                 async with self.connected():
                     log.info("Connected to %s, for %d tags", self.url, len(self.tags.addresses))
-                    self.is_up = self._has_worked = True
-                    retries, reported = 0, None
+                    self.is_up = self._was_up = True
+                    retries, logged = 0, None
                     try:
-                        self.tags.listen()
+                        self.tags.on_connect()
                         await self.listen()
-                    finally:
+                    finally:  # At once, since closing the connection may take seconds.
                         self.is_up = False
-                        self.tags.forget()
+                        self.tags.on_disconnect()
             except Exception as error:  # The libraries raise many kinds.
-                self.tags.forget()
-                if isinstance(error, PlantError) and not self._has_worked:
+                self.tags.on_disconnect()
+                if isinstance(error, PlantError) and not self._was_up:
                     raise
-                if reported != (reported := describe(error)):
-                    log.warning("No connection to %s, so it will try again: %s", self.url, reported)
+                if (cause := error_text(error)) != logged:
+                    log.warning("No connection to %s, so it will try again: %s", self.url, cause)
+                logged = cause
             await asyncio.sleep(backoff_seconds(retries, *_PAUSE_SECONDS))
             retries += 1
 
     async def publish(self, records: Mapping[str, Record]) -> None:
-        """Nothing is kept for a connection that is down: by then it would be old."""
+        """Writes the records, or puts the cause in their `reason`. It keeps none for later."""
         problem = f"There is no connection to {self.url[:200]}."
         if self.is_up:
             try:
                 async with asyncio.timeout(TIMEOUT_SECONDS):
-                    return await self.write(records)
+                    await self.write(records)
+                return
             except Exception as error:
-                problem = f"It could not be published: {describe(error)[:400]}"
+                problem = f"It could not be published: {error_text(error)[:400]}"
                 log.warning("%s", problem)
         for record in records.values():
             record.reason = problem
-        return None
 
 
-def describe(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
+    """Returns the error's message, or its type if it has none."""
     return str(error) or type(error).__name__
 
 
 def parse_url(section: str, url: str, *schemes: str) -> SplitResult:
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in schemes and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
+    """Returns the parts of a section's URL. It must have one of the schemes, and no password."""
     if "@" in url:
-        raise PlantError(
-            f"[{section}] url has a user or a password. Secrets come from the environment."
-        )
-    if not is_valid:
-        raise PlantError(
-            f"[{section}] url must be like {' or '.join(f'{s}://HOST:PORT' for s in schemes)}."
-        )
-    return parts
+        raise PlantError(f"[{section}] url has a login. Secrets come from the environment.")
+    with suppress(ValueError):
+        if (parts := urlsplit(url)).scheme in schemes and parts.hostname and parts.port != 0:
+            return parts
+    forms = " or ".join(f"{scheme}://HOST:PORT" for scheme in schemes)
+    raise PlantError(f"[{section}] url must be like {forms}.")
 
 
 def secret(section: str, name: str) -> str | None:
+    """Returns a credential from the environment, such as SENSORSERVE_MQTT_PASSWORD."""
     return os.environ.get(f"SENSORSERVE_{section.upper()}_{name}") or None

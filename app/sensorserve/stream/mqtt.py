@@ -19,14 +19,19 @@ from sensorserve.stream.plant import Mqtt, Plant, PlantError, addresses, check_a
 from sensorserve.stream.tags import Reading, Tags
 from sensorserve.tables.columns.quality_codes import is_good_code
 
-MAX_PAYLOAD_BYTES = 4096
-_QUEUED_MESSAGES, _TOPICS_AT_ONCE, _KEEPALIVE_SECONDS = 20_000, 500, 10
-_MILLISECONDS_FROM = 1e11  # A time in seconds would be over 3,000 years from 1970.
+_MAX_PAYLOAD_BYTES = 4096
+_QUEUED_MESSAGES, _TOPICS_PER_REQUEST, _KEEPALIVE_SECONDS = 20_000, 500, 10
+_MILLISECONDS_FROM = 1e11  # As seconds, a larger time would be over 3,000 years from 1970.
 _WORDS = {b"true": b"1", b"false": b"0", b"null": b"nan"}
-_REFUSALS = 4, 5, 134, 135  # A bad user or password, or not authorised, in MQTT 3.1.1 and 5.
+_LOGIN_REFUSALS = (
+    4,
+    5,
+    134,
+    135,
+)  # "Bad user name or password" and "not authorised", in MQTT 3 and 5.
 
-_quiet = logging.getLogger(f"{__name__}.library")  # It warns whenever ten publications overlap.
-_quiet.setLevel(logging.CRITICAL)
+_library_log = logging.getLogger(f"{__name__}.library")  # aiomqtt warns if ten publishes overlap.
+_library_log.setLevel(logging.CRITICAL)
 
 
 class _Message(msgspec.Struct):
@@ -36,7 +41,7 @@ class _Message(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(dict[str, object]).decode
-# A time or a quality by another name is refused: it would be passed over, as if fresh and good.
+# A time or a quality under another name is refused. If ignored, it would pass as fresh and good.
 _OTHER_NAMES = {
     "time": re.compile(r"(?i)ts?|.*(?:time|stamp|date).*"),
     "quality": re.compile(r"(?i)qc?|.*(?:qual|stat[eu]|valid|good|bad|err|fault).*"),
@@ -44,13 +49,13 @@ _OTHER_NAMES = {
 
 
 def parse_reading(payload: bytes, *, retained: bool) -> Reading:
-    """Reads a bare number, or {"value", "time", "quality"}. It raises ValueError."""
-    if len(payload) > MAX_PAYLOAD_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_PAYLOAD_BYTES:,} bytes")
+    """Parses a bare number or {"value", "time", "quality"}, and raises ValueError otherwise."""
+    if len(payload) > _MAX_PAYLOAD_BYTES:
+        raise ValueError(f"it is over the limit of {_MAX_PAYLOAD_BYTES:,} bytes")
     if payload.lstrip()[:1] == b"{":
         message = msgspec.convert(fields := _decode(payload), _Message, strict=False)
-        for name, others in _OTHER_NAMES.items():
-            if name not in fields and any(map(others.fullmatch, fields)):
+        for name, aliases in _OTHER_NAMES.items():
+            if name not in fields and any(map(aliases.fullmatch, fields)):
                 raise ValueError(f"its {name} must be called `{name}`")
     else:  # Devices also write 007, +1.5 and NaN.
         message = _Message(float(_WORDS.get(payload.lower(), payload)))
@@ -67,6 +72,8 @@ def parse_reading(payload: bytes, *, retained: bool) -> Reading:
 
 
 class MqttLink(Link):
+    """A connection to an MQTT broker, with one topic for each tag."""
+
     def __init__(self, plant: Plant, settings: Mqtt, tags: Tags) -> None:
         super().__init__(settings.url, tags)
         self._plant, self._address = plant, parse_url("mqtt", settings.url, "mqtt", "mqtts")
@@ -79,22 +86,23 @@ class MqttLink(Link):
         check_addresses(plant)
         self._tls = self._tls_context(settings)
 
-    def _tls_context(self, own: Mqtt) -> ssl.SSLContext | None:
+    def _tls_context(self, settings: Mqtt) -> ssl.SSLContext | None:
         if self._address.scheme == "mqtt":
-            if own.ca or own.certificate or own.key:
+            if settings.ca or settings.certificate or settings.key:
                 raise PlantError("[mqtt] has a certificate, so its url must start with mqtts://.")
             return None
         try:
-            context = ssl.create_default_context(cafile=own.ca)
-            if own.certificate or own.key:
+            context = ssl.create_default_context(cafile=settings.ca)
+            if certificate := settings.certificate or settings.key:
                 password = secret("mqtt", "KEY_PASSWORD") or ""
-                context.load_cert_chain(own.certificate or own.key or "", own.key, password)
+                context.load_cert_chain(certificate, settings.key, password)
         except OSError as error:
             raise PlantError(f"[mqtt] ca, certificate or key cannot be used: {error}") from None
         return context
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
+        """Connects to the broker, and subscribes to every tag."""
         self._client = client = aiomqtt.Client(
             self._address.hostname or "",
             self._address.port or (8883 if self._tls else 1883),
@@ -104,44 +112,45 @@ class MqttLink(Link):
             timeout=TIMEOUT_SECONDS,
             keepalive=_KEEPALIVE_SECONDS,
             max_queued_incoming_messages=_QUEUED_MESSAGES,
-            logger=_quiet,
+            logger=_library_log,
         )
         try:
             async with client:
                 await self._subscribe()
                 yield
         except aiomqtt.MqttError as error:
-            if isinstance(error, MqttConnectError) and error.rc in _REFUSALS:
+            if isinstance(error, MqttConnectError) and error.rc in _LOGIN_REFUSALS:
                 raise PlantError(
                     f"{self.url} refuses this client. Check SENSORSERVE_MQTT_USERNAME and "
                     "SENSORSERVE_MQTT_PASSWORD."
                 ) from None
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            if isinstance(error.__context__, ssl.SSLCertVerificationError):
                 raise PlantError(f"{self.url} is not trusted. Check [mqtt] ca. {error}") from None
             raise
 
     async def _subscribe(self) -> None:
-        labs = dict(addresses(self._plant, "measured"))  # Only these must not be lost on the way.
-        for first in range(0, len(self.tags.addresses), _TOPICS_AT_ONCE):
-            topics = self.tags.addresses[first : first + _TOPICS_AT_ONCE]
-            codes = await self._client.subscribe([(each, int(each in labs)) for each in topics])
+        labs = dict(addresses(self._plant, "measured"))  # Only lab values need QoS 1.
+        for first in range(0, len(self.tags.addresses), _TOPICS_PER_REQUEST):
+            topics = self.tags.addresses[first : first + _TOPICS_PER_REQUEST]
+            codes = await self._client.subscribe([(topic, int(topic in labs)) for topic in topics])
             for topic, code in zip(topics, codes, strict=True):
                 if getattr(code, "value", code) >= 128:  # type: ignore[operator]
-                    self.refuse(f"{self.url} refuses a subscription to {topic!r}.")
+                    self.report_bad_tag(f"{self.url} refuses a subscription to {topic!r}.")
 
     async def listen(self) -> None:
+        """Passes each message to its tag. One that cannot be parsed is a bad reading."""
         async for message in self._client.messages:
             topic = message.topic.value
             try:
                 reading = parse_reading(message.payload, retained=message.retain)
             except (ValueError, OverflowError, RecursionError):
                 forms = 'a number, nor {"value", "time", "quality"} with an ISO 8601 or Unix time'
-                self.tags.complain(topic, f"counts as bad: its message is not {forms}")
+                self.tags.warn_once(topic, f"counts as bad: its message is not {forms}")
                 reading = Reading(math.nan, None)
-            self.tags.take(topic, reading)
+            self.tags.update(topic, reading)
 
     async def write(self, records: Mapping[str, Record]) -> None:
-        """None is retained: a broker would give it out as current long after this has stopped."""
+        """Publishes each output as JSON. None is retained, as it would outlive the stream."""
         sending = []
         for asset, record in records.items():
             for output, topic in self._plant.assets[asset].outputs.items():

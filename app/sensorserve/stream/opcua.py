@@ -16,30 +16,33 @@ from cryptography import x509
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.inference.result import QUALITIES
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
-from sensorserve.stream.plant import PARTS, OpcUa, Plant, PlantError, addresses, check_addresses
+from sensorserve.stream.plant import (
+    OUTPUT_SUFFIXES,
+    OpcUa,
+    Plant,
+    PlantError,
+    addresses,
+    check_addresses,
+)
 from sensorserve.stream.tags import Reading, Tags
 
-_NODES_AT_ONCE, _SESSION_MILLISECONDS, _WATCH_SECONDS = 500, 60_000, 0.5
-_FLOATS = ua.VariantType.Float, ua.VariantType.Double
-_NUMBERS = {kind.value: kind for kind in ua.VariantType if 2 <= kind.value <= 11}
-_STATUS = {
-    "good": ua.StatusCodes.Good,
-    "uncertain": ua.StatusCodes.Uncertain,
-    "bad": ua.StatusCodes.Bad,
-}
-_REFUSALS = {
+_NODES_PER_REQUEST, _SESSION_MILLISECONDS, _POLL_SECONDS = 500, 60_000, 0.5
+_FLOAT_TYPES = ua.VariantType.Float, ua.VariantType.Double
+_NUMBER_TYPES = {kind.value: kind for kind in ua.VariantType if 2 <= kind.value <= 11}
+_STATUS = {quality: getattr(ua.StatusCodes, quality.title()) for quality in QUALITIES}
+_LOGIN_REFUSALS = {
     getattr(ua.StatusCodes, name)
     for name in ("BadUserAccessDenied", "BadIdentityTokenRejected", "BadIdentityTokenInvalid")
 }
 
-logging.getLogger("asyncua").setLevel(logging.CRITICAL)  # It prints a traceback at every loss.
+logging.getLogger("asyncua").setLevel(logging.CRITICAL)  # It logs a traceback at each disconnect.
 
 
-def with_plain_node_ids(plant: Plant) -> None:
-    """Gives each node its one spelling, in place, so that "ns=0;i=5" is known to be "i=5"."""
+def normalise_node_ids(plant: Plant) -> None:
+    """Rewrites each node id in its standard form, in place, so that "ns=0;i=5" equals "i=5"."""
     for name, asset in plant.assets.items():
         for section in ("inputs", "tags", "measured", "outputs"):
-            for key, text in (own := getattr(asset, section)).items():
+            for key, text in (node_ids := getattr(asset, section)).items():
                 try:
                     node = ua.NodeId.from_string(text)
                 except (ua.UaError, ValueError):
@@ -49,10 +52,12 @@ def with_plain_node_ids(plant: Plant) -> None:
                         f"[assets.{name}] {section}.{key} is {text!r}, not a node id such as "
                         '"ns=2;s=Unit1.AT".'
                     )
-                own[key] = node.to_string()
+                node_ids[key] = node.to_string()
 
 
 class OpcUaLink(Link):
+    """A session with an OPC UA server, with one node for each tag."""
+
     def __init__(self, plant: Plant, settings: OpcUa, tags: Tags) -> None:
         super().__init__(settings.url, tags)
         parse_url("opcua", settings.url, "opc.tcp")
@@ -64,10 +69,11 @@ class OpcUaLink(Link):
             )
         self._plant, self._settings = plant, settings
         self._types: dict[str, ua.VariantType] = {}  # Of the outputs' nodes.
-        self._heard: set[str] = set()
+        self._heard: set[str] = set()  # The nodes that have reported on this connection.
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
+        """Opens a session, checks the outputs' nodes, and subscribes to every tag."""
         self._client = client = Client(self.url, TIMEOUT_SECONDS)
         client.name = client.description = "sensorserve"
         client.session_timeout, self._heard = _SESSION_MILLISECONDS, set()
@@ -82,7 +88,7 @@ class OpcUaLink(Link):
                 await self._subscribe()
                 yield
         except ua.UaStatusCodeError as error:
-            if error.code in _REFUSALS:
+            if error.code in _LOGIN_REFUSALS:
                 raise PlantError(
                     f"{self.url} refuses this client. Check SENSORSERVE_OPCUA_USERNAME and "
                     "SENSORSERVE_OPCUA_PASSWORD."
@@ -90,18 +96,18 @@ class OpcUaLink(Link):
             raise
 
     async def _secure(self) -> None:
-        own = self._settings
-        policy = getattr(security_policies, f"SecurityPolicy{own.security}")
+        settings = self._settings
+        policy = getattr(security_policies, f"SecurityPolicy{settings.security}")
         try:
-            certificate = await uacrypto.load_certificate(Path(own.certificate or ""))
+            certificate = await uacrypto.load_certificate(Path(settings.certificate or ""))
             names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
-            # A server refuses a client that goes by another name than its certificate's.
+            # A server refuses a client whose application URI is not its certificate's.
             self._client.application_uri, *_ = names.value.get_values_for_type(
                 x509.UniformResourceIdentifier
             )
-            files = own.certificate or "", own.key or ""
+            files = settings.certificate or "", settings.key or ""
             await self._client.set_security(
-                policy, *files, secret("opcua", "KEY_PASSWORD"), own.server_certificate
+                policy, *files, secret("opcua", "KEY_PASSWORD"), settings.server_certificate
             )
         except (ValueError, TypeError, OSError, x509.ExtensionNotFound) as error:
             raise PlantError(
@@ -110,30 +116,31 @@ class OpcUaLink(Link):
             ) from None
 
     async def _check_outputs(self) -> None:
-        self._types = {}
+        """Checks that each output's node can be written, and notes its data type."""
+        self._types, wanted = {}, [ua.AttributeIds.DataType, ua.AttributeIds.UserAccessLevel]
+        keys = {a: key for asset in self._plant.assets.values() for key, a in asset.outputs.items()}
         for address, place in addresses(self._plant, "outputs"):
-            wanted = [ua.AttributeIds.DataType, ua.AttributeIds.UserAccessLevel]
             kind, access = await self._client.get_node(address).read_attributes(wanted)
             if not (kind.Value and access.Value and kind.StatusCode and kind.StatusCode.is_good()):
-                self.refuse(f"{place}: {self.url} has no variable {address!r}.")
+                self.report_bad_tag(f"{place}: {self.url} has no variable {address!r}.")
                 continue
             if not access.Value.Value & ua.AccessLevel.CurrentWrite.mask:
-                self.refuse(f"{place}: this client may not write to {address!r}.")
-            own = kind.Value.Value
-            found = None if own.NamespaceIndex else _NUMBERS.get(own.Identifier)
-            if found in _FLOATS or (found and place.endswith("_quality")):
-                self._types[address] = found
+                self.report_bad_tag(f"{place}: this client may not write to {address!r}.")
+            type_id = kind.Value.Value
+            data_type = None if type_id.NamespaceIndex else _NUMBER_TYPES.get(type_id.Identifier)
+            if data_type in _FLOAT_TYPES or (data_type and keys[address].endswith("_quality")):
+                self._types[address] = data_type
             else:
-                self.refuse(f"{place}: {address!r} must be a Float or a Double.")
+                self.report_bad_tag(f"{place}: {address!r} must be a Float or a Double.")
 
     async def _subscribe(self) -> None:
-        """A new timestamp counts as a change, so a steady sensor is told from a silent one."""
+        """Monitors every tag. A new timestamp is a change, so a constant reading stays fresh."""
         milliseconds = 250 * min(self._plant.every or 1, 4)
         subscription = await self._client.create_subscription(milliseconds, self)
         places = dict(addresses(self._plant, "inputs", "tags", "measured"))
         trigger = ua.DataChangeFilter(Trigger=ua.DataChangeTrigger.StatusValueTimestamp)
-        for first in range(0, len(self.tags.addresses), _NODES_AT_ONCE):
-            nodes = self.tags.addresses[first : first + _NODES_AT_ONCE]
+        for first in range(0, len(self.tags.addresses), _NODES_PER_REQUEST):
+            nodes = self.tags.addresses[first : first + _NODES_PER_REQUEST]
             results = await subscription.create_monitored_items(
                 ua.MonitoredItemCreateRequest(
                     ua.ReadValueId(ua.NodeId.from_string(node), ua.AttributeIds.Value),
@@ -144,57 +151,65 @@ class OpcUaLink(Link):
             )
             for node, result in zip(nodes, results, strict=True):
                 if isinstance(result, ua.StatusCode):
-                    self.refuse(f"{places[node]}: {self.url} says {result.name} for {node!r}.")
+                    self.report_bad_tag(
+                        f"{places[node]}: {self.url} says {result.name} for {node!r}."
+                    )
 
     def datachange_notification(self, node: Node, value: Any, data: Any) -> None:
-        """asyncua calls it."""
-        address, found = node.nodeid.to_string(), data.monitored_item.Value
-        is_good = found.StatusCode is None or found.StatusCode.is_good()
+        """Passes a node's new value to its tag. asyncua calls it."""
+        address, update = node.nodeid.to_string(), data.monitored_item.Value
+        is_good = update.StatusCode is None or update.StatusCode.is_good()
         if is_good and not isinstance(value, int | float):
-            self.tags.complain(address, "counts as bad: its value is not a number")
+            self.tags.warn_once(address, "counts as bad: its value is not a number")
         is_good = is_good and isinstance(value, int | float) and math.isfinite(value)
-        when = (stamp := found.SourceTimestamp) and stamp.replace(tzinfo=UTC).timestamp()
+        when = (stamp := update.SourceTimestamp) and stamp.replace(tzinfo=UTC).timestamp()
         is_first = address not in self._heard
         self._heard.add(address)
-        self.tags.take(address, Reading(float(value) if is_good else math.nan, when, is_first))
+        self.tags.update(address, Reading(float(value) if is_good else math.nan, when, is_first))
 
     def status_change_notification(self, status: object) -> None:
-        """asyncua calls it. `listen` notices a lost connection by itself."""
+        """Ignores asyncua's report, since `listen` notices a lost connection by itself."""
 
     async def listen(self) -> None:
+        """Polls the server's state until that fails. Readings come by notification."""
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             await self._client.nodes.server_state.read_value()
 
     async def write(self, records: Mapping[str, Record]) -> None:
+        """Writes each output's node. If one is refused, its record's `reason` says so."""
         writes = [
-            (address, self._value(record, key, self._types.get(address, _FLOATS[1])), record)
+            (address, self._data_value(record, key, address), record)
             for asset, record in records.items()
             for key, address in self._plant.assets[asset].outputs.items()
         ]
-        for first in range(0, len(writes), _NODES_AT_ONCE):
-            nodes, values, own = zip(*writes[first : first + _NODES_AT_ONCE], strict=True)
+        for first in range(0, len(writes), _NODES_PER_REQUEST):
+            nodes, values, sources = zip(*writes[first : first + _NODES_PER_REQUEST], strict=True)
             results = await self._client.write_values(
                 map(self._client.get_node, nodes), values, False
             )
-            for node, record, result in zip(nodes, own, results, strict=True):
+            for node, record, result in zip(nodes, sources, results, strict=True):
                 if not result.is_good():
-                    why = f"is not written: {result.name}"
-                    record.reason = f"{node[:300]} {why}."
+                    problem = f"is not written: {result.name}"
+                    record.reason = f"{node[:300]} {problem}."
                     if result.value == ua.StatusCodes.BadWriteNotSupported:
-                        why += ". If it takes no status or time, set [opcua] write_status = false"
-                    self.tags.complain(node, why)
+                        problem += ". If it takes no status or time, set write_status = false"
+                    self.tags.warn_once(node, problem)
 
-    def _value(self, record: Record, key: str, kind: ua.VariantType) -> ua.DataValue:
-        part = "" if key in record.predictions else next((p for p in PARTS if key.endswith(p)), "")
+    def _data_value(self, record: Record, key: str, address: str) -> ua.DataValue:
+        """Returns what to write for a key of `outputs`, such as NOX or NOX_upper."""
+        kind = self._types.get(address, ua.VariantType.Double)
+        suffix = (
+            "" if key in record.predictions else next(filter(key.endswith, OUTPUT_SUFFIXES), "")
+        )
         number: float | None
-        if part == "_quality":
+        if suffix == "_quality":
             number, status = QUALITIES.index(record.quality), _STATUS["good"]
         else:
-            values = {"": record.predictions, "_lower": record.lower, "_upper": record.upper}[part]
-            number = values.get(key.removesuffix(part))
+            values = {"": record.predictions, "_lower": record.lower, "_upper": record.upper}
+            number = values[suffix].get(key.removesuffix(suffix))
             status = _STATUS["bad" if number is None else record.quality]
-        number = math.nan if number is None else float(number) if kind in _FLOATS else number
+        number = math.nan if number is None else float(number) if kind in _FLOAT_TYPES else number
         if not self._settings.write_status:
             return ua.DataValue(ua.Variant(number, kind))
         return ua.DataValue(ua.Variant(number, kind), ua.StatusCode(status), record.time)

@@ -1,4 +1,4 @@
-"""Reads PLANT.toml, and names its mistakes."""
+"""Reads PLANT.toml, and checks it by itself and against the model."""
 
 import difflib
 import tomllib
@@ -11,19 +11,20 @@ from msgspec import Meta, Struct
 
 from sensorserve.common.conditions import Condition, ConditionError
 from sensorserve.common.durations import parse_duration, write_duration
+from sensorserve.common.runs import same_period
+from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import MAX_NAME
 from sensorserve.model.card import ModelCard
 from sensorserve.tables.select.where import rows_meeting
 from sensorserve.tables.table import number_table
 
-MAX_BYTES, MAX_ASSETS = 16 * 2**20, 10_000
+_MAX_BYTES, _MAX_ASSETS = 16 * 2**20, 10_000
 SHORTEST_EVERY = 0.1
-PARTS = "_lower", "_upper", "_quality"  # Over OPC UA, each may have a node of its own.
-_PERIOD_TOLERANCE = 0.1
+OUTPUT_SUFFIXES = "_lower", "_upper", "_quality"  # Over OPC UA, each may have a node of its own.
 
-Addresses = dict[str, Annotated[str, Meta(min_length=1, max_length=1024)]]
-Shape = TypeVar("Shape", bound=Struct)
+_Addresses = dict[str, Annotated[str, Meta(min_length=1, max_length=1024)]]
+_Section = TypeVar("_Section", bound=Struct)
 
 
 class PlantError(SensorserveError):
@@ -31,6 +32,8 @@ class PlantError(SensorserveError):
 
 
 class Mqtt(Struct, forbid_unknown_fields=True):
+    """The [mqtt] table: the broker, and the files for TLS."""
+
     url: str
     ca: str | None = None
     certificate: str | None = None
@@ -38,6 +41,8 @@ class Mqtt(Struct, forbid_unknown_fields=True):
 
 
 class OpcUa(Struct, forbid_unknown_fields=True):
+    """The [opcua] table: the server, and how to secure the connection."""
+
     url: str
     security: Literal["Basic256Sha256", "Aes128Sha256RsaOaep", "Aes256Sha256RsaPss"] | None = None
     certificate: str | None = None
@@ -47,19 +52,24 @@ class OpcUa(Struct, forbid_unknown_fields=True):
 
 
 class Asset(Struct, forbid_unknown_fields=True):
-    inputs: Addresses
-    outputs: Addresses = {}
-    measured: Addresses = {}
-    tags: Addresses = {}  # Others, for `running_when`.
-    steady: list[str] = []  # Those that are only sent when they change.
+    """An [assets.NAME] table: the topic or node of each of the asset's tags."""
+
+    inputs: _Addresses
+    outputs: _Addresses = {}
+    measured: _Addresses = {}
+    tags: _Addresses = {}  # Further tags, for `running_when`.
+    steady: list[str] = []  # The inputs and tags that are only sent when they change.
     running_when: str | None = None
 
     @property
-    def readings(self) -> Addresses:
+    def readings(self) -> _Addresses:
+        """The addresses of the inputs and of the further tags, by name."""
         return self.inputs | self.tags
 
 
 class Plant(Struct, forbid_unknown_fields=True, kw_only=True):
+    """The whole file. docs/streaming.md describes the keys."""
+
     url: str
     model: str
     every: float | None = None  # These three are in seconds.
@@ -73,32 +83,31 @@ class Plant(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 def read_plant(path: Path) -> Plant:
-    """Makes every check that needs neither the service nor the plant."""
+    """Reads the file, with every check that needs neither the service nor the plant."""
     try:
         with path.open("rb") as file:
-            if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                raise PlantError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB.")
+            if len(content := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+                raise PlantError(f"{path} is over the limit of {_MAX_BYTES >> 20} MiB.")
         document = tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
         raise PlantError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise PlantError(f"{path} is not UTF-8, as TOML must be. Save it as that.") from None
+        raise PlantError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise PlantError(f"{path} is not valid TOML: {error}") from None
     for key in document.keys() & {"every", "period", "stale_after"}:
         document[key] = _seconds(key, document[key])
-    for key, shape in ("mqtt", Mqtt), ("opcua", OpcUa):
+    for key, struct in ("mqtt", Mqtt), ("opcua", OpcUa):
         if key in document:
-            document[key] = _convert(
-                _with_files(document[key], key, path.parent), shape, f"[{key}]"
-            )
+            _resolve_paths(document[key], key, path.parent)
+            document[key] = _convert(document[key], struct, f"[{key}]")
     if isinstance(assets := document.get("assets"), dict):
         document["assets"] = {k: _convert(v, Asset, f"[assets.{k}]") for k, v in assets.items()}
     plant = _convert(document, Plant, str(path))
     if (plant.mqtt is None) == (plant.opcua is None):
         raise PlantError(f"{path} needs either an [mqtt] or an [opcua] table.")
-    if not 1 <= len(plant.assets) <= MAX_ASSETS:
-        raise PlantError(f"{path} needs 1 to {MAX_ASSETS:,} tables such as [assets.unit-1].")
+    if not 1 <= len(plant.assets) <= _MAX_ASSETS:
+        raise PlantError(f"{path} needs 1 to {_MAX_ASSETS:,} tables such as [assets.unit-1].")
     for name, asset in plant.assets.items():
         _check_asset(name, asset, plant)
     return plant
@@ -113,13 +122,13 @@ def addresses(plant: Plant, *sections: str) -> Iterator[tuple[str, str]]:
 
 
 def check_addresses(plant: Plant) -> None:
-    """Refuses to write over anything. Call it once each address has its one spelling."""
-    readings = dict(addresses(plant, "inputs", "tags"))
+    """Refuses an address with two uses, such as an output on a sensor. Normalise them first."""
+    places = dict(addresses(plant, "inputs", "tags"))
     for section in ("measured", "outputs"):
         for address, place in addresses(plant, section):
-            if address in readings:
-                raise PlantError(f"{place} is {address!r}, and so is {readings[address]}.")
-            readings[address] = place
+            if address in places:
+                raise PlantError(f"{place} is {address!r}, and so is {places[address]}.")
+            places[address] = place
     for name, asset in plant.assets.items():
         seen: dict[str, str] = {}
         for key, address in asset.inputs.items():
@@ -128,28 +137,21 @@ def check_addresses(plant: Plant) -> None:
 
 
 def check_model(plant: Plant, card: ModelCard) -> None:
+    """Checks the file's names and periods against the model's."""
     inputs, outputs = ([column.name for column in side] for side in (card.inputs, card.outputs))
-    writable = [name + part for name in outputs for part in ("", *PARTS * bool(plant.opcua))]
+    suffixes = ("", *OUTPUT_SUFFIXES) if plant.opcua else ("",)
+    writable = [name + suffix for name in outputs for suffix in suffixes]
     for name, asset in plant.assets.items():
+        place = f"[assets.{name}]"
         for section, known in ("inputs", inputs), ("outputs", writable), ("measured", outputs):
-            _require_known(
-                getattr(asset, section), known, f"[assets.{name}] {section}", plant.model
-            )
-        if lacking := [each for each in inputs if each not in asset.inputs]:
-            raise PlantError(
-                f"[assets.{name}] inputs lacks {lacking[0]!r}, which {plant.model} needs."
-            )
+            _require_known(getattr(asset, section), known, f"{place} {section}", plant.model)
+        if lacking := [key for key in inputs if key not in asset.inputs]:
+            raise PlantError(f"{place} inputs lacks {lacking[0]!r}, which {plant.model} needs.")
     period = card.period or plant.period
     if plant.every is None and period is None:
-        raise PlantError(
-            f'{plant.model} was trained without times, so give `every`, such as "10s".'
-        )
+        raise PlantError(f'{plant.model} has no period, so give `every`, such as "10s".')
     for key in ("period", "every") if card.window > 1 else ("period",):
-        if (
-            period
-            and (given := getattr(plant, key))
-            and abs(given / period - 1) > _PERIOD_TOLERANCE
-        ):
+        if period and (given := getattr(plant, key)) and not same_period(given, period):
             raise PlantError(
                 f"`{key}` is {write_duration(given)}, but {plant.model} needs a row every "
                 f"{write_duration(period)}. Leave it out."
@@ -158,6 +160,14 @@ def check_model(plant: Plant, card: ModelCard) -> None:
         raise PlantError(
             f"{plant.model} has a row every {period:g}s; a stream's limit is {SHORTEST_EVERY}s."
         )
+
+
+def check_units(old: ModelCard, new: ModelCard) -> None:
+    """Refuses a new version in other units. Tags carry none, so the change would go unseen."""
+    units = {column.name: column.unit for column in old.inputs + old.outputs}
+    for column in new.inputs + new.outputs:
+        if not same_unit(units.get(column.name), column.unit):
+            raise PlantError(f"It has {column.name} in {column.unit}, not {units[column.name]}.")
 
 
 def _check_asset(name: str, asset: Asset, plant: Plant) -> None:
@@ -169,7 +179,7 @@ def _check_asset(name: str, asset: Asset, plant: Plant) -> None:
     if both := asset.inputs.keys() & asset.tags.keys():
         raise PlantError(f"{place} has {min(both)!r} in both inputs and tags.")
     if asset.measured and not plant.record:
-        raise PlantError(f"{place} has `measured`, whose readings come from the record; it is off.")
+        raise PlantError(f"{place} has `measured`, which needs `record = true` for its readings.")
     _require_known(asset.steady, asset.readings, f"{place} steady", "the asset")
     if asset.running_when is not None:
         try:
@@ -181,37 +191,35 @@ def _check_asset(name: str, asset: Asset, plant: Plant) -> None:
 
 
 def _require_known(names: Collection[str], known: Collection[str], place: str, owner: str) -> None:
-    for name in (name for name in names if name not in known):
-        folded = {each.casefold(): each for each in known}
-        nearest = folded[difflib.get_close_matches(name.casefold(), folded, 1, 0)[0]]
+    if unknown := [name for name in names if name not in known]:
+        folded = {name.casefold(): name for name in known}
+        nearest = folded[difflib.get_close_matches(unknown[0].casefold(), folded, 1, 0)[0]]
         raise PlantError(
-            f"{place} has {name[:80]!r}, which {owner} lacks. The nearest is {nearest!r}."
+            f"{place} has {unknown[0][:80]!r}, which {owner} lacks. The nearest is {nearest!r}."
         )
 
 
-def _convert(table: Any, shape: type[Shape], place: str) -> Shape:
+def _convert(table: Any, struct: type[_Section], place: str) -> _Section:
+    """Converts a TOML table to its struct. For an unknown key, the error names the nearest."""
     if isinstance(table, dict):
-        if secret := next(
-            (key for key in table if key in ("username", "password", "api_key")), None
-        ):
-            raise PlantError(f"{place} has `{secret}`. Secrets come from the environment.")
-        if shape is not Plant and (stray := table.keys() & {*Plant.__struct_fields__} - {"url"}):
+        if secrets := table.keys() & {"username", "password", "api_key"}:
+            raise PlantError(f"{place} has `{min(secrets)}`. Secrets come from the environment.")
+        if struct is not Plant and (stray := table.keys() & {*Plant.__struct_fields__} - {"url"}):
             raise PlantError(f"{place} has `{min(stray)}`, which belongs above the first table.")
-        _require_known(table, shape.__struct_fields__, place, "this release")
+        _require_known(table, struct.__struct_fields__, place, "this release")
     try:
-        return msgspec.convert(table, shape)
+        return msgspec.convert(table, struct)
     except msgspec.ValidationError as error:
         raise PlantError(f"{place}: {str(error).replace('$.', '')}.") from None
 
 
-def _with_files(table: Any, section: str, folder: Path) -> Any:
-    """Takes the paths of certificates and keys as relative to the file."""
+def _resolve_paths(table: Any, section: str, folder: Path) -> None:
+    """Resolves the paths of certificates and keys against the file's folder, in place."""
     for key in ("ca", "certificate", "key", "server_certificate"):
         if isinstance(table, dict) and isinstance(table.get(key), str):
             if not (path := folder / table[key]).is_file():
                 raise PlantError(f"[{section}] {key}: there is no file {path}.")
             table[key] = str(path)
-    return table
 
 
 def _seconds(key: str, text: object) -> float:

@@ -1,4 +1,4 @@
-"""Keeps each tag's latest reading, and passes lab values on."""
+"""Keeps each tag's latest reading, and picks the new lab values out of the lab tags' readings."""
 
 import logging
 import math
@@ -7,97 +7,106 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sensorserve.feedback.prediction_record import MOST_AHEAD
-from sensorserve.stream.plant import Plant
+from sensorserve.stream.plant import Plant, addresses
 
 log = logging.getLogger(__name__)
 
-_POLLED_SECONDS = 600  # The same result again within this long is a gateway's repeat.
-_JUST_NOW_SECONDS = 10
+_REPEAT_SECONDS = 600  # The same lab value again within this time is a gateway's repeat.
+_JUST_NOW_SECONDS = 10  # A time this recent may be the gateway's clock, and not the sample's.
 
 
 class Reading(NamedTuple):
+    """One update of a tag."""
+
     value: float  # NaN if it is bad.
-    time: float | None  # Its source's, in seconds since 1970.
-    is_replayed: bool = False  # The server's stored copy, which came because we subscribed.
-    is_event: bool = False  # Its time is a sample's, so it may be new even if its value is not.
+    time: float | None  # From its source, in seconds since 1970.
+    is_replayed: bool = False  # It is the server's stored copy, sent because we subscribed.
+    has_sample_time: bool = False  # So it may be a new lab value, even if its value is unchanged.
 
 
 class LabValue(NamedTuple):
+    """One result for an output of an asset."""
+
     asset: str
     output: str
     value: float
     time: float
-    may_be_held: bool  # It is this stream's first from the tag, so it may repeat an old result.
+    may_be_repeat: bool  # It is this stream's first from the tag, so it may be stored already.
 
 
 class Tags:
+    """The state of the plant's tags, by address: an MQTT topic or an OPC UA node id."""
+
     def __init__(self, plant: Plant, on_lab_value: Callable[[LabValue], None]) -> None:
         assets, self._on_lab_value = plant.assets, on_lab_value
-        self._labs = {at: (k, name) for k, a in assets.items() for name, at in a.measured.items()}
-        self._steady = {a.readings[name] for a in assets.values() for name in a.steady}
-        self.addresses = sorted(
-            {*(at for a in assets.values() for at in a.readings.values()), *self._labs}
-        )
-        self._latest: dict[str, tuple[Reading, float]] = {}  # With the time that it counts from.
-        self._listening_since = math.inf
-        self._held: dict[str, Reading] = {}  # What each lab tag last said.
-        self._passed_on: dict[str, float] = {}
-        self._complained: set[tuple[str, str]] = set()
+        self.addresses = sorted(dict(addresses(plant, "inputs", "tags", "measured")))
+        self._lab_tags = {
+            address: (name, output)
+            for name, asset in assets.items()
+            for output, address in asset.measured.items()
+        }
+        self._steady = {asset.readings[key] for asset in assets.values() for key in asset.steady}
+        self._latest: dict[str, tuple[Reading, float]] = {}  # With the time that it ages from.
+        self._connected_since = math.inf
+        self._last_heard: dict[str, Reading] = {}  # These two are by lab tag.
+        self._last_forwarded: dict[str, float] = {}
+        self._warned: set[tuple[str, str]] = set()
 
-    def take(self, address: str, reading: Reading) -> None:
+    def update(self, address: str, reading: Reading) -> None:
+        """Takes a reading. A replayed one without a time is ignored, unless its tag is steady."""
         now, stamp = time.time(), reading.time
-        if address in self._labs:
-            self._take_result(address, reading, now)
+        if address in self._lab_tags:
+            self._update_lab_tag(address, reading, now)
         elif stamp is not None or not reading.is_replayed or address in self._steady:
-            when, last = min(stamp or now, now), self._latest.get(address)
+            fresh_at, previous = min(stamp or now, now), self._latest.get(address)
             if stamp and stamp > now + MOST_AHEAD.total_seconds():
-                self.complain(address, "counts as bad: its time is in the future. Check its zone")
+                self.warn_once(address, "counts as bad: its time is in the future. Check its zone")
                 reading = reading._replace(value=math.nan)
-            elif stamp and last and stamp == last[0].time:  # A repeat is no fresher.
-                when = last[1]
-            self._latest[address] = reading, when
+            elif stamp and previous and stamp == previous[0].time:  # A repeat is no fresher.
+                fresh_at = previous[1]
+            self._latest[address] = reading, fresh_at
 
     def value(self, address: str, fresh_since: float) -> float:
-        """Returns the reading, or NaN if it is bad, stale or has never come."""
+        """Returns the tag's reading, or NaN if it is bad, is stale or has never come."""
         if address not in self._latest:
-            if self._listening_since < fresh_since:
-                self.complain(address, "has sent nothing")
+            if self._connected_since < fresh_since:
+                self.warn_once(address, "has sent nothing")
             return math.nan
-        reading, when = self._latest[address]
-        if when < fresh_since and address not in self._steady:
-            self.complain(
-                address, "is stale. If it only comes when it changes, list it in `steady`"
-            )
+        reading, fresh_at = self._latest[address]
+        if fresh_at < fresh_since and address not in self._steady:
+            self.warn_once(address, "is stale. If it is only sent on change, list it in `steady`")
             return math.nan
         return reading.value
 
-    def listen(self) -> None:
-        self._listening_since = time.time()
+    def on_connect(self) -> None:
+        """Starts the time after which a silent tag is reported."""
+        self._connected_since = time.time()
 
-    def forget(self) -> None:
-        """Call it when the connection is lost: any of them may change unseen."""
-        self._latest, self._listening_since = {}, math.inf
+    def on_disconnect(self) -> None:
+        """Forgets every reading, since any of them may now change unseen."""
+        self._latest, self._connected_since = {}, math.inf
 
-    def complain(self, address: str, why: str) -> None:
-        """Logs it once for each tag."""
-        if (address, why) not in self._complained:
-            self._complained.add((address, why))
-            log.warning("%r %s.", address, why)
+    def warn_once(self, address: str, problem: str) -> None:
+        """Logs a problem, the first time that this tag has it."""
+        if (address, problem) not in self._warned:
+            self._warned.add((address, problem))
+            log.warning("%r %s.", address, problem)
 
-    def _take_result(self, address: str, reading: Reading, now: float) -> None:
-        """A tag holds the last result until the next, and is often sent again meanwhile."""
+    def _update_lab_tag(self, address: str, reading: Reading, now: float) -> None:
+        """Forwards a new lab value. A tag holds one until the next, and is often sent again."""
         value, when = reading.value, reading.time or now
         if math.isnan(value):
-            self.complain(address, "has had a bad or unreadable lab value. Such are left out")
+            self.warn_once(address, "has sent a bad or unreadable lab value. These are ignored")
             return
-        held, passed_on = self._held.get(address), self._passed_on.get(address)
-        self._held[address], is_same = reading._replace(time=when), held and held.value == value
-        if reading.is_event:
-            is_new = not (held and is_same and abs(when - (held.time or 0)) < _POLLED_SECONDS)
-        else:  # A server that restarts may show 0 until the last result is restored.
-            is_new = not (reading.is_replayed or is_same or value == passed_on)
+        heard, forwarded = self._last_heard.get(address), self._last_forwarded.get(address)
+        self._last_heard[address] = reading._replace(time=when)
+        is_same = heard and heard.value == value
+        if reading.has_sample_time:
+            is_new = not (heard and is_same and abs(when - (heard.time or 0)) < _REPEAT_SECONDS)
+        else:  # A server that restarts may show 0 until its last value is restored.
+            is_new = not (reading.is_replayed or is_same or value == forwarded)
         if is_new:
-            self._passed_on[address] = value
-            is_dated = reading.is_event and now - when > _JUST_NOW_SECONDS
-            unsure = passed_on is None and not is_dated
-            self._on_lab_value(LabValue(*self._labs[address], value, when, unsure))
+            self._last_forwarded[address] = value
+            is_dated = reading.has_sample_time and now - when > _JUST_NOW_SECONDS
+            may_be_repeat = forwarded is None and not is_dated
+            self._on_lab_value(LabValue(*self._lab_tags[address], value, when, may_be_repeat))

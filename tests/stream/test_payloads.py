@@ -1,0 +1,44 @@
+"""The forms of a reading over MQTT."""
+
+import math
+
+import pytest
+
+from sensorserve.stream.mqtt import parse_reading
+
+
+@pytest.mark.parametrize(
+    ("payload", "value", "when"),
+    [
+        (b" +1.5\r\n", 1.5, None),
+        (b"true", 1, None),
+        (b"NaN", math.nan, None),
+        (b'{"value": 2, "time": "2026-01-01T01:00:00+01:00", "quality": "Good"}', 2, 1767225600),
+        (b'{"value": 2, "time": 1767225600000, "quality": 192, "unit": "bar"}', 2, 1767225600),
+        (b'{"value": 2, "quality": 0}', math.nan, None),
+        (b'{"value": 2, "quality": false}', math.nan, None),
+        (b'{"value": 2, "quality": "uncertain"}', math.nan, None),
+        (b'{"value": null}', math.nan, None),
+    ],
+)
+def test_the_forms_of_a_reading(payload, value, when):
+    assert parse_reading(payload, retained=False)[:2] == pytest.approx((value, when), nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        b"",
+        b"1,5",
+        b"on",
+        b"[1]",
+        b'{"v": 1}',
+        b'{"value": 1, "Timestamp": 5}',
+        b'{"value": 1, "status": 0}',
+        b"1" * 5000,
+    ],
+    ids=["empty", "comma", "word", "list", "no value", "timestamp", "status", "long"],
+)
+def test_any_other_is_refused(payload):
+    with pytest.raises(ValueError, match=r"convert|`value`|`time`|`quality`|limit"):
+        parse_reading(payload, retained=False)
