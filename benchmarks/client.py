@@ -1,4 +1,4 @@
-"""A million-row frame through the client, beside `load` and JSON by hand; and the import's time."""
+"""Times the client's import, and a million-row frame through it, `load` and hand-written JSON."""
 
 import asyncio
 import statistics
@@ -22,6 +22,7 @@ IMPORT = "import time; t = time.time(); from sensorserve import Client; print(ti
 
 
 def main() -> None:
+    """Prints each way's rows a second, and checks that all give the same bits."""
     times = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(ROUNDS)]
     print(f"Importing the client: {statistics.median(times):.2f} s, at worst {max(times):.2f}")
     with (
@@ -36,10 +37,10 @@ def main() -> None:
         polars, pandas = pl.DataFrame(columns), pd.DataFrame(columns)
 
         async def asynchronously() -> pl.DataFrame:
-            async with sensorserve.AsyncClient(url) as own:
-                return await own.predict(polars)
+            async with sensorserve.AsyncClient(url) as async_client:
+                return await async_client.predict(polars)
 
-        def by_hand() -> pl.DataFrame:
+        def as_json() -> pl.DataFrame:
             parts = []
             for part in np.split(rows, ROWS // JSON_ROWS):
                 body = orjson.dumps({"features": part}, option=orjson.OPT_SERIALIZE_NUMPY)
@@ -52,18 +53,19 @@ def main() -> None:
             "Client, Polars": lambda: client.predict(polars),
             "Client, pandas": lambda: client.predict(pandas),
             "AsyncClient, Polars": lambda: asyncio.run(asynchronously()),
-            "JSON with httpx and orjson": by_hand,
+            "JSON with httpx and orjson": as_json,
         }
         wanted, rates = model.predict(rows).tobytes(), {name: [] for name in ways}
         for _ in range(ROUNDS):
             for name, way in ways.items():
                 started = time.perf_counter()
-                found = way()
+                answer = way()
                 rates[name].append(ROWS / (time.perf_counter() - started) / 1e6)
-                assert np.column_stack([found[each] for each in model.outputs]).tobytes() == wanted
-    for name, found in rates.items():
-        spread = f"{min(found):.2f} to {max(found):.2f}"
-        print(f"{name}: {statistics.median(found):.2f} million rows a second ({spread})")
+                outputs = [answer[output] for output in model.outputs]
+                assert np.column_stack(outputs).tobytes() == wanted
+    for name, speeds in rates.items():
+        spread = f"{min(speeds):.2f} to {max(speeds):.2f}"
+        print(f"{name}: {statistics.median(speeds):.2f} million rows a second ({spread})")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""One stream of 200 turbines, each with 9 tags a second, through a real mosquitto.
+"""Measures one stream of 200 turbines, each with 9 tags a second, through a real mosquitto.
 
-The broker, the publisher, the service and the stream share this machine. An argument gives the
+The broker, the publisher, the service and the stream run on the same host. An argument gives the
 seconds to run for.
 """
 
@@ -27,36 +27,44 @@ ASSETS, WARM_SECONDS = 200, 30
 
 
 def publish(client: paho.Client, rows: np.ndarray, second: int) -> None:
+    """Publishes one row for every asset, 0.4 s after the next tick."""
     time.sleep(1 - (time.time() - 0.4) % 1)
     for asset in range(ASSETS):
-        for name, value in zip(
-            INPUTS, rows[(30 * asset + second) % len(rows)].tolist(), strict=True
-        ):
+        row = rows[(30 * asset + second) % len(rows)].tolist()
+        for name, value in zip(INPUTS, row, strict=True):
             client.publish(f"in/{asset}/{name}", value)
 
 
+def cpu_seconds(processes: list[psutil.Process]) -> np.ndarray:
+    """Returns each process's user and system time so far."""
+    return np.array([sum(process.cpu_times()[:2]) for process in processes])
+
+
 def compare(server: Running, models: str, heard: dict) -> None:
-    """Scores some assets' recorded readings again, in this process."""
+    """Checks that some assets' published values equal `load`'s on their recorded readings."""
     model, count = sensorserve.load("turbine", models), 0
     for asset in map(str, range(0, ASSETS, 10)):
         query = {"asset": asset, "limit": 1000}
         records = server.client.get("/models/turbine/predictions", params=query).json()["records"]
-        records = records[1:]  # The newest says that the stream was stopped.
-        frame = pl.DataFrame([each["features"] for each in records[::-1]], infer_schema_length=None)
+        records = records[:0:-1]  # Oldest first, without the one that the stream's stop wrote.
+        frame = pl.DataFrame([record["features"] for record in records], infer_schema_length=None)
         again = model.predict(frame, check_sensors=True)[WARM_SECONDS:]
-        served = [heard[asset, each["time"]][0] for each in records[::-1][WARM_SECONDS:]]
+        served = [heard[asset, record["time"]][0] for record in records[WARM_SECONDS:]]
         np.testing.assert_array_equal(again["NOX"], np.float32(served))
         count += len(served)
     print(f"{count:,} published values have the bits of `predict` on their recorded readings")
 
 
 def main(seconds: int = 300) -> None:
+    """Prints the predictions' delay, the CPU and memory used, and the size of a record."""
     rows, heard, sizes = readings(2013), {}, []
 
     def hear(client: object, data: object, message: paho.MQTTMessage) -> None:
-        found = json.loads(message.payload)
-        late = time.time() - datetime.fromisoformat(found["time"]).timestamp()
-        heard.setdefault((message.topic.split("/")[1], found["time"]), (found["value"], late))
+        prediction = json.loads(message.payload)
+        late = time.time() - datetime.fromisoformat(prediction["time"]).timestamp()
+        heard.setdefault(
+            (message.topic.split("/")[1], prediction["time"]), (prediction["value"], late)
+        )
 
     with tempfile.TemporaryDirectory() as name:
         folder, models = Path(name), f"{name}/models"
@@ -78,42 +86,31 @@ def main(seconds: int = 300) -> None:
                 }
                 for i in range(ASSETS)
             }
-            link, url = (
-                {"mqtt": {"url": f"mqtt://127.0.0.1:{broker.port}"}},
-                str(server.client.base_url),
-            )
+            link = {"mqtt": {"url": f"mqtt://127.0.0.1:{broker.port}"}}
+            url = str(server.client.base_url)
             path = write_plant(
                 folder / "plant.toml", link, assets, url=url, model="turbine", every="1s"
             )
             with Streaming(path) as stream:
-                processes = [psutil.Process(each.process.pid) for each in (stream, server)]
+                processes = [psutil.Process(owner.process.pid) for owner in (stream, server)]
                 for second in range(WARM_SECONDS + seconds):
                     publish(client, rows, second)
                     if second == WARM_SECONDS:
-                        before, start = (
-                            [sum(p.cpu_times()[:2]) for p in processes],
-                            time.time() // 1,
-                        )
+                        cpu_before, start = cpu_seconds(processes), time.time() // 1
                     sizes.append(processes[0].memory_info().rss / 2**20)
-                shares = [
-                    (sum(p.cpu_times()[:2]) - b) / seconds
-                    for p, b in zip(processes, before, strict=True)
-                ]
+                shares = (cpu_seconds(processes) - cpu_before) / seconds
                 time.sleep(0.4)
                 stream.stop()
             client.loop_stop()
             ticks = {key: datetime.fromisoformat(key[1]).timestamp() - start for key in heard}
-            measured = [each for key, each in heard.items() if 0 <= ticks[key] < seconds - 1]
+            measured = [heard[key] for key in heard if 0 <= ticks[key] < seconds - 1]
             delays = sorted(late for value, late in measured if value is not None)
             print(f"{len(delays):,} predictions of {ASSETS * (seconds - 1):,} that were due")
             print(f"Published after {statistics.median(delays):.2f} s, at worst {delays[-1]:.2f} s")
             print("Of one core: the stream {:.0%}, the service {:.0%}".format(*shares))
-            print(
-                "MiB, by the minute:",
-                *(f"{each:.1f}" for each in sizes[WARM_SECONDS::60]),
-                f"{sizes[-1]:.1f}",
-            )
-            stored = sum(each.stat().st_size for each in folder.glob("sensorserve.db"))
+            by_minute = [*sizes[WARM_SECONDS::60], sizes[-1]]
+            print("MiB, by the minute:", *(f"{size:.1f}" for size in by_minute))
+            stored = (folder / "sensorserve.db").stat().st_size
             print(f"{stored / len(heard):.0f} bytes a record")
             compare(server, models, heard)
 

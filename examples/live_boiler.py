@@ -1,6 +1,6 @@
 """A simulated plant of two boilers, which publishes readings and lab values over MQTT.
 
-Its hours pass in seconds. The second boiler's NOx creeps up, and every four minutes its flue
+It runs far faster than a real one. The second boiler's NOx creeps up. Every four minutes its flue
 thermometer sticks for a while, and then the boiler stops.
 """
 
@@ -15,34 +15,36 @@ from datetime import UTC, datetime
 import aiomqtt
 
 CYCLE_SECONDS, LAB_SECONDS = 240, 15
+TAGS = "Load", "O2", "AirTemp", "FlueTemp", "Humidity"
 
 
 class Boiler:
-    def __init__(self, name: str, is_troubled: bool) -> None:
-        self.name, self._is_troubled, self._random = name, is_troubled, random.Random(name)
-        self._wander, self._flue = [0.0] * 4, 160.0
+    """One simulated boiler. With `has_faults` it drifts, sticks and stops."""
+
+    def __init__(self, name: str, has_faults: bool) -> None:
+        self.name, self._has_faults, self._random = name, has_faults, random.Random(name)
+        self._random_walks, self._flue = [0.0] * 4, 160.0
 
     def step(self, second: int) -> tuple[dict[str, float], float]:
         """Returns the readings, and the true NOx."""
-        noise, phase = self._random.gauss, second % CYCLE_SECONDS if self._is_troubled else 0
-        self._wander = [0.9 * each + noise(0, 0.3) for each in self._wander]
-        a, b, c, d = self._wander
+        noise, phase = self._random.gauss, second % CYCLE_SECONDS if self._has_faults else 0
+        self._random_walks = [0.9 * walk + noise(0, 0.3) for walk in self._random_walks]
+        a, b, c, d = self._random_walks
         load = 68 + 10 * math.sin(second / 20) + 6 * a
         oxygen, air = 6.5 - 0.04 * load + 0.5 * b, 8 + 3 * c
         humidity = 78 - 1.5 * (air - 8) + 5 * d
         if not 120 <= phase < 180:
             self._flue = 105 + 0.7 * load + 2 * oxygen + 0.4 * air + noise(0, 1.5)
         nox = 30 + 90 * (load / 100) ** 3 * math.exp(-(((oxygen - 4) / 2) ** 2)) + 0.6 * air
-        nox += -0.15 * (humidity - 78) + min(6, second / 20) * self._is_troubled + noise(0, 1.5)
+        nox += -0.15 * (humidity - 78) + min(6, second / 20) * self._has_faults + noise(0, 1.5)
         values = 0 if phase >= 210 else load, oxygen, air, self._flue, humidity
-        return dict(
-            zip(("Load", "O2", "AirTemp", "FlueTemp", "Humidity"), values, strict=True)
-        ), nox
+        return dict(zip(TAGS, values, strict=True)), nox
 
 
 async def main(host: str = "127.0.0.1", port: str = "1883") -> None:
-    boilers = Boiler("boiler-1", is_troubled=False), Boiler("boiler-2", is_troubled=True)
-    in_the_lab: dict[str, str] = {}
+    """Publishes readings each second, and each lab value three seconds after its sample."""
+    boilers = Boiler("boiler-1", has_faults=False), Boiler("boiler-2", has_faults=True)
+    pending_lab_values: dict[str, str] = {}
     async with aiomqtt.Client(host, int(port)) as client:
         for second in range(sys.maxsize):
             await asyncio.sleep(1 - (time.time() + 0.2) % 1)  # Just before the stream's tick.
@@ -53,9 +55,10 @@ async def main(host: str = "127.0.0.1", port: str = "1883") -> None:
                 topic = f"plant/{boiler.name}/NOX/lab"
                 if second % LAB_SECONDS == 5:
                     sampled = datetime.fromtimestamp(time.time() + 0.5, UTC).isoformat()
-                    in_the_lab[topic] = json.dumps({"value": round(nox, 1), "time": sampled})
+                    lab_value = {"value": round(nox, 1), "time": sampled}
+                    pending_lab_values[topic] = json.dumps(lab_value)
                 elif second % LAB_SECONDS == 8:
-                    await client.publish(topic, in_the_lab.pop(topic), qos=1)
+                    await client.publish(topic, pending_lab_values.pop(topic), qos=1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Writes the example files: a simulated boiler and kiln, in the forms of historians' exports."""
 
 import gzip
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,16 @@ Time,Load,O2,AirTemp,FlueTemp,Humidity,NOX
 """
 
 
-def write_boiler() -> None:
-    random, count = np.random.default_rng(0), 1500
-    hours = np.arange(count)
+def smooth_noise(random: np.random.Generator, count: int, width: int, size: float) -> np.ndarray:
+    """Returns a moving average of white noise over `width` rows, with standard deviation `size`."""
+    noise = random.normal(size=count + width - 1)
+    return size * np.convolve(noise, np.ones(width), "valid") / width**0.5
 
-    def wander(size: float) -> np.ndarray:
-        return size * np.convolve(random.normal(size=count + 11), np.ones(12), "valid") / 12**0.5
+
+def write_boiler() -> None:
+    """Writes 1,500 hourly rows with some bad readings: 1,200 to train on, and 300 later ones."""
+    random, count = np.random.default_rng(0), 1500
+    hours, wander = np.arange(count), partial(smooth_noise, random, count, 12)
 
     day = np.sin(2 * np.pi * (hours - 9) / 24)
     load = np.clip(68 + 16 * day + wander(10), 30, 100)
@@ -42,16 +47,14 @@ def write_boiler() -> None:
 
 
 def write_kiln() -> None:
-    """Five days by the minute, one row for each tag, and the lab's hourly free lime.
+    """Writes five days of minute readings, one row a reading, and the lab's hourly free lime.
 
     A sample reaches the lab 20 minutes after it was burnt, and mixes 10 minutes of clinker.
     """
     random, count = np.random.default_rng(0), 5 * 1440
     minutes = np.arange(count)
     times = np.datetime64("2025-03-17T00:00") + minutes.astype("timedelta64[m]")
-
-    def wander(size: float) -> np.ndarray:
-        return size * np.convolve(random.normal(size=count + 29), np.ones(30), "valid") / 30**0.5
+    wander = partial(smooth_noise, random, count, 30)
 
     # The plant stops on the third morning. For four of those hours the historian is off too.
     stopped, silent = (minutes >= 3240) & (minutes < 3720), (minutes >= 3360) & (minutes < 3600)
