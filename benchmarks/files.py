@@ -11,8 +11,8 @@ import numpy as np
 import polars as pl
 
 
-def write(path: Path, rows: int) -> None:
-    """A timestamp, 19 simulated readings with a few gaps, and a target."""
+def write_wide(path: Path, rows: int) -> None:
+    """Writes a timestamp, 19 simulated readings with a few gaps, and a target."""
     random = np.random.default_rng(0)
     x = random.normal(100, 10, (rows, 19))
     y = np.sin(x[:, 0] / 10) + x[:, 1] * x[:, 2] / 1000 + random.normal(0, 0.1, rows)
@@ -23,7 +23,7 @@ def write(path: Path, rows: int) -> None:
 
 
 def write_long(path: Path, rows: int, *, own_times: bool) -> None:
-    """50 tags by the minute, one after another. With `own_times`, no two rows share a time."""
+    """Writes 50 tags by the minute, one after another. With `own_times`, all times differ."""
     random, count = np.random.default_rng(0), rows // 50
     minutes = np.datetime64("2020-01-01", "ms") + np.arange(count) * np.timedelta64(1, "m")
     time_format = "%d/%m/%Y %I:%M:%S%.3f %p" if own_times else "%Y-%m-%d %H:%M:%S"
@@ -44,7 +44,7 @@ def write_long(path: Path, rows: int, *, own_times: bool) -> None:
 
 
 def measure(folder: str, *words: str) -> tuple[float, float]:
-    """Seconds, and peak gigabytes."""
+    """Runs a command, and returns its seconds and its peak memory in gigabytes."""
     started = time.perf_counter()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen([sys.executable, "-m", "sensorserve", *words], cwd=folder, **quiet)
@@ -55,9 +55,10 @@ def measure(folder: str, *words: str) -> tuple[float, float]:
 
 
 def wide() -> None:
+    """Times `train` and `predict` on a wide table."""
     with tempfile.TemporaryDirectory() as folder:
-        write(Path(folder, "small.csv"), 100_000)
-        write(Path(folder, "large.csv"), 1_000_000)
+        write_wide(Path(folder, "small.csv"), 100_000)
+        write_wide(Path(folder, "large.csv"), 1_000_000)
         seconds, peak = measure(folder, "train", "large.csv", "--target", "y", "--name", "m")
         print(f"Training on 1,000,000 rows: {seconds:.0f} s, {peak:.2f} GB")
         small, large = (measure(folder, "predict", "m", f"{n}.csv")[0] for n in ("small", "large"))
@@ -66,6 +67,7 @@ def wide() -> None:
 
 
 def long() -> None:
+    """Times `inspect` on long exports of two sizes."""
     for own_times, what in ((False, "shared ISO times"), (True, "their own times, with AM and PM")):
         print(f"Inspecting a long export of 50 tags with {what}:")
         seconds = []

@@ -12,8 +12,11 @@ from sensorserve.common import host
 from sensorserve.common.units import same_unit
 from sensorserve.tables.columns.summary import summarise
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.formats import detect as source
+from sensorserve.tables.formats import detect
 from sensorserve.tables.reshape.concat import combine
+from tests.tables.helpers import (
+    refused,
+)
 
 FIRST = [46.7, 78.2, 64.8, 72.6, 44.7, 81.8]
 IN_TIME_ORDER = {
@@ -78,7 +81,7 @@ def test_a_time_for_each_tag_is_joined_on_time(case):
 
 
 def test_two_header_rows_ask_which(case):
-    with pytest.raises(TableError, match=r"line 1 or line 2.*--header-line"):
+    with refused("line 1 or line 2", hint="--header-line"):
         case("two_header_rows.csv")
     assert inputs(case("two_header_rows.csv", header_line=2)) == ["Temp (C)_2", "Wind (m/s)_4"]
 
@@ -108,7 +111,7 @@ def test_units_that_differ_only_in_case():
 
 
 def test_a_bad_cell_among_decimal_commas(case):
-    with pytest.raises(TableError, match=r"line 4: '9,887,715'.*--bad-cells missing"):
+    with refused("line 4: '9,887,715'", hint="--bad-cells missing"):
         case("comma_decimal_bad_cell.csv").find("Starch").numbers()
     starch = case("comma_decimal_bad_cell.csv", bad_cells_missing=True).find("Starch")
     np.testing.assert_array_equal(starch.numbers(), [3019.53, 3024.41, np.nan, 367.383, 2990.5])
@@ -151,6 +154,6 @@ def test_a_file_larger_than_memory_gets_a_plain_message(read, monkeypatch, conte
 
 
 def test_the_unpacked_size_is_limited(read, monkeypatch):
-    monkeypatch.setattr(source, "MAX_UNPACKED", 1000)
+    monkeypatch.setattr(detect, "_MAX_UNPACKED", 1000)
     with pytest.raises(TableError, match="over the limit of 1,000 bytes"):
         read(gzip.compress(b"1,2\n" * 251))

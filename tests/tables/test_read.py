@@ -13,10 +13,12 @@ import xlsxwriter
 
 from sensorserve.tables.columns.summary import remarks, summarise
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.read import read_table
 from sensorserve.tables.reshape.concat import combine
 from tests.support.needs import need_data
+from tests.tables.helpers import (
+    read_file,
+    refused,
+)
 
 NAMES = ["Time", "Température", "Flow", "P"]
 VALUES = np.random.default_rng(0).normal([20, 1500, 0], [5, 300, 1], (30, 3)).round(2)
@@ -138,7 +140,7 @@ def test_every_way_of_saving_gives_the_same_table(read, way):
 def test_stray_quotes_stay_in_their_cells_and_lines_are_counted(read):
     table = read('a,note,b\n1,5" pipe,2\n3,"two\nlines" ,4\n\n5, "x, ""y""",<1\n7,,8,,,\n')
     assert table.find("note").values.to_list() == ['5" pipe', "two\nlines", 'x, "y"', None]
-    assert "line 6: '<1'" in table.find("b").fault
+    assert "line 6: '<1'" in str(table.find("b").fault)
 
 
 def test_no_header(read):
@@ -155,19 +157,31 @@ def test_a_file_longer_than_one_chunk(read, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("content", "words", "flags", "first"),
+    ("content", "cause", "hint", "flags", "first"),
     [
-        ("a;b\n1,234;5\n2,345;6\n", "line 2: '1,234'.*--decimal", {"decimal": ","}, 1.234),
-        ("a;b\n1,234;5\n2,345;6\n", "--decimal", {"decimal": "."}, 1234),
-        ("a,b\n1,1\n<0.5,2\n3,3\n", "line 3: '<0.5'.*--missing", {"missing": ("<0.5",)}, 1),
-        ("x,y\na,b\n1,2\n3,4\n", "line 1 or line 2.*--header-line", {"header_line": 2}, 1),
-        ("0,1,2\n5,6,7\n8,9,1\n", "header or data", {"header_line": 1}, 5),
-        ("a:b\n7.5:2\n3.5:4\n", "--delimiter", {"delimiter": ":"}, 7.5),
-        ("note\n" * 500 + "a,b\n1,2\n", "--skip-lines", {"skip_lines": 500}, 1),
-        ("Hill,top\n7,2,3\n4,5,6\n", "--skip-lines 1;", {"skip_lines": 1}, 7),
-        ("a,b\n1,1\n<0.5,2\n3,3\n", "--bad-cells missing", {"bad_cells_missing": True}, 1),
-        ("温度、,b\n1,2\n".encode("shift_jis"), "--encoding", {"encoding": "shift_jis"}, 1),
-        (workbook(("A", "B")), "--sheet", {"sheet": "B"}, VALUES[0, 0]),
+        ("a;b\n1,234;5\n2,345;6\n", "line 2: '1,234'", "--decimal", {"decimal": ","}, 1.234),
+        ("a;b\n1,234;5\n2,345;6\n", "thousands mark", "--decimal", {"decimal": "."}, 1234),
+        ("a,b\n1,1\n<0.5,2\n3,3\n", "line 3: '<0.5'", "--missing", {"missing": ("<0.5",)}, 1),
+        ("x,y\na,b\n1,2\n3,4\n", "line 1 or line 2", "--header-line", {"header_line": 2}, 1),
+        ("0,1,2\n5,6,7\n8,9,1\n", "header or data", "--header-line 1", {"header_line": 1}, 5),
+        ("a:b\n7.5:2\n3.5:4\n", "no row of data", "--delimiter", {"delimiter": ":"}, 7.5),
+        ("note\n" * 500 + "a,b\n1,2\n", "no row of data", "--skip-lines", {"skip_lines": 500}, 1),
+        ("Hill,top\n7,2,3\n4,5,6\n", "has 2 names", "--skip-lines 1;", {"skip_lines": 1}, 7),
+        (
+            "a,b\n1,1\n<0.5,2\n3,3\n",
+            "not a plain number",
+            "--bad-cells missing",
+            {"bad_cells_missing": True},
+            1,
+        ),
+        (
+            "温度、,b\n1,2\n".encode("shift_jis"),
+            "unknown encoding",
+            "--encoding",
+            {"encoding": "shift_jis"},
+            1,
+        ),
+        (workbook(("A", "B")), "each hold a table", "--sheet", {"sheet": "B"}, VALUES[0, 0]),
     ],
     ids=[
         "decimal-comma",
@@ -183,8 +197,8 @@ def test_a_file_longer_than_one_chunk(read, monkeypatch):
         "two-sheets",
     ],
 )
-def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, words, flags, first):
-    with pytest.raises(TableError, match=words):
+def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, cause, hint, flags, first):
+    with refused(cause, hint):
         numbers(read(content))
     assert numbers(read(content, **flags))[0, 0] == first
 
@@ -200,12 +214,12 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, words, 
         ('a,b\n1,2\n3,"4\n' + "5,6\n" * 9, "line 3 opens a quote"),
         ("1," * 2001, "limit is 2,000"),
         ("1" * 2**20, "line over the limit"),
-        (gzip.compress(text().encode())[:-9], "not a whole"),
+        (gzip.compress(text().encode())[:-9], "damaged or encrypted"),
         (zipped({"a.csv": text(), "b.csv": text()}), "holds 2 files"),
         (bytes(range(256)) * 9, "not a text, Excel or Parquet"),
-        (b"a\x81,b\n1,2\n", "--encoding"),
-        (workbook()[:2000], "not a whole"),
-        (parquet(pl.Float64)[:-9], "not a whole Parquet"),
+        (b"a\x81,b\n1,2\n", "unknown encoding"),
+        (workbook()[:2000], "damaged or encrypted"),
+        (parquet(pl.Float64)[:-9], "damaged Parquet"),
     ],
     ids=[
         "empty",
@@ -225,12 +239,36 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, words, 
     ],
 )
 def test_a_broken_file_gets_its_cause(read, content, words):
-    with pytest.raises(TableError, match=words):
+    with refused(words):
         read(content)
 
 
+@pytest.mark.parametrize(
+    "padding", [b"\x1a", bytes(8), bytes(4095)], ids=["ctrl-z", "NULs", "a-block"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_padding_at_the_end_does_not_change_the_encoding(read, encoding, padding):
+    table = read("é,b\n1,2\n3,4\n".encode(encoding) + padding)
+    assert (table.find("é").values.to_list(), table.rows) == ([1, 3], 2)
+
+
+def test_a_workbooks_small_numbers_keep_all_their_digits(read):
+    file, small = io.BytesIO(), [3e-12, 1.23456789012e-8, 0.1234567890123]
+    with xlsxwriter.Workbook(file) as book:
+        book.add_worksheet().write_column(0, 0, ["Pressure", *small])
+    assert read(file.getvalue()).find("Pressure").values.to_list() == small
+
+
+def test_a_sheets_hint_reaches_the_user(read):
+    file = io.BytesIO()
+    with xlsxwriter.Workbook(file) as book:
+        book.add_worksheet("Notes").write(0, 0, "Nothing yet")
+    with refused("in sheet 'Notes', no row of data", hint="--skip-lines"):
+        read(file.getvalue())
+
+
 def test_random_damage_is_read_or_refused(read):
-    choose, refused = random.Random(0), 0
+    choose, failures = random.Random(0), 0
     wholes = [each if isinstance(each, bytes) else each.encode() for each in SAME.values()]
     pieces = [b'"', b",", b";", b"\n", b"\0", b"\xff", b" ", b"e999", b"#", b""]
     for _ in range(150):
@@ -240,8 +278,8 @@ def test_random_damage_is_read_or_refused(read):
             table = read(whole[:at] + choose.choice(pieces) + whole[at + choose.randrange(30) :])
             assert all(summarise(field).missing <= table.rows for field in table.fields)
         except TableError:
-            refused += 1
-    assert 5 < refused < 140
+            failures += 1
+    assert 5 < failures < 140
 
 
 def test_sentinels_are_pointed_out_and_compared_as_numbers(read):
@@ -255,14 +293,14 @@ def test_sentinels_are_pointed_out_and_compared_as_numbers(read):
 
 
 def test_the_hobo_logger_file():
-    table = read_table(need_data("loggers/U23-001_HOBOware.csv"), ReadOptions())
+    table = read_file(need_data("loggers/U23-001_HOBOware.csv"))
     usable = [(s.name, s.unit) for s in map(summarise, table.fields) if not s.left_out]
     assert table.rows == 1000
     assert usable == [("Temp", "°F"), ("RH", "%"), ("Batt", "V"), ("DewPt", "°F")]
 
 
 def test_the_campbell_logger_file():
-    table = read_table(need_data("loggers/campbell_scientific_tao5.dat"), ReadOptions())
+    table = read_file(need_data("loggers/campbell_scientific_tao5.dat"))
     found = {field.name: summarise(field) for field in table.fields}
     assert (table.rows, len(found)) == (1272, 23)
     assert (found["AirTC_Avg"].unit, found["PAR_Den_Avg"].missing) == ("Deg C", 738)

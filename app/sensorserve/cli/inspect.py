@@ -1,4 +1,4 @@
-"""`sensorserve inspect`."""
+"""Defines `sensorserve inspect`, which shows how a file is read."""
 
 import json
 from dataclasses import asdict
@@ -30,25 +30,19 @@ def inspect(
     columns = [summarise(field) for field in table.fields]
     time = summarise_time(table)
     if as_json:
-        found = {
+        report = {
             "rows": table.rows,
             "columns": [*map(asdict, columns)],
             "notes": table.warnings + table.notes,
             "time": time and asdict(time),
         }
-        print(json.dumps(found, indent=2, allow_nan=False))
+        print(json.dumps(report, indent=2, allow_nan=False))
         return
     print(f"{table.rows:,} rows, {len(columns):,} columns\n")
-    rows = [
-        [
-            c.name,
-            c.unit or "",
-            f"{c.missing:,}",
-            *map(figure, (c.min, c.mean, c.max, c.std)),
-            c.left_out or "",
-        ]
-        for c in columns
-    ]
+    rows = []
+    for c in columns:
+        stats = map(figure, (c.min, c.mean, c.max, c.std))
+        rows.append([c.name, c.unit or "", f"{c.missing:,}", *stats, c.left_out or ""])
     headers = ["Column", "Unit", "Missing", "Min", "Mean", "Max", "Std", "Not an input"]
     print_table(headers, rows, left=(0, 1, 7))
     print(printable("\n".join(["", _describe(time), *remarks(table.fields)])))
@@ -56,7 +50,7 @@ def inspect(
 
 def _describe(time: "TimeSummary | None") -> str:
     if time is None:
-        return "No column tells the time, so the rows keep the file's order."
+        return "No column holds the time, so the rows keep the file's order."
     text = f"The time is in {' and '.join(map(repr, time.columns))}"
     if time.problem:
         return f"{text}. {time.problem}"

@@ -1,4 +1,4 @@
-"""The flags that say how to read a file, for every command that reads one."""
+"""Defines the flags that say how to read a file, for every command that reads one."""
 
 import codecs
 import functools
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Option
 
 from sensorserve.common.durations import parse_duration
+from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, is_zone
 
 if TYPE_CHECKING:
@@ -20,15 +21,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
+_Text = str | None
+_Texts = list[str] | None
 
 
-class DateOrder(StrEnum):
+class _DateOrder(StrEnum):
     dmy = "dmy"
     mdy = "mdy"
     ymd = "ymd"
 
 
-class BadCells(StrEnum):
+class _BadCells(StrEnum):
     refuse = "refuse"
     missing = "missing"
 
@@ -41,13 +44,7 @@ def _time_flag(text: str, metavar: str) -> Any:
     return Option(help=text, metavar=metavar, rich_help_panel="Times and tags")
 
 
-Missing = Annotated[
-    list[str] | None, _flag("A value that means no reading, such as -200. Repeatable.", "VALUE")
-]
-Units = Annotated[list[str] | None, _flag("A column's unit. Repeatable.", "COLUMN=UNIT")]
-
-
-def parse_units(pairs: list[str] | None) -> dict[str, str]:
+def _parse_units(pairs: list[str] | None) -> dict[str, str]:
     units = {}
     for pair in pairs or []:
         column, _, unit = pair.rpartition("=")
@@ -57,7 +54,8 @@ def parse_units(pairs: list[str] | None) -> dict[str, str]:
     return units
 
 
-def duration(text: str | None, flag: str, *, zero: bool = True) -> float | None:
+def duration_flag(text: str | None, flag: str, *, zero: bool = True) -> float | None:
+    """Returns a flag's duration in seconds, or raises a usage error that names the flag."""
     try:
         seconds = None if text is None else parse_duration(text)
     except ValueError as error:
@@ -68,44 +66,34 @@ def duration(text: str | None, flag: str, *, zero: bool = True) -> float | None:
 
 
 def _parse_read_options(
-    missing: Missing = None,
-    unit: Units = None,
-    delimiter: Annotated[str | None, _flag("One character, tab or space.", "CHAR")] = None,
-    decimal: Annotated[str | None, _flag("The decimal mark: . or ,", "MARK")] = None,
-    header_line: Annotated[
-        int | None, _flag("The line with the names, or 0 for none.", "N", min=0)
+    missing: Annotated[
+        _Texts, _flag("A value that means no reading, such as -200. Repeatable.", "VALUE")
     ] = None,
-    encoding: Annotated[str | None, _flag("Such as cp1250 or shift_jis.", "NAME")] = None,
-    sheet: Annotated[str | None, _flag("The workbook's sheet.", "NAME")] = None,
-    skip_lines: Annotated[int, _flag("Lines to pass over first.", "N", min=0, max=10**9)] = 0,
+    unit: Annotated[_Texts, _flag("A column's unit. Repeatable.", "COLUMN=UNIT")] = None,
+    delimiter: Annotated[_Text, _flag("One character, tab or space.", "CHAR")] = None,
+    decimal: Annotated[_Text, _flag("The decimal mark: . or ,", "MARK")] = None,
+    header_line: Annotated[int | None, _flag("The header's line; 0 for none.", "N", min=0)] = None,
+    encoding: Annotated[_Text, _flag("Such as cp1250 or shift_jis.", "NAME")] = None,
+    sheet: Annotated[_Text, _flag("The workbook's sheet.", "NAME")] = None,
+    skip_lines: Annotated[int, _flag("Lines to skip at the start.", "N", min=0, max=10**9)] = 0,
     bad_cells: Annotated[
-        BadCells, _flag("What to do with a cell that is nearly a number or a date.")
-    ] = BadCells.refuse,
-    ignore: Annotated[
-        list[str] | None, _flag("A column or tag to leave out. Repeatable.", "COLUMN")
-    ] = None,
-    asset_column: Annotated[str | None, _flag("The column that names the asset.", "COLUMN")] = None,
-    date_order: Annotated[DateOrder | None, _flag("How to read 01/02/03.")] = None,
+        _BadCells, _flag("What to do with a cell that is nearly a number or a date.")
+    ] = _BadCells.refuse,
+    ignore: Annotated[_Texts, _flag("A column or tag to leave out. Repeatable.", "COLUMN")] = None,
+    asset_column: Annotated[_Text, _flag("The column that names the asset.", "COLUMN")] = None,
+    date_order: Annotated[_DateOrder | None, _flag("How to read 01/02/03.")] = None,
     time_column: Annotated[
-        list[str] | None, _time_flag("The rows' time. Repeat it for a date and a clock.", "COLUMN")
+        _Texts, _time_flag("The rows' time. Repeat it for a date and a clock.", "COLUMN")
     ] = None,
-    time_format: Annotated[str | None, _time_flag("Such as '%d.%m.%Y %H:%M'.", "FORMAT")] = None,
+    time_format: Annotated[_Text, _time_flag("Such as '%d.%m.%Y %H:%M'.", "FORMAT")] = None,
     time_zone: Annotated[
-        str | None, _time_flag("Of times that have none: Europe/Berlin, UTC or +01:00.", "ZONE")
+        _Text, _time_flag("For times with no zone: Europe/Berlin, UTC or +01:00.", "ZONE")
     ] = None,
-    every: Annotated[str | None, _time_flag("Make one row every 1m, say.", "TIME")] = None,
-    stale_after: Annotated[
-        str | None, _time_flag("How long a tag's value holds on that grid.", "TIME")
-    ] = None,
-    tag_column: Annotated[
-        list[str] | None, _time_flag("In a long export, the tag's name. Repeatable.", "COLUMN")
-    ] = None,
-    value_column: Annotated[
-        str | None, _time_flag("In a long export, the tag's value.", "COLUMN")
-    ] = None,
-    good_quality: Annotated[
-        list[str] | None, _time_flag("A quality code that means good. Repeatable.", "CODE")
-    ] = None,
+    every: Annotated[_Text, _time_flag("Resample to this period, such as 1m.", "TIME")] = None,
+    stale_after: Annotated[_Text, _time_flag("How long a resampled value holds.", "TIME")] = None,
+    tag_column: Annotated[_Texts, _time_flag("A long export's tag. Repeatable.", "COLUMN")] = None,
+    value_column: Annotated[_Text, _time_flag("A long export's value.", "COLUMN")] = None,
+    good_quality: Annotated[_Texts, _time_flag("A good quality code. Repeatable.", "CODE")] = None,
 ) -> ReadOptions:
     if delimiter is not None:
         delimiter = _DELIMITERS.get(delimiter, delimiter)
@@ -120,43 +108,39 @@ def _parse_read_options(
     if time_zone is not None and not is_zone(time_zone):
         raise BadParameter("give one like Europe/Berlin, UTC or +01:00", param_hint="--time-zone")
     if time_format is not None:
-        _check_time_format(time_format)
+        from sensorserve.tables.time.timestamps import time_format_problem
+
+        if problem := time_format_problem(time_format):
+            raise BadParameter(problem, param_hint="--time-format")
     return ReadOptions(
         missing=tuple(missing or ()),
-        units=parse_units(unit),
+        units=_parse_units(unit),
         delimiter=delimiter,
         decimal=decimal,
         header_line=header_line,
         encoding=encoding and codecs.lookup(encoding).name,
         sheet=sheet,
         skip_lines=skip_lines,
-        bad_cells_missing=bad_cells == BadCells.missing,
+        bad_cells_missing=bad_cells == _BadCells.missing,
         ignore=tuple(ignore or ()),
         asset_column=asset_column,
         date_order=date_order and date_order.value,
         time_columns=tuple(dict.fromkeys(time_column or ())),
         time_format=time_format,
         time_zone=time_zone,
-        every=duration(every, "--every", zero=False),
-        stale_after=duration(stale_after, "--stale-after"),
+        every=duration_flag(every, "--every", zero=False),
+        stale_after=duration_flag(stale_after, "--stale-after"),
         tag_columns=tuple(dict.fromkeys(tag_column or ())),
         value_column=value_column,
         good_quality=tuple(good_quality or ()),
     )
 
 
-def _check_time_format(text: str) -> None:
-    from sensorserve.tables.time.timestamps import format_fault
-
-    if fault := format_fault(text):
-        raise BadParameter(fault, param_hint="--time-format")
-
-
 def reads_files(command: Callable[..., None]) -> Callable[..., None]:
     """Decorates a command, replacing its `options` parameter with the file-reading flags."""
     flags = inspect.signature(_parse_read_options).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
-    parameters = [*own, *flags.values()]
+    others = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+    parameters = [*others, *flags.values()]
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
@@ -168,6 +152,7 @@ def reads_files(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_files(paths: Sequence[Path], options: ReadOptions) -> "list[Table]":
+    """Reads the files, logs their notes, and checks the columns that the flags name."""
     tables = read_and_log(paths, options)
     check_named_columns(tables, options)
     return tables
@@ -176,7 +161,7 @@ def read_files(paths: Sequence[Path], options: ReadOptions) -> "list[Table]":
 def read_and_log(
     paths: Sequence[Path], options: ReadOptions, *, hold: bool = True
 ) -> "list[Table]":
-    from sensorserve.tables.errors import TableError
+    """Reads the files as `read_tables` does, and logs their notes and warnings."""
     from sensorserve.tables.read import read_tables
 
     resolved = [path.resolve() for path in paths]

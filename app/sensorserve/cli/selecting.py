@@ -1,4 +1,4 @@
-"""The flags that choose the rows of `train` and `evaluate`, and that join the lab's file."""
+"""Defines the flags that choose the rows of `train` and `evaluate`, and join a lab's file."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -9,27 +9,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import BadParameter, Option
 
-from sensorserve.cli.reading import check_named_columns, duration, read_and_log, reads_files
+from sensorserve.cli.reading import check_named_columns, duration_flag, read_and_log, reads_files
+from sensorserve.common.conditions import Condition
+from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
     from sensorserve.tables.reshape.concat import History
     from sensorserve.tables.table import Table
 
-# These say something of the plant, and so hold for the lab's file too. The others describe a file.
-_SHARED = (
-    "missing",
-    "units",
-    "bad_cells_missing",
-    "ignore",
-    "asset_column",
-    "date_order",
-    "time_zone",
-)
+# The lab's file inherits these options, which describe the plant, unless --lab-flags has them.
+_INHERITED = "units", "bad_cells_missing", "asset_column", "date_order", "time_zone"
 
 
-def _flag(text: str, metavar: str, *names: str) -> Any:
-    return Option(*names, help=text, metavar=metavar, rich_help_panel="Choosing the rows")
+def _flag(text: str, metavar: str) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel="Choosing the rows")
 
 
 Where = Annotated[list[str] | None, _flag("Keep rows where 'TEY > 50', say. Repeatable.", "TEST")]
@@ -48,15 +42,14 @@ def parse_selection(
     lab_delay: str,
     average: str,
 ) -> Selection:
-    from sensorserve.common.conditions import Condition
-
+    """Checks the row-selection flags, and returns them as a Selection."""
     selection = Selection(
         where=tuple(Condition(text).text for text in where or ()),
         exclude_periods=tuple(exclude_period or ()),
         lab=tuple(lab or ()),
         lab_flags=lab_flags,
-        lab_delay=duration(lab_delay, "--lab-delay") or 0,
-        average=duration(average, "--average") or 0,
+        lab_delay=duration_flag(lab_delay, "--lab-delay") or 0,
+        average=duration_flag(average, "--average") or 0,
     )
     for name in ("lab_flags", "lab_delay", "average"):
         if getattr(selection, name) and not lab:
@@ -71,7 +64,7 @@ def read_rows(
     targets: "Callable[[Table], Sequence[str]]",
     window: int = 1,
 ) -> "tuple[History, list[str], list[str]]":
-    """Returns the rows, notes on their choice, and the readers' notes, which are logged already.
+    """Returns the selected rows, notes on the selection, and the readers' already logged notes.
 
     `targets` says which of the lab's columns to join.
     """
@@ -89,41 +82,40 @@ def read_rows(
 
 
 def _read_labs(selection: Selection, options: ReadOptions) -> "list[Table]":
-    from sensorserve.tables.errors import TableError
     from sensorserve.tables.select.filters import dated_timeline
     from sensorserve.tables.time.timeline import possible_times
 
-    own = _parse_lab_flags(selection.lab_flags)
-    shared = {name: getattr(own, name) or getattr(options, name) for name in _SHARED}
-    shared["missing"], shared["ignore"] = options.missing + own.missing, options.ignore + own.ignore
+    lab = _parse_lab_flags(selection.lab_flags)
+    merged = {name: getattr(lab, name) or getattr(options, name) for name in _INHERITED}
+    merged["missing"], merged["ignore"] = options.missing + lab.missing, options.ignore + lab.ignore
     try:
-        tables = read_and_log(selection.lab, replace(own, **shared), hold=False)
+        tables = read_and_log(selection.lab, replace(lab, **merged), hold=False)
         if tables:
-            check_named_columns(tables, own)
-            possible_times([dated_timeline(table, "--lab") for table in tables])
+            check_named_columns(tables, lab)
+            possible_times([dated_timeline(table, "Joining lab values") for table in tables])
     except TableError as error:
-        raise TableError(
-            f"{error} A flag for the lab's file goes inside --lab-flags, as in "
-            "--lab-flags '--sheet Results'."
-        ) from error
+        hint = (
+            "A flag for the lab's file goes inside --lab-flags, as --lab-flags '--sheet Results'."
+        )
+        raise TableError(error, hint=f"{error.hint} {hint}".lstrip()) from error
     return tables
 
 
 def _parse_lab_flags(text: str) -> ReadOptions:
-    found, parser = [], typer.Typer(add_completion=False)
+    parsed, parser = [], typer.Typer(add_completion=False)
 
     @parser.command()
     @reads_files
     def lab_flags(options: ReadOptions) -> None:
-        found.append(options)
+        parsed.append(options)
 
     try:
         words = shlex.split(text)
     except ValueError as error:
         raise BadParameter(str(error), param_hint="--lab-flags") from None
     parser(words, "--lab-flags", standalone_mode=False)
-    if not found:  # It has shown its help.
+    if not parsed:  # It has shown its help.
         raise typer.Exit
-    if found[0].every:
+    if parsed[0].every:
         raise BadParameter("samples keep their own times, so no --every", param_hint="--lab-flags")
-    return found[0]
+    return parsed[0]

@@ -13,14 +13,16 @@ _WORD = re.compile(
     re.IGNORECASE,
 )
 VALUE_WORD = re.compile(r"(?i)(?:^|[ _])(?:value ?y?|val|wert)$")  # As in "Flow ValueY".
-_PLAIN = str.maketrans("²³µμL", "23uul")
+_TO_ASCII = str.maketrans("²³µμL", "23uul")
 _SERIAL_NUMBER = re.compile(r"\s*\((?:LGR|SEN) S/N:[^)]*\)$")  # HOBOware adds it to every header.
 _WITH_UNIT = re.compile(
-    r"(?P<name>.*\S)\s*(?:\[(?P<sure>[^\[\]]+)\]|\((?P<a>[^()]+)\)|, (?P<b>[^,]+))", re.DOTALL
+    r"(?P<name>.*\S)\s*(?:\[(?P<square>[^\[\]]+)\]|\((?P<round>[^()]+)\)|, (?P<comma>[^,]+))",
+    re.DOTALL,
 )
 
 
 def is_unit(text: str) -> bool:
+    """Returns whether the text looks like an engineering unit, such as "m³/h" or "[bar]"."""
     text = text.strip("[]() ")
     if len(text) > 20:
         return False
@@ -30,10 +32,7 @@ def is_unit(text: str) -> bool:
 
 
 def names_and_units(headers: list[str]) -> list[tuple[str, str | None]]:
-    """Splits each header into a unique name and a unit.
-
-    It understands "Temp (°C)", "Temp [°C]" and "Temp, °C".
-    """
+    """Splits each header into a name and a unit, and makes the names unique."""
     split = [split_header(header) for header in headers]
     counts = Counter(name for name, _ in split)
     named = []
@@ -50,16 +49,17 @@ def names_and_units(headers: list[str]) -> list[tuple[str, str | None]]:
 
 
 def split_header(header: str) -> tuple[str, str | None]:
+    """Splits "Temp (°C)", "Temp [°C]" or "Temp, °C" into a name and a unit."""
     header = _SERIAL_NUMBER.sub("", header)
-    if len(header) < 300 and (found := _WITH_UNIT.fullmatch(header)):
-        unit = (found["sure"] or found["a"] or found["b"]).strip()
-        if is_unit(unit) or (found["sure"] and not unit.isdigit()):
-            return found["name"], unit
+    if len(header) < 300 and (match := _WITH_UNIT.fullmatch(header)):
+        unit = (match["square"] or match["round"] or match["comma"]).strip()
+        if is_unit(unit) or (match["square"] and not unit.isdigit()):
+            return match["name"], unit
     return header, None
 
 
 def column_key(header: str) -> str:
-    """Returns what the spellings of one column's name share: no case, unit or last word "Value"."""
+    """Returns the key for matching a column: its name without case, unit or a final "Value"."""
     name = split_header(header)[0]
     return (VALUE_WORD.sub("", name) or name).casefold()
 
@@ -68,12 +68,12 @@ def same_unit(a: str | None, b: str | None) -> bool:
     """Returns whether two units are spellings of the same one. An unknown unit matches any."""
     if not a or not b:
         return True
-    first, second = (unit.translate(_PLAIN).replace("Ohm", "ohm").split("/") for unit in (a, b))
+    first, second = (unit.translate(_TO_ASCII).replace("Ohm", "ohm").split("/") for unit in (a, b))
     if all(map(_SYMBOL.fullmatch, first + second)):  # Here case matters: mS is not ms.
         return first == second
     return _normalise_unit(a) == _normalise_unit(b)
 
 
 def _normalise_unit(unit: str) -> str:
-    unit = re.sub(r"(?i)deg(rees?)?|[\s°º^_]", "", unit).translate(_PLAIN)
+    unit = re.sub(r"(?i)deg(rees?)?|[\s°º^_]", "", unit).translate(_TO_ASCII)
     return unit[:1] + unit[1:].lower() if unit[:1] in "mM" else unit.lower()  # mW is not MW.

@@ -22,7 +22,7 @@ class ReadOptions:
     date_order: str | None = None
     time_columns: tuple[str, ...] = ()
     time_format: str | None = None
-    time_zone: str | None = None  # Of times that have none.
+    time_zone: str | None = None  # For times that have no zone.
     every: float | None = None  # Seconds.
     stale_after: float | None = None
     tag_columns: tuple[str, ...] = ()
@@ -32,6 +32,7 @@ class ReadOptions:
     ignore: tuple[str, ...] = ()
 
     def also_missing(self, values: Iterable[float]) -> "ReadOptions":
+        """Returns these options with more sentinel values, such as those of a model."""
         return replace(self, missing=(*self.missing, *map(repr, values)))
 
 
@@ -49,13 +50,14 @@ class Selection:
 
 def fixed_offset(zone: str) -> float | None:
     """Returns the seconds east of UTC for UTC or +01:00, and None for any other zone."""
-    found = re.fullmatch(r"(?i)(?:utc|gmt|z|(?=[+-]))(?:([+-])([01]?\d)(?::?([0-5]\d))?)?", zone)
-    if found is None:
+    match = re.fullmatch(r"(?i)(?:utc|gmt|z|(?=[+-]))(?:([+-])([01]?\d)(?::?([0-5]\d))?)?", zone)
+    if match is None:
         return None
-    return (-1 if found[1] == "-" else 1) * (int(found[2] or 0) * 3600 + int(found[3] or 0) * 60)
+    return (-1 if match[1] == "-" else 1) * (int(match[2] or 0) * 3600 + int(match[3] or 0) * 60)
 
 
 def is_zone(zone: str) -> bool:
+    """Returns whether it is a region such as Europe/Berlin, UTC, or a fixed offset."""
     import polars as pl
 
     try:

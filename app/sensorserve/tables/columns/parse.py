@@ -1,19 +1,16 @@
-"""Turns a grid's columns of text into named, typed fields.
+"""Parses columns of text into typed fields, whichever marks their numbers use."""
 
-Parses a column's text as numbers, whichever marks it uses for decimals and thousands.
-"""
-
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
 
 from sensorserve.common.missing import mark_missing
 from sensorserve.common.units import is_unit, names_and_units
+from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.cells import MISSING, NUMBER
-from sensorserve.tables.formats.grid import LINE, Grid
+from sensorserve.tables.formats.raw_table import LINE, RawTable
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time.timestamps import are_timestamps, fits_format
@@ -22,23 +19,23 @@ _AMBIGUOUS_MARK = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234 may be just over one,
 _SURE_POINT = r"^[+-]?(?:0\.[0-9]+|[0-9]+\.(?:[0-9][0-9]?|[0-9]{4,}))$"
 _GROUP_SEPARATORS = r"['\u2019 \u00a0\u2009\u202f]"
 _NEARLY_A_NUMBER = r"^[<>≤≥~≈=$€£('\"]*\s*[+\-−–]?\s*[$€£]?[.,]?\d"  # noqa: RUF001
+_IS_MISSING = f"(?i)^{MISSING}$"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
 def sentinels(missing: Iterable[str]) -> list[float]:
     """Returns the values of --missing that are finite numbers, sorted."""
-    values = pl.Series(list(missing), dtype=pl.String).str.replace(",", ".")
-    return sorted(
-        {v for v in values.cast(pl.Float64, strict=False).drop_nulls() if math.isfinite(v)}
-    )
+    text = pl.Series(list(missing), dtype=pl.String).str.replace(",", ".")
+    values = text.cast(pl.Float64, strict=False)
+    return sorted(set(values.filter(values.is_finite())))
 
 
-def unparsed_table(source: str, grid: Grid, options: ReadOptions) -> Table:
-    """Moves the grid's columns into fields. Numbers that are written as text stay text."""
-    cells = [grid.cells.drop_in_place(name) for name in grid.cells.columns if name != LINE]
-    timed, fields = _holding_timestamps(cells, options.time_format), []
+def unparsed_table(source: str, raw: RawTable, options: ReadOptions) -> Table:
+    """Moves the raw table's columns into fields. Numbers that are written as text stay text."""
+    cells = [raw.cells.drop_in_place(name) for name in raw.cells.columns if name != LINE]
+    timed, fields = _timestamp_columns(cells, options.time_format), []
     for values, header, unit_row, (name, unit) in zip(
-        cells, grid.headers, grid.units, names_and_units(grid.headers), strict=True
+        cells, raw.headers, raw.units, names_and_units(raw.headers), strict=True
     ):
         field = Field(name=name, header=header, unit=unit_row or unit, kind="text", values=values)
         if not values.count():
@@ -49,16 +46,16 @@ def unparsed_table(source: str, grid: Grid, options: ReadOptions) -> Table:
             field = replace(field, kind="number")
         if header or field.kind != "empty":
             fields.append(field)
-    return with_roles(Table(source, fields, grid.notes, None, grid.warnings), options)
+    return with_roles(Table(source, fields, raw.notes, None, raw.warnings), options)
 
 
 def with_roles(table: Table, options: ReadOptions) -> Table:
     """Applies --unit, --ignore and --asset-column to the columns that the table has."""
     changed: dict[int, Field] = {}
 
-    def change(name: str | None, **how: Any) -> None:
-        if name and (found := table.get(name)):
-            changed[id(found)] = replace(changed.get(id(found), found), **how)
+    def change(name: str | None, **changes: Any) -> None:
+        if name and (field := table.get(name)):
+            changed[id(field)] = replace(changed.get(id(field), field), **changes)
 
     for name, unit in options.units.items():
         change(name, unit=unit)
@@ -70,17 +67,17 @@ def with_roles(table: Table, options: ReadOptions) -> Table:
 
 
 def as_labels(values: pl.Series) -> pl.Series:
+    """Returns the values as text, with "3" for the number 3.0."""
     return values if values.dtype == pl.String else values.cast(pl.String).str.strip_suffix(".0")
 
 
-def _holding_timestamps(columns: list[pl.Series], time_format: str | None) -> set[str]:
+def _timestamp_columns(columns: list[pl.Series], time_format: str | None) -> set[str]:
     samples = {c.name: c.drop_nulls().head(200) for c in columns if c.dtype == pl.String}
-    found = are_timestamps(pl.concat([pl.Series(dtype=pl.String), *samples.values()]))
+    matches = are_timestamps(pl.concat([pl.Series(dtype=pl.String), *samples.values()]))
     timed, start = set(), 0
     for name, sample in samples.items():
-        if 2 * found.slice(start, len(sample)).sum() > len(sample) or fits_format(
-            sample, time_format
-        ):
+        mostly_times = 2 * matches.slice(start, len(sample)).sum() > len(sample)
+        if mostly_times or fits_format(sample, time_format):
             timed.add(name)
         start += len(sample)
     return timed
@@ -88,70 +85,89 @@ def _holding_timestamps(columns: list[pl.Series], time_format: str | None) -> se
 
 @dataclass(frozen=True)
 class FieldParser:
-    """Parses one file's fields. Their decimal marks are evidence for each other."""
+    """Parses one file's fields. A column whose decimal mark is unclear takes the others'."""
 
     source: str
     options: ReadOptions
-    decimal: str | None  # What the format suggests.
+    decimal: str | None  # The format's usual decimal mark.
 
     def parse(self, fields: list[Field], lines: Iterable[pl.Series]) -> list[Field]:
-        """Empties `fields` as it goes, which frees their text. Each has its own `lines`."""
-        marks = [decimal_marks(f.values) if _is_unparsed(f) else set() for f in fields]
+        """Parses each field, given its line numbers. It empties `fields`, to free their text."""
+        marks = [_decimal_marks(f.values) if _is_unparsed(f) else set() for f in fields]
         in_file = set().union(*marks) or set(self.decimal or "")
-        markers, parsed = sentinels(self.options.missing), []
-        for own, places in zip(marks, lines, strict=False):
+        missing, parsed = sentinels(self.options.missing), []
+        for in_column, field_lines in zip(marks, lines, strict=False):
             field = fields.pop(0)
             if _is_unparsed(field):
-                proven = own or in_file
+                proven = in_column or in_file
                 mark = self.options.decimal or (next(iter(proven)) if len(proven) == 1 else None)
-                field = self._parse_text(field, mark, places)
+                field = self._parse_text(field, mark, field_lines)
             if field.kind == "number":
-                values = pl.Series(mark_missing(field.values.to_numpy(), markers))
+                values = pl.Series(mark_missing(field.values.to_numpy(), missing))
                 field = replace(field, values=values.set(~values.is_finite(), None))
             parsed.append(field)
         return parsed
 
     def _parse_text(self, field: Field, mark: str | None, lines: pl.Series) -> Field:
-        text, options = field.values, self.options
-        if options.missing:
-            text = text.set(text.is_in(list(options.missing)).fill_null(False), None)
-        forced = options.decimal is not None
-        found = to_numbers(text, mark, forced=forced, lenient=options.bad_cells_missing)
-        if not found.values.count():
-            if text.str.contains(f"(?i)^{MISSING}$").all():
-                return replace(field, kind="empty")
-            if not found.mixed_units:
-                return field
-            mixed = (
-                f"{self.source}: the column {field.name!r} is in several units: "
-                f"{' and '.join(found.mixed_units)}. Export it in one, since nothing is converted."
-            )
-            return replace(field, mixed_units=found.mixed_units, fault=mixed)
+        """Parses a column as numbers if it holds any. `mark` is the decimal mark, if known."""
+        text = field.values
+        if self.options.missing:
+            text = text.set(text.is_in(list(self.options.missing)).fill_null(False), None)
+        if mark and (values := _parse_plain(text, mark)) is not None:
+            return _as_numeric(field, text, values)
+        cells, units = _normalise(text)
+        values = _parse(cells, mark or ".")
+        if not self.options.decimal and values.null_count() > cells.null_count():
+            other = _OTHER_MARK[mark or "."]  # Both 1,5 and 1.5 are read.
+            has_other = cells.str.contains(other, literal=True).fill_null(False) | (mark is None)
+            values = values.fill_null(_parse(cells.set(~has_other, None), other))
+        if not values.count() and (booleans := _parse_booleans(cells)) is not None:
+            return _as_numeric(field, text, booleans)
+        unparsed = values.is_null() & cells.is_not_null()
+        near = unparsed & cells.str.contains(_NEARLY_A_NUMBER) & ~cells.str.contains(_IS_MISSING)
+        has_typos = near.any() and values.count() >= max(1, int((unparsed & ~near).sum()))
+        # Labels such as "3B" stay text, even if a few of them are all digits.
+        if not values.count() or (not has_typos and near.sum() > values.count()):
+            return self._as_non_numeric(field, text, units)
+
+        def fault_at(rows: pl.Series, problem: str, hint: str) -> TableError:
+            row = rows.arg_true()[0]
+            cell = f"{text[row][:40]!r} in column {field.name!r}"
+            return TableError(f"{self.source}, line {lines[row]}: {cell} {problem}.", hint=hint)
+
         fault = field.fault
-        if found.ambiguity:
-            row, why = found.ambiguity
-            place = f"{self.source}, line {lines[row]}"
-            fault = f"{place}: {text[row][:40]!r} in column {field.name!r} {why}"
-        unit = field.unit or found.unit
-        return replace(
-            field, kind="number", values=found.values, unit=unit, words=found.words, fault=fault
+        if has_typos and not self.options.bad_cells_missing:
+            hint = "Correct it, check --decimal, or give --missing with it or --bad-cells missing."
+            fault = fault_at(near, "is not a plain number", hint)
+        elif mark is None and (rows := cells.str.contains(_AMBIGUOUS_MARK)).any():
+            fault = fault_at(rows, "could have a decimal or a thousands mark", "Give --decimal.")
+        unit = field.unit or (units[0] if len(units) == 1 else None)
+        return _as_numeric(replace(field, unit=unit, fault=fault), text, values)
+
+    def _as_non_numeric(self, field: Field, text: pl.Series, units: tuple[str, ...]) -> Field:
+        if text.str.contains(_IS_MISSING).all():
+            return replace(field, kind="empty")
+        if len(units) < 2:
+            return field
+        fault = TableError(
+            f"{self.source}: the column {field.name!r} is in several units: "
+            f"{' and '.join(units)}. Export it in one, since nothing is converted."
         )
+        return replace(field, mixed_units=units, fault=fault)
 
 
 def _is_unparsed(field: Field) -> bool:
     return field.kind == "text" and field.role != "asset"
 
 
-@dataclass(frozen=True)
-class Numbers:
-    values: pl.Series
-    unit: str | None = None  # Written after every number, as in "75 %".
-    words: dict[str, int] = field(default_factory=dict)
-    ambiguity: tuple[int, str] | None = None  # A row, and why it cannot be read for certain.
-    mixed_units: tuple[str, ...] = ()  # As in "850 W" and "1.05 kW".
+def _as_numeric(field: Field, text: pl.Series, values: pl.Series) -> Field:
+    """Gives a field its parsed values, and counts the commonest words that became missing."""
+    counts = text.filter(values.is_null()).drop_nulls().alias("word").value_counts()
+    commonest = counts.sort("count", "word", descending=[True, False]).head(5)
+    return replace(field, kind="number", values=values, missing_words=dict(commonest.iter_rows()))
 
 
-def decimal_marks(text: pl.Series) -> set[str]:
+def _decimal_marks(text: pl.Series) -> set[str]:
     """Returns the decimal marks that the column's first 20,000 cells use unambiguously.
 
     9,887,715 implies the point, but counts only if no cell shows its mark.
@@ -166,76 +182,32 @@ def decimal_marks(text: pl.Series) -> set[str]:
     return shown or {mark for mark, cells in read.items() if len(cells)}
 
 
-def to_numbers(text: pl.Series, mark: str | None, *, forced: bool, lenient: bool) -> Numbers:
-    """Parses a column of text as numbers, with null for a cell that is not one.
-
-    `mark` is the decimal mark, if known. Unless it is `forced`, 1,5 and 1.5 are both read.
-    `lenient` takes a cell that is nearly a number as missing.
-    """
-    if mark and (plain := _parse_plain(text, mark)):
-        return plain
-    written = text
-    text, units = _normalise(text)
-    values = _parse(text, mark or ".")
-    if not forced and values.null_count() > text.null_count():
-        other = _OTHER_MARK[mark or "."]
-        shown = text.str.contains(other, literal=True).fill_null(False) | (mark is None)
-        values = values.fill_null(_parse(text.set(~shown, None), other))
-    unread = values.is_null() & text.is_not_null()
-    if values.is_null().all() and (truth := _parse_booleans(text)) is not None:
-        return Numbers(truth)
-    ambiguity = None
-    if mark is None and (open_ := text.str.contains(_AMBIGUOUS_MARK)).any():
-        ambiguity = open_.arg_true()[0], "could have a decimal or a thousands mark. Give --decimal."
-    odd = unread & text.str.contains(_NEARLY_A_NUMBER) & ~text.str.contains(f"(?i)^{MISSING}$")
-    if odd.any() and values.count() >= int((unread & ~odd).sum()) and values.count():
-        advice = "Correct it, check --decimal, or give --missing with it or --bad-cells missing."
-        ambiguity = (
-            ambiguity if lenient else (odd.arg_true()[0], f"is not a plain number. {advice}")
-        )
-    elif odd.sum() > values.count():  # Labels such as "3B", of which a few are all digits.
-        values = values.clear(len(values))
-    unit, mixed = (units[0], ()) if len(units) == 1 else (None, units)
-    return Numbers(values, unit, _commonest(written.filter(unread)), ambiguity, mixed)
-
-
-def _parse_plain(text: pl.Series, mark: str) -> Numbers | None:
+def _parse_plain(text: pl.Series, mark: str) -> pl.Series | None:
     """Parses a column of bare numbers and digit-free words in one pass. Returns None for others."""
     if mark == "," and text.str.contains(".", literal=True).any():
         return None
     pointed = text.str.replace(",", ".", literal=True) if mark == "," else text
     values = pointed.cast(pl.Float64, strict=False)
-    unread = ~values.is_finite().fill_null(False)
-    words = text.filter(unread).drop_nulls()
-    if unread.all() or words.str.contains(r"\d").any():
+    unparsed = ~values.is_finite().fill_null(False)
+    if unparsed.all() or text.filter(unparsed).str.contains(r"\d").any():
         return None
-    return Numbers(values.set(unread, None), words=_commonest(words))
-
-
-def _commonest(words: pl.Series) -> dict[str, int]:
-    counts = words.alias("word").value_counts().sort("count", "word", descending=[True, False])
-    return dict(counts.head(5).iter_rows())
+    return values.set(unparsed, None)
 
 
 def _normalise(text: pl.Series) -> tuple[pl.Series, tuple[str, ...]]:
-    """Returns the text prepared for parsing, and the units, if every number carries one.
-
-    It removes a unit that they all share and the spaces or apostrophes between thousands, and turns
-    the Unicode minus sign into a hyphen.
-    """
+    """Strips a shared unit and thousands separators. Returns the units too, if all have one."""
     if not text.str.contains(r"[^\d.,+\-eE]").any():
         return text, ()
     text = text.str.replace_all("−", "-", literal=True)  # noqa: RUF001
     parts = text.str.extract_groups(rf"^({NUMBER})\s*([^\d\s.,].*)?$").struct.unnest()
     number, suffix = parts.to_series(0), parts.to_series(1)
     suffixes = suffix.filter(number.is_not_null()).unique(maintain_order=True).head(9)
-    units = tuple(suffixes) if all(each and is_unit(each) for each in suffixes) else ()
+    units = tuple(suffixes) if all(unit and is_unit(unit) for unit in suffixes) else ()
     if len(units) == 1:
         text = number.str.strip_chars().fill_null(text)
     spaced = text.str.contains(rf"^[+-]?\d{{1,3}}(?:{_GROUP_SEPARATORS}\d{{3}})+(?:[.,]\d+)?$")
-    return text.str.replace_all(_GROUP_SEPARATORS, "").zip_with(
-        spaced.fill_null(False), text
-    ), units
+    joined = text.str.replace_all(_GROUP_SEPARATORS, "")
+    return joined.zip_with(spaced.fill_null(False), text), units
 
 
 def _parse(text: pl.Series, mark: str) -> pl.Series:

@@ -1,14 +1,15 @@
 """Decides which columns can be inputs, and finds values that may stand for a failed reading."""
 
 import re
+from enum import StrEnum
 
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array, Mask
 from sensorserve.tables.table import Field
-from sensorserve.tables.time.numeric import counts_time, is_countdown
+from sensorserve.tables.time.names import COUNTDOWN_IN_NAME
+from sensorserve.tables.time.numeric import is_numeric_time
 
-TIME_PART = "part of a timestamp"
 _COUNTER_NAME = re.compile(
     r"(?i)#|id|index|idx|no\.?|nr\.?|n|record|row|sample|seq|unnamed: 0|__index.*"
 )
@@ -21,50 +22,76 @@ _KNOWN_SENTINELS = re.compile(
 )
 
 
+class NotAnInput(StrEnum):
+    """Why a column is not an input by default. Each value is the wording that users see."""
+
+    IGNORED = "named by --ignore"
+    ASSET = "the asset"
+    TIMESTAMP = "a timestamp"
+    TIME_PART = "part of a timestamp"
+    COUNTDOWN = "a countdown"
+    ROW_COUNTER = "a row counter"
+    LABEL = "a label"
+    MIXED_UNITS = "in several units"
+    TEXT = "text"
+    EMPTY = "empty"
+    CONSTANT = "constant"
+    MOSTLY_MISSING = "missing in more than half of the rows"
+
+
 def is_timestamp(field: Field) -> bool:
+    """Returns whether the column holds times, as text or as numbers."""
     if "time" in (field.kind, field.role):
         return True
-    return field.kind == "number" and counts_time(field.name, field.values)
+    return field.kind == "number" and is_numeric_time(field.name, field.values)
 
 
 def says_when_or_where(field: Field) -> bool:
-    return is_timestamp(field) or why_not_an_input(field) in (TIME_PART, "the asset")
+    """Returns whether the column holds a row's time, a part of that time, or its asset."""
+    reason = why_not_an_input(field)
+    return is_timestamp(field) or reason in (NotAnInput.TIME_PART, NotAnInput.ASSET)
 
 
 def is_remark(field: Field) -> bool:
-    """Returns whether its name says that it describes a value, and does not say whose it is."""
+    """Returns whether the column is named like a comment or an operator, and so is no label."""
     return bool(_REMARK.search(field.name))
 
 
 def why_not_an_input(field: Field, used: Mask | None = None) -> str | None:
-    """Returns why the column is not an input by default, or None if it is one.
+    """Returns a NotAnInput if the column is not an input by default, and else None.
 
     `used` marks the rows that will be trained on; by default, all.
     """
     if field.role in ("ignored", "asset"):
-        return "named by --ignore" if field.role == "ignored" else "the asset"
+        return NotAnInput.IGNORED if field.role == "ignored" else NotAnInput.ASSET
     if is_timestamp(field):
-        return "a countdown" if is_countdown(field.name) and field.kind != "time" else "a timestamp"
+        countdown = COUNTDOWN_IN_NAME.search(field.name) and field.kind != "time"
+        return NotAnInput.COUNTDOWN if countdown else NotAnInput.TIMESTAMP
     if field.mixed_units:
-        return f"in several units: {' and '.join(field.mixed_units)}"
-    if field.name in ("asset", "id"):  # As in an export of observations.
-        return "a label"
+        return NotAnInput.MIXED_UNITS
+    if field.name in ("asset", "id"):  # As in an export of lab values.
+        return NotAnInput.LABEL
     if field.kind != "number":
-        return "empty" if field.kind == "empty" else "text"
+        return NotAnInput.EMPTY if field.kind == "empty" else NotAnInput.TEXT
     values = field.values.drop_nulls().to_numpy()
     if len(values) and (values == np.floor(values)).all():
         if _DATE_PART.fullmatch(field.name):
-            return TIME_PART
+            return NotAnInput.TIME_PART
         if _is_row_counter(field.name, values):
-            return "a row counter"
+            return NotAnInput.ROW_COUNTER
     rows = field.values if used is None else field.values.filter(used)
     if not rows.count():
-        return "empty"
+        return NotAnInput.EMPTY
     if rows.min() == rows.max():
-        return "constant"
-    if 2 * rows.count() < len(rows):
-        return "missing in more than half of the rows"
-    return None
+        return NotAnInput.CONSTANT
+    return NotAnInput.MOSTLY_MISSING if 2 * rows.count() < len(rows) else None
+
+
+def describe_exclusion(field: Field, used: Mask | None = None) -> str | None:
+    """Returns `why_not_an_input` as text for users, with the units of a column that has several."""
+    if (reason := why_not_an_input(field, used)) is NotAnInput.MIXED_UNITS:
+        return f"{reason}: {' and '.join(field.mixed_units)}"
+    return reason and str(reason)
 
 
 def _is_row_counter(name: str, values: Float64Array) -> bool:
@@ -84,19 +111,19 @@ def likely_sentinels(field: Field) -> dict[float, int]:
     if field.kind != "number":
         return {}
     values, counts = np.unique(field.values.drop_nulls().to_numpy(), return_counts=True)
-    found = {}
+    sentinels = {}
     for end in (0, -1, 0, -1):  # A column may have two at one end, such as -9999 and -999.
         if not len(values):
             break
         value, count = float(values[end]), int(counts[end])
         rest, rest_counts = np.delete(values, end), np.delete(counts, end)
-        gap = abs(value - rest[end]) if len(rest) else np.inf
+        distance = abs(value - rest[end]) if len(rest) else np.inf
         spread = float(np.subtract(*np.percentile(rest, [90, 10]))) if len(rest) else 0.0
         if _KNOWN_SENTINELS.fullmatch(f"{value:.10g}") or abs(value) >= 1e30:
-            likely = gap > spread or count > 5 * np.median(rest_counts) + 5
+            likely = distance > spread or count > 5 * np.median(rest_counts) + 5
         else:
-            likely = value != 0 and count >= 3 and len(rest) > 10 and gap > 5 * spread
+            likely = value != 0 and count >= 3 and len(rest) > 10 and distance > 5 * spread
         if likely:
-            found[value] = count
+            sentinels[value] = count
             values, counts = rest, rest_counts
-    return found
+    return sentinels

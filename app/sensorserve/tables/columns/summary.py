@@ -1,4 +1,4 @@
-"""Summarises each column: its statistics, its gaps and its likely sentinel values."""
+"""Summarises a table for `inspect`: each column's statistics, its sentinels and its times."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sensorserve.common.runs import is_gap
-from sensorserve.tables.columns.roles import likely_sentinels, why_not_an_input
+from sensorserve.tables.columns.roles import describe_exclusion, likely_sentinels
 from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time.periods import steps_within_assets, usual_period
 from sensorserve.tables.time.timeline import possible_times, write_times
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summary:
+class ColumnSummary:
+    """What `inspect` reports about one column."""
+
     name: str
     unit: str | None
     kind: str
@@ -26,20 +28,17 @@ class Summary:
     likely_sentinels: list[float]
 
 
-def summarise(field: Field) -> Summary:
-    summary = Summary(
+def summarise(field: Field) -> ColumnSummary:
+    """Returns a column's statistics. Raises the column's `fault`, unless the column has a role."""
+    summary = ColumnSummary(
         name=field.name,
         unit=field.unit,
         kind=field.kind,
         missing=field.values.null_count() if field.kind != "empty" else len(field.values),
-        left_out=why_not_an_input(field),
+        left_out=describe_exclusion(field),
         likely_sentinels=list(likely_sentinels(field)),
     )
-    if (
-        field.kind != "number"
-        or (field.role and field.fault)
-        or summary.missing == len(field.values)
-    ):
+    if field.kind != "number" or (field.role and field.fault) or not field.values.count():
         return summary
     values = field.numbers()
     values = values[np.isfinite(values)]
@@ -58,8 +57,8 @@ def remarks(fields: Iterable[Field]) -> list[str]:
     """Returns notes on text that was read as missing, and on numbers that look like sentinels."""
     notes, suspects = [], dict[float, list[str]]()
     for field in fields:
-        if field.words:
-            listed = ", ".join(f"{word[:40]!r} ({count:,})" for word, count in field.words.items())
+        if words := field.missing_words:
+            listed = ", ".join(f"{word[:40]!r} ({count:,})" for word, count in words.items())
             notes.append(f"In {field.name!r}, read as missing: {listed}.")
         for value, count in likely_sentinels(field).items():
             suspects.setdefault(value, []).append(f"{field.name!r} ({count:,})")
@@ -74,7 +73,7 @@ def remarks(fields: Iterable[Field]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class TimeSummary:
-    """What `inspect` says of a timeline. Only `columns` is known if there is a `problem`."""
+    """What `inspect` reports about a timeline. With a `problem`, the figures are unknown."""
 
     columns: list[str]
     kind: str
@@ -89,9 +88,10 @@ class TimeSummary:
 
 
 def summarise_time(table: Table) -> TimeSummary | None:
+    """Returns the span, period and gaps of the table's times, or None if it has none."""
     if (timeline := table.timeline) is None:
         return None
-    columns, problem = list(timeline.columns), timeline.fault
+    columns, problem = list(timeline.columns), timeline.fault and timeline.fault.with_hint()
     if not problem and len(choices := possible_times([timeline])) > 1:
         problem = "The dates could have the day or the month first. Give --date-order."
     if problem or np.isnan(seconds := choices[0][0]).all():

@@ -3,8 +3,8 @@
 import re
 from typing import Literal
 
-# Words that are known to stand for a missing value. In a numeric column any other text does too,
-# but only these are never mistaken for a header.
+# Words that stand for a missing value. Any text in a numeric column is read as missing, but a row
+# of these words is never mistaken for a header.
 MISSING = (
     r"(?:[+-]?(?:nan|inf(?:inity)?|1\.#[a-z]+\d*)|n/?a|n\.a\.|null|none|nil|missing|[-–—?*.]+"  # noqa: RUF001
     r"|#(?:n/a|nv|div/0!|value!|wert!|num!|ref!|name\?|null!)|err(?:or)?"
@@ -21,7 +21,7 @@ _MISSING = re.compile(MISSING, re.IGNORECASE)
 _VALUE = re.compile(rf"{NUMBER}(?: ?(?:%|°[CF]?))?|true|false", re.IGNORECASE)
 
 
-def kind_of(cell: str, *, is_timestamp: bool = False) -> Kind:
+def kind_of(cell: str, *, is_timestamp: bool) -> Kind:
     """Classifies a cell. A "value" is a number, a date, a time, or true or false."""
     if not cell:
         return "empty"

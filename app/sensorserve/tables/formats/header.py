@@ -15,11 +15,13 @@ from sensorserve.tables.time.timestamps import are_timestamps
 
 SAMPLE_ROWS = 400  # So at most half as many lines may precede the data.
 _INFLUX_ANNOTATIONS = ("#group", "#datatype", "#default")
-_LITTLE_WORD = re.compile(r"\(?(?:the|and|is|are|of|to|by|for|from|with)")
+_STOP_WORD = re.compile(r"\(?(?:the|and|is|are|of|to|by|for|from|with)")
 
 
 @dataclass(frozen=True)
 class Row:
+    """One of a file's first rows, split into cells."""
+
     line: int
     cells: list[str]  # Stripped, and without the empty ones at the end.
     kinds: list[Kind]
@@ -27,6 +29,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a table's names, units and data are in its file."""
+
     names: Row | None
     units: Row | None
     start: int  # The line of the first row of data.
@@ -36,19 +40,20 @@ class Layout:
 def make_rows(lines: Iterable[tuple[int, list[str]]], time_format: str | None) -> list[Row]:
     """Returns a Row for each line that is not blank."""
     kept = {}
-    for line, written in lines:
-        cells = [cell.strip() for cell in written]
+    for line, unstripped in lines:
+        cells = [cell.strip() for cell in unstripped]
         while cells and not cells[-1]:
             cells.pop()
         if check_width(line, len(cells)):
             kept[line] = cells
     distinct = pl.Series(list({cell for cells in kept.values() for cell in cells}), dtype=pl.String)
     timed = zip(distinct, are_timestamps(distinct, time_format), strict=True)
-    kinds = {cell: kind_of(cell, is_timestamp=found) for cell, found in timed}
+    kinds = {cell: kind_of(cell, is_timestamp=is_time) for cell, is_time in timed}
     return [Row(line, cells, [kinds[cell] for cell in cells]) for line, cells in kept.items()]
 
 
 def check_width(line: int, width: int) -> int:
+    """Returns a line's count of cells, or refuses it if it is over the limit."""
     if width > MAX_COLUMNS:
         raise TableError(f"line {line} has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
     return width
@@ -60,36 +65,28 @@ class _Sample:
     def __init__(self, rows: list[Row], spaced: bool) -> None:
         self.rows, self.spaced = rows, spaced
         kinds = [row.kinds for row in rows]
-        valued = [each for each in kinds if "value" in each]
+        valued = [row for row in kinds if "value" in row]
         if not valued:
             raise TableError(
-                f"no row of data is in its first {SAMPLE_ROWS} lines. If its columns are not "
-                "separated by commas, semicolons, tabs, bars or spaces, give --delimiter. "
-                "If its data starts later, give --skip-lines."
+                f"no row of data is in its first {SAMPLE_ROWS} lines.",
+                hint="If its columns are not separated by commas, semicolons, tabs, bars or "
+                "spaces, give --delimiter. If its data starts later, give --skip-lines.",
             )
         body = valued[len(valued) // 2 :]
-        self.width = max(statistics.multimode(len(each) for each in body))
-        columns = [[each[i] for each in body if i < len(each)] for i in range(self.width)]
-        self.columns = [
-            i
-            for i, column in enumerate(columns)
-            if 4 * column.count("value") > column.count("text")
-        ]
+        self.width = max(statistics.multimode(map(len, body)))
+        columns = [[row[i] for row in body if i < len(row)] for i in range(self.width)]
+        self.columns = [i for i, c in enumerate(columns) if 4 * c.count("value") > c.count("text")]
         self._has_labels = "text" in columns[0]
-        self._kinds = [[each[i] for i in self.columns if i < len(each)] for each in kinds]
+        self._kinds = [[row[i] for i in self.columns if i < len(row)] for row in kinds]
         self._median_value_count = statistics.median_low(
-            sum(each[i] == "value" for i in self.columns if i < len(each)) for each in body
+            sum(row[i] == "value" for i in self.columns if i < len(row)) for row in body
         )
 
     def count(self, index: int, kind: Kind) -> int:
         return self._kinds[index].count(kind)
 
     def first_data_row(self) -> int:
-        """Returns the index of the row where the data starts.
-
-        That is the first row with the usual number of values, or an earlier one if the rows just
-        before it look like data with gaps.
-        """
+        """Finds the first row with the usual count of values, or sparser data just above it."""
         indices = range(len(self.rows))
         full = [i for i in indices if self.count(i, "value") >= self._median_value_count]
         full = [i for i in full if not self._is_preamble(i)] or full or [len(indices) - 1]
@@ -105,9 +102,9 @@ class _Sample:
         return labelled and any(map(self.looks_like_header, later))
 
     def is_title(self, index: int) -> bool:
-        """Between spaces, a sentence splits into cells too, but seldom as a header would."""
+        """Returns whether a line of a space-separated file is a sentence, not a header."""
         row = self.rows[index]
-        wordy = _is_prose(row) or any(map(_LITTLE_WORD.fullmatch, row.cells))
+        wordy = _is_prose(row) or any(map(_STOP_WORD.fullmatch, row.cells))
         misfit = len(row.cells) != self.width or row.cells[-1] == "."
         return self.spaced and misfit and "text" in row.kinds and wordy
 
@@ -132,7 +129,7 @@ class _Sample:
 
 
 def find_layout(rows: list[Row], header_line: int | None, *, spaced: bool = False) -> Layout:
-    """`spaced` says that the cells were split at white space, so that none can be empty."""
+    """Finds the header and the data. `spaced` rows were split at white space, so none has a gap."""
     rows = [row for row in rows if row.cells[0] not in _INFLUX_ANNOTATIONS]
     if not rows:
         raise TableError("it is empty.")
@@ -142,7 +139,7 @@ def find_layout(rows: list[Row], header_line: int | None, *, spaced: bool = Fals
     if header_line:
         names = next((row for row in rows if row.line == header_line), None)
         if names is None:
-            raise TableError(f"--header-line is {header_line}, but no header is on that line.")
+            raise TableError(f"no header is on line {header_line}.", hint="Check --header-line.")
         rows = [row for row in rows if row.line > header_line]
     sample = _Sample(rows, spaced)
     start = sample.first_data_row()
@@ -152,31 +149,29 @@ def find_layout(rows: list[Row], header_line: int | None, *, spaced: bool = Fals
     units = next(filter(_holds_units, below), None)
     width = max(sample.width, len(names.cells) if names else 0)
     if spaced and units and len(units.cells) != width:
-        units = None  # There is no telling which column has none.
+        units = None  # It is not known which column lacks a unit.
     return Layout(names, units, rows[start].line, width)
 
 
 def _find_header(sample: _Sample, start: int) -> Row | None:
     rows = sample.rows
     above = [i for i in range(start) if not sample.is_title(i)]
-    found = [rows[i] for i in above if sample.looks_like_header(i) and len(rows[i].cells) > 1]
+    candidates = [rows[i] for i in above if sample.looks_like_header(i) and len(rows[i].cells) > 1]
     if sample.width == 1:
-        found = (
-            rows[:start][-1:]
-            if start < 2 or not _holds_units(rows[start - 1])
-            else [rows[start - 2]]
-        )
-    if not found and start - 1 in above and sample.count(start - 1, "text") > 1:
-        found = [rows[start - 1]]  # Names, although too few for the cells.
-    if not found:
+        has_units = start > 1 and _holds_units(rows[start - 1])
+        candidates = [rows[start - 2]] if has_units else rows[:start][-1:]
+    if not candidates and start - 1 in above and sample.count(start - 1, "text") > 1:
+        candidates = [rows[start - 1]]  # Names, although too few for the cells.
+    if not candidates:
         _check_headerless(sample, start)
         return None
-    wide = [row for row in found if len(row.cells) + _names_pairs(row) >= sample.width]
+    wide = [row for row in candidates if len(row.cells) + _has_name_per_pair(row) >= sample.width]
     if not wide:
+        line, count = candidates[-1].line, len(candidates[-1].cells)
         raise TableError(
-            f"the header on line {found[-1].line} has {len(found[-1].cells)} names, but the rows "
-            f"have {sample.width} cells. Decimal commas in a comma-separated file must be quoted. "
-            f"If that line is a title, give --skip-lines {found[-1].line}; else check --delimiter."
+            f"the header on line {line} has {count} names, but the rows have {sample.width} cells. "
+            "Decimal commas in a comma-separated file must be quoted.",
+            hint=f"If that line is a title, give --skip-lines {line}; else check --delimiter.",
         )
     first, last = wide[0], wide[-1]
     # Each test narrows the choice, unless it would leave nothing.
@@ -190,10 +185,8 @@ def _find_header(sample: _Sample, start: int) -> Row | None:
     if len(wide) > 1 and wide[-1].line > wide[-2].line + 1:  # A blank line sets a title apart.
         return wide[-1]
     if len(wide) > 1 and not any(_holds_units(r) for r in rows[:start] if r.line > wide[0].line):
-        raise TableError(
-            f"line {wide[-2].line} or line {wide[-1].line} could be the header. "
-            "Say which with --header-line."
-        )
+        message = f"line {wide[-2].line} or line {wide[-1].line} could be the header."
+        raise TableError(message, hint="Say which with --header-line.")
     return wide[0]
 
 
@@ -204,14 +197,12 @@ def _check_headerless(sample: _Sample, start: int) -> None:
         [str(i) for i in range(first, first + len(row.cells) - 1)] for first in (0, 1)
     )
     if counting or sample.count(start, "text"):
-        raise TableError(
-            f"line {row.line} could be a header or data. Give --header-line {row.line} if it is "
-            "the header, or --header-line 0 if there is none."
-        )
+        hint = f"Give --header-line {row.line} if it is the header, or 0 if there is none."
+        raise TableError(f"line {row.line} could be a header or data.", hint=hint)
 
 
-def _names_pairs(row: Row) -> bool:
-    """As in "Flow,,NOX,", with each name over a time and its value."""
+def _has_name_per_pair(row: Row) -> bool:
+    """Returns whether each name stands over a time and its value, as in "Flow,,NOX,"."""
     return len(row.cells) > 1 and all(row.cells[::2]) and not any(row.cells[1::2])
 
 

@@ -1,30 +1,35 @@
-"""Reads Parquet files."""
+"""Reads Parquet files and Polars frames."""
+
+from typing import IO
 
 import polars as pl
 
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.detect import require_memory
-from sensorserve.tables.formats.grid import LINE, Grid
-from sensorserve.tables.table import MAX_COLUMNS
+from sensorserve.tables.formats.raw_table import LINE, RawTable
+from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.table import MAX_COLUMNS, numbered_frame
 
 _VALUE_BYTES = 16  # As it is stored, and as a float.
 
 
-def read_parquet(content: bytes) -> Grid:
+def read_parquet(file: IO[bytes], _options: ReadOptions) -> RawTable:
+    """Reads a Parquet file, after it checks that the file fits in memory."""
     try:
-        scan = pl.scan_parquet(content)
+        scan = pl.scan_parquet(file.read())
         if (width := len(scan.collect_schema())) > MAX_COLUMNS:
             raise TableError(f"it has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
         require_memory(scan.select(pl.len()).collect().item() * width * _VALUE_BYTES)
         frame = scan.collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-        raise TableError(f"it is not a whole Parquet file: {error}") from error
-    return as_grid(frame)
+        raise TableError(f"it is a damaged Parquet file: {error}") from error
+    return from_frame(frame)
 
 
-def as_grid(frame: pl.DataFrame) -> Grid:
-    cells = pl.DataFrame(_as_cells(each).alias(str(i)) for i, each in enumerate(frame))
-    return Grid(frame.columns, [""] * frame.width, cells.with_row_index(LINE, 1), [])
+def from_frame(frame: pl.DataFrame) -> RawTable:
+    """Converts a frame's numbers and durations to floats, and its other columns to text."""
+    cells = numbered_frame(map(_as_cells, frame))
+    return RawTable(frame.columns, [""] * frame.width, cells.with_row_index(LINE, 1), [])
 
 
 def _as_cells(column: pl.Series) -> pl.Series:
@@ -35,5 +40,5 @@ def _as_cells(column: pl.Series) -> pl.Series:
     if column.dtype == pl.Duration:
         return column.dt.total_microseconds() / 1e6
     if column.dtype.is_nested() or column.dtype == pl.Binary:
-        return column.clear(len(column)).is_null().cast(pl.String).replace("true", None)
+        return pl.Series(dtype=pl.String).clear(len(column))
     return column.cast(pl.String).str.strip_chars().replace("", None)

@@ -3,6 +3,7 @@
 import io
 import zipfile
 import zlib
+from typing import IO
 from xml.etree import ElementTree
 
 import fastexcel
@@ -10,61 +11,63 @@ import polars as pl
 
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.detect import require_memory
-from sensorserve.tables.formats.grid import LINE, Grid, make_grid
 from sensorserve.tables.formats.header import SAMPLE_ROWS, find_layout, make_rows
+from sensorserve.tables.formats.raw_table import LINE, RawTable, make_raw_table
 from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.table import numbered_frame
 
 # fastexcel holds the whole rectangle around a sheet's cells, however empty it is.
-MAX_EMPTY_CELLS = 5_000_000
-_LEAST_FILLED = 0.05
+_MAX_EMPTY_CELLS = 5_000_000
+_MIN_FILLED_SHARE = 0.05
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ElementTree.ParseError
 
 
-def read_workbook(content: bytes, options: ReadOptions) -> Grid:
-    """Reads the sheet that --sheet names, or else the only one that holds a table."""
+def read_workbook(file: IO[bytes], options: ReadOptions) -> RawTable:
+    """Reads the sheet that the options name, or else the only one that holds a table."""
+    content, sheets, errors = file.read(), {}, {}
     try:
         book = fastexcel.read_excel(content)
         names = book.sheet_names
         if options.sheet is not None and options.sheet not in names:
             raise TableError(f"it has no sheet {options.sheet!r}. Its sheets are {names}.")
         if content.startswith(b"PK"):
-            _refuse_stray_cells(content, options.sheet)
-        grids, errors = {}, []
+            _check_sheet_sizes(content, options.sheet)
         for name in names if options.sheet is None else [options.sheet]:
             try:
-                grids[name] = _read_sheet(book, name, options)
+                sheets[name] = _read_sheet(book, name, options)
             except TableError as error:
-                errors.append(f"in sheet {name!r}, {error}")
+                errors[name] = error
     except (fastexcel.FastExcelError, *_DAMAGE) as error:
         cause = str(error).partition("\n")[0]
-        raise TableError(f"it is not a whole, unprotected workbook: {cause}") from error
-    tables = [name for name, grid in grids.items() if min(grid.cells.shape) > 2] or list(grids)
+        raise TableError(f"it is a damaged or encrypted workbook: {cause}") from error
+    tables = [name for name, raw in sheets.items() if min(raw.cells.shape) > 2] or list(sheets)
     if not tables:
-        raise TableError(" And ".join(errors))
+        causes = (f"in sheet {name!r}, {error}" for name, error in errors.items())
+        hints = dict.fromkeys(error.hint for error in errors.values() if error.hint)
+        raise TableError(" And ".join(causes), hint=" ".join(hints))
     if len(tables) > 1:
-        raise TableError(f"the sheets {tables} each hold a table. Choose one with --sheet.")
+        raise TableError(f"the sheets {tables} each hold a table.", hint="Choose one with --sheet.")
     if len(names) > 1:
-        grids[tables[0]].notes.insert(0, f"Read the sheet {tables[0]!r} of {names}.")
-    return grids[tables[0]]
+        sheets[tables[0]].notes.insert(0, f"Read the sheet {tables[0]!r} of {names}.")
+    return sheets[tables[0]]
 
 
-def _refuse_stray_cells(content: bytes, only: str | None) -> None:
+def _check_sheet_sizes(content: bytes, only_sheet: str | None) -> None:
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         require_memory(sum(part.file_size for part in archive.infolist()))
         if "xl/workbook.xml" not in archive.namelist():
             return
         links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
         paths = {link.get("Id"): link.get("Target", "") for link in links}
-        for sheet in ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(
-            ".//{*}sheet"
-        ):
-            if only in (None, sheet.get("name")):
+        workbook = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        for sheet in workbook.iterfind(".//{*}sheet"):
+            if only_sheet in (None, sheet.get("name")):
                 path = next((paths[v] for k, v in sheet.items() if k.endswith("}id")), "")
                 xml = archive.read(path[1:] if path.startswith("/") else f"xl/{path}")
-                _check_extent(sheet.get("name", ""), xml.decode(errors="replace"))
+                _refuse_stray_cells(sheet.get("name", ""), xml.decode(errors="replace"))
 
 
-def _check_extent(name: str, xml: str) -> None:
+def _refuse_stray_cells(name: str, xml: str) -> None:
     tags = pl.Series([xml]).str.extract_all(r"[<:]c [^>]*[^>/]>")[0]  # Those with content.
     cells = tags.str.extract_groups(r'\br="([A-Z]{1,3})(\d{1,9})"').struct.unnest().drop_nulls()
     if cells.is_empty():
@@ -73,33 +76,31 @@ def _check_extent(name: str, xml: str) -> None:
     letters = cells.to_series(0).unique()
     columns = {sum((ord(c) - 64) * 26**i for i, c in enumerate(x[::-1])): x for x in letters}
     area = int(rows.max()) * max(columns)
-    if area - len(cells) > MAX_EMPTY_CELLS and len(cells) < _LEAST_FILLED * area:
+    if area - len(cells) > _MAX_EMPTY_CELLS and len(cells) < _MIN_FILLED_SHARE * area:
         raise TableError(
             f"sheet {name!r} has {len(cells):,} cells, but they reach row {rows.max():,} and "
-            f"column {columns[max(columns)]}. Delete the stray ones, or give another --sheet."
+            f"column {columns[max(columns)]}. Delete the stray ones.",
+            hint="Or give another --sheet.",
         )
 
 
-def _read_sheet(book: fastexcel.ExcelReader, name: str, options: ReadOptions) -> Grid:
+def _read_sheet(book: fastexcel.ExcelReader, name: str, options: ReadOptions) -> RawTable:
+    # Neither type is enough: as text 3e-12 is rounded to "0", and as floats the words are lost.
     text, floats = (
-        book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind).to_polars()
-        for kind in ("string", "float")
+        book.load_sheet(name, header_row=None, skip_rows=0, dtypes=dtype).to_polars()
+        for dtype in ("string", "float")
     )
-    columns = []
-    for i, (shown, exact) in enumerate(zip(text, floats, strict=True)):
-        # As text, fastexcel rounds to nine decimals. The exponent marks the point as a decimal one.
-        shown, digits = shown.str.strip_chars().replace("", None), exact.cast(pl.String)
-        digits = pl.select(
-            pl.when(exact == exact.floor())
-            .then(shown)
-            .when(digits.str.contains("e"))
-            .then(digits)
-            .otherwise(digits + "e0")
-        ).to_series()
-        is_number = exact.is_finite() & shown.cast(pl.Float64, strict=False).is_not_null()
-        columns.append(digits.zip_with(is_number.fill_null(False), shown).alias(str(i)))
-    cells = pl.DataFrame(columns)
+    cells = numbered_frame(map(_with_exact_numbers, text, floats))
     sample = cells.slice(options.skip_lines, SAMPLE_ROWS).fill_null("")
     first_rows = enumerate(map(list, sample.iter_rows()), options.skip_lines + 1)
     layout = find_layout(make_rows(first_rows, options.time_format), options.header_line)
-    return make_grid(layout, cells.with_row_index(LINE, 1).slice(layout.start - 1), options, ".")
+    cells = cells.with_row_index(LINE, 1).slice(layout.start - 1)
+    return make_raw_table(layout, cells, options, ".")
+
+
+def _with_exact_numbers(text: pl.Series, floats: pl.Series) -> pl.Series:
+    """Writes each fraction in full, with an exponent to show that its point is a decimal one."""
+    text, digits = text.str.strip_chars().replace("", None), floats.cast(pl.String)
+    digits = digits.zip_with(digits.str.contains("e").fill_null(True), digits + "e0")
+    is_number = floats.is_finite() & text.cast(pl.Float64, strict=False).is_not_null()
+    return digits.zip_with((is_number & (floats != floats.floor())).fill_null(False), text)

@@ -1,7 +1,4 @@
-"""Joins several files' rows, matching their columns by name, and puts them in time order.
-
-Joins the parts of one column that several tables hold.
-"""
+"""Concatenates tables into a History: their rows in time order, divided into consecutive runs."""
 
 import logging
 from collections import Counter
@@ -22,20 +19,18 @@ from sensorserve.tables.errors import TableError
 from sensorserve.tables.table import OTHER_FILES, Field, Table, rows_by_asset
 from sensorserve.tables.time.periods import median_step, steps_within_assets, usual_period
 from sensorserve.tables.time.timeline import (
+    DATE_ORDER_HINT,
     Timeline,
-    clock_clash,
-    filled,
+    clock_mismatch,
+    common_offset,
     possible_times,
-    runs_backwards,
 )
-from sensorserve.tables.time.timestamps import ORDERS, Seconds
+from sensorserve.tables.time.timestamps import DATE_ORDERS, Seconds
 
 log = logging.getLogger(__name__)
 
 
-class ColumnSpec(Protocol):
-    """The name and unit of a column that a caller needs from a table."""
-
+class _ColumnSpec(Protocol):
     @property
     def name(self) -> str: ...
     @property
@@ -52,27 +47,29 @@ class History:
 
     @property
     def seconds(self) -> Seconds | None:
-        """The rows' times, if they have dates that are certain."""
+        """The rows' times, if they are dates that can be read in only one way."""
         timeline = self.table.timeline
-        if timeline is None or timeline.kind != "dates" or timeline.certain is None:
+        if timeline is None or timeline.kind != "dates" or timeline.seconds is None:
             return None
-        return filled(timeline.certain)
+        return _fill_missing(timeline.seconds)
 
     def take(self, rows: Indices) -> "History":
+        """Returns the history with only these rows, in this order."""
         if len(rows) == self.table.rows and (np.diff(rows) > 0).all():
             return self
         return History(self.table.take(rows), self.order[rows], self.kept[rows])
 
     def without_filtered(self) -> "History":
+        """Returns the history with only its kept rows."""
         return self.take(np.flatnonzero(self.kept))
 
     @property
     def period(self) -> float | None:
         """The usual seconds between an asset's rows, if its clock is in seconds."""
         timeline = self.table.timeline
-        if timeline is None or timeline.kind == "elapsed" or timeline.certain is None:
+        if timeline is None or timeline.kind == "elapsed" or timeline.seconds is None:
             return None
-        steps = steps_within_assets(self.table, timeline.certain)
+        steps = steps_within_assets(self.table, timeline.seconds)
         return usual_period(steps) if steps.any() else None
 
     def in_runs(self, period: float | None) -> tuple["History", list[slice]]:
@@ -80,20 +77,20 @@ class History:
 
         `period` is the model's, if it has one. Rows that come at another rate are refused.
         """
-        if (own := self.period) and period and not same_period(own, period):
+        if (actual := self.period) and period and not same_period(actual, period):
             raise TableError(
-                f"{self.table.source} has a row every {write_duration(own)}, but the model "
+                f"{self.table.source} has a row every {write_duration(actual)}, but the model "
                 f"needs one every {write_duration(period)}.",
                 hint=f"Give --every {write_duration(period)}.",
             )
-        history, starts = self.with_run_starts(own and period)
+        history, starts = self.with_run_starts(actual and period)
         edges = [0, *(np.flatnonzero(starts[1:]) + 1).tolist(), len(starts)]
-        return history, [slice(*each) for each in pairwise(edges)]
+        return history, [slice(*ends) for ends in pairwise(edges)]
 
     def with_run_starts(
         self, period: float | None = None, *, quiet: bool = False
     ) -> tuple["History", Mask]:
-        """Returns the kept rows by asset, and which start a run at this period or their own."""
+        """Returns the kept rows by asset, and which start a run at `period` or the median step."""
         source = self.table.source
         if self.table.timeline is None and not quiet:
             log.warning("%s has no timestamps, so its rows are taken to be consecutive.", source)
@@ -125,12 +122,12 @@ class History:
             for rows in rows_by_asset(self.table).values():
                 clock[rows] = np.arange(len(rows))
             return clock
-        if timeline.certain is None:
+        if timeline.seconds is None:
             raise TableError(
-                f"The dates in {source} do not say where its gaps are. Give every file "
-                "dates, and --date-order dmy, mdy or ymd."
+                f"The gaps in {source} cannot be found, since its dates are ambiguous or absent.",
+                hint=f"Every file needs dates. {DATE_ORDER_HINT}",
             )
-        return filled(timeline.certain)
+        return _fill_missing(timeline.seconds)
 
 
 def combine(tables: Sequence[Table]) -> History:
@@ -138,9 +135,9 @@ def combine(tables: Sequence[Table]) -> History:
 
     A column that a file lacks is missing in that file's rows.
     """
-    source = (
-        tables[0].source.removesuffix(OTHER_FILES) + OTHER_FILES if tables[1:] else tables[0].source
-    )
+    source = tables[0].source
+    if tables[1:] and not source.endswith(OTHER_FILES):
+        source += OTHER_FILES
     order, timeline = _order(tables, source)
     notes, fields, taken = [], [], set()
     if (np.diff(order) < 0).any():
@@ -149,7 +146,7 @@ def combine(tables: Sequence[Table]) -> History:
         for field in table.fields:
             if id(field) in taken:
                 continue
-            parts = [each.get(field.name) for each in tables]
+            parts = [other.get(field.name) for other in tables]
             parts = [None if id(part) in taken else part for part in parts]
             taken |= {id(part) for part in parts if part}
             if lacking := [t.source for t, part in zip(tables, parts, strict=True) if not part]:
@@ -171,45 +168,52 @@ def _order(tables: Sequence[Table], source: str) -> tuple[Indices, Timeline | No
     if not timelines:
         return np.arange(sum(table.rows for table in tables)), None
     choices, first = possible_times(timelines), timelines[0]
-    all_timed = len(timelines) == len(tables) and len({each.kind for each in timelines}) == 1
+    all_timed = len(timelines) == len(tables) and len({t.kind for t in timelines}) == 1
     orders = []
     for choice in choices:
-        times, own, start = iter(choice), [], 0
+        times, parts, start = iter(choice), [], 0
         for table in tables:
-            rows = _own_order(table.timeline, next(times)) if table.timeline else range(table.rows)
-            own.append(np.asarray(rows) + start)
+            rows = (
+                _order_in_file(table.timeline, next(times)) if table.timeline else range(table.rows)
+            )
+            parts.append(np.asarray(rows) + start)
             start += table.rows
-        order = np.concatenate(own)
+        order = np.concatenate(parts)
         if all_timed and first.kind == "dates":
-            order = order[np.argsort(np.concatenate([*map(filled, choice)])[order], kind="stable")]
+            seconds = np.concatenate([*map(_fill_missing, choice)])
+            order = order[np.argsort(seconds[order], kind="stable")]
         orders.append(order)
     if any(not np.array_equal(order, orders[0]) for order in orders):
         raise TableError(
             f"The dates in {tables[0].source} could have the day or the month first, and the order "
-            "of the rows depends on which. Give --date-order dmy, mdy or ymd."
+            "of the rows depends on which.",
+            hint=DATE_ORDER_HINT,
         )
-    doubt = next((each.doubt for each in timelines if each.doubt), None)
-    if clash := clock_clash(timelines):
-        log.warning("%s", clash)
+    if mismatch := clock_mismatch(timelines):
+        log.warning("%s", mismatch.with_hint())
     if untimed := [table.source for table in tables if not table.timeline]:
-        clash = f"{untimed[0]} has no timestamps."
+        mismatch = TableError(f"{untimed[0]} has no timestamps.")
     joined = [np.concatenate(choice) for choice in choices] if all_timed else []
-    offset = first.offset if all(each.offset == first.offset for each in timelines) else None
-    by_order = dict(zip(ORDERS, joined, strict=False))
-    return orders[0], replace(
-        first, source=source, by_order=by_order, offset=offset, doubt=doubt or clash
-    )
+    timeline = replace(first, source=source, by_order=dict(zip(DATE_ORDERS, joined, strict=False)))
+    fault = next((t.join_fault for t in timelines if t.join_fault), mismatch)
+    return orders[0], replace(timeline, offset=common_offset(timelines), join_fault=fault)
 
 
-def _own_order(timeline: Timeline, seconds: Seconds) -> Indices:
-    """Rows of one time keep their order, oldest first. So does a clock that starts again."""
-    seconds, rows = filled(seconds), np.arange(len(seconds))
-    rows = rows[::-1] if runs_backwards(seconds) else rows
+def _order_in_file(timeline: Timeline, seconds: Seconds) -> Indices:
+    """Sorts one file's rows. Equal times, and a clock that restarts, keep the order of logging."""
+    seconds, rows = _fill_missing(seconds), np.arange(len(seconds))
+    if (np.diff(seconds) < 0).sum() > (np.diff(seconds) > 0).sum():  # Newest first.
+        rows = rows[::-1]
     steps = np.diff(seconds[rows])
     restarts = (steps < -np.ptp(seconds) / 4).any() and (steps >= 0).mean() >= 0.9
     if timeline.kind != "dates" and restarts:
         return rows
     return rows[np.argsort(seconds[rows], kind="stable")]
+
+
+def _fill_missing(seconds: Seconds) -> Seconds:
+    """Gives a row without a time its neighbour's, so that sorting keeps the two together."""
+    return pl.Series(seconds, nan_to_null=True).forward_fill().backward_fill().to_numpy()
 
 
 def _warn_if_disjoint(tables: Sequence[Table]) -> None:
@@ -218,7 +222,7 @@ def _warn_if_disjoint(tables: Sequence[Table]) -> None:
 
     for table in tables[1:]:
         if not any(map(tables[0].get, readings(table))):
-            shorter = min(tables[0], table, key=lambda each: each.rows).source
+            shorter = min(tables[0], table, key=lambda t: t.rows).source
             log.warning(
                 "%s and %s have no column of readings in common, and their rows are stacked. To "
                 "join lab results by time, give --lab %s. To put tags side by side, give --every.",
@@ -228,7 +232,7 @@ def _warn_if_disjoint(tables: Sequence[Table]) -> None:
 
 
 def readings_for(
-    table: Table, columns: Sequence[ColumnSpec], *, measured: bool = False
+    table: Table, columns: Sequence[_ColumnSpec], *, measured: bool = False
 ) -> Float64Array:
     """Returns a [rows, columns] array in the order of `columns`, with NaN for a missing value.
 
@@ -238,49 +242,51 @@ def readings_for(
     for i, column in enumerate(columns):
         field = table.find(column.name)
         if not same_unit(field.unit, column.unit):
-            raise TableError(unit_mismatch(table, field, column.unit, "the model"))
+            raise _unit_mismatch(table, field, column.unit, "the model")
         if field.role == "ignored":
-            raise TableError(f"The model needs {field.name!r}, which --ignore names.")
+            message = f"The model needs {field.name!r}, which is ignored."
+            raise TableError(message, hint="Take it out of --ignore.")
         if field.kind == "text" and not field.fault and field.values.count():
             example = field.values.drop_nulls()[0][:40]
             raise TableError(
                 f"{table.source}: the column {field.name!r} holds no number, only text such as "
-                f"{example!r}. If that means a missing reading, give it to --missing."
+                f"{example!r}.",
+                hint="If that means a missing reading, give it to --missing.",
             )
         readings[:, i] = (field.measured() if measured else field).numbers()
     return readings
 
 
 def join_fields(parts: Sequence[Field | None], tables: Sequence[Table]) -> Field:
-    """Concatenates each table's part. The column is missing where a table has none."""
-    found = [part for part in parts if part]
-    kind = min((part.kind for part in found), key=("number", "time", "text", "empty").index)
-    unit = next((part.unit for part in found if part.unit), None)
-    fault = next((part.fault for part in found if part.fault), None)
+    """Concatenates each table's part of one column. It is missing where a table has none."""
+    present = [part for part in parts if part]
+    kind = min((part.kind for part in present), key=("number", "time", "text", "empty").index)
+    unit = next((part.unit for part in present if part.unit), None)
+    fault = next((part.fault for part in present if part.fault), None)
     values, held, words = [], [], Counter[str]()
     for part, table in zip(parts, tables, strict=True):
         if part and not same_unit(part.unit, unit):
-            fault = fault or unit_mismatch(table, part, unit, "an earlier file")
+            fault = fault or _unit_mismatch(table, part, unit, "an earlier file")
         if part and part.kind == kind:
             values.append(part.values if kind == "number" else part.values.cast(pl.String))
-            words.update(part.words)
+            words.update(part.missing_words)
         else:
             dtype = pl.Float64 if kind == "number" else pl.String
             values.append(pl.Series(dtype=dtype).clear(table.rows))
         held.append(part.held if part and part.held is not None else np.zeros(table.rows, bool))
     return replace(
-        found[0],
+        present[0],
         kind=kind,
         unit=unit,
         values=pl.concat(values),
-        words=words,
+        missing_words=words,
         fault=fault,
-        held=np.concatenate(held) if any(each.any() for each in held) else None,
+        held=np.concatenate(held) if any(map(np.any, held)) else None,
     )
 
 
-def unit_mismatch(table: Table, field: Field, unit: str | None, other: str) -> str:
-    return (
-        f"{table.source} has {field.name!r} in {field.unit}, but {other} has it in {unit}. "
-        f"Convert it or, if they are the same unit, give --unit '{field.name}={unit}'."
+def _unit_mismatch(table: Table, field: Field, unit: str | None, other: str) -> TableError:
+    return TableError(
+        f"{table.source} has {field.name!r} in {field.unit}, but {other} has it in {unit}.",
+        hint=f"Convert it or, if they are the same unit, give --unit '{field.name}={unit}'.",
     )

@@ -1,4 +1,4 @@
-"""Puts series that each have their own times onto one grid of rows."""
+"""Resamples series that each have their own times onto one grid, holding each last value."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,20 +9,19 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sensorserve.common.durations import write_duration
-from sensorserve.tables.columns.quality_codes import without_bad_values
+from sensorserve.tables.columns.quality_codes import apply_series_quality
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.concat import join_fields
-from sensorserve.tables.reshape.series import Series
-from sensorserve.tables.table import MAX_COLUMNS, Field, Table
+from sensorserve.tables.table import MAX_COLUMNS, Field, Table, TagSeries
 from sensorserve.tables.time.periods import round_period
-from sensorserve.tables.time.timeline import Timeline, exact_times, write_times
+from sensorserve.tables.time.timeline import Timeline, common_offset, exact_times, write_times
 
-MAX_GRID_VALUES = 100_000_000
-_STALE_STEPS = 3  # A value is stale after this many of its tag's longer steps.
-_MOST_CONFLICTS = 0.05  # With more, they are two series rather than a few corrections.
+_MAX_GRID_VALUES = 100_000_000
+_STALE_STEPS = 3  # A value is stale after this many times its tag's 90th-percentile interval.
+_MAX_CONFLICT_SHARE = 0.05  # With more, they are two series rather than a few corrections.
 
-Ticks = NDArray[np.int64]  # Microseconds, in which a grid is exact.
+_Ticks = NDArray[np.int64]  # Microseconds, in which a grid is exact.
 _SECOND = 1_000_000
 
 
@@ -31,100 +30,94 @@ class _Readings:
     """One tag's values for one asset, at rising times."""
 
     field: Field
-    times: Ticks
-    conflicts: int  # Times that had different values, and so have none or their mean.
+    times: _Ticks
+    conflicts: int  # How many times had several different values.
 
-    def lifetime(self, period: int, options: ReadOptions) -> int:
+    def stale_after(self, period: int, options: ReadOptions) -> int:
         if options.stale_after is not None:
             return round(options.stale_after * _SECOND)
         steps = np.diff(self.times)
-        return _STALE_STEPS * (
-            int(np.quantile(steps, 0.9, method="lower")) if len(steps) else period
-        )
+        interval = int(np.quantile(steps, 0.9, method="lower")) if len(steps) else period
+        return _STALE_STEPS * interval
 
 
-def pivot(source: str, series: Sequence[Series], options: ReadOptions, *, hold: bool) -> Table:
-    """Returns one column for each tag. Without `hold`, a row is a time at which any has a value."""
+def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hold: bool) -> Table:
+    """Returns one column for each tag. Without `hold`, the rows are the times of the values."""
     if not series:
         raise TableError(f"{source}: it has no values beside its times.")
-    series, bad = without_bad_values(_spelt_alike(series), options.good_quality)
-    times = exact_times([each.timeline for each in series])
-    grouped: dict[str, dict[str, list[Series]]] = defaultdict(lambda: defaultdict(list))
-    timeless = 0
-    for each, seconds in zip(series, times, strict=True):
-        timed = replace(each, timeline=each.timeline.with_times(seconds))
-        grouped[each.asset][each.field.name].append(timed)
-        timeless += each.field.values.filter(np.isnan(seconds)).count()
-    names = list(dict.fromkeys(each.field.name for each in series))
+    series, bad_count = apply_series_quality(_unify_case(series), options.good_quality)
+    times = exact_times([tag.timeline for tag in series])
+    grouped: dict[str, dict[str, list[TagSeries]]] = defaultdict(lambda: defaultdict(list))
+    untimed = 0
+    for tag, seconds in zip(series, times, strict=True):
+        timed = replace(tag, timeline=tag.timeline.with_times(seconds))
+        grouped[tag.asset][tag.field.name].append(timed)
+        untimed += tag.field.values.filter(np.isnan(seconds)).count()
+    names = list(dict.fromkeys(tag.field.name for tag in series))
     if len(names) > MAX_COLUMNS:
         raise TableError(f"{source} has {len(names):,} tags; the limit is {MAX_COLUMNS:,}.")
-    assets = {a: [_readings(p, hold) for p in grouped[a].values()] for a in sorted(grouped)}
-    everything = [each for tags in assets.values() for each in tags]
-    if not any(len(each.times) for each in everything):
+    assets = {a: [_join_files(p, hold) for p in grouped[a].values()] for a in sorted(grouped)}
+    all_tags = [tag for tags in assets.values() for tag in tags]
+    if not any(len(tag.times) for tag in all_tags):
         raise TableError(f"{source}: none of its values has a time.")
-    period, phase = _spacing(everything, options) if hold else (0, 0)
-    grids, room = {}, MAX_GRID_VALUES // len(names)
+    period, phase = _period_and_phase(all_tags, options) if hold else (0, 0)
+    grids, parts, max_rows = {}, [], _MAX_GRID_VALUES // len(names)
     for asset, tags in assets.items():
-        grids[asset] = _grid(source, tags, period, phase, room, options)
-        room -= len(grids[asset])
-    parts = [
-        Table(source, [_on_grid(each, grids[asset], period, options) for each in tags], [])
-        for asset, tags in assets.items()
-    ]
+        grids[asset] = grid = _grid(source, tags, period, phase, max_rows, options)
+        parts.append(Table(source, [_on_grid(tag, grid, period, options) for tag in tags], []))
+        max_rows -= len(grid)
     by_name = [{field.name: field for field in part.fields} for part in parts]
-    fields = [join_fields([each.get(name) for each in by_name], parts) for name in names]
+    fields = [join_fields([part.get(name) for part in by_name], parts) for name in names]
     table = _with_times(Table(source, fields, []), grids, [s.timeline for s in series], options)
     outcome = "is missing there" if hold else "takes their mean"
+    conflicts = sum(tag.conflicts for tag in all_tags)
     counts = {
-        "values of bad quality are missing.": bad,
-        "values have no time, and are passed over.": timeless,
-        f"times have different values of one tag, which {outcome}.": sum(
-            each.conflicts for each in everything
-        ),
+        "values of bad quality are missing.": bad_count,
+        "values have no time, and are skipped.": untimed,
+        f"times have different values of one tag, which {outcome}.": conflicts,
     }
     table.notes.extend(f"{count:,} {what}" for what, count in counts.items() if count)
     if hold:
-        table.notes.append(
-            f"Made a row every {write_duration(period / _SECOND)}, with each tag's latest value."
-        )
-        table.warnings.extend(_stale_in_rows(everything, period, phase))
+        every = write_duration(period / _SECOND)
+        table.notes.append(f"Made a row every {every}, with each tag's latest value.")
+        table.warnings.extend(_warn_of_old_values(all_tags, period, phase))
     return table
 
 
-def _spelt_alike(series: Sequence[Series]) -> list[Series]:
-    """A tag's case may differ between files. Within one file, that makes another tag."""
+def _unify_case(series: Sequence[TagSeries]) -> list[TagSeries]:
+    """Gives a tag one case across files. Two cases within one file are two tags."""
     spellings: dict[str, dict[str, str]] = defaultdict(dict)
     distinct = set()
-    for each in series:
-        name = each.field.name
-        if spellings[name.casefold()].setdefault(each.timeline.source, name) != name:
+    for tag in series:
+        name = tag.field.name
+        if spellings[name.casefold()].setdefault(tag.timeline.source, name) != name:
             distinct.add(name.casefold())
     first = {k: next(iter(names.values())) for k, names in spellings.items() if k not in distinct}
-    names = (first.get(each.field.name.casefold(), each.field.name) for each in series)
+    names = (first.get(tag.field.name.casefold(), tag.field.name) for tag in series)
     return [replace(s, field=replace(s.field, name=n)) for s, n in zip(series, names, strict=True)]
 
 
-def _stale_in_rows(tags: list[_Readings], period: int, phase: int) -> list[str]:
+def _warn_of_old_values(tags: list[_Readings], period: int, phase: int) -> list[str]:
     """Warns of a sparse tag that a coarse grid sets beside much later readings."""
-    tags = [each for each in tags if len(each.times) > 1 and not each.field.role]
-    steps = [np.median(np.diff(each.times)) for each in tags]
+    tags = [tag for tag in tags if len(tag.times) > 1 and not tag.field.role]
+    steps = [np.median(np.diff(tag.times)) for tag in tags]
     finest = min(steps, default=0)
-    for each, step in zip(tags, steps, strict=True):
-        if (age := min(np.median((phase - each.times) % period), step / 2)) > 2 * finest:
+    for tag, step in zip(tags, steps, strict=True):
+        if (age := min(np.median((phase - tag.times) % period), step / 2)) > 2 * finest:
             return [
-                f"{each.field.name!r} is about {write_duration(round(age / _SECOND, 3))} older "
+                f"{tag.field.name!r} is about {write_duration(round(age / _SECOND, 3))} older "
                 "than the rest of its row. If it is a target, give a shorter --every, or --lab."
             ]
     return []
 
 
-def _readings(parts: list[Series], hold: bool) -> _Readings:
-    """Joins what several files have of one tag. A sample's repeated results are averaged."""
-    tables = [Table(each.timeline.source, [each.field], []) for each in parts]
-    field = join_fields([each.field for each in parts], tables)
-    own = [pl.Series(each.timeline.certain, nan_to_null=True) for each in parts]
-    own = [(each * _SECOND).round().cast(pl.Int64, strict=False) for each in own]
-    frame = pl.DataFrame({"time": pl.concat(own), "value": field.values}).drop_nulls("time")
+def _join_files(parts: list[TagSeries], hold: bool) -> _Readings:
+    """Joins one tag's series from several files. Without `hold`, repeated values are averaged."""
+    tables = [Table(part.timeline.source, [part.field], []) for part in parts]
+    field = join_fields([part.field for part in parts], tables)
+    seconds = [pl.Series(part.timeline.seconds, nan_to_null=True) for part in parts]
+    times = [(part * _SECOND).round().cast(pl.Int64, strict=False) for part in seconds]
+    frame = pl.DataFrame({"time": pl.concat(times), "value": field.values}).drop_nulls("time")
     frame, conflicts = frame.sort("time"), 0
     averaged = not hold and field.kind == "number"
     if (frame["time"].diff() == 0).any():
@@ -134,80 +127,78 @@ def _readings(parts: list[Series], hold: bool) -> _Readings:
         conflicts = int((frame["n"] > 1).sum())
         frame = frame.with_columns(value=pl.when((pl.col("n") == 1) | averaged).then("value"))
     sources = " and ".join(dict.fromkeys(table.source for table in tables))
-    mixed = conflicts > _MOST_CONFLICTS * len(frame) and (
-        conflicts > 2 or 2 * conflicts >= len(frame)
-    )
-    mixed = (mixed and not averaged) or _interleaved(own)
+    many = conflicts > max(2, _MAX_CONFLICT_SHARE * len(frame)) or 0 < len(frame) <= 2 * conflicts
+    mixed = (many and not averaged) or _interleaved(times)
     if mixed and field.role is None and field.kind == "number":
         raise TableError(
-            f"{sources}: {field.name!r} has several series at once, which cannot be told apart. "
-            "Name the column that does so with --asset-column or a second --tag-column, read the "
-            f"files one at a time, or give --ignore {field.name!r}."
+            f"{sources}: {field.name!r} has several series at once, which cannot be told apart.",
+            hint="Name the column that separates them with --asset-column or a second "
+            f"--tag-column, read the files one at a time, or give --ignore {field.name!r}.",
         )
     return _Readings(replace(field, values=frame["value"]), frame["time"].to_numpy(), conflicts)
 
 
 def _interleaved(files: list[pl.Series]) -> bool:
-    """Returns whether files overlap with other times, as two exports of one series would not."""
+    """Returns whether the files cover one period with different times, unlike one series."""
     seen = np.empty(0, np.int64)
     for times in sorted((t.drop_nulls().to_numpy() for t in files if t.count()), key=np.min):
-        if len(seen) and (~np.isin(inside := times[times < seen.max()], seen)).sum() > max(
-            2, len(inside) / 2
-        ):
+        inside = times[times < seen.max()] if len(seen) else seen
+        if (~np.isin(inside, seen)).sum() > max(2, len(inside) / 2):
             return True
         seen = times if not len(seen) or times.max() > seen.max() else seen
     return False
 
 
-def _spacing(tags: list[_Readings], options: ReadOptions) -> tuple[int, int]:
-    """Returns the grid's period, and how far it lies after round times."""
+def _period_and_phase(tags: list[_Readings], options: ReadOptions) -> tuple[int, int]:
+    """Returns the grid's period, and its offset from multiples of the period."""
     if options.every:
         return round(options.every * _SECOND), 0
-    tags = [each for each in tags if each.field.role is None] or tags
-    steps = np.concatenate([np.diff(each.times) for each in tags])
+    tags = [tag for tag in tags if tag.field.role is None] or tags
+    steps = np.concatenate([np.diff(tag.times) for tag in tags])
     period = max(1, round(round_period(steps / _SECOND) * _SECOND)) if len(steps) else _SECOND
-    phases = np.concatenate([each.times % period for each in tags])
+    phases = np.concatenate([tag.times % period for tag in tags])
     middle = int(np.quantile(phases, 0.5, method="lower")) if len(phases) else 0
     return period, middle if (phases == middle).mean() > 0.5 else 0
 
 
 def _grid(
-    source: str, tags: list[_Readings], period: int, phase: int, room: int, options: ReadOptions
-) -> Ticks:
+    source: str, tags: list[_Readings], period: int, phase: int, max_rows: int, options: ReadOptions
+) -> _Ticks:
     """Returns the rows' times. There are none while all tags are silent, as in a shutdown."""
-    tags = [each for each in tags if len(each.times)]
-    times = pl.Series(np.concatenate([np.empty(0, np.int64), *(each.times for each in tags)]))
+    tags = [tag for tag in tags if len(tag.times)]
+    times = pl.Series(np.concatenate([np.empty(0, np.int64), *(tag.times for tag in tags)]))
     if not period or not tags:
         starts = times.unique().sort().to_numpy()
         counts = np.ones(len(starts), np.int64)
     else:
         slots = (-((phase - times) // period)).unique().sort().to_numpy()  # The next row's number.
-        silence = min(each.lifetime(period, options) for each in tags)
+        silence = min(tag.stale_after(period, options) for tag in tags)
         steps = np.diff(slots, append=slots[-1] + 1)
         starts, counts = slots * period + phase, np.where(steps * period <= silence, steps, 1)
-    if counts.sum() > room:
+    if counts.sum() > max_rows:
         raise TableError(
             f"{source}: a row every {write_duration(period / _SECOND)} would make over the limit "
-            f"of {MAX_GRID_VALUES:,} values. Give a longer --every."
+            f"of {_MAX_GRID_VALUES:,} values.",
+            hint="Give a longer --every.",
         )
     within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     return np.asarray(np.repeat(starts, counts) + within * period)
 
 
-def _on_grid(readings: _Readings, grid: Ticks, period: int, options: ReadOptions) -> Field:
+def _on_grid(readings: _Readings, grid: _Ticks, period: int, options: ReadOptions) -> Field:
     field = readings.field
     if not len(readings.times):
         return replace(field, values=field.values.clear(len(grid)))
     latest = np.searchsorted(readings.times, grid, side="right") - 1
     age = grid - readings.times[latest]
-    fresh = (latest >= 0) & (age <= (readings.lifetime(period, options) if period else 0))
+    fresh = (latest >= 0) & (age <= (readings.stale_after(period, options) if period else 0))
     values = field.values.gather(pl.Series(latest).set(pl.Series(~fresh), None))
     held = fresh & (age >= period) & (age > 0)
     return replace(field, values=values, held=held if held.any() else None)
 
 
 def _with_times(
-    table: Table, grids: dict[str, Ticks], timelines: list[Timeline], options: ReadOptions
+    table: Table, grids: dict[str, _Ticks], timelines: list[Timeline], options: ReadOptions
 ) -> Table:
     """Adds the time and the asset as the first columns, and sorts the rows by them."""
     first, seconds = timelines[0], np.concatenate(list(grids.values())) / _SECOND
@@ -217,16 +208,11 @@ def _with_times(
         name += "_"
     dated = first.kind == "dates"
     text = write_times(seconds, zoned=first.zoned) if dated else pl.Series(seconds)
-    added = [Field(name=name, header=name, unit=None, kind="time", values=text.cast(pl.String))]
+    added = [Field(name=name, header=name, kind="time", values=text.cast(pl.String))]
     if label := options.asset_column:
         which = np.repeat(np.arange(len(grids)), [len(grid) for grid in grids.values()])
         names = pl.Series(list(grids)).gather(which)
-        added.append(
-            Field(name=label, header=label, unit=None, kind="text", values=names, role="asset")
-        )
-    offset = first.offset if all(each.offset == first.offset for each in timelines) else None
-    timeline = replace(
-        first.with_times(seconds), source=table.source, columns=(name,), offset=offset
-    )
-    table = replace(table, fields=added + table.fields, timeline=timeline)
+        added.append(Field(name=label, header=label, kind="text", values=names, role="asset"))
+    timeline = replace(first, source=table.source, columns=(name,), offset=common_offset(timelines))
+    table = replace(table, fields=added + table.fields, timeline=timeline.with_times(seconds))
     return table.take(np.argsort(seconds, kind="stable")) if len(grids) > 1 else table

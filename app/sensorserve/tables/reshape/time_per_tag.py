@@ -12,76 +12,79 @@ from sensorserve.tables.columns.quality_codes import as_codes, is_quality
 from sensorserve.tables.columns.roles import is_timestamp, why_not_an_input
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.reshape.series import Series, series_of
-from sensorserve.tables.table import Field, Table
-from sensorserve.tables.time.detect import (
-    find_timeline,
-    is_paperwork,
-    is_sampling,
-    mentions_time,
-    subject,
-)
-from sensorserve.tables.time.numeric import dates_in, is_named_time
+from sensorserve.tables.table import Field, Table, TagSeries, series_of
+from sensorserve.tables.time import names
+from sensorserve.tables.time.detect import find_timeline
+from sensorserve.tables.time.numeric import parse_numeric_dates
 
+_NUMBERING = re.compile(r"[\W_]*\d+$")  # As in "Time_2".
 _TIME_WORD = re.compile(r"(?i)(?:^|[\W_])(?:(?:date|time|stamp|datum|zeit)[\W_]*)+(?:$|\d+$)")
 
 
 @dataclass(frozen=True)
 class _Block:
-    """Adjacent columns that tell the time, and those beside them that hold its values."""
+    """Adjacent time columns, and the value columns beside them."""
 
     times: list[Field]
     values: list[Field]
 
-    def is_named_as_one(self) -> bool:
-        """As in "Flow Time, Flow Value", or with a name over only one of the two."""
+    def names_match(self) -> bool:
+        """Returns whether the names pair up, as in "Flow Time, Flow Value", or one is blank."""
         time, value = self.times[0], self.values[0]
-        if any(subject(time.name) == subject(each.name) for each in self.values):
+        if any(names.subject(time.name) == names.subject(f.name) for f in self.values):
             return True
-        return not (time.header and value.header) or not _tag_in(value)
+        return not (time.header and value.header) or not _tag_name(value)
 
 
-def split_time_per_tag(table: Table, lines: pl.Series, options: ReadOptions) -> list[Series] | None:
-    """Returns None if one time serves the whole row."""
+def split_time_per_tag(
+    table: Table, lines: pl.Series, options: ReadOptions
+) -> list[TagSeries] | None:
+    """Returns a series for each tag and asset, or None if one time applies to the whole row."""
     blocks = _blocks(table, options)
     if len(blocks) < 2 or all(_same_times(block, blocks[0]) for block in blocks):
         return None
-    paired = {field.name for block in blocks for field in block.values}
-    timeless = [f.name for f in table.fields if f.name not in paired and not why_not_an_input(f)]
-    timeless = [name for name in timeless if all(name != t.name for b in blocks for t in b.times)]
-    headers = {re.sub(r"[\W_]*\d+$", "", block.times[0].header) for block in blocks}
+    paired = {field.name for block in blocks for field in block.times + block.values}
+    untimed = [f.name for f in table.fields if f.name not in paired and not why_not_an_input(f)]
+    headers = {_NUMBERING.sub("", block.times[0].header) for block in blocks}
     lengths = {block.times[0].values.count() for block in blocks}
-    ragged = len(lengths) > 1 and all(map(_fills_the_top, blocks))
-    named = all(block.is_named_as_one() for block in blocks)
-    if not (options.time_columns or named or (not timeless and (len(headers) == 1 or ragged))):
+    ragged = len(lengths) > 1 and all(map(_is_top_aligned, blocks))
+    named = all(block.names_match() for block in blocks)
+    if not (options.time_columns or named or (not untimed and (len(headers) == 1 or ragged))):
         return None
-    found, assets = [], [field for field in table.fields if field.role == "asset"]
+    series, assets = [], [field for field in table.fields if field.role == "asset"]
     for block in blocks:
         quality = [as_codes(field) for field in block.values[1:] if is_quality(field)]
-        values = [f for f in block.values if f.name not in {each.name for each in quality}]
-        values = [_named(field, block) for field in values]
-        own = replace(options, time_columns=tuple(field.name for field in block.times))
-        timeline = find_timeline(replace(table, fields=block.times), lines, own, table.assets)
+        values = [
+            _with_tag_name(f, block)
+            for f in block.values
+            if f.name not in {q.name for q in quality}
+        ]
+        as_named = replace(options, time_columns=tuple(field.name for field in block.times))
+        timeline = find_timeline(replace(table, fields=block.times), lines, as_named, table.assets)
         assert timeline
         quality = [field for field in quality if field.values.count()]
-        found += series_of(replace(table, fields=assets + values), timeline, quality)
-    names = Counter((each.field.name, each.asset) for each in found)
-    if repeated := [name for (name, _), count in names.items() if count > 1]:
+        series += series_of(replace(table, fields=assets + values), timeline, quality)
+    counts = Counter((tag.field.name, tag.asset) for tag in series)
+    if repeated := [name for (name, _), count in counts.items() if count > 1]:
         raise TableError(f"{table.source} has several series called {repeated[0]!r}. Rename them.")
     table.notes.append(f"It has {len(blocks):,} time columns, each for the values beside it.")
-    if timeless:
-        table.warnings.append(f"{timeless[0]!r} has no time column, and is passed over.")
-    return found
+    if untimed:
+        table.warnings.append(f"{untimed[0]!r} has no time column, and is skipped.")
+    return series
 
 
 def _blocks(table: Table, options: ReadOptions) -> list[_Block]:
-    """Times stand before their values, unless the names or the first columns say otherwise."""
+    """Pairs each time with the values after it, or with those before it if that fits better."""
     named = [table.find(name).name for name in options.time_columns]
 
-    def tells_time(field: Field) -> bool:
+    def holds_time(field: Field) -> bool:
         if named:
             return field.name in named
-        if field.role or is_sampling(field.name) or is_paperwork(field.name):
+        if (
+            field.role
+            or names.is_sample_timestamp(field.name)
+            or names.is_admin_timestamp(field.name)
+        ):
             return False
         if field.kind != "number":
             return field.kind == "time"
@@ -89,21 +92,22 @@ def _blocks(table: Table, options: ReadOptions) -> list[_Block]:
 
     fields = [field for field in table.fields if field.role != "asset"]
     # A tag that logged nothing has an empty time column.
-    fields = [f for f in fields if f.kind != "empty" or not mentions_time(f.name)]
-    runs = [list(run) for _, run in groupby(fields, tells_time)]
-    before = [_Block(one, other) for one, other in pairwise(runs) if tells_time(one[0])]
-    after = [_Block(other, one) for one, other in pairwise(runs) if tells_time(other[0])]
+    fields = [f for f in fields if f.kind != "empty" or not names.mentions_time(f.name)]
+    groups = [list(group) for _, group in groupby(fields, holds_time)]
+    before = [_Block(one, other) for one, other in pairwise(groups) if holds_time(one[0])]
+    after = [_Block(other, one) for one, other in pairwise(groups) if holds_time(other[0])]
 
     def fit(blocks: list[_Block]) -> tuple[int, int]:
         readings = (not why_not_an_input(field) for block in blocks for field in block.values)
-        return sum(block.is_named_as_one() for block in blocks), sum(readings)
+        return sum(block.names_match() for block in blocks), sum(readings)
 
     return max(before, after, key=fit) if len(before) + len(after) > 2 else []
 
 
 def _is_numeric_clock(field: Field) -> bool:
-    """Unlike "Run time", it has dates, or no name but Time."""
-    return is_named_time(re.sub(r"[\W_]*\d+$", "", field.name)) or bool(dates_in(field.values))
+    """Returns whether it holds dates or is named just "Time", unlike a "Run time"."""
+    name = _NUMBERING.sub("", field.name)
+    return names.is_named_time(name) or bool(parse_numeric_dates(field.values))
 
 
 def _same_times(one: _Block, other: _Block) -> bool:
@@ -111,22 +115,22 @@ def _same_times(one: _Block, other: _Block) -> bool:
     return all(a.values.equals(b.values) for a, b in pairs)
 
 
-def _fills_the_top(block: _Block) -> bool:
+def _is_top_aligned(block: _Block) -> bool:
     """Returns whether its times have no hole, and no value lies below them."""
     count = block.times[0].values.count()
     below = (field.values.slice(count).count() for field in (*block.times, *block.values))
     return not any(below)
 
 
-def _tag_in(field: Field) -> str:
+def _tag_name(field: Field) -> str:
     """Returns its name without the words Time and Value, which may leave nothing."""
     header = field.name if field.header in ("", field.name) else split_header(field.header)[0]
     name = _TIME_WORD.sub("", VALUE_WORD.sub("", re.sub(r"(?i)(?<=value)[\W_]*\d+$", "", header)))
     return name.strip() if field.header else ""
 
 
-def _named(field: Field, block: _Block) -> Field:
-    of_time = _tag_in(block.times[0]) if field is block.values[0] else ""
-    name = _tag_in(field) or of_time or field.name
+def _with_tag_name(field: Field, block: _Block) -> Field:
+    of_time = _tag_name(block.times[0]) if field is block.values[0] else ""
+    name = _tag_name(field) or of_time or field.name
     unit = field.unit or (None if field.header else block.times[0].unit)
     return replace(field, name=name, header=field.header or name, unit=unit)

@@ -9,7 +9,7 @@ from sensorserve.common.conditions import Condition
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, Selection
 from sensorserve.tables.reshape.concat import History
-from sensorserve.tables.select.filters import describe, exclude_period, where
+from sensorserve.tables.select.filters import apply_removals, exclude_period, where
 from sensorserve.tables.select.lab_join import LabJoin
 from sensorserve.tables.table import Table
 
@@ -23,42 +23,40 @@ def select_rows(
     *,
     window: int = 1,
 ) -> tuple[History, list[str]]:
-    """Returns the rows with notes on what was removed. With a lab, `targets` are its columns."""
-    table, of_rows, of_samples = process.table, [], []
+    """Returns the chosen rows, and notes on those removed. `targets` are the lab file's columns."""
+    table, row_filters, sample_filters = process.table, [], []
     for condition in map(Condition, selection.where):
         if lab and _is_on_lab(condition, table, lab, targets):
-            of_samples.append(where(lab, condition))
+            sample_filters.append(where(lab, condition))
         else:
-            of_rows.append(where(table, condition))
-    of_rows += [exclude_period(table, period, options) for period in selection.exclude_periods]
-    kept, notes = describe(of_rows, table.rows)
+            row_filters.append(where(table, condition))
+    row_filters += [exclude_period(table, period, options) for period in selection.exclude_periods]
+    kept, notes = apply_removals(row_filters, table.rows)
     process = replace(process, kept=kept)
     if lab is None:
         return process, notes
     if window > 1 and selection.average:
-        raise TableError("--average is for a model of one row, and this one has a window.")
+        raise TableError("A model with a window cannot take averages.", hint="Leave out --average.")
     fields = [lab.find(name) for name in targets]
     join = LabJoin(process, lab, fields, selection.lab_delay, selection.average)
-    joined, sampled, more = join.run(of_rows, of_samples)
+    joined, sampled, join_notes = join.run(row_filters, sample_filters)
     if window == 1:
         joined = replace(joined, kept=np.isin(np.arange(table.rows), sampled))
-    return joined, notes + more
+    return joined, notes + join_notes
 
 
 def _is_on_lab(condition: Condition, process: Table, lab: Table, targets: Sequence[str]) -> bool:
-    """A column that both files have is the process data's, unless it is a target."""
+    """Returns whether it tests the lab's file. A shared column is the lab's only if a target."""
     for name in condition.columns:
         if name.casefold() in lab.file_columns and not process.get(name):
-            lab.find(name)  # It says why a long file's column is gone.
+            lab.find(name)  # It raises, saying that the pivot removed the column.
     results = {lab.find(name).name for name in targets}
-    own = [
-        name
-        for name in condition.columns
-        if (field := lab.get(name)) and (field.name in results or not process.get(name))
-    ]
-    if own and (others := [n for n in condition.columns if process.get(n) and n not in own]):
+    in_lab = {name: field.name for name in condition.columns if (field := lab.get(name))}
+    on_lab = [name for name in in_lab if in_lab[name] in results or not process.get(name)]
+    if on_lab and (others := [n for n in condition.columns if process.get(n) and n not in on_lab]):
         raise TableError(
-            f"--where {condition.text!r} tests both the lab's {own[0]!r} and the process data's "
-            f"{others[0]!r}. Give a --where for each file."
+            f"The condition {condition.text!r} tests both the lab's {on_lab[0]!r} and the process "
+            f"data's {others[0]!r}.",
+            hint="Give a --where for each file.",
         )
-    return bool(own)
+    return bool(on_lab)

@@ -1,47 +1,31 @@
-"""Recognises columns of numbers that tell the time, and converts them."""
+"""Recognises columns of numbers that hold times, and converts them to seconds."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
+from sensorserve.tables.time.names import CLOCK_IN_NAME, is_named_time
 from sensorserve.tables.time.timestamps import DAY, Seconds
 
-_TIME_WORDS = "date|time|datetime|timestamp|epoch|ts|datum|zeit"
-_TIME_NAME = re.compile(rf"(?i)(?:^|[\W_])(?:{_TIME_WORDS})(?:$|[\W_])")
-_ONLY_TIME_NAME = re.compile(
-    rf"(?i)[\W_]*(?:(?:unix|utc|excel|sample|log)[\W_]*)?(?:{_TIME_WORDS}|t_?stamp|date[\W_]*(?:and)?time)"
-    r"(?:[\W_]*(?:utc|m?s|epoch))?"
-)
-_COUNTDOWN = re.compile(r"(?i)remaining|(?:^|[\W_])(?:left|to|until)(?:$|[\W_])")
 _DATE_DIGITS = 8, 10, 12, 14  # From 20240131 to 20240131235959.
 _UNIX_SECONDS = 3e8, 2.6e9  # 1979 to 2052.
 _EXCEL_DAYS, _EXCEL_1970 = (32874, 54789), 25569  # 1990 to 2050.
-PARTS = ("year", "month", "day", "hour", "minute", "second")
+DATE_PARTS = ("year", "month", "day", "hour", "minute", "second")
 
 
-def is_named_time(name: str) -> bool:
-    """Returns whether the name means the time and nothing else, unlike "Residence time"."""
-    return bool(_ONLY_TIME_NAME.fullmatch(name))
-
-
-def is_countdown(name: str) -> bool:
-    return bool(_COUNTDOWN.search(name))
-
-
-def counts_time(name: str, values: pl.Series) -> bool:
-    """Returns whether a column is named like a clock, and runs one way or holds dates."""
-    if is_named_time(name) and dates_in(values.drop_nulls().head(1000)):
+def is_numeric_time(name: str, values: pl.Series) -> bool:
+    """Returns whether a column is named like a clock, and is monotonic or holds dates."""
+    if is_named_time(name) and parse_numeric_dates(values.drop_nulls().head(1000)):
         return True
-    if not _TIME_NAME.search(name):
+    if not CLOCK_IN_NAME.search(name):
         return False
     steps = values.drop_nulls().diff().drop_nulls()
     steps = steps.filter(steps != 0)
     return len(steps) > 1 and max((steps > 0).sum(), (steps < 0).sum()) >= 0.98 * len(steps)
 
 
-def dates_in(values: pl.Series) -> tuple[Seconds, bool] | None:
+def parse_numeric_dates(values: pl.Series) -> tuple[Seconds, bool] | None:
     """Reads 20240131, Unix time or Excel's dates. Returns the times, and whether they are UTC."""
     numbers = values.to_numpy()
     if not values.count():
@@ -49,9 +33,9 @@ def dates_in(values: pl.Series) -> tuple[Seconds, bool] | None:
     low, high = np.nanmin(numbers), np.nanmax(numbers)
     if 19 <= low / 10 ** ((digits := len(f"{low:.0f}")) - 2) < 21 and digits in _DATE_DIGITS:
         text = values.cast(pl.Int64, strict=False).cast(pl.String).str.pad_end(14, "0")
-        found = text.str.to_datetime("%Y%m%d%H%M%S", time_unit="ms", strict=False)
-        if found.count() == values.count() and (values == values.floor()).all():
-            return found.dt.epoch("s").cast(pl.Float64).to_numpy(), False
+        dates = text.str.to_datetime("%Y%m%d%H%M%S", time_unit="ms", strict=False)
+        if dates.count() == values.count() and (values == values.floor()).all():
+            return dates.dt.epoch("s").cast(pl.Float64).to_numpy(), False
     for scale in (1, 1e3, 1e6, 1e9):
         if _UNIX_SECONDS[0] <= low / scale and high / scale <= _UNIX_SECONDS[1]:
             return numbers / scale, True
@@ -63,17 +47,18 @@ def dates_in(values: pl.Series) -> tuple[Seconds, bool] | None:
 
 
 def dates_of_parts(parts: Sequence[pl.Series]) -> Seconds | None:
-    """Joins a year, a month, a day and perhaps a clock. Gives None if any row is no date."""
-    whole = [part.cast(pl.Int64, strict=False).cast(pl.String) for part in parts[:3]]
-    days = (whole[0] + "-" + whole[1] + "-" + whole[2]).str.to_date("%Y-%m-%d", strict=False)
+    """Joins a year, a month, a day and perhaps a clock. Returns None if any row is no date."""
+    year, month, day = (part.cast(pl.Int64, strict=False).cast(pl.String) for part in parts[:3])
+    text = year + "-" + month + "-" + day
+    days = text.str.to_date("%Y-%m-%d", strict=False)
     clock = clock_of_parts(parts[3:])
-    if clock is None or days.count() < (whole[0] + whole[1] + whole[2]).count():
+    if clock is None or days.count() < text.count():
         return None
     return days.dt.epoch("s").to_numpy() + clock if (parts[0] >= 1000).all() else None
 
 
 def clock_of_parts(parts: Sequence[pl.Series]) -> Seconds | float | None:
-    """Joins hours, minutes and seconds. Gives None if they are out of range."""
+    """Joins hours, minutes and seconds. Returns None if they are out of range."""
     if not all(p.is_between(0, most).all() for p, most in zip(parts, (24, 60, 61), strict=False)):
         return None
     return sum((part.to_numpy() * 60.0 ** (2 - i) for i, part in enumerate(parts)), 0.0)

@@ -1,4 +1,4 @@
-"""Finds how often a table has a row, and where it has gaps."""
+"""Estimates a table's sampling period. common/runs.py decides which rows are consecutive."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _ROUND_PERIODS = np.concatenate(
 
 
 def median_step(steps: Seconds) -> float:
-    """Returns the median of the positive steps. It is the lower one, so never half of a gap."""
+    """Returns the median of the positive steps. It is the lower one, so a real step."""
     return float(np.quantile(steps[steps > 0], 0.5, method="lower"))
 
 
@@ -34,5 +34,6 @@ def usual_period(steps: Seconds) -> float:
 
 
 def steps_within_assets(table: Table, seconds: Seconds) -> Seconds:
+    """Returns the seconds between each asset's successive rows, in time order."""
     ordered = (np.sort(seconds[rows]) for rows in rows_by_asset(table).values())
-    return np.concatenate([np.diff(each[~np.isnan(each)]) for each in ordered])
+    return np.concatenate([np.diff(times[~np.isnan(times)]) for times in ordered])

@@ -1,4 +1,4 @@
-"""Defines Timeline, which holds each row's time, and settles what its dates leave open."""
+"""Defines Timeline, which holds each row's time, and resolves the order of day and month."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,46 +9,58 @@ import polars as pl
 
 from sensorserve.common.arrays import Indices
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.time.timestamps import ORDERS, Seconds
+from sensorserve.tables.time.timestamps import DATE_ORDERS, Seconds, to_datetimes
+
+DATE_ORDER_HINT = "Give --date-order dmy, mdy or ymd."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timeline:
+    """The time of each of a table's rows, in seconds."""
+
     source: str
     columns: tuple[str, ...]
     # The times under each order of day, month and year that fits. Orders that agree share an array.
     by_order: Mapping[str, Seconds]
     kind: Literal["dates", "time of day", "elapsed"] = "dates"  # Dates count from 1970.
-    zoned: bool = False  # If so they are UTC, and else as the file wrote them.
+    zoned: bool = False  # If so the times are UTC, and else as the file wrote them.
     offset: float | None = None  # From UTC, if the file wrote every time with the same one.
-    fault: str | None = None  # Why it cannot order the rows.
-    doubt: str | None = None  # Why it cannot be joined with other times.
+    fault: TableError | None = None  # Why the times cannot order the rows.
+    join_fault: TableError | None = None  # Why they cannot be joined with other times.
 
     @property
-    def certain(self) -> Seconds | None:
+    def first_guess(self) -> Seconds:
+        """The times under the first date order that fits."""
+        return next(iter(self.by_order.values()))
+
+    @property
+    def seconds(self) -> Seconds | None:
+        """The times, if there is no fault and every date order gives the same ones."""
         first, *others = self.by_order.values() or [None]
-        return first if not self.fault and all(each is first for each in others) else None
+        return first if not self.fault and all(other is first for other in others) else None
 
     def with_times(self, seconds: Seconds) -> "Timeline":
-        return replace(self, by_order=dict.fromkeys(ORDERS, seconds))
+        """Returns the timeline with these times under every date order."""
+        return replace(self, by_order=dict.fromkeys(DATE_ORDERS, seconds))
 
     def take(self, rows: Indices) -> "Timeline":
-        return self.mapped(lambda seconds: seconds[rows])
+        """Returns the timeline of only these rows, in this order."""
+        return self.map(lambda seconds: seconds[rows])
 
-    def mapped(self, change: Callable[[Seconds], Seconds]) -> "Timeline":
-        distinct = {id(each): each for each in self.by_order.values()}
-        changed = {key: change(each) for key, each in distinct.items()}
-        return replace(self, by_order={o: changed[id(each)] for o, each in self.by_order.items()})
+    def map(self, change: Callable[[Seconds], Seconds]) -> "Timeline":
+        """Returns the timeline with a function applied to the times of each date order."""
+        distinct = {id(times): times for times in self.by_order.values()}
+        changed = {key: change(times) for key, times in distinct.items()}
+        return replace(self, by_order={o: changed[id(times)] for o, times in self.by_order.items()})
 
 
 def possible_times(timelines: Sequence[Timeline]) -> list[list[Seconds]]:
-    """Returns every file's times, for each reading of the dates that is plausible for them all."""
-    if fault := next((each.fault for each in timelines if each.fault), None):
-        raise TableError(fault)
-    candidates = [each.by_order for each in timelines]
-    shared = [order for order in ORDERS if all(order in each for each in candidates)]
-    choices = [[each[order] for each in candidates] for order in shared] or [
-        [list(each.values())[i] for each in candidates] for i in (0, -1)
+    """Returns every file's times, for each date order that is plausible for them all."""
+    if fault := next((t.fault for t in timelines if t.fault), None):
+        raise fault
+    shared = [order for order in DATE_ORDERS if all(order in t.by_order for t in timelines)]
+    choices = [[t.by_order[order] for t in timelines] for order in shared] or [
+        [list(t.by_order.values())[i] for t in timelines] for i in (0, -1)
     ]
     choices = list({tuple(map(id, choice)): choice for choice in choices}.values())
     if len(choices) == 1:
@@ -59,47 +71,39 @@ def possible_times(timelines: Sequence[Timeline]) -> list[list[Seconds]]:
 def exact_times(timelines: Sequence[Timeline]) -> list[Seconds]:
     """Returns each file's times on one common clock, or raises TableError."""
     first, *others = possible_times(timelines)
-    if doubt := next((each.doubt for each in timelines if each.doubt), None):
-        raise TableError(doubt)
+    if fault := next((t.join_fault for t in timelines if t.join_fault), None):
+        raise fault
     if others:
-        open_ = next(t for t, a, b in zip(timelines, first, others[0], strict=True) if a is not b)
-        raise TableError(
-            f"The dates in {open_.source} could have the day or the month first. "
-            "Give --date-order dmy, mdy or ymd."
-        )
-    if clash := clock_clash(timelines):
-        raise TableError(clash)
+        source = next(t.source for i, t in enumerate(timelines) if first[i] is not others[0][i])
+        message = f"The dates in {source} could have the day or the month first."
+        raise TableError(message, hint=DATE_ORDER_HINT)
+    if mismatch := clock_mismatch(timelines):
+        raise mismatch
     return first
 
 
-def clock_clash(timelines: Sequence[Timeline]) -> str | None:
+def clock_mismatch(timelines: Sequence[Timeline]) -> TableError | None:
     """Returns why the files' times cannot be compared, if they cannot."""
-    dated = {each.kind == "dates": each.source for each in timelines}
-    zoned = {each.zoned: each.source for each in timelines}
+    dated = {t.kind == "dates": t.source for t in timelines}
+    zoned = {t.zoned: t.source for t in timelines}
     if len(dated) > 1:
-        return f"{dated[True]} has dates, and {dated[False]} has none."
+        return TableError(f"{dated[True]} has dates, and {dated[False]} has none.")
     if len(zoned) > 1:
-        return (
-            f"The times in {zoned[True]} have a zone, and those in {zoned[False]} have none. "
-            "Give theirs with --time-zone, such as Europe/Berlin, UTC or +01:00."
+        return TableError(
+            f"The times in {zoned[True]} have a zone, and those in {zoned[False]} have none.",
+            hint="Give theirs with --time-zone, such as Europe/Berlin, UTC or +01:00.",
         )
     return None
 
 
-def filled(seconds: Seconds) -> Seconds:
-    """Lets a row without a time stay beside its neighbour."""
-    return pl.Series(seconds, nan_to_null=True).forward_fill().backward_fill().to_numpy()
-
-
-def runs_backwards(seconds: Seconds) -> bool:
-    steps = np.diff(seconds)
-    return bool((steps < 0).sum() > (steps > 0).sum())
+def common_offset(timelines: Sequence[Timeline]) -> float | None:
+    """Returns the offset from UTC that all the files share, if there is one."""
+    return timelines[0].offset if len({t.offset for t in timelines}) == 1 else None
 
 
 def write_times(seconds: Seconds, *, zoned: bool) -> pl.Series:
-    """Returns them as ISO text."""
-    times = (pl.Series(seconds) * 1e6).round().cast(pl.Int64).cast(pl.Datetime("us"))
-    return times.dt.to_string("%Y-%m-%d %H:%M:%S%.f" + "Z" * zoned)
+    """Formats times as ISO text, with a Z if they are UTC."""
+    return to_datetimes(seconds).dt.to_string("%Y-%m-%d %H:%M:%S%.f" + "Z" * zoned)
 
 
 def _is_ordered(seconds: Seconds) -> bool:

@@ -11,24 +11,24 @@ import polars as pl
 from sensorserve.common.arrays import Float64Array
 
 DAY = 86400
-ORDERS = ("dmy", "mdy", "ymd")
+DATE_ORDERS = ("dmy", "mdy", "ymd")
 
 Seconds = Float64Array  # With NaN where a row has none.
 
 
-def _each_separator(*formats: str, separators: str = "-/.") -> list[str]:
-    return [each.replace("-", separator) for each in formats for separator in separators]
+def _with_separators(*formats: str, separators: str = "-/.") -> list[str]:
+    return [form.replace("-", separator) for form in formats for separator in separators]
 
 
 # A date is tidied first: "_" stands for spaces, and for whatever is next to a month's name.
 _ANY_ORDER = [
-    *_each_separator("%Y-%m-%d", separators="-/._"),
+    *_with_separators("%Y-%m-%d", separators="-/._"),
     *("%d_%b_%Y", "%b_%d_%Y", "%Y_%b_%d", "%b_%d_%y"),
 ]
 _DATE_FORMATS = {
-    "dmy": [*_each_separator("%d-%m-%Y", "%d-%m-%y"), "%d_%m_%Y", "%d_%b_%y"],
-    "mdy": [*_each_separator("%m-%d-%Y", "%m-%d-%y"), "%m_%d_%Y", "%d_%b_%y"],
-    "ymd": [*_each_separator("%y-%m-%d"), "%y_%b_%d"],
+    "dmy": [*_with_separators("%d-%m-%Y", "%d-%m-%y"), "%d_%m_%Y", "%d_%b_%y"],
+    "mdy": [*_with_separators("%m-%d-%Y", "%m-%d-%y"), "%m_%d_%Y", "%d_%b_%y"],
+    "ymd": [*_with_separators("%y-%m-%d"), "%y_%b_%d"],
 }
 # Rare enough to need --date-order: the month first with dots, or a short year first without dashes.
 _ONLY_IF_ASKED = {"%m.%d.%Y", "%m.%d.%y", "%y/%m/%d", "%y.%m.%d", "%y_%b_%d"}
@@ -65,18 +65,24 @@ _ZONE_HOURS = {
 }
 # Each of these is used in several countries. The other season's name tells which is meant.
 _ZONE_HOURS_BESIDE = {"CST": ("CDT", -6), "AST": ("ADT", -4), "BST": ("GMT", 1), "IST": ("GMT", 1)}
-_ROWS_AT_ONCE = 1 << 19
+_CHUNK_ROWS = 1 << 19
 
 
 @dataclass(frozen=True)
 class Timestamps:
-    """A column's parts. Most columns need only some, and the rest are None."""
+    """A column of timestamps, parsed into its parts. A part that the column lacks is None."""
 
     days: dict[str, Seconds] | None  # Midnight's seconds since 1970, by the order of the date.
     clock: Seconds | None  # Since midnight.
     offset: Seconds | None = None  # East of UTC.
     regions: tuple[str, ...] = ()  # Such as Europe/Berlin.
     swapped: bool = False  # A spreadsheet has read the dates that it could in the wrong order.
+
+
+def to_datetimes(seconds: Seconds) -> pl.Series:
+    """Converts seconds since 1970 to Polars datetimes, with null for NaN."""
+    microseconds = (pl.Series(seconds, nan_to_null=True) * 1e6).round().cast(pl.Int64)
+    return microseconds.cast(pl.Datetime("us"))
 
 
 def are_timestamps(text: pl.Series, time_format: str | None = None) -> pl.Series:
@@ -86,25 +92,26 @@ def are_timestamps(text: pl.Series, time_format: str | None = None) -> pl.Series
     distinct = distinct.filter(~distinct.str.contains(r"(?i)^[+-]?1*[.,]?1*(?:e[+-]?1+)?$"))
     if len(distinct):
         parts = distinct.str.extract_groups(_PARTS).struct.unnest()
-        is_date = _days(parts["date"], [*_ANY_ORDER, *_DATE_FORMATS["dmy"]]).is_not_null()
+        is_date = _days(parts["date"], _DATE_FORMATS["dmy"]).is_not_null()
         distinct = distinct.filter(is_date | (parts["date"] == "") & parts["clock"].is_not_null())
-    found = shapes.is_in(distinct.implode()).fill_null(False)
-    return found | _by_format(text, time_format).is_not_null() if time_format else found
+    matches = shapes.is_in(distinct.implode()).fill_null(False)
+    return matches | _by_format(text, time_format).is_not_null() if time_format else matches
 
 
-def format_fault(time_format: str) -> str | None:
+def time_format_problem(time_format: str) -> str | None:
     """Returns why a user's format cannot give a date and time, if it cannot."""
     example = pl.Series([datetime(2024, 3, 13, 15, 30, tzinfo=UTC)])
     try:
-        found = _by_format(example.dt.to_string(_for_polars(time_format)), time_format)
+        times = _by_format(example.dt.to_string(_for_polars(time_format)), time_format)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         return str(error).partition("\n")[0]
-    if not found.count() or abs(found[0] - example.dt.epoch("us")[0]) > DAY * 1e6:
+    if not times.count() or abs(times[0] - example.dt.epoch("us")[0]) > DAY * 1e6:
         return "it must give the year, the month and the day, as '%d.%m.%Y %H:%M' does"
     return None
 
 
 def fits_format(text: pl.Series, time_format: str | None) -> bool:
+    """Returns whether a format is given, and most of the column's first cells have it."""
     sample = text.drop_nulls().head(200)
     return bool(time_format and 2 * _by_format(sample, time_format).count() > len(sample))
 
@@ -112,19 +119,17 @@ def fits_format(text: pl.Series, time_format: str | None) -> bool:
 def parse_timestamps(
     text: pl.Series, date_order: str | None = None, time_format: str | None = None
 ) -> Timestamps:
+    """Parses a column by the given format, else by one ISO format, else part by part."""
     if time_format and fits_format(text, time_format):
-        return _whole(
-            _by_format(text, time_format), zoned=bool(re.search("%[:#]*[z+s]", time_format))
-        )
+        zoned = bool(re.search("%[:#]*[z+s]", time_format))
+        return _from_microseconds(_by_format(text, time_format), zoned=zoned)
     first = text.drop_nulls().head(1)
-    for each in _ISO_FORMATS if first.str.contains(r"^\d{4}-").all() else ():
-        if _by_format(first, each).count():
-            if (found := _by_format(text, each)).count() == text.count():
-                return _whole(found, zoned=each.endswith("Z"))
+    for iso in _ISO_FORMATS if first.str.contains(r"^\d{4}-").all() else ():
+        if _by_format(first, iso).count():
+            if (times := _by_format(text, iso)).count() == text.count():
+                return _from_microseconds(times, zoned=iso.endswith("Z"))
             break
-    parts = pl.concat(
-        _split(text[i : i + _ROWS_AT_ONCE]) for i in range(0, len(text), _ROWS_AT_ONCE)
-    )
+    parts = pl.concat(_split(text.slice(i, _CHUNK_ROWS)) for i in range(0, len(text), _CHUNK_ROWS))
     return Timestamps(
         _days_by_order(parts["date"], date_order),
         parts["clock"].to_numpy() if parts["clock"].count() else None,
@@ -135,37 +140,36 @@ def parse_timestamps(
 
 
 def _are_swapped(dates: pl.Series) -> bool:
-    """Dates that a spreadsheet took for its own come out as ISO, and the others stay text."""
-    own = dates.str.to_date("%Y-%m-%d", strict=False).filter(dates.str.contains(r"^\d{4}-"))
+    """Detects dates that a spreadsheet converted to ISO up to the 12th, and left as text after."""
+    iso = dates.str.to_date("%Y-%m-%d", strict=False).filter(dates.str.contains(r"^\d{4}-"))
     text = dates.filter(dates.str.contains(r"^\d\d?[-/.]\d\d?[-/.]"))
     unconvertible = text.str.contains(r"^(?:\d\d?[-/.])?(?:1[3-9]|[23]\d)[-/.]").all()
-    changed = (own.dt.day() != own.dt.month()).any() and (own.dt.day() <= 12).all()
+    changed = (iso.dt.day() != iso.dt.month()).any() and (iso.dt.day() <= 12).all()
     return bool(len(text) and unconvertible and changed)
 
 
 def parse_dotted_clock(text: pl.Series) -> Seconds | None:
     """Returns the seconds since midnight if every cell is like 19.00.00."""
-    found = text.str.to_time("%H.%M.%S", strict=False)
-    return (found.cast(pl.Int64) / 1e9).to_numpy() if found.count() == text.count() else None
+    times = text.str.to_time("%H.%M.%S", strict=False)
+    return (times.cast(pl.Int64) / 1e9).to_numpy() if times.count() == text.count() else None
 
 
 def _for_polars(time_format: str) -> str:
-    """Python writes a fraction of a second as .%f, which Polars would take for nanoseconds."""
+    """Translates Python's .%f, a fraction of a second, which Polars would take for nanoseconds."""
     return time_format.replace(".%f", "%.f")
 
 
 def _by_format(text: pl.Series, time_format: str) -> pl.Series:
-    """Returns the microseconds since 1970. The parser takes 24 as a year in full; we do not."""
-    found = text.str.to_datetime(
-        _for_polars(time_format), time_unit="us", strict=False, cache=False
-    )
-    return found.dt.epoch("us").set((found.dt.year() < 1000).fill_null(False), None)
+    """Returns the microseconds since 1970, with null where %Y has matched a short year."""
+    time_format = _for_polars(time_format)
+    times = text.str.to_datetime(time_format, time_unit="us", strict=False, cache=False)
+    return times.dt.epoch("us").set((times.dt.year() < 1000).fill_null(False), None)
 
 
-def _whole(microseconds: pl.Series, *, zoned: bool) -> Timestamps:
+def _from_microseconds(microseconds: pl.Series, *, zoned: bool) -> Timestamps:
     days, clock = np.divmod(microseconds.to_numpy() / 1e6, DAY)
     offset = np.broadcast_to(0.0, len(days)) if zoned else None
-    return Timestamps(dict.fromkeys(ORDERS, days * DAY), clock, offset)
+    return Timestamps(dict.fromkeys(DATE_ORDERS, days * DAY), clock, offset)
 
 
 def _split(text: pl.Series) -> pl.DataFrame:
@@ -195,45 +199,45 @@ def _split(text: pl.Series) -> pl.DataFrame:
 def _offsets(parts: pl.DataFrame) -> Seconds | None:
     names = set(parts["name"].unique())
     hours = _ZONE_HOURS | {n: h for n, (other, h) in _ZONE_HOURS_BESIDE.items() if other in names}
-    east = {name: 3600.0 * each for name, each in hours.items()}
+    east = {name: 3600.0 * count for name, count in hours.items()}
     named = parts["name"].cast(pl.String).replace_strict(east, default=None)
     offsets = parts["offset"].fill_null(named)
     return offsets.to_numpy() if offsets.count() else None
 
 
 def _days_by_order(dates: pl.Series, date_order: str | None) -> dict[str, Seconds] | None:
-    """Orders that agree share one array."""
+    """Parses the dates under each order that fits any. Orders that agree share one array."""
     distinct = dates.drop_nulls().unique().cast(pl.String)
-    spread: dict[bytes, Seconds] = {}
-    found: dict[str, Seconds] = {}
-    for order in ORDERS:
-        own = [
-            f for f in _DATE_FORMATS[date_order or order] if date_order or f not in _ONLY_IF_ASKED
-        ]
-        days = _days(distinct, [*_ANY_ORDER, *own])
+    arrays: dict[bytes, Seconds] = {}
+    by_order: dict[str, Seconds] = {}
+    for order in DATE_ORDERS:
+        usual = [form for form in _DATE_FORMATS[order] if form not in _ONLY_IF_ASKED]
+        days = _days(distinct, _DATE_FORMATS[date_order] if date_order else usual)
         if order == "ymd" and not date_order:
-            days = _year_first_if_closer(distinct, days, list(found.values()))
+            days = _year_first_if_closer(distinct, days, list(by_order.values()))
         if not days.count():
             continue
-        if (key := days.to_numpy().tobytes()) not in spread:
-            spread[key] = dates.replace_strict(distinct, days, default=None).to_numpy()
-        found[order] = spread[key]
-    if len(spread) == 1 and not distinct.str.contains(r"^\d\d?[-/ ]\d\d?[-/ ]").any():
-        return dict.fromkeys(ORDERS, *spread.values())  # It says nothing of other files' order.
-    return found or None
+        if (key := days.to_numpy().tobytes()) not in arrays:
+            arrays[key] = dates.replace_strict(distinct, days, default=None).to_numpy()
+        by_order[order] = arrays[key]
+    if len(arrays) == 1 and not distinct.str.contains(r"^\d\d?[-/ ]\d\d?[-/ ]").any():
+        return dict.fromkeys(
+            DATE_ORDERS, *arrays.values()
+        )  # It says nothing of other files' order.
+    return by_order or None
 
 
 def _year_first_if_closer(dates: pl.Series, days: pl.Series, others: list[Seconds]) -> pl.Series:
-    """25/03/17 and 25/03/18 are more likely to be a day apart than a year."""
+    """Reads 25/03/17 and 25/03/18 year first, as they are then a day apart and not a year."""
     if days.count() == len(dates) or not others:
         return days
-    rare = _days(dates, [*_ANY_ORDER, *_DATE_FORMATS["ymd"]])
-    span = np.ptp(rare.to_numpy())  # NaN unless they all fit.
-    return rare if all(span < np.nanmax(each) - np.nanmin(each) for each in others) else days
+    year_first = _days(dates, _DATE_FORMATS["ymd"])
+    span = np.ptp(year_first.to_numpy())  # NaN unless they all fit.
+    return year_first if all(span < np.nanmax(o) - np.nanmin(o) for o in others) else days
 
 
 def _days(dates: pl.Series, formats: Iterable[str]) -> pl.Series:
-    """Returns midnight's seconds since 1970, by the first format that fits."""
+    """Returns midnight's seconds since 1970, by an unambiguous format or else one of these."""
     tidy = (
         pl.first()
         .str.to_lowercase()
@@ -246,6 +250,6 @@ def _days(dates: pl.Series, formats: Iterable[str]) -> pl.Series:
         .str.replace_all(" +", "_")
         .str.strip_chars("_")
     )
-    parsed = (pl.first().str.to_date(each, strict=False, cache=False) for each in formats)
-    days = pl.coalesce(pl.when(each.dt.year() >= 1000).then(each) for each in parsed)
+    parsed = (pl.first().str.to_date(f, strict=False, cache=False) for f in (*_ANY_ORDER, *formats))
+    days = pl.coalesce(pl.when(date.dt.year() >= 1000).then(date) for date in parsed)
     return dates.to_frame().select(tidy).select(days.dt.epoch("s").cast(pl.Float64)).to_series()

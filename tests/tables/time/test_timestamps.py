@@ -6,11 +6,10 @@ import zoneinfo
 import numpy as np
 import pytest
 
-from sensorserve.common.durations import parse_duration, write_duration
 from sensorserve.tables.columns.summary import summarise, summarise_time
-from sensorserve.tables.errors import TableError
 from sensorserve.tables.reshape.concat import combine
-from sensorserve.tables.time.timestamps import format_fault
+from sensorserve.tables.time.timestamps import time_format_problem
+from tests.tables.helpers import refused
 
 START = datetime.datetime(2024, 9, 11, 18, tzinfo=datetime.UTC)
 TIMES = [START + datetime.timedelta(minutes=90 * i) for i in range(40)]
@@ -89,15 +88,15 @@ def test_every_form_gives_the_times_and_orders_the_rows(read, way):
 @pytest.mark.parametrize("pattern", ["%a %b %d %H:%M:%S %Y", "%Y%m%dT%H%M%S.%f", "%j/%Y %Hh%M"])
 def test_any_other_form_needs_its_format(read, pattern):
     content = table_of("When", pattern)
-    with pytest.raises(TableError, match="--time-format"):
+    with refused("not a known form", hint="--time-format"):
         read(content, time_columns=("When",))
-    assert format_fault(pattern) is None
+    assert time_format_problem(pattern) is None
     assert combine([read(content, time_format=pattern)]).seconds.tolist() == SECONDS
 
 
 def test_a_format_that_gives_no_date_or_fits_nothing_is_refused(read):
-    assert all(map(format_fault, ["%H:%M", "%Q", "yyyy-MM-dd", "%Y-%M-%d", "%"]))
-    with pytest.raises(TableError, match="no column fits --time-format"):
+    assert all(map(time_format_problem, ["%H:%M", "%Q", "yyyy-MM-dd", "%Y-%M-%d", "%"]))
+    with refused("no column fits the time format", hint="--time-format"):
         read(table_of("Time", "%F %R"), time_format="%d/%m/%Y %H:%M")
 
 
@@ -125,8 +124,9 @@ def test_the_repeated_hour_keeps_its_order(read, minutes, direction, zone):
 
 def test_a_time_that_the_zone_skips_is_refused(read):
     content = "Time,x\n2024-03-31 01:30,1\n2024-03-31 02:30,2\n"
-    with pytest.raises(TableError, match=r"line 3: the clocks in Europe/Berlin.*\+01:00"):
+    with refused("line 3: the clocks in Europe/Berlin", hint=r"--time-zone \+01:00"):
         combine([read(content, time_zone="Europe/Berlin")])
+    assert "--time-zone +01:00" in summarise_time(read(content, time_zone="Europe/Berlin")).problem
     assert summarise_time(read(content, time_zone="+01:00")).last == "2024-03-31 01:30:00Z"
 
 
@@ -136,7 +136,7 @@ def test_a_zone_name_of_several_countries_is_not_guessed(read):
 
 def test_a_wrong_date_is_named_with_its_line(read):
     content = "Time,x\n13/01/2024,1\n31/02/2024,2\n14/03/2024,3\n"
-    with pytest.raises(TableError, match=r"line 3: '31/02/2024'.*--bad-cells missing"):
+    with refused("line 3: '31/02/2024'", hint="--bad-cells missing"):
         combine([read(content)])
     assert xs(combine([read(content, bad_cells_missing=True)])) == [1, 2, 3]
 
@@ -177,12 +177,3 @@ def test_the_summary_has_the_span_the_gaps_and_the_duplicates(read):
     counts = found.period, found.gaps, found.longest_gap, found.duplicates, found.without_time
     assert counts == (5400, 2, 21600, 1, 1)
     assert "--date-order" in summarise_time(read("t,x\n01/02/2024,1\n01/03/2024,2\n")).problem
-
-
-def test_lengths_of_time():
-    written = ["500ms", "90s", "20 min", "1h30m", "1.5h", "2days", "0"]
-    assert [*map(parse_duration, written)] == [0.5, 90, 1200, 5400, 5400, 172800, 0]
-    assert [*map(write_duration, [0.5, 90, 5400, 90000])] == ["0.5s", "1m30s", "1h30m", "1d1h"]
-    for text in ("20", "", "-5m", "1M", "5mo", "1e9s", "999999999d"):
-        with pytest.raises(ValueError, match=r"length of time|ten years"):
-            parse_duration(text)

@@ -8,34 +8,18 @@ import polars as pl
 import pytest
 
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.reshape import resample as pivot
+from sensorserve.tables.reshape import resample
 from sensorserve.tables.reshape.concat import combine
-
-START = np.datetime64("2024-03-13T00:00:00")
-
-
-def at(minutes):
-    return str(START + np.timedelta64(round(minutes * 60), "s")).replace("T", " ")
-
-
-def long(*rows, header="Tag,Time,Value"):
-    return csv([header.split(","), *([tag, at(minute), *rest] for tag, minute, *rest in rows)])
-
-
-def csv(rows):
-    return "".join(",".join(map(str, row)) + "\n" for row in rows)
-
-
-def ramp(tag, minutes, *more):
-    return [(tag, minute, minute, *more) for minute in minutes]
-
-
-def values(table, name):
-    return table.find(name).values.to_list()
-
-
-def minutes(table):
-    return ((table.timeline.certain - START.astype(float)) / 60).tolist()
+from tests.tables.helpers import (
+    FOUR,
+    at,
+    csv,
+    long,
+    minutes,
+    ramp,
+    refused,
+    values,
+)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -125,7 +109,7 @@ def test_a_file_of_nothing_but_bad_values_is_known_by_the_others(read):
 
 def test_unknown_quality_codes_are_asked_about(read):
     content = long(("A", 0, 1.5, 0), ("A", 1, 2.5, 1), header="Tag,Time,Value,Status")
-    with pytest.raises(TableError, match=r"'0', '1' in 'Status'.*--good-quality.*--ignore"):
+    with refused("'0', '1' in 'Status'", hint="--good-quality.*--ignore"):
         read(content)
     assert values(read(content, good_quality=("1",)), "A") == [None, 2.5]
     assert values(read(content, ignore=("Status",)), "A") == [1.5, 2.5]
@@ -134,7 +118,7 @@ def test_unknown_quality_codes_are_asked_about(read):
 def test_series_under_different_labels_are_not_mixed(read):
     rows = [*ramp("A", [0, 2, 4], "north"), *ramp("A", [1, 3, 5], "south")]
     content = long(*rows, header="Tag,Time,Value,Area")
-    with pytest.raises(TableError, match=r"several series of 'A'.*--asset-column 'Area'"):
+    with refused("several series of 'A'", hint="--asset-column 'Area'"):
         read(content)
     assert values(read(content, ignore=("Area",)), "A") == list(range(6))
     named = read(content, tag_columns=("Area", "Tag"), every=60)
@@ -149,9 +133,9 @@ def test_series_under_different_labels_are_not_mixed(read):
 
 def test_series_with_nothing_to_tell_them_apart_are_refused(read):
     twice = long(*ramp("A", range(9)), *(("A", minute, -1) for minute in range(9)))
-    with pytest.raises(TableError, match="cannot be told apart"):
+    with refused("cannot be told apart", hint="--asset-column"):
         read(twice)
-    with pytest.raises(TableError, match="cannot be told apart"):
+    with refused("cannot be told apart", hint="--asset-column"):
         read(long(*ramp("A", range(0, 20, 2))), long(*ramp("A", range(1, 20, 2))))
 
 
@@ -181,9 +165,6 @@ def parquet():
     file, times = io.BytesIO(), pl.Series([at(0), at(1), at(0), at(1)]).str.to_datetime()
     pl.DataFrame({"tag": list("AABB"), "ts": times, "v": [1.5, 2.5, 3.5, 4.5]}).write_parquet(file)
     return file.getvalue()
-
-
-FOUR = ("A", 0, 1.5), ("A", 1, 2.5), ("B", 0, 3.5), ("B", 1, 4.5)
 
 
 @pytest.mark.parametrize(
@@ -247,13 +228,13 @@ def test_the_repeated_hour_gives_no_value_from_the_future(read):
 
 
 def test_times_that_cannot_be_joined_are_refused(read):
-    with pytest.raises(TableError, match="--date-order"):
+    with refused("the day or the month first", hint="--date-order"):
         read("Tag,Time,Value\nA,01/02/2024,1\nA,01/03/2024,2\n")
-    with pytest.raises(TableError, match="--time-zone"):
+    with refused("have a zone", hint="--time-zone"):
         read(long(("A", 0, 1)), "Tag,Time,Value\nB,2024-03-13T00:00Z,1\n")
 
 
 def test_the_grid_is_limited(read, monkeypatch):
-    monkeypatch.setattr(pivot, "MAX_GRID_VALUES", 100)
-    with pytest.raises(TableError, match="every 1s would make over the limit of 100 values"):
+    monkeypatch.setattr(resample, "_MAX_GRID_VALUES", 100)
+    with refused("every 1s would make over the limit of 100 values", hint="--every"):
         read(long(*FOUR), every=1)

@@ -10,7 +10,7 @@ from sensorserve.tables.options import ReadOptions, Selection
 from sensorserve.tables.reshape.concat import combine
 from sensorserve.tables.select.rows import select_rows
 from sensorserve.tables.select.where import rows_meeting
-from tests.tables.test_pivot import at, csv
+from tests.tables.helpers import at, csv, refused
 
 RUNNING = [*range(60), *range(120, 180)]
 PROCESS = csv(
@@ -102,14 +102,21 @@ def test_a_period_ends_with_its_last_day_in_the_files_own_zone(select):
         ("2024-03-13", "not FROM..TO"),
         ("soon..", "'soon' is not a date"),
         ("2024-03-14..2024-03-12", "ends before"),
-        ("01/02/2024..", "--date-order"),
-        ("2024-03-13T01:00Z..", "--time-zone"),
         ("..2025-01-01", "Nothing is left.*removed 120 rows"),
     ],
 )
 def test_a_faulty_period_gets_its_cause(select, period, words):
     with pytest.raises(TableError, match=words):
         select(exclude_periods=(period,))
+
+
+@pytest.mark.parametrize(
+    ("period", "flag"), [("01/02/2024..", "--date-order"), ("2024-03-13T01:00Z..", "--time-zone")]
+)
+def test_an_ambiguous_period_names_the_flag_that_settles_it(select, period, flag):
+    with pytest.raises(TableError, match=r"month first|have a zone") as raised:
+        select(exclude_periods=(period,))
+    assert flag in raised.value.hint
 
 
 def test_samples_take_the_readings_from_before_the_delay(select):
@@ -151,7 +158,7 @@ def test_assets_are_joined_and_windowed_apart(select):
     rows = [[at(m), unit, 100 * unit + m] for m in range(9) for unit in (1, 2)]
     process, options = csv([["t", "Unit", "x"], *rows]), {"asset_column": "Unit"}
     lab = lab_of((4, 2, 0.5), (4, 1, 1.5), (4, 3, 2.5), header="t,Unit,y")
-    with pytest.raises(TableError, match="--asset-column"):
+    with refused("share their time", hint="--asset-column"):
         select(process, lab)
     found, notes, _ = select(process, lab, options=options, average=180)
     assert (found["x"], found["y"]) == ([103, 203], [1.5, 0.5])
@@ -162,20 +169,20 @@ def test_assets_are_joined_and_windowed_apart(select):
 
 def test_two_sample_points_are_not_averaged(select):
     lab = lab_of(*((m, p, len(p)) for m in range(9) for p in ("in", "out")), header="t,Where,y")
-    with pytest.raises(TableError, match=r"9 samples at another's time. If 'Where'"):
+    with refused("9 samples at another's time", hint="If 'Where'"):
         select(lab=lab)
     assert select(lab=lab, where=("Where == 'out'",))[0]["y"] == [3] * 9
 
 
 def test_a_lab_in_local_time_is_not_joined_to_utc_unasked(select):
     process, lab = PROCESS.replace(":00,", ":00Z,"), lab_of((70, 1.5))
-    with pytest.raises(TableError, match="--time-zone"):
+    with refused("have a zone", hint="--time-zone"):
         select(process, lab)
     assert select(process, lab, options={"time_zone": "Europe/Berlin"})[0]["x"] == [100]
 
 
 def test_no_match_is_an_error_with_the_reasons(select):
-    with pytest.raises(TableError, match=r"Matched 0 of 1.*1 after the process data"):
+    with refused("Matched 0 of 1.*1 after the process data", hint="--lab-delay"):
         select(lab=lab_of((999, 1.5)))
 
 
@@ -193,10 +200,10 @@ def test_a_long_lab_file_averages_repeated_results_and_keeps_its_points_apart(re
         history, _ = select_rows(process, lab, ["y"], Selection(where=where), ReadOptions())
         return history.without_filtered().table.find("y").values.to_list()
 
-    with pytest.raises(TableError, match="--asset-column 'Point'"):
+    with refused("several series", hint="--asset-column 'Point'"):
         joined()
-    with pytest.raises(TableError, match="--where \"`Point` == 'a'\""):
+    with refused("has no assets", hint="--where \"`Point` == 'a'\""):
         joined(asset_column="Point")
-    with pytest.raises(TableError, match=r"'Point' once its tags are side by side.*--asset-column"):
+    with refused("'Point' after it is pivoted", hint="--asset-column"):
         joined(("Point == 'a'",), ignore=("Point",))
     assert joined(("`Point` == 'a'",), asset_column="Point") == [10.5, 30.5]

@@ -10,7 +10,17 @@ import pytest
 
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.reshape.concat import combine
-from tests.tables.test_pivot import FOUR, START, at, csv, long, minutes, ramp, values
+from tests.tables.helpers import (
+    FOUR,
+    START,
+    at,
+    csv,
+    long,
+    minutes,
+    ramp,
+    refused,
+    values,
+)
 
 CELLS = {
     "t": at,
@@ -99,7 +109,7 @@ def test_each_tag_finds_its_own_time(read, header, cells, options):
 @pytest.mark.parametrize("second", [[1, 3, 5], [3]])
 def test_any_label_may_hide_a_second_series(read, name, one, other, second):
     rows = [*ramp("A", [0, 2, 4, 6], one), *ramp("A", second, other)]
-    with pytest.raises(TableError, match=f"--asset-column '{name}'"):
+    with refused("several series", hint=f"--asset-column '{name}'"):
         read(long(*rows, header=f"Tag,Time,Value,{name}"))
 
 
@@ -200,7 +210,7 @@ def test_the_repeated_hour_never_comes_early(read_all, zone, change, by_tag, see
     content = csv([["Tag", "Time", "Value"], *([tag, local(s), s] for tag, s in logged)])
     (table,) = read_all(content, hold=False, time_zone=zone)
     for tag in "AB":
-        late = table.timeline.certain - change - table.find(tag).numbers()
+        late = table.timeline.seconds - change - table.find(tag).numbers()
         assert set(late[~np.isnan(late)]) <= ({0, 3600} if tag == "B" and by_tag else {0})
 
 
@@ -216,7 +226,7 @@ def test_a_zone_in_the_header(read, zone, hours):
 
 def test_a_short_year_first_is_not_taken_for_the_day(read):
     content = "Tag,Time,Value\nA,25/03/17 10:00,1\nA,25/03/18 10:00,2\n"
-    with pytest.raises(TableError, match="--date-order"):
+    with refused("the day or the month first", hint="--date-order"):
         read(content)
     assert read(content.replace("25/03/18", "26/03/17")).rows == 2
 

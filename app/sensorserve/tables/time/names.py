@@ -1,0 +1,46 @@
+"""Reads what a column's name says about the time that it holds."""
+
+import re
+
+_CLOCK_WORDS = "date|time|datetime|timestamp|epoch|ts|datum|zeit"
+CLOCK_IN_NAME = re.compile(rf"(?i)(?:^|[\W_])(?:{_CLOCK_WORDS})(?:$|[\W_])")
+COUNTDOWN_IN_NAME = re.compile(r"(?i)remaining|(?:^|[\W_])(?:left|to|until)(?:$|[\W_])")
+_ONLY_TIME = re.compile(
+    rf"(?i)[\W_]*(?:(?:unix|utc|excel|sample|log)[\W_]*)?(?:{_CLOCK_WORDS}|t_?stamp|date[\W_]*(?:and)?time)"
+    r"(?:[\W_]*(?:utc|m?s|epoch))?"
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*|\d+")
+_TIME_WORD = re.compile(r"(?i)(?:date|time|stamp|datum|zeit|uhrzeit|ts)+")
+_FILLERS = {"at", "on", "of", "utc", "value", "valuey", "val", "wert", "x", "y"}
+_SAMPLED = re.compile(r"sampl(?:e|ed|ing)(?: taken)?|taken|collect(?:ed|ion)|drawn|probe(?:nahme)?")
+_ADMIN = re.compile(
+    r"report(?:ed)?|results?|analy[sz](?:ed|is)|test(?:ed)?|received|approved|authori[sz]ed"
+    r"|completed|entered|logged|login|export(?:ed)?|printed|modified|updated|created|due"
+    r"|cal(?:ibrat\w+)?|(?:last|next) .+"
+)
+
+
+def is_named_time(name: str) -> bool:
+    """Returns whether the name means the time and nothing else, unlike "Residence time"."""
+    return bool(_ONLY_TIME.fullmatch(name))
+
+
+def mentions_time(name: str) -> bool:
+    """Returns whether any word of the name means a time, as in "FlowTime"."""
+    return any(map(_TIME_WORD.fullmatch, _WORD.findall(name)))
+
+
+def subject(name: str) -> str:
+    """Returns what a column is about: "flow" for "Flow Time", "time_flow" and "Flow ValueY"."""
+    words = map(str.lower, _WORD.findall(name))
+    return " ".join(w for w in words if w not in _FILLERS and not _TIME_WORD.fullmatch(w))
+
+
+def is_sample_timestamp(name: str) -> bool:
+    """Returns whether the column says when a sample was taken."""
+    return bool(_SAMPLED.fullmatch(subject(name)))
+
+
+def is_admin_timestamp(name: str) -> bool:
+    """Returns whether the column says when a value was reported or handled, not measured."""
+    return bool(_ADMIN.fullmatch(subject(name)))
