@@ -94,9 +94,7 @@ def _read_labs(selection: Selection, options: ReadOptions) -> "list[Table]":
             check_named_columns(tables, lab)
             possible_times([dated_timeline(table, "Joining lab values") for table in tables])
     except TableError as error:
-        hint = (
-            "A flag for the lab's file goes inside --lab-flags, as --lab-flags '--sheet Results'."
-        )
+        hint = "Flags for the lab's file go inside --lab-flags, as --lab-flags '--sheet Results'."
         raise TableError(error, hint=f"{error.hint} {hint}".lstrip()) from error
     return tables
 

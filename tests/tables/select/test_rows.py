@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from sensorserve.cli.selecting import read_rows
 from sensorserve.common.conditions import Condition
 from sensorserve.errors import SensorserveError
 from sensorserve.tables.errors import TableError
@@ -179,6 +180,12 @@ def test_a_lab_in_local_time_is_not_joined_to_utc_unasked(select):
     with refused("have a zone", hint="--time-zone"):
         select(process, lab)
     assert select(process, lab, options={"time_zone": "Europe/Berlin"})[0]["x"] == [100]
+
+
+def test_an_error_in_the_labs_file_keeps_its_hint(tmp_path):
+    (lab := tmp_path / "lab.csv").write_text("x,y\na,b\n1,2\n3,4\n")
+    with refused("could be the header", hint="--header-line.*inside --lab-flags"):
+        read_rows([], ReadOptions(), Selection(lab=(lab,)), lambda _: ["y"])
 
 
 def test_no_match_is_an_error_with_the_reasons(select):
