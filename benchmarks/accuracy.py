@@ -24,7 +24,7 @@ from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_tables
 from sensorserve.tables.reshape.concat import combine
 from sensorserve.training.data.dataset import make_dataset
-from sensorserve.training.search.trials import Plan
+from sensorserve.training.options import TrainingOptions
 from sensorserve.training.train import train
 from tests.support.server import Server
 
@@ -39,15 +39,15 @@ def sensorserve(*words: object) -> str:
 
 @contextmanager
 def trained(fit: pl.DataFrame, targets: list[str], *flags: object) -> Iterator[Path]:
-    """Gives the folder that holds `models`."""
+    """Trains on `fit` with the command, and yields the folder that holds `models`."""
     with tempfile.TemporaryDirectory() as name:
         fit.write_csv(path := Path(name, "fit.csv"))
         started, named = time.perf_counter(), (w for each in targets for w in ("--target", each))
-        said = sensorserve(
+        printed = sensorserve(
             "train", path, "--name", "m", "--models", f"{name}/models", *named, *flags
         )
         chosen = " ".join(
-            s for s in said.splitlines() if s.startswith(("Chose", "Each", "The time"))
+            s for s in printed.splitlines() if s.startswith(("Chose", "Each", "The time"))
         )
         print(f"  {time.perf_counter() - started:.0f} s. {chosen}", flush=True)
         yield Path(name)
@@ -55,24 +55,25 @@ def trained(fit: pl.DataFrame, targets: list[str], *flags: object) -> Iterator[P
 
 def evaluate(folder: Path, test: pl.DataFrame) -> dict[str, dict]:
     test.write_csv(path := folder / "test.csv")
-    found = sensorserve("evaluate", "m", path, "--models", folder / "models", "--json")
-    return json.loads(found)["outputs"]
+    printed = sensorserve("evaluate", "m", path, "--models", folder / "models", "--json")
+    return json.loads(printed)["outputs"]
 
 
 def peers(fit: pl.DataFrame, test: pl.DataFrame, targets: list[str], trees: int) -> dict:
-    """Returns each peer's misses, as [rows, targets]."""
+    """Returns each peer's residuals, as [rows, targets]."""
     x, new = (each.drop(targets).to_numpy() for each in (fit, test))
     y, truth = (each.select(targets).to_numpy() for each in (fit, test))
     boosted = [
-        lightgbm.train(TREES, lightgbm.Dataset(x, own), trees).predict(new) for own in y.T.copy()
+        lightgbm.train(TREES, lightgbm.Dataset(x, target), trees).predict(new)
+        for target in y.T.copy()
     ]
     x, new = ((each - x.mean(0)) / x.std(0) for each in (x, new))
     weight = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ (y - y.mean(0)))
     return {"LightGBM": np.column_stack(boosted) - truth, "ridge": new @ weight + y.mean(0) - truth}
 
 
-def rmse(misses: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.square(misses).mean(axis=0))
+def rmse(residuals: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.square(residuals).mean(axis=0))
 
 
 def show(label: str, values: list[float]) -> None:
@@ -89,15 +90,15 @@ def turbine(data: Path, seeds: int) -> None:
         for y in range(2011, 2016)
     ]
     fit, test = (pl.concat(part, how="vertical_relaxed") for part in (years[:3], years[3:]))
-    targets, found = ["CO", "NOX"], []
+    targets, results = ["CO", "NOX"], []
     for seed in range(seeds):
         with trained(fit, targets, "--seed", seed) as folder:
-            found.append(evaluate(folder, test))
+            results.append(evaluate(folder, test))
     for name in targets:
-        show(f"Turbine, {name}, MAE", [each[name]["mae"] for each in found])
-        show(f"Turbine, {name}, outside the interval", [1 - e[name]["coverage"] for e in found])
-    for peer, misses in peers(fit, test, targets, 1000).items():
-        print(f"Turbine, {peer}, MAE: {np.abs(misses).mean(axis=0).round(3)}")
+        show(f"Turbine, {name}, MAE", [each[name]["mae"] for each in results])
+        show(f"Turbine, {name}, outside the interval", [1 - e[name]["coverage"] for e in results])
+    for peer, residuals in peers(fit, test, targets, 1000).items():
+        print(f"Turbine, {peer}, MAE: {np.abs(residuals).mean(axis=0).round(3)}")
 
 
 def coverage(data: Path, seeds: int) -> None:
@@ -106,27 +107,27 @@ def coverage(data: Path, seeds: int) -> None:
     rows = make_dataset(combine(read_tables(files, ReadOptions())), ["CO", "NOX"], [])
     torch.set_num_threads(1)
     for seed in range(min(seeds, 3)):
-        outcome = train(rows, Plan(kernels=extension.load("cpu"), seed=seed), "", [])
-        tey = rows.readings[outcome.validation, [c.name for c in rows.inputs].index("TEY")]
-        inside = np.abs(outcome.relative_residuals[tey.argsort(), 0]) <= 1
+        result = train(rows, TrainingOptions(kernels=extension.load("cpu"), seed=seed))
+        tey = rows.readings[result.validation, [c.name for c in rows.inputs].index("TEY")]
+        inside = np.abs(result.relative_residuals[tey.argsort(), 0]) <= 1
         print("CO covered:", *(f"{part.mean():.1%}" for part in np.array_split(inside, 5)))
 
 
 def static(label: str, table: pl.DataFrame) -> None:
-    target, found = table.columns[-1], {"sensorserve": [], "LightGBM": [], "ridge": []}
+    target, results = table.columns[-1], {"sensorserve": [], "LightGBM": [], "ridge": []}
     covered = []
     for split in range(5):
         order = np.random.default_rng(split).permutation(len(table))
         test, fit = (table[rows] for rows in np.split(order, [len(table) // 10]))
         with trained(fit, [target], "--split", "random", "--seed", split) as folder:
-            ours = evaluate(folder, test)[target]
-        found["sensorserve"].append(ours["rmse"])
-        covered.append(ours["coverage"])
-        for peer, misses in peers(fit, test, [target], 1000).items():
-            found[peer].append(rmse(misses)[0])
-    for method, values in found.items():
+            scores = evaluate(folder, test)[target]
+        results["sensorserve"].append(scores["rmse"])
+        covered.append(scores["coverage"])
+        for peer, residuals in peers(fit, test, [target], 1000).items():
+            results[peer].append(rmse(residuals)[0])
+    for method, values in results.items():
         show(f"{label}, {method}, RMSE", values)
-    show(f"{label}, over LightGBM", [*np.divide(found["sensorserve"], found["LightGBM"])])
+    show(f"{label}, over LightGBM", [*np.divide(results["sensorserve"], results["LightGBM"])])
     print(f"{label}: the intervals cover {statistics.mean(covered):.1%}")
 
 
@@ -144,7 +145,7 @@ def sulfur(data: Path, seeds: int) -> None:
         pl.read_csv(data / "sulfur-unit/SRU.csv", infer_schema_length=None),
         ["y1", "y2"],
     )
-    cut, readings, found = int(0.7 * len(table)), table.drop("time", *targets), []
+    cut, readings, results = int(0.7 * len(table)), table.drop("time", *targets), []
     for seed in range(min(seeds, 4)):
         with trained(table[:cut], targets, "--lags", "auto", "--seed", seed) as folder:
             with Server(folder, "--default-model", "m") as server:
@@ -154,15 +155,15 @@ def sulfur(data: Path, seeds: int) -> None:
                     "features": readings[cut:].rows(),
                 }
                 answers = server.post("/predict", json=body).json()["predictions"]
-            found.append(rmse(np.array(answers) - table[cut:].select(targets).to_numpy()))
+            results.append(rmse(np.array(answers) - table[cut:].select(targets).to_numpy()))
             from_file = evaluate(folder, table[cut - lags :])
-            np.testing.assert_allclose([from_file[y]["rmse"] for y in targets], found[-1], 1e-5)
-    for name, values in zip(targets, np.transpose(found), strict=True):
+            np.testing.assert_allclose([from_file[y]["rmse"] for y in targets], results[-1], 1e-5)
+    for name, values in zip(targets, np.transpose(results), strict=True):
         show(f"Sulfur unit, {name}, RMSE over HTTP and from the file", [*values])
     shifted = (readings.shift(n).select(pl.all().name.suffix(f"-{n}")) for n in PEER_LAGS)
     lagged = pl.concat([table.select(targets), *shifted], how="horizontal")
-    for peer, misses in peers(lagged[max(PEER_LAGS) : cut], lagged[cut:], targets, 150).items():
-        print(f"Sulfur unit, {peer} with lags, RMSE: {rmse(misses).round(4)}")
+    for peer, residuals in peers(lagged[max(PEER_LAGS) : cut], lagged[cut:], targets, 150).items():
+        print(f"Sulfur unit, {peer} with lags, RMSE: {rmse(residuals).round(4)}")
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from benchmarks.stock import stock_layers
 from benchmarks.timing import interleaved
 from sensorserve import extension
 from sensorserve.model import SensorRegressor
-from sensorserve.training.models.mlp import Encoding, Examples, Fit, Recipe
+from sensorserve.training.models.mlp import Encoding, Fit, Hyperparameters, TrainingSet
 
 STEPS = 50  # In each timed call.
 
@@ -46,10 +46,15 @@ def main() -> None:
         torch.testing.assert_close(steps["ours"](), steps["stock"](), rtol=1e-3, atol=0)
         # Unlike the others, it also draws each batch and adds noise to it.
         rows = np.random.default_rng(0).standard_normal((20_000, 11), np.float32)
-        examples = Examples(
-            rows[:, :9].copy(), rows[:, 9:].copy(), len(rows), Encoding.of(rows[:, :9], 0)
+        examples = TrainingSet(
+            rows[:, :9].copy(), rows[:, 9:].copy(), len(rows), Encoding(rows[:, :9], 0)
         )
-        fit = Fit(examples, Recipe(sensors=9, noise=0.1, steps=10**5), (0,), extension.load(device))
+        fit = Fit(
+            examples,
+            Hyperparameters(sensors=9, noise=0.1, steps=10**5),
+            (0,),
+            extension.load(device),
+        )
         steps["fused"] = lambda fit=fit: fit.advance(STEPS)
         stock, *ours = (t / STEPS for t in interleaved(steps, rounds=21, seconds=0.05).values())
         print(f"| {threads} | {stock:,.0f} |", *(f"{t:,.0f} ({stock / t:.2f}) |" for t in ours))

@@ -139,6 +139,7 @@ def test_the_service_remembers_sentinels_and_widens_for_a_gap(server):
         ("train boiler.csv --target NOX --name m --models boiler.csv", "not a writable folder"),
         ("predict kiln boiler.csv", "The models are boiler"),
     ],
+    ids=["no-file", "encoding", "misspelt", "file-twice", "unwritable", "no-model"],
 )
 def test_a_mistake_gets_its_cause(folder, words, cause):
     done = sensorserve(folder, *words.split(), check=False)

@@ -1,4 +1,4 @@
-"""A model over time, from the README's files to the service."""
+"""A model over time, from the example files to the service."""
 
 import hashlib
 import json
@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 
 from sensorserve.model.format.file import read_card
-from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.read import read_table
 from sensorserve.tables.reshape.concat import combine, readings_for
 from tests.cli.test_files import QUICK, rows_of, sensorserve
 from tests.support.browser import fits_its_width, open_page
 from tests.support.needs import ROOT
 from tests.support.server import Server
+from tests.tables.helpers import read_file
 
 EXPORT, LAB = ROOT / "examples/kiln.csv.gz", ROOT / "examples/kiln-lab.csv"
 
@@ -42,7 +41,7 @@ def test_it_finds_the_delay_and_says_what_it_costs(folder):
 
 def test_the_service_gives_the_files_answers_and_the_provenance(folder):
     card = read_card(folder / "models/kiln/1.safetensors")
-    readings = readings_for(combine([read_table(EXPORT, ReadOptions())]).table, card.inputs)
+    readings = readings_for(combine([read_file(EXPORT)]).table, card.inputs)
     rows = json.loads(json.dumps(readings[100:140].tolist()).replace("NaN", "null"))
     scored = rows_of(sensorserve(folder, "predict", "kiln", EXPORT).stdout)[132:140]
     with Server(folder, "--default-model", "kiln") as server:

@@ -12,7 +12,7 @@ from sensorserve.registry.folder import add_version
 from sensorserve.tables.reshape.concat import combine
 from sensorserve.tables.table import number_table
 from sensorserve.training.data.dataset import make_dataset
-from sensorserve.training.search.trials import Plan
+from sensorserve.training.options import TrainingOptions
 from sensorserve.training.train import train
 
 INPUTS, USUAL = ["load", "fuel", "power", "air"], [50.0, 25.0, 150.0, 15.0]
@@ -35,12 +35,13 @@ def trained(lags=0):
     table = number_table(dict(zip([*INPUTS, "y", "z"], np.hstack(simulate(3000)).T, strict=True)))
     data = make_dataset(combine([table]), ["y", "z"], [], lagged=bool(lags))
     fixed = {"hidden_features": 8, "noise": 0, "weight_decay": 0.01, "steps": 30}
-    plan = Plan(kernels=extension.load("cpu"), fixed=fixed, seconds=600, lags=lags)
+    options = TrainingOptions(kernels=extension.load("cpu"), fixed=fixed, seconds=600, lags=lags)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    model = train(data, plan, "", [-999]).model
+    model = train(data, options).model
     torch.set_num_threads(threads)
-    return Model(model.network, replace(model.card, period=PERIOD if lags else None))
+    card = replace(model.card, period=PERIOD if lags else None, missing_values=[-999])
+    return Model(model.network, card)
 
 
 def write_models(folder):

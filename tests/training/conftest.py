@@ -2,12 +2,11 @@ import pytest
 import torch
 
 from sensorserve import extension
-from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.read import read_table
 from sensorserve.tables.reshape.concat import combine
 from sensorserve.training.data.dataset import make_dataset
-from sensorserve.training.search.trials import Plan
+from sensorserve.training.options import TrainingOptions
 from sensorserve.training.train import train
+from tests.tables.helpers import read_file
 
 ONE_CHOICE = {"hidden_features": 24, "activation": "silu", "noise": 0, "weight_decay": 0.01}
 
@@ -26,7 +25,7 @@ def history(tmp_path):
         rows = zip(*columns.values(), strict=True)
         lines = [",".join(columns), *(",".join(map(str, row)) for row in rows)]
         (tmp_path / "data.csv").write_text("\n".join(lines))
-        return combine([read_table(tmp_path / "data.csv", ReadOptions(**options))])
+        return combine([read_file(tmp_path / "data.csv", **options)])
 
     return history
 
@@ -41,8 +40,8 @@ def dataset(history):
 
 @pytest.fixture
 def fitted(device):
-    def fitted(data, steps=600, **plan):
+    def fitted(data, steps=600, **options):
         usual = {"fixed": ONE_CHOICE | {"steps": steps}, "seconds": 600}
-        return train(data, Plan(kernels=extension.load(device), **usual | plan), "", [])
+        return train(data, TrainingOptions(kernels=extension.load(device), **usual | options))
 
     return fitted

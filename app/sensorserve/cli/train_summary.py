@@ -1,30 +1,48 @@
-"""Prints what `train` found."""
+"""Prints the results of `sensorserve train`, and writes its report."""
 
+import logging
+
+from sensorserve.cli.release import announce
 from sensorserve.cli.show import figure, print_table, printable
-from sensorserve.reports.training import choices, warnings
-from sensorserve.training.train import Outcome
+from sensorserve.reports.html import write_page
+from sensorserve.reports.training import describe_cost, describe_model, find_warnings, render_report
+from sensorserve.training.publish import PublishedVersion
+
+log = logging.getLogger(__name__)
 
 
-def show_outcome(outcome: Outcome, cost: str, compared: list[str]) -> None:
-    accuracy = outcome.accuracy
-    print(printable("\n".join(["", *choices(outcome), cost, accuracy.method, ""])))
-    methods = {
-        "network": accuracy.outputs,
-        "linear model": accuracy.baselines["linear"],
-        "training mean": accuracy.baselines["mean"],
-    }
+def report_version(name: str, version: PublishedVersion, notes: list[str]) -> None:
+    """Prints the summary, writes the report beside the model, and ends with any regressions."""
+    _print_summary(version)
+    is_live = announce(version.path, is_candidate=version.is_candidate)
+    try:
+        write_page(page := version.path.with_suffix(".html"), render_report(name, version, notes))
+        print(f"Wrote {page}")
+    except OSError as error:
+        log.warning("The report could not be written: %s", error.strerror)
+    for warning in version.regressions:
+        log.warning("%s", printable(warning))
+    if version.regressions and is_live:
+        log.warning("It GOES LIVE all the same. To undo that, run `sensorserve rollback %s`.", name)
+
+
+def _print_summary(version: PublishedVersion) -> None:
+    result, accuracy = version.result, version.result.accuracy
+    lines = [*describe_model(result), describe_cost(version), accuracy.method]
+    print(printable("\n".join(["", *lines, ""])))
     rows = []
-    for output, margin in zip(accuracy.outputs, outcome.margins.complete, strict=True):
-        for method, errors in methods.items():
-            each = errors[output]
-            interval = f"± {figure(margin)}" if method == "network" else ""
-            rows.append([output, method, *map(figure, (each.mae, each.rmse, each.bias)), interval])
+    for output, margin in zip(accuracy.outputs, result.margins.complete, strict=True):
+        for method, errors, interval in (
+            ("network", accuracy.outputs[output], f"± {figure(margin)}"),
+            ("linear model", accuracy.baselines["linear"][output], ""),
+            ("training mean", accuracy.baselines["mean"][output], ""),
+        ):
+            figures = map(figure, (errors.mae, errors.rmse, errors.bias))
+            rows.append([output, method, *figures, interval])
     print_table(["Output", "Method", "MAE", "RMSE", "Bias", "90% interval"], rows, left=(0, 1))
     print()
-    rows = [
-        [name, *(figure(e.mae) for e in each.values())] for name, each in accuracy.without.items()
-    ]
+    rows = [[name, *(figure(e.mae) for e in es.values())] for name, es in accuracy.without.items()]
     print_table(["MAE without", *accuracy.outputs], rows, left=(0,))
-    if found := [*compared, *warnings(outcome)]:
-        print(printable("\n".join(["", *found])))
+    if findings := [*version.comparisons, *find_warnings(result)]:
+        print(printable("\n".join(["", *findings])))
     print()

@@ -1,7 +1,4 @@
-"""Renders and writes the HTML reports. Users' text is escaped.
-
-Makes the axes of the reports' charts, and turns them into images to embed.
-"""
+"""Provides what the HTML reports share: templates, chart axes and embedded images."""
 
 import base64
 import io
@@ -18,16 +15,15 @@ BLUE, PALE, GREY = "#1f63b0", "#cfe0f4", "#555555"
 
 
 def render(template: str, **values: object) -> str:
+    """Fills in one of the templates. The values are escaped, since they hold users' text."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters["figure"] = _figure
-    return environment.get_template(template).render(**values)
+    jinja = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    jinja.filters["figure"] = _format_number
+    return jinja.get_template(template).render(**values)
 
 
-def _figure(value: float) -> str:
-    """Writes 101,325.2 in full, since what matters may be in its last digits."""
+def _format_number(value: float) -> str:
+    """Gives large values more digits, since the last ones matter in, say, 101,325.2 Pa."""
     digits = 7 if abs(value) >= 10_000 else 5 if abs(value) >= 100 else 4
     return f"{value:,.{digits}g}" if not 1e7 <= abs(value) < 1e12 else f"{value:,.0f}"
 
@@ -38,6 +34,7 @@ def write_page(path: Path, report: str) -> None:
 
 
 def new_axes(x: str, y: str, width: float = 4.2) -> Axes:
+    """Returns the axes of a new chart, with these labels and this width in inches."""
     axes = Figure(figsize=(width, 3.4), layout="constrained").add_subplot(xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
     axes.ticklabel_format(useOffset=False, scilimits=(-5, 8))
@@ -46,6 +43,7 @@ def new_axes(x: str, y: str, width: float = 4.2) -> Axes:
 
 
 def time_axes(dated: bool, y: str, width: float) -> Axes:
+    """Returns the axes of a new chart over time or, unless it is `dated`, over row numbers."""
     axes = new_axes("Time" if dated else "Row", y, width)
     if dated:
         locator = AutoDateLocator(minticks=2, maxticks=int(width) + 2)
@@ -55,6 +53,7 @@ def time_axes(dated: bool, y: str, width: float) -> Axes:
 
 
 def data_url(axes: Axes) -> str:
+    """Returns the chart as a PNG image in a data URL, so that the page needs no other file."""
     image = io.BytesIO()
     assert isinstance(axes.figure, Figure)
     axes.figure.savefig(image, format="png", dpi=150, metadata={"Software": None})

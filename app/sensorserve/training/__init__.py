@@ -1,1 +1,1 @@
-"""Trains a model from a table, evaluates it and writes its report."""
+"""Trains a model from a table, calibrates it, and publishes it to the model folder."""

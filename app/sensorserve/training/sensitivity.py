@@ -1,4 +1,4 @@
-"""Measures what each sensor does to a fitted model's answers."""
+"""Measures how each sensor affects a fitted model's predictions."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,48 +7,64 @@ import numpy as np
 from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.evaluation.metrics import spaced
 from sensorserve.training.data.folds import Fold
-from sensorserve.training.data.lag_features import Scaled
-from sensorserve.training.models.blend import Fitted, WhatIf
+from sensorserve.training.data.lag_features import Features
+from sensorserve.training.models.blend import BlendedModel
 
-_WORK_A_SECOND = 4e8  # Of the budget, in multiplications, for each of the two measurements.
-
-
-def _affordable_rows(model: Fitted, passes: int, seconds: float) -> int:
-    ensemble = model.ensemble
-    work = 20 * model.linear.weight.size
-    work += len(ensemble.sensors) * (ensemble.weights + 5000) if ensemble else 0
-    return int(_WORK_A_SECOND * seconds / (passes * work))
+_WORK_PER_SECOND = 4e8  # Multiplications for each measurement, per second of the time budget.
 
 
-def misses_without(
-    scaled: Scaled, folds: Sequence[Fold], models: Sequence[Fitted], seconds: float
+def residuals_without_each_sensor(
+    features: Features, folds: Sequence[Fold], models: Sequence[BlendedModel], seconds: float
 ) -> Iterator[Float32Array]:
-    """Gives the validation rows' errors with each sensor missing in turn, from its whole window."""
-    most = max(200, _affordable_rows(models[0], len(folds), seconds))
-    chosen = [f.validation[spaced(np.isfinite(scaled.y[f.validation]), most)] for f in folds]
-    cases = [WhatIf(model, scaled.x[rows]) for model, rows in zip(models, chosen, strict=True)]
-    truth = scaled.y[np.concatenate(chosen)]
-    for sensor in range(scaled.x.shape[2]):
-        answers = [
-            case(sensor, scaled.estimate(case.x, sensor) - case.x[:, :, sensor]) for case in cases
-        ]
-        yield np.concatenate(answers) - truth
+    """Yields the validation residuals with each sensor missing in turn, from its whole window."""
+    max_rows = max(200, _affordable_rows(models[0], len(folds), seconds))
+    rows = [f.validation[spaced(np.isfinite(features.y[f.validation]), max_rows)] for f in folds]
+    cases = [_WhatIf(model, features.x[r]) for model, r in zip(models, rows, strict=True)]
+    truth = features.y[np.concatenate(rows)]
+    for sensor in range(features.x.shape[2]):
+        predictions = [c(sensor, features.impute(c.x, sensor) - c.x[:, :, sensor]) for c in cases]
+        yield np.concatenate(predictions) - truth
 
 
 def step_responses(
-    scaled: Scaled, model: Fitted, seconds: float
+    features: Features, model: BlendedModel, seconds: float
 ) -> tuple[Float64Array, Float64Array]:
-    """Raises each sensor by one deviation, in ever more of its boxes, from the latest back.
+    """Raises each sensor by one standard deviation, in more and more of its latest lag groups.
 
-    Returns the mean change, [sensors, boxes, outputs], and the mean size of the whole change.
+    Returns the mean change, [sensors, groups, outputs], and the final change's mean absolute value.
     """
-    rows, boxes, sensors = scaled.x.shape
-    most = np.clip(_affordable_rows(model, 2 * boxes, seconds), 30, 2000)
-    case = WhatIf(model, scaled.x[np.linspace(0, rows - 1, min(rows, most)).astype(int)])
-    responses, sizes = [], []
+    rows, groups, sensors = features.x.shape
+    count = min(rows, np.clip(_affordable_rows(model, 2 * groups, seconds), 30, 2000))
+    case = _WhatIf(model, features.x[np.linspace(0, rows - 1, count).astype(int)])
+    half_steps, responses, sensitivity = np.tri(groups, dtype=np.float32) / 2, [], []
     for sensor in range(sensors):
-        steps = np.tri(boxes, dtype=np.float32) / 2
-        changes = np.array([case(sensor, step) - case(sensor, -step) for step in steps], float)
+        changes = np.array([case(sensor, step) - case(sensor, -step) for step in half_steps], float)
         responses.append(changes.mean(axis=1))
-        sizes.append(np.abs(changes[-1]).mean(axis=0))
-    return np.array(responses), np.array(sizes)
+        sensitivity.append(np.abs(changes[-1]).mean(axis=0))
+    return np.array(responses), np.array(sensitivity)
+
+
+def _affordable_rows(model: BlendedModel, passes: int, seconds: float) -> int:
+    work = 20 * model.linear.weight.size
+    if ensemble := model.ensemble:
+        work += len(ensemble.sensors) * (ensemble.weight_count + 5000)
+    return int(_WORK_PER_SECOND * seconds / (passes * work))
+
+
+class _WhatIf:
+    """Predicts the same rows with one sensor changed. That is quick if no MLP reads the sensor."""
+
+    def __init__(self, model: BlendedModel, x: Float32Array) -> None:
+        self.x, self._model, self._linear = x, model, model.linear(x)
+        self._mlp_sensors = model.ensemble.sensors.tolist() if model.ensemble else []
+        self._mlp_x, self._unchanged = x[:, :, self._mlp_sensors], model(x)
+
+    def __call__(self, sensor: int, change: Float32Array) -> Float32Array:
+        """Returns the predictions once `change`, [rows, groups] or [groups], is added to it."""
+        model = self._model
+        linear_change = np.einsum("...g,go->...o", change, model.linear.weight[:, sensor])
+        if model.ensemble is None or sensor not in self._mlp_sensors:
+            return np.asarray(self._unchanged + linear_change)
+        mlp_x = self._mlp_x.copy()
+        mlp_x[:, :, self._mlp_sensors.index(sensor)] += change
+        return np.asarray(self._linear + linear_change + model.mlp_shares * model.ensemble(mlp_x))

@@ -1,6 +1,6 @@
 """Gives a model that was trained elsewhere its ranges, intervals and accuracy."""
 
-from dataclasses import replace as with_changes
+import dataclasses
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,24 +12,20 @@ from sensorserve.evaluation.metrics import measure
 from sensorserve.inference.predictor import Predictor, Runner
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.training.calibration.sensor_limits import sensor_limits
+from sensorserve.training.data.dataset import MIN_ROWS
 from sensorserve.training.data.lag_features import precision_matrix
-
-MIN_ROWS = 20  # Fewer would leave a 90% interval to the largest error or two.
 
 
 def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> ModelCard:
-    """Returns the card with what these rows show. The network should never have seen them."""
-    inputs = [
-        _described(c, values, source)
-        for c, values in zip(card.inputs, rows.readings.T, strict=True)
-    ]
+    """Returns the card calibrated on these rows, which the model should not have trained on."""
+    inputs = [_with_range(c, rows.readings[:, i], source) for i, c in enumerate(card.inputs)]
     centre, spread = np.array([(c.typical, c.spread) for c in inputs]).T
     precision = precision_matrix(((rows.readings - centre) / spread).astype(np.float32))
     card = replace(card, inputs=inputs, precision=None if precision is None else precision.tolist())
     predictor = Predictor(card, run)
     residuals = _residuals(predictor, rows)
-    for name, each in zip(predictor.outputs, residuals.T, strict=True):
-        if (count := int(np.isfinite(each).sum())) < MIN_ROWS:
+    for name, count in zip(predictor.outputs, np.isfinite(residuals).sum(axis=0), strict=True):
+        if count < MIN_ROWS:
             raise SensorserveError(
                 f"{source} has {count} rows with both a prediction and a true value for {name!r}, "
                 f"and calibration needs {MIN_ROWS}."
@@ -39,8 +35,8 @@ def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> 
     for i in range(len(inputs)):
         readings = rows.readings.copy()
         readings[:, i] = np.nan
-        lost = _residuals(predictor, with_changes(rows, readings=readings))
-        without.append(np.where(np.isnan(lost), of_mean, lost))  # With no answer, the mean's error.
+        lost = _residuals(predictor, dataclasses.replace(rows, readings=readings))
+        without.append(np.where(np.isnan(lost), of_mean, lost))  # No prediction: the mean's error.
     count = int(np.isfinite(residuals).any(axis=1).sum())
     accuracy, margins = measure(
         f"Trained elsewhere. Measured on {count:,} rows of {source}, which also set its ranges.",
@@ -59,14 +55,13 @@ def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> 
     return replace(card, outputs=outputs, accuracy=accuracy, margins=margins, widths=None)
 
 
-def _described(column: Column, values: Float64Array, source: str) -> Column:
+def _with_range(column: Column, values: Float64Array, source: str) -> Column:
     known = values[np.isfinite(values)]
     if not len(known):
         raise SensorserveError(f"{source} has no reading of {column.name!r}.")
     if np.abs(known).max() > 1e30:
-        raise SensorserveError(
-            f"{source} has a reading of {column.name!r} over 1e30; use --missing."
-        )
+        hint = "If it stands for a failed reading, give --missing."
+        raise SensorserveError(f"{source} has a reading of {column.name!r} over 1e30.", hint=hint)
     low, high, typical = float(known.min()), float(known.max()), float(known.mean())
     spread = float(known.std()) if low < high else max(abs(typical), column.scale)
     return replace(column, min=low, max=high, typical=min(max(typical, low), high), spread=spread)

@@ -1,70 +1,81 @@
-"""Learns how the errors' size follows the readings, and calibrates intervals of that shape."""
+"""Learns how the size of the errors follows the readings, and calibrates intervals to match."""
 
 import numpy as np
 import torch
 
 from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.evaluation.metrics import conformal_margin
-from sensorserve.inference.intervals import log_factor
-from sensorserve.model.card import COVERAGE, Curve
+from sensorserve.inference.intervals import distances, log_factor
+from sensorserve.model.card import COVERAGE, Curve, Widths
+from sensorserve.training.data.lag_features import Features
 
-_LEAST_ROWS, _MOST_ROWS = 300, 6000
-_KNOTS, _BLOCKS, _ROUNDS = 7, 40, 25
+_MIN_ROWS, _MAX_ROWS = 300, 6000  # To fit curves to.
+_SENSORS, _KNOTS, _BLOCKS, _ITERATIONS = 12, 7, 40, 25
 _PENALTY = 2.0
 
 
 def calibrate_widths(
-    values: Float64Array, columns: list[int], residuals: Float64Array
-) -> tuple[list[Curve], float, Float64Array]:
-    """Returns one output's curves and base, and the half-width that each row was judged by.
+    features: Features, points: Float64Array, residuals: Float64Array, sensitivity: Float64Array
+) -> tuple[Widths, Float64Array]:
+    """Returns the card's widths, and each validation row's half-width for each output.
 
-    Each half of the rows is judged by curves from the other half, which keeps the intervals
-    conformal. If those fit no better than one width for all, there are no curves.
+    `points` has those rows' standardised readings and then predictions. An output's width follows
+    its own prediction, and the sensors to which it is most sensitive.
+    """
+    (sensors, outputs), calibrated = sensitivity.shape, []
+    for i in range(outputs):
+        columns = [*(-sensitivity[:, i]).argsort()[:_SENSORS].tolist(), sensors + i]
+        calibrated.append(_calibrate_output(points, columns, residuals[:, i]))
+    curves, bases, half_widths = zip(*calibrated, strict=True)
+    sample = features.x[:: 1 + len(features.x) // 5000, 0]
+    usual_distance = max(float(np.quantile(distances(sample, features.precision), 0.99)), 1e-3)
+    return Widths(list(bases), list(curves), usual_distance), np.column_stack(half_widths)
+
+
+def _calibrate_output(
+    points: Float64Array, columns: list[int], residuals: Float64Array
+) -> tuple[list[Curve], float, Float64Array]:
+    """Returns one output's curves and base width, and each row's half-width.
+
+    Each half of the rows is calibrated with curves from the other half, which keeps the intervals
+    conformal. If the curves fit no better than one width for all rows, there are none.
     """
     known, constant = np.flatnonzero(np.isfinite(residuals)), conformal_margin(residuals)
-    sizes, same = np.abs(residuals), np.full(len(residuals), constant)
-    if len(known) < _LEAST_ROWS or constant == 0:
-        return [], constant, same
+    errors, factors = np.abs(residuals), np.ones(len(residuals))
+    if len(known) < _MIN_ROWS or constant == 0:
+        return [], constant, constant * factors
     levels = np.linspace(0.02, 0.98, _KNOTS)
-    knots = {c: np.unique(np.quantile(values[known, c], levels).round(3)) for c in columns}
-    side = np.arange(len(known)) * _BLOCKS // len(known) % 2 == 0
-    halves, shapes = (known[side], known[~side]), np.ones(len(residuals))
-    target = np.log(np.maximum(sizes / constant, 1e-2))
-    fits = [_fit(values, knots, target, rows[:: 1 + len(rows) // _MOST_ROWS]) for rows in halves]
+    knots = {c: np.unique(np.quantile(points[known, c], levels).round(3)) for c in columns}
+    in_even_block = np.arange(len(known)) * _BLOCKS // len(known) % 2 == 0
+    halves = known[in_even_block], known[~in_even_block]
+    target = np.log(np.maximum(errors / constant, 1e-2))
+    fits = [_fit_curves(points, knots, target, r[:: 1 + len(r) // _MAX_ROWS]) for r in halves]
     for curves, rows in zip(fits, halves[::-1], strict=True):
-        shapes[rows] = np.exp(log_factor(curves, values[rows]))
-    base = conformal_margin(sizes / shapes)
-    if _pinball(sizes[known] - base * shapes[known]) >= _pinball(sizes[known] - constant):
-        return [], constant, same
-    mean = [
+        factors[rows] = np.exp(log_factor(curves, points[rows]))
+    base = conformal_margin(errors / factors)
+    if _pinball_loss((errors - base * factors)[known]) >= _pinball_loss(errors[known] - constant):
+        return [], constant, np.full(len(residuals), constant)
+    mean_curves = [
         Curve(one.column, one.knots, (np.add(one.logs, other.logs) / 2).tolist())
         for one, other in zip(*fits, strict=True)
     ]
-    return mean, base, base * shapes
+    return mean_curves, base, base * factors
 
 
-def _fit(
-    values: Float64Array, knots: dict[int, Float64Array], target: Float64Array, rows: Indices
+def _fit_curves(
+    points: Float64Array, knots: dict[int, Float64Array], target: Float64Array, rows: Indices
 ) -> list[Curve]:
-    """Fits a sum of curves to the target's quantile, by reweighted least squares."""
-    hats = [
-        np.interp(values[rows, c], own, peak)
-        for c, own in knots.items()
-        for peak in np.eye(len(own))
-    ]
+    """Fits a sum of piecewise-linear curves by quantile regression, as reweighted least squares."""
+    hats = [np.interp(points[rows, c], k, hat) for c, k in knots.items() for hat in np.eye(len(k))]
     x, y = torch.from_numpy(np.column_stack(hats)), torch.from_numpy(target[rows])
     logs, penalty = x.new_zeros(x.shape[1]), _PENALTY * torch.eye(x.shape[1])
-    for _ in range(_ROUNDS):
-        weights = 0.5 / ((y - x @ logs).abs() + 0.05)
-        weighted = x.T * weights
-        logs = torch.linalg.solve(
-            weighted @ x + penalty, weighted @ y + (COVERAGE - 0.5) * x.sum(0)
-        )
-    parts = logs.split([len(own) for own in knots.values()])
-    return [
-        Curve(c, own.tolist(), p.tolist()) for (c, own), p in zip(knots.items(), parts, strict=True)
-    ]
+    tilt = (COVERAGE - 0.5) * x.sum(0)
+    for _ in range(_ITERATIONS):
+        weighted = x.T * (0.5 / ((y - x @ logs).abs() + 0.05))
+        logs = torch.linalg.solve(weighted @ x + penalty, weighted @ y + tilt)
+    parts = logs.split([len(k) for k in knots.values()])
+    return [Curve(c, knots[c].tolist(), p.tolist()) for c, p in zip(knots, parts, strict=True)]
 
 
-def _pinball(excess: Float64Array) -> float:
+def _pinball_loss(excess: Float64Array) -> float:
     return float(np.maximum(COVERAGE * excess, (COVERAGE - 1) * excess).mean())

@@ -1,4 +1,4 @@
-"""Standardises the rows, fills their gaps, and averages each one's history over boxes of time."""
+"""Standardises the rows, fills their gaps, and averages each row's history over groups of lags."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,69 +10,71 @@ from sensorserve.inference.scaling import fill_gaps
 from sensorserve.model.card import Column, scaling
 from sensorserve.training.data.dataset import Dataset
 
-MAX_PRECISION_INPUTS = 200  # Beyond this the matrix would outweigh the network.
+_MAX_PRECISION_INPUTS = 200  # Beyond this the matrix would be larger than the network.
 _SAMPLE_ROWS = 200_000
-_RIDGE = 1e-3  # Keeps a pair of redundant sensors from making a matrix singular.
-_MOST_BOXES, _MOST_COLUMNS = 16, 768
+_RIDGE = 1e-3  # Keeps a pair of redundant sensors from making the covariance singular.
+_MAX_GROUPS, _MAX_FEATURES = 16, 768
 
 
 @dataclass(frozen=True)
-class Scaled:
-    x: Float32Array  # [rows, boxes, sensors], the latest box first
-    y: Float32Array  # With NaN for a missing value.
+class Features:
+    """Holds the standardised inputs and targets of a dataset's target rows."""
+
+    x: Float32Array  # [rows, lag groups, sensors]. The first group is the latest reading.
+    y: Float32Array  # [rows, outputs], with NaN for a missing value.
     precision: Float64Array | None
 
-    def estimate(self, x: Float32Array, sensor: int) -> Float32Array:
-        """Returns [rows, boxes]: what stands in for a sensor that is missing."""
+    def impute(self, x: Float32Array, sensor: int) -> Float32Array:
+        """Returns [rows, lag groups]: the sensor's estimate from the others, as when it is lost."""
         if self.precision is None:
             return np.zeros(x.shape[:2], np.float32)
-        pull = (self.precision[sensor] / self.precision[sensor, sensor]).astype(np.float32)
-        return np.asarray(x[:, :, sensor] - np.einsum("rbs,s->rb", x, pull))
+        weights = (self.precision[sensor] / self.precision[sensor, sensor]).astype(np.float32)
+        return np.asarray(x[:, :, sensor] - np.einsum("rgs,s->rg", x, weights))
 
 
-def box_edges(lags: int, sensors: int) -> list[int]:
-    """Returns how many rows back each box starts, and then the window. Later boxes are longer."""
-    boxes = min(lags + 1, _MOST_BOXES, max(3, _MOST_COLUMNS // sensors))
-    if boxes == 1:
-        return [0, 1]
-    spare = (lags + 1 - boxes) * np.linspace(0, 1, boxes) ** 1.5
-    return [0, *(1 + np.arange(boxes) + spare.round().astype(int)).tolist()]
+def lag_group_edges(lags: int, sensors: int) -> list[int]:
+    """Returns the lag at which each group starts, and then the window. Older groups are longer."""
+    groups = min(lags + 1, _MAX_GROUPS, max(3, _MAX_FEATURES // sensors))
+    spare = (lags + 1 - groups) * np.linspace(0, 1, groups) ** 1.5
+    return [0, *(1 + np.arange(groups) + spare.round().astype(int)).tolist()]
 
 
-def scale(data: Dataset, lags: int) -> Scaled:
-    """Each of the data's rows must have that much history."""
-    edges, y = box_edges(lags, len(data.inputs)), _scale(data.truth, data.outputs)
-    reach = np.zeros(len(data.readings) + 1, np.int64)
-    np.add.at(reach, data.rows - lags, 1)
-    np.add.at(reach, data.rows + 1, -1)
-    needed = reach.cumsum()[:-1] > 0
-    scaled = _scale(data.readings if needed.all() else data.readings[needed], data.inputs)
-    precision, rows = precision_matrix(scaled), (needed.cumsum() - 1)[data.rows]
-    fill_gaps(scaled, precision)
+def make_features(data: Dataset, lags: int) -> Features:
+    """Returns the features of the target rows, each of which must have `lags` rows of history."""
+    edges, y = lag_group_edges(lags, len(data.inputs)), _standardise(data.truth, data.outputs)
+    window_marks = np.zeros(len(data.readings) + 1, np.int64)
+    np.add.at(window_marks, data.target_rows - lags, 1)
+    np.add.at(window_marks, data.target_rows + 1, -1)
+    needed = window_marks.cumsum()[:-1] > 0  # Whether a row is in any window.
+    readings = _standardise(data.readings if needed.all() else data.readings[needed], data.inputs)
+    precision, rows = precision_matrix(readings), (needed.cumsum() - 1)[data.target_rows]
+    fill_gaps(readings, precision)
     if not lags:
-        return Scaled(scaled[rows, None], y, precision)
+        return Features(readings[rows, None], y, precision)
     x = np.empty((len(rows), len(edges) - 1, len(data.inputs)), np.float32)
-    for sensor, column in enumerate(scaled.T):
+    for sensor, column in enumerate(readings.T):
         sums = np.concatenate([[0], column.cumsum(dtype=float)])
-        for box, (near, far) in enumerate(pairwise(edges)):
-            x[:, box, sensor] = (sums[rows + 1 - near] - sums[rows + 1 - far]) / (far - near)
-    return Scaled(x, y, precision)
+        for group, (near, far) in enumerate(pairwise(edges)):
+            x[:, group, sensor] = (sums[rows + 1 - near] - sums[rows + 1 - far]) / (far - near)
+    return Features(x, y, precision)
 
 
-def _scale(values: Float64Array, columns: list[Column]) -> Float32Array:
-    scaled = np.empty(values.shape, np.float32)
-    (mean, spread), step = scaling(columns), 1 + 2**20 // len(columns)
-    for first in range(0, len(values), step):
-        scaled[first : first + step] = (values[first : first + step] - mean) / spread
-    return scaled
+def _standardise(values: Float64Array, columns: list[Column]) -> Float32Array:
+    """Works in chunks of rows, so that it makes no float64 copy of the whole table."""
+    standardised = np.empty(values.shape, np.float32)
+    (mean, scale), chunk = scaling(columns), 1 + 2**20 // len(columns)
+    for first in range(0, len(values), chunk):
+        standardised[first : first + chunk] = (values[first : first + chunk] - mean) / scale
+    return standardised
 
 
 def precision_matrix(x: Float32Array) -> Float64Array | None:
-    if x.shape[1] > MAX_PRECISION_INPUTS:
+    """Returns the inverse covariance of standardised readings, or None for too many sensors."""
+    if x.shape[1] > _MAX_PRECISION_INPUTS:
         return None
     sample = x[:: 1 + len(x) // _SAMPLE_ROWS].astype(float)
     complete = sample[np.isfinite(sample).all(axis=1)]
-    # Complete rows keep the correlations whole. Zeros in the gaps only weaken them.
+    # Zeros in the gaps would weaken the correlations, so complete rows are preferred.
     sample = complete if 2 * len(complete) >= len(sample) else np.nan_to_num(sample)
     ridge = max(_RIDGE, x.shape[1] / len(sample) / 10)
     inverse = np.linalg.inv(sample.T @ sample / len(sample) + ridge * np.eye(x.shape[1]))

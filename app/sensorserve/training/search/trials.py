@@ -1,147 +1,132 @@
-"""Fits candidates on every fold, side by side on the cores, within the time budget."""
+"""Fits the search's candidates on every fold, in parallel, within the time budget."""
 
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sensorserve.common import host
 from sensorserve.common.arrays import Indices
 from sensorserve.evaluation.metrics import spaced
-from sensorserve.extension import Extension
-from sensorserve.training.data.lag_features import Scaled
+from sensorserve.training.data.lag_features import Features
+from sensorserve.training.models import mlp
 from sensorserve.training.models.blend import Ensemble
-from sensorserve.training.models.mlp import Encoding, Examples, Fit, Layers, Recipe, step_seconds
-from sensorserve.training.models.ridge import Linear
+from sensorserve.training.models.mlp import Encoding, Hyperparameters, TrainingSet
+from sensorserve.training.models.ridge import LinearModel
+from sensorserve.training.options import TrainingOptions
 
-_GAPPY_ROWS = 20_000
-_MEASURING_SHARE = 0.08  # Of the budget, kept for what follows the refit.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    kernels: Extension
-    shuffle: bool = False
-    seed: int = 0
-    seconds: float = 60
-    lags: int | Literal["auto"] | None = None  # None is 0, with a hint if more would help.
-    fixed: Mapping[str, Any] = field(default_factory=dict)  # Fields of Recipe that flags set.
-    advance: Callable[[float], None] = lambda share: None  # The shares add up to 1.
-
-    @property
-    def plain(self) -> bool:
-        """Whether the flags ask for one SensorRegressor of a given shape, and nothing more."""
-        return not self.lags and {"hidden_features", "hidden_layers"} <= self.fixed.keys()
+_MAX_IMPUTED_ROWS = 20_000
+_MEASURING_SHARE = 0.08  # Of the time budget, kept for the measurements that follow the refit.
 
 
 @dataclass(frozen=True)
 class FoldData:
-    """Rows to fit to, with what is already known from them alone."""
+    """Holds a fold's training rows, and the sensor ranking and linear model fitted to them."""
 
     number: int
     rows: Indices
     ranking: Indices
-    linear: Linear
+    linear: LinearModel
 
 
 class _OutOfTimeError(Exception):
     pass
 
 
-class Trainer:
-    def __init__(self, scaled: Scaled, plan: Plan, deadline: float) -> None:
-        self.cut_short = False
-        self._scaled, self._plan = scaled, plan
-        self._deadline = deadline - _MEASURING_SHARE * plan.seconds
-        self._threads = host.available_cpus() if plan.kernels.kind == "cpu" else 1
-        self._interrupted = threading.Event()
-        self._fitted: dict[tuple[Recipe, int, int], Layers] = {}  # An ensemble reuses its first.
+class TrialRunner:
+    """Fits MLPs on a pool of threads, and abandons any that would leave no time for the refit."""
 
-    def step_seconds(self, recipe: Recipe) -> float:
-        inputs = recipe.sensors * self._scaled.x.shape[1]
-        return step_seconds(recipe, inputs, self._scaled.y.shape[1], self._plan.kernels)
+    def __init__(self, features: Features, options: TrainingOptions, deadline: float) -> None:
+        self.ran_out_of_time = False
+        self._features, self._options = features, options
+        self._deadline = deadline - _MEASURING_SHARE * options.seconds
+        self._threads = host.available_cpus() if options.kernels.kind == "cpu" else 1
+        self._interrupted = threading.Event()
+        self._fitted: dict[tuple[Hyperparameters, int, int], Ensemble] = {}  # By `_key`.
+
+    def step_seconds(self, params: Hyperparameters) -> float:
+        """Estimates the time of one training step of this candidate."""
+        inputs = params.sensors * self._features.x.shape[1]
+        return mlp.step_seconds(params, inputs, self._features.y.shape[1], self._options.kernels)
 
     def fit(
         self,
-        recipes: Sequence[Recipe],
-        lessons: Sequence[FoldData],
+        candidates: Sequence[Hyperparameters],
+        folds: Sequence[FoldData],
         progress: float,
         *,
-        must: int = 0,
-    ) -> Iterator[tuple[Recipe, list[Ensemble]]]:
-        """Gives each recipe's ensembles, one a lesson. Time may run out after the first `must`."""
-        jobs = [
-            (recipe, lesson, member)
-            for recipe in recipes
-            for lesson in lessons
-            for member in range(recipe.members)
-        ]
-        per_step = progress / max(1, sum(recipe.steps for recipe, *_ in jobs))
+        finish_first: bool = False,
+    ) -> dict[Hyperparameters, list[Ensemble]]:
+        """Returns an ensemble for each fold, for each candidate that finished in time.
 
-        def attempt(job: tuple[Recipe, FoldData, int]) -> Ensemble | None:
+        `progress` is this call's share of the run. With `finish_first`, the first has no deadline.
+        """
+        jobs = [(c, fold, i) for c in candidates for fold in folds for i in range(c.members)]
+        step_progress = progress / max(1, sum(params.steps for params, *_ in jobs))
+        unfinished = set()
+
+        def attempt(job: tuple[Hyperparameters, FoldData, int]) -> None:
+            deadline = math.inf if finish_first and job[0] == candidates[0] else self._deadline
             try:
-                return self._fit_member(*job, per_step, hurried=job[0] not in recipes[:must])
+                self._fit_member(*job, step_progress, deadline)
             except _OutOfTimeError:
-                self.cut_short = True
-                return None
+                self.ran_out_of_time = True
+                unfinished.add(job[0])
 
         with ThreadPoolExecutor(self._threads) as pool:
             try:
-                found = iter(list(pool.map(attempt, jobs)))
+                list(pool.map(attempt, jobs))
             except BaseException:
                 self._interrupted.set()
                 raise
-        for recipe in recipes:
-            each = [[next(found) for _ in range(recipe.members)] for _ in lessons]
-            whole = [[one for one in own if one] for own in each]
-            if whole == each:
-                yield (
-                    recipe,
-                    [replace(own[0], members=[m.members[0] for m in own]) for own in whole],
-                )
+        return {c: [self._ensemble(c, f) for f in folds] for c in candidates if c not in unfinished}
+
+    def _ensemble(self, params: Hyperparameters, fold: FoldData) -> Ensemble:
+        singles = [self._fitted[_key(params, fold, member)] for member in range(params.members)]
+        return replace(singles[0], params=params, members=[s.members[0] for s in singles])
 
     def _fit_member(
-        self, recipe: Recipe, lesson: FoldData, member: int, per_step: float, *, hurried: bool
-    ) -> Ensemble:
+        self, params: Hyperparameters, fold: FoldData, member: int, progress: float, deadline: float
+    ) -> None:
         started, done = time.monotonic(), 0
 
         def on_steps(count: int) -> None:
             nonlocal done
-            self._plan.advance(per_step * count)
+            self._options.on_progress(progress * count)
             now, done = time.monotonic(), done + count
-            pace = (now - started) / done if 4 * done > recipe.steps else self.step_seconds(recipe)
-            refit = pace * recipe.steps * math.ceil(recipe.members / self._threads)
-            if self._interrupted.is_set() or (hurried and now + refit > self._deadline):
+            pace = (now - started) / done if 4 * done > params.steps else self.step_seconds(params)
+            refit_seconds = pace * params.steps * math.ceil(params.members / self._threads)
+            if self._interrupted.is_set() or now + refit_seconds > deadline:
                 raise _OutOfTimeError
 
         on_steps(0)
-        sensors = np.sort(lesson.ranking[: recipe.sensors])
-        examples = self._examples(recipe, lesson, sensors)
-        key = replace(recipe, members=1), lesson.number, member
-        if key not in self._fitted:
-            fit = Fit(
-                examples, recipe, (self._plan.seed, lesson.number, member), self._plan.kernels
-            )
-            self._fitted[key] = fit.run(on_steps)
-        return Ensemble(recipe, sensors, examples.encoding, [self._fitted[key]])
+        if (key := _key(params, fold, member)) not in self._fitted:
+            sensors = np.sort(fold.ranking[: params.sensors])
+            data = self._make_data(params, fold, sensors)
+            seed = self._options.seed, fold.number, member
+            layers = mlp.Fit(data, params, seed, self._options.kernels).run(on_steps)
+            self._fitted[key] = Ensemble(params, sensors, data.encoding, [layers])
 
-    def _examples(self, recipe: Recipe, lesson: FoldData, sensors: Indices) -> Examples:
-        scaled, random = self._scaled, np.random.default_rng(self._plan.seed)
+    def _make_data(self, params: Hyperparameters, fold: FoldData, sensors: Indices) -> TrainingSet:
+        features, random = self._features, np.random.default_rng(self._options.seed)
         # A short fit would never see more rows than these.
-        rows = lesson.rows[spaced(np.isfinite(scaled.y[lesson.rows]), 5000 + 64 * recipe.steps)]
-        x, y = scaled.x[rows], scaled.y[rows]
-        if x.shape[2] > 1:
-            again = random.integers(len(rows), size=min(_GAPPY_ROWS, 2**20 // x[0].size))
-            x, y = np.concatenate([x, x[again]]), np.concatenate([y, y[again]])
-            for sensor, part in zip(
-                sensors, np.array_split(x[len(rows) :], len(sensors)), strict=True
-            ):
-                part[:, :, sensor] = scaled.estimate(part, sensor)
-        y = y - lesson.linear(x) if recipe.on_linear else y
+        rows = fold.rows[spaced(np.isfinite(features.y[fold.rows]), 5000 + 64 * params.steps)]
+        x, y = features.x[rows], features.y[rows]
+        if x.shape[2] > 1:  # Copies with one sensor imputed teach the MLP to bear a lost reading.
+            copies = random.integers(len(rows), size=min(_MAX_IMPUTED_ROWS, 2**20 // x[0].size))
+            x, y = np.concatenate([x, x[copies]]), np.concatenate([y, y[copies]])
+            parts = np.array_split(x[len(rows) :], len(sensors))
+            for sensor, part in zip(sensors, parts, strict=True):
+                part[:, :, sensor] = features.impute(part, sensor)
+        y = y - fold.linear(x) if params.on_residuals else y
         x = np.ascontiguousarray(x[:, :, sensors]).reshape(len(x), -1)
-        return Examples(x, y, len(rows), Encoding.of(x[: len(rows)], recipe.bins))
+        return TrainingSet(x, y, len(rows), Encoding(x[: len(rows)], params.bins))
+
+
+def _key(params: Hyperparameters, fold: FoldData, member: int) -> tuple[Hyperparameters, int, int]:
+    """Names one MLP, so that an ensemble reuses the single MLP as its first member."""
+    return replace(params, members=1), fold.number, member

@@ -1,4 +1,4 @@
-"""The README's long export and lab file, through the real commands."""
+"""The long export and lab file of docs/training.md, through the real commands."""
 
 import json
 import re
@@ -16,8 +16,8 @@ FILES = "examples/kiln.csv.gz", "--lab", "examples/kiln-lab.csv"
 def folder(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("kiln")
     (folder / "examples").symlink_to(ROOT / "examples")
-    readme = (ROOT / "README.md").read_text().replace("\\\n", "")
-    command = shlex.split(re.search("sensorserve (train examples/kiln.*)", readme)[1])
+    page = (ROOT / "docs/training.md").read_text().replace("\\\n", "")
+    command = shlex.split(re.search("sensorserve (train examples/kiln.*)", page)[1])
     done = sensorserve(folder, *command, *QUICK, "--activation", "silu", "--steps", 300)
     (folder / "printed").write_text(done.stdout)
     return folder

@@ -1,0 +1,73 @@
+"""The network that a fitted model is stored as."""
+
+import numpy as np
+import pytest
+import torch
+
+from sensorserve.inference.backends.runners import CpuRunner
+from sensorserve.inference.verify import verify
+from sensorserve.training.data.lag_features import lag_group_edges
+from sensorserve.training.models.blend import Ensemble, blend
+from sensorserve.training.models.mlp import (
+    Encoding,
+    Hyperparameters,
+    initial_parameters,
+    unpack_layers,
+)
+from sensorserve.training.models.ridge import LinearModel
+from sensorserve.training.models.to_graph import max_bins, to_network
+
+
+@pytest.mark.parametrize(
+    ("lags", "sensors", "read"),
+    [(0, 4, 4), (0, 2000, 256), (0, 2000, 16), (0, 400, 128), (32, 5, 4), (128, 11, 11)],
+)
+def test_the_largest_models_are_one_row_program(lags, sensors, read):
+    random, edges = np.random.default_rng(0), lag_group_edges(lags, sensors)
+    groups = len(edges) - 1
+    columns, bins = groups * read, max_bins(groups * sensors, groups * read)
+    params = Hyperparameters(
+        sensors=read, hidden_features=128, hidden_layers=3, bins=bins, on_residuals=True
+    )
+    encoding = Encoding(random.standard_normal((999, columns), np.float32), bins)
+    size = len(initial_parameters(params, columns, 2, random))
+    weights = torch.from_numpy(random.standard_normal((4, size), np.float32) / 12)
+    members = [unpack_layers(each, params, encoding, 2) for each in weights]
+    linear = LinearModel(
+        random.standard_normal((len(edges) - 1, sensors, 2), np.float32) / 50, np.ones(2, "f")
+    )
+    ensemble = Ensemble(params, np.arange(sensors - read, sensors), encoding, members)
+    network = to_network(blend(linear, ensemble, np.array([1, 0.25], "f")), edges)
+    runner = CpuRunner(network.graph)
+    assert verify(network, runner) < 1e-4
+    assert runner.compiled.ops == ["row_program"]
+
+
+@pytest.mark.parametrize(
+    ("change", "share", "lags", "is_regressor"),
+    [
+        ({}, 1, 0, True),
+        ({"sensors": 2}, 1, 0, True),
+        ({}, 0.5, 0, False),
+        ({}, 0, 0, False),
+        ({}, 1, 2, False),
+        ({"on_residuals": True}, 1, 0, False),
+        ({"bins": 4}, 1, 0, False),
+        ({"members": 2}, 1, 0, False),
+    ],
+    ids=["plain", "some-sensors", "blend", "linear", "lags", "on-residuals", "bins", "ensemble"],
+)
+def test_only_one_plain_mlp_is_stored_as_a_regressor(change, share, lags, is_regressor):
+    random, params = np.random.default_rng(0), Hyperparameters(**{"sensors": 3} | change)
+    columns = (lags + 1) * params.sensors
+    encoding = Encoding(random.standard_normal((99, columns), np.float32), params.bins)
+    size = len(initial_parameters(params, columns, 2, random))
+    weights = torch.from_numpy(random.standard_normal((params.members, size), np.float32) / 8)
+    members = [unpack_layers(flat, params, encoding, 2) for flat in weights]
+    linear = LinearModel(random.standard_normal((lags + 1, 3, 2), np.float32), np.ones(2, "f"))
+    ensemble = Ensemble(params, np.arange(3 - params.sensors, 3), encoding, members)
+    model = blend(linear, ensemble, np.full(2, share, "f"))
+    network = to_network(model, lag_group_edges(lags, 3))
+    assert (network.regressor is not None) == is_regressor
+    rows = network.inputs.reshape(-1, lags + 1, 3).flip(1).numpy()  # The latest row first.
+    np.testing.assert_allclose(network.run_reference(network.inputs), model(rows), atol=1e-5)
