@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sensorserve.api.context import route_path, service_of
 from sensorserve.api.errors import error_response
-from sensorserve.api.routes.pages import STATIC_FILES
+from sensorserve.api.pages import STATIC_FILES
 from sensorserve.codecs.codec import Headers
 from sensorserve.errors import ForbiddenError, UnauthorisedError
 

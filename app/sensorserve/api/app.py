@@ -12,6 +12,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sensorserve import __version__
+from sensorserve.api import pages
 from sensorserve.api.access import KeyCheck, KeyMiddleware
 from sensorserve.api.context import not_started, without_prefix
 from sensorserve.api.errors import EXPECTED_ERRORS, error_response, handle_error
@@ -24,7 +25,6 @@ from sensorserve.api.routes import (
     models,
     observations,
     open_inference,
-    pages,
     predict,
     records,
 )
@@ -50,7 +50,7 @@ class App(FastAPI):
             version=__version__,
             description="Sensor readings in, predictions out, on kernels checked on this hardware.",
             lifespan=lambda _: self.running(),
-            openapi_url=None,  # routes/pages.py serves the schema and its viewers.
+            openapi_url=None,  # pages.py serves the schema and its viewers.
             exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, Exception), handle_error),
             generate_unique_id_function=lambda route: route.name,
             # FastAPI's own logs could quote a body, and /metrics already has the metrics.

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from fastapi.openapi.docs import get_swagger_ui_oauth2_redirect_html
 from fastapi.responses import FileResponse, HTMLResponse, JSONResponse
 
-_STATIC = Path(__file__).parents[1] / "static"
+_STATIC = Path(__file__).with_name("static")
 _VENDORED = Path(str(files("fastapi_offline")), "static")
 _VIEWERS = "redoc.standalone.js", "swagger-ui-bundle.js", "swagger-ui.css"
 STATIC_FILES = {
