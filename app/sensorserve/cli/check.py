@@ -33,9 +33,7 @@ def check(
     ] = None,
     max_regression: Annotated[
         float | None,
-        Option(
-            min=0, help="The slow-down allowed, as a fraction.", show_default=str(_MAX_REGRESSION)
-        ),
+        Option(min=0, help="The fraction it may be slower by.", show_default=str(_MAX_REGRESSION)),
     ] = None,
     models: Annotated[
         Path | None, Option(metavar="DIR", help="Also load and check every model in this folder.")
@@ -99,10 +97,8 @@ def _show(report: Report) -> None:
     if report.models:
         models = Table("Model", *_right_aligned("Version", "Calls", "Error", "µs"), "Ops", box=None)
         for name, model in report.models.items():
-            error, latency = _format_error(model.max_error), f"{model.latency_us or 0:,.0f}"
-            models.add_row(
-                name, model.version, str(model.calls), error, latency, ", ".join(model.ops)
-            )
+            error, time = _format_error(model.max_error), f"{model.latency_us or 0:,.0f}"
+            models.add_row(name, model.version, str(model.calls), error, time, ", ".join(model.ops))
         console.print("\nThe models, with their time for one row", models, sep="\n")
         for name, model in report.models.items():
             if routes := ", ".join(f"{r.path} from {r.from_rows:,}" for r in model.routes):

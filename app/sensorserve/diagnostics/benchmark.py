@@ -67,12 +67,10 @@ def _benchmark(op: OpInfo, sample: Sample, correct: bool, compiling: bool) -> Be
     ]
     replays = _as_cuda_graphs(passes) if sample.tensors()[0].is_cuda else None
     forward, backward = map(_time_interleaved, replays or passes)
-    runs = {
-        name: Run(skipped=rival)
-        if isinstance(rival, str)
-        else Run(forward[name], backward.get(name))
-        for name, rival in rivals.items()
-    }
+    runs = {}
+    for name, rival in rivals.items():
+        skipped = rival if isinstance(rival, str) else None
+        runs[name] = Run(forward.get(name), backward.get(name), skipped)
     custom = forward["custom"].median_us if "custom" in forward else None
     eager = forward["torch"].median_us
     speedup = round(eager / custom, 2) if custom else None

@@ -11,7 +11,7 @@ import torch
 
 from sensorserve.common import bundle
 from sensorserve.extension.builder.cache import cached_or_built, find_library
-from sensorserve.extension.builder.recipe import library_name, source_hash
+from sensorserve.extension.builder.recipe import library_name, own_recipe
 from sensorserve.extension.builder.toolchain import BuildError, Kind, gpu_architectures
 from sensorserve.extension.variants import Variants
 
@@ -67,10 +67,10 @@ def _force_variant(extension: Extension) -> Extension:
 
 
 def _find_and_load(kind: Kind) -> Extension:
-    sources = source_hash()
-    problems = []
+    recipe = own_recipe()
+    sources, problems = recipe.source_hash, []
     prebuilt = Path(os.environ.get("SENSORSERVE_PREBUILT_DIR") or bundle.PREBUILT).absolute()
-    if library := find_library(prebuilt, kind, sources):
+    if library := find_library(prebuilt, kind, recipe):
         try:
             return _open(Extension(kind, "prebuilt", sources, str(library.path), library.compiler))
         except BuildError as error:

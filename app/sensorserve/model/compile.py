@@ -37,6 +37,5 @@ def trace_regressor(model: SensorRegressor) -> Graph:
     """Traces the model with `torch.compile`, or with `torch.export` if it was customised."""
     copy = export.snapshot(model)
     example = next(copy.parameters()).new_zeros(2, model.input.in_features)
-    return (
-        export.trace(copy, example.clone()) or export.from_exported(export.export(copy, example))[0]
-    )
+    graph = export.trace(copy, example.clone())
+    return graph or export.from_exported(export.export(copy, example))[0]

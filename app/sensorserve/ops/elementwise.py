@@ -51,12 +51,8 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 
 def add(x: Tensor, y: Tensor) -> Tensor:
     """Adds two floating-point tensors, with PyTorch's broadcasting and type promotion."""
-    if (
-        isinstance(y, Tensor)
-        and x.dtype != y.dtype
-        and x.is_floating_point()
-        and y.is_floating_point()
-    ):
+    mixed = isinstance(y, Tensor) and x.dtype != y.dtype
+    if mixed and x.is_floating_point() and y.is_floating_point():
         dtype = torch.promote_types(x.dtype, y.dtype)
         if (x.dim() == 0) != (y.dim() == 0):  # A 0-d tensor does not promote the other.
             dtype = x.dtype if x.dim() else y.dtype

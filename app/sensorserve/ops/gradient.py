@@ -39,12 +39,9 @@ class Gradient:
             return (*flatten(grads + (None,) * (len(types) - len(grads)), lists), None)
 
         body = {"forward": staticmethod(flat_forward), "backward": staticmethod(flat_backward)}
-        function = type(
-            f"sensorserve_{op.overloadpacket.__name__}", (torch.autograd.Function,), body
-        )
-        self._apply_function = bare_apply(
-            function
-        )  # Under functorch, Op runs the reference instead.
+        # functorch needs the wrapper that bare_apply skips, so there Op runs the reference.
+        name = f"sensorserve_{op.overloadpacket.__name__}"
+        self._apply_function = bare_apply(type(name, (torch.autograd.Function,), body))
         self._lists = lists
 
     def apply(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

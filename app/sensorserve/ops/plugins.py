@@ -126,9 +126,8 @@ def import_plugins() -> list[str]:
         try:
             importlib.import_module(module)
         except Exception as error:
-            failures.append(
-                f"The plug-in {module} does not import: {type(error).__name__}: {error}"
-            )
+            cause = f"{type(error).__name__}: {error}"
+            failures.append(f"The plug-in {module} does not import: {cause}")
     return failures
 
 

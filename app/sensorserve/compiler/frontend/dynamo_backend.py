@@ -29,11 +29,8 @@ def _unfused(traced: fx.GraphModule, _: Sequence[Any]) -> Any:
 def _fuse(traced: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     if any(map(_has_side_effect, traced.graph.nodes)):
         return _unfused(traced, inputs)
-    weights = [
-        i
-        for i in static_input_indices()
-        if isinstance(inputs[i], Tensor) and inputs[i].layout == torch.strided
-    ]
+    static = [i for i in static_input_indices() if isinstance(inputs[i], Tensor)]
+    weights = [i for i in static if inputs[i].layout == torch.strided]
     return make_boxed_func(_FusedGraph(traced, weights).run)
 
 

@@ -19,7 +19,7 @@ from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.errors import SensorserveError
 from sensorserve.torch_internals import pytree
 
-_GLUE_OPS = operator.getitem, operator.add, torch.cat, torch.zeros_like  # These join a wide layer.
+_GLUE = operator.getitem, operator.add, torch.cat, torch.zeros_like  # For a wide layer's blocks.
 _MAX_TESTED_ROWS = 2**17
 _TOLERANCE = 1e-3  # Loose, since it is to detect a different computation, not rounding.
 
@@ -131,9 +131,7 @@ def trace(model: nn.Module, example: Tensor) -> Graph | None:
         )
     traced, inputs = captured.pop()
     called = (node.target for node in traced.graph.nodes if node.op.startswith("call"))
-    if any(
-        getattr(op, "namespace", None) != "sensorserve" and op not in _GLUE_OPS for op in called
-    ):
+    if any(getattr(op, "namespace", None) != "sensorserve" and op not in _GLUE for op in called):
         return None
     placeholders = zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True)
     weights = {node: value for node, value in placeholders if value is not example}
@@ -174,10 +172,8 @@ def check_faithful(
 @contextlib.contextmanager
 def _same_conditions(x: Tensor) -> Iterator[None]:
     """Gives the module and the graph the same random numbers, and no autocast."""
-    with (
-        torch.random.fork_rng([x.device] if x.is_cuda else []),
-        torch.autocast(x.device.type, enabled=False),
-    ):
+    devices = [x.device] if x.is_cuda else []
+    with torch.random.fork_rng(devices), torch.autocast(x.device.type, enabled=False):
         yield
 
 

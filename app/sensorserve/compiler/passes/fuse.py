@@ -8,14 +8,9 @@ from typing import Any, cast
 import torch
 
 from sensorserve.compiler.graph import Graph, Node, Shape, leaves
+from sensorserve.compiler.passes import fusion_rules
 from sensorserve.compiler.passes.convolutions import as_linear_layers
-from sensorserve.compiler.passes.fusion_rules import (
-    RULES,
-    NotRowWiseError,
-    RowValues,
-    require,
-    shape_of,
-)
+from sensorserve.compiler.passes.fusion_rules import RULES, RowValues, require, shape_of
 from sensorserve.compiler.passes.library_calls import to_library
 from sensorserve.compiler.passes.simplify import simplify
 from sensorserve.compiler.program_call import ProgramCall
@@ -75,7 +70,7 @@ class _FusionGroup:
             for tensor in (call, *tensors):
                 require((tensor.dtype, tensor.device) == (call.dtype, call.device))
                 require(shape_of(tensor).count(None) <= 1 and 0 not in shape_of(tensor))
-        except NotRowWiseError:
+        except fusion_rules.NotRowWiseError:
             return False
         rows.values[call] = value
         outputs = concatenate([rows.values[node] for node in self._outputs(calls)])

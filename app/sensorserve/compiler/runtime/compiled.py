@@ -116,12 +116,8 @@ class Compiled:
         """The name of each call's op, except for size arithmetic and picking from a tuple."""
         if self.program:
             return [op_name(self.graph.calls[-1])]
-        names = map(op_name, self.graph.calls)
-        return [
-            name
-            for name, call in zip(names, self.graph.calls, strict=True)
-            if getattr(call.op, "__module__", "") != "_operator" and "aten.sym_" not in name
-        ]
+        calls = (c for c in self.graph.calls if getattr(c.op, "__module__", "") != "_operator")
+        return [name for name in map(op_name, calls) if "aten.sym_" not in name]
 
     @property
     def values_per_row(self) -> int:

@@ -149,9 +149,8 @@ class ScalingKernels:
             rows, _ = shape = len(raw), outputs
             source = _dense_pointer(readings, _FLOAT64, (rows, inputs))
             corrected = np.empty(shape, _FLOAT32)
-            correct(
-                correction, rows, source, _dense_pointer(raw, _FLOAT32, shape), _pointer(corrected)
-            )
+            predictions = _dense_pointer(raw, _FLOAT32, shape)
+            correct(correction, rows, source, predictions, _pointer(corrected))
             return corrected
 
         return call
@@ -187,9 +186,7 @@ class RowReader:
         The rest has an empty list in the rows' place, and is yet to be validated. It is None if
         the body has no other field.
         """
-        capacity = min(
-            max_rows, len(body) // (2 * self._width) + 1
-        )  # A digit and a comma a reading.
+        capacity = min(max_rows, len(body) // (2 * self._width) + 1)  # At least 2 bytes a reading.
         readings, span = np.empty((capacity, self._width)), _Span()
         rows = self._read(self._names, body, len(body), _pointer(readings), capacity, span)
         if not rows:

@@ -16,13 +16,7 @@ from filelock import FileLock, Timeout
 
 from sensorserve.common.files import write_atomically
 from sensorserve.extension.builder.compile import build
-from sensorserve.extension.builder.recipe import (
-    OWN_NAME,
-    Recipe,
-    library_name,
-    own_recipe,
-    toolchain_hash,
-)
+from sensorserve.extension.builder.recipe import Recipe, library_name, own_recipe, toolchain_hash
 from sensorserve.extension.builder.toolchain import BuildError, Kind, Toolchain, find_toolchain
 
 log = logging.getLogger(__name__)
@@ -40,19 +34,17 @@ class Library:
 _Obtained = tuple[Library, Literal["cached", "built"]]
 
 
-def find_library(
-    folder: Path, kind: Kind, source_hash: str, name: str = OWN_NAME
-) -> Library | None:
-    """Returns the library in `folder` if it is intact and built from these sources, else None.
+def find_library(folder: Path, kind: Kind, recipe: Recipe) -> Library | None:
+    """Returns the library in `folder` if it is intact and built from the recipe, else None.
 
     Loading a truncated library kills the process, so the checksum comes first.
     """
-    path = folder / library_name(kind, name)
+    path = folder / library_name(kind, recipe.name)
     try:
         manifest = json.loads(path.with_suffix(".json").read_bytes())
         intact = manifest["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()
-        if intact and manifest["source_hash"] == source_hash:
-            return Library(path, source_hash, manifest["compiler"])
+        if intact and manifest["source_hash"] == recipe.source_hash:
+            return Library(path, recipe.source_hash, manifest["compiler"])
     except (OSError, ValueError, KeyError, TypeError):
         pass
     return None
@@ -96,13 +88,13 @@ def cached_or_built(
     except BuildError:
         # Without a compiler, a library that any compiler made from these sources will do.
         for folder in sorted(_cache_dir().glob(f"{kind}-{sources}-*")):
-            if library := find_library(folder, kind, recipe.source_hash, recipe.name):
+            if library := find_library(folder, kind, recipe):
                 return library, "cached"
         raise
     for_gpus = toolchain.only_for(gpus)
     for candidate in (toolchain, for_gpus):
         folder = _cache_dir() / f"{kind}-{sources}-{toolchain_hash(candidate)}"
-        if library := find_library(folder, kind, recipe.source_hash, recipe.name):
+        if library := find_library(folder, kind, recipe):
             return library, "cached"
     try:
         return _build_once(folder, kind, recipe, for_gpus)
@@ -128,7 +120,7 @@ def _build_once(folder: Path, kind: Kind, recipe: Recipe, toolchain: Toolchain) 
         log.info("Waiting for another process to build the %s kernels", kind)
         lock.acquire()
     try:
-        if library := find_library(folder, kind, recipe.source_hash, recipe.name):
+        if library := find_library(folder, kind, recipe):
             return library, "cached"
         # A killed build's compilers may still be writing, so each build gets a folder of its own.
         for abandoned in folder.glob("build-*"):

@@ -34,10 +34,9 @@ def load(name: str, sources: Sequence[Path]) -> None:
     """Builds the sources unless they are cached, and loads the library once per process."""
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"name must be the ops' namespace, such as myops, not {name!r}")
-    if unsupported := [
-        path for path in sources if path.suffix not in (".cpp", ".cc", ".cxx", ".cu")
-    ]:
-        raise BuildError(f"{unsupported[0]} is not a .cpp or .cu file. Headers need not be listed.")
+    for path in sources:
+        if path.suffix not in (".cpp", ".cc", ".cxx", ".cu"):
+            raise BuildError(f"{path} is not a .cpp or .cu file. Headers need not be listed.")
     sources = [path.resolve() for path in sources]
     recipe = Recipe(name, _hash(name, sources), partial(_steps, name, sources))
     if name in LOADED:

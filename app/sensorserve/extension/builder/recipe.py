@@ -28,7 +28,7 @@ VARIANT_FLAGS = {
 # Its AVX2 and portable scanners are enough, and each further one lengthens the build.
 _SIMDJSON_FLAGS = ("-DSIMDJSON_IMPLEMENTATION_ICELAKE=0", "-DSIMDJSON_IMPLEMENTATION_WESTMERE=0")
 
-OWN_NAME = "sensorserve"
+_OWN_NAME = "sensorserve"
 TORCH = Path(torch.__file__).parent
 
 
@@ -57,10 +57,10 @@ def own_recipe() -> Recipe:
         compiled = _compile_steps(toolchain)
         return compiled, link_step(toolchain, compiled)
 
-    return Recipe(OWN_NAME, source_hash(), steps)
+    return Recipe(_OWN_NAME, source_hash(), steps)
 
 
-def library_name(kind: Kind, name: str = OWN_NAME) -> str:
+def library_name(kind: Kind, name: str = _OWN_NAME) -> str:
     """Returns the file name of the library for this device type."""
     return f"lib{name}_{kind}.so"
 
@@ -125,7 +125,7 @@ def _host_steps(cxx: tuple[str, ...]) -> list[Step]:
 
 
 def link_step(
-    toolchain: Toolchain, compiled: list[Step], name: str = OWN_NAME, extra: Sequence[str] = ()
+    toolchain: Toolchain, compiled: list[Step], name: str = _OWN_NAME, extra: Sequence[str] = ()
 ) -> Step:
     """Returns the step that links the compiled objects, with `extra` linker arguments."""
     objects = [step.output for step in compiled if step.output.endswith(".o")]

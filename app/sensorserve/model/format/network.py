@@ -62,17 +62,13 @@ class Network:
 
         A plug-in's reference stands in for its op where it can.
         """
-        run = (
-            self._float64
-            if x.dtype == torch.float64
-            else Interpreter(self.reference, _reference_op)
-        )
+        run = self._float64 if x.dtype == torch.float64 else Interpreter(self.reference, _stock_op)
         return run(x)[0]  # type: ignore[no-any-return]
 
     @cached_property
     def _float64(self) -> Interpreter:
         graph = self.reference.rewritten(lambda call: call.mapped(_widened))
-        return Interpreter(graph, lambda call: partial(_call_in_float64, _reference_op(call)))
+        return Interpreter(graph, lambda call: partial(_call_in_float64, _stock_op(call)))
 
 
 def _widened(value: Any) -> Any:
@@ -85,7 +81,7 @@ def _narrowed(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
 
 
-def _reference_op(call: Node) -> Any:
+def _stock_op(call: Node) -> Any:
     plugin = plugin_of(call.op)
     return plugin.record.reference if plugin and plugin.is_one_call else call.op
 

@@ -18,7 +18,7 @@ from sensorserve.torch_internals import is_fake
 INTERPRETED = not isinstance(kernels.linear_kernel, triton.JITFunction)
 # torch 2.11 refuses to wrap an interpreted kernel.
 _wrap: Any = (lambda kernel: kernel) if INTERPRETED else torch.library.wrap_triton
-_BLOCK, _TILE, _DEPTH = 1024, 64, 32
+BLOCK, TILE, DEPTH = 1024, 64, 32
 
 
 def relu(x: Tensor) -> Any:
@@ -58,8 +58,8 @@ def _device_guard(x: Tensor) -> Any:
 def _activation(x: Tensor, code: int, alpha: float) -> Tensor:
     y, count = x.new_empty(x.shape), x.numel()
     with _device_guard(x):
-        grid = (triton.cdiv(count, _BLOCK),)
-        _wrap(kernels.activation_kernel)[grid](x.contiguous(), y, count, alpha, code, _BLOCK)
+        grid = (triton.cdiv(count, BLOCK),)
+        _wrap(kernels.activation_kernel)[grid](x.contiguous(), y, count, alpha, code, BLOCK)
     return y
 
 
@@ -67,8 +67,8 @@ def _activation(x: Tensor, code: int, alpha: float) -> Tensor:
 def _activation_backward(grad: Tensor, x: Tensor, code: int, alpha: float) -> Tensor:
     x_grad, count = x.new_empty(x.shape), x.numel()
     with _device_guard(x):
-        _wrap(kernels.activation_backward_kernel)[(triton.cdiv(count, _BLOCK),)](
-            grad.contiguous(), x.contiguous(), x_grad, count, alpha, code, _BLOCK
+        _wrap(kernels.activation_backward_kernel)[(triton.cdiv(count, BLOCK),)](
+            grad.contiguous(), x.contiguous(), x_grad, count, alpha, code, BLOCK
         )
     return x_grad
 
@@ -80,8 +80,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, code: int) -> Tensor
     tensors = (x, weight, weight if bias is None else bias.contiguous(), y)
     layout = (rows, outputs, inputs, *x.stride(), *weight.stride())
     with _device_guard(x):
-        grid = (triton.cdiv(rows, _TILE) * triton.cdiv(outputs, _TILE),)
-        _wrap(kernels.linear_kernel)[grid](*tensors, *layout, bias is not None, code, _TILE, _DEPTH)
+        grid = (triton.cdiv(rows, TILE) * triton.cdiv(outputs, TILE),)
+        _wrap(kernels.linear_kernel)[grid](*tensors, *layout, bias is not None, code, TILE, DEPTH)
     return y
 
 

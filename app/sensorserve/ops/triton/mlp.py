@@ -12,7 +12,7 @@ from torch.nn import functional
 from sensorserve.ops.program.steps import Program, unpack
 from sensorserve.ops.triton.kernels import mlp_kernel
 
-_ROWS = 64
+ROWS = 64
 
 
 def _tile(size: int) -> int:
@@ -28,20 +28,18 @@ class FusedMlp:
         sizes = [_tile(steps[0].inputs), *[hidden] * (len(steps) - 1), _tile(program.outputs)]
         parts = []  # Each layer, padded with zeros: [inputs, outputs] weights, and then the bias.
         for (weight, bias), inputs, outputs in zip(layers, sizes, sizes[1:], strict=False):
-            extra = 0, outputs - len(bias)
-            parts.append(
-                functional.pad(weight.t(), (*extra, 0, inputs - weight.shape[1])).flatten()
-            )
-            parts.append(functional.pad(bias, extra))
+            padding = 0, outputs - len(bias), 0, inputs - weight.shape[1]
+            parts.append(functional.pad(weight.t(), padding).flatten())
+            parts.append(functional.pad(bias, padding[:2]))
         self._constants, self._outputs = torch.cat(parts), program.outputs
         self._shape = (
             *(program.inputs, steps[0].inputs, program.outputs),
-            *(sizes[0], hidden, sizes[-1], len(steps), steps[0].activation, _ROWS),
+            *(sizes[0], hidden, sizes[-1], len(steps), steps[0].activation, ROWS),
         )
 
     def __call__(self, x: Tensor) -> Tensor:
         """Runs the network on x, which is [rows, inputs]."""
         y = x.new_empty(len(x), self._outputs)
-        grid = (triton.cdiv(len(x), _ROWS),)
+        grid = (triton.cdiv(len(x), ROWS),)
         mlp_kernel[grid](x.contiguous(), self._constants, y, len(x), *self._shape)
         return y

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -17,8 +18,9 @@ from sensorserve.extension.builder.cache import cached_or_built, find_library
 
 CHILD = """
 import pathlib, sys
-from sensorserve import bundle, extension
-extension.recipe.simdjson_source = lambda: None
+from sensorserve import extension
+from sensorserve.common import bundle
+extension.builder.recipe.simdjson_source = lambda: None
 from sensorserve.common.logs import show_logs
 show_logs()
 bundle.CSRC = pathlib.Path(sys.argv[1])
@@ -146,5 +148,6 @@ def test_a_compile_error_is_shown(sources):
 def test_a_library_from_other_sources_is_passed_over():
     library = cached_or_built("cpu")[0]
     manifest = json.loads(library.path.with_suffix(".json").read_text())
-    assert find_library(library.path.parent, "cpu", manifest["source_hash"]) == library
-    assert find_library(library.path.parent, "cpu", "another") is None
+    wanted = replace(recipe.own_recipe(), source_hash=manifest["source_hash"])
+    assert find_library(library.path.parent, "cpu", wanted) == library
+    assert find_library(library.path.parent, "cpu", replace(wanted, source_hash="another")) is None
