@@ -53,12 +53,13 @@ def backtest(
     rows = [row for row in range(0, count - delay, every) if np.isfinite(residuals[row])]
     margins = np.full(count, loop.filter.margin, float)
     result = Backtest(np.zeros(count), margins, np.full(count, np.nan), len(rows))
-    doubtful_run = 0
+    fitted, doubtful_run = loop.fit(settings, delay), 0
     for row, next_row in pairwise([*rows, count]):
         doubtful_run = doubtful_run + 1 if details.doubtful[row] else 0
         if not doubtful_run:
             loop.add(row, float(residuals[row]), points[row], details.relative_widths[row])
-        fitted, served = loop.fit(settings, delay), slice(row + delay, next_row + delay)
+            fitted = loop.fit(settings, delay)
+        served = slice(row + delay, next_row + delay)
         result.offsets[served], result.held[served] = fitted.surface.at(points[served]), truth[row]
         result.margins[served] = fitted.margin(fitted.scaled_errors, loop.filter.margin)
         if result.first_alarm is None and (doubtful_run >= TOO_MANY_UNUSABLE or alarm(loop.filter)):

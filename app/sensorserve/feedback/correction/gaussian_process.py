@@ -36,7 +36,7 @@ class ResidualGaussianProcess:
     ) -> None:
         self._settings, self._points = settings, points
         self._times = (times - times[0]) / (usual_gap(times) or 1)
-        covariance = self._covariance(self._times, points)
+        covariance = self._covariance(points, slice(None), ahead=0)
         # Row j of the factor weighs the earlier samples' innovations into a forecast of sample j.
         self._factor = torch.linalg.cholesky(torch.from_numpy(covariance + np.eye(len(times))))
         factor = np.ascontiguousarray(self._factor.numpy())
@@ -57,22 +57,26 @@ class ResidualGaussianProcess:
 
     def forecasts(self, points: Float64Array, known: Indices) -> Float64Array:
         """Returns what `surface` would give at each point i after the first `known[i]` samples."""
-        covariance = self._covariance(self._times[known - 1] + _HORIZON, points)
+        covariance = self._covariance(points, known - 1, _HORIZON)
         return self._weigh_known(_solve(self._factor, covariance.T, upper=False).T, known)
 
     def _weigh_known(self, weights: Float64Array, known: Indices) -> Float64Array:
         is_known = np.arange(len(self._times)) < known[:, None]
         return np.asarray(np.einsum("ij,j->i", weights * is_known, self._innovations))
 
-    def _covariance(self, times: Float64Array, points: Float64Array) -> Float64Array:
-        shared, local = self._time_kernels(np.abs(times[:, None] - self._times))
-        return shared + local * kernel(points, self._points)
+    def _covariance(self, points: Float64Array, at: Indices | slice, ahead: float) -> Float64Array:
+        """Returns [points, samples]. Point i is at the time of sample `at[i]`, plus `ahead`."""
+        shared, local = self._time_kernels(np.abs(self._times[:, None] + ahead - self._times))
+        # For speed, the kernel gets contiguous columns, and the rest is done in place.
+        covariance = kernel(np.asfortranarray(points), np.asfortranarray(self._points))
+        covariance *= local[at]
+        return np.add(covariance, shared[at], out=covariance)
 
     def _time_kernels(self, ages: Float64Array) -> tuple[Float64Array, Float64Array]:
         """Returns the covariance that all operating points share, and that of the local part."""
-        settings, slow = self._settings, _SLOW_VARIANCE * np.exp(-ages / _SLOW_GAPS)
-        fast = settings.fast * np.exp(-ages / _FAST_GAPS)
-        return slow + fast, settings.size * np.exp(-ages / settings.memory)
+        shared = _SLOW_VARIANCE * np.exp(-ages / _SLOW_GAPS)
+        shared += self._settings.fast * np.exp(-ages / _FAST_GAPS)
+        return shared, self._settings.size * np.exp(-ages / self._settings.memory)
 
 
 def _solve(triangle: torch.Tensor, values: Float64Array, *, upper: bool) -> Float64Array:

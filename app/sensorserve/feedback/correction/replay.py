@@ -207,10 +207,10 @@ class _OutputReplay:
 
     def _screen(self, observation: Observation) -> bool:
         """Returns whether the value can be used, and notes why if not."""
-        prediction, key = self._predictions[observation.id], observation.id
-        if problem := prediction.problems.get(self._output):
-            self.refusals[key] = problem
-        elif not abs(self._residual(observation)) < _LARGEST_RESIDUAL:
+        prediction, key, output = self._predictions[observation.id], observation.id, self._output
+        if output in prediction.problems:
+            self.refusals[key] = prediction.problems[output]
+        elif not abs(observation.measured[self._name] - prediction.raw[output]) < _LARGEST_RESIDUAL:
             self.refusals[key] = "Its readings give no usable prediction to compare it with."
         elif prediction.doubt:
             self.set_aside[key] = f"Its readings are doubtful: {prediction.doubt}."

@@ -153,15 +153,15 @@ def _read(connection: sql.Connection, query: sql.Select[Any], oldest_first: bool
     chosen, page = query.subquery(), dict[Position, Observation]()
     joined = sql.select(values.c.output, values.c.value, chosen).join_from(chosen, values)
     decode, decode_units = msgspec.json.decode, cache(msgspec.json.decode)  # Units seldom differ.
-    for output, value, number, _, key, asset, time, *rest in connection.execute(joined).all():
-        if (time, number) not in page:
-            features, units, history, received, source = rest
-            page[time, number] = Observation(
+    for row in connection.execute(joined).all():  # One for each measured value.
+        output, value, number, _, key, asset, time, features, units, history, received, source = row
+        if (observation := page.get((time, number))) is None:
+            page[time, number] = observation = Observation(
                 *(key, asset, from_microseconds(time), decode(features), {}, decode_units(units)),
                 *(history, source and _decode_source(source), number),
-                received=received and from_microseconds(received),
+                received and from_microseconds(received),
             )
-        page[time, number].measured[output] = value
+        observation.measured[output] = value
     return sorted(page.items(), reverse=not oldest_first)
 
 
