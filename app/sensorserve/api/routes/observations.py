@@ -72,7 +72,8 @@ async def add_observation(request: Request, name: str) -> Receipt:
     model = service.catalog.find(name)
     body = await RequestContext(request).read_body(LARGE_BYTES)
     observation, time_given = parse_observation(body, model.card)
-    intake = await add_lab_value(service, model, observation, time_given=time_given)
+    parts = service.feedback, service.records, lambda: service.catalog
+    intake = await add_lab_value(*parts, model, observation, time_given=time_given)
     return Receipt(
         **vars(_stored(intake.stored, intake.not_applied)),
         model=name,
