@@ -51,6 +51,7 @@ app.command("import")(import_model)
 
 
 def main() -> None:
+    """Runs the command line, and prints a failure's cause and hint without a traceback."""
     show_logs()
     try:
         app(prog_name="sensorserve")

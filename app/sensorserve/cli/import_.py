@@ -38,7 +38,7 @@ def _list_option(text: str, default: str) -> Any:
 @reads_files
 def import_model(
     options: ReadOptions,
-    state_dict: Annotated[Path, Argument(metavar="FILE", help=_FILE)],
+    file: Annotated[Path, Argument(metavar="FILE", help=_FILE)],
     name: Name,
     activation: Annotated[
         Activation | None, Option(help="For a state dict: what runs between its linear layers.")
@@ -82,18 +82,18 @@ def import_model(
 
     check_name(name)
     scaling = input_mean, input_scale, output_mean, output_scale
-    if is_model_file(state_dict):
-        read_card(state_dict)  # A damaged or newer one gets its own refusal.
+    if is_model_file(file):
+        read_card(file)  # A damaged or newer one gets its own refusal.
         if not (calibrate or verify) or any((activation, *scaling)):
             raise SensorserveError(
-                f"{state_dict} is a sensorserve model already. Copy it to "
+                f"{file} is a sensorserve model already. Copy it to "
                 f"{models / name}/VERSION.safetensors, which keeps its names and scaling. Or give "
                 "--calibrate or --verify, without an activation or scaling."
             )
-    model = _read(state_dict, activation)
+    model = _read(file, activation)
     card, units = model.card, dict(options.units)
     if card.margins and (inputs or outputs or units):
-        raise SensorserveError(f"{state_dict} is calibrated, so its names and units must stay.")
+        raise SensorserveError(f"{file} is calibrated, so its names and units must stay.")
     card = replace(
         card,
         inputs=_columns("input", card.inputs, inputs, units, *scaling[:2]),
@@ -185,12 +185,12 @@ def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptio
     assert card.accuracy is not None
     assert card.margins is not None
     rows = []
-    for (output, ours), margin in zip(
+    for (output, errors), margin in zip(
         card.accuracy.outputs.items(), card.margins.complete, strict=True
     ):
         of_mean = card.accuracy.baselines["mean"][output].mae
-        rows.append([output, *map(figure, (ours.mae, ours.rmse, ours.bias, margin, of_mean))])
-        if of_mean <= ours.mae:
+        rows.append([output, *map(figure, (errors.mae, errors.rmse, errors.bias, margin, of_mean))])
+        if of_mean <= errors.mae:
             log.warning("For %s it loses to the mean. Check the inputs' order and scaling.", output)
     print_table(
         ["Output", "MAE", "RMSE", "Bias", "90% interval ±", "The mean's MAE"], rows, left=(0,)

@@ -9,12 +9,16 @@ from typer import Argument, Option
 
 
 class Device(StrEnum):
+    """The choices of --device."""
+
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"
 
 
 class Activation(StrEnum):
+    """The choices of --activation."""
+
     relu = "relu"
     elu = "elu"
     silu = "silu"

@@ -23,9 +23,9 @@ def promote(
     ] = False,
 ) -> None:
     """Check a version, and put it in service. From then on, new versions are candidates."""
-    from sensorserve.registry import promotion as releasing
+    from sensorserve.registry import promotion
 
-    releasing.promote(models, name, version, force=force)
+    promotion.promote(models, name, version, force=force)
     print(f"{name} version {version} is in service.")
 
 

@@ -33,9 +33,10 @@ def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def cpu_name() -> str:
+    """Returns the processor's model name."""
     info = Path("/proc/cpuinfo")
-    found = re.search(r"^model name\s*: (.+)", info.read_text() if info.exists() else "", re.M)
-    return found[1] if found else platform.machine()
+    match = re.search(r"^model name\s*: (.+)", info.read_text() if info.exists() else "", re.M)
+    return match[1] if match else platform.machine()
 
 
 def has_gpu() -> bool:

@@ -21,6 +21,7 @@ _REGRESSOR_LAYER = re.compile(r"(?:.*\.)?(?:(input)|hidden\.(\d+)|(output))")
 
 
 def read_state_dict(path: Path, activation: str) -> Model:
+    """Reads a file of linear layers' weights as an MLP with this activation."""
     try:
         state, in_order = _load(path)
         network = Network.of_regressor(_build(_layers(state, in_order), activation))
@@ -89,8 +90,8 @@ def _layers(state: Mapping[str, Tensor], in_order: bool) -> list[tuple[Tensor, T
 
 
 def _order_layers(names: list[str], in_order: bool) -> list[str]:
-    if all(found := [_REGRESSOR_LAYER.fullmatch(name) for name in names]):
-        ranked = [(bool(m[3]), not m[1], int(m[2] or 0), m[0]) for m in found if m]
+    if all(matches := [_REGRESSOR_LAYER.fullmatch(name) for name in names]):
+        ranked = [(bool(m[3]), not m[1], int(m[2] or 0), m[0]) for m in matches if m]
         return [name for *_, name in sorted(ranked)]
     if len({re.sub(r"\d+", "0", name) for name in names}) == 1:
         names = sorted(names, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
@@ -112,7 +113,7 @@ def _build(layers: list[tuple[Tensor, Tensor]], activation: str) -> SensorRegres
     inputs, outputs = layers[0][0].shape[1], len(layers[-1][1])
     network = SensorRegressor(inputs, width, outputs, len(layers) - 1, activation)
     network.requires_grad_(False)
-    for ours, (weight, bias) in zip(linear_layers(network), layers, strict=True):
-        ours.weight.zero_()[: weight.shape[0], : weight.shape[1]] = weight.detach()
-        ours.bias.zero_()[: len(bias)] = bias.detach()
+    for layer, (weight, bias) in zip(linear_layers(network), layers, strict=True):
+        layer.weight.zero_()[: weight.shape[0], : weight.shape[1]] = weight.detach()
+        layer.bias.zero_()[: len(bias)] = bias.detach()
     return network

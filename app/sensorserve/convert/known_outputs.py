@@ -17,7 +17,10 @@ _MIN_ROWS = 8  # Fewer could all miss the side of a clamp or a ReLU that tells t
 
 
 def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
-    """Returns the largest difference as a share of the outputs' size. A large one is an error."""
+    """Compares the model with the outputs in an .npz file, and refuses it if they differ.
+
+    Returns the largest difference as a share of the outputs' size.
+    """
     card, (readings, known) = predictor.card, _read(path)
     row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
     known = known[:, None] if known.ndim == 1 else known
@@ -30,21 +33,19 @@ def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
         raise SensorserveError(
             f"{path} needs at least {_MIN_ROWS} different rows to prove anything."
         )
-    if card.window == 1:
-        found = predictor(readings).predictions
-    else:
-        found = predictor.of_series([(each[:-1], each[-1:]) for each in readings]).predictions
+    predicted = predictor.of_windows(readings).predictions
     # Against the outputs' own variation, so that a large constant part hides no difference.
     mean, scale = scaling(card.outputs)
     varying = np.abs(known - known.mean(axis=0)).max(axis=0)
     size = np.maximum(varying, np.abs(known).max(axis=0) / 20)
     size = np.maximum(size, min(np.abs((known - mean) / scale).max(), 1) * scale / 20).clip(1e-30)
-    shares = np.nan_to_num(np.abs(found - known) / size, nan=np.inf)
+    shares = np.nan_to_num(np.abs(predicted - known) / size, nan=np.inf)
     if (worst := float(shares.max())) > _TOLERANCE:
         at, output = np.unravel_index(shares.argmax(), shares.shape)
         raise SensorserveError(
             f"The model does not give the outputs in {path}: for row {at} it gives "
-            f"{card.outputs[output].name} = {found[at, output]:.7g}, not {known[at, output]:.7g}.",
+            f"{card.outputs[output].name} = {predicted[at, output]:.7g}, "
+            f"not {known[at, output]:.7g}.",
             hint=hint,
         )
     return worst

@@ -47,22 +47,21 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
         content: bytes = program.model_proto.SerializeToString()
         onnxruntime.disable_telemetry_events()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        found = [session.run(None, {"features": readings[:rows]})[0] for rows in (1, 2, 33)]
+        batches = [session.run(None, {"features": readings[:rows]})[0] for rows in (1, 2, 33)]
     except SensorserveError:
         raise
     except Exception as error:
         reason = " ".join(str(error.__cause__ or error).split())[:400]
         raise SensorserveError(f"The model cannot be written as ONNX: {reason}") from error
-    _compare(found, served, readings.astype(float))
+    _compare(batches, served, readings.astype(float))
     return content
 
 
-def _compare(found: list[Any], served: Predictor, readings: Any) -> None:
-    windows = readings if readings.ndim == 3 else readings[:, None]
-    expected = served.of_series([(each[:-1], each[-1:]) for each in windows]).predictions
+def _compare(batches: list[Any], served: Predictor, readings: Any) -> None:
+    expected = served.of_windows(readings).predictions
     size = np.nanmax(np.abs(expected), axis=0, initial=0)
     size = np.maximum(size, min(size.max(), 1))
-    for answers in found:
+    for answers in batches:
         wanted = expected[: len(answers)]
         if not ((np.abs(answers - wanted) <= _TOLERANCE * size) | np.isnan(wanted)).all():
             raise SensorserveError(
@@ -71,7 +70,7 @@ def _compare(found: list[Any], served: Predictor, readings: Any) -> None:
 
 
 class _WithScaling(nn.Module):
-    """Takes and gives engineering units. It fills no gaps: a row with one gives NaN."""
+    """The network in engineering units. It fills no gaps: a row with one gives NaN."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""On a GPU host, checks every way to run a model, and gives each batch size to the fastest."""
+"""Autotuning on a GPU host. A path is one way to run a model, such as `cpu` or `cuda`."""
 
 import logging
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Autotuner:
     """
 
     def __init__(
-        self, fast_math: bool = False, agree: Callable[[str, str], str] = lambda _, own: own
+        self, fast_math: bool = False, agree: Callable[[str, str], str] = lambda _, choice: choice
     ) -> None:
         self._fast_math, self._agree = fast_math, agree
         self._threads = torch.get_num_threads()  # What a served batch gets. A reload has only one.
@@ -76,7 +76,7 @@ class Autotuner:
         self, on_gpu: ServedModel, stored: Model, kernels: Extension, starting: bool
     ) -> tuple[dict[str, ServedModel], dict[str, Exception]]:
         passed, faults = {}, {}
-        for name, make in self._entrants(on_gpu, stored, kernels).items():
+        for name, make in self._path_builders(on_gpu, stored, kernels).items():
             try:
                 passed[name] = check_model(make(), stored)
             except Exception as error:
@@ -93,7 +93,7 @@ class Autotuner:
             raise faults["cuda"]
         return passed, faults
 
-    def _entrants(
+    def _path_builders(
         self, on_gpu: ServedModel, stored: Model, kernels: Extension
     ) -> dict[str, Callable[[], ServedModel]]:
         def with_runner(make: Callable[[], Runner]) -> ServedModel:
@@ -101,20 +101,20 @@ class Autotuner:
             return replace(on_gpu, predictor=predictor)
 
         compile_with = partial(compile_model, on_gpu.name, int(on_gpu.version), stored)
-        entrants: dict[str, Callable[[], ServedModel]] = {"cuda": lambda: on_gpu}
+        builders: dict[str, Callable[[], ServedModel]] = {"cuda": lambda: on_gpu}
         if not any(map(on_gpu.uses, REGISTERED)):  # A plug-in's op is proved on the GPU alone.
-            entrants["cpu"] = partial(compile_with, extension.load("cpu"))
+            builders["cpu"] = partial(compile_with, extension.load("cpu"))
         if _PYTORCHS_PRODUCTS & set(on_gpu.report.ops):
-            entrants["cuda-own"] = partial(compile_with, kernels, own_products=True)
+            builders["cuda-own"] = partial(compile_with, kernels, own_products=True)
         if self._fast_math and on_gpu.program:
             makers = fast_runners(stored.network.graph, on_gpu.program)
-            entrants |= {name: partial(with_runner, make) for name, make in makers.items()}
-        return entrants
+            builders |= {name: partial(with_runner, make) for name, make in makers.items()}
+        return builders
 
     def _one_device(self, model: ServedModel, routes: dict[int, str]) -> str:
         """Returns the GPU only if it never loses. All workers follow the first to decide."""
-        own = "cpu" if "cpu" in routes.values() else "cuda"
-        return self._agree(f"device-{model.name}-{model.version}", own)
+        choice = "cpu" if "cpu" in routes.values() else "cuda"
+        return self._agree(f"device-{model.name}-{model.version}", choice)
 
 
 def _time(passed: dict[str, ServedModel], stored: Model) -> dict[str, Timings]:

@@ -1,4 +1,4 @@
-"""What is added to a prediction: a level, plus a bump around each lab sample's operating point."""
+"""Applies a correction: an offset, plus a kernel term for each lab sample's operating point."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from sensorserve.inference.scaling import NativeScaling
 from sensorserve.inference.verify import WrongAnswerError
 from sensorserve.model.card import ModelCard
 
-_FARTHEST = 1e6  # As in csrc/host/correction.cpp.
+_MAX_COORDINATE = 1e6  # As in csrc/host/correction.cpp.
 _ROWS_AT_ONCE = 512
 
 # [rows, inputs] readings with no gaps, and the model's own predictions -> the corrected ones.
@@ -36,42 +36,44 @@ def operating_points(
     """Returns each row's operating point, from its readings and one output's own prediction."""
     columns, inputs = axes[:, 0].astype(int), readings.shape[1]
     values = np.where(columns == inputs, raw[:, None], readings[:, columns % inputs])
-    return np.asarray(((values - axes[:, 1]) * axes[:, 2]).clip(-_FARTHEST, _FARTHEST))
+    return np.asarray(((values - axes[:, 1]) * axes[:, 2]).clip(-_MAX_COORDINATE, _MAX_COORDINATE))
 
 
 def kernel(a: Float64Array, b: Float64Array) -> Float64Array:
-    """Returns [a, b]: 1 for the same place. It falls much like an exponential, but is cheaper."""
+    """Returns the [a, b] similarities of two sets of operating points: 1 / (1 + distance)²."""
     squares = np.zeros((len(a), len(b)))
-    for ours, theirs in zip(a.T, b.T, strict=True):
-        squares += (ours[:, None] - theirs) ** 2
+    for a_axis, b_axis in zip(a.T, b.T, strict=True):
+        squares += (a_axis[:, None] - b_axis) ** 2
     return np.asarray(1 / (1 + np.sqrt(squares)) ** 2)
 
 
 @dataclass(frozen=True)
 class Surface:
-    """One output's correction. With no points it is a plain offset."""
+    """One output's correction, as a function of the operating point. It may be a plain offset."""
 
     level: float
     limit: float = math.inf
     points: Float64Array = field(default_factory=lambda: np.empty((0, 0)))  # [samples, axes]
     gains: Float64Array = field(default_factory=lambda: np.empty(0))
 
-    def at(self, where: Float64Array) -> Float64Array:
-        found = np.full(len(where), self.level)
-        for first in range(0, len(where) if len(self.gains) else 0, _ROWS_AT_ONCE):
+    def at(self, points: Float64Array) -> Float64Array:
+        """Returns the correction at each operating point."""
+        total = np.full(len(points), self.level)
+        for first in range(0, len(points) if len(self.gains) else 0, _ROWS_AT_ONCE):
             part = slice(first, first + _ROWS_AT_ONCE)
-            found[part] += (kernel(where[part], self.points) * self.gains).sum(axis=1)
-        return found.clip(-self.limit, self.limit)
+            total[part] += (kernel(points[part], self.points) * self.gains).sum(axis=1)
+        return total.clip(-self.limit, self.limit)
 
 
 def plain_corrector(card: ModelCard, surfaces: Sequence[Surface]) -> Corrector:
-    """Is the extension's oracle, and serves where none is loaded."""
+    """Returns a corrector in NumPy. It is the native one's reference, and its fallback."""
     axes = [operating_point_axes(card, i) for i in range(len(surfaces))]
 
     def correct(readings: Float64Array, raw: Float32Array) -> Float32Array:
-        each = zip(surfaces, axes, raw.T, strict=True)
+        outputs = zip(surfaces, axes, raw.T, strict=True)
         added = [
-            surface.at(operating_points(own, readings, values)) for surface, own, values in each
+            surface.at(operating_points(its_axes, readings, values))
+            for surface, its_axes, values in outputs
         ]
         return np.asarray(raw + np.column_stack(added), np.float32)
 
@@ -79,32 +81,33 @@ def plain_corrector(card: ModelCard, surfaces: Sequence[Surface]) -> Corrector:
 
 
 def corrector(predictor: Predictor, surfaces: Sequence[Surface]) -> Corrector:
+    """Returns the fastest corrector for these surfaces, one for each output."""
     card, scaling = predictor.card, predictor.scaling
-    if not any(len(each.gains) for each in surfaces):
-        offsets = np.array([[each.at(np.empty((1, 0)))[0] for each in surfaces]], np.float32)
+    if not any(len(surface.gains) for surface in surfaces):
+        offsets = np.array([[surface.at(np.empty((1, 0)))[0] for surface in surfaces]], np.float32)
         return lambda _, raw: raw + offsets
     if not isinstance(scaling, NativeScaling):
         return plain_corrector(card, surfaces)
     tables = [
-        (each.level, each.limit, operating_point_axes(card, i), each.points, each.gains)
-        for i, each in enumerate(surfaces)
+        (surface.level, surface.limit, operating_point_axes(card, i), surface.points, surface.gains)
+        for i, surface in enumerate(surfaces)
     ]
     return scaling.kernels.corrector(tables)
 
 
 def verify_corrector(predictor: Predictor) -> None:
-    """Requires the extension's correction to be NumPy's, to float32's precision."""
+    """Raises WrongAnswerError unless the native correction is NumPy's, to float32's precision."""
     if (card := predictor.card).correction is None:
         return
     random, (mean, scale, *_) = np.random.default_rng(0), predictor.scaling.inputs
     surfaces = [
-        Surface(0.5, 3, random.normal(size=(21, len(each.columns))) / 4, random.normal(size=21))
-        for each in card.correction
+        Surface(0.5, 3, random.normal(size=(21, len(settings.columns))) / 4, random.normal(size=21))
+        for settings in card.correction
     ]
     readings, raw = (
         mean + scale * random.normal(size=(7, len(mean))),
         np.zeros((7, len(surfaces)), "f"),
     )
-    ours, plain = corrector(predictor, surfaces), plain_corrector(card, surfaces)
-    if not np.allclose(ours(readings, raw), plain(readings, raw), atol=1e-4):
+    native, plain = corrector(predictor, surfaces), plain_corrector(card, surfaces)
+    if not np.allclose(native(readings, raw), plain(readings, raw), atol=1e-4):
         raise WrongAnswerError("the compiled correction differs from NumPy's")

@@ -137,7 +137,7 @@ def _finish(
         result.note = no_lab_values(request.asset)
     if request.intervals:
         adapted = correction.margins if correction else None
-        model.predictor.add_intervals(result, [(request.history, request.readings)], adapted)
+        model.predictor.intervals.add_to(result, [(request.history, request.readings)], adapted)
     if request.explain:
         series, correct = (
             (request.history, request.readings),

@@ -1,17 +1,12 @@
-"""Makes a stored model ready to serve: compiles it, and checks it on the hardware at hand.
+"""Makes a stored model ready to serve: compiles it, and checks it on the hardware at hand."""
 
-Imports the plug-ins that models need, each only after it has survived in another process.
-"""
-
-import importlib
 import time
 from dataclasses import replace
 
 import numpy as np
 
 from sensorserve.compiler.runtime.compiled import Compiled
-from sensorserve.diagnostics.isolated import FORWARD_ONLY, Findings, run_isolated
-from sensorserve.diagnostics.report import Check, ModelReport
+from sensorserve.diagnostics.report import ModelReport
 from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
 from sensorserve.extension.bindings import device_code
@@ -19,6 +14,7 @@ from sensorserve.extension.bindings.host_code import RowReader
 from sensorserve.inference.backends.device import cpu_kernels
 from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
 from sensorserve.inference.correction import verify_corrector
+from sensorserve.inference.plugins import Plugins
 from sensorserve.inference.predictor import GpuPredictor, Predictor
 from sensorserve.inference.scaling import NativeScaling, Scaling
 from sensorserve.inference.served_model import ServedModel
@@ -29,8 +25,6 @@ from sensorserve.inference.verify import (
     verify_scaling,
 )
 from sensorserve.model.format.file import Model
-from sensorserve.model.format.graph_json import NeededOp
-from sensorserve.ops.plugins import REGISTERED, plugin_modules
 
 # Costs are counted in the network's multiplications. About a millisecond's worth may run inline.
 _INLINE_COST, _INLINE_SECONDS = 20_000_000, 1e-3
@@ -45,7 +39,7 @@ _TIMED_ROWS, _TIMINGS = 16, 7
 def compile_model(
     name: str, version: int, stored: Model, kernels: Extension, own_products: bool = False
 ) -> ServedModel:
-    """Returns the model on one device. `check_model` has yet to pass it."""
+    """Compiles the model for one device. It must pass `check_model` before it serves."""
     card, graph, on_gpu = stored.card, stored.network.graph, kernels.kind == "cuda"
     runner = CudaRunner(graph, device_code.DEVICE, own_products) if on_gpu else CpuRunner(graph)
     native = NativeScaling(card, kernels.path) if kernels.path else None
@@ -69,18 +63,18 @@ def compile_model(
 
 
 def check_model(model: ServedModel, stored: Model) -> ServedModel:
-    """Returns the model with its error and its latency, or raises WrongAnswerError."""
+    """Checks the model against its references, and times it. It raises WrongAnswerError."""
     error = verify(stored.network, model.predictor.run)
     verify_scaling(model.predictor.scaling, Scaling(model.card))
     if model.predictor.in_one_call or isinstance(model.predictor, GpuPredictor):
         verify_in_one_call(model.predictor)
     verify_corrector(model.predictor)
-    one, inline = _seconds(model, stored, 1), model.max_inline_rows
+    row_seconds, inline = _seconds(model, stored, 1), model.max_inline_rows
     if inline and (model.report.ops, model.report.calls) != (["row_program"], 1):
         # Its cost is not known.
         fitting = int(_INLINE_SECONDS / _seconds(model, stored, _TIMED_ROWS) * _TIMED_ROWS)
-        inline = 0 if one > _INLINE_SECONDS else max(1, min(inline, fitting))
-    report = replace(model.report, max_error=error, latency_us=round(one * 1e6, 1))
+        inline = 0 if row_seconds > _INLINE_SECONDS else max(1, min(inline, fitting))
+    report = replace(model.report, max_error=error, latency_us=round(row_seconds * 1e6, 1))
     return replace(model, max_inline_rows=inline, report=report)
 
 
@@ -106,56 +100,8 @@ def _seconds(model: ServedModel, stored: Model, rows: int) -> float:
     return float(np.median(times))
 
 
-class Plugins:
-    """`wrong` says, for each op that a model has needed, why it failed its forward check."""
-
-    def __init__(self, kernels: Extension) -> None:
-        self.wrong: dict[str, str | None] = {}
-        self._kernels = kernels
-        self._tried: dict[str, Findings] = {}
-        self._checked: set[str] = set()
-
-    def provide(self, needed: NeededOp) -> None:
-        """Registers the op, or raises ValueError. A model file cannot name what is imported."""
-        if needed.name in self._checked:
-            return
-        if needed.name in REGISTERED:  # By the application that the service is mounted in.
-            from sensorserve.diagnostics.checks import check_forward
-
-            check = check_forward(REGISTERED[needed.name].record, self._kernels.kind)
-        else:
-            check = self._import(needed)
-        if not check.passed:
-            self.wrong = self.wrong | {needed.name: check.reason}
-        self._checked.add(needed.name)
-
-    def fault_of(self, model: ServedModel) -> str | None:
-        wrong = (op for op in self.wrong if model.uses(op))
-        return (
-            " ".join(f"{op} failed its forward check ({self.wrong[op]})." for op in wrong) or None
-        )
-
-    def _import(self, needed: NeededOp) -> Check:
-        listed = plugin_modules()
-        likely = [module for module in listed if module.partition(".")[0] == needed.package]
-        faults = []
-        for module in likely or listed:
-            findings = self._tried.get(module) or run_isolated(self._kernels, module, FORWARD_ONLY)
-            if not (findings.out_of_memory or findings.killed):
-                self._tried[module] = findings
-            if needed.name in findings.forward:
-                importlib.import_module(module)
-                return findings.forward[needed.name]
-            if findings.error and likely:
-                faults.append(f"{module} {findings.error}")
-        why = "; ".join(faults) or "no plug-in registers. Install it, or set SENSORSERVE_PLUGINS"
-        raise ValueError(
-            f"it needs the op {needed.name!r} of {needed.package!r}, "
-            f"{'but' if faults else 'which'} {why}"
-        )
-
-
 def checked(name: str, version: int, stored: Model, plugins: Plugins | None = None) -> ServedModel:
+    """Compiles and checks a model for the CPU. Version 0 is one that has no file yet."""
     model = compile_model(name, version, stored, cpu_kernels())
     try:
         if plugins and (fault := plugins.fault_of(model)):

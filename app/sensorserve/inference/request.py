@@ -24,12 +24,13 @@ class InferenceRequest:
 
 
 def check_row_count(rows: int, max_rows: int) -> None:
-    """Refuses too many rows. Codecs call it as soon as they know, before they build the rows."""
+    """Refuses too many rows. Codecs call it before they build the rows."""
     if rows > max_rows:
         raise too_many_rows(max_rows, f"has {rows:,} rows, more")
 
 
 def too_many_rows(max_rows: int, has: str) -> InvalidError:
+    """Returns the error for a request that is over the row limit."""
     message = (
         f"The request {has} than the limit of {max_rows:,} rows allows. "
         "Send fewer at a time, or raise SENSORSERVE_MAX_ROWS."

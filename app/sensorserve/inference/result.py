@@ -1,7 +1,4 @@
-"""The result of inference: predictions, each with its quality.
-
-Lays a result out as the columns of `sensorserve predict`, for files and frames alike.
-"""
+"""The result of inference, and its layout as the columns of a file or a frame."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -36,6 +33,8 @@ Values = TypeVar("Values")
 
 @dataclass(slots=True)
 class InferenceResult:
+    """Predictions, with each row's quality and whatever else the request asked for."""
+
     predictions: Float32Array  # [rows, outputs]. A bad row is all NaN.
     quality: Codes  # [rows]: GOOD, UNCERTAIN or BAD.
     input_flags: Codes | None  # [rows, inputs]: 0 or a flag's code. None means all 0.
@@ -49,14 +48,15 @@ class InferenceResult:
 
     @property
     def uncorrected(self) -> Float32Array:
+        """The model's own predictions, before any correction."""
         return self.predictions if self.raw is None else self.raw
 
     def mark(self, faults: Codes) -> None:
-        """Flags sensor faults. Intervals take a replaced reading as missing, so they come first."""
-        if (found := faults > 0).any():
+        """Flags sensor faults. Call it after the intervals, which need the `missing` flags."""
+        if (faulty := faults > 0).any():
             others = 0 if self.input_flags is None else self.input_flags
-            self.input_flags = np.where(found, faults, others).astype(np.uint8)
-            doubtful = found.any(axis=1) & (self.quality == GOOD)
+            self.input_flags = np.where(faulty, faults, others).astype(np.uint8)
+            doubtful = faulty.any(axis=1) & (self.quality == GOOD)
             self.quality = np.where(doubtful, UNCERTAIN, self.quality).astype(np.uint8)
 
     def all_flags(self, inputs: int) -> Codes | None:
@@ -70,31 +70,34 @@ class InferenceResult:
 
     @staticmethod
     def joined(parts: Sequence["InferenceResult"], inputs: int) -> "InferenceResult":
-        """Returns the parts' rows end to end. Either all have intervals, or none."""
+        """Concatenates the parts' rows. Either all have intervals, or none."""
         shapes = {"input_flags": ((inputs,), np.uint8), "short": ((), np.bool_)}
         arrays: dict[str, Any] = {}
         for name in _BY_ROW:
-            found = [getattr(part, name) for part in parts]
-            if name in shapes and any(each is not None for each in found):
+            columns = [getattr(part, name) for part in parts]
+            if name in shapes and any(column is not None for column in columns):
                 row, dtype = shapes[name]
-                found = [
-                    np.zeros((len(part.quality), *row), dtype) if each is None else each
-                    for each, part in zip(found, parts, strict=True)
+                columns = [
+                    np.zeros((len(part.quality), *row), dtype) if column is None else column
+                    for column, part in zip(columns, parts, strict=True)
                 ]
-            arrays[name] = None if found[0] is None else np.concatenate(found)
+            arrays[name] = None if columns[0] is None else np.concatenate(columns)
         return InferenceResult(**arrays, note=parts[0].note)
 
     def rows(self, chosen: slice | Indices) -> "InferenceResult":
+        """Returns the result for the chosen rows."""
         arrays = (getattr(self, name) for name in _BY_ROW)
-        return InferenceResult(*[None if each is None else each[chosen] for each in arrays])  # type: ignore[arg-type]
+        return InferenceResult(*[None if array is None else array[chosen] for array in arrays])  # type: ignore[arg-type]
 
     @property
     def nbytes(self) -> int:
+        """The size of its arrays."""
         arrays = (getattr(self, name) for name in _BY_ROW)
         return sum(array.nbytes for array in arrays if array is not None)
 
 
 def number_columns(card: ModelCard, result: InferenceResult) -> list[tuple[str, Float32Array]]:
+    """Returns each output's predictions and interval bounds, with their column names."""
     parts = {"": result.predictions, "_lower": result.lower, "_upper": result.upper}
     return [
         (output.name + suffix, values[:, i])
@@ -108,17 +111,20 @@ def flag_texts(
     card: ModelCard, result: InferenceResult
 ) -> tuple[NDArray[np.uint32], list[str | None]]:
     """Returns each row's index into a list of texts. The first, None, is for a row with no flag."""
-    which, codes = np.zeros(len(result.quality), np.uint32), result.all_flags(len(card.inputs))
+    indices, codes = np.zeros(len(result.quality), np.uint32), result.all_flags(len(card.inputs))
     if codes is None or not len(rows := np.flatnonzero(result.quality)):
-        return which, [None]
+        return indices, [None]
     flagged = np.ascontiguousarray(codes[rows])
-    patterns, found = np.unique(flagged.view(f"V{flagged.shape[1]}"), return_inverse=True)
-    which[rows], about = found.ravel() + 1, [*(f"{column.name}: " for column in card.inputs), ""]
-    texts = (
-        "; ".join(about[i] + FLAG_CODES[code] for i, code in enumerate(each) if code) or None
-        for each in map(bytes, patterns)
+    patterns, inverse = np.unique(flagged.view(f"V{flagged.shape[1]}"), return_inverse=True)
+    indices[rows], prefixes = (
+        inverse.ravel() + 1,
+        [*(f"{column.name}: " for column in card.inputs), ""],
     )
-    return which, [None, *texts]
+    texts = (
+        "; ".join(prefixes[i] + FLAG_CODES[code] for i, code in enumerate(pattern) if code) or None
+        for pattern in map(bytes, patterns)
+    )
+    return indices, [None, *texts]
 
 
 def with_unique_names(columns: Iterable[tuple[str, Values]]) -> dict[str, Values]:

@@ -1,8 +1,6 @@
-"""The steps around a network: range checks, scaling and quality.
+"""The steps around a network: range checks, scaling, gap filling and quality.
 
 They work in float64, so that a reading such as 101,325.2 keeps its last digit.
-
-Estimates missing readings, in the same way for training, files and requests.
 """
 
 from typing import NamedTuple
@@ -22,23 +20,25 @@ from sensorserve.inference.result import (
 from sensorserve.model.card import FLOAT32_MAX, ModelCard, scaling
 
 # Beside a scaled reading this large, float32 rounds every ordinary reading away.
-_SWAMPING = 2.0**24
+_MAX_SCALED = 2.0**24
 
-MAX_INFERRED = 8  # In a row with more gaps than this, the training means stand in.
+_MAX_ESTIMATED = 8  # In a row with more gaps than this, the training means stand in.
 _VALUES_AT_ONCE = 1 << 20
 
 
 class Prepared(NamedTuple):
+    """Scaled readings, with each row's quality and each reading's flag."""
+
     scaled: Float32Array  # What the network takes, with no gaps.
     quality: Codes
     input_flags: Codes | None
 
 
 class Scaling:
-    """Does the steps in NumPy. It is the extension's oracle, and serves where none is loaded."""
+    """Scales readings and outputs in NumPy. It is the native code's reference, and its fallback."""
 
     def __init__(self, card: ModelCard) -> None:
-        self._precision = None if card.precision is None else np.array(card.precision)
+        self.precision = None if card.precision is None else np.array(card.precision)
         self.sentinels = sentinel_values(card.missing_values)
         mean, scale = scaling(card.inputs)
         low, high = np.array([(c.min, c.max) for c in card.inputs], dtype=float).T
@@ -49,7 +49,7 @@ class Scaling:
             self._standard = None  # From scaled readings to standardised ones, if those differ.
             if any(column.typical is not None for column in card.inputs):
                 self._standard = (centre - mean) / scale, spread / scale
-            reach = np.where(unknown, FLOAT32_MAX / 2 * scale, _SWAMPING * spread)
+            reach = np.where(unknown, FLOAT32_MAX / 2 * scale, _MAX_SCALED * spread)
             floor, ceiling = centre - reach, centre + reach
             # A reading at a bound may come rounded to float32.
             low, high = np.minimum(low, low.astype("f")), np.maximum(high, high.astype("f"))
@@ -79,11 +79,11 @@ class Scaling:
 
     def _fill_gaps(self, scaled: Float32Array) -> None:
         if self._standard is None:
-            fill_gaps(scaled, self._precision)
+            fill_gaps(scaled, self.precision)
             return
         (centre, spread), gaps = self._standard, np.isnan(scaled)
         standardised = ((scaled - centre) / spread).astype(np.float32)
-        fill_gaps(standardised, self._precision)
+        fill_gaps(standardised, self.precision)
         scaled[gaps] = (standardised * spread + centre)[gaps]
 
     def postprocess(self, outputs: Float32Array, prepared: Prepared) -> InferenceResult:
@@ -97,7 +97,7 @@ class Scaling:
 
 
 class NativeScaling(Scaling):
-    """Does the same steps in the extension, with the same bits. Only gaps are left to NumPy."""
+    """Scales in the extension, with NumPy's bits. Only gap filling is left to NumPy."""
 
     def __init__(self, card: ModelCard, library_path: str) -> None:
         from sensorserve.extension.bindings.host_code import (
@@ -108,12 +108,14 @@ class NativeScaling(Scaling):
         self.kernels = ScalingKernels(library_path, *self.tables)
 
     def preprocess(self, readings: Float64Array) -> Prepared:
+        """Checks and scales the readings natively."""
         scaled, flags, quality, seen = self.kernels.preprocess(readings)
         if seen & MISSING:
             self._fill_gaps(scaled)
         return Prepared(scaled, quality, flags if seen else None)
 
     def postprocess(self, outputs: Float32Array, prepared: Prepared) -> InferenceResult:
+        """Unscales the outputs natively."""
         predictions = self.kernels.postprocess(outputs, prepared.quality)
         return InferenceResult(predictions, prepared.quality, prepared.input_flags)
 
@@ -129,11 +131,11 @@ def fill_gaps(scaled: Float32Array, precision: Float64Array | None) -> None:
     if precision is None:
         return
     counts = gaps.sum(axis=1)
-    for count in range(1, min(int(counts.max(initial=0)), MAX_INFERRED) + 1):
-        found = np.flatnonzero(counts == count)
+    for count in range(1, min(int(counts.max(initial=0)), _MAX_ESTIMATED) + 1):
+        gap_rows = np.flatnonzero(counts == count)
         step = max(1, _VALUES_AT_ONCE // (count * scaled.shape[1]))
-        for rows in (found[first : first + step] for first in range(0, len(found), step)):
+        for rows in (gap_rows[first : first + step] for first in range(0, len(gap_rows), step)):
             columns = np.nonzero(gaps[rows])[1].reshape(len(rows), count)
-            pull = (precision[columns] * scaled[rows, None, :]).sum(axis=2, keepdims=True)
+            weighted = (precision[columns] * scaled[rows, None, :]).sum(axis=2, keepdims=True)
             block = precision[columns[:, :, None], columns[:, None, :]]
-            scaled[rows[:, None], columns] = -np.linalg.solve(block, pull)[:, :, 0]
+            scaled[rows[:, None], columns] = -np.linalg.solve(block, weighted)[:, :, 0]

@@ -14,15 +14,17 @@ from sensorserve.inference.scaling import fill_gaps
 from sensorserve.inference.windows import Series
 from sensorserve.model.card import SPIKE_ROWS, ModelCard, SensorLimits
 
-_CLEAR_SPIKE = 2  # So many limits. A smaller one may be real, so it is flagged but kept.
-_RIVAL = 9  # A sensor is a suspect too if its squared score is within this of the likeliest's.
-_MOST_FAULTS = 2  # If leaving out so many does not mend a row, the plant has changed.
-_FARTHEST = 1e6  # In deviations.
+_CLEAR_SPIKE = 2  # Times the limit. A smaller one may be real, so it is flagged but kept.
+_SUSPECT_MARGIN = 9  # A sensor whose squared score is this near the highest is named too.
+_MOST_FAULTS = 2  # If leaving out so many leaves a row inconsistent, the plant has changed.
+_MAX_DEVIATIONS = 1e6
 _VALUES_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True)
 class Checked:
+    """Readings after the sensor checks, and the faults found."""
+
     series: Series  # With NaN in place of each reading that is clearly faulty.
     faults: Codes  # [readings, inputs]: the code of the latest fault in each answer's window.
 
@@ -41,16 +43,19 @@ class Residuals:
 
     @np.errstate(over="ignore")
     def standardised(self, readings: Float64Array) -> Float64Array:
-        return np.asarray(((readings - self._centre) / self._spread).clip(-_FARTHEST, _FARTHEST))
+        """Returns the readings in standard deviations from their centres."""
+        return np.asarray(
+            ((readings - self._centre) / self._spread).clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+        )
 
     def __call__(self, standardised: Float64Array) -> Float64Array:
-        """A missing reading has none, and shrinks its twins' rather than inflate them."""
+        """Returns each reading's residual. A missing reading has none."""
         if self._precision is None:
             return standardised
         filled = standardised.astype(np.float32, order="C")
         fill_gaps(filled, self._precision)
-        pulled = np.einsum("ri,ji->rj", filled.astype(float), self._precision)
-        return np.where(np.isnan(standardised), np.nan, pulled * self.deviations**2)
+        weighted = np.einsum("ri,ji->rj", filled.astype(float), self._precision)
+        return np.where(np.isnan(standardised), np.nan, weighted * self.deviations**2)
 
 
 def repeats(readings: Float64Array, reach: Indices | None = None) -> Indices:
@@ -72,24 +77,26 @@ def steps(values: Float64Array) -> Float64Array:
 
     If some of those are missing, it is its distance from the range of the others.
     """
-    found = np.full(values.shape, np.nan)
+    jumps = np.full(values.shape, np.nan)
     if len(values) > SPIKE_ROWS:
-        a, b, c, own = values[:-3], values[1:-2], values[2:-1], values[3:]
+        a, b, c, latest = values[:-3], values[1:-2], values[2:-1], values[3:]
         median = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
-        nearest = own.clip(np.fmin(np.fmin(a, b), c), np.fmax(np.fmax(a, b), c))
-        found[3:] = own - np.where(np.isnan(median), nearest, median)
-    return found
+        nearest = latest.clip(np.fmin(np.fmin(a, b), c), np.fmax(np.fmax(a, b), c))
+        jumps[3:] = latest - np.where(np.isnan(median), nearest, median)
+    return jumps
 
 
 class SensorChecks:
+    """Applies a card's sensor limits to readings."""
+
     def __init__(self, card: ModelCard, limits: SensorLimits) -> None:
         self._card, self._residuals = card, Residuals(card)
-        found = np.array([limits.repeats, limits.steps, limits.residuals], float)
-        self._repeats, self._steps, self._limits = np.where(np.isnan(found), np.inf, found)
-        self._reach = np.array([2 * (each or 0) for each in limits.repeats])
+        table = np.array([limits.repeats, limits.steps, limits.residuals], float)
+        self._repeats, self._steps, self._limits = np.where(np.isnan(table), np.inf, table)
+        self._reach = np.array([2 * (limit or 0) for limit in limits.repeats])
 
     def __call__(self, history: Float64Array | None, readings: Float64Array) -> Checked:
-        """With no history and no window, the rows are unrelated, so each is checked by itself."""
+        """Checks the readings. With no history and no window, each row is checked by itself."""
         card = self._card
         consecutive, back = history is not None or card.window > 1, card.rows_back(checked=True)
         earlier = readings[:0] if history is None else history[max(0, len(history) - back) :]
@@ -97,10 +104,10 @@ class SensorChecks:
         rows, codes = given.copy(), np.zeros(given.shape, np.uint8)
         step = max(back + 1, _VALUES_AT_ONCE // rows.shape[1])
         for first in range(0, len(rows), step):
-            start, own = max(0, first - back), slice(first, first + step)
-            found, faulty = self._faults(given[start : own.stop], consecutive=consecutive)
-            codes[own] = found[first - start :]
-            rows[own][faulty[first - start :]] = np.nan
+            start, part = max(0, first - back), slice(first, first + step)
+            part_codes, faulty = self._faults(given[start : part.stop], consecutive=consecutive)
+            codes[part] = part_codes[first - start :]
+            rows[part][faulty[first - start :]] = np.nan
         if card.window > 1 and codes.any():
             at = np.arange(len(codes), dtype=np.int32)[:, None]
             latest = np.maximum.accumulate(at * (codes > 0))
@@ -117,15 +124,15 @@ class SensorChecks:
         if consecutive and self._find_spikes(x, residuals, codes):
             residuals = self._residuals(x)
         if len(odd := np.flatnonzero((np.abs(residuals) > self._limits).any(axis=1))):
-            named, x[odd] = self._blame(x[odd], residuals[odd])
+            named, x[odd] = self._isolate_faults(x[odd], residuals[odd])
             codes[odd] = np.where(named & (codes[odd] == 0), INCONSISTENT, codes[odd])
         return codes, np.isnan(x)
 
     def _find_spikes(self, x: Float64Array, residuals: Float64Array, codes: Codes) -> bool:
         """Flags each row's worst spike, and blanks it in `x` if it is clear.
 
-        A change of load moves the readings but not the residuals, and a spike moves its twins'
-        residuals but not their readings. So a spike is where both have moved.
+        A change of load moves the readings but not the residuals, and a spike moves correlated
+        sensors' residuals but not their readings. So a spike is where both have moved.
         """
         jumps = steps(residuals)
         if not (beyond := np.abs(jumps) > self._steps).any():
@@ -139,22 +146,26 @@ class SensorChecks:
         x[rows[clear], worst[clear]] = np.nan
         return bool(clear.any())
 
-    def _blame(self, x: Float64Array, residuals: Float64Array) -> tuple[Mask, Float64Array]:
+    def _isolate_faults(
+        self, x: Float64Array, residuals: Float64Array
+    ) -> tuple[Mask, Float64Array]:
         """Returns the suspects in rows that are inconsistent, and the rows without the clear ones.
 
         The likeliest is the one whose absence brings the row nearest to those of training.
         """
-        named, mended = np.zeros(x.shape, bool), x.copy()
-        odd, clear, each = np.ones(len(x), bool), np.ones(len(x), bool), np.arange(len(x))
+        named, blanked = np.zeros(x.shape, bool), x.copy()
+        inconsistent, clear, rows = np.ones(len(x), bool), np.ones(len(x), bool), np.arange(len(x))
         for _ in range(_MOST_FAULTS):
             scores = np.nan_to_num(residuals / self._residuals.deviations) ** 2
-            suspects = odd[:, None] & (
-                scores > np.maximum(scores.max(axis=1, keepdims=True) - _RIVAL, 0)
+            suspects = inconsistent[:, None] & (
+                scores > np.maximum(scores.max(axis=1, keepdims=True) - _SUSPECT_MARGIN, 0)
             )
             named |= suspects
             clear &= suspects.sum(axis=1) <= 1
-            mended[each[odd], scores.argmax(axis=1)[odd]] = np.nan
-            residuals = self._residuals(mended)
-            if not (odd := odd & (np.abs(residuals) > self._limits).any(axis=1)).any():
+            blanked[rows[inconsistent], scores.argmax(axis=1)[inconsistent]] = np.nan
+            residuals = self._residuals(blanked)
+            if not (
+                inconsistent := inconsistent & (np.abs(residuals) > self._limits).any(axis=1)
+            ).any():
                 break
-        return named, np.where((clear & ~odd)[:, None], mended, x)
+        return named, np.where((clear & ~inconsistent)[:, None], blanked, x)

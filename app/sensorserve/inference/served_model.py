@@ -14,6 +14,8 @@ _CHECK_COST, _INLINE_CHECKS = 20, 100_000  # About a millisecond of sensor check
 
 
 class Route(NamedTuple):
+    """The device and the predictor for batches of `from_rows` rows or more."""
+
     from_rows: int
     device: str
     predictor: Predictor
@@ -21,6 +23,8 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ServedModel:
+    """A model's version with its predictors, and the report of its checks."""
+
     name: str
     version: str
     card: ModelCard

@@ -1,6 +1,6 @@
-"""Splits each prediction's distance from a baseline's among the inputs, as Shapley values.
+"""Splits each prediction's difference from a baseline's among the inputs, as Shapley values.
 
-An input that is left out takes the baseline's reading, throughout the window. The values sum to
+An input outside a coalition takes the baseline's reading, throughout the window. The values sum to
 the difference exactly, whether all orders of the inputs are counted or only a sample.
 """
 
@@ -22,11 +22,12 @@ _VALUES_AT_ONCE = 1 << 20
 
 
 def check_explainable(predictor: Predictor, rows: int, baseline: Float64Array | None) -> None:
+    """Refuses a baseline with no usable readings, or more rows than `explain` takes."""
     if baseline is not None and predictor.scaling.preprocess(baseline).quality[0] == BAD:
         raise InvalidError(("baseline",), "unusable", "baseline has no usable readings")
     card, inputs = predictor.card, len(predictor.inputs)
-    mixes = 2**inputs if inputs <= EXACT_INPUTS else ORDERS * (inputs + 1)
-    if rows > (most := MAX_VALUES // (mixes * card.window * inputs)):
+    coalitions = 2**inputs if inputs <= EXACT_INPUTS else ORDERS * (inputs + 1)
+    if rows > (most := MAX_VALUES // (coalitions * card.window * inputs)):
         message = f"With explain, this model takes at most {most:,} rows at a time, not {rows:,}"
         raise InvalidError(("explain",), "too_long", message)
 
@@ -43,23 +44,25 @@ def explain(
     card, scaling = predictor.card, predictor.scaling
     (mean, scale, *_), (out_mean, out_scale) = scaling.inputs, scaling.outputs
     given = np.array([[column.centre for column in card.inputs]]) if baseline is None else baseline
-    mixes, weights = _mixes(len(card.inputs))
-    step = max(1, _VALUES_AT_ONCE // (mixes.size * card.window))
+    coalitions, weights = _coalitions(len(card.inputs))
+    step = max(1, _VALUES_AT_ONCE // (coalitions.size * card.window))
     start = scaling.preprocess(given).scaled[0]
 
     def values(scaled: Float32Array) -> Float32Array:
         """Takes [rows, window, inputs]."""
         raw = predictor.run(scaled if card.window > 1 else scaled[:, 0]) * out_scale + out_mean
-        own = np.asarray(raw, np.float32)
-        return correct(scaled[:, -1] * scale + mean, own) if correct else own
+        predictions = np.asarray(raw, np.float32)
+        return correct(scaled[:, -1] * scale + mean, predictions) if correct else predictions
 
     def shares(windows: Float32Array) -> Float32Array:
-        found = []
+        parts = []
         for first in range(0, len(windows), step):
-            mixed = np.where(mixes[:, None], windows[first : first + step, None], start)
-            each = values(mixed.reshape(-1, *windows.shape[1:])).reshape(len(mixed), len(mixes), -1)
-            found.append(np.einsum("rmo,im->roi", each.astype(float), weights))
-        return np.concatenate(found).astype(np.float32, order="C")
+            mixed = np.where(coalitions[:, None], windows[first : first + step, None], start)
+            outputs = values(mixed.reshape(-1, *windows.shape[1:])).reshape(
+                len(mixed), len(coalitions), -1
+            )
+            parts.append(np.einsum("rmo,im->roi", outputs.astype(float), weights))
+        return np.concatenate(parts).astype(np.float32, order="C")
 
     windows = Windows([series], card.window)
     result.contributions = windows.run(shares, scaling.preprocess(windows.rows).scaled)
@@ -68,8 +71,8 @@ def explain(
 
 
 @lru_cache(4)
-def _mixes(inputs: int) -> tuple[Mask, Float64Array]:
-    """Returns which inputs keep their readings in each mix, and [inputs, mixes] weights."""
+def _coalitions(inputs: int) -> tuple[Mask, Float64Array]:
+    """Returns the inputs in each coalition, and [inputs, coalitions] weights."""
     if inputs <= EXACT_INPUTS:
         kept = np.arange(2**inputs)[:, None] >> np.arange(inputs) & 1 == 1
         chance = np.array([*(1 / (inputs * math.comb(inputs - 1, n)) for n in range(inputs)), 0])

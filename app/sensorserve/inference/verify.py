@@ -25,7 +25,10 @@ class WrongAnswerError(SensorserveError):
 
 
 def verify(network: Network, run: Runner) -> float:
-    """Returns the largest error, as a share of the outputs' size. Doubles as the warm-up."""
+    """Checks a runner against float64 and the stored outputs. It also warms the runner up.
+
+    Returns the largest error as a share of the outputs' size, or raises WrongAnswerError.
+    """
     x = network.inputs
     plain, expected = (network.run_reference(each).numpy() for each in (x, x.double()))
     if not np.isfinite(plain).all():
@@ -93,7 +96,7 @@ def _edge_readings(plain: Scaling) -> Float64Array:
 
 
 def verify_scaling(native: Scaling, plain: Scaling) -> None:
-    """Requires the same bits from both."""
+    """Raises WrongAnswerError unless the native scaling gives NumPy's bits."""
     readings, generator = _edge_readings(plain), np.random.default_rng(0)
     outputs = generator.standard_normal((len(readings), plain.outputs.shape[1]), np.float32)
     outputs[1, -1], outputs[3, 0] = np.inf, np.nan
@@ -108,7 +111,7 @@ def verify_scaling(native: Scaling, plain: Scaling) -> None:
 
 
 def verify_in_one_call(predictor: Predictor) -> None:
-    """Requires the same bits from the steps in one call as from the steps one at a time."""
+    """Raises WrongAnswerError unless the fused call gives the bits of the separate steps."""
     generator, (mean, scale, low, high, *_) = np.random.default_rng(0), predictor.scaling.inputs
     with np.errstate(over="ignore"):
         noise = generator.uniform(-2, 2, (max(_BATCH_SIZES), len(mean)))
@@ -122,7 +125,7 @@ def verify_in_one_call(predictor: Predictor) -> None:
     for readings in (*(ordinary[:n] for n in _BATCH_SIZES), _edge_readings(predictor.scaling)):
         if content(predictor(readings)) != content(predictor.step_by_step(readings)):
             raise WrongAnswerError(
-                f"at batch size {len(readings)} the fused steps differ from the single"
+                f"at batch size {len(readings)} the fused call differs from the separate steps"
             )
 
 

@@ -15,7 +15,7 @@ Series = tuple[Float64Array | None, Float64Array]
 
 
 class Windows:
-    """Several series end to end in `rows`. No window reaches back into another series."""
+    """Concatenates several series in `rows`. No window reaches back into another series."""
 
     def __init__(self, series: Sequence[Series], window: int) -> None:
         parts, starts, ends, count = [], [], [], 0
@@ -47,20 +47,21 @@ class Windows:
         return values[self._last]
 
     def largest(self, values: Float64Array) -> Float64Array:
+        """Takes a value for each of `rows`, and returns each window's maximum."""
         edges = np.column_stack([self._first, self._last + 1]).ravel()
         return np.maximum.reduceat(np.append(values, 0), edges)[::2]
 
-    def verdicts(self, rows: Prepared) -> Prepared:
+    def worst_quality(self, rows: Prepared) -> Prepared:
         """Returns each window's quality and flags, which are the worst of its rows'."""
         quality, flags = self.short * np.uint8(UNCERTAIN), None
         if rows.input_flags is not None:
-            flags = self._holds(rows.input_flags == OUT_OF_RANGE) * np.uint8(OUT_OF_RANGE)
-            flags[self._holds(rows.input_flags == MISSING)] = MISSING
+            flags = self._any_in_window(rows.input_flags == OUT_OF_RANGE) * np.uint8(OUT_OF_RANGE)
+            flags[self._any_in_window(rows.input_flags == MISSING)] = MISSING
             quality[flags.any(axis=1)] = UNCERTAIN
-            quality[self._holds(rows.quality == BAD)] = BAD
+            quality[self._any_in_window(rows.quality == BAD)] = BAD
         return Prepared(rows.scaled, quality, flags)
 
-    def _holds(self, found: Mask) -> Mask:
-        counts = np.zeros((len(found) + 1, *found.shape[1:]), np.int32)
-        np.cumsum(found, axis=0, out=counts[1:])
+    def _any_in_window(self, marked: Mask) -> Mask:
+        counts = np.zeros((len(marked) + 1, *marked.shape[1:]), np.int32)
+        np.cumsum(marked, axis=0, out=counts[1:])
         return np.asarray(counts[self._last + 1] > counts[self._first])

@@ -1,4 +1,4 @@
-"""What a model file says about its network: names, units, scaling, ranges and accuracy."""
+"""The model card: a model's columns, scaling, accuracy, calibration and training recipe."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from sensorserve.common.units import column_key
 COVERAGE = 0.9
 MAX_WINDOW = 4096
 MAX_REPEATS, SPIKE_ROWS = 256, 3  # The rows that the sensor checks look back over.
-MAX_AXES = 13  # Of an operating point.
+MAX_AXES = 13  # The dimensions of an operating point.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _Margin = Annotated[float, Meta(ge=0)]
 _Positive = Annotated[float, Meta(gt=0)]
@@ -24,10 +24,10 @@ _Setting = Annotated[float, Meta(ge=0, le=1e4)]
 
 
 class Column(Struct, frozen=True, kw_only=True):
-    """Describes one input or output, with its scaling and its training range, min to max.
+    """One input or output, with its scaling and its training range, min to max.
 
-    The network takes, or gives, (value - mean) / scale. One from elsewhere may scale its readings
-    itself, so `typical` and `spread` take those two's place in saying what readings are like.
+    The network takes, or gives, (value - mean) / scale. An imported network may scale its readings
+    itself, so `typical` and `spread` then give the readings' centre and standard deviation.
     """
 
     name: Annotated[str, Meta(min_length=1)]
@@ -41,6 +41,7 @@ class Column(Struct, frozen=True, kw_only=True):
 
     @property
     def centre(self) -> float:
+        """The typical reading."""
         return self.mean if self.typical is None else self.typical
 
 
@@ -69,14 +70,14 @@ class Accuracy:
 
 
 class Margins(Struct, frozen=True):
-    """Half the width of each output's 90% interval."""
+    """Half the width of each output's 90% interval, on average over the validation rows."""
 
     complete: list[_Margin]
     without: list[list[_Margin]]  # With each input missing in turn.
 
 
 class Curve(Struct, frozen=True):
-    """The logarithm of a factor on a width: straight between the knots, and level outside them."""
+    """A piecewise linear function of one column: the logarithm of a factor on a half-width."""
 
     column: Annotated[int, Meta(ge=0)]  # Among the scaled inputs and then the scaled outputs.
     knots: Annotated[list[float], Meta(min_length=1)]
@@ -88,35 +89,36 @@ class Curve(Struct, frozen=True):
 
 
 class Widths(Struct, frozen=True):
-    """For a complete row, each output's half-width is its base times its curves' factors."""
+    """How the half-widths vary by row: each is its `base` times the factors of its `curves`."""
 
     base: list[_Margin]
     curves: list[Annotated[list[Curve], Meta(max_length=64)]]
-    usual_distance: Annotated[float, Meta(gt=0)]  # From the mean, of 99% of the training rows.
+    usual_distance: Annotated[float, Meta(gt=0)]  # The training rows' 99th percentile.
 
 
 class SensorLimits(Struct, frozen=True):
-    """What each input does while it is healthy. None turns that check off for it."""
+    """The limits of the sensor checks, for each input. None turns that check off for it."""
 
-    repeats: list[Annotated[int, Meta(ge=1, le=MAX_REPEATS)] | None]  # Rows of one value.
-    steps: list[_Positive | None]  # A residual's jump, in the input's deviations.
+    repeats: list[Annotated[int, Meta(ge=1, le=MAX_REPEATS)] | None]  # Equal readings in a row.
+    steps: list[_Positive | None]  # A residual's jump, in standard deviations.
     residuals: list[_Positive | None]
 
     @property
     def rows_back(self) -> int:
-        return 2 * max(each or 0 for each in self.repeats) + SPIKE_ROWS
+        """How many earlier rows the checks use."""
+        return 2 * max(limit or 0 for limit in self.repeats) + SPIKE_ROWS
 
 
 class CorrectionSettings(Struct, frozen=True, kw_only=True):
-    """The settings of one output's correction. feedback/correction has their units."""
+    """The hyperparameters of one output's correction. feedback/correction has their units."""
 
     # The operating point: among the scaled inputs and then this output, each times its weight.
     columns: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1, max_length=MAX_AXES)]
     weights: list[_Setting]
-    size: _Setting  # Of the part that depends on the operating point.
-    memory: _Positive  # How long that part lasts.
-    fast: _Setting  # The size of the part that passes within a few samples.
-    pull: _Positive  # The most that one surprise counts for, in half-widths.
+    size: _Setting  # The amplitude of the part that depends on the operating point.
+    memory: _Positive  # That part's time constant.
+    fast: _Setting  # The amplitude of the part that decays within a few samples.
+    pull: _Positive  # Each innovation is clipped to so many half-widths.
 
 
 @dataclass(frozen=True)
@@ -178,12 +180,11 @@ class ModelCard(Struct, frozen=True, kw_only=True):
             if [len(row) for row in rows] != [outputs] * (1 + inputs):
                 raise ValueError("its margins do not fit its inputs and outputs")
         if (widths := self.widths) is not None:
-            last = max((curve.column for own in widths.curves for curve in own), default=0)
+            last = max((curve.column for curves in widths.curves for curve in curves), default=0)
             if {len(widths.base), len(widths.curves)} != {outputs} or last >= inputs + outputs:
                 raise ValueError("its widths do not fit its inputs and outputs")
-        if (own := self.sensors) and {len(own.repeats), len(own.steps), len(own.residuals)} != {
-            inputs
-        }:
+        limits = self.sensors
+        if limits and {len(limits.repeats), len(limits.steps), len(limits.residuals)} != {inputs}:
             raise ValueError("its sensor limits do not fit its inputs")
         if self.correction is not None and (
             len(self.correction) != outputs
@@ -201,6 +202,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
 
 
 def no_sensor_limits(name: str) -> str:
+    """Returns the reason why a model cannot check its sensors."""
     return (
         f"{name} has no limits to check its sensors by. `train` and `import --calibrate` learn "
         "them, from 200 rows or more"

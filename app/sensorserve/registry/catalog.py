@@ -12,11 +12,11 @@ from sensorserve.registry.release_record import Release
 
 @dataclass(frozen=True)
 class PinnedVersions:
-    """What callers have come to rely on. A reload, or a worker's replacement, keeps to it."""
+    """The versions and columns that callers rely on. Reloads and replacement workers keep them."""
 
     default: str | None = None
     current: dict[str, int] = field(default_factory=dict)
-    cards: dict[str, ModelCard] = field(default_factory=dict)  # Of each name's current version.
+    cards: dict[str, ModelCard] = field(default_factory=dict)  # Of each model's live version.
     version_cards: dict[str, ModelCard] = field(default_factory=dict)  # By "name/version".
     releases: dict[str, Release] = field(default_factory=dict)
     shipped: bool = False  # The folder was empty at the start, so the shipped model serves.
@@ -25,7 +25,7 @@ class PinnedVersions:
 
 @dataclass(frozen=True)
 class Versions:
-    """One model's versions. The newest, the current one and the shadow are always loaded."""
+    """One model's versions. The newest, the live one and the shadow are always loaded."""
 
     cards: dict[str, ModelCard]  # Of all that may be asked for, oldest first.
     loaded: dict[str, ServedModel]
@@ -35,15 +35,17 @@ class Versions:
 
     @property
     def shown(self) -> ServedModel:
-        """The version that describes the model: the current one, or else the newest."""
+        """The version that describes the model: the live one, or else the newest."""
         return self.current or self.loaded[next(reversed(self.loaded))]
 
 
 class NotLoadedError(NotFoundError):
-    """The version may be in the model folder. `Service.find` loads it if it is."""
+    """The version is not loaded, but may be in the model folder."""
 
 
 class Catalog:
+    """Every model's versions, and the default model."""
+
     def __init__(
         self,
         models: Mapping[str, Versions],
@@ -52,25 +54,32 @@ class Catalog:
         previous: PinnedVersions,
     ) -> None:
         self.versions, self.problems = models, problems
-        self.current = {name: own.current for name, own in models.items() if own.current}
+        self.current = {
+            name: versions.current for name, versions in models.items() if versions.current
+        }
         self.shadows = {m.current: m.shadow for m in models.values() if m.current and m.shadow}
         # Never the first of several, nor another than before: /predict must keep its meaning.
         served = [*(self.current or models)]
         only = served[0] if len(served) == 1 else None
         usual = SHIPPED_MODEL if SHIPPED_MODEL in served else only
         self.default = default or previous.default or usual
-        self.choices = PinnedVersions(
+        self.pinned = PinnedVersions(
             self.default,
             {name: int(model.version) for name, model in self.current.items()},
             {name: model.card for name, model in self.current.items()},
-            {f"{name}/{v}": card for name, own in models.items() for v, card in own.cards.items()},
-            {name: own.release for name, own in models.items() if own.release},
+            {
+                f"{name}/{v}": card
+                for name, versions in models.items()
+                for v, card in versions.cards.items()
+            },
+            {name: versions.release for name, versions in models.items() if versions.release},
         )
 
     def __iter__(self) -> Iterator[ServedModel]:
-        return (model for own in self.versions.values() for model in own.loaded.values())
+        return (model for versions in self.versions.values() for model in versions.loaded.values())
 
     def versions_of(self, name: str | None) -> Versions:
+        """Returns the versions of this model, or of the default one."""
         name = name or self.default
         if name is None:
             raise NotFoundError(
@@ -84,14 +93,15 @@ class Catalog:
         return self.versions[name]
 
     def find(self, name: str | None = None, version: str | None = None) -> ServedModel:
-        own, name = self.versions_of(name), name or self.default
-        if found := own.current if version is None else own.loaded.get(version):
-            return found
+        """Returns the loaded version with this number, or else the live one."""
+        versions, name = self.versions_of(name), name or self.default
+        if model := versions.current if version is None else versions.loaded.get(version):
+            return model
         if version is None:
             raise NotFoundError(
-                f"{name} has no version in service. Promote one of {', '.join(own.cards)}, or ask "
+                f"{name} has no version in service. Promote one of {', '.join(versions.cards)}, or ask "
                 "for it by its number. GET /models lists any problems."
             )
         raise NotLoadedError(
-            f"{name} has no version {version[:64]!r}. It has {', '.join(own.cards)}."
+            f"{name} has no version {version[:64]!r}. It has {', '.join(versions.cards)}."
         )

@@ -1,4 +1,4 @@
-"""Decides which of a model's versions is in service, alike for the service and for commands."""
+"""Decides which version of a model is live, and whether one can replace or shadow another."""
 
 from collections.abc import Hashable, Mapping
 
@@ -8,7 +8,7 @@ from sensorserve.registry.release_record import Release
 
 
 def difference(old: ModelCard, new: ModelCard) -> str | None:
-    """Says why a caller that goes by position cannot take the new card for the old, if so."""
+    """Says why the new model would break callers of the old one, if it would."""
     for side, before, after in (
         ("inputs", old.inputs, new.inputs),
         ("outputs", old.outputs, new.outputs),
@@ -20,16 +20,18 @@ def difference(old: ModelCard, new: ModelCard) -> str | None:
                 return f"its {b.name} is in {b.unit}, not {a.unit}"
     if new.window > old.window:
         return f"it needs {new.window - 1} rows of history, not {old.window - 1}"
-    return other_period(old, new)
+    return _other_period(old, new)
 
 
-def other_period(old: ModelCard, new: ModelCard) -> str | None:
+def _other_period(old: ModelCard, new: ModelCard) -> str | None:
+    """Says how two window models' periods differ, if they do."""
     if min(old.window, new.window) > 1 and old.period and new.period not in (None, old.period):
         return f"its history has a row every {new.period:g} s, not {old.period:g} s"
     return None
 
 
 def interchangeable(old: ModelCard, new: ModelCard) -> bool:
+    """Returns whether the new model can replace the old one with no change to callers."""
     return difference(old, new) is None
 
 
@@ -40,10 +42,10 @@ def _listed(names: list[str]) -> str:
 def live_version(
     cards: Mapping[int, ModelCard], release: Release | None, serving: ModelCard | None = None
 ) -> int | None:
-    """Chooses among the usable versions, whose cards come oldest first.
+    """Chooses the live version among the usable ones, whose cards come oldest first.
 
-    With a record, that is the last promoted one that is usable. Without, it is the newest that
-    may follow the one being served, or else the oldest.
+    With a release record, that is the last promoted one. Without, it is the newest that is
+    compatible with the one being served, or else with the oldest.
     """
     if release is not None:
         for promotion in reversed(release.promoted):
@@ -59,11 +61,8 @@ def live_version(
 
 
 def held_back(cards: Mapping[int, ModelCard], first: ModelCard | None = None) -> dict[int, str]:
-    """Says why each version that cannot go live by itself cannot. The cards come oldest first.
-
-    A version must suit the callers of every one that went live before it, not only the last:
-    °C may become no unit, but that must not then become °F.
-    """
+    """Says why each incompatible version does not go live. The cards come oldest first."""
+    # Against every earlier live version: °C may become no unit, but that must not then become °F.
     relied_on = {} if first is None else {_interface(first): ("the one in service", first)}
     refused = {}
     for version, card in cards.items():
@@ -91,4 +90,4 @@ def why_no_shadow(live: ModelCard, candidate: ModelCard) -> str | None:
         for column in columns:
             if not same_unit(unit := units.get(column.name), column.unit):
                 return f"its {column.name} is in {column.unit}, not {unit}"
-    return other_period(live, candidate)
+    return _other_period(live, candidate)

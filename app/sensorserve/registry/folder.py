@@ -1,4 +1,4 @@
-"""The model repository: `<folder>/<name>/<version>.safetensors`."""
+"""The model folder: `<folder>/<name>/<version>.safetensors`."""
 
 import logging
 import os
@@ -25,6 +25,7 @@ SHIPPED = {SHIPPED_MODEL: {1: bundle.MODELS / SHIPPED_MODEL / "1.safetensors"}}
 
 
 def check_name(name: str) -> None:
+    """Refuses a name that cannot be a model's."""
     if not _NAME.fullmatch(name):
         raise SensorserveError(
             f"{name!r} cannot name a model. Use up to 64 letters, digits, dots, dashes and "
@@ -55,7 +56,7 @@ def scan(folder: Path) -> tuple[dict[str, dict[int, Path]], list[str]]:
             models.setdefault(path.parent.name, {})[int(version[1])] = path
         else:
             problems.append(f"{path} is not named <model>/<version number>.safetensors")
-    return {name: dict(sorted(found.items())) for name, found in models.items()}, problems
+    return {name: dict(sorted(versions.items())) for name, versions in models.items()}, problems
 
 
 def _entries(folder: Path, problems: list[str]) -> list[Path]:
@@ -87,8 +88,8 @@ def add_version(folder: Path, name: str, model: Model) -> Path:
 
 
 def _highest_used(folder: Path, name: str) -> int:
-    found = (_USED.fullmatch(path.name) for path in (folder / name).iterdir() if path.is_file())
-    highest = max((int(each[1]) for each in found if each), default=0)
+    matches = (_USED.fullmatch(path.name) for path in (folder / name).iterdir() if path.is_file())
+    highest = max((int(match[1]) for match in matches if match), default=0)
     with suppress(ReleaseError):
         if release := read_release(folder, name):
             return max(highest, release.highest)

@@ -1,11 +1,12 @@
-"""The model folder as commands see it, without a running service."""
+"""Loads models from the model folder, for the commands and `sensorserve.load`."""
 
 import logging
 from pathlib import Path
 
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.device import cpu_kernels
-from sensorserve.inference.prepare import Plugins, checked
+from sensorserve.inference.plugins import Plugins
+from sensorserve.inference.prepare import checked
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, ModelFileError, read_card, read_model
@@ -36,6 +37,7 @@ def open_stored(folder: Path, name: str, version: int | None) -> tuple[Model, Se
 
 
 def version_files(folder: Path, name: str) -> dict[int, Path]:
+    """Returns the model's files by version, or refuses a name that the folder lacks."""
     files, problems = find_files(folder)
     if name not in files:
         raise SensorserveError(

@@ -1,4 +1,4 @@
-"""Changes what is in service. Each change checks first, and then replaces the record atomically."""
+"""Publishes, promotes, rolls back and shadows versions, each under the model's lock."""
 
 import logging
 from collections.abc import Iterator
@@ -38,6 +38,7 @@ def publish(folder: Path, name: str, model: Model, *, stage: bool) -> tuple[Path
 
 
 def promote(folder: Path, name: str, version: int, *, force: bool) -> Release:
+    """Checks a version and makes it live. One that may break callers needs `force`."""
     candidate = open_model(folder, name, version)
     with _changing(folder, name) as (release, live):
         if release.live != version:
@@ -61,7 +62,7 @@ def promote(folder: Path, name: str, version: int, *, force: bool) -> Release:
 def _why_callers_break(
     folder: Path, name: str, release: Release, live: ModelCard, candidate: ModelCard
 ) -> str | None:
-    """Also compares with the versions before the live one, which may state a unit that it omits."""
+    """Compares the candidate with the live version, and with earlier ones for units it omits."""
     files, earlier = version_files(folder, name), {}
     for promotion in reversed(release.promoted):
         if promotion.version in files:
@@ -73,7 +74,7 @@ def _why_callers_break(
 
 
 def roll_back(folder: Path, name: str) -> Release:
-    """Returns to the last usable version that was in service before this one."""
+    """Returns to the last usable version that was live before this one."""
     with _changing(folder, name) as (release, live):
         for end in range(len(release.promoted) - 1, 0, -1):
             version = release.promoted[end - 1].version
@@ -97,7 +98,7 @@ def roll_back(folder: Path, name: str) -> Release:
 
 
 def set_shadow(folder: Path, name: str, version: int | None) -> Release | None:
-    """Starts shadowing that version, or with None stops. That alone makes no record."""
+    """Starts shadowing that version, or stops with None."""
     version_files(folder, name)
     if version is None and read_release(folder, name) is None:
         return None
@@ -124,7 +125,7 @@ def _with_live(release: Release, promoted: tuple[Promotion, ...]) -> Release:
 
 
 def _first_record(folder: Path, name: str, live: ServedModel | None) -> Release:
-    """Holds what serves now. Each older version like it has had its turn, so can be returned to."""
+    """Returns a record of what is live now. Older compatible versions can be rolled back to."""
     if live is None:
         return Release(promoted=()).logged("start", None)
     version, cards = int(live.version), read_cards(version_files(folder, name))
@@ -135,7 +136,7 @@ def _first_record(folder: Path, name: str, live: ServedModel | None) -> Release:
 
 @contextmanager
 def _changing(folder: Path, name: str) -> Iterator[tuple[Release, ServedModel | None]]:
-    """Gives the record, or what it would be, and the version in service."""
+    """Locks the model, and yields its release record and its live version."""
     if version_files(folder, name) is SHIPPED.get(name):
         raise SensorserveError(f"{folder} holds no model, so the shipped one is the only version.")
     with _locked(folder, name):

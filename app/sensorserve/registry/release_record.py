@@ -1,4 +1,4 @@
-"""The release record, `<folder>/<name>/release.json`: which version is in service, and a log."""
+"""The release record, `<folder>/<name>/release.json`: which version is live, and a log."""
 
 import stat
 from datetime import UTC, datetime
@@ -19,38 +19,47 @@ _Version = Annotated[int, Meta(ge=1, lt=10**18)]
 
 
 class Change(Struct, frozen=True):
+    """One entry of the log."""
+
     time: datetime
     action: Action
-    version: _Version | None  # None: nothing was in service at the start, or shadowing ended.
+    version: _Version | None  # None: nothing was live at the start, or shadowing ended.
     previous: _Version | None = None  # What it took the place of.
 
 
 class Promotion(Struct, frozen=True, forbid_unknown_fields=True):
+    """A version that was made live."""
+
     version: _Version
     new_columns: bool = False  # Callers had to change for it, so no earlier one can stand in.
 
 
 class Release(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The contents of a release record."""
+
     format: Literal[1] = 1
-    promoted: tuple[Promotion, ...]  # The last is in service, and a rollback removes it.
+    promoted: tuple[Promotion, ...]  # The last is live, and a rollback removes it.
     shadow: _Version | None = None
     log: tuple[Change, ...] = ()
 
     @property
     def live(self) -> int | None:
+        """The version that was promoted last."""
         return self.promoted[-1].version if self.promoted else None
 
     @property
     def highest(self) -> int:
         """The highest version that it mentions."""
-        logged = (each.version or 0 for each in self.log)
-        return max(self.shadow or 0, *(each.version for each in self.promoted), *logged, 0)
+        logged = (change.version or 0 for change in self.log)
+        return max(self.shadow or 0, *(p.version for p in self.promoted), *logged, 0)
 
     def logged(self, action: Action, version: int | None, previous: int | None = None) -> "Release":
+        """Returns the record with one more entry in its log."""
         change = Change(datetime.now(UTC).replace(microsecond=0), action, version, previous)
         return replace(self, log=(*self.log, change))
 
     def encode(self) -> bytes:
+        """Returns the file's bytes."""
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 
 
@@ -59,6 +68,7 @@ class ReleaseError(SensorserveError):
 
 
 def read_release(folder: Path, name: str) -> Release | None:
+    """Reads the model's release record, if it has one. It raises ReleaseError."""
     path = folder / name / RECORD
     try:
         if not stat.S_ISREG((status := path.stat()).st_mode) or status.st_size > MAX_BYTES:

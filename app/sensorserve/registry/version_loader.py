@@ -1,4 +1,4 @@
-"""Reads, compiles and checks one version's file, and remembers what came of it."""
+"""Reads, compiles and checks one version's file for the service."""
 
 import logging
 import math
@@ -10,7 +10,8 @@ from sensorserve.common.backoff import backoff_seconds
 from sensorserve.errors import is_out_of_memory
 from sensorserve.extension import Extension
 from sensorserve.inference.autotune import Autotuner
-from sensorserve.inference.prepare import Plugins, check_model, compile_model
+from sensorserve.inference.plugins import Plugins
+from sensorserve.inference.prepare import check_model, compile_model
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.verify import WrongAnswerError
 from sensorserve.model.card import ModelCard
@@ -24,9 +25,9 @@ _PAUSE_SECONDS = 0.5, 30  # Before a file is read again: the first, and the long
 
 @dataclass(frozen=True)
 class Entry:
-    """What came of one version's file. With no model and no problem, it waits to be needed."""
+    """The state of one version's file. With no model and no problem, it is not loaded yet."""
 
-    stamp: object
+    stamp: object  # Changes whenever the file does.
     card: ModelCard | None  # What callers know the version by.
     model: ServedModel | None = None
     problem: str | None = None
@@ -35,18 +36,21 @@ class Entry:
 
     @property
     def is_usable(self) -> bool:
+        """Whether the version is loaded, or has no known fault."""
         return self.model is not None or self.problem is None
 
 
 class VersionReader:
-    def __init__(self, kernels: Extension, race: Autotuner) -> None:
+    """Loads versions, and turns each failure into a state that names it."""
+
+    def __init__(self, kernels: Extension, tuner: Autotuner) -> None:
         self.plugins = Plugins(kernels)
         self.starting = True
         self.wrong: dict[tuple[str, int], ServedModel] = {}  # Those that failed at the start.
-        self._kernels, self._race = kernels, race
+        self._kernels, self._tuner = kernels, tuner
 
     def follow(self, name: str, version: int, path: Path, last: Entry) -> Entry:
-        """Takes in any change to the file. At the start, it reads no more than the card."""
+        """Loads the file if it has changed. At start-up, it reads no more than the card."""
         if last.stamp == (stamp := _stamp(path)) and time.monotonic() < last.retry_at:
             return last
         if not self.starting:
@@ -60,7 +64,7 @@ class VersionReader:
         return Entry(stamp, card)
 
     def load(self, name: str, version: int, path: Path, last: Entry) -> Entry:
-        """Loads the file. A version that was overwritten with something unfit is kept."""
+        """Loads the file. If that fails, the model that was loaded from it before is kept."""
         stamp, label = _stamp(path), f"{name} version {version}"
         retries = last.retries + 1 if last.stamp == stamp else 0
         pause = backoff_seconds(retries, *_PAUSE_SECONDS)
@@ -83,7 +87,7 @@ class VersionReader:
                     return Entry(stamp, stored.card, model, f"{label}: {fault}")
                 return refused(f"{label}: {fault}")
             if model.device == "cuda":
-                model = self._race.run(model, stored, self._kernels, starting=self.starting)
+                model = self._tuner.run(model, stored, self._kernels, starting=self.starting)
             else:
                 model = check_model(model, stored)
             log.info("%s matches float64 to %.1e", label, model.report.max_error)

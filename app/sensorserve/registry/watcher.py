@@ -1,4 +1,4 @@
-"""Follows the model folder, and keeps loaded just the versions that are needed."""
+"""Watches the model folder, and keeps loaded only the versions that are needed."""
 
 import logging
 import os
@@ -31,11 +31,12 @@ class _Model:
 
     @property
     def loaded(self) -> dict[str, ServedModel]:
+        """The loaded versions, by number."""
         return {str(version): e.model for version, e in self.entries.items() if e.model}
 
 
 class Loader:
-    """Reads the folder as it is made, and again on each `refresh`.
+    """Reads the folder at once, and again on each `refresh`.
 
     If the start-up check finds wrong answers and no right ones, the kernels are at fault. Then the
     models are kept, so that the service can describe them, and `failure` says why none may serve.
@@ -46,7 +47,7 @@ class Loader:
         folder: Path,
         kernels: Extension,
         earlier: PinnedVersions | None,
-        race: Autotuner | None = None,
+        tuner: Autotuner | None = None,
         wanted: Wanted = (),
     ) -> None:
         """Loads the folder. A replacement worker keeps to `earlier`, which the others serve."""
@@ -54,7 +55,7 @@ class Loader:
         # An empty folder at the start means the shipped model, beside whatever comes later.
         self.shipped = earlier.shipped if earlier else find_files(folder)[0] is SHIPPED
         self.uses_folder = bool(earlier and earlier.uses_folder)
-        self._folder, self._reader = folder, VersionReader(kernels, race or Autotuner())
+        self._folder, self._reader = folder, VersionReader(kernels, tuner or Autotuner())
         self.plugins = self._reader.plugins
         self._models: dict[str, _Model] = {}
         self._update(earlier or PinnedVersions(), wanted)
@@ -69,42 +70,47 @@ class Loader:
 
     @property
     def models(self) -> dict[str, Versions]:
+        """Each model that has a version loaded."""
         return {
             name: Versions(
-                {str(version): card for version, card in _usable(each.entries).items()},
+                {str(version): card for version, card in _usable(model.entries).items()},
                 loaded,
-                loaded.get(str(each.current)),
-                loaded.get(str(each.shadow)),
-                each.release,
+                loaded.get(str(model.current)),
+                loaded.get(str(model.shadow)),
+                model.release,
             )
-            for name, each in self._models.items()
-            if (loaded := each.loaded)
+            for name, model in self._models.items()
+            if (loaded := model.loaded)
         }
 
     @property
     def problems(self) -> list[str]:
-        found = list(self._passed_over)
-        for each in self._models.values():
-            found += [*filter(None, (e.problem for e in each.entries.values())), *each.problems]
-        return found
+        """A message for each file or release record that is not served as it should be."""
+        messages = list(self._folder_problems)
+        for model in self._models.values():
+            messages += [
+                *filter(None, (e.problem for e in model.entries.values())),
+                *model.problems,
+            ]
+        return messages
 
     def refresh(self, serving: PinnedVersions, wanted: Wanted = ()) -> bool:
         """Returns whether anything changed. It blocks, so the service calls it in a thread."""
-        before = self._models, self._passed_over
+        before = self._models, self._folder_problems
         self._update(serving, wanted)
         if not self.models:  # More likely a lost mount than a wish to serve nothing.
-            self._passed_over += [p for p in self.problems if p not in self._passed_over]
-            self._passed_over.append(
+            self._folder_problems += [p for p in self.problems if p not in self._folder_problems]
+            self._folder_problems.append(
                 f"{self._folder} holds no usable model, so the last ones serve"
             )
             self._models = {
-                name: replace(each, entries={v: e for v, e in each.entries.items() if e.model})
-                for name, each in before[0].items()
+                name: replace(model, entries={v: e for v, e in model.entries.items() if e.model})
+                for name, model in before[0].items()
             }
-        return (self._models, self._passed_over) != before
+        return (self._models, self._folder_problems) != before
 
     def _update(self, serving: PinnedVersions, wanted: Wanted) -> None:
-        files, self._passed_over = scan(self._folder)
+        files, self._folder_problems = scan(self._folder)
         lost = self.uses_folder and not files and not os.access(self._folder, os.R_OK)
         self.uses_folder = lost or bool(files)
         if self.shipped and not lost:
@@ -128,9 +134,9 @@ class Loader:
 
         def load(choose: Callable[[dict[int, ModelCard]], int | None]) -> int | None:
             """Loads the chosen version. If that proves unusable, it chooses again."""
-            while (found := choose(_usable(entries))) and not entries[found].model:
-                entries[found] = self._reader.load(name, found, paths[found], entries[found])
-            return found
+            while (chosen := choose(_usable(entries))) and not entries[chosen].model:
+                entries[chosen] = self._reader.load(name, chosen, paths[chosen], entries[chosen])
+            return chosen
 
         def only(version: int | None) -> int | None:
             return load(lambda cards: version if version in cards else None)
@@ -148,7 +154,7 @@ class Loader:
             if entry.model and version not in needed:
                 entries[version] = replace(entry, model=None)
         cards = _usable(entries)
-        problems += _not_as_asked(name, cards, release, current)
+        problems += _unmet_requests(name, cards, release, current)
         if not release and current and (fresh := live_version(cards, None)) and fresh < current:
             problems.append(
                 f"{name} version {current} serves, but after a restart version {fresh} would. To "
@@ -164,7 +170,7 @@ def _usable(entries: dict[int, Entry]) -> dict[int, ModelCard]:
     return {version: e.card for version, e in entries.items() if e.card and e.is_usable}
 
 
-def _not_as_asked(
+def _unmet_requests(
     name: str, usable: Collection[int], release: Release | None, current: int | None
 ) -> list[str]:
     if release is None:

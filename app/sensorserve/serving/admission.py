@@ -1,4 +1,4 @@
-"""Counts the bytes that a worker's requests and connections hold, against MAX_QUEUED_BYTES."""
+"""Admits a request or refuses it: row limits, readiness, and the memory that it may hold."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _RESULT_BYTES = 16  # For each prediction: itself, the raw one, and the ends of 
 
 @dataclass(slots=True)
 class MemoryBudget:
-    """The limit, and what all holders have taken. Only the event loop's thread may use it."""
+    """The bytes held against MAX_QUEUED_BYTES. Only the event loop's thread may use it."""
 
     limit: int
     held: int = 0
@@ -28,7 +28,7 @@ class MemoryBudget:
 
 @dataclass(slots=True)
 class Reservation:
-    """One holder's share of the budget."""
+    """One request's or connection's share of the budget."""
 
     budget: MemoryBudget
     held: int = 0
@@ -53,6 +53,8 @@ class Reservation:
 
 
 class Admission:
+    """Checks each request, and queues it with the batcher."""
+
     def __init__(
         self,
         batcher: Batcher,

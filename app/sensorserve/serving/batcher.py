@@ -24,11 +24,16 @@ from sensorserve.settings import Settings
 
 
 class Waiter(Protocol):
-    """Receives a request's result, as a future does. One that is done early was cancelled."""
+    """Receives a request's result, as an asyncio future does."""
 
-    def done(self) -> bool: ...
-    def set_result(self, result: InferenceResult, /) -> None: ...
-    def set_exception(self, error: Exception, /) -> None: ...
+    def done(self) -> bool:
+        """Returns whether it has its result, or was cancelled."""
+
+    def set_result(self, result: InferenceResult, /) -> None:
+        """Takes the result."""
+
+    def set_exception(self, error: Exception, /) -> None:
+        """Takes the failure."""
 
 
 _Job = tuple[InferenceRequest, Waiter]
@@ -36,6 +41,8 @@ _Queues = dict[ServedModel, deque[_Job]]
 
 
 class Batcher:
+    """Keeps a queue for each model, and runs the queued requests in batches."""
+
     def __init__(
         self,
         run: Callable[[ServedModel, Sequence[InferenceRequest]], Results],
@@ -57,6 +64,7 @@ class Batcher:
         self._pool = ThreadPoolExecutor(slots, "batch", use_threads, (threads,))
 
     def submit(self, model: ServedModel, request: InferenceRequest, waiter: Waiter) -> None:
+        """Queues the request, or raises BusyError if the queue is full."""
         if model.runs_inline(request):
             if (queue := self._inline.get(model)) is None:
                 if not self._inline:
@@ -72,6 +80,7 @@ class Batcher:
         asyncio.get_running_loop().call_soon(self._start_threads)
 
     def close(self) -> None:
+        """Drops the batches that have not begun."""
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _run_inline(self) -> None:
@@ -118,7 +127,7 @@ class Batcher:
         try:
             results = get()
         except Exception as error:
-            failure = self._explain(error)
+            failure = self._as_service_error(error)
             for waiter in waiters:
                 if not waiter.done():
                     waiter.set_exception(failure)
@@ -141,7 +150,7 @@ class Batcher:
         if model in self._shadowing.candidates:  # The waiters have their answers by now.
             self._shadowing.offer(model, requests, results)
 
-    def _explain(self, error: Exception) -> Exception:
+    def _as_service_error(self, error: Exception) -> Exception:
         if is_out_of_memory(error):
             return BusyError("There is no memory for this batch. Try again, with fewer rows.")
         if isinstance(error, RuntimeError):

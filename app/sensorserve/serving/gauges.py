@@ -18,9 +18,12 @@ _DRIFT = {
 
 
 def gauges(service: Service) -> Iterator[Metric]:
-    catalog, report = service.catalog, service.monitor.latest
+    """Yields the gauges for readiness, versions, op checks, drift and shadows."""
+    catalog, report = service.models.catalog, service.monitor.latest
     yield GaugeMetricFamily(
-        "sensorserve_ready", "1 while predictions are served.", service.why_not_ready() is None
+        "sensorserve_ready",
+        "1 while predictions are served.",
+        service.health.why_not_ready() is None,
     )
     yield GaugeMetricFamily(
         "sensorserve_model_problems", "Model files that are reported.", len(service.problems)
@@ -55,12 +58,12 @@ def _shadow_errors(service: Service) -> Metric:
         "The mean absolute errors of a live version and its shadow, on the same lab values.",
         labels=["model", "version", "role", "output", "corrected"],
     )
-    for live, shadow in service.catalog.shadows.items():
-        for output, found in lab_errors(*map(service.feedback.assets, (live, shadow))).items():
+    for live, shadow in service.models.catalog.shadows.items():
+        for output, errors in lab_errors(*map(service.feedback.assets, (live, shadow))).items():
             for role, model in ("live", live), ("shadow", shadow):
                 labels = [live.name, model.version, role, output]
-                family.add_metric([*labels, "true"], getattr(found, f"{role}_mae"))
-                family.add_metric([*labels, "false"], getattr(found, f"{role}_raw_mae"))
+                family.add_metric([*labels, "true"], getattr(errors, f"{role}_mae"))
+                family.add_metric([*labels, "false"], getattr(errors, f"{role}_raw_mae"))
     return family
 
 
@@ -71,7 +74,7 @@ def _drift(service: Service) -> Iterable[Metric]:
         )
         for field, text in _DRIFT.items()
     }
-    for name, model in service.catalog.current.items():
+    for name, model in service.models.catalog.current.items():
         for asset, state in service.feedback.assets(model).copy().items():
             for (output, drift), field in product(state.drift_at(time.time()).items(), _DRIFT):
                 if (value := getattr(drift, field)) is not None:

@@ -1,112 +1,111 @@
-"""Runs the diagnostics in other processes, one run at a time, and keeps the latest report."""
+"""The service's verdict on its own health: live, ready, and ok, degraded or failed."""
 
 import asyncio
-import contextlib
 import logging
-from typing import NamedTuple
+import os
+import signal
+from dataclasses import replace
 
-from filelock import AsyncFileLock
-
-from sensorserve.common.backoff import backoff_seconds
-from sensorserve.diagnostics.isolated import EVERY_RIVAL, FORWARD_ONLY, Findings, run_isolated_async
-from sensorserve.diagnostics.report import Report
-from sensorserve.diagnostics.run import make_report
-from sensorserve.extension import Extension, load
+from sensorserve.diagnostics.report import OpHealth, Report, Status
+from sensorserve.diagnostics.run import cpu_failures, failures_of
+from sensorserve.errors import NotFoundError, NotReadyError
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.plugins import plugin_modules
-from sensorserve.serving.worker import Worker
+from sensorserve.serving.diagnostics import Monitor
+from sensorserve.serving.metrics import Metrics
+from sensorserve.serving.reload import Reloader
+from sensorserve.serving.startup import Deployment
 
 log = logging.getLogger(__name__)
 
 
-class _Shared(NamedTuple):
-    report: Report
-    wrong_forward: set[tuple[str, str]]
+class Health:
+    """Combines what start-up and the diagnostics found. `failure` stops every prediction."""
 
+    def __init__(
+        self, deployment: Deployment, models: Reloader, monitor: Monitor, metrics: Metrics
+    ) -> None:
+        self.failure, self.is_fatal = deployment.failure, False
+        self._deployment, self._models = deployment, models
+        self._monitor, self._metrics = monitor, metrics
+        if self.failure:
+            log.error("No prediction will be served. %s", self.failure)
 
-class Monitor:
-    def __init__(self, extension: Extension, worker: Worker | None) -> None:
-        """Sets up the monitor. Workers share their runs and reports through their folder."""
-        self._extension = extension
-        self._worker = worker
-        self._file = f"report-{extension.backend}.json"
-        self._stamp: int | None = None
-        self._task: asyncio.Task[Report] | None = None
-        self._retry: asyncio.TimerHandle | None = None  # After a run that lacked memory.
-        self._retries = 0
-        self.latest: Report | None = None
-        # Each is a device and an op. A run that gives no verdict does not clear the last one.
-        self.wrong_forward: set[tuple[str, str]] = set()
+    def exit_after_fatal_error(self, reason: str) -> None:
+        """Fails the probes, answers what it has accepted, and exits so that it is restarted."""
+        if not self.is_fatal:
+            self.failure, self.is_fatal = reason, True
+            log.critical("%s", reason)
+            loop = asyncio.get_running_loop()
+            loop.call_later(1, os.kill, os.getpid(), signal.SIGTERM)
+            loop.call_later(10, os._exit, 1)
 
-    def start(self, *, fresh: bool, every_rival: bool = False) -> asyncio.Task[Report]:
-        """Starts a run, unless one is under way here or in another worker."""
-        if self._task is None or self._task.done():
-            self.refresh()
-            stale, flags = self.latest if fresh else None, [EVERY_RIVAL] * every_rival
-            self._task = asyncio.create_task(self._run_once(stale, flags))
-        return self._task
+    def why_not_ready(self, model: ServedModel | None = None) -> str | None:
+        """Says why this model, or else some model, must not answer. Only its own ops count."""
+        wrong, plugins = self._monitor.wrong_forward, self._deployment.loader.plugins
+        if self.failure or not (wrong or plugins.wrong):
+            return self.failure
+        models = [model] if model else list(self._models.catalog)
+        ops = sorted({*(op for _, op in wrong), *plugins.wrong})
+        used = [op for op in ops if any(m.uses(op) for m in models)]
+        return " ".join(f"{op} failed its forward check." for op in used) or None
+
+    def require_ready(self, model: ServedModel | None = None) -> None:
+        """Raises NotReadyError with the reason that `why_not_ready` gives."""
+        if reason := self.why_not_ready(model):
+            raise NotReadyError(reason)
+
+    def status(self) -> tuple[Status, str | None]:
+        """Returns ok, degraded or failed, with the reason."""
+        report = self._monitor.latest
+        failures = [
+            self.failure,
+            report.reason if report and report.status == "failed" else None,
+        ]
+        if reason := " ".join(filter(None, failures)) or self.why_not_ready():
+            return "failed", reason
+        left_out = [
+            f"{name} is served without its path {path}: {checked.problem}."
+            for name, model in self._models.catalog.current.items()
+            for path, checked in model.report.paths.items()
+            if checked.problem
+        ]
+        reasons = self._deployment.fallback, *left_out, report.reason if report else None
+        degraded = " ".join(filter(None, reasons))
+        return "degraded" if degraded else "ok", degraded or None
 
     async def report(self, *, fresh: bool = False) -> Report:
-        self.refresh()
-        if self.latest is not None and not fresh:
-            return self.latest
-        # A client that leaves does not end the run.
-        return await asyncio.shield(self.start(fresh=fresh, every_rival=fresh))
+        """Returns the diagnostics, with what start-up found folded into their status."""
+        report = await self._monitor.report(fresh=fresh)
+        status, reason = self.status()
+        rows = self._metrics.rows_by_device()
+        models = {
+            name: replace(versions.shown.report, rows=rows.get(name, {}))
+            for name, versions in self._models.catalog.versions.items()
+        }
+        return replace(report, status=status, reason=reason, models=models)
 
-    def refresh(self) -> None:
-        """Takes up another worker's report."""
-        if self._worker is None:
-            return
-        with contextlib.suppress(FileNotFoundError):
-            stamp = (self._worker.folder / self._file).stat().st_mtime_ns
-            if stamp != self._stamp and (shared := self._worker.read(self._file, _Shared)):
-                (self.latest, self.wrong_forward), self._stamp = shared, stamp
-
-    async def stop(self) -> None:
-        """Ends a run under way."""
-        self._cancel_retry()
-        if self._task is not None:
-            self._task.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await self._task
-
-    async def _run_once(self, stale: Report | None, flags: list[str]) -> Report:
-        if self._worker is None:
-            return await self._run(flags)
-        async with AsyncFileLock(self._worker.folder / f"{self._file}.lock", run_in_executor=False):
-            self.refresh()
-            if self.latest is not None and self.latest is not stale:
-                return self.latest
-            report = await self._run(flags)
-            self._worker.write(self._file, _Shared(report, self.wrong_forward))
-            return report
-
-    async def _run(self, flags: list[str]) -> Report:
-        on_gpu = self._extension.kind == "cuda"
-        # The CPU comes first, since it serves the most requests.
-        on_cpu = await self._find(load("cpu"), FORWARD_ONLY) if on_gpu else None
-        own = await self._find(self._extension, *flags)
-        plugins = {m: await self._find(self._extension, m, *flags) for m in plugin_modules()}
-        report = self.latest = make_report(self._extension, own, plugins, on_cpu=on_cpu)
-        level = logging.ERROR if report.status == "failed" else logging.INFO
-        log.log(level, "Diagnostics: %s. %s", report.status, report.reason or "")
-        self._cancel_retry()
-        runs = filter(None, (own, on_cpu, *plugins.values()))
-        if any(each.out_of_memory or each.killed for each in runs):
-            loop, pause = asyncio.get_running_loop(), backoff_seconds(self._retries, 5, 600)
-            self._retry = loop.call_later(pause, lambda: self.start(fresh=True))
-            self._retries += 1
-        else:
-            self._retries = 0
-        return report
-
-    async def _find(self, extension: Extension, *arguments: str) -> Findings:
-        findings = await run_isolated_async(extension, *arguments)
-        checks = findings.forward | {name: op.forward for name, op in findings.ops.items()}
-        verdicts = {(extension.kind, name): check.passed for name, check in checks.items()}
-        wrong = {key for key, passed in verdicts.items() if not passed}
-        self.wrong_forward = self.wrong_forward - verdicts.keys() | wrong
-        return findings
-
-    def _cancel_retry(self) -> None:
-        if self._retry is not None:
-            self._retry.cancel()
+    async def op_report(self, name: str) -> OpHealth:
+        """Returns one op's diagnostics."""
+        known = dict.fromkeys(OPS)
+        if name in known or plugin_modules():
+            report = await self.report()
+            known |= dict.fromkeys(report.ops)
+        if name not in known:
+            raise NotFoundError(f"There is no op {name[:64]!r}. The ops are {', '.join(known)}.")
+        if name not in report.ops:  # The diagnostics crashed.
+            raise NotReadyError(report.reason)
+        failures, fallback = failures_of(name, report.ops[name]), self._deployment.fallback
+        if on_cpu := report.cpu_ops.get(name):
+            failures += cpu_failures({name: on_cpu})
+        if self.failure and any(model.uses(name) for model in self._models.catalog):
+            failures.append(self.failure)
+        return OpHealth(
+            **vars(report.ops[name]),
+            op=name,
+            status="failed" if failures else "degraded" if fallback else "ok",
+            reason=" ".join(failures) or fallback,
+            device=report.device,
+            checked_at=report.checked_at,
+        )

@@ -25,6 +25,8 @@ class _Computed(Collector):
 
 
 class Metrics:
+    """The service's counters and histograms."""
+
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
         requests = Counter(
@@ -86,15 +88,17 @@ class Metrics:
     def count_request(
         self, route: str, status: int, seconds: float, fast: bool, model: ServedModel | None
     ) -> None:
+        """Counts an answered request."""
         self._uncounted.setdefault((route, status, fast, model), []).append(seconds)
         if not self._holding:
             self.release()
 
     def hold(self) -> None:
-        """Puts off counting requests until `release`. A batch's cost less counted together."""
+        """Defers counting requests until `release`, since counting them together is cheaper."""
         self._holding = True
 
     def release(self) -> None:
+        """Counts the deferred requests."""
         uncounted, self._uncounted, self._holding = self._uncounted, {}, False
         for (route, status, fast, model), times in uncounted.items():
             self._requests(route, status).inc(len(times))
@@ -123,7 +127,7 @@ class Metrics:
     def rows_by_device(self) -> dict[str, dict[str, int]]:
         """Returns how many rows of each model each device has served, in all workers."""
         totals: dict[str, dict[str, int]] = {}
-        for sample in (each for family in self.counted() for each in family.samples):
+        for sample in (s for family in self.counted() for s in family.samples):
             if sample.name in ("sensorserve_rows_total", "sensorserve_gpu_rows_total"):
                 rows = totals.setdefault(sample.labels["model"], {"cpu": 0, "cuda": 0})
                 if sample.name == "sensorserve_rows_total":

@@ -1,38 +1,119 @@
-"""Keeps track of the versions that callers ask for by number, so that the rest stay unloaded."""
+"""Keeps the served catalog in step with the model folder, and loads old versions on demand."""
 
 import asyncio
 import contextlib
+import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+from sensorserve.errors import BusyError
+from sensorserve.inference.backends.device import use_threads
 from sensorserve.inference.served_model import ServedModel
+from sensorserve.registry.catalog import Catalog, NotLoadedError
+from sensorserve.serving.lab.service import LabService
+from sensorserve.serving.shadow import Shadowing
+from sensorserve.serving.startup import PINNED_FILE, Deployment
+from sensorserve.serving.worker import Worker
 
-IDLE_SECONDS = 60
-_MOST_ASKED = 1024  # Numbers that do not exist count too, until the next look at the folder.
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+_LOADING_SECONDS = 30  # How long a request waits for its version to load.
+_IDLE_SECONDS = 60  # A version that was asked for by number is unloaded after so long unused.
+_MAX_REQUESTED = 1024  # Numbers that do not exist count too, until the next poll.
 
 
-class Demand:
-    def __init__(self) -> None:
-        self.used: set[ServedModel] = set()  # Since the last look at the folder.
+class Reloader:
+    """Holds the catalog that is being served, and replaces it when the folder changes."""
+
+    def __init__(
+        self, deployment: Deployment, lab: LabService, shadowing: Shadowing, worker: Worker | None
+    ) -> None:
+        self.used: set[ServedModel] = set()  # Versions used by number since the last poll.
+        self._watcher, self._lab = deployment.loader, lab
+        self._shadowing, self._worker = shadowing, worker
         self._last_used: dict[tuple[str, str], float] = {}
-        self._asked: set[tuple[str, str]] = set()
-        self._urgent, self._looked = asyncio.Event(), asyncio.Event()
+        self._requested: set[tuple[str, str]] = set()
+        self._urgent, self._polled = asyncio.Event(), asyncio.Event()
+        self._serve(deployment.catalog, known_problems=[])
 
-    async def ask(self, name: str, version: str) -> None:
-        """Waits until the folder has been looked at for this version."""
-        if len(self._asked) < _MOST_ASKED:
-            self._asked.add((name, version))
+    async def find(self, name: str | None, version: str | None) -> ServedModel:
+        """Returns the version named or the live one, after loading it if need be."""
+        try:
+            model = self.catalog.find(name, version)
+        except NotLoadedError:
+            assert name is not None
+            assert version is not None
+            model = await self._load(name, version)
+        if version is not None:
+            self.used.add(model)
+        return model
+
+    async def describing(self, name: str, version: str | None) -> ServedModel:
+        """Returns what `find` does, or the newest version of a model that has no live one."""
+        return await self.find(name, version) if version else self.catalog.versions_of(name).shown
+
+    async def run(self) -> None:
+        """Polls the folder until it is cancelled."""
+        changed = False
+        with ThreadPoolExecutor(1, "reload", use_threads, (1,)) as pool:
+            while True:
+                await asyncio.sleep(_POLL_SECONDS / 20)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._urgent.wait(), _POLL_SECONDS)
+                polled, self._polled = self._polled, asyncio.Event()
+                try:
+                    poll = pool.submit(self._watcher.refresh, self.catalog.pinned, self._wanted())
+                    if changed := await asyncio.wrap_future(poll) or changed:
+                        changed = not await self._swap_catalog()
+                except Exception:
+                    log.exception("The model folder could not be checked")
+                polled.set()
+
+    async def _load(self, name: str, version: str) -> ServedModel:
+        if len(self._requested) < _MAX_REQUESTED:
+            self._requested.add((name, version[:20]))
         self._urgent.set()
-        await self._looked.wait()
+        try:
+            await asyncio.wait_for(self._polled.wait(), _LOADING_SECONDS)
+        except TimeoutError:
+            raise BusyError("Models are still being loaded. Try again shortly.") from None
+        versions = self.catalog.versions_of(name)
+        if version in versions.cards and version not in versions.loaded:
+            raise BusyError("That version is not loaded yet. Try again shortly.") from None
+        return self.catalog.find(name, version)
 
-    async def next_look(self, seconds: float) -> tuple[set[tuple[str, str]], asyncio.Event]:
-        """Waits that long, unless someone asks. Returns what is wanted, and what they wait on."""
-        await asyncio.sleep(seconds / 20)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._urgent.wait(), seconds)
-        now, asked, looked = time.monotonic(), self._asked, self._looked
+    def _wanted(self) -> set[tuple[str, str]]:
+        """Returns the versions that were requested since the last poll, or used lately."""
+        now, requested, self._requested = time.monotonic(), self._requested, set()
         self._last_used |= {(model.name, model.version): now for model in self.used}
-        self._last_used = {k: t for k, t in self._last_used.items() if now - t < IDLE_SECONDS}
-        self._asked, self._looked = set(), asyncio.Event()
+        self._last_used = {k: t for k, t in self._last_used.items() if now - t < _IDLE_SECONDS}
         self.used.clear()
         self._urgent.clear()
-        return asked | self._last_used.keys(), looked
+        return requested | self._last_used.keys()
+
+    async def _swap_catalog(self) -> bool:
+        """Serves the watcher's models, or returns False. Requests under way keep their own."""
+        old = self.catalog
+        new = Catalog(self._watcher.models, None, self._watcher.problems, old.pinned)
+        await self._lab.follow(new)
+        for model in set(new) - set(old):
+            corrected = (live := old.current.get(model.name)) and self._lab.assets(live)
+            if corrected and not self._lab.has_replayed(model):
+                return False  # The database is down, and the version would lack its corrections.
+        self._serve(new, old.problems)
+        if new.current != old.current:
+            serving = (f"{name} {model.version}" for name, model in new.current.items())
+            log.info("Serving %s", ", ".join(serving) or "no version")
+        return True
+
+    def _serve(self, catalog: Catalog, known_problems: list[str]) -> None:
+        self.catalog, self._shadowing.candidates = catalog, catalog.shadows
+        for problem in catalog.problems:
+            if problem not in known_problems:
+                log.warning("%s", problem)
+        if self._worker is not None:
+            shipped, uses_folder = self._watcher.shipped, self._watcher.uses_folder
+            pinned = replace(catalog.pinned, shipped=shipped, uses_folder=uses_folder)
+            self._worker.write(PINNED_FILE, pinned)

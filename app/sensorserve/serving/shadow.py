@@ -1,9 +1,7 @@
-"""Counts how far a shadow disagrees with the live version, and reads the totals back.
+"""Scores a candidate on the live version's traffic, and counts how far the two disagree.
 
-Scores a candidate on the live version's traffic, and measures both against the lab values.
-
-A request only leaves its rows in a bounded tray. A thread scores them later, and rests in
-proportion to the time that it took. Rows that find the tray full are dropped.
+A request only leaves its rows in a bounded buffer. A thread scores them later, and rests in
+proportion to the time that it took. Rows that find the buffer full are dropped.
 """
 
 import asyncio
@@ -35,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.1
 _BUSY_SHARE = 0.03  # Of one core.
-_TRAY_VALUES, _TRAY_REQUESTS = 40_000, 512
+_BUFFER_VALUES, _BUFFER_REQUESTS = 40_000, 512
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,8 @@ class Disagreement:
 
 
 class ShadowMetrics:
+    """The Prometheus metrics of the shadows."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self._rows = Counter(
             f"{_PREFIX}rows", "Rows offered to a shadow.", [*_PAIR, "result"], registry=registry
@@ -72,7 +72,7 @@ class ShadowMetrics:
             multiprocess_mode="max",
             registry=registry,
         )
-        self._records = defaultdict[tuple[str, ...], float](float)
+        self._maxima = defaultdict[tuple[str, ...], float](float)
 
     def count(
         self,
@@ -81,14 +81,15 @@ class ShadowMetrics:
         rows: Mapping[str, int],
         differences: Mapping[str, Float64Array],
     ) -> None:
+        """Adds one buffer's row counts, and each output's differences."""
         pair = live.name, live.version, shadow.version
         for output, values in differences.items():
             key = *pair, output
             self._sums.labels(*key, "above").inc(float(values.clip(min=0).sum()))
             self._sums.labels(*key, "below").inc(-float(values.clip(max=0).sum()))
             self._squares.labels(*key).inc(float(np.square(values).sum()))
-            self._records[key] = max(self._records[key], float(np.abs(values).max()))
-            self._largest.labels(*key).set(self._records[key])
+            self._maxima[key] = max(self._maxima[key], float(np.abs(values).max()))
+            self._largest.labels(*key).set(self._maxima[key])
         for result, count in rows.items():
             self._rows.labels(*pair, result).inc(count)
 
@@ -98,7 +99,7 @@ def shadow_totals(
 ) -> tuple[dict[str, int], dict[str, Disagreement]]:
     """Returns the rows by result, and each output's disagreement, from all the workers' metrics."""
     pair, totals = [live.name, live.version, shadow.version], defaultdict[object, float](float)
-    for family in (each for each in families if each.name.startswith(_PREFIX)):
+    for family in (f for f in families if f.name.startswith(_PREFIX)):
         for name, labels, value, *_ in family.samples:
             if [*map(labels.get, _PAIR)] == pair and not name.endswith("_created"):
                 kind = labels.get("result") or labels.get("side") or family.name[len(_PREFIX) :]
@@ -114,18 +115,20 @@ def shadow_totals(
 
 
 @dataclass
-class _Tray:
+class _Buffer:
     series: list[Series]
     answers: list[Float32Array]
-    room: int = _TRAY_VALUES
+    room: int = _BUFFER_VALUES
     dropped: int = 0
 
 
 class Shadowing:
+    """Buffers the live versions' requests, and scores their shadows on them."""
+
     def __init__(self, metrics: ShadowMetrics) -> None:
         self.candidates: Mapping[ServedModel, ServedModel] = {}  # By live version.
         self._metrics = metrics
-        self._trays: dict[tuple[ServedModel, ServedModel], _Tray] = {}
+        self._buffers: dict[tuple[ServedModel, ServedModel], _Buffer] = {}
 
     def offer(
         self,
@@ -133,61 +136,69 @@ class Shadowing:
         requests: Sequence[InferenceRequest],
         results: Sequence[InferenceResult | ModelError],
     ) -> None:
+        """Buffers a batch that the live version has answered."""
         candidate = self.candidates[live]
-        if (tray := self._trays.get((live, candidate))) is None:
-            tray = self._trays[live, candidate] = _Tray([], [])
+        if (buffer := self._buffers.get((live, candidate))) is None:
+            buffer = self._buffers[live, candidate] = _Buffer([], [])
         for request, result in zip(requests, results, strict=True):
             readings, history = request.readings, request.history
-            if tray.room <= 0 or len(tray.series) == _TRAY_REQUESTS:
-                tray.dropped += len(readings)
+            if buffer.room <= 0 or len(buffer.series) == _BUFFER_REQUESTS:
+                buffer.dropped += len(readings)
             elif isinstance(result, InferenceResult):
                 answers = result.uncorrected
-                if readings.size > _TRAY_VALUES:
-                    kept = _TRAY_VALUES // readings.shape[1] + candidate.card.window
-                    tray.dropped += max(0, len(readings) - kept)
+                if readings.size > _BUFFER_VALUES:
+                    kept = _BUFFER_VALUES // readings.shape[1] + candidate.card.window
+                    buffer.dropped += max(0, len(readings) - kept)
                     readings, answers = readings[:kept].copy(), answers[:kept].copy()
-                tray.room -= readings.size + (0 if history is None else history.size)
-                tray.series.append((history, readings))
-                tray.answers.append(answers)
+                buffer.room -= readings.size + (0 if history is None else history.size)
+                buffer.series.append((history, readings))
+                buffer.answers.append(answers)
 
     async def run(self) -> None:
+        """Scores the buffers until it is cancelled."""
         with ThreadPoolExecutor(1, "shadow", use_threads, (1,)) as pool:
             busy = 0.0
             while True:
                 await asyncio.sleep(max(_PAUSE_SECONDS, busy / _BUSY_SHARE))
-                trays, self._trays, busy = self._trays, {}, 0
-                for pair, tray in trays.items():
-                    if tray.series:
-                        busy += await asyncio.wrap_future(pool.submit(self._score, *pair, tray))
+                buffers, self._buffers, busy = self._buffers, {}, 0
+                for pair, buffer in buffers.items():
+                    if buffer.series:
+                        busy += await asyncio.wrap_future(pool.submit(self._score, *pair, buffer))
 
-    def _score(self, live: ServedModel, candidate: ServedModel, tray: _Tray) -> float:
+    def _score(self, live: ServedModel, candidate: ServedModel, buffer: _Buffer) -> float:
         """Returns the CPU time that it took."""
-        started, ours = time.thread_time(), np.concatenate(tray.answers)
-        counts, differences = {"dropped": tray.dropped}, {}
-        answered = np.isfinite(ours).all(axis=1)
+        started, live_answers = time.thread_time(), np.concatenate(buffer.answers)
+        counts, differences = {"dropped": buffer.dropped}, {}
+        answered = np.isfinite(live_answers).all(axis=1)
         try:
-            result = candidate.predictor.of_series(_in_its_order(live, candidate, tray.series))
+            result = candidate.predictor.of_series(
+                _in_candidates_order(live, candidate, buffer.series)
+            )
         except Exception as error:
             if not isinstance(error, ModelError):
                 log.warning("%s version %s failed: %r", live.name, candidate.version, error)
-            counts["failed"] = len(ours)
+            counts["failed"] = len(live_answers)
         else:
-            short = np.zeros(len(ours), bool) if result.short is None else result.short
+            short = np.zeros(len(live_answers), bool) if result.short is None else result.short
             skipped, bad = short | ~answered, result.quality == BAD
             scored = ~skipped & ~bad
             for kind, rows in ("scored", scored), ("skipped", skipped), ("failed", bad & ~skipped):
                 counts[kind] = int(rows.sum())
-            theirs = dict(zip(candidate.predictor.outputs, result.predictions.T, strict=True))
+            shadow_answers = dict(
+                zip(candidate.predictor.outputs, result.predictions.T, strict=True)
+            )
             differences = {
-                name: theirs[name][scored].astype(float) - values[scored]
-                for name, values in zip(live.predictor.outputs, ours.T, strict=True)
-                if name in theirs and scored.any()
+                name: shadow_answers[name][scored].astype(float) - values[scored]
+                for name, values in zip(live.predictor.outputs, live_answers.T, strict=True)
+                if name in shadow_answers and scored.any()
             }
         self._metrics.count(live, candidate, counts, differences)
         return time.thread_time() - started
 
 
-def _in_its_order(live: ServedModel, candidate: ServedModel, series: list[Series]) -> list[Series]:
+def _in_candidates_order(
+    live: ServedModel, candidate: ServedModel, series: list[Series]
+) -> list[Series]:
     if live.predictor.inputs == candidate.predictor.inputs:
         return series
     if candidate.card.window == 1:

@@ -1,7 +1,4 @@
-"""Compiles and checks the models, on the best device that passes.
-
-Lets SIGTERM and SIGINT cut start-up work short. A server acts on them only after it.
-"""
+"""Start-up: loads the models on the best device that passes, unless a signal cuts it short."""
 
 import asyncio
 import signal
@@ -21,9 +18,13 @@ from sensorserve.registry.watcher import Loader
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 
+PINNED_FILE = "pinned.json"  # Among the workers' shared files.
+
 
 @dataclass(frozen=True)
 class Deployment:
+    """The kernels and the models that start-up loaded."""
+
     extension: Extension
     loader: Loader
     catalog: Catalog
@@ -34,7 +35,7 @@ class Deployment:
 def deploy(
     settings: Settings, earlier: PinnedVersions | None = None, worker: Worker | None = None
 ) -> Deployment:
-    """Loads the kernels and models. A replacement worker keeps to the `earlier` choices."""
+    """Loads the kernels and models. A replacement worker keeps to the `earlier` versions."""
 
     def attempt(kernels: Extension) -> tuple[Extension, Loader]:
         fast = settings.math == "fast"
@@ -83,7 +84,7 @@ async def unless_stopped(work: Coroutine[Any, Any, None]) -> bool:
         signal.raise_signal(number)
 
     if threading.current_thread() is threading.main_thread():
-        previous |= {each: signal.signal(each, stop) for each in (signal.SIGINT, signal.SIGTERM)}
+        previous |= {n: signal.signal(n, stop) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
         await asyncio.wait([task])
     finally:

@@ -17,6 +17,8 @@ _VARIABLE = "_SENSORSERVE_WORKER"
 
 @dataclass(frozen=True)
 class Worker:
+    """A worker process. The workers share state through files in `folder`."""
+
     index: int
     count: int
     folder: Path
@@ -24,19 +26,23 @@ class Worker:
 
     @staticmethod
     def current() -> "Worker | None":
+        """Returns this process's worker, or None if it serves alone."""
         if _VARIABLE not in os.environ:
             return None
         index, count, folder, supervisor = json.loads(os.environ[_VARIABLE])
         return Worker(index, count, Path(folder), supervisor)
 
     def variables(self) -> dict[str, str]:
+        """Returns the environment variables that make a new process this worker."""
         fields = self.index, self.count, str(self.folder), self.supervisor
         return {_VARIABLE: json.dumps(fields), "PROMETHEUS_MULTIPROC_DIR": str(self.folder)}
 
     def ready_file(self, pid: int) -> Path:
+        """Returns the file that the worker creates once it is serving."""
         return self.folder / f"ready-{pid}"
 
     def read(self, name: str, shape: type[Shared]) -> Shared | None:
+        """Returns a value that some worker has shared, if any has."""
         try:
             return msgspec.json.decode((self.folder / name).read_bytes(), type=shape)
         except FileNotFoundError:
@@ -55,6 +61,7 @@ class Worker:
         return str(link.readlink())
 
     def share(self, cpus: int) -> int:
+        """Returns how many of these CPUs are this worker's."""
         return max(1, cpus // self.count + (self.index < cpus % self.count))
 
     def take_gpu(self, gpus: int) -> None:

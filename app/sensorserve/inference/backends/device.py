@@ -1,7 +1,4 @@
-"""Chooses the device, and says why when it is not the best one.
-
-Sets how many cores torch gives to the calling thread's work.
-"""
+"""Chooses the device and the number of threads."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -62,12 +59,14 @@ def _cuda_kernels() -> extension.Extension:
 
 
 def use_threads(count: int) -> None:
+    """Sets how many cores torch gives to the calling thread's work."""
     torch.get_num_threads()  # A thread's first call resets its count, so that must come before.
     torch.set_num_threads(count)
 
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
+    """Sets the calling thread's cores for the length of a block."""
     before = torch.get_num_threads()
     use_threads(count)
     try:
@@ -78,4 +77,5 @@ def using_threads(count: int) -> Iterator[None]:
 
 @cache
 def cpu_kernels() -> Extension:
+    """Returns the CPU's kernels. Commands use them: files take longer to read than to score."""
     return on_best_device("cpu", lambda kernels: kernels)[0]

@@ -1,6 +1,6 @@
 """Runs a compiled network on NumPy arrays, on the CPU or on a GPU.
 
-The runners that `--math fast` adds. Their bits may depend on the batch.
+`--math fast` adds the Triton and CUDA graph runners, whose bits may depend on the batch.
 """
 
 import threading
@@ -47,7 +47,10 @@ class _Runner:
 
 
 class CpuRunner(_Runner):
+    """Runs a graph on the CPU, in parts that fit the cache."""
+
     def __call__(self, x: Float32Array) -> Float32Array:
+        """Returns the network's outputs for scaled inputs."""
         if self.compiled.program or 0 < len(x) <= self.part_rows:
             return np.ascontiguousarray(self._run(torch.from_numpy(x)).numpy())
         y = np.empty((len(x), self._outputs), np.float32)
@@ -101,10 +104,11 @@ class CudaRunner(_Runner):
         torch.get_device_module(device).synchronize()  # The lanes will not wait for the weights.
 
     def __call__(self, x: Float32Array) -> Float32Array:
-        kept, key = vars(self._local), f"{self._device} {self._values}"
-        if key not in kept:
-            kept[key] = [_Lane(self._device, self._values) for _ in range(2)]
-        lanes, y = kept[key], np.empty((len(x), self._outputs), np.float32)
+        """Returns the network's outputs for scaled inputs, both in the host's memory."""
+        lanes_by_size, key = vars(self._local), f"{self._device} {self._values}"
+        if key not in lanes_by_size:
+            lanes_by_size[key] = [_Lane(self._device, self._values) for _ in range(2)]
+        lanes, y = lanes_by_size[key], np.empty((len(x), self._outputs), np.float32)
         parts = 2 if x.size >= self._SPLIT_VALUES else 1
         rows = max(1, min(self._rows, ceil(len(x) / parts)))
         try:
@@ -119,7 +123,7 @@ class CudaRunner(_Runner):
 
 
 def fast_runners(graph: Graph, program: Program) -> dict[str, Callable[[], Runner]]:
-    """Returns a maker for each runner that suits the graph, which is this one program."""
+    """Returns a constructor for each fast-math runner that suits this one-program graph."""
     steps, makers = read_steps(program.steps), dict[str, Callable[[], Runner]]()
     if _is_mlp(steps) and all(max(step.inputs, step.width) <= _WIDE for step in steps):
         makers["triton"] = partial(TritonRunner, graph, program)
@@ -140,6 +144,8 @@ def _is_mlp(steps: list[Step]) -> bool:
 
 
 class TritonRunner(CudaRunner):
+    """Runs a plain MLP as one Triton kernel."""
+
     def __init__(self, graph: Graph, program: Program) -> None:
         from sensorserve.ops.triton.mlp import FusedMlp  # Triton is optional.
 
@@ -152,8 +158,10 @@ class TritonRunner(CudaRunner):
 
 @cache
 def _graph_stream(device: torch.device) -> Any:
-    """PyTorch hands out 32 streams of each priority in turn. The lanes take theirs from the other
-    priority, so that no recording can swallow a kernel that is serving.
+    """Returns the stream on which CUDA graphs are recorded.
+
+    PyTorch reuses 32 streams of each priority. The lanes take theirs from the other priority, so
+    that no recording captures a kernel that is serving.
     """
     return torch.get_device_module(device).Stream(priority=-1)
 
@@ -167,7 +175,7 @@ class GraphRunner:
     @torch.inference_mode()
     def __init__(self, program: Program) -> None:
         unpacked = unpack(program.constants, program.steps)
-        self._steps = [(step, [each.contiguous() for each in own]) for step, own in unpacked]
+        self._steps = [(step, [t.contiguous() for t in tensors]) for step, tensors in unpacked]
         self._x = program.constants.new_zeros(self._ROWS[-1], program.inputs)
         self._module = torch.get_device_module(self._x.device)
         self._stream, self._outputs = _graph_stream(self._x.device), program.outputs
@@ -181,6 +189,7 @@ class GraphRunner:
 
     @torch.inference_mode()
     def __call__(self, x: Float32Array) -> Float32Array:
+        """Returns the network's outputs, from the smallest recording that each part fits."""
         y, most = np.empty((len(x), self._outputs), np.float32), self._ROWS[-1]
         with self._lock, self._module.stream(self._stream):
             for first in range(0, len(x), most):

@@ -46,8 +46,8 @@ def choose_routes(timings: Mapping[str, Timings], inline_rows: int) -> dict[int,
     current = "cpu" if "cpu" in timings else next(iter(timings))
     for rows in _ROUTED_ROWS:
         cost = {
-            name: _estimate(each, rows) + (name != "cpu" or rows > inline_rows) * _HANDOVER_US
-            for name, each in timings.items()
+            name: _estimate(times, rows) + (name != "cpu" or rows > inline_rows) * _HANDOVER_US
+            for name, times in timings.items()
         }
         best = min(cost, key=cost.__getitem__)
         if cost[best] < (1 if best == "cpu" else _CLEAR_GAIN) * cost[current]:

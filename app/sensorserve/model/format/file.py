@@ -121,10 +121,14 @@ def _graph_network(stored: StoredGraph, tensors: dict[str, Tensor], card: ModelC
     row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
     samples = []
     for name, shape in zip(_SAMPLES, (row, (len(card.outputs),)), strict=True):
-        found = tensors.get(name, torch.empty(0))
-        if found.shape[1:] != shape or found.dtype != torch.float32 or not found.isfinite().all():
+        sample = tensors.get(name, torch.empty(0))
+        if (
+            sample.shape[1:] != shape
+            or sample.dtype != torch.float32
+            or not sample.isfinite().all()
+        ):
             raise ValueError(f"{name} should be finite float32 rows of shape {list(shape)}")
-        samples.append(found)
+        samples.append(sample)
     if not 1 <= len(samples[0]) == len(samples[1]) <= MAX_SAMPLES:
         raise ValueError(f"it should have 1 to {MAX_SAMPLES} sample rows, each with its outputs")
     network = Network(decode_graph(stored, tensors), samples[0], samples[1])

@@ -1,0 +1,60 @@
+"""Imports the plug-ins that models need, each only after it has survived in another process."""
+
+import importlib
+
+from sensorserve.diagnostics.isolated import FORWARD_ONLY, Findings, run_isolated
+from sensorserve.diagnostics.report import Check
+from sensorserve.extension import Extension
+from sensorserve.inference.served_model import ServedModel
+from sensorserve.model.format.graph_json import NeededOp
+from sensorserve.ops.plugins import REGISTERED, plugin_modules
+
+
+class Plugins:
+    """Loads and checks plug-in ops. `wrong` has the reason for each that failed its check."""
+
+    def __init__(self, kernels: Extension) -> None:
+        self.wrong: dict[str, str | None] = {}
+        self._kernels = kernels
+        self._tried: dict[str, Findings] = {}
+        self._checked: set[str] = set()
+
+    def provide(self, needed: NeededOp) -> None:
+        """Registers the op, or raises ValueError. A model file cannot name what is imported."""
+        if needed.name in self._checked:
+            return
+        if needed.name in REGISTERED:  # By the application that the service is mounted in.
+            from sensorserve.diagnostics.checks import check_forward
+
+            check = check_forward(REGISTERED[needed.name].record, self._kernels.kind)
+        else:
+            check = self._import(needed)
+        if not check.passed:
+            self.wrong = self.wrong | {needed.name: check.reason}
+        self._checked.add(needed.name)
+
+    def fault_of(self, model: ServedModel) -> str | None:
+        """Says which of the model's plug-in ops failed their forward check, if any did."""
+        wrong = (op for op in self.wrong if model.uses(op))
+        return (
+            " ".join(f"{op} failed its forward check ({self.wrong[op]})." for op in wrong) or None
+        )
+
+    def _import(self, needed: NeededOp) -> Check:
+        listed = plugin_modules()
+        likely = [module for module in listed if module.partition(".")[0] == needed.package]
+        faults = []
+        for module in likely or listed:
+            findings = self._tried.get(module) or run_isolated(self._kernels, module, FORWARD_ONLY)
+            if not (findings.out_of_memory or findings.killed):
+                self._tried[module] = findings
+            if needed.name in findings.forward:
+                importlib.import_module(module)
+                return findings.forward[needed.name]
+            if findings.error and likely:
+                faults.append(f"{module} {findings.error}")
+        why = "; ".join(faults) or "no plug-in registers. Install it, or set SENSORSERVE_PLUGINS"
+        raise ValueError(
+            f"it needs the op {needed.name!r} of {needed.package!r}, "
+            f"{'but' if faults else 'which'} {why}"
+        )
