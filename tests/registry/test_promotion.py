@@ -35,8 +35,8 @@ class Follower:
         self.loader, self.catalog = deployed.loader, deployed.catalog
 
     def look(self, *wanted):
-        self.loader.refresh(self.catalog.choices, wanted)
-        self.catalog = Catalog(self.loader.models, None, self.loader.problems, self.catalog.choices)
+        self.loader.refresh(self.catalog.pinned, wanted)
+        self.catalog = Catalog(self.loader.models, None, self.loader.problems, self.catalog.pinned)
         return self.catalog.find("kiln").version
 
     @property

@@ -73,7 +73,7 @@ def test_a_model_that_fails_its_check_stops_no_other(tmp_path, monkeypatch):
 
 def test_a_replacement_worker_keeps_to_what_the_others_serve(tmp_path):
     path, settings = add_version(tmp_path, "kiln", small_model()), Settings(models=tmp_path)
-    choices = startup.deploy(settings).catalog.choices
+    choices = startup.deploy(settings).catalog.pinned
     path.write_bytes(encode_model(small_model(inputs=("b", "a"))))
     with pytest.raises(SensorserveError, match="than the version that it replaces"):
         startup.deploy(settings, choices)

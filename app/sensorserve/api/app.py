@@ -113,7 +113,7 @@ class App(FastAPI):
 
     def openapi(self) -> dict[str, Any]:
         """Adds the request bodies, the API key and live examples to FastAPI's schema."""
-        catalog = self.state.service.catalog if hasattr(self.state, "service") else None
+        catalog = self.state.service.models.catalog if hasattr(self.state, "service") else None
         return complete_schema(super().openapi(), _ROUTES, catalog, locked=self._key is not None)
 
     def _is_customised(self) -> bool:

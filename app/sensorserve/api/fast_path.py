@@ -50,7 +50,7 @@ class FastPath:
     def __init__(self, service: Service, key: KeyCheck | None, routes: list[BaseRoute]) -> None:
         self._service, self._key, self._routes = service, key, prediction_routes(routes)
         self._max_bytes = min(LARGE_BYTES, service.settings.max_body_bytes)
-        self._catalog = service.catalog
+        self._catalog = service.models.catalog
         self._targets: dict[str, Target] = {}  # By path. Emptied when the catalog is replaced.
 
     def match(self, path: str, headers: Headers) -> Target | None:
@@ -61,8 +61,8 @@ class FastPath:
             or (self._key is not None and not self._key.accepts(headers))
         ):
             return None
-        if self._catalog is not self._service.catalog:
-            self._catalog, self._targets = self._service.catalog, {}
+        if self._catalog is not self._service.models.catalog:
+            self._catalog, self._targets = self._service.models.catalog, {}
         return self._targets.get(path) or self._find_target(path)
 
     def start(
@@ -71,12 +71,12 @@ class FastPath:
         """Submits the request, or returns False to decline. The event loop then calls `respond`."""
         service, (_, codec, model, names_version) = self._service, target
         if names_version:
-            service.demand.used.add(model)
+            service.models.used.add(model)
         try:
             request = codec.decode(body, headers, model, service.settings.max_rows)
             if not model.runs_inline(request):
                 return False
-            service.inference.submit(model, request, memory, _Waiter(target, request, respond))
+            service.admission.submit(model, request, memory, _Waiter(target, request, respond))
         except Exception:  # The router will raise it again, and respond with the error.
             return False
         return True

@@ -35,12 +35,12 @@ async def serve_prediction(
     """Returns the response, with any headers that a user's dependencies have set on `injected`."""
     context = RequestContext(http)
     service = context.service
-    model = http.scope[MODEL_KEY] = await service.find(name, version)
+    model = http.scope[MODEL_KEY] = await service.models.find(name, version)
     request = await _decode(context, codec, model)
     for field in PredictRequest.__struct_fields__:
         if field in http.query_params:
             raise InvalidError((field,), "misplaced", f"{field} belongs in the body, not the query")
-    work = service.inference.infer(model, request, context.reservation)
+    work = service.admission.infer(model, request, context.reservation)
     result = await (work if model.runs_inline(request) else context.cancel_on_disconnect(work))
     # Frees the readings, so that a client that reads slowly holds only the result in memory.
     request.readings, request.history = np.empty((0, 0)), None

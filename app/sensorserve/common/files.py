@@ -1,33 +1,34 @@
-"""Writes a file so that it appears whole or not at all."""
+"""Writes a file so that it appears whole or not at all. Failures raise OSError."""
 
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-def write_atomically(path: Path, content: bytes, *, overwrite: bool = True) -> None:
-    """Writes and syncs a hidden file, then gives it its name. It raises OSError.
+def write_atomically(path: Path, content: bytes) -> None:
+    """Writes the file. It keeps an older one's permissions, as its reader may be another user."""
+    with staged_file(path.parent, content) as staged:
+        with suppress(FileNotFoundError):
+            staged.chmod(staged.stat().st_mode | path.stat().st_mode)
+        staged.replace(path)
 
-    The file keeps the permissions of one that it replaces, since the reader may be another user.
-    Without `overwrite`, a name that is taken raises FileExistsError.
-    """
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+
+@contextmanager
+def staged_file(folder: Path, content: bytes) -> Iterator[Path]:
+    """Yields a hidden file that is synced to the disk, for the caller to rename or link."""
+    staged = folder / f".{uuid.uuid4().hex}.partial"
     try:
-        with partial.open("xb") as file:
+        with staged.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        if overwrite:
-            with suppress(FileNotFoundError):
-                partial.chmod(partial.stat().st_mode | path.stat().st_mode)
-            partial.replace(path)
-        else:
-            path.hardlink_to(partial)
+        yield staged
     finally:
-        partial.unlink(missing_ok=True)
+        staged.unlink(missing_ok=True)
     with suppress(OSError):  # Not every file system can sync a folder.
-        descriptor = os.open(path.parent, os.O_RDONLY)
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -136,7 +136,7 @@ def answers_in_order(
         whole[history.order] = values
         return whole
 
-    widths = predictor.margins(result, series) if margins else None
+    widths = predictor.intervals.half_widths(result, series) if margins else None
     return {
         name: Answers(
             in_time_order(result.predictions[:, i]),

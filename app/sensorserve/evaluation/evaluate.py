@@ -72,7 +72,7 @@ def require_float32(source: str, truth: Float64Array) -> None:
 def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
     """Scores the model's own predictions, with no correction."""
     result, truth = rows.predict(predictor), rows.truth
-    margins = predictor.margins(result, rows.series)
+    margins = predictor.intervals.half_widths(result, rows.series)
     counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
     scores = {
         name: score(result.predictions[:, i] - truth[:, i], truth[:, i], _column(margins, i))
@@ -107,7 +107,10 @@ def evaluate_with_lab(
     plain, result = evaluate_model(predictor, rows), rows.predict(predictor)
     card, raw, checked = predictor.card, result.predictions.astype(float), replace(result)
     mark_faults(predictor, rows.series, checked)
-    filled, widths = predictor.without_gaps(rows.readings), predictor.shapes(result, rows.series)
+    filled, widths = (
+        predictor.without_gaps(rows.readings),
+        predictor.intervals.relative_widths(result, rows.series),
+    )
     runs, scores, labs = [], {}, {}
     for i, truth in enumerate(rows.truth.T):
         points = np.nan_to_num(operating_points(operating_point_axes(card, i), filled, raw[:, i]))
@@ -115,7 +118,9 @@ def evaluate_with_lab(
         settings = card.correction[i] if card.correction else None
         validation = ValidationResiduals.of(card, i)
         runs.append(backtest(raw[:, i], truth, validation, every, delay, details, settings))
-    margins = predictor.margins(result, rows.series, np.column_stack([run.margins for run in runs]))
+    margins = predictor.intervals.half_widths(
+        result, rows.series, np.column_stack([run.margins for run in runs])
+    )
     for i, (name, run, truth) in enumerate(zip(predictor.outputs, runs, rows.truth.T, strict=True)):
         scores[name] = score(raw[:, i] + run.offsets - truth, truth, _column(margins, i))
         counts = run.lab_values, run.not_applied, run.doubtful, run.first_alarm

@@ -99,8 +99,8 @@ class Catalog:
             return model
         if version is None:
             raise NotFoundError(
-                f"{name} has no version in service. Promote one of {', '.join(versions.cards)}, or ask "
-                "for it by its number. GET /models lists any problems."
+                f"{name} has no version in service. Promote one of {', '.join(versions.cards)}, "
+                "or ask for it by its number. GET /models lists any problems."
             )
         raise NotLoadedError(
             f"{name} has no version {version[:64]!r}. It has {', '.join(versions.cards)}."

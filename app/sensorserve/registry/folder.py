@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sensorserve.common import bundle
-from sensorserve.common.files import write_atomically
+from sensorserve.common.files import staged_file, write_atomically
 from sensorserve.errors import SensorserveError
 from sensorserve.model.format.file import Model, encode_model
 from sensorserve.registry.release_record import RECORD, Release, ReleaseError, read_release
@@ -75,15 +75,14 @@ def add_version(folder: Path, name: str, model: Model) -> Path:
     The empty file `.N.used` claims the number, and outlives the version so that none gets it again.
     """
     check_name(name)
-    content = encode_model(model)
-    with _writing(folder / name):
+    with _writing(folder / name), staged_file(folder / name, encode_model(model)) as staged:
         version = _highest_used(folder, name)
         while True:
             version += 1
             path = folder / name / f"{version}.safetensors"
             with suppress(FileExistsError):
                 path.with_name(f".{version}.used").touch(exist_ok=False)
-                write_atomically(path, content, overwrite=False)
+                path.hardlink_to(staged)  # Unlike a rename, this fails if the name is taken.
                 return path
 
 

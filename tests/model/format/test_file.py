@@ -46,7 +46,7 @@ def test_format_1_with_a_full_card_opens_whole():
     predictor = Predictor(model.card, CpuRunner(model.network.graph))
     # b is a sentinel. Its estimate is half of a, in scaled units.
     answers = predictor(readings := np.array([[14.0, 2.0], [14.0, -999]]))
-    predictor.add_intervals(answers, [(None, readings)])
+    predictor.intervals.add_to(answers, [(None, readings)])
     lower, upper = answers.lower, answers.upper
     np.testing.assert_allclose(answers.predictions[:, 0], [167.5, 145], rtol=1e-6)
     np.testing.assert_allclose((upper - lower)[:, 0], [6, 14], rtol=1e-5)

@@ -65,7 +65,7 @@ async def get_drift(
 ) -> ModelDrift:
     """Reports each asset's offsets, recent errors, coverage and alarms, without the database."""
     service, now, assets = service_of(request), time.time(), {}
-    model = await service.describing(name, version)
+    model = await service.models.describing(name, version)
     for asset_name, state in sorted(service.feedback.assets(model).copy().items()):
         if not asset or asset == asset_name:
             outputs = state.drift_at(now)
@@ -92,6 +92,6 @@ async def get_drift(
 async def control_correction(request: Request, name: str) -> AssetControls:
     """Limits, freezes or resets one asset's correction. No lab value is lost by it."""
     service = service_of(request)
-    card = service.catalog.versions_of(name).shown.card
+    card = service.models.catalog.versions_of(name).shown.card
     asset, change = parse_controls(await RequestContext(request).read_body(LARGE_BYTES), card)
     return AssetControls(asset=asset, **asdict(await service.feedback.control(name, asset, change)))

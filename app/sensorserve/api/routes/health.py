@@ -55,14 +55,14 @@ async def live(request: Request) -> Probe:
     """Succeeds unless the process must be restarted."""
     service = service_of(request)
     service.require_live()
-    return Probe(status="live", live=True, ready=service.why_not_ready() is None)
+    return Probe(status="live", live=True, ready=service.health.why_not_ready() is None)
 
 
 @router.get("/health/ready", responses=documented(503))
 @router.head("/health/ready", include_in_schema=False)
 async def ready(request: Request) -> Probe:
     """Succeeds while every model is being served."""
-    service_of(request).require_ready()
+    service_of(request).health.require_ready()
     return Probe(status="ready", live=True, ready=True)
 
 
@@ -71,7 +71,7 @@ async def ready(request: Request) -> Probe:
 async def health(request: Request, response: Response) -> Health:
     """Summarises the service's health, without waiting for the diagnostics."""
     service = service_of(request)
-    status, reason = service.status()
+    status, reason = service.health.status()
     lab_problem = next(iter(service.feedback.failures.values()), None)
     if outage := service.feedback.problem:
         lab_problem = f"Predictions use the last known corrections. {outage}"
@@ -81,13 +81,13 @@ async def health(request: Request, response: Response) -> Health:
     summary = Health(
         status=status,
         reason=reason,
-        ready=service.why_not_ready() is None,
+        ready=service.health.why_not_ready() is None,
         device=service.extension.kind,
         backend=service.extension.backend,
         database=outage is None,
         workers=service.settings.workers,
         threads=service.threads,
-        models=list(service.catalog.versions),
+        models=list(service.models.catalog.versions),
         checked_at=service.monitor.latest.checked_at if service.monitor.latest else None,
     )
     return _with_status_code(response, summary)
@@ -96,7 +96,7 @@ async def health(request: Request, response: Response) -> Health:
 @router.get("/health/ops", responses=_when_failed(Report))
 async def get_diagnostics(request: Request, response: Response) -> Report:
     """Reports each op's forward check, gradient check and benchmark, once they have first run."""
-    return _with_status_code(response, await service_of(request).report())
+    return _with_status_code(response, await service_of(request).health.report())
 
 
 @router.post(
@@ -106,13 +106,13 @@ async def get_diagnostics(request: Request, response: Response) -> Report:
 )
 async def run_diagnostics(request: Request, response: Response) -> Report:
     """Runs the diagnostics again, or joins the run under way, and returns its report."""
-    return _with_status_code(response, await service_of(request).report(fresh=True))
+    return _with_status_code(response, await service_of(request).health.report(fresh=True))
 
 
 @router.get("/health/ops/{op}", responses=documented(404) | _when_failed(OpHealth | Problem))
 async def get_op_diagnostics(request: Request, response: Response, op: str) -> OpHealth:
     """Reports one op's checks and benchmark, once they have first run."""
-    return _with_status_code(response, await service_of(request).op_report(op))
+    return _with_status_code(response, await service_of(request).health.op_report(op))
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

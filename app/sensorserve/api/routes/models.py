@@ -115,7 +115,7 @@ router = APIRouter(tags=["models"])
 async def list_models(request: Request) -> ModelList:
     """Describes every model."""
     service = service_of(request)
-    catalog = service.catalog
+    catalog = service.models.catalog
     models = [_describe(service, versions.shown) for versions in catalog.versions.values()]
     return ModelList(default=catalog.default, models=models, problems=service.problems)
 
@@ -124,18 +124,18 @@ async def list_models(request: Request) -> ModelList:
 async def get_model(request: Request, name: str) -> ModelInfo:
     """Describes one model: inputs with units and ranges, outputs, accuracy and a valid request."""
     service = service_of(request)
-    return _describe(service, await service.describing(name, None))
+    return _describe(service, await service.models.describing(name, None))
 
 
 @router.get("/models/{name}/versions/{version}", responses=documented(404))
 async def get_model_version(request: Request, name: str, version: str) -> ModelInfo:
     """Describes one version of a model."""
     service = service_of(request)
-    return _describe(service, await service.find(name, version))
+    return _describe(service, await service.models.find(name, version))
 
 
 def _describe(service: Service, model: ServedModel) -> ModelInfo:
-    versions, settings = service.catalog.versions[model.name], service.settings
+    versions, settings = service.models.catalog.versions[model.name], service.settings
     return ModelInfo(
         name=model.name,
         version=model.version,

@@ -69,10 +69,10 @@ _CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
 async def add_observation(request: Request, name: str) -> Receipt:
     """Stores a lab value, and moves the correction that the asset's predictions get."""
     service = service_of(request)
-    model = service.catalog.find(name)
+    model = service.models.catalog.find(name)
     body = await RequestContext(request).read_body(LARGE_BYTES)
     observation, time_given = parse_observation(body, model.card)
-    parts = service.feedback, service.records, lambda: service.catalog
+    parts = service.feedback, service.records, lambda: service.models.catalog
     intake = await add_lab_value(*parts, model, observation, time_given=time_given)
     return Receipt(
         **vars(_stored(intake.stored, intake.not_applied)),
@@ -95,7 +95,7 @@ async def list_observations(
 ) -> Listing:
     """Lists the observations, the newest first."""
     service = service_of(request)
-    model = service.catalog.find(selection.model)
+    model = service.models.catalog.find(selection.model)
     selection = replace(selection, withdrawn=withdrawn)
     position = (int(after.split("_")[0]), int(after.split("_")[1])) if after else None
     page = await service.feedback.page(selection, position, limit + 1, oldest_first=False)
@@ -114,7 +114,7 @@ async def export_observations(
 ) -> StreamingResponse:
     """Exports the observations, the oldest first, as a file that `sensorserve train` reads."""
     service = service_of(request)
-    model = await service.find(selection.model, version)
+    model = await service.models.find(selection.model, version)
     states = {} if implausible else service.feedback.assets(model)
     read = partial(service.feedback.page, selection, limit=_EXPORT_ROWS, oldest_first=True)
     first = await read(None)  # Before the headers are sent, so that a failure can be a 503.
@@ -143,7 +143,7 @@ async def withdraw_observation(
 ) -> Stored:
     """Withdraws an observation. It is kept, but the correction is as if it had never been sent."""
     service = service_of(request)
-    service.catalog.find(name)
+    service.models.catalog.find(name)
     if (withdrawn := await service.feedback.withdraw(name, id, reason or None)) is None:
         raise NotFoundError(f"{name} has no observation {id!r}.")
     return _stored(withdrawn, {})

@@ -134,18 +134,18 @@ FAST_PATH_CODECS.update(dict.fromkeys((v2_infer, v2_infer_with_version), _CODEC)
 
 async def _model_ready(request: Request, name: str, version: str | None) -> ModelReady:
     service = service_of(request)
-    service.require_ready(await service.find(name, version))
+    service.health.require_ready(await service.models.find(name, version))
     return ModelReady(name=name, status="ready", live=True, ready=True)
 
 
 async def _describe(request: Request, name: str, version: str | None) -> Metadata:
     service = service_of(request)
-    model = await service.describing(name, version)
+    model = await service.models.describing(name, version)
     inputs = ["features"] if model.card.window == 1 else ["features", "history"]
     quality = Tensor(name="quality", datatype="UINT8", shape=[-1])
     return Metadata(
         name=name,
-        versions=list(service.catalog.versions[name].cards),
+        versions=list(service.models.catalog.versions[name].cards),
         platform="sensorserve",
         inputs=[_matrix(tensor, model.predictor.inputs) for tensor in inputs],
         outputs=[_matrix("predictions", model.predictor.outputs), quality],

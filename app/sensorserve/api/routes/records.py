@@ -49,7 +49,7 @@ _POSITION = rf"^-?[0-9]{{1,18}}_[^\x00-\x1f]{{0,{MAX_NAME}}}$"
 async def record_predictions(request: Request, name: str) -> Recorded:
     """Stores predictions that were served, with their readings. `sensorserve stream` calls it."""
     context = RequestContext(request)
-    model = context.service.catalog.versions_of(name)
+    model = context.service.models.catalog.versions_of(name)
     records = await context.in_thread(partial(parse_records, await context.read_body(), model))
     stored = await context.service.records.add(name, records)
     return Recorded(stored=stored, duplicates=len(records) - stored)
@@ -66,7 +66,7 @@ async def list_predictions(
 ) -> Response:
     """Lists the records of the prediction log, the newest first."""
     service = service_of(request)
-    service.catalog.versions_of(selection.model)
+    service.models.catalog.versions_of(selection.model)
     read = service.records.read
     position = (int(after.partition("_")[0]), after.partition("_")[2]) if after else None
     if every and not selection.asset:

@@ -64,7 +64,7 @@ def _predict(
         if len(observations) == 1:
             return [SamplePrediction(problems=dict.fromkeys(outputs, str(error)))]
         return [_predict(predictor, [o], check_sensors)[0] for o in observations]
-    widths = predictor.shapes(result, series).tolist()
+    widths = predictor.intervals.relative_widths(result, series).tolist()
     if check_sensors:
         mark_faults(predictor, series, result)
     filled, raw = predictor.without_gaps(readings), result.predictions
