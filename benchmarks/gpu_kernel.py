@@ -35,9 +35,9 @@ def in_tf32(function: Function) -> Function:
 
 def graphed(function: Function, x: Tensor) -> Callable[[], Tensor]:
     """A bare replay, which neither checks guards nor copies its input."""
-    from sensorserve.extension.bindings.cuda_graph import record
+    from sensorserve.extension.bindings.cuda_graph import capture
 
-    replay, result = record(partial(function, x), torch.cuda.Stream())
+    replay, result = capture(partial(function, x), torch.cuda.Stream())
     return lambda: replay() or result
 
 

@@ -19,7 +19,7 @@ import torch
 from benchmarks.load import JSON, Result, Running, serve
 from benchmarks.stock import onnx_graph, stock_layers
 from sensorserve.common import bundle
-from sensorserve.model.card import scaling
+from sensorserve.model.card import means_and_scales
 from sensorserve.model.format.file import read_model
 
 OURS, UNDER_UVICORN, BASELINE = "sensorserve", "sensorserve, plain uvicorn", "FastAPI, ONNX Runtime"
@@ -59,7 +59,7 @@ CASES = (Case(1, 1), Case(1, 64), Case(1, 64, apart=True), Case(1000, 8))
 
 def readings(rows: int) -> np.ndarray:
     """Returns typical rows for the shipped model, the same on every call."""
-    mean, scale = scaling(MODEL.card.inputs)
+    mean, scale = means_and_scales(MODEL.card.inputs)
     return (mean + scale * np.random.default_rng(0).uniform(-0.5, 0.5, (rows, 9))).round(3)
 
 
@@ -70,7 +70,11 @@ def body(rows: int) -> bytes:
 
 def export_for_peers(folder: Path) -> None:
     """Writes the shipped model in the formats that the other servers load."""
-    np.savez(folder / "scaling.npz", *scaling(MODEL.card.inputs), *scaling(MODEL.card.outputs))
+    np.savez(
+        folder / "scaling.npz",
+        *means_and_scales(MODEL.card.inputs),
+        *means_and_scales(MODEL.card.outputs),
+    )
     torch.save(stock_layers(MODEL.network.regressor), folder / "network.pt")
     (folder / "network.onnx").write_bytes(onnx_graph(MODEL.network.regressor))
 
@@ -78,7 +82,7 @@ def export_for_peers(folder: Path) -> None:
 def check_predictions(server: Running) -> None:
     """Waits until the server responds, and compares its predictions with plain PyTorch's."""
     (mean, scale), (output_mean, output_scale) = map(
-        scaling, (MODEL.card.inputs, MODEL.card.outputs)
+        means_and_scales, (MODEL.card.inputs, MODEL.card.outputs)
     )
     for rows in (1, 1000):
         for _ in range(120):

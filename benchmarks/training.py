@@ -12,7 +12,7 @@ from benchmarks.stock import stock_layers
 from benchmarks.timing import interleaved
 from sensorserve import extension
 from sensorserve.model import SensorRegressor
-from sensorserve.training.models.mlp import Encoding, Fit, Hyperparameters, TrainingSet
+from sensorserve.training.models.mlp import Encoding, Hyperparameters, MlpTrainer, TrainingSet
 
 STEPS = 50  # In each timed call.
 
@@ -49,7 +49,7 @@ def main() -> None:
         examples = TrainingSet(
             rows[:, :9].copy(), rows[:, 9:].copy(), len(rows), Encoding(rows[:, :9], 0)
         )
-        fit = Fit(
+        fit = MlpTrainer(
             examples,
             Hyperparameters(sensors=9, noise=0.1, steps=10**5),
             (0,),

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from sensorserve import extension
 from sensorserve.extension.builder.recipe import VARIANT_FLAGS
-from sensorserve.extension.variants import Variants
+from sensorserve.extension.variants import CpuVariants
 from tests import emulator as emulation
 from tests.support.needs import ROOT, need_program
 from tests.support.server import Server
@@ -91,7 +91,7 @@ def backend(request, device):
         if request.param in GPUS:
             stack.enter_context(request.getfixturevalue("emulator").on(GPUS[request.param]))
         elif request.param != "cuda":
-            variants = Variants(extension.load("cpu").path)
+            variants = CpuVariants(extension.load("cpu").path)
             variant = request.param.removeprefix("cpu-")
             if variant not in variants.supported():
                 pytest.skip(f"this CPU lacks {variant}")

@@ -1,14 +1,17 @@
 """The manual's code runs."""
 
 import json
+import os
 import re
 import shlex
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.needs import ROOT, need_program
-from tests.support.server import SENSORSERVE, copy_project, plant, run
+from tests.support.server import SENSORSERVE, Server, copy_project, plant, run
 
 TUTORIAL = "docs/built-in-ops.md"
 
@@ -18,6 +21,63 @@ def blocks(page):
     text = (ROOT / page).read_text()
     pattern = r"```(\w+)\n(?: ?(?://|#) (\S+\.\w+)\n)?(.*?)```"
     return [(kind, name or None, code) for kind, name, code in re.findall(pattern, text, re.DOTALL)]
+
+
+PAGES = sorted(path.stem for path in (ROOT / "docs").glob("*.md"))
+SLOW_PAGES = {"adding-an-op", "built-in-ops", "gpu", "releases", "sensors", "training"}
+# These open with `make`, or with Docker. tests/packaging checks the latter's commands.
+NOT_RUN_PAGES = {"benchmarks", "containers", "development"}
+
+
+@pytest.fixture(scope="module")
+def readers_server(tmp_path_factory, device):
+    """What `make run` starts, in a folder like a checkout."""
+    folder = tmp_path_factory.mktemp("reader")
+    shutil.copytree(ROOT / "models", folder / "models")
+    for name in ("examples", "pyproject.toml"):
+        (folder / name).symlink_to(ROOT / name)
+    with Server(folder, "--device", device) as server:
+        yield server
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_opens_with_an_example(page):
+    opening = (ROOT / f"docs/{page}.md").read_text().splitlines()[:12]
+    assert {"```sh", "```python"} & set(opening)
+    for target in re.findall(r"^make (\S+)", blocks(f"docs/{page}.md")[0][2], re.MULTILINE):
+        run(need_program("make"), "--dry-run", "--old-file=.venv/.installed", target, cwd=ROOT)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.full] * (page in SLOW_PAGES))
+        for page in PAGES
+        if page not in NOT_RUN_PAGES and blocks(f"docs/{page}.md")[0][0] == "sh"
+    ],
+)
+def test_a_pages_opening_commands(readers_server, tmp_path, page):
+    code, folder = blocks(f"docs/{page}.md")[0][2], readers_server.folder
+    if "mosquitto" in code:
+        need_program("mosquitto")
+    if "sensorserve train" in code:  # It needs a model folder of its own.
+        (folder := tmp_path).joinpath("examples").symlink_to(ROOT / "examples")
+    script = 'curl() { command curl --fail --noproxy "*" "$@"; }\n' + code
+    script = script.replace("http://127.0.0.1:8000", readers_server.url)
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    run("bash", "-e", "-o", "pipefail", "-c", script, cwd=folder, env=env)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
+            anchors = {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+            if not path.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {target}#{anchor}")
+    assert broken == []
 
 
 def test_the_python_examples(tmp_path):

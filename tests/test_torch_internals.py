@@ -10,7 +10,7 @@ from torch import nn
 from tests.support.needs import ROOT
 
 PACKAGE = ROOT / "app/sensorserve"
-ALLOWED = {"torch_internals.py", "cli/serve.py"}
+ALLOWED = {"torch_internals.py"}
 PUBLIC = {"_asdict", "_exit", "_fields", "_getframe", "_replace"}  # Of the standard library.
 MODULE_STATE = set(dir(nn.Module()))
 

@@ -1,3 +1,5 @@
+"""`python -m sensorserve`."""
+
 from sensorserve.cli import main
 
 main()

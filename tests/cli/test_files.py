@@ -175,9 +175,10 @@ def test_the_shipped_model_on_the_later_years(tmp_path):
 
 
 @pytest.mark.full
-def test_the_readmes_walk_through(tmp_path):
+def test_the_manuals_walk_through(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    commands = re.findall(r"^sensorserve (.* examples/.*)", (ROOT / "README.md").read_text(), re.M)
+    opening = (ROOT / "docs/training.md").read_text().split("```")[1]
+    commands = re.findall(r"^sensorserve (.* examples/.*)", opening, re.M)
     *_, evaluated, predicted = (
         sensorserve(tmp_path, *shlex.split(command.partition(">")[0])).stdout
         for command in commands

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import sensorserve
 from sensorserve.errors import SensorserveError
-from sensorserve.inference.prepare import checked
+from sensorserve.inference.prepare import compile_and_check
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.allowed_ops import ATEN, is_allowed
 from sensorserve.model.format.file import ModelFileError, read_model
@@ -61,7 +61,7 @@ def test_a_saved_module_gives_its_outputs(tmp_path, name):
     assert module.training
     x = torch.rand(9, *row) * 4 - 2
     windows = x.double().numpy().reshape(9, -1, row[-1])
-    result = open_model(tmp_path, "m", None).predictor.of_series(
+    result = open_model(tmp_path, "m", None).predictor.predict_series(
         [(w[:-1], w[-1:]) for w in windows]
     )
     expected = module.eval()(x).detach().reshape(9, -1)
@@ -142,7 +142,7 @@ def test_every_allowed_op_exists_and_only_computes():
 def test_the_frozen_file_of_format_2():
     stored = read_model(FROZEN)
     assert (stored.card.window, [c.name for c in stored.card.inputs]) == (4, ["flow", "heat"])
-    predictor = checked("frozen", 1, stored).predictor
+    predictor = compile_and_check("frozen", 1, stored).predictor
     found = predictor(np.array([[1.0, 2.0]]), np.array([[0.0, 1.0], [0.5, 1.0], [1.0, 1.5]]))
     np.testing.assert_allclose(found.predictions, [FROZEN_ANSWER], atol=1e-6)
 
@@ -182,7 +182,7 @@ def test_a_changed_file_is_refused(tmp_path, words):
     metadata["sensorserve.graph"] = json.dumps(graph)
     safetensors.torch.save_file(tensors, tmp_path / "changed", metadata)
     with pytest.raises((ModelFileError, SensorserveError), match=words):
-        checked("changed", 1, read_model(tmp_path / "changed"))
+        compile_and_check("changed", 1, read_model(tmp_path / "changed"))
 
 
 def test_a_plug_ins_error_does_not_widen_its_own_tolerance(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from sensorserve.extension.builder.recipe import (
     Step,
     folder_step,
 )
-from sensorserve.extension.variants import Variants
+from sensorserve.extension.variants import CpuVariants
 from sensorserve.ops.opinfo.table import OPS
 from tests.support.needs import need_program
 from tests.support.server import run
@@ -55,7 +55,7 @@ def check_variant(folder, variant, flags, env):
     [v if v == "avx2" else pytest.param(v, marks=pytest.mark.full) for v in VARIANT_FLAGS],
 )
 def test_every_op_under_address_and_undefined_behaviour_sanitizers(tmp_path, variant):
-    native = variant in Variants(extension.load("cpu").path).supported()
+    native = variant in CpuVariants(extension.load("cpu").path).supported()
     runtimes = [
         run("g++", f"-print-file-name=lib{n}.so").stdout.strip() for n in ("asan", "stdc++")
     ]

@@ -10,7 +10,7 @@ from sensorserve import extension
 from sensorserve.common.host import available_cpus
 from sensorserve.extension.builder.recipe import VARIANT_FLAGS
 from sensorserve.extension.builder.toolchain import CUDA_ARCHITECTURES, find_toolchain
-from sensorserve.extension.variants import Variants
+from sensorserve.extension.variants import CpuVariants
 from tests.support.needs import need_nvcc, need_program
 from tests.support.server import SENSORSERVE, run
 
@@ -62,7 +62,7 @@ def test_a_setting_forces_the_variant():
 def test_the_best_variant_is_the_one_the_system_lists():
     flags = Path("/proc/cpuinfo").read_text().split()
     runs = [n for n, needs in VARIANT_FLAGS.items() if all(f[2:] in flags for f in needs)]
-    assert Variants(extension.load("cpu").path).supported() == runs
+    assert CpuVariants(extension.load("cpu").path).supported() == runs
 
 
 @pytest.mark.full

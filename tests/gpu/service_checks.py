@@ -39,7 +39,7 @@ def add_model(folder, seed):
     for layer in layers:
         y = y @ layer.weight.double().t() + layer.bias.double()
         y = y if layer is layers[-1] else torch.nn.functional.elu(y)
-    add_version(folder / "models", "kiln", Model(Network.of_regressor(network), card))
+    add_version(folder / "models", "kiln", Model(Network.from_regressor(network), card))
     return 100 + 5 * y.detach().numpy()
 
 

@@ -20,7 +20,7 @@ print(load("cpu").source, load("cuda").source)
 """
 BUILD_FOR_CUDA = """
 import snake_op
-from sensorserve.extension import cache, plugin_library
+from sensorserve.extension.builder import cache, plugin_library
 print(cache.cached_or_built("cuda", gpus=["90"], recipe=plugin_library.LOADED["myops"])[0].path)
 """
 

@@ -47,7 +47,7 @@ def routes(deployment):
 
 
 def wide_model():
-    return Model(Network.of_regressor(SensorRegressor(2, 160, 1, 2, "elu")), small_model().card)
+    return Model(Network.from_regressor(SensorRegressor(2, 160, 1, 2, "elu")), small_model().card)
 
 
 def last_bit(y):
@@ -111,7 +111,7 @@ def test_devices_are_not_mixed_when_only_our_bmm_passes(deploy, tmp_path, monkey
     save(module, torch.randn(9, 6), name="products", models=tmp_path)
     monkeypatch.setattr(CudaRunner, "__call__", faulty)
     loader.refresh(PinnedVersions())
-    model = loader.models["products"].shown
+    model = loader.models["products"].described
     assert [name for name, path in model.report.paths.items() if path.problem] == ["cuda"]
     assert (len(model.report.routes), model.report.same_bits) == (1, False)
 
@@ -264,7 +264,7 @@ def test_a_new_model_that_the_gpu_gets_wrong_is_served_by_the_cpu(server):
 
 
 def test_a_wrong_cpu_op_beside_a_gpu_stops_the_models_that_call_it(tmp_path):
-    env = copy_project(tmp_path, ["packed_mlp"])
+    env = copy_project(tmp_path, ["row_program"])
     line = "checks = {name: check_forward(r, extension.kind)"
     wrong = "__import__('dataclasses').replace(r, reference=lambda *a: r.reference(*a) + 1)"
     plant(
@@ -273,6 +273,6 @@ def test_a_wrong_cpu_op_beside_a_gpu_stops_the_models_that_call_it(tmp_path):
         line.replace("(r,", f"({wrong},"),
     )
     with Server(tmp_path, "--device", "cuda", command=stand_in.command(), env=env) as server:
-        assert "packed_mlp failed its forward check on the CPU" in server.get("/health/ops").text
-        assert server.get("/health/ops/packed_mlp").json()["status"] == "failed"
+        assert "row_program failed its forward check on the CPU" in server.get("/health/ops").text
+        assert server.get("/health/ops/row_program").json()["status"] == "failed"
         assert server.predict(READING).status_code == 503

@@ -99,7 +99,7 @@ def test_the_lanes_serve_threads_and_large_batches(device):
 def compiled(device):
     """Made before any back end is entered, since Dynamo does not trace under the emulator."""
     network = SensorRegressor(9, 8, 2, 2, "silu")
-    return Network.of_regressor(network), make_runner(network, device)
+    return Network.from_regressor(network), make_runner(network, device)
 
 
 def test_verify_passes_the_real_thing(compiled, backend):
@@ -120,4 +120,4 @@ def test_verify_refuses_wrong_answers(spoil):
     network = SensorRegressor()
     runner = make_runner(network, "cpu")
     with pytest.raises(WrongAnswerError, match="differs from float64"):
-        verify(Network.of_regressor(network), lambda x: spoil(runner(x)))
+        verify(Network.from_regressor(network), lambda x: spoil(runner(x)))

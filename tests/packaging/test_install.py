@@ -39,7 +39,7 @@ def serves(folder, program, **env):
 def serves_beside_these_dependencies(folder, requirement, **env):
     site = folder / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
-    code = "from sensorserve import bundle; print(bundle.CSRC)"
+    code = "from sensorserve.common import bundle; print(bundle.CSRC)"
     assert str(site) in run(sys.executable, "-c", code, env={"PYTHONPATH": site}).stdout
     return serves(folder, site / "bin/sensorserve", PYTHONPATH=site, **env)
 

@@ -46,7 +46,7 @@ def resolve(name):
 
 
 def signature_faults(function, shown):
-    """How a call that follows the signature `shown` would go wrong."""
+    """How a call that follows the signature `described` would go wrong."""
     old = inspect.signature(eval(f"lambda {shown[1:-1]}: None")).parameters.values()
     new = inspect.signature(function)
     by_place = [each.name for each in old if each.kind != each.KEYWORD_ONLY]

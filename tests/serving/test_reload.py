@@ -16,7 +16,7 @@ from tests.support.server import Server, altered, eventually
 # A container with 1.5 CPUs on a host with 96.
 CONFINED = """
 import os, pathlib, torch
-from sensorserve import host
+from sensorserve.common import host
 os.sched_getaffinity = lambda _: range(96)
 torch.set_num_threads(96)
 pathlib.Path("cpu.max").write_text("150000 100000")

@@ -11,7 +11,7 @@ from sensorserve.inference.pipeline import predict
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.registry.open import open_model
 from sensorserve.serving.metrics import Metrics
-from sensorserve.serving.shadow import Shadowing, shadow_totals
+from sensorserve.serving.shadow import ShadowScorer, shadow_totals
 
 
 def summing(folder, inputs, weights, window=1):
@@ -24,7 +24,7 @@ def summing(folder, inputs, weights, window=1):
 
 def shadowed(live, candidate, requests):
     metrics = Metrics()
-    shadowing = Shadowing(metrics.shadow)
+    shadowing = ShadowScorer(metrics.shadow)
     shadowing.candidates = {live: candidate}
     shadowing.offer(live, requests, [predict(live, each) for each in requests])
 

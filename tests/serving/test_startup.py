@@ -20,7 +20,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_without_a_compiler_the_reference_serves(tmp_path, shipped_server):
-    env = copy_project(tmp_path, ["silu", "packed_mlp"]) | {"PATH": ""} | NO_GPU
+    env = copy_project(tmp_path, ["silu", "row_program"]) | {"PATH": ""} | NO_GPU
     with Server(tmp_path, "--cache-dir", tmp_path, env=env) as server:
         (found,) = server.predict(READING).json()["predictions"]
         response = server.get("/health/ops")

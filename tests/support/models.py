@@ -17,7 +17,7 @@ def small_model(inputs=("a", "b"), outputs=("y",), seed=0):
         outputs=[Column(name=name, mean=100, scale=5) for name in outputs],
     )
     return Model(
-        Network.of_regressor(SensorRegressor(len(inputs), 6, len(outputs), 2, "elu")), card
+        Network.from_regressor(SensorRegressor(len(inputs), 6, len(outputs), 2, "elu")), card
     )
 
 

@@ -127,8 +127,8 @@ def copy_project(folder, ops=None):
     for name in ("app", "csrc", "models"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     if ops:
-        table, line = folder / "app/sensorserve/ops/opinfo/table.py", "in family.RECORDS"
-        plant(table, line, f"{line} if record.name in {ops!r}")
+        table, line = folder / "app/sensorserve/ops/opinfo/table.py", "in family.OP_INFOS"
+        plant(table, line, f"{line} if info.name in {ops!r}")
     return {"PYTHONPATH": folder / "app"}
 
 

@@ -41,18 +41,18 @@ def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda
             return self._scaling.postprocess(self.run(scaled), quality), quality, flags
 
     def slowly(predictor, readings, history=None):
-        if predictor.in_one_call and len(readings) > 1:
+        if predictor.fused_call and len(readings) > 1:
             time.sleep(cpu_row_seconds * len(readings))
         return predict(predictor, readings, history)
 
-    def record(call, _):
+    def capture(call, _):
         result = call()
         return lambda: result.copy_(call()), result
 
     patch(devices, "_cuda_kernels", lambda: replace(cpu, kind="cuda"))
     patch(device_code, "DEVICE", "cpu")
     patch(gpu_predictor, "DeviceProgram", DeviceProgram)
-    patch(cuda_graph, "record", record)
+    patch(cuda_graph, "capture", capture)
     patch(isolated, "_command", lambda _, arguments: command(cpu, arguments))
     patch(torch.cuda, "get_device_name", lambda: "the CPU, standing in")
     if cpu_row_seconds:

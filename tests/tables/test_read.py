@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 import xlsxwriter
 
-from sensorserve.tables.columns.summary import remarks, summarise
+from sensorserve.tables.columns.summary import missing_value_notes, summarise
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.reshape.concat import combine
 from tests.support.needs import need_data
@@ -285,11 +285,11 @@ def test_random_damage_is_read_or_refused(read):
 def test_sentinels_are_pointed_out_and_compared_as_numbers(read):
     content = "a,b\n" + "".join(f"{i % 7}.5,{i * i}\n" for i in range(40))
     content += "-200,1\n-200.00,2\n-2e2,3\n"
-    assert remarks(read(content).fields) == [
+    assert missing_value_notes(read(content).fields) == [
         "-200 looks like a sentinel in 'a' (3). If it means no reading, give --missing -200."
     ]
     table = read(content, missing=("-200.0",))
-    assert (summarise(table.find("a")).missing, remarks(table.fields)) == (3, [])
+    assert (summarise(table.find("a")).missing, missing_value_notes(table.fields)) == (3, [])
 
 
 def test_the_hobo_logger_file():

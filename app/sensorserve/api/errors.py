@@ -50,7 +50,7 @@ _DESCRIPTIONS = {
     422: "The request is not valid",
     503: "The service is full, or a kernel or the database has failed",
 }
-WITH_A_BODY = (408, 413, 415, 503)  # The errors of any route that reads a body.
+BODY_ERRORS = (408, 413, 415, 503)  # The errors of any route that reads a body.
 
 
 class Problem(BaseModel):
@@ -93,7 +93,7 @@ class Reply(NamedTuple):
         return response
 
 
-def documented(*statuses: int, schema: object = None) -> dict[int | str, dict[str, Any]]:
+def error_responses(*statuses: int, schema: object = None) -> dict[int | str, dict[str, Any]]:
     """Returns the `responses` argument that documents these error statuses on a route."""
     schemas = {code: schema or (InvalidRequest if code == 422 else Problem) for code in statuses}
     return {code: {"description": _DESCRIPTIONS[code], "model": schemas[code]} for code in statuses}

@@ -20,7 +20,7 @@ _KEY_SCHEMES = {
 }
 
 
-def body_of(body_type: type[BaseModel | msgspec.Struct]) -> dict[str, Any]:
+def request_body(body_type: type[BaseModel | msgspec.Struct]) -> dict[str, Any]:
     """Returns the `openapi_extra` that documents a body which the route parses itself."""
     if issubclass(body_type, BaseModel):
         _body_schemas[body_type.__name__] = body_type.model_json_schema()
@@ -55,7 +55,7 @@ def _json_content(body_type: type) -> dict[str, Any]:
 
 def _add_examples(path: str, operation: dict[str, Any], catalog: Catalog) -> None:
     models = catalog.versions
-    model = (models.get(catalog.default or "") or next(iter(models.values()))).shown
+    model = (models.get(catalog.default or "") or next(iter(models.values()))).described
     for parameter in operation.get("parameters", []):
         if parameter["in"] == "path":
             parameter["example"] = parameter_examples(model).get(parameter["name"])

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sensorserve.cli.options import CacheDir, export
+from sensorserve.cli.options import CacheDir, set_variables
 from sensorserve.errors import SensorserveError
 
 log = logging.getLogger(__name__)
@@ -22,13 +22,13 @@ def build(
     cache_dir: CacheDir = None,
 ) -> None:
     """Build the kernels, plug-ins included, and print the built-in libraries' paths."""
-    export(cache_dir=cache_dir)
-    from sensorserve.extension import Kind
+    set_variables(cache_dir=cache_dir)
+    from sensorserve.extension import DeviceType
     from sensorserve.extension.builder import plugin_library
     from sensorserve.extension.builder.cache import cached_or_built, publish
     from sensorserve.ops.plugins import import_plugins
 
-    kinds: list[Kind] = ["cpu", "cuda"] if cuda else ["cpu"]
+    kinds: list[DeviceType] = ["cpu", "cuda"] if cuda else ["cpu"]
     for kind in kinds:
         library, _ = cached_or_built(kind, must_keep=out is None)
         if out is not None:

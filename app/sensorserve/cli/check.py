@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer import Argument, BadParameter, Exit, Option
 
-from sensorserve.cli.options import CacheDir, Device, DeviceFlag, export
+from sensorserve.cli.options import CacheDir, Device, DeviceFlag, set_variables
 from sensorserve.cli.show import printable
 from sensorserve.diagnostics.report import Report, Run, Timing
 
@@ -42,7 +42,7 @@ def check(
     """Check and time the ops on this machine. The exit status is 1 if a check fails."""
     if max_regression is not None and not (baseline and max_regression >= 0):
         raise BadParameter("it needs --baseline, and a number", param_hint="--max-regression")
-    export(cache_dir=cache_dir)
+    set_variables(cache_dir=cache_dir)
     from sensorserve.cli.check_runs import UnknownOpError, check_models, check_ops, check_speed
     from sensorserve.diagnostics.regressions import Baseline
     from sensorserve.inference.backends.device import on_best_device

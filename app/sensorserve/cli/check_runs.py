@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sensorserve.diagnostics.isolated import EVERY_RIVAL, Findings, run_isolated
+from sensorserve.diagnostics.isolated import EVERY_RIVAL, CheckResults, run_isolated
 from sensorserve.diagnostics.regressions import Baseline
 from sensorserve.diagnostics.report import ModelReport, Report
 from sensorserve.diagnostics.run import check_op, make_report
@@ -14,7 +14,7 @@ from sensorserve.extension import Extension
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.plugins import plugin_modules
 from sensorserve.registry.folder import scan
-from sensorserve.registry.watcher import Loader
+from sensorserve.registry.watcher import FolderWatcher
 
 _ATTEMPTS = 3  # A busy machine can slow one timing, but seldom all of these.
 
@@ -46,7 +46,7 @@ def check_ops(kernels: Extension, names: Sequence[str], fallback: str | None = N
         if not is_out_of_memory(error):
             raise
         raise SensorserveError("The checks ran out of memory, so there is no verdict.") from error
-    return make_report(kernels, Findings(ops=built_in), plugins, fallback)
+    return make_report(kernels, CheckResults(ops=built_in), plugins, fallback)
 
 
 def check_speed(kernels: Extension, report: Report, old: Baseline, allowed: float) -> list[str]:
@@ -70,7 +70,7 @@ def check_models(kernels: Extension, folder: Path) -> tuple[dict[str, ModelRepor
     if not files:
         return {}, [*problems, f"{folder} holds no model."]
     wanted = {(name, str(version)) for name, versions in files.items() for version in versions}
-    loader = Loader(folder, kernels, None, wanted=wanted)
+    loader = FolderWatcher(folder, kernels, None, wanted=wanted)
     problems = [*loader.problems, *filter(None, [loader.failure])]
     reports = {name: [*model.loaded.values()][-1].report for name, model in loader.models.items()}
     return reports, problems

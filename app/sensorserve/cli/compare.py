@@ -12,7 +12,7 @@ from sensorserve.cli import selecting
 from sensorserve.cli.evaluate import SCORE_HEADERS, score_cells
 from sensorserve.cli.options import AsJson, ModelName, Models
 from sensorserve.cli.reading import reads_files
-from sensorserve.cli.show import figure, print_table, printable
+from sensorserve.cli.show import format_number, print_table, printable
 from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def compare(
 
     from sensorserve.evaluation.compare import compare_on
     from sensorserve.registry.open import open_model
-    from sensorserve.training.provenance import other_join, was_trained_on
+    from sensorserve.training.provenance import describe_join_mismatch, first_training_file
 
     one, other = (open_model(models, name, version).predictor for version in (first, second))
     # A version that lacks a missing-value code gets it as a reading, unless it would be averaged.
@@ -50,7 +50,7 @@ def compare(
     sentinels = sorted(combine(set(one.card.missing_values), other.card.missing_values))
     history, notes, _ = selecting.read_rows(
         files,
-        options.also_missing(sentinels),
+        options.with_sentinels(sentinels),
         selection,
         lambda lab: [name for name in one.outputs if lab.get(name)] or one.outputs,
         max(one.card.window, other.card.window),
@@ -58,9 +58,9 @@ def compare(
     for note in notes:
         log.info("%s", note)
     for version, predictor in (first, one), (second, other):
-        if seen := was_trained_on(predictor.card, lab or files):
+        if seen := first_training_file(predictor.card, lab or files):
             log.warning("Version %d was trained on %s, which flatters it.", version, seen)
-        if why := other_join(predictor.card, selection):
+        if why := describe_join_mismatch(predictor.card, selection):
             log.warning("Version %d %s, which may be unfair to it.", version, why)
     results, versions = compare_on(history, one, other), (str(first), str(second))
     if left_out := sorted({*one.outputs, *other.outputs} - results.keys()):
@@ -88,10 +88,11 @@ def _verdict(result: "Comparison", versions: tuple[str, str]) -> str:
     if test.p_value is None:
         text = "there are too few rows to tell."
     else:
+        mean, lower, upper = map(format_number, (test.mean, test.lower, test.upper))
         text = (
             f"{f'version {better} is better' if better else 'neither is clearly better'}. Version "
-            f"{versions[1]}'s MAE minus version {versions[0]}'s is {figure(test.mean)} (95%: "
-            f"{figure(test.lower)} to {figure(test.upper)}; p = {max(test.p_value, 1e-15):.2g})."
+            f"{versions[1]}'s MAE minus version {versions[0]}'s is {mean} (95%: {lower} to "
+            f"{upper}; p = {max(test.p_value, 1e-15):.2g})."
         )
     for version, rows in zip(versions, result.unanswered, strict=True):
         if rows:

@@ -12,7 +12,7 @@ from typer import Argument, BadParameter, Option
 from sensorserve.cli import selecting
 from sensorserve.cli.options import AsJson, ModelName, Models, Version
 from sensorserve.cli.reading import reads_files
-from sensorserve.cli.show import figure, print_table, printable
+from sensorserve.cli.show import format_number, print_table, printable
 from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -61,11 +61,11 @@ def evaluate(
 
     from sensorserve.evaluation.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
     from sensorserve.registry.open import open_model
-    from sensorserve.training.provenance import other_join
+    from sensorserve.training.provenance import describe_join_mismatch
 
     model = open_model(models, name, version)
     predictor = model.predictor
-    options = options.also_missing(predictor.card.missing_values)
+    options = options.with_sentinels(predictor.card.missing_values)
     history, notes, _ = selecting.read_rows(
         files,
         options,
@@ -73,7 +73,7 @@ def evaluate(
         lambda lab: [name for name in predictor.outputs if lab.get(name)] or predictor.outputs,
         predictor.card.window,
     )
-    if mismatch := other_join(predictor.card, selection):
+    if mismatch := describe_join_mismatch(predictor.card, selection):
         log.warning("Version %s %s, which may be unfair to it.", model.version, mismatch)
     for note in notes:
         log.info("%s", note)
@@ -93,7 +93,7 @@ def evaluate(
 
 def score_cells(score: "Score") -> list[str]:
     """Returns a table's cells for `SCORE_HEADERS`."""
-    figures = map(figure, (score.mae, score.rmse, score.bias, score.r2))
+    figures = map(format_number, (score.mae, score.rmse, score.bias, score.r2))
     return [f"{score.rows:,}", *figures, "" if score.coverage is None else f"{score.coverage:.1%}"]
 
 

@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Option
 from sensorserve.cli.options import Activation, Description, Models, Name
 from sensorserve.cli.reading import read_files, reads_files
 from sensorserve.cli.release import Stage, announce
-from sensorserve.cli.show import figure, print_table
+from sensorserve.cli.show import format_number, print_table
 from sensorserve.errors import SensorserveError
 from sensorserve.tables.options import ReadOptions
 
@@ -75,7 +75,7 @@ def import_model(
     from msgspec.structs import replace
 
     from sensorserve.convert.known_outputs import check_known_outputs
-    from sensorserve.inference.prepare import checked
+    from sensorserve.inference.prepare import compile_and_check
     from sensorserve.model.format.file import Model, is_model_file, read_card
     from sensorserve.registry.folder import check_name
     from sensorserve.registry.promotion import publish
@@ -104,7 +104,7 @@ def import_model(
     if units:
         raise BadParameter(f"there is no input or output {min(units)!r}", param_hint="--unit")
     if verify or calibrate:
-        predictor = checked(name, 0, Model(model.network, card)).predictor
+        predictor = compile_and_check(name, 0, Model(model.network, card)).predictor
         if verify:
             hint = _STATE_DICT_HINT if activation else "Check the scaling flags."
             log.info("It matches %s to %.1e", verify, check_known_outputs(predictor, verify, hint))
@@ -180,7 +180,7 @@ def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptio
     from sensorserve.tables.reshape.concat import combine
     from sensorserve.training.calibration.imported import calibrate
 
-    tables = read_files([path], options.also_missing(card.missing_values))
+    tables = read_files([path], options.with_sentinels(card.missing_values))
     card = calibrate(card, run, labelled_rows(combine(tables), card), path.name)
     assert card.accuracy is not None
     assert card.margins is not None
@@ -189,7 +189,9 @@ def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptio
         card.accuracy.outputs.items(), card.margins.complete, strict=True
     ):
         of_mean = card.accuracy.baselines["mean"][output].mae
-        rows.append([output, *map(figure, (errors.mae, errors.rmse, errors.bias, margin, of_mean))])
+        rows.append(
+            [output, *map(format_number, (errors.mae, errors.rmse, errors.bias, margin, of_mean))]
+        )
         if of_mean <= errors.mae:
             log.warning("For %s it loses to the mean. Check the inputs' order and scaling.", output)
     print_table(

@@ -9,8 +9,8 @@ from typer import Argument
 
 from sensorserve.cli.options import AsJson
 from sensorserve.cli.reading import read_files, reads_files
-from sensorserve.cli.show import figure, print_table, printable
-from sensorserve.common.durations import write_duration
+from sensorserve.cli.show import format_number, print_table, printable
+from sensorserve.common.durations import format_duration
 from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show how a file is read: its times, columns, units, gaps and likely sentinels."""
-    from sensorserve.tables.columns.summary import remarks, summarise, summarise_time
+    from sensorserve.tables.columns.summary import missing_value_notes, summarise, summarise_time
 
     (table,) = read_files([file], options)
     columns = [summarise(field) for field in table.fields]
@@ -41,11 +41,11 @@ def inspect(
     print(f"{table.rows:,} rows, {len(columns):,} columns\n")
     rows = []
     for c in columns:
-        stats = map(figure, (c.min, c.mean, c.max, c.std))
+        stats = map(format_number, (c.min, c.mean, c.max, c.std))
         rows.append([c.name, c.unit or "", f"{c.missing:,}", *stats, c.left_out or ""])
     headers = ["Column", "Unit", "Missing", "Min", "Mean", "Max", "Std", "Not an input"]
     print_table(headers, rows, left=(0, 1, 7))
-    print(printable("\n".join(["", _describe(time), *remarks(table.fields)])))
+    print(printable("\n".join(["", _describe(time), *missing_value_notes(table.fields)])))
 
 
 def _describe(time: "TimeSummary | None") -> str:
@@ -54,7 +54,7 @@ def _describe(time: "TimeSummary | None") -> str:
     text = f"The time is in {' and '.join(map(repr, time.columns))}"
     if time.problem:
         return f"{text}. {time.problem}"
-    length = "{:g}".format if time.kind == "elapsed" else write_duration
+    length = "{:g}".format if time.kind == "elapsed" else format_duration
     text += f", from {time.first} to {time.last}"
     text += f", usually every {length(time.period)}." if time.period else "."
     longest = f" (the longest {length(time.longest_gap)})" if time.longest_gap else ""

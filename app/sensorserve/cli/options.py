@@ -39,7 +39,7 @@ CacheDir = Annotated[
 ]
 
 
-def export(**flags: object) -> None:
+def set_variables(**flags: object) -> None:
     """Sets the SENSORSERVE_* variable of each flag that was given. Child processes inherit them."""
     for name, value in flags.items():
         if value is not None:

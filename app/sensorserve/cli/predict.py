@@ -48,7 +48,7 @@ def predict(
             client = stack.enter_context(Client(url, os.environ.get("SENSORSERVE_API_KEY")))
             remote = client.run((service := client.conversations).find(name, version))
             card, rows_back = remote.card, remote.rows_back(checked=check_sensors)
-        (table,) = read_files([file], options.also_missing(card.missing_values))
+        (table,) = read_files([file], options.with_sentinels(card.missing_values))
         times, readings = timestamps(table, card), readings_for(table, card.inputs)
         if rows_back:  # The rows are scored in time order, and printed in the file's.
             history, slices = combine([table]).in_runs(card.period)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import BadParameter, Option
 
 from sensorserve.cli.options import AsJson, ModelName
-from sensorserve.cli.show import figure, print_table
-from sensorserve.common.durations import write_duration
+from sensorserve.cli.show import format_number, print_table
+from sensorserve.common.durations import format_duration
 from sensorserve.errors import SensorserveError
 
 if TYPE_CHECKING:
@@ -87,11 +87,11 @@ def _show(assets: "dict[str, AssetReport]") -> None:
     periods, rows = [], []
     for asset, period in assets.items():
         times = (f"{time:%Y-%m-%d %H:%M}" for time in (period.start, period.end))
-        durations = map(write_duration, period.seconds.values())
+        durations = map(format_duration, period.seconds.values())
         periods.append([asset, *times, share(period.availability), *durations])
         for output, score in period.outputs.items():
             matched = f"{len(score.pairs):,} of {score.lab_values:,}"
-            errors = map(figure, (score.mae, score.rmse, score.bias, score.correlation))
+            errors = map(format_number, (score.mae, score.rmse, score.bias, score.correlation))
             shares = map(share, (score.relative_accuracy, score.coverage))
             rows.append([asset, output, matched, *errors, *shares])
     states = "Good", "Uncertain", "Bad", "Stopped", "Unrecorded"

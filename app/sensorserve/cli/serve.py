@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sensorserve.cli.options import CacheDir, Device, export
+from sensorserve.cli.options import CacheDir, Device, set_variables
 from sensorserve.common.logs import show_logs
 
 
@@ -58,7 +58,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve predictions over HTTP. Every flag is also a SENSORSERVE_* variable."""
-    export(**locals())  # The only locals so far are the flags.
+    set_variables(**locals())  # The only locals so far are the flags.
     from sensorserve.server.sockets import bind, reserve
     from sensorserve.serving.worker import Worker
     from sensorserve.settings import read_settings
@@ -81,8 +81,9 @@ def serve(
 
         if worker is not None and settings.device != "cpu":
             worker.take_gpu(torch.cuda.device_count())  # Counting them does not start CUDA.
-        import torch._dynamo
+        from sensorserve.torch_internals import import_dynamo
 
+        import_dynamo()
         from sensorserve.server.run import run_server
 
         gc.freeze()

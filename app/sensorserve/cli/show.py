@@ -12,7 +12,7 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
-def figure(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     """Formats a number to about four significant digits, and None as nothing."""
     return "" if value is None else f"{value:.6g}" if abs(value) >= 1000 else f"{value:.4g}"
 

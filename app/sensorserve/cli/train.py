@@ -155,7 +155,7 @@ def _read(
     lagged: bool,
 ) -> "tuple[History, Dataset, list[str]]":
     """Reads the files and prints what is used. Returns the rows, the dataset and all notes."""
-    from sensorserve.tables.columns.summary import remarks
+    from sensorserve.tables.columns.summary import missing_value_notes
     from sensorserve.training.data.dataset import make_dataset
 
     window = 1 if selection.average and not lagged else 2  # With 1, only a lab's samples are kept.
@@ -172,6 +172,6 @@ def _read(
     if (unused := len(data.readings) - len(data.truth)) and not selection.lab:
         exception = ", except as history" * lagged
         notes.append(f"Left out {unused:,} rows with no target or no reading{exception}.")
-    notes += remarks(history.table.find(c.name) for c in data.inputs + data.outputs)
+    notes += missing_value_notes(history.table.find(c.name) for c in data.inputs + data.outputs)
     print(printable("\n".join(notes)), flush=True)
     return history, data, notes + reader_notes

@@ -3,7 +3,7 @@
 import logging
 
 from sensorserve.cli.release import announce
-from sensorserve.cli.show import figure, print_table, printable
+from sensorserve.cli.show import format_number, print_table, printable
 from sensorserve.reports.html import write_page
 from sensorserve.reports.training import describe_cost, describe_model, find_warnings, render_report
 from sensorserve.training.publish import PublishedVersion
@@ -33,15 +33,18 @@ def _print_summary(version: PublishedVersion) -> None:
     rows = []
     for output, margin in zip(accuracy.outputs, result.margins.complete, strict=True):
         for method, errors, interval in (
-            ("network", accuracy.outputs[output], f"± {figure(margin)}"),
+            ("network", accuracy.outputs[output], f"± {format_number(margin)}"),
             ("linear model", accuracy.baselines["linear"][output], ""),
             ("training mean", accuracy.baselines["mean"][output], ""),
         ):
-            figures = map(figure, (errors.mae, errors.rmse, errors.bias))
+            figures = map(format_number, (errors.mae, errors.rmse, errors.bias))
             rows.append([output, method, *figures, interval])
     print_table(["Output", "Method", "MAE", "RMSE", "Bias", "90% interval"], rows, left=(0, 1))
     print()
-    rows = [[name, *(figure(e.mae) for e in es.values())] for name, es in accuracy.without.items()]
+    rows = [
+        [name, *(format_number(e.mae) for e in es.values())]
+        for name, es in accuracy.without.items()
+    ]
     print_table(["MAE without", *accuracy.outputs], rows, left=(0,))
     if findings := [*version.comparisons, *find_warnings(result)]:
         print(printable("\n".join(["", *findings])))

@@ -24,7 +24,7 @@ from sensorserve.inference.result import (
     with_unique_names,
 )
 from sensorserve.model.card import ModelCard
-from sensorserve.tables.columns.roles import says_when_or_where
+from sensorserve.tables.columns.roles import is_time_or_asset
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.read import table_of_frame
 from sensorserve.tables.reshape.concat import combine
@@ -196,7 +196,7 @@ def _holds_times(name: str, sample: pl.Series) -> bool:
     if sample.dtype.is_temporal():
         return True
     table = table_of_frame(pl.DataFrame({name: sample}), timeline=False)
-    return any(map(says_when_or_where, table.fields))
+    return any(map(is_time_or_asset, table.fields))
 
 
 def _times(frame: Any, time_columns: list[int]) -> pl.DataFrame:

@@ -11,12 +11,12 @@ from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sensorserve.codecs.predict_json import NamedRow, Reading, Rows, in_order
+from sensorserve.codecs.predict_json import NamedRow, Reading, Rows, ordered_row
 from sensorserve.codecs.validation_errors import (
-    bad_history,
-    bad_reading,
+    history_error,
     load_object,
     printable,
+    reading_error,
     struct_error,
     unknown_key,
 )
@@ -30,7 +30,7 @@ from sensorserve.feedback.observation import (
     pack_history,
     parse_time,
 )
-from sensorserve.feedback.prediction_record import MAX_RECORDS, MOST_AHEAD, Record
+from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW, MAX_RECORDS, Record
 from sensorserve.inference.request import DEFAULT_ASSET
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.catalog import Versions
@@ -76,10 +76,10 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     if isinstance(row, list) and len(row) == 1 and isinstance(row[0], list | dict):
         row = row[0]
     history = document.get("history")
-    if fault := bad_reading(row, ("features",), rows_allowed=False) or bad_history(history):
+    if fault := reading_error(row, ("features",), rows_allowed=False) or history_error(history):
         raise fault
-    readings = in_order(row, inputs, ("features",))
-    earlier = [in_order(past, inputs, ("history", i)) for i, past in enumerate(history or ())]
+    readings = ordered_row(row, inputs, ("features",))
+    earlier = [ordered_row(past, inputs, ("history", i)) for i, past in enumerate(history or ())]
     time = None if document.get("time") is None else _parse_time(document["time"], "time")
     try:
         request = ObservationRequest.model_validate(document | {"features": readings, "time": time})
@@ -168,8 +168,8 @@ def parse_records(body: bytes, model: Versions) -> list[Record]:
         version: {"input": [c.name for c in card.inputs], "output": [c.name for c in card.outputs]}
         for version, card in model.cards.items()
     }
-    sentinels = sentinel_values(model.shown.card.missing_values)
-    latest = datetime.now(UTC) + MOST_AHEAD
+    sentinels = sentinel_values(model.described.card.missing_values)
+    latest = datetime.now(UTC) + MAX_CLOCK_SKEW
     for i, record in enumerate(records):
         record.time = _checked_time(record.time, ("records", i, "time"))
         record.features = {k: None if v in sentinels else v for k, v in record.features.items()}

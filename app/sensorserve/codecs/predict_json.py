@@ -154,7 +154,7 @@ def _build_request(
     if fields.baseline is not None:
         if not fields.explain:
             raise InvalidError(("baseline",), "misplaced", "baseline needs explain")
-        request.baseline = np.array([in_order(fields.baseline, names, ("baseline",))], float)
+        request.baseline = np.array([ordered_row(fields.baseline, names, ("baseline",))], float)
     return request
 
 
@@ -162,7 +162,7 @@ def _parsed_to_array(features: _Features, names: list[str], max_rows: int) -> Fl
     if not features:
         raise InvalidError(("features",), "too_short", "features is empty; send at least one row")
     if isinstance(features, dict) or not isinstance(features[0], list | dict):
-        return np.array([in_order(features, names, ("features",))], dtype=np.float64)
+        return np.array([ordered_row(features, names, ("features",))], dtype=np.float64)
     check_row_count(len(features), max_rows)
     return _to_array(features, names, "features", 0)
 
@@ -200,12 +200,12 @@ def _parse_in_chunks(rows: Sequence[msgspec.Raw], names: list[str], field: str) 
 
 def _to_array(rows: Sequence[Any], names: list[str], field: str, first: int) -> Float64Array:
     if {*map(type, rows)} != {list} or {*map(len, rows)} != {len(names)}:
-        rows = [in_order(row, names, (field, i)) for i, row in enumerate(rows, first)]
+        rows = [ordered_row(row, names, (field, i)) for i, row in enumerate(rows, first)]
     count = len(rows) * len(names)
     return np.fromiter(chain.from_iterable(rows), np.float64, count).reshape(len(rows), -1)
 
 
-def in_order(row: object, names: list[str], place: Place) -> list[Reading]:
+def ordered_row(row: object, names: list[str], place: Place) -> list[Reading]:
     """Returns one row's readings in the model's input order, or raises InvalidError."""
     if isinstance(row, dict):
         if len(row) == len(names):

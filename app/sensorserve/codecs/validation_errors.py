@@ -58,11 +58,11 @@ def diagnose(body: bytes, struct: type[msgspec.Struct], expected: dict[str, str]
         document = load_object(body, [field.name for field in fields])
     except InvalidError as error:
         return error
-    if invalid := bad_history(document.get("history")):
+    if invalid := history_error(document.get("history")):
         return invalid
     baseline = document.get("baseline")
     is_row = isinstance(baseline, list | dict)
-    if is_row and (invalid := bad_reading(baseline, ("baseline",), rows_allowed=False)):
+    if is_row and (invalid := reading_error(baseline, ("baseline",), rows_allowed=False)):
         return invalid
     for field in fields:
         if not field.required and field.name in document:
@@ -73,7 +73,7 @@ def diagnose(body: bytes, struct: type[msgspec.Struct], expected: dict[str, str]
                 kind = "bool_type" if isinstance(field.default, bool) else "string_type"
                 return InvalidError((field.name,), kind, message)
     features = document["features"]
-    invalid = bad_reading(features, ("features",), rows_allowed=isinstance(features, list))
+    invalid = reading_error(features, ("features",), rows_allowed=isinstance(features, list))
     return invalid or _not_json("has a bad escape or a repeated key")
 
 
@@ -100,14 +100,14 @@ def unknown_key(place: Place, key: str, known: list[str], noun: str) -> InvalidE
     return InvalidError((*place, key), "extra_forbidden", message)
 
 
-def bad_reading(row: Any, place: Place, *, rows_allowed: bool) -> InvalidError | None:
+def reading_error(row: Any, place: Place, *, rows_allowed: bool) -> InvalidError | None:
     """Returns the error for the first value that is not a finite number or null."""
     for key, value in row.items() if isinstance(row, dict) else enumerate(row):
         if value is None or (type(value) is float and math.isfinite(value)):
             continue
         inner = (*place, printable(key) if isinstance(key, str) else key)
         if rows_allowed and isinstance(value, list | dict):
-            if invalid := bad_reading(value, inner, rows_allowed=False):
+            if invalid := reading_error(value, inner, rows_allowed=False):
                 return invalid
         elif not isinstance(value, float):
             message = f"A reading must be a number or null, not {_TYPE_NAMES[type(value)]}"
@@ -118,13 +118,13 @@ def bad_reading(row: Any, place: Place, *, rows_allowed: bool) -> InvalidError |
     return None
 
 
-def bad_history(rows: Any) -> InvalidError | None:
+def history_error(rows: Any) -> InvalidError | None:
     """Returns the error for a `history` that is neither absent nor a list of valid rows."""
     if rows is None:
         return None
     if not isinstance(rows, list) or not all(isinstance(row, list | dict) for row in rows):
         return InvalidError(("history",), "list_type", "history must be a list of rows")
-    return bad_reading(rows, ("history",), rows_allowed=True)
+    return reading_error(rows, ("history",), rows_allowed=True)
 
 
 def printable(key: str) -> str:

@@ -19,7 +19,7 @@ def parse_duration(text: str) -> float:
     return float(seconds)
 
 
-def write_duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Formats seconds as "1h30m". From one minute on, it rounds to whole seconds."""
     if seconds < 60:
         return f"{seconds:.6g}s"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sensorserve.compiler.frontend.export import StatefulError, TraceError, quiet
+from sensorserve.compiler.frontend.export import StatefulError, TraceError, ignore_warnings
 from sensorserve.convert import from_module
 from sensorserve.model.format.file import Model, ModelFileError
 from sensorserve.model.format.network import BatchSizeError
@@ -24,7 +24,7 @@ def read_exported(path: Path) -> Model:
     from torch.export.passes import move_to_device_pass
 
     try:
-        with path.open("rb") as file, quiet():
+        with path.open("rb") as file, ignore_warnings():
             program = move_to_device_pass(torch.export.load(file), "cpu")
     except OSError as error:
         raise ModelFileError(f"{path} cannot be read: {error.strerror or error}") from error

@@ -24,7 +24,7 @@ def read_state_dict(path: Path, activation: str) -> Model:
     """Reads a file of linear layers' weights as an MLP with this activation."""
     try:
         state, in_order = _load(path)
-        network = Network.of_regressor(_build(_layers(state, in_order), activation))
+        network = Network.from_regressor(_build(_layers(state, in_order), activation))
         if not network.outputs.isfinite().all():
             raise ValueError("its outputs overflow float32")
     except OSError as error:

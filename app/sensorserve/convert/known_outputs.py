@@ -8,7 +8,7 @@ import numpy as np
 from sensorserve.common.arrays import Float64Array
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.predictor import Predictor
-from sensorserve.model.card import scaling
+from sensorserve.model.card import means_and_scales
 
 MAX_BYTES = 256 * 2**20
 _KEYS = ("inputs", "outputs"), ("x", "y"), ("arr_0", "arr_1")
@@ -33,9 +33,9 @@ def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
         raise SensorserveError(
             f"{path} needs at least {_MIN_ROWS} different rows to prove anything."
         )
-    predicted = predictor.of_windows(readings).predictions
+    predicted = predictor.predict_windows(readings).predictions
     # Against the outputs' own variation, so that a large constant part hides no difference.
-    mean, scale = scaling(card.outputs)
+    mean, scale = means_and_scales(card.outputs)
     varying = np.abs(known - known.mean(axis=0)).max(axis=0)
     size = np.maximum(varying, np.abs(known).max(axis=0) / 20)
     size = np.maximum(size, min(np.abs((known - mean) / scale).max(), 1) * scale / 20).clip(1e-30)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from sensorserve.common.missing import sentinel_values
-from sensorserve.compiler.frontend.export import quiet
+from sensorserve.compiler.frontend.export import ignore_warnings
 from sensorserve.compiler.graph import Node
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.predictor import Predictor
-from sensorserve.model.card import scaling
+from sensorserve.model.card import means_and_scales
 from sensorserve.model.format.file import Model
 from sensorserve.ops.plugins import plugin_of
 
@@ -27,13 +27,13 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
         import onnxscript  # noqa: F401 (torch.onnx needs it)
     except ImportError:
         raise SensorserveError("ONNX export needs the extra: pip install '.[onnx]'") from None
-    mean, scale = scaling(model.card.inputs)
+    mean, scale = means_and_scales(model.card.inputs)
     samples = model.network.inputs.numpy()
     readings = (samples[np.arange(33) % len(samples)] * scale + mean).astype(np.float32)
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
-        with torch.no_grad(), quiet():
+        with torch.no_grad(), ignore_warnings():
             program: Any = torch.onnx.export(
                 _WithScaling(model).eval(),
                 (torch.from_numpy(readings),),
@@ -58,7 +58,7 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
 
 
 def _compare(batches: list[Any], served: Predictor, readings: Any) -> None:
-    expected = served.of_windows(readings).predictions
+    expected = served.predict_windows(readings).predictions
     size = np.nanmax(np.abs(expected), axis=0, initial=0)
     size = np.maximum(size, min(size.max(), 1))
     for answers in batches:
@@ -76,7 +76,7 @@ class _WithScaling(nn.Module):
         super().__init__()
         card, network = model.card, model.network
         self._inputs, self._outputs = (
-            torch.tensor(np.array(scaling(c))) for c in (card.inputs, card.outputs)
+            torch.tensor(np.array(means_and_scales(c))) for c in (card.inputs, card.outputs)
         )
         self._sentinels = sentinel_values(card.missing_values)
         self._run = network.run_reference
@@ -96,5 +96,5 @@ def _require_plain_form(call: Node) -> None:
     if (plugin := plugin_of(call.op)) and not plugin.is_one_call:
         raise SensorserveError(
             f"ONNX has no {call.op}. Its reference can stand in only if the function registered as "
-            f"{plugin.record.name!r} does nothing but call it."
+            f"{plugin.info.name!r} does nothing but call it."
         )

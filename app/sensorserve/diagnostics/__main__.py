@@ -18,11 +18,11 @@ os.dup2(2, 1)  # Whatever a library prints stays out of the report.
 import msgspec
 import torch
 
-from sensorserve.diagnostics.isolated import EVERY_RIVAL, FORWARD_ONLY, Findings
+from sensorserve.diagnostics.isolated import EVERY_RIVAL, FORWARD_ONLY, CheckResults
 from sensorserve.errors import is_out_of_memory
 
 
-def _run_checks(library: str, *arguments: str) -> Findings:
+def _run_checks(library: str, *arguments: str) -> CheckResults:
     # Imported here, since they can run out of memory too.
     from sensorserve.diagnostics.checks import check_forward
     from sensorserve.diagnostics.run import check_op
@@ -41,18 +41,20 @@ def _run_checks(library: str, *arguments: str) -> Findings:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            return Findings(error=f"does not import: {type(error).__name__}: {str(error)[:2000]}")
+            return CheckResults(
+                error=f"does not import: {type(error).__name__}: {str(error)[:2000]}"
+            )
         if not REGISTERED:
-            return Findings(error="registers no op")
-        ops = {name: plugin.record for name, plugin in REGISTERED.items()}
+            return CheckResults(error="registers no op")
+        ops = {name: plugin.info for name, plugin in REGISTERED.items()}
     if FORWARD_ONLY in arguments:
         checks = {name: check_forward(r, extension.kind) for name, r in ops.items()}
-        return Findings(forward=checks)
+        return CheckResults(forward=checks)
     reports = {}
     for name, op in ops.items():
         package = None if ops is OPS else REGISTERED[name].package
         reports[name] = check_op(op, extension, package, every_rival=EVERY_RIVAL in arguments)
-    return Findings(ops=reports)
+    return CheckResults(ops=reports)
 
 
 try:
@@ -60,6 +62,6 @@ try:
 except Exception as failure:
     if not is_out_of_memory(failure):
         raise
-    _findings = Findings(error="ran out of memory", out_of_memory=True)
+    _findings = CheckResults(error="ran out of memory", out_of_memory=True)
 with _report_file:
     _report_file.write(msgspec.json.encode(_findings))

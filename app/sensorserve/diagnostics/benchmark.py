@@ -87,7 +87,7 @@ def _as_cuda_graphs(passes: list[_Calls]) -> list[_Calls] | None:
     stream = torch.cuda.current_stream()
     try:
         return [
-            {name: cuda_graph.record(call, stream)[0] for name, call in calls.items()}
+            {name: cuda_graph.capture(call, stream)[0] for name, call in calls.items()}
             for calls in passes
         ]
     except RuntimeError:

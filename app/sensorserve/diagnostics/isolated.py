@@ -14,7 +14,7 @@ _TIME_LIMIT_SECONDS = 600
 FORWARD_ONLY, EVERY_RIVAL = "--forward-only", "--every-rival"
 
 
-class Findings(msgspec.Struct, kw_only=True):
+class CheckResults(msgspec.Struct, kw_only=True):
     """Holds one process's results, for the built-in ops or for one plug-in's."""
 
     ops: dict[str, OpReport] = {}
@@ -24,7 +24,7 @@ class Findings(msgspec.Struct, kw_only=True):
     killed: bool = False  # Perhaps by the system, for memory.
 
 
-def run_isolated(extension: Extension, *arguments: str) -> Findings:
+def run_isolated(extension: Extension, *arguments: str) -> CheckResults:
     """Checks the built-in ops, or those of the plug-in module that is among `arguments`."""
     command = _command(extension, arguments)
     try:
@@ -36,7 +36,7 @@ def run_isolated(extension: Extension, *arguments: str) -> Findings:
     return _parse_results(process.returncode, process.stdout, process.stderr)
 
 
-async def run_isolated_async(extension: Extension, *arguments: str) -> Findings:
+async def run_isolated_async(extension: Extension, *arguments: str) -> CheckResults:
     """Does what `run_isolated` does, from an event loop. Cancelling it ends the process."""
     process, pipe = None, subprocess.PIPE
     try:
@@ -58,19 +58,19 @@ def _command(extension: Extension, arguments: tuple[str, ...]) -> list[str]:
     return [sys.executable, "-P", "-m", "sensorserve.diagnostics", library, *arguments]
 
 
-def _not_finished(error: Exception) -> Findings:
+def _not_finished(error: Exception) -> CheckResults:
     if isinstance(error, TimeoutError | subprocess.TimeoutExpired):
-        return Findings(error=f"did not finish in {_TIME_LIMIT_SECONDS} s")
-    return Findings(error=f"gave no report: {error}")
+        return CheckResults(error=f"did not finish in {_TIME_LIMIT_SECONDS} s")
+    return CheckResults(error=f"gave no report: {error}")
 
 
-def _parse_results(status: int, output: bytes, errors: bytes) -> Findings:
+def _parse_results(status: int, output: bytes, errors: bytes) -> CheckResults:
     try:
         if status == 0:
-            return msgspec.json.decode(output, type=Findings)
+            return msgspec.json.decode(output, type=CheckResults)
     except msgspec.DecodeError as error:
         return _not_finished(error)
     cause = f" ({signal.strsignal(-status)})" if status < 0 else ""
     last_line = errors.decode(errors="replace").strip().rpartition("\n")[2][:300]
     error_text = f"gave no report: exit status {status}{cause}. {last_line}".strip()
-    return Findings(error=error_text, killed=status == -signal.SIGKILL)
+    return CheckResults(error=error_text, killed=status == -signal.SIGKILL)

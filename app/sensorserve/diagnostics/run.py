@@ -8,7 +8,7 @@ import torch
 
 from sensorserve.common import host
 from sensorserve.diagnostics import report
-from sensorserve.diagnostics.isolated import Findings
+from sensorserve.diagnostics.isolated import CheckResults
 from sensorserve.diagnostics.report import Benchmark, Check, OpReport, PluginReport, Report, Run
 from sensorserve.extension import Extension
 from sensorserve.ops.opinfo.info import OpInfo
@@ -34,14 +34,14 @@ def check_op(
     return OpReport(device if plugin else extension.backend, forward, gradcheck, timings, plugin)
 
 
-def failures_of(name: str, op: OpReport) -> list[str]:
+def failure_messages(name: str, op: OpReport) -> list[str]:
     """Returns a message for each check that the op failed."""
     checks = {"forward": op.forward, "gradient": op.gradcheck}
     failed = {kind: check.reason for kind, check in checks.items() if check and not check.passed}
     return [f"{name} failed its {kind} check ({reason})." for kind, reason in failed.items()]
 
 
-def cpu_failures(checks: Mapping[str, Check]) -> list[str]:
+def cpu_failure_messages(checks: Mapping[str, Check]) -> list[str]:
     """Returns a message for each CPU kernel that failed its forward check on a GPU host."""
     failed = {name: check.reason for name, check in checks.items() if not check.passed}
     return [f"{name} failed its forward check on the CPU ({why})." for name, why in failed.items()]
@@ -49,17 +49,17 @@ def cpu_failures(checks: Mapping[str, Check]) -> list[str]:
 
 def make_report(
     extension: Extension,
-    built_in: Findings,
-    plugins: Mapping[str, Findings],
+    built_in: CheckResults,
+    plugins: Mapping[str, CheckResults],
     fallback: str | None = None,
-    on_cpu: Findings | None = None,
+    on_cpu: CheckResults | None = None,
 ) -> Report:
     """Combines each process's results. `on_cpu` is for the CPU kernels that serve beside a GPU."""
     ops, failures, undecided = dict(built_in.ops), list[str](), list[str]()
     processes = {f"The plug-in {module}": findings for module, findings in plugins.items()}
     if on_cpu is not None:
         processes["The CPU's diagnostics process"] = on_cpu
-        failures += cpu_failures(on_cpu.forward)
+        failures += cpu_failure_messages(on_cpu.forward)
     for subject, findings in {"The diagnostics process": built_in, **processes}.items():
         if findings.out_of_memory:
             undecided.append(f"{subject} {findings.error}, so it has no verdict yet.")
@@ -69,7 +69,7 @@ def make_report(
             if ops.setdefault(name, op).plugin != op.plugin:
                 failures.append(f"{subject} registers {name}, and so does {ops[name].plugin}.")
     for name, op in ops.items():
-        failures += failures_of(name, op)
+        failures += failure_messages(name, op)
     warnings = " ".join(filter(None, [*undecided, fallback]))
     return Report(
         status="failed" if failures else "degraded" if warnings else "ok",

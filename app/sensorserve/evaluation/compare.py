@@ -109,7 +109,7 @@ def compare_on(history: History, first: Predictor, second: Predictor) -> dict[st
     truth = readings_for(history.table, outputs, measured=True)
     truth = mark_missing(truth, [*first.card.missing_values, *second.card.missing_values])
     require_float32(history.table.source, truth[history.kept])
-    firsts, seconds = answers_in_order(history, first), answers_in_order(history, second)
+    firsts, seconds = answers_by_output(history, first), answers_by_output(history, second)
     comparisons = {}
     for column, values in zip(outputs, truth.T, strict=True):
         if comparison := compare_answers(values, firsts[column.name], seconds[column.name]):
@@ -119,7 +119,7 @@ def compare_on(history: History, first: Predictor, second: Predictor) -> dict[st
     return comparisons
 
 
-def answers_in_order(
+def answers_by_output(
     history: History, predictor: Predictor, *, margins: bool = True
 ) -> dict[str, Answers]:
     """Returns each output's answers for the history's rows. A row with no full window has NaN."""
@@ -127,7 +127,7 @@ def answers_in_order(
     history, runs = replace(history, order=np.arange(count)).in_windows(card.window, card.period)
     readings = readings_for(history.table, card.inputs)
     series = [(None, readings[run]) for run in runs]
-    result = predictor.of_series(series)
+    result = predictor.predict_series(series)
     if result.short is not None:
         result.predictions[result.short] = np.nan
 

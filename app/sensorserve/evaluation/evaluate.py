@@ -42,7 +42,7 @@ class LabelledRows:
 
     def predict(self, predictor: Predictor) -> InferenceResult:
         """Returns the model's answers for all the rows."""
-        return predictor.of_series(self.series)
+        return predictor.predict_series(self.series)
 
 
 def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
@@ -108,7 +108,7 @@ def evaluate_with_lab(
     card, raw, checked = predictor.card, result.predictions.astype(float), replace(result)
     mark_faults(predictor, rows.series, checked)
     filled, widths = (
-        predictor.without_gaps(rows.readings),
+        predictor.fill_missing(rows.readings),
         predictor.intervals.relative_widths(result, rows.series),
     )
     runs, scores, labs = [], {}, {}

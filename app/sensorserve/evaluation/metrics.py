@@ -43,7 +43,7 @@ def score(errors: Values, truth: Values | None = None, margins: Values | None = 
     return Score(len(values), mae, rmse, float(values.mean()), r2, coverage)
 
 
-def measure(
+def card_accuracy(
     method: str,
     columns: tuple[list[Column], list[Column]],
     residuals: Values,
@@ -75,7 +75,7 @@ def measure(
     return accuracy, Margins(margins(residuals), list(wider))
 
 
-def spaced(known: Mask, most: int) -> Indices:
+def sample_known_rows(known: Mask, most: int) -> Indices:
     """Returns a random sample of rows, with about `most` for each column of `known`."""
     chosen, random = np.zeros(len(known), bool), np.random.default_rng(0)
     draw = random.random(len(known))  # Not every nth, which could alias a cycle of the plant.

@@ -12,8 +12,8 @@ import torch
 from sensorserve.common import bundle
 from sensorserve.extension.builder.cache import cached_or_built, find_library
 from sensorserve.extension.builder.recipe import library_name, own_recipe
-from sensorserve.extension.builder.toolchain import BuildError, Kind, gpu_architectures
-from sensorserve.extension.variants import Variants
+from sensorserve.extension.builder.toolchain import BuildError, DeviceType, gpu_architectures
+from sensorserve.extension.variants import CpuVariants
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ Source = Literal["prebuilt", "cached", "built", "none"]
 class Extension:
     """Says which library is loaded for one device type and where it came from, or why none is."""
 
-    kind: Kind
+    kind: DeviceType
     source: Source
     source_hash: str
     path: str | None = None
@@ -36,14 +36,14 @@ class Extension:
         """The name of the code that ops run now: reference, cuda or cpu-<variant>."""
         if self.path is None:
             return "reference"
-        return "cuda" if self.kind == "cuda" else f"cpu-{Variants(self.path).current()}"
+        return "cuda" if self.kind == "cuda" else f"cpu-{CpuVariants(self.path).current()}"
 
 
 _lock = threading.Lock()
-_loaded: dict[Kind, Extension] = {}
+_loaded: dict[DeviceType, Extension] = {}
 
 
-def load(kind: Kind) -> Extension:
+def load(kind: DeviceType) -> Extension:
     """Loads the kernels for a device type, once. Without them, ops run the PyTorch reference."""
     with _lock:
         if kind not in _loaded:
@@ -62,11 +62,11 @@ def adopt(extension: Extension) -> None:
 def _force_variant(extension: Extension) -> Extension:
     forced = os.environ.get("SENSORSERVE_CPU_VARIANT")
     if forced and extension.kind == "cpu" and extension.path is not None:
-        Variants(extension.path).select(forced)
+        CpuVariants(extension.path).select(forced)
     return extension
 
 
-def _find_and_load(kind: Kind) -> Extension:
+def _find_and_load(kind: DeviceType) -> Extension:
     recipe = own_recipe()
     sources, problems = recipe.source_hash, []
     prebuilt = Path(os.environ.get("SENSORSERVE_PREBUILT_DIR") or bundle.PREBUILT).absolute()

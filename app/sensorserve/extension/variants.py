@@ -8,7 +8,7 @@ from sensorserve.extension.builder.recipe import VARIANT_FLAGS
 _NAMES = list(VARIANT_FLAGS)
 
 
-class Variants:
+class CpuVariants:
     """Reads and sets the instruction set that the CPU library uses, at first the best supported."""
 
     def __init__(self, library_path: str) -> None:

@@ -12,7 +12,7 @@ from sensorserve.inference.request import DEFAULT_ASSET
 from sensorserve.inference.result import FlagCode, Quality
 
 MAX_RECORDS = 5000  # In one request.
-MOST_AHEAD = timedelta(minutes=5)  # How far ahead another machine's clock may run.
+MAX_CLOCK_SKEW = timedelta(minutes=5)  # How far ahead another machine's clock may run.
 _STORING_DELAY = timedelta(seconds=5)  # The longest that a stream takes to store a record.
 _SENSOR_FAULTS = "frozen", "spike", "inconsistent"
 

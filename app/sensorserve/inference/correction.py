@@ -48,7 +48,7 @@ def kernel(a: Float64Array, b: Float64Array) -> Float64Array:
 
 
 @dataclass(frozen=True)
-class Surface:
+class CorrectionSurface:
     """One output's correction, as a function of the operating point. It may be a plain offset."""
 
     level: float
@@ -65,7 +65,7 @@ class Surface:
         return total.clip(-self.limit, self.limit)
 
 
-def plain_corrector(card: ModelCard, surfaces: Sequence[Surface]) -> Corrector:
+def plain_corrector(card: ModelCard, surfaces: Sequence[CorrectionSurface]) -> Corrector:
     """Returns a corrector in NumPy. It is the native one's reference, and its fallback."""
     axes = [operating_point_axes(card, i) for i in range(len(surfaces))]
 
@@ -80,7 +80,7 @@ def plain_corrector(card: ModelCard, surfaces: Sequence[Surface]) -> Corrector:
     return correct
 
 
-def corrector(predictor: Predictor, surfaces: Sequence[Surface]) -> Corrector:
+def corrector(predictor: Predictor, surfaces: Sequence[CorrectionSurface]) -> Corrector:
     """Returns the fastest corrector for these surfaces, one for each output."""
     card, scaling = predictor.card, predictor.scaling
     if not any(len(surface.gains) for surface in surfaces):
@@ -101,7 +101,9 @@ def verify_corrector(predictor: Predictor) -> None:
         return
     random, (mean, scale, *_) = np.random.default_rng(0), predictor.scaling.inputs
     surfaces = [
-        Surface(0.5, 3, random.normal(size=(21, len(settings.columns))) / 4, random.normal(size=21))
+        CorrectionSurface(
+            0.5, 3, random.normal(size=(21, len(settings.columns))) / 4, random.normal(size=21)
+        )
         for settings in card.correction
     ]
     readings, raw = (

@@ -81,7 +81,7 @@ class Intervals:
     def _extrapolation(self, widths: Widths, scaled: Float32Array) -> Float64Array:
         """Returns a factor for each row: 1 among the training rows, and more outside them."""
         beyond = np.fmax(np.fmax(scaled - self._high, self._low - scaled), 0).max(axis=1)
-        far = distances(scaled, self._scaling.precision) / widths.usual_distance
+        far = mahalanobis_distances(scaled, self._scaling.precision) / widths.usual_distance
         return np.asarray(np.maximum(1 + beyond, far))
 
 
@@ -93,7 +93,7 @@ def log_factor(curves: list[Curve], values: Float64Array) -> Float64Array:
     return total
 
 
-def distances(scaled: Float32Array, precision: Float64Array | None) -> Float64Array:
+def mahalanobis_distances(scaled: Float32Array, precision: Float64Array | None) -> Float64Array:
     """Returns each row's Mahalanobis distance from the training mean."""
     x = scaled.astype(float, order="C")
     pulled = x if precision is None else np.einsum("ri,ji->rj", x, precision)

@@ -69,7 +69,7 @@ def run_batch(
         for request in requests:
             _check_sensors(model, request)
         series = [(each.history, each.readings) for each in requests]
-        whole = model.route(sum(len(rows) for _, rows in series)).predictor.of_series(series)
+        whole = model.route(sum(len(rows) for _, rows in series)).predictor.predict_series(series)
     except ModelError as error:
         if len(requests) == 1:
             return [error]
@@ -118,7 +118,7 @@ def _correct(
     model: ServedModel, correction: Correction, readings: Float64Array, result: InferenceResult
 ) -> None:
     if correction.correct and result.raw is None:
-        filled = readings if result.input_flags is None else model.predictor.without_gaps(readings)
+        filled = readings if result.input_flags is None else model.predictor.fill_missing(readings)
         result.raw = result.predictions
         result.predictions = correction.correct(filled, result.raw)
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from sensorserve.diagnostics.isolated import FORWARD_ONLY, Findings, run_isolated
+from sensorserve.diagnostics.isolated import FORWARD_ONLY, CheckResults, run_isolated
 from sensorserve.diagnostics.report import Check
 from sensorserve.extension import Extension
 from sensorserve.inference.served_model import ServedModel
@@ -16,7 +16,7 @@ class Plugins:
     def __init__(self, kernels: Extension) -> None:
         self.wrong: dict[str, str | None] = {}
         self._kernels = kernels
-        self._tried: dict[str, Findings] = {}
+        self._tried: dict[str, CheckResults] = {}
         self._checked: set[str] = set()
 
     def provide(self, needed: NeededOp) -> None:
@@ -26,7 +26,7 @@ class Plugins:
         if needed.name in REGISTERED:  # By the application that the service is mounted in.
             from sensorserve.diagnostics.checks import check_forward
 
-            check = check_forward(REGISTERED[needed.name].record, self._kernels.kind)
+            check = check_forward(REGISTERED[needed.name].info, self._kernels.kind)
         else:
             check = self._import(needed)
         if not check.passed:

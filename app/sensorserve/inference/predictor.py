@@ -19,7 +19,7 @@ from sensorserve.ops.program.steps import Program
 Runner = Callable[[Float32Array], Float32Array]
 # Readings -> predictions in one native call, which spares one row most of its cost.
 # It returns None unless every row is good.
-InOneCall = Callable[[Float64Array], Float32Array | None]
+FusedCall = Callable[[Float64Array], Float32Array | None]
 
 
 class Predictor:
@@ -30,12 +30,12 @@ class Predictor:
         card: ModelCard,
         run: Runner,
         scaling: Scaling | None = None,
-        in_one_call: InOneCall | None = None,
+        fused_call: FusedCall | None = None,
     ) -> None:
         self.card = card
         self.inputs = [column.name for column in card.inputs]
         self.outputs = [column.name for column in card.outputs]
-        self.run, self.scaling, self.in_one_call = run, scaling or Scaling(card), in_one_call
+        self.run, self.scaling, self.fused_call = run, scaling or Scaling(card), fused_call
         self.intervals = Intervals(card, self.scaling)
         self.sensors = SensorChecks(card, card.sensors) if card.sensors else None
 
@@ -47,12 +47,12 @@ class Predictor:
         For a model over time they are consecutive, and follow those of `history`.
         """
         if self.card.window > 1:
-            return self.of_series([(history, readings)])
-        if self.in_one_call and (predictions := self.in_one_call(readings)) is not None:
+            return self.predict_series([(history, readings)])
+        if self.fused_call and (predictions := self.fused_call(readings)) is not None:
             return InferenceResult(predictions, np.zeros(len(readings), np.uint8), None)
-        return self.step_by_step(readings)
+        return self.predict_unfused(readings)
 
-    def of_series(self, series: Sequence[Series]) -> InferenceResult:
+    def predict_series(self, series: Sequence[Series]) -> InferenceResult:
         """Predicts for each series' readings in turn, and returns one result for them all."""
         if self.card.window == 1:
             parts = [readings for _, readings in series]
@@ -65,17 +65,17 @@ class Predictor:
         result.short = windows.short if windows.short.any() else None
         return result
 
-    def of_windows(self, windows: Float64Array) -> InferenceResult:
+    def predict_windows(self, windows: Float64Array) -> InferenceResult:
         """Predicts once for each independent window, of [rows, window, inputs] or one row."""
         stacked = windows.reshape(len(windows), self.card.window, -1)
-        return self.of_series([(window[:-1], window[-1:]) for window in stacked])
+        return self.predict_series([(window[:-1], window[-1:]) for window in stacked])
 
-    def step_by_step(self, readings: Float64Array) -> InferenceResult:
+    def predict_unfused(self, readings: Float64Array) -> InferenceResult:
         """Predicts with separate calls for the scaling and the network."""
         prepared = self.scaling.preprocess(readings)
         return self.scaling.postprocess(self.run(prepared.scaled), prepared)
 
-    def without_gaps(self, readings: Float64Array) -> Float64Array:
+    def fill_missing(self, readings: Float64Array) -> Float64Array:
         """Returns the readings with the estimates that stand in for the missing ones."""
         (mean, scale, *_), scaled = self.scaling.inputs, self.scaling.preprocess(readings).scaled
         gaps = np.isnan(mark_missing(readings, self.card.missing_values))
@@ -97,6 +97,6 @@ class GpuPredictor(Predictor):
         if not quality.any():
             return InferenceResult(predictions, quality, None)
         if (gaps := (flags == MISSING).any(axis=1)).any():  # Only the host can fill them.
-            filled = self.step_by_step(readings[gaps])
+            filled = self.predict_unfused(readings[gaps])
             predictions[gaps], quality[gaps] = filled.predictions, filled.quality
         return InferenceResult(predictions, quality, flags if flags.any() else None)

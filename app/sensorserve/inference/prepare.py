@@ -21,7 +21,7 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.verify import (
     WrongAnswerError,
     verify,
-    verify_in_one_call,
+    verify_fused_call,
     verify_scaling,
 )
 from sensorserve.model.format.file import Model
@@ -48,7 +48,7 @@ def compile_model(
     if call and native and kernels.path and on_gpu:
         predictor = GpuPredictor(card, call.program, native, kernels.path)
     elif call and native and call.kernel:
-        predictor.in_one_call = native.kernels.around(call.kernel)
+        predictor.fused_call = native.kernels.fused_with(call.kernel)
     return ServedModel(
         name,
         str(version),
@@ -66,8 +66,8 @@ def check_model(model: ServedModel, stored: Model) -> ServedModel:
     """Checks the model against its references, and times it. It raises WrongAnswerError."""
     error = verify(stored.network, model.predictor.run)
     verify_scaling(model.predictor.scaling, Scaling(model.card))
-    if model.predictor.in_one_call or isinstance(model.predictor, GpuPredictor):
-        verify_in_one_call(model.predictor)
+    if model.predictor.fused_call or isinstance(model.predictor, GpuPredictor):
+        verify_fused_call(model.predictor)
     verify_corrector(model.predictor)
     row_seconds, inline = _seconds(model, stored, 1), model.max_inline_rows
     if inline and (model.report.ops, model.report.calls) != (["row_program"], 1):
@@ -100,7 +100,9 @@ def _seconds(model: ServedModel, stored: Model, rows: int) -> float:
     return float(np.median(times))
 
 
-def checked(name: str, version: int, stored: Model, plugins: Plugins | None = None) -> ServedModel:
+def compile_and_check(
+    name: str, version: int, stored: Model, plugins: Plugins | None = None
+) -> ServedModel:
     """Compiles and checks a model for the CPU. Version 0 is one that has no file yet."""
     model = compile_model(name, version, stored, cpu_kernels())
     try:

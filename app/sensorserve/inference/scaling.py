@@ -17,7 +17,7 @@ from sensorserve.inference.result import (
     UNCERTAIN,
     InferenceResult,
 )
-from sensorserve.model.card import FLOAT32_MAX, ModelCard, scaling
+from sensorserve.model.card import FLOAT32_MAX, ModelCard, means_and_scales
 
 # Beside a scaled reading this large, float32 rounds every ordinary reading away.
 _MAX_SCALED = 2.0**24
@@ -26,7 +26,7 @@ _MAX_ESTIMATED = 8  # In a row with more gaps than this, the training means stan
 _VALUES_AT_ONCE = 1 << 20
 
 
-class Prepared(NamedTuple):
+class Preprocessed(NamedTuple):
     """Scaled readings, with each row's quality and each reading's flag."""
 
     scaled: Float32Array  # What the network takes, with no gaps.
@@ -40,7 +40,7 @@ class Scaling:
     def __init__(self, card: ModelCard) -> None:
         self.precision = None if card.precision is None else np.array(card.precision)
         self.sentinels = sentinel_values(card.missing_values)
-        mean, scale = scaling(card.inputs)
+        mean, scale = means_and_scales(card.inputs)
         low, high = np.array([(c.min, c.max) for c in card.inputs], dtype=float).T
         centre = np.array([column.centre for column in card.inputs])
         spread = np.array([column.spread or column.scale for column in card.inputs])
@@ -56,14 +56,14 @@ class Scaling:
         # A missing bound is NaN, which fmax and fmin pass over.
         low, high = np.fmax(floor, low), np.fmin(ceiling, high)
         self.inputs = np.array([mean, scale, low, high, floor, ceiling])
-        self.outputs = np.array(scaling(card.outputs))
+        self.outputs = np.array(means_and_scales(card.outputs))
 
     @property
     def tables(self) -> tuple[Float64Array, ...]:
         """The input columns, output columns and sentinels, as csrc/math/scaling.h lays them out."""
         return self.inputs.T, self.outputs.T, np.array(self.sentinels)
 
-    def preprocess(self, readings: Float64Array) -> Prepared:
+    def preprocess(self, readings: Float64Array) -> Preprocessed:
         """Checks and scales [rows, inputs] readings. NaN or a sentinel is a missing one."""
         mean, scale, low, high, floor, ceiling = self.inputs
         readings = mark_missing(readings, self.sentinels)
@@ -75,7 +75,7 @@ class Scaling:
             scaled = ((readings - mean) / scale).astype(np.float32, order="C")
         scaled[bad] = 0
         self._fill_gaps(scaled)
-        return Prepared(scaled, quality, flags if quality.any() else None)
+        return Preprocessed(scaled, quality, flags if quality.any() else None)
 
     def _fill_gaps(self, scaled: Float32Array) -> None:
         if self._standard is None:
@@ -86,7 +86,7 @@ class Scaling:
         fill_gaps(standardised, self.precision)
         scaled[gaps] = (standardised * spread + centre)[gaps]
 
-    def postprocess(self, outputs: Float32Array, prepared: Prepared) -> InferenceResult:
+    def postprocess(self, outputs: Float32Array, prepared: Preprocessed) -> InferenceResult:
         """Turns the network's outputs into engineering units. A row that overflows becomes bad."""
         (mean, scale), quality = self.outputs, prepared.quality
         with np.errstate(over="ignore"):
@@ -107,14 +107,14 @@ class NativeScaling(Scaling):
         super().__init__(card)
         self.kernels = ScalingKernels(library_path, *self.tables)
 
-    def preprocess(self, readings: Float64Array) -> Prepared:
+    def preprocess(self, readings: Float64Array) -> Preprocessed:
         """Checks and scales the readings natively."""
         scaled, flags, quality, seen = self.kernels.preprocess(readings)
         if seen & MISSING:
             self._fill_gaps(scaled)
-        return Prepared(scaled, quality, flags if seen else None)
+        return Preprocessed(scaled, quality, flags if seen else None)
 
-    def postprocess(self, outputs: Float32Array, prepared: Prepared) -> InferenceResult:
+    def postprocess(self, outputs: Float32Array, prepared: Preprocessed) -> InferenceResult:
         """Unscales the outputs natively."""
         predictions = self.kernels.postprocess(outputs, prepared.quality)
         return InferenceResult(predictions, prepared.quality, prepared.input_flags)

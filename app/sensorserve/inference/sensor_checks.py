@@ -22,7 +22,7 @@ _VALUES_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedSeries:
     """Readings after the sensor checks, and the faults found."""
 
     series: Series  # With NaN in place of each reading that is clearly faulty.
@@ -58,7 +58,7 @@ class Residuals:
         return np.where(np.isnan(standardised), np.nan, weighted * self.deviations**2)
 
 
-def repeats(readings: Float64Array, reach: Indices | None = None) -> Indices:
+def repeat_counts(readings: Float64Array, reach: Indices | None = None) -> Indices:
     """Returns how many readings in a row, up to and with each, have had its value.
 
     A missing one does not end the run. With `reach`, only so many earlier rows count.
@@ -72,7 +72,7 @@ def repeats(readings: Float64Array, reach: Indices | None = None) -> Indices:
     return np.asarray((counts - np.take_along_axis(counts - known, start, 0)) * known)
 
 
-def steps(values: Float64Array) -> Float64Array:
+def median_jumps(values: Float64Array) -> Float64Array:
     """Returns each value minus the median of the three before it.
 
     If some of those are missing, it is its distance from the range of the others.
@@ -95,7 +95,7 @@ class SensorChecks:
         self._repeats, self._steps, self._limits = np.where(np.isnan(table), np.inf, table)
         self._reach = np.array([2 * (limit or 0) for limit in limits.repeats])
 
-    def __call__(self, history: Float64Array | None, readings: Float64Array) -> Checked:
+    def __call__(self, history: Float64Array | None, readings: Float64Array) -> CheckedSeries:
         """Checks the readings. With no history and no window, each row is checked by itself."""
         card = self._card
         consecutive, back = history is not None or card.window > 1, card.rows_back(checked=True)
@@ -112,13 +112,13 @@ class SensorChecks:
             at = np.arange(len(codes), dtype=np.int32)[:, None]
             latest = np.maximum.accumulate(at * (codes > 0))
             codes = np.take_along_axis(codes, latest, 0) * (at - latest < card.window)
-        return Checked((rows[: len(earlier)], rows[len(earlier) :]), codes[len(earlier) :])
+        return CheckedSeries((rows[: len(earlier)], rows[len(earlier) :]), codes[len(earlier) :])
 
     def _faults(self, rows: Float64Array, *, consecutive: bool) -> tuple[Codes, Mask]:
         """Returns each reading's code, and whether it is clearly faulty."""
         x, codes = self._residuals.standardised(rows), np.zeros(rows.shape, np.uint8)
         if consecutive:
-            frozen = repeats(rows, self._reach) > self._repeats
+            frozen = repeat_counts(rows, self._reach) > self._repeats
             codes[frozen], x[frozen] = FROZEN, np.nan
         residuals = self._residuals(x)
         if consecutive and self._find_spikes(x, residuals, codes):
@@ -134,10 +134,10 @@ class SensorChecks:
         A change of load moves the readings but not the residuals, and a spike moves correlated
         sensors' residuals but not their readings. So a spike is where both have moved.
         """
-        jumps = steps(residuals)
+        jumps = median_jumps(residuals)
         if not (beyond := np.abs(jumps) > self._steps).any():
             return False
-        beyond &= steps(x) * np.sign(jumps) > np.abs(jumps) / 2
+        beyond &= median_jumps(x) * np.sign(jumps) > np.abs(jumps) / 2
         rows = np.flatnonzero(beyond.any(axis=1))
         sizes = np.where(beyond[rows], np.abs(jumps[rows]), 0)
         worst = (sizes / self._residuals.deviations).argmax(axis=1)

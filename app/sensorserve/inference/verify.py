@@ -110,7 +110,7 @@ def verify_scaling(native: Scaling, plain: Scaling) -> None:
         raise WrongAnswerError("the compiled range checks and scaling differ from NumPy's")
 
 
-def verify_in_one_call(predictor: Predictor) -> None:
+def verify_fused_call(predictor: Predictor) -> None:
     """Raises WrongAnswerError unless the fused call gives the bits of the separate steps."""
     generator, (mean, scale, low, high, *_) = np.random.default_rng(0), predictor.scaling.inputs
     with np.errstate(over="ignore"):
@@ -123,7 +123,7 @@ def verify_in_one_call(predictor: Predictor) -> None:
         return _bits(result.predictions), result.quality.tobytes(), seen
 
     for readings in (*(ordinary[:n] for n in _BATCH_SIZES), _edge_readings(predictor.scaling)):
-        if content(predictor(readings)) != content(predictor.step_by_step(readings)):
+        if content(predictor(readings)) != content(predictor.predict_unfused(readings)):
             raise WrongAnswerError(
                 f"at batch size {len(readings)} the fused call differs from the separate steps"
             )

@@ -6,7 +6,7 @@ import numpy as np
 
 from sensorserve.common.arrays import Float32Array, Float64Array, Mask
 from sensorserve.inference.result import BAD, MISSING, OUT_OF_RANGE, UNCERTAIN
-from sensorserve.inference.scaling import Prepared
+from sensorserve.inference.scaling import Preprocessed
 
 _VALUES_AT_ONCE = 1 << 20
 
@@ -51,7 +51,7 @@ class Windows:
         edges = np.column_stack([self._first, self._last + 1]).ravel()
         return np.maximum.reduceat(np.append(values, 0), edges)[::2]
 
-    def worst_quality(self, rows: Prepared) -> Prepared:
+    def worst_quality(self, rows: Preprocessed) -> Preprocessed:
         """Returns each window's quality and flags, which are the worst of its rows'."""
         quality, flags = self.short * np.uint8(UNCERTAIN), None
         if rows.input_flags is not None:
@@ -59,7 +59,7 @@ class Windows:
             flags[self._any_in_window(rows.input_flags == MISSING)] = MISSING
             quality[flags.any(axis=1)] = UNCERTAIN
             quality[self._any_in_window(rows.quality == BAD)] = BAD
-        return Prepared(rows.scaled, quality, flags)
+        return Preprocessed(rows.scaled, quality, flags)
 
     def _any_in_window(self, marked: Mask) -> Mask:
         counts = np.zeros((len(marked) + 1, *marked.shape[1:]), np.int32)

@@ -225,6 +225,6 @@ def conformal_index(count: int, coverage: float = COVERAGE) -> int:
     return min(math.ceil((count + 1) * coverage), count) - 1
 
 
-def scaling(columns: list[Column]) -> tuple[Float64Array, Float64Array]:
+def means_and_scales(columns: list[Column]) -> tuple[Float64Array, Float64Array]:
     """Returns the columns' means and their scales."""
     return np.array([c.mean for c in columns]), np.array([c.scale for c in columns])

@@ -24,7 +24,7 @@ from sensorserve.torch_internals import OpOverload, TorchDispatchMode
 class Plugin:
     """Describes a registered op. `package` is the top-level package that registered it."""
 
-    record: OpInfo
+    info: OpInfo
     package: str
 
     @property
@@ -46,10 +46,10 @@ class Plugin:
     @cached_property
     def _traces(self) -> list[tuple[Sample, list[tuple[OpOverload, Any]]]]:
         traces = []
-        for sample in self.record.samples(TensorMaker("cpu", torch.float32)):
+        for sample in self.info.samples(TensorMaker("cpu", torch.float32)):
             sample = sample.map(lambda tensor: tensor.to("meta"))
             with _CallTracer() as tracer, contextlib.suppress(RuntimeError):  # If it has no fake.
-                sample.call(self.record.function)
+                sample.call(self.info.function)
             traces.append((sample, tracer.calls))
         return traces
 

@@ -98,7 +98,7 @@ class Op(Generic[Result]):
         if len({tensor.device for tensor in tensors}) > 1:  # Else the second call would land here.
             raise RuntimeError(f"{self.overload} takes tensors on one device")
         kind = arguments[0].device.type
-        if kind in ("cpu", "cuda") and extension.load(cast(extension.Kind, kind)).path:
+        if kind in ("cpu", "cuda") and extension.load(cast(extension.DeviceType, kind)).path:
             return self._kernel(*arguments)
         return self._run_reference(*arguments)
 

@@ -15,7 +15,7 @@ class PinnedVersions:
     """The versions and columns that callers rely on. Reloads and replacement workers keep them."""
 
     default: str | None = None
-    current: dict[str, int] = field(default_factory=dict)
+    live: dict[str, int] = field(default_factory=dict)
     cards: dict[str, ModelCard] = field(default_factory=dict)  # Of each model's live version.
     version_cards: dict[str, ModelCard] = field(default_factory=dict)  # By "name/version".
     releases: dict[str, Release] = field(default_factory=dict)
@@ -29,14 +29,14 @@ class Versions:
 
     cards: dict[str, ModelCard]  # Of all that may be asked for, oldest first.
     loaded: dict[str, ServedModel]
-    current: ServedModel | None
+    live: ServedModel | None
     shadow: ServedModel | None = None
     release: Release | None = None
 
     @property
-    def shown(self) -> ServedModel:
+    def described(self) -> ServedModel:
         """The version that describes the model: the live one, or else the newest."""
-        return self.current or self.loaded[next(reversed(self.loaded))]
+        return self.live or self.loaded[next(reversed(self.loaded))]
 
 
 class NotLoadedError(NotFoundError):
@@ -54,19 +54,17 @@ class Catalog:
         previous: PinnedVersions,
     ) -> None:
         self.versions, self.problems = models, problems
-        self.current = {
-            name: versions.current for name, versions in models.items() if versions.current
-        }
-        self.shadows = {m.current: m.shadow for m in models.values() if m.current and m.shadow}
+        self.live = {name: versions.live for name, versions in models.items() if versions.live}
+        self.shadows = {m.live: m.shadow for m in models.values() if m.live and m.shadow}
         # Never the first of several, nor another than before: /predict must keep its meaning.
-        served = [*(self.current or models)]
+        served = [*(self.live or models)]
         only = served[0] if len(served) == 1 else None
         usual = SHIPPED_MODEL if SHIPPED_MODEL in served else only
         self.default = default or previous.default or usual
         self.pinned = PinnedVersions(
             self.default,
-            {name: int(model.version) for name, model in self.current.items()},
-            {name: model.card for name, model in self.current.items()},
+            {name: int(model.version) for name, model in self.live.items()},
+            {name: model.card for name, model in self.live.items()},
             {
                 f"{name}/{v}": card
                 for name, versions in models.items()
@@ -95,7 +93,7 @@ class Catalog:
     def find(self, name: str | None = None, version: str | None = None) -> ServedModel:
         """Returns the loaded version with this number, or else the live one."""
         versions, name = self.versions_of(name), name or self.default
-        if model := versions.current if version is None else versions.loaded.get(version):
+        if model := versions.live if version is None else versions.loaded.get(version):
             return model
         if version is None:
             raise NotFoundError(

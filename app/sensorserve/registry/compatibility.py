@@ -7,7 +7,7 @@ from sensorserve.model.card import ModelCard
 from sensorserve.registry.release_record import Release
 
 
-def difference(old: ModelCard, new: ModelCard) -> str | None:
+def incompatibility(old: ModelCard, new: ModelCard) -> str | None:
     """Says why the new model would break callers of the old one, if it would."""
     for side, before, after in (
         ("inputs", old.inputs, new.inputs),
@@ -32,7 +32,7 @@ def _other_period(old: ModelCard, new: ModelCard) -> str | None:
 
 def interchangeable(old: ModelCard, new: ModelCard) -> bool:
     """Returns whether the new model can replace the old one with no change to callers."""
-    return difference(old, new) is None
+    return incompatibility(old, new) is None
 
 
 def _listed(names: list[str]) -> str:
@@ -67,7 +67,7 @@ def held_back(cards: Mapping[int, ModelCard], first: ModelCard | None = None) ->
     refused = {}
     for version, card in cards.items():
         for label, earlier in relied_on.values():
-            if why := difference(earlier, card):
+            if why := incompatibility(earlier, card):
                 refused[version] = f"It differs from {label}: {why}."
                 break
         else:

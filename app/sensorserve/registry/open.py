@@ -6,7 +6,7 @@ from pathlib import Path
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.device import cpu_kernels
 from sensorserve.inference.plugins import Plugins
-from sensorserve.inference.prepare import checked
+from sensorserve.inference.prepare import compile_and_check
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, ModelFileError, read_card, read_model
@@ -81,4 +81,4 @@ def _open_live(folder: Path, name: str) -> tuple[Model, ServedModel] | None:
 def _open(name: str, version: int, path: Path) -> tuple[Model, ServedModel]:
     plugins = Plugins(cpu_kernels())
     stored = read_model(path, plugins.provide)
-    return stored, checked(name, version, stored, plugins)
+    return stored, compile_and_check(name, version, stored, plugins)

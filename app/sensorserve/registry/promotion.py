@@ -12,7 +12,7 @@ from sensorserve.errors import SensorserveError
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, read_model
-from sensorserve.registry.compatibility import difference, interchangeable, why_no_shadow
+from sensorserve.registry.compatibility import incompatibility, interchangeable, why_no_shadow
 from sensorserve.registry.folder import SHIPPED, add_version, check_writable, scan, write_release
 from sensorserve.registry.open import open_live, open_model, read_cards, version_files
 from sensorserve.registry.release_record import Promotion, Release, read_release
@@ -33,7 +33,7 @@ def publish(folder: Path, name: str, model: Model, *, stage: bool) -> tuple[Path
             release = _first_record(folder, name, open_live(folder, name))
             write_release(folder, name, release)  # Before the file, which would go live without it.
         path = add_version(folder, name, model)
-        write_release(folder, name, release.logged("stage", int(path.stem)))
+        write_release(folder, name, release.with_log_entry("stage", int(path.stem)))
     return path, True
 
 
@@ -54,7 +54,7 @@ def promote(folder: Path, name: str, version: int, *, force: bool) -> Release:
                 if lost not in candidate.card.missing_values:
                     log.warning("Version %d takes %.10g for a real reading.", version, lost)
             promoted = *release.promoted, Promotion(version, bool(why))
-            release = _with_live(release.logged("promote", version, release.live), promoted)
+            release = _with_live(release.with_log_entry("promote", version, release.live), promoted)
         write_release(folder, name, release)
     return release
 
@@ -70,7 +70,7 @@ def _why_callers_break(
         if promotion.new_columns:
             break
     cards = live, *read_cards(earlier).values()
-    return next(filter(None, (difference(card, candidate) for card in cards)), None)
+    return next(filter(None, (incompatibility(card, candidate) for card in cards)), None)
 
 
 def roll_back(folder: Path, name: str) -> Release:
@@ -85,10 +85,12 @@ def roll_back(folder: Path, name: str) -> Release:
             except SensorserveError as error:
                 log.warning("Passing over version %d. %s", version, error)
                 continue
-            if why := live and difference(live.card, earlier.card):
+            if why := live and incompatibility(live.card, earlier.card):
                 log.warning("Callers must change back for version %d: %s.", version, why)
             promoted = release.promoted[:end]
-            release = _with_live(release.logged("rollback", version, release.live), promoted)
+            release = _with_live(
+                release.with_log_entry("rollback", version, release.live), promoted
+            )
             write_release(folder, name, release)
             return release
     raise SensorserveError(
@@ -114,7 +116,9 @@ def set_shadow(folder: Path, name: str, version: int | None) -> Release | None:
                     f"{name} version {version} cannot shadow version {live.version}: {why}."
                 )
         if version != release.shadow:
-            release = replace(release.logged("shadow", version, release.shadow), shadow=version)
+            release = replace(
+                release.with_log_entry("shadow", version, release.shadow), shadow=version
+            )
             write_release(folder, name, release)
     return release
 
@@ -127,11 +131,13 @@ def _with_live(release: Release, promoted: tuple[Promotion, ...]) -> Release:
 def _first_record(folder: Path, name: str, live: ServedModel | None) -> Release:
     """Returns a record of what is live now. Older compatible versions can be rolled back to."""
     if live is None:
-        return Release(promoted=()).logged("start", None)
+        return Release(promoted=()).with_log_entry("start", None)
     version, cards = int(live.version), read_cards(version_files(folder, name))
     log.info("%s had no release record. Its first says that version %d serves.", name, version)
     earlier = [v for v, card in cards.items() if v < version and interchangeable(card, live.card)]
-    return Release(promoted=(*map(Promotion, earlier), Promotion(version))).logged("start", version)
+    return Release(promoted=(*map(Promotion, earlier), Promotion(version))).with_log_entry(
+        "start", version
+    )
 
 
 @contextmanager

@@ -53,7 +53,9 @@ class Release(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         logged = (change.version or 0 for change in self.log)
         return max(self.shadow or 0, *(p.version for p in self.promoted), *logged, 0)
 
-    def logged(self, action: Action, version: int | None, previous: int | None = None) -> "Release":
+    def with_log_entry(
+        self, action: Action, version: int | None, previous: int | None = None
+    ) -> "Release":
         """Returns the record with one more entry in its log."""
         change = Change(datetime.now(UTC).replace(microsecond=0), action, version, previous)
         return replace(self, log=(*self.log, change))

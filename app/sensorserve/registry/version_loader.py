@@ -24,7 +24,7 @@ _PAUSE_SECONDS = 0.5, 30  # Before a file is read again: the first, and the long
 
 
 @dataclass(frozen=True)
-class Entry:
+class VersionState:
     """The state of one version's file. With no model and no problem, it is not loaded yet."""
 
     stamp: object  # Changes whenever the file does.
@@ -40,7 +40,7 @@ class Entry:
         return self.model is not None or self.problem is None
 
 
-class VersionReader:
+class VersionLoader:
     """Loads versions, and turns each failure into a state that names it."""
 
     def __init__(self, kernels: Extension, tuner: Autotuner) -> None:
@@ -49,7 +49,7 @@ class VersionReader:
         self.wrong: dict[tuple[str, int], ServedModel] = {}  # Those that failed at the start.
         self._kernels, self._tuner = kernels, tuner
 
-    def follow(self, name: str, version: int, path: Path, last: Entry) -> Entry:
+    def follow(self, name: str, version: int, path: Path, last: VersionState) -> VersionState:
         """Loads the file if it has changed. At start-up, it reads no more than the card."""
         if last.stamp == (stamp := _stamp(path)) and time.monotonic() < last.retry_at:
             return last
@@ -61,17 +61,17 @@ class VersionReader:
             return self.load(name, version, path, last)
         if last.card and not interchangeable(last.card, card):
             return self.load(name, version, path, last)
-        return Entry(stamp, card)
+        return VersionState(stamp, card)
 
-    def load(self, name: str, version: int, path: Path, last: Entry) -> Entry:
+    def load(self, name: str, version: int, path: Path, last: VersionState) -> VersionState:
         """Loads the file. If that fails, the model that was loaded from it before is kept."""
         stamp, label = _stamp(path), f"{name} version {version}"
         retries = last.retries + 1 if last.stamp == stamp else 0
         pause = backoff_seconds(retries, *_PAUSE_SECONDS)
 
-        def refused(problem: str, *, for_now: bool = False) -> Entry:
+        def refused(problem: str, *, for_now: bool = False) -> VersionState:
             retry_at = time.monotonic() + pause if for_now else math.inf
-            return Entry(stamp, last.card, last.model, problem, retry_at, retries)
+            return VersionState(stamp, last.card, last.model, problem, retry_at, retries)
 
         try:
             stored = read_model(path, self.plugins.provide)
@@ -84,7 +84,7 @@ class VersionReader:
             model = compile_model(name, version, stored, self._kernels)
             if fault := self.plugins.fault_of(model):
                 if self.starting:  # It is kept, unserved, to hold back readiness and a rollout.
-                    return Entry(stamp, stored.card, model, f"{label}: {fault}")
+                    return VersionState(stamp, stored.card, model, f"{label}: {fault}")
                 return refused(f"{label}: {fault}")
             if model.device == "cuda":
                 model = self._tuner.run(model, stored, self._kernels, starting=self.starting)
@@ -102,7 +102,7 @@ class VersionReader:
                 raise  # The device is at fault, and the CPU may yet serve.
             problem = f"{label} is not a usable model: {error}"
             return refused(problem, for_now=is_out_of_memory(error))
-        return Entry(stamp, stored.card, model)
+        return VersionState(stamp, stored.card, model)
 
 
 def _stamp(path: Path) -> object:

@@ -14,7 +14,7 @@ from sensorserve.registry.catalog import PinnedVersions, Versions
 from sensorserve.registry.compatibility import live_version, why_no_shadow
 from sensorserve.registry.folder import SHIPPED, SHIPPED_MODEL, find_files, scan
 from sensorserve.registry.release_record import Release, ReleaseError, read_release
-from sensorserve.registry.version_loader import Entry, VersionReader
+from sensorserve.registry.version_loader import VersionLoader, VersionState
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ Wanted = Collection[tuple[str, str]]  # Names and versions that callers ask for 
 
 @dataclass(frozen=True)
 class _Model:
-    entries: dict[int, Entry]
-    current: int | None
+    entries: dict[int, VersionState]
+    live: int | None
     shadow: int | None
     release: Release | None
     problems: list[str]  # Other than its entries'.
@@ -35,7 +35,7 @@ class _Model:
         return {str(version): e.model for version, e in self.entries.items() if e.model}
 
 
-class Loader:
+class FolderWatcher:
     """Reads the folder at once, and again on each `refresh`.
 
     If the start-up check finds wrong answers and no right ones, the kernels are at fault. Then the
@@ -55,17 +55,17 @@ class Loader:
         # An empty folder at the start means the shipped model, beside whatever comes later.
         self.shipped = earlier.shipped if earlier else find_files(folder)[0] is SHIPPED
         self.uses_folder = bool(earlier and earlier.uses_folder)
-        self._folder, self._reader = folder, VersionReader(kernels, tuner or Autotuner())
-        self.plugins = self._reader.plugins
+        self._folder, self._loader = folder, VersionLoader(kernels, tuner or Autotuner())
+        self.plugins = self._loader.plugins
         self._models: dict[str, _Model] = {}
         self._update(earlier or PinnedVersions(), wanted)
-        if (wrong := self._reader.wrong) and (kernels.kind == "cuda" or not self.models):
+        if (wrong := self._loader.wrong) and (kernels.kind == "cuda" or not self.models):
             for (name, version), model in wrong.items():
                 entries = self._models[name].entries
                 self.failure = self.failure or entries[version].problem
-                entries[version] = Entry(entries[version].stamp, model.card, model)
+                entries[version] = VersionState(entries[version].stamp, model.card, model)
             self._update(earlier or PinnedVersions(), wanted)
-        self._reader.starting = False
+        self._loader.starting = False
         wrong.clear()
 
     @property
@@ -75,7 +75,7 @@ class Loader:
             name: Versions(
                 {str(version): card for version, card in _usable(model.entries).items()},
                 loaded,
-                loaded.get(str(model.current)),
+                loaded.get(str(model.live)),
                 loaded.get(str(model.shadow)),
                 model.release,
             )
@@ -124,8 +124,8 @@ class Loader:
     ) -> _Model:
         known, entries = self._models[name].entries if name in self._models else {}, {}
         for version, path in paths.items():
-            new = Entry(object(), serving.version_cards.get(f"{name}/{version}"))
-            entries[version] = self._reader.follow(name, version, path, known.get(version, new))
+            new = VersionState(object(), serving.version_cards.get(f"{name}/{version}"))
+            entries[version] = self._loader.follow(name, version, path, known.get(version, new))
         try:  # After the scan, since --stage writes the record before the file.
             release, problems = read_release(self._folder, name), []
         except ReleaseError as error:  # The newest version must not take its chance.
@@ -135,53 +135,53 @@ class Loader:
         def load(choose: Callable[[dict[int, ModelCard]], int | None]) -> int | None:
             """Loads the chosen version. If that proves unusable, it chooses again."""
             while (chosen := choose(_usable(entries))) and not entries[chosen].model:
-                entries[chosen] = self._reader.load(name, chosen, paths[chosen], entries[chosen])
+                entries[chosen] = self._loader.load(name, chosen, paths[chosen], entries[chosen])
             return chosen
 
         def only(version: int | None) -> int | None:
             return load(lambda cards: version if version in cards else None)
 
-        current = load(lambda cards: live_version(cards, release, serving.cards.get(name)))
-        if release and not current and (problems or release.live):
-            current = only(serving.current.get(name))  # Its successor may be on its way here.
+        live = load(lambda cards: live_version(cards, release, serving.cards.get(name)))
+        if release and not live and (problems or release.live):
+            live = only(serving.live.get(name))  # Its successor may be on its way here.
         shadow, newest = (
             only(release.shadow if release else None),
             load(lambda c: max(c, default=None)),
         )
         asked = [only(version) for version in paths if (name, str(version)) in wanted]
-        needed = {current, serving.current.get(name), shadow, newest, *asked}
+        needed = {live, serving.live.get(name), shadow, newest, *asked}
         for version, entry in entries.items():
             if entry.model and version not in needed:
                 entries[version] = replace(entry, model=None)
         cards = _usable(entries)
-        problems += _unmet_requests(name, cards, release, current)
-        if not release and current and (fresh := live_version(cards, None)) and fresh < current:
+        problems += _unmet_requests(name, cards, release, live)
+        if not release and live and (fresh := live_version(cards, None)) and fresh < live:
             problems.append(
-                f"{name} version {current} serves, but after a restart version {fresh} would. To "
-                f"keep it, run `sensorserve promote {name} {current} --force`."
+                f"{name} version {live} serves, but after a restart version {fresh} would. To "
+                f"keep it, run `sensorserve promote {name} {live} --force`."
             )
-        if current and shadow and (why := why_no_shadow(cards[current], cards[shadow])):
-            problems.append(f"{name} version {shadow} cannot shadow version {current}: {why}.")
+        if live and shadow and (why := why_no_shadow(cards[live], cards[shadow])):
+            problems.append(f"{name} version {shadow} cannot shadow version {live}: {why}.")
             shadow = None
-        return _Model(entries, current, None if shadow == current else shadow, release, problems)
+        return _Model(entries, live, None if shadow == live else shadow, release, problems)
 
 
-def _usable(entries: dict[int, Entry]) -> dict[int, ModelCard]:
+def _usable(entries: dict[int, VersionState]) -> dict[int, ModelCard]:
     return {version: e.card for version, e in entries.items() if e.card and e.is_usable}
 
 
 def _unmet_requests(
-    name: str, usable: Collection[int], release: Release | None, current: int | None
+    name: str, usable: Collection[int], release: Release | None, live: int | None
 ) -> list[str]:
     if release is None:
         return [
-            f"{name} version {newer} has other inputs, outputs or units than version {current}, or "
+            f"{name} version {newer} has other inputs, outputs or units than version {live}, or "
             "needs other history, so it is served only by its version number. To switch to it, "
             f"run `sensorserve promote {name} {newer} --force`."
             for newer in usable
-            if current and newer > current
+            if live and newer > live
         ]
-    instead = f"version {current} serves" if current else "none serves"
+    instead = f"version {live} serves" if live else "none serves"
     return [
         f"{name} version {version} is {role}, but is missing or unusable{result}."
         for version, role, result in (

@@ -16,7 +16,7 @@ from sensorserve.inference.result import (
     with_unique_names,
 )
 from sensorserve.model.card import ModelCard
-from sensorserve.tables.columns.roles import says_when_or_where
+from sensorserve.tables.columns.roles import is_time_or_asset
 from sensorserve.tables.formats.cells import FORMULA, escape_formula
 from sensorserve.tables.table import Table
 
@@ -27,7 +27,7 @@ def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
     for field in table.fields:
         if any(table.get(column.name) is field for column in card.inputs + card.outputs):
             continue
-        if says_when_or_where(field):
+        if is_time_or_asset(field):
             text = field.values.cast(pl.String).alias(field.header or field.name)
             columns.append(
                 text.str.strip_suffix(".0") if field.kind == "number" else _escape_formulas(text)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from sensorserve.common.durations import write_duration
+from sensorserve.common.durations import format_duration
 from sensorserve.evaluation.served import AssetReport, Pair
 from sensorserve.reports.html import BLUE, GREY, PALE, data_url, new_axes, render, time_axes
 
@@ -21,7 +21,7 @@ def render_served(name: str, assets: Mapping[str, AssetReport]) -> str:
         if figures.pairs
     }
     values = {"name": name, "assets": assets, "charts": charts, "now": datetime.now(UTC)}
-    return render("served_report.html", duration=write_duration, **values)
+    return render("served_report.html", duration=format_duration, **values)
 
 
 def _charts(pairs: Sequence[Pair]) -> dict[str, str]:

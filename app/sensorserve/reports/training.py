@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
-from sensorserve.common.durations import write_duration
+from sensorserve.common.durations import format_duration
 from sensorserve.evaluation.metrics import later_coverage
 from sensorserve.model.card import COVERAGE
 from sensorserve.reports.html import BLUE, GREY, PALE, data_url, new_axes, render, time_axes
@@ -125,7 +125,7 @@ def _output_warnings(result: TrainingResult) -> Iterator[str]:
 def _rows(result: TrainingResult, count: int) -> str:
     """Writes a number of rows with the time that they span, such as "8 rows (8m)"."""
     period = result.data.period
-    duration = f" ({write_duration(count * period)})" if period and count else ""
+    duration = f" ({format_duration(count * period)})" if period and count else ""
     return f"{count} row{'s' * (count != 1)}{duration}"
 
 

@@ -10,7 +10,7 @@ from sensorserve.inference.request import InferenceRequest, check_row_count
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.batcher import Batcher, Waiter
-from sensorserve.serving.shadow import Shadowing
+from sensorserve.serving.shadow import ShadowScorer
 
 REQUEST_BYTES = 16 * 1024  # About what a request holds beside its body.
 
@@ -60,7 +60,7 @@ class Admission:
         batcher: Batcher,
         max_rows: int,
         require_ready: Callable[[ServedModel], None],
-        shadowing: Shadowing,
+        shadowing: ShadowScorer,
     ) -> None:
         self._batcher, self._max_rows, self._require_ready = batcher, max_rows, require_ready
         self._shadowing = shadowing

@@ -19,7 +19,7 @@ from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.metrics import Metrics
-from sensorserve.serving.shadow import Shadowing
+from sensorserve.serving.shadow import ShadowScorer
 from sensorserve.settings import Settings
 
 
@@ -52,7 +52,7 @@ class Batcher:
         slots: int,
         threads: int,
         on_fatal: Callable[[str], None],
-        shadowing: Shadowing,
+        shadowing: ShadowScorer,
     ) -> None:
         """Allows `slots` batches in threads at once, each on up to `threads` cores."""
         self._run, self._settings, self._metrics, self._on_fatal = run, settings, metrics, on_fatal

@@ -8,7 +8,12 @@ from typing import NamedTuple
 from filelock import AsyncFileLock
 
 from sensorserve.common.backoff import backoff_seconds
-from sensorserve.diagnostics.isolated import EVERY_RIVAL, FORWARD_ONLY, Findings, run_isolated_async
+from sensorserve.diagnostics.isolated import (
+    EVERY_RIVAL,
+    FORWARD_ONLY,
+    CheckResults,
+    run_isolated_async,
+)
 from sensorserve.diagnostics.report import Report
 from sensorserve.diagnostics.run import make_report
 from sensorserve.extension import Extension, load
@@ -23,7 +28,7 @@ class _Shared(NamedTuple):
     wrong_forward: set[tuple[str, str]]
 
 
-class Monitor:
+class Diagnostics:
     """Keeps the latest diagnostics. Workers share their runs through their common folder."""
 
     def __init__(self, extension: Extension, worker: Worker | None) -> None:
@@ -107,7 +112,7 @@ class Monitor:
             self._retries = 0
         return report
 
-    async def _run_process(self, extension: Extension, *arguments: str) -> Findings:
+    async def _run_process(self, extension: Extension, *arguments: str) -> CheckResults:
         findings = await run_isolated_async(extension, *arguments)
         checks = findings.forward | {name: op.forward for name, op in findings.ops.items()}
         verdicts = {(extension.kind, name): check.passed for name, check in checks.items()}

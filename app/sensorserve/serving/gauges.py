@@ -19,7 +19,7 @@ _DRIFT = {
 
 def gauges(service: Service) -> Iterator[Metric]:
     """Yields the gauges for readiness, versions, op checks, drift and shadows."""
-    catalog, report = service.models.catalog, service.monitor.latest
+    catalog, report = service.models.catalog, service.diagnostics.latest
     yield GaugeMetricFamily(
         "sensorserve_ready",
         "1 while predictions are served.",
@@ -33,7 +33,7 @@ def gauges(service: Service) -> Iterator[Metric]:
         "The version that serves unless one is named.",
         labels=["model"],
     )
-    for name, model in catalog.current.items():
+    for name, model in catalog.live.items():
         versions.add_metric([name], int(model.version))
     passed = GaugeMetricFamily(
         "sensorserve_op_passed", "1 if the op passed this check.", labels=["op", "check"]
@@ -46,7 +46,7 @@ def gauges(service: Service) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "sensorserve_database_up",
         "1 while lab values can be stored.",
-        service.feedback.problem is None,
+        service.lab.problem is None,
     )
     yield from _drift(service)
     yield _shadow_errors(service)
@@ -59,7 +59,7 @@ def _shadow_errors(service: Service) -> Metric:
         labels=["model", "version", "role", "output", "corrected"],
     )
     for live, shadow in service.models.catalog.shadows.items():
-        for output, errors in lab_errors(*map(service.feedback.assets, (live, shadow))).items():
+        for output, errors in lab_errors(*map(service.lab.assets, (live, shadow))).items():
             for role, model in ("live", live), ("shadow", shadow):
                 labels = [live.name, model.version, role, output]
                 family.add_metric([*labels, "true"], getattr(errors, f"{role}_mae"))
@@ -74,8 +74,8 @@ def _drift(service: Service) -> Iterable[Metric]:
         )
         for field, text in _DRIFT.items()
     }
-    for name, model in service.models.catalog.current.items():
-        for asset, state in service.feedback.assets(model).copy().items():
+    for name, model in service.models.catalog.live.items():
+        for asset, state in service.lab.assets(model).copy().items():
             for (output, drift), field in product(state.drift_at(time.time()).items(), _DRIFT):
                 if (value := getattr(drift, field)) is not None:
                     families[field].add_metric([name, asset, output], value)

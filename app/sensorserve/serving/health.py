@@ -7,12 +7,12 @@ import signal
 from dataclasses import replace
 
 from sensorserve.diagnostics.report import OpHealth, Report, Status
-from sensorserve.diagnostics.run import cpu_failures, failures_of
+from sensorserve.diagnostics.run import cpu_failure_messages, failure_messages
 from sensorserve.errors import NotFoundError, NotReadyError
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.plugins import plugin_modules
-from sensorserve.serving.diagnostics import Monitor
+from sensorserve.serving.diagnostics import Diagnostics
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.reload import Reloader
 from sensorserve.serving.startup import Deployment
@@ -24,11 +24,11 @@ class Health:
     """Combines what start-up and the diagnostics found. `failure` stops every prediction."""
 
     def __init__(
-        self, deployment: Deployment, models: Reloader, monitor: Monitor, metrics: Metrics
+        self, deployment: Deployment, models: Reloader, diagnostics: Diagnostics, metrics: Metrics
     ) -> None:
         self.failure, self.is_fatal = deployment.failure, False
         self._deployment, self._models = deployment, models
-        self._monitor, self._metrics = monitor, metrics
+        self._diagnostics, self._metrics = diagnostics, metrics
         if self.failure:
             log.error("No prediction will be served. %s", self.failure)
 
@@ -43,7 +43,7 @@ class Health:
 
     def why_not_ready(self, model: ServedModel | None = None) -> str | None:
         """Says why this model, or else some model, must not answer. Only its own ops count."""
-        wrong, plugins = self._monitor.wrong_forward, self._deployment.loader.plugins
+        wrong, plugins = self._diagnostics.wrong_forward, self._deployment.watcher.plugins
         if self.failure or not (wrong or plugins.wrong):
             return self.failure
         models = [model] if model else list(self._models.catalog)
@@ -58,7 +58,7 @@ class Health:
 
     def status(self) -> tuple[Status, str | None]:
         """Returns ok, degraded or failed, with the reason."""
-        report = self._monitor.latest
+        report = self._diagnostics.latest
         failures = [
             self.failure,
             report.reason if report and report.status == "failed" else None,
@@ -67,7 +67,7 @@ class Health:
             return "failed", reason
         left_out = [
             f"{name} is served without its path {path}: {checked.problem}."
-            for name, model in self._models.catalog.current.items()
+            for name, model in self._models.catalog.live.items()
             for path, checked in model.report.paths.items()
             if checked.problem
         ]
@@ -77,11 +77,11 @@ class Health:
 
     async def report(self, *, fresh: bool = False) -> Report:
         """Returns the diagnostics, with what start-up found folded into their status."""
-        report = await self._monitor.report(fresh=fresh)
+        report = await self._diagnostics.report(fresh=fresh)
         status, reason = self.status()
         rows = self._metrics.rows_by_device()
         models = {
-            name: replace(versions.shown.report, rows=rows.get(name, {}))
+            name: replace(versions.described.report, rows=rows.get(name, {}))
             for name, versions in self._models.catalog.versions.items()
         }
         return replace(report, status=status, reason=reason, models=models)
@@ -96,9 +96,9 @@ class Health:
             raise NotFoundError(f"There is no op {name[:64]!r}. The ops are {', '.join(known)}.")
         if name not in report.ops:  # The diagnostics crashed.
             raise NotReadyError(report.reason)
-        failures, fallback = failures_of(name, report.ops[name]), self._deployment.fallback
+        failures, fallback = failure_messages(name, report.ops[name]), self._deployment.fallback
         if on_cpu := report.cpu_ops.get(name):
-            failures += cpu_failures({name: on_cpu})
+            failures += cpu_failure_messages({name: on_cpu})
         if self.failure and any(model.uses(name) for model in self._models.catalog):
             failures.append(self.failure)
         return OpHealth(

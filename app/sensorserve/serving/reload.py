@@ -12,7 +12,7 @@ from sensorserve.inference.backends.device import use_threads
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.registry.catalog import Catalog, NotLoadedError
 from sensorserve.serving.lab.service import LabService
-from sensorserve.serving.shadow import Shadowing
+from sensorserve.serving.shadow import ShadowScorer
 from sensorserve.serving.startup import PINNED_FILE, Deployment
 from sensorserve.serving.worker import Worker
 
@@ -28,10 +28,14 @@ class Reloader:
     """Holds the catalog that is being served, and replaces it when the folder changes."""
 
     def __init__(
-        self, deployment: Deployment, lab: LabService, shadowing: Shadowing, worker: Worker | None
+        self,
+        deployment: Deployment,
+        lab: LabService,
+        shadowing: ShadowScorer,
+        worker: Worker | None,
     ) -> None:
         self.used: set[ServedModel] = set()  # Versions used by number since the last poll.
-        self._watcher, self._lab = deployment.loader, lab
+        self._watcher, self._lab = deployment.watcher, lab
         self._shadowing, self._worker = shadowing, worker
         self._last_used: dict[tuple[str, str], float] = {}
         self._requested: set[tuple[str, str]] = set()
@@ -52,7 +56,9 @@ class Reloader:
 
     async def describing(self, name: str, version: str | None) -> ServedModel:
         """Returns what `find` does, or the newest version of a model that has no live one."""
-        return await self.find(name, version) if version else self.catalog.versions_of(name).shown
+        return (
+            await self.find(name, version) if version else self.catalog.versions_of(name).described
+        )
 
     async def run(self) -> None:
         """Polls the folder until it is cancelled."""
@@ -99,12 +105,12 @@ class Reloader:
         new = Catalog(self._watcher.models, None, self._watcher.problems, old.pinned)
         await self._lab.follow(new)
         for model in set(new) - set(old):
-            corrected = (live := old.current.get(model.name)) and self._lab.assets(live)
+            corrected = (live := old.live.get(model.name)) and self._lab.assets(live)
             if corrected and not self._lab.has_replayed(model):
                 return False  # The database is down, and the version would lack its corrections.
         self._serve(new, old.problems)
-        if new.current != old.current:
-            serving = (f"{name} {model.version}" for name, model in new.current.items())
+        if new.live != old.live:
+            serving = (f"{name} {model.version}" for name, model in new.live.items())
             log.info("Serving %s", ", ".join(serving) or "no version")
         return True
 

@@ -15,13 +15,13 @@ from sensorserve.inference.pipeline import run_batch
 from sensorserve.registry.catalog import PinnedVersions
 from sensorserve.serving.admission import Admission, MemoryBudget
 from sensorserve.serving.batcher import Batcher
-from sensorserve.serving.diagnostics import Monitor
+from sensorserve.serving.diagnostics import Diagnostics
 from sensorserve.serving.health import Health
 from sensorserve.serving.lab.prediction_log import PredictionLog
 from sensorserve.serving.lab.service import LabService
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.reload import Reloader
-from sensorserve.serving.shadow import Shadowing
+from sensorserve.serving.shadow import ShadowScorer
 from sensorserve.serving.startup import PINNED_FILE, deploy, unless_stopped
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
@@ -37,14 +37,14 @@ class Service:
         deployment = deploy(settings, earlier, worker)
         self.settings, self.extension = settings, deployment.extension
         self.threads, self.metrics = torch.get_num_threads(), Metrics()
-        self.feedback = LabService(settings, deployment.catalog, worker)
-        self.records = PredictionLog(settings, self.feedback)
-        self._shadowing = Shadowing(self.metrics.shadow)
-        self.models = Reloader(deployment, self.feedback, self._shadowing, worker)
-        self.monitor = Monitor(self.extension, worker)
-        self.health = Health(deployment, self.models, self.monitor, self.metrics)
+        self.lab = LabService(settings, deployment.catalog, worker)
+        self.prediction_log = PredictionLog(settings, self.lab)
+        self._shadowing = ShadowScorer(self.metrics.shadow)
+        self.models = Reloader(deployment, self.lab, self._shadowing, worker)
+        self.diagnostics = Diagnostics(self.extension, worker)
+        self.health = Health(deployment, self.models, self.diagnostics, self.metrics)
         self._batcher = Batcher(
-            lambda model, requests: run_batch(model, requests, self.feedback.assets(model)),
+            lambda model, requests: run_batch(model, requests, self.lab.assets(model)),
             settings,
             self.metrics,
             slots=2 if self.extension.kind == "cuda" else 1,  # One batch copies while another runs.
@@ -63,27 +63,27 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         """Replays the lab values, and runs the background tasks for the length of the block."""
         use_threads(1)  # Batches on the event loop are too short to share.
-        if await unless_stopped(self.feedback.start()):
-            self.monitor.start(fresh=False)
+        if await unless_stopped(self.lab.start()):
+            self.diagnostics.start(fresh=False)
         else:
             self.health.failure = "It was told to stop before it had replayed the lab values."
-        parts = self.models, self.feedback, self._shadowing, self.monitor
+        parts = self.models, self.lab, self._shadowing, self.diagnostics
         tasks = [asyncio.create_task(part.run()) for part in parts]
         try:
             yield
         finally:
             for task in tasks:
                 task.cancel()
-            await self.monitor.stop()
+            await self.diagnostics.stop()
             self._batcher.close()
-            self.records.close()
+            self.prediction_log.close()
             if self.health.is_fatal:
                 os._exit(1)  # An orderly exit could hang in the failed driver.
 
     @property
     def problems(self) -> list[str]:
         """What is wrong with single models, while the others serve."""
-        return [*self.models.catalog.problems, *self.feedback.failures.values()]
+        return [*self.models.catalog.problems, *self.lab.failures.values()]
 
     def require_live(self) -> None:
         """Raises NotReadyError if the device has failed, so that the process must be restarted."""

@@ -122,7 +122,7 @@ class _Buffer:
     dropped: int = 0
 
 
-class Shadowing:
+class ShadowScorer:
     """Buffers the live versions' requests, and scores their shadows on them."""
 
     def __init__(self, metrics: ShadowMetrics) -> None:
@@ -171,7 +171,7 @@ class Shadowing:
         counts, differences = {"dropped": buffer.dropped}, {}
         answered = np.isfinite(live_answers).all(axis=1)
         try:
-            result = candidate.predictor.of_series(
+            result = candidate.predictor.predict_series(
                 _in_candidates_order(live, candidate, buffer.series)
             )
         except Exception as error:

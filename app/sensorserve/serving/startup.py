@@ -14,7 +14,7 @@ from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.backends.device import on_best_device
 from sensorserve.registry.catalog import Catalog, PinnedVersions
 from sensorserve.registry.release_record import Release
-from sensorserve.registry.watcher import Loader
+from sensorserve.registry.watcher import FolderWatcher
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 
@@ -26,7 +26,7 @@ class Deployment:
     """The kernels and the models that start-up loaded."""
 
     extension: Extension
-    loader: Loader
+    watcher: FolderWatcher
     catalog: Catalog
     failure: str | None  # Why it must not answer.
     fallback: str | None  # Why it runs on something slower than the host could offer.
@@ -37,19 +37,19 @@ def deploy(
 ) -> Deployment:
     """Loads the kernels and models. A replacement worker keeps to the `earlier` versions."""
 
-    def attempt(kernels: Extension) -> tuple[Extension, Loader]:
+    def attempt(kernels: Extension) -> tuple[Extension, FolderWatcher]:
         fast = settings.math == "fast"
         tuner = Autotuner(fast, worker.agree) if worker else Autotuner(fast)
-        loader = Loader(settings.models, kernels, earlier, tuner)
-        if kernels.kind == "cuda" and loader.failure:
-            raise RuntimeError(loader.failure)
-        return kernels, loader
+        watcher = FolderWatcher(settings.models, kernels, earlier, tuner)
+        if kernels.kind == "cuda" and watcher.failure:
+            raise RuntimeError(watcher.failure)
+        return kernels, watcher
 
-    (kernels, loader), fallback = on_best_device(settings.device, attempt)
+    (kernels, watcher), fallback = on_best_device(settings.device, attempt)
     if kernels.kind == "cuda" and (reason := extension.load("cpu").reason):
         fallback = f"The CPU has only the plain PyTorch reference. {reason}"
     catalog = Catalog(
-        loader.models, settings.default_model, loader.problems, earlier or PinnedVersions()
+        watcher.models, settings.default_model, watcher.problems, earlier or PinnedVersions()
     )
     problems = "; ".join(catalog.problems)
     if not catalog.versions:
@@ -61,9 +61,9 @@ def deploy(
         )
     default = catalog.versions.get(catalog.default or "")
     # A model that is only staged is no fault. A record that cannot be followed is.
-    if earlier is None and default and not default.current and not _only_staged(default.release):
+    if earlier is None and default and not default.live and not _only_staged(default.release):
         raise SensorserveError(f"{catalog.default} has no version in service. {problems}")
-    return Deployment(kernels, loader, catalog, loader.failure, fallback)
+    return Deployment(kernels, watcher, catalog, watcher.failure, fallback)
 
 
 def _only_staged(release: Release | None) -> bool:

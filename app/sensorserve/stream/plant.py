@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sensorserve.common.conditions import Condition, ConditionError
-from sensorserve.common.durations import parse_duration, write_duration
+from sensorserve.common.durations import format_duration, parse_duration
 from sensorserve.common.runs import same_period
 from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError
@@ -153,8 +153,8 @@ def check_model(plant: Plant, card: ModelCard) -> None:
     for key in ("period", "every") if card.window > 1 else ("period",):
         if period and (given := getattr(plant, key)) and not same_period(given, period):
             raise PlantError(
-                f"`{key}` is {write_duration(given)}, but {plant.model} needs a row every "
-                f"{write_duration(period)}. Leave it out."
+                f"`{key}` is {format_duration(given)}, but {plant.model} needs a row every "
+                f"{format_duration(period)}. Leave it out."
             )
     if period and period < SHORTEST_EVERY and (card.window > 1 or plant.every is None):
         raise PlantError(

@@ -17,7 +17,7 @@ from sensorserve.client.errors import (
     ServiceError,
     UnavailableError,
 )
-from sensorserve.common.durations import write_duration
+from sensorserve.common.durations import format_duration
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.stream.assembler import Assembler, Row
@@ -126,7 +126,7 @@ class Stream:
         checks = "checked" if self._service.checks_sensors(model) else "NOT checked"
         return (
             f"{len(self._plant.assets)} asset(s) get {model.name} version {model.version} every "
-            f"{write_duration(self._every)}. Their sensors are {checks}."
+            f"{format_duration(self._every)}. Their sensors are {checks}."
         )
 
     async def _restore_history(self, model: RemoteModel) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sensorserve.feedback.prediction_record import MOST_AHEAD
+from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW
 from sensorserve.stream.plant import Plant, addresses
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Tags:
             self._update_lab_tag(address, reading, now)
         elif stamp is not None or not reading.is_replayed or address in self._steady:
             fresh_at, previous = min(stamp or now, now), self._latest.get(address)
-            if stamp and stamp > now + MOST_AHEAD.total_seconds():
+            if stamp and stamp > now + MAX_CLOCK_SKEW.total_seconds():
                 self.warn_once(address, "counts as bad: its time is in the future. Check its zone")
                 reading = reading._replace(value=math.nan)
             elif stamp and previous and stamp == previous[0].time:  # A repeat is no fresher.

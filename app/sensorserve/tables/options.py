@@ -31,7 +31,7 @@ class ReadOptions:
     asset_column: str | None = None
     ignore: tuple[str, ...] = ()
 
-    def also_missing(self, values: Iterable[float]) -> "ReadOptions":
+    def with_sentinels(self, values: Iterable[float]) -> "ReadOptions":
         """Returns these options with more sentinel values, such as those of a model."""
         return replace(self, missing=(*self.missing, *map(repr, values)))
 

@@ -10,6 +10,7 @@ import polars as pl
 from sensorserve.tables.columns.parse import FieldParser, unparsed_table, with_roles
 from sensorserve.tables.columns.quality_codes import apply_table_quality
 from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
+from sensorserve.tables.columns.time_columns import find_timeline
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.delimited import read_delimited
 from sensorserve.tables.formats.detect import decompress, detect_format
@@ -20,19 +21,11 @@ from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.long import find_long, is_named_tag, merge_typed_values, split_long
 from sensorserve.tables.reshape.resample import pivot
 from sensorserve.tables.reshape.time_per_tag import split_time_per_tag
-from sensorserve.tables.table import OTHER_FILES, Table, TagSeries, series_of
-from sensorserve.tables.time.detect import find_timeline
-from sensorserve.tables.time.periods import steps_within_assets
+from sensorserve.tables.table import OTHER_FILES, Table, TagSeries, series_of, steps_within_assets
 from sensorserve.tables.time.timeline import Timeline
 from sensorserve.tables.time.timestamps import fits_format
 
 _READERS = {"text": read_delimited, "workbook": read_workbook, "parquet": read_parquet}
-
-
-def read_table(path: Path, options: ReadOptions) -> Table:
-    """Reads one file. Only tests call it."""
-    (table,) = read_tables([path], options)
-    return table
 
 
 def read_tables(paths: Sequence[Path], options: ReadOptions, *, hold: bool = True) -> list[Table]:

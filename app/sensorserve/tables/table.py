@@ -12,6 +12,7 @@ from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.common.units import VALUE_WORD
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.time.timeline import Timeline
+from sensorserve.tables.time.timestamps import Seconds
 
 MAX_COLUMNS = 2000
 OTHER_FILES = " (with the other files)"  # Ends the source of a table made from several files.
@@ -154,3 +155,9 @@ def rows_by_asset(table: Table) -> dict[str, Indices]:
     if table.assets is None:
         return {"": np.arange(table.rows)}
     return {asset: rows for (asset,), rows in rows_by_label([table.assets]).items()}
+
+
+def steps_within_assets(table: Table, seconds: Seconds) -> Seconds:
+    """Returns the seconds between each asset's successive rows, in time order."""
+    ordered = (np.sort(seconds[rows]) for rows in rows_by_asset(table).values())
+    return np.concatenate([np.diff(times[~np.isnan(times)]) for times in ordered])

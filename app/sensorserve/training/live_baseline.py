@@ -9,7 +9,7 @@ from sensorserve.common.missing import mark_missing, sentinel_values
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.compare import (
     Answers,
-    answers_in_order,
+    answers_by_output,
     common_outputs,
     compare_answers,
 )
@@ -19,7 +19,7 @@ from sensorserve.registry.open import open_live
 from sensorserve.tables.options import Selection
 from sensorserve.tables.reshape.concat import History
 from sensorserve.training.data.dataset import Dataset
-from sensorserve.training.provenance import other_join
+from sensorserve.training.provenance import describe_join_mismatch
 from sensorserve.training.train import TrainingResult
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class LiveModelBaseline:
 
     def __init__(self, live: ServedModel, history: History, data: Dataset) -> None:
         self._label, self._card = f"version {live.version}", live.card
-        self._answers = answers_in_order(history, live.predictor, margins=False)
+        self._answers = answers_by_output(history, live.predictor, margins=False)
         self._lost_sentinels = [
             value
             for value in live.card.missing_values
@@ -79,7 +79,7 @@ def load_live_baseline(
     """Runs the live version on the rows. Returns None if there is none, or it cannot take them."""
     if name not in scan(folder)[0] or (live := open_live(folder, name)) is None:
         return None
-    if why := other_join(live.card, selection):
+    if why := describe_join_mismatch(live.card, selection):
         log.warning("Version %s %s, so comparing them may be unfair to it.", live.version, why)
     try:
         return LiveModelBaseline(live, history, data)

@@ -18,3 +18,8 @@ class TrainingOptions:
     lags: int | Literal["auto"] | None = None  # None is 0, with a test of whether more would help.
     fixed: Mapping[str, Any] = field(default_factory=dict)  # Hyperparameters that are not searched.
     on_progress: Callable[[float], None] = lambda share: None  # The shares add up to about 1.
+
+    @property
+    def wants_regressor(self) -> bool:
+        """Whether a given width and depth, without lags, ask for one plain SensorRegressor."""
+        return not self.lags and {"hidden_features", "hidden_layers"} <= self.fixed.keys()

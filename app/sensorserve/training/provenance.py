@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 import sensorserve
-from sensorserve.common.durations import write_duration
+from sensorserve.common.durations import format_duration
 from sensorserve.model.card import ModelCard, Provenance, Source
 from sensorserve.tables.options import Selection
-from sensorserve.tables.time.timeline import write_times
+from sensorserve.tables.time.timeline import format_times
 from sensorserve.training.data.dataset import Dataset
 
 
@@ -26,7 +26,7 @@ def make_provenance(
     first = last = None
     if data.seconds is not None:
         ends = np.array([data.seconds.min(), data.seconds.max()])
-        first, last = write_times(ends, zoned=data.has_time_zone)
+        first, last = format_times(ends, zoned=data.has_time_zone)
     filters = [
         *(shlex.join(["--where", text]) for text in selection.where),
         *(shlex.join(["--exclude-period", text]) for text in selection.exclude_periods),
@@ -45,13 +45,13 @@ def make_provenance(
     )
 
 
-def was_trained_on(card: ModelCard, files: Sequence[Path]) -> Path | None:
+def first_training_file(card: ModelCard, files: Sequence[Path]) -> Path | None:
     """Returns the first of the files that the model was trained on, going by their hashes."""
     hashes = {file.sha256 for file in card.provenance.files} - {None} if card.provenance else ()
     return next((path for path in files if hashes and _sha256(path) in hashes), None)
 
 
-def other_join(card: ModelCard, selection: Selection) -> str | None:
+def describe_join_mismatch(card: ModelCard, selection: Selection) -> str | None:
     """Describes the model's lab delay and averaging, if they differ from the selection's."""
     same = (card.lab_delay, card.average) == (selection.lab_delay, selection.average)
     if same or card.provenance is None:
@@ -62,7 +62,7 @@ def other_join(card: ModelCard, selection: Selection) -> str | None:
 
 def _lab_join_flags(join: Selection | ModelCard) -> list[str]:
     durations = {"--lab-delay": join.lab_delay, "--average": join.average}
-    return [f"{flag} {write_duration(seconds)}" for flag, seconds in durations.items() if seconds]
+    return [f"{flag} {format_duration(seconds)}" for flag, seconds in durations.items() if seconds]
 
 
 def _sha256(path: Path) -> str | None:

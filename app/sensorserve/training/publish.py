@@ -6,10 +6,10 @@ from pathlib import Path
 from msgspec import structs
 
 from sensorserve.diagnostics.report import ModelReport
-from sensorserve.inference.prepare import checked
+from sensorserve.inference.prepare import compile_and_check
 from sensorserve.model.card import running_conditions
 from sensorserve.registry.promotion import publish
-from sensorserve.tables.columns.parse import sentinels
+from sensorserve.tables.columns.parse import parse_sentinels
 from sensorserve.tables.options import ReadOptions, Selection
 from sensorserve.training.data.dataset import Dataset
 from sensorserve.training.live_baseline import LiveModelBaseline
@@ -52,14 +52,14 @@ class TrainingJob:
             result.model.card,
             description=self.description,
             provenance=provenance,
-            missing_values=list(sentinels(self.read_options.missing)),
+            missing_values=list(parse_sentinels(self.read_options.missing)),
             time_zone=self.read_options.time_zone,
             average=self.selection.average,
             lab_delay=self.selection.lab_delay,
             running_when=running_conditions(self.selection.where, data.inputs),
         )
         result = replace(result, model=replace(result.model, card=card))
-        compiled = checked(self.name, 0, result.model).report
+        compiled = compile_and_check(self.name, 0, result.model).report
         comparisons, regressions = baseline.compare(result) if baseline else ([], [])
         path, is_candidate = publish(self.folder, self.name, result.model, stage=self.stage)
         return PublishedVersion(path, is_candidate, result, compiled, comparisons, regressions)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sensorserve.common.arrays import Float32Array, Float64Array
-from sensorserve.evaluation.metrics import spaced
+from sensorserve.evaluation.metrics import sample_known_rows
 from sensorserve.training.data.folds import Fold
 from sensorserve.training.data.lag_features import Features
 from sensorserve.training.models.blend import BlendedModel
@@ -18,7 +18,10 @@ def residuals_without_each_sensor(
 ) -> Iterator[Float32Array]:
     """Yields the validation residuals with each sensor missing in turn, from its whole window."""
     max_rows = max(200, _affordable_rows(models[0], len(folds), seconds))
-    rows = [f.validation[spaced(np.isfinite(features.y[f.validation]), max_rows)] for f in folds]
+    rows = [
+        f.validation[sample_known_rows(np.isfinite(features.y[f.validation]), max_rows)]
+        for f in folds
+    ]
     cases = [_WhatIf(model, features.x[r]) for model, r in zip(models, rows, strict=True)]
     truth = features.y[np.concatenate(rows)]
     for sensor in range(features.x.shape[2]):

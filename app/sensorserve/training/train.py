@@ -8,8 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from sensorserve.common.arrays import Float64Array, Indices
-from sensorserve.evaluation.metrics import measure
-from sensorserve.model.card import Accuracy, Margins, ModelCard, scaling
+from sensorserve.evaluation.metrics import card_accuracy
+from sensorserve.model.card import Accuracy, Margins, ModelCard, means_and_scales
 from sensorserve.model.format.file import Model
 from sensorserve.training.calibration.correction import choose_correction
 from sensorserve.training.calibration.intervals import calibrate_widths
@@ -18,7 +18,7 @@ from sensorserve.training.data.dataset import Dataset
 from sensorserve.training.data.folds import Fold, make_folds
 from sensorserve.training.data.lag_features import lag_group_edges, make_features
 from sensorserve.training.models.mlp import Hyperparameters
-from sensorserve.training.models.to_graph import to_network
+from sensorserve.training.models.to_graph import to_graph, to_regressor
 from sensorserve.training.options import TrainingOptions
 from sensorserve.training.search.lags import LagChoice, choose_lags
 from sensorserve.training.search.search import Search
@@ -72,7 +72,7 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
     refitted = search.refit(best)
 
     validation = np.concatenate([fold.validation for fold in folds])
-    y, y_scale = features.y, scaling(data.outputs)[1]
+    y, y_scale = features.y, means_and_scales(data.outputs)[1]
     residuals = (best.predictions - y[validation]) * y_scale
     of_mean = [np.nanmean(y[fold.training], axis=0) - y[fold.validation] for fold in folds]
     baselines = {
@@ -80,7 +80,7 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
         "linear": (search.linear.predictions - y[validation]) * y_scale,
     }
     without = residuals_without_each_sensor(features, folds, best.models, options.seconds)
-    accuracy, margins = measure(
+    accuracy, margins = card_accuracy(
         _describe_validation(folds, shuffled=options.shuffle),
         (data.inputs, data.outputs),
         residuals,
@@ -117,7 +117,9 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
     card = replace(card, sensors=sensor_limits(card, data.readings, data.run_starts))
     mlp_weights = refitted.ensemble.weight_count if refitted.ensemble else 0
     return TrainingResult(
-        model=Model(to_network(refitted, edges), card),
+        model=Model(
+            to_regressor(refitted) if options.wants_regressor else to_graph(refitted, edges), card
+        ),
         accuracy=accuracy,
         margins=margins,
         data=data,
@@ -125,7 +127,7 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
         residuals=residuals,
         half_widths=half_widths,
         lag_edges=edges,
-        step_responses=responses * y_scale / scaling(data.inputs)[1][:, None, None],
+        step_responses=responses * y_scale / means_and_scales(data.inputs)[1][:, None, None],
         sensitivity=sensitivity * y_scale,
         chosen=best.params,
         mlp_shares=best.mlp_shares.tolist(),

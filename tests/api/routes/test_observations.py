@@ -13,13 +13,12 @@ import pytest
 from sensorserve.common import bundle
 from sensorserve.model.format.file import read_model
 from sensorserve.registry.folder import add_version
-from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.read import read_table
 from sensorserve.tables.reshape.concat import combine
 from sensorserve.training.data.dataset import make_dataset
 from tests.support.browser import fits_its_width, open_page
 from tests.support.needs import ROOT, need_data
 from tests.support.server import INPUTS, READING, SENSORSERVE, Raw, Server, eventually, run
+from tests.tables.helpers import read_file
 
 ROUTE, START = "/models/turbine/observations", datetime(2014, 1, 1, tzinfo=UTC)
 
@@ -243,7 +242,7 @@ def test_the_later_years_over_http(server):
     (export := server.folder / "export.csv").write_bytes(
         server.get(f"{ROUTE}.csv?asset=replay&implausible=true").content
     )
-    data = make_dataset(combine([read_table(export, ReadOptions())]), ["CO", "NOX"], [])
+    data = make_dataset(combine([read_file(export)]), ["CO", "NOX"], [])
     assert [(c.name, c.unit) for c in data.inputs][:2] == [("AT", "°C"), ("AP", "mbar")]
     np.testing.assert_array_equal(np.hstack([data.readings, data.truth]), table[:-4:24])
 
@@ -267,7 +266,7 @@ def test_an_assets_name_stays_text(server):
     (export := server.folder / "a.csv").write_bytes(
         server.get(f"{ROUTE}.csv", params={"asset": asset}).content
     )
-    nox = read_table(export, ReadOptions()).find("NOX")
+    nox = read_file(export).find("NOX")
     assert (nox.unit, nox.values[7:11].to_list()) == ("mg/m³", [57, 58, None, 55])
     assert server.metric("drift_alarm", asset=asset) == 1
     with open_page(f"{server.url}/", width=360) as page:

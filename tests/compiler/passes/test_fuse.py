@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from sensorserve import ops
 from sensorserve.compiler.frontend.export import TraceError
 from sensorserve.model import SensorRegressor, compile_for_inference
-from sensorserve.ops.program.steps import Kind, read_steps
+from sensorserve.ops.program.steps import StepKind, read_steps
 from tests.support import modules
 from tests.support.modules import Function
 from tests.support.ops import Calls, assert_close, same_bits
@@ -73,7 +73,7 @@ def test_a_row_wise_module_is_one_program_with_the_same_bits_in_any_batch(name, 
 
 
 def kinds(run):
-    return [Kind(step.kind).name for step in read_steps(run.program.program.steps)]
+    return [StepKind(step.kind).name for step in read_steps(run.program.program.steps)]
 
 
 def test_batch_norm_and_constants_are_folded_and_dropout_is_dropped():

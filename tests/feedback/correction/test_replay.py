@@ -14,7 +14,7 @@ from sensorserve.feedback.correction.replay import replay
 from sensorserve.feedback.observation import Controls, Observation
 from sensorserve.inference import correction as surface
 from sensorserve.inference.pipeline import run_batch
-from sensorserve.inference.prepare import checked
+from sensorserve.inference.prepare import compile_and_check
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.verify import WrongAnswerError
 from tests.support.unit import INPUTS, simulate, trained
@@ -24,7 +24,7 @@ START = datetime(2025, 1, 1, tzinfo=UTC)
 
 @pytest.fixture(scope="module")
 def predictor(device):
-    return checked("unit", 1, trained()).predictor
+    return compile_and_check("unit", 1, trained()).predictor
 
 
 def worn(count, seed=2):
@@ -211,7 +211,7 @@ def test_the_delay_is_learnt_from_results_that_came_one_by_one(predictor):
 
 @pytest.mark.parametrize("assets", ["aaa", "aba"])
 def test_a_batch_is_corrected_and_checked_as_its_requests_are_alone(device, assets):
-    model, rows = checked("unit", 1, trained()), worn(6)[0]
+    model, rows = compile_and_check("unit", 1, trained()), worn(6)[0]
     states = {"a": replay(model.predictor, {"y": observations(*worn(300))})}
     rows[2, 1], rows[4, 0] = np.nan, 90
 

@@ -12,7 +12,7 @@ from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.program import expressions
 from sensorserve.ops.program.assemble import assemble
 from sensorserve.ops.program.op import ROW_PROGRAM, reference
-from sensorserve.ops.program.steps import MAX_SLOTS, MAX_STEPS, Kind, Step, read_steps
+from sensorserve.ops.program.steps import MAX_SLOTS, MAX_STEPS, Step, StepKind, read_steps
 from tests.emulator import TINY
 from tests.support.ops import assert_close, same_bits
 
@@ -27,7 +27,7 @@ def test_random_programs_match_float64(backend):
         expected = sample.map(widen).call(reference)
         assert_close(sample.call(RECORD.function), expected, TOLERANCES[dtype])
         kinds |= {step.kind for step in read_steps(sample.args[2])}
-    assert kinds == set(Kind)
+    assert kinds == set(StepKind)
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -56,7 +56,7 @@ def test_one_launch_at_the_limits(emulator):
     assert emulator.launches == before + 1
 
 
-ADD = Step(Kind.ADD, -1, 4, 0, 2, 2, 2)
+ADD = Step(StepKind.ADD, -1, 4, 0, 2, 2, 2)
 UNSOUND = {
     "an unknown kind": ADD._replace(kind=8),
     "an unknown activation": ADD._replace(activation=7),
@@ -64,8 +64,8 @@ UNSOUND = {
     "a negative slot": ADD._replace(other=-1),
     "a partial overlap": ADD._replace(target=3),
     "widths that differ": ADD._replace(width=3),
-    "a softmax in place": Step(Kind.SOFTMAX, -1, 0, 0, 0, 4, 4),
-    "a mean of unequal parts": Step(Kind.MEAN, -1, 4, 0, 0, 4, 3),
+    "a softmax in place": Step(StepKind.SOFTMAX, -1, 0, 0, 0, 4, 4),
+    "a mean of unequal parts": Step(StepKind.MEAN, -1, 4, 0, 0, 4, 3),
 }
 
 

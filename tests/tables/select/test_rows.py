@@ -205,7 +205,7 @@ def test_a_long_lab_file_averages_repeated_results_and_keeps_its_points_apart(re
     def joined(where=(), **options):
         lab = combine(read_all(content, hold=False, **options)).table
         history, _ = select_rows(process, lab, ["y"], Selection(where=where), ReadOptions())
-        return history.without_filtered().table.find("y").values.to_list()
+        return history.only_kept().table.find("y").values.to_list()
 
     with refused("several series", hint="--asset-column 'Point'"):
         joined()

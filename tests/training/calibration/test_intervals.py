@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sensorserve.evaluation.evaluate import LabelledRows, evaluate_model
-from sensorserve.inference.prepare import checked
+from sensorserve.inference.prepare import compile_and_check
 from sensorserve.reports.training import find_warnings
 from tests.support.models import predict_with_intervals
 from tests.training.plants import as_rows, plant
@@ -12,7 +12,7 @@ from tests.training.plants import as_rows, plant
 
 def test_intervals_cover_new_rows_even_with_a_reading_missing(dataset, fitted):
     result = fitted(dataset(plant(4000)))
-    predictor, card = checked("m", 0, result.model).predictor, result.model.card
+    predictor, card = compile_and_check("m", 0, result.model).predictor, result.model.card
     (new, truth), errors = as_rows(plant(4000, seed=1)), {}
     for lost in (None, 0, 2):
         rows = LabelledRows(np.where(np.arange(3) == lost, np.nan, new), truth, [slice(None)])
@@ -31,7 +31,10 @@ def test_intervals_follow_the_row_and_widen_outside_the_training_data(dataset, f
         noise = np.random.default_rng(seed + 9).normal(size=6000)
         return columns | {"y": 3 * columns["a"] + noise * np.exp(columns["b"] * 0.7)}
 
-    model, (new, truth) = checked("m", 0, fitted(dataset(uneven(0)), 200).model), as_rows(uneven(1))
+    model, (new, truth) = (
+        compile_and_check("m", 0, fitted(dataset(uneven(0)), 200).model),
+        as_rows(uneven(1)),
+    )
     found = predict_with_intervals(model, new)
     inside = ((found.lower <= truth) & (truth <= found.upper))[new[:, 2].argsort()]
     assert all(0.85 <= fifth.mean() <= 0.95 for fifth in np.split(inside, 5))

@@ -15,7 +15,7 @@ from sensorserve.training.models.mlp import (
     unpack_layers,
 )
 from sensorserve.training.models.ridge import LinearModel
-from sensorserve.training.models.to_graph import max_bins, to_network
+from sensorserve.training.models.to_graph import max_bins, to_graph, to_regressor
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_largest_models_are_one_row_program(lags, sensors, read):
         random.standard_normal((len(edges) - 1, sensors, 2), np.float32) / 50, np.ones(2, "f")
     )
     ensemble = Ensemble(params, np.arange(sensors - read, sensors), encoding, members)
-    network = to_network(blend(linear, ensemble, np.array([1, 0.25], "f")), edges)
+    network = to_graph(blend(linear, ensemble, np.array([1, 0.25], "f")), edges)
     runner = CpuRunner(network.graph)
     assert verify(network, runner) < 1e-4
     assert runner.compiled.ops == ["row_program"]
@@ -57,7 +57,7 @@ def test_the_largest_models_are_one_row_program(lags, sensors, read):
     ],
     ids=["plain", "some-sensors", "blend", "linear", "lags", "on-residuals", "bins", "ensemble"],
 )
-def test_only_one_plain_mlp_is_stored_as_a_regressor(change, share, lags, is_regressor):
+def test_the_stored_network_gives_the_fitted_models_answers(change, share, lags, is_regressor):
     random, params = np.random.default_rng(0), Hyperparameters(**{"sensors": 3} | change)
     columns = (lags + 1) * params.sensors
     encoding = Encoding(random.standard_normal((99, columns), np.float32), params.bins)
@@ -67,7 +67,6 @@ def test_only_one_plain_mlp_is_stored_as_a_regressor(change, share, lags, is_reg
     linear = LinearModel(random.standard_normal((lags + 1, 3, 2), np.float32), np.ones(2, "f"))
     ensemble = Ensemble(params, np.arange(3 - params.sensors, 3), encoding, members)
     model = blend(linear, ensemble, np.full(2, share, "f"))
-    network = to_network(model, lag_group_edges(lags, 3))
-    assert (network.regressor is not None) == is_regressor
+    network = to_regressor(model) if is_regressor else to_graph(model, lag_group_edges(lags, 3))
     rows = network.inputs.reshape(-1, lags + 1, 3).flip(1).numpy()  # The latest row first.
     np.testing.assert_allclose(network.run_reference(network.inputs), model(rows), atol=1e-5)

@@ -5,7 +5,7 @@ import pytest
 
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.evaluate import evaluate_model, labelled_rows
-from sensorserve.inference.prepare import checked
+from sensorserve.inference.prepare import compile_and_check
 from sensorserve.inference.result import MISSING
 from sensorserve.reports.training import describe_model, find_warnings
 from sensorserve.tables.errors import TableError
@@ -15,7 +15,7 @@ from tests.training.plants import clock, delayed
 
 def test_auto_finds_the_delay_and_the_report_has_its_gain(dataset, history, fitted):
     result = fitted(dataset(delayed(1500), lagged=True), 100, lags="auto")
-    card, served = result.model.card, checked("m", 0, result.model)
+    card, served = result.model.card, compile_and_check("m", 0, result.model)
     assert (card.window, card.period, served.report.calls) == (9, 60, 1)
     assert "8 rows (8m) before it" in describe_model(result)[-1]
     np.testing.assert_allclose(result.step_responses[0, :, 0], [0] * 6 + [2] * 3, atol=0.05)
@@ -63,7 +63,7 @@ def test_a_faster_stretch_is_no_history_and_a_short_row_has_a_wide_interval(data
     result = fitted(dataset(columns, lagged=True), 50, lags=4)
     assert "34% of the rows with a target have too little history" in str(find_warnings(result))
     rows = np.column_stack([columns["a"], columns["b"]])[:5] / 2
-    answer = predict_with_intervals(checked("m", 0, result.model), rows)
+    answer = predict_with_intervals(compile_and_check("m", 0, result.model), rows)
     widths = (answer.upper - answer.lower)[:, 0]
     assert widths[4] < 1 < 8 < widths[:4].min()
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sensorserve.inference.prepare import checked
+from sensorserve.inference.prepare import compile_and_check
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import read_model
 from sensorserve.registry.folder import add_version
@@ -38,7 +38,7 @@ def test_an_encoding_learns_steps_and_is_served_in_one_call(dataset, fitted):
     x = np.random.default_rng(0).integers(60, size=(2, 2000))
     levels = np.random.default_rng(1).normal(size=60)
     result = fitted(dataset({"a": x[0] / 2, "b": x[1] / 2, "y": levels[x[0]]}), shuffle=True)
-    served = checked("m", 0, result.model)
+    served = compile_and_check("m", 0, result.model)
     assert (result.chosen.bins > 32, served.report.ops) == (True, ["row_program"])
     assert np.abs(served.predictor(x.T / 2).predictions[:, 0] - levels[x[0]]).mean() < 0.15
 
@@ -57,7 +57,7 @@ def test_out_of_time_it_gives_the_linear_model(dataset, fitted):
     assert (result.chosen, len(result.trials)) == (None, 1)
     assert "time budget ran out" in find_warnings(result)[-1]
     low, high = (
-        checked("m", 0, result.model)
+        compile_and_check("m", 0, result.model)
         .predictor(np.array([[999, -1, 0], [1001, 1, 0.0]]))
         .predictions
     )
@@ -74,7 +74,7 @@ def test_a_given_shape_is_a_plain_regressor_even_out_of_time(dataset, fitted, tm
         as_rows(plant(500, 1)),
     )
     SensorRegressor(3, 24, 1, 2, "elu").load_state_dict(stored.network.regressor.state_dict())
-    assert np.abs(checked("m", 0, stored).predictor(new).predictions - truth).mean() < 0.4
+    assert np.abs(compile_and_check("m", 0, stored).predictor(new).predictions - truth).mean() < 0.4
 
 
 def test_a_slight_curve_on_a_steep_line_is_found(dataset, fitted):

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from sensorserve.api.access import require_write_access
 from sensorserve.api.context import RequestContext, service_of
-from sensorserve.api.errors import WITH_A_BODY, documented
-from sensorserve.api.openapi import body_of
+from sensorserve.api.errors import BODY_ERRORS, error_responses
+from sensorserve.api.openapi import request_body
 from sensorserve.api.routes.queries import Asset, Version
 from sensorserve.codecs.codec import LARGE_BYTES
 from sensorserve.codecs.lab import ControlRequest, parse_controls
@@ -56,7 +56,9 @@ class ModelDrift(BaseModel):
     note: str | None = Field(description="Why it may be incomplete, or lacks the asset asked for")
 
 
-router = APIRouter(tags=["lab values"], prefix="/models/{name}", responses=documented(404, 422))
+router = APIRouter(
+    tags=["lab values"], prefix="/models/{name}", responses=error_responses(404, 422)
+)
 
 
 @router.get("/drift")
@@ -66,7 +68,7 @@ async def get_drift(
     """Reports each asset's offsets, recent errors, coverage and alarms, without the database."""
     service, now, assets = service_of(request), time.time(), {}
     model = await service.models.describing(name, version)
-    for asset_name, state in sorted(service.feedback.assets(model).copy().items()):
+    for asset_name, state in sorted(service.lab.assets(model).copy().items()):
         if not asset or asset == asset_name:
             outputs = state.drift_at(now)
             assets[asset_name] = AssetDrift(
@@ -76,7 +78,7 @@ async def get_drift(
                 residuals=state.residuals if asset else None,
             )
     alarm, note = any(report.alarm for report in assets.values()), None
-    if problem := service.feedback.problem:
+    if problem := service.lab.problem:
         note = f"This may be out of date, or incomplete. {problem}"
     elif asset and not assets:
         note = no_lab_values(asset)
@@ -86,12 +88,12 @@ async def get_drift(
 @router.patch(
     "/correction",
     dependencies=[Depends(require_write_access)],
-    responses=documented(403, 409, *WITH_A_BODY),
-    openapi_extra=body_of(ControlRequest),
+    responses=error_responses(403, 409, *BODY_ERRORS),
+    openapi_extra=request_body(ControlRequest),
 )
 async def control_correction(request: Request, name: str) -> AssetControls:
     """Limits, freezes or resets one asset's correction. No lab value is lost by it."""
     service = service_of(request)
-    card = service.models.catalog.versions_of(name).shown.card
+    card = service.models.catalog.versions_of(name).described.card
     asset, change = parse_controls(await RequestContext(request).read_body(LARGE_BYTES), card)
-    return AssetControls(asset=asset, **asdict(await service.feedback.control(name, asset, change)))
+    return AssetControls(asset=asset, **asdict(await service.lab.control(name, asset, change)))

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from sensorserve.api.access import require_write_access
 from sensorserve.api.context import service_of
-from sensorserve.api.errors import Problem, documented
+from sensorserve.api.errors import Problem, error_responses
 from sensorserve.diagnostics.report import OpHealth, Report, Status
 from sensorserve.serving.gauges import gauges
 
@@ -49,7 +49,7 @@ def _with_status_code(response: Response, body: _Body) -> _Body:
     return body
 
 
-@router.get("/health/live", responses=documented(503))
+@router.get("/health/live", responses=error_responses(503))
 @router.head("/health/live", include_in_schema=False)
 async def live(request: Request) -> Probe:
     """Succeeds unless the process must be restarted."""
@@ -58,7 +58,7 @@ async def live(request: Request) -> Probe:
     return Probe(status="live", live=True, ready=service.health.why_not_ready() is None)
 
 
-@router.get("/health/ready", responses=documented(503))
+@router.get("/health/ready", responses=error_responses(503))
 @router.head("/health/ready", include_in_schema=False)
 async def ready(request: Request) -> Probe:
     """Succeeds while every model is being served."""
@@ -72,8 +72,8 @@ async def health(request: Request, response: Response) -> Health:
     """Summarises the service's health, without waiting for the diagnostics."""
     service = service_of(request)
     status, reason = service.health.status()
-    lab_problem = next(iter(service.feedback.failures.values()), None)
-    if outage := service.feedback.problem:
+    lab_problem = next(iter(service.lab.failures.values()), None)
+    if outage := service.lab.problem:
         lab_problem = f"Predictions use the last known corrections. {outage}"
     if lab_problem:
         status = "degraded" if status == "ok" else status
@@ -88,7 +88,7 @@ async def health(request: Request, response: Response) -> Health:
         workers=service.settings.workers,
         threads=service.threads,
         models=list(service.models.catalog.versions),
-        checked_at=service.monitor.latest.checked_at if service.monitor.latest else None,
+        checked_at=service.diagnostics.latest.checked_at if service.diagnostics.latest else None,
     )
     return _with_status_code(response, summary)
 
@@ -101,7 +101,7 @@ async def get_diagnostics(request: Request, response: Response) -> Report:
 
 @router.post(
     "/health/ops",
-    responses=_when_failed(Report) | documented(403),
+    responses=_when_failed(Report) | error_responses(403),
     dependencies=[Depends(require_write_access)],
 )
 async def run_diagnostics(request: Request, response: Response) -> Report:
@@ -109,7 +109,7 @@ async def run_diagnostics(request: Request, response: Response) -> Report:
     return _with_status_code(response, await service_of(request).health.report(fresh=True))
 
 
-@router.get("/health/ops/{op}", responses=documented(404) | _when_failed(OpHealth | Problem))
+@router.get("/health/ops/{op}", responses=error_responses(404) | _when_failed(OpHealth | Problem))
 async def get_op_diagnostics(request: Request, response: Response, op: str) -> OpHealth:
     """Reports one op's checks and benchmark, once they have first run."""
     return _with_status_code(response, await service_of(request).health.op_report(op))

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
 from sensorserve.api.context import service_of
-from sensorserve.api.errors import documented
+from sensorserve.api.errors import error_responses
 from sensorserve.api.examples import example_request
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import Accuracy, ModelCard, Provenance
@@ -116,18 +116,18 @@ async def list_models(request: Request) -> ModelList:
     """Describes every model."""
     service = service_of(request)
     catalog = service.models.catalog
-    models = [_describe(service, versions.shown) for versions in catalog.versions.values()]
+    models = [_describe(service, versions.described) for versions in catalog.versions.values()]
     return ModelList(default=catalog.default, models=models, problems=service.problems)
 
 
-@router.get("/models/{name}", responses=documented(404))
+@router.get("/models/{name}", responses=error_responses(404))
 async def get_model(request: Request, name: str) -> ModelInfo:
     """Describes one model: inputs with units and ranges, outputs, accuracy and a valid request."""
     service = service_of(request)
     return _describe(service, await service.models.describing(name, None))
 
 
-@router.get("/models/{name}/versions/{version}", responses=documented(404))
+@router.get("/models/{name}/versions/{version}", responses=error_responses(404))
 async def get_model_version(request: Request, name: str, version: str) -> ModelInfo:
     """Describes one version of a model."""
     service = service_of(request)
@@ -163,10 +163,10 @@ def _describe_sensor_checks(card: ModelCard) -> SensorChecks | None:
 def _describe_release(service: Service, versions: Versions) -> Release | None:
     if versions.release is None:
         return None
-    live, shadow = versions.current, None
+    live, shadow = versions.live, None
     if live and versions.shadow:
         rows, stats = shadow_totals(service.metrics.counted(), live, versions.shadow)
-        lab = lab_errors(*map(service.feedback.assets, (live, versions.shadow)))
+        lab = lab_errors(*map(service.lab.assets, (live, versions.shadow)))
         version, window = versions.shadow.version, versions.shadow.card.window
         shadow = Shadow(version=version, window=window, rows=rows, disagreement=stats, lab=lab)
     return Release(

@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 
 from sensorserve.api.access import require_write_access
 from sensorserve.api.context import RequestContext, service_of
-from sensorserve.api.errors import WITH_A_BODY, documented
-from sensorserve.api.openapi import body_of
+from sensorserve.api.errors import BODY_ERRORS, error_responses
+from sensorserve.api.openapi import request_body
 from sensorserve.api.routes.queries import Selected, Version
 from sensorserve.codecs.codec import LARGE_BYTES
 from sensorserve.codecs.lab import NAME_RULES, ObservationRequest, parse_observation
@@ -54,7 +54,9 @@ class Listing(BaseModel):
     next: str | None = Field(description="Give it as `after` for the next page")
 
 
-router = APIRouter(tags=["lab values"], prefix="/models/{name}", responses=documented(404, 422))
+router = APIRouter(
+    tags=["lab values"], prefix="/models/{name}", responses=error_responses(404, 422)
+)
 
 _EXPORT_ROWS = 500
 _CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
@@ -63,8 +65,8 @@ _CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
 @router.post(
     "/observations",
     dependencies=[Depends(require_write_access)],
-    responses=documented(403, 409, *WITH_A_BODY),
-    openapi_extra=body_of(ObservationRequest),
+    responses=error_responses(403, 409, *BODY_ERRORS),
+    openapi_extra=request_body(ObservationRequest),
 )
 async def add_observation(request: Request, name: str) -> Receipt:
     """Stores a lab value, and moves the correction that the asset's predictions get."""
@@ -72,7 +74,7 @@ async def add_observation(request: Request, name: str) -> Receipt:
     model = service.models.catalog.find(name)
     body = await RequestContext(request).read_body(LARGE_BYTES)
     observation, time_given = parse_observation(body, model.card)
-    parts = service.feedback, service.records, lambda: service.models.catalog
+    parts = service.lab, service.prediction_log, lambda: service.models.catalog
     intake = await add_lab_value(*parts, model, observation, time_given=time_given)
     return Receipt(
         **vars(_stored(intake.stored, intake.not_applied)),
@@ -85,7 +87,7 @@ async def add_observation(request: Request, name: str) -> Receipt:
     )
 
 
-@router.get("/observations", responses=documented(503))
+@router.get("/observations", responses=error_responses(503))
 async def list_observations(
     request: Request,
     selection: Selected,
@@ -98,14 +100,16 @@ async def list_observations(
     model = service.models.catalog.find(selection.model)
     selection = replace(selection, withdrawn=withdrawn)
     position = (int(after.split("_")[0]), int(after.split("_")[1])) if after else None
-    page = await service.feedback.page(selection, position, limit + 1, oldest_first=False)
+    page = await service.lab.page(selection, position, limit + 1, oldest_first=False)
     return Listing(
-        observations=[_stored(o, service.feedback.not_applied(model, o)) for _, o in page[:limit]],
+        observations=[_stored(o, service.lab.not_applied(model, o)) for _, o in page[:limit]],
         next="_".join(map(str, page[limit - 1][0])) if len(page) > limit else None,
     )
 
 
-@router.get("/observations.csv", response_class=StreamingResponse, responses=_CSV | documented(503))
+@router.get(
+    "/observations.csv", response_class=StreamingResponse, responses=_CSV | error_responses(503)
+)
 async def export_observations(
     request: Request,
     selection: Selected,
@@ -115,8 +119,8 @@ async def export_observations(
     """Exports the observations, the oldest first, as a file that `sensorserve train` reads."""
     service = service_of(request)
     model = await service.models.find(selection.model, version)
-    states = {} if implausible else service.feedback.assets(model)
-    read = partial(service.feedback.page, selection, limit=_EXPORT_ROWS, oldest_first=True)
+    states = {} if implausible else service.lab.assets(model)
+    read = partial(service.lab.page, selection, limit=_EXPORT_ROWS, oldest_first=True)
     first = await read(None)  # Before the headers are sent, so that a failure can be a 503.
 
     async def lines() -> AsyncIterator[str]:
@@ -133,7 +137,7 @@ async def export_observations(
 @router.delete(
     "/observations/{id:path}",
     dependencies=[Depends(require_write_access)],
-    responses=documented(403, 503),
+    responses=error_responses(403, 503),
 )
 async def withdraw_observation(
     request: Request,
@@ -144,7 +148,7 @@ async def withdraw_observation(
     """Withdraws an observation. It is kept, but the correction is as if it had never been sent."""
     service = service_of(request)
     service.models.catalog.find(name)
-    if (withdrawn := await service.feedback.withdraw(name, id, reason or None)) is None:
+    if (withdrawn := await service.lab.withdraw(name, id, reason or None)) is None:
         raise NotFoundError(f"{name} has no observation {id!r}.")
     return _stored(withdrawn, {})
 

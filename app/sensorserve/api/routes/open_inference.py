@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 
 from sensorserve import __version__
 from sensorserve.api.context import service_of
-from sensorserve.api.errors import WITH_A_BODY, Error, documented
+from sensorserve.api.errors import BODY_ERRORS, Error, error_responses
 from sensorserve.api.inference import FAST_PATH_CODECS, serve_prediction
-from sensorserve.api.openapi import body_of
+from sensorserve.api.openapi import request_body
 from sensorserve.api.routes.health import Probe, live, ready
 from sensorserve.codecs.open_inference import InferRequest, OpenInferenceCodec
 
@@ -65,13 +65,13 @@ class InferResponse(BaseModel):
 
 router = APIRouter(tags=["Open Inference Protocol"])
 
-_errors = partial(documented, schema=Error)
+_errors = partial(error_responses, schema=Error)
 _CODEC = OpenInferenceCodec()
 _INFER: dict[str, Any] = {
     "response_model": InferResponse,
-    "responses": _errors(400, 404, *WITH_A_BODY)
+    "responses": _errors(400, 404, *BODY_ERRORS)
     | {200: {"content": {"application/octet-stream": {}}}},
-    "openapi_extra": body_of(InferRequest),
+    "openapi_extra": request_body(InferRequest),
 }
 _MODEL, _VERSION = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 

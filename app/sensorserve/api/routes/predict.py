@@ -5,9 +5,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from sensorserve.api.errors import WITH_A_BODY, documented
+from sensorserve.api.errors import BODY_ERRORS, error_responses
 from sensorserve.api.inference import FAST_PATH_CODECS, serve_prediction
-from sensorserve.api.openapi import body_of
+from sensorserve.api.openapi import request_body
 from sensorserve.codecs.predict_json import PredictionCodec, PredictRequest
 from sensorserve.inference.result import FlagCode, Quality
 
@@ -39,10 +39,13 @@ class Prediction(BaseModel):
     flags: list[Flag]
 
 
-router = APIRouter(tags=["predict"], responses=documented(404, 422, *WITH_A_BODY))
+router = APIRouter(tags=["predict"], responses=error_responses(404, 422, *BODY_ERRORS))
 
 _CODEC = PredictionCodec()
-_SCHEMAS: dict[str, Any] = {"response_model": Prediction, "openapi_extra": body_of(PredictRequest)}
+_SCHEMAS: dict[str, Any] = {
+    "response_model": Prediction,
+    "openapi_extra": request_body(PredictRequest),
+}
 
 
 @router.post("/predict", **_SCHEMAS)

@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from sensorserve.api.access import require_write_access
 from sensorserve.api.context import RequestContext, service_of
-from sensorserve.api.errors import WITH_A_BODY, documented
-from sensorserve.api.openapi import body_of
+from sensorserve.api.errors import BODY_ERRORS, error_responses
+from sensorserve.api.openapi import request_body
 from sensorserve.api.routes.queries import Selected
 from sensorserve.codecs.lab import RecordRequest, parse_records
 from sensorserve.common.durations import parse_duration
@@ -33,29 +33,31 @@ class RecordListing(msgspec.Struct):
     next: str | None
 
 
-router = APIRouter(tags=["prediction log"], prefix="/models/{name}", responses=documented(404, 422))
+router = APIRouter(
+    tags=["prediction log"], prefix="/models/{name}", responses=error_responses(404, 422)
+)
 
 _Seconds = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=str)]
-_LISTING = {"content": body_of(RecordListing)["requestBody"]["content"]}
+_LISTING = {"content": request_body(RecordListing)["requestBody"]["content"]}
 _POSITION = rf"^-?[0-9]{{1,18}}_[^\x00-\x1f]{{0,{MAX_NAME}}}$"
 
 
 @router.post(
     "/predictions",
     dependencies=[Depends(require_write_access)],
-    responses=documented(403, 409, *WITH_A_BODY),
-    openapi_extra=body_of(RecordRequest),
+    responses=error_responses(403, 409, *BODY_ERRORS),
+    openapi_extra=request_body(RecordRequest),
 )
 async def record_predictions(request: Request, name: str) -> Recorded:
     """Stores predictions that were served, with their readings. `sensorserve stream` calls it."""
     context = RequestContext(request)
     model = context.service.models.catalog.versions_of(name)
     records = await context.in_thread(partial(parse_records, await context.read_body(), model))
-    stored = await context.service.records.add(name, records)
+    stored = await context.service.prediction_log.add(name, records)
     return Recorded(stored=stored, duplicates=len(records) - stored)
 
 
-@router.get("/predictions", responses={200: _LISTING, **documented(503)})
+@router.get("/predictions", responses={200: _LISTING, **error_responses(503)})
 async def list_predictions(
     request: Request,
     selection: Selected,
@@ -67,7 +69,7 @@ async def list_predictions(
     """Lists the records of the prediction log, the newest first."""
     service = service_of(request)
     service.models.catalog.versions_of(selection.model)
-    read = service.records.read
+    read = service.prediction_log.read
     position = (int(after.partition("_")[0]), after.partition("_")[2]) if after else None
     if every and not selection.asset:
         fault = {"loc": ["query", "every"], "msg": "every needs an asset", "type": "value_error"}

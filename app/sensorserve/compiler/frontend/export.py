@@ -63,7 +63,7 @@ def export(module: nn.Module, example: Tensor) -> "torch.export.ExportedProgram"
     rows = example.detach()[torch.arange(max(3, min(len(example), 64))) % len(example)]
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     try:
-        with torch.no_grad(), torch.autocast(rows.device.type, enabled=False), quiet():
+        with torch.no_grad(), torch.autocast(rows.device.type, enabled=False), ignore_warnings():
             return torch.export.export(module, (rows,), dynamic_shapes=shapes, strict=False)
     except Exception as error:
         reason = " ".join(str(error).strip().splitlines()[:2])[:400]
@@ -78,7 +78,7 @@ def from_exported(
     program: "torch.export.ExportedProgram", decompositions: dict[Any, Any] | None = None
 ) -> tuple[Graph, Callable[[list[Any]], Any] | None]:
     """Returns the graph and, unless the result is one tensor, what builds it from the outputs."""
-    with quiet():
+    with ignore_warnings():
         program = program.run_decompositions(decompositions or {})
     signature = program.graph_signature
     if changed := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
@@ -102,7 +102,7 @@ def from_exported(
     return Graph(graph.inputs, graph.calls, outputs), unflatten
 
 
-def quiet() -> Any:
+def ignore_warnings() -> Any:
     """Silences warnings. torch.export warns of its internals, and of what stock layers assign."""
     return warnings.catch_warnings(action="ignore")
 

@@ -53,7 +53,7 @@ def to_own_product(call: Node) -> Node:
 def op_name(call: Node) -> str:
     """Returns the name that the diagnostics know the op by, or else PyTorch's."""
     if plugin := plugin_of(call.op):
-        return plugin.record.name
+        return plugin.info.name
     if call.op in (torch.reshape, torch.cat, torch.narrow):
         return f"aten.{call.name}"
     name = str(call.op.overload.overloadpacket) if isinstance(call.op, Op) else call.name

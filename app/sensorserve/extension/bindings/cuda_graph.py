@@ -8,7 +8,7 @@ import torch
 Result = TypeVar("Result")
 
 
-def record(call: Callable[[], Result], stream: Any) -> tuple[Callable[[], None], Result]:
+def capture(call: Callable[[], Result], stream: Any) -> tuple[Callable[[], None], Result]:
     """Returns a function that replays the call, and the result that each replay overwrites.
 
     The stream must not be the default one. A backward pass needs the one that its forward used.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-BATCH_ROWS, MASKS = 256, 8191
+BATCH_ROWS, DROPOUT_MASKS = 256, 8191
 _FIT = struct.Struct("9q11Qd")
 
 
@@ -21,7 +21,7 @@ def run_fit(
     count = width * (inputs + 1 + (layers - 1) * (width + 1) + 2 * inputs * bins)
     count += outputs * (width + 1)
     data = (len(x), inputs), (len(x), outputs), (inputs, bins + 1), (inputs, bins)
-    random = (len(noise),), (MASKS + width,), (steps, BATCH_ROWS), (steps, BATCH_ROWS)
+    random = (len(noise),), (DROPOUT_MASKS + width,), (steps, BATCH_ROWS), (steps, BATCH_ROWS)
     shapes = *data, *random, (steps,), (count,), (2, count)
     for array, shape in zip(arrays, shapes, strict=True):
         dtype = np.int32 if array is rows or array is offsets else np.float32

@@ -102,7 +102,7 @@ class ScalingKernels:
         self._postprocess(self._model, rows, source, _pointer(predictions), _pointer(quality))
         return predictions
 
-    def around(self, network: ProgramKernel) -> Callable[[Float64Array], Float32Array | None]:
+    def fused_with(self, network: ProgramKernel) -> Callable[[Float64Array], Float32Array | None]:
         """Returns a function that predicts in one call, or gives None unless every row is good."""
         library, inputs, outputs = self._library, self._inputs, self._outputs
         predict = c_function(library, "predict", ctypes.c_bool, c_void_p, c_int64, *[c_void_p] * 2)

@@ -17,7 +17,12 @@ from filelock import FileLock, Timeout
 from sensorserve.common.files import write_atomically
 from sensorserve.extension.builder.compile import build
 from sensorserve.extension.builder.recipe import Recipe, library_name, own_recipe, toolchain_hash
-from sensorserve.extension.builder.toolchain import BuildError, Kind, Toolchain, find_toolchain
+from sensorserve.extension.builder.toolchain import (
+    BuildError,
+    DeviceType,
+    Toolchain,
+    find_toolchain,
+)
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +39,7 @@ class Library:
 _Obtained = tuple[Library, Literal["cached", "built"]]
 
 
-def find_library(folder: Path, kind: Kind, recipe: Recipe) -> Library | None:
+def find_library(folder: Path, kind: DeviceType, recipe: Recipe) -> Library | None:
     """Returns the library in `folder` if it is intact and built from the recipe, else None.
 
     Loading a truncated library kills the process, so the checksum comes first.
@@ -73,7 +78,11 @@ def _cache_dir() -> Path:
 
 
 def cached_or_built(
-    kind: Kind, *, must_keep: bool = False, gpus: Iterable[str] = (), recipe: Recipe | None = None
+    kind: DeviceType,
+    *,
+    must_keep: bool = False,
+    gpus: Iterable[str] = (),
+    recipe: Recipe | None = None,
 ) -> _Obtained:
     """Returns the cached library, building it first if need be, and "cached" or "built".
 
@@ -111,7 +120,7 @@ def cached_or_built(
         raise BuildError(problem) from error
 
 
-def _build_once(folder: Path, kind: Kind, recipe: Recipe, toolchain: Toolchain) -> _Obtained:
+def _build_once(folder: Path, kind: DeviceType, recipe: Recipe, toolchain: Toolchain) -> _Obtained:
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / "lock")  # The system releases it when its holder dies.
     try:

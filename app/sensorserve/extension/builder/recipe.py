@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from sensorserve.common import bundle
-from sensorserve.extension.builder.toolchain import Kind, Toolchain
+from sensorserve.extension.builder.toolchain import DeviceType, Toolchain
 
 # No fast-math flag, so that NaN and infinity behave. No contraction, so that only an explicit fma()
 # fuses, and a row rounds alike in every kernel.
@@ -60,7 +60,7 @@ def own_recipe() -> Recipe:
     return Recipe(_OWN_NAME, source_hash(), steps)
 
 
-def library_name(kind: Kind, name: str = _OWN_NAME) -> str:
+def library_name(kind: DeviceType, name: str = _OWN_NAME) -> str:
     """Returns the file name of the library for this device type."""
     return f"lib{name}_{kind}.so"
 

@@ -15,7 +15,7 @@ import torch
 
 from sensorserve.errors import SensorserveError
 
-Kind = Literal["cpu", "cuda"]
+DeviceType = Literal["cpu", "cuda"]
 
 CUDA_ARCHITECTURES = ("75", "80", "86", "89", "90", "100", "120")
 
@@ -56,7 +56,7 @@ class Toolchain:
         return self.cxx.version if self.nvcc is None else f"{self.nvcc.version}; {self.cxx.version}"
 
 
-def find_toolchain(kind: Kind) -> Toolchain:
+def find_toolchain(kind: DeviceType) -> Toolchain:
     """Returns the compilers for this device type, or raises BuildError."""
     if kind == "cpu":
         return Toolchain(_find_cxx())

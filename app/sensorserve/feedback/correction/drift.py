@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from sensorserve.common.durations import write_duration
+from sensorserve.common.durations import format_duration
 from sensorserve.feedback.correction.bias_filter import BiasFilter
 from sensorserve.model.card import COVERAGE
 
@@ -59,7 +59,7 @@ class Drift:
             return self
         why = (
             f"The last applied lab value is from {self.last_sample:%Y-%m-%d %H:%M} UTC, and one is "
-            f"expected within {write_duration(self.stale_after)}."
+            f"expected within {format_duration(self.stale_after)}."
         )
         reason = f"{self.reason} {why}" if self.reason else why
         return replace(self, alarm=True, stale=True, reason=reason)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from sensorserve.common.arrays import Float64Array, Indices
-from sensorserve.inference.correction import Surface, kernel
+from sensorserve.inference.correction import CorrectionSurface, kernel
 from sensorserve.model.card import CorrectionSettings
 
 SAMPLES = 128  # The service fits it to this many of the latest samples.
@@ -45,11 +45,13 @@ class ResidualGaussianProcess:
         for j, (residual, row) in enumerate(zip(residuals.tolist(), factor, strict=True)):
             innovations[j] = max(-clip, min(residual - row @ innovations, clip)) / row[j]
 
-    def surface(self, level: float, limit: float) -> Surface:
+    def surface(self, level: float, limit: float) -> CorrectionSurface:
         """Returns the correction to serve after the last sample: `level` plus the forecast."""
         weights = _solve(self._factor.T, self._innovations[:, None], upper=True)[:, 0]
         shared, local = self._time_kernels(self._times[-1] + _HORIZON - self._times)
-        return Surface(level + float(weights @ shared), limit, self._points, weights * local)
+        return CorrectionSurface(
+            level + float(weights @ shared), limit, self._points, weights * local
+        )
 
     def hindcasts(self, known: Indices) -> Float64Array:
         """Returns the forecast of each sample i from the first `known[i]` samples."""

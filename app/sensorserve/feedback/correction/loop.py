@@ -25,7 +25,7 @@ from sensorserve.feedback.correction.gaussian_process import (
     ResidualGaussianProcess,
     usual_gap,
 )
-from sensorserve.inference.correction import Surface
+from sensorserve.inference.correction import CorrectionSurface
 from sensorserve.model.card import CorrectionSettings, conformal_index
 
 HISTORY = 500  # How many of an output's latest values count. Older ones have no effect left.
@@ -44,7 +44,7 @@ class Sample(NamedTuple):
 class FittedCorrection:
     """One output's correction, with the errors that it made on the latest samples."""
 
-    surface: Surface
+    surface: CorrectionSurface
     samples: Sequence[Sample]
     hindcasts: Float64Array  # The correction at each sample, from the values known by then.
     errors: Float64Array  # Each residual minus its hindcast, and minus any step change there.
@@ -105,7 +105,7 @@ class CorrectionLoop:
 
         Each lab value was known `delay` after its sample. `limit` caps the correction's size.
         """
-        surface, samples = Surface(self.filter.offset, limit), self.applied()
+        surface, samples = CorrectionSurface(self.filter.offset, limit), self.applied()
         if not samples:
             return FittedCorrection(surface, samples, np.empty(0), np.empty(0))
         # The errors of values that wait in the lab together are alike, so an interval needs more.

@@ -59,7 +59,7 @@ def _predict(
         histories = (o.earlier_rows(predictor.inputs)[-rows_back:].copy() for o in observations)
         series = list(zip(histories, readings[:, None], strict=True))
     try:
-        result = predictor.of_series(series)
+        result = predictor.predict_series(series)
     except ModelError as error:
         if len(observations) == 1:
             return [SamplePrediction(problems=dict.fromkeys(outputs, str(error)))]
@@ -67,7 +67,7 @@ def _predict(
     widths = predictor.intervals.relative_widths(result, series).tolist()
     if check_sensors:
         mark_faults(predictor, series, result)
-    filled, raw = predictor.without_gaps(readings), result.predictions
+    filled, raw = predictor.fill_missing(readings), result.predictions
     points = [operating_points(operating_point_axes(card, i), filled, raw[:, i]) for i in outputs]
     doubts = _doubts(predictor, observations, result)
     predictions = [*map(SamplePrediction, raw.tolist(), doubts, zip(*points, strict=True), widths)]

@@ -21,7 +21,7 @@ from sensorserve.extension.bindings import cuda_graph
 from sensorserve.inference.predictor import Runner
 from sensorserve.ops.activations import NO_ACTIVATION
 from sensorserve.ops.program.op import run_unpacked
-from sensorserve.ops.program.steps import Kind, Program, Step, read_steps, unpack
+from sensorserve.ops.program.steps import Program, Step, StepKind, read_steps, unpack
 
 _VALUES_AT_ONCE = 1 << 19  # In the largest tensor between two calls, which then stays in the cache.
 
@@ -127,7 +127,7 @@ def fast_runners(graph: Graph, program: Program) -> dict[str, Callable[[], Runne
     steps, makers = read_steps(program.steps), dict[str, Callable[[], Runner]]()
     if _is_mlp(steps) and all(max(step.inputs, step.width) <= _WIDE for step in steps):
         makers["triton"] = partial(TritonRunner, graph, program)
-    if any(step.kind == Kind.LINEAR and step.width >= _WIDE for step in steps):
+    if any(step.kind == StepKind.LINEAR and step.width >= _WIDE for step in steps):
         makers["cuda-graph"] = partial(GraphRunner, program)
     return makers
 
@@ -136,7 +136,7 @@ def _is_mlp(steps: list[Step]) -> bool:
     """Returns whether they are a chain of linear layers, with one activation between them."""
     written = [(0, steps[0].inputs), *((step.target, step.width) for step in steps[:-1])]
     return (
-        all(step.kind == Kind.LINEAR for step in steps)
+        all(step.kind == StepKind.LINEAR for step in steps)
         and [(step.source, step.inputs) for step in steps] == written
         and len({step.activation for step in steps[:-1]}) == 1
         and steps[-1].activation == NO_ACTIVATION
@@ -183,7 +183,7 @@ class GraphRunner:
         with self._lock:
             self._module.synchronize()
             self._graphs = {
-                rows: cuda_graph.record(partial(run, self._x[:rows]), self._stream)
+                rows: cuda_graph.capture(partial(run, self._x[:rows]), self._stream)
                 for rows in self._ROWS
             }
 

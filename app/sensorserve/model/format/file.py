@@ -160,4 +160,4 @@ def _regressor_network(activation: str, tensors: dict[str, Tensor], card: ModelC
         if not tensor.isfinite().all():
             raise ValueError(f"{name} holds NaN or infinity")
     network.load_state_dict(tensors, assign=True)
-    return Network.of_regressor(network)
+    return Network.from_regressor(network)

@@ -78,7 +78,7 @@ def encode_graph(graph: Graph) -> tuple[str, dict[str, Tensor]]:
     calls, plugins = [], dict[NeededOp, None]()
     for call in graph.calls:
         if plugin := plugin_of(call.op):
-            plugins[NeededOp(plugin.record.name, plugin.package)] = None
+            plugins[NeededOp(plugin.info.name, plugin.package)] = None
         arguments = dict(zip(_argument_names(call.op), call.args, strict=False)) | call.kwargs
         name = str(call.op) if isinstance(call.op, OpOverload) else call.name
         calls.append(_Call(name, {key: encode(value) for key, value in arguments.items()}))

@@ -34,7 +34,7 @@ class Network:
     regressor: SensorRegressor | None = None  # The module itself, if it is a SensorRegressor.
 
     @staticmethod
-    def of_regressor(regressor: SensorRegressor) -> "Network":
+    def from_regressor(regressor: SensorRegressor) -> "Network":
         """Returns the module's network, with random sample rows."""
         nodes, activation = [Node()], regressor.activation
         for layer in linear_layers(regressor):
@@ -83,7 +83,7 @@ def _narrowed(value: Any) -> Any:
 
 def _stock_op(call: Node) -> Any:
     plugin = plugin_of(call.op)
-    return plugin.record.reference if plugin and plugin.is_one_call else call.op
+    return plugin.info.reference if plugin and plugin.is_one_call else call.op
 
 
 def _call_in_float64(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -82,7 +82,7 @@ def _focal_info(name: str, function: _Function, entropy: _Function, logits: bool
     )
 
 
-RECORDS = (
+OP_INFOS = (
     _activation_info("relu", ops.relu, functional.relu, triton=True),
     _activation_info("elu", ops.elu, functional.elu, triton=True, alpha=0.3),
     _activation_info("silu", ops.silu, functional.silu, triton=True),

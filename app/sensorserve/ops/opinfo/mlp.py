@@ -48,7 +48,7 @@ def batch(make: TensorMaker, rows: int) -> Sample:
     return network(make, rows, (9, 64, 64, 2), "silu")
 
 
-RECORDS = (
+OP_INFOS = (
     OpInfo(
         "fused_mlp",
         fused_mlp,

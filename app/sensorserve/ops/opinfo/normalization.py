@@ -44,7 +44,7 @@ def _layer_norm_samples(make: TensorMaker) -> Iterator[Sample]:
     yield Sample(make(2, 40), bias=make(40))
 
 
-RECORDS = (
+OP_INFOS = (
     OpInfo(
         "logsumexp",
         ops.logsumexp,

@@ -63,7 +63,7 @@ def _linear_act(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str)
     return linear_reference(x, weight, bias, activation_code(activation))
 
 
-RECORDS = (
+OP_INFOS = (
     OpInfo(
         "bmm",
         ops.bmm,

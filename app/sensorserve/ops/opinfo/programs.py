@@ -12,7 +12,7 @@ from sensorserve.ops.program import expressions
 from sensorserve.ops.program.assemble import assemble
 from sensorserve.ops.program.expressions import Value
 from sensorserve.ops.program.op import ROW_PROGRAM, compute_dtype, reference
-from sensorserve.ops.program.steps import Kind, read_steps
+from sensorserve.ops.program.steps import StepKind, read_steps
 
 _WIDTHS = (1, 2, 3, 4, 7, 16, 19, 37, 70)
 
@@ -103,11 +103,11 @@ def packed(network: Sample) -> Sample:
 
 def _flops(sample: Sample) -> int:
     x, _, steps, _ = sample.args
-    linear = (step for step in read_steps(steps) if step.kind == Kind.LINEAR)
+    linear = (step for step in read_steps(steps) if step.kind == StepKind.LINEAR)
     return 2 * len(x) * sum(step.inputs * step.width for step in linear)
 
 
-RECORDS = (
+OP_INFOS = (
     OpInfo(
         "row_program",
         _row_program,

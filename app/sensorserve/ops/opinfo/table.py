@@ -4,7 +4,7 @@ from sensorserve.ops.opinfo import elementwise, mlp, normalization, products, pr
 from sensorserve.ops.opinfo.info import OpInfo
 
 OPS: dict[str, OpInfo] = {
-    record.name: record
+    info.name: info
     for family in (elementwise, normalization, products, mlp, programs)
-    for record in family.RECORDS
+    for info in family.OP_INFOS
 }

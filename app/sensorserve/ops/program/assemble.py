@@ -13,9 +13,9 @@ from sensorserve.ops.program.steps import (
     MAX_SLOTS,
     MAX_STEPS,
     PANEL,
-    Kind,
     Program,
     Step,
+    StepKind,
     pack,
     padded,
 )
@@ -79,24 +79,24 @@ def _fold(first: Expression, second: Expression) -> Expression | None:
     A shift is never folded into the linear step after it. That would subtract two large products
     where the module subtracts a reading's large mean first, which is exact.
     """
-    if first.activation != NO_ACTIVATION or first.kind == Kind.COPY:
+    if first.activation != NO_ACTIVATION or first.kind == StepKind.COPY:
         return None
-    if second.kind == Kind.COPY:
+    if second.kind == StepKind.COPY:
         return replace(first, activation=second.activation)
-    if second.kind != Kind.ENCODE or second.width != first.width:
+    if second.kind != StepKind.ENCODE or second.width != first.width:
         return None
     shift, scale, offset, low, high = second.constants
-    if first.kind == Kind.ENCODE and not _clamps(first) and _is_identity(first):
+    if first.kind == StepKind.ENCODE and not _clamps(first) and _is_identity(first):
         return replace(first, constants=second.constants)
     if not _is_moderate(second):
         return None
-    if first.kind == Kind.ENCODE and not _clamps(first) and _is_moderate(first):
+    if first.kind == StepKind.ENCODE and not _clamps(first) and _is_moderate(first):
         before = first.constants
         constants = before[0], before[1] * scale, (before[2] + shift) * scale + offset, low, high
         return replace(first, constants=constants)
-    if first.kind in (Kind.LINEAR, Kind.LAYER_NORM) and not _clamps(second):
+    if first.kind in (StepKind.LINEAR, StepKind.LAYER_NORM) and not _clamps(second):
         weight, bias, *rest = first.constants
-        weight = weight * (scale[:, None] if first.kind == Kind.LINEAR else scale)
+        weight = weight * (scale[:, None] if first.kind == StepKind.LINEAR else scale)
         return replace(first, constants=(weight, (bias + shift) * scale + offset, *rest))
     return None
 
@@ -137,7 +137,7 @@ def _allocate(inputs: Sequence[Value], expressions: list[Expression], output: Va
         ]
         in_place = reusable and node.kind in ELEMENTWISE
         target = live[node] = live[reusable[0]] if in_place else _first_fit(live, node.width)
-        if node.kind == Kind.COPY:
+        if node.kind == StepKind.COPY:
             for source, slot in zip(node.sources, slots, strict=True):
                 steps.append((_copy(target, slot, source.width, node.activation), ()))
                 target += source.width
@@ -154,7 +154,7 @@ def _allocate(inputs: Sequence[Value], expressions: list[Expression], output: Va
 
 
 def _copy(target: int, source: int, width: int, activation: int = NO_ACTIVATION) -> Step:
-    return Step(Kind.COPY, activation, target, source, 0, width, width)
+    return Step(StepKind.COPY, activation, target, source, 0, width, width)
 
 
 def _first_fit(live: dict[Expression, int], width: int) -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sensorserve.ops.activations import NO_ACTIVATION
-from sensorserve.ops.program.steps import Kind
+from sensorserve.ops.program.steps import StepKind
 
 _PerColumn = Tensor | float  # One number for each of a value's columns, or one for all.
 
@@ -21,7 +21,7 @@ _PerColumn = Tensor | float  # One number for each of a value's columns, or one 
 class Expression:
     """Stands for one step's result. A COPY concatenates its sources, or with none is an input."""
 
-    kind: Kind
+    kind: StepKind
     sources: tuple["Value", ...]
     width: int
     constants: tuple[Tensor, ...] = ()
@@ -44,18 +44,18 @@ class Value:
 
 def new_input(width: int) -> Value:
     """Returns a new input of the program."""
-    return _value(Kind.COPY, (), width)
+    return _value(StepKind.COPY, (), width)
 
 
 def linear(x: Value, weight: Tensor, bias: Tensor | None) -> Value:
     """Returns x weight^T + bias."""
     constants = weight.detach().to("cpu", torch.float64), _row(bias, len(weight), 0)
-    return _value(Kind.LINEAR, (x,), len(weight), constants)
+    return _value(StepKind.LINEAR, (x,), len(weight), constants)
 
 
 def activate(x: Value, activation: int) -> Value:
     """Applies the activation that has this code."""
-    return Value(Expression(Kind.COPY, (x,), x.width, (), activation), 0, x.width)
+    return Value(Expression(StepKind.COPY, (x,), x.width, (), activation), 0, x.width)
 
 
 def encode(
@@ -74,43 +74,45 @@ def encode(
     """
     width = x.width * repeat
     pairs = (shift, -0.0), (scale, 1), (offset, -0.0), (low, -math.inf), (high, math.inf)
-    return _value(Kind.ENCODE, (x,), width, tuple(_row(c, width, default) for c, default in pairs))
+    return _value(
+        StepKind.ENCODE, (x,), width, tuple(_row(c, width, default) for c, default in pairs)
+    )
 
 
 def add(x: Value, y: Value) -> Value:
     """Returns x + y, for values of one width."""
-    return _value(Kind.ADD, (x, y), x.width)
+    return _value(StepKind.ADD, (x, y), x.width)
 
 
 def multiply(x: Value, y: Value) -> Value:
     """Returns x * y, for values of one width."""
-    return _value(Kind.MULTIPLY, (x, y), x.width)
+    return _value(StepKind.MULTIPLY, (x, y), x.width)
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
     """Returns the parts side by side."""
     width = sum(part.width for part in parts)
-    return parts[0] if len(parts) == 1 else _value(Kind.COPY, tuple(parts), width)
+    return parts[0] if len(parts) == 1 else _value(StepKind.COPY, tuple(parts), width)
 
 
 def mean(x: Value, members: int) -> Value:
     """Returns the mean of the `members` equal parts of x."""
-    return _value(Kind.MEAN, (x,), x.width // members)
+    return _value(StepKind.MEAN, (x,), x.width // members)
 
 
 def layer_norm(x: Value, weight: Tensor | None, bias: Tensor | None, eps: float) -> Value:
     """Normalises x over its columns, then applies the weight and the bias."""
     constants = _row(weight, x.width, 1), _row(bias, x.width, 0), _row(eps, 1, 0)
-    return _value(Kind.LAYER_NORM, (x,), x.width, constants)
+    return _value(StepKind.LAYER_NORM, (x,), x.width, constants)
 
 
 def softmax(x: Value) -> Value:
     """Returns the softmax of x over its columns."""
-    return _value(Kind.SOFTMAX, (x,), x.width)
+    return _value(StepKind.SOFTMAX, (x,), x.width)
 
 
 def _value(
-    kind: Kind, sources: tuple[Value, ...], width: int, constants: tuple[Tensor, ...] = ()
+    kind: StepKind, sources: tuple[Value, ...], width: int, constants: tuple[Tensor, ...] = ()
 ) -> Value:
     return Value(Expression(kind, sources, width, constants), 0, width)
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from sensorserve.ops.activations import ACTIVATIONS, NO_ACTIVATION
 from sensorserve.ops.arguments import check_floating, check_shape
-from sensorserve.ops.program.steps import Kind, Step, read_steps, unpack
+from sensorserve.ops.program.steps import Step, StepKind, read_steps, unpack
 from sensorserve.ops.registry import Op
 
 
@@ -51,23 +51,23 @@ def _read(written: list[tuple[int, int, Tensor]], first: int, count: int) -> Ten
 
 def _compute(step: Step, written: list[tuple[int, int, Tensor]], constants: list[Tensor]) -> Tensor:
     x = _read(written, step.source, step.inputs)
-    if step.kind == Kind.LINEAR:
+    if step.kind == StepKind.LINEAR:
         return functional.linear(x, constants[0], constants[1])
-    if step.kind == Kind.ENCODE:
+    if step.kind == StepKind.ENCODE:
         shift, scale, offset, low, high = constants
         repeated = x.repeat_interleave(step.width // step.inputs, -1)
         return ((repeated + shift) * scale + offset).clamp(low, high)
-    if step.kind == Kind.ADD:
+    if step.kind == StepKind.ADD:
         return x + _read(written, step.other, step.inputs)
-    if step.kind == Kind.MULTIPLY:
+    if step.kind == StepKind.MULTIPLY:
         return x * _read(written, step.other, step.inputs)
-    if step.kind == Kind.MEAN:
+    if step.kind == StepKind.MEAN:
         return torch.unflatten(x, -1, (step.inputs // step.width, step.width)).mean(-2)
-    if step.kind == Kind.LAYER_NORM:
+    if step.kind == StepKind.LAYER_NORM:
         weight, bias, eps = constants
         centred = x - x.mean(-1, keepdim=True)
         return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
-    return x.softmax(-1) if step.kind == Kind.SOFTMAX else x.clone()
+    return x.softmax(-1) if step.kind == StepKind.SOFTMAX else x.clone()
 
 
 def _fake(x: Tensor, constants: Tensor, steps: list[int], inputs: int) -> Tensor:

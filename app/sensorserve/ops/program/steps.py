@@ -15,7 +15,7 @@ MAX_SLOTS = 3000
 PANEL = 16
 
 
-class Kind(IntEnum):
+class StepKind(IntEnum):
     """Says what a step computes."""
 
     COPY = 0
@@ -28,7 +28,12 @@ class Kind(IntEnum):
     SOFTMAX = 7
 
 
-ELEMENTWISE = Kind.COPY, Kind.ENCODE, Kind.ADD, Kind.MULTIPLY  # These may work in place.
+ELEMENTWISE = (
+    StepKind.COPY,
+    StepKind.ENCODE,
+    StepKind.ADD,
+    StepKind.MULTIPLY,
+)  # These may work in place.
 
 
 class Step(NamedTuple):
@@ -44,11 +49,11 @@ class Step(NamedTuple):
 
     def constant_shapes(self) -> list[tuple[int, ...]]:
         """Returns the shapes of the step's constants, as they are packed."""
-        if self.kind == Kind.LINEAR:
+        if self.kind == StepKind.LINEAR:
             return [(padded(self.width) // PANEL, self.inputs, PANEL), (self.width,)]
-        if self.kind == Kind.LAYER_NORM:
+        if self.kind == StepKind.LAYER_NORM:
             return [(self.width,), (self.width,), ()]
-        return [(self.width,)] * 5 if self.kind == Kind.ENCODE else []
+        return [(self.width,)] * 5 if self.kind == StepKind.ENCODE else []
 
     def constant_count(self) -> int:
         """Returns how many packed constants the step takes, padding included."""
@@ -83,7 +88,7 @@ def pack(steps: Sequence[tuple[Step, Sequence[Tensor]]], inputs: int) -> Program
     """Packs steps with their float64 constants. A linear step's weight is [outputs, inputs]."""
     parts = [torch.zeros(0, dtype=torch.float64)]
     for step, constants in steps:
-        if step.kind == Kind.LINEAR:
+        if step.kind == StepKind.LINEAR:
             weight = functional.pad(constants[0], (0, 0, 0, padded(step.width) - step.width))
             constants = [weight.reshape(-1, PANEL, step.inputs).mT, constants[1]]
         parts += [tensor.flatten() for tensor in constants]
@@ -99,7 +104,7 @@ def unpack(constants: Tensor, fields: Sequence[int]) -> Iterator[tuple[Step, lis
         for shape in step.constant_shapes():
             tensors.append(constants[offset : offset + prod(shape)].reshape(shape))
             offset += prod(shape)
-        if step.kind == Kind.LINEAR:
+        if step.kind == StepKind.LINEAR:
             tensors[0] = tensors[0].transpose(1, 2).reshape(-1, step.inputs)[: step.width]
         first += step.constant_count()
         yield step, tensors

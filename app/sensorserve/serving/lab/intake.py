@@ -39,7 +39,7 @@ async def add_lab_value(
     known = await lab.add(name, new)
     if known and not _is_repeat(known, new if time_given else replace(new, time=known.time)):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
-    model = catalog().current.get(name, model)  # The live version may have changed meanwhile.
+    model = catalog().live.get(name, model)  # The live version may have changed meanwhile.
     if lab.problem:
         not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
     elif failure := lab.failures.get((model, new.asset)):

@@ -43,7 +43,7 @@ class PredictionLog:
 
     async def with_readings(self, name: str, model: Versions, sample: Observation) -> Observation:
         """Gives a lab value its readings from the log, delayed and averaged as in training."""
-        card, asset = model.shown.card, sample.asset
+        card, asset = model.described.card, sample.asset
         end = sample.time - timedelta(seconds=card.lab_delay)
         if not (records := await self.read(lambda log: log.during(name, asset, end, card.average))):
             message = (

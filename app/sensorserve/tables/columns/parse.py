@@ -23,7 +23,7 @@ _IS_MISSING = f"(?i)^{MISSING}$"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
-def sentinels(missing: Iterable[str]) -> list[float]:
+def parse_sentinels(missing: Iterable[str]) -> list[float]:
     """Returns the values of --missing that are finite numbers, sorted."""
     text = pl.Series(list(missing), dtype=pl.String).str.replace(",", ".")
     values = text.cast(pl.Float64, strict=False)
@@ -95,7 +95,7 @@ class FieldParser:
         """Parses each field, given its line numbers. It empties `fields`, to free their text."""
         marks = [_decimal_marks(f.values) if _is_unparsed(f) else set() for f in fields]
         in_file = set().union(*marks) or set(self.decimal or "")
-        missing, parsed = sentinels(self.options.missing), []
+        missing, parsed = parse_sentinels(self.options.missing), []
         for in_column, field_lines in zip(marks, lines, strict=False):
             field = fields.pop(0)
             if _is_unparsed(field):

@@ -46,7 +46,7 @@ def is_timestamp(field: Field) -> bool:
     return field.kind == "number" and is_numeric_time(field.name, field.values)
 
 
-def says_when_or_where(field: Field) -> bool:
+def is_time_or_asset(field: Field) -> bool:
     """Returns whether the column holds a row's time, a part of that time, or its asset."""
     reason = why_not_an_input(field)
     return is_timestamp(field) or reason in (NotAnInput.TIME_PART, NotAnInput.ASSET)
@@ -57,7 +57,7 @@ def is_remark(field: Field) -> bool:
     return bool(_REMARK.search(field.name))
 
 
-def why_not_an_input(field: Field, used: Mask | None = None) -> str | None:
+def why_not_an_input(field: Field, used: Mask | None = None) -> NotAnInput | None:
     """Returns a NotAnInput if the column is not an input by default, and else None.
 
     `used` marks the rows that will be trained on; by default, all.

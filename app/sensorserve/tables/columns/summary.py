@@ -7,9 +7,9 @@ import numpy as np
 
 from sensorserve.common.runs import is_gap
 from sensorserve.tables.columns.roles import describe_exclusion, likely_sentinels
-from sensorserve.tables.table import Field, Table
-from sensorserve.tables.time.periods import steps_within_assets, usual_period
-from sensorserve.tables.time.timeline import possible_times, write_times
+from sensorserve.tables.table import Field, Table, steps_within_assets
+from sensorserve.tables.time.periods import usual_period
+from sensorserve.tables.time.timeline import format_times, possible_times
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ def summarise(field: Field) -> ColumnSummary:
     )
 
 
-def remarks(fields: Iterable[Field]) -> list[str]:
+def missing_value_notes(fields: Iterable[Field]) -> list[str]:
     """Returns notes on text that was read as missing, and on numbers that look like sentinels."""
     notes, suspects = [], dict[float, list[str]]()
     for field in fields:
@@ -100,7 +100,7 @@ def summarise_time(table: Table) -> TimeSummary | None:
     if timeline.kind == "elapsed":
         first, last = (f"{end:.15g}" for end in ends)
     else:
-        text = write_times(ends, zoned=timeline.zoned)
+        text = format_times(ends, zoned=timeline.zoned)
         first, last = text if timeline.kind == "dates" else text.str.slice(11)
     steps = steps_within_assets(table, seconds)
     period = usual_period(steps) if steps.any() else None

@@ -11,13 +11,13 @@ import numpy as np
 import polars as pl
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
-from sensorserve.common.durations import write_duration
+from sensorserve.common.durations import format_duration
 from sensorserve.common.runs import run_starts, same_period
 from sensorserve.common.units import same_unit
 from sensorserve.tables.columns.roles import is_timestamp
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.table import OTHER_FILES, Field, Table, rows_by_asset
-from sensorserve.tables.time.periods import median_step, steps_within_assets, usual_period
+from sensorserve.tables.table import OTHER_FILES, Field, Table, rows_by_asset, steps_within_assets
+from sensorserve.tables.time.periods import median_step, usual_period
 from sensorserve.tables.time.timeline import (
     DATE_ORDER_HINT,
     Timeline,
@@ -59,7 +59,7 @@ class History:
             return self
         return History(self.table.take(rows), self.order[rows], self.kept[rows])
 
-    def without_filtered(self) -> "History":
+    def only_kept(self) -> "History":
         """Returns the history with only its kept rows."""
         return self.take(np.flatnonzero(self.kept))
 
@@ -79,9 +79,9 @@ class History:
         """
         if (actual := self.period) and period and not same_period(actual, period):
             raise TableError(
-                f"{self.table.source} has a row every {write_duration(actual)}, but the model "
-                f"needs one every {write_duration(period)}.",
-                hint=f"Give --every {write_duration(period)}.",
+                f"{self.table.source} has a row every {format_duration(actual)}, but the model "
+                f"needs one every {format_duration(period)}.",
+                hint=f"Give --every {format_duration(period)}.",
             )
         history, starts = self.with_run_starts(actual and period)
         edges = [0, *(np.flatnonzero(starts[1:]) + 1).tolist(), len(starts)]
@@ -113,7 +113,7 @@ class History:
         """Returns `in_runs` for a model with a window, and else the kept rows as one run."""
         if window > 1:
             return self.in_runs(period)
-        return self.without_filtered(), [slice(0, int(self.kept.sum()))]
+        return self.only_kept(), [slice(0, int(self.kept.sum()))]
 
     def _clock(self) -> Seconds:
         source, timeline = self.table.source, self.table.timeline

@@ -11,6 +11,7 @@ from sensorserve.common.units import is_unit, names_and_units, same_unit
 from sensorserve.tables.columns.parse import FieldParser, as_labels
 from sensorserve.tables.columns.quality_codes import NO_QUALITY, as_codes, has_any_code, is_quality
 from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
+from sensorserve.tables.columns.time_columns import find_timeline
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.cells import MISSING
 from sensorserve.tables.options import ReadOptions
@@ -22,7 +23,6 @@ from sensorserve.tables.table import (
     numbered_frame,
     rows_by_label,
 )
-from sensorserve.tables.time.detect import find_timeline
 from sensorserve.tables.time.names import is_named_time
 from sensorserve.tables.time.timeline import Timeline
 

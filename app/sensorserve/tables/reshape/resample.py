@@ -8,14 +8,14 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sensorserve.common.durations import write_duration
+from sensorserve.common.durations import format_duration
 from sensorserve.tables.columns.quality_codes import apply_series_quality
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.concat import join_fields
 from sensorserve.tables.table import MAX_COLUMNS, Field, Table, TagSeries
 from sensorserve.tables.time.periods import round_period
-from sensorserve.tables.time.timeline import Timeline, common_offset, exact_times, write_times
+from sensorserve.tables.time.timeline import Timeline, common_offset, exact_times, format_times
 
 _MAX_GRID_VALUES = 100_000_000
 _STALE_STEPS = 3  # A value is stale after this many times its tag's 90th-percentile interval.
@@ -78,7 +78,7 @@ def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hol
     }
     table.notes.extend(f"{count:,} {what}" for what, count in counts.items() if count)
     if hold:
-        every = write_duration(period / _SECOND)
+        every = format_duration(period / _SECOND)
         table.notes.append(f"Made a row every {every}, with each tag's latest value.")
         table.warnings.extend(_warn_of_old_values(all_tags, period, phase))
     return table
@@ -105,7 +105,7 @@ def _warn_of_old_values(tags: list[_Readings], period: int, phase: int) -> list[
     for tag, step in zip(tags, steps, strict=True):
         if (age := min(np.median((phase - tag.times) % period), step / 2)) > 2 * finest:
             return [
-                f"{tag.field.name!r} is about {write_duration(round(age / _SECOND, 3))} older "
+                f"{tag.field.name!r} is about {format_duration(round(age / _SECOND, 3))} older "
                 "than the rest of its row. If it is a target, give a shorter --every, or --lab."
             ]
     return []
@@ -177,7 +177,7 @@ def _grid(
         starts, counts = slots * period + phase, np.where(steps * period <= silence, steps, 1)
     if counts.sum() > max_rows:
         raise TableError(
-            f"{source}: a row every {write_duration(period / _SECOND)} would make over the limit "
+            f"{source}: a row every {format_duration(period / _SECOND)} would make over the limit "
             f"of {_MAX_GRID_VALUES:,} values.",
             hint="Give a longer --every.",
         )
@@ -207,7 +207,7 @@ def _with_times(
     while table.get(name):
         name += "_"
     dated = first.kind == "dates"
-    text = write_times(seconds, zoned=first.zoned) if dated else pl.Series(seconds)
+    text = format_times(seconds, zoned=first.zoned) if dated else pl.Series(seconds)
     added = [Field(name=name, header=name, kind="time", values=text.cast(pl.String))]
     if label := options.asset_column:
         which = np.repeat(np.arange(len(grids)), [len(grid) for grid in grids.values()])

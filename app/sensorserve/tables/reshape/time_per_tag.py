@@ -10,11 +10,11 @@ import polars as pl
 from sensorserve.common.units import VALUE_WORD, split_header
 from sensorserve.tables.columns.quality_codes import as_codes, is_quality
 from sensorserve.tables.columns.roles import is_timestamp, why_not_an_input
+from sensorserve.tables.columns.time_columns import find_timeline
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.table import Field, Table, TagSeries, series_of
 from sensorserve.tables.time import names
-from sensorserve.tables.time.detect import find_timeline
 from sensorserve.tables.time.numeric import parse_numeric_dates
 
 _NUMBERING = re.compile(r"[\W_]*\d+$")  # As in "Time_2".

@@ -8,11 +8,11 @@ import polars as pl
 
 from sensorserve.common.arrays import Mask
 from sensorserve.common.conditions import Condition
+from sensorserve.tables.columns.time_columns import find_timeline
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.select.where import rows_meeting
 from sensorserve.tables.table import Field, Table
-from sensorserve.tables.time.detect import find_timeline
 from sensorserve.tables.time.timeline import Timeline, exact_times
 from sensorserve.tables.time.timestamps import parse_timestamps
 

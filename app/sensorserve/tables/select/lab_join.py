@@ -9,14 +9,20 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sensorserve.common.arrays import Indices
-from sensorserve.common.durations import write_duration
+from sensorserve.common.durations import format_duration
 from sensorserve.common.runs import is_gap
 from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.reshape.concat import History
 from sensorserve.tables.select.filters import Removal, dated_timeline
-from sensorserve.tables.table import Field, Table, numbered_frame, rows_by_asset
-from sensorserve.tables.time.periods import steps_within_assets, usual_period
+from sensorserve.tables.table import (
+    Field,
+    Table,
+    numbered_frame,
+    rows_by_asset,
+    steps_within_assets,
+)
+from sensorserve.tables.time.periods import usual_period
 from sensorserve.tables.time.timeline import exact_times
 from sensorserve.tables.time.timestamps import DAY, Seconds
 
@@ -53,8 +59,8 @@ class LabJoin:
         counts = Counter(reasons[reasons != ""]).most_common()
         summary = "; ".join(f"{count:,} {reason}" for reason, count in counts)
         note = f"Matched {len(matched):,} of {lab.rows:,} lab samples"
-        note += f" to the readings {write_duration(self.delay)} earlier" * bool(self.delay)
-        note += f", averaged over {write_duration(self.average)}" * bool(self.average)
+        note += f" to the readings {format_duration(self.delay)} earlier" * bool(self.delay)
+        note += f", averaged over {format_duration(self.average)}" * bool(self.average)
         note += f". Not matched: {summary}." if summary else "."
         if not len(matched):
             raise TableError(note, hint="Check --lab-delay, --date-order and --time-zone.")

@@ -3,7 +3,6 @@
 import numpy as np
 
 from sensorserve.common.runs import same_period
-from sensorserve.tables.table import Table, rows_by_asset
 from sensorserve.tables.time.timestamps import DAY, Seconds
 
 _SIXTIETHS = np.array([1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30])
@@ -31,9 +30,3 @@ def usual_period(steps: Seconds) -> float:
     """Returns the sampling period: a round one if the steps fit it, and else their median."""
     median, rounded = median_step(steps), round_period(steps)
     return rounded if same_period(median, rounded) else float(f"{median:.2g}")
-
-
-def steps_within_assets(table: Table, seconds: Seconds) -> Seconds:
-    """Returns the seconds between each asset's successive rows, in time order."""
-    ordered = (np.sort(seconds[rows]) for rows in rows_by_asset(table).values())
-    return np.concatenate([np.diff(times[~np.isnan(times)]) for times in ordered])

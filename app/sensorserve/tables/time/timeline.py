@@ -101,7 +101,7 @@ def common_offset(timelines: Sequence[Timeline]) -> float | None:
     return timelines[0].offset if len({t.offset for t in timelines}) == 1 else None
 
 
-def write_times(seconds: Seconds, *, zoned: bool) -> pl.Series:
+def format_times(seconds: Seconds, *, zoned: bool) -> pl.Series:
     """Formats times as ISO text, with a Z if they are UTC."""
     return to_datetimes(seconds).dt.to_string("%Y-%m-%d %H:%M:%S%.f" + "Z" * zoned)
 

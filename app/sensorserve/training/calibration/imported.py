@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sensorserve.common.arrays import Float64Array
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.evaluate import LabelledRows
-from sensorserve.evaluation.metrics import measure
+from sensorserve.evaluation.metrics import card_accuracy
 from sensorserve.inference.predictor import Predictor, Runner
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.training.calibration.sensor_limits import sensor_limits
@@ -38,7 +38,7 @@ def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> 
         lost = _residuals(predictor, dataclasses.replace(rows, readings=readings))
         without.append(np.where(np.isnan(lost), of_mean, lost))  # No prediction: the mean's error.
     count = int(np.isfinite(residuals).any(axis=1).sum())
-    accuracy, margins = measure(
+    accuracy, margins = card_accuracy(
         f"Trained elsewhere. Measured on {count:,} rows of {source}, which also set its ranges.",
         (inputs, card.outputs),
         residuals,

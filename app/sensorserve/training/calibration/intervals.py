@@ -5,7 +5,7 @@ import torch
 
 from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.evaluation.metrics import conformal_margin
-from sensorserve.inference.intervals import distances, log_factor
+from sensorserve.inference.intervals import log_factor, mahalanobis_distances
 from sensorserve.model.card import COVERAGE, Curve, Widths
 from sensorserve.training.data.lag_features import Features
 
@@ -28,7 +28,9 @@ def calibrate_widths(
         calibrated.append(_calibrate_output(points, columns, residuals[:, i]))
     curves, bases, half_widths = zip(*calibrated, strict=True)
     sample = features.x[:: 1 + len(features.x) // 5000, 0]
-    usual_distance = max(float(np.quantile(distances(sample, features.precision), 0.99)), 1e-3)
+    usual_distance = max(
+        float(np.quantile(mahalanobis_distances(sample, features.precision), 0.99)), 1e-3
+    )
     return Widths(list(bases), list(curves), usual_distance), np.column_stack(half_widths)
 
 

@@ -6,7 +6,7 @@ The constants were chosen on the turbine's years 2011 and 2012, each replayed on
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array, Mask
-from sensorserve.inference.sensor_checks import Residuals, repeats, steps
+from sensorserve.inference.sensor_checks import Residuals, median_jumps, repeat_counts
 from sensorserve.model.card import MAX_REPEATS, SPIKE_ROWS, ModelCard, SensorLimits
 
 _MIN_ROWS = 200
@@ -35,12 +35,12 @@ def sensor_limits(card: ModelCard, readings: Float64Array, starts: Mask) -> Sens
     is_series = card.period or (np.nansum(lag_products, 0) > _MIN_AUTOCORRELATION * pairs).any()
     if pairs.max() < _MIN_ROWS - SPIKE_ROWS or not is_series:
         return SensorLimits([*off], [*off], residual_limits) if any(residual_limits) else None
-    longest = (_SAFETY_FACTOR * repeats(readings).max(axis=0) + 3).astype(int).tolist()
+    longest = (_SAFETY_FACTOR * repeat_counts(readings).max(axis=0) + 3).astype(int).tolist()
     repeat_limits = [
         rows if rows <= MAX_REPEATS and count >= _MIN_ROWS / 2 else None
         for rows, count in zip(longest, pairs, strict=True)
     ]
-    return SensorLimits(repeat_limits, [*map(_limit, steps(residuals).T)], residual_limits)
+    return SensorLimits(repeat_limits, [*map(_limit, median_jumps(residuals).T)], residual_limits)
 
 
 def _limit(values: Float64Array) -> float | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.errors import SensorserveError
-from sensorserve.evaluation.metrics import spaced
+from sensorserve.evaluation.metrics import sample_known_rows
 from sensorserve.model.card import FLOAT32_MAX, Column
 from sensorserve.tables.columns.roles import describe_exclusion
 from sensorserve.tables.errors import TableError
@@ -47,7 +47,7 @@ class Dataset:
                     f"training needs {MIN_ROWS}. A gap or a removed row ends a run.",
                     hint="Give fewer --lags, or --every.",
                 )
-        kept = spaced(usable, max_rows)
+        kept = sample_known_rows(usable, max_rows)
         return replace(
             self,
             target_rows=self.target_rows[kept],
@@ -71,7 +71,7 @@ def make_dataset(
     except TableError:
         if lagged:
             raise
-        history, run_starts = history.without_filtered(), np.ones(history.kept.sum(), bool)
+        history, run_starts = history.only_kept(), np.ones(history.kept.sum(), bool)
     x_fields, y_fields, dropped = _choose_fields(history.table, targets, inputs)
     readings = np.column_stack([_numbers(field) for field in x_fields])
     truth = np.column_stack([_numbers(field) for field in y_fields])

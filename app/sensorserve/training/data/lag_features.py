@@ -7,7 +7,7 @@ import numpy as np
 
 from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.inference.scaling import fill_gaps
-from sensorserve.model.card import Column, scaling
+from sensorserve.model.card import Column, means_and_scales
 from sensorserve.training.data.dataset import Dataset
 
 _MAX_PRECISION_INPUTS = 200  # Beyond this the matrix would be larger than the network.
@@ -62,7 +62,7 @@ def make_features(data: Dataset, lags: int) -> Features:
 def _standardise(values: Float64Array, columns: list[Column]) -> Float32Array:
     """Works in chunks of rows, so that it makes no float64 copy of the whole table."""
     standardised = np.empty(values.shape, np.float32)
-    (mean, scale), chunk = scaling(columns), 1 + 2**20 // len(columns)
+    (mean, scale), chunk = means_and_scales(columns), 1 + 2**20 // len(columns)
     for first in range(0, len(values), chunk):
         standardised[first : first + chunk] = (values[first : first + chunk] - mean) / scale
     return standardised

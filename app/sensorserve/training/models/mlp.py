@@ -14,7 +14,7 @@ from torch.optim.adamw import adamw
 
 from sensorserve.common.arrays import Float32Array
 from sensorserve.extension import Extension
-from sensorserve.extension.bindings.fit_code import BATCH_ROWS, MASKS, run_fit
+from sensorserve.extension.bindings.fit_code import BATCH_ROWS, DROPOUT_MASKS, run_fit
 from sensorserve.ops.activations import ACTIVATIONS, activation_code
 
 Layers = list[tuple[Tensor, Tensor]]  # Each layer's weight, [inputs, outputs], and bias.
@@ -146,7 +146,7 @@ def step_seconds(params: Hyperparameters, inputs: int, outputs: int, kernels: Ex
     return 1.5e-5 + 1.7e-8 * weights + 4e-7 * width * depth + encoding
 
 
-class Fit:
+class MlpTrainer:
     """Trains one MLP by AdamW. Each has its own random generator, so several may run at once."""
 
     def __init__(
@@ -158,7 +158,7 @@ class Fit:
         self.parameters = initial_parameters(params, self._inputs, self._outputs, self._random)
         self._moments = np.zeros((2, len(self.parameters)), np.float32)
         self._noise = _noise_pool() * np.float32(params.noise)
-        kept = self._random.random(MASKS + params.hidden_features) >= params.dropout
+        kept = self._random.random(DROPOUT_MASKS + params.hidden_features) >= params.dropout
         self._masks = (kept / kept.mean()).astype(np.float32)
 
     def run(self, on_steps: Callable[[int], None]) -> Layers:
@@ -198,7 +198,7 @@ class Fit:
     def _torch_steps(self, rows: _Int32Array, offsets: _Int32Array, rates: Float32Array) -> None:
         data, params, device = self._data, self._params, self._kernels.kind
         noisy = data.x[rows] + self._noise[offsets[:, :, None] + np.arange(self._inputs)]
-        starts = np.arange(1, params.hidden_layers + 1)[:, None] * offsets[:, None] % MASKS
+        starts = np.arange(1, params.hidden_layers + 1)[:, None] * offsets[:, None] % DROPOUT_MASKS
         xs, ys, mask_starts, mask_pool, parameters, moments = (
             torch.from_numpy(array).to(device)
             for array in (noisy, data.y[rows], starts, self._masks, self.parameters, self._moments)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sensorserve.common.arrays import Float32Array, Indices
-from sensorserve.evaluation.metrics import spaced
+from sensorserve.evaluation.metrics import sample_known_rows
 from sensorserve.training.data.dataset import plausible_range
 from sensorserve.training.data.folds import Fold, block_scores, first_within_noise
 
@@ -35,7 +35,9 @@ _RidgePath = dict[tuple[int, float], LinearModel]  # By the number of sensors an
 
 def rank_sensors(x: Float32Array, y: Float32Array, rows: Indices) -> Indices:
     """Returns the sensors, most informative first, by forward selection among x and |x|."""
-    rows = rows[spaced(np.isfinite(y[rows]), max(500, _RANKING_VALUES // (2 * x[0].size)))]
+    rows = rows[
+        sample_known_rows(np.isfinite(y[rows]), max(500, _RANKING_VALUES // (2 * x[0].size)))
+    ]
     columns, targets = torch.from_numpy(x[rows]).flatten(1), torch.from_numpy(y[rows])
     columns = columns - columns.mean(0)
     columns = torch.cat([columns, columns.abs() - columns.abs().mean(0)], 1)
@@ -114,7 +116,9 @@ class RidgeSearch:
             together.setdefault(column.tobytes(), []).append(output)
         max_rows = 5e8 * self._seconds / len(together) / (groups * len(ranking)) ** 2
         for outputs in together.values():
-            sample = rows[spaced(known[:, outputs[:1]], int(np.clip(max_rows, 2000, 200_000)))]
+            sample = rows[
+                sample_known_rows(known[:, outputs[:1]], int(np.clip(max_rows, 2000, 200_000)))
+            ]
             x = torch.from_numpy(self._x[sample][:, :, ranking]).mT.flatten(1).double()
             y = torch.from_numpy(self._y[sample][:, outputs]).double()
             x_mean = x.mean(0)

@@ -27,13 +27,11 @@ def max_bins(features: int, mlp_features: int) -> int:
     return min(_MAX_ENCODED, free_slots) // mlp_features
 
 
-def to_network(model: BlendedModel, lag_edges: list[int]) -> Network:
-    """Returns a SensorRegressor if the model is one plain MLP on one row, and otherwise a graph."""
-    ensemble, (groups, sensors, outputs) = model.ensemble, model.linear.weight.shape
-    has_linear = not ensemble or ensemble.params.on_residuals or bool(np.any(model.mlp_shares != 1))
-    if not ensemble or has_linear or groups > 1 or ensemble.members[1:] or ensemble.params.bins:
-        return _graph_network(model, lag_edges, has_linear=has_linear)
-    params, ((first_weight, first_bias), *other_layers) = ensemble.params, ensemble.members[0]
+def to_regressor(model: BlendedModel) -> Network:
+    """Converts a model that is one MLP on one row, with no encoding, to a SensorRegressor."""
+    ensemble, (_, sensors, outputs) = model.ensemble, model.linear.weight.shape
+    assert ensemble is not None
+    params, (((first_weight, first_bias), *other_layers),) = ensemble.params, ensemble.members
     all_sensors_weight = torch.zeros(sensors, params.hidden_features)
     all_sensors_weight[ensemble.sensors] = first_weight
     regressor = SensorRegressor(
@@ -42,7 +40,7 @@ def to_network(model: BlendedModel, lag_edges: list[int]) -> Network:
     layers = (all_sensors_weight, first_bias), *other_layers
     for layer, (weight, bias) in zip(linear_layers(regressor), layers, strict=True):
         layer.weight[:], layer.bias[:] = weight.T, bias
-    return Network.of_regressor(regressor)
+    return Network.from_regressor(regressor)
 
 
 class _GraphBuilder(list[Node]):
@@ -55,7 +53,7 @@ class _GraphBuilder(list[Node]):
         return self(aten.linear.default, x, transposed, None if bias is None else bias.clone())
 
 
-def _graph_network(model: BlendedModel, lag_edges: list[int], *, has_linear: bool) -> Network:
+def to_graph(model: BlendedModel, lag_edges: list[int]) -> Network:
     """Builds the graph. Its sample outputs come from `model`, so every load checks this code."""
     call, readings, window = _GraphBuilder(), Node(), lag_edges[-1]
     spans = [(window - far, window - near) for near, far in pairwise(lag_edges)]
@@ -64,6 +62,9 @@ def _graph_network(model: BlendedModel, lag_edges: list[int], *, has_linear: boo
         means = [call(aten.mean.dim, call(aten.slice.Tensor, x, 1, *span), [1]) for span in spans]
         x = call(aten.cat.default, means, 1)
     weight, bias = torch.from_numpy(model.linear.weight), torch.from_numpy(model.linear.bias)
+    has_linear = (
+        not model.ensemble or model.ensemble.params.on_residuals or np.any(model.mlp_shares != 1)
+    )
     terms = [call.linear(x, weight.flatten(0, 1), bias)] if has_linear else []
     if model.ensemble is not None:
         shares = torch.as_tensor(model.mlp_shares) / len(model.ensemble.members)

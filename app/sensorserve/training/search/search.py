@@ -54,11 +54,8 @@ class Trial:
 
 
 def _search_space(options: TrainingOptions) -> tuple[Mapping[str, Any], tuple[float, ...]]:
-    """Returns the fixed hyperparameters, and the shares that the MLPs may have in the blend.
-
-    A given width and depth, without lags, ask for one plain MLP: a SensorRegressor.
-    """
-    if not options.lags and {"hidden_features", "hidden_layers"} <= options.fixed.keys():
+    """Returns the fixed hyperparameters, and the shares that the MLPs may have in the blend."""
+    if options.wants_regressor:
         return {**options.fixed, "bins": 0, "on_residuals": False, "members": 1}, (1,)
     return options.fixed, _MLP_SHARES
 

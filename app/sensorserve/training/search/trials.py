@@ -11,7 +11,7 @@ import numpy as np
 
 from sensorserve.common import host
 from sensorserve.common.arrays import Indices
-from sensorserve.evaluation.metrics import spaced
+from sensorserve.evaluation.metrics import sample_known_rows
 from sensorserve.training.data.lag_features import Features
 from sensorserve.training.models import mlp
 from sensorserve.training.models.blend import Ensemble
@@ -108,13 +108,15 @@ class TrialRunner:
             sensors = np.sort(fold.ranking[: params.sensors])
             data = self._make_data(params, fold, sensors)
             seed = self._options.seed, fold.number, member
-            layers = mlp.Fit(data, params, seed, self._options.kernels).run(on_steps)
+            layers = mlp.MlpTrainer(data, params, seed, self._options.kernels).run(on_steps)
             self._fitted[key] = Ensemble(params, sensors, data.encoding, [layers])
 
     def _make_data(self, params: Hyperparameters, fold: FoldData, sensors: Indices) -> TrainingSet:
         features, random = self._features, np.random.default_rng(self._options.seed)
         # A short fit would never see more rows than these.
-        rows = fold.rows[spaced(np.isfinite(features.y[fold.rows]), 5000 + 64 * params.steps)]
+        rows = fold.rows[
+            sample_known_rows(np.isfinite(features.y[fold.rows]), 5000 + 64 * params.steps)
+        ]
         x, y = features.x[rows], features.y[rows]
         if x.shape[2] > 1:  # Copies with one sensor imputed teach the MLP to bear a lost reading.
             copies = random.integers(len(rows), size=min(_MAX_IMPUTED_ROWS, 2**20 // x[0].size))

@@ -8,12 +8,12 @@ import pytest
 
 from sensorserve import extension
 from sensorserve.extension.builder.recipe import VARIANT_FLAGS
-from sensorserve.extension.variants import Variants
+from sensorserve.extension.variants import CpuVariants
 from sensorserve.training.models import mlp
 from sensorserve.training.models.mlp import (
     Encoding,
-    Fit,
     Hyperparameters,
+    MlpTrainer,
     TrainingSet,
 )
 
@@ -47,13 +47,14 @@ def examples(recipe):
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_fused_step_is_pytorchs(name, variant, monkeypatch, request):
     kernels, recipe = extension.load("cpu"), RECIPES[name]
-    variants = Variants(kernels.path)
+    variants = CpuVariants(kernels.path)
     if variant not in variants.supported():
         pytest.skip(f"this CPU lacks {variant}")
     request.addfinalizer(partial(variants.select, variants.current()))
     variants.select(variant)
     fused, plain = (
-        Fit(examples(recipe), recipe, (0,), k) for k in (kernels, replace(kernels, path=None))
+        MlpTrainer(examples(recipe), recipe, (0,), k)
+        for k in (kernels, replace(kernels, path=None))
     )
     start = fused.parameters.copy()
     for each, unused in ((fused, "adamw"), (plain, "run_fit")):
@@ -69,4 +70,4 @@ def test_the_fused_step_refuses_arrays_that_do_not_fit():
     recipe, kernels = RECIPES["plain"], extension.load("cpu")
     for wrong in ({"measured_rows": 9000}, {"y": np.zeros((700, 3))}, {"y": np.zeros((9, 3), "f")}):
         with pytest.raises(ValueError, match=r"out of range|dense float32"):
-            Fit(replace(examples(recipe), **wrong), recipe, (0,), kernels).advance(1)
+            MlpTrainer(replace(examples(recipe), **wrong), recipe, (0,), kernels).advance(1)
