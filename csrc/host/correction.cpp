@@ -1,7 +1,7 @@
 // Adds each output's correction from lab values to a batch of predictions in the host's memory.
 //
-// A correction is a level plus a bump around each lab sample; inference/correction.py is its oracle.
-// Each row sums its bumps in one fixed order, so its result does not depend on the batch.
+// A correction is an offset plus a kernel term for each lab sample, as in inference/correction.py.
+// Each row sums its terms in one fixed order, so its result does not depend on the batch.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>

@@ -1,6 +1,7 @@
 // Some training steps of one network: forward, Huber loss, backward and AdamW, in one call.
 //
-// training/models/mlp.py has the same steps in PyTorch, and extension/bindings/fit_code.py mirrors the struct.
+// training/models/mlp.py has the same steps in PyTorch, and extension/bindings/fit_code.py mirrors
+// the struct.
 #pragma once
 
 #include <cstdint>

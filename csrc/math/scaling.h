@@ -1,5 +1,5 @@
-// Range checks, scaling and quality, around a model's network. inference/scaling.py has the same steps
-// in NumPy, and each model's start-up check compares them bit for bit.
+// Range checks, scaling and quality, around a model's network. inference/scaling.py has the same
+// steps in NumPy, and each model's start-up check compares them bit for bit.
 #pragma once
 
 #include <cfloat>
