@@ -94,7 +94,8 @@ Tensor row_program(Tensor x, Tensor constants, Sizes steps, int64_t inputs) {
 
 }  // namespace
 
-// These run a float32 program on plain memory, for extension/bindings/host_code.py and device_code.py.
+// These run a float32 program on plain memory, for extension/bindings/host_code.py and
+// device_code.py.
 #pragma GCC visibility push(default)
 extern "C" {
 

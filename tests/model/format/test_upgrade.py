@@ -1,0 +1,71 @@
+"""Files of formats 1 and 2 become the same models in format 3."""
+
+from dataclasses import replace
+
+import msgspec
+import pytest
+import safetensors
+import torch
+
+from sensorserve.model.card import ModelCard
+from sensorserve.model.format.file import encode_model, read_card, read_model
+from sensorserve.model.format.upgrade import upgrade
+from tests.support.needs import ROOT
+
+FIXTURES = ROOT / "tests/fixtures"
+STORED = FIXTURES / "stored-fed73d2/models"
+OLD_FILES = sorted([*FIXTURES.glob("model-format-*"), *STORED.glob("*/*.safetensors")])
+
+
+def recipe(card):
+    return card.period, card.average, card.lab_delay, card.time_zone, card.running_when
+
+
+def format_of(path):
+    with safetensors.safe_open(path, "pt") as file:
+        return file.metadata()["sensorserve.format_version"]
+
+
+@pytest.mark.parametrize("path", OLD_FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_an_old_file_is_written_as_format_3_with_nothing_lost(tmp_path, path):
+    old, copy = read_model(path), tmp_path / "1.safetensors"
+    copy.write_bytes(encode_model(old))
+    new = read_model(copy)
+    assert (format_of(path) in "12", format_of(copy)) == (True, "3")
+    assert new.card == old.card
+    x = old.network.inputs
+    assert torch.equal(new.network.run_reference(x), old.network.run_reference(x))
+
+
+def test_the_recipe_comes_from_the_training_command():
+    kiln = read_card(STORED / "kiln/1.safetensors")
+    assert recipe(kiln)[1:] == (600, 1200, "Europe/Berlin", ["Feed > 50"])
+    assert recipe(read_card(STORED / "lagged/1.safetensors")) == (3600, 0, 0, None, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "verified"), [("plain", True), ("saved", True), ("imported", False)]
+)
+def test_verified_keeps_its_meaning(name, verified):
+    assert read_card(STORED / f"{name}/1.safetensors").verified is verified
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("'`feed (t/h)` > 50'", ["`feed (t/h)` > 50"]),
+        ("'FreeLime < 9'", []),
+        ("'Feed > 50 and Mode == \"auto\"'", []),
+    ],
+    ids=["an input by its header", "the target", "a column that is no input"],
+)
+def test_only_a_condition_on_the_inputs_is_a_running_condition(where, kept):
+    card = read_card(STORED / "kiln/1.safetensors")
+    command = (
+        "sensorserve train --lab-flags '--time-zone UTC'"  # The lab's zone is not the model's.
+    )
+    provenance = replace(card.provenance, filters=[f"--where {where}"], command=command)
+    text = msgspec.json.encode(msgspec.structs.replace(card, provenance=provenance)).decode()
+    metadata = upgrade({"sensorserve.format_version": "2", "sensorserve.card": text})
+    upgraded = msgspec.json.decode(metadata["sensorserve.card"], type=ModelCard)
+    assert (upgraded.running_when, upgraded.time_zone) == (kept, None)
