@@ -106,7 +106,7 @@ def test_devices_are_not_mixed_when_only_our_bmm_passes(deploy, tmp_path, monkey
     def faulty(runner, x, run=CudaRunner.__call__):
         return run(runner, x) + ("aten.bmm" in runner.compiled.ops)
 
-    loader = deploy().loader
+    loader = deploy().watcher
     module = modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
     save(module, torch.randn(9, 6), name="products", models=tmp_path)
     monkeypatch.setattr(CudaRunner, "__call__", faulty)

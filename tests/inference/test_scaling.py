@@ -84,5 +84,5 @@ def test_the_start_up_check_notices_a_wrong_single_call(fused):
     verify_fused_call(fused)
     right = fused.fused_call
     fused.fused_call = lambda readings: np.nextafter(right(readings), np.float32(np.inf))
-    with pytest.raises(WrongAnswerError, match="fused steps"):
+    with pytest.raises(WrongAnswerError, match="fused call differs"):
         verify_fused_call(fused)

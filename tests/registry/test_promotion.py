@@ -32,11 +32,13 @@ class Follower:
 
     def __init__(self, folder):
         deployed = startup.deploy(Settings(models=folder, device="cpu"))
-        self.loader, self.catalog = deployed.loader, deployed.catalog
+        self.watcher, self.catalog = deployed.watcher, deployed.catalog
 
     def look(self, *wanted):
-        self.loader.refresh(self.catalog.pinned, wanted)
-        self.catalog = Catalog(self.loader.models, None, self.loader.problems, self.catalog.pinned)
+        self.watcher.refresh(self.catalog.pinned, wanted)
+        self.catalog = Catalog(
+            self.watcher.models, None, self.watcher.problems, self.catalog.pinned
+        )
         return self.catalog.find("kiln").version
 
     @property
@@ -52,7 +54,7 @@ def test_the_frozen_record_opens_whole(tmp_path):
     add(tmp_path, 4)
     shutil.copy(ROOT / "tests/fixtures/release-format-1.json", tmp_path / "kiln" / RECORD)
     kiln = Follower(tmp_path).catalog.versions["kiln"]
-    assert (kiln.current.version, kiln.shadow.version, len(kiln.release.log)) == ("3", "4", 6)
+    assert (kiln.live.version, kiln.shadow.version, len(kiln.release.log)) == ("3", "4", 6)
     after = roll_back(tmp_path, "kiln")
     assert (after.live, after.shadow, after.log[:6]) == (1, 4, kiln.release.log)
 

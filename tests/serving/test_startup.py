@@ -81,7 +81,7 @@ def test_a_replacement_worker_keeps_to_what_the_others_serve(tmp_path):
 
 def test_a_lost_folder_is_no_rollback_to_the_shipped_model(tmp_path):
     settings = Settings(models=tmp_path / "models")
-    loader = startup.deploy(settings).loader
+    loader = startup.deploy(settings).watcher
     own = add_version(settings.models, "turbine", read_model(SHIPPED)).with_stem("2")
     own.with_stem("1").rename(own)
     loader.refresh(PinnedVersions())

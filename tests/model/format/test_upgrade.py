@@ -21,6 +21,12 @@ def recipe(card):
     return card.period, card.average, card.lab_delay, card.time_zone, card.running_when
 
 
+def upgraded(card):
+    text = msgspec.json.encode(card).decode()
+    metadata = upgrade({"sensorserve.format_version": "2", "sensorserve.card": text})
+    return msgspec.json.decode(metadata["sensorserve.card"], type=ModelCard)
+
+
 def format_of(path):
     with safetensors.safe_open(path, "pt") as file:
         return file.metadata()["sensorserve.format_version"]
@@ -43,11 +49,22 @@ def test_the_recipe_comes_from_the_training_command():
     assert recipe(read_card(STORED / "lagged/1.safetensors")) == (3600, 0, 0, None, [])
 
 
+ACCURACY = {"method": "", "rows": 1, "outputs": {}}
+
+
 @pytest.mark.parametrize(
-    ("name", "verified"), [("plain", True), ("saved", True), ("imported", False)]
+    ("fields", "verified"),
+    [
+        ({}, False),
+        ({"verified": None, "accuracy": ACCURACY}, True),
+        ({"verified": False, "accuracy": ACCURACY}, False),
+        ({"verified": True}, True),
+    ],
+    ids=["imported", "trained", "calibrated", "saved"],
 )
-def test_verified_keeps_its_meaning(name, verified):
-    assert read_card(STORED / f"{name}/1.safetensors").verified is verified
+def test_verified_keeps_its_meaning(fields, verified):
+    columns = [{"name": "a", "mean": 0, "scale": 1}]
+    assert upgraded({"inputs": columns, "outputs": columns} | fields).verified is verified
 
 
 @pytest.mark.parametrize(
@@ -65,7 +82,5 @@ def test_only_a_condition_on_the_inputs_is_a_running_condition(where, kept):
         "sensorserve train --lab-flags '--time-zone UTC'"  # The lab's zone is not the model's.
     )
     provenance = replace(card.provenance, filters=[f"--where {where}"], command=command)
-    text = msgspec.json.encode(msgspec.structs.replace(card, provenance=provenance)).decode()
-    metadata = upgrade({"sensorserve.format_version": "2", "sensorserve.card": text})
-    upgraded = msgspec.json.decode(metadata["sensorserve.card"], type=ModelCard)
-    assert (upgraded.running_when, upgraded.time_zone) == (kept, None)
+    card = upgraded(msgspec.structs.replace(card, provenance=provenance))
+    assert (card.running_when, card.time_zone) == (kept, None)
