@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer import Argument, BadParameter, Exit, Option
 
-from sensorserve.cli.options import CacheDir, Device, DeviceFlag, set_variables
+from sensorserve.cli.options import CacheDir, DeviceFlag, set_variables
 from sensorserve.cli.show import printable
 from sensorserve.diagnostics.report import Report, Run, Timing
 
@@ -23,7 +23,7 @@ def check(
         list[str] | None, Argument(metavar="[OP]...", help="The ops to check.", show_default="all")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report of /health/ops.")] = False,
-    device: DeviceFlag = Device.auto,
+    device: DeviceFlag = "auto",
     cache_dir: CacheDir = None,
     require_compiled: Annotated[
         bool, Option("--require-compiled", help="Fail if the compiled kernels are not what runs.")
@@ -48,7 +48,7 @@ def check(
     from sensorserve.inference.backends.device import on_best_device
 
     reference = Baseline.read(baseline) if baseline else None
-    kernels, fallback = on_best_device(device.value, lambda extension: extension)
+    kernels, fallback = on_best_device(device, lambda extension: extension)
     try:
         report = check_ops(kernels, ops or [], fallback)
     except UnknownOpError as error:

@@ -129,7 +129,7 @@ def _read(path: Path, activation: Activation | None) -> "Model":
     if path.suffix.lower() != ".pt2" and not is_model_file(path):
         if activation is None:
             raise BadParameter("a state dict needs it", param_hint="--activation")
-        return read_state_dict(path, activation.value)
+        return read_state_dict(path, activation)
     if activation is not None:
         raise BadParameter("a .pt2 holds its own activations", param_hint="--activation")
     for fault in import_plugins():

@@ -1,28 +1,13 @@
 """Options that several commands share."""
 
 import os
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-
-class Device(StrEnum):
-    """The choices of --device."""
-
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-
-
-class Activation(StrEnum):
-    """The choices of --activation."""
-
-    relu = "relu"
-    elu = "elu"
-    silu = "silu"
-
+Device = Literal["auto", "cpu", "cuda"]
+Activation = Literal["relu", "elu", "silu"]
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Description = Annotated[str, Option(help="A note for /models, such as the data's credit.")]

@@ -5,9 +5,8 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable, Sequence
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
@@ -23,17 +22,8 @@ log = logging.getLogger(__name__)
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
 _Text = str | None
 _Texts = list[str] | None
-
-
-class _DateOrder(StrEnum):
-    dmy = "dmy"
-    mdy = "mdy"
-    ymd = "ymd"
-
-
-class _BadCells(StrEnum):
-    refuse = "refuse"
-    missing = "missing"
+_DateOrder = Literal["dmy", "mdy", "ymd"]
+_BadCells = Literal["refuse", "missing"]
 
 
 def _flag(text: str, metavar: str | None = None, **more: Any) -> Any:
@@ -78,7 +68,7 @@ def _parse_read_options(
     skip_lines: Annotated[int, _flag("Lines to skip at the start.", "N", min=0, max=10**9)] = 0,
     bad_cells: Annotated[
         _BadCells, _flag("What to do with a cell that is nearly a number or a date.")
-    ] = _BadCells.refuse,
+    ] = "refuse",
     ignore: Annotated[_Texts, _flag("A column or tag to leave out. Repeatable.", "COLUMN")] = None,
     asset_column: Annotated[_Text, _flag("The column that names the asset.", "COLUMN")] = None,
     date_order: Annotated[_DateOrder | None, _flag("How to read 01/02/03.")] = None,
@@ -121,10 +111,10 @@ def _parse_read_options(
         encoding=encoding and codecs.lookup(encoding).name,
         sheet=sheet,
         skip_lines=skip_lines,
-        bad_cells_missing=bad_cells == _BadCells.missing,
+        bad_cells_missing=bad_cells == "missing",
         ignore=tuple(ignore or ()),
         asset_column=asset_column,
-        date_order=date_order and date_order.value,
+        date_order=date_order,
         time_columns=tuple(dict.fromkeys(time_column or ())),
         time_format=time_format,
         time_zone=time_zone,

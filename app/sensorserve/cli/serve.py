@@ -2,21 +2,13 @@
 
 import gc
 import os
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
 from sensorserve.cli.options import CacheDir, Device, set_variables
 from sensorserve.common.logs import show_logs
-
-
-class Math(StrEnum):
-    """Says whether a GPU host must give a row the same bits in any batch."""
-
-    exact = "exact"
-    fast = "fast"
 
 
 def serve(
@@ -50,7 +42,7 @@ def serve(
         str | None, Option(metavar="PATH", help="The prefix that a proxy serves it under.")
     ] = None,
     math: Annotated[
-        Math | None,
+        Literal["exact", "fast"] | None,
         Option(
             help="On a GPU, fast lets a row's last digits vary with its batch.",
             show_default="exact",

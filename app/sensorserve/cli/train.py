@@ -2,7 +2,6 @@
 
 import math
 import re
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -23,11 +22,7 @@ if TYPE_CHECKING:
     from sensorserve.training.data.dataset import Dataset
 
 _MAX_LAGS = 4095
-
-
-class _Split(StrEnum):
-    time = "time"
-    random = "random"
+_Split = Literal["time", "random"]
 
 
 def _finite(value: float | None) -> float | None:
@@ -73,12 +68,12 @@ def train(
     lab_flags: selecting.LabFlags = "",
     lab_delay: selecting.LabDelay = "0",
     average: selecting.Average = "0",
-    split: Annotated[_Split, Option(help="Validate on the latest or random rows.")] = _Split.time,
+    split: Annotated[_Split, Option(help="Validate on the latest or random rows.")] = "time",
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the training.")] = 0,
     time_budget: Annotated[
         float, Option(min=1, callback=_finite, help="Seconds for the search and the refit.")
     ] = 60,
-    device: DeviceFlag = Device.auto,
+    device: DeviceFlag = "auto",
     hidden_features: Annotated[int | None, _hyperparameter("Layer width.", min=1, max=4096)] = None,
     hidden_layers: Annotated[int | None, _hyperparameter("Hidden layers.", min=1, max=64)] = None,
     activation: Annotated[Activation | None, _hyperparameter("The activation.")] = None,
@@ -114,7 +109,7 @@ def train(
     hyperparameters = {
         "hidden_features": hidden_features,
         "hidden_layers": hidden_layers,
-        "activation": activation and activation.value,
+        "activation": activation,
         "noise": noise,
         "weight_decay": weight_decay,
         "steps": steps,
@@ -126,7 +121,7 @@ def train(
         task = progress.add_task("Training", total=1)
         training = TrainingOptions(
             kernels=kernels,
-            shuffle=split == _Split.random,
+            shuffle=split == "random",
             seed=seed,
             seconds=time_budget,
             lags=wanted_lags,
@@ -141,9 +136,9 @@ def _choose_kernels(device: Device) -> "Extension":
     """Prefers the CPU, whose fused step takes less time than a GPU needs to launch its kernels."""
     from sensorserve.inference.backends.device import cpu_kernels, on_best_device
 
-    if device != Device.cuda and ((cpu := cpu_kernels()).path or device == Device.cpu):
+    if device != "cuda" and ((cpu := cpu_kernels()).path or device == "cpu"):
         return cpu
-    return on_best_device(device.value, lambda kernels: kernels)[0]
+    return on_best_device(device, lambda kernels: kernels)[0]
 
 
 def _read(
