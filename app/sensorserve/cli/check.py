@@ -43,16 +43,13 @@ def check(
     if max_regression is not None and not (baseline and max_regression >= 0):
         raise BadParameter("it needs --baseline, and a number", param_hint="--max-regression")
     set_variables(cache_dir=cache_dir)
-    from sensorserve.cli.check_runs import UnknownOpError, check_models, check_ops, check_speed
+    from sensorserve.cli.check_runs import check_models, check_ops, check_speed
     from sensorserve.diagnostics.regressions import Baseline
     from sensorserve.inference.backends.device import on_best_device
 
     reference = Baseline.read(baseline) if baseline else None
     kernels, fallback = on_best_device(device, lambda extension: extension)
-    try:
-        report = check_ops(kernels, ops or [], fallback)
-    except UnknownOpError as error:
-        raise BadParameter(str(error)) from None
+    report = check_ops(kernels, ops or [], fallback)
     failures = []
     if require_compiled and fallback:
         failures.append(f"The compiled kernels are required. {fallback}")

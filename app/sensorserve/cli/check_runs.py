@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
+from typer import BadParameter
 
 from sensorserve.diagnostics.isolated import EVERY_RIVAL, CheckResults, run_isolated
 from sensorserve.diagnostics.regressions import Baseline
@@ -19,10 +20,6 @@ from sensorserve.registry.watcher import FolderWatcher
 _ATTEMPTS = 3  # A busy machine can slow one timing, but seldom all of these.
 
 
-class UnknownOpError(SensorserveError):
-    """No built-in op or plug-in has this name."""
-
-
 def check_ops(kernels: Extension, names: Sequence[str], fallback: str | None = None) -> Report:
     """Checks the ops that are named, or else all. Each plug-in gets a process of its own."""
     not_built_in = [name for name in names if name not in OPS]
@@ -31,7 +28,7 @@ def check_ops(kernels: Extension, names: Sequence[str], fallback: str | None = N
     known = [*OPS, *(name for findings in plugins.values() for name in findings.ops)]
     unknown = [name for name in not_built_in if name not in known]
     if unknown and not any(findings.error for findings in plugins.values()):
-        raise UnknownOpError(f"there is no op {unknown[0]!r}; the ops are {', '.join(known)}")
+        raise BadParameter(f"there is no op {unknown[0]!r}; the ops are {', '.join(known)}")
     if names and not unknown:
         plugins = {
             module: replace(findings, ops=wanted)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from sensorserve.cli import selecting
 from sensorserve.cli.evaluate import SCORE_HEADERS, score_cells
 from sensorserve.cli.options import AsJson, ModelName, Models
 from sensorserve.cli.reading import reads_files
+from sensorserve.cli.selecting import read_rows_to_score, selects_rows
 from sensorserve.cli.show import format_number, print_table, printable
-from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
     from sensorserve.evaluation.compare import Comparison
@@ -22,46 +22,28 @@ log = logging.getLogger(__name__)
 
 
 @reads_files
+@selects_rows
 def compare(
     options: ReadOptions,
+    selection: Selection,
     name: ModelName,
     first: Annotated[int, Argument(metavar="V1", min=1, help="A version.")],
     second: Annotated[int, Argument(metavar="V2", min=1, help="Another.")],
     files: Annotated[list[Path], Argument(help="Files with the inputs and true outputs.")],
     models: Models = Path("models"),
-    where: selecting.Where = None,
-    exclude_period: selecting.ExcludePeriod = None,
-    lab: selecting.Lab = None,
-    lab_flags: selecting.LabFlags = "",
-    lab_delay: selecting.LabDelay = "0",
-    average: selecting.Average = "0",
     as_json: AsJson = False,
 ) -> None:
     """Set two versions side by side on the same rows, and test whether one is better."""
-    selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
-
     from sensorserve.evaluation.compare import compare_on
     from sensorserve.registry.open import open_model
-    from sensorserve.training.provenance import describe_join_mismatch, first_training_file
+    from sensorserve.training.provenance import first_training_file
 
-    one, other = (open_model(models, name, version).predictor for version in (first, second))
-    # A version that lacks a missing-value code gets it as a reading, unless it would be averaged.
-    combine = set.union if selection.average else set.intersection
-    sentinels = sorted(combine(set(one.card.missing_values), other.card.missing_values))
-    history, notes, _ = selecting.read_rows(
-        files,
-        options.with_sentinels(sentinels),
-        selection,
-        lambda lab: [name for name in one.outputs if lab.get(name)] or one.outputs,
-        max(one.card.window, other.card.window),
-    )
-    for note in notes:
-        log.info("%s", note)
-    for version, predictor in (first, one), (second, other):
-        if seen := first_training_file(predictor.card, lab or files):
-            log.warning("Version %d was trained on %s, which flatters it.", version, seen)
-        if why := describe_join_mismatch(predictor.card, selection):
-            log.warning("Version %d %s, which may be unfair to it.", version, why)
+    opened = [open_model(models, name, version) for version in (first, second)]
+    history = read_rows_to_score(files, options, selection, *opened)
+    for model in opened:
+        if seen := first_training_file(model.card, selection.lab or files):
+            log.warning("Version %s was trained on %s, which flatters it.", model.version, seen)
+    one, other = (model.predictor for model in opened)
     results, versions = compare_on(history, one, other), (str(first), str(second))
     if left_out := sorted({*one.outputs, *other.outputs} - results.keys()):
         log.info("Not compared, for lack of true values or of a match: %s", ", ".join(left_out))

@@ -1,32 +1,31 @@
 """`sensorserve evaluate` measures a model on files with true values."""
 
 import json
-import logging
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
-from sensorserve.cli import selecting
 from sensorserve.cli.options import AsJson, ModelName, Models, Version
-from sensorserve.cli.reading import reads_files
-from sensorserve.cli.show import format_number, print_table, printable
-from sensorserve.tables.options import ReadOptions
+from sensorserve.cli.reading import duration_flag, reads_files
+from sensorserve.cli.selecting import check_lab_is_given, read_rows_to_score, selects_rows
+from sensorserve.cli.show import format_number, format_share, print_table, printable
+from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
     from sensorserve.evaluation.evaluate import Evaluation
     from sensorserve.evaluation.metrics import Score
 
-log = logging.getLogger(__name__)
-
 SCORE_HEADERS = "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval"
 
 
 @reads_files
+@selects_rows
 def evaluate(
     options: ReadOptions,
+    selection: Selection,
     name: ModelName,
     files: Annotated[list[Path], Argument(help="Files with the inputs and true outputs.")],
     models: Models = Path("models"),
@@ -43,11 +42,6 @@ def evaluate(
             "With --lab, how long a result's time lags the readings, as 20m.",
         ),
     ] = "0",
-    where: selecting.Where = None,
-    exclude_period: selecting.ExcludePeriod = None,
-    lab: selecting.Lab = None,
-    lab_flags: selecting.LabFlags = "",
-    average: selecting.Average = "0",
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's errors, and its intervals' coverage, on files with the true values."""
@@ -55,33 +49,20 @@ def evaluate(
     if re.fullmatch(r"\s*\+?[0-9]{1,18}\s*", lab_delay):
         rows_late, lab_delay = int(lab_delay), "0"
     if rows_late and lab_every is None:
-        why = f"give its unit, as in {rows_late}m" if lab else "it needs --lab-every"
+        why = f"give its unit, as in {rows_late}m" if selection.lab else "it needs --lab-every"
         raise BadParameter(why, param_hint="--lab-delay")
-    selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
+    selection = replace(selection, lab_delay=duration_flag(lab_delay, "--lab-delay") or 0)
+    check_lab_is_given(selection)
 
     from sensorserve.evaluation.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
     from sensorserve.registry.open import open_model
-    from sensorserve.training.provenance import describe_join_mismatch
 
     model = open_model(models, name, version)
-    predictor = model.predictor
-    options = options.with_sentinels(predictor.card.missing_values)
-    history, notes, _ = selecting.read_rows(
-        files,
-        options,
-        selection,
-        lambda lab: [name for name in predictor.outputs if lab.get(name)] or predictor.outputs,
-        predictor.card.window,
-    )
-    if mismatch := describe_join_mismatch(predictor.card, selection):
-        log.warning("Version %s %s, which may be unfair to it.", model.version, mismatch)
-    for note in notes:
-        log.info("%s", note)
-    rows = labelled_rows(history, predictor.card)
+    rows = labelled_rows(read_rows_to_score(files, options, selection, model), model.card)
     if lab_every is None:
-        result = evaluate_model(predictor, rows)
+        result = evaluate_model(model.predictor, rows)
     else:
-        result = evaluate_with_lab(predictor, rows, lab_every, rows_late)
+        result = evaluate_with_lab(model.predictor, rows, lab_every, rows_late)
     if as_json:
         document = {"model": name, "version": model.version, **asdict(result)}
         print(json.dumps(document, indent=2, allow_nan=False))
@@ -94,7 +75,7 @@ def evaluate(
 def score_cells(score: "Score") -> list[str]:
     """Returns a table's cells for `SCORE_HEADERS`."""
     figures = map(format_number, (score.mae, score.rmse, score.bias, score.r2))
-    return [f"{score.rows:,}", *figures, "" if score.coverage is None else f"{score.coverage:.1%}"]
+    return [f"{score.rows:,}", *figures, format_share(score.coverage)]
 
 
 def _show(evaluation: "Evaluation") -> None:

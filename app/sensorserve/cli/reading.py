@@ -1,15 +1,15 @@
 """Defines the flags that say how to read a file, for every command that reads one."""
 
 import codecs
-import functools
-import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import BadParameter, Option
+from typer import BadParameter
 
+from sensorserve.cli.options import flag_group, panel_flag
 from sensorserve.common.durations import parse_duration
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, is_zone
@@ -24,14 +24,8 @@ _Text = str | None
 _Texts = list[str] | None
 _DateOrder = Literal["dmy", "mdy", "ymd"]
 _BadCells = Literal["refuse", "missing"]
-
-
-def _flag(text: str, metavar: str | None = None, **more: Any) -> Any:
-    return Option(help=text, metavar=metavar, rich_help_panel="Reading the file", **more)
-
-
-def _time_flag(text: str, metavar: str) -> Any:
-    return Option(help=text, metavar=metavar, rich_help_panel="Times and tags")
+_flag = partial(panel_flag, "Reading the file")
+_time_flag = partial(panel_flag, "Times and tags")
 
 
 def _parse_units(pairs: list[str] | None) -> dict[str, str]:
@@ -55,7 +49,7 @@ def duration_flag(text: str | None, flag: str, *, zero: bool = True) -> float | 
     return seconds
 
 
-def _parse_read_options(
+def parse_read_options(
     missing: Annotated[
         _Texts, _flag("A value that means no reading, such as -200. Repeatable.", "VALUE")
     ] = None,
@@ -85,6 +79,7 @@ def _parse_read_options(
     value_column: Annotated[_Text, _time_flag("A long export's value.", "COLUMN")] = None,
     good_quality: Annotated[_Texts, _time_flag("A good quality code. Repeatable.", "CODE")] = None,
 ) -> ReadOptions:
+    """Checks the file-reading flags, and returns them as ReadOptions."""
     if delimiter is not None:
         delimiter = _DELIMITERS.get(delimiter, delimiter)
         if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
@@ -126,19 +121,7 @@ def _parse_read_options(
     )
 
 
-def reads_files(command: Callable[..., None]) -> Callable[..., None]:
-    """Decorates a command, replacing its `options` parameter with the file-reading flags."""
-    flags = inspect.signature(_parse_read_options).parameters
-    others = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
-    parameters = [*others, *flags.values()]
-
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        command(options=_parse_read_options(**{name: given.pop(name) for name in flags}), **given)
-
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+reads_files = flag_group("options", parse_read_options)
 
 
 def read_files(paths: Sequence[Path], options: ReadOptions) -> "list[Table]":

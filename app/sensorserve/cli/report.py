@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import BadParameter, Option
 
 from sensorserve.cli.options import AsJson, ModelName
-from sensorserve.cli.show import format_number, print_table
+from sensorserve.cli.show import format_number, format_share, print_table
 from sensorserve.common.durations import format_duration
 from sensorserve.errors import SensorserveError
 
@@ -81,18 +81,15 @@ def _time(text: str | None, flag: str) -> datetime | None:
 
 
 def _show(assets: "dict[str, AssetReport]") -> None:
-    def share(value: float | None) -> str:
-        return "" if value is None else f"{value:.1%}"
-
     periods, rows = [], []
     for asset, period in assets.items():
         times = (f"{time:%Y-%m-%d %H:%M}" for time in (period.start, period.end))
         durations = map(format_duration, period.seconds.values())
-        periods.append([asset, *times, share(period.availability), *durations])
+        periods.append([asset, *times, format_share(period.availability), *durations])
         for output, score in period.outputs.items():
             matched = f"{len(score.pairs):,} of {score.lab_values:,}"
             errors = map(format_number, (score.mae, score.rmse, score.bias, score.correlation))
-            shares = map(share, (score.relative_accuracy, score.coverage))
+            shares = map(format_share, (score.relative_accuracy, score.coverage))
             rows.append([asset, output, matched, *errors, *shares])
     states = "Good", "Uncertain", "Bad", "Stopped", "Unrecorded"
     print_table(["Asset", "From (UTC)", "To", "Availability", *states], periods, left=(0, 1, 2))

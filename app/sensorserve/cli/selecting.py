@@ -1,60 +1,73 @@
-"""Defines the flags that choose the rows of `train` and `evaluate`, and join a lab's file."""
+"""Defines the flags that choose the rows to train on or to score, and join a lab's file."""
 
+import logging
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import BadParameter, Option
+from typer import BadParameter
 
-from sensorserve.cli.reading import check_named_columns, duration_flag, read_and_log, reads_files
+from sensorserve.cli import reading
+from sensorserve.cli.options import flag_group, panel_flag
 from sensorserve.common.conditions import Condition
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
+    from sensorserve.inference.served_model import ServedModel
     from sensorserve.tables.reshape.concat import History
     from sensorserve.tables.table import Table
 
+log = logging.getLogger(__name__)
+
 # The lab's file inherits these options, which describe the plant, unless --lab-flags has them.
 _INHERITED = "units", "bad_cells_missing", "asset_column", "date_order", "time_zone"
+_flag = partial(panel_flag, "Choosing the rows")
+_Texts = list[str] | None
 
 
-def _flag(text: str, metavar: str) -> Any:
-    return Option(help=text, metavar=metavar, rich_help_panel="Choosing the rows")
-
-
-Where = Annotated[list[str] | None, _flag("Keep rows where 'TEY > 50', say. Repeatable.", "TEST")]
-ExcludePeriod = Annotated[list[str] | None, _flag("Leave out these times. Repeatable.", "FROM..TO")]
-Lab = Annotated[list[Path] | None, _flag("A file of lab results, to join by time.", "FILE")]
-LabFlags = Annotated[str, _flag("Flags for reading that file, as '--sheet Results'.", "FLAGS")]
-LabDelay = Annotated[str, _flag("How long a result's time lags the readings, as 20m.", "TIME")]
-Average = Annotated[str, _flag("Average the readings over this long before a sample.", "TIME")]
-
-
-def parse_selection(
-    where: list[str] | None,
-    exclude_period: list[str] | None,
-    lab: list[Path] | None,
-    lab_flags: str,
-    lab_delay: str,
-    average: str,
+def _parse_selection(
+    where: Annotated[_Texts, _flag("Keep rows where 'TEY > 50', say. Repeatable.", "TEST")] = None,
+    exclude_period: Annotated[
+        _Texts, _flag("Leave out these times. Repeatable.", "FROM..TO")
+    ] = None,
+    lab: Annotated[
+        list[Path] | None, _flag("A file of lab results, to join by time.", "FILE")
+    ] = None,
+    lab_flags: Annotated[
+        str, _flag("Flags for reading that file, as '--sheet Results'.", "FLAGS")
+    ] = "",
+    lab_delay: Annotated[
+        str, _flag("How long a result's time lags the readings, as 20m.", "TIME")
+    ] = "0",
+    average: Annotated[
+        str, _flag("Average the readings over this long before a sample.", "TIME")
+    ] = "0",
 ) -> Selection:
-    """Checks the row-selection flags, and returns them as a Selection."""
     selection = Selection(
         where=tuple(Condition(text).text for text in where or ()),
         exclude_periods=tuple(exclude_period or ()),
         lab=tuple(lab or ()),
         lab_flags=lab_flags,
-        lab_delay=duration_flag(lab_delay, "--lab-delay") or 0,
-        average=duration_flag(average, "--average") or 0,
+        lab_delay=reading.duration_flag(lab_delay, "--lab-delay") or 0,
+        average=reading.duration_flag(average, "--average") or 0,
     )
-    for name in ("lab_flags", "lab_delay", "average"):
-        if getattr(selection, name) and not lab:
-            raise BadParameter("it needs --lab", param_hint=f"--{name.replace('_', '-')}")
+    check_lab_is_given(selection)
     return selection
+
+
+selects_rows = flag_group("selection", _parse_selection)
+
+
+def check_lab_is_given(selection: Selection) -> None:
+    """Refuses a flag about the lab's file, if there is no --lab."""
+    for name in ("lab_flags", "lab_delay", "average"):
+        if getattr(selection, name) and not selection.lab:
+            raise BadParameter("it needs --lab", param_hint=f"--{name.replace('_', '-')}")
 
 
 def read_rows(
@@ -72,13 +85,38 @@ def read_rows(
     from sensorserve.tables.select.rows import select_rows
 
     labs = _read_labs(selection, options)
-    tables = read_and_log(files, options)
-    check_named_columns([*tables, *labs], options)
+    tables = reading.read_and_log(files, options)
+    reading.check_named_columns([*tables, *labs], options)
     lab = combine(labs).table if labs else None
     names = targets(lab) if lab else ()
     history, notes = select_rows(combine(tables), lab, names, selection, options, window=window)
     logged = [f"{t.source}: {text}" for t in (*tables, *labs) for text in (*t.notes, *t.warnings)]
     return history, notes, logged
+
+
+def read_rows_to_score(
+    files: Sequence[Path], options: ReadOptions, selection: Selection, *models: "ServedModel"
+) -> "History":
+    """Returns the selected rows as these versions of one model need them, and logs the notes."""
+    from sensorserve.training.provenance import describe_join_mismatch
+
+    # A version that lacks a missing-value code gets it as a reading, unless it would be averaged.
+    combine = set.union if selection.average else set.intersection
+    sentinels = sorted(combine(*(set(model.card.missing_values) for model in models)))
+    outputs = models[0].predictor.outputs
+    history, notes, _ = read_rows(
+        files,
+        options.with_sentinels(sentinels),
+        selection,
+        lambda lab: [name for name in outputs if lab.get(name)] or outputs,
+        max(model.card.window for model in models),
+    )
+    for note in notes:
+        log.info("%s", note)
+    for model in models:
+        if mismatch := describe_join_mismatch(model.card, selection):
+            log.warning("Version %s %s, which may be unfair to it.", model.version, mismatch)
+    return history
 
 
 def _read_labs(selection: Selection, options: ReadOptions) -> "list[Table]":
@@ -89,9 +127,9 @@ def _read_labs(selection: Selection, options: ReadOptions) -> "list[Table]":
     merged = {name: getattr(lab, name) or getattr(options, name) for name in _INHERITED}
     merged["missing"], merged["ignore"] = options.missing + lab.missing, options.ignore + lab.ignore
     try:
-        tables = read_and_log(selection.lab, replace(lab, **merged), hold=False)
+        tables = reading.read_and_log(selection.lab, replace(lab, **merged), hold=False)
         if tables:
-            check_named_columns(tables, lab)
+            reading.check_named_columns(tables, lab)
             possible_times([dated_timeline(table, "Joining lab values") for table in tables])
     except TableError as error:
         hint = "Flags for the lab's file go inside --lab-flags, as --lab-flags '--sheet Results'."
@@ -100,20 +138,15 @@ def _read_labs(selection: Selection, options: ReadOptions) -> "list[Table]":
 
 
 def _parse_lab_flags(text: str) -> ReadOptions:
-    parsed, parser = [], typer.Typer(add_completion=False)
-
-    @parser.command()
-    @reads_files
-    def lab_flags(options: ReadOptions) -> None:
-        parsed.append(options)
-
+    parser = typer.Typer(add_completion=False)
+    parser.command(help="")(reading.parse_read_options)
     try:
         words = shlex.split(text)
     except ValueError as error:
         raise BadParameter(str(error), param_hint="--lab-flags") from None
-    parser(words, "--lab-flags", standalone_mode=False)
-    if not parsed:  # It has shown its help.
+    parsed = parser(words, "--lab-flags", standalone_mode=False)
+    if not isinstance(parsed, ReadOptions):  # It has shown its help.
         raise typer.Exit
-    if parsed[0].every:
+    if parsed.every:
         raise BadParameter("samples keep their own times, so no --every", param_hint="--lab-flags")
-    return parsed[0]
+    return parsed

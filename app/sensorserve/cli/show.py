@@ -17,6 +17,11 @@ def format_number(value: float | None) -> str:
     return "" if value is None else f"{value:.6g}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
+def format_share(value: float | None) -> str:
+    """Formats a share as a percentage, and None as nothing."""
+    return "" if value is None else f"{value:.1%}"
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
     """Prints a table, with the columns whose indices are in `left` aligned left, the rest right."""
     console = Console(markup=False, highlight=False, emoji=False)

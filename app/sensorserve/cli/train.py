@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -9,10 +10,19 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, BadParameter, Option
 
-from sensorserve.cli import selecting
-from sensorserve.cli.options import Activation, Description, Device, DeviceFlag, Models, Name
+from sensorserve.cli.options import (
+    Activation,
+    Description,
+    Device,
+    DeviceFlag,
+    Models,
+    Name,
+    flag_group,
+    panel_flag,
+)
 from sensorserve.cli.reading import reads_files
 from sensorserve.cli.release import Stage
+from sensorserve.cli.selecting import read_rows, selects_rows
 from sensorserve.cli.show import printable
 from sensorserve.tables.options import ReadOptions, Selection
 
@@ -23,6 +33,7 @@ if TYPE_CHECKING:
 
 _MAX_LAGS = 4095
 _Split = Literal["time", "random"]
+_hyperparameter = partial(panel_flag, "Hyperparameters, searched unless given")
 
 
 def _finite(value: float | None) -> float | None:
@@ -39,13 +50,29 @@ def _parse_lags(text: str | None) -> int | Literal["auto"] | None:
     return int(text)
 
 
-def _hyperparameter(text: str, **limits: Any) -> Any:
-    return Option(help=text, rich_help_panel="Hyperparameters, searched unless given", **limits)
+def _fixed_hyperparameters(
+    hidden_features: Annotated[int | None, _hyperparameter("Layer width.", min=1, max=4096)] = None,
+    hidden_layers: Annotated[int | None, _hyperparameter("Hidden layers.", min=1, max=64)] = None,
+    activation: Annotated[Activation | None, _hyperparameter("The activation.")] = None,
+    noise: Annotated[
+        float | None,
+        _hyperparameter("Input noise, in standard deviations.", min=0, max=10, callback=_finite),
+    ] = None,
+    weight_decay: Annotated[
+        float | None, _hyperparameter("AdamW's weight decay.", min=0, max=50, callback=_finite)
+    ] = None,
+    steps: Annotated[int | None, _hyperparameter("Steps of 256 rows in a fit.", min=1)] = None,
+) -> dict[str, Any]:
+    return {name: value for name, value in locals().items() if value is not None}
 
 
 @reads_files
+@flag_group("fixed", _fixed_hyperparameters)
+@selects_rows
 def train(
     options: ReadOptions,
+    selection: Selection,
+    fixed: dict[str, Any],
     files: Annotated[list[Path], Argument(help="Text, Excel or Parquet files, oldest first.")],
     target: Annotated[list[str], Option(help="A column to predict. Repeatable.")],
     name: Name,
@@ -62,29 +89,12 @@ def train(
             metavar="auto|N", help="Also predict from this many earlier rows.", show_default="0"
         ),
     ] = None,
-    where: selecting.Where = None,
-    exclude_period: selecting.ExcludePeriod = None,
-    lab: selecting.Lab = None,
-    lab_flags: selecting.LabFlags = "",
-    lab_delay: selecting.LabDelay = "0",
-    average: selecting.Average = "0",
     split: Annotated[_Split, Option(help="Validate on the latest or random rows.")] = "time",
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the training.")] = 0,
     time_budget: Annotated[
         float, Option(min=1, callback=_finite, help="Seconds for the search and the refit.")
     ] = 60,
     device: DeviceFlag = "auto",
-    hidden_features: Annotated[int | None, _hyperparameter("Layer width.", min=1, max=4096)] = None,
-    hidden_layers: Annotated[int | None, _hyperparameter("Hidden layers.", min=1, max=64)] = None,
-    activation: Annotated[Activation | None, _hyperparameter("The activation.")] = None,
-    noise: Annotated[
-        float | None,
-        _hyperparameter("Input noise, in standard deviations.", min=0, max=10, callback=_finite),
-    ] = None,
-    weight_decay: Annotated[
-        float | None, _hyperparameter("AdamW's weight decay.", min=0, max=50, callback=_finite)
-    ] = None,
-    steps: Annotated[int | None, _hyperparameter("Steps of 256 rows in a fit.", min=1)] = None,
 ) -> None:
     """Train a model, and write it with a report to the model folder as its next version."""
     from sensorserve.registry.folder import check_writable
@@ -92,7 +102,6 @@ def train(
 
     check_writable(models, name)
     read_release(models, name)  # A damaged release record is refused now, not after the training.
-    selection = selecting.parse_selection(where, exclude_period, lab, lab_flags, lab_delay, average)
     wanted_lags = _parse_lags(lags)
     history, data, notes = _read(files, options, selection, target, inputs or [], bool(wanted_lags))
 
@@ -106,14 +115,6 @@ def train(
     baseline = load_live_baseline(models, name, history, data, selection)
     del history  # The whole table is no longer needed.
     job = TrainingJob(models, name, files, options, selection, description, stage)
-    hyperparameters = {
-        "hidden_features": hidden_features,
-        "hidden_layers": hidden_layers,
-        "activation": activation,
-        "noise": noise,
-        "weight_decay": weight_decay,
-        "steps": steps,
-    }
     kernels = _choose_kernels(device)
     torch.set_num_threads(1)  # A batch is too small to share, so the trials run side by side.
     console = Console(stderr=True)
@@ -125,7 +126,7 @@ def train(
             seed=seed,
             seconds=time_budget,
             lags=wanted_lags,
-            fixed={key: value for key, value in hyperparameters.items() if value is not None},
+            fixed=fixed,
             on_progress=lambda share: progress.advance(task, share),
         )
         version = job.run(data, training, baseline)
@@ -154,7 +155,7 @@ def _read(
     from sensorserve.training.data.dataset import make_dataset
 
     window = 1 if selection.average and not lagged else 2  # With 1, only a lab's samples are kept.
-    history, selection_notes, reader_notes = selecting.read_rows(
+    history, selection_notes, reader_notes = read_rows(
         files, options, selection, lambda _: targets, window
     )
     data = make_dataset(history, targets, inputs, lagged=lagged)
