@@ -1,4 +1,4 @@
-"""`sensorserve export`."""
+"""`sensorserve export` writes a model as ONNX."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`sensorserve import`."""
+"""`sensorserve import` adds a model that was trained elsewhere to the model folder."""
 
 import logging
 import math

@@ -1,5 +1,6 @@
 """`sensorserve report` compares the prediction log with the lab values."""
 
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -43,15 +44,12 @@ def report(
     url, file = locate(database)
     if file and not file.is_file():
         raise SensorserveError(f"There is no database {file}.", hint="Name it with --database.")
-    store = ObservationStore(url, existed=True, migrates=False)
-    try:
+    with closing(ObservationStore(url, existed=True, migrates=False)) as store:
         if not (assets := report_assets(store, selection)):
             known = ", ".join(map(repr, PredictionStore(store).assets(name)[:20])) or "none"
             raise SensorserveError(
                 f"Nothing is recorded for {name} in that selection. Its recorded assets: {known}."
             )
-    finally:
-        store.close()
     if out:
         from sensorserve.reports.html import write_page
         from sensorserve.reports.served import render_served

@@ -27,26 +27,22 @@ log = logging.getLogger(__name__)
 # The lab's file inherits these options, which describe the plant, unless --lab-flags has them.
 _INHERITED = "units", "bad_cells_missing", "asset_column", "date_order", "time_zone"
 _flag = partial(panel_flag, "Choosing the rows")
-_Texts = list[str] | None
+
+_Where = Annotated[list[str] | None, _flag("Keep rows where 'TEY > 50', say. Repeatable.", "TEST")]
+_Periods = Annotated[list[str] | None, _flag("Leave out these times. Repeatable.", "FROM..TO")]
+_Lab = Annotated[list[Path] | None, _flag("A file of lab results, to join by time.", "FILE")]
+_LabFlags = Annotated[str, _flag("Flags for reading that file, as '--sheet Results'.", "FLAGS")]
+_LabDelay = Annotated[str, _flag("How long a result's time lags the readings, as 20m.", "TIME")]
+_Average = Annotated[str, _flag("Average the readings over this long before a sample.", "TIME")]
 
 
 def _parse_selection(
-    where: Annotated[_Texts, _flag("Keep rows where 'TEY > 50', say. Repeatable.", "TEST")] = None,
-    exclude_period: Annotated[
-        _Texts, _flag("Leave out these times. Repeatable.", "FROM..TO")
-    ] = None,
-    lab: Annotated[
-        list[Path] | None, _flag("A file of lab results, to join by time.", "FILE")
-    ] = None,
-    lab_flags: Annotated[
-        str, _flag("Flags for reading that file, as '--sheet Results'.", "FLAGS")
-    ] = "",
-    lab_delay: Annotated[
-        str, _flag("How long a result's time lags the readings, as 20m.", "TIME")
-    ] = "0",
-    average: Annotated[
-        str, _flag("Average the readings over this long before a sample.", "TIME")
-    ] = "0",
+    where: _Where = None,
+    exclude_period: _Periods = None,
+    lab: _Lab = None,
+    lab_flags: _LabFlags = "",
+    lab_delay: _LabDelay = "0",
+    average: _Average = "0",
 ) -> Selection:
     selection = Selection(
         where=tuple(Condition(text).text for text in where or ()),

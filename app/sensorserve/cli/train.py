@@ -2,7 +2,6 @@
 
 import math
 import re
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -10,16 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, BadParameter, Option
 
-from sensorserve.cli.options import (
-    Activation,
-    Description,
-    Device,
-    DeviceFlag,
-    Models,
-    Name,
-    flag_group,
-    panel_flag,
-)
+from sensorserve.cli.options import Activation, Description, Device, DeviceFlag, Models, Name
 from sensorserve.cli.reading import reads_files
 from sensorserve.cli.release import Stage
 from sensorserve.cli.selecting import read_rows, selects_rows
@@ -33,7 +23,6 @@ if TYPE_CHECKING:
 
 _MAX_LAGS = 4095
 _Split = Literal["time", "random"]
-_hyperparameter = partial(panel_flag, "Hyperparameters, searched unless given")
 
 
 def _finite(value: float | None) -> float | None:
@@ -50,29 +39,15 @@ def _parse_lags(text: str | None) -> int | Literal["auto"] | None:
     return int(text)
 
 
-def _fixed_hyperparameters(
-    hidden_features: Annotated[int | None, _hyperparameter("Layer width.", min=1, max=4096)] = None,
-    hidden_layers: Annotated[int | None, _hyperparameter("Hidden layers.", min=1, max=64)] = None,
-    activation: Annotated[Activation | None, _hyperparameter("The activation.")] = None,
-    noise: Annotated[
-        float | None,
-        _hyperparameter("Input noise, in standard deviations.", min=0, max=10, callback=_finite),
-    ] = None,
-    weight_decay: Annotated[
-        float | None, _hyperparameter("AdamW's weight decay.", min=0, max=50, callback=_finite)
-    ] = None,
-    steps: Annotated[int | None, _hyperparameter("Steps of 256 rows in a fit.", min=1)] = None,
-) -> dict[str, Any]:
-    return {name: value for name, value in locals().items() if value is not None}
+def _hyperparameter(text: str, **limits: Any) -> Any:
+    return Option(help=text, rich_help_panel="Hyperparameters, searched unless given", **limits)
 
 
 @reads_files
-@flag_group("fixed", _fixed_hyperparameters)
 @selects_rows
 def train(
     options: ReadOptions,
     selection: Selection,
-    fixed: dict[str, Any],
     files: Annotated[list[Path], Argument(help="Text, Excel or Parquet files, oldest first.")],
     target: Annotated[list[str], Option(help="A column to predict. Repeatable.")],
     name: Name,
@@ -95,6 +70,17 @@ def train(
         float, Option(min=1, callback=_finite, help="Seconds for the search and the refit.")
     ] = 60,
     device: DeviceFlag = "auto",
+    hidden_features: Annotated[int | None, _hyperparameter("Layer width.", min=1, max=4096)] = None,
+    hidden_layers: Annotated[int | None, _hyperparameter("Hidden layers.", min=1, max=64)] = None,
+    activation: Annotated[Activation | None, _hyperparameter("The activation.")] = None,
+    noise: Annotated[
+        float | None,
+        _hyperparameter("Input noise, in standard deviations.", min=0, max=10, callback=_finite),
+    ] = None,
+    weight_decay: Annotated[
+        float | None, _hyperparameter("AdamW's weight decay.", min=0, max=50, callback=_finite)
+    ] = None,
+    steps: Annotated[int | None, _hyperparameter("Steps of 256 rows in a fit.", min=1)] = None,
 ) -> None:
     """Train a model, and write it with a report to the model folder as its next version."""
     from sensorserve.registry.folder import check_writable
@@ -115,6 +101,14 @@ def train(
     baseline = load_live_baseline(models, name, history, data, selection)
     del history  # The whole table is no longer needed.
     job = TrainingJob(models, name, files, options, selection, description, stage)
+    hyperparameters = {
+        "hidden_features": hidden_features,
+        "hidden_layers": hidden_layers,
+        "activation": activation,
+        "noise": noise,
+        "weight_decay": weight_decay,
+        "steps": steps,
+    }
     kernels = _choose_kernels(device)
     torch.set_num_threads(1)  # A batch is too small to share, so the trials run side by side.
     console = Console(stderr=True)
@@ -126,7 +120,7 @@ def train(
             seed=seed,
             seconds=time_budget,
             lags=wanted_lags,
-            fixed=fixed,
+            fixed={key: value for key, value in hyperparameters.items() if value is not None},
             on_progress=lambda share: progress.advance(task, share),
         )
         version = job.run(data, training, baseline)

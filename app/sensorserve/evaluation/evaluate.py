@@ -11,7 +11,7 @@ from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.predictions import mark_faults
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.result import GOOD, QUALITIES, InferenceResult
+from sensorserve.inference.result import GOOD, QUALITIES
 from sensorserve.inference.windows import Series
 from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.tables.errors import TableError
@@ -40,10 +40,6 @@ class LabelledRows:
         """Each run of consecutive rows, as a predictor takes it."""
         return [(None, self.readings[run]) for run in self.runs]
 
-    def predict(self, predictor: Predictor) -> InferenceResult:
-        """Returns the model's answers for all the rows."""
-        return predictor.predict_series(self.series)
-
 
 def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
     """Picks the model's inputs and outputs from the files. It needs some true value."""
@@ -71,7 +67,7 @@ def require_float32(source: str, truth: Float64Array) -> None:
 
 def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
     """Scores the model's own predictions, with no correction."""
-    result, truth = rows.predict(predictor), rows.truth
+    result, truth = predictor.predict_series(rows.series), rows.truth
     margins = predictor.intervals.half_widths(result, rows.series)
     counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
     scores = {
@@ -104,13 +100,11 @@ def evaluate_with_lab(
     predictor: Predictor, rows: LabelledRows, every: int, delay: int
 ) -> LabEvaluation:
     """Scores the model as if it had got every `every`th row's true values, `delay` rows late."""
-    plain, result = evaluate_model(predictor, rows), rows.predict(predictor)
+    plain, result = evaluate_model(predictor, rows), predictor.predict_series(rows.series)
     card, raw, checked = predictor.card, result.predictions.astype(float), replace(result)
     mark_faults(predictor, rows.series, checked)
-    filled, widths = (
-        predictor.fill_missing(rows.readings),
-        predictor.intervals.relative_widths(result, rows.series),
-    )
+    filled = predictor.fill_missing(rows.readings)
+    widths = predictor.intervals.relative_widths(result, rows.series)
     runs, scores, labs = [], {}, {}
     for i, truth in enumerate(rows.truth.T):
         points = np.nan_to_num(operating_points(operating_point_axes(card, i), filled, raw[:, i]))

@@ -77,7 +77,7 @@ def report_assets(store: ObservationStore, selection: Selection) -> dict[str, As
 
 
 def _seconds_by_state(log: PredictionStore, period: Selection) -> dict[str, float]:
-    """The record that was current at the period's start counts from then on."""
+    """Totals each state's seconds. The record current at the period's start counts from then on."""
     previous = log.page(replace(period, start=None, end=period.start), None, 1)
     extended = replace(period, start=previous[0].time) if previous else period
     whole, before = map(log.seconds_by_state, (extended, replace(extended, end=period.start)))

@@ -16,6 +16,7 @@ from sensorserve.inference.result import (
     with_unique_names,
 )
 from sensorserve.model.card import ModelCard
+from sensorserve.tables.columns.parse import as_labels
 from sensorserve.tables.columns.roles import is_time_or_asset
 from sensorserve.tables.formats.cells import FORMULA, escape_formula
 from sensorserve.tables.table import Table
@@ -28,10 +29,8 @@ def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
         if any(table.get(column.name) is field for column in card.inputs + card.outputs):
             continue
         if is_time_or_asset(field):
-            text = field.values.cast(pl.String).alias(field.header or field.name)
-            columns.append(
-                text.str.strip_suffix(".0") if field.kind == "number" else _escape_formulas(text)
-            )
+            text = as_labels(field.values).alias(field.header or field.name)
+            columns.append(text if field.kind == "number" else _escape_formulas(text))
     return columns
 
 

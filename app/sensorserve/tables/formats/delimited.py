@@ -29,6 +29,7 @@ _PADDING = "\0\x1a"  # What a logger may leave at the end of its file.
 # Between runs of white space, these stay whole: quoted text, "Bad Input" and "Temp (°C)".
 _WORD = rf'"[^"]*"|{MISSING}(?:\s|$)|[^\s\d]\S* [(\[][^)\]]*[)\]]|\S+'
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
+_DECLARED_DELIMITER = re.compile(r'"?sep=([\t -~])"?\n')  # As Excel writes it.
 _NOT_TEXT = "it is damaged, in an unknown encoding, or not a text, Excel or Parquet file"
 _ENCODING_HINT = "If it is text, give --encoding."
 
@@ -62,9 +63,8 @@ def _detect_encoding(content: bytes) -> str:
 
 def _first_non_ascii(raw: RawTable) -> str | None:
     cells = (c.filter(c.str.len_bytes() > c.str.len_chars()).head(1) for c in raw.cells.drop(LINE))
-    return next(
-        (text for text in chain(raw.headers, raw.units, *cells) if not text.isascii()), None
-    )
+    texts = chain(raw.headers, raw.units, *cells)
+    return next((text for text in texts if not text.isascii()), None)
 
 
 def _read_text(text: IO[str], options: ReadOptions) -> RawTable:
@@ -74,9 +74,7 @@ def _read_text(text: IO[str], options: ReadOptions) -> RawTable:
         raise TableError(f"line {binary[0]} has a NUL byte, so {_NOT_TEXT}.", hint=_ENCODING_HINT)
     lines = [line.replace("\ufeff", "").rstrip(_PADDING) for line in lines]
     delimiter = options.delimiter
-    if lines and (
-        declared := re.fullmatch(r'"?sep=([\t -~])"?\n', lines[0])
-    ):  # As Excel writes it.
+    if lines and (declared := _DECLARED_DELIMITER.fullmatch(lines[0])):
         delimiter, lines[0] = delimiter or declared[1], "\n"
     delimiter = delimiter or _detect_delimiter(lines, options)
     word = _detect_word_pattern(lines, options) if delimiter == " " else _WORD

@@ -72,7 +72,8 @@ def _drop_non_data_rows(
     filled = pl.sum_horizontal(column.is_not_null() for column in columns)
     first = pl.coalesce(columns)
     rows_below = pl.int_range(pl.len()).reverse()
-    summary = first.str.contains(_SUMMARY)
+    named_total = first.str.contains(_SUMMARY)
+    summary = named_total & (rows_below < _SUMMARY_ROWS) & (named_total.sum() < pl.len() / 2)
     comment = first.str.starts_with("#")
     if labelled := _has_labels(cells["0"]):  # Such as the assets #1 and #2.
         numeric = (column.str.contains(r"^[+-]?\d") for column in columns[1:])
@@ -83,10 +84,7 @@ def _drop_non_data_rows(
     tagged = pl.col(LINE).is_in(_tagged_lines(cells, options, labelled=labelled))
     tests = {
         "a comment or footer": _is_text(first) & (comment | single_cell) | footer & ~tagged,
-        "a summary": (rows_below < _SUMMARY_ROWS)
-        & summary
-        & (summary.sum() < pl.len() / 2)
-        & ~tagged,
+        "a summary": summary & ~tagged,
     }
     for row in filter(None, (layout.names, layout.units)):
         same = [column == cell for column, cell in zip(columns, row.cells, strict=False) if cell]

@@ -173,10 +173,9 @@ def _order(tables: Sequence[Table], source: str) -> tuple[Indices, Timeline | No
     for choice in choices:
         times, parts, start = iter(choice), [], 0
         for table in tables:
-            rows = (
-                _order_in_file(table.timeline, next(times)) if table.timeline else range(table.rows)
-            )
-            parts.append(np.asarray(rows) + start)
+            timeline = table.timeline
+            rows = _order_in_file(timeline, next(times)) if timeline else np.arange(table.rows)
+            parts.append(rows + start)
             start += table.rows
         order = np.concatenate(parts)
         if all_timed and first.kind == "dates":
@@ -217,11 +216,9 @@ def _fill_missing(seconds: Seconds) -> Seconds:
 
 
 def _warn_if_disjoint(tables: Sequence[Table]) -> None:
-    def readings(table: Table) -> list[str]:
-        return [f.name for f in table.fields if f.kind == "number" and not is_timestamp(f)]
-
     for table in tables[1:]:
-        if not any(map(tables[0].get, readings(table))):
+        readings = (f.name for f in table.fields if f.kind == "number" and not is_timestamp(f))
+        if not any(map(tables[0].get, readings)):
             shorter = min(tables[0], table, key=lambda t: t.rows).source
             log.warning(
                 "%s and %s have no column of readings in common, and their rows are stacked. To "

@@ -54,11 +54,8 @@ def split_time_per_tag(
     series, assets = [], [field for field in table.fields if field.role == "asset"]
     for block in blocks:
         quality = [as_codes(field) for field in block.values[1:] if is_quality(field)]
-        values = [
-            _with_tag_name(f, block)
-            for f in block.values
-            if f.name not in {q.name for q in quality}
-        ]
+        quality_names = {field.name for field in quality}
+        values = [_with_tag_name(f, block) for f in block.values if f.name not in quality_names]
         as_named = replace(options, time_columns=tuple(field.name for field in block.times))
         timeline = find_timeline(replace(table, fields=block.times), lines, as_named, table.assets)
         assert timeline
@@ -80,11 +77,8 @@ def _blocks(table: Table, options: ReadOptions) -> list[_Block]:
     def holds_time(field: Field) -> bool:
         if named:
             return field.name in named
-        if (
-            field.role
-            or names.is_sample_timestamp(field.name)
-            or names.is_admin_timestamp(field.name)
-        ):
+        is_lab_time = names.is_sample_timestamp(field.name) or names.is_admin_timestamp(field.name)
+        if field.role or is_lab_time:
             return False
         if field.kind != "number":
             return field.kind == "time"

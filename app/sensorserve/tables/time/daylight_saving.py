@@ -1,7 +1,5 @@
 """Turns local times into UTC, and keeps the hour that repeats each autumn in order."""
 
-from typing import Literal
-
 import numpy as np
 import polars as pl
 
@@ -9,7 +7,6 @@ from sensorserve.common.arrays import Indices
 from sensorserve.tables.time.timestamps import DAY, Seconds, to_datetimes
 
 _MONTHS = 4, 10, 11  # When clocks go back, in either hemisphere.
-_PASSES: tuple[Literal["earliest", "latest"], ...] = "earliest", "latest"
 _HOUR = 3600
 
 
@@ -23,7 +20,7 @@ def to_utc(local: Seconds, zone: str, series: pl.Series | None) -> Seconds:
     early, utc = (
         naive.replace_time_zone(zone, ambiguous=which, non_existent="null").dt.epoch().to_numpy()
         / 1e6
-        for which in _PASSES
+        for which in ("earliest", "latest")
     )
     repeated = np.flatnonzero(early < utc)
     for night in _nights(local, repeated, series):

@@ -221,9 +221,8 @@ def _days_by_order(dates: pl.Series, date_order: str | None) -> dict[str, Second
             arrays[key] = dates.replace_strict(distinct, days, default=None).to_numpy()
         by_order[order] = arrays[key]
     if len(arrays) == 1 and not distinct.str.contains(r"^\d\d?[-/ ]\d\d?[-/ ]").any():
-        return dict.fromkeys(
-            DATE_ORDERS, *arrays.values()
-        )  # It says nothing of other files' order.
+        # Such a column says nothing of other files' order.
+        return dict.fromkeys(DATE_ORDERS, *arrays.values())
     return by_order or None
 
 

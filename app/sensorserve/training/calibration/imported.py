@@ -1,7 +1,5 @@
 """Gives a model that was trained elsewhere its ranges, intervals and accuracy."""
 
-import dataclasses
-
 import numpy as np
 from msgspec.structs import replace
 
@@ -23,7 +21,7 @@ def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> 
     precision = precision_matrix(((rows.readings - centre) / spread).astype(np.float32))
     card = replace(card, inputs=inputs, precision=None if precision is None else precision.tolist())
     predictor = Predictor(card, run)
-    residuals = _residuals(predictor, rows)
+    residuals = predictor.predict_series(rows.series).predictions - rows.truth
     for name, count in zip(predictor.outputs, np.isfinite(residuals).sum(axis=0), strict=True):
         if count < MIN_ROWS:
             raise SensorserveError(
@@ -35,7 +33,8 @@ def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> 
     for i in range(len(inputs)):
         readings = rows.readings.copy()
         readings[:, i] = np.nan
-        lost = _residuals(predictor, dataclasses.replace(rows, readings=readings))
+        series = LabelledRows(readings, rows.truth, rows.runs).series
+        lost = predictor.predict_series(series).predictions - rows.truth
         without.append(np.where(np.isnan(lost), of_mean, lost))  # No prediction: the mean's error.
     count = int(np.isfinite(residuals).any(axis=1).sum())
     accuracy, margins = card_accuracy(
@@ -65,7 +64,3 @@ def _with_range(column: Column, values: Float64Array, source: str) -> Column:
     low, high, typical = float(known.min()), float(known.max()), float(known.mean())
     spread = float(known.std()) if low < high else max(abs(typical), column.scale)
     return replace(column, min=low, max=high, typical=min(max(typical, low), high), spread=spread)
-
-
-def _residuals(predictor: Predictor, rows: LabelledRows) -> Float64Array:
-    return np.asarray(rows.predict(predictor).predictions - rows.truth)

@@ -28,9 +28,8 @@ def calibrate_widths(
         calibrated.append(_calibrate_output(points, columns, residuals[:, i]))
     curves, bases, half_widths = zip(*calibrated, strict=True)
     sample = features.x[:: 1 + len(features.x) // 5000, 0]
-    usual_distance = max(
-        float(np.quantile(mahalanobis_distances(sample, features.precision), 0.99)), 1e-3
-    )
+    distances = mahalanobis_distances(sample, features.precision)
+    usual_distance = max(float(np.quantile(distances, 0.99)), 1e-3)
     return Widths(list(bases), list(curves), usual_distance), np.column_stack(half_widths)
 
 

@@ -35,9 +35,8 @@ _RidgePath = dict[tuple[int, float], LinearModel]  # By the number of sensors an
 
 def rank_sensors(x: Float32Array, y: Float32Array, rows: Indices) -> Indices:
     """Returns the sensors, most informative first, by forward selection among x and |x|."""
-    rows = rows[
-        sample_known_rows(np.isfinite(y[rows]), max(500, _RANKING_VALUES // (2 * x[0].size)))
-    ]
+    max_rows = max(500, _RANKING_VALUES // (2 * x[0].size))
+    rows = rows[sample_known_rows(np.isfinite(y[rows]), max_rows)]
     columns, targets = torch.from_numpy(x[rows]).flatten(1), torch.from_numpy(y[rows])
     columns = columns - columns.mean(0)
     columns = torch.cat([columns, columns.abs() - columns.abs().mean(0)], 1)
@@ -114,11 +113,10 @@ class RidgeSearch:
         together: dict[bytes, list[int]] = {}  # Outputs with the same known rows share one solve.
         for output, column in enumerate(known.T):
             together.setdefault(column.tobytes(), []).append(output)
-        max_rows = 5e8 * self._seconds / len(together) / (groups * len(ranking)) ** 2
+        affordable = 5e8 * self._seconds / len(together) / (groups * len(ranking)) ** 2
+        max_rows = int(np.clip(affordable, 2000, 200_000))
         for outputs in together.values():
-            sample = rows[
-                sample_known_rows(known[:, outputs[:1]], int(np.clip(max_rows, 2000, 200_000)))
-            ]
+            sample = rows[sample_known_rows(known[:, outputs[:1]], max_rows)]
             x = torch.from_numpy(self._x[sample][:, :, ranking]).mT.flatten(1).double()
             y = torch.from_numpy(self._y[sample][:, outputs]).double()
             x_mean = x.mean(0)

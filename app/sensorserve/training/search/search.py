@@ -5,7 +5,7 @@ gives the same model on any number of cores. The clock only stops a search that 
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,7 +35,7 @@ _TIME_SPLIT_DECAYS = [(3, False), (1, False), (3, True), (1, True), (0.1, False)
 _BINS = (8, 32, 256)
 _WITH_BINS = {"noise": 0.0, "weight_decay": 1, "dropout": 0.15}  # An encoding overfits more.
 _MORE_REGULARISED = [{"weight_decay": 3.0}, {"dropout": 0.3}, {"noise": 0.1}]
-_MLP_SHARES = (0, 0.25, 0.5, 0.75, 1)
+_MLP_SHARES = [0, 0.25, 0.5, 0.75, 1]
 _MEMBERS = 4
 _SHORT_TRIAL, _LONG_TRIAL = 0.02, 0.11  # Shares of the budget, for one MLP on every fold.
 _MAX_EPOCHS = 300
@@ -53,13 +53,6 @@ class Trial:
     scores: Float64Array  # For each block of rows.
 
 
-def _search_space(options: TrainingOptions) -> tuple[Mapping[str, Any], tuple[float, ...]]:
-    """Returns the fixed hyperparameters, and the shares that the MLPs may have in the blend."""
-    if options.wants_regressor:
-        return {**options.fixed, "bins": 0, "on_residuals": False, "members": 1}, (1,)
-    return options.fixed, _MLP_SHARES
-
-
 class Search:
     """Tries changes to the best hyperparameters so far, and keeps those that validate better."""
 
@@ -67,7 +60,10 @@ class Search:
         self, features: Features, folds: list[Fold], options: TrainingOptions, deadline: float
     ) -> None:
         self._features, self._folds, self._options = features, folds, options
-        self._fixed, self._allowed_shares = _search_space(options)
+        self._fixed, self._allowed_shares = options.fixed, _MLP_SHARES
+        if options.wants_regressor:  # One plain MLP, with no part for the linear model.
+            self._fixed = {**options.fixed, "bins": 0, "on_residuals": False, "members": 1}
+            self._allowed_shares = [1]
         self._truth = np.concatenate([features.y[fold.validation] for fold in folds])
         self._ridge = ridge = RidgeSearch(features.x, features.y, folds, options.seconds)
         self._fold_data = [

@@ -113,10 +113,8 @@ class TrialRunner:
 
     def _make_data(self, params: Hyperparameters, fold: FoldData, sensors: Indices) -> TrainingSet:
         features, random = self._features, np.random.default_rng(self._options.seed)
-        # A short fit would never see more rows than these.
-        rows = fold.rows[
-            sample_known_rows(np.isfinite(features.y[fold.rows]), 5000 + 64 * params.steps)
-        ]
+        max_rows = 5000 + 64 * params.steps  # A short fit would never see more rows than these.
+        rows = fold.rows[sample_known_rows(np.isfinite(features.y[fold.rows]), max_rows)]
         x, y = features.x[rows], features.y[rows]
         if x.shape[2] > 1:  # Copies with one sensor imputed teach the MLP to bear a lost reading.
             copies = random.integers(len(rows), size=min(_MAX_IMPUTED_ROWS, 2**20 // x[0].size))
