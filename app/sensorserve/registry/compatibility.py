@@ -30,11 +30,6 @@ def _other_period(old: ModelCard, new: ModelCard) -> str | None:
     return None
 
 
-def interchangeable(old: ModelCard, new: ModelCard) -> bool:
-    """Returns whether the new model can replace the old one with no change to callers."""
-    return incompatibility(old, new) is None
-
-
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:20]) + ", …" * (len(names) > 20)
 
@@ -48,22 +43,17 @@ def live_version(
     compatible with the one being served, or else with the oldest.
     """
     if release is not None:
-        for promotion in reversed(release.promoted):
-            if promotion.version in cards:
-                return promotion.version
-            if promotion.new_columns:
-                break
-        return None
-    for first in serving, None:
-        if accepted := cards.keys() - held_back(cards, first).keys():
+        return next((version for version in release.fallbacks if version in cards), None)
+    for baseline in serving, None:
+        if accepted := cards.keys() - held_back(cards, baseline).keys():
             return max(accepted)
     return None
 
 
-def held_back(cards: Mapping[int, ModelCard], first: ModelCard | None = None) -> dict[int, str]:
+def held_back(cards: Mapping[int, ModelCard], serving: ModelCard | None = None) -> dict[int, str]:
     """Says why each incompatible version does not go live. The cards come oldest first."""
     # Against every earlier live version: °C may become no unit, but that must not then become °F.
-    relied_on = {} if first is None else {_interface(first): ("the one in service", first)}
+    relied_on = {} if serving is None else {_interface(serving): ("the one in service", serving)}
     refused = {}
     for version, card in cards.items():
         for label, earlier in relied_on.values():

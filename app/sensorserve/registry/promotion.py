@@ -12,10 +12,10 @@ from sensorserve.errors import SensorserveError
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, read_model
-from sensorserve.registry.compatibility import incompatibility, interchangeable, why_no_shadow
+from sensorserve.registry.compatibility import incompatibility, why_no_shadow
 from sensorserve.registry.folder import SHIPPED, add_version, check_writable, scan, write_release
 from sensorserve.registry.open import open_live, open_model, read_cards, version_files
-from sensorserve.registry.release_record import Promotion, Release, read_release
+from sensorserve.registry.release_record import Action, Promotion, Release, read_release
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def promote(folder: Path, name: str, version: int, *, force: bool) -> Release:
                 if lost not in candidate.card.missing_values:
                     log.warning("Version %d takes %.10g for a real reading.", version, lost)
             promoted = *release.promoted, Promotion(version, bool(why))
-            release = _with_live(release.with_log_entry("promote", version, release.live), promoted)
+            release = _with_live(release, "promote", promoted)
         write_release(folder, name, release)
     return release
 
@@ -63,12 +63,8 @@ def _why_callers_break(
     folder: Path, name: str, release: Release, live: ModelCard, candidate: ModelCard
 ) -> str | None:
     """Compares the candidate with the live version, and with earlier ones for units it omits."""
-    files, earlier = version_files(folder, name), {}
-    for promotion in reversed(release.promoted):
-        if promotion.version in files:
-            earlier[promotion.version] = files[promotion.version]
-        if promotion.new_columns:
-            break
+    files = version_files(folder, name)
+    earlier = {version: files[version] for version in release.fallbacks if version in files}
     cards = live, *read_cards(earlier).values()
     return next(filter(None, (incompatibility(card, candidate) for card in cards)), None)
 
@@ -87,10 +83,7 @@ def roll_back(folder: Path, name: str) -> Release:
                 continue
             if why := live and incompatibility(live.card, earlier.card):
                 log.warning("Callers must change back for version %d: %s.", version, why)
-            promoted = release.promoted[:end]
-            release = _with_live(
-                release.with_log_entry("rollback", version, release.live), promoted
-            )
+            release = _with_live(release, "rollback", release.promoted[:end])
             write_release(folder, name, release)
             return release
     raise SensorserveError(
@@ -116,16 +109,17 @@ def set_shadow(folder: Path, name: str, version: int | None) -> Release | None:
                     f"{name} version {version} cannot shadow version {live.version}: {why}."
                 )
         if version != release.shadow:
-            release = replace(
-                release.with_log_entry("shadow", version, release.shadow), shadow=version
-            )
+            logged = release.with_log_entry("shadow", version, release.shadow)
+            release = replace(logged, shadow=version)
             write_release(folder, name, release)
     return release
 
 
-def _with_live(release: Release, promoted: tuple[Promotion, ...]) -> Release:
-    release = replace(release, promoted=promoted)
-    return replace(release, shadow=None) if release.shadow == release.live else release
+def _with_live(release: Release, action: Action, promoted: tuple[Promotion, ...]) -> Release:
+    """Makes the last of `promoted` live and logs that. If it was the shadow, shadowing ends."""
+    live = promoted[-1].version
+    release = replace(release.with_log_entry(action, live, release.live), promoted=promoted)
+    return replace(release, shadow=None) if release.shadow == live else release
 
 
 def _first_record(folder: Path, name: str, live: ServedModel | None) -> Release:
@@ -134,10 +128,9 @@ def _first_record(folder: Path, name: str, live: ServedModel | None) -> Release:
         return Release(promoted=()).with_log_entry("start", None)
     version, cards = int(live.version), read_cards(version_files(folder, name))
     log.info("%s had no release record. Its first says that version %d serves.", name, version)
-    earlier = [v for v, card in cards.items() if v < version and interchangeable(card, live.card)]
-    return Release(promoted=(*map(Promotion, earlier), Promotion(version))).with_log_entry(
-        "start", version
-    )
+    earlier = [v for v in cards if v < version and not incompatibility(cards[v], live.card)]
+    promoted = *map(Promotion, earlier), Promotion(version)
+    return Release(promoted=promoted).with_log_entry("start", version)
 
 
 @contextmanager

@@ -48,6 +48,12 @@ class Release(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.promoted[-1].version if self.promoted else None
 
     @property
+    def fallbacks(self) -> list[int]:
+        """The live version, then each earlier one that can replace it with no change to callers."""
+        first = max((i for i, p in enumerate(self.promoted) if p.new_columns), default=0)
+        return [promotion.version for promotion in reversed(self.promoted[first:])]
+
+    @property
     def highest(self) -> int:
         """The highest version that it mentions."""
         logged = (change.version or 0 for change in self.log)

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.verify import WrongAnswerError
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import ModelFileError, read_card, read_model
-from sensorserve.registry.compatibility import interchangeable
+from sensorserve.registry.compatibility import incompatibility
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +29,10 @@ class VersionState:
     """The state of one version's file. With no model and no problem, it is not loaded yet."""
 
     stamp: object  # Changes whenever the file does.
-    card: ModelCard | None  # What callers know the version by.
+    card: ModelCard | None  # The columns that callers expect of this version.
     model: ServedModel | None = None
     problem: str | None = None
-    retry_at: float = field(default=math.inf, compare=False)  # For a fault that may pass.
+    retry_at: float = field(default=math.inf, compare=False)  # Set if the fault is transient.
     retries: int = field(default=0, compare=False)
 
     @property
@@ -46,22 +47,19 @@ class VersionLoader:
     def __init__(self, kernels: Extension, tuner: Autotuner) -> None:
         self.plugins = Plugins(kernels)
         self.starting = True
-        self.wrong: dict[tuple[str, int], ServedModel] = {}  # Those that failed at the start.
+        self.wrong: dict[tuple[str, int], ServedModel] = {}  # Failed their start-up check.
         self._kernels, self._tuner = kernels, tuner
 
     def follow(self, name: str, version: int, path: Path, last: VersionState) -> VersionState:
         """Loads the file if it has changed. At start-up, it reads no more than the card."""
         if last.stamp == (stamp := _stamp(path)) and time.monotonic() < last.retry_at:
             return last
-        if not self.starting:
-            return self.load(name, version, path, last)
-        try:
-            card = read_card(path)
-        except ModelFileError:
-            return self.load(name, version, path, last)
-        if last.card and not interchangeable(last.card, card):
-            return self.load(name, version, path, last)
-        return VersionState(stamp, card)
+        if self.starting:
+            with suppress(ModelFileError):  # `load` reports it.
+                card = read_card(path)
+                if not last.card or not incompatibility(last.card, card):
+                    return VersionState(stamp, card)
+        return self.load(name, version, path, last)
 
     def load(self, name: str, version: int, path: Path, last: VersionState) -> VersionState:
         """Loads the file. If that fails, the model that was loaded from it before is kept."""
@@ -77,7 +75,7 @@ class VersionLoader:
             stored = read_model(path, self.plugins.provide)
         except ModelFileError as error:
             return refused(str(error), for_now=True)
-        if last.card and not interchangeable(last.card, stored.card):
+        if last.card and incompatibility(last.card, stored.card):
             why = "has other inputs, outputs, units or window than the version that it replaces"
             return refused(f"{path} {why}, so it is not served until a restart.")
         try:

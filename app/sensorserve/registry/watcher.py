@@ -27,7 +27,7 @@ class _Model:
     live: int | None
     shadow: int | None
     release: Release | None
-    problems: list[str]  # Other than its entries'.
+    problems: list[str]  # About the model as a whole. Each entry has its own.
 
     @property
     def loaded(self) -> dict[str, ServedModel]:
@@ -88,10 +88,8 @@ class FolderWatcher:
         """A message for each file or release record that is not served as it should be."""
         messages = list(self._folder_problems)
         for model in self._models.values():
-            messages += [
-                *filter(None, (e.problem for e in model.entries.values())),
-                *model.problems,
-            ]
+            messages += [entry.problem for entry in model.entries.values() if entry.problem]
+            messages += model.problems
         return messages
 
     def refresh(self, serving: PinnedVersions, wanted: Wanted = ()) -> bool:
@@ -128,9 +126,8 @@ class FolderWatcher:
             entries[version] = self._loader.follow(name, version, path, known.get(version, new))
         try:  # After the scan, since --stage writes the record before the file.
             release, problems = read_release(self._folder, name), []
-        except ReleaseError as error:  # The newest version must not take its chance.
-            last = Release(promoted=())
-            release, problems = serving.releases.get(name, last), [str(error)]
+        except ReleaseError as error:  # With no record at all, the newest version would go live.
+            release, problems = serving.releases.get(name, Release(promoted=())), [str(error)]
 
         def load(choose: Callable[[dict[int, ModelCard]], int | None]) -> int | None:
             """Loads the chosen version. If that proves unusable, it chooses again."""
@@ -138,17 +135,15 @@ class FolderWatcher:
                 entries[chosen] = self._loader.load(name, chosen, paths[chosen], entries[chosen])
             return chosen
 
-        def only(version: int | None) -> int | None:
+        def load_version(version: int | None) -> int | None:
             return load(lambda cards: version if version in cards else None)
 
         live = load(lambda cards: live_version(cards, release, serving.cards.get(name)))
         if release and not live and (problems or release.live):
-            live = only(serving.live.get(name))  # Its successor may be on its way here.
-        shadow, newest = (
-            only(release.shadow if release else None),
-            load(lambda c: max(c, default=None)),
-        )
-        asked = [only(version) for version in paths if (name, str(version)) in wanted]
+            live = load_version(serving.live.get(name))  # The promoted file may yet arrive.
+        shadow = load_version(release.shadow if release else None)
+        newest = load(lambda cards: max(cards, default=None))
+        asked = [load_version(version) for version in paths if (name, str(version)) in wanted]
         needed = {live, serving.live.get(name), shadow, newest, *asked}
         for version, entry in entries.items():
             if entry.model and version not in needed:
