@@ -104,7 +104,7 @@ def verified_model(graph: Graph, module: Callable[[Tensor], Any], example: Tenso
     card = ModelCard(
         inputs=[replace(column, typical=value) for column, value in columns],
         outputs=plain_columns("y", outputs.shape[1]),
-        window=network.window,
+        window=inputs.shape[1] if inputs.dim() == 3 else 1,
         verified=True,
     )
     return Model(network, card)

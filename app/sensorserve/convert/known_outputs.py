@@ -57,7 +57,7 @@ def _read(path: Path) -> tuple[Float64Array, Float64Array]:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
                 raise ValueError(f"it holds over {MAX_BYTES:,} bytes")
         with np.load(path, allow_pickle=False) as arrays:
-            keys = next(pair for pair in (*_KEYS, None) if pair is None or set(pair) <= set(arrays))
+            keys = next((pair for pair in _KEYS if set(pair) <= set(arrays)), None)
             if keys is None:
                 raise ValueError(f"its arrays are {list(arrays)[:8]}")
             readings, known = (

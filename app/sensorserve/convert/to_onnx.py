@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from sensorserve.common.missing import sentinel_values
 from sensorserve.compiler.frontend.export import ignore_warnings
-from sensorserve.compiler.graph import Node
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.predictor import Predictor
 from sensorserve.model.card import means_and_scales
@@ -27,6 +26,12 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
         import onnxscript  # noqa: F401 (torch.onnx needs it)
     except ImportError:
         raise SensorserveError("ONNX export needs the extra: pip install '.[onnx]'") from None
+    for call in model.network.reference.calls:
+        if (plugin := plugin_of(call.op)) and not plugin.is_one_call:
+            raise SensorserveError(
+                f"ONNX has no {call.op}. Its reference can stand in only if the function "
+                f"registered as {plugin.info.name!r} does nothing but call it."
+            )
     mean, scale = means_and_scales(model.card.inputs)
     samples = model.network.inputs.numpy()
     readings = (samples[np.arange(33) % len(samples)] * scale + mean).astype(np.float32)
@@ -48,8 +53,6 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
         onnxruntime.disable_telemetry_events()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         batches = [session.run(None, {"features": readings[:rows]})[0] for rows in (1, 2, 33)]
-    except SensorserveError:
-        raise
     except Exception as error:
         reason = " ".join(str(error.__cause__ or error).split())[:400]
         raise SensorserveError(f"The model cannot be written as ONNX: {reason}") from error
@@ -74,14 +77,10 @@ class _WithScaling(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        card, network = model.card, model.network
-        self._inputs, self._outputs = (
-            torch.tensor(np.array(means_and_scales(c))) for c in (card.inputs, card.outputs)
-        )
-        self._sentinels = sentinel_values(card.missing_values)
-        self._run = network.run_reference
-        for call in network.reference.calls:
-            _require_plain_form(call)
+        self._inputs = torch.tensor(np.array(means_and_scales(model.card.inputs)))
+        self._outputs = torch.tensor(np.array(means_and_scales(model.card.outputs)))
+        self._sentinels = sentinel_values(model.card.missing_values)
+        self._run = model.network.run_reference
 
     def forward(self, features: Tensor) -> Tensor:
         readings, missing = features.double(), features.isnan()
@@ -90,11 +89,3 @@ class _WithScaling(nn.Module):
         scaled = ((readings - self._inputs[0]) / self._inputs[1]).float().masked_fill(missing, 0)
         y: Tensor = self._run(scaled).double() * self._outputs[1] + self._outputs[0]
         return y.float().masked_fill(missing.flatten(1).any(1, keepdim=True), torch.nan)
-
-
-def _require_plain_form(call: Node) -> None:
-    if (plugin := plugin_of(call.op)) and not plugin.is_one_call:
-        raise SensorserveError(
-            f"ONNX has no {call.op}. Its reference can stand in only if the function registered as "
-            f"{plugin.info.name!r} does nothing but call it."
-        )

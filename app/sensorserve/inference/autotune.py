@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from sensorserve import extension
@@ -18,11 +19,7 @@ from sensorserve.inference.backends.timing import Timings, choose_routes, time_p
 from sensorserve.inference.predictor import Predictor, Runner
 from sensorserve.inference.prepare import check_model, compile_model
 from sensorserve.inference.served_model import Route, ServedModel
-from sensorserve.inference.verify import (
-    WrongAnswerError,
-    have_same_bits,
-    sample_readings,
-)
+from sensorserve.inference.verify import WrongAnswerError, have_same_bits
 from sensorserve.model.format.file import Model
 from sensorserve.ops.plugins import REGISTERED
 
@@ -57,12 +54,11 @@ class Autotuner:
             timings = _time(passed, stored)
         inline = passed["cpu"].max_inline_rows if "cpu" in passed else 0
         routes, note = choose_routes(timings, inline), None
-        same_bits = _agree(passed, stored) if len({m.device for m in passed.values()}) > 1 else None
+        same_bits = _devices_match(passed, stored)
         if same_bits is False and not self._fast_math:
             device = self._one_device(on_gpu, routes)
-            routes = choose_routes(
-                {n: t for n, t in timings.items() if passed[n].device == device}, inline
-            )
+            on_device = {n: times for n, times in timings.items() if passed[n].device == device}
+            routes = choose_routes(on_device, inline)
             note = (
                 f"The CPU and the GPU may round it differently, so it keeps to {device}. "
                 "--math fast lets it use both."
@@ -118,16 +114,20 @@ class Autotuner:
 
 
 def _time(passed: dict[str, ServedModel], stored: Model) -> dict[str, Timings]:
-    if stored.card.window > 1:  # Its ops may refuse any window but its own samples.
-        runs = {name: model.predictor.run for name, model in passed.items()}
-        return time_paths(runs, stored.network.inputs.numpy())
     predictors = {name: model.predictor for name, model in passed.items()}
-    scaling = next(iter(predictors.values())).scaling
-    return time_paths(predictors, sample_readings(stored.network, scaling))
+    samples = stored.network.inputs.numpy()
+    if stored.card.window > 1:  # Its ops may refuse any window but its own samples.
+        return time_paths({name: predictor.run for name, predictor in predictors.items()}, samples)
+    mean, scale, low, high, *_ = next(iter(predictors.values())).scaling.inputs
+    with np.errstate(over="ignore"):
+        readings = (mean + scale * samples).clip(low, high)
+    return time_paths(predictors, readings)
 
 
-def _agree(passed: dict[str, ServedModel], stored: Model) -> bool:
-    """Returns whether the CPU and the GPU give the same bits."""
+def _devices_match(passed: dict[str, ServedModel], stored: Model) -> bool | None:
+    """Returns whether the CPU and the GPU give the same bits, or None if only one is left."""
+    if len({model.device for model in passed.values()}) == 1:
+        return None
     gpu = passed.get("cuda")
     return (
         gpu is not None

@@ -106,10 +106,8 @@ def verify_corrector(predictor: Predictor) -> None:
         )
         for settings in card.correction
     ]
-    readings, raw = (
-        mean + scale * random.normal(size=(7, len(mean))),
-        np.zeros((7, len(surfaces)), "f"),
-    )
+    readings = mean + scale * random.normal(size=(7, len(mean)))
+    raw = np.zeros((7, len(surfaces)), np.float32)
     native, plain = corrector(predictor, surfaces), plain_corrector(card, surfaces)
     if not np.allclose(native(readings, raw), plain(readings, raw), atol=1e-4):
         raise WrongAnswerError("the compiled correction differs from NumPy's")

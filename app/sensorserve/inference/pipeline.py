@@ -17,7 +17,6 @@ from sensorserve.inference.request import DEFAULT_ASSET, InferenceRequest
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.shapley import check_explainable, explain
-from sensorserve.model.card import no_sensor_limits
 
 Results = list[InferenceResult | ModelError]
 
@@ -45,7 +44,11 @@ def check_request(model: ServedModel, request: InferenceRequest) -> None:
         )
         raise InvalidError(("intervals",), "not_calibrated", message)
     if request.check_sensors and model.card.sensors is None:
-        raise InvalidError(("check_sensors",), "no_limits", no_sensor_limits(model.name))
+        message = (
+            f"{model.name} has no limits to check its sensors by. `train` and `import --calibrate` "
+            "learn them, from 200 rows or more"
+        )
+        raise InvalidError(("check_sensors",), "no_limits", message)
     if request.explain:
         check_explainable(model.predictor, len(request.readings), request.baseline)
 
@@ -68,14 +71,14 @@ def run_batch(
             return [_run_one(model, requests[0], corrections)]
         for request in requests:
             _check_sensors(model, request)
-        series = [(each.history, each.readings) for each in requests]
+        series = [(request.history, request.readings) for request in requests]
         whole = model.route(sum(len(rows) for _, rows in series)).predictor.predict_series(series)
     except ModelError as error:
         if len(requests) == 1:
             return [error]
         return [run_batch(model, [request], corrections)[0] for request in requests]
     shared = corrections.get(requests[0].asset or DEFAULT_ASSET)
-    if shared and len({each.asset for each in requests}) == 1:  # One call corrects them all.
+    if shared and len({request.asset for request in requests}) == 1:  # One call corrects all.
         _correct(model, shared, np.concatenate([readings for _, readings in series]), whole)
     else:
         shared = None
@@ -90,7 +93,7 @@ def run_batch(
         correction = shared or corrections.get(request.asset or DEFAULT_ASSET)
         try:
             results.append(_finish(model, request, part, correction))
-        except ModelError as error:  # It may refuse one of the mixed rows that explain a row.
+        except ModelError as error:  # The model may refuse a row that `explain` makes up.
             results.append(error)
     return results
 
@@ -110,8 +113,8 @@ def _run_one(
 
 def _check_sensors(model: ServedModel, request: InferenceRequest) -> None:
     if request.check_sensors and request.faults is None and model.predictor.sensors:
-        checked = model.predictor.sensors(request.history, request.readings)
-        (request.history, request.readings), request.faults = checked.series, checked.faults
+        series, request.faults = model.predictor.sensors(request.history, request.readings)
+        request.history, request.readings = series
 
 
 def _correct(
@@ -139,10 +142,8 @@ def _finish(
         adapted = correction.margins if correction else None
         model.predictor.intervals.add_to(result, [(request.history, request.readings)], adapted)
     if request.explain:
-        series, correct = (
-            (request.history, request.readings),
-            correction.correct if correction else None,
-        )
+        correct = correction.correct if correction else None
+        series = request.history, request.readings
         explain(model.predictor, series, request.baseline, correct, result)
     if request.faults is not None:
         result.mark(request.faults)

@@ -1,4 +1,4 @@
-"""Imports the plug-ins that models need, each only after it has survived in another process."""
+"""Imports the plug-ins that models need, after running each safely in another process."""
 
 import importlib
 
@@ -35,10 +35,9 @@ class Plugins:
 
     def fault_of(self, model: ServedModel) -> str | None:
         """Says which of the model's plug-in ops failed their forward check, if any did."""
-        wrong = (op for op in self.wrong if model.uses(op))
-        return (
-            " ".join(f"{op} failed its forward check ({self.wrong[op]})." for op in wrong) or None
-        )
+        used = [op for op in self.wrong if model.uses(op)]
+        messages = (f"{op} failed its forward check ({self.wrong[op]})." for op in used)
+        return " ".join(messages) or None
 
     def _import(self, needed: NeededOp) -> Check:
         listed = plugin_modules()

@@ -71,7 +71,7 @@ def check_model(model: ServedModel, stored: Model) -> ServedModel:
     verify_corrector(model.predictor)
     row_seconds, inline = _seconds(model, stored, 1), model.max_inline_rows
     if inline and (model.report.ops, model.report.calls) != (["row_program"], 1):
-        # Its cost is not known.
+        # Only one row program's cost can be counted, so any other network is timed.
         fitting = int(_INLINE_SECONDS / _seconds(model, stored, _TIMED_ROWS) * _TIMED_ROWS)
         inline = 0 if row_seconds > _INLINE_SECONDS else max(1, min(inline, fitting))
     report = replace(model.report, max_error=error, latency_us=round(row_seconds * 1e6, 1))

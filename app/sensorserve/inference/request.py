@@ -20,7 +20,7 @@ class InferenceRequest:
     check_sensors: bool = False
     explain: bool = False
     baseline: Float64Array | None = None  # [1, inputs], in place of the training mean.
-    faults: Codes | None = None  # Set by the check, which also blanks the clear ones.
+    faults: Codes | None = None  # Set by the sensor checks, which also blank clear faults.
 
 
 def check_row_count(rows: int, max_rows: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,19 +12,11 @@ from sensorserve.model.card import ModelCard
 
 Quality = Literal["good", "uncertain", "bad"]
 FlagCode = Literal["missing", "out_of_range", "short_history", "frozen", "spike", "inconsistent"]
-QUALITIES: tuple[Quality, ...] = ("good", "uncertain", "bad")
+QUALITIES: tuple[Quality, ...] = get_args(Quality)
 GOOD, UNCERTAIN, BAD = range(3)
-MISSING, OUT_OF_RANGE, SHORT_HISTORY = 1, 2, 3  # The last is about a row, not one reading.
-FROZEN, SPIKE, INCONSISTENT = 4, 5, 6
-FLAG_CODES: dict[int, FlagCode] = {
-    MISSING: "missing",
-    OUT_OF_RANGE: "out_of_range",
-    SHORT_HISTORY: "short_history",
-    FROZEN: "frozen",
-    SPIKE: "spike",
-    INCONSISTENT: "inconsistent",
-}
-
+# In FlagCode's order. 0 is no flag, and SHORT_HISTORY is about a row, not one reading.
+MISSING, OUT_OF_RANGE, SHORT_HISTORY, FROZEN, SPIKE, INCONSISTENT = range(1, 7)
+FLAG_CODES: dict[int, FlagCode] = dict(enumerate(get_args(FlagCode), MISSING))
 
 _BY_ROW = "predictions", "quality", "input_flags", "raw", "lower", "upper", "short", "contributions"
 
@@ -116,10 +108,8 @@ def flag_texts(
         return indices, [None]
     flagged = np.ascontiguousarray(codes[rows])
     patterns, inverse = np.unique(flagged.view(f"V{flagged.shape[1]}"), return_inverse=True)
-    indices[rows], prefixes = (
-        inverse.ravel() + 1,
-        [*(f"{column.name}: " for column in card.inputs), ""],
-    )
+    indices[rows] = inverse.ravel() + 1
+    prefixes = [*(f"{column.name}: " for column in card.inputs), ""]
     texts = (
         "; ".join(prefixes[i] + FLAG_CODES[code] for i, code in enumerate(pattern) if code) or None
         for pattern in map(bytes, patterns)

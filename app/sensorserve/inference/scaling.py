@@ -100,9 +100,8 @@ class NativeScaling(Scaling):
     """Scales in the extension, with NumPy's bits. Only gap filling is left to NumPy."""
 
     def __init__(self, card: ModelCard, library_path: str) -> None:
-        from sensorserve.extension.bindings.host_code import (
-            ScalingKernels,  # The package imports torch.
-        )
+        # Imported here, since the extension imports torch and the client imports this module.
+        from sensorserve.extension.bindings.host_code import ScalingKernels
 
         super().__init__(card)
         self.kernels = ScalingKernels(library_path, *self.tables)

@@ -3,7 +3,7 @@
 A sensor's residual is its reading minus its best linear estimate from the rest of its row.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,12 @@ from sensorserve.model.card import SPIKE_ROWS, ModelCard, SensorLimits
 
 _CLEAR_SPIKE = 2  # Times the limit. A smaller one may be real, so it is flagged but kept.
 _SUSPECT_MARGIN = 9  # A sensor whose squared score is this near the highest is named too.
-_MOST_FAULTS = 2  # If leaving out so many leaves a row inconsistent, the plant has changed.
+_MOST_FAULTS = 2  # If a row is inconsistent even without this many, the plant has changed.
 _MAX_DEVIATIONS = 1e6
 _VALUES_AT_ONCE = 1 << 19
 
 
-@dataclass(frozen=True)
-class CheckedSeries:
+class CheckedSeries(NamedTuple):
     """Readings after the sensor checks, and the faults found."""
 
     series: Series  # With NaN in place of each reading that is clearly faulty.
@@ -44,9 +43,8 @@ class Residuals:
     @np.errstate(over="ignore")
     def standardised(self, readings: Float64Array) -> Float64Array:
         """Returns the readings in standard deviations from their centres."""
-        return np.asarray(
-            ((readings - self._centre) / self._spread).clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
-        )
+        deviations = (readings - self._centre) / self._spread
+        return np.asarray(deviations.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS))
 
     def __call__(self, standardised: Float64Array) -> Float64Array:
         """Returns each reading's residual. A missing reading has none."""
@@ -61,7 +59,7 @@ class Residuals:
 def repeat_counts(readings: Float64Array, reach: Indices | None = None) -> Indices:
     """Returns how many readings in a row, up to and with each, have had its value.
 
-    A missing one does not end the run. With `reach`, only so many earlier rows count.
+    A missing one does not end the run. With `reach`, only that many earlier rows count.
     """
     at, known = np.arange(len(readings))[:, None], ~np.isnan(readings)
     held = np.take_along_axis(readings, np.maximum.accumulate(at * known), 0)
@@ -157,15 +155,13 @@ class SensorChecks:
         inconsistent, clear, rows = np.ones(len(x), bool), np.ones(len(x), bool), np.arange(len(x))
         for _ in range(_MOST_FAULTS):
             scores = np.nan_to_num(residuals / self._residuals.deviations) ** 2
-            suspects = inconsistent[:, None] & (
-                scores > np.maximum(scores.max(axis=1, keepdims=True) - _SUSPECT_MARGIN, 0)
-            )
+            threshold = np.maximum(scores.max(axis=1, keepdims=True) - _SUSPECT_MARGIN, 0)
+            suspects = inconsistent[:, None] & (scores > threshold)
             named |= suspects
             clear &= suspects.sum(axis=1) <= 1
             blanked[rows[inconsistent], scores.argmax(axis=1)[inconsistent]] = np.nan
             residuals = self._residuals(blanked)
-            if not (
-                inconsistent := inconsistent & (np.abs(residuals) > self._limits).any(axis=1)
-            ).any():
+            inconsistent &= (np.abs(residuals) > self._limits).any(axis=1)
+            if not inconsistent.any():
                 break
         return named, np.where((clear & ~inconsistent)[:, None], blanked, x)

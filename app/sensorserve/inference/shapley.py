@@ -58,9 +58,8 @@ def explain(
         parts = []
         for first in range(0, len(windows), step):
             mixed = np.where(coalitions[:, None], windows[first : first + step, None], start)
-            outputs = values(mixed.reshape(-1, *windows.shape[1:])).reshape(
-                len(mixed), len(coalitions), -1
-            )
+            outputs = values(mixed.reshape(-1, *windows.shape[1:]))
+            outputs = outputs.reshape(len(mixed), len(coalitions), -1)
             parts.append(np.einsum("rmo,im->roi", outputs.astype(float), weights))
         return np.concatenate(parts).astype(np.float32, order="C")
 

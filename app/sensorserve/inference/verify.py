@@ -30,35 +30,34 @@ def verify(network: Network, run: Runner) -> float:
     Returns the largest error as a share of the outputs' size, or raises WrongAnswerError.
     """
     x = network.inputs
-    plain, expected = (network.run_reference(each).numpy() for each in (x, x.double()))
+    plain, expected = network.run_reference(x).numpy(), network.run_reference(x.double()).numpy()
     if not np.isfinite(plain).all():
         raise OverflowError("its outputs overflow float32")
     # Each output may be in units of any size.
     size = np.maximum(np.abs(expected).max(axis=0), min(np.abs(expected).max() or 1.0, 1.0))
 
-    def distance(found: Float32Array, wanted: NDArray[np.floating]) -> float:
-        return (
-            float((np.abs(found - wanted) / size).max()) if found.shape == wanted.shape else np.inf
-        )
+    def distance(actual: Float32Array, wanted: NDArray[np.floating]) -> float:
+        if actual.shape != wanted.shape:
+            return np.inf
+        return float((np.abs(actual - wanted) / size).max())
 
     # Weights that cancel each other cost any float32 code digits; that is no fault of the kernel.
     allowed = max(_TOLERANCE, 10 * distance(plain, expected))
 
-    def require(error: float, what: str) -> float:
+    def check(inputs: Float32Array, wanted: NDArray[np.floating], what: str) -> float:
+        error = distance(run(inputs), wanted)
         if not error <= allowed:
             raise WrongAnswerError(
                 f"{what} by {error:.2g} of its largest output, and at most {allowed:.2g} is allowed"
             )
         return error
 
-    errors = []
-    for chosen in _batches(x):
-        error = distance(run(x.numpy()[chosen]), expected[chosen])
-        errors.append(
-            require(error, f"at batch size {len(chosen)} the compiled model differs from float64")
-        )
-    error = distance(run(x.numpy()), network.outputs.numpy())
-    return max(*errors, require(error, "the compiled model differs from the original module"))
+    worst = 0.0
+    for rows in _batches(x):
+        what = f"at batch size {len(rows)} the compiled model differs from float64"
+        worst = max(worst, check(x.numpy()[rows], expected[rows], what))
+    what = "the compiled model differs from the original module"
+    return max(worst, check(x.numpy(), network.outputs.numpy(), what))
 
 
 def _batches(x: Tensor) -> list[Indices]:
@@ -127,10 +126,3 @@ def verify_fused_call(predictor: Predictor) -> None:
             raise WrongAnswerError(
                 f"at batch size {len(readings)} the fused call differs from the separate steps"
             )
-
-
-@np.errstate(over="ignore")
-def sample_readings(network: Network, scaling: Scaling) -> Float64Array:
-    """Returns the samples as readings within range."""
-    x, (mean, scale, low, high, *_) = network.inputs.numpy(), scaling.inputs
-    return np.asarray((mean + scale * x).clip(low, high))

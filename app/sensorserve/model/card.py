@@ -14,7 +14,7 @@ from sensorserve.common.units import column_key
 
 COVERAGE = 0.9
 MAX_WINDOW = 4096
-MAX_REPEATS, SPIKE_ROWS = 256, 3  # The rows that the sensor checks look back over.
+MAX_REPEATS, SPIKE_ROWS = 256, 3  # The longest frozen-sensor limit; the spike check's window.
 MAX_AXES = 13  # The dimensions of an operating point.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _Margin = Annotated[float, Meta(ge=0)]
@@ -79,7 +79,7 @@ class Margins(Struct, frozen=True):
 class Curve(Struct, frozen=True):
     """A piecewise linear function of one column: the logarithm of a factor on a half-width."""
 
-    column: Annotated[int, Meta(ge=0)]  # Among the scaled inputs and then the scaled outputs.
+    column: Annotated[int, Meta(ge=0)]  # An index into the scaled inputs, then the outputs.
     knots: Annotated[list[float], Meta(min_length=1)]
     logs: list[Annotated[float, Meta(ge=-50, le=50)]]
 
@@ -112,13 +112,13 @@ class SensorLimits(Struct, frozen=True):
 class CorrectionSettings(Struct, frozen=True, kw_only=True):
     """The hyperparameters of one output's correction. feedback/correction has their units."""
 
-    # The operating point: among the scaled inputs and then this output, each times its weight.
+    # The operating point's axes, as indices into the scaled inputs followed by this output.
     columns: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1, max_length=MAX_AXES)]
-    weights: list[_Setting]
+    weights: list[_Setting]  # Each axis is multiplied by its weight.
     size: _Setting  # The amplitude of the part that depends on the operating point.
     memory: _Positive  # That part's time constant.
     fast: _Setting  # The amplitude of the part that decays within a few samples.
-    pull: _Positive  # Each innovation is clipped to so many half-widths.
+    pull: _Positive  # Each innovation is clipped to this many half-widths.
 
 
 @dataclass(frozen=True)
@@ -156,13 +156,13 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 1  # The rows that each answer needs.
     widths: Widths | None = None
     sensors: SensorLimits | None = None
-    correction: list[CorrectionSettings] | None = None  # Without them it is a plain offset.
+    correction: list[CorrectionSettings] | None = None  # None means a plain offset.
     provenance: Provenance | None = None
     verified: bool = False  # Whether it has matched outputs from where it was trained.
     # The recipe: how its training rows were prepared. Lengths of time are in seconds.
     period: Annotated[float, Meta(gt=0)] | None = None  # Between two rows.
-    average: _Duration = 0  # Each row is the mean of the readings over so long.
-    lab_delay: _Duration = 0  # A lab value's time is so much later than its readings'.
+    average: _Duration = 0  # Each row is the mean of the readings over this duration.
+    lab_delay: _Duration = 0  # How long a lab value's time lags its readings'.
     time_zone: str | None = None  # Of timestamps that have none.
     running_when: list[str] = []  # Conditions on its inputs that every training row met.
 
@@ -186,27 +186,16 @@ class ModelCard(Struct, frozen=True, kw_only=True):
         limits = self.sensors
         if limits and {len(limits.repeats), len(limits.steps), len(limits.residuals)} != {inputs}:
             raise ValueError("its sensor limits do not fit its inputs")
-        if self.correction is not None and (
-            len(self.correction) != outputs
-            or any(
-                max(c.columns) > inputs or len(c.columns) != len(c.weights) for c in self.correction
-            )
-        ):
-            raise ValueError("its correction settings do not fit its inputs and outputs")
+        if (settings := self.correction) is not None:
+            fits = (max(c.columns) <= inputs and len(c.columns) == len(c.weights) for c in settings)
+            if len(settings) != outputs or not all(fits):
+                raise ValueError("its correction settings do not fit its inputs and outputs")
         if self.precision is not None:
             if [len(row) for row in self.precision] != [inputs] * inputs:
                 raise ValueError("its precision matrix does not fit its inputs")
             matrix = np.array(self.precision)
             if (matrix != matrix.T).any() or np.linalg.eigvalsh(matrix)[0] <= 0:
                 raise ValueError("its precision matrix is not symmetric and positive definite")
-
-
-def no_sensor_limits(name: str) -> str:
-    """Returns the reason why a model cannot check its sensors."""
-    return (
-        f"{name} has no limits to check its sensors by. `train` and `import --calibrate` learn "
-        "them, from 200 rows or more"
-    )
 
 
 def running_conditions(conditions: Iterable[str], inputs: Iterable[Column]) -> list[str]:

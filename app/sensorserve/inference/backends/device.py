@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 def on_best_device(
-    device: str, attempt: Callable[[extension.Extension], Result]
+    device: str, attempt: Callable[[Extension], Result]
 ) -> tuple[Result, str | None]:
     """Calls `attempt` with the CUDA kernels and, if that raises RuntimeError, with the CPU's.
 
@@ -35,16 +35,15 @@ def on_best_device(
                 raise SensorserveError(f"Cannot run on CUDA. {error}") from error
             if host.has_gpu() or torch.cuda.is_available():
                 reasons.append(f"The GPU is not in use. {error}")
-            log.log(
-                logging.WARNING if reasons else logging.INFO, "Running on the CPU. %s", str(error)
-            )
+            level = logging.WARNING if reasons else logging.INFO
+            log.log(level, "Running on the CPU. %s", str(error))
     cpu = extension.load("cpu")
     if cpu.reason:
         reasons.append(f"The plain PyTorch reference is running. {cpu.reason}")
     return attempt(cpu), " ".join(reasons) or None
 
 
-def _cuda_kernels() -> extension.Extension:
+def _cuda_kernels() -> Extension:
     if not torch.cuda.is_available():
         if torch.version.cuda is None:
             raise RuntimeError(f"torch {torch.__version__} has no CUDA support.")

@@ -122,11 +122,8 @@ def _graph_network(stored: StoredGraph, tensors: dict[str, Tensor], card: ModelC
     samples = []
     for name, shape in zip(_SAMPLES, (row, (len(card.outputs),)), strict=True):
         sample = tensors.get(name, torch.empty(0))
-        if (
-            sample.shape[1:] != shape
-            or sample.dtype != torch.float32
-            or not sample.isfinite().all()
-        ):
+        fits = sample.shape[1:] == shape and sample.dtype == torch.float32
+        if not fits or not sample.isfinite().all():
             raise ValueError(f"{name} should be finite float32 rows of shape {list(shape)}")
         samples.append(sample)
     if not 1 <= len(samples[0]) == len(samples[1]) <= MAX_SAMPLES:

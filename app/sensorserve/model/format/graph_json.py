@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Annotated, Any
 
 import msgspec
@@ -112,12 +113,9 @@ def decode_graph(stored: StoredGraph, tensors: Mapping[str, Tensor]) -> Graph:
 
     for call in stored.calls:
         op, kwargs = _resolve_op(call.op, plugins), {k: decode(v) for k, v in call.args.items()}
-        args = []
-        for name in _argument_names(op):
-            if name not in kwargs:
-                break
-            args.append(kwargs.pop(name))
-        nodes.append(Node(op, tuple(args), kwargs))
+        positional = takewhile(kwargs.__contains__, _argument_names(op))
+        args = tuple(kwargs.pop(name) for name in positional)
+        nodes.append(Node(op, args, kwargs))
     return Graph(nodes[:1], nodes[1:], nodes[-1:])
 
 

@@ -51,11 +51,6 @@ class Network:
         """The graph to compile. A SensorRegressor's comes from `torch.compile`."""
         return trace_regressor(self.regressor) if self.regressor else self.reference
 
-    @property
-    def window(self) -> int:
-        """The number of consecutive rows that each answer needs."""
-        return self.inputs.shape[1] if self.inputs.dim() == 3 else 1
-
     @torch.no_grad()
     def run_reference(self, x: Tensor) -> Tensor:
         """Runs the reference graph, uncompiled, in x's dtype: float32 or float64.

@@ -87,8 +87,6 @@ def _in_other_batches(network: Network, x: Tensor) -> Iterator[tuple[str, Tensor
     yield "when its row is alone", torch.cat([run(row[None]) for row in x])
     yield "with the order of the rows", run(x.flip(0)).flip(0)
     for value in (math.nan, 1e9, -1e9):
-        others, y = torch.full_like(x[:2], value), None
+        others = torch.full_like(x[:2], value)
         with contextlib.suppress(RuntimeError, IndexError):  # An embedding refuses such rows.
-            y = run(torch.cat([others, x, others]))[2:-2]
-        if y is not None:
-            yield f"beside a row of {value:g}", y
+            yield f"beside a row of {value:g}", run(torch.cat([others, x, others]))[2:-2]
