@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -130,10 +131,6 @@ def _gelu_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return grad * ((x / -math.sqrt(2)).erfc() / 2 + x * density)
 
 
-def _gelu_tanh(x: Tensor) -> Tensor:
-    return functional.gelu(x, approximate="tanh")
-
-
 def _gelu_tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
     linear, cubic = math.sqrt(8 / math.pi) * x, math.sqrt(8 / math.pi) * 0.044715 * x**3
     logit = linear + cubic
@@ -147,7 +144,7 @@ SIGMOID, SIGMOID_BACKWARD = define_formula("sigmoid", ["x"], [], torch.sigmoid, 
 TANH, TANH_BACKWARD = define_formula("tanh", ["x"], [], torch.tanh, _tanh_gradient)
 GELU, GELU_BACKWARD = define_formula("gelu", ["x"], [], functional.gelu, _gelu_gradient)
 GELU_TANH, GELU_TANH_BACKWARD = define_formula(
-    "gelu_tanh", ["x"], [], _gelu_tanh, _gelu_tanh_gradient
+    "gelu_tanh", ["x"], [], partial(functional.gelu, approximate="tanh"), _gelu_tanh_gradient
 )
 ADD: Op[Tensor] = Op(
     "add(Tensor x, Tensor y) -> Tensor",

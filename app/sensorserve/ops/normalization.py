@@ -64,14 +64,10 @@ def _fake_like(x: Tensor) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _logsumexp_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return grad[..., None] * (x - x.logsumexp(-1, keepdim=True)).exp()
-
-
 _LOGSUMEXP_BACKWARD: Op[Tensor] = Op(
     "logsumexp_backward(Tensor grad, Tensor x) -> Tensor",
     fake=lambda _, x: _fake_like(x),
-    reference=_logsumexp_gradient,
+    reference=lambda grad, x: grad[..., None] * (x - x.logsumexp(-1, keepdim=True)).exp(),
 )
 LOGSUMEXP: Op[Tensor] = Op(
     "logsumexp(Tensor x) -> Tensor",

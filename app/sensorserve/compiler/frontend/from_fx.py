@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sensorserve.compiler.graph import Graph, Node, leaves
+from sensorserve.compiler.graph import Graph, Node
 from sensorserve.torch_internals import OpOverload
 
 _FOLDED = operator.getitem, torch.zeros_like  # What Dynamo records for a very wide layer's blocks.
@@ -43,7 +43,7 @@ def _is_constant(call: Node) -> bool:
         pure = torch.Tag.nondeterministic_seeded not in call.op.tags
     else:
         pure = call.op in _FOLDED
-    return pure and not any(isinstance(leaf, Node) for leaf in leaves((call.args, call.kwargs)))
+    return pure and not call.sources()
 
 
 def _copy_metadata(node: Node, example: object) -> None:

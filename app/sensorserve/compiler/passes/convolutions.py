@@ -63,9 +63,8 @@ def _sink_transpose(call: Node) -> Any:
     x = call.args[0]
     if _is_swap(call):
         return _swapped(x)
-    if call.name in _ELEMENTWISE and all(len(node.shape or ()) == 3 for node in call.sources()):
-        if len(call.shape) != 3:
-            return None
+    ranks = {len(node.shape or ()) for node in (call, *call.sources())}
+    if call.name in _ELEMENTWISE and ranks == {3}:
         rows, channels, steps = call.shape
         return _swapped(replace(call.mapped(_swapped), shape=(rows, steps, channels)))
     if call.name in ("aten.mean", "aten.sum", "aten.select") and len(call.args) > 1:

@@ -3,7 +3,6 @@
 import operator
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -53,10 +52,6 @@ def _rule(*names: str) -> Callable[[_Rule], _Rule]:
     return add
 
 
-def _with_width(like: Node, size: int) -> Node:
-    return replace(like, shape=like.shape and (*like.shape[:-1], size))
-
-
 def _activated(x: Node, name: str) -> Node:
     if name == "gelu_tanh":
         return x.becomes(aten.gelu.default, x, approximate="tanh")
@@ -84,7 +79,8 @@ def _fused_mlp(
         return None
     for i, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
         x = _activated(x, NAMES[code]) if i or activate_first else x
-        x = _with_width(call, len(weight)).becomes(aten.linear.default, x, weight, bias)
+        x = call.becomes(aten.linear.default, x, weight, bias)
+        x.shape = call.shape and (*call.shape[:-1], len(weight))
     return x
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from sensorserve.common.host import available_cpus
-from sensorserve.extension.builder.recipe import Recipe, Step
+from sensorserve.extension.builder.recipe import Recipe, Step, link_step
 from sensorserve.extension.builder.toolchain import BuildError, Toolchain
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 def build(recipe: Recipe, toolchain: Toolchain, folder: Path) -> Path:
     """Builds a library in `folder`, which it fills with intermediate files."""
     started = time.monotonic()
-    steps, link = recipe.steps(toolchain)
+    steps = recipe.compile_steps(toolchain)
+    link = link_step(recipe, toolchain, steps)
     log.info("Building %s with %s", link.output, toolchain.describe())
     run_steps(steps, folder)
     _run(link, folder)

@@ -11,14 +11,7 @@ from pathlib import Path
 import torch
 
 from sensorserve.extension.builder.cache import cached_or_built
-from sensorserve.extension.builder.recipe import (
-    TORCH,
-    Recipe,
-    Step,
-    link_step,
-    nvcc_targets,
-    torch_cuda_stub,
-)
+from sensorserve.extension.builder.recipe import TORCH, Recipe, Step, nvcc_targets, torch_cuda_stub
 from sensorserve.extension.builder.toolchain import BuildError, Toolchain, gpu_architectures
 
 log = logging.getLogger(__name__)
@@ -38,7 +31,7 @@ def load(name: str, sources: Sequence[Path]) -> None:
         if path.suffix not in (".cpp", ".cc", ".cxx", ".cu"):
             raise BuildError(f"{path} is not a .cpp or .cu file. Headers need not be listed.")
     sources = [path.resolve() for path in sources]
-    recipe = Recipe(name, _hash(name, sources), partial(_steps, name, sources))
+    recipe = Recipe(name, _hash(name, sources), partial(_compile_steps, sources), ("-lc10",))
     if name in LOADED:
         if LOADED[name].source_hash != recipe.source_hash:
             raise BuildError(f"{name} is loaded already, from other sources. Restart Python.")
@@ -73,11 +66,11 @@ def _hash(name: str, sources: Sequence[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _steps(name: str, sources: Sequence[Path], toolchain: Toolchain) -> tuple[list[Step], Step]:
+def _compile_steps(sources: Sequence[Path], toolchain: Toolchain) -> list[Step]:
     folders = TORCH / "include", TORCH / "include/torch/csrc/api/include"
     flags = [*_FLAGS, *(f"-I{folder}" for folder in (*folders, sysconfig.get_path("include")))]
     cxx, nvcc = [*toolchain.cxx.command, *flags, "-fPIC"], None
-    steps, libraries = [], ["-lc10"]
+    steps = []
     if toolchain.nvcc is not None:
         toolkit = Path(toolchain.nvcc.command[0]).resolve().parents[1]
         cxx += ["-DUSE_CUDA", f"-I{toolkit}/include"]
@@ -87,4 +80,4 @@ def _steps(name: str, sources: Sequence[Path], toolchain: Toolchain) -> tuple[li
     for i, path in enumerate(sources):
         if compiler := nvcc if path.suffix == ".cu" else cxx:
             steps.append(Step(path.name, (*compiler, "-c", str(path)), f"{i}.o"))
-    return steps, link_step(toolchain, steps, name, libraries)
+    return steps

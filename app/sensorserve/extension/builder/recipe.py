@@ -2,7 +2,7 @@
 
 import hashlib
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -47,17 +47,13 @@ class Recipe:
 
     name: str
     source_hash: str
-    steps: Callable[[Toolchain], tuple[list[Step], Step]]  # Those that compile, and the link.
+    compile_steps: Callable[[Toolchain], list[Step]]
+    libraries: tuple[str, ...] = ()  # Linker flags for any that it needs besides torch_cpu.
 
 
 def own_recipe() -> Recipe:
     """Returns the recipe for sensorserve's own kernels."""
-
-    def steps(toolchain: Toolchain) -> tuple[list[Step], Step]:
-        compiled = _compile_steps(toolchain)
-        return compiled, link_step(toolchain, compiled)
-
-    return Recipe(_OWN_NAME, source_hash(), steps)
+    return Recipe(_OWN_NAME, source_hash(), _compile_steps)
 
 
 def library_name(kind: DeviceType, name: str = _OWN_NAME) -> str:
@@ -124,21 +120,19 @@ def _host_steps(cxx: tuple[str, ...]) -> list[Step]:
     return [folder_step("host", (*cxx, "-DSENSORSERVE_SIMDJSON")), parser]
 
 
-def link_step(
-    toolchain: Toolchain, compiled: list[Step], name: str = _OWN_NAME, extra: Sequence[str] = ()
-) -> Step:
-    """Returns the step that links the compiled objects, with `extra` linker arguments."""
+def link_step(recipe: Recipe, toolchain: Toolchain, compiled: list[Step]) -> Step:
+    """Returns the step that links the compiled objects."""
     objects = [step.output for step in compiled if step.output.endswith(".o")]
     # No run path: `import torch` has loaded these libraries, wherever it is installed.
-    libraries = ["-L.", f"-L{TORCH / 'lib'}", "-ltorch_cpu", *extra]
+    libraries = ["-L.", f"-L{TORCH / 'lib'}", "-ltorch_cpu", *recipe.libraries]
     if toolchain.nvcc is None:
         command = (*toolchain.cxx.command, "-shared", *objects, *libraries)
-        return Step("link", command, library_name("cpu", name))
+        return Step("link", command, library_name("cpu", recipe.name))
     # The CUDA runtime is linked in and kept private, so the library needs only the driver.
     toolkit = Path(toolchain.nvcc.command[0]).resolve().parents[1]
     libraries += ["-Xlinker=--no-as-needed,--exclude-libs=ALL", "-ltorch_cuda", f"-L{toolkit}/lib"]
     command = (*_nvcc_command(toolchain), "-shared", "--cudart=static", *objects, *libraries)
-    return Step("link", command, library_name("cuda", name))
+    return Step("link", command, library_name("cuda", recipe.name))
 
 
 def _nvcc_command(toolchain: Toolchain) -> tuple[str, ...]:

@@ -74,9 +74,8 @@ def encode(
     """
     width = x.width * repeat
     pairs = (shift, -0.0), (scale, 1), (offset, -0.0), (low, -math.inf), (high, math.inf)
-    return _value(
-        StepKind.ENCODE, (x,), width, tuple(_row(c, width, default) for c, default in pairs)
-    )
+    constants = tuple(_row(given, width, default) for given, default in pairs)
+    return _value(StepKind.ENCODE, (x,), width, constants)
 
 
 def add(x: Value, y: Value) -> Value:

@@ -28,12 +28,8 @@ class StepKind(IntEnum):
     SOFTMAX = 7
 
 
-ELEMENTWISE = (
-    StepKind.COPY,
-    StepKind.ENCODE,
-    StepKind.ADD,
-    StepKind.MULTIPLY,
-)  # These may work in place.
+# These may work in place.
+ELEMENTWISE = StepKind.COPY, StepKind.ENCODE, StepKind.ADD, StepKind.MULTIPLY
 
 
 class Step(NamedTuple):
