@@ -1,6 +1,6 @@
-"""The race between a model's paths, with the CPU in the GPU's place.
+"""Autotuning of a model's paths, with the CPU in the GPU's place.
 
-The stand-in's delays are many times any real cost, so that they alone decide each race.
+The stand-in's delays are many times any real cost, so that they alone decide each route.
 """
 
 import sys
@@ -13,8 +13,8 @@ import torch
 from sensorserve import save
 from sensorserve.common import host
 from sensorserve.errors import SensorserveError, is_out_of_memory
-from sensorserve.inference import autotune as race
-from sensorserve.inference.backends import runners as fast_math
+from sensorserve.inference import autotune
+from sensorserve.inference.backends import runners
 from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import Model, read_model
@@ -68,7 +68,7 @@ def test_a_gpu_with_other_bits_is_not_mixed_with_the_cpu(deploy):
 
 
 def test_fast_math_mixes_them_all_the_same(deploy, monkeypatch):
-    monkeypatch.setattr(race, "fast_runners", lambda *_: {})
+    monkeypatch.setattr(autotune, "fast_runners", lambda *_: {})
     assert routes(deploy(spoil=last_bit, math="fast", **GPU_WINS_LARGE)) == ["cpu", "cuda"]
 
 
@@ -96,7 +96,7 @@ def test_our_bmm_serves_only_if_it_measures_faster(deploy, tmp_path, monkeypatch
     module = modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
     save(module, torch.randn(9, 6), name="products", models=tmp_path)
     monkeypatch.setattr(CudaRunner, "__call__", slowed)
-    monkeypatch.setattr(race.Autotuner, "_one_device", lambda *_: "cuda")
+    monkeypatch.setattr(autotune.Autotuner, "_one_device", lambda *_: "cuda")
     deployment = deploy(False)
     assert routes(deployment) == [path]
     assert slow not in deployment.catalog.find().report.ops
@@ -191,8 +191,8 @@ def test_only_fast_math_enters_more_paths(deploy):
 
 @pytest.mark.parametrize("error", [0, 1e-3])
 def test_a_fast_path_wins_only_if_it_is_right(deploy, monkeypatch, error):
-    right = fast_math.run_unpacked
-    monkeypatch.setattr(fast_math, "run_unpacked", lambda *a, **k: right(*a, **k) + error)
+    right = runners.run_unpacked
+    monkeypatch.setattr(runners, "run_unpacked", lambda *a, **k: right(*a, **k) + error)
     deployment = deploy(wide_model(), math="fast", gpu_seconds=0.1, cpu_row_seconds=1e-3)
     problem = deployment.catalog.find().report.paths["cuda-graph"].problem
     assert ("cuda-graph" in routes(deployment)) == (error == 0)
@@ -209,7 +209,7 @@ def test_a_fast_path_that_cannot_run_loses(deploy, monkeypatch):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """Its GPU goes wrong while the file `wrong` exists, and has no memory while `full` does."""
-    folder = tmp_path_factory.mktemp("race")
+    folder = tmp_path_factory.mktemp("autotune")
     spoil = (
         "import os\n"
         "def spoil(y):\n"

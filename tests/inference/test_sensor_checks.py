@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from sensorserve.inference import sensor_checks as sensors
+from sensorserve.inference import sensor_checks
 from sensorserve.inference.result import FROZEN, INCONSISTENT, SPIKE
 from sensorserve.inference.sensor_checks import SensorChecks
 from sensorserve.model.card import Column, ModelCard, plain_columns
@@ -102,7 +102,7 @@ def test_a_row_with_its_history_is_checked_as_in_the_whole_series(rows, monkeypa
         own = checks(rows[:i], rows[i : i + 1])
         assert (own.faults[0] == whole[i]).all()
         assert (np.isnan(np.vstack(own.series))[-window:] == replaced[: i + 1][-window:]).all()
-    monkeypatch.setattr(sensors, "_VALUES_AT_ONCE", 1)
+    monkeypatch.setattr(sensor_checks, "_VALUES_AT_ONCE", 1)
     assert (check(card, rows)[0] == whole).all()
 
 

@@ -58,10 +58,10 @@ def _run_checks(library: str, *arguments: str) -> CheckResults:
 
 
 try:
-    _findings = _run_checks(*sys.argv[1:])
+    _results = _run_checks(*sys.argv[1:])
 except Exception as failure:
     if not is_out_of_memory(failure):
         raise
-    _findings = CheckResults(error="ran out of memory", out_of_memory=True)
+    _results = CheckResults(error="ran out of memory", out_of_memory=True)
 with _report_file:
-    _report_file.write(msgspec.json.encode(_findings))
+    _report_file.write(msgspec.json.encode(_results))

@@ -56,16 +56,16 @@ def make_report(
 ) -> Report:
     """Combines each process's results. `on_cpu` is for the CPU kernels that serve beside a GPU."""
     ops, failures, undecided = dict(built_in.ops), list[str](), list[str]()
-    processes = {f"The plug-in {module}": findings for module, findings in plugins.items()}
+    processes = {f"The plug-in {module}": results for module, results in plugins.items()}
     if on_cpu is not None:
         processes["The CPU's diagnostics process"] = on_cpu
         failures += cpu_failure_messages(on_cpu.forward)
-    for subject, findings in {"The diagnostics process": built_in, **processes}.items():
-        if findings.out_of_memory:
-            undecided.append(f"{subject} {findings.error}, so it has no verdict yet.")
-        elif findings.error:
-            failures.append(f"{subject} {findings.error}")
-        for name, op in findings.ops.items():
+    for subject, results in {"The diagnostics process": built_in, **processes}.items():
+        if results.out_of_memory:
+            undecided.append(f"{subject} {results.error}, so it has no verdict yet.")
+        elif results.error:
+            failures.append(f"{subject} {results.error}")
+        for name, op in results.ops.items():
             if ops.setdefault(name, op).plugin != op.plugin:
                 failures.append(f"{subject} registers {name}, and so does {ops[name].plugin}.")
     for name, op in ops.items():
@@ -86,7 +86,7 @@ def make_report(
             gpu=torch.cuda.get_device_name() if extension.kind == "cuda" else None,
         ),
         ops=ops,
-        plugins={module: PluginReport(list(f.ops), f.error) for module, f in plugins.items()},
+        plugins={module: PluginReport(list(r.ops), r.error) for module, r in plugins.items()},
         models={},
         cpu_ops=on_cpu.forward if on_cpu else {},
     )

@@ -44,14 +44,14 @@ class Plugins:
         likely = [module for module in listed if module.partition(".")[0] == needed.package]
         faults = []
         for module in likely or listed:
-            findings = self._tried.get(module) or run_isolated(self._kernels, module, FORWARD_ONLY)
-            if not (findings.out_of_memory or findings.killed):
-                self._tried[module] = findings
-            if needed.name in findings.forward:
+            results = self._tried.get(module) or run_isolated(self._kernels, module, FORWARD_ONLY)
+            if not (results.out_of_memory or results.killed):
+                self._tried[module] = results
+            if needed.name in results.forward:
                 importlib.import_module(module)
-                return findings.forward[needed.name]
-            if findings.error and likely:
-                faults.append(f"{module} {findings.error}")
+                return results.forward[needed.name]
+            if results.error and likely:
+                faults.append(f"{module} {results.error}")
         why = "; ".join(faults) or "no plug-in registers. Install it, or set SENSORSERVE_PLUGINS"
         raise ValueError(
             f"it needs the op {needed.name!r} of {needed.package!r}, "
