@@ -25,7 +25,7 @@ def summing(folder, inputs, weights, window=1):
 def shadowed(live, candidate, requests):
     metrics = Metrics()
     shadowing = ShadowScorer(metrics.shadow)
-    shadowing.candidates = {live: candidate}
+    shadowing.shadows = {live: candidate}
     shadowing.offer(live, requests, [predict(live, each) for each in requests])
 
     async def score():

@@ -3,12 +3,12 @@
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends
 from fastapi.routing import iter_route_contexts
 from pydantic import BaseModel
 
-from sensorserve.api.access import PUBLIC_PATHS
-from sensorserve.api.errors import Error, Problem
+from sensorserve.api.access import PUBLIC_PATHS, require_write_access
+from sensorserve.api.errors import BODY_ERRORS, Error, Problem, error_responses
 from sensorserve.api.examples import body_examples, parameter_examples
 from sensorserve.registry.catalog import Catalog
 
@@ -27,6 +27,15 @@ def request_body(body_type: type[BaseModel | msgspec.Struct]) -> dict[str, Any]:
     else:
         _body_schemas.update(msgspec.json.schema_components([body_type], ref_template=_REF)[1])
     return {"requestBody": {"required": True, "content": _json_content(body_type)}}
+
+
+def write_route(body_type: type[BaseModel | msgspec.Struct]) -> dict[str, Any]:
+    """Returns the arguments that guard and document a route which stores such a body."""
+    return {
+        "dependencies": [Depends(require_write_access)],
+        "responses": error_responses(403, 409, *BODY_ERRORS),
+        "openapi_extra": request_body(body_type),
+    }
 
 
 def complete_schema(

@@ -4,7 +4,7 @@ import codecs
 import uuid
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
@@ -13,11 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sensorserve.codecs.predict_json import NamedRow, Reading, Rows, ordered_row
 from sensorserve.codecs.validation_errors import (
+    decode_struct,
     history_error,
     load_object,
     printable,
     reading_error,
-    struct_error,
     unknown_key,
 )
 from sensorserve.common.durations import parse_duration
@@ -42,7 +42,6 @@ _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]*\Z")]
 _Duration = Annotated[str, Meta(max_length=40, description="Such as 4h or 3d")] | None
-_Body = TypeVar("_Body")
 
 
 class ObservationRequest(BaseModel):
@@ -123,7 +122,7 @@ class ControlRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 def parse_controls(body: bytes, card: ModelCard) -> tuple[str, Callable[[Controls, int], Controls]]:
     """Returns the asset, and a function from its controls and the revision to the new controls."""
-    request = _decode(body, ControlRequest)
+    request = decode_struct(body, ControlRequest)
     now, changes, outputs = datetime.now(UTC), dict[str, Any](), [c.name for c in card.outputs]
     for name in (request.limits or {}).keys() - outputs:
         raise unknown_key(("limits",), name, outputs, "output")
@@ -163,7 +162,7 @@ class RecordRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 def parse_records(body: bytes, model: Versions) -> list[Record]:
     """Returns the checked records. Their names must be their version's, if that still exists."""
-    records = _decode(body, RecordRequest).records
+    records = decode_struct(body, RecordRequest).records
     columns = {
         version: {"input": [c.name for c in card.inputs], "output": [c.name for c in card.outputs]}
         for version, card in model.cards.items()
@@ -188,13 +187,6 @@ def parse_records(body: bytes, model: Versions) -> list[Record]:
                 for key in getattr(record, field).keys() - names[side]:
                     raise unknown_key(("records", i, field), key, names[side], side)
     return records
-
-
-def _decode(body: bytes, shape: type[_Body]) -> _Body:
-    try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=shape)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise struct_error(error) from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -136,7 +136,9 @@ def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> Inferenc
         if len(body) > LARGE_BYTES:
             _check_size_before_parsing(body, names, max_rows)
             fields: Any = _decode_lazily(body)
-            if (readings := _raw_to_array(fields.features, names, max_rows)) is not None:
+            rows = fields.features
+            if rows and isinstance(rows, list) and bytes(rows[0])[:1] in b"[{":  # Not a flat row.
+                readings = _rows_array(rows, names, "features", max_rows)
                 return _build_request(readings, fields, names, max_rows)
         parsed = _decode(body)
     except _PARSER_ERRORS:
@@ -149,7 +151,10 @@ def _build_request(
     readings: Float64Array, fields: PredictRequest, names: list[str], max_rows: int
 ) -> InferenceRequest:
     request = InferenceRequest(readings, fields.intervals, fields.asset)
-    request.history = _history_array(fields.history, names, max_rows)
+    if fields.history:
+        request.history = _rows_array(fields.history, names, "history", max_rows)
+    elif fields.history is not None:  # Even an empty history says that the rows are consecutive.
+        request.history = np.empty((0, len(names)))
     request.check_sensors, request.explain = fields.check_sensors, fields.explain
     if fields.baseline is not None:
         if not fields.explain:
@@ -163,34 +168,14 @@ def _parsed_to_array(features: _Features, names: list[str], max_rows: int) -> Fl
         raise InvalidError(("features",), "too_short", "features is empty; send at least one row")
     if isinstance(features, dict) or not isinstance(features[0], list | dict):
         return np.array([ordered_row(features, names, ("features",))], dtype=np.float64)
-    check_row_count(len(features), max_rows)
-    return _to_array(features, names, "features", 0)
+    return _rows_array(features, names, "features", max_rows)
 
 
-def _raw_to_array(
-    rows: list[msgspec.Raw] | NamedRow, names: list[str], max_rows: int
-) -> Float64Array | None:
-    """Parses a large `features`, or returns None if it is not a list of rows."""
-    if not rows or isinstance(rows, dict) or bytes(rows[0])[:1] not in b"[{":
-        return None
+def _rows_array(rows: Sequence[Any], names: list[str], field: str, max_rows: int) -> Float64Array:
+    """Converts rows. Raw ones are parsed in chunks, so that the event loop can take the GIL."""
     check_row_count(len(rows), max_rows)
-    return _parse_in_chunks(rows, names, "features")
-
-
-def _history_array(
-    rows: Sequence[Any] | None, names: list[str], max_rows: int
-) -> Float64Array | None:
-    """Converts `history`, parsed or raw, to an array. Returns None if it was left out."""
-    if not rows:  # Even an empty history says that the rows of `features` are consecutive.
-        return None if rows is None else np.empty((0, len(names)))
-    check_row_count(len(rows), max_rows)
-    if isinstance(rows[0], msgspec.Raw):
-        return _parse_in_chunks(rows, names, "history")
-    return _to_array(rows, names, "history", 0)
-
-
-def _parse_in_chunks(rows: Sequence[msgspec.Raw], names: list[str], field: str) -> Float64Array:
-    """Parses a chunk of rows at a time, so that the event loop can take the GIL in between."""
+    if not isinstance(rows[0], msgspec.Raw):
+        return _to_array(rows, names, field, 0)
     readings = np.empty((len(rows), len(names)))
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         part = _decode_rows(b"[%s]" % b",".join(rows[first : first + _ROWS_AT_ONCE]))

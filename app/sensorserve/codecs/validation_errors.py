@@ -1,11 +1,12 @@
 """Says where and why a body is invalid. Errors never quote a value, and only the start of a key."""
 
+import codecs
 import difflib
 import json
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,6 +14,7 @@ from sensorserve.errors import InvalidError, Place
 
 _TYPE_NAMES = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 _NAN = "NaN is not JSON; send null if it is missing"
+_Struct = TypeVar("_Struct")
 
 
 def load_object(
@@ -77,14 +79,17 @@ def diagnose(body: bytes, struct: type[msgspec.Struct], expected: dict[str, str]
     return invalid or _not_json("has a bad escape or a repeated key")
 
 
-def struct_error(error: Exception) -> InvalidError:
-    """Converts msgspec's error to an InvalidError with the place of the bad value."""
-    if not isinstance(error, msgspec.ValidationError):
-        return _not_json("is not UTF-8 JSON, or is nested too deeply")
-    what, _, path = str(error).partition(" - at `")
-    place = [name or int(index) for name, index in re.findall(r"\.(\w+)|\[(\d+)]", path)]
-    what = "It is not one of the allowed values" if what.startswith("Invalid enum") else what
-    return InvalidError(tuple(place), "value_error", printable(what))
+def decode_struct(body: bytes, struct: type[_Struct]) -> _Struct:
+    """Parses a body as `struct`, or raises InvalidError with the place of the bad value."""
+    try:
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=struct)
+    except msgspec.ValidationError as error:
+        what, _, path = str(error).partition(" - at `")
+        place = [name or int(index) for name, index in re.findall(r"\.(\w+)|\[(\d+)]", path)]
+        what = "It is not one of the allowed values" if what.startswith("Invalid enum") else what
+        raise InvalidError(tuple(place), "value_error", printable(what)) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise _not_json("is not UTF-8 JSON, or is nested too deeply") from None
 
 
 def _not_json(problem: str) -> InvalidError:

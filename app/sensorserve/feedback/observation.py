@@ -124,9 +124,7 @@ class Controls(Struct, frozen=True):
     frozen: datetime | None = None  # Since when.
     frozen_revision: int | None = None  # Values that were stored after it are not applied.
     reset: datetime | None = None  # Nor are samples from before it.
-    stale_after: float | None = (
-        None  # Seconds. If None, these two are estimated from the lab values.
-    )
+    stale_after: float | None = None  # These two are in seconds, and are estimated if None.
     lab_delay: float | None = None
     check_sensors: bool = True  # Whether a sample's readings must pass the sensor checks.
 

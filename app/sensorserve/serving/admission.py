@@ -23,7 +23,7 @@ class MemoryBudget:
 
     limit: int
     held: int = 0
-    read_ahead: int = 0  # Pipelined bytes. They count, but a request beside them is still alone.
+    read_ahead: int = 0  # Pipelined bytes. They count, but never keep out a lone request.
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class Reservation:
     held: int = 0
 
     def add(self, size: int) -> None:
-        """Takes more, and raises BusyError if that passes the limit. A lone holder always fits."""
+        """Reserves more bytes, and raises BusyError past the limit unless no one else holds any."""
         budget = self.budget
         budget.held += size
         self.held += size
@@ -43,7 +43,7 @@ class Reservation:
             raise BusyError(f"Requests hold the limit of {limit:,} bytes. Try again shortly.")
 
     def add_body(self, chunk: bytes) -> None:
-        """Takes room for part of a body and, with the first, for the request itself."""
+        """Reserves a chunk of the body and, with the first chunk, the request's own overhead."""
         self.add(len(chunk) if self.held else len(chunk) + REQUEST_BYTES)
 
     def set(self, size: int) -> None:
@@ -60,13 +60,13 @@ class Admission:
         batcher: Batcher,
         max_rows: int,
         require_ready: Callable[[ServedModel], None],
-        shadowing: ShadowScorer,
+        scorer: ShadowScorer,
     ) -> None:
         self._batcher, self._max_rows, self._require_ready = batcher, max_rows, require_ready
-        self._shadowing = shadowing
+        self._scorer = scorer
 
     def submit(
-        self, model: ServedModel, request: InferenceRequest, held: Reservation, waiter: Waiter
+        self, model: ServedModel, request: InferenceRequest, memory: Reservation, waiter: Waiter
     ) -> None:
         """Queues the request, or raises its refusal. The waiter is called in a later turn."""
         rows = len(request.readings)
@@ -74,25 +74,26 @@ class Admission:
             check_row_count(rows, self._max_rows)
         else:
             check_row_count(rows + len(request.history), self._max_rows)
-            shadow = self._shadowing.candidates.get(model, model)
-            back = max(model.card.rows_back(checked=request.check_sensors), shadow.card.window - 1)
-            request.history = request.history[max(0, len(request.history) - back) :].copy()
-            held.add(request.history.nbytes)
+            # Only the rows that the model or its shadow will use stay in the queue.
+            shadow = self._scorer.shadows.get(model, model)
+            kept = max(model.card.rows_back(checked=request.check_sensors), shadow.card.window - 1)
+            request.history = request.history[max(0, len(request.history) - kept) :].copy()
+            memory.add(request.history.nbytes)
         check_request(model, request)
         if request.check_sensors:
-            held.add(2 * request.readings.nbytes)
+            memory.add(2 * request.readings.nbytes)
         if request.explain:
-            held.add(request.readings.nbytes * len(model.card.outputs))
+            memory.add(request.readings.nbytes * len(model.card.outputs))
         self._require_ready(model)
-        held.add(request.readings.nbytes + rows * len(model.card.outputs) * _RESULT_BYTES)
+        memory.add(request.readings.nbytes + rows * len(model.card.outputs) * _RESULT_BYTES)
         self._batcher.submit(model, request, waiter)
 
     async def infer(
-        self, model: ServedModel, request: InferenceRequest, held: Reservation
+        self, model: ServedModel, request: InferenceRequest, memory: Reservation
     ) -> InferenceResult:
         """Submits the request and waits. Cancelling it drops the work, if that has not begun."""
         future: asyncio.Future[InferenceResult] = asyncio.get_running_loop().create_future()
-        self.submit(model, request, held, future)
+        self.submit(model, request, memory, future)
         if model.runs_inline(request):
             return await future
         try:

@@ -52,11 +52,11 @@ class Batcher:
         slots: int,
         threads: int,
         on_fatal: Callable[[str], None],
-        shadowing: ShadowScorer,
+        scorer: ShadowScorer,
     ) -> None:
         """Allows `slots` batches in threads at once, each on up to `threads` cores."""
         self._run, self._settings, self._metrics, self._on_fatal = run, settings, metrics, on_fatal
-        self._shadowing = shadowing
+        self._scorer = scorer
         self._inline: _Queues = {}
         self._threaded: _Queues = {}
         self._waiting_rows = 0  # For a thread. Inline requests never outlast a turn.
@@ -122,10 +122,10 @@ class Batcher:
         model: ServedModel,
         requests: list[InferenceRequest],
         waiters: list[Waiter],
-        get: Callable[[], Results],
+        get_results: Callable[[], Results],
     ) -> None:
         try:
-            results = get()
+            results = get_results()
         except Exception as error:
             failure = self._as_service_error(error)
             for waiter in waiters:
@@ -147,8 +147,8 @@ class Batcher:
             self._metrics.release()
         codes = b"".join(qualities)
         self._metrics.count_batch(model.name, codes, model.route(len(codes)).device == "cuda")
-        if model in self._shadowing.candidates:  # The waiters have their answers by now.
-            self._shadowing.offer(model, requests, results)
+        if model in self._scorer.shadows:  # The waiters have their answers by now.
+            self._scorer.offer(model, requests, results)
 
     def _as_service_error(self, error: Exception) -> Exception:
         if is_out_of_memory(error):

@@ -23,7 +23,7 @@ from sensorserve.serving.worker import Worker
 log = logging.getLogger(__name__)
 
 
-class _Shared(NamedTuple):
+class _SharedReport(NamedTuple):
     report: Report
     wrong_forward: set[tuple[str, str]]
 
@@ -35,12 +35,12 @@ class Diagnostics:
         self._extension = extension
         self._worker = worker
         self._file = f"report-{extension.backend}.json"
-        self._stamp: int | None = None
+        self._mtime: int | None = None
         self._task: asyncio.Task[Report] | None = None
         self._retry: asyncio.TimerHandle | None = None  # After a run that lacked memory.
         self._retries = 0
         self.latest: Report | None = None
-        # Each is a device and an op. A run that gives no verdict does not clear the last one.
+        # Each device and op that failed its forward check. It stays until a later check passes.
         self.wrong_forward: set[tuple[str, str]] = set()
 
     def start(self, *, fresh: bool, every_rival: bool = False) -> asyncio.Task[Report]:
@@ -60,19 +60,20 @@ class Diagnostics:
         return await asyncio.shield(self.start(fresh=fresh, every_rival=fresh))
 
     def refresh(self) -> None:
-        """Takes up another worker's report."""
+        """Reads the shared report, if another worker has written a new one."""
         if self._worker is None:
             return
         with contextlib.suppress(FileNotFoundError):
-            stamp = (self._worker.folder / self._file).stat().st_mtime_ns
-            if stamp != self._stamp and (shared := self._worker.read(self._file, _Shared)):
-                (self.latest, self.wrong_forward), self._stamp = shared, stamp
+            mtime = (self._worker.folder / self._file).stat().st_mtime_ns
+            if mtime != self._mtime and (shared := self._worker.read(self._file, _SharedReport)):
+                (self.latest, self.wrong_forward), self._mtime = shared, mtime
 
     async def run(self) -> None:
         """Follows the other workers' reports until it is cancelled."""
         while self._worker:
             await asyncio.sleep(1)
-            self.refresh()
+            with contextlib.suppress(OSError):  # Such as too many open files. It must keep polling.
+                self.refresh()
 
     async def stop(self) -> None:
         """Ends a run under way."""
@@ -90,7 +91,7 @@ class Diagnostics:
             if self.latest is not None and self.latest is not stale:
                 return self.latest
             report = await self._run(flags)
-            self._worker.write(self._file, _Shared(report, self.wrong_forward))
+            self._worker.write(self._file, _SharedReport(report, self.wrong_forward))
             return report
 
     async def _run(self, flags: list[str]) -> Report:
@@ -113,12 +114,12 @@ class Diagnostics:
         return report
 
     async def _run_process(self, extension: Extension, *arguments: str) -> CheckResults:
-        findings = await run_isolated_async(extension, *arguments)
-        checks = findings.forward | {name: op.forward for name, op in findings.ops.items()}
+        results = await run_isolated_async(extension, *arguments)
+        checks = results.forward | {name: op.forward for name, op in results.ops.items()}
         verdicts = {(extension.kind, name): check.passed for name, check in checks.items()}
         wrong = {key for key, passed in verdicts.items() if not passed}
         self.wrong_forward = self.wrong_forward - verdicts.keys() | wrong
-        return findings
+        return results
 
     def _cancel_retry(self) -> None:
         if self._retry is not None:

@@ -42,7 +42,7 @@ class Health:
             loop.call_later(10, os._exit, 1)
 
     def why_not_ready(self, model: ServedModel | None = None) -> str | None:
-        """Says why this model, or else some model, must not answer. Only its own ops count."""
+        """Returns why this model (by default, any) must not serve. Only ops that it calls count."""
         wrong, plugins = self._diagnostics.wrong_forward, self._deployment.watcher.plugins
         if self.failure or not (wrong or plugins.wrong):
             return self.failure
@@ -59,11 +59,8 @@ class Health:
     def status(self) -> tuple[Status, str | None]:
         """Returns ok, degraded or failed, with the reason."""
         report = self._diagnostics.latest
-        failures = [
-            self.failure,
-            report.reason if report and report.status == "failed" else None,
-        ]
-        if reason := " ".join(filter(None, failures)) or self.why_not_ready():
+        failed_checks = report.reason if report and report.status == "failed" else None
+        if reason := " ".join(filter(None, (self.failure, failed_checks))) or self.why_not_ready():
             return "failed", reason
         left_out = [
             f"{name} is served without its path {path}: {checked.problem}."

@@ -2,26 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.multiprocess import MultiProcessCollector
-from prometheus_client.registry import Collector
 
 from sensorserve.inference.result import GOOD, QUALITIES
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.shadow import ShadowMetrics
 
 _SECONDS = [round(step * 10.0**power, 5) for power in range(-4, 1) for step in (1, 2.5, 5)]
-
-
-class _Computed(Collector):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> Iterable[Metric]:
-        return self._families
+_BATCH_ROWS = [4**power for power in range(9)]
 
 
 class Metrics:
@@ -29,46 +22,29 @@ class Metrics:
 
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
-        requests = Counter(
-            "sensorserve_requests", "Requests answered.", ["route", "status"], registry=registry
+        counter = partial(Counter, registry=registry)
+        histogram = partial(Histogram, registry=registry, buckets=_SECONDS)
+        requests = counter("sensorserve_requests", "Requests answered.", ["route", "status"])
+        seconds = histogram(
+            "sensorserve_request_seconds", "Time from a request's headers to its answer.", ["route"]
         )
-        seconds = Histogram(
-            "sensorserve_request_seconds",
-            "Time from a request's headers to its answer.",
-            ["route"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        model_requests = Counter(
+        model_requests = counter(
             "sensorserve_model_requests",
             "Prediction requests answered, by the version that they reached.",
             ["model", "version", "status"],
-            registry=registry,
         )
-        model_seconds = Histogram(
+        model_seconds = histogram(
             "sensorserve_model_request_seconds",
             "Time from a prediction request's headers to its answer.",
             ["model", "version"],
-            buckets=_SECONDS,
-            registry=registry,
         )
         self.shadow = ShadowMetrics(registry)
-        batches = Histogram(
-            "sensorserve_batch_rows",
-            "Rows in a kernel call.",
-            ["model"],
-            buckets=[4**power for power in range(9)],
-            registry=registry,
+        batches = histogram(
+            "sensorserve_batch_rows", "Rows in a kernel call.", ["model"], buckets=_BATCH_ROWS
         )
-        rows = Counter(
-            "sensorserve_rows", "Rows predicted.", ["model", "quality"], registry=registry
-        )
-        self._gpu_rows = Counter(
-            "sensorserve_gpu_rows", "Rows predicted on a GPU.", ["model"], registry=registry
-        )
-        self._fast_path = Counter(
-            "sensorserve_fast_path", "Requests that the fast path answered.", registry=registry
-        )
+        rows = counter("sensorserve_rows", "Rows predicted.", ["model", "quality"])
+        self._gpu_rows = counter("sensorserve_gpu_rows", "Rows predicted on a GPU.", ["model"])
+        self._fast_path = counter("sensorserve_fast_path", "Requests that the fast path answered.")
         self.queued_rows = Gauge(
             "sensorserve_queued_rows",
             "Rows waiting for a kernel call.",
@@ -139,11 +115,10 @@ class Metrics:
 
     def render(self, computed: Iterable[Metric]) -> bytes:
         """Returns the page. `computed` has figures that every worker knows, so are not summed."""
-        return generate_latest(_Computed([*self.counted(), *computed]))
+        return generate_latest(SimpleNamespace(collect=lambda: [*self.counted(), *computed]))
 
     def counted(self) -> Iterable[Metric]:
         """Returns the totals of all workers."""
-        counted: Collector = self._registry
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-            counted = MultiProcessCollector(None)  # type: ignore[no-untyped-call]
-        return counted.collect()
+            return MultiProcessCollector(None).collect()  # type: ignore[no-untyped-call, no-any-return]
+        return self._registry.collect()

@@ -31,43 +31,42 @@ class Reloader:
         self,
         deployment: Deployment,
         lab: LabService,
-        shadowing: ShadowScorer,
+        scorer: ShadowScorer,
         worker: Worker | None,
     ) -> None:
         self.used: set[ServedModel] = set()  # Versions used by number since the last poll.
         self._watcher, self._lab = deployment.watcher, lab
-        self._shadowing, self._worker = shadowing, worker
+        self._scorer, self._worker = scorer, worker
         self._last_used: dict[tuple[str, str], float] = {}
         self._requested: set[tuple[str, str]] = set()
-        self._urgent, self._polled = asyncio.Event(), asyncio.Event()
+        self._poll_now, self._polled = asyncio.Event(), asyncio.Event()
         self._serve(deployment.catalog, known_problems=[])
 
     async def find(self, name: str | None, version: str | None) -> ServedModel:
         """Returns the version named or the live one, after loading it if need be."""
+        if name is None or version is None:  # A live version is always loaded.
+            return self.catalog.find(name)
         try:
             model = self.catalog.find(name, version)
         except NotLoadedError:
-            assert name is not None
-            assert version is not None
             model = await self._load(name, version)
-        if version is not None:
-            self.used.add(model)
+        self.used.add(model)
         return model
 
     async def describing(self, name: str, version: str | None) -> ServedModel:
         """Returns what `find` does, or the newest version of a model that has no live one."""
-        return (
-            await self.find(name, version) if version else self.catalog.versions_of(name).described
-        )
+        if version:
+            return await self.find(name, version)
+        return self.catalog.versions_of(name).described
 
     async def run(self) -> None:
         """Polls the folder until it is cancelled."""
-        changed = False
+        changed = False  # It stays set until a swap succeeds.
         with ThreadPoolExecutor(1, "reload", use_threads, (1,)) as pool:
             while True:
                 await asyncio.sleep(_POLL_SECONDS / 20)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._urgent.wait(), _POLL_SECONDS)
+                    await asyncio.wait_for(self._poll_now.wait(), _POLL_SECONDS)
                 polled, self._polled = self._polled, asyncio.Event()
                 try:
                     poll = pool.submit(self._watcher.refresh, self.catalog.pinned, self._wanted())
@@ -80,14 +79,14 @@ class Reloader:
     async def _load(self, name: str, version: str) -> ServedModel:
         if len(self._requested) < _MAX_REQUESTED:
             self._requested.add((name, version[:20]))
-        self._urgent.set()
+        self._poll_now.set()
         try:
             await asyncio.wait_for(self._polled.wait(), _LOADING_SECONDS)
         except TimeoutError:
             raise BusyError("Models are still being loaded. Try again shortly.") from None
         versions = self.catalog.versions_of(name)
         if version in versions.cards and version not in versions.loaded:
-            raise BusyError("That version is not loaded yet. Try again shortly.") from None
+            raise BusyError("That version is not loaded yet. Try again shortly.")
         return self.catalog.find(name, version)
 
     def _wanted(self) -> set[tuple[str, str]]:
@@ -96,7 +95,7 @@ class Reloader:
         self._last_used |= {(model.name, model.version): now for model in self.used}
         self._last_used = {k: t for k, t in self._last_used.items() if now - t < _IDLE_SECONDS}
         self.used.clear()
-        self._urgent.clear()
+        self._poll_now.clear()
         return requested | self._last_used.keys()
 
     async def _swap_catalog(self) -> bool:
@@ -115,7 +114,7 @@ class Reloader:
         return True
 
     def _serve(self, catalog: Catalog, known_problems: list[str]) -> None:
-        self.catalog, self._shadowing.candidates = catalog, catalog.shadows
+        self.catalog, self._scorer.shadows = catalog, catalog.shadows
         for problem in catalog.problems:
             if problem not in known_problems:
                 log.warning("%s", problem)

@@ -33,14 +33,14 @@ class Service:
     def __init__(self, settings: Settings, worker: Worker | None = None) -> None:
         if worker is not None:
             use_threads(min(torch.get_num_threads(), worker.share(host.available_cpus())))
-        earlier = worker.read(PINNED_FILE, PinnedVersions) if worker else None
-        deployment = deploy(settings, earlier, worker)
+        pinned = worker.read(PINNED_FILE, PinnedVersions) if worker else None
+        deployment = deploy(settings, pinned, worker)
         self.settings, self.extension = settings, deployment.extension
         self.threads, self.metrics = torch.get_num_threads(), Metrics()
         self.lab = LabService(settings, deployment.catalog, worker)
         self.prediction_log = PredictionLog(settings, self.lab)
-        self._shadowing = ShadowScorer(self.metrics.shadow)
-        self.models = Reloader(deployment, self.lab, self._shadowing, worker)
+        self._scorer = ShadowScorer(self.metrics.shadow)
+        self.models = Reloader(deployment, self.lab, self._scorer, worker)
         self.diagnostics = Diagnostics(self.extension, worker)
         self.health = Health(deployment, self.models, self.diagnostics, self.metrics)
         self._batcher = Batcher(
@@ -50,10 +50,10 @@ class Service:
             slots=2 if self.extension.kind == "cuda" else 1,  # One batch copies while another runs.
             threads=self.threads,
             on_fatal=self.health.exit_after_fatal_error,
-            shadowing=self._shadowing,
+            scorer=self._scorer,
         )
         self.admission = Admission(
-            self._batcher, settings.max_rows, self.health.require_ready, self._shadowing
+            self._batcher, settings.max_rows, self.health.require_ready, self._scorer
         )
         self.budget = MemoryBudget(settings.max_queued_bytes)
         # Large bodies are decoded one at a time, since that takes many times their size.
@@ -65,9 +65,9 @@ class Service:
         use_threads(1)  # Batches on the event loop are too short to share.
         if await unless_stopped(self.lab.start()):
             self.diagnostics.start(fresh=False)
-        else:
+        elif not self.health.failure:
             self.health.failure = "It was told to stop before it had replayed the lab values."
-        parts = self.models, self.lab, self._shadowing, self.diagnostics
+        parts = self.models, self.lab, self._scorer, self.diagnostics
         tasks = [asyncio.create_task(part.run()) for part in parts]
         try:
             yield

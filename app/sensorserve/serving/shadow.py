@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -25,12 +26,11 @@ from sensorserve.inference.result import BAD, InferenceResult
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.windows import Series
 
-_PAIR = ["model", "version", "shadow"]
-_RESULTS = "scored", "dropped", "skipped", "failed"
-_PREFIX = "sensorserve_shadow_"
-
 log = logging.getLogger(__name__)
 
+_PREFIX = "sensorserve_shadow_"
+_PAIR = ["model", "version", "shadow"]  # The labels that name a live version and its shadow.
+_RESULTS = "scored", "dropped", "skipped", "failed"
 _PAUSE_SECONDS = 0.1
 _BUSY_SHARE = 0.03  # Of one core.
 _BUFFER_VALUES, _BUFFER_REQUESTS = 40_000, 512
@@ -50,20 +50,15 @@ class ShadowMetrics:
     """The Prometheus metrics of the shadows."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self._rows = Counter(
-            f"{_PREFIX}rows", "Rows offered to a shadow.", [*_PAIR, "result"], registry=registry
-        )
-        self._sums = Counter(
+        counter = partial(Counter, registry=registry)
+        self._rows = counter(f"{_PREFIX}rows", "Rows offered to a shadow.", [*_PAIR, "result"])
+        self._sums = counter(
             f"{_PREFIX}difference",
             "Summed distances of a shadow's predictions, above and below the live version's.",
             [*_PAIR, "output", "side"],
-            registry=registry,
         )
-        self._squares = Counter(
-            f"{_PREFIX}squared_difference",
-            "Summed squares of those distances.",
-            [*_PAIR, "output"],
-            registry=registry,
+        self._squares = counter(
+            f"{_PREFIX}squared_difference", "Summed squares of those distances.", [*_PAIR, "output"]
         )
         self._largest = Gauge(
             f"{_PREFIX}largest_difference",
@@ -118,7 +113,7 @@ def shadow_totals(
 class _Buffer:
     series: list[Series]
     answers: list[Float32Array]
-    room: int = _BUFFER_VALUES
+    room: int = _BUFFER_VALUES  # How many more readings it takes.
     dropped: int = 0
 
 
@@ -126,7 +121,7 @@ class ShadowScorer:
     """Buffers the live versions' requests, and scores their shadows on them."""
 
     def __init__(self, metrics: ShadowMetrics) -> None:
-        self.candidates: Mapping[ServedModel, ServedModel] = {}  # By live version.
+        self.shadows: Mapping[ServedModel, ServedModel] = {}  # By live version.
         self._metrics = metrics
         self._buffers: dict[tuple[ServedModel, ServedModel], _Buffer] = {}
 
@@ -137,9 +132,9 @@ class ShadowScorer:
         results: Sequence[InferenceResult | ModelError],
     ) -> None:
         """Buffers a batch that the live version has answered."""
-        candidate = self.candidates[live]
-        if (buffer := self._buffers.get((live, candidate))) is None:
-            buffer = self._buffers[live, candidate] = _Buffer([], [])
+        shadow = self.shadows[live]
+        if (buffer := self._buffers.get((live, shadow))) is None:
+            buffer = self._buffers[live, shadow] = _Buffer([], [])
         for request, result in zip(requests, results, strict=True):
             readings, history = request.readings, request.history
             if buffer.room <= 0 or len(buffer.series) == _BUFFER_REQUESTS:
@@ -147,7 +142,7 @@ class ShadowScorer:
             elif isinstance(result, InferenceResult):
                 answers = result.uncorrected
                 if readings.size > _BUFFER_VALUES:
-                    kept = _BUFFER_VALUES // readings.shape[1] + candidate.card.window
+                    kept = _BUFFER_VALUES // readings.shape[1] + shadow.card.window
                     buffer.dropped += max(0, len(readings) - kept)
                     readings, answers = readings[:kept].copy(), answers[:kept].copy()
                 buffer.room -= readings.size + (0 if history is None else history.size)
@@ -165,18 +160,17 @@ class ShadowScorer:
                     if buffer.series:
                         busy += await asyncio.wrap_future(pool.submit(self._score, *pair, buffer))
 
-    def _score(self, live: ServedModel, candidate: ServedModel, buffer: _Buffer) -> float:
-        """Returns the CPU time that it took."""
+    def _score(self, live: ServedModel, shadow: ServedModel, buffer: _Buffer) -> float:
+        """Scores one buffer, adds it to the metrics, and returns the CPU time that it took."""
         started, live_answers = time.thread_time(), np.concatenate(buffer.answers)
         counts, differences = {"dropped": buffer.dropped}, {}
         answered = np.isfinite(live_answers).all(axis=1)
         try:
-            result = candidate.predictor.predict_series(
-                _in_candidates_order(live, candidate, buffer.series)
-            )
+            series = _in_shadows_order(live, shadow, buffer.series)
+            result = shadow.predictor.predict_series(series)
         except Exception as error:
             if not isinstance(error, ModelError):
-                log.warning("%s version %s failed: %r", live.name, candidate.version, error)
+                log.warning("%s version %s failed: %r", live.name, shadow.version, error)
             counts["failed"] = len(live_answers)
         else:
             short = np.zeros(len(live_answers), bool) if result.short is None else result.short
@@ -184,25 +178,22 @@ class ShadowScorer:
             scored = ~skipped & ~bad
             for kind, rows in ("scored", scored), ("skipped", skipped), ("failed", bad & ~skipped):
                 counts[kind] = int(rows.sum())
-            shadow_answers = dict(
-                zip(candidate.predictor.outputs, result.predictions.T, strict=True)
-            )
+            by_output = dict(zip(shadow.predictor.outputs, result.predictions.T, strict=True))
             differences = {
-                name: shadow_answers[name][scored].astype(float) - values[scored]
+                name: by_output[name][scored].astype(float) - values[scored]
                 for name, values in zip(live.predictor.outputs, live_answers.T, strict=True)
-                if name in shadow_answers and scored.any()
+                if name in by_output and scored.any()
             }
-        self._metrics.count(live, candidate, counts, differences)
+        self._metrics.count(live, shadow, counts, differences)
         return time.thread_time() - started
 
 
-def _in_candidates_order(
-    live: ServedModel, candidate: ServedModel, series: list[Series]
-) -> list[Series]:
-    if live.predictor.inputs == candidate.predictor.inputs:
+def _in_shadows_order(live: ServedModel, shadow: ServedModel, series: list[Series]) -> list[Series]:
+    """Returns the live version's readings with the columns that the shadow takes."""
+    if live.predictor.inputs == shadow.predictor.inputs:
         return series
-    if candidate.card.window == 1:
+    if shadow.card.window == 1:
         series = [(None, np.concatenate([readings for _, readings in series]))]
-    places = {name: i for i, name in enumerate(live.predictor.inputs)}
-    order = [places[name] for name in candidate.predictor.inputs]
+    positions = {name: i for i, name in enumerate(live.predictor.inputs)}
+    order = [positions[name] for name in shadow.predictor.inputs]
     return [(None if h is None else h.take(order, 1), rows.take(order, 1)) for h, rows in series]

@@ -33,14 +33,14 @@ class Deployment:
 
 
 def deploy(
-    settings: Settings, earlier: PinnedVersions | None = None, worker: Worker | None = None
+    settings: Settings, pinned: PinnedVersions | None = None, worker: Worker | None = None
 ) -> Deployment:
-    """Loads the kernels and models. A replacement worker keeps to the `earlier` versions."""
+    """Loads the kernels and models. A replacement worker keeps to the `pinned` versions."""
 
     def attempt(kernels: Extension) -> tuple[Extension, FolderWatcher]:
         fast = settings.math == "fast"
         tuner = Autotuner(fast, worker.agree) if worker else Autotuner(fast)
-        watcher = FolderWatcher(settings.models, kernels, earlier, tuner)
+        watcher = FolderWatcher(settings.models, kernels, pinned, tuner)
         if kernels.kind == "cuda" and watcher.failure:
             raise RuntimeError(watcher.failure)
         return kernels, watcher
@@ -49,19 +49,19 @@ def deploy(
     if kernels.kind == "cuda" and (reason := extension.load("cpu").reason):
         fallback = f"The CPU has only the plain PyTorch reference. {reason}"
     catalog = Catalog(
-        watcher.models, settings.default_model, watcher.problems, earlier or PinnedVersions()
+        watcher.models, settings.default_model, watcher.problems, pinned or PinnedVersions()
     )
     problems = "; ".join(catalog.problems)
     if not catalog.versions:
         raise SensorserveError(f"There is no model to serve in {settings.models}. {problems}")
-    if earlier is None and catalog.default and catalog.default not in catalog.versions:
+    if pinned is None and catalog.default and catalog.default not in catalog.versions:
         raise SensorserveError(
             f"The default model {catalog.default!r} is not among those that loaded: "
             f"{', '.join(catalog.versions)}. {problems}".strip()
         )
     default = catalog.versions.get(catalog.default or "")
-    # A model that is only staged is no fault. A record that cannot be followed is.
-    if earlier is None and default and not default.live and not _only_staged(default.release):
+    # Having no live version is an error, unless none has been promoted yet.
+    if pinned is None and default and not default.live and not _only_staged(default.release):
         raise SensorserveError(f"{catalog.default} has no version in service. {problems}")
     return Deployment(kernels, watcher, catalog, watcher.failure, fallback)
 
@@ -71,7 +71,7 @@ def _only_staged(release: Release | None) -> bool:
 
 
 async def unless_stopped(work: Coroutine[Any, Any, None]) -> bool:
-    """Runs the work, and returns False if a signal cancelled it. The usual handler runs too."""
+    """Runs the work, or returns False if SIGINT or SIGTERM cancels it. Their handlers still run."""
     task, previous = asyncio.create_task(work), dict[signal.Signals, Any]()
 
     def restore() -> None:

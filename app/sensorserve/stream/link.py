@@ -4,14 +4,14 @@ import asyncio
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from urllib.parse import SplitResult, urlsplit
 
 from sensorserve.common.backoff import backoff_seconds
 from sensorserve.feedback.prediction_record import Record
-from sensorserve.stream.plant import PlantError
-from sensorserve.stream.tags import Tags
+from sensorserve.stream.plant import Plant, PlantError, check_addresses
+from sensorserve.stream.tags import LabValue, Tags
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,10 @@ _PAUSE_SECONDS = 0.25, 5  # Before a reconnection: the first, and the longest.
 class Link(ABC):
     """A connection to the plant, which updates `tags` with readings and publishes predictions."""
 
-    def __init__(self, url: str, tags: Tags) -> None:
-        self.url, self.tags, self.is_up, self._was_up = url, tags, False, False
+    def __init__(self, plant: Plant, url: str, on_lab_value: Callable[[LabValue], None]) -> None:
+        check_addresses(plant)
+        self._plant, self.url, self.tags = plant, url, Tags(plant, on_lab_value)
+        self.is_up = self._was_up = False
 
     @abstractmethod
     def connected(self) -> AbstractAsyncContextManager[None]:

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 
 import aiomqtt
@@ -15,20 +15,16 @@ from aiomqtt.exceptions import MqttConnectError
 from sensorserve.feedback.observation import parse_time
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
-from sensorserve.stream.plant import Mqtt, Plant, PlantError, addresses, check_addresses
-from sensorserve.stream.tags import Reading, Tags
+from sensorserve.stream.plant import Mqtt, Plant, PlantError, addresses
+from sensorserve.stream.tags import LabValue, Reading
 from sensorserve.tables.columns.quality_codes import is_good_code
 
 _MAX_PAYLOAD_BYTES = 4096
 _QUEUED_MESSAGES, _TOPICS_PER_REQUEST, _KEEPALIVE_SECONDS = 20_000, 500, 10
 _MILLISECONDS_FROM = 1e11  # As seconds, a larger time would be over 3,000 years from 1970.
 _WORDS = {b"true": b"1", b"false": b"0", b"null": b"nan"}
-_LOGIN_REFUSALS = (
-    4,
-    5,
-    134,
-    135,
-)  # "Bad user name or password" and "not authorised", in MQTT 3 and 5.
+# "Bad user name or password" and "not authorised", in MQTT 3 and 5.
+_LOGIN_REFUSALS = 4, 5, 134, 135
 
 _library_log = logging.getLogger(f"{__name__}.library")  # aiomqtt warns if ten publishes overlap.
 _library_log.setLevel(logging.CRITICAL)
@@ -74,16 +70,17 @@ def parse_reading(payload: bytes, *, retained: bool) -> Reading:
 class MqttLink(Link):
     """A connection to an MQTT broker, with one topic for each tag."""
 
-    def __init__(self, plant: Plant, settings: Mqtt, tags: Tags) -> None:
-        super().__init__(settings.url, tags)
-        self._plant, self._address = plant, parse_url("mqtt", settings.url, "mqtt", "mqtts")
+    def __init__(
+        self, plant: Plant, settings: Mqtt, on_lab_value: Callable[[LabValue], None]
+    ) -> None:
+        self._address = parse_url("mqtt", settings.url, "mqtt", "mqtts")
         for topic, place in addresses(plant, "inputs", "tags", "measured", "outputs"):
             if {*topic} & {*"+#\0"}:
                 raise PlantError(f"{place} is {topic!r}. It must be one topic, with no + or #.")
         for topic, place in addresses(plant, "outputs"):
             if topic.startswith("$"):
                 raise PlantError(f"{place} is {topic!r}, but topics with a $ are the broker's.")
-        check_addresses(plant)
+        super().__init__(plant, settings.url, on_lab_value)
         self._tls = self._tls_context(settings)
 
     def _tls_context(self, settings: Mqtt) -> ssl.SSLContext | None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from datetime import UTC
 from pathlib import Path
@@ -16,15 +16,8 @@ from cryptography import x509
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.inference.result import QUALITIES
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
-from sensorserve.stream.plant import (
-    OUTPUT_SUFFIXES,
-    OpcUa,
-    Plant,
-    PlantError,
-    addresses,
-    check_addresses,
-)
-from sensorserve.stream.tags import Reading, Tags
+from sensorserve.stream.plant import OUTPUT_SUFFIXES, OpcUa, Plant, PlantError, addresses
+from sensorserve.stream.tags import LabValue, Reading
 
 _NODES_PER_REQUEST, _SESSION_MILLISECONDS, _POLL_SECONDS = 500, 60_000, 0.5
 _FLOAT_TYPES = ua.VariantType.Float, ua.VariantType.Double
@@ -38,7 +31,7 @@ _LOGIN_REFUSALS = {
 logging.getLogger("asyncua").setLevel(logging.CRITICAL)  # It logs a traceback at each disconnect.
 
 
-def normalise_node_ids(plant: Plant) -> None:
+def _normalise_node_ids(plant: Plant) -> None:
     """Rewrites each node id in its standard form, in place, so that "ns=0;i=5" equals "i=5"."""
     for name, asset in plant.assets.items():
         for section in ("inputs", "tags", "measured", "outputs"):
@@ -58,16 +51,18 @@ def normalise_node_ids(plant: Plant) -> None:
 class OpcUaLink(Link):
     """A session with an OPC UA server, with one node for each tag."""
 
-    def __init__(self, plant: Plant, settings: OpcUa, tags: Tags) -> None:
-        super().__init__(settings.url, tags)
+    def __init__(
+        self, plant: Plant, settings: OpcUa, on_lab_value: Callable[[LabValue], None]
+    ) -> None:
+        _normalise_node_ids(plant)
         parse_url("opcua", settings.url, "opc.tcp")
-        check_addresses(plant)
+        super().__init__(plant, settings.url, on_lab_value)
         needed = settings.security, settings.certificate, settings.key, settings.server_certificate
         if any(needed) and not all(needed):
             raise PlantError(
                 "[opcua] needs all of security, certificate, key and server_certificate."
             )
-        self._plant, self._settings = plant, settings
+        self._settings = settings
         self._types: dict[str, ua.VariantType] = {}  # Of the outputs' nodes.
         self._heard: set[str] = set()  # The nodes that have reported on this connection.
 
@@ -199,9 +194,8 @@ class OpcUaLink(Link):
     def _data_value(self, record: Record, key: str, address: str) -> ua.DataValue:
         """Returns what to write for a key of `outputs`, such as NOX or NOX_upper."""
         kind = self._types.get(address, ua.VariantType.Double)
-        suffix = (
-            "" if key in record.predictions else next(filter(key.endswith, OUTPUT_SUFFIXES), "")
-        )
+        suffixes = () if key in record.predictions else OUTPUT_SUFFIXES
+        suffix = next(filter(key.endswith, suffixes), "")
         number: float | None
         if suffix == "_quality":
             number, status = QUALITIES.index(record.quality), _STATUS["good"]

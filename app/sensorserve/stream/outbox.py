@@ -1,7 +1,6 @@
 """Queues records and lab values in memory until the service has stored them."""
 
 import asyncio
-import hashlib
 import logging
 from collections import deque
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ import msgspec
 
 from sensorserve.client.errors import ConflictError, InvalidRequestError, ServiceError
 from sensorserve.feedback.prediction_record import MAX_RECORDS, Record
-from sensorserve.stream.service_client import LAB_ID_PREFIX, ServiceClient
+from sensorserve.stream.service_client import ServiceClient
 from sensorserve.stream.tags import LabValue
 
 log = logging.getLogger(__name__)
@@ -98,13 +97,11 @@ class Outbox:
             self._part_bytes = min(size, self._part_bytes) // 2 + 1
 
     async def _send_lab_value(self, lab: LabValue) -> None:
-        asset, output, value, time, may_be_repeat = lab
-        if may_be_repeat and value == await self._service.last_lab_value(asset, output):
+        service = self._service
+        if lab.may_be_repeat and lab.value == await service.last_lab_value(lab.asset, lab.output):
             return
-        digest = hashlib.sha256(repr((asset, output, value, time)).encode()).hexdigest()
-        key = LAB_ID_PREFIX + digest[:24]
         try:
-            if reason := await self._service.observe(asset, {output: value}, time, key):
+            if reason := await service.observe(lab):
                 log.warning("%s is stored, but not applied. %s", _describe(lab), reason)
         except (InvalidRequestError, ConflictError) as error:
             log.error("%s is not stored. %s", _describe(lab), error)

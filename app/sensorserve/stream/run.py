@@ -25,7 +25,7 @@ from sensorserve.stream.link import TIMEOUT_SECONDS, Link, error_text
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import SHORTEST_EVERY, Plant, PlantError, check_model, check_units
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.tags import LabValue, Tags
+from sensorserve.stream.tags import LabValue
 
 log = logging.getLogger(__name__)
 
@@ -235,14 +235,13 @@ def _make_link(plant: Plant, on_lab_value: Callable[[LabValue], None]) -> Link:
     if not find_spec(library):
         raise SensorserveError(f"[{extra}] needs the extra: pip install '.[{extra}]'")
     if plant.opcua:
-        from sensorserve.stream.opcua import OpcUaLink, normalise_node_ids
+        from sensorserve.stream.opcua import OpcUaLink
 
-        normalise_node_ids(plant)
-        return OpcUaLink(plant, plant.opcua, Tags(plant, on_lab_value))
+        return OpcUaLink(plant, plant.opcua, on_lab_value)
     from sensorserve.stream.mqtt import MqttLink
 
     assert plant.mqtt is not None
-    return MqttLink(plant, plant.mqtt, Tags(plant, on_lab_value))
+    return MqttLink(plant, plant.mqtt, on_lab_value)
 
 
 async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:

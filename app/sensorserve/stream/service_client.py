@@ -1,5 +1,6 @@
 """The stream's calls to the service."""
 
+import hashlib
 import math
 import os
 from collections.abc import Sequence
@@ -16,8 +17,9 @@ from sensorserve.feedback.prediction_record import Record, RecordedFlag, Values
 from sensorserve.inference.result import FLAG_CODES, QUALITIES
 from sensorserve.stream.assembler import Row
 from sensorserve.stream.plant import Plant, PlantError
+from sensorserve.stream.tags import LabValue
 
-LAB_ID_PREFIX = "stream-"
+_LAB_ID_PREFIX = "stream-"
 _TIMEOUT_SECONDS, _CONCURRENT_ASSETS, _LAB_VALUES_SEARCHED = 10, 4, 1000
 
 
@@ -64,10 +66,8 @@ class ServiceClient:
         record.features = {name: record.features[name] for name in inputs}
         record.version, record.quality = model.version, QUALITIES[result.quality[0]]
         record.predictions = _by_name(outputs, result.predictions)
-        record.lower, record.upper = (
-            _by_name(outputs, result.lower),
-            _by_name(outputs, result.upper),
-        )
+        record.lower = _by_name(outputs, result.lower)
+        record.upper = _by_name(outputs, result.upper)
         if (flags := result.all_flags(len(inputs))) is not None:
             named = zip([*inputs, None], flags[0].tolist(), strict=False)
             record.flags = [RecordedFlag(name, FLAG_CODES[code]) for name, code in named if code]
@@ -91,16 +91,17 @@ class ServiceClient:
             sent += [
                 (datetime.fromisoformat(stored["time"]), stored["measured"][output])
                 for stored in await self._run(listing)
-                if stored["id"].startswith(LAB_ID_PREFIX) and output in stored["measured"]
+                if stored["id"].startswith(_LAB_ID_PREFIX) and output in stored["measured"]
             ]
         return max(sent)[1] if sent else None
 
-    async def observe(
-        self, asset: str, measured: dict[str, float], time: float, id: str
-    ) -> str | None:
+    async def observe(self, lab: LabValue) -> str | None:
         """Stores a lab value. If it is new but is not applied, returns the reason."""
+        asset, output, value, time, _ = lab
+        digest = hashlib.sha256(repr((asset, output, value, time)).encode()).hexdigest()
+        key = _LAB_ID_PREFIX + digest[:24]  # So a value that is sent twice is stored once.
         model, when = self._plant.model, datetime.fromtimestamp(time, UTC)
-        storing = self._service.observe(None, measured, model, asset, time=when, id=id)
+        storing = self._service.observe(None, {output: value}, model, asset, time=when, id=key)
         receipt = await self._run(storing)
         return None if receipt["duplicate"] else receipt["reason"]
 

@@ -3,14 +3,13 @@
 import time
 from datetime import datetime
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from msgspec.structs import asdict
 from pydantic import BaseModel, Field
 
-from sensorserve.api.access import require_write_access
 from sensorserve.api.context import RequestContext, service_of
-from sensorserve.api.errors import BODY_ERRORS, error_responses
-from sensorserve.api.openapi import request_body
+from sensorserve.api.errors import error_responses
+from sensorserve.api.openapi import write_route
 from sensorserve.api.routes.queries import Asset, Version
 from sensorserve.codecs.codec import LARGE_BYTES
 from sensorserve.codecs.lab import ControlRequest, parse_controls
@@ -85,12 +84,7 @@ async def get_drift(
     return ModelDrift(model=name, version=model.version, alarm=alarm, assets=assets, note=note)
 
 
-@router.patch(
-    "/correction",
-    dependencies=[Depends(require_write_access)],
-    responses=error_responses(403, 409, *BODY_ERRORS),
-    openapi_extra=request_body(ControlRequest),
-)
+@router.patch("/correction", **write_route(ControlRequest))
 async def control_correction(request: Request, name: str) -> AssetControls:
     """Limits, freezes or resets one asset's correction. No lab value is lost by it."""
     service = service_of(request)

@@ -12,15 +12,15 @@ from pydantic import BaseModel, Field
 
 from sensorserve.api.access import require_write_access
 from sensorserve.api.context import RequestContext, service_of
-from sensorserve.api.errors import BODY_ERRORS, error_responses
-from sensorserve.api.openapi import request_body
+from sensorserve.api.errors import error_responses
+from sensorserve.api.openapi import write_route
 from sensorserve.api.routes.queries import Selected, Version
 from sensorserve.codecs.codec import LARGE_BYTES
 from sensorserve.codecs.lab import NAME_RULES, ObservationRequest, parse_observation
 from sensorserve.errors import NotFoundError
 from sensorserve.feedback.observation import Observation, Withdrawal
 from sensorserve.reports.csv import observations_csv, observations_header
-from sensorserve.serving.lab.intake import add_lab_value
+from sensorserve.serving.intake import add_lab_value
 
 
 class Stored(BaseModel):
@@ -62,20 +62,14 @@ _EXPORT_ROWS = 500
 _CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
 
 
-@router.post(
-    "/observations",
-    dependencies=[Depends(require_write_access)],
-    responses=error_responses(403, 409, *BODY_ERRORS),
-    openapi_extra=request_body(ObservationRequest),
-)
+@router.post("/observations", **write_route(ObservationRequest))
 async def add_observation(request: Request, name: str) -> Receipt:
     """Stores a lab value, and moves the correction that the asset's predictions get."""
     service = service_of(request)
     model = service.models.catalog.find(name)
     body = await RequestContext(request).read_body(LARGE_BYTES)
     observation, time_given = parse_observation(body, model.card)
-    parts = service.lab, service.prediction_log, lambda: service.models.catalog
-    intake = await add_lab_value(*parts, model, observation, time_given=time_given)
+    intake = await add_lab_value(service, model, observation, time_given=time_given)
     return Receipt(
         **vars(_stored(intake.stored, intake.not_applied)),
         model=name,

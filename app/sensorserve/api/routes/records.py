@@ -4,14 +4,13 @@ from functools import partial
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, BeforeValidator, Field
 
-from sensorserve.api.access import require_write_access
 from sensorserve.api.context import RequestContext, service_of
-from sensorserve.api.errors import BODY_ERRORS, error_responses
-from sensorserve.api.openapi import request_body
+from sensorserve.api.errors import error_responses
+from sensorserve.api.openapi import request_body, write_route
 from sensorserve.api.routes.queries import Selected
 from sensorserve.codecs.lab import RecordRequest, parse_records
 from sensorserve.common.durations import parse_duration
@@ -42,12 +41,7 @@ _LISTING = {"content": request_body(RecordListing)["requestBody"]["content"]}
 _POSITION = rf"^-?[0-9]{{1,18}}_[^\x00-\x1f]{{0,{MAX_NAME}}}$"
 
 
-@router.post(
-    "/predictions",
-    dependencies=[Depends(require_write_access)],
-    responses=error_responses(403, 409, *BODY_ERRORS),
-    openapi_extra=request_body(RecordRequest),
-)
+@router.post("/predictions", **write_route(RecordRequest))
 async def record_predictions(request: Request, name: str) -> Recorded:
     """Stores predictions that were served, with their readings. `sensorserve stream` calls it."""
     context = RequestContext(request)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class PredictionLog:
-    """The service's way to the prediction log, which shares the lab values' database."""
+    """Reads and writes the prediction log, which shares the lab values' database."""
 
     def __init__(self, settings: Settings, lab: LabService) -> None:
         self._settings, self._lab = settings, lab

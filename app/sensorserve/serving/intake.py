@@ -1,14 +1,11 @@
 """The rules for a new lab value: its readings, repeats and conflicts, and whether it is applied."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from sensorserve.feedback.observation import ConflictError, Observation, Source
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.registry.catalog import Catalog
-from sensorserve.serving.lab.prediction_log import PredictionLog
-from sensorserve.serving.lab.service import LabService
+from sensorserve.serving.service import Service
 
 
 class Intake(NamedTuple):
@@ -22,24 +19,20 @@ class Intake(NamedTuple):
 
 
 async def add_lab_value(
-    lab: LabService,
-    log: PredictionLog,
-    catalog: Callable[[], Catalog],
-    model: ServedModel,
-    new: Observation,
-    *,
-    time_given: bool,
+    service: Service, model: ServedModel, new: Observation, *, time_given: bool
 ) -> Intake:
     """Stores and applies a lab value. It raises ConflictError if a different one has its id."""
-    name, card = model.name, model.card
+    name, card, lab, models = model.name, model.card, service.lab, service.models
     if not new.features:
-        new = await log.with_readings(name, catalog().versions_of(name), new)
+        new = await service.prediction_log.with_readings(
+            name, models.catalog.versions_of(name), new
+        )
     elif card.lab_delay or card.average:  # By these, `report` finds what was served for it.
         new = replace(new, source=Source(card.lab_delay, card.average, None, gave_readings=False))
     known = await lab.add(name, new)
     if known and not _is_repeat(known, new if time_given else replace(new, time=known.time)):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
-    model = catalog().live.get(name, model)  # The live version may have changed meanwhile.
+    model = models.catalog.live.get(name, model)  # The live version may have changed meanwhile.
     if lab.problem:
         not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
     elif failure := lab.failures.get((model, new.asset)):
