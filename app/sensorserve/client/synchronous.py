@@ -1,7 +1,6 @@
 """The synchronous client."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -74,7 +73,7 @@ class Client:
             return [self._send(pending[0], abandoned)]
         with ThreadPoolExecutor(calls.CONCURRENT_CALLS, "sensorserve-client") as pool:
             try:
-                return list(pool.map(self._send, pending, itertools.repeat(abandoned)))
+                return list(pool.map(lambda call: self._send(call, abandoned), pending))
             finally:
                 abandoned.set()
 

@@ -6,8 +6,8 @@ from itertools import product
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from sensorserve.serving.lab.shadow_errors import lab_errors
 from sensorserve.serving.service import Service
+from sensorserve.serving.shadow import lab_errors
 
 _DRIFT = {
     "offset": "What is added to the model's own prediction, at the last sample's readings.",

@@ -28,11 +28,7 @@ class Reloader:
     """Holds the catalog that is being served, and replaces it when the folder changes."""
 
     def __init__(
-        self,
-        deployment: Deployment,
-        lab: LabService,
-        scorer: ShadowScorer,
-        worker: Worker | None,
+        self, deployment: Deployment, lab: LabService, scorer: ShadowScorer, worker: Worker | None
     ) -> None:
         self.used: set[ServedModel] = set()  # Versions used by number since the last poll.
         self._watcher, self._lab = deployment.watcher, lab

@@ -1,4 +1,4 @@
-"""Scores a candidate on the live version's traffic, and counts how far the two disagree.
+"""Scores a candidate on the live version's traffic, and measures how the two differ.
 
 A request only leaves its rows in a bounded buffer. A thread scores them later, and rests in
 proportion to the time that it took. Rows that find the buffer full are dropped.
@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,10 @@ from prometheus_client.core import Metric
 
 from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.errors import ModelError
+from sensorserve.evaluation.metrics import score
+from sensorserve.feedback.correction.replay import AssetState
 from sensorserve.inference.backends.device import use_threads
+from sensorserve.inference.pipeline import Results
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import BAD, InferenceResult
 from sensorserve.inference.served_model import ServedModel
@@ -109,6 +112,33 @@ def shadow_totals(
     return rows, outputs
 
 
+@dataclass(frozen=True)
+class LabErrors:
+    """Both versions' mean absolute errors: after their own corrections, and raw."""
+
+    values: int
+    live_mae: float
+    shadow_mae: float
+    live_raw_mae: float
+    shadow_raw_mae: float
+
+
+def lab_errors(live: dict[str, AssetState], shadow: dict[str, AssetState]) -> dict[str, LabErrors]:
+    """Returns each output's errors on all assets' latest values, except those both refused."""
+    errors: dict[str, list[tuple[float, ...]]] = {}
+    for asset, state in live.copy().items():
+        shadow_errors = other.recent_errors if (other := shadow.get(asset)) else {}
+        for output, by_id in state.recent_errors.items():
+            for key, a in by_id.items():
+                if (b := shadow_errors.get(output, {}).get(key)) and not (a.refusal and b.refusal):
+                    row = a.forecast_error, b.forecast_error, a.residual, b.residual
+                    errors.setdefault(output, []).append(row)
+    return {
+        output: LabErrors(len(rows), *(score(column).mae or 0.0 for column in np.transpose(rows)))
+        for output, rows in errors.items()
+    }
+
+
 @dataclass
 class _Buffer:
     series: list[Series]
@@ -125,12 +155,7 @@ class ShadowScorer:
         self._metrics = metrics
         self._buffers: dict[tuple[ServedModel, ServedModel], _Buffer] = {}
 
-    def offer(
-        self,
-        live: ServedModel,
-        requests: Sequence[InferenceRequest],
-        results: Sequence[InferenceResult | ModelError],
-    ) -> None:
+    def offer(self, live: ServedModel, requests: list[InferenceRequest], results: Results) -> None:
         """Buffers a batch that the live version has answered."""
         shadow = self.shadows[live]
         if (buffer := self._buffers.get((live, shadow))) is None:

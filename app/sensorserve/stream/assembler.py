@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -19,6 +19,7 @@ from sensorserve.tables.select.where import rows_meeting
 from sensorserve.tables.table import number_table
 
 _Readings = dict[str, float]  # By input, with NaN for a missing one.
+_Earlier = Mapping[str, float | None]  # From the prediction log, a missing one is None or absent.
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,12 @@ class Row:
     """One asset's readings at one tick."""
 
     readings: _Readings
-    history: Sequence[_Readings]
+    history: Sequence[_Earlier]
     running: bool | None  # None if `running_when` cannot tell.
 
     def arrays(self, inputs: Sequence[str]) -> tuple[Float64Array, Float64Array]:
         """Returns the history and the row as arrays, with these columns."""
-        rows = np.array([[row[name] for name in inputs] for row in (*self.history, self.readings)])
+        rows = np.array([[*map(r.get, inputs)] for r in (*self.history, self.readings)], float)
         return rows[:-1], rows[-1:]
 
 
@@ -42,7 +43,7 @@ class Assembler:
         self.rows_back = 0  # How many rows a history keeps.
         self.missing_values: Collection[float] = ()  # The model's codes for a missing reading.
         self._assets, self._tags = plant.assets, tags
-        self._history = {name: deque[_Readings]() for name in plant.assets}
+        self._history = {name: deque[_Earlier]() for name in plant.assets}
         self._history_end = math.nan  # The time of the last row of every history.
         self._running: dict[str, bool | None] = dict.fromkeys(plant.assets, True)
         assets_by_condition = defaultdict(list)
@@ -90,13 +91,8 @@ class Assembler:
         ]
         count = last_run_length(np.array([*seconds, tick + period]), period) - 1
         self._history_end = tick
-        self._history[name] = deque(
-            {
-                key: math.nan if (v := record.features.get(key)) is None else v
-                for key in asset.inputs
-            }
-            for record in records[len(records) - min(count, self.rows_back) :]
-        )
+        kept = records[len(records) - min(count, self.rows_back) :]
+        self._history[name] = deque(record.features for record in kept)
 
     def clear_histories(self) -> None:
         """Empties every history."""

@@ -14,9 +14,8 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import Accuracy, ModelCard, Provenance
 from sensorserve.registry.catalog import Versions
 from sensorserve.registry.release_record import Action
-from sensorserve.serving.lab.shadow_errors import LabErrors, lab_errors
 from sensorserve.serving.service import Service
-from sensorserve.serving.shadow import Disagreement, shadow_totals
+from sensorserve.serving.shadow import Disagreement, LabErrors, lab_errors, shadow_totals
 
 _MAX_CHANGES = 50
 
