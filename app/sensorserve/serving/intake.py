@@ -22,17 +22,16 @@ async def add_lab_value(
     service: Service, model: ServedModel, new: Observation, *, time_given: bool
 ) -> Intake:
     """Stores and applies a lab value. It raises ConflictError if a different one has its id."""
-    name, card, lab, models = model.name, model.card, service.lab, service.models
+    name, card, lab = model.name, model.card, service.lab
     if not new.features:
-        new = await service.prediction_log.with_readings(
-            name, models.catalog.versions_of(name), new
-        )
-    elif card.lab_delay or card.average:  # By these, `report` finds what was served for it.
+        versions = service.models.catalog.versions_of(name)
+        new = await service.prediction_log.with_readings(name, versions, new)
+    elif card.lab_delay or card.average:  # `report` needs these to find the sample's predictions.
         new = replace(new, source=Source(card.lab_delay, card.average, None, gave_readings=False))
     known = await lab.add(name, new)
     if known and not _is_repeat(known, new if time_given else replace(new, time=known.time)):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
-    model = models.catalog.live.get(name, model)  # The live version may have changed meanwhile.
+    model = service.models.catalog.live.get(name, model)  # It may have changed meanwhile.
     if lab.problem:
         not_applied = dict.fromkeys(new.measured, "It is stored, and will be applied soon.")
     elif failure := lab.failures.get((model, new.asset)):
