@@ -30,7 +30,7 @@ def __getattr__(name: str) -> object:
 def load(
     name: str, models: str | os.PathLike[str] = "models", version: int | str | None = None
 ) -> "LoadedModel":
-    """Compiles and checks a model in this process: the version named, or the one in service."""
+    """Compiles and checks a model in this process: the version named, or the live one."""
     from sensorserve.local import load_model
 
     return load_model(Path(models), name, version)

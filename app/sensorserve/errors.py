@@ -15,6 +15,10 @@ class SensorserveError(Exception):
         super().__init__(message)
         self.hint = hint
 
+    def with_hint(self) -> str:
+        """Returns the message and its hint, as the command line shows them."""
+        return f"{self} {self.hint}".rstrip()
+
 
 class BusyError(SensorserveError):
     """The service is at one of its limits. The same request may succeed shortly."""

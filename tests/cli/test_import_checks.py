@@ -181,3 +181,9 @@ def test_a_model_over_time_in_onnx_runtime():
     expected = module(x).detach().numpy()
     x[2, 0, 1], expected[2] = -200, np.nan
     np.testing.assert_allclose(onnx_answers(x.numpy()), expected, atol=1e-5)
+
+
+def test_a_sentinel_with_a_decimal_comma_is_stored(tmp_path):
+    torch.save(mlp().state_dict(), "m.pt")
+    command("import m.pt --name m --activation relu --missing -9,5")
+    assert served(tmp_path).card.missing_values == [-9.5]

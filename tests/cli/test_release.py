@@ -90,7 +90,7 @@ def test_stage_shadow_compare_promote_and_roll_back_under_load(folder, server):
             sensorserve(folder, "promote", "boiler", 2)
             settles_on("2")
             assert release()["shadow"] is None
-            assert "version 1 is in service" in sensorserve(folder, "rollback", "boiler").stdout
+            assert "version 1 is live" in sensorserve(folder, "rollback", "boiler").stdout
             settles_on("1")
         finally:
             stop.set()
@@ -128,7 +128,7 @@ def test_a_forgotten_sentinel_in_the_target_is_loud_and_can_be_undone(tmp_path, 
     y = np.where(random.random(600) < 0.1, -9999, x @ [2, -1] + random.normal(0, 0.05, 600))
     pl.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": y}).write_csv(tmp_path / "plant.csv")
     train = ["train", "plant.csv", "--target", "y", "--name", "m", "--time-budget", 1]
-    assert "in service" not in sensorserve(tmp_path, *train, "--missing", -9999).stdout
+    assert "which is live" not in sensorserve(tmp_path, *train, "--missing", -9999).stdout
     done = sensorserve(tmp_path, *train)
     old, new = re.search(r"has an MAE of (\S+) on .* against (\S+)\.", done.stdout).groups()
     assert float(old) < 0.1 < 100 < float(new)

@@ -141,7 +141,7 @@ def test_other_columns_need_force_and_then_nothing_older_stands_in(
     assert promote(tmp_path, "kiln", 2, force=True).shadow is None
     assert follower.look() == "2"
     path.unlink()
-    with pytest.raises(NotFoundError, match="no version in service"):
+    with pytest.raises(NotFoundError, match="no live version"):
         follower.look()
     assert roll_back(tmp_path, "kiln").live == 1
     assert follower.look() == "1"
@@ -207,7 +207,7 @@ def test_staging_a_first_version_puts_nothing_in_service(tmp_path):
     follower = Follower(tmp_path)
     assert follower.catalog.find("kiln", "1").version == "1"
     for attempt in (follower.look, lambda: sensorserve.load("kiln", tmp_path)):
-        with pytest.raises(SensorserveError, match="no version in service"):
+        with pytest.raises(SensorserveError, match="no live version"):
             attempt()
     promote(tmp_path, "kiln", 1, force=False)
     assert follower.look() == "1"

@@ -14,7 +14,7 @@ from sensorserve import extension
 from sensorserve.diagnostics import isolated
 from sensorserve.extension.bindings import cuda_graph, device_code
 from sensorserve.extension.bindings.host_code import ScalingKernels
-from sensorserve.inference import predictor as gpu_predictor
+from sensorserve.inference import predictor as predictors
 from sensorserve.inference.backends import device as devices
 from sensorserve.inference.predictor import Predictor
 from sensorserve.ops.program.op import ROW_PROGRAM
@@ -51,7 +51,7 @@ def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda
 
     patch(devices, "_cuda_kernels", lambda: replace(cpu, kind="cuda"))
     patch(device_code, "DEVICE", "cpu")
-    patch(gpu_predictor, "DeviceProgram", DeviceProgram)
+    patch(predictors, "DeviceProgram", DeviceProgram)
     patch(cuda_graph, "capture", capture)
     patch(isolated, "_command", lambda _, arguments: command(cpu, arguments))
     patch(torch.cuda, "get_device_name", lambda: "the CPU, standing in")

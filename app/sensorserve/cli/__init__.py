@@ -56,4 +56,4 @@ def main() -> None:
     try:
         app(prog_name="sensorserve")
     except SensorserveError as error:
-        sys.exit(printable(f"error: {error} {error.hint}".rstrip()))
+        sys.exit(printable(f"error: {error.with_hint()}"))

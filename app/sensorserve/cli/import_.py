@@ -168,7 +168,7 @@ def _sentinels(options: ReadOptions, words_allowed: bool) -> list[float]:
     numbers = []
     for text in options.missing:
         try:
-            numbers.append(float(text))
+            numbers.append(float(text.replace(",", ".")))
         except ValueError:
             if not words_allowed:
                 raise BadParameter(f"{text!r} is not a number", param_hint="--missing") from None

@@ -22,19 +22,19 @@ def promote(
         bool, Option("--force", help="Even if its columns, units or history differ.")
     ] = False,
 ) -> None:
-    """Check a version, and put it in service. From then on, new versions are candidates."""
+    """Check a version, and make it live. From then on, new versions are candidates."""
     from sensorserve.registry import promotion
 
     promotion.promote(models, name, version, force=force)
-    print(f"{name} version {version} is in service.")
+    print(f"{name} version {version} is live.")
 
 
 def rollback(name: ModelName, models: Models = Path("models")) -> None:
-    """Return to the version that was in service before this one."""
+    """Return to the version that was live before this one."""
     from sensorserve.registry.promotion import roll_back
 
     release = roll_back(models, name)
-    print(f"{name} version {release.live} is in service, in place of {release.log[-1].previous}.")
+    print(f"{name} version {release.live} is live, in place of {release.log[-1].previous}.")
 
 
 def shadow(

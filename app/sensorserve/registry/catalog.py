@@ -97,7 +97,7 @@ class Catalog:
             return model
         if version is None:
             raise NotFoundError(
-                f"{name} has no version in service. Promote one of {', '.join(versions.cards)}, "
+                f"{name} has no live version. Promote one of {', '.join(versions.cards)}, "
                 "or ask for it by its number. GET /models lists any problems."
             )
         raise NotLoadedError(

@@ -53,7 +53,7 @@ def live_version(
 def held_back(cards: Mapping[int, ModelCard], serving: ModelCard | None = None) -> dict[int, str]:
     """Says why each incompatible version does not go live. The cards come oldest first."""
     # Against every earlier live version: °C may become no unit, but that must not then become °F.
-    relied_on = {} if serving is None else {_interface(serving): ("the one in service", serving)}
+    relied_on = {} if serving is None else {_interface(serving): ("the live version", serving)}
     refused = {}
     for version, card in cards.items():
         for label, earlier in relied_on.values():

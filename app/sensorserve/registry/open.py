@@ -28,9 +28,11 @@ def open_stored(folder: Path, name: str, version: int | None) -> tuple[Model, Se
     if version is None:
         if opened := _open_live(folder, name):
             return opened
-        raise SensorserveError(
-            f"{name} has no version in service. Promote or name one of {list(files)}."
-        )
+        if read_release(folder, name):
+            raise SensorserveError(
+                f"{name} has no live version. Promote or name one of {[*files]}."
+            )
+        version = max(files)  # No version is usable, so opening the newest raises the cause.
     if version not in files:
         raise SensorserveError(f"{name} has no version {version}. It has {list(files)}.")
     return _open(name, version, files[version])

@@ -87,7 +87,7 @@ def roll_back(folder: Path, name: str) -> Release:
             write_release(folder, name, release)
             return release
     raise SensorserveError(
-        f"{name} has no earlier version in service to return to. To choose any version, run "
+        f"{name} has no earlier live version to return to. To choose any version, run "
         f"`sensorserve promote {name} VERSION`."
     )
 
@@ -101,9 +101,9 @@ def set_shadow(folder: Path, name: str, version: int | None) -> Release | None:
     with _changing(folder, name) as (release, live):
         if candidate is not None:
             if live is None:
-                raise SensorserveError(f"{name} has no version in service to shadow.")
+                raise SensorserveError(f"{name} has no live version to shadow.")
             if live.version == candidate.version:
-                raise SensorserveError(f"{name} version {version} is the one in service.")
+                raise SensorserveError(f"{name} version {version} is the live one.")
             if why := why_no_shadow(live.card, candidate.card):
                 raise SensorserveError(
                     f"{name} version {version} cannot shadow version {live.version}: {why}."

@@ -62,7 +62,7 @@ def deploy(
     default = catalog.versions.get(catalog.default or "")
     # Having no live version is an error, unless none has been promoted yet.
     if pinned is None and default and not default.live and not _only_staged(default.release):
-        raise SensorserveError(f"{catalog.default} has no version in service. {problems}")
+        raise SensorserveError(f"{catalog.default} has no live version. {problems}")
     return Deployment(kernels, watcher, catalog, watcher.failure, fallback)
 
 

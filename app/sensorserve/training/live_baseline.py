@@ -84,6 +84,6 @@ def load_live_baseline(
     try:
         return LiveModelBaseline(live, history, data)
     except SensorserveError as error:
-        reason = f"{error} {error.hint}".rstrip()
+        reason = error.with_hint()
         log.warning("The new model cannot be compared with version %s. %s", live.version, reason)
         return None

@@ -12,7 +12,7 @@ from sensorserve.feedback.correction.backtest import RowDetails, backtest
 from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.replay import replay
 from sensorserve.feedback.observation import Controls, Observation
-from sensorserve.inference import correction as surface
+from sensorserve.inference import correction
 from sensorserve.inference.pipeline import run_batch
 from sensorserve.inference.prepare import compile_and_check
 from sensorserve.inference.request import InferenceRequest
@@ -62,18 +62,18 @@ def test_it_depends_on_the_operating_point(predictor):
 def test_the_extension_gives_numpys_correction_in_any_batch(predictor, monkeypatch):
     (readings, truth), history = worn(1500), observations(*worn(1500))
     with monkeypatch.context() as patch:
-        patch.setattr(surface, "plain_corrector", None)  # So the extension must have run.
+        patch.setattr(correction, "plain_corrector", None)  # So the extension must have run.
         native = added(predictor, history, readings)
         assert (added(predictor, history, readings[7:8]) == native[7]).all()
-    monkeypatch.setattr(surface, "NativeScaling", int)
+    monkeypatch.setattr(correction, "NativeScaling", int)
     np.testing.assert_allclose(native, added(predictor, history, readings), atol=1e-4)
     assert native.std() > truth[:, 0].std() / 10
 
 
 def test_a_wrong_correction_in_the_extension_stops_the_model(predictor, monkeypatch):
-    monkeypatch.setattr(surface, "kernel", lambda a, b: np.ones((len(a), len(b))))
+    monkeypatch.setattr(correction, "kernel", lambda a, b: np.ones((len(a), len(b))))
     with pytest.raises(WrongAnswerError, match="correction differs"):
-        surface.verify_corrector(predictor)
+        correction.verify_corrector(predictor)
 
 
 def test_any_order_gives_the_same_state(predictor):
@@ -88,8 +88,8 @@ def test_any_order_gives_the_same_state(predictor):
 def test_the_backtest_gives_what_the_service_would(predictor):
     readings, truth = worn(1500)
     own = predictor(readings[:1491]).predictions[:, 0].astype(float)
-    places = surface.operating_points(
-        surface.operating_point_axes(predictor.card, 0), readings[:1491], own
+    places = correction.operating_points(
+        correction.operating_point_axes(predictor.card, 0), readings[:1491], own
     )
     level, settings = ValidationResiduals.of(predictor.card, 0), predictor.card.correction[0]
     details = RowDetails(predictor(readings[:1491]).quality > 0, places, np.ones(1491))

@@ -14,7 +14,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from sensorserve.feedback.observation import Controls, Selection, Source
-from sensorserve.feedback.storage import tables as schema
+from sensorserve.feedback.storage import tables
 from sensorserve.feedback.storage.database import make_engine
 from sensorserve.feedback.storage.location import StoreError
 from sensorserve.feedback.storage.observations import ObservationStore
@@ -72,8 +72,8 @@ def assert_current(url, observations):
     with connected(url) as connection:
         options = {"version_table": "sensorserve_migrations"}
         context = MigrationContext.configure(connection, opts=options)
-        assert compare_metadata(context, schema.metadata) == []
-        assert context.get_current_revision() == str(schema.SCHEMA_VERSION)
+        assert compare_metadata(context, tables.metadata) == []
+        assert context.get_current_revision() == str(tables.SCHEMA_VERSION)
 
 
 def start(stack, url, *flags):
@@ -90,7 +90,7 @@ def let_go(processes):
         process.stdin.close()
 
 
-@pytest.mark.parametrize("version", range(1, schema.SCHEMA_VERSION + 1), ids="schema {}".format)
+@pytest.mark.parametrize("version", range(1, tables.SCHEMA_VERSION + 1), ids="schema {}".format)
 def test_every_released_schema_opens_whole(restore, version):
     assert_current(restore(version), [FIRST])
 
@@ -129,16 +129,16 @@ def test_a_killed_migration_leaves_schema_1_and_one_that_waited_finishes(restore
         assert stalled.stdout.readline() == "stalled\n"
         let_go([waiting])
         with pytest.raises(subprocess.TimeoutExpired):
-            waiting.wait(schema.WAIT_SECONDS + 1)  # It outwaits the limit on ordinary waits.
+            waiting.wait(tables.WAIT_SECONDS + 1)  # It outwaits the limit on ordinary waits.
         with connected(url) as connection:
-            assert connection.execute(schema.state.select()).one().schema_version == 1
+            assert connection.execute(tables.state.select()).one().schema_version == 1
         stalled.send_signal(signal.SIGKILL)
         assert waiting.wait() == 0
     assert_current(url, [FIRST])
 
 
 def test_a_newer_schema_is_refused_and_left_alone(tmp_path):
-    path = shutil.copy(FIXTURES / f"labs-schema-{schema.SCHEMA_VERSION}.db", tmp_path)
+    path = shutil.copy(FIXTURES / f"labs-schema-{tables.SCHEMA_VERSION}.db", tmp_path)
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE sensorserve_state SET schema_version = 99")
     with closing(ObservationStore(f"sqlite:///{path}")) as store:
