@@ -8,26 +8,20 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from sensorserve.compiler.frontend.export import check_faithful, export, from_exported, snapshot
+from sensorserve.compiler.frontend.export import snapshot
 from sensorserve.compiler.graph import Graph, Node
-from sensorserve.compiler.passes.simplify import simplify
+from sensorserve.convert.module_graph import graph_of
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.inference.verify import WrongAnswerError, verify
 from sensorserve.model.card import MAX_WINDOW, Column, ModelCard, plain_columns
-from sensorserve.model.format.allowed_ops import is_allowed
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.graph_json import decode_graph, encode_graph, parse_graph
 from sensorserve.model.format.network import MAX_SAMPLES, Network, measure_shapes
 from sensorserve.model.format.row_independence import check_rows_are_independent
-from sensorserve.ops.plugins import plugin_of
 from sensorserve.registry.folder import add_version, check_writable
 
 aten = torch.ops.aten
-
-
-class RandomOpError(ValueError):
-    """A graph calls a random op, as dropout does in training mode."""
 
 
 def save_module(
@@ -44,10 +38,7 @@ def save_module(
         copy = snapshot(module).cpu()
         check_example(example, [*copy.parameters(), *copy.buffers()])
         example = example.detach().cpu()
-        program = export(snapshot(copy), example)
-        graph = allowed_graph(program)
-        check_faithful(snapshot(copy), example, program, graph)
-        model = verified_model(graph, copy, example)
+        model = verified_model(graph_of(copy, example), copy, example)
     except ValueError as error:
         raise SensorserveError(f"The module cannot be served: {error}.") from error
     card = replace(
@@ -93,7 +84,7 @@ def verified_model(graph: Graph, module: Callable[[Tensor], Any], example: Tenso
         graph = Graph([x.args[0]], [x, *graph.calls], graph.outputs)
     text, tensors = encode_graph(_with_float32_rows(graph, outputs.shape[1]))
     network = Network(decode_graph(parse_graph(text), tensors), inputs, outputs)
-    measure_shapes(network.graph, inputs.shape[1:])
+    measure_shapes(network.graph, inputs)
     check_rows_are_independent(network)
     try:
         verify(network, CpuRunner(network.graph))
@@ -108,37 +99,6 @@ def verified_model(graph: Graph, module: Callable[[Tensor], Any], example: Tenso
         verified=True,
     )
     return Model(network, card)
-
-
-def allowed_graph(program: "torch.export.ExportedProgram") -> Graph:
-    """Returns the graph, decomposing each op that a model file may not call."""
-    decompositions: dict[Any, Any] = {}
-    while True:
-        graph, unflatten = from_exported(program, dict(decompositions))
-        if unflatten is not None or not isinstance(graph.outputs[0], Node):
-            raise ValueError("it must return one tensor, computed from its input")
-        if graph.outputs[0].dtype and graph.outputs[0].dtype.is_complex:
-            raise ValueError("it must return real numbers")
-        graph = simplify(graph)
-        ops = {call.op for call in graph.calls}
-        disallowed = {op for op in ops if not is_allowed(op) and not plugin_of(op)}
-        if not disallowed:
-            return graph
-        known = torch.export.default_decompositions()
-        new = {op: known[op] for op in disallowed if op in known and op not in decompositions}
-        if not new:
-            raise _refusal(min(disallowed, key=str))
-        decompositions |= new
-
-
-def _refusal(op: Any) -> ValueError:
-    name = str(op) if hasattr(op, "namespace") else getattr(op, "__name__", str(op))
-    cause = f"it calls {name}, which"
-    if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-        return RandomOpError(f"{cause} is random. Dropout must be off in evaluation mode")
-    if getattr(op, "namespace", "aten") not in ("aten", "sensorserve", "higher_order"):
-        return ValueError(f"{cause} no plug-in has given to sensorserve.ops.register")
-    return ValueError(f"{cause} is not among the ops that a model file may call")
 
 
 def _with_float32_rows(graph: Graph, width: int) -> Graph:

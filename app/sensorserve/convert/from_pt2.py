@@ -9,13 +9,14 @@ from torch import Tensor
 
 from sensorserve.compiler.frontend.export import StatefulError, TraceError, ignore_warnings
 from sensorserve.convert import from_module
+from sensorserve.convert.module_graph import RandomOpError, allowed_graph
 from sensorserve.model.format.file import Model, ModelFileError
 from sensorserve.model.format.network import BatchSizeError
 
 _EXPORT_CALL = (
     "torch.export.export(module.eval(), (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))"
 )
-_WRONG_EXPORT = from_module.RandomOpError, StatefulError, BatchSizeError  # That call avoids these.
+_WRONG_EXPORT = RandomOpError, StatefulError, BatchSizeError  # That call avoids these.
 _MANY_ROWS = 65535  # Some CUDA kernels bound a batch here, with no change in the result.
 
 
@@ -46,7 +47,7 @@ def read_exported(path: Path) -> Model:
         example = args[0].detach().cpu()
         module = _in_batches(program.module(), len(example) if fixed else None)
         _check_rows_are_unbounded(traced, program.range_constraints)
-        return from_module.verified_model(from_module.allowed_graph(program), module, example)
+        return from_module.verified_model(allowed_graph(program), module, example)
     except (ValueError, TraceError) as error:
         fix = f" Export it as {_EXPORT_CALL}." if isinstance(error, _WRONG_EXPORT) else ""
         raise ModelFileError(f"{path} cannot be served: {str(error).rstrip('.')}.{fix}") from error

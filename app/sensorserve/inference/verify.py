@@ -30,7 +30,7 @@ def verify(network: Network, run: Runner) -> float:
     Returns the largest error as a share of the outputs' size, or raises WrongAnswerError.
     """
     x = network.inputs
-    plain, expected = network.run_reference(x).numpy(), network.run_reference(x.double()).numpy()
+    plain, expected = network.run_reference(x).numpy(), network.run_in_float64(x).numpy()
     if not np.isfinite(plain).all():
         raise OverflowError("its outputs overflow float32")
     # Each output may be in units of any size.

@@ -3,31 +3,40 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated
+from functools import cached_property
+from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
 
 from sensorserve.common.arrays import Float64Array
 from sensorserve.common.conditions import Condition
+from sensorserve.common.missing import mark_missing
 from sensorserve.common.units import column_key
+from sensorserve.model.categories import UNKNOWN, check_labels, label_text
 
 COVERAGE = 0.9
 MAX_WINDOW = 4096
 MAX_REPEATS, SPIKE_ROWS = 256, 3  # The longest frozen-sensor limit; the spike check's window.
 MAX_AXES = 13  # The dimensions of an operating point.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+MAX_WHOLE = 2**53 - 1  # Readings are float64, which rounds larger whole numbers.
+ColumnType = Literal["number", "integer", "category"]
+TensorType = Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"]
 _Margin = Annotated[float, Meta(ge=0)]
 _Positive = Annotated[float, Meta(gt=0)]
 _Duration = Annotated[float, Meta(ge=0, le=4e8)]
 _Setting = Annotated[float, Meta(ge=0, le=1e4)]
 
 
-class Column(Struct, frozen=True, kw_only=True):
+class Column(Struct, frozen=True, kw_only=True, dict=True):
     """One input or output, with its scaling and its training range, min to max.
 
     The network takes, or gives, (value - mean) / scale. An imported network may scale its readings
     itself, so `typical` and `spread` then give the readings' centre and standard deviation.
+
+    In an array of readings or predictions, a category is the index of its label. Whole numbers and
+    categories are never scaled, estimated or corrected.
     """
 
     name: Annotated[str, Meta(min_length=1)]
@@ -38,11 +47,60 @@ class Column(Struct, frozen=True, kw_only=True):
     max: float | None = None
     typical: float | None = None
     spread: Annotated[float, Meta(gt=0)] | None = None
+    type: ColumnType = "number"
+    labels: list[str] | None = None  # A category's.
+    holds: tuple[float, float] | None = None  # An input beyond these would overflow or be rounded.
+
+    def __post_init__(self) -> None:
+        if (self.type == "category") != (self.labels is not None):
+            raise ValueError(f"{self.name!r} has labels if, and only if, it is a category")
+        if self.labels is not None:
+            check_labels(self.name, self.labels)
+        if self.is_discrete and (self.mean, self.scale) != (0, 1):
+            raise ValueError(f"{self.name!r} holds whole numbers or labels, so it cannot be scaled")
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether it holds whole numbers or categories."""
+        return self.type != "number"
+
+    def index_of(self, value: object) -> float:
+        """Returns a category's index: UNKNOWN for an unknown label, and NaN for None, NaN or ""."""
+        return self._indices.get(text, UNKNOWN) if (text := label_text(value)) else math.nan
+
+    def shown(self, value: float) -> float | int | str | None:
+        """Returns a value from an array as JSON has it. NaN and an unknown category are None."""
+        if math.isnan(value):
+            return None
+        if self.labels is not None:
+            return self.labels[int(value)] if 0 <= value < len(self.labels) else None
+        return int(value) if self.type == "integer" and value % 1 == 0 else value
+
+    @cached_property
+    def _indices(self) -> dict[str, float]:
+        return {label: float(i) for i, label in enumerate(self.labels or ())}
 
     @property
     def centre(self) -> float:
         """The typical reading."""
         return self.mean if self.typical is None else self.typical
+
+
+class TensorSpec(Struct, frozen=True):
+    """One tensor that the module takes or gives. It has the next `columns` of the card's columns.
+
+    An input with more values than columns has them for each of the window's latest rows.
+    """
+
+    name: Annotated[str, Meta(min_length=1)]
+    dtype: TensorType
+    shape: list[Annotated[int, Meta(ge=1)]]  # Without the first dimension, which is the rows.
+    columns: Annotated[int, Meta(ge=1)]
+
+    @property
+    def time_steps(self) -> int:
+        """How many rows of the window an input holds."""
+        return math.prod(self.shape) // self.columns
 
 
 @dataclass(frozen=True)
@@ -143,7 +201,7 @@ class Provenance:
     versions: dict[str, str]
 
 
-class ModelCard(Struct, frozen=True, kw_only=True):
+class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     """Everything about a model but its network. docs/models.md describes the fields."""
 
     inputs: Annotated[list[Column], Meta(min_length=1)]
@@ -159,6 +217,12 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     correction: list[CorrectionSettings] | None = None  # None means a plain offset.
     provenance: Provenance | None = None
     verified: bool = False  # Whether it has matched outputs from where it was trained.
+    # The module's tensors, in the order of their columns. With none, it has one matrix.
+    input_tensors: list[TensorSpec] = []
+    output_tensors: list[TensorSpec] = []
+    # The predictions' type. It is float64 if some are whole numbers that float32 could round.
+    output_dtype: Literal["float32", "float64"] = "float32"
+    fill_missing: bool = True  # Otherwise the network gets NaN for a missing number.
     # The recipe: how its training rows were prepared. Lengths of time are in seconds.
     period: Annotated[float, Meta(gt=0)] | None = None  # Between two rows.
     average: _Duration = 0  # Each row is the mean of the readings over this duration.
@@ -170,10 +234,39 @@ class ModelCard(Struct, frozen=True, kw_only=True):
         """Returns how many earlier rows an answer depends on, with the sensor checks or without."""
         return self.window - 1 + (self.sensors.rows_back if checked and self.sensors else 0)
 
+    @cached_property
+    def is_typed(self) -> bool:
+        """Whether some input or output holds whole numbers or categories."""
+        return any(column.is_discrete for column in self.inputs + self.outputs)
+
+    @cached_property
+    def input_dtype(self) -> Literal["float32", "float64"]:
+        """The type of the matrix that the network takes. Whole numbers need float64."""
+        return "float64" if any(c.type == "integer" for c in self.inputs) else "float32"
+
+    @cached_property
+    def latest_only(self) -> list[int]:
+        """The positions of the inputs that a model over time takes from the latest row alone."""
+        steps = (t.time_steps for t in self.input_tensors for _ in range(t.columns))
+        return [i for i, count in enumerate(steps) if count == 1 < self.window]
+
+    def mark_missing(self, readings: Float64Array) -> Float64Array:
+        """Returns [..., inputs] readings with NaN for each sentinel. No category's index is one."""
+        marked = mark_missing(readings, self.missing_values)
+        if marked is not readings and self.is_typed:
+            return np.where([c.type == "category" for c in self.inputs], readings, marked)
+        return marked
+
     def __post_init__(self) -> None:
-        for columns in (self.inputs, self.outputs):
+        sides = (self.inputs, self.input_tensors), (self.outputs, self.output_tensors)
+        for columns, tensors in sides:
             if len({column.name for column in columns}) < len(columns):
                 raise ValueError("two inputs or two outputs have the same name")
+            if tensors and sum(tensor.columns for tensor in tensors) != len(columns):
+                raise ValueError("its tensors do not fit its inputs and outputs")
+        for tensors, most in (self.input_tensors, self.window), (self.output_tensors, 1):
+            if any(math.prod(t.shape) % t.columns or t.time_steps > most for t in tensors):
+                raise ValueError("a tensor's shape does not fit its columns")
         inputs, outputs = len(self.inputs), len(self.outputs)
         if self.margins is not None:
             rows = [self.margins.complete, *self.margins.without]

@@ -119,27 +119,30 @@ def _read_metadata(file: Any) -> tuple[dict[str, str], ModelCard]:
 
 def _graph_network(stored: StoredGraph, tensors: dict[str, Tensor], card: ModelCard) -> Network:
     row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
-    samples = []
-    for name, shape in zip(_SAMPLES, (row, (len(card.outputs),)), strict=True):
-        sample = tensors.get(name, torch.empty(0))
-        fits = sample.shape[1:] == shape and sample.dtype == torch.float32
-        if not fits or not sample.isfinite().all():
-            raise ValueError(f"{name} should be finite float32 rows of shape {list(shape)}")
-        samples.append(sample)
-    if not 1 <= len(samples[0]) == len(samples[1]) <= MAX_SAMPLES:
+    inputs, outputs = (tensors.get(name, torch.empty(0)) for name in _SAMPLES)
+    _check_sample(_SAMPLES[0], inputs, row, card.input_dtype, gaps=not card.fill_missing)
+    _check_sample(_SAMPLES[1], outputs, (len(card.outputs),), card.output_dtype, gaps=False)
+    if not 1 <= len(inputs) == len(outputs) <= MAX_SAMPLES:
         raise ValueError(f"it should have 1 to {MAX_SAMPLES} sample rows, each with its outputs")
-    network = Network(decode_graph(stored, tensors), samples[0], samples[1])
-    measure_shapes(network.reference, row)
+    network = Network(decode_graph(stored, tensors), inputs, outputs)
+    measure_shapes(network.reference, inputs)
     (output,) = network.reference.outputs
-    if (output.shape, output.dtype) != ((None, len(card.outputs)), torch.float32):
-        raise ValueError(f"its graph should give {len(card.outputs)} float32 values for each row")
+    if (output.shape, output.dtype) != ((None, len(card.outputs)), outputs.dtype):
+        values = f"{len(card.outputs)} {card.output_dtype} values"
+        raise ValueError(f"its graph should give {values} for each row")
     check_rows_are_independent(network)
     return network
 
 
+def _check_sample(name: str, rows: Tensor, shape: tuple[int, ...], dtype: str, gaps: bool) -> None:
+    unusable = rows.isinf() if gaps else ~rows.isfinite()
+    if rows.shape[1:] != shape or rows.dtype != getattr(torch, dtype) or unusable.any():
+        raise ValueError(f"{name} should be finite {dtype} rows of shape {list(shape)}")
+
+
 def _regressor_network(activation: str, tensors: dict[str, Tensor], card: ModelCard) -> Network:
-    if card.window != 1:
-        raise ValueError("a SensorRegressor has no window")
+    if card.window != 1 or card.is_typed:
+        raise ValueError("a SensorRegressor has no window, and takes and gives only numbers")
     if "input.bias" not in tensors:
         raise ValueError("input.bias is missing")
     width, depth = tensors["input.bias"].numel(), max(1, len(tensors) // 2 - 1)

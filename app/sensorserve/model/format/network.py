@@ -29,8 +29,9 @@ class Network:
     """Pairs a graph with sample rows. `outputs` is what the original module gave for `inputs`."""
 
     reference: Graph  # In stock PyTorch and plug-in ops, so it shares no code with our kernels.
-    inputs: Tensor  # float32 [rows, inputs], or [rows, window, inputs]
-    outputs: Tensor  # float32 [rows, outputs]
+    # Each is float32, or float64 where that is needed to keep whole numbers exact.
+    inputs: Tensor  # [rows, inputs], or [rows, window, inputs]
+    outputs: Tensor  # [rows, outputs]
     regressor: SensorRegressor | None = None  # The module itself, if it is a SensorRegressor.
 
     @staticmethod
@@ -53,12 +54,13 @@ class Network:
 
     @torch.no_grad()
     def run_reference(self, x: Tensor) -> Tensor:
-        """Runs the reference graph, uncompiled, in x's dtype: float32 or float64.
+        """Runs the reference graph, uncompiled. A plug-in's reference stands in where it can."""
+        return Interpreter(self.reference, _stock_op)(x)[0]  # type: ignore[no-any-return]
 
-        A plug-in's reference stands in for its op where it can.
-        """
-        run = self._float64 if x.dtype == torch.float64 else Interpreter(self.reference, _stock_op)
-        return run(x)[0]  # type: ignore[no-any-return]
+    @torch.no_grad()
+    def run_in_float64(self, x: Tensor) -> Tensor:
+        """Runs the reference graph with float64 in place of float32 throughout."""
+        return self._float64(x.double())[0]  # type: ignore[no-any-return]
 
     @cached_property
     def _float64(self) -> Interpreter:
@@ -87,9 +89,9 @@ def _call_in_float64(op: Any, *args: Any, **kwargs: Any) -> Any:
     return map_leaves(_widened, op(*args, **kwargs))
 
 
-def measure_shapes(graph: Graph, row_shape: tuple[int, ...]) -> None:
+def measure_shapes(graph: Graph, samples: Tensor) -> None:
     """Fills in each node's shape and dtype, or raises ValueError. It allocates no tensor."""
-    two, three = (_run_on_meta(graph, (rows, *row_shape)) for rows in (2, 3))
+    two, three = (_run_on_meta(graph, (n, *samples.shape[1:]), samples.dtype) for n in (2, 3))
     for node, first in two.items():
         if isinstance(first, Tensor):
             second = three[node]
@@ -100,8 +102,8 @@ def measure_shapes(graph: Graph, row_shape: tuple[int, ...]) -> None:
             node.dtype, node.device = first.dtype, torch.device("cpu")
 
 
-def _run_on_meta(graph: Graph, shape: tuple[int, ...]) -> dict[Node, Any]:
-    values = {graph.inputs[0]: torch.empty(shape, dtype=torch.float32, device="meta")}
+def _run_on_meta(graph: Graph, shape: tuple[int, ...], dtype: torch.dtype) -> dict[Node, Any]:
+    values = {graph.inputs[0]: torch.empty(shape, dtype=dtype, device="meta")}
 
     def on_meta(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

@@ -27,7 +27,7 @@ def check_rows_are_independent(network: Network) -> None:
     """Raises ValueError if one row can affect another's answer. The graph must have its shapes."""
     _check_shapes(network.reference)
     x = network.inputs[torch.arange(_ROWS) % len(network.inputs)].double()
-    together = network.run_reference(x)
+    together = network.run_in_float64(x)
     allowed = _TOLERANCE * together.abs().amax(0).clamp(min=1e-30)
     for how, y in _in_other_batches(network, x):
         if y.shape != together.shape or not ((y - together).abs() <= allowed).all():
@@ -83,7 +83,7 @@ def _is_row_identity(index: Any) -> bool:
 
 def _in_other_batches(network: Network, x: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Yields the answers for the same rows in different batches, each with a description."""
-    run = network.run_reference
+    run = network.run_in_float64
     yield "when its row is alone", torch.cat([run(row[None]) for row in x])
     yield "with the order of the rows", run(x.flip(0)).flip(0)
     for value in (math.nan, 1e9, -1e9):
