@@ -22,6 +22,7 @@ class Node:
     shape: Shape | None = None
     dtype: torch.dtype | None = None
     device: torch.device | None = None
+    origin: str | None = None  # The user's line or layer that made the call. No file stores it.
 
     @property
     def name(self) -> str:
@@ -47,7 +48,7 @@ class Node:
         return replace(self, args=args, kwargs=kwargs)
 
     def becomes(self, op: Any, *args: Any, **kwargs: Any) -> "Node":
-        """Returns a different call whose result has this one's shape, dtype and device."""
+        """Returns a different call whose result has this one's shape, dtype, device and origin."""
         return replace(self, op=op, args=args, kwargs=kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,15 +79,16 @@ class Graph:
         def renew(leaf: Any) -> Any:
             return new[leaf] if isinstance(leaf, Node) else leaf
 
-        def keep(leaf: Any) -> None:
+        def keep(leaf: Any, origin: str | None) -> None:
             if isinstance(leaf, Node) and leaf.op is not None and leaf not in calls:
                 for source in leaf.sources():
-                    keep(source)
+                    keep(source, origin)
+                leaf.origin = leaf.origin or origin
                 calls[leaf] = None
 
         for call in self.calls:
             new[call] = rewrite(call.mapped(renew))
-            keep(new[call])
+            keep(new[call], call.origin)
         return Graph(inputs, list(calls), map_leaves(renew, self.outputs)).pruned()
 
     def pruned(self) -> "Graph":

@@ -19,9 +19,7 @@ class Category:
 
     def __init__(self, name: str, labels: Iterable[object]) -> None:
         if isinstance(labels, str | bytes | set | frozenset | dict):
-            raise TypeError(
-                f"The labels of {name!r} must be a list, ordered by index."
-            )
+            raise TypeError(f"The labels of {name!r} must be a list, ordered by index.")
         texts = [label_text(label) for label in labels]
         self.name, self.labels = name, [text for text in texts if text is not None]
         if len(self.labels) < len(texts):

@@ -78,6 +78,7 @@ def from_exported(
     program: "torch.export.ExportedProgram", decompositions: dict[Any, Any] | None = None
 ) -> tuple[Graph, Callable[[list[Any]], Any] | None]:
     """Returns the graph and, unless the result is one tensor, what builds it from the outputs."""
+    _keep_assertions(program.graph_module)
     with ignore_warnings():
         program = program.run_decompositions(decompositions or {})
     signature = program.graph_signature
@@ -100,6 +101,14 @@ def from_exported(
     layout = program.call_spec.out_spec
     unflatten = None if layout.is_leaf() else partial(pytree.tree_unflatten, treespec=layout)
     return Graph(graph.inputs, graph.calls, outputs), unflatten
+
+
+def _keep_assertions(traced: fx.GraphModule) -> None:
+    """Gives each assertion a message, since torch removes those that have none as dead code."""
+    assertion = torch.ops.aten._assert_async
+    for node in traced.graph.find_nodes(op="call_function", target=assertion.default):
+        node.target, node.args = assertion.msg, (*node.args, "The module's own assertion failed")
+    traced.recompile()
 
 
 def ignore_warnings() -> Any:

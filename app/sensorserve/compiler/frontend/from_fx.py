@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from sensorserve.compiler.graph import Graph, Node
+from sensorserve.compiler.origin import origin_of_call
 from sensorserve.torch_internals import OpOverload
 
 _FOLDED = operator.getitem, torch.zeros_like  # What Dynamo records for a very wide layer's blocks.
@@ -33,6 +34,7 @@ def from_fx(traced: fx.GraphModule, constants: Mapping[fx.Node, Any]) -> Graph:
             if _is_constant(node):
                 values[fx_node] = op(*args, **kwargs)
                 continue
+            node.origin = origin_of_call(fx_node.meta)
             _copy_metadata(node, fx_node.meta.get("val", fx_node.meta.get("example_value")))
             (calls if node.op else inputs).append(values.setdefault(fx_node, node))
     return Graph(inputs, calls, outputs)
