@@ -6,25 +6,28 @@ and `sensorserve.ops`. Importing this package alone loads neither torch nor the 
 
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
-    from torch import Tensor, nn
+    from torch import nn
 
     from sensorserve.client import AsyncClient, Client
     from sensorserve.local import LoadedModel
+    from sensorserve.model.categories import Category
 
 __version__ = "0.1.0"
-__all__ = ["AsyncClient", "Client", "load", "mount", "save"]
+__all__ = ["AsyncClient", "Category", "Client", "load", "mount", "save"]
+_MODULES = {"AsyncClient": "client", "Client": "client", "Category": "model.categories"}
 
 
 def __getattr__(name: str) -> object:
-    if name not in ("AsyncClient", "Client"):
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.client"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def load(
@@ -49,17 +52,38 @@ def mount(app: "FastAPI", path: str) -> "FastAPI":
 
 def save(
     module: "nn.Module",
-    example: "Tensor",
+    example: Any,
     name: str,
     models: str | os.PathLike[str] = "models",
-    inputs: Sequence[str] | None = None,
-    outputs: Sequence[str] | None = None,
+    inputs: Any = None,
+    outputs: Any = None,
+    *,
+    period: str | float | timedelta | None = None,
+    missing: Iterable[float] = (),
+    scaler: Any = None,
+    fill_missing: bool = True,
+    stage: bool = False,
 ) -> Path:
     """Adds a module to the model folder as the next version of `name`, and returns the file's path.
 
-    `example` holds some real rows: [rows, inputs], or [rows, window, inputs] for a model over time.
-    The module must return [rows, outputs]. `inputs` and `outputs` name the columns.
-    """
-    from sensorserve.convert.from_module import save_module
+    `example` holds some real rows as `forward` takes them: a tensor, or a tuple or dict of tensors.
+    Each is [rows], [rows, inputs], or [rows, window, inputs] for a model over time.
+    `inputs` and `outputs` have a list of names or `Category`s for each tensor of the example and
+    of the result, in the same structure.
 
-    return save_module(module, example, name, Path(models), inputs, outputs)
+    `period` is the time between rows, such as "1m". `missing` lists the readings that mean "no
+    reading". `scaler` is a fitted scikit-learn scaler or a pair (mean, scale), which the service
+    applies before the module. With `fill_missing=False` the module gets NaN for a missing number.
+    With `stage`, the version is a candidate, and goes live only when it is promoted.
+    """
+    from sensorserve.convert.from_module import Interface, save_module
+
+    interface = Interface(
+        inputs=inputs,
+        outputs=outputs,
+        period=period,
+        missing=missing,
+        scaler=scaler,
+        fill_missing=fill_missing,
+    )
+    return save_module(module, example, name, Path(models), interface, stage)

@@ -100,8 +100,8 @@ REFUSED = {
     "the number of rows": (linear(lambda x, a: a(x) / x.shape[0]), "depend on each other"),
     "dropout that stays on": (linear(lambda x, a: functional.dropout(a(x))), "which is random"),
     "hidden state": (Counting(), "keeps state"),
-    "two results": (linear(lambda x, a: (a(x), x)), "must return one tensor"),
-    "a matrix for each row": (linear(lambda x, a: x[:, None] * x[..., None]), r"\[\d+, outputs\]"),
+    "a result with its rows last": (linear(lambda x, a: (a(x), x.T)), "give None in its place"),
+    "no tensor": (linear(lambda x, a: "cold"), r"must return \[\d+, outputs\]"),
     "float64": (nn.Linear(3, 1).double(), r"Convert both with \.float"),
     "an op outside the list": (
         linear(lambda x, a: a(x).lgamma()),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from sensorserve.convert.from_module import Interface
 from sensorserve.convert.from_pt2 import read_exported
 from sensorserve.model.format.file import ModelFileError
 from tests.support.modules import Function
@@ -24,5 +25,5 @@ def test_the_advice_follows_the_cause(tmp_path, name):
     program = torch.export.export(module, (torch.randn(5, 3),), dynamic_shapes=shapes)
     torch.export.save(program, tmp_path / "m.pt2")
     with pytest.raises(ModelFileError, match=words) as caught:
-        read_exported(tmp_path / "m.pt2")
+        read_exported(tmp_path / "m.pt2", Interface())
     assert ("Export it as" in str(caught.value)) == advised

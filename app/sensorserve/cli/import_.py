@@ -121,6 +121,7 @@ def import_model(
 
 
 def _read(path: Path, activation: Activation | None) -> "Model":
+    from sensorserve.convert.from_module import Interface
     from sensorserve.convert.from_pt2 import read_exported
     from sensorserve.convert.from_state_dict import read_state_dict
     from sensorserve.model.format.file import is_model_file, read_model
@@ -134,7 +135,7 @@ def _read(path: Path, activation: Activation | None) -> "Model":
         raise BadParameter("a .pt2 holds its own activations", param_hint="--activation")
     for fault in import_plugins():
         log.warning("%s", fault)
-    return read_model(path) if is_model_file(path) else read_exported(path)
+    return read_model(path) if is_model_file(path) else read_exported(path, Interface())
 
 
 def _columns(

@@ -1,6 +1,9 @@
 """Turns a module, or a program exported from one, into a model that a file can hold."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -8,134 +11,232 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from sensorserve.common.durations import parse_duration
 from sensorserve.compiler.frontend.export import snapshot
 from sensorserve.compiler.graph import Graph, Node
+from sensorserve.compiler.origin import at, origin_of_error
+from sensorserve.convert import signature
+from sensorserve.convert.example import described, scaled_example, scaler_names, with_scaler
 from sensorserve.convert.module_graph import graph_of
+from sensorserve.convert.signature import MatrixModule
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.inference.verify import WrongAnswerError, verify
-from sensorserve.model.card import MAX_WINDOW, Column, ModelCard, plain_columns
+from sensorserve.model.card import MAX_WHOLE_FLOAT32, ModelCard, plain_columns
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.graph_json import decode_graph, encode_graph, parse_graph
 from sensorserve.model.format.network import MAX_SAMPLES, Network, measure_shapes
 from sensorserve.model.format.row_independence import check_rows_are_independent
-from sensorserve.registry.folder import add_version, check_writable
+from sensorserve.model.format.whole_numbers import with_whole_numbers
+from sensorserve.registry.folder import check_writable
+from sensorserve.registry.promotion import publish
 
-aten = torch.ops.aten
+PROBE_ROWS = 7, 11  # A result's first dimension is taken for the rows if it follows these.
+_REFUSES_VALUES = RuntimeError, IndexError, ValueError, AssertionError  # As an embedding may.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interface:
+    """What `sensorserve.save` is told about a module's readings and results."""
+
+    inputs: Any = None
+    outputs: Any = None
+    period: str | float | timedelta | None = None
+    missing: Iterable[float] | float = ()
+    scaler: Any = None
+    fill_missing: bool = True
 
 
 def save_module(
-    module: nn.Module,
-    example: Tensor,
-    name: str,
-    models: Path,
-    inputs: Sequence[str] | None,
-    outputs: Sequence[str] | None,
+    module: nn.Module, example: Any, name: str, models: Path, interface: Interface, stage: bool
 ) -> Path:
     """Checks the module, writes it as the model's next version, and returns its path."""
     check_writable(models, name)
     try:
         copy = snapshot(module).cpu()
-        check_example(example, [*copy.parameters(), *copy.buffers()])
-        example = example.detach().cpu()
-        model = verified_model(graph_of(copy, example), copy, example)
+        check_weights([*copy.parameters(), *copy.buffers()])
+        arguments = signature.argument_names(copy, example)
+        wrapped, card, rows = as_matrix_module(copy, example, arguments, interface)
+        model = verified_model(graph_of(wrapped, rows), wrapped, card, rows)
     except ValueError as error:
-        raise SensorserveError(f"The module cannot be served: {error}.") from error
-    card = replace(
-        model.card,
-        inputs=_renamed(model.card.inputs, inputs, "inputs"),
-        outputs=_renamed(model.card.outputs, outputs, "outputs"),
-    )
-    return add_version(models, name, Model(model.network, card))
+        raise SensorserveError(f"The module cannot be served: {str(error).rstrip('.')}.") from error
+    return publish(models, name, model, stage=stage)[0]
 
 
-def check_example(example: Any, weights: Any) -> None:
-    """Raises ValueError unless the example is finite and of a served shape, and all is float32."""
-    if not isinstance(example, Tensor) or example.dim() not in (2, 3) or example.numel() == 0:
-        raise ValueError("its example must be a tensor of [rows, inputs] or [rows, window, inputs]")
-    if example.dim() == 3 and example.shape[1] > MAX_WINDOW:
-        raise ValueError(f"its window is over {MAX_WINDOW:,} rows")
-    for tensor in (example, *(weight for weight in weights if weight.is_floating_point())):
-        if tensor.dtype != torch.float32:
-            raise ValueError(
-                f"the service computes in float32, and it or its example is {tensor.dtype}. "
-                "Convert both with .float()"
-            )
-    if not example.isfinite().all():
-        raise ValueError("its example holds NaN or infinity")
-
-
-def _renamed(columns: list[Column], given: Sequence[str] | None, side: str) -> list[Column]:
-    if given is None:
-        return columns
-    n, names = len(columns), [given] if isinstance(given, str) else list(given)
-    if len(names) != n or len({name for name in names if isinstance(name, str) and name}) != n:
-        raise SensorserveError(f"The module has {n} {side}, so it needs as many different names.")
-    return [replace(column, name=str(name)) for column, name in zip(columns, names, strict=True)]
+def check_weights(weights: Iterable[Tensor]) -> None:
+    """Raises ValueError unless every floating-point weight is float32."""
+    for weight in weights:
+        if weight.is_floating_point() and weight.dtype != torch.float32:
+            raise signature.not_float32(weight.dtype)
 
 
 @torch.no_grad()
-def verified_model(graph: Graph, module: Callable[[Tensor], Any], example: Tensor) -> Model:
+def as_matrix_module(
+    module: Callable[..., Any],
+    example: Any,
+    arguments: Sequence[str] | None,
+    interface: Interface,
+    row_counts: Sequence[int] = PROBE_ROWS,
+) -> tuple[MatrixModule, ModelCard, Tensor]:
+    """Returns the module as one of a single matrix, with its card and its example as that matrix.
+
+    `arguments` names the items of `example`, or is None if that is the module's only argument.
+    The module is called with each of `row_counts`, to find its outputs.
+    """
+    names = interface.inputs
+    if names is None and isinstance(example, Tensor) and example.is_floating_point():
+        fitted = scaler_names(interface.scaler)
+        names = fitted if fitted and example.shape[-1:] == (len(fitted),) else None
+    parts = signature.input_parts(example, names, arguments or ())
+    inputs = [column for part in parts for column in part.columns]
+    inputs = inputs if interface.scaler is None else with_scaler(inputs, interface.scaler)
+    given, missing = signature.as_matrix(example, parts), _sentinels(interface.missing)
+    if given.isinf().any() or (interface.fill_missing and given.isnan().any()):
+        hint = ". If it handles NaN itself, give fill_missing=False" * (not given.isinf().any())
+        raise ValueError(f"its example holds NaN or infinity{hint}")
+    rows = scaled_example(given, inputs, missing)
+    card = ModelCard(
+        inputs=described(inputs, rows),
+        outputs=plain_columns("y", 1),
+        window=signature.window_of(parts),
+        period=_seconds(interface.period),
+        missing_values=missing,
+        fill_missing=bool(interface.fill_missing),
+        input_tensors=[part.spec for part in parts if part.path],
+        verified=True,
+    )
+    fillable = torch.tensor([card.fill_missing or c.is_discrete for c in card.inputs])
+    typical = torch.tensor([(c.centre - c.mean) / c.scale for c in card.inputs], dtype=rows.dtype)
+    rows = torch.where(rows.isnan() & fillable, typical, rows).to(getattr(torch, card.input_dtype))
+    wrapped = MatrixModule(module, example, parts, unpack=arguments is not None)
+    batches = [rows[torch.arange(count) % len(rows)] for count in row_counts]
+    return wrapped, _with_outputs(card, wrapped, batches, interface.outputs), rows
+
+
+def _with_outputs(
+    card: ModelCard, wrapped: MatrixModule, batches: list[Tensor], names: Any
+) -> ModelCard:
+    """Calls the module to find its outputs, and gives them to both the card and the wrapper."""
+    for x in batches:
+        try:
+            result = wrapped.result(x.clone())
+        except Exception as error:
+            place, reason = at(origin_of_error(error)), str(error).partition("\n")[0][:300]
+            raise ValueError(f"for {len(x)} rows it fails{place}: {reason}") from error
+        wrapped.outputs = signature.output_parts(result, names, len(x))
+    outputs = [column for part in wrapped.outputs for column in part.columns]
+    if any(whole := [column.type == "integer" for column in outputs]) and (
+        card.input_dtype == "float64" or wrapped(x)[:, whole].abs().max() > MAX_WHOLE_FLOAT32 / 256
+    ):
+        card, wrapped.output_dtype = replace(card, output_dtype="float64"), torch.float64
+    tensors = [part.spec for part in wrapped.outputs if part.path or len(part.spec.shape) > 1]
+    return replace(card, outputs=outputs, output_tensors=tensors)
+
+
+def _sentinels(missing: Any) -> list[float]:
+    try:
+        values = [float(v) for v in (missing if isinstance(missing, Iterable) else [missing])]
+        if not isinstance(missing, str | dict):
+            return sorted(set(filter(math.isfinite, values)))
+    except (TypeError, ValueError):
+        pass
+    raise ValueError("`missing` must be a list of numbers, such as [-999]")
+
+
+def _seconds(period: Any) -> float | None:
+    if period is None:
+        return None
+    try:
+        seconds = period.total_seconds() if isinstance(period, timedelta) else period
+        seconds = parse_duration(seconds) if isinstance(seconds, str) else float(seconds)
+        if 0 < seconds < math.inf:
+            return seconds
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f'`period` must be a length of time such as "1m", or seconds, not {period!r}')
+
+
+@torch.no_grad()
+def verified_model(
+    graph: Graph, module: Callable[[Tensor], Tensor], card: ModelCard, example: Tensor
+) -> Model:
     """Returns the model as it will be read from its file, once it passes the checks of loading."""
-    inputs, outputs = _samples(module, example)
-    if example.shape[1:-1] == (1,):  # A window of one row is no window.
-        inputs, (x,) = inputs[:, 0], graph.inputs
-        x.op, x.args = aten.unsqueeze.default, (Node(), 1)
-        graph = Graph([x.args[0]], [x, *graph.calls], graph.outputs)
-    text, tensors = encode_graph(_with_float32_rows(graph, outputs.shape[1]))
-    network = Network(decode_graph(parse_graph(text), tensors), inputs, outputs)
+    inputs, outputs = _samples(module, card, example)
+    if graph.outputs != graph.calls[-1:]:  # A file's output is its last call.
+        last = Node(torch.ops.aten.clone.default, (graph.outputs[0],))
+        graph = Graph(graph.inputs, [*graph.calls, last], [last])
+    text, tensors = encode_graph(graph)
+    stored = decode_graph(parse_graph(text), tensors)
+    for call, traced in zip(stored.calls, graph.calls, strict=True):
+        call.origin = traced.origin
+    network = Network(stored, inputs, outputs)
     measure_shapes(network.graph, inputs)
     check_rows_are_independent(network)
     try:
         verify(network, CpuRunner(network.graph))
     except WrongAnswerError as error:
         raise ValueError(str(error)) from error
-    typical = example.flatten(0, -2).median(0).values.tolist()
-    columns = zip(plain_columns("x", len(typical)), typical, strict=True)
-    card = ModelCard(
-        inputs=[replace(column, typical=value) for column, value in columns],
-        outputs=plain_columns("y", outputs.shape[1]),
-        window=inputs.shape[1] if inputs.dim() == 3 else 1,
-        verified=True,
-    )
-    return Model(network, card)
+    return Model(network, with_whole_numbers(card, network))
 
 
-def _with_float32_rows(graph: Graph, width: int) -> Graph:
-    """Makes the last call the output, as [rows, width] in float32."""
-    calls, (y,) = list(graph.calls), graph.outputs
-    if y.dtype != torch.float32:
-        calls.append(y := Node(aten._to_copy.default, (y,), {"dtype": torch.float32}))
-    if not calls or y.shape is None or y.shape[1:] != (width,):
-        calls.append(y := Node(aten.reshape.default, (y, [-1, width])))
-    return Graph(graph.inputs, calls, [y])
-
-
-def as_rows(y: Any, rows: int) -> Tensor:
-    """Returns a module's result as float32 [rows, outputs], or raises ValueError."""
-    shape = list(y.shape) if isinstance(y, Tensor) else None
-    if rows > 1 and not (shape and len(shape) <= 2 and shape[0] == rows and y.numel()):
-        raise ValueError(f"for {rows} rows it must return [{rows}, outputs], not {shape}")
-    return y.reshape(rows, -1).float()  # type: ignore[no-any-return]
-
-
-def _samples(module: Callable[[Tensor], Any], example: Tensor) -> tuple[Tensor, Tensor]:
+def _samples(
+    module: Callable[[Tensor], Tensor], card: ModelCard, example: Tensor
+) -> tuple[Tensor, Tensor]:
     """Returns the example's rows and others near them, with the module's outputs.
 
     One row of zeros is a usual example, and alone it would test no weight of the first layer.
     """
     given = example[: MAX_SAMPLES // 2]
-    count = max(2, min(MAX_SAMPLES // 2, 2**16 // given[0].numel()))
-    spread = example.flatten(0, -2).std(0, correction=0)
-    noise = torch.randn(count, *given.shape[1:], generator=torch.Generator().manual_seed(0))
-    near = given[torch.arange(count) % len(given)] + noise * torch.where(spread > 0, spread, 1)
-    try:
-        inputs = torch.cat([given, near])
-        outputs = as_rows(module(inputs.clone()), len(inputs))
-    except (RuntimeError, IndexError):  # An embedding takes only some values.
-        inputs = torch.cat([given, given[:1]])
-        outputs = as_rows(module(inputs.clone()), len(inputs))
-    finite = outputs.isfinite().all(1)
-    if not finite[: len(given)].all():
+    _check_labels(module, card, given[:1].expand(2, *given.shape[1:]))
+    near = _near_rows(card, example, given)
+    if not _takes(module, near):
+        near = near[[_takes(module, torch.stack([row, row])) for row in near]]
+    inputs = torch.cat([given, near if len(near) else given[:1]])
+    outputs = module(inputs.clone())
+    if not (finite := outputs.isfinite().all(1))[: len(given)].all():
         raise ValueError("it gives NaN or infinity for its example")
+    for column, values in zip(card.outputs, outputs[: len(given)].T, strict=True):
+        if column.labels and not torch.isin(values, torch.arange(len(column.labels))).all():
+            raise ValueError(
+                f"its output {column.name!r} has {len(column.labels)} labels, so it must be an "
+                f"index from 0 to {len(column.labels) - 1}, not {values.min():g} to "
+                f"{values.max():g}"
+            )
     return inputs[finite], outputs[finite]
+
+
+def _near_rows(card: ModelCard, example: Tensor, given: Tensor) -> Tensor:
+    """Returns rows with noisy numbers, random categories, and gaps if the module takes NaN."""
+    count, random = max(2, min(MAX_SAMPLES // 2, 2**16 // given[0].numel())), torch.Generator()
+    near = given[torch.arange(count) % len(given)]
+    noise = torch.randn(near.shape, generator=random.manual_seed(0))
+    values = example.flatten(0, -2)
+    spread = (values - values.nanmean(0)).square().nanmean(0).sqrt()
+    numbers = torch.tensor([not column.is_discrete for column in card.inputs])
+    near = near + noise * torch.where(spread > 0, spread, 1) * numbers
+    for i, column in enumerate(card.inputs):
+        if column.labels:
+            near[..., i] = torch.randint(len(column.labels), near.shape[:-1], generator=random)
+    if not card.fill_missing:
+        gaps = (torch.rand(near.shape, generator=random) < 0.2) & numbers
+        near[1::2] = near.masked_fill(gaps, torch.nan)[1::2]
+    return near
+
+
+def _check_labels(module: Callable[[Tensor], Tensor], card: ModelCard, rows: Tensor) -> None:
+    """Refuses a category with more labels than the module has room for."""
+    for i, column in enumerate(card.inputs):
+        last = len(column.labels or ()) - 1
+        if column.labels and not _takes(module, rows.index_fill(-1, torch.tensor(i), last)):
+            raise ValueError(
+                f"{column.name!r} has {len(column.labels)} labels, but it fails for the index of "
+                f"the last, {column.labels[-1]!r}. Give one label for each index that it takes"
+            )
+
+
+def _takes(module: Callable[[Tensor], Tensor], rows: Tensor) -> bool:
+    try:
+        module(rows.clone(memory_format=torch.contiguous_format))
+    except _REFUSES_VALUES:
+        return False
+    return True

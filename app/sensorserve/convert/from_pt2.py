@@ -1,6 +1,8 @@
 """Converts a .pt2 file, from `torch.export.save`, into a model."""
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,13 @@ import torch
 from torch import Tensor
 
 from sensorserve.compiler.frontend.export import StatefulError, TraceError, ignore_warnings
+from sensorserve.compiler.graph import Graph, Node
 from sensorserve.convert import from_module
+from sensorserve.convert.from_module import Interface
 from sensorserve.convert.module_graph import RandomOpError, allowed_graph
+from sensorserve.convert.signature import MatrixModule, join, split
 from sensorserve.model.format.file import Model, ModelFileError
-from sensorserve.model.format.network import BatchSizeError
+from sensorserve.model.format.network import BatchSizeError, measure_shapes
 
 _EXPORT_CALL = (
     "torch.export.export(module.eval(), (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))"
@@ -20,7 +25,7 @@ _WRONG_EXPORT = RandomOpError, StatefulError, BatchSizeError  # That call avoids
 _MANY_ROWS = 65535  # Some CUDA kernels bound a batch here, with no change in the result.
 
 
-def read_exported(path: Path) -> Model:
+def read_exported(path: Path, interface: Interface) -> Model:
     """Returns the model in a .pt2 file. This unpickles the file."""
     from torch.export.passes import move_to_device_pass
 
@@ -37,20 +42,63 @@ def read_exported(path: Path) -> Model:
         ) from error
     names = program.graph_signature.user_inputs
     traced = [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in names]
-    fixed = bool(traced) and all(type(size) is int for size in getattr(traced[0], "shape", ()))
     try:
-        given: Any = program.example_inputs or ((), {})
-        args, kwargs = given
-        if len(args) != 1 or kwargs:
-            raise ValueError("it must hold an example of its one positional argument")
-        from_module.check_example(args[0], program.state_dict.values())
-        example = args[0].detach().cpu()
-        module = _in_batches(program.module(), len(example) if fixed else None)
+        from_module.check_weights(program.state_dict.values())
         _check_rows_are_unbounded(traced, program.range_constraints)
-        return from_module.verified_model(allowed_graph(program), module, example)
+        module, example, arguments = _module_and_example(program)
+        sizes = [x.shape[0] for x in traced if isinstance(x, Tensor) and x.dim()]
+        fixed = next((size for size in sizes if type(size) is int), None)
+        wrapped, card, rows = from_module.as_matrix_module(
+            module, example, arguments, interface, [fixed] if fixed else from_module.PROBE_ROWS
+        )
+        graph = allowed_graph(program, partial(_of_one_matrix, wrapped, rows))
+        return from_module.verified_model(graph, _in_batches(wrapped, fixed), card, rows)
     except (ValueError, TraceError) as error:
         fix = f" Export it as {_EXPORT_CALL}." if isinstance(error, _WRONG_EXPORT) else ""
         raise ModelFileError(f"{path} cannot be served: {str(error).rstrip('.')}.{fix}") from error
+
+
+def _module_and_example(program: Any) -> tuple[Callable[..., Any], Any, list[str] | None]:
+    """Returns the program as a function, its example, and the names of that one's items."""
+    given: Any = program.example_inputs or ((), {})
+    args, kwargs = given
+    if not args and not kwargs:
+        raise ValueError("it must hold an example of its arguments")
+    module, count = program.module(), len(args)
+    if count == 1 and not kwargs:
+        return module, args[0], None
+
+    def by_position(*values: Any) -> Any:
+        return module(*values[:count], **dict(zip(kwargs, values[count:], strict=True)))
+
+    names = list(inspect.signature(module.forward).parameters)[:count]
+    return by_position, (*args, *kwargs.values()), [*names, *kwargs]
+
+
+def _of_one_matrix(wrapped: MatrixModule, rows: Tensor, graph: Graph) -> Graph:
+    """Returns the program's graph between the calls that split its inputs and join its outputs."""
+    calls: list[Node] = []
+
+    def add(op: Any, *args: Any, **kwargs: Any) -> Node:
+        calls.append(Node(op, args, kwargs))
+        return calls[-1]
+
+    x = Node(None, shape=(None, *rows.shape[1:]), dtype=rows.dtype, device=rows.device)
+    tensors = split(x, rows.dtype, wrapped.inputs, add)
+    new = {graph.inputs[part.position]: y for part, y in zip(wrapped.inputs, tensors, strict=True)}
+    for call in graph.calls:
+        if not new.keys() >= set(call.sources()):
+            raise ValueError("its arguments must be tensors or constants, not dynamic numbers")
+        new[call] = call.mapped(lambda leaf: new[leaf] if isinstance(leaf, Node) else leaf)
+        calls.append(new[call])
+    results = [new.get(graph.outputs[part.position]) for part in wrapped.outputs]
+    if None in results:
+        raise ValueError("its results must be computed from its inputs")
+    output = join(results, wrapped.outputs, wrapped.output_dtype, add)
+    whole = Graph([x], calls, [output]).pruned()
+    if len(calls) > len(graph.calls):
+        measure_shapes(whole, rows)
+    return whole
 
 
 def _in_batches(module: Callable[[Tensor], Any], size: int | None) -> Callable[[Tensor], Tensor]:
@@ -59,7 +107,7 @@ def _in_batches(module: Callable[[Tensor], Any], size: int | None) -> Callable[[
     def run(x: Tensor) -> Tensor:
         rows = size or max(2, len(x))
         padded = x[torch.arange(-(-len(x) // rows) * rows) % len(x)]
-        parts = [from_module.as_rows(module(part), rows) for part in padded.split(rows)]
+        parts = [module(part) for part in padded.split(rows)]
         return torch.cat(parts)[: len(x)]
 
     return run

@@ -1,5 +1,6 @@
 """Traces a module of one tensor into a graph of the ops that a model file may call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,15 +25,18 @@ def graph_of(module: nn.Module, example: Tensor) -> Graph:
     return graph
 
 
-def allowed_graph(program: "torch.export.ExportedProgram") -> Graph:
-    """Returns the graph, decomposing each op that a model file may not call."""
+def allowed_graph(
+    program: "torch.export.ExportedProgram", of_one_matrix: Callable[[Graph], Graph] = lambda g: g
+) -> Graph:
+    """Returns the graph, decomposing each op that a model file may not call.
+
+    `of_one_matrix` makes a graph of several tensors take one and give one.
+    """
     decompositions: dict[Any, Any] = {}
     while True:
-        graph, unflatten = from_exported(program, dict(decompositions))
-        if unflatten is not None or not isinstance(graph.outputs[0], Node):
-            raise ValueError("it must return one tensor, computed from its input")
-        if graph.outputs[0].dtype and graph.outputs[0].dtype.is_complex:
-            raise ValueError("it must return real numbers")
+        graph = of_one_matrix(from_exported(program, dict(decompositions))[0])
+        if not isinstance(graph.outputs[0], Node):
+            raise ValueError("its results must be computed from its inputs")
         graph = simplify(graph)
         ops = {call.op for call in graph.calls}
         disallowed = {op for op in ops if not is_allowed(op) and not plugin_of(op)}

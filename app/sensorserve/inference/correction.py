@@ -81,7 +81,14 @@ def plain_corrector(card: ModelCard, surfaces: Sequence[CorrectionSurface]) -> C
 
 
 def corrector(predictor: Predictor, surfaces: Sequence[CorrectionSurface]) -> Corrector:
-    """Returns the fastest corrector for these surfaces, one for each output."""
+    """Returns a corrector with a surface for each output. It leaves discrete outputs alone."""
+    correct = _fastest_corrector(predictor, surfaces)
+    if not any(discrete := [column.is_discrete for column in predictor.card.outputs]):
+        return correct
+    return lambda readings, raw: np.where(discrete, raw, correct(readings, raw))
+
+
+def _fastest_corrector(predictor: Predictor, surfaces: Sequence[CorrectionSurface]) -> Corrector:
     card, scaling = predictor.card, predictor.scaling
     if not any(len(surface.gains) for surface in surfaces):
         offsets = np.array([[surface.at(np.empty((1, 0)))[0] for surface in surfaces]], np.float32)
@@ -108,6 +115,6 @@ def verify_corrector(predictor: Predictor) -> None:
     ]
     readings = mean + scale * random.normal(size=(7, len(mean)))
     raw = np.zeros((7, len(surfaces)), np.float32)
-    native, plain = corrector(predictor, surfaces), plain_corrector(card, surfaces)
+    native, plain = _fastest_corrector(predictor, surfaces), plain_corrector(card, surfaces)
     if not np.allclose(native(readings, raw), plain(readings, raw), atol=1e-4):
         raise WrongAnswerError("the compiled correction differs from NumPy's")

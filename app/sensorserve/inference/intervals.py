@@ -38,7 +38,9 @@ class Intervals:
         """Returns [rows, outputs] half-widths, or None if the model was never calibrated.
 
         One missing reading gets its own calibrated margin. Several add in quadrature.
-        `adapted` replaces the margins for a complete row, once lab values have measured them.
+        `adapted` replaces the margins for a complete row, once lab values have measured them. It
+        may have a row for each prediction, with NaN where they have not.
+        A whole number or a category has no interval, so its half-width is NaN.
         """
         if (margins := self._card.margins) is None:
             return None
@@ -46,21 +48,26 @@ class Intervals:
         usual, factor = complete, np.ones((len(result.quality), 1))
         if widths := self._card.widths:
             windows = Windows(series, self._card.window)
-            scaled = self._scaling.preprocess(windows.rows).scaled
+            scaled = self._scaling.preprocess(windows.rows, always_fill=True).scaled
             usual = self._in_range(widths, windows.latest(scaled), result.uncorrected)
             factor = windows.largest(self._extrapolation(widths, scaled))[:, None]
+        floor = complete**2
         if adapted is not None:
+            unmeasured = np.isnan(adapted)
             varies_by_row = self._card.correction is not None and complete.all()
-            usual = adapted * usual / complete if varies_by_row else adapted
+            adapted = adapted * usual / complete if varies_by_row else adapted
+            usual, floor = np.where(unmeasured, usual, adapted), floor * unmeasured
         squares = np.zeros(result.predictions.shape) + usual**2
         if result.input_flags is not None:
             missing = result.input_flags == MISSING
             for i in np.flatnonzero(missing.any(axis=0)):
                 squares[missing[:, i]] += np.fmax(np.square(margins.without[i]) - complete**2, 0)
-            gaps = missing.any(axis=1)  # Its estimate may fall where the intervals are narrow.
-            squares[gaps] = np.fmax(squares[gaps], complete**2 if adapted is None else 0)
+            # An estimate may fall where the intervals are narrow.
+            squares = np.where(missing.any(axis=1)[:, None], np.fmax(squares, floor), squares)
         if result.short is not None:
             squares[result.short] += (2 * self._output_spreads) ** 2
+        if self._card.is_typed:
+            squares[:, [column.is_discrete for column in self._card.outputs]] = np.nan
         return np.asarray(np.sqrt(squares) * factor)
 
     @np.errstate(all="ignore")

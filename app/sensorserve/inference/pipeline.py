@@ -6,6 +6,7 @@ calls `predict`, which does both.
 
 import time
 from collections.abc import Mapping, Sequence
+from itertools import pairwise, starmap
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,10 @@ from sensorserve.inference.request import DEFAULT_ASSET, InferenceRequest
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.shapley import check_explainable, explain
+from sensorserve.inference.windows import Fleet
+from sensorserve.model.card import ModelCard
+
+_NOTES = 3  # How many assets a fleet's note names.
 
 Results = list[InferenceResult | ModelError]
 
@@ -49,8 +54,22 @@ def check_request(model: ServedModel, request: InferenceRequest) -> None:
             "learn them, from 200 rows or more"
         )
         raise InvalidError(("check_sensors",), "no_limits", message)
+    if model.card.has_exact_inputs:
+        _check_values_fit(model.card, request)
     if request.explain:
+        if request.assets is not None:
+            raise InvalidError(("explain",), "misplaced", "explain takes one asset at a time")
         check_explainable(model.predictor, len(request.readings), request.baseline)
+
+
+def _check_values_fit(card: ModelCard, request: InferenceRequest) -> None:
+    fields = request.readings, request.history, request.baseline
+    for field, rows in zip(("features", "history", "baseline"), fields, strict=True):
+        if rows is not None and (misfits := card.misfits(rows)).any():
+            row, i = map(int, np.unravel_index(misfits.argmax(), misfits.shape))
+            column = card.inputs[i]
+            place = (field, row, column.name) if request.lengths is None else ("features",)
+            raise InvalidError(place, "does_not_fit", column.refusal(rows[row, i]))
 
 
 def predict(model: ServedModel, request: InferenceRequest) -> InferenceResult:
@@ -71,17 +90,16 @@ def run_batch(
             return [_run_one(model, requests[0], corrections)]
         for request in requests:
             _check_sensors(model, request)
-        series = [(request.history, request.readings) for request in requests]
+        series = [part for request in requests for part in request.series]
         whole = model.route(sum(len(rows) for _, rows in series)).predictor.predict_series(series)
     except ModelError as error:
         if len(requests) == 1:
             return [error]
         return [run_batch(model, [request], corrections)[0] for request in requests]
     shared = corrections.get(requests[0].asset or DEFAULT_ASSET)
-    if shared and len({request.asset for request in requests}) == 1:  # One call corrects all.
+    # If all are of one asset, one call corrects them.
+    if shared and all(r.asset == requests[0].asset and r.assets is None for r in requests):
         _correct(model, shared, np.concatenate([readings for _, readings in series]), whole)
-    else:
-        shared = None
     results: Results = []
     first, flags, short, raw = 0, whole.input_flags, whole.short, whole.raw
     for request in requests:
@@ -90,9 +108,8 @@ def run_batch(
         part = InferenceResult(whole.predictions[rows], whole.quality[rows], part_flags)
         part.raw = None if raw is None else raw[rows]
         part.short = None if short is None else short[rows]
-        correction = shared or corrections.get(request.asset or DEFAULT_ASSET)
         try:
-            results.append(_finish(model, request, part, correction))
+            results.append(_finish(model, request, part, corrections))
         except ModelError as error:  # The model may refuse a row that `explain` makes up.
             results.append(error)
     return results
@@ -107,44 +124,88 @@ def _run_one(
     model: ServedModel, request: InferenceRequest, corrections: Mapping[str, Correction]
 ) -> InferenceResult:
     _check_sensors(model, request)
-    result = model.route(len(request.readings)).predictor(request.readings, request.history)
-    return _finish(model, request, result, corrections.get(request.asset or DEFAULT_ASSET))
+    predictor = model.route(len(request.readings)).predictor
+    if request.lengths is None:
+        return _finish(model, request, predictor(request.readings, request.history), corrections)
+    return _finish(model, request, predictor.predict_series(request.series), corrections)
 
 
 def _check_sensors(model: ServedModel, request: InferenceRequest) -> None:
     if request.check_sensors and request.faults is None and model.predictor.sensors:
-        series, request.faults = model.predictor.sensors(request.history, request.readings)
-        request.history, request.readings = series
+        series, faults = zip(*starmap(model.predictor.sensors, request.series), strict=True)
+        if request.lengths is None:
+            ((request.history, request.readings),), (request.faults,) = series, faults
+        else:
+            request.set_fleet(Fleet.of(series))
+            request.faults = np.concatenate(faults)
 
 
 def _correct(
     model: ServedModel, correction: Correction, readings: Float64Array, result: InferenceResult
 ) -> None:
     if correction.correct and result.raw is None:
-        filled = readings if result.input_flags is None else model.predictor.fill_missing(readings)
         result.raw = result.predictions
-        result.predictions = correction.correct(filled, result.raw)
+        result.predictions = correction.correct(_filled(model, readings, result), result.raw)
+
+
+def _correct_by_asset(
+    model: ServedModel,
+    request: InferenceRequest,
+    result: InferenceResult,
+    corrections: Mapping[str, Correction],
+) -> Float64Array:
+    """Gives each series its asset's correction. Returns each row's adapted margins, or NaN."""
+    assert request.assets is not None
+    assert request.lengths is not None
+    numbers: dict[str | None, int] = {}
+    by_series = [numbers.setdefault(asset, len(numbers)) for asset in request.assets]
+    by_row = np.repeat(by_series, request.lengths[:, 1])
+    order, ends = by_row.argsort(kind="stable"), np.bincount(by_row).cumsum().tolist()
+    raw, filled = result.predictions, _filled(model, request.readings, result)
+    margins, notes, now = np.full(raw.shape, np.nan), [], time.time()
+    for asset, (start, end) in zip(numbers, pairwise([0, *ends]), strict=True):
+        correction = corrections.get(asset or DEFAULT_ASSET)
+        if correction and correction.margins is not None:
+            margins[order[start:end]] = correction.margins
+        if correction and correction.correct:
+            if result.raw is None:
+                result.raw, result.predictions = raw, raw.copy()
+            rows = order[start:end]
+            result.predictions[rows] = correction.correct(filled[rows], raw[rows])
+            if note := correction.stale_note(now):
+                notes.append(f"{asset or DEFAULT_ASSET}: {note}")
+        elif asset:
+            notes.append(no_lab_values(asset))
+    more = [f"There are notes on {len(notes) - _NOTES:,} more assets."] * (len(notes) > _NOTES)
+    result.note = " ".join(notes[:_NOTES] + more) or None
+    return margins
+
+
+def _filled(model: ServedModel, readings: Float64Array, result: InferenceResult) -> Float64Array:
+    return readings if result.input_flags is None else model.predictor.fill_missing(readings)
 
 
 def _finish(
     model: ServedModel,
     request: InferenceRequest,
     result: InferenceResult,
-    correction: Correction | None,
+    corrections: Mapping[str, Correction],
 ) -> InferenceResult:
     """Corrects the result, unless that is done already, and adds what the request asks for."""
-    if correction and correction.correct:
+    correction, adapted = corrections.get(request.asset or DEFAULT_ASSET), None
+    if request.assets is not None:
+        correction, adapted = None, _correct_by_asset(model, request, result, corrections)
+    elif correction and correction.correct:
         _correct(model, correction, request.readings, result)
         result.note = correction.stale_note(time.time())
     elif request.asset:
         result.note = no_lab_values(request.asset)
     if request.intervals:
-        adapted = correction.margins if correction else None
-        model.predictor.intervals.add_to(result, [(request.history, request.readings)], adapted)
+        adapted = correction.margins if correction else adapted
+        model.predictor.intervals.add_to(result, request.series, adapted)
     if request.explain:
         correct = correction.correct if correction else None
-        series = request.history, request.readings
-        explain(model.predictor, series, request.baseline, correct, result)
+        explain(model.predictor, request.series, request.baseline, correct, result)
     if request.faults is not None:
         result.mark(request.faults)
     return result

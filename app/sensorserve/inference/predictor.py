@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sensorserve.common.arrays import Float32Array, Float64Array
-from sensorserve.common.missing import mark_missing
 from sensorserve.extension.bindings.device_code import DeviceProgram
 from sensorserve.inference.intervals import Intervals
 from sensorserve.inference.result import MISSING, InferenceResult
 from sensorserve.inference.scaling import Scaling
 from sensorserve.inference.sensor_checks import SensorChecks
-from sensorserve.inference.windows import Series, Windows
+from sensorserve.inference.windows import Fleet, Series, Windows
 from sensorserve.model.card import ModelCard
 from sensorserve.ops.program.steps import Program
 
@@ -55,20 +54,20 @@ class Predictor:
     def predict_series(self, series: Sequence[Series]) -> InferenceResult:
         """Predicts for each series' readings in turn, and returns one result for them all."""
         if self.card.window == 1:
+            if isinstance(series, Fleet):
+                return self(series.readings)
             parts = [readings for _, readings in series]
             return self(parts[0] if len(parts) == 1 else np.concatenate(parts))
         windows = Windows(series, self.card.window)
-        rows = self.scaling.preprocess(windows.rows)
-        result = self.scaling.postprocess(
-            windows.run(self.run, rows.scaled), windows.worst_quality(rows)
-        )
+        rows = windows.preprocess(self.scaling, self.card)
+        result = self.scaling.postprocess(windows.run(self.run, rows.scaled), rows)
         result.short = windows.short if windows.short.any() else None
         return result
 
     def predict_windows(self, windows: Float64Array) -> InferenceResult:
         """Predicts once for each independent window, of [rows, window, inputs] or one row."""
         stacked = windows.reshape(len(windows), self.card.window, -1)
-        return self.predict_series([(window[:-1], window[-1:]) for window in stacked])
+        return self.predict_series(Fleet.of_windows(stacked))
 
     def predict_unfused(self, readings: Float64Array) -> InferenceResult:
         """Predicts with separate calls for the scaling and the network."""
@@ -77,8 +76,9 @@ class Predictor:
 
     def fill_missing(self, readings: Float64Array) -> Float64Array:
         """Returns the readings with the estimates that stand in for the missing ones."""
-        (mean, scale, *_), scaled = self.scaling.inputs, self.scaling.preprocess(readings).scaled
-        gaps = np.isnan(mark_missing(readings, self.card.missing_values))
+        mean, scale, *_ = self.scaling.inputs
+        scaled = self.scaling.preprocess(readings, always_fill=True).scaled
+        gaps = np.isnan(self.card.mark_missing(readings))
         return np.where(gaps, scaled * scale + mean, readings)
 
 

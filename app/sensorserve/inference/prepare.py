@@ -43,7 +43,8 @@ def compile_model(
     card, graph, on_gpu = stored.card, stored.network.graph, kernels.kind == "cuda"
     runner = CudaRunner(graph, device_code.DEVICE, own_products) if on_gpu else CpuRunner(graph)
     native = NativeScaling(card, kernels.path) if kernels.path else None
-    call, ops = runner.compiled.program if card.window == 1 else None, runner.compiled.ops
+    is_one_call = card.window == 1 and not card.is_typed  # Native code does all of the rest.
+    call, ops = runner.compiled.program if is_one_call else None, runner.compiled.ops
     predictor = Predictor(card, runner, native)
     if call and native and kernels.path and on_gpu:
         predictor = GpuPredictor(card, call.program, native, kernels.path)

@@ -1,9 +1,11 @@
 """A request for inference, as every transport hands it to the inference step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sensorserve.common.arrays import Codes, Float64Array
+from sensorserve.common.arrays import Codes, Float64Array, Indices
 from sensorserve.errors import InvalidError
+from sensorserve.inference.windows import Fleet, Series
 
 DEFAULT_ASSET = "default"
 
@@ -21,6 +23,20 @@ class InferenceRequest:
     explain: bool = False
     baseline: Float64Array | None = None  # [1, inputs], in place of the training mean.
     faults: Codes | None = None  # Set by the sensor checks, which also blank clear faults.
+    # If set, `history` and `readings` hold several independent series, as a Fleet's do.
+    lengths: Indices | None = None
+    assets: Sequence[str | None] | None = None  # One for each of those, in place of `asset`.
+
+    @property
+    def series(self) -> Sequence[Series]:
+        """Each independent series of rows."""
+        if self.lengths is None or self.history is None:
+            return ((self.history, self.readings),)
+        return Fleet(self.history, self.readings, self.lengths)
+
+    def set_fleet(self, fleet: Fleet) -> None:
+        """Replaces the rows by these series."""
+        self.history, self.readings, self.lengths = fleet.history, fleet.readings, fleet.lengths
 
 
 def check_row_count(rows: int, max_rows: int) -> None:

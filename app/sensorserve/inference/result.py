@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,19 @@ from sensorserve.common.arrays import Codes, Float32Array, Indices, Mask
 from sensorserve.model.card import ModelCard
 
 Quality = Literal["good", "uncertain", "bad"]
-FlagCode = Literal["missing", "out_of_range", "short_history", "frozen", "spike", "inconsistent"]
+FlagCode = Literal[
+    "missing",
+    "out_of_range",
+    "short_history",
+    "frozen",
+    "spike",
+    "inconsistent",
+    "unknown_category",
+]
 QUALITIES: tuple[Quality, ...] = get_args(Quality)
 GOOD, UNCERTAIN, BAD = range(3)
 # In FlagCode's order. 0 is no flag, and SHORT_HISTORY is about a row, not one reading.
-MISSING, OUT_OF_RANGE, SHORT_HISTORY, FROZEN, SPIKE, INCONSISTENT = range(1, 7)
+MISSING, OUT_OF_RANGE, SHORT_HISTORY, FROZEN, SPIKE, INCONSISTENT, UNKNOWN_CATEGORY = range(1, 8)
 FLAG_CODES: dict[int, FlagCode] = dict(enumerate(get_args(FlagCode), MISSING))
 
 _BY_ROW = "predictions", "quality", "input_flags", "raw", "lower", "upper", "short", "contributions"
@@ -23,11 +31,19 @@ _BY_ROW = "predictions", "quality", "input_flags", "raw", "lower", "upper", "sho
 Values = TypeVar("Values")
 
 
+class Preprocessed(NamedTuple):
+    """Scaled readings, with each row's quality and each reading's flag."""
+
+    scaled: Float32Array  # What the network takes, of the card's `input_dtype`.
+    quality: Codes
+    input_flags: Codes | None
+
+
 @dataclass(slots=True)
 class InferenceResult:
     """Predictions, with each row's quality and whatever else the request asked for."""
 
-    predictions: Float32Array  # [rows, outputs]. A bad row is all NaN.
+    predictions: Float32Array  # [rows, outputs], of the card's `output_dtype`. A bad row is NaN.
     quality: Codes  # [rows]: GOOD, UNCERTAIN or BAD.
     input_flags: Codes | None  # [rows, inputs]: 0 or a flag's code. None means all 0.
     raw: Float32Array | None = None  # The model's own predictions, if they were corrected.

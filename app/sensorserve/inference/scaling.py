@@ -3,8 +3,6 @@
 They work in float64, so that a reading such as 101,325.2 keeps its last digit.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from sensorserve.common.arrays import Codes, Float32Array, Float64Array
@@ -16,7 +14,9 @@ from sensorserve.inference.result import (
     OUT_OF_RANGE,
     UNCERTAIN,
     InferenceResult,
+    Preprocessed,
 )
+from sensorserve.inference.typed_columns import TypedColumns
 from sensorserve.model.card import FLOAT32_MAX, ModelCard, means_and_scales
 
 # Beside a scaled reading this large, float32 rounds every ordinary reading away.
@@ -26,23 +26,18 @@ _MAX_ESTIMATED = 8  # In a row with more gaps than this, the training means stan
 _VALUES_AT_ONCE = 1 << 20
 
 
-class Preprocessed(NamedTuple):
-    """Scaled readings, with each row's quality and each reading's flag."""
-
-    scaled: Float32Array  # What the network takes, with no gaps.
-    quality: Codes
-    input_flags: Codes | None
-
-
 class Scaling:
     """Scales readings and outputs in NumPy. It is the native code's reference, and its fallback."""
 
     def __init__(self, card: ModelCard) -> None:
         self.precision = None if card.precision is None else np.array(card.precision)
-        self.sentinels = sentinel_values(card.missing_values)
+        # A category's index may equal a sentinel, so a typed model's are replaced beforehand.
+        self.sentinels = [] if card.is_typed else sentinel_values(card.missing_values)
+        self._card, self._types = card, TypedColumns(card) if card.is_typed else None
         mean, scale = means_and_scales(card.inputs)
         low, high = np.array([(c.min, c.max) for c in card.inputs], dtype=float).T
         centre = np.array([column.centre for column in card.inputs])
+        self.centres, self.discrete = centre, [column.is_discrete for column in card.inputs]
         spread = np.array([column.spread or column.scale for column in card.inputs])
         unknown = [column.typical is not None and not column.spread for column in card.inputs]
         with np.errstate(over="ignore"):
@@ -51,6 +46,11 @@ class Scaling:
                 self._standard = (centre - mean) / scale, spread / scale
             reach = np.where(unknown, FLOAT32_MAX / 2 * scale, _MAX_SCALED * spread)
             floor, ceiling = centre - reach, centre + reach
+            for i, column in enumerate(card.inputs):
+                if column.labels:
+                    floor[i], ceiling[i] = 0, len(column.labels) - 1
+                elif column.holds:
+                    floor[i], ceiling[i] = column.holds
             # A reading at a bound may come rounded to float32.
             low, high = np.minimum(low, low.astype("f")), np.maximum(high, high.astype("f"))
         # A missing bound is NaN, which fmax and fmin pass over.
@@ -63,8 +63,28 @@ class Scaling:
         """The input columns, output columns and sentinels, as csrc/math/scaling.h lays them out."""
         return self.inputs.T, self.outputs.T, np.array(self.sentinels)
 
-    def preprocess(self, readings: Float64Array) -> Preprocessed:
-        """Checks and scales [rows, inputs] readings. NaN or a sentinel is a missing one."""
+    def preprocess(self, readings: Float64Array, *, always_fill: bool = False) -> Preprocessed:
+        """Checks and scales [rows, inputs] readings. NaN or a sentinel is a missing one.
+
+        Each gap gets an estimate, unless the model takes NaN and `always_fill` is not set.
+        """
+        if self._types is None:
+            rows = self._scale(readings)
+        else:
+            readings = self._card.mark_missing(readings)
+            rows = self._types.check_inputs(readings, self._scale(readings))
+        if rows.input_flags is not None and not (self._card.fill_missing or always_fill):
+            rows.scaled[(rows.input_flags == MISSING) & (rows.quality != BAD)[:, None]] = np.nan
+        return rows
+
+    def postprocess(self, outputs: Float32Array, prepared: Preprocessed) -> InferenceResult:
+        """Turns the network's outputs into engineering units. A row that overflows becomes bad."""
+        if self._types is not None:
+            prepared.quality[self._types.has_invalid_output(outputs)] = BAD
+        predictions = self._unscale(outputs, prepared.quality)
+        return InferenceResult(predictions, prepared.quality, prepared.input_flags)
+
+    def _scale(self, readings: Float64Array) -> Preprocessed:
         mean, scale, low, high, floor, ceiling = self.inputs
         readings = mark_missing(readings, self.sentinels)
         missing, outside = np.isnan(readings), (readings < low) | (readings > high)
@@ -86,14 +106,13 @@ class Scaling:
         fill_gaps(standardised, self.precision)
         scaled[gaps] = (standardised * spread + centre)[gaps]
 
-    def postprocess(self, outputs: Float32Array, prepared: Preprocessed) -> InferenceResult:
-        """Turns the network's outputs into engineering units. A row that overflows becomes bad."""
-        (mean, scale), quality = self.outputs, prepared.quality
+    def _unscale(self, outputs: Float32Array, quality: Codes) -> Float32Array:
+        mean, scale = self.outputs
         with np.errstate(over="ignore"):
             predictions = outputs * scale + mean
         quality[~(np.abs(predictions) <= FLOAT32_MAX).all(axis=1)] = BAD
         predictions[quality == BAD] = np.nan
-        return InferenceResult(predictions.astype(np.float32), quality, prepared.input_flags)
+        return np.asarray(predictions, self._card.output_dtype)
 
 
 class NativeScaling(Scaling):
@@ -106,17 +125,16 @@ class NativeScaling(Scaling):
         super().__init__(card)
         self.kernels = ScalingKernels(library_path, *self.tables)
 
-    def preprocess(self, readings: Float64Array) -> Preprocessed:
-        """Checks and scales the readings natively."""
+    def _scale(self, readings: Float64Array) -> Preprocessed:
         scaled, flags, quality, seen = self.kernels.preprocess(readings)
         if seen & MISSING:
             self._fill_gaps(scaled)
         return Preprocessed(scaled, quality, flags if seen else None)
 
-    def postprocess(self, outputs: Float32Array, prepared: Preprocessed) -> InferenceResult:
-        """Unscales the outputs natively."""
-        predictions = self.kernels.postprocess(outputs, prepared.quality)
-        return InferenceResult(predictions, prepared.quality, prepared.input_flags)
+    def _unscale(self, outputs: Float32Array, quality: Codes) -> Float32Array:
+        if self._card.output_dtype == "float64":
+            return super()._unscale(outputs, quality)
+        return self.kernels.postprocess(outputs, quality)
 
 
 def fill_gaps(scaled: Float32Array, precision: Float64Array | None) -> None:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from sensorserve.common.arrays import Codes, Float64Array, Indices, Mask
-from sensorserve.common.missing import mark_missing
 from sensorserve.inference.result import FROZEN, INCONSISTENT, SPIKE
 from sensorserve.inference.scaling import fill_gaps
 from sensorserve.inference.windows import Series
@@ -98,7 +97,7 @@ class SensorChecks:
         card = self._card
         consecutive, back = history is not None or card.window > 1, card.rows_back(checked=True)
         earlier = readings[:0] if history is None else history[max(0, len(history) - back) :]
-        given = mark_missing(np.concatenate([earlier, readings]), card.missing_values)
+        given = card.mark_missing(np.concatenate([earlier, readings]))
         rows, codes = given.copy(), np.zeros(given.shape, np.uint8)
         step = max(back + 1, _VALUES_AT_ONCE // rows.shape[1])
         for first in range(0, len(rows), step):
@@ -109,6 +108,7 @@ class SensorChecks:
         if card.window > 1 and codes.any():
             at = np.arange(len(codes), dtype=np.int32)[:, None]
             latest = np.maximum.accumulate(at * (codes > 0))
+            latest[:, card.latest_only] = at
             codes = np.take_along_axis(codes, latest, 0) * (at - latest < card.window)
         return CheckedSeries((rows[: len(earlier)], rows[len(earlier) :]), codes[len(earlier) :])
 

@@ -11,6 +11,8 @@ from sensorserve.model.card import ModelCard
 from sensorserve.ops.program.steps import Program
 
 _CHECK_COST, _INLINE_CHECKS = 20, 100_000  # About a millisecond of sensor checks.
+_SERIES_ROWS = 40  # Checking one more series takes about as long as this many rows.
+_INLINE_ASSETS = 64  # Each has its own call of the correction.
 
 
 class Route(NamedTuple):
@@ -50,8 +52,11 @@ class ServedModel:
     def runs_inline(self, request: InferenceRequest) -> bool:
         """Returns whether the request is quick enough to run on the event loop."""
         rows = len(request.readings)
+        if request.assets is not None and len(request.assets) > _INLINE_ASSETS:
+            return False
         if request.check_sensors:
             checked = rows + (0 if request.history is None else len(request.history))
+            checked += 0 if request.lengths is None else len(request.lengths) * _SERIES_ROWS
             if checked * (len(self.card.inputs) + _CHECK_COST) ** 2 > _INLINE_CHECKS:
                 return False
         return rows <= self.max_inline_rows and not request.explain

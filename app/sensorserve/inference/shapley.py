@@ -5,6 +5,7 @@ the difference exactly, whether all orders of the inputs are counted or only a s
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -35,7 +36,7 @@ def check_explainable(predictor: Predictor, rows: int, baseline: Float64Array | 
 @np.errstate(over="ignore", invalid="ignore")
 def explain(
     predictor: Predictor,
-    series: Series,
+    series: Sequence[Series],
     baseline: Float64Array | None,
     correct: Corrector | None,
     result: InferenceResult,
@@ -63,10 +64,12 @@ def explain(
             parts.append(np.einsum("rmo,im->roi", outputs.astype(float), weights))
         return np.concatenate(parts).astype(np.float32, order="C")
 
-    windows = Windows([series], card.window)
-    result.contributions = windows.run(shares, scaling.preprocess(windows.rows).scaled)
+    windows = Windows(series, card.window)
+    result.contributions = windows.run(shares, windows.preprocess(scaling, card).scaled)
     result.contributions[result.quality == BAD] = np.nan
     result.baseline = values(np.tile(start, (1, card.window, 1)))[0]
+    categories = [column.type == "category" for column in card.outputs]  # Indices have no sum.
+    result.contributions[:, categories] = result.baseline[categories] = np.nan
 
 
 @lru_cache(4)

@@ -88,6 +88,7 @@ def _edge_readings(plain: Scaling) -> Float64Array:
     edges += [np.full_like(mean, value) for value in (np.nan, *plain.sentinels[:8])]
     with np.errstate(over="ignore"):
         readings = mean + scale * generator.uniform(-1, 1, (2 * len(edges), len(mean)))
+    readings[:, plain.discrete] = plain.centres[plain.discrete]  # Or else every row is bad.
     for row, edge in enumerate(edges):  # Once as a whole row, and once as a single reading.
         column = row % len(mean)
         readings[2 * row], readings[2 * row + 1, column] = edge, edge[column]

@@ -1,12 +1,22 @@
 """Gives each row of a model over time its window: itself, and the rows before it."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from sensorserve.common.arrays import Float32Array, Float64Array, Mask
-from sensorserve.inference.result import BAD, MISSING, OUT_OF_RANGE, UNCERTAIN
-from sensorserve.inference.scaling import Preprocessed
+from sensorserve.common.arrays import Float32Array, Float64Array, Indices, Mask
+from sensorserve.inference.result import (
+    BAD,
+    MISSING,
+    OUT_OF_RANGE,
+    UNCERTAIN,
+    UNKNOWN_CATEGORY,
+    Preprocessed,
+)
+from sensorserve.inference.scaling import Scaling
+from sensorserve.model.card import ModelCard
 
 _VALUES_AT_ONCE = 1 << 20
 
@@ -14,21 +24,74 @@ _VALUES_AT_ONCE = 1 << 20
 Series = tuple[Float64Array | None, Float64Array]
 
 
+class Fleet(Sequence[Series]):
+    """Independent series, with all their histories in one array and their readings in another.
+
+    `lengths` is [series, 2]: how many rows of `history` and of `readings` each has, in turn.
+    """
+
+    def __init__(self, history: Float64Array, readings: Float64Array, lengths: Indices) -> None:
+        self.history, self.readings, self.lengths = history, readings, lengths
+
+    @staticmethod
+    def of(series: Sequence[Series]) -> "Fleet":
+        """Joins one or more series."""
+        if isinstance(series, Fleet):
+            return series
+        histories = [rows[:0] if history is None else history for history, rows in series]
+        readings = [rows for _, rows in series]
+        lengths = np.array([[*map(len, histories)], [*map(len, readings)]]).T
+        return Fleet(np.concatenate(histories), np.concatenate(readings), lengths)
+
+    @staticmethod
+    def of_windows(windows: Float64Array) -> "Fleet":
+        """Takes [series, rows, inputs]. Each series' last row is its one reading."""
+        count, rows, inputs = windows.shape
+        lengths = np.tile([rows - 1, 1], (count, 1))
+        return Fleet(windows[:, :-1].reshape(-1, inputs), windows[:, -1].copy(), lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: Any) -> Any:
+        (history_end, end), (earlier, rows) = self._ends[index], self.lengths[index]
+        return self.history[history_end - earlier : history_end], self.readings[end - rows : end]
+
+    @cached_property
+    def _ends(self) -> Indices:
+        return self.lengths.cumsum(axis=0)
+
+
 class Windows:
     """Concatenates several series in `rows`. No window reaches back into another series."""
 
     def __init__(self, series: Sequence[Series], window: int) -> None:
-        parts, starts, ends, count = [], [], [], 0
-        for history, readings in series:
-            earlier = readings[:0] if history is None or window == 1 else history[1 - window :]
-            parts += [earlier, readings]
-            starts.append(np.full(len(readings), count))
-            count += len(earlier) + len(readings)
-            ends.append(np.arange(count - len(readings), count))
-        self.rows, self._window = np.concatenate(parts), window
-        self._last = np.concatenate(ends)  # For each answer, its own row and its window's first.
-        self._first = np.maximum(self._last + 1 - window, np.concatenate(starts))
+        # For each answer, `_last` is its own row and `_first` is its window's first.
+        self.rows, self._last, starts = _concatenate(series, window - 1)
+        self._window, self._first = window, np.maximum(self._last + 1 - window, starts)
         self.short = self._last + 1 - self._first < window
+
+    def preprocess(self, scaling: Scaling, card: ModelCard) -> Preprocessed:
+        """Returns `rows` scaled, with each window's quality and flags: the worst of its rows'.
+
+        An input that the model takes from the latest row alone counts in that row alone.
+        """
+        quality, rows = self.short * np.uint8(UNCERTAIN), scaling.preprocess(self.rows)
+        if (codes := rows.input_flags) is None:
+            return Preprocessed(rows.scaled, quality, None)
+        flags, is_bad = np.zeros((len(quality), codes.shape[1]), np.uint8), rows.quality == BAD
+        for code in OUT_OF_RANGE, MISSING, UNKNOWN_CATEGORY:
+            if (marked := codes == code).any():
+                flags[self._any_in_window(marked)] = code
+        if latest := card.latest_only:
+            flags[:, latest] = codes[self._last][:, latest]
+            if (spoilt := is_bad & ~(codes == MISSING).all(axis=1)).any():
+                mended = self.rows.copy()
+                mended[np.flatnonzero(spoilt)[:, None], latest] = scaling.centres[latest]
+                rows = scaling.preprocess(mended)
+        quality[flags.any(axis=1)] = UNCERTAIN
+        quality[is_bad[self._last] | self._any_in_window(rows.quality == BAD)] = BAD
+        return Preprocessed(rows.scaled, quality, flags)
 
     def run(
         self, network: Callable[[Float32Array], Float32Array], scaled: Float32Array
@@ -51,17 +114,28 @@ class Windows:
         edges = np.column_stack([self._first, self._last + 1]).ravel()
         return np.maximum.reduceat(np.append(values, 0), edges)[::2]
 
-    def worst_quality(self, rows: Preprocessed) -> Preprocessed:
-        """Returns each window's quality and flags, which are the worst of its rows'."""
-        quality, flags = self.short * np.uint8(UNCERTAIN), None
-        if rows.input_flags is not None:
-            flags = self._any_in_window(rows.input_flags == OUT_OF_RANGE) * np.uint8(OUT_OF_RANGE)
-            flags[self._any_in_window(rows.input_flags == MISSING)] = MISSING
-            quality[flags.any(axis=1)] = UNCERTAIN
-            quality[self._any_in_window(rows.quality == BAD)] = BAD
-        return Preprocessed(rows.scaled, quality, flags)
-
     def _any_in_window(self, marked: Mask) -> Mask:
         counts = np.zeros((len(marked) + 1, *marked.shape[1:]), np.int32)
         np.cumsum(marked, axis=0, out=counts[1:])
         return np.asarray(counts[self._last + 1] > counts[self._first])
+
+
+def _concatenate(series: Sequence[Series], back: int) -> tuple[Float64Array, Indices, Any]:
+    """Returns the rows, with up to `back` of each history before its readings.
+
+    It also returns each reading's position among them, and where its series starts.
+    """
+    if len(series) == 1:
+        ((history, readings),) = series
+        earlier = readings[:0] if history is None else history[max(0, len(history) - back) :]
+        return np.concatenate([earlier, readings]), np.arange(len(readings)) + len(earlier), 0
+    fleet = Fleet.of(series)
+    (given, answered), history = fleet.lengths.T, fleet.history
+    kept = np.minimum(given, back)
+    if (kept < given).any():
+        history = history[np.arange(kept.sum()) + np.repeat((given - kept).cumsum(), kept)]
+    last = np.arange(len(fleet.readings)) + np.repeat(kept.cumsum(), answered)
+    rows = np.empty((len(history) + len(last), history.shape[1]))
+    rows[np.arange(len(history)) + np.repeat(answered.cumsum() - answered, kept)] = history
+    rows[last] = fleet.readings
+    return rows, last, np.repeat((kept + answered).cumsum() - kept - answered, answered)

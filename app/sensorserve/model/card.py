@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from sensorserve.common.arrays import Float64Array
+from sensorserve.common.arrays import Float64Array, Mask
 from sensorserve.common.conditions import Condition
 from sensorserve.common.missing import mark_missing
 from sensorserve.common.units import column_key
@@ -20,7 +20,7 @@ MAX_WINDOW = 4096
 MAX_REPEATS, SPIKE_ROWS = 256, 3  # The longest frozen-sensor limit; the spike check's window.
 MAX_AXES = 13  # The dimensions of an operating point.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-MAX_WHOLE = 2**53 - 1  # Readings are float64, which rounds larger whole numbers.
+MAX_WHOLE, MAX_WHOLE_FLOAT32 = 2**53 - 1, 2**24 - 1  # A larger one may have been rounded.
 ColumnType = Literal["number", "integer", "category"]
 TensorType = Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"]
 _Margin = Annotated[float, Meta(ge=0)]
@@ -75,6 +75,13 @@ class Column(Struct, frozen=True, kw_only=True, dict=True):
         if self.labels is not None:
             return self.labels[int(value)] if 0 <= value < len(self.labels) else None
         return int(value) if self.type == "integer" and value % 1 == 0 else value
+
+    def refusal(self, value: float) -> str:
+        """Says why this input cannot hold the value."""
+        low, high = self.holds or (-MAX_WHOLE, MAX_WHOLE)
+        kind = "whole numbers" if self.type == "integer" else "numbers"
+        why = "" if self.is_discrete else ", which float32 would round. Save it as a whole number"
+        return f"{self.name} holds {kind} from {low:,.0f} to {high:,.0f}, not {value:.17g}{why}"
 
     @cached_property
     def _indices(self) -> dict[str, float]:
@@ -256,6 +263,22 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
         if marked is not readings and self.is_typed:
             return np.where([c.type == "category" for c in self.inputs], readings, marked)
         return marked
+
+    @cached_property
+    def has_exact_inputs(self) -> bool:
+        """Whether some input can hold only certain numbers, so that `misfits` may find any."""
+        return any(column.type == "integer" or column.holds for column in self.inputs)
+
+    @np.errstate(invalid="ignore")
+    def misfits(self, readings: Float64Array) -> Mask:
+        """Returns which readings their inputs cannot hold, such as 1.5 for a whole number."""
+        readings, (low, high, whole) = self.mark_missing(readings), self._exact_ranges
+        return np.asarray((readings < low) | (readings > high) | (readings % 1 * whole > 0))
+
+    @cached_property
+    def _exact_ranges(self) -> Float64Array:
+        ranges = [(*(c.holds or (-np.inf, np.inf)), c.type == "integer") for c in self.inputs]
+        return np.array(ranges).T
 
     def __post_init__(self) -> None:
         sides = (self.inputs, self.input_tensors), (self.outputs, self.output_tensors)

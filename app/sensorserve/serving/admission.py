@@ -74,10 +74,10 @@ class Admission:
             check_row_count(rows, self._max_rows)
         else:
             check_row_count(rows + len(request.history), self._max_rows)
-            # Only the rows that the model or its shadow will use stay in the queue.
-            shadow = self._scorer.shadows.get(model, model)
-            kept = max(model.card.rows_back(checked=request.check_sensors), shadow.card.window - 1)
-            request.history = request.history[max(0, len(request.history) - kept) :].copy()
+            if request.lengths is None:  # Only what the model or its shadow uses stays queued.
+                shadow = self._scorer.shadows.get(model, model).card
+                kept = max(model.card.rows_back(checked=request.check_sensors), shadow.window - 1)
+                request.history = request.history[max(0, len(request.history) - kept) :].copy()
             memory.add(request.history.nbytes)
         check_request(model, request)
         if request.check_sensors:

@@ -94,8 +94,6 @@ def from_exported(
         if spec.target is not None
     }
     graph = from_fx(program.graph_module, constants)
-    if len(graph.inputs) != 1 or graph.inputs[0].shape is None:
-        raise TraceError(f"The module must take one tensor, not {len(graph.inputs)} arguments.")
     wanted = [spec.kind.name == "USER_OUTPUT" for spec in signature.output_specs]
     outputs = [output for output, keep in zip(graph.outputs, wanted, strict=True) if keep]
     layout = program.call_spec.out_spec

@@ -33,6 +33,7 @@ class _Runner:
         self.compiled = Compiled(graph, own_products=own_products)
         (output,) = graph.outputs
         self._outputs: int = output.shape[1]
+        self._dtype: Any = np.float64 if output.dtype == torch.float64 else np.float32
         self.part_rows = max(1, _VALUES_AT_ONCE // self.compiled.values_per_row)
 
     def _run(self, x: Tensor) -> Any:
@@ -53,10 +54,16 @@ class CpuRunner(_Runner):
         """Returns the network's outputs for scaled inputs."""
         if self.compiled.program or 0 < len(x) <= self.part_rows:
             return np.ascontiguousarray(self._run(torch.from_numpy(x)).numpy())
-        y = np.empty((len(x), self._outputs), np.float32)
+        y: Float32Array = np.empty((len(x), self._outputs), self._dtype)
         for first in range(0, len(x), self.part_rows):
             y[first : first + self.part_rows] = self(x[first : first + self.part_rows])
         return y
+
+
+def _buffer_like(array: Float32Array, floats: Tensor) -> Tensor:
+    """Returns the start of a float32 buffer, in the array's shape and dtype."""
+    dtype = torch.float64 if array.itemsize == 8 else torch.float32
+    return floats[: array.nbytes // 4].view(dtype).view(array.shape)
 
 
 class _Lane:
@@ -69,8 +76,7 @@ class _Lane:
         self._pending: tuple[Tensor, Float32Array] | None = None
 
     def start(self, run: Callable[[Tensor], Tensor], x: Float32Array, y: Float32Array) -> None:
-        host_x = self._input[: x.size].view(x.shape)
-        host_y = self._output[: y.size].view(y.shape)
+        host_x, host_y = _buffer_like(x, self._input), _buffer_like(y, self._output)
         host_x.numpy()[:] = x
         with self._module.stream(self._stream):
             host_y.copy_(run(host_x.to(self._device, non_blocking=True)), non_blocking=True)
@@ -99,6 +105,8 @@ class CudaRunner(_Runner):
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         super().__init__(graph.to(device), own_products)
         widest = max(prod(size or 1 for size in graph.inputs[0].shape or ()), self._outputs)
+        if torch.float64 in (graph.inputs[0].dtype, graph.outputs[0].dtype):
+            widest *= 2  # The buffers are counted in float32 values.
         self._device, self._values = device, max(self.PART_VALUES, widest)
         self._rows = min(self._values // widest, 64 * self.part_rows)
         torch.get_device_module(device).synchronize()  # The lanes will not wait for the weights.
@@ -108,7 +116,8 @@ class CudaRunner(_Runner):
         lanes_by_size, key = vars(self._local), f"{self._device} {self._values}"
         if key not in lanes_by_size:
             lanes_by_size[key] = [_Lane(self._device, self._values) for _ in range(2)]
-        lanes, y = lanes_by_size[key], np.empty((len(x), self._outputs), np.float32)
+        lanes = lanes_by_size[key]
+        y: Float32Array = np.empty((len(x), self._outputs), self._dtype)
         parts = 2 if x.size >= self._SPLIT_VALUES else 1
         rows = max(1, min(self._rows, ceil(len(x) / parts)))
         try:

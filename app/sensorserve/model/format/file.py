@@ -32,6 +32,7 @@ from sensorserve.model.format.upgrade import (
     VERSION_KEY,
     upgrade,
 )
+from sensorserve.model.format.whole_numbers import with_whole_numbers
 from sensorserve.model.regressor import SensorRegressor
 from sensorserve.ops.activations import activation_name
 
@@ -83,7 +84,8 @@ def read_model(path: Path, provide: Callable[[NeededOp], None] = lambda _: None)
         stored = parse_graph(metadata.get(GRAPH_KEY, "{}"))
         for needed in stored.plugins:
             provide(needed)
-        return Model(_graph_network(stored, tensors, card), card)
+        network = _graph_network(stored, tensors, card)
+        return Model(network, with_whole_numbers(card, network))
 
 
 def read_card(path: Path) -> ModelCard:

@@ -76,7 +76,7 @@ def to_graph(model: BlendedModel, lag_edges: list[int]) -> Network:
     samples = np.random.default_rng(0).standard_normal((_SAMPLE_ROWS, window, sensors), np.float32)
     outputs = model(np.stack([samples[:, slice(*span)].mean(axis=1) for span in spans], axis=1))
     inputs = torch.from_numpy(samples).squeeze(1)
-    measure_shapes(graph, inputs.shape[1:])
+    measure_shapes(graph, inputs)
     return Network(graph, inputs, torch.from_numpy(outputs))
 
 
