@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sensorserve.common.arrays import Codes, Float32Array, Indices, Mask
-from sensorserve.model.card import ModelCard
+from sensorserve.model.card import Column, ModelCard
 
 Quality = Literal["good", "uncertain", "bad"]
 FlagCode = Literal[
@@ -104,15 +104,27 @@ class InferenceResult:
         return sum(array.nbytes for array in arrays if array is not None)
 
 
-def number_columns(card: ModelCard, result: InferenceResult) -> list[tuple[str, Float32Array]]:
-    """Returns each output's predictions and interval bounds, with their column names."""
-    parts = {"": result.predictions, "_lower": result.lower, "_upper": result.upper}
-    return [
-        (output.name + suffix, values[:, i])
-        for i, output in enumerate(card.outputs)
-        for suffix, values in parts.items()
-        if values is not None
-    ]
+def number_columns(card: ModelCard, result: InferenceResult) -> list[tuple[str, Any]]:
+    """Returns each output's predictions and interval bounds, with their column names.
+
+    Numbers are arrays. A discrete output has no bounds, and is a list as `shown_values` gives it.
+    """
+    columns: list[tuple[str, Any]] = []
+    for i, output in enumerate(card.outputs):
+        values = result.predictions[:, i]
+        columns.append(
+            (output.name, shown_values(output, values) if output.is_discrete else values)
+        )
+        if result.lower is not None and result.upper is not None and not output.is_discrete:
+            columns.append((f"{output.name}_lower", result.lower[:, i]))
+            columns.append((f"{output.name}_upper", result.upper[:, i]))
+    return columns
+
+
+def shown_values(column: Column, values: NDArray[np.floating]) -> list[Any]:
+    """Returns a discrete column's labels or integers, with None for NaN."""
+    distinct, indices = np.unique(values, return_inverse=True)
+    return [*np.array([*map(column.shown, distinct.tolist())], object)[indices]]
 
 
 def flag_texts(
