@@ -196,5 +196,5 @@ def test_a_plug_ins_error_does_not_widen_its_own_tolerance(tmp_path, monkeypatch
     with pytest.raises(SensorserveError, match=r"saving_test\.twice\.default, which no plug-in"):
         sensorserve.save(module, example, "m", tmp_path)
     register("twice", twice, reference=lambda x: 2 * x, samples=lambda make: [(make(7, 5),)])
-    with pytest.raises(SensorserveError, match="differs from float64"):
+    with pytest.raises(SensorserveError, match="differs from its reference"):
         sensorserve.save(module, example, "m", tmp_path)

@@ -12,6 +12,8 @@ from sensorserve.diagnostics.compare import error, gradients, upstream, widen, w
 from sensorserve.diagnostics.report import Check, Comparison
 from sensorserve.errors import is_out_of_memory
 from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, OpInfo, Sample, TensorMaker
+from sensorserve.ops.plugin_reference import call_reference
+from sensorserve.ops.plugins import REGISTERED
 
 _STEP = 1e-6
 _MAX_JACOBIAN_INPUTS = 2000  # With more inputs than this, gradcheck tries random directions.
@@ -21,17 +23,34 @@ def check_forward(
     op: OpInfo, device: str, tolerances: Mapping[torch.dtype, float] = TOLERANCES
 ) -> Check:
     """Compares every sample, in every dtype, with the float64 reference."""
+    compared = 0
 
     def errors(sample: Sample) -> Iterator[float]:
+        nonlocal compared
         before = sample.map(Tensor.clone)
-        result = sample.call(op.function)
-        if result.dtype != next(t.dtype for t in sample.tensors() if t.is_floating_point()):
-            raise TypeError(f"the result is {result.dtype}")
+        result, wide = sample.call(op.function), before.map(widen)
+        if not isinstance(result, Tensor):
+            raise TypeError("it must return one tensor. Register a function for each result")
         if not all(map(_same_values, sample.tensors(), before.tensors())):
             raise TypeError("it changes its arguments")
-        yield error(result, before.map(widen).call(op.reference))
+        expected = call_reference(op, wide) if op.name in REGISTERED else wide.call(op.reference)
+        floats = [tensor.dtype for tensor in sample.tensors() if tensor.is_floating_point()]
+        dtype = [*floats, torch.float32][0] if expected.is_floating_point() else expected.dtype
+        if result.dtype != dtype:
+            raise TypeError(f"the result is {result.dtype}")
+        if result.device.type == torch.device(device).type:
+            compared += int(expected.isfinite().sum())
+        yield error(result, expected)
 
-    return _check_all_samples(op, device, tolerances, errors)
+    check = _check_all_samples(op, device, tolerances, errors)
+    if check.passed and not compared:
+        reason = f"no sample gives a finite value on {device}, so nothing was compared"
+        unproven = {
+            name: replace(comparison, passed=False, max_error=None, reason=reason)
+            for name, comparison in check.by_dtype.items()
+        }
+        return Check(False, None, unproven, reason)
+    return check
 
 
 def compare_gradients(

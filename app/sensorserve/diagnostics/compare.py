@@ -13,12 +13,14 @@ def error(result: Tensor, expected: Tensor, *, overall: bool = False) -> float:
     """Returns the largest |result - expected| / (1 + |expected|).
 
     With `overall`, every element's divisor uses the largest |expected|. The error is infinite if
-    the shapes differ, or if the two disagree about a NaN or an infinity.
+    the shapes differ, or if the two disagree about a NaN, an infinity or a whole-number result.
     """
     if result.shape != expected.shape:
         return math.inf
     if result.numel() == 0:
         return 0.0
+    if not result.is_floating_point() and not expected.is_floating_point():
+        return 0.0 if (result.cpu() == expected.cpu()).all() else math.inf
     result, expected = widen(result).double(), widen(expected).double()
     same = (result == expected) | (result.isnan() & expected.isnan())
     size = expected.abs().nan_to_num(nan=0, posinf=0)

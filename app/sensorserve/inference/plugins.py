@@ -7,7 +7,7 @@ from sensorserve.diagnostics.report import Check
 from sensorserve.extension import Extension
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.format.graph_json import NeededOp
-from sensorserve.ops.plugins import REGISTERED, plugin_modules
+from sensorserve.ops.plugins import REGISTERED, plugin_modules, plugins_of
 
 
 class Plugins:
@@ -23,15 +23,20 @@ class Plugins:
         """Registers the op, or raises ValueError. A model file cannot name what is imported."""
         if needed.name in self._checked:
             return
-        if needed.name in REGISTERED:  # By the application that the service is mounted in.
+        checks = {} if needed.name in REGISTERED else self._import(needed)
+        # One op may be registered under several names, and a model is known by any of them.
+        ops = REGISTERED[needed.name].torch_ops
+        names = {needed.name, *(plugin.info.name for op in ops for plugin in plugins_of(op))}
+        for name in sorted(names - checks.keys()):  # They are in this process already.
             from sensorserve.diagnostics.checks import check_forward
 
-            check = check_forward(REGISTERED[needed.name].info, self._kernels.kind)
-        else:
-            check = self._import(needed)
-        if not check.passed:
-            self.wrong = self.wrong | {needed.name: check.reason}
-        self._checked.add(needed.name)
+            checks[name] = check_forward(REGISTERED[name].info, self._kernels.kind)
+        if failed := [name for name in sorted(names) if not checks[name].passed]:
+            why = checks[failed[0]].reason
+            self.wrong = self.wrong | {
+                name: checks[name].reason or f"as {failed[0]}, {why}" for name in names
+            }
+        self._checked |= names
 
     def fault_of(self, model: ServedModel) -> str | None:
         """Says which of the model's plug-in ops failed their forward check, if any did."""
@@ -39,7 +44,7 @@ class Plugins:
         messages = (f"{op} failed its forward check ({self.wrong[op]})." for op in used)
         return " ".join(messages) or None
 
-    def _import(self, needed: NeededOp) -> Check:
+    def _import(self, needed: NeededOp) -> dict[str, Check]:
         listed = plugin_modules()
         likely = [module for module in listed if module.partition(".")[0] == needed.package]
         faults = []
@@ -49,7 +54,7 @@ class Plugins:
                 self._tried[module] = results
             if needed.name in results.forward:
                 importlib.import_module(module)
-                return results.forward[needed.name]
+                return dict(results.forward)
             if results.error and likely:
                 faults.append(f"{module} {results.error}")
         why = "; ".join(faults) or "no plug-in registers. Install it, or set SENSORSERVE_PLUGINS"

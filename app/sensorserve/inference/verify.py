@@ -1,16 +1,21 @@
 """Checks a model's compiled code against plain code, on the hardware that will serve it."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from sensorserve.common.arrays import Float32Array, Float64Array, Indices
+from sensorserve.diagnostics.plugin_calls import check_plugin_calls
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.predictor import Predictor, Runner
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.scaling import Scaling
 from sensorserve.model.format.network import Network
+from sensorserve.ops.opinfo.info import Sample
+from sensorserve.ops.plugin_reference import PluginError, UserOpHook
 
 # Between them these reach the few-row kernels, full and partial tiles, and threads.
 _BATCH_SIZES = (1, 2, 3, 7, 17, 83, 1301)
@@ -18,6 +23,8 @@ _BATCH_SIZES = (1, 2, 3, 7, 17, 83, 1301)
 _LARGE_BATCHES = (601, 2203, 4301, 8501)
 _MOST_VALUES = 1 << 16  # In a batch of windows, each of which is many rows to the kernels.
 _TOLERANCE = 1e-4
+_MAX_PLUGIN_TOLERANCE = 0.1
+_DRAWS = 64  # Of rounding noise, for a row that may be a near tie.
 
 
 class WrongAnswerError(SensorserveError):
@@ -27,37 +34,104 @@ class WrongAnswerError(SensorserveError):
 def verify(network: Network, run: Runner) -> float:
     """Checks a runner against float64 and the stored outputs. It also warms the runner up.
 
-    Returns the largest error as a share of the outputs' size, or raises WrongAnswerError.
+    Returns the largest error as a share of the outputs' size, or raises WrongAnswerError. A fault
+    of a plug-in's op says nothing about other models, so that raises PluginError.
     """
-    x = network.inputs
-    plain, expected = network.run_reference(x).numpy(), network.run_in_float64(x).numpy()
-    if not np.isfinite(plain).all():
-        raise OverflowError("its outputs overflow float32")
-    # Each output may be in units of any size.
-    size = np.maximum(np.abs(expected).max(axis=0), min(np.abs(expected).max() or 1.0, 1.0))
-
-    def distance(actual: Float32Array, wanted: NDArray[np.floating]) -> float:
-        if actual.shape != wanted.shape:
-            return np.inf
-        return float((np.abs(actual - wanted) / size).max())
-
-    # Weights that cancel each other cost any float32 code digits; that is no fault of the kernel.
-    allowed = max(_TOLERANCE, 10 * distance(plain, expected))
-
-    def check(inputs: Float32Array, wanted: NDArray[np.floating], what: str) -> float:
-        error = distance(run(inputs), wanted)
-        if not error <= allowed:
-            raise WrongAnswerError(
-                f"{what} by {error:.2g} of its largest output, and at most {allowed:.2g} is allowed"
-            )
-        return error
-
-    worst = 0.0
-    for rows in _batches(x):
+    x, batches = network.inputs, _batches(network.inputs)
+    if network.plugin_calls:
+        samples = (x[rows] for rows in (np.arange(len(x)), *batches))
+        device = _plugin_device(run, x)
+        check_plugin_calls(network.reference, network.plugin_calls, samples, device)
+    oracle, worst = _Oracle(network), 0.0
+    for rows in batches:
         what = f"at batch size {len(rows)} the compiled model differs from float64"
-        worst = max(worst, check(x.numpy()[rows], expected[rows], what))
+        worst = max(worst, oracle.check(run(x.numpy()[rows]), rows, what))
     what = "the compiled model differs from the original module"
-    return max(worst, check(x.numpy(), network.outputs.numpy(), what))
+    stored = network.outputs.double().numpy()
+    return max(worst, oracle.check(run(x.numpy()), np.arange(len(x)), what, stored))
+
+
+class _Oracle:
+    """Knows the right outputs for a network's samples, and how far rounding may move each.
+
+    A column of whole numbers, such as classes, must be exact unless its row is a near tie.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self._network, self._ranges = network, dict[int, Float64Array]()
+        self._plain = network.run_reference(network.inputs).double().numpy()
+        self._expected = network.run_in_float64(network.inputs).numpy()
+        if not np.isfinite(self._plain).all():
+            raise OverflowError("its outputs overflow float32")
+        sizes = np.abs(self._expected).max(axis=0)
+        most_whole = 2.0 ** (24 if network.outputs.dtype == torch.float32 else 53)
+        self._whole = (self._expected == self._expected.round()).all(axis=0) & (sizes <= most_whole)
+        # Each output may be in units of any size.
+        floor = min(sizes[~self._whole].max(initial=0) or 1.0, 1.0)
+        self._size = np.maximum(sizes, np.where(self._whole & (sizes > 0), 1.0, floor))
+        # Weights that cancel cost any float32 code digits; that is no fault of the kernel. A row
+        # that is far worse than the rest is on the edge of a step, and excuses no other row.
+        errors = np.abs(self._plain - self._expected) / self._size
+        rounding = errors[:, ~self._whole].max(axis=1, initial=0)
+        usual = rounding[rounding <= max(_TOLERANCE, 100 * np.median(rounding))].max(initial=0)
+        if network.plugin_calls and 10 * usual > _MAX_PLUGIN_TOLERANCE:
+            raise PluginError(
+                f"with its plug-ins' references it differs by {usual:.2g} of its largest output "
+                "between float32 and float64, so it cannot be checked"
+            )
+        by_row = np.maximum(_TOLERANCE, 10 * np.maximum(usual, rounding))[:, None]
+        self._allowed = np.where(self._whole, np.minimum(_TOLERANCE, 0.25 / self._size), by_row)
+
+    def check(
+        self,
+        actual: NDArray[np.floating],
+        rows: Indices,
+        what: str,
+        stored: Float64Array | None = None,
+    ) -> float:
+        """Returns the largest error against float64 or `stored`, or raises WrongAnswerError."""
+        wanted = self._expected[rows] if stored is None else stored
+        if actual.shape != wanted.shape:
+            raise WrongAnswerError(f"{what}: its shape is {list(actual.shape)}")
+        errors, allowed = np.abs(actual - wanted) / self._size, self._allowed[rows]
+        for i in np.flatnonzero((errors > allowed)[:, self._whole].any(axis=1)):
+            rounded = np.stack([actual[i]] if stored is None else [actual[i], stored[i]])
+            outside = np.abs(rounded - rounded.clip(*self._range(rows[i]))).max(axis=0)
+            errors[i] = np.minimum(errors[i], outside / self._size)
+            if not (errors[i] <= allowed[i]).all():
+                break
+        wrong = ~(errors <= allowed)
+        if wrong.any():
+            i, j = np.argwhere(wrong)[0]
+            raise WrongAnswerError(
+                f"{what}: output {j + 1} is {actual[i, j]:.16g}, and should be {wanted[i, j]:.16g}"
+                if self._whole[j]
+                else f"{what} by {errors[i, j]:.2g} of its largest output, "
+                f"and at most {allowed[i, j]:.2g} is allowed"
+            )
+        return float(errors.max())
+
+    def _range(self, row: int) -> Float64Array:
+        """Returns the least and the most that rounding can make of each of a sample's outputs."""
+        if row not in self._ranges:
+            copies = self._network.inputs[[row] * _DRAWS]
+            draws = self._network.run_with_rounding_noise(copies).numpy()
+            seen = np.vstack([draws, self._plain[row]])
+            self._ranges[row] = np.stack([np.nanmin(seen, axis=0), np.nanmax(seen, axis=0)])
+        return self._ranges[row]
+
+
+def _plugin_device(run: Runner, x: Tensor) -> torch.device:
+    """Returns the device on which the runner calls plug-ins' ops."""
+    devices: list[torch.device] = []
+
+    def note(op: Any, args: Any, kwargs: Any) -> Any:
+        devices.extend(tensor.device for tensor in Sample(*args, **kwargs).tensors())
+        return op(*args, **kwargs)
+
+    with UserOpHook(note):
+        run(x.numpy())
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def _batches(x: Tensor) -> list[Indices]:

@@ -17,7 +17,10 @@ from torch import Tensor
 
 from sensorserve.extension.builder import plugin_library
 from sensorserve.ops.opinfo.info import TOLERANCES, OpInfo, Sample, TensorMaker
+from sensorserve.ops.plugin_reference import is_user_op
 from sensorserve.torch_internals import OpOverload, TorchDispatchMode
+
+_Call = tuple[OpOverload, tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -30,21 +33,16 @@ class Plugin:
     @property
     def torch_ops(self) -> set[OpOverload]:
         """The user's `torch.library` ops that the function calls, as a traced model holds them."""
-        return {op for _, calls in self._traces for op, _ in calls if _is_user_op(op)}
+        return {op for _, calls in self.traces for op, _, _ in calls if is_user_op(op)}
 
-    @cached_property
+    @property
     def is_one_call(self) -> bool:
-        """Whether the function only forwards to one op, so that the reference can replace it."""
-        return all(
-            len(calls) == 1
-            and not sample.kwargs
-            and len(calls[0][1]) == len(sample.args)
-            and all(map(_same, calls[0][1], sample.args))
-            for sample, calls in self._traces
-        )
+        """Whether the function does nothing but call one op."""
+        return all(len(calls) == 1 for _, calls in self.traces)
 
     @cached_property
-    def _traces(self) -> list[tuple[Sample, list[tuple[OpOverload, Any]]]]:
+    def traces(self) -> list[tuple[Sample, list[_Call]]]:
+        """Each sample on the meta device, with the calls that the function makes for it."""
         traces = []
         for sample in self.info.samples(TensorMaker("cpu", torch.float32)):
             sample = sample.map(lambda tensor: tensor.to("meta"))
@@ -55,7 +53,6 @@ class Plugin:
 
 
 REGISTERED: dict[str, Plugin] = {}
-_BUILT_IN_NAMESPACES = "aten", "prim", "prims", "sensorserve"
 
 
 def register(
@@ -131,34 +128,31 @@ def import_plugins() -> list[str]:
     return failures
 
 
+def plugins_of(op: object) -> list[Plugin]:
+    """Returns the plug-ins whose functions call this `torch.library` op."""
+    if not is_user_op(op):
+        return []
+    return [plugin for plugin in list(REGISTERED.values()) if op in plugin.torch_ops]
+
+
 def plugin_of(op: object) -> Plugin | None:
-    """Returns the plug-in whose function calls this `torch.library` op, or None."""
-    if not _is_user_op(op):
-        return None
-    return next((plugin for plugin in REGISTERED.values() if op in plugin.torch_ops), None)
+    """Returns the first plug-in whose function calls this `torch.library` op, or None."""
+    return next(iter(plugins_of(op)), None)
 
 
 def _caller_globals() -> dict[str, Any]:
     return sys._getframe(2).f_globals
 
 
-def _is_user_op(op: object) -> bool:
-    return isinstance(op, OpOverload) and op.namespace not in _BUILT_IN_NAMESPACES
-
-
 def _size(sample: Sample) -> int:
     return sum(tensor.numel() for tensor in sample.tensors())
-
-
-def _same(a: Any, b: Any) -> bool:
-    return a is b if isinstance(a, Tensor) or isinstance(b, Tensor) else bool(a == b)
 
 
 class _CallTracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.calls: list[tuple[OpOverload, Any]] = []
+        self.calls: list[_Call] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls.append((func, (*args, *(kwargs or {}).values())))
+        self.calls.append((func, args, kwargs or {}))
         return func(*args, **(kwargs or {}))

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.compiler.origin import origin_of_call
+from sensorserve.ops.plugins import plugin_of
 from sensorserve.torch_internals import OpOverload
 
 _FOLDED = operator.getitem, torch.zeros_like  # What Dynamo records for a very wide layer's blocks.
@@ -45,7 +46,8 @@ def _is_constant(call: Node) -> bool:
         pure = torch.Tag.nondeterministic_seeded not in call.op.tags
     else:
         pure = call.op in _FOLDED
-    return pure and not call.sources()
+    # A plug-in's op stays a call, so that it is checked.
+    return pure and not call.sources() and not plugin_of(call.op)
 
 
 def _copy_metadata(node: Node, example: object) -> None:

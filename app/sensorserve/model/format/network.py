@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
+from sensorserve.compiler.passes.plugin_references import (
+    FunctionCall,
+    find_function_calls,
+    with_references,
+)
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.model.compile import trace_regressor
 from sensorserve.model.regressor import SensorRegressor, linear_layers
-from sensorserve.ops.plugins import plugin_of
 from sensorserve.torch_internals import OpOverload, schema_of
 
 MAX_SAMPLES = 64  # In a file.
 _REGRESSOR_SAMPLES = 1301
 _MAX_VALUES = 2**25  # In any one result, for each row.
+_ROUNDING = 2**-21  # A few of float32's last places.
+_PRODUCTS = "aten.linear", "aten.addmm", "aten.matmul", "aten.bmm", "aten.einsum"
 
 
 class BatchSizeError(ValueError):
@@ -52,20 +58,54 @@ class Network:
         """The graph to compile. A SensorRegressor's comes from `torch.compile`."""
         return trace_regressor(self.regressor) if self.regressor else self.reference
 
+    @cached_property
+    def plugin_calls(self) -> list[FunctionCall]:
+        """The calls that it makes of plug-ins' registered functions."""
+        return find_function_calls(self.reference, self.inputs)
+
     @torch.no_grad()
     def run_reference(self, x: Tensor) -> Tensor:
-        """Runs the reference graph, uncompiled. A plug-in's reference stands in where it can."""
-        return Interpreter(self.reference, _stock_op)(x)[0]  # type: ignore[no-any-return]
+        """Runs the reference graph, uncompiled, with each plug-in's reference in place of its op.
+
+        This and the other runs raise PluginError if some op has no reference to stand in for it.
+        """
+        return Interpreter(self._plain, lambda call: call.op)(x)[0]  # type: ignore[no-any-return]
 
     @torch.no_grad()
     def run_in_float64(self, x: Tensor) -> Tensor:
         """Runs the reference graph with float64 in place of float32 throughout."""
         return self._float64(x.double())[0]  # type: ignore[no-any-return]
 
+    @torch.no_grad()
+    def run_with_rounding_noise(self, x: Tensor) -> Tensor:
+        """Runs in float64, but moves at random each value that float32 code would round.
+
+        Copies of one row then show which answers it can get from correct float32 kernels.
+        """
+        generator = torch.Generator().manual_seed(0)
+
+        def noisy(call: Node) -> Any:
+            dtypes = [call.dtype] if call.dtype else [source.dtype for source in call.sources()]
+            if torch.float32 not in dtypes:
+                return call.op
+            if call.name == "aten._to_copy":  # All code rounds a conversion alike.
+                return lambda *args, **kwargs: call.op(*args, **kwargs).float().double()
+            moved = partial(_with_noise, generator, call.name in _PRODUCTS)
+            return lambda *args, **kwargs: map_leaves(moved, _widely(call.op, *args, **kwargs))
+
+        return Interpreter(self._widened, noisy)(x.double())[0]  # type: ignore[no-any-return]
+
+    @cached_property
+    def _plain(self) -> Graph:
+        return with_references(self.reference, self.plugin_calls)
+
+    @cached_property
+    def _widened(self) -> Graph:
+        return self._plain.rewritten(lambda call: call.mapped(_widened))
+
     @cached_property
     def _float64(self) -> Interpreter:
-        graph = self.reference.rewritten(lambda call: call.mapped(_widened))
-        return Interpreter(graph, lambda call: partial(_call_in_float64, _stock_op(call)))
+        return Interpreter(self._widened, lambda call: partial(_widely, call.op))
 
 
 def _widened(value: Any) -> Any:
@@ -74,19 +114,18 @@ def _widened(value: Any) -> Any:
     return torch.float64 if value is torch.float32 else value
 
 
-def _narrowed(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
-
-
-def _stock_op(call: Node) -> Any:
-    plugin = plugin_of(call.op)
-    return plugin.info.reference if plugin and plugin.is_one_call else call.op
-
-
-def _call_in_float64(op: Any, *args: Any, **kwargs: Any) -> Any:
-    if plugin_of(op):  # It may lack float64.
-        args, kwargs = map_leaves(_narrowed, (args, kwargs))
+def _widely(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return map_leaves(_widened, op(*args, **kwargs))
+
+
+def _with_noise(generator: torch.Generator, is_product: bool, y: Any) -> Any:
+    if not isinstance(y, Tensor) or y.dtype != torch.float64:
+        return y
+    size = y.abs().nan_to_num(posinf=0)
+    if is_product and y.dim() > 1:  # A small sum has the error of its large terms.
+        size = size + size.mean(-1, keepdim=True)
+    noise = _ROUNDING * size * torch.randn(y.shape, generator=generator, dtype=y.dtype)
+    return torch.where(y.float() == y, y, y + noise)
 
 
 def measure_shapes(graph: Graph, samples: Tensor) -> None:
