@@ -84,7 +84,8 @@ def test_the_python_examples(tmp_path):
     """Each page's run in a namespace of their own."""
     script = []
     for page in ("models", "ops", "own-models", "compiler", "adding-an-op", "../README"):
-        code = "\n".join(code for kind, _, code in blocks(f"docs/{page}.md") if kind == "python")
+        found = blocks(f"docs/{page}.md")
+        code = "\n".join(code for kind, file, code in found if kind == "python" and not file)
         assert "assert" in code or "save(" in code
         script.append(f"exec({code!r}, {{'__name__': '__main__'}})")
     run(sys.executable, "-c", "\n".join(script), cwd=tmp_path)

@@ -16,6 +16,7 @@ def plain_snake(x: Tensor) -> Tensor:
 # A fake tells a tracer the result's shape, without computing it.
 torch.library.register_fake("myops::snake", lambda x: x.new_empty(x.shape))
 torch.library.register_fake("myops::snake_slope", lambda x: x.new_empty(x.shape))
+# The gradient is the upstream gradient times the slope.
 torch.library.register_autograd(
     "myops::snake",
     lambda ctx, grad: grad * myops.snake_slope(*ctx.saved_tensors),

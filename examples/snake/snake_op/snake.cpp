@@ -1,5 +1,4 @@
-// The schemas and the CPU kernel, on torch's stable ABI. USE_CUDA is defined where snake.cu is
-// built.
+// The schemas and the CPU kernel, on torch's stable ABI.
 #include "snake.h"
 
 #include <torch/csrc/stable/accelerator.h>
@@ -42,7 +41,7 @@ STABLE_TORCH_LIBRARY_IMPL(myops, CPU, m) {
   m.impl("snake_slope", TORCH_BOX((&snake<on_cpu<float>, on_cpu<double>, true>)));
 }
 
-#ifdef USE_CUDA
+#ifdef USE_CUDA  // It is defined where snake.cu is built.
 template <typename T>
 static void on_gpu(const Tensor& x, const Tensor& y, bool slope) {
   const torch::stable::accelerator::DeviceGuard guard(x.get_device_index());

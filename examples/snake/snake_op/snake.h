@@ -1,4 +1,4 @@
-// The formula, which both kernels share.
+// The formula, and its slope, for every device.
 #pragma once
 
 #include <cmath>
