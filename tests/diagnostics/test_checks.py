@@ -22,7 +22,8 @@ def spoilt(change):
 @pytest.mark.parametrize(
     ("result", "expected", "distance"),
     [
-        ([1, 2], [1, 1], 0.5),
+        ([1.0, 2.0], [1.0, 1.0], 0.5),
+        ([20_000_001], [20_000_000], inf),
         ([nan, inf, -inf], [nan, inf, -inf], 0),
         ([nan], [0], inf),
         ([0], [nan], inf),

@@ -13,11 +13,13 @@ from torch import nn
 
 import sensorserve
 from sensorserve.convert.from_pt2 import read_exported
+from sensorserve.convert.to_onnx import to_onnx
 from sensorserve.diagnostics.checks import check_forward
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.backends.device import cpu_kernels
 from sensorserve.inference.backends.runners import CpuRunner
+from sensorserve.inference.prepare import compile_and_check
 from sensorserve.inference.verify import verify
 from sensorserve.model.format.file import read_model
 from sensorserve.model.format.network import Network
@@ -461,3 +463,14 @@ def test_a_reference_may_not_call_a_composite_op():
     library.impl("sine", torch.sin, "CompositeImplicitAutograd")
     plug_in(torch.ops.proof_composite.sine, lambda x: torch.ops.proof_composite.sine(x))
     assert "proves nothing" in check_forward(REGISTERED["op"].info, "cpu").reason
+
+
+@pytest.mark.full
+def test_onnx_export_uses_the_reference_with_the_models_scalar(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    body, _ = keyword_argument()
+    stored = read_model(sensorserve.save(module := Net(body), X, "m", tmp_path))
+    content = to_onnx(stored, compile_and_check("m", 1, stored).predictor)
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    (found,) = session.run(None, {"features": X.numpy()})
+    np.testing.assert_allclose(found, module(X).detach(), atol=1e-5)
