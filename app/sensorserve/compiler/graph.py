@@ -10,6 +10,7 @@ from torch import Tensor
 from sensorserve.torch_internals import OpOverload, schema_of
 
 Shape = tuple[int | None, ...]  # None is a size that changes from call to call.
+ASSERTIONS = "aten._assert_async", "aten._assert_scalar"
 
 
 @dataclass(eq=False)
@@ -94,7 +95,7 @@ class Graph:
     def pruned(self) -> "Graph":
         """Returns the graph without the calls that neither an output nor an assertion needs."""
         needed = {leaf for leaf in leaves(self.outputs) if isinstance(leaf, Node)}
-        needed.update(call for call in self.calls if call.name == "aten._assert_async")
+        needed.update(call for call in self.calls if call.name in ASSERTIONS)
         for call in reversed(self.calls):
             if call in needed:
                 needed.update(call.sources())

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from sensorserve.compiler.frontend.export import check_faithful, export, from_exported, snapshot
 from sensorserve.compiler.graph import Graph, Node
+from sensorserve.compiler.passes.guards import lasting_calls
 from sensorserve.compiler.passes.simplify import simplify
 from sensorserve.model.format.allowed_ops import is_allowed
+from sensorserve.model.format.row_independence import with_rows_apart
 from sensorserve.ops.plugins import plugin_of
 
 
@@ -38,10 +40,10 @@ def allowed_graph(
         if not isinstance(graph.outputs[0], Node):
             raise ValueError("its results must be computed from its inputs")
         graph = simplify(graph)
-        ops = {call.op for call in graph.calls}
+        ops = {call.op for call in lasting_calls(graph)}
         disallowed = {op for op in ops if not is_allowed(op) and not plugin_of(op)}
         if not disallowed:
-            return graph
+            return with_rows_apart(graph)
         known = torch.export.default_decompositions()
         new = {op: known[op] for op in disallowed if op in known and op not in decompositions}
         if not new:

@@ -23,7 +23,7 @@ from sensorserve.model.format.graph_json import (
     parse_graph,
 )
 from sensorserve.model.format.network import MAX_SAMPLES, Network, measure_shapes
-from sensorserve.model.format.row_independence import check_rows_are_independent
+from sensorserve.model.format.row_independence import check_rows_are_independent, with_rows_apart
 from sensorserve.model.format.upgrade import (
     ACTIVATION_KEY,
     CARD_KEY,
@@ -126,12 +126,13 @@ def _graph_network(stored: StoredGraph, tensors: dict[str, Tensor], card: ModelC
     _check_sample(_SAMPLES[1], outputs, (len(card.outputs),), card.output_dtype, gaps=False)
     if not 1 <= len(inputs) == len(outputs) <= MAX_SAMPLES:
         raise ValueError(f"it should have 1 to {MAX_SAMPLES} sample rows, each with its outputs")
-    network = Network(decode_graph(stored, tensors), inputs, outputs)
-    measure_shapes(network.reference, inputs)
-    (output,) = network.reference.outputs
+    graph = decode_graph(stored, tensors)
+    measure_shapes(graph, inputs)
+    (output,) = graph.outputs
     if (output.shape, output.dtype) != ((None, len(card.outputs)), outputs.dtype):
         values = f"{len(card.outputs)} {card.output_dtype} values"
         raise ValueError(f"its graph should give {values} for each row")
+    network = Network(with_rows_apart(graph), inputs, outputs)
     check_rows_are_independent(network)
     return network
 
