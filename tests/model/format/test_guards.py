@@ -11,6 +11,7 @@ from torch.nn import functional
 import sensorserve
 from sensorserve.compiler.passes.guards import guard_indices
 from sensorserve.compiler.runtime.compiled import Compiled, Interpreter
+from sensorserve.convert.from_module import Interface
 from sensorserve.convert.from_pt2 import read_exported
 from sensorserve.convert.to_onnx import to_onnx
 from sensorserve.inference.prepare import compile_and_check
@@ -75,9 +76,9 @@ LOOKUPS = {
     "floor division": (lambda x, _: (x[:, 0].long() // last(x)[:, None]).float(), (0, 0.5, -0.5)),
     "remainder": (lambda x, _: (x[:, 0].long() % last(x)[:, None]).float(), [0]),
     "the lowest number over -1": (
-        lambda x, _: (last(x) * 2**60).div(x[:, 0, 0].long() * 0 - 1, rounding_mode="trunc")[
-            :, None
-        ],
+        lambda x, _: (
+            (last(x) * 2**60).div(x[:, 0, 0].long() * 0 - 1, rounding_mode="trunc").float()[:, None]
+        ),
         [-8],
     ),
 }
@@ -252,7 +253,7 @@ def imported(module, folder):
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(module, (ROWS[[0, -1]],), dynamic_shapes=shapes)
     torch.export.save(program, folder / "m.pt2")
-    (folder / "m").write_bytes(encode_model(read_exported(folder / "m.pt2")))
+    (folder / "m").write_bytes(encode_model(read_exported(folder / "m.pt2", Interface())))
     return folder / "m"
 
 

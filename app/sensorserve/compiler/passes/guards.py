@@ -76,7 +76,6 @@ class _Guards:
         for call in graph.calls:
             for source in call.sources():
                 self._readers[source].append(call)
-        self._outputs = {y for y in graph.outputs if isinstance(y, Node)}
         self._new = {node: node for node in graph.inputs}
         self._calls: list[Node] = []
         self._clamped: dict[tuple[Node, float, float], Node] = {}
@@ -179,7 +178,7 @@ class _Guards:
         Returns it, and whether the results are kept where it is true.
         """
         reader, *others = self._readers[cast] or [cast]
-        if others or short_name(reader) not in ("where", "masked_fill") or cast in self._outputs:
+        if others or short_name(reader) not in ("where", "masked_fill"):
             return None
         args = named(reader)
         mask = args.get("condition", args.get("mask"))
@@ -240,11 +239,11 @@ def _valid_indices(call: Node) -> Iterator[tuple[str, int | None, int, int]]:
 
 
 def _with_nan_rows(graph: Graph, faults: list[_Fault]) -> Graph:
-    """Returns the graph with NaN in every output of each row that has a fault."""
+    """Returns the graph with NaN in each row of its output, a float matrix, that has a fault."""
     calls, groups = list(graph.calls), dict[Any, list[_Fault]]()
 
-    def emit(shape: Any, dtype: Any, op: Any, /, *args: Any, **kwargs: Any) -> Node:
-        calls.append(Node(op, args, kwargs, tuple(shape), dtype, faults[0].value.device))
+    def emit(shape: Any, dtype: Any, op: Any, *args: Any) -> Node:
+        calls.append(Node(op, args, {}, tuple(shape), dtype, faults[0].value.device))
         return calls[-1]
 
     def stacked(parts: list[Any]) -> Node:
@@ -274,18 +273,9 @@ def _with_nan_rows(graph: Graph, faults: list[_Fault]) -> Graph:
     if width > 1:
         bad = emit((None, 1), torch.bool, aten.any.dim, bad, 1, True)
 
-    def marked(y: Any) -> Any:
-        if not isinstance(y, Node) or not y.shape or y.shape[0] is not None:
-            return y
-        ones, mask = [1] * (len(y.shape) - 1), bad
-        if len(ones) != 1:
-            mask = emit((None, *ones), torch.bool, aten.reshape.default, bad, [-1, *ones])
-        if not whole_range(y.dtype).has_nan:
-            y = emit(y.shape, torch.float64, aten._to_copy.default, y, dtype=torch.float64)
-        return emit(y.shape, y.dtype, aten.masked_fill.Scalar, y, mask, torch.nan)
-
-    outputs = [marked(y) for y in graph.outputs]
-    return Graph(graph.inputs, calls, outputs).pruned()
+    (y,) = graph.outputs
+    y = emit(y.shape, y.dtype, aten.masked_fill.Scalar, y, bad, torch.nan)
+    return Graph(graph.inputs, calls, [y]).pruned()
 
 
 def lasting_calls(graph: Graph) -> list[Node]:

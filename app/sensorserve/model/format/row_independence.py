@@ -3,12 +3,12 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sensorserve.compiler.graph import Graph, Node
+from sensorserve.compiler.graph import Graph
 from sensorserve.compiler.origin import at
 from sensorserve.compiler.passes.guards import guard_indices, per_row_assertions
 from sensorserve.compiler.passes.row_layout import Mixed, Rows, around_rows, row_layouts
@@ -25,8 +25,10 @@ def with_rows_apart(graph: Graph) -> Graph:
     Raises ValueError if a call works across the rows, such as their maximum or a shift along them.
     Trying rows would miss that if it matters only for rare readings.
     """
-    if (x := graph.inputs[0]).shape and x.shape[0] is not None:  # Exported for so many rows.
-        measure_shapes(graph, torch.empty(cast(Any, x.shape), dtype=x.dtype, device="meta"))
+    (x,), (y,) = graph.inputs, graph.outputs
+    if None not in (y.shape or ()):  # It was exported for a fixed number of rows.
+        row: Any = (x.shape or ())[1:]
+        measure_shapes(graph, torch.empty(0, *row, dtype=x.dtype))
     graph = per_row_assertions(graph)
     _check_layouts(graph)
     return guard_indices(graph)
@@ -52,15 +54,13 @@ def _check_layouts(graph: Graph) -> None:
         if isinstance(layout, Mixed):
             cause = f"{layout.call.name}{at(layout.call.origin)}, {layout.reason}"
             raise ValueError(f"its rows depend on each other, through {cause}. {_WHY}")
-    for y in graph.outputs:
-        if not isinstance(y, Node) or not isinstance(rows := layouts[y], Rows):
-            continue
-        if rows.counts or around_rows(y, rows)[0] != 1:
-            raise ValueError(
-                f"it must return [rows, outputs], but {y.name}{at(y.origin)} gives the rows' "
-                "values in another order, or their numbers. Move dimensions with transpose or "
-                "permute, not with reshape"
-            )
+    (y,) = graph.outputs
+    if isinstance(rows := layouts[y], Rows) and (rows.counts or around_rows(y, rows)[0] != 1):
+        raise ValueError(
+            f"it must return [rows, outputs], but {y.name}{at(y.origin)} gives the rows' "
+            "values in another order, or their numbers. Move dimensions with transpose or "
+            "permute, not with reshape"
+        )
 
 
 def _in_other_batches(network: Network, x: Tensor) -> Iterator[tuple[str, Tensor]]:

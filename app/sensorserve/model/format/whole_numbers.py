@@ -67,8 +67,7 @@ def _tags(graph: Graph, x: Tensor) -> dict[Node, Tensor]:
         return torch.full(value_of(leaf).shape, 0.0 if _is_float(leaf) else _WHOLE)
 
     for call in filter(_is_float, graph.calls):
-        # A guard fills a bad row with NaN.
-        if call.name in _KEEPING or (call.name == "aten.masked_fill" and _is_nan(call.args[2])):
+        if call.name in _KEEPING or _is_guard(call):
             tags[call] = tag_of(call.args[0])
         elif call.name in _MOVING:
             args, kwargs = map_leaves(value_of, (call.args[1:], call.kwargs))
@@ -76,5 +75,11 @@ def _tags(graph: Graph, x: Tensor) -> dict[Node, Tensor]:
     return tags
 
 
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
+def _is_guard(call: Node) -> bool:
+    """Returns whether the call only replaces values by 0 or NaN, or bounds ones that are huge."""
+    if call.name == "aten.masked_fill":
+        return isinstance(fill := call.args[2], int | float) and (not fill or math.isnan(fill))
+    if call.name == "aten.clamp":
+        bounds = call.arguments()[1:]
+        return all(type(bound) is float and abs(bound) > MAX_WHOLE_FLOAT32 for bound in bounds)
+    return call.name == "aten.nan_to_num" and len(call.args) == 1
