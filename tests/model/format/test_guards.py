@@ -77,7 +77,7 @@ LOOKUPS = {
     "remainder": (lambda x, _: (x[:, 0].long() % last(x)[:, None]).float(), [0]),
     "the lowest number over -1": (
         lambda x, _: (
-            (last(x) * 2**60).div(x[:, 0, 0].long() * 0 - 1, rounding_mode="trunc").float()[:, None]
+            (x[:, -1].long() * 2**60).div(-(x[:, 0] > 0).long(), rounding_mode="trunc").float()
         ),
         [-8],
     ),

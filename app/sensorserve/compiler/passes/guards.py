@@ -124,9 +124,9 @@ class _Guards:
             safe["self"] = self._castable(args["self"], call)
         if short_name(call) in _DIVISIONS and _is_whole(call):
             safe["other"] = self._nonzero(args["other"])
-            divisor, (low, high, _) = self._range(safe["other"]), whole_range(call.dtype)
+            divisor, whole = self._range(safe["other"]), whole_range(call.dtype)
             if divisor.low <= -1 <= divisor.high:  # The lowest number over -1 traps on x86.
-                safe["self"] = self._within(args["self"], low + 1, high)
+                safe["self"] = self._within(args["self"], whole.low + 1, whole.high)
         keys = [argument.name for argument in schema_of(call.op).arguments]
         new.args = tuple(safe[key] for key in keys[: len(call.args)])
         new.kwargs = {key: safe[key] for key in call.kwargs}

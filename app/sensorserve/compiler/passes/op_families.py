@@ -29,17 +29,17 @@ _ALONG_DIM = REDUCTIONS | _names("""
     cummax cummin cumprod cumsum diagonal diff fft_fft fft_ifft fft_irfft fft_rfft flip glu
     log_softmax roll select_scatter slice_scatter softmax sort topk unfold _log_softmax
 """)
-_LAST, _LAST_TWO = [-1], [-2, -1]
+_NONE, _LAST, _LAST_TWO = list[int](), [-1], [-2, -1]
 # By the argument's name, or else by "". One that is not listed is worked along in every dimension.
 _WORKED_ALONG: dict[str, dict[str, list[int]]] = {
     name: dims
     for names, dims in {
-        "stack view_as_real one_hot prelu": {"": []},
-        "bucketize": {"self": []},
-        "searchsorted": {"self": [], "": _LAST},
-        "linear bilinear _cdist_forward mv dot": {"bias": [], "": _LAST},
+        "stack view_as_real prelu": {"": _NONE},
+        "bucketize": {"self": _NONE},
+        "searchsorted": {"self": _NONE, "": _LAST},
+        "linear bilinear _cdist_forward mv dot": {"bias": _NONE, "": _LAST},
         "matmul mm bmm": {"self": _LAST, "": [-2]},
-        "addmm baddbmm": {"self": [], "mat1": _LAST, "batch1": _LAST, "": [-2]},
+        "addmm baddbmm": {"self": _NONE, "mat1": _LAST, "batch1": _LAST, "": [-2]},
         "gru_cell lstm_cell": {"input": _LAST, "hx": _LAST},
         "scaled_dot_product_attention": {"query": _LAST, "attn_mask": _LAST, "": _LAST_TWO},
         "conv1d conv_transpose1d": {"input": _LAST_TWO},

@@ -201,8 +201,8 @@ def _by_dimensions(call: Node, args: dict[str, Any]) -> Rows:
         return operands[0].rows
     if not call.name.startswith("aten."):  # A plug-in's op can only be tried, on sample rows.
         _require(operands, _COUNTS_ROWS)
-        x, dims = operands[0], op_families.named_dims(args, 0)
-        _require(not x.is_along(dims), _ALONG_ROWS)
+        x = operands[0]
+        _require(not x.is_along(op_families.named_dims(args, 0)), _ALONG_ROWS)
         return replace(_agreed(_whole(x)), from_readings=True, repeats=False)
     if op_families.is_elementwise(call) and not any(isinstance(n, Size) for n in _values(args)):
         tensors = [x for x in _values(args) if isinstance(x, _Operand | Node | Tensor)]
@@ -288,12 +288,12 @@ def _expanded(call: Node, args: dict[str, Any]) -> Layout:
 
 @_rule("repeat_interleave")
 def _interleaved(call: Node, args: dict[str, Any]) -> Layout:
-    x, times, dim = args.get("self"), args["repeats"], args.get("dim")
+    x: Any = args.get("self")
+    times, dim = args["repeats"], args.get("dim")
     if isinstance(times, Size) and not isinstance(x, _Operand):
         size = prod(_shape(x)) if dim is None else _shape(x)[dim]
         return Rows(Fraction(size), _per_row(times))
     _require(isinstance(x, _Operand) and not isinstance(times, _Operand | Size), _ALONG_ROWS)
-    assert x is not None
     if dim is not None and not x.is_along([dim]):
         return _whole(x)
     _require(type(times) is int, _ALONG_ROWS)
@@ -314,7 +314,8 @@ def _reshaped(call: Node, args: dict[str, Any]) -> Layout:
     dim = shape.index(None)
     ahead = Fraction(prod(_shape(x)[: x.dim]), prod(shape[:dim]))
     behind = Fraction(prod(_shape(x)[x.dim + 1 :]), prod(shape[dim + 1 :]))
-    rows, repeats = x.rows, False
+    rows: Rows = x.rows
+    repeats = False
     outer, inner = rows.outer * ahead, rows.inner * behind
     if rows.repeats and (outer / inner.denominator).denominator == 1:
         outer, inner = outer / inner.denominator, inner * inner.denominator
