@@ -51,6 +51,8 @@ class Scaling:
                     floor[i], ceiling[i] = 0, len(column.labels) - 1
                 elif column.holds:
                     floor[i], ceiling[i] = column.holds
+            largest = np.array([column.max_scaled or np.inf for column in card.inputs]) * scale
+            floor, ceiling = np.maximum(floor, mean - largest), np.minimum(ceiling, mean + largest)
             # A reading at a bound may come rounded to float32.
             low, high = np.minimum(low, low.astype("f")), np.maximum(high, high.astype("f"))
         # A missing bound is NaN, which fmax and fmin pass over.

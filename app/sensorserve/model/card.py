@@ -50,6 +50,7 @@ class Column(Struct, frozen=True, kw_only=True, dict=True):
     type: ColumnType = "number"
     labels: list[str] | None = None  # A category's.
     holds: tuple[float, float] | None = None  # An input beyond these would overflow or be rounded.
+    max_scaled: _Positive | None = None  # A larger scaled input may overflow inside the network.
 
     def __post_init__(self) -> None:
         if (self.type == "category") != (self.labels is not None):

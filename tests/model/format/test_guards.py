@@ -216,7 +216,7 @@ def test_an_assertion_holds_for_each_row_by_itself(graphs, name):
 
 
 def test_an_assertion_that_cannot_be_made_for_each_row_is_refused(graphs):
-    with pytest.raises(ValueError, match=r"its assertion.* cannot be checked for each row"):
+    with pytest.raises(ValueError, match=rf"assertion \(at {__file__}.*cannot be checked for each"):
         with_rows_apart(graphs["sorted rows"])
 
 

@@ -127,7 +127,7 @@ def test_an_ordinary_module_is_accepted(graphs, name):
 
 @pytest.mark.parametrize("op", MIXED)
 def test_a_call_that_mixes_rows_is_named_with_its_line(graphs, op):
-    with pytest.raises(ValueError, match=rf"each other, through (aten\.)?{op}\b.*, which"):
+    with pytest.raises(ValueError, match=rf"through (aten\.)?{op} \(at {__file__}.*, which"):
         with_rows_apart(graphs[op])
 
 

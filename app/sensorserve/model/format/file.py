@@ -23,6 +23,7 @@ from sensorserve.model.format.graph_json import (
     parse_graph,
 )
 from sensorserve.model.format.network import MAX_SAMPLES, Network, measure_shapes
+from sensorserve.model.format.overflow import with_overflow_limits
 from sensorserve.model.format.row_independence import check_rows_are_independent, with_rows_apart
 from sensorserve.model.format.upgrade import (
     ACTIVATION_KEY,
@@ -85,7 +86,7 @@ def read_model(path: Path, provide: Callable[[NeededOp], None] = lambda _: None)
         for needed in stored.plugins:
             provide(needed)
         network = _graph_network(stored, tensors, card)
-        return Model(network, with_whole_numbers(card, network))
+        return Model(network, with_overflow_limits(with_whole_numbers(card, network), network))
 
 
 def read_card(path: Path) -> ModelCard:

@@ -1,6 +1,7 @@
 """Holds a model's network: its graph, and the sample rows that every load checks it on."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -75,6 +76,13 @@ class Network:
     def run_in_float64(self, x: Tensor) -> Tensor:
         """Runs the reference graph with float64 in place of float32 throughout."""
         return self._float64(x.double())[0]  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def watch_in_float64(self, x: Tensor, watched: Callable[[Node, Any], Any]) -> None:
+        """Runs in float64, with watched(call, op) in the place of each call's op."""
+        Interpreter(self._widened, lambda call: watched(call, partial(_widely, call.op)))(
+            x.double()
+        )
 
     @torch.no_grad()
     def run_with_rounding_noise(self, x: Tensor) -> Tensor:
