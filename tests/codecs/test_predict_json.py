@@ -6,14 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from sensorserve import extension
 from sensorserve.codecs import json_parts
 from sensorserve.codecs.predict_json import PredictionCodec, decode_in_python, decode_natively
 from sensorserve.errors import InvalidError
+from sensorserve.extension.bindings.host_code import RowReader
 from sensorserve.inference.pipeline import run_batch
 from sensorserve.inference.prepare import compile_model
 from sensorserve.inference.request import InferenceRequest
+from sensorserve.model.card import Column
 from tests.support.models import small_model
 
 NAMES = ["a", "ab", 'T "in", °C', "x\\y/[0]", "\0😀"]
@@ -23,6 +26,7 @@ NUMBERS = [
     *("1.7976931348623157e308", "0.30000000000000004441", "2.2250738585072011e-308"),
 ]
 DAMAGE = [*'[]{}",:-.e0 \\\n', "", "nul", "NaN", "true", "1e999", "\\u", "\0", '"features":', "01"]
+LABELS = ["mill", "fan", "fan 2", 'é "[",', "\0", "12"]
 MAX_ROWS = 5
 
 
@@ -31,21 +35,46 @@ def model(device):
     return compile_model("m", 1, small_model(NAMES, ["y", "z"]), extension.load(device))
 
 
-def valid_body(choose):
+@pytest.fixture(scope="module", params=["numbers", "a category and windows"])
+def any_model(request, model, device):
+    """Only the parsers' view of it matters."""
+    if request.param == "numbers":
+        return model
+    kind = Column(name=NAMES[1], mean=0, scale=1, type="category", labels=LABELS)
+    card = structs.replace(
+        model.card, inputs=[model.card.inputs[0], kind, *model.card.inputs[2:]], window=2
+    )
+    reader = RowReader.open(
+        extension.load(device).path, {c.name: c.labels or () for c in card.inputs}
+    )
+    return replace(model, card=card, row_reader=reader)
+
+
+def valid_body(choose, card):
     def joined(items):
         return choose.choice([",", ", ", " ,\n\t"]).join(items)
 
-    def number():
+    def number(name):
+        if card.inputs[NAMES.index(name)].labels:
+            label = choose.choice([*LABELS, "", "other", None])
+            return json.dumps(label, ensure_ascii=choose.random() < 0.5)
         return choose.choice([choose.choice(NUMBERS), repr(choose.uniform(-1e3, 1e3))])
 
     def row():
         if choose.random() < 0.5:
-            return f"[{joined(number() for _ in NAMES)}]"
-        keys = (json.dumps(k, ensure_ascii=choose.random() < 0.5) for k in choose.sample(NAMES, 5))
-        return f"{{{joined(f'{key}: {number()}' for key in keys)}}}"
+            return f"[{joined(map(number, NAMES))}]"
+        keys = {
+            json.dumps(k, ensure_ascii=choose.random() < 0.5): k for k in choose.sample(NAMES, 5)
+        }
+        return f"{{{joined(f'{key}: {number(name)}' for key, name in keys.items())}}}"
 
     rows = [row() for _ in range(choose.randint(1, MAX_ROWS))]
-    fields = [f'"features": {choose.choice([rows[0], f"[{joined(rows)}]"])}']
+    forms = [rows[0], f"[{joined(rows)}]"]
+    if card.window > 1:
+        size = choose.choice([n for n in range(1, 6) if len(rows) % n == 0])
+        windows = (f"[{joined(rows[i : i + size])}]" for i in range(0, len(rows), size))
+        forms += [f"[{joined(windows)}]"] * 2
+    fields = [f'"features": {choose.choice(forms)}']
     options = ['"intervals": true', '"asset": "a]\\"features\\":"']
     fields += choose.sample(options, choose.randrange(3))
     return f" {{{joined(choose.sample(fields, len(fields)))} }}\n"
@@ -53,23 +82,25 @@ def valid_body(choose):
 
 def summary(request):
     """Adding 0 makes -0 into 0. No later step can tell them apart."""
-    readings = request.readings + 0.0
-    return readings.shape, [*map(repr, readings.flat)], request.intervals, request.asset
+    series = [
+        [None if rows is None else (rows + 0.0).tolist() for rows in s] for s in request.series
+    ]
+    return repr(series), request.intervals, request.asset
 
 
-def test_every_valid_body_is_read_natively_and_alike(model):
-    choose = random.Random(0)
+def test_every_valid_body_is_read_natively_and_alike(any_model):
+    model, choose = any_model, random.Random(0)
     for _ in range(2000):
-        body = valid_body(choose).encode()
+        body = valid_body(choose, model.card).encode()
         native = decode_natively(body, model, MAX_ROWS)
         assert native is not None, body
         assert summary(native) == summary(decode_in_python(body, model, MAX_ROWS)), body
 
 
-def test_the_native_parser_takes_no_body_that_python_refuses(model):
-    choose, taken = random.Random(1), 0
+def test_the_native_parser_takes_no_body_that_python_refuses(any_model):
+    model, choose, taken = any_model, random.Random(1), 0
     for _ in range(30_000):
-        text = valid_body(choose)
+        text = valid_body(choose, model.card)
         at = choose.randrange(len(text) + 1)
         body = (text[:at] + choose.choice(DAMAGE) + text[at + choose.randrange(3) :]).encode()
         if (native := decode_natively(body, model, MAX_ROWS)) is not None:

@@ -16,8 +16,10 @@ def example_request(card: ModelCard) -> dict[str, Any]:
     return {"features": [row]} | ({"history": history} if history else {})
 
 
-def _typical(column: Column) -> float:
+def _typical(column: Column) -> float | str | None:
     """Returns the training mean, rounded unless that would leave the training range."""
+    if column.is_discrete:
+        return column.shown(round(column.centre))
     rounded = float(f"{column.centre:.5g}")
     below = column.min is not None and rounded < column.min
     above = column.max is not None and rounded > column.max
@@ -32,9 +34,11 @@ def parameter_examples(model: ServedModel) -> dict[str, str]:
 def body_examples(model: ServedModel) -> dict[str, dict[str, Any]]:
     """Returns example bodies by title, keyed by the last segment of their route's path."""
     request, output = example_request(model.card), model.card.outputs[-1]
-    (named,), values = request["features"], {output.name: output.mean}
+    (named,), values = request["features"], {output.name: output.shown(output.mean)}
     row, lab_value = list(named.values()), request | {"features": named, "measured": values}
     tensor = {"name": "features", "datatype": "FP32", "shape": [1, len(row)], "data": row}
+    if any(column.is_discrete for column in model.card.inputs):
+        tensor |= {"datatype": "BYTES", "data": [*map(str, row)]}
     record = {"asset": _ASSET, "time": "2026-01-05T06:00:00Z", "period": 60, "quality": "good"}
     record |= {"version": model.version, "features": named, "predictions": values}
     return {

@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sensorserve.codecs.predict_json import NamedRow, Reading, Rows, ordered_row
+from sensorserve.codecs.predict_json import NamedRow, Reading, Rows, as_readings, ordered_row
 from sensorserve.codecs.validation_errors import (
     decode_struct,
     history_error,
@@ -75,10 +75,12 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     if isinstance(row, list) and len(row) == 1 and isinstance(row[0], list | dict):
         row = row[0]
     history = document.get("history")
-    if fault := reading_error(row, ("features",), rows_allowed=False) or history_error(history):
+    if fault := reading_error(row, ("features",)) or history_error(history):
         raise fault
     readings = ordered_row(row, inputs, ("features",))
     earlier = [ordered_row(past, inputs, ("history", i)) for i, past in enumerate(history or ())]
+    for i, values in enumerate([readings, *earlier]):
+        as_readings(values, card.inputs, ("history", i - 1) if i else ("features",))
     time = None if document.get("time") is None else _parse_time(document["time"], "time")
     try:
         request = ObservationRequest.model_validate(document | {"features": readings, "time": time})

@@ -32,7 +32,7 @@ def load_object(
     except UnicodeDecodeError as error:
         raise _not_json(f"is not UTF-8 at byte {error.start}") from None
     except RecursionError:
-        raise _not_json("is nested more than three levels deep") from None
+        raise _not_json("is nested more than four levels deep") from None
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise _not_json(f"is not JSON: {error.msg} at {where}") from None
@@ -64,7 +64,7 @@ def diagnose(body: bytes, struct: type[msgspec.Struct], expected: dict[str, str]
         return invalid
     baseline = document.get("baseline")
     is_row = isinstance(baseline, list | dict)
-    if is_row and (invalid := reading_error(baseline, ("baseline",), rows_allowed=False)):
+    if is_row and (invalid := reading_error(baseline, ("baseline",))):
         return invalid
     for field in fields:
         if not field.required and field.name in document:
@@ -75,7 +75,7 @@ def diagnose(body: bytes, struct: type[msgspec.Struct], expected: dict[str, str]
                 kind = "bool_type" if isinstance(field.default, bool) else "string_type"
                 return InvalidError((field.name,), kind, message)
     features = document["features"]
-    invalid = reading_error(features, ("features",), rows_allowed=isinstance(features, list))
+    invalid = reading_error(features, ("features",), depth=2 * isinstance(features, list))
     return invalid or _not_json("has a bad escape or a repeated key")
 
 
@@ -105,22 +105,27 @@ def unknown_key(place: Place, key: str, known: list[str], noun: str) -> InvalidE
     return InvalidError((*place, key), "extra_forbidden", message)
 
 
-def reading_error(row: Any, place: Place, *, rows_allowed: bool) -> InvalidError | None:
-    """Returns the error for the first value that is not a finite number or null."""
+def reading_error(row: Any, place: Place, depth: int = 0) -> InvalidError | None:
+    """Returns the error for the first value that no column takes. Rows nest `depth` lists deep."""
     for key, value in row.items() if isinstance(row, dict) else enumerate(row):
-        if value is None or (type(value) is float and math.isfinite(value)):
+        if (type(value) is float and math.isfinite(value)) or isinstance(value, str | bool | None):
             continue
         inner = (*place, printable(key) if isinstance(key, str) else key)
-        if rows_allowed and isinstance(value, list | dict):
-            if invalid := reading_error(value, inner, rows_allowed=False):
+        if depth and isinstance(value, list | dict):
+            if invalid := reading_error(value, inner, (depth - 1) * isinstance(value, list)):
                 return invalid
         elif not isinstance(value, float):
-            message = f"A reading must be a number or null, not {_TYPE_NAMES[type(value)]}"
-            return InvalidError(inner, "float_type", message)
+            return not_a_number(inner, value)
         else:
             message = _NAN if math.isnan(value) else "A reading must be a finite number"
             return InvalidError(inner, "finite_number", message)
     return None
+
+
+def not_a_number(place: Place, value: object) -> InvalidError:
+    """Returns the error for a reading of another JSON type."""
+    message = f"A reading must be a number or null, not {_TYPE_NAMES[type(value)]}"
+    return InvalidError(place, "float_type", message)
 
 
 def history_error(rows: Any) -> InvalidError | None:
@@ -129,7 +134,7 @@ def history_error(rows: Any) -> InvalidError | None:
         return None
     if not isinstance(rows, list) or not all(isinstance(row, list | dict) for row in rows):
         return InvalidError(("history",), "list_type", "history must be a list of rows")
-    return reading_error(rows, ("history",), rows_allowed=True)
+    return reading_error(rows, ("history",), depth=1)
 
 
 def printable(key: str) -> str:

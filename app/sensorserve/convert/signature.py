@@ -324,7 +324,7 @@ def _tensor_name(path: Path, kind: str, argument_names: Sequence[str] = ()) -> s
 
 def _spec(name: str, tensor: Tensor, columns: int) -> TensorSpec:
     dtype: Any = str(tensor.dtype).removeprefix("torch.")
-    if dtype not in get_args(TensorType):
+    if dtype == "float64" or dtype not in get_args(TensorType):
         raise not_float32(tensor.dtype)
     return TensorSpec(name, dtype, list(tensor.shape[1:]), columns)
 

@@ -56,7 +56,7 @@ def compile_model(
         card,
         predictor,
         max_inline_rows=0 if on_gpu else _INLINE_COST // _row_cost(predictor, runner.compiled),
-        row_reader=RowReader.open(kernels.path, predictor.inputs),
+        row_reader=RowReader.open(kernels.path, {c.name: c.labels or () for c in card.inputs}),
         report=ModelReport(str(version), list(dict.fromkeys(ops)), len(ops), None, None),
         device=kernels.kind,
         program=call.program if call else None,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sensorserve.common.arrays import Codes, Float64Array, Indices
 from sensorserve.errors import InvalidError
 from sensorserve.inference.windows import Fleet, Series
+from sensorserve.model.card import ModelCard
 
 DEFAULT_ASSET = "default"
 
@@ -37,6 +38,28 @@ class InferenceRequest:
     def set_fleet(self, fleet: Fleet) -> None:
         """Replaces the rows by these series."""
         self.history, self.readings, self.lengths = fleet.history, fleet.readings, fleet.lengths
+
+    def set_windows(self, windows: Fleet, card: ModelCard) -> None:
+        """Replaces the rows by independent windows, as a caller sent them in `features`."""
+        if self.history is not None:
+            message = "A list of windows takes no history. Put the earlier rows in each window"
+            raise InvalidError(("history",), "misplaced", message)
+        if len(windows.history) and not card.rows_back(checked=self.check_sensors):
+            message = "This model answers from one row. Send a list of rows, not of windows"
+            raise InvalidError(("features",), "not_windowed", message)
+        self.set_fleet(windows)
+
+    def set_assets(self, assets: Sequence[str | None], card: ModelCard) -> None:
+        """Gives each series its asset. Rows that are not in series yet become one each."""
+        if self.lengths is None:
+            if self.history is not None or card.window > 1:
+                message = "With a list of assets, send each one's rows as a window in features"
+                raise InvalidError(("asset",), "misplaced", message)
+            self.set_fleet(Fleet.of_windows(self.readings[:, None]))
+        if len(assets) != (count := len(self.series)):
+            message = f"asset needs one for each row or window: {count:,}, not {len(assets):,}"
+            raise InvalidError(("asset",), "asset_count", message)
+        self.assets = assets
 
 
 def check_row_count(rows: int, max_rows: int) -> None:

@@ -50,6 +50,13 @@ class Fleet(Sequence[Series]):
         lengths = np.tile([rows - 1, 1], (count, 1))
         return Fleet(windows[:, :-1].reshape(-1, inputs), windows[:, -1].copy(), lengths)
 
+    @staticmethod
+    def of_uneven_windows(rows: Float64Array, sizes: Sequence[int]) -> "Fleet":
+        """Takes the rows of all the windows in turn, and how many each has."""
+        last = np.cumsum(sizes) - 1
+        lengths = np.column_stack([np.subtract(sizes, 1), np.ones(len(sizes), int)])
+        return Fleet(np.delete(rows, last, axis=0), rows[last], lengths)
+
     def __len__(self) -> int:
         return len(self.lengths)
 

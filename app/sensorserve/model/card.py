@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Annotated, Literal
 
 import numpy as np
@@ -22,7 +23,7 @@ MAX_AXES = 13  # The dimensions of an operating point.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 MAX_WHOLE, MAX_WHOLE_FLOAT32 = 2**53 - 1, 2**24 - 1  # A larger one may have been rounded.
 ColumnType = Literal["number", "integer", "category"]
-TensorType = Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"]
+TensorType = Literal["float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
 _Margin = Annotated[float, Meta(ge=0)]
 _Positive = Annotated[float, Meta(gt=0)]
 _Duration = Annotated[float, Meta(ge=0, le=4e8)]
@@ -313,6 +314,12 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
             matrix = np.array(self.precision)
             if (matrix != matrix.T).any() or np.linalg.eigvalsh(matrix)[0] <= 0:
                 raise ValueError("its precision matrix is not symmetric and positive definite")
+
+
+def with_columns(tensors: list[TensorSpec]) -> list[tuple[TensorSpec, slice]]:
+    """Pairs each of a card's input or output tensors with the positions of its columns."""
+    ends = zip(tensors, accumulate(tensor.columns for tensor in tensors), strict=True)
+    return [(tensor, slice(end - tensor.columns, end)) for tensor, end in ends]
 
 
 def running_conditions(conditions: Iterable[str], inputs: Iterable[Column]) -> list[str]:

@@ -50,5 +50,6 @@ def label_text(value: object) -> str | None:
     if isinstance(value, Real) and not isinstance(value, int | np.integer):
         if math.isnan(value):
             return None
-        return str(int(float(value))) if float(value).is_integer() else str(value)
+        is_exact = float(value).is_integer() and abs(float(value)) < 2**53
+        return str(int(float(value))) if is_exact else str(value)
     return None if value is None else str(value)

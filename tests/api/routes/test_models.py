@@ -27,7 +27,11 @@ def test_the_shipped_model_describes_itself(shipped_server):
         "problems": [],
     }
     assert [each["name"] for each in model["inputs"]] == INPUTS
-    assert model["inputs"][0] == {"name": "AT", "unit": "°C", "min": 0.28985, "max": 34.929}
+    assert model["inputs"][0] == {"name": "AT", "unit": "°C", "min": 0.28985, "max": 34.929} | {
+        "type": "number",
+        "labels": None,
+        "holds": None,
+    }
     assert [(each["name"], each["unit"]) for each in model["outputs"]] == [
         ("CO", "mg/m³"),
         ("NOX", "mg/m³"),

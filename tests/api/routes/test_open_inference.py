@@ -128,7 +128,8 @@ def test_nested_data_and_a_raw_tensor(shipped_server, expected):
     ("change", "words"),
     [
         ({"name": "private"}, "The inputs are features"),
-        ({"datatype": "BYTES"}, "FP32, FP64, or INT"),
+        ({"datatype": "BF16"}, "FP of 16 to 64 bits"),
+        ({"datatype": "BYTES"}, "data[0] is not BYTES"),
         ({"shape": [9]}, "shape [rows, 9]"),
         ({"shape": [1, 8]}, "shape [rows, 9]"),
         ({"shape": [-1, 9]}, "shape[0]"),

@@ -79,7 +79,11 @@ BAD_REQUESTS = {
         "true or false",
     ),
     "text": (f'{{"features": [["1.5", {TAIL}]]}}', ["features", 0, 0], "not text"),
-    "a list as a reading": (f'{{"features": [[{READING}]]}}', ["features", 0, 0], "not a list"),
+    "a list as a reading": (
+        f'{{"features": [[[{READING}]]]}}',
+        ["features", 0, 0, 0],
+        "not a list",
+    ),
     "a short row": (f'{{"features": [{READING}, [1, 2]]}}', ["features", 1], "9 readings (AT, AP"),
     "a number among rows": (
         f'{{"features": [{READING}, 5]}}',

@@ -1,7 +1,7 @@
 """The routes that describe the models."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from fastapi import APIRouter, Request
@@ -11,7 +11,7 @@ from sensorserve.api.context import service_of
 from sensorserve.api.errors import error_responses
 from sensorserve.api.examples import example_request
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.model.card import Accuracy, ModelCard, Provenance
+from sensorserve.model.card import Accuracy, ColumnType, ModelCard, Provenance, TensorType
 from sensorserve.registry.catalog import Versions
 from sensorserve.registry.release_record import Action
 from sensorserve.serving.service import Service
@@ -25,8 +25,20 @@ class Quantity(BaseModel):
 
     name: str
     unit: str | None
-    min: float | None = Field(description="The lowest value in training")
-    max: float | None = Field(description="The highest value in training")
+    min: float | None = Field(description="The lowest value in training, or a limit from `save`")
+    max: float | None = Field(description="The highest value in training, or a limit from `save`")
+    type: ColumnType
+    labels: list[str] | None = Field(description="A category's texts")
+    holds: tuple[float, float] | None = Field(description="A reading beyond these is refused")
+
+
+class ModuleTensor(BaseModel):
+    """A tensor that the module takes or gives, which /v2 knows by this name."""
+
+    name: str
+    dtype: TensorType
+    shape: list[int] = Field(description="After the rows")
+    columns: int = Field(description="How many of the inputs or outputs it has, in their order")
 
 
 class Change(BaseModel, from_attributes=True, coerce_numbers_to_str=True):
@@ -82,6 +94,10 @@ class ModelInfo(BaseModel):
     description: str
     inputs: list[Quantity]
     outputs: list[Quantity]
+    input_tensors: list[ModuleTensor] = Field(description="Empty if the module takes one tensor")
+    output_tensors: list[ModuleTensor] = Field(description="Empty if it gives one plain matrix")
+    output_dtype: Literal["float32", "float64"] = Field(description="Of `predictions` over /v2")
+    fill_missing: bool = Field(description="False if the module gets NaN for a missing number")
     accuracy: Accuracy | None
     missing_values: list[float] = Field(description="Sentinel values, which count as null")
     intervals: bool = Field(description="Whether it can give intervals")

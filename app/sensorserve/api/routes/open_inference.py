@@ -12,7 +12,10 @@ from sensorserve.api.errors import BODY_ERRORS, Error, error_responses
 from sensorserve.api.inference import FAST_PATH_CODECS, serve_prediction
 from sensorserve.api.openapi import request_body
 from sensorserve.api.routes.health import Probe, live, ready
-from sensorserve.codecs.open_inference import InferRequest, OpenInferenceCodec
+from sensorserve.codecs.open_inference import OpenInferenceCodec
+from sensorserve.codecs.tensor_outputs import named_outputs
+from sensorserve.codecs.tensors import InferRequest, datatype_of
+from sensorserve.model.card import Column, ModelCard, TensorSpec, with_columns
 
 
 class Server(BaseModel):
@@ -29,7 +32,7 @@ class Tensor(BaseModel):
     name: str
     datatype: str
     shape: list[int]
-    parameters: dict[str, Any] = Field(default={}, description="In metadata, the `columns`' names")
+    parameters: dict[str, Any] = Field(default={}, description="In metadata: columns and labels")
 
 
 class Metadata(BaseModel):
@@ -51,7 +54,9 @@ class ModelReady(Probe):
 class InferOutput(Tensor):
     """An output tensor with its values."""
 
-    data: list[float | None] = Field(description="Flat. Quality is 0 good, 1 uncertain or 2 bad.")
+    data: list[float | str | bool | None] = Field(
+        description="Flat. Quality is 0 good, 1 uncertain or 2 bad."
+    )
 
 
 class InferResponse(BaseModel):
@@ -141,17 +146,41 @@ async def _model_ready(request: Request, name: str, version: str | None) -> Mode
 async def _describe(request: Request, name: str, version: str | None) -> Metadata:
     service = service_of(request)
     model = await service.models.describing(name, version)
-    inputs = ["features"] if model.card.window == 1 else ["features", "history"]
-    quality = Tensor(name="quality", datatype="UINT8", shape=[-1])
+    card, named = model.card, named_outputs(model.card)
+    tensors = [named[tensor.name] for tensor in card.output_tensors]
+    texts = [] if tensors else [named[column.name] for column in card.outputs if column.labels]
     return Metadata(
         name=name,
         versions=list(service.models.catalog.versions[name].cards),
         platform="sensorserve",
-        inputs=[_matrix(tensor, model.predictor.inputs) for tensor in inputs],
-        outputs=[_matrix("predictions", model.predictor.outputs), quality],
+        inputs=_inputs(card),
+        outputs=[
+            _tensor("predictions", datatype_of(card.output_dtype), card.outputs),
+            Tensor(name="quality", datatype="UINT8", shape=[-1]),
+            *(_own_tensor(tensor, card.outputs[columns]) for tensor, columns in tensors + texts),
+        ],
     )
 
 
-def _matrix(name: str, columns: list[str]) -> Tensor:
-    shape = [-1, len(columns)]
-    return Tensor(name=name, datatype="FP32", shape=shape, parameters={"columns": columns})
+def _inputs(card: ModelCard) -> list[Tensor]:
+    """Returns the module's own tensors if it has several, and else the matrix of readings."""
+    if card.input_tensors:
+        return [
+            _own_tensor(tensor, card.inputs[at]) for tensor, at in with_columns(card.input_tensors)
+        ]
+    has_text = any(column.labels for column in card.inputs)
+    datatype = "BYTES" if has_text else datatype_of(card.input_dtype)
+    names = ["features"] if card.window == 1 else ["features", "history"]
+    return [_tensor(name, datatype, card.inputs) for name in names]
+
+
+def _own_tensor(tensor: TensorSpec, columns: list[Column]) -> Tensor:
+    datatype = "BYTES" if any(column.labels for column in columns) else datatype_of(tensor.dtype)
+    return _tensor(tensor.name, datatype, columns).model_copy(update={"shape": [-1, *tensor.shape]})
+
+
+def _tensor(name: str, datatype: str, columns: list[Column]) -> Tensor:
+    parameters: dict[str, Any] = {"columns": [column.name for column in columns]}
+    if labels := {column.name: column.labels for column in columns if column.labels}:
+        parameters["labels"] = labels
+    return Tensor(name=name, datatype=datatype, shape=[-1, len(columns)], parameters=parameters)

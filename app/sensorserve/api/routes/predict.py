@@ -12,6 +12,7 @@ from sensorserve.codecs.predict_json import PredictionCodec, PredictRequest
 from sensorserve.inference.result import FlagCode, Quality
 
 _Rows = list[list[float | None]]
+_Answers = list[list[float | str | None]]
 
 
 class Flag(BaseModel):
@@ -28,8 +29,8 @@ class Prediction(BaseModel):
     model: str
     version: str
     outputs: list[str] = Field(description="The names of each prediction's values")
-    predictions: _Rows = Field(description="One per row; all null if the row is bad")
-    raw: _Rows = Field(default=[], description="Before the correction, if one applies")
+    predictions: _Answers = Field(description="One per row or window; all null if it is bad")
+    raw: _Answers = Field(default=[], description="Before the correction, if one applies")
     lower: _Rows = Field(default=[], description="Only with intervals")
     upper: _Rows = Field(default=[], description="Only with intervals")
     baseline: list[float | None] = Field(default=[], description="With explain: its prediction")

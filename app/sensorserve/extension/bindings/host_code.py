@@ -4,7 +4,7 @@ Both libraries hold them. They go through ctypes, at a tenth of the cost of torc
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_char_p, c_int64, c_void_p
 from typing import Any
 
@@ -15,7 +15,7 @@ from sensorserve.common.arrays import Codes, Float32Array, Float64Array
 
 _pointer: Callable[..., Any] = (ctypes.c_char * 0).from_buffer
 _MAX_AXES = _BLOCK = 16  # As in csrc/host/correction.cpp.
-_Span = c_int64 * 2
+_Found = c_int64 * 3  # As in csrc/host/json_rows.cpp.
 _FLOAT64, _FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
 
 
@@ -157,38 +157,44 @@ class ScalingKernels:
 
 
 class RowReader:
-    """Reads a JSON request's `features` into an array, for a model with these input names."""
+    """Reads a JSON request's `features` into an array. `inputs` has each one's labels, by name."""
 
-    def __init__(self, library: ctypes.CDLL, names: Sequence[str]) -> None:
+    def __init__(self, library: ctypes.CDLL, inputs: Mapping[str, Sequence[str]]) -> None:
         arguments = c_void_p, c_char_p, c_int64, c_void_p, c_int64, c_void_p
         self._read = c_function(library, "read_rows", c_int64, *arguments)
-        self._width = len(names)
-        ordered = sorted((name.encode(), column) for column, name in enumerate(names))
-        self._texts = [ctypes.create_string_buffer(text) for text, _ in ordered]
-        entries = [
-            (ctypes.addressof(buffer), len(text), column)
-            for buffer, (text, column) in zip(self._texts, ordered, strict=True)
-        ]
-        self._entries = np.array(entries, np.int64)
-        self._names = _table_of(self._entries)
+        self._width = len(inputs)
+        self._tables = [*map(_sorted_names, ([*inputs], *inputs.values()))]
+        names, *labels = (entries for entries, _ in self._tables)
+        self._labels = _table_of(*labels)
+        self._inputs = c_struct(*_table_of(names), ctypes.addressof(self._labels))
 
     @staticmethod
-    def open(path: str | None, names: Sequence[str]) -> "RowReader | None":
+    def open(path: str | None, inputs: Mapping[str, Sequence[str]]) -> "RowReader | None":
         """Returns a reader, or None if there is no library or it was built without simdjson."""
         library = ctypes.CDLL(path) if path else None
         if library is None or not hasattr(library, "sensorserve_read_rows"):
             return None
-        return RowReader(library, names)
+        return RowReader(library, inputs)
 
-    def read(self, body: bytes, max_rows: int) -> tuple[Float64Array, bytes | None] | None:
-        """Returns the rows and the rest of the body, or None to leave it to the general parser.
+    def read(self, body: bytes, max_rows: int) -> tuple[Float64Array, int, bytes | None] | None:
+        """Returns the rows, their windows' length and the rest of the body, or None to decline.
 
-        The rest has an empty list in the rows' place, and is yet to be validated. It is None if
-        the body has no other field.
+        The length is 0 unless there are windows. The rest has an empty list in the rows' place, and
+        is yet to be validated. It is None if the body has no other field.
         """
         capacity = min(max_rows, len(body) // (2 * self._width) + 1)  # At least 2 bytes a reading.
-        readings, span = np.empty((capacity, self._width)), _Span()
-        rows = self._read(self._names, body, len(body), _pointer(readings), capacity, span)
+        readings, found = np.empty((capacity, self._width)), _Found()
+        rows = self._read(self._inputs, body, len(body), _pointer(readings), capacity, found)
         if not rows:
             return None
-        return readings[:rows], b"%s[]%s" % (body[: span[0]], body[span[1] :]) if span[1] else None
+        rest = b"%s[]%s" % (body[: found[0]], body[found[1] :]) if found[1] else None
+        return readings[:rows], found[2], rest
+
+
+def _sorted_names(names: Sequence[str]) -> tuple[NDArray[np.int64], Any]:
+    """Returns each name's address, size and index, sorted by its bytes, and what holds those."""
+    ordered = sorted((name.encode(), index) for index, name in enumerate(names))
+    texts = ctypes.create_string_buffer(b"".join(text for text, _ in ordered))
+    sizes, indices = [len(text) for text, _ in ordered], [index for _, index in ordered]
+    starts = ctypes.addressof(texts) + np.cumsum([0, *sizes])[:-1]
+    return np.array([starts, sizes, indices], np.int64).T.copy(), texts
