@@ -83,13 +83,21 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_python_examples(tmp_path):
     """Each page's run in a namespace of their own."""
     script = []
-    for page in ("models", "ops", "own-models", "compiler", "adding-an-op", "../README"):
+    for page in ("models", "ops", "own-models", "recipes", "compiler", "adding-an-op", "../README"):
         found = blocks(f"docs/{page}.md")
         code = "\n".join(code for kind, file, code in found if kind == "python" and not file)
         assert "assert" in code or "save(" in code
         script.append(f"exec({code!r}, {{'__name__': '__main__'}})")
     run(sys.executable, "-c", "\n".join(script), cwd=tmp_path)
-    assert {path.name for path in (tmp_path / "models").iterdir()} == {"kiln", "net", "pump"}
+    assert {path.name for path in (tmp_path / "models").iterdir()} == {
+        "kiln",
+        "net",
+        "pump",
+        "life",
+        "ahead",
+        "condition",
+        "scaled",
+    }
 
 
 @pytest.mark.full
