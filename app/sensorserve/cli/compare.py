@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from sensorserve.cli.evaluate import SCORE_HEADERS, score_cells
+from sensorserve.cli.evaluate import print_scores
 from sensorserve.cli.options import AsJson, ModelName, Models
 from sensorserve.cli.reading import reads_files
 from sensorserve.cli.selecting import read_rows_to_score, selects_rows
-from sensorserve.cli.show import format_number, print_table, printable
+from sensorserve.cli.show import format_number, printable
 from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
@@ -53,11 +53,11 @@ def compare(
         print(json.dumps(document, indent=2, allow_nan=False))
         return
     rows = [
-        [output, version, *score_cells(score)]
+        (output, version, score)
         for output, result in results.items()
         for version, score in zip(versions, (result.first, result.second), strict=True)
     ]
-    print_table(["Output", "Version", *SCORE_HEADERS], rows, left=(0,))
+    print_scores("Version", rows, left=(0,))
     print(printable("".join(f"\n{k}: {_verdict(c, versions)}" for k, c in results.items())))
 
 
@@ -71,9 +71,10 @@ def _verdict(result: "Comparison", versions: tuple[str, str]) -> str:
         text = "there are too few rows to tell."
     else:
         mean, lower, upper = map(format_number, (test.mean, test.lower, test.upper))
+        loss = "share of wrong rows" if result.first.mae is None else "MAE"
         text = (
             f"{f'version {better} is better' if better else 'neither is clearly better'}. Version "
-            f"{versions[1]}'s MAE minus version {versions[0]}'s is {mean} (95%: {lower} to "
+            f"{versions[1]}'s {loss} minus version {versions[0]}'s is {mean} (95%: {lower} to "
             f"{upper}; p = {max(test.p_value, 1e-15):.2g})."
         )
     for version, rows in zip(versions, result.unanswered, strict=True):

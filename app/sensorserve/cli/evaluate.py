@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from sensorserve.evaluation.evaluate import Evaluation
     from sensorserve.evaluation.metrics import Score
 
-SCORE_HEADERS = "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval"
+_SCORE_HEADERS = "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval", "Right"
 
 
 @reads_files
@@ -72,10 +73,16 @@ def evaluate(
     _show(result)
 
 
-def score_cells(score: "Score") -> list[str]:
-    """Returns a table's cells for `SCORE_HEADERS`."""
+def print_scores(heading: str, rows: "list[tuple[str, str, Score]]", left: Sequence[int]) -> None:
+    """Prints a table of scores. Each row has its output, and its entry under `heading`."""
+    width = 2 + len(_SCORE_HEADERS) - all(score.share_right is None for *_, score in rows)
+    cells = [[output, entry, *_score_cells(score)][:width] for output, entry, score in rows]
+    print_table(["Output", heading, *_SCORE_HEADERS][:width], cells, left)
+
+
+def _score_cells(score: "Score") -> list[str]:
     figures = map(format_number, (score.mae, score.rmse, score.bias, score.r2))
-    return [f"{score.rows:,}", *figures, format_share(score.coverage)]
+    return [f"{score.rows:,}", *figures, *map(format_share, (score.coverage, score.share_right))]
 
 
 def _show(evaluation: "Evaluation") -> None:
@@ -83,19 +90,19 @@ def _show(evaluation: "Evaluation") -> None:
 
     rows, notes = [], []
     for output, score in evaluation.outputs.items():
-        if not isinstance(evaluation, LabEvaluation):
-            rows.append([output, "model", *score_cells(score)])
+        if not isinstance(evaluation, LabEvaluation) or output not in evaluation.lab:
+            rows.append((output, "model", score))
             continue
         lab = evaluation.lab[output]
-        rows.append([output, "corrected", *score_cells(score)])
-        rows.append([output, "uncorrected", *score_cells(lab.uncorrected)])
-        rows.append([output, "last lab value", *score_cells(lab.last_lab_value)])
+        rows.append((output, "corrected", score))
+        rows.append((output, "uncorrected", lab.uncorrected))
+        rows.append((output, "last lab value", lab.last_lab_value))
         row = lab.first_alarm_row
         alarm = "no alarm" if row is None else f"the first alarm at row {row + 1:,}"
         note = f"{output}: {lab.lab_values:,} lab values, {lab.not_applied:,} not applied; {alarm}."
         if lab.doubtful:
             note += f" {lab.doubtful:,} had readings that were missing, out of range or faulty."
         notes.append(note)
-    print_table(["Output", "Method", *SCORE_HEADERS], rows, left=(0, 1))
+    print_scores("Method", rows, left=(0, 1))
     if notes:
         print(printable("\n".join(["", *notes])))

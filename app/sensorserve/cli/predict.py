@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import ModelName, Models, Version
-from sensorserve.cli.reading import read_files, reads_files
+from sensorserve.cli.reading import for_models, read_files, reads_files
 from sensorserve.tables.options import ReadOptions
 
 _PRINTED_ROWS = 65536  # Independent rows are scored and printed so many at a time.
@@ -34,8 +34,9 @@ def predict(
 
     from sensorserve.client import Client
     from sensorserve.client.batch import Batch, cut_into_runs
+    from sensorserve.evaluation.readings import input_readings
     from sensorserve.reports.csv import result_csv, timestamps
-    from sensorserve.tables.reshape.concat import combine, readings_for
+    from sensorserve.tables.reshape.concat import combine
 
     with ExitStack() as stack:
         if url is None:
@@ -48,8 +49,9 @@ def predict(
             client = stack.enter_context(Client(url, os.environ.get("SENSORSERVE_API_KEY")))
             remote = client.run((service := client.conversations).find(name, version))
             card, rows_back = remote.card, remote.rows_back(checked=check_sensors)
-        (table,) = read_files([file], options.with_sentinels(card.missing_values))
-        times, readings = timestamps(table, card), readings_for(table, card.inputs)
+        options = for_models(options.with_sentinels(card.missing_values), card)
+        (table,) = read_files([file], options)
+        times, readings = timestamps(table, card), input_readings(table, card)
         if rows_back:  # The rows are scored in time order, and printed in the file's.
             history, slices = combine([table]).in_runs(card.period)
             runs, order = cut_into_runs(readings, history.order, slices)

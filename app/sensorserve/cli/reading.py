@@ -3,6 +3,7 @@
 import codecs
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -15,6 +16,7 @@ from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, is_zone
 
 if TYPE_CHECKING:
+    from sensorserve.model.card import ModelCard
     from sensorserve.tables.table import Table
 
 log = logging.getLogger(__name__)
@@ -122,6 +124,21 @@ def parse_read_options(
 
 
 reads_files = flag_group("options", parse_read_options)
+
+
+def for_models(options: ReadOptions, *cards: "ModelCard") -> ReadOptions:
+    """Returns the options with these versions' columns, so that the discrete ones are read exactly."""
+    columns = [column for card in cards for column in card.inputs + card.outputs]
+    categories: dict[str, list[str]] = {}
+    for column in columns:
+        if column.labels:
+            categories[column.name] = [*{*categories.get(column.name, ()), *column.labels}]
+    return replace(
+        options,
+        model_columns=tuple(column.name for column in columns),
+        categories=categories,
+        whole_numbers=tuple(column.name for column in columns if column.type == "integer"),
+    )
 
 
 def read_files(paths: Sequence[Path], options: ReadOptions) -> "list[Table]":

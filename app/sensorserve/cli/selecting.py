@@ -25,7 +25,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # The lab's file inherits these options, which describe the plant, unless --lab-flags has them.
-_INHERITED = "units", "bad_cells_missing", "asset_column", "date_order", "time_zone"
+_INHERITED: tuple[str, ...] = (
+    "units",
+    "bad_cells_missing",
+    "asset_column",
+    "date_order",
+    "time_zone",
+)
+_INHERITED += "model_columns", "categories", "whole_numbers"
 _flag = partial(panel_flag, "Choosing the rows")
 
 _Where = Annotated[list[str] | None, _flag("Keep rows where 'TEY > 50', say. Repeatable.", "TEST")]
@@ -102,7 +109,7 @@ def read_rows_to_score(
     outputs = models[0].predictor.outputs
     history, notes, _ = read_rows(
         files,
-        options.with_sentinels(sentinels),
+        reading.for_models(options.with_sentinels(sentinels), *(model.card for model in models)),
         selection,
         lambda lab: [name for name in outputs if lab.get(name)] or outputs,
         max(model.card.window for model in models),

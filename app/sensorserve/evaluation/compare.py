@@ -12,7 +12,14 @@ from sensorserve.common.missing import mark_missing
 from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.evaluate import require_float32
-from sensorserve.evaluation.metrics import SIGNIFICANCE, Score, score, t_critical_value, t_p_value
+from sensorserve.evaluation.metrics import (
+    SIGNIFICANCE,
+    Score,
+    score_output,
+    t_critical_value,
+    t_p_value,
+)
+from sensorserve.evaluation.readings import input_readings
 from sensorserve.inference.predictor import Predictor
 from sensorserve.model.card import Column
 from sensorserve.tables.reshape.concat import History, readings_for
@@ -66,7 +73,7 @@ class Comparison:
     rows: int
     first: Score
     second: Score
-    mae_difference: PairedTest  # The second's minus the first's.
+    mae_difference: PairedTest  # The second's minus the first's. A wrong category counts 1.
     unanswered: tuple[int, int]  # Rows with a true value that only the other one could answer.
 
 
@@ -78,7 +85,9 @@ class Answers:
     margins: Float64Array | None = None
 
 
-def compare_answers(truth: Float64Array, first: Answers, second: Answers) -> Comparison | None:
+def compare_answers(
+    column: Column, truth: Float64Array, first: Answers, second: Answers
+) -> Comparison | None:
     """Compares two sets of answers for one output. It returns None if they share no row."""
     errors = np.array([first.predictions - truth, second.predictions - truth])
     answered = np.isfinite(errors)
@@ -87,17 +96,21 @@ def compare_answers(truth: Float64Array, first: Answers, second: Answers) -> Com
     errors[:, ~both] = np.nan
     return Comparison(
         int(both.sum()),
-        score(errors[0], truth, first.margins),
-        score(errors[1], truth, second.margins),
+        score_output(column, errors[0], truth, first.margins),
+        score_output(column, errors[1], truth, second.margins),
         paired_test(np.abs(errors[1, both]) - np.abs(errors[0, both])),
         (int((answered[1] & ~both).sum()), int((answered[0] & ~both).sum())),
     )
 
 
 def common_outputs(first: Sequence[Column], second: Sequence[Column]) -> list[Column]:
-    """Returns the columns of `first` that `second` has too, with the same unit."""
-    units = {column.name: column.unit for column in second}
-    return [c for c in first if c.name in units and same_unit(c.unit, units[c.name])]
+    """Returns the columns of `first` that `second` has too, with the same unit.
+
+    A category matches only a category.
+    """
+    others = {column.name: column for column in second}
+    pairs = ((column, others[column.name]) for column in first if column.name in others)
+    return [a for a, b in pairs if same_unit(a.unit, b.unit) and bool(a.labels) == bool(b.labels)]
 
 
 def compare_on(history: History, first: Predictor, second: Predictor) -> dict[str, Comparison]:
@@ -107,16 +120,33 @@ def compare_on(history: History, first: Predictor, second: Predictor) -> dict[st
         raise SensorserveError("The two versions have no output with the same name and unit.")
     outputs = [column for column in outputs if history.table.get(column.name)] or outputs
     truth = readings_for(history.table, outputs, measured=True)
-    truth = mark_missing(truth, [*first.card.missing_values, *second.card.missing_values])
+    marked = mark_missing(truth, [*first.card.missing_values, *second.card.missing_values])
+    truth = np.where([bool(column.labels) for column in outputs], truth, marked)
     require_float32(history.table.source, truth[history.kept])
     firsts, seconds = answers_by_output(history, first), answers_by_output(history, second)
     comparisons = {}
     for column, values in zip(outputs, truth.T, strict=True):
-        if comparison := compare_answers(values, firsts[column.name], seconds[column.name]):
+        answers = firsts[column.name], seconds[column.name]
+        if column.labels:  # An index means another label in each version.
+            values, answers = (
+                values * 0,
+                (
+                    _mistakes(history, first, column.name, answers[0]),
+                    _mistakes(history, second, column.name, answers[1]),
+                ),
+            )
+        if comparison := compare_answers(column, values, *answers):
             comparisons[column.name] = comparison
     if not comparisons:
         raise SensorserveError(f"{history.table.source} has no true value that both can predict.")
     return comparisons
+
+
+def _mistakes(history: History, predictor: Predictor, name: str, answers: Answers) -> Answers:
+    """Returns 1 for each row whose label differs from the file's, and 0 where it is the same."""
+    column = predictor.card.outputs[predictor.outputs.index(name)]
+    truth = readings_for(history.table, [column], measured=True)[:, 0]
+    return Answers(np.sign(np.abs(answers.predictions - truth)))
 
 
 def answers_by_output(
@@ -125,7 +155,7 @@ def answers_by_output(
     """Returns each output's answers for the history's rows. A row with no full window has NaN."""
     card, count = predictor.card, history.table.rows
     history, runs = replace(history, order=np.arange(count)).in_windows(card.window, card.period)
-    readings = readings_for(history.table, card.inputs)
+    readings = input_readings(history.table, card)
     series = [(None, readings[run]) for run in runs]
     result = predictor.predict_series(series)
     if result.short is not None:
@@ -138,9 +168,9 @@ def answers_by_output(
 
     widths = predictor.intervals.half_widths(result, series) if margins else None
     return {
-        name: Answers(
+        column.name: Answers(
             in_time_order(result.predictions[:, i]),
-            None if widths is None else in_time_order(widths[:, i]),
+            None if widths is None or column.is_discrete else in_time_order(widths[:, i]),
         )
-        for i, name in enumerate(predictor.outputs)
+        for i, column in enumerate(card.outputs)
     }

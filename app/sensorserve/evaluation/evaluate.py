@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array
-from sensorserve.evaluation.metrics import Score, score
+from sensorserve.evaluation.metrics import Score, score, score_output
+from sensorserve.evaluation.readings import input_readings
 from sensorserve.feedback.correction.backtest import RowDetails, backtest
 from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.predictions import mark_faults
@@ -45,7 +46,7 @@ def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
     """Picks the model's inputs and outputs from the files. It needs some true value."""
     history, runs = history.in_windows(card.window, card.period)
     table = history.table
-    readings = readings_for(table, card.inputs)
+    readings = input_readings(table, card)
     truth = np.full((table.rows, len(card.outputs)), np.nan)
     present = [i for i, column in enumerate(card.outputs) if table.get(column.name)] or [0]
     truth[:, present] = readings_for(table, [card.outputs[i] for i in present], measured=True)
@@ -69,10 +70,11 @@ def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
     """Scores the model's own predictions, with no correction."""
     result, truth = predictor.predict_series(rows.series), rows.truth
     margins = predictor.intervals.half_widths(result, rows.series)
+    errors = result.predictions - truth
     counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
     scores = {
-        name: score(result.predictions[:, i] - truth[:, i], truth[:, i], _column(margins, i))
-        for i, name in enumerate(predictor.outputs)
+        column.name: score_output(column, errors[:, i], truth[:, i], _column(margins, i))
+        for i, column in enumerate(predictor.card.outputs)
     }
     return Evaluation(len(truth), dict(zip(QUALITIES, counts, strict=True)), scores)
 
@@ -91,7 +93,10 @@ class LabBacktest:
 
 @dataclass(frozen=True)
 class LabEvaluation(Evaluation):
-    """An evaluation with simulated lab feedback. `outputs` scores the corrected predictions."""
+    """An evaluation with simulated lab feedback. `outputs` scores the corrected predictions.
+
+    A discrete output is never corrected, so `lab` lacks it.
+    """
 
     lab: dict[str, LabBacktest]
 
@@ -105,17 +110,19 @@ def evaluate_with_lab(
     mark_faults(predictor, rows.series, checked)
     filled = predictor.fill_missing(rows.readings)
     widths = predictor.intervals.relative_widths(result, rows.series)
-    runs, scores, labs = [], {}, {}
+    runs, scores, labs, adapted = {}, dict(plain.outputs), {}, np.full(raw.shape, np.nan)
     for i, truth in enumerate(rows.truth.T):
+        if card.outputs[i].is_discrete:
+            continue
         points = np.nan_to_num(operating_points(operating_point_axes(card, i), filled, raw[:, i]))
         details = RowDetails(checked.quality != GOOD, points, widths[:, i])
         settings = card.correction[i] if card.correction else None
         validation = ValidationResiduals.of(card, i)
-        runs.append(backtest(raw[:, i], truth, validation, every, delay, details, settings))
-    margins = predictor.intervals.half_widths(
-        result, rows.series, np.column_stack([run.margins for run in runs])
-    )
-    for i, (name, run, truth) in enumerate(zip(predictor.outputs, runs, rows.truth.T, strict=True)):
+        runs[i] = backtest(raw[:, i], truth, validation, every, delay, details, settings)
+        adapted[:, i] = runs[i].margins
+    margins = predictor.intervals.half_widths(result, rows.series, adapted)
+    for i, run in runs.items():
+        name, truth = predictor.outputs[i], rows.truth[:, i]
         scores[name] = score(raw[:, i] + run.offsets - truth, truth, _column(margins, i))
         counts = run.lab_values, run.not_applied, run.doubtful, run.first_alarm
         labs[name] = LabBacktest(*counts, plain.outputs[name], score(run.held - truth, truth))

@@ -6,7 +6,7 @@ An error, or residual, is the prediction minus the true value. Rows where it is 
 import math
 from bisect import bisect
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -29,6 +29,7 @@ class Score:
     bias: float | None = None
     r2: float | None = None
     coverage: float | None = None
+    share_right: float | None = None  # Of a category or a whole number: the rows it gets exactly.
 
 
 def score(errors: Values, truth: Values | None = None, margins: Values | None = None) -> Score:
@@ -43,6 +44,17 @@ def score(errors: Values, truth: Values | None = None, margins: Values | None = 
     return Score(len(values), mae, rmse, float(values.mean()), r2, coverage)
 
 
+def score_output(
+    column: Column, errors: Values, truth: Values | None = None, margins: Values | None = None
+) -> Score:
+    """Scores an output as its type asks. A category's error says only whether it is right, by 0."""
+    if not column.is_discrete:
+        return score(errors, truth, margins)
+    right = errors[np.isfinite(errors)] == 0
+    figures = Score(len(right)) if column.labels else score(errors, truth)
+    return replace(figures, share_right=float(right.mean()) if len(right) else None)
+
+
 def card_accuracy(
     method: str,
     columns: tuple[list[Column], list[Column]],
@@ -53,16 +65,17 @@ def card_accuracy(
     """Returns the accuracy and the margins that a card stores.
 
     `columns` are the inputs and the outputs. Residuals are [rows, outputs], and `without` has them
-    with each input missing in turn.
+    with each input missing in turn. A discrete output's margin is 0, and a category has no errors.
     """
-    inputs, outputs = ([column.name for column in side] for side in columns)
+    inputs, outputs = columns
 
     def by_output(errors: Values) -> dict[str, Errors]:
-        scores = zip(outputs, map(score, errors.T), strict=True)
-        return {name: msgspec.convert(vars(figures), Errors) for name, figures in scores}
+        pairs = ((c.name, e) for c, e in zip(outputs, errors.T, strict=True) if not c.labels)
+        return {name: msgspec.convert(vars(score(values)), Errors) for name, values in pairs}
 
     def margins(errors: Values) -> list[float]:
-        return [*map(conformal_margin, errors.T)]
+        pairs = zip(outputs, errors.T, strict=True)
+        return [0.0 if column.is_discrete else conformal_margin(e) for column, e in pairs]
 
     worse, wider = zip(*((by_output(e), margins(e)) for e in without), strict=True)
     accuracy = Accuracy(
@@ -70,7 +83,12 @@ def card_accuracy(
         int(np.isfinite(residuals).any(axis=1).sum()),
         by_output(residuals),
         baselines={name: by_output(errors) for name, errors in baselines.items()},
-        without=dict(zip(inputs, worse, strict=True)),
+        without={c.name: e for c, e in zip(inputs, worse, strict=True) if not c.is_discrete},
+        share_right={
+            column.name: score_output(column, errors).share_right or 0.0
+            for column, errors in zip(outputs, residuals.T, strict=True)
+            if column.is_discrete
+        },
     )
     return accuracy, Margins(margins(residuals), list(wider))
 

@@ -126,7 +126,7 @@ class Accuracy:
     """Each output's errors, on rows that the measured network was not fitted to.
 
     `baselines` has those of the `mean` and of a `linear` model on the same rows, and `without`
-    those with each input missing in turn.
+    those with each input missing in turn. A category has no errors, only its `share_right`.
     """
 
     method: str
@@ -134,6 +134,7 @@ class Accuracy:
     outputs: dict[str, Errors]
     baselines: dict[str, dict[str, Errors]] = field(default_factory=dict)
     without: dict[str, dict[str, Errors]] = field(default_factory=dict)
+    share_right: dict[str, float] = field(default_factory=dict)  # For each discrete output.
 
 
 class Margins(Struct, frozen=True):

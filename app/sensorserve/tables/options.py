@@ -1,9 +1,11 @@
 """Defines the options for reading a file. It imports nothing slow, since --help needs it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from sensorserve.common.units import column_key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,16 @@ class ReadOptions:
     good_quality: tuple[str, ...] = ()
     asset_column: str | None = None
     ignore: tuple[str, ...] = ()
+    # These are no flags. They describe the model that the file is read for.
+    model_columns: tuple[str, ...] = ()
+    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Each one's labels.
+    whole_numbers: tuple[str, ...] = ()
+
+    def categories_among(self, headers: Sequence[str]) -> dict[int, Sequence[str]]:
+        """Returns the labels for each position whose header names a category."""
+        labels = {column_key(name): labels for name, labels in self.categories.items()}
+        keys = (column_key(header.removeprefix("# ")) for header in headers if labels)
+        return {i: labels[key] for i, key in enumerate(keys) if key in labels}
 
     def with_sentinels(self, values: Iterable[float]) -> "ReadOptions":
         """Returns these options with more sentinel values, such as those of a model."""

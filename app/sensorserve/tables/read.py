@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+from sensorserve.tables.columns.discrete import with_discrete_fields
 from sensorserve.tables.columns.parse import FieldParser, unparsed_table, with_roles
 from sensorserve.tables.columns.quality_codes import apply_table_quality
 from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
@@ -48,7 +49,8 @@ def read_tables(paths: Sequence[Path], options: ReadOptions, *, hold: bool = Tru
 
 def table_of_frame(frame: pl.DataFrame, *, timeline: bool = True) -> Table:
     """Reads a frame as it would a Parquet file, but never pivots or resamples it."""
-    raw, options, source = from_frame(frame), ReadOptions(), "The frame"
+    options, source = ReadOptions(), "The frame"
+    raw = from_frame(frame, options)
     lines, table = raw.cells[LINE], unparsed_table(source, raw, options)
     fields = FieldParser(source, options, raw.decimal).parse(table.fields, repeat(lines))
     table = replace(table, fields=fields)
@@ -79,6 +81,7 @@ def _read_file(path: Path, options: ReadOptions) -> tuple[Table, list[TagSeries]
     if columns := find_long(table, parser, lines):
         series: list[TagSeries] | None = split_long(table, columns, parser, lines)
     else:
+        table.fields[:] = with_discrete_fields(table.fields, options)
         table = replace(table, fields=parser.parse(table.fields, repeat(lines)))
         series = split_time_per_tag(table, lines, options)
     if series is None:
@@ -166,7 +169,7 @@ def _note_other_time_column(table: Table, timeline: Timeline) -> None:
 
 def _warn_if_several_series(table: Table, timeline: Timeline) -> None:
     """Warns of a label that may divide the rows into several series."""
-    labels = [f for f in table.fields if not (f.role or is_remark(f))]
+    labels = [f for f in table.fields if not (f.role or f.discrete or is_remark(f))]
     labels = [f for f in labels if f.kind == "text" or is_named_tag(f)]
     labels = [field for field in labels if 1 < field.values.n_unique() <= table.rows / 2]
     if labels and (steps_within_assets(table, timeline.first_guess) == 0).sum() < table.rows / 3:

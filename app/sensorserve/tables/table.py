@@ -31,6 +31,8 @@ class Field:
     fault: TableError | None = None  # Raised only if the column's numbers are used.
     mixed_units: tuple[str, ...] = ()  # As in "850 W" and "1.05 kW". The values stay text.
     role: Literal["ignored", "asset", "time"] | None = None
+    # What a model takes it for. Such a column is never averaged, and a category is always text.
+    discrete: Literal["category", "integer"] | None = None
     held: Mask | None = None  # After resampling, the rows that only repeat an earlier value.
 
     def numbers(self) -> Float64Array:
@@ -39,6 +41,8 @@ class Field:
             raise self.fault
         if self.kind == "time":
             raise TableError(f"The column {self.name!r} holds timestamps, not numbers.")
+        if self.role == "asset" or self.discrete == "category":  # Its text was never parsed.
+            return self.values.cast(pl.Float64, strict=False).to_numpy()
         if self.kind != "number":
             return np.full(len(self.values), np.nan)
         return self.values.to_numpy()

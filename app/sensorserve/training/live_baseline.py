@@ -52,7 +52,8 @@ class LiveModelBaseline:
             truth = data.truth[rows, i := data.outputs.index(column)]
             live = Answers(self._answers[column.name].predictions[file_rows])
             trained = Answers(truth + residuals[:, i])
-            if compared := compare_answers(mark_missing(truth, card.missing_values), live, trained):
+            known = mark_missing(truth, card.missing_values)
+            if compared := compare_answers(column, known, live, trained):
                 old, new = compared.first.mae or 0, compared.second.mae or 0
                 lines.append(
                     f"For {column.name}, {label}, which is live, has an MAE of {old:.4g} on "

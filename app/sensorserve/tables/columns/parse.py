@@ -68,7 +68,10 @@ def with_roles(table: Table, options: ReadOptions) -> Table:
 
 def as_labels(values: pl.Series) -> pl.Series:
     """Returns the values as text, with "3" for the number 3.0."""
-    return values if values.dtype == pl.String else values.cast(pl.String).str.strip_suffix(".0")
+    if values.dtype == pl.String:
+        return values
+    values = values.fill_nan(None) if values.dtype.is_float() else values
+    return values.cast(pl.String).str.strip_suffix(".0")
 
 
 def _timestamp_columns(columns: list[pl.Series], time_format: str | None) -> set[str]:
@@ -157,7 +160,7 @@ class FieldParser:
 
 
 def _is_unparsed(field: Field) -> bool:
-    return field.kind == "text" and field.role != "asset"
+    return field.kind == "text" and field.role != "asset" and field.discrete != "category"
 
 
 def _as_numeric(field: Field, text: pl.Series, values: pl.Series) -> Field:

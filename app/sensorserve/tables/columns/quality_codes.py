@@ -40,7 +40,7 @@ def is_good_code(code: str | int) -> bool:
 
 def is_quality(field: Field) -> bool:
     """Returns whether the column is named like a quality or status column."""
-    return bool(_NAME.fullmatch(field.name))
+    return not field.discrete and bool(_NAME.fullmatch(field.name))
 
 
 def as_codes(field: Field) -> Field:
@@ -67,15 +67,17 @@ def apply_table_quality(table: Table, good: Sequence[str]) -> Table:
     for column in table.fields:
         if column.role or not (is_quality(column) or _NAMED_AFTER_TAG.fullmatch(column.name)):
             continue
-        if column.kind == "empty" or column.values.n_unique() > _MAX_CODES:
+        if column.discrete or column.kind == "empty" or column.values.n_unique() > _MAX_CODES:
             continue
         row_codes = as_codes(column).values
         codes = set(row_codes.drop_nulls().unique())
         bad, subjects = _bad_codes(column.name, codes, good), _subjects_of(column, table)
         if not subjects and is_quality(column) and has_any_code(column, good):
-            subjects = [f for f in table.fields if f.kind == "number" and not is_quality(f)]
             subjects = [
-                f for f in subjects if not why_not_an_input(f) or f.values.count() < table.rows
+                f
+                for f in table.fields
+                if _holds_readings(f) and not is_quality(f)
+                if f.discrete or not why_not_an_input(f) or f.values.count() < table.rows
             ]
         unclear = bad is None and len(codes) > 1 if subjects else bad and column.kind == "text"
         if unclear and is_quality(column):
@@ -96,14 +98,18 @@ def apply_table_quality(table: Table, good: Sequence[str]) -> Table:
 def _subjects_of(column: Field, table: Table) -> list[Field]:
     """Returns the column that a quality column is named after, or else the one before it."""
     numbers = [
-        f for f in table.fields if f.kind == "number" and not _NAMED_AFTER_TAG.fullmatch(f.name)
+        f for f in table.fields if _holds_readings(f) and not _NAMED_AFTER_TAG.fullmatch(f.name)
     ]
     if (named := _NAMED_AFTER_TAG.fullmatch(column.name)) and named[1]:
         return [field for field in numbers if subject(field.name) == subject(named[1])]
     if sum(field.header == column.header for field in table.fields) < 2:  # Not one for each tag.
         return []
     pairs = pairwise(table.fields)
-    return [before for before, field in pairs if field is column and before.kind == "number"]
+    return [before for before, field in pairs if field is column and _holds_readings(before)]
+
+
+def _holds_readings(field: Field) -> bool:
+    return field.kind == "number" or (field.discrete is not None and field.role != "asset")
 
 
 def _mask_bad(values: pl.Series, row_codes: pl.Series, bad: Collection[str]) -> pl.Series:

@@ -27,13 +27,21 @@ def find_timeline(
     """Returns the rows' times, or None if no column has them. `series` labels each row's series."""
     reader = _TimelineReader(table.source, lines, options, series)
     if options.time_columns:
-        return reader.from_named([table.find(name) for name in options.time_columns])
-    fields = [field for field in table.fields if field.role is None]
+        return reader.from_named([_as_part(table.find(name)) for name in options.time_columns])
+    fields = [_as_part(field) for field in table.fields if field.role is None]
     timeline = reader.from_text(fields)
     if timeline is None or names.is_admin_timestamp(timeline.columns[0]):
         counted = reader.from_numbers(fields)
         timeline = counted if counted and (counted.kind == "dates" or not timeline) else timeline
     return timeline or reader.from_time_of_day(fields)
+
+
+def _as_part(field: Field) -> Field:
+    """Returns a category such as "Hour" as numbers, since it may be a part of the rows' time."""
+    if field.discrete != "category" or field.name.lower() not in numeric.DATE_PARTS:
+        return field
+    values = field.values.cast(pl.Float64, strict=False)
+    return replace(field, kind="number", values=values) if values.count() else field
 
 
 @dataclass(frozen=True)

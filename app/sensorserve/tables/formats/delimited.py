@@ -121,10 +121,10 @@ def _sample_rows(
     if delimiter != " ":
         cells = _split_on_delimiter("".join(lines), delimiter, 1, None).drop(CELL_COUNT)
         rows = ((line, row) for line, *row in cells.fill_null("").iter_rows())
-        return make_rows(rows, options.time_format)
+        return make_rows(rows, options)
     pattern = re.compile(word, re.IGNORECASE)
     split = ([m[0].strip('"') for m in pattern.finditer(x.removeprefix("# "))] for x in lines)
-    return make_rows(enumerate(split, 1), options.time_format)
+    return make_rows(enumerate(split, 1), options)
 
 
 def _detect_delimiter(lines: list[str], options: ReadOptions) -> str:

@@ -3,13 +3,14 @@
 import re
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from sensorserve.common.units import is_unit, split_header
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.cells import Kind, kind_of
+from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.table import MAX_COLUMNS
 from sensorserve.tables.time.timestamps import are_timestamps
 
@@ -37,7 +38,7 @@ class Layout:
     width: int
 
 
-def make_rows(lines: Iterable[tuple[int, list[str]]], time_format: str | None) -> list[Row]:
+def make_rows(lines: Iterable[tuple[int, list[str]]], options: ReadOptions) -> list[Row]:
     """Returns a Row for each line that is not blank."""
     kept = {}
     for line, unstripped in lines:
@@ -47,9 +48,35 @@ def make_rows(lines: Iterable[tuple[int, list[str]]], time_format: str | None) -
         if check_width(line, len(cells)):
             kept[line] = cells
     distinct = pl.Series(list({cell for cells in kept.values() for cell in cells}), dtype=pl.String)
-    timed = zip(distinct, are_timestamps(distinct, time_format), strict=True)
+    timed = zip(distinct, are_timestamps(distinct, options.time_format), strict=True)
     kinds = {cell: kind_of(cell, is_timestamp=is_time) for cell, is_time in timed}
-    return [Row(line, cells, [kinds[cell] for cell in cells]) for line, cells in kept.items()]
+    rows = [Row(line, cells, [kinds[cell] for cell in cells]) for line, cells in kept.items()]
+    return _with_labels_as_values(rows, options) if options.categories and rows else rows
+
+
+def _with_labels_as_values(rows: list[Row], options: ReadOptions) -> list[Row]:
+    """Counts a model's categories as data, or rows that are mostly labels would pass for headers."""
+    labels = {label for labels in options.categories.values() for label in labels}
+
+    def fit_as_header(row: Row) -> tuple[int, int]:
+        named = 0 if "value" in row.kinds else len(options.categories_among(row.cells))
+        return named, len(row.cells)
+
+    header = max(rows, key=fit_as_header)
+    columns = options.categories_among(header.cells) if fit_as_header(header)[0] else {}
+
+    def marked(row: Row) -> Row:
+        if columns and (row.line < header.line or row.cells == header.cells):
+            return row
+        is_data = "value" in row.kinds or not labels.isdisjoint(row.cells) or not _holds_units(row)
+        are_values = (
+            bool(cell) and i in columns and is_data if columns else cell in labels
+            for i, cell in enumerate(row.cells)
+        )
+        pairs = zip(are_values, row.kinds, strict=True)
+        return replace(row, kinds=["value" if is_value else kind for is_value, kind in pairs])
+
+    return [*map(marked, rows)]
 
 
 def check_width(line: int, width: int) -> int:

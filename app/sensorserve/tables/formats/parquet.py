@@ -13,7 +13,7 @@ from sensorserve.tables.table import MAX_COLUMNS, numbered_frame
 _VALUE_BYTES = 16  # As it is stored, and as a float.
 
 
-def read_parquet(file: IO[bytes], _options: ReadOptions) -> RawTable:
+def read_parquet(file: IO[bytes], options: ReadOptions) -> RawTable:
     """Reads a Parquet file, after it checks that the file fits in memory."""
     try:
         scan = pl.scan_parquet(file.read())
@@ -23,13 +23,25 @@ def read_parquet(file: IO[bytes], _options: ReadOptions) -> RawTable:
         frame = scan.collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise TableError(f"it is a damaged Parquet file: {error}") from error
-    return from_frame(frame)
+    return from_frame(frame, options)
 
 
-def from_frame(frame: pl.DataFrame) -> RawTable:
+def from_frame(frame: pl.DataFrame, options: ReadOptions) -> RawTable:
     """Converts a frame's numbers and durations to floats, and its other columns to text."""
-    cells = numbered_frame(map(_as_cells, frame))
+    exact = {frame.columns[i] for i in options.categories_among(frame.columns)}
+    cells = numbered_frame(_as_text(c) if c.name in exact else _as_cells(c) for c in frame)
     return RawTable(frame.columns, [""] * frame.width, cells.with_row_index(LINE, 1), [])
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    """Returns a category's values as the text of its labels, which a float64 might not give."""
+    if column.dtype.is_integer() or column.dtype in (pl.Boolean, pl.String):
+        return column.cast(pl.String).replace("", None)
+    if column.dtype == pl.Binary:
+        return pl.Series(
+            [c.decode(errors="replace") if c else None for c in column], dtype=pl.String
+        )
+    return _as_cells(column)
 
 
 def _as_cells(column: pl.Series) -> pl.Series:

@@ -82,9 +82,13 @@ def _drop_non_data_rows(
     single_cell = (filled == 1) & (len(columns) > 1)
     footer = rows_below < _footer_rows(cells, options)
     tagged = pl.col(LINE).is_in(_tagged_lines(cells, options, labelled=labelled))
+    is_data = pl.lit(False)  # A row that starts with a label, even one such as "#1" or "Max".
+    for i, labels in options.categories_among(layout.names.cells if layout.names else []).items():
+        is_data |= (columns[i].is_in(list(labels)) & (columns[i] == first)).fill_null(False)
+    remark = _is_text(first) & (comment | single_cell) | footer & ~tagged
     tests = {
-        "a comment or footer": _is_text(first) & (comment | single_cell) | footer & ~tagged,
-        "a summary": summary & ~tagged,
+        "a comment or footer": remark & ~is_data,
+        "a summary": summary & ~tagged & ~is_data,
     }
     for row in filter(None, (layout.names, layout.units)):
         same = [column == cell for column, cell in zip(columns, row.cells, strict=False) if cell]

@@ -93,7 +93,9 @@ def _read_sheet(book: fastexcel.ExcelReader, name: str, options: ReadOptions) ->
     cells = numbered_frame(map(_with_exact_numbers, text, floats))
     sample = cells.slice(options.skip_lines, SAMPLE_ROWS).fill_null("")
     first_rows = enumerate(map(list, sample.iter_rows()), options.skip_lines + 1)
-    layout = find_layout(make_rows(first_rows, options.time_format), options.header_line)
+    layout = find_layout(make_rows(first_rows, options), options.header_line)
+    for i in options.categories_among(layout.names.cells if layout.names else []):
+        cells = cells.with_columns(text.to_series(i).replace("", None).alias(str(i)))
     cells = cells.with_row_index(LINE, 1).slice(layout.start - 1)
     return make_raw_table(layout, cells, options, ".")
 

@@ -14,6 +14,7 @@ from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.common.durations import format_duration
 from sensorserve.common.runs import run_starts, same_period
 from sensorserve.common.units import same_unit
+from sensorserve.tables.columns.discrete import label_indices
 from sensorserve.tables.columns.roles import is_timestamp
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.table import OTHER_FILES, Field, Table, rows_by_asset, steps_within_assets
@@ -35,6 +36,8 @@ class _ColumnSpec(Protocol):
     def name(self) -> str: ...
     @property
     def unit(self) -> str | None: ...
+    @property
+    def labels(self) -> Sequence[str] | None: ...
 
 
 @dataclass(frozen=True)
@@ -233,7 +236,7 @@ def readings_for(
 ) -> Float64Array:
     """Returns a [rows, columns] array in the order of `columns`, with NaN for a missing value.
 
-    `measured` leaves out values that are only held from an earlier row.
+    A category is the index of its label. `measured` leaves out values that are only held from an earlier row.
     """
     readings = np.empty((table.rows, len(columns)))
     for i, column in enumerate(columns):
@@ -243,14 +246,15 @@ def readings_for(
         if field.role == "ignored":
             message = f"The model needs {field.name!r}, which is ignored."
             raise TableError(message, hint="Take it out of --ignore.")
-        if field.kind == "text" and not field.fault and field.values.count():
+        field = field.measured() if measured else field
+        readings[:, i] = label_indices(field, column.labels) if column.labels else field.numbers()
+        if field.kind == "text" and field.values.count() and np.isnan(readings[:, i]).all():
             example = field.values.drop_nulls()[0][:40]
             raise TableError(
                 f"{table.source}: the column {field.name!r} holds no number, only text such as "
                 f"{example!r}.",
                 hint="If that means a missing reading, give it to --missing.",
             )
-        readings[:, i] = (field.measured() if measured else field).numbers()
     return readings
 
 

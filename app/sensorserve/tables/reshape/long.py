@@ -7,7 +7,8 @@ from itertools import repeat
 import numpy as np
 import polars as pl
 
-from sensorserve.common.units import is_unit, names_and_units, same_unit
+from sensorserve.common.units import column_key, is_unit, names_and_units, same_unit
+from sensorserve.tables.columns.discrete import with_discrete_fields
 from sensorserve.tables.columns.parse import FieldParser, as_labels
 from sensorserve.tables.columns.quality_codes import NO_QUALITY, as_codes, has_any_code, is_quality
 from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
@@ -101,11 +102,24 @@ def find_long(table: Table, parser: FieldParser, lines: pl.Series) -> LongColumn
         raise TableError(message, hint=f"Give --{role}-column.")
     if not (tags and value and (explicit or len(others) + 1 < len(fields))):
         return None
+    if not explicit and _is_wide_for_the_model(table, tags[0].name, options):
+        return None
     numeric = {field.name for field in sample.fields if field.kind == "number"}
     names = [tag.name for tag in tags]
     labels = [f.name for f in _labels(described) if f.header and f.name not in names]
     units = next((field.name for field in fields if _holds_units(field)), None)
     return LongColumns(names, value.name, numeric, quality, labels, units)
+
+
+def _is_wide_for_the_model(table: Table, tag: str, options: ReadOptions) -> bool:
+    """Returns whether the table has a model's discrete column, and no tag that the model takes."""
+    discrete = {
+        f.name for n in (*options.categories, *options.whole_numbers) if (f := table.get(n))
+    }
+    if not discrete or tag in discrete:
+        return bool(discrete)
+    tags = as_labels(table.find(tag).values).drop_nulls().unique().head(MAX_COLUMNS)
+    return set(map(column_key, options.model_columns)).isdisjoint(map(column_key, tags))
 
 
 def _key(field: Field) -> str:
@@ -227,6 +241,7 @@ def split_long(
         (name, unit), header = named[tag], value.header if len(named) == 1 else tag
         field = replace(value.take(rows), name=name, header=header, unit=unit or value.unit)
         fields.append(_with_unit(table.source, field, units and units.take(rows)))
+    fields = with_discrete_fields(fields, parser.options)
     fields = parser.parse(fields, (lines.gather(rows) for rows in groups.values()))
     table.notes.append(
         f"It has one row for each tag and time. The tag is {' and '.join(map(repr, columns.tags))}"

@@ -9,6 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sensorserve.common.durations import format_duration
+from sensorserve.common.runs import is_gap
 from sensorserve.tables.columns.quality_codes import apply_series_quality
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
@@ -37,8 +38,18 @@ class _Readings:
         if options.stale_after is not None:
             return round(options.stale_after * _SECOND)
         steps = np.diff(self.times)
+        if self._is_a_state(steps, period):
+            return np.iinfo(np.int64).max
         interval = int(np.quantile(steps, 0.9, method="lower")) if len(steps) else period
         return _STALE_STEPS * interval
+
+    def _is_a_state(self, steps: _Ticks, period: int) -> bool:
+        """Returns whether it is discrete and logged only when it changes, unlike a row counter."""
+        values = self.field.values
+        if not self.field.discrete or (values == values.shift()).any():
+            return False
+        is_sparse = not len(steps) or is_gap(np.median(steps), period)
+        return self.field.discrete == "category" or bool(is_sparse)
 
 
 def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hold: bool) -> Table:
@@ -99,7 +110,9 @@ def _unify_case(series: Sequence[TagSeries]) -> list[TagSeries]:
 
 def _warn_of_old_values(tags: list[_Readings], period: int, phase: int) -> list[str]:
     """Warns of a sparse tag that a coarse grid sets beside much later readings."""
-    tags = [tag for tag in tags if len(tag.times) > 1 and not tag.field.role]
+    tags = [
+        tag for tag in tags if len(tag.times) > 1 and not (tag.field.role or tag.field.discrete)
+    ]
     steps = [np.median(np.diff(tag.times)) for tag in tags]
     finest = min(steps, default=0)
     for tag, step in zip(tags, steps, strict=True):
@@ -119,7 +132,7 @@ def _join_files(parts: list[TagSeries], hold: bool) -> _Readings:
     times = [(part * _SECOND).round().cast(pl.Int64, strict=False) for part in seconds]
     frame = pl.DataFrame({"time": pl.concat(times), "value": field.values}).drop_nulls("time")
     frame, conflicts = frame.sort("time"), 0
-    averaged = not hold and field.kind == "number"
+    averaged = not hold and field.kind == "number" and not field.discrete
     if (frame["time"].diff() == 0).any():
         value = pl.col("value").drop_nulls()
         one = value.mean() if averaged else value.first()
@@ -129,7 +142,7 @@ def _join_files(parts: list[TagSeries], hold: bool) -> _Readings:
     sources = " and ".join(dict.fromkeys(table.source for table in tables))
     many = conflicts > max(2, _MAX_CONFLICT_SHARE * len(frame)) or 0 < len(frame) <= 2 * conflicts
     mixed = (many and not averaged) or _interleaved(times)
-    if mixed and field.role is None and field.kind == "number":
+    if mixed and field.role is None and (field.kind == "number" or field.discrete):
         raise TableError(
             f"{sources}: {field.name!r} has several series at once, which cannot be told apart.",
             hint="Name the column that separates them with --asset-column or a second "
@@ -172,7 +185,8 @@ def _grid(
         counts = np.ones(len(starts), np.int64)
     else:
         slots = (-((phase - times) // period)).unique().sort().to_numpy()  # The next row's number.
-        silence = min(tag.stale_after(period, options) for tag in tags)
+        timed = [tag for tag in tags if not tag.field.discrete] or tags
+        silence = min(tag.stale_after(period, options) for tag in timed)
         steps = np.diff(slots, append=slots[-1] + 1)
         starts, counts = slots * period + phase, np.where(steps * period <= silence, steps, 1)
     if counts.sum() > max_rows:

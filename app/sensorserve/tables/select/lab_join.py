@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sensorserve.common.arrays import Indices
+from sensorserve.common.arrays import Indices, Mask
 from sensorserve.common.durations import format_duration
 from sensorserve.common.runs import is_gap
 from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
@@ -53,7 +53,7 @@ class LabJoin:
             reasons[(reasons == "") & removal.rows[windows[:, 1]]] = f"removed by {removal.flag}"
         for removal in sample_filters:
             reasons[removal.rows] = f"removed by {removal.flag}"
-        reasons[np.isnan([f.numbers() for f in self.targets]).all(axis=0)] = "with no result"
+        reasons[np.all([_is_missing(field) for field in self.targets], axis=0)] = "with no result"
         members = self._rows_to_average(windows, reasons, period)
         matched = np.flatnonzero(reasons == "")
         counts = Counter(reasons[reasons != ""]).most_common()
@@ -129,6 +129,7 @@ class LabJoin:
                     hint=f'Choose one: --where "`{name}` == {assets[0]!r}".',
                 )
         labels = [f for f in samples.fields if f.kind == "text" and not (f.role or is_remark(f))]
+        labels = [f for f in labels if not f.discrete]
         labels = [f for f in labels if 1 < f.values.drop_nulls().n_unique() <= samples.rows / 2]
         if shared := samples.rows - rows:
             notes.append(f"{shared:,} of them share their row with another; it takes their mean.")
@@ -169,7 +170,16 @@ def _period(table: Table, times: Seconds) -> float:
     return usual_period(steps) if steps.any() else 1.0
 
 
+def _is_missing(field: Field) -> Mask:
+    return field.values.is_null().to_numpy() if field.discrete else np.isnan(field.numbers())
+
+
 def _averaged(field: Field, rows: Indices, members: list[Indices]) -> Field:
+    """Gives each of `rows` its members' mean or, in a discrete column, their last value."""
+    if field.discrete:
+        present, source = ~_is_missing(field), np.arange(len(field.values))
+        source[rows] = [max(g[present[g]], default=r) for r, g in zip(rows, members, strict=True)]
+        return replace(field, values=field.values.gather(source))
     if field.kind != "number" or is_timestamp(field) or why_not_an_input(field) in _NOT_AVERAGED:
         return field
     values = field.values.to_numpy()
@@ -180,7 +190,15 @@ def _averaged(field: Field, rows: Indices, members: list[Indices]) -> Field:
 
 
 def _scatter_means(field: Field, which: Indices, rows: Indices, count: int) -> Field:
-    """Returns a column of `count` rows, in which each of `rows` has the mean of its samples."""
+    """Returns a column of `count` rows, in which each of `rows` has the mean of its samples.
+
+    In a discrete column it has the last of them.
+    """
+    if field.discrete:
+        present, source = np.flatnonzero(~_is_missing(field)), np.full(count, -1)
+        np.maximum.at(source, rows[which[present]], present)
+        chosen = pl.Series(source).set(pl.Series(source < 0), None)
+        return replace(field, values=field.values.gather(chosen))
     samples = pl.DataFrame({"row": which, "value": pl.Series(field.numbers(), nan_to_null=True)})
     means = samples.group_by("row").mean().sort("row")["value"]
     return replace(field, values=pl.Series(dtype=pl.Float64).clear(count).scatter(rows, means))
