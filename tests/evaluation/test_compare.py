@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sensorserve.evaluation.compare import Answers, compare_answers, paired_test
+from sensorserve.model.card import plain_columns
 
 
 def wandering(random, rows, memory, runs=400):
@@ -38,7 +39,10 @@ def test_few_rows_and_equal_answers_give_no_verdict():
 def test_only_rows_that_both_answer_count():
     truth, nan = np.array([1, 2, 3, np.nan]), np.nan
     found = compare_answers(
-        truth, Answers(np.array([2, 900, 3, 0])), Answers(np.array([1, nan, 6, 0]))
+        *plain_columns("y", 1),
+        truth,
+        Answers(np.array([2, 900, 3, 0])),
+        Answers(np.array([1, nan, 6, 0])),
     )
     assert (found.rows, found.first.mae, found.second.mae, found.unanswered) == (
         2,

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import Activation, Description, Models, Name
-from sensorserve.cli.reading import read_files, reads_files
+from sensorserve.cli.reading import duration_flag, for_models, read_files, reads_files
 from sensorserve.cli.release import Stage, announce
-from sensorserve.cli.show import format_number, print_table
+from sensorserve.cli.show import format_number, format_share, print_table
 from sensorserve.errors import SensorserveError
 from sensorserve.tables.options import ReadOptions
 
 if TYPE_CHECKING:
+    from sensorserve.cli.import_columns import ColumnFlags
+    from sensorserve.convert.from_module import Interface
     from sensorserve.inference.predictor import Runner
-    from sensorserve.model.card import Column, ModelCard
+    from sensorserve.model.card import ModelCard
     from sensorserve.model.format.file import Model
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,13 @@ _FILE = (
     "A state dict, from torch.save or safetensors; or a .pt2 from torch.export.save. Opening a "
     ".pt2 can run code, so trust it as you would a script."
 )
+_NAMES_HINT = "Give --input and --output once for each column, in the order of the tensors."
+# A refusal may name an argument of `sensorserve.save`, for which this command has a flag.
+_FLAG_HINTS = {
+    "`inputs`": _NAMES_HINT,
+    "`outputs`": _NAMES_HINT,
+    "fill_missing=False": "The flag for that is --no-fill-missing.",
+}
 
 
 def _list_option(text: str, default: str) -> Any:
@@ -50,6 +59,16 @@ def import_model(
     outputs: Annotated[
         list[str] | None, Option("--output", help="Each output's name.", show_default="y1, y2, ...")
     ] = None,
+    category: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=LABEL,...", help="A category's labels, by index. Repeatable."),
+    ] = None,
+    period: Annotated[
+        str | None, Option(metavar="TIME", help="The time between two rows, such as 1m.")
+    ] = None,
+    no_fill_missing: Annotated[
+        bool, Option("--no-fill-missing", help="Give the network NaN for a missing reading.")
+    ] = False,
     input_mean: Annotated[str | None, _list_option("Subtracted from the readings.", "0")] = None,
     input_scale: Annotated[str | None, _list_option("Then divides them.", "1")] = None,
     output_scale: Annotated[
@@ -74,6 +93,8 @@ def import_model(
     """Add a model that was trained elsewhere to the model folder."""
     from msgspec.structs import replace
 
+    from sensorserve.cli import import_columns as columns
+    from sensorserve.convert.from_module import Interface
     from sensorserve.convert.known_outputs import check_known_outputs
     from sensorserve.inference.prepare import compile_and_check
     from sensorserve.model.format.file import Model, is_model_file, read_card
@@ -90,19 +111,40 @@ def import_model(
                 f"{models / name}/VERSION.safetensors, which keeps its names and scaling. Or give "
                 "--calibrate or --verify, without an activation or scaling."
             )
-    model = _read(file, activation)
-    card, units = model.card, dict(options.units)
-    if card.margins and (inputs or outputs or units):
-        raise SensorserveError(f"{file} is calibrated, so its names and units must stay.")
+    seconds = duration_flag(period, "--period", zero=False)
+    sentinels = _sentinels(options, bool(calibrate))
+    of_inputs = columns.ColumnFlags("input", inputs, input_mean, input_scale)
+    of_outputs = columns.ColumnFlags("output", outputs, output_mean, output_scale)
+    if file.suffix.lower() == ".pt2" and not is_model_file(file):
+        if activation is not None:
+            raise BadParameter("a .pt2 holds its own activations", param_hint="--activation")
+        categories = columns.parse_categories(category or [], [*(inputs or ()), *(outputs or ())])
+        interface = Interface(
+            inputs=of_inputs.with_labels(categories),
+            outputs=of_outputs.with_labels(categories),
+            missing=sentinels,
+            fill_missing=not no_fill_missing,
+        )
+        model = _read_exported(file, interface, of_inputs)
+        card = model.card
+    else:
+        if category or no_fill_missing:
+            flag = "--category" if category else "--no-fill-missing"
+            raise BadParameter("it is only for a .pt2", param_hint=flag)
+        model = _read_stored(file, activation)
+        if (model.card.margins or model.card.accuracy) and (inputs or outputs or options.units):
+            raise SensorserveError(f"{file} is calibrated, so its names and units must stay.")
+        card = replace(
+            model.card,
+            inputs=of_inputs.scaled(of_inputs.renamed(model.card.inputs)),
+            outputs=of_outputs.renamed(model.card.outputs),
+        )
     card = replace(
-        card,
-        inputs=_columns("input", card.inputs, inputs, units, *scaling[:2]),
-        outputs=_columns("output", card.outputs, outputs, units, *scaling[2:]),
+        columns.with_units(columns.with_scaled_outputs(card, of_outputs), options.units),
         description=description or card.description,
-        missing_values=sorted({*card.missing_values, *_sentinels(options, bool(calibrate))}),
+        missing_values=sorted({*card.missing_values, *sentinels}),
+        period=seconds or card.period,
     )
-    if units:
-        raise BadParameter(f"there is no input or output {min(units)!r}", param_hint="--unit")
     if verify or calibrate:
         predictor = compile_and_check(name, 0, Model(model.network, card)).predictor
         if verify:
@@ -120,49 +162,36 @@ def import_model(
         )
 
 
-def _read(path: Path, activation: Activation | None) -> "Model":
-    from sensorserve.convert.from_module import Interface
+def _read_exported(path: Path, interface: "Interface", inputs: "ColumnFlags") -> "Model":
     from sensorserve.convert.from_pt2 import read_exported
+
+    _import_plugins()
+    try:
+        return read_exported(path, interface, inputs.scaler)
+    except SensorserveError as error:
+        if hint := next((text for words, text in _FLAG_HINTS.items() if words in str(error)), ""):
+            raise SensorserveError(str(error), hint=hint) from error
+        raise
+
+
+def _read_stored(path: Path, activation: Activation | None) -> "Model":
+    """Reads a model file or a state dict."""
     from sensorserve.convert.from_state_dict import read_state_dict
     from sensorserve.model.format.file import is_model_file, read_model
+
+    if is_model_file(path):
+        _import_plugins()
+        return read_model(path)
+    if activation is None:
+        raise BadParameter("a state dict needs it", param_hint="--activation")
+    return read_state_dict(path, activation)
+
+
+def _import_plugins() -> None:
     from sensorserve.ops.plugins import import_plugins
 
-    if path.suffix.lower() != ".pt2" and not is_model_file(path):
-        if activation is None:
-            raise BadParameter("a state dict needs it", param_hint="--activation")
-        return read_state_dict(path, activation)
-    if activation is not None:
-        raise BadParameter("a .pt2 holds its own activations", param_hint="--activation")
     for fault in import_plugins():
         log.warning("%s", fault)
-    return read_model(path) if is_model_file(path) else read_exported(path, Interface())
-
-
-def _columns(
-    side: str,
-    columns: "list[Column]",
-    names: list[str] | None,
-    units: dict[str, str],
-    means: str | None,
-    scales: str | None,
-) -> "list[Column]":
-    """Returns the columns with what the flags say of them. It takes their units out of `units`."""
-    from msgspec.structs import replace
-
-    names, count = names or [column.name for column in columns], len(columns)
-    if len(names) != count or len(set(names) - {""}) != count:
-        raise BadParameter(f"the network needs {count} different names", param_hint=f"--{side}")
-    columns = [
-        replace(c, name=n, unit=units.pop(n, c.unit)) for c, n in zip(columns, names, strict=True)
-    ]
-    if means is None and scales is None:
-        return columns
-    mean = _parse_numbers(means, count, 0, f"--{side}-mean")
-    scale = _parse_numbers(scales, count, 1, f"--{side}-scale")
-    if min(scale) <= 0:
-        raise BadParameter("a scale must be above 0", param_hint=f"--{side}-scale")
-    scaled = zip(columns, mean, scale, strict=True)
-    return [replace(column, mean=m, scale=s, typical=None) for column, m, s in scaled]
 
 
 def _sentinels(options: ReadOptions, words_allowed: bool) -> list[float]:
@@ -177,35 +206,27 @@ def _sentinels(options: ReadOptions, words_allowed: bool) -> list[float]:
 
 
 def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptions) -> "ModelCard":
-    from sensorserve.evaluation.evaluate import labelled_rows
     from sensorserve.tables.reshape.concat import combine
     from sensorserve.training.calibration.imported import calibrate
 
-    tables = read_files([path], options.with_sentinels(card.missing_values))
-    card = calibrate(card, run, labelled_rows(combine(tables), card), path.name)
-    assert card.accuracy is not None
-    assert card.margins is not None
+    tables = read_files([path], for_models(options.with_sentinels(card.missing_values), card))
+    card = calibrate(card, run, combine(tables), path.name)
+    accuracy = card.accuracy
+    assert accuracy is not None
     rows = []
-    for (output, errors), margin in zip(
-        card.accuracy.outputs.items(), card.margins.complete, strict=True
-    ):
-        of_mean = card.accuracy.baselines["mean"][output].mae
-        rows.append(
-            [output, *map(format_number, (errors.mae, errors.rmse, errors.bias, margin, of_mean))]
-        )
-        if of_mean <= errors.mae:
-            log.warning("For %s it loses to the mean. Check the inputs' order and scaling.", output)
-    print_table(
-        ["Output", "MAE", "RMSE", "Bias", "90% interval ±", "The mean's MAE"], rows, left=(0,)
-    )
+    for i, column in enumerate(card.outputs):
+        figures: list[float | None] = [None] * 5
+        if errors := accuracy.outputs.get(name := column.name):
+            of_mean = accuracy.baselines["mean"][name].mae
+            margin = card.margins.complete[i] if card.margins and not column.is_discrete else None
+            figures = [errors.mae, errors.rmse, errors.bias, margin, of_mean]
+            if of_mean <= errors.mae:
+                log.warning(
+                    "For %s it loses to the mean. Check the inputs' order and scaling.", name
+                )
+        right = format_share(accuracy.share_right.get(name))
+        rows.append([name, *map(format_number, figures), right])
+    headers = ["Output", "MAE", "RMSE", "Bias", "90% interval ±", "The mean's MAE", "Right"]
+    width = len(headers) - (not accuracy.share_right)
+    print_table(headers[:width], [row[:width] for row in rows], left=(0,))
     return card
-
-
-def _parse_numbers(text: str | None, count: int, default: float, flag: str) -> list[float]:
-    try:
-        values = [default] * count if text is None else [float(each) for each in text.split(",")]
-    except ValueError:
-        values = []
-    if len(values) != count or not all(abs(value) < 1e38 for value in values):
-        raise BadParameter(f"give {count} finite numbers, with commas between", param_hint=flag)
-    return values

@@ -127,7 +127,7 @@ reads_files = flag_group("options", parse_read_options)
 
 
 def for_models(options: ReadOptions, *cards: "ModelCard") -> ReadOptions:
-    """Returns the options with these versions' columns, so that the discrete ones are read exactly."""
+    """Returns the options with these versions' columns, so that discrete ones are read exactly."""
     columns = [column for card in cards for column in card.inputs + card.outputs]
     categories: dict[str, list[str]] = {}
     for column in columns:

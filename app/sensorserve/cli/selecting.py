@@ -25,14 +25,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # The lab's file inherits these options, which describe the plant, unless --lab-flags has them.
-_INHERITED: tuple[str, ...] = (
-    "units",
-    "bad_cells_missing",
-    "asset_column",
-    "date_order",
-    "time_zone",
-)
-_INHERITED += "model_columns", "categories", "whole_numbers"
+_INHERITED = "units", "bad_cells_missing", "asset_column", "date_order", "time_zone"
+_OF_THE_MODEL = "model_columns", "categories", "whole_numbers"
 _flag = partial(panel_flag, "Choosing the rows")
 
 _Where = Annotated[list[str] | None, _flag("Keep rows where 'TEY > 50', say. Repeatable.", "TEST")]
@@ -128,6 +122,7 @@ def _read_labs(selection: Selection, options: ReadOptions) -> "list[Table]":
 
     lab = _parse_lab_flags(selection.lab_flags)
     merged = {name: getattr(lab, name) or getattr(options, name) for name in _INHERITED}
+    merged |= {name: getattr(options, name) for name in _OF_THE_MODEL}
     merged["missing"], merged["ignore"] = options.missing + lab.missing, options.ignore + lab.ignore
     try:
         tables = reading.read_and_log(selection.lab, replace(lab, **merged), hold=False)

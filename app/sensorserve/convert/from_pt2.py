@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,22 @@ from sensorserve.compiler.graph import Graph, Node
 from sensorserve.convert import from_module
 from sensorserve.convert.from_module import Interface
 from sensorserve.convert.module_graph import RandomOpError, allowed_graph
-from sensorserve.convert.signature import MatrixModule, join, split
+from sensorserve.convert.signature import MatrixModule, input_parts, join, split
+from sensorserve.model.card import Column
 from sensorserve.model.format.file import Model, ModelFileError
 from sensorserve.model.format.network import BatchSizeError, measure_shapes
 
-_EXPORT_CALL = (
-    "torch.export.export(module.eval(), (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))"
-)
-_WRONG_EXPORT = RandomOpError, StatefulError, BatchSizeError  # That call avoids these.
+_WRONG_EXPORT = RandomOpError, StatefulError, BatchSizeError  # Another export avoids these.
 _MANY_ROWS = 65535  # Some CUDA kernels bound a batch here, with no change in the result.
 
 
-def read_exported(path: Path, interface: Interface) -> Model:
-    """Returns the model in a .pt2 file. This unpickles the file."""
+def read_exported(
+    path: Path, interface: Interface, scaler_for: Callable[[list[Column]], Any] | None = None
+) -> Model:
+    """Returns the model in a .pt2 file. This unpickles the file.
+
+    `scaler_for` gives the interface's `scaler`, once the inputs and their types are known.
+    """
     from torch.export.passes import move_to_device_pass
 
     try:
@@ -46,6 +50,10 @@ def read_exported(path: Path, interface: Interface) -> Model:
         from_module.check_weights(program.state_dict.values())
         _check_rows_are_unbounded(traced, program.range_constraints)
         module, example, arguments = _module_and_example(program)
+        if scaler_for:
+            parts = input_parts(example, interface.inputs, arguments or ())
+            scaler = scaler_for([column for part in parts for column in part.columns])
+            interface = replace(interface, scaler=scaler)
         sizes = [x.shape[0] for x in traced if isinstance(x, Tensor) and x.dim()]
         fixed = next((size for size in sizes if type(size) is int), None)
         wrapped, card, rows = from_module.as_matrix_module(
@@ -54,8 +62,30 @@ def read_exported(path: Path, interface: Interface) -> Model:
         graph = allowed_graph(program, partial(_of_one_matrix, wrapped, rows))
         return from_module.verified_model(graph, _in_batches(wrapped, fixed), card, rows)
     except (ValueError, TraceError) as error:
-        fix = f" Export it as {_EXPORT_CALL}." if isinstance(error, _WRONG_EXPORT) else ""
+        fix = f" Export it as {_export_call(program)}." if isinstance(error, _WRONG_EXPORT) else ""
         raise ModelFileError(f"{path} cannot be served: {str(error).rstrip('.')}.{fix}") from error
+
+
+def _export_call(program: Any) -> str:
+    """Returns the call of `torch.export.export` that suits the program's arguments."""
+
+    def shapes(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{key!r}: {shapes(v)}" for key, v in value.items()) + "}"
+        if isinstance(value, list):
+            return f"[{', '.join(map(shapes, value))}]"
+        if isinstance(value, tuple):
+            return f"({', '.join(map(shapes, value))}{',' * (len(value) == 1)})"
+        return "rows" if isinstance(value, Tensor) and value.dim() else "None"
+
+    args, kwargs = program.example_inputs or ((torch.empty(0),), {})
+    names = inspect.signature(program.module().forward).parameters if kwargs else ()
+    wanted = dict(zip(names, args, strict=False)) | kwargs if kwargs else args
+    return (
+        f"torch.export.export(module.eval(), args{', kwargs' * bool(kwargs)}, dynamic_shapes="
+        f"{shapes(wanted)[:500]}), with rows = {{0: torch.export.Dim.DYNAMIC}} and an example of 2 "
+        "rows or more"
+    )
 
 
 def _module_and_example(program: Any) -> tuple[Callable[..., Any], Any, list[str] | None]:

@@ -1,14 +1,17 @@
 """Checks an imported model against outputs from where it was trained."""
 
+import math
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sensorserve.common.arrays import Float64Array
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.predictor import Predictor
-from sensorserve.model.card import means_and_scales
+from sensorserve.model.card import Column, means_and_scales
 
 MAX_BYTES = 256 * 2**20
 _KEYS = ("inputs", "outputs"), ("x", "y"), ("arr_0", "arr_1")
@@ -19,39 +22,71 @@ _MIN_ROWS = 8  # Fewer could all miss the side of a clamp or a ReLU that tells t
 def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
     """Compares the model with the outputs in an .npz file, and refuses it if they differ.
 
-    Returns the largest difference as a share of the outputs' size.
+    Returns the largest difference as a share of the outputs' size. A discrete one may have none.
     """
     card, (readings, known) = predictor.card, _read(path)
     row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
-    known = known[:, None] if known.ndim == 1 else known
+    if card.window == 1 and readings.shape[1:] in ((), (1, len(card.inputs))):
+        readings = readings.reshape(len(readings), math.prod(readings.shape[1:]))
+    if known.ndim == 1 or any(list(known.shape[1:]) == t.shape for t in card.output_tensors):
+        known = known.reshape(len(known), math.prod(known.shape[1:]))  # As a horizon is served.
     if readings.shape[1:] != row or known.shape != (len(readings), len(card.outputs)):
         raise SensorserveError(
             f"{path} should have inputs of shape {['rows', *row]} and outputs of shape "
             f"{['rows', len(card.outputs)]}, not {list(readings.shape)} and {list(known.shape)}."
         )
-    if len(np.unique(readings, axis=0)) < _MIN_ROWS:
-        raise SensorserveError(
-            f"{path} needs at least {_MIN_ROWS} different rows to prove anything."
-        )
+    readings, known = (
+        _as_numbers(path, readings, card.inputs),
+        _as_numbers(path, known, card.outputs),
+    )
+    given = readings if card.fill_missing else readings[~np.isnan(readings)]
+    if not (np.isfinite(given).all() and np.isfinite(known).all()):
+        raise SensorserveError(f"{path} cannot be used: it holds NaN or infinity.")
+    possible = math.prod(len(c.labels) if c.labels else _MIN_ROWS for c in card.inputs)
+    if len(np.unique(np.nan_to_num(readings), axis=0)) < (needed := min(possible, _MIN_ROWS)):
+        raise SensorserveError(f"{path} needs at least {needed} different rows to prove anything.")
     predicted = predictor.predict_windows(readings).predictions
     # Against the outputs' own variation, so that a large constant part hides no difference.
     mean, scale = means_and_scales(card.outputs)
     varying = np.abs(known - known.mean(axis=0)).max(axis=0)
     size = np.maximum(varying, np.abs(known).max(axis=0) / 20)
-    size = np.maximum(size, min(np.abs((known - mean) / scale).max(), 1) * scale / 20).clip(1e-30)
+    discrete = np.array([column.is_discrete for column in card.outputs])
+    largest = np.abs((known - mean) / scale)[:, ~discrete].max(initial=0)
+    size = np.where(discrete, 0, np.maximum(size, min(largest, 1) * scale / 20)).clip(1e-30)
     shares = np.nan_to_num(np.abs(predicted - known) / size, nan=np.inf)
     if (worst := float(shares.max())) > _TOLERANCE:
         at, output = np.unravel_index(shares.argmax(), shares.shape)
+        column = card.outputs[output]
+        ours, theirs = (
+            repr(column.shown(float(v))) if column.is_discrete else f"{v:.7g}"
+            for v in (predicted[at, output], known[at, output])
+        )
         raise SensorserveError(
             f"The model does not give the outputs in {path}: for row {at} it gives "
-            f"{card.outputs[output].name} = {predicted[at, output]:.7g}, "
-            f"not {known[at, output]:.7g}.",
+            f"{column.name} = {ours}, not {theirs}.",
             hint=hint,
         )
     return worst
 
 
-def _read(path: Path) -> tuple[Float64Array, Float64Array]:
+def _as_numbers(path: Path, values: NDArray[Any], columns: list[Column]) -> Float64Array:
+    """Converts [..., columns]. A category is its index among numbers, and its label among text."""
+    numbers = np.empty(values.shape)
+    for i, column in enumerate(columns):
+        cells = values[..., i]
+        try:
+            is_text = column.labels and values.dtype.kind in "US"
+            numbers[..., i] = np.vectorize(column.index_of, "d")(cells) if is_text else cells
+        except ValueError as error:
+            raise SensorserveError(f"In {path}, {column.name} is no number: {error}") from None
+        if column.labels and (odd := ~np.isin(numbers[..., i], range(len(column.labels)))).any():
+            wanted = "a label" if is_text else "the index of a label"
+            value = cells[odd][0].item()
+            raise SensorserveError(f"In {path}, {value!r} is not {wanted} of {column.name}.")
+    return numbers
+
+
+def _read(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
@@ -60,11 +95,9 @@ def _read(path: Path) -> tuple[Float64Array, Float64Array]:
             keys = next((pair for pair in _KEYS if set(pair) <= set(arrays)), None)
             if keys is None:
                 raise ValueError(f"its arrays are {list(arrays)[:8]}")
-            readings, known = (
-                np.atleast_1d(arrays[key]).astype(float, casting="same_kind") for key in keys
-            )
-        if not (np.isfinite(readings).all() and np.isfinite(known).all()):
-            raise ValueError("it holds NaN or infinity")
+            readings, known = (np.atleast_1d(arrays[key]) for key in keys)
+        if not {readings.dtype.kind, known.dtype.kind} <= set("biufUS"):
+            raise ValueError("its arrays must hold real numbers or text")
     except OSError as error:
         raise SensorserveError(f"{path} cannot be read: {error.strerror or error}") from error
     except Exception as error:  # A damaged archive can raise anything.

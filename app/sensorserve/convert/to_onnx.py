@@ -8,12 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sensorserve.common.arrays import Float64Array
 from sensorserve.common.missing import sentinel_values
 from sensorserve.compiler.frontend.export import ignore_warnings
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.predictor import Predictor
-from sensorserve.model.card import means_and_scales
+from sensorserve.inference.result import MISSING
+from sensorserve.inference.scaling import Scaling
+from sensorserve.model.card import FLOAT32_MAX, MAX_WHOLE, MAX_WHOLE_FLOAT32, means_and_scales
 from sensorserve.model.format.file import Model
+from sensorserve.model.format.network import MAX_SAMPLES
 from sensorserve.ops.plugins import plugin_of
 
 _TOLERANCE = 1e-4
@@ -32,15 +36,13 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
                 f"ONNX has no {call.op}. Its reference can stand in only if the function "
                 f"registered as {plugin.info.name!r} does nothing but call it."
             )
-    mean, scale = means_and_scales(model.card.inputs)
-    samples = model.network.inputs.numpy()
-    readings = (samples[np.arange(33) % len(samples)] * scale + mean).astype(np.float32)
+    readings = _test_rows(model)
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with torch.no_grad(), ignore_warnings():
             program: Any = torch.onnx.export(
-                _WithScaling(model).eval(),
+                _WithScaling(model, served.scaling).eval(),
                 (torch.from_numpy(readings),),
                 input_names=["features"],
                 output_names=["predictions"],
@@ -52,7 +54,8 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
         content: bytes = program.model_proto.SerializeToString()
         onnxruntime.disable_telemetry_events()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        batches = [session.run(None, {"features": readings[:rows]})[0] for rows in (1, 2, 33)]
+        sizes = 1, 2, len(readings)
+        batches = [session.run(None, {"features": readings[:rows]})[0] for rows in sizes]
     except Exception as error:
         reason = " ".join(str(error.__cause__ or error).split())[:400]
         raise SensorserveError(f"The model cannot be written as ONNX: {reason}") from error
@@ -60,32 +63,91 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
     return content
 
 
-def _compare(batches: list[Any], served: Predictor, readings: Any) -> None:
-    expected = served.predict_windows(readings).predictions
-    size = np.nanmax(np.abs(expected), axis=0, initial=0)
-    size = np.maximum(size, min(size.max(), 1))
+def _test_rows(model: Model) -> Any:
+    """Returns the stored samples in engineering units, and then rows with one invalid reading."""
+    card, samples = model.card, model.network.inputs.numpy()
+    mean, scale = means_and_scales(card.inputs)
+    readings = samples[np.arange(MAX_SAMPLES) % len(samples)] * scale + mean
+    invalid = [(0, np.nan), (-1, np.inf)]
+    for i, column in enumerate(card.inputs):
+        if column.is_discrete:
+            low, high = column.holds or (0, len(column.labels or ()) - 1)
+            invalid += [(i, 0.5), (i, low - 1), (i, high + 1)]
+    spoilt = readings[np.zeros(len(invalid), int)]
+    for row, (i, value) in zip(spoilt, invalid, strict=True):
+        row[..., i] = value
+    return np.concatenate([readings, spoilt]).astype(card.input_dtype)
+
+
+def _compare(batches: list[Any], served: Predictor, readings: Float64Array) -> None:
+    card, result = served.card, served.predict_windows(readings)
+    expected = result.predictions
+    if card.fill_missing and result.input_flags is not None:
+        expected[(result.input_flags == MISSING).any(axis=1)] = np.nan
+    if np.isnan(expected).all():
+        raise SensorserveError(
+            "Each of the model's sample rows is invalid, so none can be checked."
+        )
+    discrete = [column.is_discrete for column in card.outputs]
+    size = np.where(discrete, 0, np.nanmax(np.abs(expected), axis=0))
+    tolerance = np.where(discrete, 0, _TOLERANCE * np.maximum(size, min(size.max(), 1)))
     for answers in batches:
-        wanted = expected[: len(answers)]
-        if not ((np.abs(answers - wanted) <= _TOLERANCE * size) | np.isnan(wanted)).all():
+        if not np.isclose(answers, expected[: len(answers)], 0, tolerance, equal_nan=True).all():
             raise SensorserveError(
                 "ONNX Runtime does not give this model's answers, so no file was written."
             )
 
 
 class _WithScaling(nn.Module):
-    """The network in engineering units. It fills no gaps: a row with one gives NaN."""
+    """The network in engineering units. A row that the service would fill, or call bad, gives NaN.
 
-    def __init__(self, model: Model) -> None:
+    Such a row's readings never reach the network, in which they might be used as an index.
+    """
+
+    def __init__(self, model: Model, scaling: Scaling) -> None:
         super().__init__()
-        self._inputs = torch.tensor(np.array(means_and_scales(model.card.inputs)))
-        self._outputs = torch.tensor(np.array(means_and_scales(model.card.outputs)))
-        self._sentinels = sentinel_values(model.card.missing_values)
-        self._run = model.network.run_reference
+        self._card = card = model.card
+        self._run, self._sentinels = (
+            model.network.run_reference,
+            sentinel_values(card.missing_values),
+        )
+        self._inputs, self._outputs = torch.tensor(scaling.inputs), torch.tensor(scaling.outputs)
+        self._typical = (torch.tensor(scaling.centres) - self._inputs[0]) / self._inputs[1]
+        self._is_category = torch.tensor([column.type == "category" for column in card.inputs])
+        self._whole_inputs = torch.tensor(scaling.discrete)
+        self._whole_outputs = torch.tensor([column.is_discrete for column in card.outputs])
+        self._unused = torch.zeros(card.window, len(card.inputs), dtype=torch.bool)
+        self._unused[:-1, card.latest_only] = True
+        exact = MAX_WHOLE if card.output_dtype == "float64" else MAX_WHOLE_FLOAT32
+        sizes = [exact if column.is_discrete else FLOAT32_MAX for column in card.outputs]
+        ranges = [
+            (0, len(column.labels) - 1) if column.labels else (-size, size)
+            for column, size in zip(card.outputs, sizes, strict=True)
+        ]
+        self._output_ranges = torch.tensor(np.array(ranges, float).T)
 
     def forward(self, features: Tensor) -> Tensor:
+        card, (mean, scale, _, _, floor, ceiling) = self._card, self._inputs.unbind()
         readings, missing = features.double(), features.isnan()
         for sentinel in self._sentinels:
-            missing = missing | (readings == torch.tensor(sentinel, dtype=torch.float64))
-        scaled = ((readings - self._inputs[0]) / self._inputs[1]).float().masked_fill(missing, 0)
-        y: Tensor = self._run(scaled).double() * self._outputs[1] + self._outputs[0]
-        return y.float().masked_fill(missing.flatten(1).any(1, keepdim=True), torch.nan)
+            is_sentinel = readings == torch.tensor(sentinel, dtype=torch.float64)
+            missing = missing | (is_sentinel & ~self._is_category)
+        invalid = missing | ~_is_valid(readings, floor, ceiling, self._whole_inputs)
+        scaled = (readings - mean) / scale
+        if not card.fill_missing:
+            invalid = invalid & (~missing | self._whole_inputs)
+            scaled = scaled.masked_fill(missing, torch.nan)
+        scaled = torch.where(invalid, self._typical, scaled)
+        if card.latest_only:
+            invalid = invalid & ~self._unused
+        if not card.fill_missing:
+            invalid = invalid | missing.all(-1, keepdim=True)
+        y: Tensor = self._run(scaled.to(getattr(torch, card.input_dtype)))
+        y = y.double() * self._outputs[1] + self._outputs[0]
+        wrong = ~_is_valid(y, self._output_ranges[0], self._output_ranges[1], self._whole_outputs)
+        is_bad = invalid.flatten(1).any(1, keepdim=True) | wrong.any(1, keepdim=True)
+        return y.to(getattr(torch, card.output_dtype)).masked_fill(is_bad, torch.nan)
+
+
+def _is_valid(values: Tensor, low: Tensor, high: Tensor, must_be_whole: Tensor) -> Tensor:
+    return (values >= low) & (values <= high) & ((values == values.floor()) | ~must_be_whole)

@@ -1,4 +1,4 @@
-"""Takes a model's readings from a table. It imports no torch, which `predict --url` lacks."""
+"""Takes a model's readings from a table. It imports no torch, for the sake of `predict --url`."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from sensorserve.tables.table import Table
 
 
 def input_readings(table: Table, card: ModelCard) -> Float64Array:
-    """Returns [rows, inputs], and refuses a number that its input cannot hold, as a request does."""
+    """Returns [rows, inputs]. As in a request, a number that its input cannot hold is refused."""
     readings = readings_for(table, card.inputs)
     if card.has_exact_inputs and (misfits := card.misfits(readings)).any():
         row, i = np.unravel_index(misfits.argmax(), misfits.shape)

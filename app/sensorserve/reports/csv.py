@@ -3,6 +3,8 @@
 import csv
 import io
 from collections.abc import Iterable, Mapping
+from itertools import starmap
+from typing import Any
 
 import polars as pl
 
@@ -15,7 +17,7 @@ from sensorserve.inference.result import (
     number_columns,
     with_unique_names,
 )
-from sensorserve.model.card import ModelCard
+from sensorserve.model.card import Column, ModelCard
 from sensorserve.tables.columns.parse import as_labels
 from sensorserve.tables.columns.roles import is_time_or_asset
 from sensorserve.tables.formats.cells import FORMULA, escape_formula
@@ -26,9 +28,8 @@ def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
     """Returns the columns that say when and where each row was taken, as text."""
     columns = []
     for field in table.fields:
-        if any(table.get(column.name) is field for column in card.inputs + card.outputs):
-            continue
-        if is_time_or_asset(field):
+        is_modelled = any(table.get(c.name) is field for c in card.inputs + card.outputs)
+        if field.role == "asset" or (not is_modelled and is_time_or_asset(field)):
             text = as_labels(field.values).alias(field.header or field.name)
             columns.append(text if field.kind == "number" else _escape_formulas(text))
     return columns
@@ -41,7 +42,7 @@ def result_csv(
     text_of_row, texts = flag_texts(card, result)
     columns = [
         *times,
-        *(pl.Series(*column, nan_to_null=True) for column in number_columns(card, result)),
+        *starmap(_as_column, number_columns(card, result)),
         pl.Series("quality", QUALITIES).gather(result.quality),
         _escape_formulas(pl.Series("flags", texts, pl.String)).gather(text_of_row),
     ]
@@ -68,8 +69,24 @@ def observations_csv(
         kept = {k: v for k, v in sample.measured.items() if sample.id not in refusals.get(k, ())}
         values = sample.features | kept
         labels = sample.time.isoformat(), escape_formula(sample.asset), escape_formula(sample.id)
-        rows.append([*labels, *(values.get(c.name) if sample.has(c) else None for c in columns)])
+        rows.append(
+            [
+                *labels,
+                *(_as_cell(c, values.get(c.name)) if sample.has(c) else None for c in columns),
+            ]
+        )
     return _to_csv(rows)
+
+
+def _as_column(name: str, values: Any) -> pl.Series:
+    column = pl.Series(name, values, nan_to_null=True)
+    return _escape_formulas(column) if column.dtype == pl.String else column
+
+
+def _as_cell(column: Column, value: float | str | None) -> object:
+    if isinstance(value, str):
+        return escape_formula(value)
+    return value if value is None or column.labels else column.shown(value)
 
 
 def _escape_formulas(text: pl.Series) -> pl.Series:

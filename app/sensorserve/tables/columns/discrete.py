@@ -42,7 +42,7 @@ def label_indices(field: Field, labels: Sequence[str]) -> Float64Array:
 
 
 def _as_written_in(labels: Sequence[str], cells: pl.Series, missing: Sequence[str]) -> pl.Series:
-    """Keeps each cell that is a label. Another becomes the label it spells, or missing, or stays."""
+    """Keeps labels and unknown text. Other cells become the label that they spell, or missing."""
     others = cells.filter(~cells.is_in(list(labels))).drop_nulls().unique()
     if others.is_empty():
         return cells

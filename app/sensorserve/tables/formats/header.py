@@ -55,7 +55,7 @@ def make_rows(lines: Iterable[tuple[int, list[str]]], options: ReadOptions) -> l
 
 
 def _with_labels_as_values(rows: list[Row], options: ReadOptions) -> list[Row]:
-    """Counts a model's categories as data, or rows that are mostly labels would pass for headers."""
+    """Counts a model's categories as data, or a row of labels would pass for a header."""
     labels = {label for labels in options.categories.values() for label in labels}
 
     def fit_as_header(row: Row) -> tuple[int, int]:

@@ -75,7 +75,9 @@ class History:
         steps = steps_within_assets(self.table, timeline.seconds)
         return usual_period(steps) if steps.any() else None
 
-    def in_runs(self, period: float | None) -> tuple["History", list[slice]]:
+    def in_runs(
+        self, period: float | None, *, quiet: bool = False
+    ) -> tuple["History", list[slice]]:
         """Returns the kept rows by asset, and the runs of consecutive ones.
 
         `period` is the model's, if it has one. Rows that come at another rate are refused.
@@ -86,7 +88,7 @@ class History:
                 f"needs one every {format_duration(period)}.",
                 hint=f"Give --every {format_duration(period)}.",
             )
-        history, starts = self.with_run_starts(actual and period)
+        history, starts = self.with_run_starts(actual and period, quiet=quiet)
         edges = [0, *(np.flatnonzero(starts[1:]) + 1).tolist(), len(starts)]
         return history, [slice(*ends) for ends in pairwise(edges)]
 

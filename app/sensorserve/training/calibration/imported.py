@@ -5,21 +5,26 @@ from msgspec.structs import replace
 
 from sensorserve.common.arrays import Float64Array
 from sensorserve.errors import SensorserveError
-from sensorserve.evaluation.evaluate import LabelledRows
+from sensorserve.evaluation.evaluate import LabelledRows, labelled_rows
 from sensorserve.evaluation.metrics import card_accuracy
+from sensorserve.evaluation.readings import input_readings
 from sensorserve.inference.predictor import Predictor, Runner
 from sensorserve.model.card import Column, ModelCard
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.reshape.concat import History
 from sensorserve.training.calibration.sensor_limits import sensor_limits
 from sensorserve.training.data.dataset import MIN_ROWS
-from sensorserve.training.data.lag_features import precision_matrix
+from sensorserve.training.data.lag_features import MAX_PRECISION_INPUTS, precision_matrix
 
 
-def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> ModelCard:
-    """Returns the card calibrated on these rows, which the model should not have trained on."""
+def calibrate(card: ModelCard, run: Runner, history: History, source: str) -> ModelCard:
+    """Returns the card calibrated on these rows, which the model should not have trained on.
+
+    Whole numbers and categories get no range, estimate, sensor check or interval.
+    """
+    rows = labelled_rows(history, card)
     inputs = [_with_range(c, rows.readings[:, i], source) for i, c in enumerate(card.inputs)]
-    centre, spread = np.array([(c.typical, c.spread) for c in inputs]).T
-    precision = precision_matrix(((rows.readings - centre) / spread).astype(np.float32))
-    card = replace(card, inputs=inputs, precision=None if precision is None else precision.tolist())
+    card = replace(card, inputs=inputs, precision=_precision(inputs, rows.readings))
     predictor = Predictor(card, run)
     residuals = predictor.predict_series(rows.series).predictions - rows.truth
     for name, count in zip(predictor.outputs, np.isfinite(residuals).sum(axis=0), strict=True):
@@ -30,7 +35,10 @@ def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> 
             )
     of_mean = np.where(np.isnan(residuals), np.nan, np.nanmean(rows.truth, axis=0) - rows.truth)
     without = []
-    for i in range(len(inputs)):
+    for i, column in enumerate(inputs):
+        if column.is_discrete:  # Without it there is no prediction.
+            without.append(of_mean)
+            continue
         readings = rows.readings.copy()
         readings[:, i] = np.nan
         series = LabelledRows(readings, rows.truth, rows.runs).series
@@ -45,19 +53,52 @@ def calibrate(card: ModelCard, run: Runner, rows: LabelledRows, source: str) -> 
         without,
     )
     outputs = [
-        replace(column, min=float(np.nanmin(values)), max=float(np.nanmax(values)))
-        for column, values in zip(card.outputs, rows.truth.T, strict=True)
+        c if c.is_discrete else replace(c, min=float(np.nanmin(y)), max=float(np.nanmax(y)))
+        for c, y in zip(card.outputs, rows.truth.T, strict=True)
     ]
-    starts = np.zeros(len(rows.readings), bool)
-    starts[[run.start for run in rows.runs]] = True
-    card = replace(card, sensors=sensor_limits(card, rows.readings, starts), correction=None)
-    return replace(card, outputs=outputs, accuracy=accuracy, margins=margins, widths=None)
+    return replace(
+        _with_period_and_sensor_limits(card, history),
+        outputs=outputs,
+        accuracy=accuracy,
+        margins=None if all(column.is_discrete for column in outputs) else margins,
+        widths=None,
+        correction=None,
+    )
+
+
+def _with_period_and_sensor_limits(card: ModelCard, history: History) -> ModelCard:
+    """Learns what depends on the rows' order.
+
+    A model with no window takes rows that are not consecutive at its period, such as lab samples.
+    They teach it nothing about how its sensors move over time.
+    """
+    try:
+        history, runs = history.in_runs(card.period, quiet=True)
+        card, firsts = replace(card, period=card.period or history.period), [r.start for r in runs]
+    except TableError:
+        firsts = [*range(history.table.rows)]
+    starts = np.zeros(history.table.rows, bool)
+    starts[firsts] = True
+    return replace(card, sensors=sensor_limits(card, input_readings(history.table, card), starts))
+
+
+def _precision(inputs: list[Column], readings: Float64Array) -> list[list[float]] | None:
+    """Returns the precision matrix, in which each discrete input is unrelated to the others."""
+    numbers = [i for i, column in enumerate(inputs) if not column.is_discrete]
+    if not numbers or len(inputs) > MAX_PRECISION_INPUTS:
+        return None
+    centre, spread = np.array([(inputs[i].typical, inputs[i].spread) for i in numbers]).T
+    matrix, standardised = np.eye(len(inputs)), (readings[:, numbers] - centre) / spread
+    matrix[np.ix_(numbers, numbers)] = precision_matrix(standardised.astype(np.float32))
+    return matrix.tolist()  # type: ignore[no-any-return]
 
 
 def _with_range(column: Column, values: Float64Array, source: str) -> Column:
     known = values[np.isfinite(values)]
     if not len(known):
         raise SensorserveError(f"{source} has no reading of {column.name!r}.")
+    if column.is_discrete:
+        return column
     if np.abs(known).max() > 1e30:
         hint = "If it stands for a failed reading, give --missing."
         raise SensorserveError(f"{source} has a reading of {column.name!r} over 1e30.", hint=hint)

@@ -23,9 +23,11 @@ def sensor_limits(card: ModelCard, readings: Float64Array, starts: Mask) -> Sens
         return None
     latest = slice(-max(_MIN_ROWS, _MAX_VALUES // readings.shape[1]), None)
     readings = np.insert(readings[latest], np.flatnonzero(starts[latest]), np.nan, axis=0)
+    discrete = [column.is_discrete for column in card.inputs]
+    readings[:, discrete] = np.nan  # So that they get no limits.
     residuals_of, off = Residuals(card), [None] * readings.shape[1]
     x = residuals_of.standardised(readings)
-    residuals = residuals_of(x)
+    residuals = np.where(discrete, np.nan, residuals_of(np.where(discrete, 0, x)))
     residual_limits = [
         _limit(values) if deviation < _REDUNDANT else None
         for values, deviation in zip(residuals.T, residuals_of.deviations, strict=True)

@@ -10,7 +10,7 @@ from sensorserve.inference.scaling import fill_gaps
 from sensorserve.model.card import Column, means_and_scales
 from sensorserve.training.data.dataset import Dataset
 
-_MAX_PRECISION_INPUTS = 200  # Beyond this the matrix would be larger than the network.
+MAX_PRECISION_INPUTS = 200  # Beyond this the matrix would be larger than the network.
 _SAMPLE_ROWS = 200_000
 _RIDGE = 1e-3  # Keeps a pair of redundant sensors from making the covariance singular.
 _MAX_GROUPS, _MAX_FEATURES = 16, 768
@@ -70,7 +70,7 @@ def _standardise(values: Float64Array, columns: list[Column]) -> Float32Array:
 
 def precision_matrix(x: Float32Array) -> Float64Array | None:
     """Returns the inverse covariance of standardised readings, or None for too many sensors."""
-    if x.shape[1] > _MAX_PRECISION_INPUTS:
+    if x.shape[1] > MAX_PRECISION_INPUTS:
         return None
     sample = x[:: 1 + len(x) // _SAMPLE_ROWS].astype(float)
     complete = sample[np.isfinite(sample).all(axis=1)]
