@@ -238,7 +238,8 @@ def readings_for(
 ) -> Float64Array:
     """Returns a [rows, columns] array in the order of `columns`, with NaN for a missing value.
 
-    A category is the index of its label. `measured` leaves out values that are only held from an earlier row.
+    A category is the index of its label. `measured` leaves out values that are only held from an
+    earlier row.
     """
     readings = np.empty((table.rows, len(columns)))
     for i, column in enumerate(columns):

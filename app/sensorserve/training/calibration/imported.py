@@ -90,7 +90,7 @@ def _precision(inputs: list[Column], readings: Float64Array) -> list[list[float]
     centre, spread = np.array([(inputs[i].typical, inputs[i].spread) for i in numbers]).T
     matrix, standardised = np.eye(len(inputs)), (readings[:, numbers] - centre) / spread
     matrix[np.ix_(numbers, numbers)] = precision_matrix(standardised.astype(np.float32))
-    return matrix.tolist()  # type: ignore[no-any-return]
+    return matrix.tolist()
 
 
 def _with_range(column: Column, values: Float64Array, source: str) -> Column:
