@@ -5,13 +5,18 @@ import asyncio
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 import sensorserve
 from sensorserve.inference.pipeline import predict
 from sensorserve.inference.request import InferenceRequest
+from sensorserve.inference.windows import Fleet
+from sensorserve.model.format.file import Model, read_model
+from sensorserve.registry.folder import add_version
 from sensorserve.registry.open import open_model
 from sensorserve.serving.metrics import Metrics
-from sensorserve.serving.shadow import ShadowScorer, shadow_totals
+from sensorserve.serving.shadow import Disagreement, ShadowScorer, shadow_totals
+from tests.support.typed import save_mill
 
 
 def summing(folder, inputs, weights, window=1):
@@ -47,7 +52,7 @@ def test_inputs_are_matched_by_name_and_a_failure_is_counted(tmp_path, live):
     rows = np.array([[1.0, 3], [5, -1], [np.nan, np.nan], [1, 1e38]])
     counts, found = shadowed(live, summing(tmp_path, "ba", [4.0, 1]), [InferenceRequest(rows)])
     assert counts == {"scored": 2, "dropped": 0, "skipped": 1, "failed": 1}
-    assert vars(found["y"]) == {"mean": 4, "mean_absolute": 8, "rms": 80**0.5, "largest": 12}
+    assert found["y"] == Disagreement(mean=4, mean_absolute=8, rms=80**0.5, largest=12)
 
 
 def test_rows_short_of_its_history_are_skipped(tmp_path, live):
@@ -65,3 +70,56 @@ def test_what_does_not_fit_is_dropped(tmp_path, live, requests, rows):
     offered = [InferenceRequest(np.ones((rows, 2)))] * requests
     counts, _ = shadowed(live, summing(tmp_path, "ab", [1.0, 1]), offered)
     assert 0 < counts["scored"] < counts["dropped"] == requests * rows - counts["scored"]
+
+
+def fleet_request(series):
+    request = InferenceRequest(series[0][1])
+    request.set_fleet(Fleet.of(series))
+    return request
+
+
+@pytest.fixture(scope="module")
+def latest_and_previous(tmp_path_factory, device):
+    """A live version that gives the latest `a`, and a shadow that gives the one before."""
+    folder = tmp_path_factory.mktemp("fleet")
+    return summing(folder, "ab", [1.0, 0]), summing(folder, "ba", [0, 1.0, 0, 0], window=2)
+
+
+@pytest.mark.parametrize("count", [6, 30_000], ids=["small", "too large"])
+def test_a_fleet_is_scored_series_by_series(latest_and_previous, count):
+    random, series = np.random.default_rng(0), []
+    for i in range(count):  # Each rises by 1 a row, from a level of its own.
+        earlier, answered = i % 4, random.integers(1, 4)
+        rows = np.arange(earlier + answered)[:, None] + [random.integers(1000), 0.0]
+        series.append((rows[:earlier], rows[earlier:]))
+    request = fleet_request(series)
+    counts, found = shadowed(*latest_and_previous, [request])
+    assert found["y"] == Disagreement(mean=-1, mean_absolute=1, rms=1, largest=1)
+    kept = len(request.readings) - counts["dropped"]
+    begun = np.searchsorted(request.lengths[:, 1].cumsum(), kept) + 1
+    assert (counts["skipped"], counts["failed"]) == (len(series[:begun:4]), 0)
+    assert counts["scored"] + counts["skipped"] == kept
+    assert counts["dropped"] == 0 if count == 6 else 10_000 < kept < 20_003
+
+
+def test_a_long_history_is_not_held(latest_and_previous):
+    rows = np.arange(60_000.0)[:, None] + [0, 0]
+    requests = [InferenceRequest(rows[-1:], history=rows[:-1])] * 3
+    counts, found = shadowed(*latest_and_previous, requests)
+    assert (counts["scored"], found["y"].mean) == (3, -1)
+
+
+def test_categories_are_matched_by_their_text(tmp_path, device):
+    mill = read_model(save_mill(tmp_path, ["fan", "mill", "pump"]))
+    (load, kind), (wear, state) = mill.card.inputs, mill.card.outputs
+    inputs = [load, replace(kind, labels=["mill", "fan"])]
+    outputs = [wear, replace(state, labels=["rough", "calm"])]  # So its answers are the opposite.
+    add_version(
+        tmp_path, "mill", Model(mill.network, replace(mill.card, inputs=inputs, outputs=outputs))
+    )
+    rows = np.array([[8.0, 0], [8, 1], [8, 1], [1, 1], [1, 2], [1, -1], [1, np.nan]])
+    counts, found = shadowed(
+        *(open_model(tmp_path, "mill", v) for v in (1, 2)), [InferenceRequest(rows)]
+    )
+    assert counts == {"scored": 4, "dropped": 0, "skipped": 2, "failed": 1}
+    assert (found["wear"].mean, found["state"]) == (-5, Disagreement(share_different=0.25))

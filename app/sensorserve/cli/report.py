@@ -80,6 +80,7 @@ def _time(text: str | None, flag: str) -> datetime | None:
 
 def _show(assets: "dict[str, AssetReport]") -> None:
     periods, rows = [], []
+    has_share = any(s.share_right is not None for a in assets.values() for s in a.outputs.values())
     for asset, period in assets.items():
         times = (f"{time:%Y-%m-%d %H:%M}" for time in (period.start, period.end))
         durations = map(format_duration, period.seconds.values())
@@ -88,10 +89,12 @@ def _show(assets: "dict[str, AssetReport]") -> None:
             matched = f"{len(score.pairs):,} of {score.lab_values:,}"
             errors = map(format_number, (score.mae, score.rmse, score.bias, score.correlation))
             shares = map(format_share, (score.relative_accuracy, score.coverage))
-            rows.append([asset, output, matched, *errors, *shares])
+            right = [format_share(score.share_right)] * has_share
+            rows.append([asset, output, matched, *errors, *shares, *right])
     states = "Good", "Uncertain", "Bad", "Stopped", "Unrecorded"
     print_table(["Asset", "From (UTC)", "To", "Availability", *states], periods, left=(0, 1, 2))
     print("" if rows else "\nThere is no lab value in this period.")
     if rows:
         figures = "MAE", "RMSE", "Bias", "Correlation", "Relative accuracy", "In 90% interval"
-        print_table(["Asset", "Output", "Lab values", *figures], rows, left=(0, 1))
+        headers = ["Asset", "Output", "Lab values", *figures, *["Right"] * has_share]
+        print_table(headers, rows, left=(0, 1))

@@ -1,15 +1,17 @@
 """Decodes the request bodies for lab values, their controls and the prediction log."""
 
 import codecs
+import math
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
 from sensorserve.codecs.predict_json import NamedRow, Reading, Rows, as_readings, ordered_row
 from sensorserve.codecs.validation_errors import (
@@ -27,17 +29,21 @@ from sensorserve.feedback.observation import (
     MAX_NAME,
     Controls,
     Observation,
+    Value,
     pack_history,
     parse_time,
 )
-from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW, MAX_RECORDS, Record
+from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW, MAX_RECORDS, Record, Values
 from sensorserve.inference.request import DEFAULT_ASSET
-from sensorserve.model.card import ModelCard
+from sensorserve.model.card import MAX_WHOLE, Column, ModelCard
+from sensorserve.model.categories import MAX_LABEL_LENGTH, label_text
 from sensorserve.registry.catalog import Versions
 
 NAME_RULES: dict[str, Any] = {"max_length": MAX_NAME, "pattern": r"^[^\x00-\x1f\x7f]*$"}
 Name = Annotated[str, Field(**NAME_RULES)]
-_Measured = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+_Measured = SkipValidation[float | str | bool]  # Its column decides what it may be.
+_LISTED_LABELS = 20
+_TRUTH = 0, 1  # What a column of truth values holds.
 _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]*\Z")]
@@ -68,7 +74,7 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     """Returns the lab value, whose `features` may be empty, and whether its time was given."""
     fields = [*ObservationRequest.model_fields]
     document = load_object(body.removeprefix(codecs.BOM_UTF8), fields, _without_repeats, "time")
-    inputs, outputs = ([column.name for column in side] for side in (card.inputs, card.outputs))
+    inputs, sentinels = [c.name for c in card.inputs], sentinel_values(card.missing_values)
     if "features" not in document and document.get("history"):
         raise InvalidError(("history",), "misplaced", "history needs features")
     row = document.get("features", [None] * len(inputs))
@@ -77,37 +83,102 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     history = document.get("history")
     if fault := reading_error(row, ("features",)) or history_error(history):
         raise fault
-    readings = ordered_row(row, inputs, ("features",))
-    earlier = [ordered_row(past, inputs, ("history", i)) for i, past in enumerate(history or ())]
-    for i, values in enumerate([readings, *earlier]):
-        as_readings(values, card.inputs, ("history", i - 1) if i else ("features",))
+    stored_row = partial(_stored_row, card.inputs, sentinels)
+    readings = stored_row(row, ("features",))
+    earlier = [stored_row(past, ("history", i)) for i, past in enumerate(history or ())]
     time = None if document.get("time") is None else _parse_time(document["time"], "time")
     try:
-        request = ObservationRequest.model_validate(document | {"features": readings, "time": time})
+        checked = {"features": None, "history": None, "time": time}
+        request = ObservationRequest.model_validate(document | checked)
     except ValidationError as error:
         first = error.errors()[0]
         place = tuple(printable(str(part)) for part in first["loc"])
         raise InvalidError(place, first["type"], first["msg"]) from None
-    sentinels = sentinel_values(card.missing_values)
+    outputs, measured = {column.name: column for column in card.outputs}, {}
     for name, value in request.measured.items():
         if name not in outputs:
-            raise unknown_key(("measured",), name, outputs, "output")
-        if value in sentinels:
-            raise InvalidError(("measured", name), "sentinel", "For this model it means no value")
+            raise unknown_key(("measured",), name, [*outputs], "output")
+        measured[name] = _lab_value(value, outputs[name], sentinels)
     observation = Observation(
         id=request.id or uuid.uuid4().hex,
         asset=request.asset or DEFAULT_ASSET,
         time=time or datetime.now(UTC),
-        features={
-            name: None if value in sentinels else value
-            for name, value in zip(inputs, readings, strict=True)
-            if "features" in document
-        },
-        measured=request.measured,
+        features=dict(zip(inputs, readings, strict=True)) if "features" in document else {},
+        measured=measured,
         units={column.name: column.unit for column in card.inputs + card.outputs if column.unit},
-        history=pack_history(inputs, [[None if v in sentinels else v for v in r] for r in earlier]),
+        history=pack_history(inputs, earlier),
     )
     return observation, time is not None
+
+
+def _stored_row(
+    columns: list[Column], sentinels: list[float], row: object, place: Place
+) -> list[Value | None]:
+    """Checks one row of a lab value, and returns it as it is stored. A label may be unknown."""
+    values, stored = ordered_row(row, [column.name for column in columns], place), []
+    as_readings(values, columns, place, by_name=isinstance(row, dict))
+    for column, value in zip(columns, values, strict=True):
+        stored.append(reading := _as_stored(value, column, sentinels))
+        if isinstance(reading, int | float) and not _fits(reading, column):
+            raise InvalidError((*place, column.name), "does_not_fit", column.refusal(reading))
+    return stored
+
+
+def _lab_value(value: object, column: Column, sentinels: list[float]) -> Value:
+    """Checks one of `measured`, and returns it as it is stored."""
+    place = "measured", column.name
+    if column.type == "category":
+        label = _as_stored(value, column, []) if isinstance(value, str | bool | float) else None
+        return _known_label(label, column, place)
+    if not isinstance(value, float | bool) or not _takes(column, value):
+        raise InvalidError(place, "float_type", "Input should be a valid number")
+    if not math.isfinite(value):
+        raise InvalidError(place, "finite_number", "Input should be a finite number")
+    if (stored := _as_stored(value, column, sentinels)) is None:
+        raise InvalidError(place, "sentinel", "For this model it means no value")
+    if not _fits(value, column):
+        raise InvalidError(place, "does_not_fit", column.refusal(value))
+    return stored
+
+
+def _as_stored(value: Value | None, column: Column | None, sentinels: list[float]) -> Value | None:
+    """Returns a label as text, a whole-number column's value as an int, and any other as a float.
+
+    A text too long to be a label is cut, so that it stays unknown.
+    """
+    if isinstance(value, bool) and column and column.holds == _TRUTH:
+        return int(value)
+    if isinstance(value, str | bool) or (column and column.type == "category"):
+        text = (label_text(value) or "")[: MAX_LABEL_LENGTH + 1]
+        return text.encode(errors="replace").decode() or None  # A lone surrogate is not UTF-8.
+    if value is None or value in sentinels:
+        return None
+    is_whole = column and column.type == "integer" and value % 1 == 0 and abs(value) <= MAX_WHOLE
+    return int(value) if is_whole else float(value)
+
+
+def _takes(column: Column, value: object) -> bool:
+    """Returns whether the column takes values of this JSON type."""
+    if isinstance(value, bool):
+        return column.type == "category" or column.holds == _TRUTH
+    return column.type == "category" or not isinstance(value, str)
+
+
+def _fits(value: float, column: Column) -> bool:
+    if column.type != "integer":
+        return column.holds is None or column.holds[0] <= value <= column.holds[1]
+    low, high = column.holds or (-MAX_WHOLE, MAX_WHOLE)
+    return low <= value <= high and value % 1 == 0
+
+
+def _known_label(label: Value | None, column: Column, place: Place) -> str:
+    """Returns an output's label, or raises InvalidError with the known ones."""
+    if isinstance(label, str) and column.index_of(label) >= 0:
+        return label
+    labels = column.labels or []
+    known = ", ".join(map(repr, labels[:_LISTED_LABELS]))
+    more = f", and {len(labels) - _LISTED_LABELS:,} more" * (len(labels) > _LISTED_LABELS)
+    raise InvalidError(place, "unknown_category", f"{column.name} must be one of {known}{more}")
 
 
 class ControlRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -128,6 +199,10 @@ def parse_controls(body: bytes, card: ModelCard) -> tuple[str, Callable[[Control
     now, changes, outputs = datetime.now(UTC), dict[str, Any](), [c.name for c in card.outputs]
     for name in (request.limits or {}).keys() - outputs:
         raise unknown_key(("limits",), name, outputs, "output")
+    for column in card.outputs:
+        if column.is_discrete and (request.limits or {}).get(column.name) is not None:
+            message = f"{column.name} is a category or a whole number, which is never corrected"
+            raise InvalidError(("limits", column.name), "not_corrected", message)
     if request.check_sensors is not UNSET:
         changes["check_sensors"] = request.check_sensors is not False
     if isinstance(request.reset, str):
@@ -165,15 +240,22 @@ class RecordRequest(msgspec.Struct, forbid_unknown_fields=True):
 def parse_records(body: bytes, model: Versions) -> list[Record]:
     """Returns the checked records. Their names must be their version's, if that still exists."""
     records = decode_struct(body, RecordRequest).records
-    columns = {
-        version: {"input": [c.name for c in card.inputs], "output": [c.name for c in card.outputs]}
-        for version, card in model.cards.items()
-    }
+    # Only a loaded card is sure to mark its whole numbers.
+    cards = {**model.cards, **{served.version: served.card for served in model.loaded.values()}}
+    columns = {version: _columns_by_name(card) for version, card in cards.items()}
     sentinels = sentinel_values(model.described.card.missing_values)
     latest = datetime.now(UTC) + MAX_CLOCK_SKEW
     for i, record in enumerate(records):
         record.time = _checked_time(record.time, ("records", i, "time"))
-        record.features = {k: None if v in sentinels else v for k, v in record.features.items()}
+        is_known = record.version in columns
+        inputs, outputs = columns[record.version or "" if is_known else model.described.version]
+        if is_known:
+            _check_columns(record, inputs, outputs, ("records", i))
+        try:
+            record.features = _stored_values(record.features, inputs, sentinels)
+            record.predictions = _stored_values(record.predictions, outputs, [])
+        except OverflowError:
+            raise InvalidError(("records", i), "value_error", "Number out of range") from None
         if record.time > latest:
             message = "time is over five minutes from now. Check its zone"
             raise InvalidError(("records", i, "time"), "time_range", message)
@@ -183,12 +265,30 @@ def parse_records(body: bytes, model: Versions) -> list[Record]:
         if record.quality != "bad" and not (record.running and record.version):
             message = "A record with no version, or of a stopped unit, must be bad"
             raise InvalidError(("records", i, "quality"), "value_error", message)
-        if names := columns.get(record.version or ""):
-            for field in ("features", "predictions", "lower", "upper"):
-                side = "input" if field == "features" else "output"
-                for key in getattr(record, field).keys() - names[side]:
-                    raise unknown_key(("records", i, field), key, names[side], side)
     return records
+
+
+def _columns_by_name(card: ModelCard) -> tuple[dict[str, Column], dict[str, Column]]:
+    return {c.name: c for c in card.inputs}, {c.name: c for c in card.outputs}
+
+
+def _check_columns(
+    record: Record, inputs: Mapping[str, Column], outputs: Mapping[str, Column], place: Place
+) -> None:
+    """Checks a record's names and types. Its readings may be any that a model refuses or flags."""
+    for field in ("features", "predictions", "lower", "upper"):
+        side, columns = ("input", inputs) if field == "features" else ("output", outputs)
+        for name, value in getattr(record, field).items():
+            if (column := columns.get(name)) is None:
+                raise unknown_key((*place, field), name, [*columns], side)
+            if not _takes(column, value):
+                raise InvalidError((*place, field, name), "value_error", f"{name} is a number")
+            if column.type == "category" and field == "predictions" and value is not None:
+                _known_label(label_text(value), column, (*place, field, name))
+
+
+def _stored_values(values: Values, columns: Mapping[str, Column], sentinels: list[float]) -> Values:
+    return {name: _as_stored(v, columns.get(name), sentinels) for name, v in values.items()}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

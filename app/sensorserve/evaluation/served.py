@@ -6,9 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
+from sensorserve.common.arrays import Float64Array
 from sensorserve.evaluation.metrics import Score, score, t_critical_value
-from sensorserve.feedback.observation import Observation, Selection
-from sensorserve.feedback.prediction_record import Record, mean_of
+from sensorserve.feedback.observation import Observation, Selection, Value
+from sensorserve.feedback.prediction_record import Record, average_of, mean_of
 from sensorserve.feedback.storage.observations import ObservationStore
 from sensorserve.feedback.storage.predictions import PredictionStore
 
@@ -21,12 +22,17 @@ class Pair:
 
     time: datetime
     id: str
-    measured: float
-    predicted: float
+    measured: Value
+    predicted: Value
     lower: float | None
     upper: float | None
     quality: str
     version: str | None
+
+    @property
+    def is_label(self) -> bool:
+        """Whether both values are a category's text."""
+        return isinstance(self.measured, str)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +41,7 @@ class OutputReport(Score):
 
     correlation: float | None = None
     relative_accuracy: float | None = None
+    share_right: float | None = None  # For a category or a whole number.
     unit: str | None
     lab_values: int
     unmatched: int  # No usable prediction was current at their time.
@@ -105,22 +112,28 @@ def _report_outputs(store: ObservationStore, period: Selection) -> dict[str, Out
 
 
 def _pair(sample: Observation, output: str, served: Sequence[Record]) -> Pair | None:
-    if (predicted := mean_of([record.predictions for record in served], output)) is None:
+    measured = sample.measured[output]
+    predicted = average_of([record.predictions for record in served], output)
+    if predicted is None or isinstance(predicted, str) != isinstance(measured, str):
         return None
+    if isinstance(predicted, int) and isinstance(measured, float) and measured.is_integer():
+        measured = int(measured)
     lower = mean_of([record.lower for record in served], output)
     upper = mean_of([record.upper for record in served], output)
     quality = "good" if all(record.quality == "good" for record in served) else "uncertain"
-    measured, version = sample.measured[output], served[0].version
+    version = served[0].version
     return Pair(sample.time, sample.id, measured, predicted, lower, upper, quality, version)
 
 
 @np.errstate(all="ignore")
 def _report(matches: Sequence[Pair | None], unit: str | None) -> OutputReport:
     pairs = [pair for pair in matches if pair]
-    rows = np.array([(p.measured, p.predicted, p.lower, p.upper) for p in pairs], float)
-    (measured, predicted, lower, upper), count = rows.reshape(-1, 4).T, len(pairs)
-    errors = predicted - measured
+    measured, predicted, lower, upper = numbers_of(pairs)
+    errors, count = predicted - measured, len(measured)
     figures = dict(vars(score(errors, measured)))
+    figures["rows"] += sum(pair.is_label for pair in pairs)
+    if right := [p.measured == p.predicted for p in pairs if not isinstance(p.predicted, float)]:
+        figures["share_right"] = sum(right) / len(right)
     if (has_interval := ~np.isnan(upper - lower)).any():
         inside = (lower <= measured) & (measured <= upper)  # The two sides may differ in width.
         figures["coverage"] = float(inside[has_interval].mean())
@@ -130,5 +143,11 @@ def _report(matches: Sequence[Pair | None], unit: str | None) -> OutputReport:
         bound = abs(errors.mean()) + t_critical_value(count - 1) * errors.std(ddof=1) / count**0.5
         figures["relative_accuracy"] = float(bound / abs(measured.mean()))
     finite = {k: value for k, value in figures.items() if value is not None and np.isfinite(value)}
-    total = len(matches)
-    return OutputReport(**finite, unit=unit, lab_values=total, unmatched=total - count, pairs=pairs)
+    total, unmatched = len(matches), len(matches) - len(pairs)
+    return OutputReport(**finite, unit=unit, lab_values=total, unmatched=unmatched, pairs=pairs)
+
+
+def numbers_of(pairs: Sequence[Pair]) -> Float64Array:
+    """Returns the measured, predicted, lower and upper values of the pairs that are not labels."""
+    rows = [(p.measured, p.predicted, p.lower, p.upper) for p in pairs if not p.is_label]
+    return np.array(rows, float).reshape(-1, 4).T

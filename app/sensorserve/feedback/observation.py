@@ -1,7 +1,8 @@
 """A lab value with its sample's readings, and an operator's controls on the correction."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 import msgspec
@@ -12,10 +13,12 @@ from sensorserve.common.arrays import Float64Array
 from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import Column
+from sensorserve.model.categories import UNKNOWN
 
 MAX_NAME = 128  # Characters in an asset's name or an id.
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 
+Value = int | float | str  # A category is its label's text, which means the same to any version.
 Position = tuple[int, int]  # An observation's microseconds and number, by which they are sorted.
 
 
@@ -53,10 +56,22 @@ class Selection:
     withdrawn: bool = False  # Whether to list the withdrawn ones instead.
 
 
-def pack_history(inputs: Sequence[str], rows: Sequence[Sequence[float | None]]) -> str | None:
+def pack_history(inputs: Sequence[str], rows: Sequence[Sequence[Value | None]]) -> str | None:
     """Returns JSON with each input's earlier readings, oldest first, or None if there are none."""
     columns = dict(zip(inputs, zip(*rows, strict=True), strict=False))
     return msgspec.json.encode(columns, order="sorted").decode() if rows else None
+
+
+def to_readings(column: Column, values: Sequence[Value | None]) -> Sequence[Value | None]:
+    """Returns one input's stored values as numbers or None. A category becomes its index.
+
+    Text is no reading of a number, and a number is no known label: another version stored them.
+    """
+    if column.labels is not None:
+        return [column.index_of(v) if isinstance(v, str | None) else UNKNOWN for v in values]
+    if str in map(type, values):
+        return [math.nan if isinstance(value, str) else value for value in values]
+    return values
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +99,8 @@ class Observation:
     id: str
     asset: str
     time: datetime
-    features: dict[str, float | None]
-    measured: dict[str, float]
+    features: dict[str, Value | None]
+    measured: dict[str, Value]
     units: dict[str, str]
     history: str | None = None  # From `pack_history`. It stays text until a model needs it.
     source: Source | None = None
@@ -103,18 +118,27 @@ class Observation:
     def history_rows(self) -> int:
         """How many earlier rows are stored with it."""
         columns = msgspec.json.decode(self.history or "{}", type=dict[str, msgspec.Raw])
-        return next((bytes(column).count(b",") + 1 for column in columns.values()), 0)
+        return next((len(msgspec.json.decode(column)) for column in columns.values()), 0)
 
-    def earlier_rows(self, inputs: Sequence[str]) -> Float64Array:
+    def earlier_rows(self, inputs: Sequence[Column]) -> Float64Array:
         """Returns its history as [rows, inputs]. An input that it lacks is NaN."""
         columns = msgspec.json.decode(self.history or "{}")
         absent = [None] * len(next(iter(columns.values()), ()))
-        return np.array([columns.get(name, absent) for name in inputs], float).T
+        return np.array([to_readings(c, columns.get(c.name, absent)) for c in inputs], float).T
+
+    def with_whole_numbers(self, outputs: Sequence[Column]) -> "Observation":
+        """Returns it with an int for each whole-number output. The database gives floats."""
+        values = ((c.name, self.measured.get(c.name)) for c in outputs if c.type == "integer")
+        whole = {k: int(v) for k, v in values if isinstance(v, float) and v.is_integer()}
+        return replace(self, measured=self.measured | whole) if whole else self
 
     def has(self, column: Column) -> bool:
-        """Returns whether it has this column, in the same unit."""
-        present = column.name in self.features or column.name in self.measured
-        return present and same_unit(self.units.get(column.name), column.unit)
+        """Returns whether it has this column, in the same unit, and as text if it is a category."""
+        if column.name not in self.features and column.name not in self.measured:
+            return False
+        value = self.measured.get(column.name, self.features.get(column.name))
+        fits = value is None or isinstance(value, str) == (column.type == "category")
+        return fits and same_unit(self.units.get(column.name), column.unit)
 
 
 class Controls(Struct, frozen=True):

@@ -1,13 +1,14 @@
 """One entry of the prediction log."""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Struct
 
-from sensorserve.feedback.observation import MAX_NAME
+from sensorserve.feedback.observation import MAX_NAME, Value
 from sensorserve.inference.request import DEFAULT_ASSET
 from sensorserve.inference.result import FlagCode, Quality
 
@@ -16,7 +17,7 @@ MAX_CLOCK_SKEW = timedelta(minutes=5)  # How far ahead another machine's clock m
 _STORING_DELAY = timedelta(seconds=5)  # The longest that a stream takes to store a record.
 _SENSOR_FAULTS = "frozen", "spike", "inconsistent"
 
-Values = dict[str, float | None]
+Values = dict[str, Value | bool | None]  # A truth value is stored as a label, or as 0 or 1.
 _Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]*\Z")]
 
 
@@ -36,8 +37,8 @@ class Record(Struct, kw_only=True, forbid_unknown_fields=True):
     version: _Name | None = None
     features: Values
     predictions: Values
-    lower: Values = {}
-    upper: Values = {}
+    lower: dict[str, float | None] = {}
+    upper: dict[str, float | None] = {}
     quality: Quality
     flags: list[RecordedFlag] = []
     running: Annotated[bool, Meta(description="false while the unit is stopped")] = True
@@ -61,7 +62,18 @@ class Record(Struct, kw_only=True, forbid_unknown_fields=True):
         return ", ".join(faults) or None
 
 
-def mean_of(rows: Sequence[Values], name: str) -> float | None:
-    """Returns the mean of the values that the rows have for this name, without overflow."""
-    known = [value for row in rows if (value := row.get(name)) is not None]
+def mean_of(rows: Sequence[Mapping[str, Value | None]], name: str) -> float | None:
+    """Returns the mean of the numbers that the rows have for this name, without overflow."""
+    known = [value for row in rows if isinstance(value := row.get(name), int | float)]
     return float(np.sum(np.divide(known, len(known)))) if known else None
+
+
+def average_of(rows: Sequence[Values], name: str) -> Value | None:
+    """Returns the mean for this name or, of labels and whole numbers, the commonest.
+
+    A tie goes to the one that comes first in `rows`.
+    """
+    known = [value for row in rows if (value := row.get(name)) is not None]
+    if known and not any(isinstance(value, float) for value in known):
+        return statistics.mode(known)
+    return mean_of(rows, name)

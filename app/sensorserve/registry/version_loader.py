@@ -17,7 +17,7 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.verify import WrongAnswerError
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import ModelFileError, read_card, read_model
-from sensorserve.registry.compatibility import incompatibility
+from sensorserve.registry.compatibility import replaces_in_place
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class VersionLoader:
         if self.starting:
             with suppress(ModelFileError):  # `load` reports it.
                 card = read_card(path)
-                if not last.card or not incompatibility(last.card, card):
+                if not last.card or replaces_in_place(last.card, card):
                     return VersionState(stamp, card)
         return self.load(name, version, path, last)
 
@@ -75,8 +75,8 @@ class VersionLoader:
             stored = read_model(path, self.plugins.provide)
         except ModelFileError as error:
             return refused(str(error), for_now=True)
-        if last.card and incompatibility(last.card, stored.card):
-            why = "has other inputs, outputs, units or window than the version that it replaces"
+        if last.card and not replaces_in_place(last.card, stored.card):
+            why = "has other inputs, outputs, labels, units or window than the file it replaces"
             return refused(f"{path} {why}, so it is not served until a restart.")
         try:
             model = compile_model(name, version, stored, self._kernels)

@@ -1,33 +1,40 @@
 """Writes the report on what was served, a self-contained HTML file."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 import numpy as np
 
 from sensorserve.common.durations import format_duration
-from sensorserve.evaluation.served import AssetReport, Pair
+from sensorserve.evaluation.served import AssetReport, Pair, numbers_of
 from sensorserve.reports.html import BLUE, GREY, PALE, data_url, new_axes, render, time_axes
 
 _MAX_CHARTED_ASSETS = 20  # Each output's charts take a third of a second.
+_MAX_LABEL_PAIRS = 20
 
 
 def render_served(name: str, assets: Mapping[str, AssetReport]) -> str:
     """Returns the HTML of the report on one model's assets."""
     charts = {
-        (asset, output): _charts(figures.pairs)
+        (asset, output): _charts(numbers)
         for asset, report in [*assets.items()][:_MAX_CHARTED_ASSETS]
         for output, figures in report.outputs.items()
-        if figures.pairs
+        if (numbers := [pair for pair in figures.pairs if not pair.is_label])
     }
     values = {"name": name, "assets": assets, "charts": charts, "now": datetime.now(UTC)}
-    return render("served_report.html", duration=format_duration, **values)
+    return render("served_report.html", duration=format_duration, labels_of=_count_labels, **values)
+
+
+def _count_labels(pairs: Sequence[Pair]) -> list[tuple[tuple[object, object], int]]:
+    """Returns the commonest pairs of a measured and a served label, with their counts."""
+    labels = ((pair.measured, pair.predicted) for pair in pairs if pair.is_label)
+    return Counter[tuple[object, object]](labels).most_common(_MAX_LABEL_PAIRS)
 
 
 def _charts(pairs: Sequence[Pair]) -> dict[str, str]:
     times = np.array([pair.time.replace(tzinfo=None) for pair in pairs], "datetime64[ms]")
-    rows = [(pair.measured, pair.predicted, pair.lower, pair.upper) for pair in pairs]
-    measured, predicted, lower, upper = np.array(rows, float).clip(-1e38, 1e38).T
+    measured, predicted, lower, upper = numbers_of(pairs).clip(-1e38, 1e38)
     trend = time_axes(True, "", 13)
     trend.vlines(times, lower, upper, PALE, linewidth=3)
     trend.plot(times, predicted, "_", color=BLUE, label="Served")

@@ -9,9 +9,9 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -27,7 +27,9 @@ from sensorserve.inference.pipeline import Results
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import BAD, InferenceResult
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.inference.windows import Series
+from sensorserve.inference.windows import Fleet, Series
+from sensorserve.model.card import Column, ModelCard
+from sensorserve.model.categories import UNKNOWN
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +43,16 @@ _BUFFER_VALUES, _BUFFER_REQUESTS = 40_000, 512
 
 @dataclass(frozen=True)
 class Disagreement:
-    """The shadow's own prediction minus the live version's, over the scored rows."""
+    """The shadow's own prediction minus the live version's, over the scored rows.
 
-    mean: float
-    mean_absolute: float
-    rms: float
-    largest: float
+    A category has only `share_different`, and a whole number has that too.
+    """
+
+    mean: float | None = None
+    mean_absolute: float | None = None
+    rms: float | None = None
+    largest: float | None = None
+    share_different: float | None = None
 
 
 class ShadowMetrics:
@@ -62,6 +68,11 @@ class ShadowMetrics:
         )
         self._squares = counter(
             f"{_PREFIX}squared_difference", "Summed squares of those distances.", [*_PAIR, "output"]
+        )
+        self._mismatches = counter(
+            f"{_PREFIX}mismatches",
+            "Rows in which a shadow's category or whole number is not the live version's.",
+            [*_PAIR, "output"],
         )
         self._largest = Gauge(
             f"{_PREFIX}largest_difference",
@@ -81,8 +92,12 @@ class ShadowMetrics:
     ) -> None:
         """Adds one buffer's row counts, and each output's differences."""
         pair = live.name, live.version, shadow.version
-        for output, values in differences.items():
-            key = *pair, output
+        for column, other in _shared_outputs(live, shadow) if differences else ():
+            key, values = (*pair, column.name), differences[column.name]
+            if column.is_discrete and other.is_discrete:
+                self._mismatches.labels(*key).inc(int(np.count_nonzero(values)))
+            if column.type == "category":
+                continue
             self._sums.labels(*key, "above").inc(float(values.clip(min=0).sum()))
             self._sums.labels(*key, "below").inc(-float(values.clip(max=0).sum()))
             self._squares.labels(*key).inc(float(np.square(values).sum()))
@@ -102,14 +117,24 @@ def shadow_totals(
             if [*map(labels.get, _PAIR)] == pair and not name.endswith("_created"):
                 kind = labels.get("result") or labels.get("side") or family.name[len(_PREFIX) :]
                 totals[kind, labels.get("output")] = value
-    rows, outputs = {result: int(totals[result, None]) for result in _RESULTS}, {}
-    for name in live.predictor.outputs:
-        if (count := rows["scored"]) and name in shadow.predictor.outputs:
+    rows, outputs = {kind: int(totals[kind, None]) for kind in _RESULTS}, dict[str, Disagreement]()
+    for column, other in _shared_outputs(live, shadow) if (count := rows["scored"]) else ():
+        name, outputs[column.name] = column.name, Disagreement()
+        if column.type != "category":
             above, below = totals["above", name] / count, totals["below", name] / count
             rms = math.sqrt(totals["squared_difference", name] / count)
             largest = totals["largest_difference", name]
             outputs[name] = Disagreement(above - below, above + below, rms, largest)
+        if column.is_discrete and other.is_discrete:
+            share = totals["mismatches", name] / count
+            outputs[name] = replace(outputs[name], share_different=share)
     return rows, outputs
+
+
+def _shared_outputs(live: ServedModel, shadow: ServedModel) -> list[tuple[Column, Column]]:
+    """Returns each output that both have, as the live version's column and the shadow's."""
+    by_name = {column.name: column for column in shadow.card.outputs}
+    return [(c, by_name[c.name]) for c in live.card.outputs if c.name in by_name]
 
 
 @dataclass(frozen=True)
@@ -141,7 +166,7 @@ def lab_errors(live: dict[str, AssetState], shadow: dict[str, AssetState]) -> di
 
 @dataclass
 class _Buffer:
-    series: list[Series]
+    requests: list[Sequence[Series]]
     answers: list[Float32Array]
     room: int = _BUFFER_VALUES  # How many more readings it takes.
     dropped: int = 0
@@ -162,16 +187,18 @@ class ShadowScorer:
             buffer = self._buffers[live, shadow] = _Buffer([], [])
         for request, result in zip(requests, results, strict=True):
             readings, history = request.readings, request.history
-            if buffer.room <= 0 or len(buffer.series) == _BUFFER_REQUESTS:
+            if buffer.room <= 0 or len(buffer.requests) == _BUFFER_REQUESTS:
                 buffer.dropped += len(readings)
             elif isinstance(result, InferenceResult):
-                answers = result.uncorrected
-                if readings.size > _BUFFER_VALUES:
-                    kept = _BUFFER_VALUES // readings.shape[1] + shadow.card.window
-                    buffer.dropped += max(0, len(readings) - kept)
-                    readings, answers = readings[:kept].copy(), answers[:kept].copy()
-                buffer.room -= readings.size + (0 if history is None else history.size)
-                buffer.series.append((history, readings))
+                series, answers = request.series, result.uncorrected
+                size = readings.size + (0 if history is None else history.size)
+                if size > _BUFFER_VALUES:
+                    series = _first_rows(request, shadow.card.window)
+                    buffer.dropped += len(readings) - len(series.readings)
+                    size = series.readings.size + series.history.size
+                    answers = answers[: len(series.readings)].copy()
+                buffer.room -= size
+                buffer.requests.append(series)
                 buffer.answers.append(answers)
 
     async def run(self) -> None:
@@ -182,7 +209,7 @@ class ShadowScorer:
                 await asyncio.sleep(max(_PAUSE_SECONDS, busy / _BUSY_SHARE))
                 buffers, self._buffers, busy = self._buffers, {}, 0
                 for pair, buffer in buffers.items():
-                    if buffer.series:
+                    if buffer.requests:
                         busy += await asyncio.wrap_future(pool.submit(self._score, *pair, buffer))
 
     def _score(self, live: ServedModel, shadow: ServedModel, buffer: _Buffer) -> float:
@@ -191,8 +218,8 @@ class ShadowScorer:
         counts, differences = {"dropped": buffer.dropped}, {}
         answered = np.isfinite(live_answers).all(axis=1)
         try:
-            series = _in_shadows_order(live, shadow, buffer.series)
-            result = shadow.predictor.predict_series(series)
+            fleet = Fleet.of([series for request in buffer.requests for series in request])
+            result = shadow.predictor.predict_series(_for_shadow(fleet, live.card, shadow.card))
         except Exception as error:
             if not isinstance(error, ModelError):
                 log.warning("%s version %s failed: %r", live.name, shadow.version, error)
@@ -203,22 +230,45 @@ class ShadowScorer:
             scored = ~skipped & ~bad
             for kind, rows in ("scored", scored), ("skipped", skipped), ("failed", bad & ~skipped):
                 counts[kind] = int(rows.sum())
-            by_output = dict(zip(shadow.predictor.outputs, result.predictions.T, strict=True))
-            differences = {
-                name: by_output[name][scored].astype(float) - values[scored]
-                for name, values in zip(live.predictor.outputs, live_answers.T, strict=True)
-                if name in by_output and scored.any()
-            }
+            theirs = dict(zip(shadow.predictor.outputs, result.predictions.T, strict=True))
+            ours = dict(zip(live.predictor.outputs, live_answers.T, strict=True))
+            for column, other in _shared_outputs(live, shadow) if scored.any() else ():
+                values = _translated(theirs[column.name][scored].astype(float), other, column)
+                differences[column.name] = values - ours[column.name][scored]
         self._metrics.count(live, shadow, counts, differences)
         return time.thread_time() - started
 
 
-def _in_shadows_order(live: ServedModel, shadow: ServedModel, series: list[Series]) -> list[Series]:
-    """Returns the live version's readings with the columns that the shadow takes."""
-    if live.predictor.inputs == shadow.predictor.inputs:
-        return series
-    if shadow.card.window == 1:
-        series = [(None, np.concatenate([readings for _, readings in series]))]
-    positions = {name: i for i, name in enumerate(live.predictor.inputs)}
-    order = [positions[name] for name in shadow.predictor.inputs]
-    return [(None if h is None else h.take(order, 1), rows.take(order, 1)) for h, rows in series]
+def _first_rows(request: InferenceRequest, window: int) -> Fleet:
+    """Copies as many of a request's first rows as a buffer holds, with the history they need."""
+    readings, history, lengths = request.readings, request.history, request.lengths
+    history = readings[:0] if history is None else history
+    lengths = np.array([[len(history), len(readings)]]) if lengths is None else lengths
+    room = _BUFFER_VALUES // readings.shape[1] + window  # In rows.
+    given, answered = lengths[:room].T
+    earlier = np.minimum(given, window - 1)
+    before = (earlier + answered).cumsum() - answered  # The rows ahead of each series' readings.
+    kept = np.column_stack([earlier, np.minimum(answered, room - before)])[before < room]
+    earlier, ends = kept[:, 0], given[: len(kept)].cumsum()
+    rows = np.arange(earlier.sum()) + np.repeat(ends - earlier.cumsum(), earlier)
+    return Fleet(history[rows], readings[: kept[:, 1].sum()].copy(), kept)
+
+
+def _for_shadow(fleet: Fleet, live: ModelCard, shadow: ModelCard) -> Fleet:
+    """Returns the live version's readings with the shadow's columns and category indices."""
+    sources = {column.name: (i, column) for i, column in enumerate(live.inputs)}
+    rows, columns = np.concatenate([fleet.history, fleet.readings]), []
+    for column in shadow.inputs:
+        i, source = sources[column.name]
+        columns.append(_translated(rows[:, i], source, column))
+    history, readings = np.split(np.column_stack(columns), [len(fleet.history)])
+    return Fleet(history, readings, fleet.lengths)
+
+
+def _translated(values: Float64Array, source: Column, target: Column) -> Float64Array:
+    """Returns one version's values as another's. A category's indices are matched by their text."""
+    if source.labels == target.labels:
+        return values
+    indices, places = np.unique(values, return_inverse=True)
+    mapped = [target.index_of(label) if (label := source.shown(i)) else UNKNOWN for i in indices]
+    return np.where(np.isnan(values), np.nan, np.array(mapped)[places])

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import signal
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -15,7 +16,7 @@ from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
 from tests.support.browser import fits_its_width, open_page
 from tests.support.models import small_model
-from tests.support.server import SENSORSERVE, Server, run
+from tests.support.server import SENSORSERVE, Raw, Server, run
 from tests.support.unit import INPUTS, USUAL, record, simulate, trained, write_models
 
 START, UNIT = datetime(2025, 1, 1, tzinfo=UTC), "/models/unit"
@@ -317,3 +318,43 @@ def test_the_report(server):
     assert "100.0%" in run(*SENSORSERVE, *words, *between, cwd=server.folder).stdout.split("\n")[1]
     wrong = run(*SENSORSERVE, "report", "unit", "--asset", "typo", cwd=server.folder, check=False)
     assert (wrong.returncode, repr(asset) in wrong.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("model", ["unit", "lagged"])
+def test_each_of_a_fleet_gets_the_bits_that_it_would_alone(server, model):
+    (readings, truth), route = simulate(200, seed=5), f"/models/{model}"
+    for asset, count, shift in ("fleet-few", 4, -1), ("fleet-many", 30, 1.5):
+        for i in range(4, 4 + 5 * count, 5):
+            sample = {"features": readings[i].tolist(), "history": readings[i - 3 : i].tolist()}
+            sample |= {"measured": {"y": truth[i, 0] + shift}, "time": minute(60 * i).isoformat()}
+            server.post(f"{route}/observations", json=sample | {"asset": asset}).raise_for_status()
+    rows = readings.tolist()
+    rows[163][1] = None
+    assets = ["fleet-many", "fleet-none", "fleet-few", None] * 3
+    items = [rows[160 + i] if model == "unit" else rows[157 + i : 161 + i] for i in range(12)]
+    bodies = [{"features": [item], "asset": a} for item, a in zip(items, assets, strict=True)]
+    bodies += [{"features": items[s], "asset": assets[s]} for s in (slice(None), slice(1, None, 2))]
+    bodies = [json.dumps(body | {"intervals": True}) for body in bodies]
+
+    def by_row(answer):
+        raw = answer.get("raw", answer["predictions"])
+        fields = (answer[key] for key in ("predictions", "lower", "upper", "quality"))
+        return [*zip(*fields, raw, strict=True)]
+
+    def assert_alike(answers):
+        assert [row for answer in answers[:12] for row in by_row(answer)] == alone
+        assert (by_row(answers[12]), by_row(answers[13])) == (alone, alone[1::2])
+
+    in_turn = [server.post(f"{route}/predict", content=body).json() for body in bodies]
+    alone = [row for answer in in_turn[:12] for row in by_row(answer)]
+    assert [row[0] != row[-1] for row in alone] == [True, False] * 6
+    assert_alike(in_turn)
+    calls = server.metric("batch_rows_count", model=model)
+    server.process.send_signal(signal.SIGSTOP)  # So that it finds them all waiting.
+    try:
+        head = f"POST {route}/predict HTTP/1.1\r\nHost: x\r\nContent-Length: "
+        waiting = [Raw(server, f"{head}{len(body)}\r\n\r\n{body}".encode()) for body in bodies]
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert_alike([json.loads(connection.answer()[2]) for connection in waiting])
+    assert server.metric("batch_rows_count", model=model) - calls < len(bodies) / 2

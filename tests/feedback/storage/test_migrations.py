@@ -104,6 +104,15 @@ def test_schema_4_keeps_its_record_controls_and_withdrawals(restore):
         assert kept.withdrawn.reason == "wrong bottle"
 
 
+def test_a_released_database_holds_labels_and_whole_numbers(restore):
+    features, measured = {"kind": "3", "starts": 2**53 - 1}, {"state": "\0é", "y": 2**53 - 1}
+    typed = replace(FIRST, id="typed", asset="typed", features=features, measured=measured)
+    with closing(ObservationStore(restore(4))) as store:
+        store.add("turbine", typed, 9)
+        assert store.latest("turbine", "typed", [*measured], 9) == {"state": [typed], "y": [typed]}
+        assert store.withdraw("turbine", "typed") == typed
+
+
 def test_a_report_does_not_migrate_under_an_older_service(restore):
     with (
         closing(ObservationStore(restore(3), migrates=False)) as store,

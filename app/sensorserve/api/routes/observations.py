@@ -18,9 +18,11 @@ from sensorserve.api.routes.queries import Selected, Version
 from sensorserve.codecs.codec import LARGE_BYTES
 from sensorserve.codecs.lab import NAME_RULES, ObservationRequest, parse_observation
 from sensorserve.errors import NotFoundError
-from sensorserve.feedback.observation import Observation, Withdrawal
+from sensorserve.feedback.observation import Observation, Value, Withdrawal
+from sensorserve.model.card import ModelCard
 from sensorserve.reports.csv import observations_csv, observations_header
 from sensorserve.serving.intake import add_lab_value
+from sensorserve.tables.formats.cells import escape_formula
 
 
 class Stored(BaseModel):
@@ -29,8 +31,8 @@ class Stored(BaseModel):
     id: str
     asset: str
     time: datetime
-    features: dict[str, float | None]
-    measured: dict[str, float]
+    features: dict[str, Value | None]
+    measured: dict[str, Value]
     history_rows: int = Field(description="How many earlier rows are stored with it")
     not_applied: dict[str, str] = Field(description="Outputs whose value is not applied, and why")
     withdrawn: Withdrawal | None = Field(description="When and why, if it was withdrawn")
@@ -71,7 +73,7 @@ async def add_observation(request: Request, name: str) -> Receipt:
     observation, time_given = parse_observation(body, model.card)
     intake = await add_lab_value(service, model, observation, time_given=time_given)
     return Receipt(
-        **vars(_stored(intake.stored, intake.not_applied)),
+        **vars(_stored(model.card, intake.stored, intake.not_applied)),
         model=name,
         version=intake.version,
         duplicate=intake.duplicate,
@@ -95,8 +97,9 @@ async def list_observations(
     selection = replace(selection, withdrawn=withdrawn)
     position = (int(after.split("_")[0]), int(after.split("_")[1])) if after else None
     page = await service.lab.page(selection, position, limit + 1, oldest_first=False)
+    not_applied = partial(service.lab.not_applied, model)
     return Listing(
-        observations=[_stored(o, service.lab.not_applied(model, o)) for _, o in page[:limit]],
+        observations=[_stored(model.card, o, not_applied(o)) for _, o in page[:limit]],
         next="_".join(map(str, page[limit - 1][0])) if len(page) > limit else None,
     )
 
@@ -121,7 +124,7 @@ async def export_observations(
         page = first
         yield observations_header(model.card)
         while page:
-            yield observations_csv(model.card, (observation for _, observation in page), states)
+            yield observations_csv(model.card, (_for_csv(model.card, o) for _, o in page), states)
             page = await read(page[-1][0])
 
     headers = {"Content-Disposition": f'attachment; filename="{model.name}-observations.csv"'}
@@ -141,11 +144,22 @@ async def withdraw_observation(
 ) -> Stored:
     """Withdraws an observation. It is kept, but the correction is as if it had never been sent."""
     service = service_of(request)
-    service.models.catalog.find(name)
+    model = service.models.catalog.find(name)
     if (withdrawn := await service.lab.withdraw(name, id, reason or None)) is None:
         raise NotFoundError(f"{name} has no observation {id!r}.")
-    return _stored(withdrawn, {})
+    return _stored(model.card, withdrawn, {})
 
 
-def _stored(sample: Observation, not_applied: dict[str, str]) -> Stored:
-    return Stored(**asdict(sample), history_rows=sample.history_rows, not_applied=not_applied)
+def _for_csv(card: ModelCard, sample: Observation) -> Observation:
+    """Returns it with labels that no spreadsheet takes for a formula."""
+
+    def escaped(values: dict[str, Any]) -> dict[str, Any]:
+        return {k: escape_formula(v) if isinstance(v, str) else v for k, v in values.items()}
+
+    measured = sample.with_whole_numbers(card.outputs).measured
+    return replace(sample, features=escaped(sample.features), measured=escaped(measured))
+
+
+def _stored(card: ModelCard, sample: Observation, not_applied: dict[str, str]) -> Stored:
+    fields = asdict(sample.with_whole_numbers(card.outputs))
+    return Stored(**fields, history_rows=sample.history_rows, not_applied=not_applied)

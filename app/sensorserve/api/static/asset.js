@@ -22,7 +22,7 @@ function showSensors({ model, record, current, errors }) {
     const flag = current.flags.find((entry) => entry.input === input.name)?.code.replaceAll("_", " ");
     const unflagged = current.version ? ["good", "no flag"] : ["faint", "not checked"];
     const [kind, text] = flag || value == null ? ["bad", flag ?? "missing"] : unflagged;
-    const range = input.min == null ? "–" : `${formatNumber(input.min)} to ${formatNumber(input.max)}`;
+    const range = input.min == null || input.labels ? "–" : `${formatNumber(input.min)} to ${formatNumber(input.max)}`;
     return [labelled(input), formatNumber(value, 6), html("span", { class: kind }, text), range];
   });
   show("sensors", table(["Input", "Reading", "State", "Training range"], rows), model.sensor_checks ? ""

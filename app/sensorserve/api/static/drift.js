@@ -35,6 +35,9 @@ function plot(output, points) {
 
 function stateOf(drift, isKnown) {
   if (drift.alarm) return html("span", { class: "bad" }, drift.stale ? "stale" : "alarm");
+  if (isKnown && drift.compared != null) {
+    return html("span", { class: "faint" }, drift.compared ? `right in ${percent(drift.share_right)} of ${drift.compared}` : "none compared");
+  }
   if (!isKnown || !drift.applied) return html("span", { class: "faint" }, isKnown ? "none applied" : "unknown");
   return html("span", { class: "good" }, "no alarm");
 }

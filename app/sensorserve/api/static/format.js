@@ -3,13 +3,14 @@
 // A whole number keeps all its digits: in 101,340, the last two may be the ones that change.
 export function formatNumber(value, digits = 4) {
   if (value == null) return "–";
-  const whole = Math.abs(value) < 1e15 ? Math.abs(value).toFixed(0).length : 1;
+  if (typeof value === "string") return value; // A category's label.
+  const whole = Math.abs(value) < 1e16 ? Math.abs(value).toFixed(0).length : 1;
   return value.toLocaleString("en", { maximumSignificantDigits: Math.max(digits, whole) });
 }
 
 // Uses enough decimals for two significant digits of `width`, and at least three of the value.
 export function formatToPrecision(value, width) {
-  if (value == null || !(width > 0)) return formatNumber(value, 7);
+  if (typeof value !== "number" || !(width > 0)) return formatNumber(value, 7);
   const places = (size, digits) => digits - 1 - Math.floor(Math.log10(size));
   const wanted = Math.max(places(width, 2), places(Math.max(Math.abs(value), width), 3));
   const decimals = Math.max(0, Math.min(20, wanted));
@@ -22,6 +23,9 @@ export function withInterval(value, lower, upper) {
   return [shown, lower == null || upper == null ? "–" : `${low} to ${high}`];
 }
 
+// A category or a whole number is never corrected, and has no interval.
+export const isDiscrete = (column) => column.type !== "number";
+
 export const labelled = (column) => (column.unit ? `${column.name} (${column.unit})` : column.name);
 
 export const percent = (share) => (share == null ? "–" : `${Math.round(100 * share)}%`);
@@ -30,5 +34,7 @@ export const dateTime = (time) => new Date(time).toLocaleString([], { dateStyle:
 
 export const timeOfDay = (time) => new Date(time).toLocaleTimeString();
 
+const VERBS = { spike: "has a", unknown_category: "has an" };
+
 export const flagText = ({ input, code }) =>
-  (input == null ? "too little history" : `${input} ${code === "spike" ? "has a" : "is"} ${code.replaceAll("_", " ")}`);
+  (input == null ? "too little history" : `${input} ${VERBS[code] ?? "is"} ${code.replaceAll("_", " ")}`);

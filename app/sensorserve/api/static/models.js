@@ -1,7 +1,8 @@
 // The models, and the form that tries one.
 import { call } from "./api.js";
 import { byId, html, show, table } from "./dom.js";
-import { formatNumber, flagText, labelled, withInterval } from "./format.js";
+import { field, fieldValues, layoutOf } from "./fields.js";
+import { formatNumber, flagText, labelled, percent, withInterval } from "./format.js";
 
 let models = [];
 let shown = null;
@@ -26,9 +27,10 @@ function describeRelease({ live, candidates, shadow }) {
   const waiting = candidates.length ? ` Candidates: ${candidates.join(", ")}.` : "";
   const state = html("p", {}, live ? `Version ${live} is live.` : "No version is live.", waiting);
   if (!shadow) return [state];
-  const rows = Object.keys({ ...shadow.disagreement, ...shadow.lab }).map((name) => [name,
-    ...[shadow.disagreement[name]?.mean_absolute, shadow.lab[name]?.live_mae, shadow.lab[name]?.shadow_mae]
-      .map((value) => formatNumber(value, 3))]);
+  const difference = ({ mean_absolute, share_different } = {}) =>
+    (share_different == null ? formatNumber(mean_absolute, 3) : `differs in ${percent(share_different)}`);
+  const rows = Object.keys({ ...shadow.disagreement, ...shadow.lab }).map((name) => [name, difference(shadow.disagreement[name]),
+    ...[shadow.lab[name]?.live_mae, shadow.lab[name]?.shadow_mae].map((value) => formatNumber(value, 3))]);
   const scored = `Version ${shadow.version} shadows it, and has scored ${shadow.rows.scored} rows.`;
   return [state, html("p", {}, scored),
     table(["Output", "Mean absolute difference", `Lab MAE of ${live}`, `Lab MAE of ${shadow.version}`], rows)];
@@ -47,7 +49,7 @@ export function showModels(listing) {
   }
   byId("model").value = [before?.name, listing.default, names[0]].find((n) => names.includes(n));
   // What has been typed stays, unless the inputs have changed.
-  const inputs = (model) => JSON.stringify([model?.name, model?.inputs.map(labelled)]);
+  const inputs = (model) => JSON.stringify([model?.name, layoutOf(model?.inputs ?? [])]);
   if (inputs(before) !== inputs(chosen())) showForm();
   else if (before.version !== chosen().version) show("answer");
 }
@@ -55,19 +57,13 @@ export function showModels(listing) {
 function showForm() {
   const model = chosen();
   show("answer");
-  byId("readings").replaceChildren(...model.inputs.map((input) => html("label", {}, labelled(input), html("input", {
-    type: "number",
-    step: "any",
-    value: model.example.features[0][input.name],
-    title: input.min == null ? "" : `Trained on ${input.min} to ${input.max}`,
-  }))));
+  byId("readings").replaceChildren(...model.inputs.map((input) => field(input, model.example.features[0][input.name])));
 }
 
 async function predict(event) {
   event.preventDefault();
   const model = chosen();
-  const features = [...byId("readings").querySelectorAll("input")]
-    .map((input) => (input.value === "" ? null : input.valueAsNumber));
+  const features = fieldValues(byId("readings")).map(([, value]) => value);
   try {
     const history = Array(model.window - 1).fill(features); // As if the readings had been constant.
     const body = JSON.stringify({ features, history, intervals: model.intervals });

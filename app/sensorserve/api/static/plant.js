@@ -2,7 +2,7 @@
 import { call, serviceTime } from "./api.js";
 import { showAsset } from "./asset.js";
 import { byId, html, show, table } from "./dom.js";
-import { timeOfDay, flagText, dateTime, withInterval } from "./format.js";
+import { timeOfDay, flagText, dateTime, percent, withInterval } from "./format.js";
 
 const GRACE_SECONDS = 5;
 const RETIRED_SECONDS = 7 * 86400; // An asset that has been silent for longer raises no alarm for its silence.
@@ -55,6 +55,8 @@ function labState({ drift, errors }) {
   if (errors.drift) return ["faint", "unknown"];
   if (drift?.controls.frozen) return ["uncertain", "frozen"];
   const names = Object.keys(drift?.outputs ?? {}).filter((name) => drift.outputs[name].applied);
+  const judged = Object.entries(drift?.outputs ?? {}).filter(([, output]) => output.compared);
+  if (!names.length && judged.length) return ["faint", judged.map(([name, output]) => `${name} ${percent(output.share_right)} right`).join(", ")];
   if (!names.length) return ["faint", "none applied"];
   return ["good", names.length < outputs.length ? `no alarm for ${names.join(", ")}` : "no alarm"];
 }

@@ -32,7 +32,8 @@ class Drift:
 
     The offset is the correction at the last sample's readings. The errors are over the last 50
     accepted values, and the coverage over the last 50 whose readings were usable. `stale_after` is
-    in seconds.
+    in seconds. A category or a whole number has no correction, errors or alarm. It has
+    `share_right`, of the last 50 values that could be `compared`.
     """
 
     offset: float
@@ -47,6 +48,14 @@ class Drift:
     last_sample: datetime | None
     stale_after: float
     stale: bool = False
+    share_right: float | None = None
+    compared: int | None = None
+
+    @staticmethod
+    def of_discrete(share_right: float | None, compared: int, stale_after: float) -> "Drift":
+        """Returns the report on an output that is never corrected."""
+        no_correction = Drift(0.0, 0, None, None, None, None, False, None, False, None, stale_after)
+        return replace(no_correction, share_right=share_right, compared=compared)
 
     @property
     def stale_from(self) -> float:

@@ -7,14 +7,16 @@ import numpy as np
 
 from sensorserve.common.arrays import Float64Array
 from sensorserve.errors import ModelError
-from sensorserve.feedback.observation import Observation
+from sensorserve.feedback.observation import Observation, to_readings
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.result import FLAG_CODES, InferenceResult
+from sensorserve.inference.result import FLAG_CODES, UNKNOWN_CATEGORY, InferenceResult
 from sensorserve.inference.windows import Series
+from sensorserve.model.card import Column
+from sensorserve.model.categories import UNKNOWN
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SamplePrediction:
     """A version's uncorrected prediction for one lab sample. The sequences are by output."""
 
@@ -23,6 +25,7 @@ class SamplePrediction:
     operating_points: Sequence[Float64Array] = ()
     relative_widths: Sequence[float] = ()
     problems: dict[int, str] = field(default_factory=dict)  # Why an output has no prediction.
+    unknown: str | None = None  # Which of its labels the version does not know.
 
 
 def predict_samples(
@@ -31,9 +34,10 @@ def predict_samples(
     """Returns the predictions by observation id."""
     by_id, card = {o.id: o for o in observations}, predictor.card
     predictions = _predict(predictor, [*by_id.values()], check_sensors) if by_id else []
-    why, columns = "It lacks an input of this version, or has other units.", None
+    why, columns = "It lacks an input of this version, or has other units or types.", None
     for sample, prediction in zip(by_id.values(), predictions, strict=True):
-        previous, columns = columns, (sample.features.keys(), sample.measured.keys(), sample.units)
+        types = [*map(type, sample.features.values()), *map(type, sample.measured.values())]
+        previous, columns = columns, ([*sample.features], [*sample.measured], types, sample.units)
         if columns != previous:  # Comparing units is slow, and they seldom change.
             has_inputs = all(map(sample.has, card.inputs))
             fits = [has_inputs and sample.has(column) for column in card.outputs]
@@ -52,11 +56,12 @@ def _predict(
     predictor: Predictor, observations: list[Observation], check_sensors: bool
 ) -> list[SamplePrediction]:
     card, outputs = predictor.card, range(len(predictor.outputs))
-    readings = np.array([[*map(o.features.get, predictor.inputs)] for o in observations], float)
+    columns = [to_readings(c, [o.features.get(c.name) for o in observations]) for c in card.inputs]
+    readings = np.array(columns, float).T.copy()
     series: list[Series] = [(None, readings)]
     rows_back = card.rows_back(checked=check_sensors)
     if rows_back and (card.window > 1 or any(o.history for o in observations)):
-        histories = (o.earlier_rows(predictor.inputs)[-rows_back:].copy() for o in observations)
+        histories = (o.earlier_rows(card.inputs)[-rows_back:].copy() for o in observations)
         series = list(zip(histories, readings[:, None], strict=True))
     try:
         result = predictor.predict_series(series)
@@ -71,10 +76,22 @@ def _predict(
     points = [operating_points(operating_point_axes(card, i), filled, raw[:, i]) for i in outputs]
     doubts = _doubts(predictor, observations, result)
     predictions = [*map(SamplePrediction, raw.tolist(), doubts, zip(*points, strict=True), widths)]
-    for row in np.flatnonzero(result.short) if result.short is not None else ():
+    if result.input_flags is not None:
+        for row, i in np.argwhere(result.input_flags == UNKNOWN_CATEGORY).tolist():
+            predictions[row].unknown = _unknown_label(card.inputs[i], observations[row])
+    for row, i in np.argwhere(card.misfits(readings)).tolist() if card.has_exact_inputs else ():
+        why = f"For this version, {card.inputs[i].refusal(readings[row, i])}."
+        predictions[row].problems.update(dict.fromkeys(outputs, why))
+    for row in np.flatnonzero(result.short).tolist() if result.short is not None else ():
         why = f"It needs {card.window - 1} rows of history for this version."
         predictions[row].problems.update(dict.fromkeys(outputs, why))
     return predictions
+
+
+def _unknown_label(column: Column, observation: Observation) -> str:
+    if column.index_of(label := observation.features.get(column.name)) == UNKNOWN:
+        return f"This version does not know {label!r} as a label of {column.name}."
+    return f"Its history has a label of {column.name} that this version does not know."
 
 
 def _doubts(

@@ -27,15 +27,16 @@ from sensorserve.feedback.correction.gaussian_process import usual_gap
 from sensorserve.feedback.correction.loop import HISTORY, CorrectionLoop, Sample
 from sensorserve.feedback.correction.predictions import SamplePrediction, predict_samples
 from sensorserve.feedback.observation import NO_CONTROLS, Controls, Observation
-from sensorserve.inference.correction import Corrector, corrector
+from sensorserve.inference.correction import CorrectionSurface, Corrector, corrector
 from sensorserve.inference.predictor import Predictor
-from sensorserve.model.card import ModelCard
+from sensorserve.model.card import Column, ModelCard
 
 _PLOTTED = 120
 _LARGEST_RESIDUAL = 1e30  # Any offset under this can be added to a float32 without overflow.
 _DAY, _STALE_GAPS, _STALE_AT_FIRST = 86400, 5, 7 * 86400
 _TIMING_VALUES = 3  # The fewest that show the lab's usual gap and delay.
 _RESENT = timedelta(minutes=5)  # The same value again within this long is the same sample.
+_NEVER_CORRECTED = "It is stored and listed, but categories and whole numbers are never corrected."
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class AssetState:
     oldest: dict[str, datetime]  # The oldest value replayed, if there were too many for all to be.
     recent_errors: dict[str, dict[str, FilteredResidual]]  # To compare versions by.
     controls: Controls
+    discrete: frozenset[str]  # The outputs that are never corrected.
 
     def drift_at(self, now: float) -> dict[str, Drift]:
         """Returns each output's drift, with an alarm if its lab values are too old by now."""
@@ -79,6 +81,7 @@ class AssetState:
         too_old = f"It is older than the latest {HISTORY} values, which set the offset."
         time, key = observation.time, observation.id
         reasons = {k: too_old for k in observation.measured if time < self.oldest.get(k, time)}
+        reasons |= {k: _NEVER_CORRECTED for k in observation.measured if k in self.discrete}
         for output, by_id in chain(self.set_aside.items(), self.refusals.items()):
             if key in by_id:
                 reasons[output] = by_id[key]
@@ -93,17 +96,21 @@ def replay(
     """Returns an asset's state. `history` has each output's lab values, in any order."""
     observations = chain.from_iterable(history.values())
     predictions = predict_samples(predictor, observations, check_sensors=controls.check_sensors)
-    outputs = {
-        name: _OutputReplay(predictor.card, i, history.get(name, []), predictions, controls)
-        for i, name in enumerate(predictor.outputs)
-    }
-    drifts = {name: output.drift() for name, output in outputs.items()}
+    card, outputs, drifts = predictor.card, dict[str, _OutputReplay](), dict[str, Drift]()
+    for i, column in enumerate(card.outputs):
+        name, values = column.name, history.get(column.name, [])
+        if column.is_discrete:
+            drifts[name] = _agreement(column, i, values, predictions, controls)
+        else:
+            outputs[name] = _OutputReplay(card, i, values, predictions, controls)
+            drifts[name] = outputs[name].drift()
     margins = np.array([drift.margin for drift in drifts.values()], float)
-    surfaces = [output.fitted.surface for output in outputs.values()]
+    has_margins = not np.isnan(margins[[name in outputs for name in drifts]]).any()
+    surfaces = [outputs[k].fitted.surface if k in outputs else CorrectionSurface(0) for k in drifts]
     is_corrected = any(drift.applied for drift in drifts.values())
     return AssetState(
         correct=corrector(predictor, surfaces) if is_corrected else None,
-        margins=margins if is_corrected and not np.isnan(margins).any() else None,
+        margins=margins if is_corrected and has_margins else None,
         drift=drifts,
         residuals={name: output.residuals() for name, output in outputs.items()},
         refusals={name: output.refusals for name, output in outputs.items()},
@@ -111,7 +118,28 @@ def replay(
         oldest={k: min(o.time for o in v) for k, v in history.items() if len(v) >= HISTORY},
         recent_errors={name: output.recent_errors() for name, output in outputs.items()},
         controls=controls,
+        discrete=frozenset(drifts.keys() - outputs),
     )
+
+
+def _agreement(
+    column: Column,
+    output: int,
+    observations: Sequence[Observation],
+    predictions: Mapping[str, SamplePrediction],
+    controls: Controls,
+) -> Drift:
+    """Returns how often a discrete output was right, on the latest samples with sound readings."""
+    right = []
+    for sample in sorted(observations, key=lambda o: (o.time, o.id)):
+        prediction = predictions[sample.id]
+        is_reset = controls.reset is not None and sample.time < controls.reset
+        if is_reset or prediction.doubt or output in prediction.problems:
+            continue
+        if (answer := column.shown(prediction.raw[output])) is not None:
+            right.append(answer == sample.measured[column.name])
+    right = right[-WINDOW:]
+    return Drift.of_discrete(_mean(right), len(right), controls.stale_after or _STALE_AT_FIRST)
 
 
 class _Result(NamedTuple):
@@ -140,7 +168,8 @@ class _OutputReplay:
         self._validation = ValidationResiduals.of(card, output)
         self._tolerance = BiasFilter(self._validation).plausible
         usable = [*filter(self._screen, observations)]
-        self._refuse_doubtful_outliers([o for o in observations if o.id in self.set_aside], usable)
+        known = (o for o in observations if not predictions[o.id].unknown)
+        self._refuse_doubtful_outliers([o for o in known if o.id in self.set_aside], usable)
         if reset := controls.reset:
             why = "Its sample is from before the correction was reset."
             self._run([o for o in usable if o.time < reset])  # Only to find their outliers.
@@ -210,8 +239,11 @@ class _OutputReplay:
         prediction, key, output = self._predictions[observation.id], observation.id, self._output
         if output in prediction.problems:
             self.refusals[key] = prediction.problems[output]
-        elif not abs(observation.measured[self._name] - prediction.raw[output]) < _LARGEST_RESIDUAL:
-            self.refusals[key] = "Its readings give no usable prediction to compare it with."
+        elif prediction.unknown:  # It stays in exports, since the next version may learn from it.
+            self.set_aside[key] = prediction.unknown
+        elif not abs(self._residual(observation)) < _LARGEST_RESIDUAL:
+            why = f": {prediction.doubt}" if prediction.doubt else ""
+            self.refusals[key] = f"Its readings give no usable prediction to compare it with{why}."
         elif prediction.doubt:
             self.set_aside[key] = f"Its readings are doubtful: {prediction.doubt}."
         else:
@@ -219,8 +251,10 @@ class _OutputReplay:
         return False
 
     def _residual(self, observation: Observation) -> float:
-        raw = self._predictions[observation.id].raw[self._output]
-        return observation.measured[self._name] - raw
+        return self._measured(observation) - self._predictions[observation.id].raw[self._output]
+
+    def _measured(self, observation: Observation) -> float:
+        return float(observation.measured[self._name])  # `_screen` has refused any text.
 
     def _refuse_doubtful_outliers(
         self, doubtful: Sequence[Observation], usable: Sequence[Observation]
@@ -251,7 +285,7 @@ class _OutputReplay:
         first_sent: dict[tuple[float, float | None], tuple[datetime, float]] = {}
         for observation in sorted(observations, key=lambda o: (o.time, o.id)):
             raw = self._predictions[observation.id].raw[self._output]
-            content = observation.measured[self._name], None if observation.is_from_log else raw
+            content = self._measured(observation), None if observation.is_from_log else raw
             if (key := first_sent.get(content)) is None or observation.time - key[0] > _RESENT:
                 key = first_sent[content] = observation.time, raw
             groups.setdefault(key, []).append(observation)
@@ -262,8 +296,8 @@ class _OutputReplay:
         first, residual = group[0], self._residual(group[0])
         if len(group) == 1:
             return _Result(first.time, residual, [first.id], first)
-        shift = residual - first.measured[self._name]
-        by_id = {o.id: o.measured[self._name] + shift for o in group}
+        shift = residual - self._measured(first)
+        by_id = {o.id: self._measured(o) + shift for o in group}
         low, high = statistics.median_low(by_id.values()), statistics.median_high(by_id.values())
         residual = (low + high) / 2 if high - low <= self._tolerance else min(low, high, key=abs)
         outliers = {key for key in by_id if abs(by_id[key] - residual) > self._tolerance}

@@ -44,15 +44,17 @@ class ObservationStore(Database):
             if new.is_from_log:
                 _refuse_if_withdrawn(connection, model, new)
             _require_room(connection, model, new.asset, max_assets)
+            labels = {k: value for k, value in new.measured.items() if isinstance(value, str)}
             row = _key_columns(revision, model, new) | {
-                "features": json.dumps(new.features),
+                "features": json.dumps([new.features, labels] if labels else new.features),
                 "units": json.dumps(new.units),
                 "history": new.history,
                 "received": microseconds(datetime.now(UTC)),
                 "source": new.source and _json(new.source),
             }
             connection.execute(observations.insert(), row)
-            measured = [{"output": name, "value": value} for name, value in new.measured.items()]
+            numbers = new.measured | dict.fromkeys(labels, 0)
+            measured = [{"output": name, "value": value} for name, value in numbers.items()]
             connection.execute(values.insert().values(number=revision), measured)
             _update_asset(connection, model, new.asset, 1, revision=revision)
         return None
@@ -156,12 +158,14 @@ def _read(connection: sql.Connection, query: sql.Select[Any], oldest_first: bool
     for row in connection.execute(joined).all():  # One for each measured value.
         output, value, number, _, key, asset, time, features, units, history, received, source = row
         if (observation := page.get((time, number))) is None:
+            stored = decode(features)
+            readings, labels = stored if isinstance(stored, list) else (stored, {})
             page[time, number] = observation = Observation(
-                *(key, asset, from_microseconds(time), decode(features), {}, decode_units(units)),
+                *(key, asset, from_microseconds(time), readings, labels, decode_units(units)),
                 *(history, source and _decode_source(source), number),
                 received and from_microseconds(received),
             )
-        observation.measured[output] = value
+        observation.measured.setdefault(output, value)
     return sorted(page.items(), reverse=not oldest_first)
 
 

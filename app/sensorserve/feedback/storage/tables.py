@@ -32,7 +32,8 @@ observations = Table(
     Column("id", Text, nullable=False),
     Column("asset", Text, nullable=False),
     Column("microseconds", BigInteger, nullable=False),  # Since 1970, in UTC.
-    Column("features", Text, nullable=False),  # JSON, as are the next two.
+    # JSON, as are the next two: the readings, or a pair of those and any measured labels.
+    Column("features", Text, nullable=False),
     Column("units", Text, nullable=False),
     Column("history", Text),
     Column("received", BigInteger),
@@ -46,7 +47,7 @@ values = Table(
     metadata,
     Column("number", sql.ForeignKey(observations.c.number), primary_key=True),
     Column("output", Text, primary_key=True),
-    Column("value", Double, nullable=False),
+    Column("value", Double, nullable=False),  # 0 for a label, which is kept with the `features`.
 )
 withdrawals = Table(
     "sensorserve_withdrawals",

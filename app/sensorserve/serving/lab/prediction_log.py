@@ -12,7 +12,7 @@ import numpy as np
 from sensorserve.common.runs import last_run_length, same_period
 from sensorserve.errors import InvalidError
 from sensorserve.feedback.observation import Observation, Selection, Source, pack_history
-from sensorserve.feedback.prediction_record import Record, mean_of
+from sensorserve.feedback.prediction_record import Record, average_of
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.catalog import Versions
 from sensorserve.serving.lab.service import LabService, in_thread
@@ -60,7 +60,7 @@ class PredictionLog:
         inputs, columns = [*last.features], model.cards.get(last.version or "", card).inputs
         return replace(
             sample,
-            features={key: mean_of(rows, key) for key in inputs},
+            features={key: average_of(rows, key) for key in inputs},
             units={column.name: column.unit for column in columns + card.outputs if column.unit},
             history=pack_history(inputs, [[*map(r.features.get, inputs)] for r in history]),
             source=Source(card.lab_delay, card.average, doubt),
