@@ -65,7 +65,7 @@ class InvalidError(SensorserveError):
 
 
 class ModelError(InvalidError):
-    """One of a model's ops refused these readings, as an embedding does an index past its end."""
+    """One of a model's ops refused these readings, as a plug-in's may."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(

@@ -44,8 +44,7 @@ def server(tmp_path_factory, originals, device):
     folder = tmp_path_factory.mktemp("own")
     for name, module in originals.items():
         sensorserve.save(module, torch.randn(4, *MODELS[name][1]), name, folder / "models")
-    if device == "cpu":  # On a GPU, an index out of range ends the process.
-        sensorserve.save(embedding(), torch.ones(2, 2), "embedding", folder / "models")
+    sensorserve.save(embedding(), torch.ones(2, 2), "embedding", folder / "models")
     with Server(folder, "--device", device) as server:
         yield server
 
@@ -177,15 +176,12 @@ def test_a_file_is_scored_in_time_order_and_no_window_crosses_a_gap(server, orig
         np.testing.assert_allclose(whole, np.concatenate(parts), atol=1e-5)
 
 
-def test_readings_that_the_model_refuses_fail_only_their_own_request(server, device):
-    if device == "cuda":
-        pytest.skip("on a GPU they end the process")
-
+def test_an_index_out_of_range_makes_only_its_own_row_bad(server):
     def ask(kind):
         return server.predict([kind, 1], "/models/embedding/predict")
 
     with ThreadPoolExecutor(8) as pool:
         responses = list(pool.map(ask, [1, 7] * 30))
-    assert [response.status_code for response in responses] == [200, 422] * 30
-    assert "index out of range" in responses[1].json()["detail"][0]["msg"]
+    assert [response.json()["quality"] for response in responses] == [["good"], ["bad"]] * 30
+    assert ask(-1).json()["quality"] == ["bad"]
     assert server.get("/health/live").status_code == 200

@@ -1,6 +1,7 @@
 """A bad index or a failed assertion spoils only its own row."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,14 +15,19 @@ from sensorserve.compiler.runtime.compiled import Compiled, Interpreter
 from sensorserve.convert.from_module import Interface
 from sensorserve.convert.from_pt2 import read_exported
 from sensorserve.convert.to_onnx import to_onnx
+from sensorserve.inference.pipeline import run_batch
 from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import BAD, GOOD
 from sensorserve.model.format.file import encode_model, read_model
 from sensorserve.model.format.graph_json import decode_graph, encode_graph, parse_graph
 from sensorserve.model.format.network import measure_shapes
 from sensorserve.model.format.row_independence import with_rows_apart
+from sensorserve.ops.plugins import REGISTERED, register
+from sensorserve.registry.open import open_model
 from sensorserve.torch_internals import TorchDispatchMode
 from tests.support.graphs import unguarded_graphs
+from tests.support.modules import Function
 from tests.support.needs import ROOT
 
 aten = torch.ops.aten
@@ -288,3 +294,20 @@ def test_a_released_file_gains_its_guards_once(tmp_path):
     (tmp_path / "again").write_bytes(encode_model(model))
     again = read_model(tmp_path / "again")
     assert encode_graph(again.network.reference)[0] == encode_graph(model.network.reference)[0]
+
+
+def test_readings_that_a_plug_in_refuses_fail_only_their_own_request(tmp_path, monkeypatch):
+    @torch.library.custom_op("guards_test::choosy", mutates_args=())
+    def choosy(x: torch.Tensor) -> torch.Tensor:
+        if (x == 777).any():
+            raise RuntimeError("not 777")
+        return 2 * x
+
+    choosy.register_fake(torch.empty_like)
+    monkeypatch.setitem(REGISTERED, "choosy", SimpleNamespace(package="tests", torch_ops=set()))
+    register("choosy", choosy, reference=lambda x: 2 * x, samples=lambda make: [(make(7, 5),)])
+    sensorserve.save(Function(lambda x: choosy(x)), torch.ones(2, 1), "m", tmp_path)
+    requests = [InferenceRequest(np.array([[value]])) for value in (1.0, 777.0)]
+    served, refused = run_batch(open_model(tmp_path, "m", None), requests, {})
+    assert served.predictions.tolist() == [[2]]
+    assert "refuses these readings: not 777" in str(refused)
