@@ -53,6 +53,12 @@ def written(x, _):
     return y
 
 
+def assigned(x, _):
+    codes = torch.zeros(x.shape[0], 2, dtype=torch.long)
+    codes[:, 1] = x[:, -1, 1]
+    return TABLE[codes].flatten(1)
+
+
 # Each reads x[:, -1, 1], and comes with the values there that it cannot take.
 LOOKUPS = {
     "embedding": (lambda x, layers: layers.codes(last(x)), FROM_ZERO),
@@ -76,6 +82,11 @@ LOOKUPS = {
     "gather": (lambda x, _: wide(x).gather(1, last(x)[:, None]), FROM_ZERO),
     "scatter": (lambda x, _: wide(x).scatter(1, last(x)[:, None], 7.0), FROM_ZERO),
     "scatter_add": (lambda x, _: wide(x).scatter_add(1, x[:, -1].long(), x[:, 0]), FROM_ZERO),
+    "a cast by assignment": (assigned, FROM_END),
+    "a squeeze": (
+        lambda x, layers: layers.codes(x[:, -1:].squeeze().long()).view(-1, 4),
+        FROM_ZERO,
+    ),
     "index_put": (written, FROM_END),
     "a clamp after the cast": (lambda x, _: TABLE[last(x).clamp(0, 4)], UNCASTABLE),
     "a clamp before the cast": (lambda x, _: TABLE[x[:, -1, 1].clamp(0, 4).long()], [math.nan]),
@@ -148,6 +159,8 @@ class StrictKernels(TorchDispatchMode):
         dtype = (kwargs or {}).get("dtype")
         if op is aten._to_copy.default and dtype in (torch.int32, torch.int64):
             self.undefined += not (args[0].double().abs() <= torch.iinfo(dtype).max).all()
+        if op is aten.copy.default and args[0].dtype == torch.int64:
+            self.undefined += not (args[1].abs() < 2.0**63).all()
         return op(*args, **kwargs or {})  # The CPU's kernels raise for an index out of range.
 
 

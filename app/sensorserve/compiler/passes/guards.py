@@ -22,6 +22,7 @@ from sensorserve.torch_internals import OpOverload, schema_of
 
 aten = torch.ops.aten
 
+_CASTS = {"aten._to_copy": "self", "aten.copy": "src"}  # With the argument that is cast.
 _DIVISIONS = "div", "floor_divide", "fmod", "remainder"
 _ITEMS = "item", "_local_scalar_dense"
 _ONLY_IN_ASSERTIONS = *_ITEMS, "_is_all_true", "_is_any_true"
@@ -84,7 +85,7 @@ class _Guards:
     def rewritten(self) -> Graph:
         place: dict[Node, float] = {call: i for i, call in enumerate(self._graph.calls)}
         for call in self._graph.calls:  # A cast waits for the mask that says where it is used.
-            if call.name == "aten._to_copy" and _is_whole(call) and self._masking(call):
+            if self._masking(call):
                 place[call] = place[self._readers[call][0]] - 0.5
         for call in sorted(place, key=place.__getitem__):
             new = call.mapped(self._renewed)
@@ -116,12 +117,9 @@ class _Guards:
                 safe[key] = self._within(args[key], low, high)
             else:
                 safe[key][place] = self._within(args[key][place], low, high)
-        if (
-            call.name == "aten._to_copy"
-            and _is_whole(call)
-            and args["self"].dtype.is_floating_point
-        ):
-            safe["self"] = self._castable(args["self"], call)
+        key = _CASTS.get(call.name, "")
+        if key and _is_whole(call) and args[key].dtype.is_floating_point:
+            safe[key] = self._castable(args[key], call)
         if short_name(call) in _DIVISIONS and _is_whole(call):
             safe["other"] = self._nonzero(args["other"])
             divisor, whole = self._range(safe["other"]), whole_range(call.dtype)
@@ -156,9 +154,9 @@ class _Guards:
         self.faults.append(_Fault(zero, None, rows))
         return self._add(x.becomes(aten.masked_fill.Scalar, x, zero, 1))
 
-    def _castable(self, value: Node, cast: Node) -> Node:
+    def _castable(self, value: Node, cast: Node) -> Any:
         """Returns floats that the cast can hold. Devices differ in what they make of others."""
-        x, rows = self._new[value], self._rows(value)
+        x, rows = self._renewed(value), self._rows(value)
         low, high, _ = whole_range(cast.dtype)
         ends = _around(low, high, value.dtype)
         if not rows or self._range(x).is_within(*ends):
@@ -177,6 +175,8 @@ class _Guards:
 
         Returns it, and whether the results are kept where it is true.
         """
+        if cast.name != "aten._to_copy" or not _is_whole(cast):
+            return None
         reader, *others = self._readers[cast] or [cast]
         if others or short_name(reader) not in ("where", "masked_fill"):
             return None
@@ -238,6 +238,11 @@ def _valid_indices(call: Node) -> Iterator[tuple[str, int | None, int, int]]:
             dim += len(index.shape) if masks else 1
 
 
+def _may_drop_rows(graph: Graph) -> bool:
+    """Returns whether a tensor may lack the rows' dimension, when there is only one row."""
+    return any(call.name == "aten.squeeze" for call in graph.calls)
+
+
 def _with_nan_rows(graph: Graph, faults: list[_Fault]) -> Graph:
     """Returns the graph with NaN in each row of its output, a float matrix, that has a fault."""
     calls, groups = list(graph.calls), dict[Any, list[_Fault]]()
@@ -263,7 +268,7 @@ def _with_nan_rows(graph: Graph, faults: list[_Fault]) -> Graph:
             sizes = [before, -1, after]
             wrong = emit((before, None, after), torch.bool, aten.reshape.default, wrong, sizes)
             wrong = emit((None, after), torch.bool, aten.any.dim, wrong, 0)
-        elif wrong.shape != (None, after):
+        elif wrong.shape != (None, after) or _may_drop_rows(graph):
             wrong = emit((None, after), torch.bool, aten.reshape.default, wrong, [-1, after])
         columns.append(wrong)
     width = sum(column.shape[1] for column in columns)  # type: ignore[index,misc]
@@ -328,6 +333,7 @@ class _Alone:
     def __init__(self, graph: Graph) -> None:
         self._layouts: dict[Node, Layout] = row_layouts(graph)
         self._known: dict[Node, Node] = {}
+        self._keeps_rows = not _may_drop_rows(graph)
         self.calls: list[Node] = []
 
     def __call__(self, node: Node) -> Node:
@@ -361,7 +367,7 @@ class _Alone:
         return self.calls[-1]
 
     def reshaped(self, x: Node, *sizes: Any) -> Node:
-        if x.shape == sizes:
+        if x.shape == sizes and (self._keeps_rows or x not in self._layouts):
             return x
         given = [-1 if size is None else size for size in sizes]
         return self._add(sizes, x.dtype, aten.reshape.default, x, given)
