@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import sensorserve
+from sensorserve.convert.from_module import Interface
 from sensorserve.convert.from_pt2 import read_exported
 from sensorserve.convert.to_onnx import to_onnx
 from sensorserve.diagnostics.checks import check_forward
@@ -20,7 +21,7 @@ from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.backends.device import cpu_kernels
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.inference.prepare import compile_and_check
-from sensorserve.inference.verify import verify
+from sensorserve.inference.verify import WrongAnswerError, verify
 from sensorserve.model.format.file import read_model
 from sensorserve.model.format.network import Network
 from sensorserve.ops import register
@@ -279,7 +280,7 @@ def test_a_wrong_op_is_neither_saved_nor_imported_nor_logged_as_matching(tmp_pat
     program = torch.export.export(module, (X,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     torch.export.save(program, tmp_path / "m.pt2")
     with pytest.raises(SensorserveError, match=WRONG):
-        read_exported(tmp_path / "m.pt2")
+        read_exported(tmp_path / "m.pt2", Interface())
     loader = VersionLoader(cpu_kernels(), Autotuner())
     with caplog.at_level(logging.INFO):
         state = loader.load("m", 1, path, VersionState(None, None))
@@ -474,3 +475,29 @@ def test_onnx_export_uses_the_reference_with_the_models_scalar(tmp_path):
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     (found,) = session.run(None, {"features": X.numpy()})
     np.testing.assert_allclose(found, module(X).detach(), atol=1e-5)
+
+
+def test_a_typed_model_with_gaps_a_near_tie_and_large_whole_numbers(tmp_path):
+    op, fault = huber_op()
+    plug_in(op, huber, 1.0)
+
+    def forward(_, x, serial):
+        loss = op(x, 0.25).nan_to_num()
+        return (loss + torch.tensor([0, 0, 1e-10])).argmax(1), serial + 2, loss[:, 0] * 1e-6
+
+    x, serials = X.clone(), 20_000_001 + torch.arange(8)[:, None]
+    x[0], x[1, 1] = torch.tensor([1.0, 0, 1]), math.nan
+    module = type("Typed", (nn.Module,), {"forward": forward})()
+    path = sensorserve.save(module, (x, serials), "m", tmp_path, fill_missing=False)
+    network = read_model(path).network
+    assert (network.inputs.dtype, network.inputs.isnan().any()) == (torch.float64, True)
+    assert (network.outputs[0, 0], network.run_in_float64(network.inputs)[0, 0]) == (0, 2)
+    run = CpuRunner(network.graph)
+    assert verify(network, run) < 1e-6
+    with pytest.raises(WrongAnswerError, match="output 2 is 20000004, and should be 20000003"):
+        verify(network, lambda rows: run(rows) + np.array([0, 1, 0]))
+    with pytest.raises(WrongAnswerError, match="of its largest output"):
+        verify(network, lambda rows: run(rows) * [1, 1, 1.001])
+    fault.on = True
+    with pytest.raises(PluginError, match=WRONG):
+        verify(network, run)
