@@ -219,16 +219,6 @@ def then_nan_to_num():
     return lambda h: op(h).nan_to_num().tanh(), fault
 
 
-def then_a_look_up():
-    op, fault = one_argument_op(lambda x: x.argmax(-1), lambda x: x.argmin(-1))
-
-    def largest(x):
-        return x.gather(1, op(x)[:, None])
-
-    plug_in(largest, lambda x: x.amax(1, keepdim=True))
-    return largest, fault
-
-
 SERVED = {
     "summed": summed,
     "summed then scaled": summed_then_scaled,
@@ -237,7 +227,6 @@ SERVED = {
     "arguments in another order": arguments_in_another_order,
     "called twice by its function": called_twice_by_its_function,
     "then nan_to_num": then_nan_to_num,
-    "then a look-up": then_a_look_up,
     "small weight": hidden_by(lambda h, y: h + 1e-7 * y),
     "saturation": hidden_by(lambda h, y: h + (y + 20).tanh()),
     "argmax": hidden_by(lambda h, y: y.argmax(-1)),
@@ -314,6 +303,23 @@ def a_result_with_no_reference():
     return lambda h: torch.mul(*op(h, 0.25))
 
 
+def an_index_within_the_function():
+    """The guard against an index out of range reads the op's own result."""
+    op, _ = custom_op("(Tensor x) -> Tensor", lambda x: x.argmax(-1, keepdim=True))
+    plug_in(lambda x: x.gather(1, op(x)), lambda x: x.amax(1, keepdim=True))
+    return lambda h: h.gather(1, op(h))
+
+
+def one_maximum_for_all_rows():
+    def softmax(x):
+        powers = (x - x.max()).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    op, _ = custom_op("(Tensor x) -> Tensor", softmax)
+    plug_in(op, lambda x: x.softmax(-1))
+    return lambda h: op(h)
+
+
 def only_nan():
     op, _ = custom_op("(Tensor x) -> Tensor", lambda x: x.log())
     plug_in(op, torch.log)
@@ -354,6 +360,8 @@ REFUSED = {
     "before a relu": (before_a_relu, UNCHECKED),
     "a fixed scalar": (a_fixed_scalar, rf"\(Tensor\[rows, 5\], 0.25\) {UNCHECKED} the op itself"),
     "a result with no reference": (a_result_with_no_reference, "a function for each result"),
+    "an index within the function": (an_index_within_the_function, UNCHECKED),
+    "one maximum for all rows": (one_maximum_for_all_rows, "mixes the rows"),
     "only NaN": (only_nan, "only NaN"),
     "itself": (with_reference(lambda op: op), "is the registered function itself"),
     "wrapped": (with_reference(lambda op: lambda *a: op(*a) + 0), CALLS_IT),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sensorserve.common.arrays import Float32Array, Float64Array, Indices
 from sensorserve.diagnostics.plugin_calls import check_plugin_calls
-from sensorserve.errors import SensorserveError
+from sensorserve.errors import ModelError, SensorserveError
 from sensorserve.inference.predictor import Predictor, Runner
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.scaling import Scaling
@@ -46,6 +46,8 @@ def verify(network: Network, run: Runner) -> float:
     for rows in batches:
         what = f"at batch size {len(rows)} the compiled model differs from float64"
         worst = max(worst, oracle.check(run(x.numpy()[rows]), rows, what))
+    if network.plugin_calls:
+        _check_beside_extremes(run, x.numpy(), oracle)
     what = "the compiled model differs from the original module"
     stored = network.outputs.double().numpy()
     return max(worst, oracle.check(run(x.numpy()), np.arange(len(x)), what, stored))
@@ -119,6 +121,21 @@ class _Oracle:
             seen = np.vstack([draws, self._plain[row]])
             self._ranges[row] = np.stack([np.nanmin(seen, axis=0), np.nanmax(seen, axis=0)])
         return self._ranges[row]
+
+
+def _check_beside_extremes(run: Runner, x: NDArray[np.floating], oracle: _Oracle) -> None:
+    """Finds a kernel that shares a scale between rows. Whole numbers may be indices, and stay."""
+    is_number = (x % 1 > 0).reshape(-1, x.shape[-1]).any(axis=0)
+    rows = np.arange(len(x))[-5:]
+    with np.errstate(over="ignore"):
+        high, low = (np.where(is_number, x[-1:] * factor, x[-1:]) for factor in (1e4, -1e4))
+    try:
+        answers = run(np.concatenate([high, x[rows], low]))[1:-1]
+        oracle.check(answers, rows, "beside a row of extreme readings, it differs from float64")
+    except WrongAnswerError as error:
+        raise PluginError(f"a plug-in's op mixes the rows: {error}") from error
+    except ModelError:  # The op refuses such readings, as it will when serving.
+        return
 
 
 def _plugin_device(run: Runner, x: Tensor) -> torch.device:

@@ -172,7 +172,7 @@ def _matches(graph: Graph, position: int, values: dict[Node, Any]) -> Iterator[F
                 break
 
 
-# Small positive values survive a root or an index. The others reveal a ReLU, a clamp or nan_to_num.
+# Small positive values survive a root or a log. The others reveal a ReLU, a clamp or nan_to_num.
 _NOISES: tuple[Callable[[Tensor], Tensor], ...] = (
     Tensor.sigmoid,
     lambda z: (5 * z).sinh(),
@@ -220,8 +220,7 @@ class _Trial:
         except Exception as error:  # A wrong guess can make the function raise anything.
             if is_out_of_memory(error):
                 raise
-            # If the graph cannot take this noise either, it says nothing against the guess.
-            return {n: y for n, y in (among or {}).items() if n not in self._dependents}
+            return {}
         if not recalled or not isinstance(result, Tensor):
             return {}
         nodes = (node for node in self._dependents if among is None or node in among)
