@@ -76,7 +76,7 @@ def test_any_run_of_commands_serves_what_a_simple_stack_would(tmp_path):
             roll_back(tmp_path, "kiln")
             stack, recorded = stack[:-1], True
         else:
-            with pytest.raises(SensorserveError, match="no earlier version"):
+            with pytest.raises(SensorserveError, match="no earlier live version"):
                 roll_back(tmp_path, "kiln")
         assert (follower.look(), follower.problems) == (str(stack[-1]), "")
     assert stack[-1] != count

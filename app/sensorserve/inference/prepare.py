@@ -25,6 +25,7 @@ from sensorserve.inference.verify import (
     verify_scaling,
 )
 from sensorserve.model.format.file import Model
+from sensorserve.ops.plugin_reference import PluginError
 
 # Costs are counted in the network's multiplications. About a millisecond's worth may run inline.
 _INLINE_COST, _INLINE_SECONDS = 20_000_000, 1e-3
@@ -110,7 +111,7 @@ def compile_and_check(
         if plugins and (fault := plugins.fault_of(model)):
             raise WrongAnswerError(fault)
         return check_model(model, stored)
-    except (OverflowError, WrongAnswerError) as error:
+    except (OverflowError, PluginError, WrongAnswerError) as error:
         raise SensorserveError(
             f"{name}{f' version {version}' if version else ''} is not usable: {error}"
         ) from error
