@@ -14,11 +14,17 @@ run: .venv/.installed
 test: lint test-kernels .venv/kserve/installed
 	$(PYTEST) $(ARGS)
 
-test-full: lint test-kernels .venv/kserve/installed .venv/.ray
+test-full: lint test-kernels .venv/kserve/installed .venv/.ray .venv/.published
 	$(PYTEST) --full $(ARGS)
 
 test-kernels: .venv/.dev
 	$(BIN)/sensorserve build --cache-dir build/test-cache
+
+# Published models, which the tests save as they are. Some pin an old torch that they do not need.
+.venv/.published: .venv/.dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps \
+		pytorch-tabnet rtdl-num-embeddings rtdl-revisiting-models tabm
+	touch $@
 
 # KServe needs older versions of our dependencies, so its client has an environment of its own.
 .venv/kserve/installed:

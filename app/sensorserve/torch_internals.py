@@ -118,6 +118,18 @@ def symbol_and_guards(size: torch.SymInt) -> tuple[Any, list[Any]]:
     return size.node._expr, [guard.expr for guard in size.node.shape_env.guards]
 
 
+def traced_value(number: Any) -> Any:
+    """Returns what a traced size, or a number worked out from one, is for the trace's example."""
+    return number.node.hint
+
+
+@contextmanager
+def export_paused() -> Iterator[None]:
+    """Hides a block from `torch.export`, so that its calls run on real tensors."""
+    with _python_dispatch._disable_current_modes(), _C.DisableTorchFunction():
+        yield
+
+
 def import_dynamo() -> Any:
     """Imports Dynamo, the tracer of `torch.compile`, and returns it."""
     import torch._dynamo

@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sensorserve.compiler.frontend.export import check_faithful, export, from_exported, snapshot
+from sensorserve.compiler.frontend.export import export, from_exported, snapshot
+from sensorserve.compiler.frontend.faithful import check_faithful
 from sensorserve.compiler.graph import Graph, Node
+from sensorserve.compiler.origin import at
 from sensorserve.compiler.passes.guards import lasting_calls
+from sensorserve.compiler.passes.op_families import is_mask
+from sensorserve.compiler.passes.row_chunks import join_row_chunks
 from sensorserve.compiler.passes.simplify import simplify
 from sensorserve.model.format.allowed_ops import is_allowed
 from sensorserve.model.format.row_independence import with_rows_apart
@@ -21,9 +25,10 @@ class RandomOpError(ValueError):
 
 def graph_of(module: nn.Module, example: Tensor) -> Graph:
     """Returns the module's graph for any number of rows, or raises ValueError or TraceError."""
-    program = export(snapshot(module), example)
-    graph = allowed_graph(program)
-    check_faithful(snapshot(module), example, program, graph)
+    module = snapshot(module)
+    exported = export(module, example)
+    graph = allowed_graph(exported.program)
+    check_faithful(module, example, exported, graph)
     return graph
 
 
@@ -39,23 +44,49 @@ def allowed_graph(
         graph = of_one_matrix(from_exported(program, dict(decompositions))[0])
         if not isinstance(graph.outputs[0], Node):
             raise ValueError("its results must be computed from its inputs")
-        graph = simplify(graph)
-        ops = {call.op for call in lasting_calls(graph)}
-        disallowed = {op for op in ops if not is_allowed(op) and not plugin_of(op)}
+        graph = simplify(join_row_chunks(graph))
+        disallowed = [call for call in lasting_calls(graph) if not _may_be_stored(call)]
         if not disallowed:
             return with_rows_apart(graph)
         known = torch.export.default_decompositions()
-        new = {op: known[op] for op in disallowed if op in known and op not in decompositions}
+        ops = {call.op for call in disallowed} - decompositions.keys()
+        new = {op: known[op] for op in ops if op in known}
         if not new:
-            raise _refusal(min(disallowed, key=str))
+            raise _refusal(disallowed[0])
         decompositions |= new
 
 
-def _refusal(op: Any) -> ValueError:
-    name = str(op) if hasattr(op, "namespace") else getattr(op, "__name__", str(op))
-    cause = f"it calls {name}, which"
-    if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-        return RandomOpError(f"{cause} is random. Dropout must be off in evaluation mode")
+def _may_be_stored(call: Node) -> bool:
+    return (is_allowed(call.op) and not _picks_by_mask(call)) or bool(plugin_of(call.op))
+
+
+def _picks_by_mask(call: Node) -> bool:
+    return call.name == "aten.index" and any(is_mask(i) for i in call.args[1] if i is not None)
+
+
+def _refusal(call: Node) -> ValueError:
+    op = call.op
+    cause = f"it calls {op if hasattr(op, 'namespace') else call.name}, which"
+    tags, where = set(getattr(op, "tags", ())), at(call.origin)
+    if torch.Tag.nondeterministic_seeded in tags:
+        return RandomOpError(
+            f"{cause} is random{where}. Dropout and noise must be off in evaluation mode: pass "
+            "training=self.training, or add noise only `if self.training`"
+        )
+    if _picks_by_mask(call):
+        return ValueError(
+            f"it picks values with a boolean mask, so a shape depends on the readings{where}. Use "
+            "torch.where or masked_fill"
+        )
     if getattr(op, "namespace", "aten") not in ("aten", "sensorserve", "higher_order"):
-        return ValueError(f"{cause} no plug-in has given to sensorserve.ops.register")
-    return ValueError(f"{cause} is not among the ops that a model file may call")
+        return ValueError(
+            f"{cause} no plug-in has given to sensorserve.ops.register{where}. Register it first"
+        )
+    advice = "Write that step with other functions, or register it as a plug-in's op"
+    if call.name in ("aten._embedding_bag", "aten._embedding_bag_forward_only"):
+        advice = "Give the bags as [rows, length], filled up with padding_idx, and no offsets"
+    elif call.name in ("aten._local_scalar_dense", "aten.item"):
+        advice = "Keep values in tensors, with no .item(), and give one_hot its num_classes"
+    elif torch.Tag.dynamic_output_shape in tags or call.name == "cond":
+        advice = "No shape or branch may depend on the readings: use torch.where or masked_fill"
+    return ValueError(f"{cause} is not among the ops that a model file may call{where}. {advice}")

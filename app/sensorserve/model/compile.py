@@ -9,6 +9,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from sensorserve.compiler.frontend import export
+from sensorserve.compiler.frontend.faithful import check_faithful
 from sensorserve.compiler.graph import Graph
 from sensorserve.compiler.runtime.compiled import Compiled
 from sensorserve.model.regressor import SensorRegressor
@@ -27,9 +28,10 @@ def compile_for_inference(
         if not isinstance(module, SensorRegressor):
             raise export.TraceError("Only a SensorRegressor compiles without an example input.")
         return Compiled(trace_regressor(module), any_shape=True)
-    program = export.export(export.snapshot(module), example)
-    graph, unflatten = export.from_exported(program)
-    export.check_faithful(export.snapshot(module), example, program, graph)
+    module = export.snapshot(module)
+    exported = export.export(module, example)
+    graph, unflatten = export.from_exported(exported.program)
+    check_faithful(module, example, exported, graph)
     return Compiled(graph, unflatten)
 
 
@@ -38,4 +40,4 @@ def trace_regressor(model: SensorRegressor) -> Graph:
     copy = export.snapshot(model)
     example = next(copy.parameters()).new_zeros(2, model.input.in_features)
     graph = export.trace(copy, example.clone())
-    return graph or export.from_exported(export.export(copy, example))[0]
+    return graph or export.from_exported(export.export(copy, example).program)[0]

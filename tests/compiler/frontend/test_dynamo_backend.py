@@ -93,3 +93,9 @@ def test_the_name_needs_no_import():
     run(
         sys.executable, "-c", "import torch; assert 'sensorserve' in torch.compiler.list_backends()"
     )
+
+
+@torch.no_grad()
+def test_a_group_norm_after_a_convolution():
+    module, x = nn.Sequential(nn.Conv1d(3, 8, 3), nn.GroupNorm(2, 8)).eval(), torch.randn(5, 3, 10)
+    assert_close(torch.compile(module, backend="sensorserve")(x), module(x), 1e-5)

@@ -308,7 +308,7 @@ REFUSED = {
     "For 70 rows": Function(lambda x: x * 2 if x.shape[0] == 70 else x + 3),
     "For 7 rows": Function(lambda x: x * 2 if x.shape[0] % 7 == 0 else x + 3),
     "For 1 rows": Function(lambda x: x * 2 if x.shape[0] == 1 else x + 3),
-    r"not len\(x\)": Function(lambda x: x.view(len(x), -1)),
+    "a fixed batch size": Function(lambda x: x.view(3, 4)),
     "cannot be copied": Function(threading.Lock()),
     "cannot trace the module": Function(lambda x: x * 2 if x.sum() > 0 else x),
     "quantised module": nn.Sequential(torch.ao.nn.quantized.ReLU6()),

@@ -8,6 +8,7 @@ from functorch.compile import make_boxed_func
 from torch import Tensor, fx
 
 from sensorserve.compiler.frontend.from_fx import from_fx
+from sensorserve.compiler.frontend.stock_layers import restore_eager_meaning
 from sensorserve.compiler.passes.fuse import lower
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.torch_internals import aot_autograd, is_known_contiguous, static_input_indices
@@ -18,6 +19,7 @@ def backend(traced: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]
     tensors = [x for x in inputs if isinstance(x, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return traced.forward
+    restore_eager_meaning(traced)
     compile_graph = aot_autograd(fw_compiler=_unfused, inference_compiler=_fuse)
     return compile_graph(traced, inputs)
 

@@ -21,13 +21,14 @@ REDUCTIONS = _names("""
 """)
 # Elementwise ops that torch does not tag as such.
 _ELEMENTWISE = _names("""
-    celu copy elu fill floor_divide hardshrink hardsigmoid hardswish hardtanh imag isclose
-    leaky_relu log_sigmoid masked_fill mish real relu6 rsub selu softplus softshrink threshold where
-    _to_copy
+    celu complex copy elu fill floor_divide hardshrink hardsigmoid hardswish hardtanh imag isclose
+    leaky_relu log_sigmoid masked_fill mish polar real relu6 rsub selu softplus softshrink threshold
+    where _to_copy
 """)
 _ALONG_DIM = REDUCTIONS | _names("""
-    cummax cummin cumprod cumsum diagonal diff fft_fft fft_ifft fft_irfft fft_rfft flip glu
-    log_softmax roll select_scatter slice_scatter softmax sort topk unfold _log_softmax
+    cummax cummin cumprod cumsum diagonal diff fft_fft fft_fft2 fft_ifft fft_ifft2 fft_irfft
+    fft_irfft2 fft_rfft fft_rfft2 flip glu kthvalue log_softmax logcumsumexp mode nanmedian
+    nanquantile roll select_scatter slice_scatter softmax sort topk unfold _log_softmax
 """)
 _NONE, _LAST, _LAST_TWO = list[int](), [-1], [-2, -1]
 # By the argument's name, or else by "". One that is not listed is worked along in every dimension.
@@ -47,6 +48,7 @@ _WORKED_ALONG: dict[str, dict[str, list[int]]] = {
         "adaptive_avg_pool1d adaptive_max_pool1d avg_pool1d max_pool1d": {"": _LAST},
         "upsample_linear1d upsample_nearest1d": {"": _LAST},
         "adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d max_pool2d tril triu": {"": _LAST_TWO},
+        "max_pool2d_with_indices upsample_bilinear2d upsample_nearest2d": {"": _LAST_TWO},
     }.items()
     for name in names.split()
 }
@@ -100,7 +102,7 @@ def worked_along(call: Node, args: dict[str, Any], key: str, rank: int) -> Itera
         return _WORKED_ALONG[name].get(key, _WORKED_ALONG[name].get("", every))
     if name in ("pad", "constant_pad_nd"):
         return [-1 - place // 2 for place, size in enumerate(args["pad"]) if size]
-    if name == "_native_batch_norm_legit":  # Instance norm folds the rows into its channels.
+    if name.startswith("_native_batch_norm_legit"):  # Instance norm makes the rows its channels.
         return [dim for dim in every if dim != 1] if key == "input" else []
     if name in ("gru", "lstm", "rnn_relu", "rnn_tanh"):
         batch = {"input": 0 if args.get("batch_first") else 1, "hx": 1}.get(key)

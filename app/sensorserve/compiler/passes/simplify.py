@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -118,6 +119,32 @@ def _whole_slice(call: Node, x: Any, dim: int, start: Any, end: Any, step: Any) 
     return x if start in (None, 0) and end in (None, 2**63 - 1) and step == 1 else None
 
 
+@_rule("aten.cat", "aten.concat", "aten.concatenate")
+def _one_part(call: Node, parts: Any, dim: Any) -> Node | None:
+    return call.becomes(aten.clone.default, parts[0]) if len(parts) == 1 else None
+
+
+@_rule("aten.view_as_complex")
+def _view_as_complex(call: Node, x: Node) -> Node:
+    """Replaces the view, which depends on its argument's strides, by a copy."""
+    parts = (replace(x.becomes(aten.select.int, x, -1, i), shape=call.shape) for i in (0, 1))
+    return call.becomes(aten.complex.default, *parts)
+
+
+@_rule("aten.empty", "aten.empty_like", "aten.new_empty")
+def _empty(call: Node, *_: Any) -> Node:
+    """Replaces a tensor that is to be filled in by zeros, so that no stale memory is an answer."""
+    zeros = getattr(aten, call.name.removeprefix("aten.").replace("empty", "zeros")).default
+    options = {key: value for key, value in call.kwargs.items() if key != "memory_format"}
+    return call.becomes(zeros, *call.args, **options)
+
+
+_RULES |= {  # These views only set a flag, which our kernels would not see.
+    "aten._conj": lambda call, x: call.becomes(aten.conj_physical.default, x),
+    "aten._neg_view": lambda call, x: call.becomes(aten.neg.default, x),
+}
+
+
 @_rule("aten.mm", "aten.matmul")
 def _product(call: Node, x: Any, matrix: Any, bias: Any = None) -> Node | None:
     if isinstance(matrix, Tensor) and matrix.dim() == 2 and matrix.is_floating_point():
@@ -164,6 +191,10 @@ def _getitem(call: Node, parent: Any, index: Any) -> Node | None:
         return None
     if name == "aten.native_layer_norm":
         return call.becomes(aten.layer_norm.default, x, *rest)
+    if name == "aten.native_group_norm":  # It needs a contiguous argument, and group_norm does not.
+        weight, bias, *_, groups, eps = rest
+        if isinstance(x, Node) and x.shape and len(x.shape) > 1 and x.shape[1] == rest[3]:
+            return call.becomes(aten.group_norm.default, x, groups, weight, bias, eps)
     if name == "aten._native_batch_norm_legit_no_training":
         return _batch_norm(call, x, *rest)
     if name == "sensorserve.attention":

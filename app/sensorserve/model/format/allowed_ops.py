@@ -12,25 +12,27 @@ from sensorserve.torch_internals import OpOverload, has_dispatcher_kernel, schem
 
 _ELEMENTWISE = """
     abs acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh bitwise_and bitwise_not
-    bitwise_or bitwise_xor ceil celu clamp clamp_max clamp_min clip copysign cos cosh div elu eq erf
-    erfc erfinv exp exp2 expm1 floor floor_divide fmax fmin fmod frac ge gelu glu gt hardshrink
-    hardsigmoid hardswish hardtanh hypot isfinite isinf isnan isneginf isposinf le leaky_relu lerp
-    log log10 log1p log2 log_sigmoid logaddexp logical_and logical_not logical_or logical_xor logit
-    lt masked_fill maximum minimum mish mul nan_to_num ne neg pow prelu reciprocal relu relu6
-    remainder round rsqrt rsub selu sigmoid sign silu sin sinh softplus softshrink sqrt square sub
-    tan tanh threshold trunc where _to_copy
+    bitwise_or bitwise_xor ceil celu clamp clamp_max clamp_min clip complex conj_physical copysign
+    cos cosh digamma div elu eq erf erfc erfinv exp exp2 expm1 floor floor_divide fmax fmin fmod
+    frac ge gelu glu gt hardshrink hardsigmoid hardswish hardtanh hypot isfinite isinf isnan
+    isneginf isposinf le leaky_relu lerp log log10 log1p log2 log_sigmoid logaddexp logical_and
+    logical_not logical_or logical_xor logit lt masked_fill maximum minimum mish mul nan_to_num ne
+    neg polar pow prelu reciprocal relu relu6 remainder round rsqrt rsub selu sigmoid sign silu sin
+    sinh softplus softshrink sqrt square sub tan tanh threshold trunc where _to_copy
 """
 _REDUCTIONS = """
-    all amax amin any argmax argmin cummax cummin cumprod cumsum diff linalg_vector_norm log_softmax
-    logsumexp max mean median min prod quantile softmax sort std sum topk var var_mean _log_softmax
+    all amax amin any argmax argmin cummax cummin cumprod cumsum diff kthvalue linalg_vector_norm
+    log_softmax logcumsumexp logsumexp max mean median min mode nanmedian nanquantile prod quantile
+    softmax sort std sum topk var var_mean _log_softmax
 """
 _LAYERS = """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d addmm avg_pool1d
     avg_pool2d baddbmm bilinear bmm conv1d conv2d conv_transpose1d conv_transpose2d convolution dot
-    einsum embedding fft_fft fft_ifft fft_irfft fft_rfft group_norm gru gru_cell layer_norm linear
-    lstm lstm_cell matmul max_pool1d max_pool2d mm mv native_group_norm rms_norm rnn_relu rnn_tanh
-    scaled_dot_product_attention upsample_linear1d upsample_nearest1d _cdist_forward
-    _native_batch_norm_legit
+    einsum embedding fft_fft fft_fft2 fft_ifft fft_ifft2 fft_irfft fft_irfft2 fft_rfft fft_rfft2
+    group_norm gru gru_cell layer_norm linear lstm lstm_cell matmul max_pool1d max_pool2d
+    max_pool2d_with_indices mm mv native_group_norm rms_norm rnn_relu rnn_tanh
+    scaled_dot_product_attention upsample_bilinear2d upsample_linear1d upsample_nearest1d
+    upsample_nearest2d _cdist_forward _native_batch_norm_legit _native_batch_norm_legit_no_training
 """
 _SHAPES = """
     alias bucketize cat clone concat concatenate constant_pad_nd contiguous copy diagonal expand
