@@ -130,7 +130,7 @@ ASSERTING = {  # Each holds for VALID, and fails for a row with -9 in x[:, -1, 1
     "a count": asserting(lambda x: holds((x < 0).sum() == 0, "positive")),
     "a sum that others would hide": asserting(lambda x: holds(x[:, -1].sum() > 0, "positive")),
     "by column": asserting(lambda x: holds((x.flatten(0, 1).min(0).values > 0).all(), "positive")),
-    "window-major": asserting(lambda x: holds((x.transpose(0, 1).flatten() > 0).all(), "positive")),
+    "rows merged": asserting(lambda x: holds((x.transpose(0, 1).flatten() > 0).all(), "positive")),
     "against its own mean": asserting(lambda x: holds((x - x.mean() > -4).all(), "no outlier")),
     "torch._check": asserting(lambda x: torch._check(x.min().item() > 0)),
     "torch._check_tensor_all": asserting(lambda x: torch._check_tensor_all(x > 0)),
@@ -144,8 +144,11 @@ OTHERS = {
 @pytest.fixture(scope="module")
 def graphs():
     lookups = {name: function for name, (function, _) in LOOKUPS.items()}
-    asserted = {f"assert {name}": function for name, function in ASSERTING.items()}
-    return unguarded_graphs(lookups | CERTAIN | asserted | OTHERS, VALID, LAYERS)
+    # A graph with an item() is exported twice, so these stay apart from the rest.
+    checks = {name: function for name, function in ASSERTING.items() if "_check" in name}
+    others = {name: function for name, function in ASSERTING.items() if name not in checks}
+    graphs = unguarded_graphs(lookups | CERTAIN | others | OTHERS, VALID, LAYERS)
+    return graphs | unguarded_graphs(checks, VALID, LAYERS)
 
 
 class StrictKernels(TorchDispatchMode):
@@ -230,7 +233,7 @@ def test_a_lookup_takes_five_more_calls(graphs):
 
 @pytest.mark.parametrize("name", ASSERTING)
 def test_an_assertion_holds_for_each_row_by_itself(graphs, name):
-    graph = stored(with_rows_apart(graphs[f"assert {name}"]))
+    graph = stored(with_rows_apart(graphs[name]))
     assert_only_that_row_is_nan(graph, ASSERTING[name], -9)
 
 
@@ -276,7 +279,7 @@ def imported(module, folder):
     return folder / "m"
 
 
-@pytest.mark.parametrize("write", [saved, imported])
+@pytest.mark.parametrize("write", [saved, pytest.param(imported, marks=pytest.mark.full)])
 def test_only_the_rows_at_fault_are_bad(tmp_path, write):
     module = Lookups().eval()
     predictor = compile_and_check("m", 1, read_model(write(module, tmp_path))).predictor

@@ -70,7 +70,7 @@ def test_a_network_that_takes_logarithms_first_serves_any_reading(graphs):
     np.testing.assert_allclose(result.predictions, exact, atol=1e-4)
 
 
-@pytest.mark.parametrize("size", [1, 1e17])
+@pytest.mark.parametrize("size", [1, pytest.param(1e17, marks=pytest.mark.full)])
 def test_a_saved_layer_norm_marks_the_row_that_would_overflow(tmp_path, size):
     module = nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.Linear(8, 1))
     path = sensorserve.save(module, SAMPLES * size, "m", tmp_path)
