@@ -16,7 +16,7 @@ from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
 from tests.support.browser import fits_its_width, open_page
 from tests.support.models import small_model
-from tests.support.server import SENSORSERVE, Raw, Server, run
+from tests.support.server import SENSORSERVE, Raw, Server, eventually, run
 from tests.support.unit import INPUTS, USUAL, record, simulate, trained, write_models
 
 START, UNIT = datetime(2025, 1, 1, tzinfo=UTC), "/models/unit"
@@ -349,12 +349,18 @@ def test_each_of_a_fleet_gets_the_bits_that_it_would_alone(server, model):
     alone = [row for answer in in_turn[:12] for row in by_row(answer)]
     assert [row[0] != row[-1] for row in alone] == [True, False] * 6
     assert_alike(in_turn)
-    calls = server.metric("batch_rows_count", model=model)
-    server.process.send_signal(signal.SIGSTOP)  # So that it finds them all waiting.
-    try:
+
+    def alike_in_one_batch():
+        connections = [Raw(server) for _ in bodies]
+        calls = server.metric("batch_rows_count", model=model)
         head = f"POST {route}/predict HTTP/1.1\r\nHost: x\r\nContent-Length: "
-        waiting = [Raw(server, f"{head}{len(body)}\r\n\r\n{body}".encode()) for body in bodies]
-    finally:
-        server.process.send_signal(signal.SIGCONT)
-    assert_alike([json.loads(connection.answer()[2]) for connection in waiting])
-    assert server.metric("batch_rows_count", model=model) - calls < len(bodies) / 2
+        server.process.send_signal(signal.SIGSTOP)  # So that it finds them all waiting.
+        try:
+            for connection, body in zip(connections, bodies, strict=True):
+                connection.send(f"{head}{len(body)}\r\n\r\n{body}".encode())
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert_alike([json.loads(connection.answer()[2]) for connection in connections])
+        return server.metric("batch_rows_count", model=model) == calls + 1
+
+    eventually(alike_in_one_batch, 20)

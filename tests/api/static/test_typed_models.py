@@ -18,7 +18,7 @@ ODD, BIG = KINDS[2], 2**53 - 3
 def server(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("page")
     save_mill(folder / "models", [f"k{i}" for i in range(300)])
-    pump = read_model(save_pump(folder / "plain"))
+    pump = read_model(save_pump(folder / "plain", period="20m"))
     wear, state, following = pump.card.outputs
     outputs = [wear, replace(state, labels=[" calm ", ODD]), following]
     add_version(folder / "models", "pump", Model(pump.network, replace(pump.card, outputs=outputs)))

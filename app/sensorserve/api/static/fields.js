@@ -8,8 +8,7 @@ let lists = 0;
 function controls(column) {
   if (!column.labels) {
     const title = column.min == null ? "" : `Trained on ${column.min} to ${column.max}`;
-    const whole = column.holds ? { step: 1, min: column.holds[0], max: column.holds[1] } : { step: 1 };
-    return [html("input", { type: "number", title, ...(column.type === "integer" ? whole : { step: "any" }) })];
+    return [html("input", { type: "number", title, step: column.type === "integer" ? 1 : "any" })];
   }
   const isShort = column.labels.length <= MAX_OPTIONS;
   const list = isShort ? html("select", {}, html("option")) : html("datalist", { id: `labels-${++lists}` });
@@ -31,4 +30,4 @@ export const fieldValues = (parent) => [...parent.querySelectorAll("[data-column
   [dataset.column, value === "" ? null : type === "number" ? Number(value) : value]);
 
 // Changes whenever these columns need other fields.
-export const layoutOf = (columns) => JSON.stringify(columns.map((column) => [labelled(column), column.type, column.labels, column.holds]));
+export const layoutOf = (columns) => JSON.stringify(columns.map((column) => [labelled(column), column.type, column.labels]));
