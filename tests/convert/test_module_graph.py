@@ -122,14 +122,14 @@ SAVED = {
     "one_hot": (lambda: Function(lambda x: functional.one_hot(x, 5).float().sum(1)), classes),
     "bags": (every_bag, classes),
     "an encoder with a fixed mask": (Masked, numbers(3, 4)),
+}
+SAVED_SLOWLY = {
     "attention, where every size is 4": (
         lambda: Function(
             lambda x, a: a(x, x, x)[0][:, -1], nn.MultiheadAttention(4, 4, batch_first=True)
         ),
         numbers(4, 4),
     ),
-}
-SAVED_SLOWLY = {
     "chunks of 4 rows": (ghost_batches(4), numbers(3)),
     "int, and a state from NumPy": (
         lambda: Function(with_numpy_state, nn.LSTM(3, 4, batch_first=True, bidirectional=True)),
@@ -196,6 +196,14 @@ def test_a_modules_own_checks_raise_when_it_is_only_compiled():
     for value in (-99.0, 99.0):
         with pytest.raises(RuntimeError, match="own check of its input"):
             run(torch.tensor([[0, 0, 0], [0, value, 0]]))
+
+
+def test_a_branch_for_negative_indices_makes_their_rows_bad(tmp_path):
+    def forward(x):
+        return x * 0.0 if (x < 0).any() else x * 2.0
+
+    found = saved(Function(forward), classes(4), tmp_path)(torch.tensor([[1, 2, 3], [1, -1, 3]]))
+    np.testing.assert_array_equal(found, [[2, 4, 6], [np.nan] * 3])
 
 
 class DropoutThenInPlace(nn.Module):

@@ -49,7 +49,8 @@ def for_any_rows(fewer: fx.GraphModule, more: fx.GraphModule) -> fx.GraphModule:
         if node.target is aten.slice.Tensor and _takes_every_row(node, twin):
             node.target, node.args = aten.alias.default, node.args[:1]
     for node in graph.find_nodes(op="get_attr"):
-        _merge_constant(node, *map(operator.attrgetter(node.target), (fewer, more)), rows)
+        constant = operator.attrgetter(node.target)
+        _merge_constant(node, constant(fewer), constant(more), rows)
     fewer.recompile()
     return fewer
 

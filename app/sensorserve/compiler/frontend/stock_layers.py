@@ -1,7 +1,6 @@
 """Makes PyTorch's own layers trace to what they compute in evaluation mode."""
 
 import operator
-from functools import cache
 from typing import Any
 
 import torch
@@ -62,10 +61,9 @@ class _PaddedEncoder(nn.TransformerEncoder):
         for layer in self.layers:
             y = layer(y, src_key_padding_mask=padding, is_causal=bool(is_causal))
         y = y.masked_fill((nests & at_end)[..., None], 0)
-        return y if self.norm is None else self.norm(y)  # type: ignore[no-any-return]
+        return y if self.norm is None else self.norm(y)
 
 
-@cache
 def _padded(kind: type[nn.TransformerEncoder]) -> type[nn.TransformerEncoder]:
     """Returns the class with `_PaddedEncoder` in the place of the stock encoder."""
     bases = (_PaddedEncoder,) if kind is nn.TransformerEncoder else (kind, _PaddedEncoder)
@@ -89,8 +87,8 @@ def _is_idle_dropout(node: fx.Node) -> bool:
     if node.op != "call_function" or node.target not in _TRAINS_BY_DEFAULT:
         return False
     flag, default = _TRAINS_BY_DEFAULT[node.target]
-    given = dict(zip(("input", "p", flag), node.args, strict=False)) | node.kwargs
-    return given.get(flag, default) is False or given.get("p") == 0
+    given: dict[str, Any] = dict(zip(("input", "p", flag), node.args, strict=False)) | node.kwargs
+    return given.get(flag, default) is False or bool(given.get("p") == 0)
 
 
 def _keep_assertion(node: fx.Node) -> None:

@@ -31,7 +31,7 @@ class Watched(nn.Module):
     """Calls a module on `example` for the tracer, and tells each call its line of the user's code.
 
     Python gets a constant's values when it asks, as in `if self.mask.any()`. An `assert` on the
-    input, or an `if` that only raises, becomes an assertion in the graph.
+    input, an `if` that only raises, or one for negative indices becomes an assertion in the graph.
     """
 
     def __init__(self, module: nn.Module, example: Tensor) -> None:
@@ -39,7 +39,7 @@ class Watched(nn.Module):
         self.module = module
         # The tracer puts its own tensors in the place of any that it finds among the attributes.
         real = [example, *module.parameters(), *module.buffers()]
-        self._real = lambda: real
+        self._real: Callable[[], list[Tensor]] = lambda: real
 
     def forward(self, x: Tensor) -> Any:
         """Returns the module's result."""
@@ -114,6 +114,7 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, outermost: FrameType, values: _Values) -> None:
         super().__init__()
         self._outermost, self._values = outermost, values
+        self._negative: dict[int, Tensor] = {}  # Each `indices < 0`, and each `any` of one.
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -143,6 +144,10 @@ class _Watcher(TorchFunctionMode):
     def _call(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         self._values.follow(func, args, kwargs, result)
+        if _finds_negative_indices(func, args) or (
+            func.__name__ == "any" and args and id(args[0]) in self._negative
+        ):
+            self._negative[id(result)] = result
         return result
 
     def _read(self, x: Tensor, read: Callable[[Tensor], Any]) -> Any:
@@ -155,7 +160,8 @@ class _Watcher(TorchFunctionMode):
         """Returns the condition's value for the example, which every input must then give."""
         with export_paused():
             value = bool(self._values.of(condition))
-        if not _raises_otherwise(frame, value):
+        is_for_negative_indices = id(condition) in self._negative and not value
+        if not (is_for_negative_indices or _raises_otherwise(frame, value)):
             raise InputReadError
         holds = condition if value else condition.logical_not()
         torch.ops.aten._assert_async.msg(holds, "The module's own check of its input failed")
@@ -171,6 +177,12 @@ class _Watcher(TorchFunctionMode):
             return [index]
         positions = self._read(index, lambda mask: mask.nonzero().t().tolist())
         return [self._call(torch.tensor, part, dtype=torch.long) for part in positions]
+
+
+def _finds_negative_indices(func: Callable[..., Any], args: Any) -> bool:
+    if func.__name__ not in ("lt", "__lt__") or len(args) != 2 or type(args[1]) is not int:
+        return False
+    return args[1] == 0 and not args[0].is_floating_point()
 
 
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
