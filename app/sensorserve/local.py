@@ -32,12 +32,18 @@ class LoadedModel:
         rows: Any,
         intervals: bool = False,
         *,
+        asset: Any = None,
+        asset_column: Any = None,
         history: Any = None,
         check_sensors: bool = False,
     ) -> Any:
-        """Predicts as `Client.predict` does, but with no correction from lab values."""
+        """Predicts as `Client.predict` does, but with no correction from lab values.
+
+        So `asset` and `asset_column` only say which rows belong together.
+        """
         card = self._model.card
-        batch = as_batch(rows, history, card, card.rows_back(checked=check_sensors))
+        rows_back = card.rows_back(checked=check_sensors)
+        batch = as_batch(rows, history, card, rows_back, asset, asset_column)
         try:
             result = score(self._model, batch, intervals, check_sensors)
         except InvalidError as error:
@@ -60,10 +66,11 @@ def score(
 ) -> InferenceResult:
     """Scores a batch in parts, and returns the joined result. It may raise InvalidError."""
     request = partial(InferenceRequest, intervals=intervals, check_sensors=check_sensors)
-    results = [
-        pipeline.predict(model, request(readings, history=history))
-        for history, readings in batch.parts(_PART_ROWS, batch.rows_back)
-    ]
+    results = []
+    for runs, _ in batch.parts(_PART_ROWS, batch.rows_back):
+        lengths = runs.lengths if len(runs) > 1 else None
+        part = request(runs.readings, history=runs.history, lengths=lengths)
+        results.append(pipeline.predict(model, part))
     if not results:
         pipeline.check_request(model, request(np.empty((0, len(model.card.inputs)))))
     return batch.join(results, intervals=intervals)

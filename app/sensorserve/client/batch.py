@@ -4,27 +4,32 @@ The clients, `load`, `sensorserve predict` and the stream all score a `Batch`.
 """
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sensorserve.common.arrays import Float32Array, Float64Array, Indices
-from sensorserve.inference.result import InferenceResult
-from sensorserve.inference.windows import Series
+from sensorserve.common.arrays import Float32Array, Float64Array, Indices, Mask
+from sensorserve.inference.result import InferenceResult, shown_values
+from sensorserve.inference.windows import Fleet, Series
 from sensorserve.model.card import ModelCard
 
 log = logging.getLogger("sensorserve.client")
 
 _MAX_WARNINGS = 100
+_RUN_BYTES = 20  # What a request takes for a run's two lengths, and for that of its asset's name.
+
+Assets = Sequence[str | None]
 
 
 class Intervals(NamedTuple):
     """Predictions with their 90% intervals. Each array is [rows, outputs]."""
 
-    predictions: Float32Array
+    predictions: NDArray[Any]
     lower: Float32Array
     upper: Float32Array
 
@@ -52,65 +57,146 @@ class Warnings:
             )
 
 
+class Part(NamedTuple):
+    """The runs that go in one request, and the asset of each if the batch has several."""
+
+    runs: Fleet
+    assets: Assets | None
+
+
 @dataclass
 class Batch:
-    """The rows of one call, as runs of consecutive readings, each with its history."""
+    """The rows of one call, as independent runs of consecutive readings, each with its history."""
 
     card: ModelCard
-    runs: list[Series]
+    runs: Sequence[Series]
     rows_back: int  # How many earlier rows each prediction needs.
     order: Indices | None = None  # For each of the caller's rows, its index among those scored.
     with_flags: bool = True  # Whether the answer shows them.
+    assets: Assets | None = None  # One for each run.
 
     @property
     def row_count(self) -> int:
         """The number of rows to score, without their histories."""
+        if isinstance(self.runs, Fleet):
+            return len(self.runs.readings)
         return sum(len(readings) for _, readings in self.runs)
 
     def first_time(self) -> datetime | None:
         """Returns the first row's date and time, if the rows have any."""
         return None
 
-    def parts(self, max_rows: int, rows_back: int) -> Iterator[tuple[Float64Array, Float64Array]]:
-        """Cuts the runs into parts of up to `max_rows`, each with up to `rows_back` before it."""
-        for history, readings in self.runs:
-            for first in range(0, len(readings), max_rows):
-                earlier = readings[max(0, first - rows_back) : first]
-                if history is not None and len(earlier) < rows_back:
-                    earlier = np.concatenate([history[len(earlier) - rows_back :], earlier])
-                yield earlier, readings[first : first + max_rows]
+    def parts(self, max_rows: int, rows_back: int, max_bytes: float = math.inf) -> Iterator[Part]:
+        """Packs the runs into parts within the limits, which count their histories too.
+
+        A history keeps its last `rows_back` rows. A run that is too long for one part is cut.
+        """
+        if not self.row_count:
+            return
+        row_bytes, assets = 8 * len(self.card.inputs), self.assets
+        if len(self.runs) == 1:
+            limit = int(min(max_rows, max_bytes / row_bytes))
+            yield from (Part(runs, assets) for runs in _cut_run(self.runs[0], limit, rows_back))
+            return
+        fleet = _with_short_histories(Fleet.of(self.runs), rows_back)
+        ends = np.zeros((len(fleet) + 1, 2), np.intp)
+        rows = np.cumsum(fleet.lengths, axis=0, out=ends[1:]).sum(axis=1)
+        names = 0 if assets is None else np.cumsum([len((name or "").encode()) for name in assets])
+        sizes = rows * row_bytes + _RUN_BYTES * np.arange(1, len(fleet) + 1) + names
+        first, rows_before, bytes_before = 0, 0, 0
+        while first < len(fleet):
+            end = min(
+                int(rows.searchsorted(rows_before + max_rows, "right")),
+                int(sizes.searchsorted(bytes_before + max_bytes, "right")),
+            )
+            if end > first:
+                history, readings = map(slice, ends[first], ends[end])
+                runs = fleet.history[history], fleet.readings[readings], fleet.lengths[first:end]
+                yield Part(Fleet(*runs), assets and assets[first:end])
+            else:
+                end = first + 1
+                alone = Batch(self.card, [fleet[first]], 0, assets=assets and assets[first:end])
+                yield from alone.parts(max_rows, rows_back, max_bytes)
+            first, rows_before, bytes_before = end, rows[end - 1], sizes[end - 1]
 
     def join(self, results: Sequence[InferenceResult], *, intervals: bool) -> InferenceResult:
         """Joins the results of the parts, of which there may be none, in the caller's order."""
         if not results:
-            empty = np.empty((0, len(self.card.outputs)), np.float32)
+            empty: Any = np.empty((0, len(self.card.outputs)), self.card.output_dtype)
             bounds = empty if intervals else None
             return InferenceResult(empty, np.empty(0, np.uint8), None, lower=bounds, upper=bounds)
         whole = InferenceResult.joined(results, len(self.card.inputs))
         ordered = whole if self.order is None else whole.rows(self.order)
-        ordered.note = whole.note
+        ordered.note = next((result.note for result in results if result.note), None)
         return ordered
 
     def answer(self, model: str, result: InferenceResult, warnings: Warnings) -> Any:
         """Returns the joined result in the form that suits the caller's rows: here, as arrays."""
         warnings.log_hidden_quality(model, result)
+        predictions: NDArray[Any] = result.predictions
+        if any(output.labels for output in self.card.outputs):
+            predictions = predictions.astype(object)
+            for i, output in enumerate(self.card.outputs):
+                if output.is_discrete:
+                    predictions[:, i] = np.array(
+                        shown_values(output, result.predictions[:, i]), object
+                    )
         if result.lower is None or result.upper is None:
-            return result.predictions
-        return Intervals(result.predictions, result.lower, result.upper)
+            return predictions
+        return Intervals(predictions, result.lower, result.upper)
 
 
 def cut_into_runs(
-    readings: Float64Array, time_order: Indices, runs: Sequence[slice], history_rows: int = 0
-) -> tuple[list[Series], Indices]:
-    """Returns the `runs` and the `order` of a batch, from what `History.in_runs` found.
+    readings: Float64Array, time_order: Indices, runs: Sequence[slice]
+) -> tuple[Fleet, Indices]:
+    """Returns the `runs` and the `order` of a batch, from what `History.in_runs` found."""
+    starts = np.zeros(len(time_order), bool)
+    starts[[run.start for run in runs]] = True
+    return gather_runs(readings, time_order, starts)[:2]
 
-    The first `history_rows` of the readings are history, whose times may fall among the others'.
-    Those that come before or after every wanted row of their run are not scored.
+
+def gather_runs(
+    readings: Float64Array, time_order: Indices, starts: Mask, history_rows: int = 0
+) -> tuple[Fleet, Indices, Indices]:
+    """Returns a batch's `runs` and `order`, and the first row that each run answers.
+
+    `starts` says which of the rows in `time_order` start a run. The first `history_rows` of the
+    readings are history, whose times may fall among the others'. Those that come before or after
+    every wanted row of their run are not scored.
     """
-    series, scored = list[Series](), []
-    for run in runs:
-        rows = time_order[run]
-        if len(wanted := np.flatnonzero(rows >= history_rows)):
-            scored.append(rows[wanted[0] : wanted[-1] + 1])
-            series.append((readings[rows[: wanted[0]]], readings[scored[-1]]))
-    return series, np.concatenate(scored).argsort()[history_rows - len(readings) :]
+    run = starts.cumsum()
+    wanted = np.flatnonzero(time_order >= history_rows)
+    is_first = np.diff(run[wanted], prepend=-1) > 0
+    first, last = wanted[is_first], wanted[np.roll(is_first, -1)]
+    start = run.searchsorted(run[first])
+    lengths = np.column_stack([first - start, last + 1 - first])
+    earlier = time_order[spans(start, lengths[:, 0])]
+    scored = time_order[spans(first, lengths[:, 1])]
+    order = np.empty(len(readings), np.intp)
+    order[scored] = np.arange(len(scored))
+    runs = Fleet(readings.take(earlier, axis=0), readings.take(scored, axis=0), lengths)
+    return runs, order[history_rows:], time_order[first]
+
+
+def spans(starts: Indices, lengths: Indices) -> Indices:
+    """Returns the indices of several ranges, one after another."""
+    return np.arange(lengths.sum()) + np.repeat(starts - lengths.cumsum() + lengths, lengths)
+
+
+def _with_short_histories(fleet: Fleet, rows_back: int) -> Fleet:
+    given, answered = fleet.lengths.T
+    if given.max() <= rows_back:
+        return fleet
+    kept = np.minimum(given, rows_back)
+    history = fleet.history[spans(given.cumsum() - kept, kept)]
+    return Fleet(history, fleet.readings, np.column_stack([kept, answered]))
+
+
+def _cut_run(run: Series, max_rows: int, rows_back: int) -> Iterator[Fleet]:
+    """Cuts a run into pieces of up to `max_rows`, of which up to `rows_back` are history."""
+    (history, readings), step = run, max(1, max_rows - rows_back)
+    for first in range(0, len(readings), step):
+        earlier, rows = readings[max(0, first - rows_back) : first], readings[first : first + step]
+        if history is not None and len(earlier) < rows_back:
+            earlier = np.concatenate([history[len(earlier) - rows_back :], earlier])
+        yield Fleet(earlier, rows, np.array([[len(earlier), len(rows)]]))

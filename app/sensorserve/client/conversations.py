@@ -14,6 +14,7 @@ from time import monotonic
 from typing import Any, Literal
 from urllib.parse import quote
 
+import msgspec
 import numpy as np
 import orjson
 
@@ -21,14 +22,18 @@ from sensorserve.client.batch import Batch, Warnings
 from sensorserve.client.calls import Call, Conversation, json_body, parsing
 from sensorserve.client.errors import InvalidRequestError, NotFoundError
 from sensorserve.client.open_inference import MAX_JSON_BYTES, decode, encode
-from sensorserve.client.rows import as_batch, is_instance
+from sensorserve.client.rows import as_batch
+from sensorserve.client.values import is_instance, keeping_text
 from sensorserve.common.arrays import Float64Array
 from sensorserve.inference.result import InferenceResult
-from sensorserve.model.card import MAX_WINDOW, Column, ModelCard
+from sensorserve.model.card import MAX_WINDOW, ModelCard
+from sensorserve.model.categories import label_text
 
 _CACHE_SECONDS = 1  # How long a model's description is used before it is fetched again.
 _PART_BYTES = 4 * 2**20  # With smaller parts, the overhead of each request shows.
 _PAGE_ROWS = 1000
+_COLUMN_FIELDS = "name", "unit", "type", "labels", "holds"
+_CARD_FIELDS = "missing_values", "window", "period", "fill_missing", "output_dtype"
 
 Json = dict[str, Any]
 Version = int | str | None
@@ -41,7 +46,7 @@ class RemoteModel:
 
     name: str
     version: str
-    card: ModelCard  # It has only the columns, missing values, window and period.
+    card: ModelCard  # It has the columns and their types, but no scaling, checks or accuracy.
     has_intervals: bool
     history_rows: int  # How many earlier rows it or its shadow can use.
     checked_rows: int | None  # How many it uses with the sensor checks, if it has them.
@@ -65,9 +70,10 @@ class Conversations:
         self,
         rows: Any,
         model: str | None = None,
-        asset: str | None = None,
+        asset: Any = None,
         intervals: bool = False,
         *,
+        asset_column: Any = None,
         version: Version = None,
         history: Any = None,
         check_sensors: bool = False,
@@ -77,12 +83,18 @@ class Conversations:
         A pandas or Polars frame gives a frame, with each row's quality and flags. Anything else
         gives a [rows, outputs] array or, with `intervals`, three. `history` is the rows before.
         With `check_sensors`, the rows are taken to be consecutive.
+
+        [windows, rows, inputs] gives one answer for each window. `asset` is one name, or one for
+        each row or window. `asset_column` names the column that has them, or is False if a frame
+        that seems to hold several assets has only one.
         """
+        sole_asset = asset if isinstance(asset, str) else None
         for is_retry in (False, True):
             remote = yield from self.find(model, version)
-            batch = as_batch(rows, history, remote.card, remote.rows_back(checked=check_sensors))
+            rows_back = remote.rows_back(checked=check_sensors)
+            batch = as_batch(rows, history, remote.card, rows_back, asset, asset_column)
             try:
-                result = yield from self.score(remote, batch, asset, intervals, check_sensors)
+                result = yield from self.score(remote, batch, sole_asset, intervals, check_sensors)
                 break
             except NotFoundError:  # The version has been deleted, so another may be live now.
                 self._cache.pop((model, version), None)
@@ -104,13 +116,14 @@ class Conversations:
     def observe(
         self,
         features: Any,
-        measured: Mapping[str, float],
+        measured: Mapping[str, float | str],
         model: str | None = None,
         asset: str | None = None,
         *,
         time: Time = None,
         id: str | None = None,
         history: Any = None,
+        asset_column: Any = None,
     ) -> Conversation[Json]:
         """Stores a lab value with its row of readings, and returns the receipt.
 
@@ -119,14 +132,18 @@ class Conversations:
         remote = yield from self.find(model)
         if not isinstance(measured, Mapping) and not is_instance(measured, "pandas", "Series"):
             raise InvalidRequestError("`measured` must be a dict of values, by output.")
-        body: Json = {"asset": asset, "measured": dict(measured), "history": history}
+        categories = {column.name for column in remote.card.outputs if column.labels}
+        values = {k: label_text(v) if k in categories else v for k, v in measured.items()}
+        body: Json = {"asset": asset, "measured": values, "history": history}
         if features is not None:
-            batch = as_batch(features, history, remote.card, remote.rows_back(checked=False))
+            card, rows_back = keeping_text(remote.card), remote.rows_back(checked=False)
+            batch = as_batch(features, history, card, rows_back, asset, asset_column)
             if (count := batch.row_count) != 1:
                 raise InvalidRequestError(f"An observation has one row of readings, not {count}.")
-            ((earlier, readings),) = batch.parts(1, MAX_WINDOW)
-            (body["features"],) = _named_rows(readings, remote.card, "features")
-            body["history"] = _named_rows(earlier, remote.card, "history") or None
+            ((run, assets),) = batch.parts(1, MAX_WINDOW)
+            (body["features"],) = _named_rows(run.readings, card, "features")
+            body["history"] = _named_rows(run.history, card, "history") or None
+            body["asset"] = assets[0] if assets else asset
             time = batch.first_time() if time is None else time
         # With an id, a retry cannot store the value twice.
         body |= {"time": _iso(time), "id": uuid.uuid4().hex if id is None else id}
@@ -179,8 +196,6 @@ class Conversations:
         check_sensors: bool,
     ) -> Conversation[InferenceResult]:
         """Sends a batch in parts that fit the service's limits, and returns the joined result."""
-        if not isinstance(asset, str | None):
-            raise InvalidRequestError(f"`asset` must be text, not {type(asset).__name__}.")
         width = len(remote.card.inputs)
         if not batch.row_count:
             lacks_checks = check_sensors and remote.checked_rows is None
@@ -196,15 +211,16 @@ class Conversations:
             tensor_bytes = min(remote.max_bytes, self._part_bytes) - MAX_JSON_BYTES
             max_rows = min(remote.max_rows, tensor_bytes // (8 * width))
             history_rows = max(batch.rows_back, min(remote.history_rows, max_rows // 2))
-            parts = [*batch.parts(max(1, max_rows - history_rows), history_rows)]
+            parts = [*batch.parts(remote.max_rows, history_rows, tensor_bytes)]
             try:
                 responses = yield [Call("POST", path, partial(body, part)) for part in parts]
                 return batch.join([*map(decode, responses)], intervals=intervals)
             except InvalidRequestError as error:  # A proxy may have a lower limit on size.
-                largest = max((readings for _, readings in parts), key=len)
-                if error.status != 413 or len(largest) == 1:
+                divisible = [runs for runs, _ in parts if len(runs.readings) > 1]
+                if error.status != 413 or not divisible:
                     raise
-                self._part_bytes = min(self._part_bytes, largest.nbytes + MAX_JSON_BYTES) // 2
+                largest = max(runs.history.nbytes + runs.readings.nbytes for runs in divisible)
+                self._part_bytes = min(self._part_bytes, largest + MAX_JSON_BYTES) // 2
 
     def listing(
         self,
@@ -230,12 +246,13 @@ class Conversations:
 
 
 def _remote_model(description: Json) -> RemoteModel:
-    inputs, outputs = (
-        [Column(name=c["name"], unit=c["unit"], mean=0, scale=1) for c in description[side]]
-        for side in ("inputs", "outputs")
-    )
-    recipe = {key: description[key] for key in ("missing_values", "window", "period")}
-    card, limits = ModelCard(inputs=inputs, outputs=outputs, **recipe), description["limits"]
+    fields = {key: description[key] for key in _CARD_FIELDS if key in description}
+    for side in ("inputs", "outputs"):
+        fields[side] = [
+            {key: column[key] for key in _COLUMN_FIELDS if key in column} | {"mean": 0, "scale": 1}
+            for column in description[side]
+        ]
+    card, limits = msgspec.convert(fields, ModelCard), description["limits"]
     shadow = (description["release"] or {}).get("shadow") or description
     return RemoteModel(
         name=description["name"],
@@ -252,8 +269,10 @@ def _remote_model(description: Json) -> RemoteModel:
 def _named_rows(readings: Float64Array, card: ModelCard, argument: str) -> list[Json]:
     if np.isinf(readings).any():
         raise InvalidRequestError(f"`{argument}` holds an infinite reading.")
-    names = [column.name for column in card.inputs]
-    return [dict(zip(names, row, strict=True)) for row in readings.tolist()]
+    return [
+        {column.name: column.shown(value) for column, value in zip(card.inputs, row, strict=True)}
+        for row in readings.tolist()
+    ]
 
 
 def _json_reply(call: Call, expected_key: str) -> Conversation[Json]:

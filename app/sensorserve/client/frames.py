@@ -4,18 +4,37 @@ pandas is never imported here: a caller that passes its frames has imported it a
 """
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sensorserve.client.batch import Batch, Warnings, cut_into_runs
+from sensorserve.client import assets
+from sensorserve.client.assets import Ids
+from sensorserve.client.batch import Batch, Warnings
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.common.arrays import Float64Array, Indices
-from sensorserve.common.units import names_and_units, same_unit
+from sensorserve.client.frame_columns import (
+    as_polars,
+    column_at,
+    find_positions,
+    frame_headers,
+    frame_readings,
+    index_levels,
+)
+from sensorserve.client.frame_times import (
+    concat_times,
+    find_runs,
+    holds_times,
+    is_counter_name,
+    read_timeline,
+)
+from sensorserve.client.source import Source
+from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.inference.result import (
     QUALITIES,
     InferenceResult,
@@ -23,25 +42,202 @@ from sensorserve.inference.result import (
     number_columns,
     with_unique_names,
 )
-from sensorserve.model.card import ModelCard
-from sensorserve.tables.columns.roles import is_time_or_asset
+from sensorserve.model.card import Column, ModelCard
+from sensorserve.tables.columns.roles import is_remark
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.read import table_of_frame
-from sensorserve.tables.reshape.concat import combine
-from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time.timeline import possible_times
 
 _SAMPLE_ROWS = 200  # Enough to recognise a column of timestamps.
-_TRANSPOSE_ROWS = 2048  # A block of this many rows stays in the CPU's cache.
+
+
+class FrameSource(Source):
+    """A frame's rows. Its times and its assets may be in columns, or in a pandas index."""
+
+    def __init__(self, frame: Any, card: ModelCard, argument: str) -> None:
+        self.frame, self._headers = frame, frame_headers(frame)
+        super().__init__(
+            frame, frame_readings(frame, self._headers, card, argument), card, argument
+        )
+        self._inputs, self._outputs = (
+            {i: column for column in side for i in find_positions(self._headers, column.name)}
+            for side in (card.inputs, card.outputs)
+        )
+        self._asset_column: Any = None
+
+    @property
+    def has_clock(self) -> bool:  # type: ignore[override]
+        """Whether the frame has times."""
+        return bool(self.times.width)
+
+    def batch(self, rows_back: int) -> Batch:
+        """Returns a batch with no runs yet, which answers with a frame."""
+        return _FrameBatch(self.card, [], rows_back, source=self)
+
+    def names(self) -> list[Any]:
+        """Returns the names of the columns, and then those of the index's levels."""
+        return [*self.frame.columns, *self._levels]
+
+    def values(self, name: Any) -> Any:
+        """Returns a column, or else a level of the index."""
+        if (columns := [*self.frame.columns]).count(name) > 1:
+            raise InvalidRequestError(f"`{self.argument}` has more than one column {name!r}.")
+        return column_at(self.frame, columns.index(name)) if name in columns else self._levels[name]
+
+    def asset_ids(self, name: Any) -> Ids:
+        """Returns each row's asset, and leaves that column out of the search for times."""
+        self._asset_column = name
+        return super().asset_ids(name)
+
+    def refuse_several_assets(self, history: Source | None, asset: str | None) -> None:
+        """Also goes by how a column's values repeat, and by times that repeat or restart."""
+        super().refuse_several_assets(history, asset)
+        if asset is not None or len(self.frame) < 3:
+            return
+        for name, ids, as_input in self.id_columns(any_name=True):
+            clock, is_timed = self._clock
+            divides = clock is not None and assets.divides_clock(ids, clock)
+            is_group = name in self._levels and len(self._levels) > 1 and not is_timed
+            is_group = is_group and name == next(iter(self._levels)) and ids.is_stacked
+            if len(ids.texts) > 1 and (
+                divides or is_group or assets.has_fleet_layout(ids, as_input, is_timed=is_timed)
+            ):
+                raise assets.several_assets(self.argument, name, ids)
+        for name, counts in self._counters.items():
+            steps = counts.cast(pl.Float64).diff().drop_nulls()
+            restarts = (steps < 0).any() and 2 * (steps > 0).sum() > len(steps)
+            if restarts and counts.n_unique() < len(counts) and not self._clock[1]:
+                raise InvalidRequestError(
+                    f"`{self.argument}` may hold several assets: {name!r} restarts. Name the "
+                    "column of their ids in `asset_column`, or give asset_column=False if all the "
+                    "rows are one asset's."
+                )
+
+    def id_columns(self, *, any_name: bool) -> Iterator[tuple[Any, Ids, Column | None]]:
+        """Yields each column and level of text or whole numbers that has no other known use."""
+        fields, inputs = self._headers.fields, {column.name: column for column in self.card.inputs}
+        columns = [
+            (self.frame.columns[i], i, self._inputs.get(i))
+            for i, field in enumerate(fields)
+            if i not in self._outputs
+            and (assets.is_asset_name(field.header) or not is_remark(field))
+        ]
+        levels = [(name, None, inputs.get(name)) for name in self._levels]
+        for name, position, as_input in [*columns, *levels]:
+            if not assets.is_asset_name(text := str(name).strip()):
+                is_sensor = as_input and not as_input.is_discrete
+                if not any_name or is_sensor or assets.is_condition_name(text):
+                    continue
+                if position in self._time_columns or name in self._counters:
+                    continue
+            values = self._levels[name] if position is None else column_at(self.frame, position)
+            if position is None and (name == self._time_level or _is_row_index(self.frame)):
+                continue
+            if _may_hold_ids(as_polars(_take(values, self._sample))):
+                try:
+                    yield name, Ids.of(values), as_input
+                except InvalidRequestError:  # It holds lists or the like.
+                    continue
+
+    def runs(self, codes: Indices) -> tuple[Indices, Mask]:
+        """Returns the rows by asset and in time order, and which of them start a run."""
+        runs = find_runs(self.times, codes, self.card.period, is_fleet=self.ids is not None)
+        return runs or super().runs(codes)
+
+    def runs_after(
+        self, history: Source, history_codes: Indices, codes: Indices
+    ) -> tuple[Indices, Mask] | None:
+        """Lets the times decide which rows of the history lead up to which of the frame."""
+        if not (isinstance(history, FrameSource) and history.has_clock and self.has_clock):
+            return None
+        times, codes = concat_times(history.times, self.times), np.append(history_codes, codes)
+        return find_runs(times, codes, self.card.period, is_fleet=self.ids is not None)
+
+    @cached_property
+    def kept_columns(self) -> list[int]:
+        """The positions of the columns that the answer repeats: the rows' assets and times."""
+        return [
+            i
+            for i, name in enumerate(self.frame.columns)
+            if i in self._time_columns
+            or (self._asset_column is not None and name == self._asset_column)
+            or (self.ids and name in self._counters and i not in self._inputs)
+        ]
+
+    @cached_property
+    def times(self) -> pl.DataFrame:
+        """The times in the index or else in the columns. A fleet's may be a count of cycles."""
+        if (level := self._time_level) is not None:
+            name = "index" if isinstance(level, int) else str(level)
+            return pl.DataFrame({name: as_polars(self._levels[level])})
+        fields = self._headers.fields
+        times = {fields[i].name: as_polars(column_at(self.frame, i)) for i in self._time_columns}
+        if self.ids and all(column.dtype.is_numeric() for column in times.values()):
+            times = {str(name): counts for name, counts in self._counters.items()} | times
+        return pl.DataFrame(times)
+
+    @cached_property
+    def _levels(self) -> dict[Any, Any]:
+        return index_levels(self.frame)
+
+    @cached_property
+    def _sample(self) -> Indices:
+        """Some rows of one asset."""
+        if self.ids is None or not len(self.frame):
+            return np.arange(min(len(self.frame), _SAMPLE_ROWS))
+        codes = self.ids.codes
+        return np.flatnonzero(codes == np.bincount(codes + 1).argmax() - 1)[:_SAMPLE_ROWS]
+
+    def _holds_times(self, name: Any, label: str, values: Any) -> bool:
+        is_asset = self._asset_column is not None and name == self._asset_column
+        return not is_asset and holds_times(label, as_polars(_take(values, self._sample)))
+
+    @cached_property
+    def _time_columns(self) -> list[int]:
+        fields, modelled = self._headers.fields, self._inputs | self._outputs
+        others = {field.name: i for i, field in enumerate(fields) if i not in modelled}
+        return [
+            i
+            for name, i in others.items()
+            if self._holds_times(self.frame.columns[i], name, column_at(self.frame, i))
+        ]
+
+    @cached_property
+    def _time_level(self) -> Any:
+        for name, level in self._levels.items():
+            if self._holds_times(name, "index" if isinstance(name, int) else str(name), level):
+                return name
+        return None
+
+    @cached_property
+    def _counters(self) -> dict[Any, pl.Series]:
+        names = (name for name in self.names() if is_counter_name(str(name).strip()))
+        columns = {name: self.values(name) for name in names if name != self._asset_column}
+        return {
+            name: as_polars(values)
+            for name, values in columns.items()
+            if as_polars(_take(values, self._sample)).dtype.is_numeric()
+        }
+
+    @cached_property
+    def _clock(self) -> tuple[Float64Array | None, bool]:
+        """The rows' times, or else a count that may restart with each asset, and which it is."""
+        try:
+            timeline = read_timeline(self.times)
+        except TableError:  # `runs` reports it.
+            timeline = None
+        if timeline and timeline.by_order:
+            return timeline.first_guess, True
+        numbered = (as_polars(level) for level in self._levels.values() if level.dtype.kind in "iu")
+        counts = [*self._counters.values()][:1] or [*numbered][-1:]
+        return counts[0].cast(pl.Float64).to_numpy() if counts else None, False
 
 
 @dataclass(kw_only=True)
 class _FrameBatch(Batch):
-    frame: Any
-    time_columns: list[int]  # The positions of the columns that the answer keeps.
+    source: FrameSource
 
     def first_time(self) -> datetime | None:
-        timeline = table_of_frame(_times(self.frame, self.time_columns)).timeline
+        timeline = read_timeline(self.source.times.select(~pl.selectors.duration()))
         if timeline is None or timeline.kind != "dates":
             return None
         if timeline.fault or len(interpretations := possible_times([timeline])) > 1:
@@ -50,178 +246,51 @@ class _FrameBatch(Batch):
         return None if np.isnan(seconds) else datetime.fromtimestamp(seconds, UTC)
 
     def answer(self, model: str, result: InferenceResult, warnings: Warnings) -> Any:
-        frame, numbers = self.frame, number_columns(self.card, result)
+        frame, kept = self.source.frame, self.source.kept_columns
+        outputs = number_columns(self.card, result)
+        types = {column.name: column.type for column in self.card.outputs if column.is_discrete}
         # For each column of text: every row's index into its distinct texts, and those texts.
         labels: dict[str, tuple[NDArray[Any], Any]] = {
             "quality": (result.quality, QUALITIES),
             "flags": flag_texts(self.card, result),
         }
         if isinstance(frame, pl.DataFrame):
-            columns = [(frame.columns[i], frame.to_series(i)) for i in self.time_columns]
-            columns += [(name, pl.Series(values, nan_to_null=True)) for name, values in numbers]
+            columns = [(frame.columns[i], frame.to_series(i)) for i in kept]
+            for name, values in outputs:
+                dtype = {"category": pl.String, "integer": pl.Int64}.get(types.get(name, ""))
+                columns.append((name, pl.Series(values=values, dtype=dtype, nan_to_null=True)))
             for name, (indices, texts) in labels.items():
                 columns.append((name, pl.Series(texts, dtype=pl.String).gather(indices)))
             return pl.DataFrame(with_unique_names(columns))
         pandas = sys.modules["pandas"]
-        arrays = [(frame.columns[i], frame.iloc[:, i].array) for i in self.time_columns] + numbers
-        for name, (indices, texts) in labels.items():  # The "" makes it text even if all are None.
-            arrays.append((name, pandas.Series([*texts, ""]).array.take(indices)))
+        arrays = [(frame.columns[i], frame.iloc[:, i].array) for i in kept]
+        for name, values in outputs:
+            if types.get(name) == "category":
+                values = _pandas_text(values)[:-1]
+            arrays.append(
+                (name, pandas.array(values, "Int64") if types.get(name) == "integer" else values)
+            )
+        arrays += [(name, _pandas_text(texts).take(i)) for name, (i, texts) in labels.items()]
         return pandas.DataFrame(with_unique_names(arrays), index=frame.index)
 
 
-def frame_batch(frame: Any, history: Any, card: ModelCard, rows_back: int) -> Batch:
-    """Returns a frame's rows as a batch. `history` is a frame, an array of readings or None."""
-    readings, time_columns = _readings(frame, card, "rows"), _time_columns(frame, card)
-    batch = _FrameBatch(card, [], rows_back, frame=frame, time_columns=time_columns)
-    has_history_frame = not isinstance(history, np.ndarray | None)
-    is_timed = bool(rows_back and len(frame) and (times := _times(frame, time_columns)).width)
-    if is_timed and has_history_frame and (earlier_times := _history_times(history, card)).width:
-        # The times decide which rows of the history lead up to which of the frame.
-        readings = np.concatenate([_readings(history, card, "history"), readings])
-        order, runs = _find_runs(_concat_times(earlier_times, times), card)
-        batch.runs, batch.order = cut_into_runs(readings, order, runs, len(history))
-        return batch
-    if has_history_frame:
-        history = last_run(history, card, rows_back)
-    if is_timed:
-        batch.runs, batch.order = cut_into_runs(readings, *_find_runs(times, card))
-        batch.runs[0] = history, batch.runs[0][1]  # A history without times precedes the first run.
-    else:
-        batch.runs = [(history, readings)]
-    return batch
+def _pandas_text(texts: Any) -> Any:
+    """Returns pandas' own array of text, with a last "" that makes it so even if all are None."""
+    return sys.modules["pandas"].Series([*texts, ""]).array
 
 
-def last_run(history: Any, card: ModelCard, rows_back: int) -> Float64Array:
-    """Returns a history frame's readings, oldest first. With times, those after its last gap."""
-    readings = _readings(history, card, "history")
-    if not rows_back or not (times := _history_times(history, card)).width:
-        return readings
-    order, runs = _find_runs(times, card)
-    return readings[order[runs[-1]]]
+def _take(values: Any, rows: Indices) -> Any:
+    return values.gather(rows) if isinstance(values, pl.Series) else values.take(rows)
 
 
-def _find_runs(times: pl.DataFrame, card: ModelCard) -> tuple[Indices, list[slice]]:
-    """Returns the indices of the rows in time order, and the runs of consecutive ones."""
-    times = times.with_columns(pl.selectors.duration() + pl.datetime(2000, 1, 1))
-    try:
-        history, runs = combine([table_of_frame(times)]).in_runs(card.period)
-    except TableError as error:
-        raise InvalidRequestError(
-            f"{error} Give one asset's rows, at the model's period, with their times in one "
-            "column of datetimes."
-        ) from None
-    return history.order, runs
+def _is_row_index(frame: Any) -> bool:
+    """Returns whether a pandas index only numbers the rows, as integers with no name do."""
+    return frame.index.name is None and frame.index.dtype.kind in "iu"
 
 
-def _readings(frame: Any, card: ModelCard, argument: str) -> Float64Array:
-    """Returns [rows, inputs], matching the columns by name and checking their units."""
-    headers, columns = _headers(frame), []
-    for column in card.inputs:
-        if len(positions := _positions(headers, column.name)) != 1:
-            listed = ", ".join(repr(field.header) for field in headers.fields[:30])
-            count = "more than one column" if positions else "no column"
-            raise InvalidRequestError(f"`{argument}` has {count} {column.name!r}. It has {listed}.")
-        if not same_unit(unit := headers.fields[positions[0]].unit, column.unit):
-            raise InvalidRequestError(
-                f"`{argument}` has {column.name} in {unit}, but the model takes {column.unit}."
-            )
-        columns.append(_as_floats(_column(frame, positions[0]), argument))
-    readings = np.empty((len(frame), len(columns)))
-    for first in range(0, len(frame), _TRANSPOSE_ROWS):
-        block = slice(first, first + _TRANSPOSE_ROWS)
-        np.stack([values[block] for values in columns], axis=1, out=readings[block])
-    return readings
-
-
-def _headers(frame: Any) -> Table:
-    """Returns an empty table with the frame's headers, to look names up as in a file."""
-    headers, no_values = [str(name).strip() for name in frame.columns], pl.Series()
-    fields = [
-        Field(name=name, header=header, unit=unit, kind="empty", values=no_values)
-        for header, (name, unit) in zip(headers, names_and_units(headers), strict=True)
-    ]
-    return Table("The frame", fields, [])
-
-
-def _positions(headers: Table, name: str) -> list[int]:
-    """Returns the columns with exactly this header or, if there is none, the one it matches."""
-    exact = [i for i, field in enumerate(headers.fields) if field.header == name]
-    match = None if exact else headers.get(name)
-    return exact or [i for i, field in enumerate(headers.fields) if field is match]
-
-
-def _column(frame: Any, position: int) -> Any:
-    return frame.to_series(position) if isinstance(frame, pl.DataFrame) else frame.iloc[:, position]
-
-
-def _as_floats(column: Any, argument: str) -> Float64Array:
-    if isinstance(column, pl.Series):
-        if column.dtype.is_numeric() or column.dtype == pl.Boolean or not column.count():
-            return column.cast(pl.Float64).to_numpy()
-    else:
-        types = sys.modules["pandas"].api.types
-        inferred = types.infer_dtype(column) if column.dtype == object else ""
-        numeric = inferred in ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
-        if column.dtype.kind in "biuf" or numeric or column.isna().all():
-            return np.asarray(column.to_numpy(float, na_value=np.nan))
-    raise InvalidRequestError(
-        f"In `{argument}`, the column {column.name!r} holds {column.dtype}, not numbers. Convert "
-        "it, with a null for each missing reading."
+def _may_hold_ids(sample: pl.Series) -> bool:
+    if sample.dtype.is_float():
+        return bool((sample.fill_nan(None) % 1 == 0).all())
+    return not (
+        sample.dtype.is_temporal() or sample.dtype.is_nested() or sample.dtype == pl.Boolean
     )
-
-
-def _as_polars(column: Any) -> pl.Series:
-    """Converts a pandas column or index without pyarrow, which may not be installed."""
-    if isinstance(column, pl.Series):
-        return column
-    if isinstance(column.dtype, sys.modules["pandas"].PeriodDtype):
-        return pl.Series(column.array.to_timestamp().to_numpy("datetime64[us]"))
-    if column.dtype.kind in "mM":  # A time with a zone becomes UTC.
-        return pl.Series(column.to_numpy(f"{column.dtype.kind}8[us]"))
-    if column.dtype.kind in "biuf":
-        return pl.Series(column.to_numpy(float, na_value=np.nan), nan_to_null=True)
-    texts = [None if null else str(cell) for cell, null in zip(column, column.isna(), strict=True)]
-    return pl.Series(texts, dtype=pl.String)
-
-
-def _time_columns(frame: Any, card: ModelCard) -> list[int]:
-    """Returns the positions of the columns that say when or where each row was taken."""
-    headers, sample = _headers(frame), frame.head(_SAMPLE_ROWS)
-    modelled = {i for c in card.inputs + card.outputs for i in _positions(headers, c.name)}
-    others = {field.name: i for i, field in enumerate(headers.fields) if i not in modelled}
-    return [i for name, i in others.items() if _holds_times(name, _as_polars(_column(sample, i)))]
-
-
-def _holds_times(name: str, sample: pl.Series) -> bool:
-    if sample.dtype.is_temporal():
-        return True
-    table = table_of_frame(pl.DataFrame({name: sample}), timeline=False)
-    return any(map(is_time_or_asset, table.fields))
-
-
-def _times(frame: Any, time_columns: list[int]) -> pl.DataFrame:
-    """Returns the frame's times, from its index if that holds any, and else from these columns."""
-    if not isinstance(frame, pl.DataFrame):
-        for level in map(frame.index.get_level_values, range(frame.index.nlevels)):
-            if _holds_times(name := str(level.name or "index"), _as_polars(level[:_SAMPLE_ROWS])):
-                return pl.DataFrame({name: _as_polars(level)})
-    fields = _headers(frame).fields
-    return pl.DataFrame({fields[i].name: _as_polars(_column(frame, i)) for i in time_columns})
-
-
-def _history_times(history: Any, card: ModelCard) -> pl.DataFrame:
-    return _times(history, _time_columns(history, card)) if len(history) else pl.DataFrame()
-
-
-def _concat_times(earlier: pl.DataFrame, later: pl.DataFrame) -> pl.DataFrame:
-    """Puts the times of the history before those of the rows, whatever their columns' names."""
-    if [t.is_temporal() for t in earlier.dtypes] != [t.is_temporal() for t in later.dtypes]:
-        raise InvalidRequestError(
-            f"The times of `history`, in {earlier.columns}, and of `rows`, in {later.columns}, "
-            "are of different types. Give each one column of datetimes."
-        )
-    earlier = earlier.rename(dict(zip(earlier.columns, later.columns, strict=True)))
-    if earlier.dtypes != later.dtypes:
-        in_utc = pl.selectors.datetime().dt.convert_time_zone("UTC")
-        earlier, later = earlier.with_columns(in_utc), later.with_columns(in_utc)
-    return pl.concat([earlier, later], how="vertical_relaxed")

@@ -1,102 +1,207 @@
 """Turns the rows that a caller gives into a batch. Only a frame makes it import Polars."""
 
-import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from sensorserve.client.batch import Batch
+from sensorserve.client.assets import Ids
+from sensorserve.client.batch import Batch, gather_runs
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.common.arrays import Float64Array
+from sensorserve.client.source import Source
+from sensorserve.client.values import as_readings, is_instance, names_of, wrong_shape
+from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.inference.windows import Fleet
 from sensorserve.model.card import ModelCard
 
 
-def as_batch(rows: Any, history: Any, card: ModelCard, rows_back: int) -> Batch:
-    """Reads the rows and their history. Frames are cut at their gaps unless `rows_back` is 0."""
-    if history is not None and not _is_frame(history):
-        history = _as_readings(history, card, "history")
-    if _is_frame(rows) or _is_frame(history):
-        from sensorserve.client import frames
+def as_batch(
+    rows: Any,
+    history: Any,
+    card: ModelCard,
+    rows_back: int,
+    asset: Any = None,
+    asset_column: Any = None,
+) -> Batch:
+    """Reads rows and their history, or windows. Rows are cut at gaps unless `rows_back` is 0.
 
-        if _is_frame(rows):
-            return frames.frame_batch(rows, history, card, rows_back)
-        history = frames.last_run(history, card, rows_back)
-    return Batch(card, [(history, _as_readings(rows, card, "rows"))], rows_back, with_flags=False)
+    The batch has `assets` unless `asset` is one name or None, and there is no `asset_column`.
+    """
+    is_one_asset = asset_column is False
+    column = None if is_one_asset else asset_column
+    if column is True or not (column is None or isinstance(column, str | int | tuple)):
+        raise InvalidRequestError("`asset_column` must be one column's name, or False.")
+    if column is not None and asset is not None:
+        raise InvalidRequestError("Give `asset` or `asset_column`, not both.")
+    if _holds_windows(rows):
+        if history is not None or column is not None:
+            raise InvalidRequestError(
+                "Each window is one asset's, and holds its own history. Leave out `history` and "
+                "`asset_column`, and give `asset` a name for each window."
+            )
+        runs = _windows(rows, card, rows_back, is_one_asset)
+        ids = _given_ids(asset, len(runs), "window")
+        return Batch(card, runs, rows_back, with_flags=False, assets=ids and ids.names())
+    source = _read(rows, card, "rows")
+    earlier = None if history is None else _read(history, card, "history")
+    if column is not None:
+        ids = source.asset_ids(column)
+    else:
+        ids = source.ids = _given_ids(asset, len(source.readings), "row")
+        if ids and rows_back:
+            ids.refuse_nulls("`asset`")
+    if not (ids or is_one_asset) and (rows_back or asset):
+        source.refuse_several_assets(earlier if rows_back else None, None if rows_back else asset)
+    batch = source.batch(rows_back)
+    if not len(source.readings):
+        return batch
+    if earlier and not len(earlier.readings):
+        earlier = None
+    if ids is None and not (rows_back and (source.has_clock or (earlier and earlier.has_clock))):
+        batch.runs = [(earlier and earlier.readings, source.readings)]
+    else:
+        _cut_into_series(batch, source, earlier, ids, column)
+    return batch
 
 
-def is_instance(value: object, library: str, class_name: str) -> bool:
-    """Returns whether the value is of that library's class, without importing the library."""
-    return isinstance(value, getattr(sys.modules.get(library), class_name, ()))
+def _read(rows: Any, card: ModelCard, argument: str) -> Source:
+    if _is_frame(rows):
+        from sensorserve.client.frames import FrameSource
+
+        return FrameSource(rows, card, argument)
+    readings = as_readings(rows, card, argument)
+    if readings.ndim > 2:
+        raise wrong_shape(readings.shape, card, argument)
+    return Source(rows, readings.reshape(-1, len(card.inputs)), card, argument)
 
 
 def _is_frame(rows: object) -> bool:
     return is_instance(rows, "pandas", "DataFrame") or is_instance(rows, "polars", "DataFrame")
 
 
-def _as_readings(rows: Any, card: ModelCard, argument: str) -> Float64Array:
-    """Returns [rows, inputs]. Values with names are matched by name, and others by position."""
-    inputs = [column.name for column in card.inputs]
-    if is_instance(rows, "polars", "LazyFrame") or hasattr(rows, "column_names"):
-        raise InvalidRequestError(f"`{argument}` must be a pandas or a collected Polars frame.")
-    if _names_of(rows) is not None:
-        rows = np.transpose(_by_name(rows, inputs, argument))
-    elif isinstance(rows, list | tuple) and any(
-        type(row) is not list and _names_of(row) is not None for row in rows
-    ):
-        rows = [row if _names_of(row) is None else _by_name(row, inputs, argument) for row in rows]
-    readings = _as_floats(rows, argument)
-    if readings.shape == (0,):
-        return readings.reshape(0, len(inputs))
-    if readings.ndim not in (1, 2) or readings.shape[-1] != len(inputs):
+def _given_ids(asset: Any, count: int, unit: str) -> Ids | None:
+    """Reads an `asset` that has a name for each row or window."""
+    if isinstance(asset, str | None):
+        return None
+    if isinstance(asset, bytes | set | frozenset | Mapping) or not isinstance(asset, Sized):
         raise InvalidRequestError(
-            f"`{argument}` has the shape {readings.shape}, not one row or [rows, {len(inputs)}]. "
-            f"The inputs are {', '.join(inputs[:30])}."
+            f"`asset` must be text, or a list with a name for each {unit}, not "
+            f"{type(asset).__name__}."
         )
-    return np.ascontiguousarray(readings.reshape(-1, len(inputs)))
+    if len((ids := Ids.of(asset)).codes) != count:
+        raise InvalidRequestError(f"`asset` has {len(ids.codes):,} names for {count:,} {unit}s.")
+    return ids
 
 
-def _names_of(row: Any) -> list[Any] | None:
-    """Returns the names in a dict, a pandas row, a named tuple or a structured array."""
-    if isinstance(row, Mapping):
-        return [*row]
-    if is_instance(row, "pandas", "Series"):
-        return None if row.index.dtype.kind in "iu" else [*row.index]
-    fields = getattr(row, "_fields", None) or getattr(getattr(row, "dtype", None), "names", None)
-    return [*fields] if fields else None
+def _cut_into_series(
+    batch: Batch, source: Source, earlier: Source | None, ids: Ids | None, column: Any
+) -> None:
+    """Gives the batch each asset's runs, with the rows of the history that lead up to them."""
+    readings, history_rows = source.readings, 0
+    codes = np.zeros(len(readings), np.intp) if ids is None else ids.codes
+    if not batch.rows_back:
+        order, starts = Source.runs(source, codes)
+    elif earlier is None:
+        order, starts = source.runs(codes)
+    else:
+        history_rows = len(earlier.readings)
+        earlier_codes = _history_codes(earlier, ids, column)
+        order, starts = source.runs_after(earlier, earlier_codes, codes) or _append_runs(
+            earlier.runs(earlier_codes), source.runs(codes), np.concatenate([earlier_codes, codes])
+        )
+        readings = np.concatenate([earlier.readings, readings])
+    batch.runs, batch.order, firsts = gather_runs(readings, order, starts, history_rows)
+    batch.assets = ids and ids.names(firsts - history_rows)
 
 
-def _by_name(row: Any, inputs: list[str], argument: str) -> Float64Array:
-    """Returns the value, or the column of values, of each input."""
-    names = _names_of(row) or []
-    if not (given := set(names)).issuperset(inputs):
-        lacking = next(name for name in inputs if name not in given)
-        message = f"`{argument}` lacks {lacking!r}. For a missing reading, give None."
-        raise InvalidRequestError(message)
-    row = dict(zip(names, row, strict=True)) if isinstance(row, tuple) else row
-    columns = [row[name] for name in inputs]
-    indexes = [column.index for column in columns if is_instance(column, "pandas", "Series")]
-    if not all(index.equals(indexes[0]) for index in indexes):
-        message = f"The series in `{argument}` differ in index. Join them in a frame."
-        raise InvalidRequestError(message)
-    unmasked = [_as_floats(c, argument) if np.ma.isMaskedArray(c) else c for c in columns]
-    return _as_floats(unmasked, argument)
+def _history_codes(earlier: Source, ids: Ids | None, column: Any) -> Indices:
+    """Numbers the history's assets as the rows' are numbered, and its others after those."""
+    if ids is not None and column is not None and (len(ids.texts) > 1 or earlier.has(column)):
+        own = earlier.asset_ids(column)
+        codes = own.codes_among(ids)
+        return np.where(codes < 0, len(ids.texts) + own.codes, codes)
+    if ids is not None:
+        if len(ids.texts) > 1:
+            raise InvalidRequestError(
+                "`history` does not say whose rows it holds. Give it and `rows` a column with "
+                "each row's asset, and name that in `asset_column`."
+            )
+        earlier.refuse_several_assets(None, None)
+    return np.zeros(len(earlier.readings), np.intp)
 
 
-def _as_floats(values: Any, argument: str) -> Float64Array:
-    """Converts numbers, with NaN for None, pandas.NA and masked ones. Text is refused."""
-    try:
-        if np.ma.isMaskedArray(values):
-            values = np.ma.filled(values.astype(float), np.nan)
-        array = np.asarray(values)
-        if array.dtype == object:
-            pandas_na = getattr(sys.modules.get("pandas"), "NA", None)
-            flat = [np.nan if v is None or v is pandas_na else v for v in array.ravel()]
-            if not any(isinstance(value, str | bytes) for value in flat):
-                array = np.array(flat, float).reshape(array.shape)
-        if array.dtype.kind in "biuf":
-            return array.astype(np.float64, copy=False)
-        cause = "it holds text, times or other objects"
-    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        cause = str(error)
-    raise InvalidRequestError(f"`{argument}` must be rows of numbers, all of one length: {cause}")
+def _append_runs(
+    earlier: tuple[Indices, Mask], later: tuple[Indices, Mask], codes: Indices
+) -> tuple[Indices, Mask]:
+    """Joins each asset's last run in the history to its first in the rows."""
+    history_rows = len(earlier[0])
+    order = np.concatenate([earlier[0], later[0] + history_rows])
+    by_asset = codes[order].argsort(kind="stable")
+    order, starts = order[by_asset], np.concatenate([earlier[1], later[1]])[by_asset]
+    is_history = order < history_rows
+    starts[1:] &= ~(is_history[:-1] & ~is_history[1:] & (np.diff(codes[order]) == 0))
+    return order, starts
+
+
+def _holds_windows(rows: Any) -> bool:
+    """Returns whether each item is itself several rows."""
+    if isinstance(rows, list | tuple) and names_of(rows) is None:
+        return bool(rows) and _dimensions(rows[0]) == 2
+    return not isinstance(rows, Mapping) and _dimensions(rows) == 3
+
+
+def _dimensions(item: Any) -> int:
+    """Returns 0 for a reading, 1 for a row and 2 for rows, going by the first of each."""
+    if isinstance(item, Mapping):
+        return 1 + min(map(_dimensions, item.values()), default=0)
+    if isinstance(item, list | tuple):
+        return 1 + (_dimensions(item[0]) if item else 0)
+    has_fields = bool(getattr(getattr(item, "dtype", None), "names", None))
+    return len(getattr(item, "shape", ())) + has_fields
+
+
+def _windows(windows: Any, card: ModelCard, rows_back: int, is_one_asset: bool) -> Fleet:
+    """Returns a series for each window, whose last row is its one reading."""
+    if not isinstance(windows, list | tuple):
+        stacked = as_readings(windows, card, "rows")
+        _check_lengths(np.array([stacked.shape[1]]), card, rows_back)
+        return Fleet.of_windows(stacked)
+    if all(isinstance(window, list | tuple) for window in windows):
+        lengths = np.array([*map(len, windows)])
+        rows = as_readings([*chain.from_iterable(windows)], card, "rows")
+        if rows.shape[:-1] != (lengths.sum(),):
+            raise InvalidRequestError("`rows` must hold either rows or windows, not both.")
+    else:
+        parts = [_window(window, card, rows_back, is_one_asset) for window in windows]
+        lengths, rows = np.array([*map(len, parts)]), np.concatenate(parts)
+    _check_lengths(lengths, card, rows_back)
+    last, counts = lengths.cumsum() - 1, np.column_stack([lengths - 1, np.ones_like(lengths)])
+    return Fleet(np.delete(rows, last, axis=0), rows[last], counts)
+
+
+def _window(window: Any, card: ModelCard, rows_back: int, is_one_asset: bool) -> Float64Array:
+    """Returns one window's readings, oldest first. With times, those after its last gap."""
+    source = _read(window, card, "rows")
+    if not (rows_back and len(source.readings)):
+        return source.readings
+    if not is_one_asset:
+        source.refuse_several_assets(None, None)
+    if not source.has_clock:
+        return source.readings
+    order, starts = source.runs(np.zeros(len(source.readings), np.intp))
+    return source.readings[order[np.flatnonzero(starts)[-1] :]]
+
+
+def _check_lengths(lengths: Indices, card: ModelCard, rows_back: int) -> None:
+    """Refuses windows that would give a doubtful answer, which an array could not show."""
+    if (shortest := lengths.min()) < card.window:
+        raise InvalidRequestError(
+            f"Window {lengths.argmin()} has {shortest} consecutive row(s), but the model needs "
+            f"{card.window}. Windows are [windows, rows, inputs]."
+        )
+    if not rows_back and (longest := lengths.max()) > 1:
+        raise InvalidRequestError(
+            f"Window {lengths.argmax()} has {longest} rows, but the model uses only one. Give "
+            "[rows, inputs], for an answer to each row."
+        )

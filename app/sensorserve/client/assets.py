@@ -1,0 +1,151 @@
+"""Reads the rows' asset ids, and recognises a column that may hold such ids."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sensorserve.client.errors import InvalidRequestError
+from sensorserve.client.values import factorize
+from sensorserve.common.arrays import Float64Array, Indices
+from sensorserve.common.runs import is_gap
+from sensorserve.model.card import Column
+from sensorserve.model.categories import label_text
+
+_ID = r"(?:[\W_]*(?:id|no|nr|num|number|name|key|code|tag|sn|serial))*[\W_]*"
+_ASSET_NAME = re.compile(
+    r"(?i)(?:\w+[\W_])?(?:asset|engine|machine|device|equipment|turbine|vehicle)" + _ID + "|"
+    r"(?:unit|pump|motor|compressor|boiler|kiln|reactor|inverter|generator|transformer|robot|truck"
+    r"|aircraft|vessel|bearing|battery|cell|well|meter|sensor|node|line|plant|site|station|building"
+    r"|location|series|entity|subject|anlage|maschine)" + _ID
+)
+_ID_NAME = re.compile(r"(?i)(?:unique[\W_]*id|item[\W_]*id|id|uid|serial|sn|vin|esn)" + _ID)
+# What the columns of one asset are called whose values repeat in blocks or in turn.
+_CONDITION_NAME = re.compile(
+    r"(?i)stat(?:e|us)|mode|qual|flag|label|class|target|alarm|alert|fault|fail|error|event|anomal"
+    r"|phase|stage|regime|condition|weather|season|recipe|grade|product|source|split|message|reason"
+    r"|(?<![a-z])(?:y|rul|cycles?|step|dow|year|quarter|month|week|(?:week)?day|hour|minute|second)"
+    r"(?![a-z])"
+)
+_CONDITION = re.compile(
+    r"(?i)on|off|ok|true|false|yes|no|good|bad|run(?:ning)?|stop(?:ped)?|idle|open|closed|auto"
+    r"|manual|normal|alarm|fault|high|low"
+)
+_LOOKS_LIKE_ID = re.compile(r"[A-Z]|[^\W\d].*\d")
+
+
+class Ids:
+    """Each row's id, as an index into `texts`. A null or an empty id has the index -1."""
+
+    def __init__(self, codes: Indices, texts: list[str], *, is_text: bool = True) -> None:
+        self.codes, self.texts, self.is_text = codes, texts, is_text
+
+    @staticmethod
+    def of(values: Any) -> "Ids":
+        """Reads a column or a sequence. As with labels, 3, 3.0 and "3" are one id."""
+        try:
+            codes, distinct = factorize(values)
+        except TypeError:
+            raise InvalidRequestError("An asset's id must be text or a whole number.") from None
+        indices: dict[str, int] = {}
+        texts = map(label_text, distinct)
+        merged = [indices.setdefault(text, len(indices)) if text else -1 for text in texts]
+        is_text = any(isinstance(value, str | bytes) for value in distinct)
+        return Ids(np.array([*merged, -1], np.intp)[codes], [*indices], is_text=is_text)
+
+    def names(self, rows: Indices | slice = slice(None)) -> list[str | None]:
+        """Returns the ids of these rows."""
+        return [*np.array([*self.texts, None], object)[self.codes[rows]]]
+
+    def codes_among(self, other: "Ids") -> Indices:
+        """Returns each row's index into the other's texts, or -1 if its id is not there."""
+        indices = {text: i for i, text in enumerate(other.texts)}
+        return np.array([*(indices.get(text, -1) for text in self.texts), -1], np.intp)[self.codes]
+
+    def refuse_nulls(self, place: str) -> None:
+        """Raises InvalidRequestError if a row has no id."""
+        if (nulls := self.codes < 0).any():
+            raise InvalidRequestError(
+                f"{place} is null or empty in row {nulls.argmax()}. Every row needs its asset."
+            )
+
+    @cached_property
+    def is_stacked(self) -> bool:
+        """Whether each id has one block of rows."""
+        return self._repeats and np.count_nonzero(np.diff(self.codes)) == len(self.texts) - 1
+
+    @cached_property
+    def takes_turns(self) -> bool:
+        """Whether the ids come round in a fixed order."""
+        count = len(self.texts)
+        return self._repeats and bool(np.mean(self.codes[count:] == self.codes[:-count]) >= 0.9)
+
+    @property
+    def _repeats(self) -> bool:
+        return len(self.texts) < len(self.codes) and bool((self.codes >= 0).all())
+
+
+def is_asset_name(name: str) -> bool:
+    """Returns whether a column is named as an asset's id is, such as `engine` or `unit_number`."""
+    return bool(_ASSET_NAME.fullmatch(name) or _ID_NAME.fullmatch(name))
+
+
+def is_condition_name(name: str) -> bool:
+    """Returns whether a column is named as a status, a target or a part of the time is."""
+    return bool(_CONDITION_NAME.search(name)) and not is_asset_name(name)
+
+
+def names_assets(name: str, ids: Ids, as_input: Column | None) -> bool:
+    """Returns whether a column has an asset's name and several ids, which are no row numbers."""
+    if not is_asset_name(name) or len(ids.texts) < 2 or _are_conditions(ids):
+        return False
+    if as_input and not as_input.is_discrete:  # It may be a sensor that reads whole numbers.
+        return 2 * len(ids.texts) <= len(ids.codes) and (ids.is_stacked or ids.takes_turns)
+    return not _ID_NAME.fullmatch(name) or len(ids.texts) < 0.9 * len(ids.codes)
+
+
+def divides_clock(ids: Ids, clock: Float64Array) -> bool:
+    """Returns whether times repeat among the rows, while each id has regular times of its own."""
+    count = len(ids.texts)
+    repeats = np.count_nonzero(np.diff(np.sort(clock)) == 0)
+    if not 2 <= count <= repeats or _are_conditions(ids):
+        return False
+    order = np.lexsort((clock, ids.codes))
+    steps = np.diff(clock[order])[np.diff(ids.codes[order]) == 0]
+    if np.count_nonzero(steps == 0) > repeats / 10 or len(steps := steps[steps > 0]) < count:
+        return False
+    return bool(np.mean(is_gap(steps, np.quantile(steps, 0.2, method="lower"))) <= 0.2)
+
+
+def has_fleet_layout(ids: Ids, as_input: Column | None, *, is_timed: bool) -> bool:
+    """Returns whether a column's values repeat as a fleet's ids do, whatever it is called.
+
+    A sensor or an input may rest at one value after another, and distinct times show one series.
+    For those, only values that take turns are suspect.
+    """
+    if not 2 <= len(ids.texts) < len(ids.codes) or _are_conditions(ids):
+        return False
+    repeats = 2 * len(ids.texts) <= len(ids.codes)
+    if is_timed or as_input or not ids.is_text:
+        is_label = ids.is_text or not (is_timed or (as_input and not as_input.labels))
+        return is_label and repeats and ids.takes_turns
+    if np.mean(ids.codes < 0) > 0.1:  # A remark is mostly empty.
+        return False
+    if all(map(_LOOKS_LIKE_ID.fullmatch, ids.texts)):
+        return True
+    return repeats and (ids.is_stacked or bool(np.mean(np.diff(ids.codes) != 0) >= 0.9))
+
+
+def several_assets(argument: str, name: Any, ids: Ids) -> InvalidRequestError:
+    """Returns the error for rows that may be those of several assets."""
+    examples = ", ".join(repr(text[:40]) for text in ids.texts[:3])
+    return InvalidRequestError(
+        f"`{argument}` may hold several assets: {name!r} has the values {examples}"
+        f"{', …' * (len(ids.texts) > 3)}. Give asset_column={name!r} to keep their rows apart, or "
+        "asset_column=False if all are one asset's."
+    )
+
+
+def _are_conditions(ids: Ids) -> bool:
+    return any(_CONDITION.fullmatch(text) for text in ids.texts[:20])
