@@ -170,17 +170,18 @@ def gather_runs(
     first, last = wanted[is_first], wanted[np.roll(is_first, -1)]
     start = run.searchsorted(run[first])
     lengths = np.column_stack([first - start, last + 1 - first])
-    earlier = time_order[spans(start, lengths[:, 0])]
-    scored = time_order[spans(first, lengths[:, 1])]
+    earlier = time_order[_spans(start, lengths[:, 0])]
+    scored = time_order[_spans(first, lengths[:, 1])]
     order = np.empty(len(readings), np.intp)
     order[scored] = np.arange(len(scored))
     runs = Fleet(readings.take(earlier, axis=0), readings.take(scored, axis=0), lengths)
     return runs, order[history_rows:], time_order[first]
 
 
-def spans(starts: Indices, lengths: Indices) -> Indices:
+def _spans(starts: Indices, lengths: Indices) -> Indices:
     """Returns the indices of several ranges, one after another."""
-    return np.arange(lengths.sum()) + np.repeat(starts - lengths.cumsum() + lengths, lengths)
+    shifts = np.repeat(starts - lengths.cumsum() + lengths, lengths)
+    return np.arange(len(shifts)) + shifts
 
 
 def _with_short_histories(fleet: Fleet, rows_back: int) -> Fleet:
@@ -188,7 +189,7 @@ def _with_short_histories(fleet: Fleet, rows_back: int) -> Fleet:
     if given.max() <= rows_back:
         return fleet
     kept = np.minimum(given, rows_back)
-    history = fleet.history[spans(given.cumsum() - kept, kept)]
+    history = fleet.history[_spans(given.cumsum() - kept, kept)]
     return Fleet(history, fleet.readings, np.column_stack([kept, answered]))
 
 

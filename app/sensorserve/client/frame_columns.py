@@ -43,9 +43,8 @@ def frame_readings(frame: Any, headers: Table, card: ModelCard, argument: str) -
             continue
         columns.append(_as_floats(values, argument))
         if column.type == "integer":
-            source = np.dtype(np.float64)
-            for narrow in ("float16", "float32"):
-                source = np.dtype(narrow) if str(values.dtype).lower() == narrow else source
+            dtype = str(values.dtype).lower()
+            source = np.dtype(dtype if dtype in ("float16", "float32") else "float64")
             check_whole_numbers(columns[-1], source, column, card, argument)
     readings = np.empty((len(frame), len(columns)))
     for first in range(0, len(frame), _TRANSPOSE_ROWS):

@@ -56,10 +56,9 @@ def find_runs(
         timeline = read_timeline(times, assets if is_fleet else None)
         if (timeline := timeline or (_counter(times, codes) if is_fleet else None)) is None:
             return None
-        field = Field(name="asset", header="asset", kind="text", values=assets)
-        table = Table(
-            "The frame", [replace(field, role="asset" if is_fleet else None)], [], timeline
-        )
+        field = Field(name="", header="", kind="text", values=assets)
+        fields = [replace(field, role="asset") if is_fleet else field]
+        table = Table("The frame", fields, [], timeline)
         if is_fleet and timeline.kind != "dates":
             whole = History(table, np.arange(len(codes)), np.ones(len(codes), bool))
             history = whole.take(_clock_order(timeline.first_guess, codes))
@@ -109,9 +108,8 @@ def _clock_order(clock: Float64Array, codes: Indices) -> Indices:
     """Sorts each asset's rows by a clock without dates. If that restarts, they keep their order."""
     order, same_asset = np.lexsort((clock, codes)), np.diff(codes) == 0
     is_repeat = same_asset & (np.diff(clock[order]) == 0)
-    rising, falling = (
-        np.bincount(codes[1:], same_asset & (s * np.diff(clock) > 0)) for s in (1, -1)
-    )
+    steps = np.diff(clock) * same_asset
+    rising, falling = np.bincount(codes[1:], steps > 0), np.bincount(codes[1:], steps < 0)
     restarts = np.unique(codes[1:][is_repeat])
     restarts = restarts[rising[restarts] >= 2 * falling[restarts]]
     return np.where(np.isin(codes, restarts), np.arange(len(codes)), order)

@@ -55,9 +55,8 @@ class FrameSource(Source):
 
     def __init__(self, frame: Any, card: ModelCard, argument: str) -> None:
         self.frame, self._headers = frame, frame_headers(frame)
-        super().__init__(
-            frame, frame_readings(frame, self._headers, card, argument), card, argument
-        )
+        readings = frame_readings(frame, self._headers, card, argument)
+        super().__init__(frame, readings, card, argument)
         self._inputs, self._outputs = (
             {i: column for column in side for i in find_positions(self._headers, column.name)}
             for side in (card.inputs, card.outputs)
@@ -118,8 +117,7 @@ class FrameSource(Source):
         columns = [
             (self.frame.columns[i], i, self._inputs.get(i))
             for i, field in enumerate(fields)
-            if i not in self._outputs
-            and (assets.is_asset_name(field.header) or not is_remark(field))
+            if i not in self._outputs and not is_remark(field)
         ]
         levels = [(name, None, inputs.get(name)) for name in self._levels]
         for name, position, as_input in [*columns, *levels]:
@@ -291,6 +289,4 @@ def _is_row_index(frame: Any) -> bool:
 def _may_hold_ids(sample: pl.Series) -> bool:
     if sample.dtype.is_float():
         return bool((sample.fill_nan(None) % 1 == 0).all())
-    return not (
-        sample.dtype.is_temporal() or sample.dtype.is_nested() or sample.dtype == pl.Boolean
-    )
+    return sample.dtype.is_integer() or sample.dtype in (pl.String, pl.Categorical, pl.Enum)

@@ -42,7 +42,7 @@ def as_batch(
             )
         runs = _windows(rows, card, rows_back, is_one_asset)
         ids = _given_ids(asset, len(runs), "window")
-        return Batch(card, runs, rows_back, with_flags=False, assets=ids and ids.names())
+        return Batch(card, runs, rows_back, with_flags=False, assets=ids.names() if ids else None)
     source = _read(rows, card, "rows")
     earlier = None if history is None else _read(history, card, "history")
     if column is not None:
@@ -59,7 +59,7 @@ def as_batch(
     if earlier and not len(earlier.readings):
         earlier = None
     if ids is None and not (rows_back and (source.has_clock or (earlier and earlier.has_clock))):
-        batch.runs = [(earlier and earlier.readings, source.readings)]
+        batch.runs = [(earlier.readings if earlier else None, source.readings)]
     else:
         _cut_into_series(batch, source, earlier, ids, column)
     return batch
@@ -112,7 +112,7 @@ def _cut_into_series(
         )
         readings = np.concatenate([earlier.readings, readings])
     batch.runs, batch.order, firsts = gather_runs(readings, order, starts, history_rows)
-    batch.assets = ids and ids.names(firsts - history_rows)
+    batch.assets = ids.names(firsts - history_rows) if ids else None
 
 
 def _history_codes(earlier: Source, ids: Ids | None, column: Any) -> Indices:

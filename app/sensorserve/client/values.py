@@ -33,9 +33,7 @@ def as_readings(rows: Any, card: ModelCard, argument: str) -> Float64Array:
     if is_instance(rows, "polars", "LazyFrame") or hasattr(rows, "column_names"):
         raise InvalidRequestError(f"`{argument}` must be a pandas or a collected Polars frame.")
     if names_of(rows) is not None:
-        columns = [
-            _as_array(column, argument, is_typed) for column in _named(rows, inputs, argument)
-        ]
+        columns = [_as_array(each, argument, is_typed) for each in _named(rows, inputs, argument)]
         if len({column.shape for column in columns}) > 1:
             raise _not_rows(argument, "its columns differ in length")
         return _stack(columns, card, argument)
@@ -104,9 +102,7 @@ def category_indices(values: Any, column: Column, card: ModelCard, argument: str
     given = [v for v in distinct if label_text(v) and v not in card.missing_values]
     if given and all(isinstance(value, Number | np.bool_) for value in given):
         labels, is_truth = column.labels or [], isinstance(given[0], bool | np.bool_)
-        if not any(
-            label in ("true", "false") if is_truth else _is_number(label) for label in labels
-        ):
+        if not ({"true", "false"} & {*labels} if is_truth else any(map(_is_number, labels))):
             raise InvalidRequestError(
                 f"In `{argument}`, {column.name} holds codes such as {label_text(given[0])}, but "
                 f"it is a category. Give its labels as text: {', '.join(map(repr, labels[:8]))}."
@@ -134,7 +130,7 @@ def check_whole_numbers(
 def keeping_text(card: ModelCard) -> ModelCard:
     """Returns a card whose categories take any text, so that `shown` gives back what was read."""
     inputs = [
-        _OpenCategory(**structs.asdict(column) | {"labels": [*column.labels]})
+        _OpenCategory(name=column.name, mean=0, scale=1, type="category", labels=[*column.labels])
         if column.labels
         else column
         for column in card.inputs
@@ -186,9 +182,8 @@ def _stack(columns: Sequence[NDArray[Any]], card: ModelCard, argument: str) -> F
     readings = np.empty((*columns[0].shape, len(columns)))
     for i, (values, column) in enumerate(zip(columns, card.inputs, strict=True)):
         if column.labels:
-            readings[..., i] = category_indices(values, column, card, argument).reshape(
-                values.shape
-            )
+            indices = category_indices(values, column, card, argument)
+            readings[..., i] = indices.reshape(values.shape)
             continue
         readings[..., i] = _as_floats(values, argument, column.name)
         if column.type == "integer":

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -13,13 +13,15 @@ from sensorserve.common.conditions import Condition
 from sensorserve.common.missing import mark_missing
 from sensorserve.common.runs import last_run_length
 from sensorserve.feedback.prediction_record import Record
+from sensorserve.inference.windows import Fleet
+from sensorserve.model.card import Column, ModelCard
 from sensorserve.stream.plant import Plant
 from sensorserve.stream.tags import Tags
 from sensorserve.tables.select.where import rows_meeting
 from sensorserve.tables.table import number_table
 
-_Readings = dict[str, float]  # By input, with NaN for a missing one.
-_Earlier = Mapping[str, float | None]  # From the prediction log, a missing one is None or absent.
+_Readings = dict[str, float | str]  # By input, with text for a category and NaN for a missing one.
+_Earlier = Mapping[str, float | str | None]  # In a record, a missing one is None or absent.
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,27 @@ class Row:
     readings: _Readings
     history: Sequence[_Earlier]
     running: bool | None  # None if `running_when` cannot tell.
+    refusal: str | None = None  # Why an input could not hold its value, which is now missing.
 
-    def arrays(self, inputs: Sequence[str]) -> tuple[Float64Array, Float64Array]:
-        """Returns the history and the row as arrays, with these columns."""
-        rows = np.array([[*map(r.get, inputs)] for r in (*self.history, self.readings)], float)
-        return rows[:-1], rows[-1:]
+
+def as_fleet(rows: Sequence[Row], card: ModelCard) -> Fleet:
+    """Returns a series for each row. A value that this version cannot hold is a missing one."""
+    history = _as_array([earlier for row in rows for earlier in row.history], card)
+    readings = _as_array([row.readings for row in rows], card)
+    for array in (history, readings) if card.has_exact_inputs else ():
+        array[card.misfits(array)] = np.nan
+    return Fleet(history, readings, np.array([(len(row.history), 1) for row in rows]))
+
+
+def _as_array(rows: Sequence[_Earlier], card: ModelCard) -> Float64Array:
+    array = np.empty((len(rows), len(card.inputs)))
+    for i, column in enumerate(card.inputs):
+        values = [row.get(column.name) for row in rows]
+        if column.labels:
+            array[:, i] = [*map(column.index_of, values)]
+        else:  # An earlier version may have had a category of this name.
+            array[:, i] = np.array([None if isinstance(v, str) else v for v in values], float)
+    return array
 
 
 class Assembler:
@@ -41,7 +59,7 @@ class Assembler:
 
     def __init__(self, plant: Plant, tags: Tags) -> None:
         self.rows_back = 0  # How many rows a history keeps.
-        self.missing_values: Collection[float] = ()  # The model's codes for a missing reading.
+        self.card: ModelCard | None = None  # The live version's, once it is known.
         self._assets, self._tags = plant.assets, tags
         self._history = {name: deque[_Earlier]() for name in plant.assets}
         self._history_end = math.nan  # The time of the last row of every history.
@@ -55,16 +73,18 @@ class Assembler:
 
     def rows(self, fresh_since: float) -> dict[str, Row]:
         """Returns each asset's row of latest readings. Those before `fresh_since` are missing."""
+        self._update_running(fresh_since)
+        columns = {column.name: column for column in self.card.inputs} if self.card else {}
+        value = self._tags.value
         readings = {
-            name: {key: self._tags.value(tag, fresh_since) for key, tag in asset.readings.items()}
+            name: {k: value(tag, fresh_since, columns.get(k)) for k, tag in asset.inputs.items()}
             for name, asset in self._assets.items()
         }
-        self._update_running(readings)
-        rows = {}
-        for name, asset in self._assets.items():
-            inputs = {key: readings[name][key] for key in asset.inputs}
-            rows[name] = Row(inputs, [*self._history[name]], self._running[name])
-        return rows
+        refusals = self._blank_misfits(readings)
+        return {
+            name: Row(inputs, [*self._history[name]], self._running[name], refusals.get(name))
+            for name, inputs in readings.items()
+        }
 
     def advance(self, tick: float, period: float, fresh_since: float) -> dict[str, Row]:
         """Returns `rows` at a multiple of the period, and adds them to the histories."""
@@ -99,14 +119,28 @@ class Assembler:
         for history in self._history.values():
             history.clear()
 
-    def _update_running(self, readings: dict[str, _Readings]) -> None:
+    def _blank_misfits(self, readings: dict[str, _Readings]) -> dict[str, str]:
+        """Makes each value missing that its input cannot hold, and returns the reasons by asset."""
+        if not (self.card and self.card.has_exact_inputs):
+            return {}
+        names, values, refusals = [*readings], _as_array([*readings.values()], self.card), {}
+        for row, i in np.argwhere(self.card.misfits(values)).tolist():
+            name, column = names[row], self.card.inputs[i]
+            readings[name][column.name], refusals[name] = math.nan, column.refusal(values[row, i])
+            tag = self._assets[name].inputs[column.name]
+            self._tags.warn_once(tag, f"counts as bad: {column.name} cannot hold its value")
+        return refusals
+
+    def _update_running(self, fresh_since: float) -> None:
+        sentinels = self.card.missing_values if self.card else []
         for condition, names in self._conditions:
-            columns = {
-                k: np.array([readings[name][k] for name in names]) for k in condition.columns
-            }
-            table = number_table(
-                {k: mark_missing(v, [*self.missing_values]).tolist() for k, v in columns.items()}
-            )
+            columns = {}
+            for key in condition.columns:
+                number = Column(name=key, mean=0, scale=1)
+                tags = (self._assets[name].readings[key] for name in names)
+                values = np.array([self._tags.value(tag, fresh_since, number) for tag in tags])
+                columns[key] = mark_missing(values, sentinels).tolist()
+            table = number_table(columns)
             for name, holds in zip(names, rows_meeting(condition, table), strict=True):
                 # Without its tag, a running unit runs on. A stopped one might have started.
                 self._running[name] = (self._running[name] or None) if holds is None else holds

@@ -10,6 +10,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from sensorserve.common.backoff import backoff_seconds
 from sensorserve.feedback.prediction_record import Record
+from sensorserve.model.card import ModelCard
 from sensorserve.stream.plant import Plant, PlantError, check_addresses
 from sensorserve.stream.tags import LabValue, Tags
 
@@ -26,6 +27,11 @@ class Link(ABC):
         check_addresses(plant)
         self._plant, self.url, self.tags = plant, url, Tags(plant, on_lab_value)
         self.is_up = self._was_up = False
+        self._card: ModelCard | None = None
+
+    def use(self, card: ModelCard) -> None:
+        """Takes the live version's columns. It raises PlantError if an output cannot hold one."""
+        self._card, self.tags.outputs = card, {column.name: column for column in card.outputs}
 
     @abstractmethod
     def connected(self) -> AbstractAsyncContextManager[None]:

@@ -14,15 +14,16 @@ from aiomqtt.exceptions import MqttConnectError
 
 from sensorserve.feedback.observation import parse_time
 from sensorserve.feedback.prediction_record import Record
+from sensorserve.model.categories import label_text
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
 from sensorserve.stream.plant import Mqtt, Plant, PlantError, addresses
-from sensorserve.stream.tags import LabValue, Reading
+from sensorserve.stream.tags import LabValue, Reading, finite_number
 from sensorserve.tables.columns.quality_codes import is_good_code
 
 _MAX_PAYLOAD_BYTES = 4096
 _QUEUED_MESSAGES, _TOPICS_PER_REQUEST, _KEEPALIVE_SECONDS = 20_000, 500, 10
 _MILLISECONDS_FROM = 1e11  # As seconds, a larger time would be over 3,000 years from 1970.
-_WORDS = {b"true": b"1", b"false": b"0", b"null": b"nan"}
+_WORDS = {"true": 1.0, "false": 0.0}
 # "Bad user name or password" and "not authorised", in MQTT 3 and 5.
 _LOGIN_REFUSALS = 4, 5, 134, 135
 
@@ -31,7 +32,7 @@ _library_log.setLevel(logging.CRITICAL)
 
 
 class _Message(msgspec.Struct):
-    value: float | bool | None
+    value: int | float | bool | str | None
     time: str | float | None = None
     quality: str | int | bool | None = None
 
@@ -45,7 +46,7 @@ _OTHER_NAMES = {
 
 
 def parse_reading(payload: bytes, *, retained: bool) -> Reading:
-    """Parses a bare number or {"value", "time", "quality"}, and raises ValueError otherwise."""
+    """Parses a bare value or {"value", "time", "quality"}, and raises ValueError otherwise."""
     if len(payload) > _MAX_PAYLOAD_BYTES:
         raise ValueError(f"it is over the limit of {_MAX_PAYLOAD_BYTES:,} bytes")
     if payload.lstrip()[:1] == b"{":
@@ -53,8 +54,10 @@ def parse_reading(payload: bytes, *, retained: bool) -> Reading:
         for name, aliases in _OTHER_NAMES.items():
             if name not in fields and any(map(aliases.fullmatch, fields)):
                 raise ValueError(f"its {name} must be called `{name}`")
-    else:  # Devices also write 007, +1.5 and NaN.
-        message = _Message(float(_WORDS.get(payload.lower(), payload)))
+    elif (bare := payload.decode().strip()).startswith('"'):
+        message = _Message(msgspec.json.decode(bare, type=str))
+    else:
+        message = _Message(None if bare.lower() in ("null", "nan") else bare)
     when = message.time
     if isinstance(when, str):
         when = parse_time(when).timestamp()
@@ -62,9 +65,11 @@ def parse_reading(payload: bytes, *, retained: bool) -> Reading:
         when /= 1000
     if when is not None and not 0 < when < _MILLISECONDS_FROM:
         raise ValueError("its time is out of range")
-    value = math.nan if message.value is None else float(message.value)
-    is_good = math.isfinite(value) and (message.quality is None or is_good_code(message.quality))
-    return Reading(value if is_good else math.nan, when, retained, when is not None)
+    is_good = message.quality is None or is_good_code(message.quality)
+    if not is_good or message.value is None or not (text := label_text(message.value)):
+        return Reading(math.nan, when, retained, when is not None)
+    number = _WORDS.get(text.lower(), finite_number(message.value))
+    return Reading(number, when, retained, when is not None, text)
 
 
 class MqttLink(Link):
@@ -141,7 +146,7 @@ class MqttLink(Link):
             try:
                 reading = parse_reading(message.payload, retained=message.retain)
             except (ValueError, OverflowError, RecursionError):
-                forms = 'a number, nor {"value", "time", "quality"} with an ISO 8601 or Unix time'
+                forms = 'a value, nor {"value", "time", "quality"} with an ISO 8601 or Unix time'
                 self.tags.warn_once(topic, f"counts as bad: its message is not {forms}")
                 reading = Reading(math.nan, None)
             self.tags.update(topic, reading)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from datetime import UTC
 from pathlib import Path
@@ -15,13 +15,27 @@ from cryptography import x509
 
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.inference.result import QUALITIES
+from sensorserve.model.card import ModelCard
+from sensorserve.model.categories import label_text
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
-from sensorserve.stream.plant import OUTPUT_SUFFIXES, OpcUa, Plant, PlantError, addresses
-from sensorserve.stream.tags import LabValue, Reading
+from sensorserve.stream.opcua_types import (
+    as_variant,
+    node_holds,
+    node_types,
+    read_enumerations,
+    variant_type,
+)
+from sensorserve.stream.plant import (
+    OUTPUT_SUFFIXES,
+    OpcUa,
+    Plant,
+    PlantError,
+    addresses,
+    output_keys,
+)
+from sensorserve.stream.tags import LabValue, Reading, finite_number
 
 _NODES_PER_REQUEST, _SESSION_MILLISECONDS, _POLL_SECONDS = 500, 60_000, 0.5
-_FLOAT_TYPES = ua.VariantType.Float, ua.VariantType.Double
-_NUMBER_TYPES = {kind.value: kind for kind in ua.VariantType if 2 <= kind.value <= 11}
 _STATUS = {quality: getattr(ua.StatusCodes, quality.title()) for quality in QUALITIES}
 _LOGIN_REFUSALS = {
     getattr(ua.StatusCodes, name)
@@ -65,13 +79,30 @@ class OpcUaLink(Link):
         self._settings = settings
         self._types: dict[str, ua.VariantType] = {}  # Of the outputs' nodes.
         self._heard: set[str] = set()  # The nodes that have reported on this connection.
+        self._enumerations: dict[str, dict[float, str]] = {}  # The names of a tag's values.
+
+    def use(self, card: ModelCard) -> None:
+        """Takes the live version's columns. It raises PlantError if a node is of the wrong type."""
+        for fault in self._type_faults(card, self._types):
+            raise PlantError(fault)
+        super().use(card)
+
+    def _type_faults(
+        self, card: ModelCard | None, types: Mapping[str, ua.VariantType | None]
+    ) -> Iterator[str]:
+        keys = output_keys(card) if card else {}
+        for name, asset in self._plant.assets.items():
+            for key, address in asset.outputs.items():
+                allowed, wanted = node_types(keys.get(key), has_status=self._settings.write_status)
+                if address in types and types[address] not in allowed:
+                    yield f"[assets.{name}] outputs.{key}: {address!r} must be {wanted}."
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Opens a session, checks the outputs' nodes, and subscribes to every tag."""
         self._client = client = Client(self.url, TIMEOUT_SECONDS)
         client.name = client.description = "sensorserve"
-        client.session_timeout, self._heard = _SESSION_MILLISECONDS, set()
+        client.session_timeout, self._heard, self._enumerations = _SESSION_MILLISECONDS, set(), {}
         if user := secret("opcua", "USERNAME"):
             client.set_user(user)
             client.set_password(secret("opcua", "PASSWORD") or "")
@@ -113,7 +144,7 @@ class OpcUaLink(Link):
     async def _check_outputs(self) -> None:
         """Checks that each output's node can be written, and notes its data type."""
         self._types, wanted = {}, [ua.AttributeIds.DataType, ua.AttributeIds.UserAccessLevel]
-        keys = {a: key for asset in self._plant.assets.values() for key, a in asset.outputs.items()}
+        types: dict[str, ua.VariantType | None] = {}
         for address, place in addresses(self._plant, "outputs"):
             kind, access = await self._client.get_node(address).read_attributes(wanted)
             if not (kind.Value and access.Value and kind.StatusCode and kind.StatusCode.is_good()):
@@ -121,12 +152,10 @@ class OpcUaLink(Link):
                 continue
             if not access.Value.Value & ua.AccessLevel.CurrentWrite.mask:
                 self.report_bad_tag(f"{place}: this client may not write to {address!r}.")
-            type_id = kind.Value.Value
-            data_type = None if type_id.NamespaceIndex else _NUMBER_TYPES.get(type_id.Identifier)
-            if data_type in _FLOAT_TYPES or (data_type and keys[address].endswith("_quality")):
-                self._types[address] = data_type
-            else:
-                self.report_bad_tag(f"{place}: {address!r} must be a Float or a Double.")
+            types[address] = variant_type(kind.Value.Value)
+        for fault in self._type_faults(self._card, types):
+            self.report_bad_tag(fault)
+        self._types = {address: kind for address, kind in types.items() if kind}
 
     async def _subscribe(self) -> None:
         """Monitors every tag. A new timestamp is a change, so a constant reading stays fresh."""
@@ -136,6 +165,7 @@ class OpcUaLink(Link):
         trigger = ua.DataChangeFilter(Trigger=ua.DataChangeTrigger.StatusValueTimestamp)
         for first in range(0, len(self.tags.addresses), _NODES_PER_REQUEST):
             nodes = self.tags.addresses[first : first + _NODES_PER_REQUEST]
+            self._enumerations |= await read_enumerations(self._client, nodes)
             results = await subscription.create_monitored_items(
                 ua.MonitoredItemCreateRequest(
                     ua.ReadValueId(ua.NodeId.from_string(node), ua.AttributeIds.Value),
@@ -154,13 +184,19 @@ class OpcUaLink(Link):
         """Passes a node's new value to its tag. asyncua calls it."""
         address, update = node.nodeid.to_string(), data.monitored_item.Value
         is_good = update.StatusCode is None or update.StatusCode.is_good()
-        if is_good and not isinstance(value, int | float):
-            self.tags.warn_once(address, "counts as bad: its value is not a number")
-        is_good = is_good and isinstance(value, int | float) and math.isfinite(value)
+        number, text = math.nan, None
+        value = value.Text if isinstance(value, ua.LocalizedText) else value
+        if is_good and isinstance(value, str):
+            text = value or None
+        elif is_good and isinstance(value, int | float):
+            number = finite_number(value)
+            text = self._enumerations.get(address, {}).get(number) or label_text(value)
+        elif is_good:
+            self.tags.warn_once(address, "counts as bad: its value is not a number or text")
         when = (stamp := update.SourceTimestamp) and stamp.replace(tzinfo=UTC).timestamp()
         is_first = address not in self._heard
         self._heard.add(address)
-        self.tags.update(address, Reading(float(value) if is_good else math.nan, when, is_first))
+        self.tags.update(address, Reading(number, when, is_first, text=text))
 
     def status_change_notification(self, status: object) -> None:
         """Ignores asyncua's report, since `listen` notices a lost connection by itself."""
@@ -196,14 +232,17 @@ class OpcUaLink(Link):
         kind = self._types.get(address, ua.VariantType.Double)
         suffixes = () if key in record.predictions else OUTPUT_SUFFIXES
         suffix = next(filter(key.endswith, suffixes), "")
-        number: float | None
+        value: float | str | None
         if suffix == "_quality":
-            number, status = QUALITIES.index(record.quality), _STATUS["good"]
+            value, status = QUALITIES.index(record.quality), _STATUS["good"]
         else:
-            values = {"": record.predictions, "_lower": record.lower, "_upper": record.upper}
-            number = values[suffix].get(key.removesuffix(suffix))
-            status = _STATUS["bad" if number is None else record.quality]
-        number = math.nan if number is None else float(number) if kind in _FLOAT_TYPES else number
+            bounds = record.lower if suffix == "_lower" else record.upper
+            value = (bounds if suffix else record.predictions).get(key.removesuffix(suffix))
+            if value is not None and not node_holds(kind, value):
+                record.reason = f"{address[:200]} ({kind.name}) cannot hold {value!r:.200}."
+                self.tags.warn_once(address, "is written as bad: its type cannot hold the value")
+                value = None
+            status = _STATUS["bad" if value is None else record.quality]
         if not self._settings.write_status:
-            return ua.DataValue(ua.Variant(number, kind))
-        return ua.DataValue(ua.Variant(number, kind), ua.StatusCode(status), record.time)
+            return ua.DataValue(as_variant(value, kind))
+        return ua.DataValue(as_variant(value, kind), ua.StatusCode(status), record.time)

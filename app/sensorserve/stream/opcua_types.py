@@ -55,7 +55,7 @@ def as_variant(value: float | str | None, kind: ua.VariantType) -> ua.Variant:
     return ua.Variant(str(value or "") if kind == _TYPE.String else value or 0, kind)
 
 
-async def read_enumerations(client: Client, nodes: Sequence[str]) -> dict[str, dict[int, str]]:
+async def read_enumerations(client: Client, nodes: Sequence[str]) -> dict[str, dict[float, str]]:
     """Returns the names of each node's values, from its enumerated type or its own states."""
     variables = [*map(client.get_node, nodes)]
     types = await client.read_attributes(variables, ua.AttributeIds.DataType)
@@ -66,7 +66,7 @@ async def read_enumerations(client: Client, nodes: Sequence[str]) -> dict[str, d
                 owners.append((address, variable.nodeid))
             if kind is None:
                 owners.append((address, data_type))
-    found: dict[str, dict[int, str]] = {}
+    found: dict[str, dict[float, str]] = {}
     for name in ("EnumStrings", "EnumValues") if owners else ():
         step = ua.RelativePathElement(
             ua.NodeId(ua.ObjectIds.HasProperty), False, True, ua.QualifiedName(name)
@@ -85,8 +85,8 @@ async def read_enumerations(client: Client, nodes: Sequence[str]) -> dict[str, d
     return found
 
 
-def _names(entries: object) -> dict[int, str]:
-    names = {}
+def _names(entries: object) -> dict[float, str]:
+    names: dict[float, str] = {}
     for i, entry in enumerate(entries if isinstance(entries, list) else ()):
         if isinstance(entry, ua.EnumValueType):
             names[int(entry.Value)] = entry.DisplayName.Text or ""

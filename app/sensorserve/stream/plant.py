@@ -15,7 +15,7 @@ from sensorserve.common.runs import same_period
 from sensorserve.common.units import same_unit
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import MAX_NAME
-from sensorserve.model.card import ModelCard
+from sensorserve.model.card import Column, ModelCard
 from sensorserve.tables.select.where import rows_meeting
 from sensorserve.tables.table import number_table
 
@@ -136,11 +136,20 @@ def check_addresses(plant: Plant) -> None:
                 raise PlantError(f"[assets.{name}] has {address!r} for both {first} and {key}.")
 
 
+def output_keys(card: ModelCard) -> dict[str, tuple[Column, str]]:
+    """Returns each key that `outputs` may have over OPC UA, with its column and its suffix."""
+    return {
+        column.name + suffix: (column, suffix)
+        for suffix in (*OUTPUT_SUFFIXES, "")
+        for column in card.outputs
+        if suffix in ("", "_quality") or not column.is_discrete
+    }
+
+
 def check_model(plant: Plant, card: ModelCard) -> None:
     """Checks the file's names and periods against the model's."""
     inputs, outputs = ([column.name for column in side] for side in (card.inputs, card.outputs))
-    suffixes = ("", *OUTPUT_SUFFIXES) if plant.opcua else ("",)
-    writable = [name + suffix for name in outputs for suffix in suffixes]
+    writable = [*output_keys(card)] if plant.opcua else outputs
     for name, asset in plant.assets.items():
         place = f"[assets.{name}]"
         for section, known in ("inputs", inputs), ("outputs", writable), ("measured", outputs):

@@ -25,7 +25,7 @@ from sensorserve.stream.link import TIMEOUT_SECONDS, Link, error_text
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import SHORTEST_EVERY, Plant, PlantError, check_model, check_units
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.tags import LabValue
+from sensorserve.stream.tags import LabValue, is_missing
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +99,7 @@ class Stream:
         """Checks the file against the live version, and that this client may store predictions."""
         model = await self._service.live_model()
         check_model(self._plant, model.card)
+        self._link.use(model.card)
         await self._service.check_options(model)
         if self._plant.record:
             try:
@@ -116,7 +117,7 @@ class Stream:
         previous, self._model = self._model, model
         rows_back = model.rows_back(checked=self._service.checks_sensors(model))
         self._assembler.rows_back = max(rows_back, model.history_rows)  # A shadow may need more.
-        self._assembler.missing_values = model.card.missing_values
+        self._assembler.card = model.card
         if previous and previous.card.period != model.card.period:
             self._assembler.clear_histories()
         if not previous or previous.version != model.version:
@@ -194,6 +195,7 @@ class Stream:
                 check_model(self._plant, model.card)
                 check_units(self._model.card, model.card)
                 await self._service.check_options(model)
+                self._link.use(model.card)
             except PlantError as error:
                 fix = "Correct the file and restart the stream"
                 raise PlantError(f"Version {model.version} does not fit. {error} {fix}.") from None
@@ -205,13 +207,14 @@ class Stream:
     ) -> dict[str, Record]:
         """Returns each asset's record as it is until the service answers: bad, with no values."""
         outputs = [column.name for column in self._model.card.outputs] if self._model else []
+        whole = {c.name for c in self._model.card.inputs if c.is_discrete} if self._model else ()
         reasons = {False: "The unit is stopped.", None: "running_when lacks a reading."}
         return {
             name: Record(
                 asset=name,
                 time=datetime.fromtimestamp(seconds, UTC),
                 period=self._every,
-                features={k: None if math.isnan(v) else v for k, v in row.readings.items()},
+                features={k: _recorded(v, k in whole) for k, v in row.readings.items()},
                 predictions=dict.fromkeys(outputs),
                 quality="bad",
                 running=row.running is not False,
@@ -228,6 +231,12 @@ class Stream:
         """Queues the records for the prediction log, if the plant keeps one."""
         if self._plant.record:
             self._outbox.add_records(records.values())
+
+
+def _recorded(value: float | str, is_discrete: bool) -> float | str | None:
+    if is_missing(value):
+        return None
+    return int(value) if is_discrete and isinstance(value, float) and value % 1 == 0 else value
 
 
 def _make_link(plant: Plant, on_lab_value: Callable[[LabValue], None]) -> Link:

@@ -5,22 +5,27 @@ import math
 import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
+import numpy as np
 
 from sensorserve.client.asynchronous import AsyncClient, map_concurrently
 from sensorserve.client.batch import Batch
 from sensorserve.client.conversations import RemoteModel
 from sensorserve.client.errors import InvalidRequestError
 from sensorserve.common.arrays import Float32Array
-from sensorserve.feedback.prediction_record import Record, RecordedFlag, Values
+from sensorserve.feedback.prediction_record import Record, RecordedFlag
 from sensorserve.inference.result import FLAG_CODES, QUALITIES
-from sensorserve.stream.assembler import Row
+from sensorserve.model.card import Column
+from sensorserve.stream.assembler import Row, as_fleet
 from sensorserve.stream.plant import Plant, PlantError
 from sensorserve.stream.tags import LabValue
 
 _LAB_ID_PREFIX = "stream-"
-_TIMEOUT_SECONDS, _CONCURRENT_ASSETS, _LAB_VALUES_SEARCHED = 10, 4, 1000
+_TIMEOUT_SECONDS, _CONCURRENT, _LAB_VALUES_SEARCHED = 10, 4, 1000
+
+_Work = Sequence[tuple[Row, Record]]
 
 
 class ServiceClient:
@@ -49,29 +54,46 @@ class ServiceClient:
         except InvalidRequestError as error:
             raise PlantError(f"`check_sensors` is true, but {error}") from None
 
-    async def predict(self, model: RemoteModel, work: Sequence[tuple[Row, Record]]) -> None:
-        """Fills in the record of each row. One that gets no answer stays bad."""
-        await map_concurrently(lambda pair: self._predict(model, *pair), work, _CONCURRENT_ASSETS)
+    async def predict(self, model: RemoteModel, work: _Work) -> None:
+        """Fills in the record of each row, all from one request. One with no answer stays bad.
 
-    async def _predict(self, model: RemoteModel, row: Row, record: Record) -> None:
-        inputs = [column.name for column in model.card.inputs]
-        outputs = [column.name for column in model.card.outputs]
-        batch = Batch(model.card, [row.arrays(inputs)], rows_back=len(row.history))
-        options = record.asset, model.has_intervals, self.checks_sensors(model)
+        If the service refuses the request, its halves are sent, until the rows at fault are alone.
+        """
+        groups = [work] if work else []
+        while groups:
+            refused = await map_concurrently(partial(self._predict, model), groups, _CONCURRENT)
+            groups = [half for halves in refused for half in halves]
+
+    async def _predict(self, model: RemoteModel, work: _Work) -> list[_Work]:
+        """Asks for these rows together, and returns the groups that must be asked for again."""
+        runs, assets = as_fleet([row for row, _ in work], model.card), [r.asset for _, r in work]
+        batch = Batch(model.card, runs, int(runs.lengths[:, 0].max()), assets=assets)
+        options = None, model.has_intervals, self.checks_sensors(model)
         try:
             result = await self._run(self._service.score(model, batch, *options))
-        except InvalidRequestError as error:  # The other assets' rows may still be valid.
-            record.reason = str(error)[:500]
-            return
-        record.features = {name: record.features[name] for name in inputs}
-        record.version, record.quality = model.version, QUALITIES[result.quality[0]]
-        record.predictions = _by_name(outputs, result.predictions)
-        record.lower = _by_name(outputs, result.lower)
-        record.upper = _by_name(outputs, result.upper)
-        if (flags := result.all_flags(len(inputs))) is not None:
-            named = zip([*inputs, None], flags[0].tolist(), strict=False)
-            record.flags = [RecordedFlag(name, FLAG_CODES[code]) for name, code in named if code]
-        record.reason = "Its readings give no usable answer." if record.quality == "bad" else None
+        except InvalidRequestError as error:
+            if middle := len(work) // 2:
+                return [work[:middle], work[middle:]]
+            work[0][1].reason = str(error)[:500]
+            return []
+        inputs, outputs = [column.name for column in model.card.inputs], model.card.outputs
+        flags = result.all_flags(len(inputs))
+        for i, (row, record) in enumerate(work):
+            record.features = {name: record.features[name] for name in inputs}
+            record.version, record.quality = model.version, QUALITIES[result.quality[i]]
+            record.predictions = {
+                column.name: column.shown(float(value)) if column.is_discrete else _number(value)
+                for column, value in zip(outputs, result.predictions[i], strict=True)
+            }
+            if result.lower is not None and result.upper is not None:
+                record.lower = _bounds(outputs, result.lower[i])
+                record.upper = _bounds(outputs, result.upper[i])
+            if flags is not None:
+                named = zip([*inputs, None], flags[i].tolist(), strict=False)
+                record.flags = [RecordedFlag(k, FLAG_CODES[code]) for k, code in named if code]
+            cause = row.refusal or "Its readings give no usable answer"
+            record.reason = f"{cause[:499]}." if record.quality == "bad" else None
+        return []
 
     async def add_records(self, records: Sequence[bytes]) -> None:
         """Adds records, each already encoded as JSON, to the prediction log."""
@@ -82,7 +104,7 @@ class ServiceClient:
         listing = self._service.listing(self._plant.model, "predictions", {"asset": asset}, count)
         return msgspec.convert(await self._run(listing), list[Record])[::-1]
 
-    async def last_lab_value(self, asset: str, output: str) -> float | None:
+    async def last_lab_value(self, asset: str, output: str) -> float | str | None:
         """Returns the last lab value that a stream sent, even if it has been withdrawn."""
         sent, model = [], self._plant.model
         for withdrawn in ("false", "true"):
@@ -93,7 +115,7 @@ class ServiceClient:
                 for stored in await self._run(listing)
                 if stored["id"].startswith(_LAB_ID_PREFIX) and output in stored["measured"]
             ]
-        return max(sent)[1] if sent else None
+        return max(sent, key=lambda pair: pair[0])[1] if sent else None
 
     async def observe(self, lab: LabValue) -> str | None:
         """Stores a lab value. If it is new but is not applied, returns the reason."""
@@ -106,7 +128,10 @@ class ServiceClient:
         return None if receipt["duplicate"] else receipt["reason"]
 
 
-def _by_name(outputs: list[str], values: Float32Array | None) -> Values:
-    """Names the first row's values, each with the fewest digits that give the same float32."""
-    numbers = () if values is None else (float(str(value)) for value in values[0])
-    return {k: None if math.isnan(v) else v for k, v in zip(outputs, numbers, strict=False)}
+def _bounds(outputs: list[Column], row: Float32Array) -> dict[str, float | None]:
+    return {c.name: _number(v) for c, v in zip(outputs, row, strict=True) if not c.is_discrete}
+
+
+def _number(value: float) -> float | None:
+    """Returns the number with the fewest digits that give the same float32, or None for NaN."""
+    return None if math.isnan(value) else float(str(np.float32(value)))
