@@ -22,7 +22,7 @@ def minutes(*steps):
 
 
 def requests(server, model):
-    return server.metric("requests_total", route="/v2/models/{name}/versions/{version}/infer")
+    return server.metric("model_requests_total", model=model)
 
 
 def reference(assets, clock, values):
@@ -65,9 +65,7 @@ def test_windows_fill_each_request_and_are_worked_out_once(
     after = requests(fleet_server, "mean"), fleet_server.metric("rows_total", model="mean")
     assert np.subtract(after, before).tolist() == [2 * 3, 2 * 250]  # 100 windows fit in each.
     run = Windows.run
-    monkeypatch.setattr(
-        Windows, "run", lambda w, *rest: scored.append(len(w.short)) or run(w, *rest)
-    )
+    monkeypatch.setattr(Windows, "run", lambda w, *a: scored.append(len(w.short)) or run(w, *a))
     local = fleet_models["mean"].predict(windows)
     assert (scored, {answer.tobytes() for answer in answers}) == ([250], {local.tobytes()})
     np.testing.assert_allclose(local, windows[:, 2:].mean(axis=1), atol=1e-6)
@@ -98,7 +96,7 @@ def test_a_model_of_one_row_takes_no_longer_windows(both):
         both([[[1, "fan"], [2, "fan"]]], "mill")
 
 
-# The column of ids, and the frame's columns but `a`, which is 0 for one asset and 100 for the other.
+# The column of ids, and the frame. Its `a` is 0 for one asset, and 100 for the other.
 TURNS, BLOCKS = [0, 100] * 3, [0, 0, 0, 100, 100, 100]
 FLEETS = {
     "no times": ("engine", {"engine": [*"ABAB"], "a": TURNS[:4]}),

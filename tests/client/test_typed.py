@@ -22,10 +22,8 @@ def as_objects(windows):
 
 
 def pump_rows(starts):
-    return dict.fromkeys(PUMP, [1] * len(starts)) | {
-        "kind": ["fan"] * len(starts),
-        "starts": starts,
-    }
+    others = {name: ["fan" if name == "kind" else 1] * len(starts) for name in PUMP}
+    return others | {"starts": starts}
 
 
 def test_rows_of_every_kind_give_labels(both):

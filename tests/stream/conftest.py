@@ -5,6 +5,7 @@ import sensorserve
 from sensorserve.stream.plant import read_plant
 from tests.support.plant import SMALL_PLANT
 from tests.support.server import Server
+from tests.support.typed import save_pump
 from tests.support.unit import INPUTS, write_models
 
 
@@ -15,9 +16,10 @@ class MeanOfAir(torch.nn.Module):
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory, device):
-    """Serves `unit`, `lagged`, and `mean`, which is the mean of the last 8 readings of `air`."""
+    """Serves `unit`, `lagged`, `pump`, and `mean`, the mean of the last 8 readings of `air`."""
     folder = write_models(tmp_path_factory.mktemp("stream"))
     sensorserve.save(MeanOfAir(), torch.randn(5, 8, 4), "mean", folder / "models", INPUTS, ["y"])
+    save_pump(folder / "models", period="250ms")
     with Server(folder) as server:
         yield server
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from sensorserve.feedback.prediction_record import Record
+from sensorserve.model.card import Column, ModelCard
 from sensorserve.stream.assembler import Assembler
 from sensorserve.stream.tags import Reading, Tags
 
@@ -58,7 +59,9 @@ def tags(small_plant):
 @pytest.fixture
 def assembler(small_plant, tags):
     assembler = Assembler(small_plant, tags)
-    assembler.rows_back, assembler.missing_values = 4, [-999]
+    inputs = [Column(name=name, mean=0, scale=1) for name in "ab"]
+    assembler.card = ModelCard(inputs=inputs, outputs=inputs, missing_values=[-999])
+    assembler.rows_back = 4
     return assembler
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from sensorserve.model.card import Column
 from sensorserve.stream.mqtt import parse_reading
 
 
@@ -19,6 +20,8 @@ from sensorserve.stream.mqtt import parse_reading
         (b'{"value": 2, "quality": false}', math.nan, None),
         (b'{"value": 2, "quality": "uncertain"}', math.nan, None),
         (b'{"value": null}', math.nan, None),
+        (b'{"value": "2.5"}', 2.5, None),
+        *((payload, math.nan, None) for payload in (b"", b"1,5", b"on", b"[1]", b"1e999")),
     ],
 )
 def test_the_forms_of_a_reading(payload, value, when):
@@ -28,17 +31,35 @@ def test_the_forms_of_a_reading(payload, value, when):
 @pytest.mark.parametrize(
     "payload",
     [
-        b"",
-        b"1,5",
-        b"on",
-        b"[1]",
+        b"\xff",
+        b'{"value": [1]}',
         b'{"v": 1}',
         b'{"value": 1, "Timestamp": 5}',
         b'{"value": 1, "status": 0}',
         b"1" * 5000,
     ],
-    ids=["empty", "comma", "word", "list", "no value", "timestamp", "status", "long"],
+    ids=["not text", "list", "no value", "timestamp", "status", "long"],
 )
 def test_any_other_is_refused(payload):
-    with pytest.raises(ValueError, match=r"convert|`value`|`time`|`quality`|limit"):
+    with pytest.raises(ValueError, match=r"decode|`array`|`value`|`time`|`quality`|limit"):
         parse_reading(payload, retained=False)
+
+
+@pytest.mark.parametrize(
+    ("payload", "label"),
+    [
+        (b"007", "007"),
+        (b"7.0", "7"),
+        (b"1", "1"),
+        (b'{"value": 7}', "7"),
+        (b'{"value": true}', "true"),
+        (b'{"value": "007", "quality": "bad"}', None),
+        (b"null", None),
+        (b"x" * 300, None),
+    ],
+    ids=["text first", "then its number", "no index", "number", "truth", "bad", "null", "long"],
+)
+def test_a_category_is_read_as_text(payload, label):
+    column = Column(name="a", mean=0, scale=1, type="category", labels=["007", "7", "true"])
+    value = parse_reading(payload, retained=False).as_value_of(column)
+    assert value == label if label else math.isnan(value)

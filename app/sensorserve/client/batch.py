@@ -181,7 +181,7 @@ def gather_runs(
 def _spans(starts: Indices, lengths: Indices) -> Indices:
     """Returns the indices of several ranges, one after another."""
     shifts = np.repeat(starts - lengths.cumsum() + lengths, lengths)
-    return np.arange(len(shifts)) + shifts
+    return np.asarray(np.arange(len(shifts)) + shifts)
 
 
 def _with_short_histories(fleet: Fleet, rows_back: int) -> Fleet:

@@ -48,6 +48,8 @@ def find_runs(
     times: pl.DataFrame, codes: Indices, period: float | None, *, is_fleet: bool
 ) -> tuple[Indices, Mask] | None:
     """Returns the rows by asset and in time order, and which start a run. None is for no times."""
+    if not times.width:
+        return None
     # A time of day, or a numeric clock, can be read only from one asset's rows after another's.
     by_asset = codes.argsort(kind="stable")
     times, codes = times[by_asset] if is_fleet else times, codes[by_asset]

@@ -176,8 +176,7 @@ def _windows(windows: Any, card: ModelCard, rows_back: int, is_one_asset: bool) 
         parts = [_window(window, card, rows_back, is_one_asset) for window in windows]
         lengths, rows = np.array([*map(len, parts)]), np.concatenate(parts)
     _check_lengths(lengths, card, rows_back)
-    last, counts = lengths.cumsum() - 1, np.column_stack([lengths - 1, np.ones_like(lengths)])
-    return Fleet(np.delete(rows, last, axis=0), rows[last], counts)
+    return Fleet.of_uneven_windows(rows, lengths.tolist())
 
 
 def _window(window: Any, card: ModelCard, rows_back: int, is_one_asset: bool) -> Float64Array:
