@@ -87,19 +87,19 @@ class FrameSource(Source):
         self._asset_column = name
         return super().asset_ids(name)
 
-    def refuse_several_assets(self, history: Source | None, asset: str | None) -> None:
+    def refuse_several_assets(self, history: Source | None = None) -> None:
         """Also goes by how a column's values repeat, and by times that repeat or restart."""
-        super().refuse_several_assets(history, asset)
-        if asset is not None or len(self.frame) < 3:
+        super().refuse_several_assets(history)
+        if len(self.frame) < 3:
             return
         for name, ids, as_input in self.id_columns(any_name=True):
+            if len(ids.texts) < 2:
+                continue
             clock, is_timed = self._clock
             divides = clock is not None and assets.divides_clock(ids, clock)
             is_group = name in self._levels and len(self._levels) > 1 and not is_timed
             is_group = is_group and name == next(iter(self._levels)) and ids.is_stacked
-            if len(ids.texts) > 1 and (
-                divides or is_group or assets.has_fleet_layout(ids, as_input, is_timed=is_timed)
-            ):
+            if divides or is_group or assets.has_fleet_layout(ids, as_input, is_timed=is_timed):
                 raise assets.several_assets(self.argument, name, ids)
         for name, counts in self._counters.items():
             steps = counts.cast(pl.Float64).diff().drop_nulls()
@@ -218,7 +218,9 @@ class FrameSource(Source):
 
     @cached_property
     def _clock(self) -> tuple[Float64Array | None, bool]:
-        """The rows' times, or else a count that may restart with each asset, and which it is."""
+        """The times or the counts that may repeat for each asset, and whether they are times."""
+        if self.times.dtypes == [pl.Datetime] and self.times.to_series().is_unique().all():
+            return None, True
         try:
             timeline = read_timeline(self.times)
         except TableError:  # `runs` reports it.

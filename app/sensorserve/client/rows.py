@@ -51,8 +51,11 @@ def as_batch(
         ids = source.ids = _given_ids(asset, len(source.readings), "row")
         if ids and rows_back:
             ids.refuse_nulls("`asset`")
-    if not (ids or is_one_asset) and (rows_back or asset):
-        source.refuse_several_assets(earlier if rows_back else None, None if rows_back else asset)
+    if not (ids or is_one_asset):
+        if rows_back:
+            source.refuse_several_assets(earlier)
+        if asset:
+            source.refuse_other_assets(asset)
     batch = source.batch(rows_back)
     if not len(source.readings):
         return batch
@@ -127,7 +130,7 @@ def _history_codes(earlier: Source, ids: Ids | None, column: Any) -> Indices:
                 "`history` does not say whose rows it holds. Give it and `rows` a column with "
                 "each row's asset, and name that in `asset_column`."
             )
-        earlier.refuse_several_assets(None, None)
+        earlier.refuse_several_assets()
     return np.zeros(len(earlier.readings), np.intp)
 
 
@@ -185,7 +188,7 @@ def _window(window: Any, card: ModelCard, rows_back: int, is_one_asset: bool) ->
     if not (rows_back and len(source.readings)):
         return source.readings
     if not is_one_asset:
-        source.refuse_several_assets(None, None)
+        source.refuse_several_assets()
     if not source.has_clock:
         return source.readings
     order, starts = source.runs(np.zeros(len(source.readings), np.intp))

@@ -58,14 +58,17 @@ class Source:
         self.ids = ids
         return ids
 
-    def refuse_several_assets(self, history: "Source | None", asset: str | None) -> None:
-        """Raises InvalidRequestError if the rows, with their history, may be of several assets.
-
-        Give `asset` if the rows are independent, so that only its correction is at stake.
-        """
-        for name, ids, as_input in self.id_columns(any_name=asset is not None):
-            has_asset = ids.is_text and len(ids.texts) > 1 and asset in ids.texts and not as_input
+    def refuse_other_assets(self, asset: str) -> None:
+        """Raises InvalidRequestError if the rows name assets that must not get its correction."""
+        for name, ids, as_input in self.id_columns(any_name=True) if self.readings[1:].size else ():
+            has_asset = ids.is_text and len(ids.texts) > 1 and asset in ids.texts
             if has_asset or names_assets(str(name), ids, as_input):
+                raise several_assets(self.argument, name, ids)
+
+    def refuse_several_assets(self, history: "Source | None" = None) -> None:
+        """Raises InvalidRequestError if the rows, with their history, may be of several assets."""
+        for name, ids, as_input in self.id_columns(any_name=False):
+            if names_assets(str(name), ids, as_input):
                 raise several_assets(self.argument, name, ids)
             if history and len(ids.texts) == 1 and len(ids.codes) and history.has(name):
                 # Each may hold one asset, but not the same one.
@@ -73,7 +76,7 @@ class Source:
                 if names_assets(str(name), both, as_input):
                     raise several_assets("history", name, both)
         if history:
-            history.refuse_several_assets(None, None)
+            history.refuse_several_assets()
 
     def id_columns(self, *, any_name: bool) -> Iterator[tuple[Any, Ids, Column | None]]:
         """Yields the columns that could hold ids, each with the input that it is, if any.
