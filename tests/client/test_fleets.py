@@ -214,8 +214,8 @@ def test_unclear_assets_are_refused(both, frame):
 
 
 @FRAMES
-@pytest.mark.parametrize("clock", ["time", "cycle", "time_in_cycles", None])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("clock", ["time", "cycle", "Time (s)", None])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=pytest.mark.full) for i in (1, 2))])
 def test_random_fleets_match_a_plain_loop(both, frame, clock, seed):
     """With a clock, the rows are shuffled and have gaps. One asset's need several requests."""
     random = np.random.default_rng(seed)

@@ -54,6 +54,14 @@ class Ids:
         is_text = any(isinstance(value, str | bytes) for value in distinct)
         return Ids(np.array([*merged, -1], np.intp)[codes], [*indices], is_text=is_text)
 
+    @staticmethod
+    def of_any(values: Any) -> "Ids":
+        """Reads a column that need not hold ids. One of lists or the like has none."""
+        try:
+            return Ids.of(values)
+        except InvalidRequestError:
+            return Ids(np.full(len(values), -1), [])
+
     def names(self, rows: Indices | slice = slice(None)) -> list[str | None]:
         """Returns the ids of these rows."""
         return [*np.array([*self.texts, None], object)[self.codes[rows]]]
@@ -142,8 +150,8 @@ def several_assets(argument: str, name: Any, ids: Ids) -> InvalidRequestError:
     examples = ", ".join(repr(text[:40]) for text in ids.texts[:3])
     return InvalidRequestError(
         f"`{argument}` may hold several assets: {name!r} has the values {examples}"
-        f"{', …' * (len(ids.texts) > 3)}. Give asset_column={name!r} to keep their rows apart, or "
-        "asset_column=False if all are one asset's."
+        f"{', …' * (len(ids.texts) > 3)}. Give asset_column={name!r}, or whichever column has "
+        "their ids. If all the rows are one asset's, give asset_column=False."
     )
 
 

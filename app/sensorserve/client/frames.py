@@ -131,10 +131,7 @@ class FrameSource(Source):
             if position is None and (name == self._time_level or _is_row_index(self.frame)):
                 continue
             if _may_hold_ids(as_polars(_take(values, self._sample))):
-                try:
-                    yield name, Ids.of(values), as_input
-                except InvalidRequestError:  # It holds lists or the like.
-                    continue
+                yield name, Ids.of_any(values), as_input
 
     def runs(self, codes: Indices) -> tuple[Indices, Mask]:
         """Returns the rows by asset and in time order, and which of them start a run."""
@@ -170,7 +167,7 @@ class FrameSource(Source):
         fields = self._headers.fields
         times = {fields[i].name: as_polars(column_at(self.frame, i)) for i in self._time_columns}
         if self.ids and all(column.dtype.is_numeric() for column in times.values()):
-            times = {str(name): counts for name, counts in self._counters.items()} | times
+            times = {counts.name: counts for counts in self._counters.values()} | times
         return pl.DataFrame(times)
 
     @cached_property
@@ -208,13 +205,14 @@ class FrameSource(Source):
 
     @cached_property
     def _counters(self) -> dict[Any, pl.Series]:
-        names = (name for name in self.names() if is_counter_name(str(name).strip()))
-        columns = {name: self.values(name) for name in names if name != self._asset_column}
-        return {
-            name: as_polars(values)
-            for name, values in columns.items()
-            if as_polars(_take(values, self._sample)).dtype.is_numeric()
+        """The numeric columns that count time, by header. Each is named without its unit."""
+        bare = [*(field.name for field in self._headers.fields), *map(str, self._levels)]
+        columns = {
+            header: as_polars(self.values(header)).alias(name)
+            for header, name in zip(self.names(), bare, strict=True)
+            if is_counter_name(name) and header != self._asset_column
         }
+        return {header: counts for header, counts in columns.items() if counts.dtype.is_numeric()}
 
     @cached_property
     def _clock(self) -> tuple[Float64Array | None, bool]:

@@ -72,7 +72,7 @@ class Source:
                 raise several_assets(self.argument, name, ids)
             if history and len(ids.texts) == 1 and len(ids.codes) and history.has(name):
                 # Each may hold one asset, but not the same one.
-                both = Ids.of([*Ids.of(history.values(name)).names(), *ids.names()])
+                both = Ids.of([*Ids.of_any(history.values(name)).names(), *ids.names()])
                 if names_assets(str(name), both, as_input):
                     raise several_assets("history", name, both)
         if history:
@@ -86,7 +86,7 @@ class Source:
         inputs = {column.name: column for column in self.card.inputs}
         for name in self.names():
             if is_asset_name(str(name)):
-                ids = Ids.of(self.values(name))
+                ids = Ids.of_any(self.values(name))
                 if ids.is_text or not any("." in text for text in ids.texts):
                     yield name, ids, inputs.get(name)
 
