@@ -2,7 +2,7 @@
 import { call, serviceTime } from "./api.js";
 import { byId, html, show, table } from "./dom.js";
 import { showDrift } from "./drift.js";
-import { formatNumber, labelled, dateTime } from "./format.js";
+import { formatNumber, labelled, dateTime, rangeText } from "./format.js";
 import { showLab, startLab } from "./lab.js";
 import { trend } from "./trend.js";
 
@@ -22,8 +22,7 @@ function showSensors({ model, record, current, errors }) {
     const flag = current.flags.find((entry) => entry.input === input.name)?.code.replaceAll("_", " ");
     const unflagged = current.version ? ["good", "no flag"] : ["faint", "not checked"];
     const [kind, text] = flag || value == null ? ["bad", flag ?? "missing"] : unflagged;
-    const range = input.min == null || input.labels ? "–" : `${formatNumber(input.min)} to ${formatNumber(input.max)}`;
-    return [labelled(input), formatNumber(value, 6), html("span", { class: kind }, text), range];
+    return [labelled(input), formatNumber(value, 6), html("span", { class: kind }, text), rangeText(input) ?? "–"];
   });
   show("sensors", table(["Input", "Reading", "State", "Training range"], rows), model.sensor_checks ? ""
     : html("p", {}, html("small", {}, "This model has no limits for frozen, spiking or inconsistent sensors.")));

@@ -1,13 +1,14 @@
 // A form's field for one of a model's columns: a number, a whole number or a category.
 import { html } from "./dom.js";
-import { labelled } from "./format.js";
+import { labelled, rangeText } from "./format.js";
 
 const MAX_OPTIONS = 200; // More labels get a text box that suggests them.
 let lists = 0;
 
 function controls(column) {
   if (!column.labels) {
-    const title = column.min == null ? "" : `Trained on ${column.min} to ${column.max}`;
+    const range = rangeText(column, 7);
+    const title = range ? `Trained on ${range}` : "";
     return [html("input", { type: "number", title, step: column.type === "integer" ? 1 : "any" })];
   }
   const isShort = column.labels.length <= MAX_OPTIONS;

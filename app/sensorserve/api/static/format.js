@@ -28,6 +28,13 @@ export const isDiscrete = (column) => column.type !== "number";
 
 export const labelled = (column) => (column.unit ? `${column.name} (${column.unit})` : column.name);
 
+// Returns an input's range as text, or null if it has none. It may be open at one end.
+export function rangeText({ min, max, labels }, digits = 4) {
+  if (labels || (min ?? max) == null) return null;
+  const [low, high] = [formatNumber(min, digits), formatNumber(max, digits)];
+  return min == null ? `at most ${high}` : max == null ? `at least ${low}` : `${low} to ${high}`;
+}
+
 export const percent = (share) => (share == null ? "–" : `${Math.round(100 * share)}%`);
 
 export const dateTime = (time) => new Date(time).toLocaleString([], { dateStyle: "short", timeStyle: "medium" });
