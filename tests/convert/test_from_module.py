@@ -37,6 +37,7 @@ def masked(x, a):
     return functional.smooth_l1_loss(y, x, reduction="none")
 
 
+PHASES = torch.polar(torch.ones(3), torch.arange(3.0))
 SERVED = {
     "a SensorRegressor": (lambda: SensorRegressor(3, 8, 2, 2, "gelu"), (3,)),
     "a GRU and an LSTM, with one value a row": (modules.Recurrent, (5, 3)),
@@ -46,6 +47,10 @@ SERVED = {
     "a spectrum": (lambda: linear(lambda x, a: a(torch.fft.rfft(x, dim=1).abs()[:, 1])), (6, 3)),
     "a column chosen for each row": (
         lambda: linear(lambda x, a: a(x)[torch.arange(x.shape[0]), x.argmax(1)]),
+        (3,),
+    ),
+    "complex weights": (
+        lambda: linear(lambda x, a: a((x * PHASES).imag @ PHASES.real.diag())),
         (3,),
     ),
     "a logarithm": (lambda: linear(lambda x, a: a((x + 3).log())), (3,)),
@@ -198,3 +203,14 @@ def test_a_plug_ins_error_does_not_widen_its_own_tolerance(tmp_path, monkeypatch
     register("twice", twice, reference=lambda x: 2 * x, samples=lambda make: [(make(7, 5),)])
     with pytest.raises(SensorserveError, match="differs from its reference"):
         sensorserve.save(module, example, "m", tmp_path)
+
+
+def test_a_made_up_sample_that_the_graph_rejects_is_left_out(tmp_path):
+    def lookup(x, table):
+        indices = x[:, 0].long()
+        return table(indices.abs() if (indices < 0).any() else indices)
+
+    module = Function(lookup, nn.Embedding(50, 2))
+    sensorserve.save(module, torch.tensor([[0.0], [5]]), "m", tmp_path)
+    result = open_model(tmp_path, "m", None).predictor(np.array([[3.0], [-3]]))
+    assert result.quality.tolist() == [0, 2]

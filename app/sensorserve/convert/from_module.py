@@ -15,6 +15,7 @@ from sensorserve.common.durations import parse_duration
 from sensorserve.compiler.frontend.export import snapshot
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.compiler.origin import at, origin_of_error
+from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.convert import signature
 from sensorserve.convert.example import described, scaled_example, scaler_names, with_scaler
 from sensorserve.convert.module_graph import graph_of
@@ -32,6 +33,7 @@ from sensorserve.registry.folder import check_writable
 from sensorserve.registry.promotion import publish
 
 PROBE_ROWS = 7, 11  # A result's first dimension is taken for the rows if it follows these.
+_GIVEN_SAMPLES = MAX_SAMPLES // 2
 _REFUSES_VALUES = RuntimeError, IndexError, ValueError, AssertionError  # As an embedding may.
 
 
@@ -169,12 +171,16 @@ def verified_model(
     stored = decode_graph(parse_graph(text), tensors)
     for call, traced in zip(stored.calls, graph.calls, strict=True):
         call.origin = traced.origin
-    network = Network(stored, inputs, outputs)
-    measure_shapes(network.graph, inputs)
+    measure_shapes(stored, inputs)
+    # The graph's guards may reject a made-up row that the module answers, as for a negative index.
+    answered = Interpreter(stored)(inputs)[0].isfinite().all(1)
+    if not answered[: min(len(example), _GIVEN_SAMPLES)].all():
+        raise ValueError("its example has an index out of range, or fails one of its assertions")
+    network = Network(stored, inputs[answered], outputs[answered])
     check_rows_are_independent(network)
     try:
         verify(network, CpuRunner(network.graph))
-    except WrongAnswerError as error:
+    except (OverflowError, WrongAnswerError) as error:
         raise ValueError(str(error)) from error
     return Model(network, with_whole_numbers(card, network))
 
@@ -186,7 +192,7 @@ def _samples(
 
     One row of zeros is a usual example, and alone it would test no weight of the first layer.
     """
-    given = example[: MAX_SAMPLES // 2]
+    given = example[:_GIVEN_SAMPLES]
     _check_labels(module, card, given[:1].expand(2, *given.shape[1:]))
     near = _near_rows(card, example, given)
     if not _takes(module, near):

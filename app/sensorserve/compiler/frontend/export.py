@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
+from torch.library import CustomOpDef
 
 from sensorserve import torch_internals
 from sensorserve.compiler.frontend import fixed_rows
@@ -64,12 +65,15 @@ def snapshot(module: nn.Module) -> nn.Module:
         raise TraceError("A quantised module cannot be compiled. Pass the float module instead.")
     module = torch_internals.unwrap_compiled(module)
     children = list(module.modules())
-    computed = {  # Pruning keeps a computed weight as an attribute, which deepcopy refuses.
+    # Pruning keeps a computed weight as an attribute, which deepcopy refuses.
+    computed: dict[int, Any] = {
         id(value): value.detach().clone()
         for child in children
         for value in vars(child).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
+    ops = (v for child in children for v in vars(child).values() if isinstance(v, CustomOpDef))
+    computed |= {id(op): op for op in ops}  # An op holds a library, and needs no copy.
     patched = any(isinstance(vars(child).get("forward"), FunctionType) for child in children)
     if patched and any(child.training for child in children):
         raise TraceError("A replaced forward may call the original module. Call .eval() first.")

@@ -20,6 +20,7 @@ from sensorserve.model.compile import trace_regressor
 from sensorserve.model.regressor import SensorRegressor, linear_layers
 from sensorserve.torch_internals import OpOverload, schema_of
 
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 MAX_SAMPLES = 64  # In a file.
 _REGRESSOR_SAMPLES = 1301
 _MAX_VALUES = 2**25  # In any one result, for each row.
@@ -117,9 +118,9 @@ class Network:
 
 
 def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype == torch.float32:
-        return value.double()
-    return torch.float64 if value is torch.float32 else value
+    if isinstance(value, Tensor):
+        return value.to(_WIDER.get(value.dtype, value.dtype))
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 
 def _widely(op: Any, /, *args: Any, **kwargs: Any) -> Any:
