@@ -309,6 +309,8 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
             fits = (max(c.columns) <= inputs and len(c.columns) == len(c.weights) for c in settings)
             if len(settings) != outputs or not all(fits):
                 raise ValueError("its correction settings do not fit its inputs and outputs")
+            if any(self.inputs[i].labels for c in settings for i in c.columns if i < inputs):
+                raise ValueError("a category cannot be an axis of its correction")
         if self.precision is not None:
             if [len(row) for row in self.precision] != [inputs] * inputs:
                 raise ValueError("its precision matrix does not fit its inputs")
