@@ -206,11 +206,17 @@ def _sentinels(options: ReadOptions, words_allowed: bool) -> list[float]:
 
 
 def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptions) -> "ModelCard":
+    from sensorserve.cli.fleets import several_assets
     from sensorserve.tables.reshape.concat import combine
     from sensorserve.training.calibration.imported import calibrate
 
     tables = read_files([path], for_models(options.with_sentinels(card.missing_values), card))
-    card = calibrate(card, run, combine(tables), path.name)
+    history = combine(tables)
+    if (mixed := several_assets(history, card, options)) and card.window > 1:
+        raise mixed
+    if mixed:
+        log.info("Neither a period nor limits over time are learnt. %s", mixed.with_hint())
+    card = calibrate(card, run, history, path.name, in_series=not mixed)
     accuracy = card.accuracy
     assert accuracy is not None
     rows = []

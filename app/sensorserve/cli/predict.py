@@ -2,15 +2,21 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import ModelName, Models, Version
 from sensorserve.cli.reading import for_models, read_files, reads_files
 from sensorserve.tables.options import ReadOptions
+
+if TYPE_CHECKING:
+    from sensorserve.client.batch import Batch
+    from sensorserve.model.card import ModelCard
+    from sensorserve.tables.table import Table
 
 _PRINTED_ROWS = 65536  # Independent rows are scored and printed so many at a time.
 
@@ -33,10 +39,7 @@ def predict(
         raise BadParameter("only a service has lab values, so give --url", param_hint="--asset")
 
     from sensorserve.client import Client
-    from sensorserve.client.batch import Batch, cut_into_runs
-    from sensorserve.evaluation.readings import input_readings
     from sensorserve.reports.csv import result_csv, timestamps
-    from sensorserve.tables.reshape.concat import combine
 
     with ExitStack() as stack:
         if url is None:
@@ -51,15 +54,8 @@ def predict(
             card, rows_back = remote.card, remote.rows_back(checked=check_sensors)
         options = for_models(options.with_sentinels(card.missing_values), card)
         (table,) = read_files([file], options)
-        times, readings = timestamps(table, card), input_readings(table, card)
-        if rows_back:  # The rows are scored in time order, and printed in the file's.
-            history, slices = combine([table]).in_runs(card.period)
-            runs, order = cut_into_runs(readings, history.order, slices)
-            batches = [(slice(0, table.rows), Batch(card, runs, rows_back, order))]
-        else:
-            parts = (slice(i, i + _PRINTED_ROWS) for i in range(0, table.rows, _PRINTED_ROWS))
-            batches = [(rows, Batch(card, [(None, readings[rows])], 0)) for rows in parts]
-        for rows, batch in batches:
+        times, corrects_each = timestamps(table, card), url is not None and asset is None
+        for rows, batch in _batches(table, card, rows_back, options, corrects_each):
             if url is None:
                 result = local.score(model, batch, card.margins is not None, check_sensors)
             else:
@@ -68,3 +64,35 @@ def predict(
             row_times = [column[rows] for column in times]
             sys.stdout.buffer.write(result_csv(card, row_times, result, header=not rows.start))
         sys.stdout.buffer.flush()
+
+
+def _batches(
+    table: "Table", card: "ModelCard", rows_back: int, options: ReadOptions, corrects_each: bool
+) -> "Iterator[tuple[slice, Batch]]":
+    """Yields the table's rows in parts. With `corrects_each`, a batch names its rows' assets."""
+    import numpy as np
+
+    from sensorserve.cli.fleets import refuse_several_assets
+    from sensorserve.client.batch import Batch, cut_into_runs
+    from sensorserve.evaluation.readings import input_readings
+    from sensorserve.tables.reshape.concat import combine
+    from sensorserve.tables.table import rows_by_label
+
+    readings, assets = input_readings(table, card), table.assets if corrects_each else None
+    if not rows_back:
+        for first in range(0, table.rows, _PRINTED_ROWS):
+            rows = slice(first, first + _PRINTED_ROWS)
+            batch = Batch(card, [(None, readings[rows])], 0)
+            if assets is not None:
+                groups = rows_by_label([assets[rows]])
+                batch.runs = [(None, readings[rows][members]) for members in groups.values()]
+                batch.order = np.concatenate([*groups.values()]).argsort()
+                batch.assets = [name or None for (name,) in groups]
+            yield rows, batch
+        return
+    history = combine([table])  # The rows are scored in time order, and printed in the file's.
+    refuse_several_assets(history, card, options)
+    history, slices = history.in_runs(card.period)
+    runs, order = cut_into_runs(readings, history.order, slices)
+    names = None if assets is None else [assets[int(history.order[run.start])] for run in slices]
+    yield slice(0, table.rows), Batch(card, runs, rows_back, order, assets=names)

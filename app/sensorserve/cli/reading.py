@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import BadParameter
+from typer import BadParameter, Option
 
 from sensorserve.cli.options import flag_group, panel_flag
 from sensorserve.common.durations import parse_duration
@@ -67,6 +67,10 @@ def parse_read_options(
     ] = "refuse",
     ignore: Annotated[_Texts, _flag("A column or tag to leave out. Repeatable.", "COLUMN")] = None,
     asset_column: Annotated[_Text, _flag("The column that names the asset.", "COLUMN")] = None,
+    one_asset: Annotated[
+        bool,
+        Option("--one-asset", help="All rows are one asset's.", rich_help_panel="Reading the file"),
+    ] = False,
     date_order: Annotated[_DateOrder | None, _flag("How to read 01/02/03.")] = None,
     time_column: Annotated[
         _Texts, _time_flag("The rows' time. Repeat it for a date and a clock.", "COLUMN")
@@ -86,6 +90,8 @@ def parse_read_options(
         delimiter = _DELIMITERS.get(delimiter, delimiter)
         if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
             raise BadParameter("give one ASCII character, tab or space", param_hint="--delimiter")
+    if one_asset and asset_column:
+        raise BadParameter("it contradicts --asset-column", param_hint="--one-asset")
     if decimal not in (None, ".", ","):
         raise BadParameter("give . or ,", param_hint="--decimal")
     try:
@@ -111,6 +117,7 @@ def parse_read_options(
         bad_cells_missing=bad_cells == "missing",
         ignore=tuple(ignore or ()),
         asset_column=asset_column,
+        one_asset=one_asset,
         date_order=date_order,
         time_columns=tuple(dict.fromkeys(time_column or ())),
         time_format=time_format,

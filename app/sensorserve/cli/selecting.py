@@ -95,6 +95,7 @@ def read_rows_to_score(
     files: Sequence[Path], options: ReadOptions, selection: Selection, *models: "ServedModel"
 ) -> "History":
     """Returns the selected rows as these versions of one model need them, and logs the notes."""
+    from sensorserve.cli.fleets import refuse_several_assets
     from sensorserve.training.provenance import describe_join_mismatch
 
     # A version that lacks a missing-value code gets it as a reading, unless it would be averaged.
@@ -111,6 +112,8 @@ def read_rows_to_score(
     for note in notes:
         log.info("%s", note)
     for model in models:
+        if model.card.window > 1:
+            refuse_several_assets(history, model.card, options)
         if mismatch := describe_join_mismatch(model.card, selection):
             log.warning("Version %s %s, which may be unfair to it.", model.version, mismatch)
     return history

@@ -31,6 +31,7 @@ class ReadOptions:
     value_column: str | None = None
     good_quality: tuple[str, ...] = ()
     asset_column: str | None = None
+    one_asset: bool = False
     ignore: tuple[str, ...] = ()
     # These are no flags. They describe the model that the file is read for.
     model_columns: tuple[str, ...] = ()

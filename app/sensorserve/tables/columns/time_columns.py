@@ -33,7 +33,9 @@ def find_timeline(
     if timeline is None or names.is_admin_timestamp(timeline.columns[0]):
         counted = reader.from_numbers(fields)
         timeline = counted if counted and (counted.kind == "dates" or not timeline) else timeline
-    return timeline or reader.from_time_of_day(fields)
+    timeline = timeline or reader.from_time_of_day(fields)
+    is_fleet_to_score = options.asset_column and options.model_columns
+    return timeline or (reader.from_counter(fields) if is_fleet_to_score else None)
 
 
 def _as_part(field: Field) -> Field:
@@ -86,6 +88,15 @@ class _TimelineReader:
             return dated
         only_time = clocks and names.is_named_time(timelines[0].columns[0])
         return (None if only_time else self.from_time_of_day(fields)) or next(iter(timelines), None)
+
+    def from_counter(self, fields: list[Field]) -> Timeline | None:
+        """Takes each asset's count of cycles, unless that has several rows for each count."""
+        for field in fields:
+            if field.kind == "number" and names.is_counter_name(field.name):
+                counts = pl.DataFrame({"asset": self.series, "count": field.values})
+                if 2 * counts.n_unique() > len(counts) + counts["asset"].n_unique():
+                    return replace(self._timeline([field], field.numbers()), kind="elapsed")
+        return None
 
     def from_time_of_day(self, fields: list[Field]) -> Timeline | None:
         for field in sorted(fields, key=lambda f: bool(names.subject(f.name))):

@@ -9,6 +9,7 @@ _ONLY_TIME = re.compile(
     rf"(?i)[\W_]*(?:(?:unix|utc|excel|sample|log)[\W_]*)?(?:{_CLOCK_WORDS}|t_?stamp|date[\W_]*(?:and)?time)"
     r"(?:[\W_]*(?:utc|m?s|epoch))?"
 )
+_COUNTER = re.compile(r"(?i)(?:time[\W_]*(?:in[\W_]*)?)?cycles?|time[\W_]*(?:steps?|idx|index)")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*|\d+")
 _TIME_WORD = re.compile(r"(?i)(?:date|time|stamp|datum|zeit|uhrzeit|ts)+")
 _FILLERS = {"at", "on", "of", "utc", "value", "valuey", "val", "wert", "x", "y"}
@@ -23,6 +24,11 @@ _ADMIN = re.compile(
 def is_named_time(name: str) -> bool:
     """Returns whether the name means the time and nothing else, unlike "Residence time"."""
     return bool(_ONLY_TIME.fullmatch(name))
+
+
+def is_counter_name(name: str) -> bool:
+    """Returns whether numbers under this name count an asset's own time, as `cycle` does."""
+    return bool(_COUNTER.fullmatch(name)) or is_named_time(name)
 
 
 def mentions_time(name: str) -> bool:

@@ -1,5 +1,7 @@
 """Gives a model that was trained elsewhere its ranges, intervals and accuracy."""
 
+from contextlib import suppress
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -17,10 +19,13 @@ from sensorserve.training.data.dataset import MIN_ROWS
 from sensorserve.training.data.lag_features import MAX_PRECISION_INPUTS, precision_matrix
 
 
-def calibrate(card: ModelCard, run: Runner, history: History, source: str) -> ModelCard:
+def calibrate(
+    card: ModelCard, run: Runner, history: History, source: str, *, in_series: bool = True
+) -> ModelCard:
     """Returns the card calibrated on these rows, which the model should not have trained on.
 
-    Whole numbers and categories get no range, estimate, sensor check or interval.
+    Whole numbers and categories get no range, estimate, sensor check or interval. Without
+    `in_series`, the rows may be of several assets, and their order means nothing.
     """
     rows = labelled_rows(history, card)
     inputs = [_with_range(c, rows.readings[:, i], source) for i, c in enumerate(card.inputs)]
@@ -57,7 +62,7 @@ def calibrate(card: ModelCard, run: Runner, history: History, source: str) -> Mo
         for c, y in zip(card.outputs, rows.truth.T, strict=True)
     ]
     return replace(
-        _with_period_and_sensor_limits(card, history),
+        _with_period_and_sensor_limits(card, history, in_series),
         outputs=outputs,
         accuracy=accuracy,
         margins=None if all(column.is_discrete for column in outputs) else margins,
@@ -66,19 +71,18 @@ def calibrate(card: ModelCard, run: Runner, history: History, source: str) -> Mo
     )
 
 
-def _with_period_and_sensor_limits(card: ModelCard, history: History) -> ModelCard:
+def _with_period_and_sensor_limits(card: ModelCard, history: History, in_series: bool) -> ModelCard:
     """Learns what depends on the rows' order.
 
     A model with no window takes rows that are not consecutive at its period, such as lab samples.
     They teach it nothing about how its sensors move over time.
     """
-    try:
-        history, runs = history.in_runs(card.period, quiet=True)
-        card, firsts = replace(card, period=card.period or history.period), [r.start for r in runs]
-    except TableError:
-        firsts = [*range(history.table.rows)]
-    starts = np.zeros(history.table.rows, bool)
-    starts[firsts] = True
+    starts = np.ones(history.table.rows, bool)
+    with suppress(TableError):
+        if in_series:
+            history, runs = history.in_runs(card.period, quiet=True)
+            starts = np.isin(np.arange(history.table.rows), [run.start for run in runs])
+            card = replace(card, period=card.period or history.period)
     return replace(card, sensors=sensor_limits(card, input_readings(history.table, card), starts))
 
 
