@@ -46,8 +46,8 @@ def test_labels_are_not_mangled(read, labels, form):
 
 
 def test_what_programs_do_to_a_label_is_undone(read):
-    cells = ["3.0", "TRUE", "'=x", "padded", "NA", "-999.0", "03", "other"]
-    labels = ["3", "true", "=x", " padded"]
+    cells = ["3.0", "TRUE", "'=x", "padded", "NA", "-999.0", "03", "1.00"]
+    labels = ["3", "true", "=x", " padded", "1", "1.0"]
     content = csv([["x", "kind"], *([1.5, cell] for cell in cells)])
     table = read(content, missing=("-999",), **of_model("kind", labels))
     expected = [0, 1, 2, 3, np.nan, np.nan, -1, -1]

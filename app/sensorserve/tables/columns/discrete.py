@@ -1,6 +1,7 @@
 """Marks the columns that a model takes as categories or whole numbers, and reads their labels."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -46,21 +47,23 @@ def _as_written_in(labels: Sequence[str], cells: pl.Series, missing: Sequence[st
     others = cells.filter(~cells.is_in(list(labels))).drop_nulls().unique()
     if others.is_empty():
         return cells
-    known: dict[str, str | None] = {}
-    for label in labels:  # A text file's cells are stripped.
-        known[label.strip()] = None if label.strip() in known else label
+    known: dict[str, str | None] = {}  # With None for a spelling that two labels share.
+    for label in labels:
+        plain = _plain(label)
+        known[plain] = None if plain in known else label
     is_sentinel = others.str.replace(",", ".").cast(pl.Float64, strict=False)
     is_missing = is_sentinel.is_in(parse_sentinels(missing)) | others.is_in(list(missing))
     is_missing |= others.str.contains(rf"(?i)^\s*{MISSING}?\s*$")
     meant = (
-        known.get(text.strip()) or known.get(_plain(text)) or (None if absent else text)
+        known.get(_plain(text)) or (None if absent else text)
         for text, absent in zip(others, is_missing, strict=True)
     )
     return cells.replace(others, pl.Series(list(meant), dtype=pl.String))
 
 
 def _plain(text: str) -> str:
-    """Undoes what programs do to a label as they write it: TRUE, 3.0 and '=x."""
+    """Undoes what programs do to a label as they write it: TRUE, 3.0, '=x and padding."""
+    text = unicodedata.normalize("NFC", text.strip())
     if number := _NUMBER_SUFFIX.fullmatch(text):
         return number[1] or number[2]
     return text.lower() if text.lower() in ("true", "false") else _ESCAPE.sub("", text)
