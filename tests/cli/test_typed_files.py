@@ -3,6 +3,7 @@
 import json
 import shutil
 from datetime import datetime, timedelta
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -12,7 +13,7 @@ import torch
 import sensorserve
 from sensorserve.client import InvalidRequestError
 from sensorserve.errors import SensorserveError
-from sensorserve.model.format.file import read_model
+from sensorserve.model.format.file import read_card
 from tests.support import typed
 from tests.support.commands import command, printed_rows
 from tests.support.modules import Function
@@ -114,7 +115,7 @@ def test_calibration_leaves_discrete_columns_alone():
     frame = pump_frame().with_columns(head=pl.col("flow") + 0.01 * pl.col("head"))
     frame.write_csv("rows.csv")
     command("import models/pump/1.safetensors --name pump --calibrate rows.csv")
-    old, new = (read_model(f"models/pump/{version}.safetensors").card for version in "12")
+    old, new = (read_card(Path(f"models/pump/{version}.safetensors")) for version in "12")
     assert (new.inputs[2:4], new.outputs[1:]) == (old.inputs[2:4], old.outputs[1:])
     assert (new.inputs[0].min, new.inputs[0].max) == (frame["flow"].min(), frame["flow"].max())
     np.testing.assert_array_equal(np.array(new.precision)[2:4], np.eye(5)[2:4])
@@ -159,14 +160,14 @@ def test_a_model_with_no_window_needs_its_period_only_for_the_sensor_checks():
         model.predict(seconds, check_sensors=True)
     seconds.write_csv("seconds.csv")
     command("import models/other/1.safetensors --name other --calibrate seconds.csv")
-    card = read_model("models/other/2.safetensors").card
+    card = read_card(Path("models/other/2.safetensors"))
     assert (card.period, card.sensors) == (3600, None)
 
 
 def fleet(layout, column="engine", ids="ABC"):
     """Each engine reads one value throughout, so a mixed window shows."""
     rows = [
-        {column: name, "time": time, "cycle": cycle, "a": 100.0 * i, "y": 300.0 * i}
+        {column: name, "time": time, "cycle": cycle, "a": 10.0 * i, "y": 30.0 * i}
         for i, name in enumerate(ids)
         for cycle, time in enumerate(times(12, minutes=1), 1)
     ]
@@ -209,7 +210,7 @@ def test_a_fleet_is_scored_and_calibrated_by_asset():
     scores = json.loads(command("evaluate sum3 rows.csv --asset-column engine --json"))["outputs"]
     assert (scores["y"]["rows"], scores["y"]["mae"]) == (30, 0)
     command(f"{CALIBRATE} rows.csv --asset-column engine")
-    card = read_model("models/other/1.safetensors").card
+    card = read_card(Path("models/other/1.safetensors"))
     assert (card.accuracy.rows, card.margins.complete, card.period) == (30, [0], 60)
 
 
@@ -247,8 +248,9 @@ def test_a_service_prints_the_same_and_corrects_each_asset(tmp_path):
 
 @pytest.mark.full
 def test_other_commands_take_a_typed_model():
+    Path("models/mill/2.safetensors").unlink()
     assert json.loads(command("check relu --models models --json"))["models"].keys() >= {"pump"}
     load = np.random.default_rng(0).normal(size=100)
     pl.DataFrame({"load": load, "kind": "fan", "wear": load, "state": load}).write_csv("rows.csv")
     flags = "--target wear --target state --time-budget 1 --steps 20"
-    assert "For wear, version 2" in command(f"train rows.csv --name mill {flags}")
+    assert "For wear, version 1" in command(f"train rows.csv --name mill {flags}")
