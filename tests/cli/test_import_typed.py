@@ -96,7 +96,7 @@ def test_flags_that_do_not_fit_are_refused(flags, words):
 
 
 def test_too_few_names_are_refused_with_the_flag():
-    with pytest.raises(SensorserveError) as caught:
+    with pytest.raises(SensorserveError, match=r"2 \+ 1 \+ 1 \+ 1 `inputs`, and 2") as caught:
         command("import pump.pt2 --name m --input a --input b")
     assert "--input" in caught.value.hint
 
@@ -119,6 +119,19 @@ def test_keywords_constants_dicts_and_scalar_results(rows):
     command("import m.pt2 --name m")
     x = np.array([[1, 2, 3, 4], [-1, -2, 0, 0.5]] * 4)
     assert served().predictor(x).predictions.tolist() == [[14.5, 1, -14.5], [-7, 0, 7]] * 4
+
+
+class Masked(nn.Module):
+    def forward(self, batch):
+        return (batch["x"].sum(2) * batch["mask"]).sum(1)
+
+
+def test_a_padding_mask_is_one_input():
+    batch = {"x": torch.randn(3, 4, 2), "mask": torch.ones(3, 4, dtype=torch.bool)}
+    save_pt2(Masked(), (batch,), shapes=[{"x": ROWS, "mask": ROWS}])
+    command("import m.pt2 --name m --input a --input b --input real")
+    window = np.array([[[1.0, 10, 0], [2, 20, 1], [3, 30, 0], [4, 40, 1]]])
+    assert served().predictor.predict_windows(window).predictions.tolist() == [[66]]
 
 
 class Reshaping(Awkward):
@@ -152,6 +165,7 @@ def test_a_horizons_targets_are_named_and_scaled():
     np.testing.assert_allclose(onnx_answers(x), expected.reshape(9, 4), atol=1e-4)
 
 
+@pytest.mark.full
 def test_a_network_that_takes_nan_gets_it_after_calibration_and_in_onnx():
     save_pt2(Function(lambda x: x.nan_to_num(100).sum(1)), (torch.randn(3, 2),), shapes=[ROWS])
     a = np.arange(30.0)

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from sensorserve.compiler.graph import Graph, Node
 from sensorserve.convert import from_module
 from sensorserve.convert.from_module import Interface
 from sensorserve.convert.module_graph import RandomOpError, allowed_graph
-from sensorserve.convert.signature import MatrixModule, input_parts, join, split
+from sensorserve.convert.signature import MatrixModule, input_parts, join, split, window_of
 from sensorserve.model.card import Column
 from sensorserve.model.format.file import Model, ModelFileError
 from sensorserve.model.format.network import BatchSizeError, measure_shapes
@@ -50,6 +51,8 @@ def read_exported(
         from_module.check_weights(program.state_dict.values())
         _check_rows_are_unbounded(traced, program.range_constraints)
         module, example, arguments = _module_and_example(program)
+        if isinstance(interface.inputs, list) and not isinstance(example, Tensor):
+            interface = replace(interface, inputs=_by_tensor(example, interface.inputs))
         if scaler_for:
             parts = input_parts(example, interface.inputs, arguments or ())
             scaler = scaler_for([column for part in parts for column in part.columns])
@@ -64,6 +67,22 @@ def read_exported(
     except (ValueError, TraceError) as error:
         fix = f" Export it as {_export_call(program)}." if isinstance(error, _WRONG_EXPORT) else ""
         raise ModelFileError(f"{path} cannot be served: {str(error).rstrip('.')}.{fix}") from error
+
+
+def _by_tensor(example: Any, names: list[Any]) -> dict[Any, Any]:
+    """Shapes a flat list of names like the example. A mask of [rows, window] may take just one."""
+    parts = input_parts(example, None)
+    widths, window = [part.spec.columns for part in parts], window_of(parts)
+    if len(names) != sum(widths):
+        widths = [1 if part.spec.shape == [window] else part.spec.columns for part in parts]
+    if len(names) != sum(widths):
+        counts = " + ".join(map(str, widths))
+        raise ValueError(f"its tensors have {counts} `inputs`, and {len(names)} are named")
+    nested: dict[Any, Any] = {}
+    for part, width, end in zip(parts, widths, accumulate(widths), strict=True):
+        parent = reduce(lambda level, key: level.setdefault(key, {}), part.path[:-1], nested)
+        parent[part.path[-1]] = names[end - width : end]
+    return nested
 
 
 def _export_call(program: Any) -> str:

@@ -80,6 +80,8 @@ def observations_csv(
 
 def _as_column(name: str, values: Any) -> pl.Series:
     column = pl.Series(name, values, nan_to_null=True)
+    if column.dtype.is_float():  # Beside whole numbers it is float64, with no more true digits.
+        return column.cast(pl.Float32)
     return _escape_formulas(column) if column.dtype == pl.String else column
 
 
