@@ -29,7 +29,7 @@ def several_assets(history: History, card: ModelCard, options: ReadOptions) -> T
         return TableError(message, hint="Every row needs its asset.")
     try:
         if not options.one_asset:
-            FrameSource(_as_frame(table, card), card, "rows").refuse_several_assets(None, None)
+            FrameSource(_as_frame(table, card), card, "rows").refuse_several_assets()
     except InvalidRequestError as error:
         return TableError(
             _ADVICE_FOR_FRAMES.sub("", str(error)).replace("`rows`", table.source, 1),

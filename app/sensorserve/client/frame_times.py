@@ -1,6 +1,5 @@
 """Puts a frame's rows in time order, asset by asset, and finds their runs."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -15,16 +14,9 @@ from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import table_of_frame
 from sensorserve.tables.reshape.concat import History, combine
 from sensorserve.tables.table import Field, Table
-from sensorserve.tables.time.names import is_named_time
+from sensorserve.tables.time.names import is_counter_name
 from sensorserve.tables.time.timeline import Timeline
 from sensorserve.tables.time.timestamps import DATE_ORDERS
-
-_COUNTER = re.compile(r"(?i)(?:time[\W_]*(?:in[\W_]*)?)?cycles?|time[\W_]*(?:steps?|idx|index)")
-
-
-def is_counter_name(name: str) -> bool:
-    """Returns whether numbers under this name count an asset's own time, as `cycle` does."""
-    return bool(_COUNTER.fullmatch(name)) or is_named_time(name)
 
 
 def holds_times(name: str, sample: pl.Series) -> bool:

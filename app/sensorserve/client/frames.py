@@ -30,7 +30,6 @@ from sensorserve.client.frame_times import (
     concat_times,
     find_runs,
     holds_times,
-    is_counter_name,
     read_timeline,
 )
 from sensorserve.client.source import Source
@@ -45,6 +44,7 @@ from sensorserve.inference.result import (
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.tables.columns.roles import is_remark
 from sensorserve.tables.errors import TableError
+from sensorserve.tables.time.names import is_counter_name
 from sensorserve.tables.time.timeline import possible_times
 
 _SAMPLE_ROWS = 200  # Enough to recognise a column of timestamps.
