@@ -117,7 +117,8 @@ def test_the_tutorials_registered_kernel(tmp_path):
 
 @pytest.mark.parametrize("page", ["http", "python"])
 def test_the_clients_examples(shipped_server, tmp_path, page):
-    (code,) = (code for kind, _, code in blocks(f"docs/{page}.md") if kind == "python")
+    code = "\n".join(code for kind, _, code in blocks(f"docs/{page}.md") if kind == "python")
+    assert "assert" in code or "print" in code
     run(sys.executable, "-c", code.replace("8000", str(shipped_server.port)), cwd=tmp_path)
 
 

@@ -2,8 +2,10 @@ import pytest
 import torch
 
 import sensorserve
+from sensorserve.registry.folder import add_version
 from tests.support.server import Server
 from tests.support.typed import save_mill, save_pump
+from tests.support.unit import trained
 
 
 class Mean(torch.nn.Module):
@@ -18,13 +20,14 @@ class MeanByEngine(torch.nn.Module):
 
 @pytest.fixture(scope="package")
 def fleet_server(tmp_path_factory, device):
-    """Serves `pump` and `mill`, and `mean` and `by_engine`, which average the last 3 of `a`.
+    """Serves `pump`, `mill`, `unit`, and `mean` and `by_engine`, which average the last 3 of `a`.
 
     `by_engine` adds 1,000 for the engine B. A request may have 300 rows.
     """
     models = (folder := tmp_path_factory.mktemp("fleet")) / "models"
     save_pump(models)
     save_mill(models)
+    add_version(models, "unit", trained())
     windows, engines = torch.randn(5, 3, 1), torch.tensor([[0], [1], [0], [1], [1]])
     sensorserve.save(Mean(), windows, "mean", models, ["a"], ["y"])
     inputs = [sensorserve.Category("engine", ["A", "B"])], ["a"]
@@ -36,7 +39,7 @@ def fleet_server(tmp_path_factory, device):
 @pytest.fixture(scope="package")
 def fleet_models(fleet_server):
     folder = fleet_server.folder / "models"
-    return {name: sensorserve.load(name, folder) for name in ("pump", "mill", "mean", "by_engine")}
+    return {path.name: sensorserve.load(path.name, folder) for path in folder.glob("[!.]*/")}
 
 
 @pytest.fixture(scope="package")

@@ -13,6 +13,7 @@ import torch
 import sensorserve
 from sensorserve.client import InvalidRequestError
 from sensorserve.inference.windows import Windows
+from tests.support.unit import INPUTS, simulate
 
 FRAMES = pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame], ids=["pandas", "Polars"])
 
@@ -241,6 +242,23 @@ def test_random_fleets_match_a_plain_loop(both, frame, clock, seed):
 
     check(slice(None))
     check(steps >= 4, frame({name: column[steps < 4] for name, column in columns.items()}))
+
+
+def test_the_sensor_checks_keep_assets_apart(both):
+    stuck, sound = simulate(80, 5)[0], simulate(80, 6)[0]
+    stuck[30:, 3] = stuck[29, 3]
+    parts = [pl.DataFrame(rows, INPUTS).with_row_index("row") for rows in (stuck, sound)]
+    fleet = pl.concat(part.with_columns(engine=i) for i, part in enumerate(parts))
+    fleet, options = fleet.sort("row", "engine").drop("row"), {"check_sensors": True}
+    with pytest.raises(InvalidRequestError, match="asset_column='engine'"):
+        both(fleet, "unit", **options)
+    answer = both(fleet, "unit", asset_column="engine", intervals=True, **options)
+    for i, part in enumerate(parts):
+        alone = both(part, "unit", intervals=True, **options)
+        assert answer.filter(engine=i).drop("engine").equals(alone)
+    assert answer["flags"][-2:].to_list() == ["air: frozen", None]
+    last = both(np.stack([stuck, sound]), "unit", **options)
+    np.testing.assert_array_equal(last, answer.select("y", "z")[-2:])
 
 
 def test_a_cycle_count_that_restarts_within_an_asset_starts_a_run(both):

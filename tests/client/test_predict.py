@@ -239,15 +239,3 @@ def test_importing_it_loads_nothing_heavy():
     code = "import sys, sensorserve; sensorserve.Client; print(*sys.modules)"
     heavy = {"torch", "fastapi", "starlette", "pydantic", "polars", "pandas", "asyncio"}
     assert heavy.isdisjoint(run(sys.executable, "-c", code).stdout.split())
-
-
-def test_the_sensor_checks_keep_a_fleets_assets_apart(predict, frames):
-    halves = frames["turbine"][:30], frames["turbine"][600:630]
-    parts = [half.with_columns(when=halves[0]["when"], unit=i) for i, half in enumerate(halves)]
-    fleet, options = pl.concat(parts).sort("when", "unit"), {"check_sensors": True}
-    with pytest.raises(errors.InvalidRequestError, match="asset_column='unit'"):
-        predict(fleet, "turbine", **options)
-    answer = predict(fleet, "turbine", asset_column="unit", intervals=True, **options)
-    for i, part in enumerate(parts):
-        alone = predict(part, "turbine", intervals=True, **options)
-        assert_frame_equal(answer.filter(unit=i).drop("unit"), alone, check_exact=True)

@@ -18,7 +18,8 @@ class MeanOfAir(torch.nn.Module):
 def server(tmp_path_factory, device):
     """Serves `unit`, `lagged`, `pump`, and `mean`, the mean of the last 8 readings of `air`."""
     folder = write_models(tmp_path_factory.mktemp("stream"))
-    sensorserve.save(MeanOfAir(), torch.randn(5, 8, 4), "mean", folder / "models", INPUTS, ["y"])
+    example = 1000 * torch.randn(5, 8, 4)  # `save` learns its limits from this.
+    sensorserve.save(MeanOfAir(), example, "mean", folder / "models", INPUTS, ["y"])
     save_pump(folder / "models", period="250ms")
     with Server(folder) as server:
         yield server

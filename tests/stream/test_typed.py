@@ -147,6 +147,9 @@ def test_over_opcua(server, tmp_path):
             (wrong := read_plant(path)).assets["enum"].outputs = {"state": address("enum", "wear")}
             with pytest.raises(PlantError, match=r"outputs\.state: .* must be a String"):
                 await Stream(wrong).check()
+            (wrong := read_plant(path)).opcua.write_status = False
+            with pytest.raises(PlantError, match="an integer cannot show a bad value"):
+                await Stream(wrong).check()
         return found
 
     found = asyncio.run(plant())
