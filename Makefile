@@ -91,6 +91,7 @@ bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.releases
 	$(BIN)/python -m benchmarks.client
+	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.stream
 
 # BentoML needs an older OpenTelemetry than FastAPI's, so it has an environment of its own.
