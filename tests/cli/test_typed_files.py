@@ -99,6 +99,7 @@ def test_a_category_is_scored_by_the_share_that_is_right():
         assert (state["rows"], state["mae"], state["share_right"]) == (known, None, 1 - 1 / known)
         assert (following["mae"], following["share_right"]) == (0, 1)
     assert [*result["lab"]] == ["wear"]
+    assert "share_right" not in result["outputs"]["wear"]
     assert "99.6%" in command("evaluate pump rows.csv --lab-every 10")
 
 

@@ -2,13 +2,12 @@
 
 import json
 import logging
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from sensorserve.cli.evaluate import print_scores
+from sensorserve.cli.evaluate import as_document, print_scores
 from sensorserve.cli.options import AsJson, ModelName, Models
 from sensorserve.cli.reading import reads_files
 from sensorserve.cli.selecting import read_rows_to_score, selects_rows
@@ -48,7 +47,7 @@ def compare(
     if left_out := sorted({*one.outputs, *other.outputs} - results.keys()):
         log.info("Not compared, for lack of true values or of a match: %s", ", ".join(left_out))
     if as_json:
-        outputs = {k: asdict(c) | {"better": _better(c, versions)} for k, c in results.items()}
+        outputs = {k: as_document(c) | {"better": _better(c, versions)} for k, c in results.items()}
         document = {"model": name, "versions": versions, "outputs": outputs}
         print(json.dumps(document, indent=2, allow_nan=False))
         return

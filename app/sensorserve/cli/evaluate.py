@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sensorserve.evaluation.metrics import Score
 
 _SCORE_HEADERS = "Rows", "MAE", "RMSE", "Bias", "R²", "In 90% interval", "Right"
+_NO_SHARE = "share_right", None
 
 
 @reads_files
@@ -65,12 +66,17 @@ def evaluate(
     else:
         result = evaluate_with_lab(model.predictor, rows, lab_every, rows_late)
     if as_json:
-        document = {"model": name, "version": model.version, **asdict(result)}
+        document = {"model": name, "version": model.version, **as_document(result)}
         print(json.dumps(document, indent=2, allow_nan=False))
         return
     counts = ", ".join(f"{count:,} {quality}" for quality, count in result.quality.items())
     print(f"{name} version {model.version} on {result.rows:,} rows: {counts}\n")
     _show(result)
+
+
+def as_document(result: Any) -> dict[str, Any]:
+    """Returns a result for JSON, in which only a discrete output's score has `share_right`."""
+    return asdict(result, dict_factory=lambda items: dict(i for i in items if i != _NO_SHARE))
 
 
 def print_scores(heading: str, rows: "list[tuple[str, str, Score]]", left: Sequence[int]) -> None:
