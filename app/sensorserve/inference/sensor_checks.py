@@ -32,7 +32,9 @@ class Residuals:
 
     def __init__(self, card: ModelCard) -> None:
         self._centre = np.array([column.centre for column in card.inputs])
-        self._spread = np.array([column.spread or column.scale for column in card.inputs])
+        # An endless spread keeps whole numbers and categories out of every residual.
+        spreads = [np.inf if c.is_discrete else c.spread or c.scale for c in card.inputs]
+        self._spread = np.array(spreads)
         self._precision = None if card.precision is None else np.array(card.precision)
         # What each residual's deviation was in training.
         self.deviations = np.ones(len(card.inputs))
