@@ -1,10 +1,8 @@
 """Refuses files that may hold several assets, by the rule for frames, before windows mix them."""
 
-import re
-
 import polars as pl
 
-from sensorserve.client.errors import InvalidRequestError
+from sensorserve.client.errors import SeveralAssetsError
 from sensorserve.client.frames import FrameSource
 from sensorserve.evaluation.readings import input_readings
 from sensorserve.inference.result import with_unique_names
@@ -14,8 +12,6 @@ from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.concat import History
 from sensorserve.tables.table import Table
 from sensorserve.tables.time.timestamps import to_datetimes
-
-_ADVICE_FOR_FRAMES = re.compile(r" (?:Give asset_column=|Name the column of their ids).*", re.S)
 
 
 def several_assets(history: History, card: ModelCard, options: ReadOptions) -> TableError | None:
@@ -30,9 +26,9 @@ def several_assets(history: History, card: ModelCard, options: ReadOptions) -> T
     try:
         if not options.one_asset:
             FrameSource(_as_frame(table, card), card, "rows").refuse_several_assets()
-    except InvalidRequestError as error:
+    except SeveralAssetsError as error:
         return TableError(
-            _ADVICE_FOR_FRAMES.sub("", str(error)).replace("`rows`", table.source, 1),
+            f"{table.source} may hold several assets: {error.evidence}.",
             hint="Give the column of their ids to --asset-column, or give --one-asset if all the "
             "rows are one asset's.",
         )

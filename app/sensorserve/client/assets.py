@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sensorserve.client.errors import InvalidRequestError
+from sensorserve.client.errors import InvalidRequestError, SeveralAssetsError
 from sensorserve.client.values import factorize
 from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.common.runs import is_gap
@@ -145,14 +145,11 @@ def has_fleet_layout(ids: Ids, as_input: Column | None, *, is_timed: bool) -> bo
     return repeats and (ids.is_stacked or bool(np.mean(np.diff(ids.codes) != 0) >= 0.9))
 
 
-def several_assets(argument: str, name: Any, ids: Ids) -> InvalidRequestError:
+def several_assets(argument: str, name: Any, ids: Ids) -> SeveralAssetsError:
     """Returns the error for rows that may be those of several assets."""
     examples = ", ".join(repr(text[:40]) for text in ids.texts[:3])
-    return InvalidRequestError(
-        f"`{argument}` may hold several assets: {name!r} has the values {examples}"
-        f"{', …' * (len(ids.texts) > 3)}. Give asset_column={name!r}, or whichever column has "
-        "their ids. If all the rows are one asset's, give asset_column=False."
-    )
+    evidence = f"{name!r} has the values {examples}{', …' * (len(ids.texts) > 3)}"
+    return SeveralAssetsError(argument, evidence, name)
 
 
 def _are_conditions(ids: Ids) -> bool:

@@ -17,6 +17,22 @@ class InvalidRequestError(ServiceError, ValueError):
     """The rows or the arguments are wrong, so the same call would fail again."""
 
 
+class SeveralAssetsError(InvalidRequestError):
+    """Rows may be those of several assets. `evidence` says why, and `column` may have their ids."""
+
+    def __init__(self, argument: str, evidence: str, column: object = None) -> None:
+        advice = (
+            "Name the column of their ids in `asset_column`"
+            if column is None
+            else f"Give asset_column={column!r}, or whichever column has their ids"
+        )
+        super().__init__(
+            f"`{argument}` may hold several assets: {evidence}. {advice}. If all the rows are one "
+            "asset's, give asset_column=False."
+        )
+        self.evidence = evidence
+
+
 class AccessError(ServiceError):
     """The API key is missing or wrong, or this client has no write access."""
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from sensorserve.client import assets
 from sensorserve.client.assets import Ids
 from sensorserve.client.batch import Batch, Warnings
-from sensorserve.client.errors import InvalidRequestError
+from sensorserve.client.errors import InvalidRequestError, SeveralAssetsError
 from sensorserve.client.frame_columns import (
     as_polars,
     column_at,
@@ -105,11 +105,7 @@ class FrameSource(Source):
             steps = counts.cast(pl.Float64).diff().drop_nulls()
             restarts = (steps < 0).any() and 2 * (steps > 0).sum() > len(steps)
             if restarts and counts.n_unique() < len(counts) and not self._clock[1]:
-                raise InvalidRequestError(
-                    f"`{self.argument}` may hold several assets: {name!r} restarts. Name the "
-                    "column of their ids in `asset_column`, or give asset_column=False if all the "
-                    "rows are one asset's."
-                )
+                raise SeveralAssetsError(self.argument, f"{name!r} restarts")
 
     def id_columns(self, *, any_name: bool) -> Iterator[tuple[Any, Ids, Column | None]]:
         """Yields each column and level of text or whole numbers that has no other known use."""
