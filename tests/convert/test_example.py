@@ -4,7 +4,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from sklearn import preprocessing
+from sklearn import decomposition, preprocessing
 from torch import nn
 
 import sensorserve
@@ -74,6 +74,12 @@ REFUSED = {
     "not fitted": (preprocessing.StandardScaler(), "must be a fitted"),
     "too narrow": (preprocessing.StandardScaler().fit(READINGS[:, :1]), "has 1 columns, but 3"),
     "another order": (preprocessing.StandardScaler().fit(FRAME[["P", "T", "leak"]]), "order"),
+    "another order, and one renamed": (
+        preprocessing.StandardScaler().fit(FRAME.set_axis(["P", "T", "drip"], axis=1)),
+        "order",
+    ),
+    "series in another order": ((FRAME.mean()[::-1], FRAME.std()[::-1]), "order"),
+    "a rotation": (decomposition.PCA().fit(READINGS), "more than shift and scale"),
     "a scale of 0": (([1, 2, 3], [1, 0, 1]), "scales above 0"),
 }
 

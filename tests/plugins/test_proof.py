@@ -28,6 +28,7 @@ from sensorserve.ops import register
 from sensorserve.ops.plugin_reference import PluginError
 from sensorserve.ops.plugins import REGISTERED
 from sensorserve.registry.version_loader import VersionLoader, VersionState
+from tests.support.modules import Function
 
 NUMBERS = itertools.count()
 X = torch.randn(8, 3, generator=torch.Generator().manual_seed(0))
@@ -509,3 +510,11 @@ def test_a_typed_model_with_gaps_a_near_tie_and_large_whole_numbers(tmp_path):
     fault.on = True
     with pytest.raises(PluginError, match=WRONG):
         verify(network, run)
+
+
+def test_an_op_that_is_wrong_only_at_zero_is_refused(tmp_path):
+    op, fault = custom_op("(Tensor x) -> Tensor", torch.sign, lambda x: (x.sign() - 0.5).sign())
+    fault.on = True
+    plug_in(op, torch.sign)
+    with pytest.raises(SensorserveError, match="it gives -1 for 0"):
+        sensorserve.save(Function(lambda x: op(x)), X, "m", tmp_path)

@@ -57,8 +57,7 @@ def shadow(
 
 def announce(path: Path, *, is_candidate: bool) -> bool:
     """Says that a version was written, and if it will not go live. Returns whether it will."""
-    from sensorserve.registry.compatibility import held_back
-    from sensorserve.registry.open import read_cards, version_files
+    from sensorserve.registry.open import versions_held_back
 
     models, name = path.parents[1], path.parent.name
     print(f"Wrote {path}", flush=True)
@@ -66,7 +65,7 @@ def announce(path: Path, *, is_candidate: bool) -> bool:
     if is_candidate:
         log.info("It is a candidate, served only by its number until you run `%s`.", command)
         return False
-    if why := held_back(read_cards(version_files(models, name))).get(int(path.stem)):
+    if why := versions_held_back(models, name).get(int(path.stem)):
         log.warning(
             "%s So the service will offer it only by its version number. To switch to it, run "
             "`%s --force`.",

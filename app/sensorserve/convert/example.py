@@ -25,9 +25,12 @@ def with_scaler(columns: list[Column], scaler: Any) -> list[Column]:
     numbers = [column.name for column in columns if not column.is_discrete]
     fitted = scaler_names(scaler) or []
     if fitted and set(fitted) <= set(numbers):
-        if [name for name in numbers if name in fitted] != fitted:
-            raise ValueError(f"its scaler was fitted on {fitted}, and `inputs` has another order")
-        numbers = fitted
+        numbers = [name for name in numbers if name in fitted]
+    if any(name != own and name in fitted for name, own in zip(numbers, fitted, strict=False)):
+        raise ValueError(
+            f"its scaler was fitted on {fitted[:30]}, and `inputs` has another order. Give both in "
+            "the order in which the module takes its columns"
+        )
     if isinstance(scaler, tuple | list):  # A single number is for them all.
         mean, scale = (v.repeat(len(numbers)) if v.size == 1 else v for v in (mean, scale))
     if not mean.shape == scale.shape == (len(numbers),):
@@ -42,9 +45,17 @@ def with_scaler(columns: list[Column], scaler: Any) -> list[Column]:
 
 
 def scaler_names(scaler: Any) -> list[str] | None:
-    """Returns the names of the frame's columns that a scikit-learn scaler was fitted on, if any."""
-    names = getattr(scaler, "feature_names_in_", None)
-    return None if names is None else [str(name) for name in names]
+    """Returns the names of the frame's columns that the scaler was worked out from, if any."""
+    if isinstance(scaler, tuple | list):  # Of pandas series, as frame.mean() gives.
+        indexes = {tuple(part.keys()) for part in scaler if hasattr(part, "keys")}
+        if len(indexes) > 1:
+            raise ValueError("its scaler's mean and scale have different columns")
+        names = next(iter(indexes), None)
+    else:
+        names = getattr(scaler, "feature_names_in_", None)
+    return (
+        [*map(str, names)] if names is not None and all(isinstance(n, str) for n in names) else None
+    )
 
 
 def _mean_and_scale(scaler: Any) -> tuple[Float64Array, Float64Array]:
@@ -55,6 +66,8 @@ def _mean_and_scale(scaler: Any) -> tuple[Float64Array, Float64Array]:
         raise ValueError("`scaler` must be a fitted scikit-learn scaler, or a pair (mean, scale)")
     steps = np.array([0, 2.0**20, -50, -3, -1, 0.25, 0.5, 1, 3, 50])
     scaled = np.tile(steps[:, None], scaler.n_features_in_)
+    # Rows whose columns differ show a step that mixes them, as PCA does.
+    scaled = np.vstack([scaled, np.random.default_rng(0).normal(size=(8, scaled.shape[1]))])
     with ignore_warnings(), np.errstate(all="ignore"):  # Of arrays that have no column names.
         try:
             readings = np.asarray(scaler.inverse_transform(scaled.copy()), float)

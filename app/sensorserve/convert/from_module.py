@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sensorserve.common.durations import parse_duration
 from sensorserve.compiler.frontend.export import snapshot
+from sensorserve.compiler.frontend.faithful import in_float64
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.compiler.origin import at, origin_of_error
 from sensorserve.compiler.runtime.compiled import Interpreter
@@ -179,10 +180,23 @@ def verified_model(
     network = Network(stored, inputs[answered], outputs[answered])
     check_rows_are_independent(network)
     try:
-        verify(network, CpuRunner(network.graph))
+        network = _verified(network, module)
     except (OverflowError, WrongAnswerError) as error:
         raise ValueError(str(error)) from error
     return Model(network, with_whole_numbers(card, network))
+
+
+def _verified(network: Network, module: Callable[[Tensor], Tensor]) -> Network:
+    """Checks the compiled network. If the module's own rounding is too large, float64 decides."""
+    runner = CpuRunner(network.graph)
+    try:
+        verify(network, runner)
+    except WrongAnswerError:
+        exact = in_float64(module, network.inputs) if isinstance(module, nn.Module) else None
+        if exact is None:
+            raise
+        verify(network := Network(network.reference, network.inputs, exact), runner)
+    return network
 
 
 def _samples(

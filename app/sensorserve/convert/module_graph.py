@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sensorserve.compiler.frontend.export import export, from_exported, snapshot
 from sensorserve.compiler.frontend.faithful import check_faithful
-from sensorserve.compiler.graph import Graph, Node
+from sensorserve.compiler.graph import Graph, Node, leaves
 from sensorserve.compiler.origin import at
 from sensorserve.compiler.passes.guards import lasting_calls
 from sensorserve.compiler.passes.op_families import is_mask
@@ -17,6 +17,9 @@ from sensorserve.compiler.passes.simplify import simplify
 from sensorserve.model.format.allowed_ops import is_allowed
 from sensorserve.model.format.row_independence import with_rows_apart
 from sensorserve.ops.plugins import plugin_of
+
+aten = torch.ops.aten
+_EXACT_DISTANCES = 2  # The compute_mode "donot_use_mm_for_euclid_dist".
 
 
 class RandomOpError(ValueError):
@@ -44,7 +47,7 @@ def allowed_graph(
         graph = of_one_matrix(from_exported(program, dict(decompositions))[0])
         if not isinstance(graph.outputs[0], Node):
             raise ValueError("its results must be computed from its inputs")
-        graph = simplify(join_row_chunks(graph))
+        graph = simplify(join_row_chunks(graph)).rewritten(_alike_in_any_batch)
         disallowed = [call for call in lasting_calls(graph) if not _may_be_stored(call)]
         if not disallowed:
             return with_rows_apart(graph)
@@ -54,6 +57,19 @@ def allowed_graph(
         if not new:
             raise _refusal(disallowed[0])
         decompositions |= new
+
+
+def _alike_in_any_batch(call: Node) -> Any:
+    """Pins what PyTorch would otherwise decide from the number of rows."""
+    if call.name == "aten.squeeze" and None in (shape := call.args[0].shape or ()):
+        x, *named = call.arguments()  # A single row must keep its dimension.
+        dims = [dim % len(shape) for dim in leaves(named)] if named else range(len(shape))
+        if any(shape[dim] is None for dim in dims):
+            ones = [dim for dim in dims if shape[dim] == 1]
+            return call.becomes(aten.squeeze.dims, x, ones) if ones else x
+    if call.name == "aten._cdist_forward":  # From 26 rows on it takes a shortcut that cancels.
+        return call.becomes(call.op, *call.arguments()[:3], _EXACT_DISTANCES)
+    return call
 
 
 def _may_be_stored(call: Node) -> bool:

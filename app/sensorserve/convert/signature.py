@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import torch
 from msgspec.structs import replace
@@ -128,7 +128,13 @@ def as_matrix(example: Any, parts: Sequence[Part]) -> Tensor:
     return matrix if window > 1 else matrix[:, 0]
 
 
-def split(x: Any, dtype: torch.dtype, parts: Sequence[Part], call: Call) -> list[Any]:
+def split(
+    x: Any,
+    dtype: torch.dtype,
+    parts: Sequence[Part],
+    call: Call,
+    floats: torch.dtype = torch.float32,
+) -> list[Any]:
     """Turns the matrix of inputs, which is of this dtype, into each part's tensor."""
     window, tensors = window_of(parts), []
     ends = list(accumulate([part.spec.columns for part in parts]))
@@ -142,8 +148,8 @@ def split(x: Any, dtype: torch.dtype, parts: Sequence[Part], call: Call) -> list
         if len(parts) > 1:
             y = call(aten.slice.Tensor, y, len(shape), end - part.spec.columns, end)
             y = call(aten.contiguous.default, y)
-        if part.dtype != dtype:
-            y = call(aten._to_copy.default, y, dtype=part.dtype)
+        if (wanted := floats if part.dtype.is_floating_point else part.dtype) != dtype:
+            y = call(aten._to_copy.default, y, dtype=wanted)
         same = shape == part.spec.shape
         tensors.append(y if same else call(aten.reshape.default, y, [-1, *part.spec.shape]))
     return tensors
@@ -175,12 +181,17 @@ class MatrixModule(nn.Module):
         super().__init__()
         self.module, self.inputs, self._unpack = module, inputs, unpack
         self.outputs: list[Part] = []  # They are known only once it has been called.
-        self.output_dtype = torch.float32
+        self.output_dtype = self._floats = torch.float32
         self._arguments = _rebuilt(example, lambda _, v: None if isinstance(v, Tensor) else v)
+
+    def double(self) -> Self:
+        """Converts the weights, and from then on the module's arguments, to float64."""
+        self._floats = torch.float64
+        return super().double()
 
     def result(self, x: Tensor) -> Any:
         """Returns the module's own result."""
-        tensors = split(x, x.dtype, self.inputs, _run)
+        tensors = split(x, x.dtype, self.inputs, _run, self._floats)
         by_path = {part.path: tensor for part, tensor in zip(self.inputs, tensors, strict=True)}
         given = _rebuilt(self._arguments, by_path.get)
         if not self._unpack:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -20,18 +21,23 @@ _MOST_VALUES = 1 << 22  # In all the arguments and results that are kept from on
 
 @torch.no_grad()
 def check_plugin_calls(
-    graph: Graph, calls: list[FunctionCall], batches: Iterable[Tensor], device: torch.device
+    graph: Graph,
+    calls: list[FunctionCall],
+    batches: Iterable[Tensor],
+    device: torch.device,
+    probes: Iterable[Tensor] = (),
 ) -> None:
     """Raises PluginError unless each call gives its reference's result, in every batch.
 
     The graph is compiled as it is for serving, so each kernel gets the strides that it will then.
+    `probes` are made-up rows. An op may refuse them, or give a number where its reference has none.
     """
     wanted = leaves([(call.result, call.args, call.kwargs) for call in calls])
     taps = list(dict.fromkeys(leaf for leaf in wanted if isinstance(leaf, Node)))
     run = Compiled(Graph(graph.inputs, graph.calls, [*graph.outputs, *taps]).to(device), list)
     per_row = sum(math.prod(n or 1 for n in tap.shape) for tap in taps if tap.shape)
     most_rows, unproven = max(64, _MOST_VALUES // max(1, per_row)), list(calls)
-    for x in batches:
+    for x, is_probe in chain(zip(batches, repeat(False)), zip(probes, repeat(True))):
         x = x[:most_rows]
         try:
             results = run(x.to(device))[len(graph.outputs) :]
@@ -39,17 +45,19 @@ def check_plugin_calls(
         except Exception as error:
             if is_out_of_memory(error):
                 raise
+            if is_probe:
+                continue
             cause = str(error).partition("\n")[0][:200]
             raise PluginError(f"at batch size {len(x)} it fails on {device}: {cause}") from error
         values = dict(zip(taps, results, strict=True))
         for call in calls:
             sample, result = call.sample(values), values[call.result]
-            if fault := _fault(call, sample, result):
+            if fault := _fault(call, sample, result, is_probe):
                 raise PluginError(
                     f"{call.plugin.info.name}{describe(sample.args, sample.kwargs)} differs from "
                     f"its reference on {device}: {fault}"
                 )
-            if result.isfinite().any() or not result.numel():
+            if not is_probe and (result.isfinite().any() or not result.numel()):
                 unproven = [other for other in unproven if other is not call]
     if unproven:
         raise PluginError(
@@ -58,7 +66,7 @@ def check_plugin_calls(
         )
 
 
-def _fault(call: FunctionCall, sample: Sample, result: Tensor) -> str | None:
+def _fault(call: FunctionCall, sample: Sample, result: Tensor, is_probe: bool) -> str | None:
     """Describes the first wrong value. On a step's edge, the float32 reference's is right too."""
     exact, plain = (call.reference(sample, dtype) for dtype in (torch.float64, torch.float32))
     if not result.shape == exact.shape == plain.shape:
@@ -71,7 +79,7 @@ def _fault(call: FunctionCall, sample: Sample, result: Tensor) -> str | None:
         near = [_within(result.to(wide), y.to(wide), allowed) for y in (exact, plain)]
     else:
         near = [result == (y.double() if y.is_floating_point() else y) for y in (exact, plain)]
-    wrong = ~(near[0] | near[1])
+    wrong = ~(near[0] | near[1]) & (exact.isfinite() if is_probe else True)
     if not wrong.any():
         return None
     return f"it gives {result[wrong][0].item():.10g} for {exact[wrong][0].item():.10g}"

@@ -41,7 +41,9 @@ def verify(network: Network, run: Runner) -> float:
     if network.plugin_calls:
         samples = (x[rows] for rows in (np.arange(len(x)), *batches))
         device = _plugin_device(run, x)
-        check_plugin_calls(network.reference, network.plugin_calls, samples, device)
+        # Real readings also rest at zero and at round numbers, and leave the example's range.
+        probes = x * 0, x.round(), torch.where(x == x.round(), x, x * 16)
+        check_plugin_calls(network.reference, network.plugin_calls, samples, device, probes)
     oracle, worst = _Oracle(network), 0.0
     for rows in batches:
         what = f"at batch size {len(rows)} the compiled model differs from float64"

@@ -3,13 +3,14 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sensorserve.common import bundle
 from sensorserve.common.files import staged_file, write_atomically
 from sensorserve.errors import SensorserveError
+from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, encode_model
 from sensorserve.registry.release_record import RECORD, Release, ReleaseError, read_release
 
@@ -118,3 +119,22 @@ def find_files(folder: Path) -> tuple[dict[str, dict[int, Path]], list[str]]:
         log.info("%s holds no model, so the shipped %s model is used", folder, SHIPPED_MODEL)
         return SHIPPED, []
     return files, problems
+
+
+def mark_live(path: Path) -> None:
+    """Notes that this version went live past others that were held back."""
+    with _writing(path.parent):
+        _live_mark(path).touch()
+
+
+def last_live(files: Mapping[int, Path], cards: Mapping[int, ModelCard]) -> ModelCard | None:
+    """Returns the card of the newest usable version that has that mark, if any does.
+
+    Without it, deleting the oldest version would make one that is held back the baseline.
+    """
+    marked = (v for v in sorted(cards, reverse=True) if os.path.exists(_live_mark(files[v])))  # noqa: PTH110
+    return cards.get(next(marked, 0))
+
+
+def _live_mark(path: Path) -> Path:
+    return path.with_name(f".{path.stem}.live")

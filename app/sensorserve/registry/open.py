@@ -10,8 +10,8 @@ from sensorserve.inference.prepare import compile_and_check
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, ModelFileError, read_card, read_model
-from sensorserve.registry.compatibility import live_version
-from sensorserve.registry.folder import find_files
+from sensorserve.registry.compatibility import held_back, live_version
+from sensorserve.registry.folder import find_files, last_live
 from sensorserve.registry.release_record import read_release
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,12 @@ def read_cards(files: dict[int, Path]) -> dict[int, ModelCard]:
     return cards
 
 
+def versions_held_back(folder: Path, name: str) -> dict[int, str]:
+    """Says why each incompatible version would not go live in a service that started now."""
+    cards = read_cards(files := version_files(folder, name))
+    return held_back(cards, last_live(files, cards))
+
+
 def open_live(folder: Path, name: str) -> ServedModel | None:
     """Loads the version that a service would serve if it started now, if there is one."""
     opened = _open_live(folder, name)
@@ -69,7 +75,7 @@ def open_live(folder: Path, name: str) -> ServedModel | None:
 def _open_live(folder: Path, name: str) -> tuple[Model, ServedModel] | None:
     files = find_files(folder)[0].get(name, {})
     cards, release, opened = read_cards(files), read_release(folder, name), None
-    while opened is None and (version := live_version(cards, release)):
+    while opened is None and (version := live_version(cards, release, last_live(files, cards))):
         try:
             opened = _open(name, version, files[version])
         except SensorserveError as error:

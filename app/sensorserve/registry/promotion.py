@@ -13,8 +13,21 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, read_model
 from sensorserve.registry.compatibility import incompatibility, why_no_shadow
-from sensorserve.registry.folder import SHIPPED, add_version, check_writable, scan, write_release
-from sensorserve.registry.open import open_live, open_model, read_cards, version_files
+from sensorserve.registry.folder import (
+    SHIPPED,
+    add_version,
+    check_writable,
+    mark_live,
+    scan,
+    write_release,
+)
+from sensorserve.registry.open import (
+    open_live,
+    open_model,
+    read_cards,
+    version_files,
+    versions_held_back,
+)
 from sensorserve.registry.release_record import Action, Promotion, Release, read_release
 
 log = logging.getLogger(__name__)
@@ -25,7 +38,10 @@ _LOCK_SECONDS = 120
 def publish(folder: Path, name: str, model: Model, *, stage: bool) -> tuple[Path, bool]:
     """Adds the next version. Returns its path, and whether it is only a candidate."""
     if not stage and read_release(folder, name) is None:
-        return add_version(folder, name, model), False
+        path = add_version(folder, name, model)
+        if (held := versions_held_back(folder, name)) and int(path.stem) not in held:
+            mark_live(path)
+        return path, False
     with _locked(folder, name):
         if name in SHIPPED and scan(folder) == ({}, []):  # Else the candidate would displace it.
             add_version(folder, name, read_model(SHIPPED[name][1]))

@@ -12,7 +12,7 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.catalog import PinnedVersions, Versions
 from sensorserve.registry.compatibility import live_version, why_no_shadow
-from sensorserve.registry.folder import SHIPPED, SHIPPED_MODEL, find_files, scan
+from sensorserve.registry.folder import SHIPPED, SHIPPED_MODEL, find_files, last_live, scan
 from sensorserve.registry.release_record import Release, ReleaseError, read_release
 from sensorserve.registry.version_loader import VersionLoader, VersionState
 
@@ -138,7 +138,10 @@ class FolderWatcher:
         def load_version(version: int | None) -> int | None:
             return load(lambda cards: version if version in cards else None)
 
-        live = load(lambda cards: live_version(cards, release, serving.cards.get(name)))
+        def choose_live(cards: dict[int, ModelCard]) -> int | None:
+            return live_version(cards, release, serving.cards.get(name) or last_live(paths, cards))
+
+        live = load(choose_live)
         if release and not live and (problems or release.live):
             live = load_version(serving.live.get(name))  # The promoted file may yet arrive.
         shadow = load_version(release.shadow if release else None)
@@ -150,7 +153,8 @@ class FolderWatcher:
                 entries[version] = replace(entry, model=None)
         cards = _usable(entries)
         problems += _unmet_requests(name, cards, release, live)
-        if not release and live and (fresh := live_version(cards, None)) and fresh < live:
+        fresh = None if release else live_version(cards, None, last_live(paths, cards))
+        if live and fresh and fresh < live:
             problems.append(
                 f"{name} version {live} serves, but after a restart version {fresh} would. To "
                 f"keep it, run `sensorserve promote {name} {live} --force`."

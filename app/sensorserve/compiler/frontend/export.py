@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import operator
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.library import CustomOpDef  # type: ignore[attr-defined]
+from torch.nn.utils.rnn import PackedSequence
 
 from sensorserve import torch_internals
 from sensorserve.compiler.frontend import fixed_rows
@@ -154,10 +156,12 @@ def _export_by_fixed_rows(module: nn.Module, x: Tensor) -> ExportedProgram:
     if _has_open_rows(program := _traced(general, x, Dim.AUTO)):
         return program
     fixing = (node for node in program.graph.nodes if _fixes_rows(node))
+    advice = "Write that step with other functions"
+    if any(isinstance(layer, nn.RNNBase) and not layer.batch_first for layer in module.modules()):
+        advice = "A recurrent layer without batch_first=True takes the rows for its time steps"
     raise TraceError(
         "torch.export cannot trace one of the module's calls for any number of rows"
-        f"{at(next((origin_of_call(node.meta) for node in fixing), None))}. Write that step with "
-        "other functions."
+        f"{at(next((origin_of_call(node.meta) for node in fixing), None))}. {advice}."
     )
 
 
@@ -182,6 +186,13 @@ def _traced(module: nn.Module, x: Tensor, rows: Any) -> ExportedProgram:
     except Exception as error:
         if isinstance(error, InputReadError) or "data-dependent" in str(error):
             raise _reads_input(origin_of_error(error)) from error
+        frames = (frame.f_locals.values() for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(isinstance(value, PackedSequence) for values in frames for value in values):
+            raise TraceError(
+                f"A packed sequence's shape depends on the input{at(origin_of_error(error))}. "
+                "Give the layer the padded windows, and take each row's last state with "
+                "states[torch.arange(len(states)), lengths - 1]."
+            ) from error
         raise TraceError(
             f"torch.export cannot trace the module{at(origin_of_error(error))}: {_summary(error)}. "
             "Write that step with PyTorch's own functions on tensors."

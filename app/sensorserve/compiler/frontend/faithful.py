@@ -2,10 +2,13 @@
 
 import contextlib
 import dis
+import pickle
+import random
 from collections.abc import Iterator
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +26,7 @@ from sensorserve.torch_internals import pytree, symbol_and_guards, traced_value
 
 _TOLERANCE = 1e-3  # Loose, since it is to detect a different computation, not rounding.
 _FEW_ROWS = 3
+_DRAWS = 500  # Calls of a module that draws random numbers.
 # A number of rows is tried if no tensor then has more values than this.
 _MAX_VALUES = 2**26
 _MAX_VALUES_UNPROMPTED = 2**23  # The same, where nothing suggests that the number matters.
@@ -44,6 +48,7 @@ def check_faithful(module: nn.Module, example: Tensor, exported: Exported, graph
         counts |= {*range(2, 10), most, *_counts_in_code(module, example)}
     tried = sorted(rows for rows in counts if rows == 1 or 0 < rows * width <= _MAX_VALUES)
     copy, run, generator = snapshot(module), Interpreter(graph), torch.Generator().manual_seed(0)
+    _check_draws_do_not_matter(snapshot(module), repeated(example, _FEW_ROWS))
     for attempt, rows in enumerate([_FEW_ROWS, _FEW_ROWS, *tried]):
         x = repeated(example, rows)
         candidates = [x]
@@ -55,8 +60,49 @@ def check_faithful(module: nn.Module, example: Tensor, exported: Exported, graph
                 break
         else:
             continue
-        if not _matches(run, candidate, expected):
+        if not _matches(run, candidate, expected) and not _differs_by_rounding(
+            run, copy, candidate, expected
+        ):
             raise _refusal(module, candidate, exported, is_first=attempt < 2)
+
+
+def in_float64(module: nn.Module, x: Tensor) -> Any:
+    """Returns the result of a float64 copy of the module, or None if that does not run."""
+    with contextlib.suppress(*_MODULE_ERRORS), plain_conditions(x):
+        return snapshot(module).double()(x.double() if x.is_floating_point() else x)
+    return None
+
+
+def _differs_by_rounding(run: Interpreter, module: nn.Module, x: Tensor, expected: Any) -> bool:
+    """Returns whether the graph is about as near to the module in float64 as the module itself."""
+    exact = in_float64(module, x)
+    with contextlib.suppress(*_MODULE_ERRORS), plain_conditions(x):
+        again = module(x.clone())
+        is_repeatable = _are_close(pytree.tree_leaves(again), expected, exact=expected)
+        return exact is not None and is_repeatable and _matches(run, x, expected, exact)
+    return False
+
+
+def _check_draws_do_not_matter(module: nn.Module, x: Tensor) -> None:
+    """Refuses a module whose result follows Python's or NumPy's random numbers.
+
+    A trace keeps one draw. Many modules draw and ignore it, as for teacher forcing with ratio 0.
+    """
+
+    def states() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    is_steady = True
+    with contextlib.suppress(*_MODULE_ERRORS), plain_conditions(x):
+        before, first = states(), module(x.clone())
+        results = (module(x.clone()) for _ in range(_DRAWS if states() != before else 0))
+        is_steady = all(_are_close(pytree.tree_leaves(y), first, first) for y in results)
+    if not is_steady:
+        lines = (line for line, _ in _lines(module, x) if "random" in _words(line))
+        raise TraceError(
+            f"The module's result is random{at(next(lines, None))}. Draw random numbers only "
+            "`if self.training`."
+        )
 
 
 def _traced_rows(exported: Exported) -> Any:
@@ -102,6 +148,11 @@ def _instructions(line: Line) -> list[dis.Instruction]:
     return [step for step in steps if step.positions and step.positions.lineno == line.number]
 
 
+def _words(line: Line) -> set[str]:
+    """Returns the names of the line's instructions, and of what they use."""
+    return {word for step in _instructions(line) for word in (step.opname, step.argrepr)}
+
+
 def _refusal(module: nn.Module, x: Tensor, exported: Exported, is_first: bool) -> TraceError:
     """Works out which line made the module differ from its graph for these rows."""
     traced = traced_value(_traced_rows(exported)) if exported.guarded else _FEW_ROWS
@@ -110,10 +161,7 @@ def _refusal(module: nn.Module, x: Tensor, exported: Exported, is_first: bool) -
     fork = next(forks, min(len(usual), len(other)) if usual != other else 0)
 
     def first_with(*words: str) -> Line | None:
-        uses = {
-            line: {w for s in _instructions(line) for w in (s.opname, s.argrepr)} for line in other
-        }
-        return next((line for line, used in uses.items() if not used.isdisjoint(words)), None)
+        return next((line for line in dict.fromkeys(other) if _words(line) & {*words}), None)
 
     writer = first_with("STORE_ATTR", "STORE_GLOBAL", "append", "random")
     if is_first and not fork and (writer or not first_with("COMPARE_OP")):
@@ -129,19 +177,27 @@ def _refusal(module: nn.Module, x: Tensor, exported: Exported, is_first: bool) -
     )
 
 
-def _matches(run: Interpreter, x: Tensor, expected: Any) -> bool:
+def _matches(run: Interpreter, x: Tensor, expected: Any, exact: Any = None) -> bool:
     try:
         with plain_conditions(x):
             results = run(x)
     except (RuntimeError, IndexError):
         return False
-    for result, wanted in zip(results, pytree.tree_leaves(expected), strict=False):
+    return _are_close(results, expected, expected if exact is None else exact)
+
+
+def _are_close(results: list[Any], expected: Any, exact: Any) -> bool:
+    """Compares with `expected`, and also allows ten times that one's distance from `exact`."""
+    for result, wanted, best in zip(
+        results, *map(pytree.tree_leaves, (expected, exact)), strict=False
+    ):
         if isinstance(wanted, Tensor) and wanted.numel():
             if result.numel() != wanted.numel():
                 return False
-            a, b = (y.flatten().cpu().to(torch.complex128) for y in (result, wanted))
+            a, b, c = (y.flatten().cpu().to(torch.complex128) for y in (result, wanted, best))
             tolerance = _TOLERANCE if wanted.element_size() > 2 else 2**-4
-            size = b.abs().nan_to_num(posinf=0).max().item()
-            if not torch.isclose(a, b, rtol=0, atol=tolerance * size, equal_nan=True).all():
+            size, rounding = (y.abs().nan_to_num(posinf=0).max().item() for y in (b, b - c))
+            allowed = tolerance * size + 10 * rounding
+            if not torch.isclose(a, b, rtol=0, atol=allowed, equal_nan=True).all():
                 return False
     return True
