@@ -24,7 +24,7 @@ from sensorserve.registry.folder import add_version
 from sensorserve.serving import startup
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
-from tests.support import modules, stand_in
+from tests.support import modules, stand_in, typed
 from tests.support.models import small_model
 from tests.support.server import READING, Server, copy_project, eventually, plant
 
@@ -276,3 +276,13 @@ def test_a_wrong_cpu_op_beside_a_gpu_stops_the_models_that_call_it(tmp_path):
         assert "row_program failed its forward check on the CPU" in server.get("/health/ops").text
         assert server.get("/health/ops/row_program").json()["status"] == "failed"
         assert server.predict(READING).status_code == 503
+
+
+def test_whole_numbers_cross_to_the_gpus_runner_exactly(deploy, tmp_path):
+    stored = read_model(typed.save_pump(tmp_path))
+    assert deploy(False).catalog.find().report.paths["cuda"].problem is None
+    windows = typed.pump_windows(40_000)  # Several parts, on both lanes.
+    windows[1, -1, 2] = 3  # Past the embedding's end, with no check before the graph.
+    answers = CudaRunner(stored.network.graph, "cpu")(windows)
+    assert np.isnan(answers[1]).all()
+    np.testing.assert_allclose(answers[2:], typed.pump_answers(windows[2:]), rtol=0, atol=1e-5)
