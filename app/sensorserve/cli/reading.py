@@ -140,8 +140,10 @@ def for_models(options: ReadOptions, *cards: "ModelCard") -> ReadOptions:
     for column in columns:
         if column.labels:
             categories[column.name] = [*{*categories.get(column.name, ()), *column.labels}]
+    inputs = {column.name for card in cards for column in card.inputs}
     return replace(
         options,
+        model_outputs=tuple(column.name for column in columns if column.name not in inputs),
         model_columns=tuple(column.name for column in columns),
         categories=categories,
         whole_numbers=tuple(column.name for column in columns if column.type == "integer"),

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # The lab's file inherits these options, which describe the plant, unless --lab-flags has them.
 _INHERITED = "units", "bad_cells_missing", "asset_column", "date_order", "time_zone"
-_OF_THE_MODEL = "model_columns", "categories", "whole_numbers"
+_OF_THE_MODEL = "model_columns", "model_outputs", "categories", "whole_numbers"
 _flag = partial(panel_flag, "Choosing the rows")
 
 _Where = Annotated[list[str] | None, _flag("Keep rows where 'TEY > 50', say. Repeatable.", "TEST")]

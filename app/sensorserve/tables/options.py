@@ -35,6 +35,7 @@ class ReadOptions:
     ignore: tuple[str, ...] = ()
     # These are no flags. They describe the model that the file is read for.
     model_columns: tuple[str, ...] = ()
+    model_outputs: tuple[str, ...] = ()  # Those that are not inputs too. None of them is a clock.
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Each one's labels.
     whole_numbers: tuple[str, ...] = ()
 

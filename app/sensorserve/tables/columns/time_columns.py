@@ -13,6 +13,7 @@ from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, fixed_offset, is_zone
 from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time import names, numeric, timestamps
+from sensorserve.tables.time.counters import find_counter
 from sensorserve.tables.time.daylight_saving import keep_repeated_hour_in_order, to_utc
 from sensorserve.tables.time.timeline import Timeline
 from sensorserve.tables.time.timestamps import DATE_ORDERS, DAY, Seconds, Timestamps
@@ -26,9 +27,15 @@ def find_timeline(
 ) -> Timeline | None:
     """Returns the rows' times, or None if no column has them. `series` labels each row's series."""
     reader = _TimelineReader(table.source, lines, options, series)
+    predicted = filter(None, map(table.get, options.model_outputs))
+    outputs = {field.name for field in predicted if field.kind != "time"}  # No model gives dates.
     if options.time_columns:
-        return reader.from_named([_as_part(table.find(name)) for name in options.time_columns])
-    fields = [_as_part(field) for field in table.fields if field.role is None]
+        named = [_as_part(table.find(name)) for name in options.time_columns]
+        if taken := [field.name for field in named if field.name in outputs]:
+            message = f"{table.source}: {taken[0]!r} is what the model predicts, not the time."
+            raise TableError(message, hint="Check --time-column, or rename that column.")
+        return reader.from_named(named)
+    fields = [_as_part(f) for f in table.fields if f.role is None and f.name not in outputs]
     timeline = reader.from_text(fields)
     if timeline is None or names.is_admin_timestamp(timeline.columns[0]):
         counted = reader.from_numbers(fields)
@@ -90,13 +97,13 @@ class _TimelineReader:
         return (None if only_time else self.from_time_of_day(fields)) or next(iter(timelines), None)
 
     def from_counter(self, fields: list[Field]) -> Timeline | None:
-        """Takes each asset's count of cycles, unless that has several rows for each count."""
-        for field in fields:
-            if field.kind == "number" and names.is_counter_name(field.name):
-                counts = pl.DataFrame({"asset": self.series, "count": field.values})
-                if 2 * counts.n_unique() > len(counts) + counts["asset"].n_unique():
-                    return replace(self._timeline([field], field.numbers()), kind="elapsed")
-        return None
+        """Takes each asset's count of cycles or steps."""
+        numbers = {field.name: field for field in fields if field.kind == "number"}
+        columns = (field.values.alias(name) for name, field in numbers.items())
+        if (counts := find_counter(columns, self.series)) is None:
+            return None
+        field = numbers[counts.name]
+        return replace(self._timeline([field], field.numbers()), kind="elapsed")
 
     def from_time_of_day(self, fields: list[Field]) -> Timeline | None:
         for field in sorted(fields, key=lambda f: bool(names.subject(f.name))):

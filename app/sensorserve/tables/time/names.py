@@ -9,7 +9,14 @@ _ONLY_TIME = re.compile(
     rf"(?i)[\W_]*(?:(?:unix|utc|excel|sample|log)[\W_]*)?(?:{_CLOCK_WORDS}|t_?stamp|date[\W_]*(?:and)?time)"
     r"(?:[\W_]*(?:utc|m?s|epoch))?"
 )
-_COUNTER = re.compile(r"(?i)(?:time[\W_]*(?:in[\W_]*)?)?cycles?|time[\W_]*(?:steps?|idx|index)")
+_ORDINAL = r"[\W_]*(?:no|nr|num|number|idx|index|id|#)\.?"
+_CYCLE = r"(?:(?:time(?:[\W_]*in)?|flight|engine|operating|op|test)[\W_]*)?cycles?"
+_SURE_COUNTER = re.compile(rf"(?i){_CYCLE}(?:{_ORDINAL})?|time[\W_]*(?:idx|index)")
+CALENDAR_COUNTER = re.compile(rf"(?i)(?:day|week)(?:{_ORDINAL})?")
+# These may also name a recipe's phase, the length of a step, or a tally that a sensor keeps.
+_LIKELY_COUNTER = re.compile(
+    rf"(?i)(?:{_CYCLE}|(?:time[\W_]*)?steps?)(?:{_ORDINAL}|[\W_]*count(?:er)?)?"
+)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*|\d+")
 _TIME_WORD = re.compile(r"(?i)(?:date|time|stamp|datum|zeit|uhrzeit|ts)+")
 _FILLERS = {"at", "on", "of", "utc", "value", "valuey", "val", "wert", "x", "y"}
@@ -27,8 +34,17 @@ def is_named_time(name: str) -> bool:
 
 
 def is_counter_name(name: str) -> bool:
-    """Returns whether numbers under this name count an asset's own time, as `cycle` does."""
-    return bool(_COUNTER.fullmatch(name)) or is_named_time(name)
+    """Returns whether numbers under this name may count an asset's own time, as `cycle` does.
+
+    `step` and `day` often do not, so `counters.find_counter` goes by the values too.
+    """
+    patterns = _LIKELY_COUNTER, CALENDAR_COUNTER
+    return is_sure_counter_name(name) or any(pattern.fullmatch(name) for pattern in patterns)
+
+
+def is_sure_counter_name(name: str) -> bool:
+    """Returns whether the name can only mean a count of time, as `cycle_no` does."""
+    return bool(_SURE_COUNTER.fullmatch(name)) or is_named_time(name)
 
 
 def mentions_time(name: str) -> bool:
