@@ -22,7 +22,8 @@ class MeanByEngine(torch.nn.Module):
 def fleet_server(tmp_path_factory, device):
     """Serves `pump`, `mill`, `unit`, and `mean` and `by_engine`, which average the last 3 of `a`.
 
-    `by_engine` adds 1,000 for the engine B. A request may have 300 rows.
+    `by_engine` adds 1,000 for the engine B. `life` is `mean` with the output `cycles`. A
+    request may have 300 rows.
     """
     models = (folder := tmp_path_factory.mktemp("fleet")) / "models"
     save_pump(models)
@@ -30,6 +31,7 @@ def fleet_server(tmp_path_factory, device):
     add_version(models, "unit", trained())
     windows, engines = torch.randn(5, 3, 1), torch.tensor([[0], [1], [0], [1], [1]])
     sensorserve.save(Mean(), windows, "mean", models, ["a"], ["y"])
+    sensorserve.save(Mean(), windows, "life", models, ["a"], ["cycles"])
     inputs = [sensorserve.Category("engine", ["A", "B"])], ["a"]
     sensorserve.save(MeanByEngine(), (engines, windows), "by_engine", models, inputs, ["y"])
     with Server(folder, env={"SENSORSERVE_MAX_ROWS": 300}) as server:

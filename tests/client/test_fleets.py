@@ -117,6 +117,9 @@ FLEETS = {
     "restarting times": ("k", {"k": [4, 4, 4, 8, 8, 8], "time": [0, 1, 2] * 2, "a": BLOCKS}),
     "overlapping times": ("k", {"k": [*"xxxyyy"], "time": minutes(0, 1, 2, 1, 2, 3), "a": BLOCKS}),
     "staggered times": ("k", {"k": [*"xy"] * 3, "time": minutes(*range(6)), "a": TURNS}),
+    "staggered times, integers": ("k", {"k": [1, 2] * 3, "time": minutes(*range(6)), "a": TURNS}),
+    "any name, numbered": ("k", {"k": [1, 1, 1, 2, 2, 2], "a": BLOCKS}),
+    "numbers with a point": ("engine", {"engine": [1.1] * 3 + [1.2] * 3, "a": BLOCKS}),
     "successive times": ("pump", {"pump": [*"AAABBB"], "time": minutes(*range(6)), "a": BLOCKS}),
 }
 
@@ -188,6 +191,40 @@ ONE_ASSET = {
 def test_one_assets_frame_may_have_other_columns(both, frame, others):
     answer = both(frame({"a": [0.0, 3, 6, 9, 12, 15]} | others), "mean")
     assert [*answer["y"]] == [0, 1, 3, 6, 9, 12]
+
+
+LONG = {
+    "a speed": {"motor": np.random.default_rng(0).integers(1400, 1500, 200)},
+    "a state": {"pump": [1] * 100 + [0] * 100},
+    "lots": {"lot": ["L1"] * 100 + ["L2"] * 100},
+}
+
+
+@FRAMES
+@pytest.mark.parametrize("others", LONG.values(), ids=LONG)
+def test_distinct_times_show_one_asset(both, frame, others):
+    answer = both(frame({"time": minutes(*range(200)), "a": [1.0] * 200} | others), "mean")
+    assert [*answer["quality"]].count("good") == 198
+
+
+@FRAMES
+def test_an_output_is_no_clock_and_keeps_its_name(both, frame):
+    given = frame({"unit": [1] * 4, "cycles": [4, 3, 2, 1], "a": [0.0, 3, 6, 9]})
+    for options in ({}, {"asset_column": "unit"}):
+        assert [*both(given, "life", **options)["cycles"]] == [0, 1, 3, 6]
+    assert [*both(given, "life", asset_column="cycles")["cycles"]] == [0, 3, 6, 9]
+
+
+@FRAMES
+def test_rows_of_another_asset_do_not_get_this_ones_correction(both, frame):
+    def ask(asset, /, **ids):
+        columns = {name: [value] for name, value in ids.items()} | {"load": [1], "kind": ["fan"]}
+        return [*both(frame(columns), "mill", asset=asset)["wear"]]
+
+    for name, ids in ("A", {"engine": "B"}), ("k-7", {"unit": "K8"}), ("east", {"asset": "west"}):
+        with pytest.raises(InvalidRequestError, match=f"`asset` is '{name}', but"):
+            ask(name, **ids)
+    assert ask("kiln-7", unit=7, line=2, machine="press") == ask("A", engine="A", unit="B") == [1]
 
 
 @FRAMES

@@ -11,9 +11,14 @@ import torch
 from msgspec.structs import replace
 
 import sensorserve
+from sensorserve.cli.fleets import refuse_other_assets, several_assets
+from sensorserve.cli.reading import for_models, read_files
 from sensorserve.client import InvalidRequestError
 from sensorserve.model.format.file import Model, read_model
 from sensorserve.registry.folder import add_version
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.reshape.concat import combine
 from tests.support.server import SENSORSERVE, Server, run
 
 SHORT, FULL = ("uncertain", "short_history"), ("good", None)
@@ -92,6 +97,46 @@ def test_a_files_runs_go_by_the_models_period(server, remote, minutes, verdicts,
     pl.DataFrame(rows_at(minutes)).write_csv(server.folder / "rows.csv")
     done = command(server, "predict", "mean3", "rows.csv", *["--url", server.url] * remote)
     assert_answers(pl.read_csv(io.StringIO(done.stdout)), verdicts, means)
+
+
+def read_for_mean3(server, path, **flags):
+    card = read_model(server.folder / "models" / "mean3" / "1.safetensors").card
+    options = for_models(ReadOptions(**flags), card)
+    return combine(read_files([path], options)), card, options
+
+
+@pytest.mark.parametrize(
+    "ids", [("1.1", "1.2"), ("1", "spare"), ("89014103211118510720", "89014103211118510721")]
+)
+def test_a_file_whose_ids_look_like_numbers_is_a_fleet(server, tmp_path, ids):
+    (path := tmp_path / "ids.csv").write_text("engine,a\n" + "".join(f"{i},1\n" * 3 for i in ids))
+    assert "'engine'" in str(several_assets(*read_for_mean3(server, path)))
+
+
+def test_a_files_truth_values_are_no_ids(server, tmp_path):
+    columns = rows_at(range(6)) | {"compressor": [True] * 3 + [False] * 3}
+    pl.DataFrame(columns).write_csv(path := tmp_path / "state.csv")
+    assert several_assets(*read_for_mean3(server, path)) is None
+
+
+@pytest.mark.parametrize("column", [None, "engine"])
+def test_a_files_other_assets_do_not_get_one_assets_correction(server, tmp_path, column):
+    def check(ids, asset):
+        pl.DataFrame({"engine": ids, "a": 1}).write_csv(path := tmp_path / "rows.csv")
+        history, card, options = read_for_mean3(server, path, asset_column=column)
+        refuse_other_assets(history.table, card, options, asset)
+
+    for ids in (["A", "B"], ["B"]):
+        with pytest.raises(TableError, match="--asset is 'A', but"):
+            check(ids, "A")
+    check([7], "kiln-7")
+
+
+def test_predict_refuses_one_asset_for_a_fleet(server):
+    (server.folder / "two.csv").write_text("engine,a,b\nA,1,1\nB,1,1\n")
+    flags = "--url", server.url, "--asset", "A"
+    done = command(server, "predict", "pump", "two.csv", *flags, check=False)
+    assert (done.stdout, "--asset is 'A', but" in done.stderr) == ("", True)
 
 
 def test_the_service_and_python_take_the_live_version(server, predict):

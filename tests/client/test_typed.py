@@ -7,6 +7,8 @@ import pytest
 
 import sensorserve
 from sensorserve.client import InvalidRequestError
+from sensorserve.client.values import category_indices
+from sensorserve.model.card import Column, ModelCard
 from tests.support.typed import KINDS, STATES, pump_answers, pump_windows, save_mill
 
 PUMP = ["flow", "head", "kind", "starts", "vibration"]
@@ -80,6 +82,14 @@ def test_typed_windows_and_fleets_match_the_module(both):
         last = both(frame, "pump", asset_column="unit")[3::4]
         assert [[*last[name]] for name in ("wear", "state", "next")] == answer.T.tolist()
         assert last["next"].dtype == dtype
+
+
+@pytest.mark.parametrize("labels", [["true", "false"], ["True", "False"], ["TRUE", "FALSE"]])
+def test_truth_values_match_their_labels_in_any_case(labels):
+    column = Column(name="on", mean=0, scale=1, type="category", labels=labels)
+    card = ModelCard(inputs=[column], outputs=[Column(name="y", mean=0, scale=1)])
+    for values in (pd.Series([False, True]), pl.Series([False, True]), [False, True]):
+        assert [*category_indices(values, column, card, "rows")] == [1, 0]
 
 
 def test_a_missing_whole_number_is_a_null(both):

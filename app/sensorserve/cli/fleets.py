@@ -1,17 +1,25 @@
 """Refuses files that may hold several assets, by the rule for frames, before windows mix them."""
 
+import re
+
 import polars as pl
 
-from sensorserve.client.errors import SeveralAssetsError
+from sensorserve.client import assets
+from sensorserve.client.assets import Ids
+from sensorserve.client.errors import OtherAssetError, SeveralAssetsError
 from sensorserve.client.frames import FrameSource
 from sensorserve.evaluation.readings import input_readings
 from sensorserve.inference.result import with_unique_names
-from sensorserve.model.card import ModelCard
+from sensorserve.model.card import MAX_WHOLE, ModelCard
+from sensorserve.tables.columns.parse import as_labels
 from sensorserve.tables.errors import TableError
+from sensorserve.tables.formats.cells import MISSING
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.concat import History
-from sensorserve.tables.table import Table
+from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time.timestamps import to_datetimes
+
+_ONE_ASSET = "--one-asset if all the rows are one asset's."
 
 
 def several_assets(history: History, card: ModelCard, options: ReadOptions) -> TableError | None:
@@ -27,11 +35,8 @@ def several_assets(history: History, card: ModelCard, options: ReadOptions) -> T
         if not options.one_asset:
             FrameSource(_as_frame(table, card), card, "rows").refuse_several_assets()
     except SeveralAssetsError as error:
-        return TableError(
-            f"{table.source} may hold several assets: {error.evidence}.",
-            hint="Give the column of their ids to --asset-column, or give --one-asset if all the "
-            "rows are one asset's.",
-        )
+        hint = "Give the column of their ids to --asset-column, or give " + _ONE_ASSET
+        return TableError(f"{table.source} may hold several assets: {error.evidence}.", hint=hint)
     return None
 
 
@@ -39,6 +44,24 @@ def refuse_several_assets(history: History, card: ModelCard, options: ReadOption
     """Raises the error from `several_assets`, if there is one."""
     if error := several_assets(history, card, options):
         raise error
+
+
+def refuse_other_assets(table: Table, card: ModelCard, options: ReadOptions, asset: str) -> None:
+    """Raises TableError if the file names assets that must not get this one's correction."""
+    hint = "Leave out --asset, and each row gets the correction of its asset in --asset-column"
+    try:
+        if table.assets is not None:
+            name, ids = options.asset_column, Ids.of(table.assets)
+            if len(ids.texts) > 1:
+                raise assets.several_assets("rows", name, ids)
+            if assets.contradicts(ids, asset):
+                raise OtherAssetError("rows", asset, name, ids.texts[0])
+        elif not options.one_asset:
+            hint += ". Or give " + _ONE_ASSET[:-1]
+            FrameSource(_as_frame(table, card), card, "rows").refuse_other_assets(asset)
+    except (SeveralAssetsError, OtherAssetError) as error:
+        message = f"--asset is {asset!r}, but in {table.source}, {error.evidence}."
+        raise TableError(message, hint=f"{hint}.") from None
 
 
 def _as_frame(table: Table, card: ModelCard) -> pl.DataFrame:
@@ -55,5 +78,19 @@ def _as_frame(table: Table, card: ModelCard) -> pl.DataFrame:
         times = pl.Series(timeline.first_guess) if is_count else to_datetimes(timeline.first_guess)
         columns.append(("time", times))
     others = (f for f in table.fields if f.name not in used and f.kind in ("number", "text"))
-    columns += [(field.name, field.values) for field in others if field.role != "ignored"]
+    columns += [(field.name, _as_written(field)) for field in others if field.role != "ignored"]
     return pl.DataFrame(with_unique_names(columns))
+
+
+def _as_written(field: Field) -> pl.Series:
+    """Returns a column's values, with the text of any ids that were lost by reading numbers."""
+    if field.kind != "number" or not assets.is_asset_name(field.name):
+        return field.values
+    if (field.values.abs() > MAX_WHOLE).any() and field.values.n_unique() < 0.9 * len(field.values):
+        raise SeveralAssetsError("rows", f"the ids in {field.name!r} are too long to compare")
+    words = [word for word in field.missing_words if not re.fullmatch(f"(?i){MISSING}", word)]
+    if not words:
+        return field.values
+    ids = Ids.of(texts := as_labels(field.values).fill_null(words[0]))
+    is_id = ids.is_stacked or ids.takes_turns or not assets.may_name_reading(field.name)
+    return texts if is_id else field.values

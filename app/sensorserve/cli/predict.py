@@ -38,6 +38,7 @@ def predict(
     if asset is not None and url is None:
         raise BadParameter("only a service has lab values, so give --url", param_hint="--asset")
 
+    from sensorserve.cli.fleets import refuse_other_assets
     from sensorserve.client import Client
     from sensorserve.reports.csv import result_csv, timestamps
 
@@ -54,6 +55,8 @@ def predict(
             card, rows_back = remote.card, remote.rows_back(checked=check_sensors)
         options = for_models(options.with_sentinels(card.missing_values), card)
         (table,) = read_files([file], options)
+        if asset is not None:
+            refuse_other_assets(table, card, options, asset)
         times, corrects_each = timestamps(table, card), url is not None and asset is None
         for rows, batch in _batches(table, card, rows_back, options, corrects_each):
             if url is None:

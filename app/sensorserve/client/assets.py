@@ -1,6 +1,7 @@
 """Reads the rows' asset ids, and recognises a column that may hold such ids."""
 
 import re
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -14,17 +15,23 @@ from sensorserve.model.card import Column
 from sensorserve.model.categories import label_text
 
 _ID = r"(?:[\W_]*(?:id|no|nr|num|number|name|key|code|tag|sn|serial))*[\W_]*"
+# A column with only such a name may hold a reading of the thing, such as its speed or its state.
+_PART = (
+    "pump|motor|compressor|boiler|kiln|reactor|inverter|generator|transformer|bearing|battery|meter"
+    "|sensor"
+)
+_PLACE = "line|plant|site|station|building|location"  # One asset has its own id beside these.
 _ASSET_NAME = re.compile(
-    r"(?i)(?:\w+[\W_])?(?:asset|engine|machine|device|equipment|turbine|vehicle)" + _ID + "|"
-    r"(?:unit|pump|motor|compressor|boiler|kiln|reactor|inverter|generator|transformer|robot|truck"
-    r"|aircraft|vessel|bearing|battery|cell|well|meter|sensor|node|line|plant|site|station|building"
-    r"|location|series|entity|subject|anlage|maschine)" + _ID
+    rf"(?i)(?:\w+[\W_])?(?:asset|engine|machine|device|equipment|turbine|vehicle){_ID}|"
+    rf"(?:{_PART}|{_PLACE}|unit|robot|truck|aircraft|vessel|cell|well|node|series|entity|subject"
+    rf"|anlage|maschine){_ID}"
 )
 _ID_NAME = re.compile(r"(?i)(?:unique[\W_]*id|item[\W_]*id|id|uid|serial|sn|vin|esn)" + _ID)
 # What the columns of one asset are called whose values repeat in blocks or in turn.
 _CONDITION_NAME = re.compile(
     r"(?i)stat(?:e|us)|mode|qual|flag|label|class|target|alarm|alert|fault|fail|error|event|anomal"
     r"|phase|stage|regime|condition|weather|season|recipe|grade|product|source|split|message|reason"
+    r"|heartbeat|watchdog|toggle|dayof|(?<![a-z])(?:hr|min|sec|ms)(?![a-z])"
     r"|(?<![a-z])(?:y|rul|cycles?|step|dow|year|quarter|month|week|(?:week)?day|hour|minute|second)"
     r"(?![a-z])"
 )
@@ -86,8 +93,20 @@ class Ids:
     @cached_property
     def takes_turns(self) -> bool:
         """Whether the ids come round in a fixed order."""
-        count = len(self.texts)
-        return self._repeats and bool(np.mean(self.codes[count:] == self.codes[:-count]) >= 0.9)
+        codes, count = self.codes, len(self.texts)
+        if not self._repeats or np.mean(np.diff(codes) != 0) < 0.5:
+            return False
+        return bool(np.mean(codes[count:] == codes[:-count]) >= 0.9)
+
+    @property
+    def has_fractions(self) -> bool:
+        """Whether the ids are numbers, and not all whole."""
+        return not self.is_text and any("." in text for text in self.texts)
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether the ids are 1, 2, 3 and so on, in any order."""
+        return {*self.texts} == {*map(str, range(1, len(self.texts) + 1))}
 
     @property
     def _repeats(self) -> bool:
@@ -104,13 +123,56 @@ def is_condition_name(name: str) -> bool:
     return bool(_CONDITION_NAME.search(name)) and not is_asset_name(name)
 
 
-def names_assets(name: str, ids: Ids, as_input: Column | None) -> bool:
-    """Returns whether a column has an asset's name and several ids, which are no row numbers."""
+def may_name_reading(name: str) -> bool:
+    """Returns whether a sensor might have this name as well as an id, as with `motor`."""
+    return bool(re.fullmatch(_PART, name, re.IGNORECASE))
+
+
+def names_assets(
+    name: str, ids: Ids, as_input: Column | None, has_own_times: Callable[[], bool]
+) -> bool:
+    """Returns whether a column has an asset's name and several ids, which are no row numbers.
+
+    `has_own_times` says whether each row has a time that no other has.
+    """
     if not is_asset_name(name) or len(ids.texts) < 2 or _are_conditions(ids):
         return False
+    repeats = 2 * len(ids.texts) <= len(ids.codes)
+    if ids.has_fractions:
+        is_id = ids.is_stacked or (ids.takes_turns and not may_name_reading(name))
+        return repeats and is_id and not (as_input and not as_input.is_discrete)
+    if not ids.is_text and may_name_reading(name) and has_own_times():
+        is_state = {*ids.texts} == {"0", "1"}
+        if not ids.takes_turns and (is_state or not (ids.is_stacked or ids.is_numbered)):
+            return False
     if as_input and not as_input.is_discrete:  # It may be a sensor that reads whole numbers.
-        return 2 * len(ids.texts) <= len(ids.codes) and (ids.is_stacked or ids.takes_turns)
+        return repeats and (ids.is_stacked or ids.takes_turns)
     return not _ID_NAME.fullmatch(name) or len(ids.texts) < 0.9 * len(ids.codes)
+
+
+def contradicts(ids: Ids, asset: str, *, any_form: bool = False) -> bool:
+    """Returns whether the rows' one id differs from the asset's name only in a number or a letter.
+
+    kiln-8 contradicts kiln-7, while 7 may be another way to write it. With `any_form`, so does
+    every id that neither holds the name nor is a part of it.
+    """
+    if len(ids.texts) != 1:
+        return False
+    own, given = _id_parts(ids.texts[0]), _id_parts(asset)
+    if {*own} <= {*given} or {*given} <= {*own}:
+        return False
+    own_form, given_form = (
+        [part.isdecimal() or (len(part) > 1 and part) for part in parts] for parts in (own, given)
+    )
+    return any_form or own_form == given_form
+
+
+def is_other_asset(name: str, ids: Ids, asset: str) -> bool:
+    """Returns whether a column plainly says that the rows are another asset's."""
+    is_reading = may_name_reading(name) and not ids.is_text
+    if is_reading or not _ASSET_NAME.fullmatch(name) or re.match(f"(?i){_PLACE}", name):
+        return False
+    return contradicts(ids, asset, any_form=ids.is_text and name.lower() == "asset")
 
 
 def divides_clock(ids: Ids, clock: Float64Array) -> bool:
@@ -135,9 +197,12 @@ def has_fleet_layout(ids: Ids, as_input: Column | None, *, is_timed: bool) -> bo
     if not 2 <= len(ids.texts) < len(ids.codes) or _are_conditions(ids):
         return False
     repeats = 2 * len(ids.texts) <= len(ids.codes)
-    if is_timed or as_input or not ids.is_text:
-        is_label = ids.is_text or not (is_timed or (as_input and not as_input.labels))
-        return is_label and repeats and ids.takes_turns
+    if as_input and not (ids.is_text or as_input.labels):
+        return False
+    if is_timed or as_input:
+        return repeats and ids.takes_turns
+    if not ids.is_text:
+        return repeats and (ids.takes_turns or (ids.is_stacked and ids.is_numbered))
     if np.mean(ids.codes < 0) > 0.1:  # A remark is mostly empty.
         return False
     if all(map(_LOOKS_LIKE_ID.fullmatch, ids.texts)):
@@ -150,6 +215,11 @@ def several_assets(argument: str, name: Any, ids: Ids) -> SeveralAssetsError:
     examples = ", ".join(repr(text[:40]) for text in ids.texts[:3])
     evidence = f"{name!r} has the values {examples}{', …' * (len(ids.texts) > 3)}"
     return SeveralAssetsError(argument, evidence, name)
+
+
+def _id_parts(text: str) -> list[str]:
+    """Returns an id's words and numbers, without case, punctuation or leading zeros."""
+    return [part.lstrip("0") or "0" for part in re.findall(r"\d+|[^\W\d_]+", text.casefold())]
 
 
 def _are_conditions(ids: Ids) -> bool:

@@ -132,8 +132,11 @@ class Conversations:
         remote = yield from self.find(model)
         if not isinstance(measured, Mapping) and not is_instance(measured, "pandas", "Series"):
             raise InvalidRequestError("`measured` must be a dict of values, by output.")
-        categories = {column.name for column in remote.card.outputs if column.labels}
-        values = {k: label_text(v) if k in categories else v for k, v in measured.items()}
+        values: Json = dict(measured.items())
+        for column in remote.card.outputs:
+            if column.labels and column.name in values:
+                value = values[column.name]
+                values[column.name] = column.shown(column.index_of(value)) or label_text(value)
         body: Json = {"asset": asset, "measured": values, "history": history}
         if features is not None:
             card, rows_back = keeping_text(remote.card), remote.rows_back(checked=False)

@@ -33,6 +33,17 @@ class SeveralAssetsError(InvalidRequestError):
         self.evidence = evidence
 
 
+class OtherAssetError(InvalidRequestError):
+    """Rows are named as those of another asset than the one given. `evidence` says where."""
+
+    def __init__(self, argument: str, asset: str, column: object, found: str) -> None:
+        self.evidence = f"{column!r} is {found[:40]!r}"
+        super().__init__(
+            f"`asset` is {asset!r}, but in `{argument}`, {self.evidence}. Give "
+            f"asset_column={column!r} in its place or, if `asset` is right, asset_column=False."
+        )
+
+
 class AccessError(ServiceError):
     """The API key is missing or wrong, or this client has no write access."""
 

@@ -93,7 +93,7 @@ class FrameSource(Source):
         if len(self.frame) < 3:
             return
         for name, ids, as_input in self.id_columns(any_name=True):
-            if len(ids.texts) < 2:
+            if len(ids.texts) < 2 or ids.has_fractions:
                 continue
             clock, is_timed = self._clock
             divides = clock is not None and assets.divides_clock(ids, clock)
@@ -106,6 +106,11 @@ class FrameSource(Source):
             restarts = (steps < 0).any() and 2 * (steps > 0).sum() > len(steps)
             if restarts and counts.n_unique() < len(counts) and not self._clock[1]:
                 raise SeveralAssetsError(self.argument, f"{name!r} restarts")
+
+    def has_own_times(self) -> bool:
+        """Returns whether each row has a time that no other row has."""
+        clock, is_timed = self._clock
+        return is_timed and (clock is None or len(np.unique(clock)) == len(clock))
 
     def id_columns(self, *, any_name: bool) -> Iterator[tuple[Any, Ids, Column | None]]:
         """Yields each column and level of text or whole numbers that has no other known use."""
@@ -126,7 +131,7 @@ class FrameSource(Source):
             values = self._levels[name] if position is None else column_at(self.frame, position)
             if position is None and (name == self._time_level or _is_row_index(self.frame)):
                 continue
-            if _may_hold_ids(as_polars(_take(values, self._sample))):
+            if _may_hold_ids(text, as_polars(_take(values, self._sample))):
                 yield name, Ids.of_any(values), as_input
 
     def runs(self, codes: Indices) -> tuple[Indices, Mask]:
@@ -168,7 +173,9 @@ class FrameSource(Source):
 
     @cached_property
     def _levels(self) -> dict[Any, Any]:
-        return index_levels(self.frame)
+        outputs = {column.name for column in self.card.outputs} - {self._asset_column}
+        outputs -= {column.name for column in self.card.inputs}
+        return {name: v for name, v in index_levels(self.frame).items() if name not in outputs}
 
     @cached_property
     def _sample(self) -> Indices:
@@ -205,8 +212,8 @@ class FrameSource(Source):
         bare = [*(field.name for field in self._headers.fields), *map(str, self._levels)]
         columns = {
             header: as_polars(self.values(header)).alias(name)
-            for header, name in zip(self.names(), bare, strict=True)
-            if is_counter_name(name) and header != self._asset_column
+            for i, (header, name) in enumerate(zip(self.names(), bare, strict=True))
+            if is_counter_name(name) and header != self._asset_column and i not in self._outputs
         }
         return {header: counts for header, counts in columns.items() if counts.dtype.is_numeric()}
 
@@ -255,7 +262,7 @@ class _FrameBatch(Batch):
                 columns.append((name, pl.Series(values=values, dtype=dtype, nan_to_null=True)))
             for name, (indices, texts) in labels.items():
                 columns.append((name, pl.Series(texts, dtype=pl.String).gather(indices)))
-            return pl.DataFrame(with_unique_names(columns))
+            return pl.DataFrame(_named(columns, len(kept)))
         pandas = sys.modules["pandas"]
         arrays = [(frame.columns[i], frame.iloc[:, i].array) for i in kept]
         for name, values in outputs:
@@ -265,7 +272,13 @@ class _FrameBatch(Batch):
                 (name, pandas.array(values, "Int64") if types.get(name) == "integer" else values)
             )
         arrays += [(name, _pandas_text(texts).take(i)) for name, (i, texts) in labels.items()]
-        return pandas.DataFrame(with_unique_names(arrays), index=frame.index)
+        return pandas.DataFrame(_named(arrays, len(kept)), index=frame.index)
+
+
+def _named(columns: list[tuple[Any, Any]], kept: int) -> dict[Any, Any]:
+    """Names an answer's columns. The first `kept` are the caller's, and give way to the others."""
+    named = [*with_unique_names(columns[kept:] + columns[:kept]).items()]
+    return dict(named[len(named) - kept :] + named[: len(named) - kept])
 
 
 def _pandas_text(texts: Any) -> Any:
@@ -282,7 +295,8 @@ def _is_row_index(frame: Any) -> bool:
     return frame.index.name is None and frame.index.dtype.kind in "iu"
 
 
-def _may_hold_ids(sample: pl.Series) -> bool:
+def _may_hold_ids(name: str, sample: pl.Series) -> bool:
     if sample.dtype.is_float():
-        return bool((sample.fill_nan(None) % 1 == 0).all())
+        repeats = assets.is_asset_name(name) and 2 * sample.n_unique() <= len(sample)
+        return repeats or bool((sample.fill_nan(None) % 1 == 0).all())
     return sample.dtype.is_integer() or sample.dtype in (pl.String, pl.Categorical, pl.Enum)

@@ -5,9 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from sensorserve.client.assets import Ids, is_asset_name, names_assets, several_assets
+from sensorserve.client.assets import (
+    Ids,
+    is_asset_name,
+    is_other_asset,
+    names_assets,
+    several_assets,
+)
 from sensorserve.client.batch import Batch
-from sensorserve.client.errors import InvalidRequestError
+from sensorserve.client.errors import InvalidRequestError, OtherAssetError
 from sensorserve.client.values import names_of
 from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.model.card import Column, ModelCard
@@ -60,20 +66,30 @@ class Source:
 
     def refuse_other_assets(self, asset: str) -> None:
         """Raises InvalidRequestError if the rows name assets that must not get its correction."""
-        for name, ids, as_input in self.id_columns(any_name=True) if self.readings[1:].size else ():
+        columns = [*self.id_columns(any_name=len(self.readings) > 1)]
+        for name, ids, as_input in columns:
             has_asset = ids.is_text and len(ids.texts) > 1 and asset in ids.texts
-            if has_asset or names_assets(str(name), ids, as_input):
+            if has_asset or names_assets(str(name), ids, as_input, self.has_own_times):
                 raise several_assets(self.argument, name, ids)
+        if not any(ids.texts == [asset] for _, ids, _ in columns):
+            for name, ids, as_input in columns:
+                is_sensor = as_input and not as_input.is_discrete
+                if not is_sensor and is_other_asset(str(name), ids, asset):
+                    raise OtherAssetError(self.argument, asset, name, ids.texts[0])
+
+    def has_own_times(self) -> bool:
+        """Returns whether each row has a time that no other row has."""
+        return False
 
     def refuse_several_assets(self, history: "Source | None" = None) -> None:
         """Raises InvalidRequestError if the rows, with their history, may be of several assets."""
         for name, ids, as_input in self.id_columns(any_name=False):
-            if names_assets(str(name), ids, as_input):
+            if names_assets(str(name), ids, as_input, self.has_own_times):
                 raise several_assets(self.argument, name, ids)
             if history and len(ids.texts) == 1 and len(ids.codes) and history.has(name):
                 # Each may hold one asset, but not the same one.
                 both = Ids.of([*Ids.of_any(history.values(name)).names(), *ids.names()])
-                if names_assets(str(name), both, as_input):
+                if names_assets(str(name), both, as_input, self.has_own_times):
                     raise several_assets("history", name, both)
         if history:
             history.refuse_several_assets()
@@ -86,9 +102,7 @@ class Source:
         inputs = {column.name: column for column in self.card.inputs}
         for name in self.names():
             if is_asset_name(str(name)):
-                ids = Ids.of_any(self.values(name))
-                if ids.is_text or not any("." in text for text in ids.texts):
-                    yield name, ids, inputs.get(name)
+                yield name, Ids.of_any(self.values(name)), inputs.get(name)
 
     def runs(self, codes: Indices) -> tuple[Indices, Mask]:
         """Returns the rows by asset and in time order, and which of them start a run."""

@@ -102,7 +102,8 @@ def category_indices(values: Any, column: Column, card: ModelCard, argument: str
     given = [v for v in distinct if label_text(v) and v not in card.missing_values]
     if given and all(isinstance(value, Number | np.bool_) for value in given):
         labels, is_truth = column.labels or [], isinstance(given[0], bool | np.bool_)
-        if not ({"true", "false"} & {*labels} if is_truth else any(map(_is_number, labels))):
+        knows_truth = max(column.index_of(True), column.index_of(False)) >= 0
+        if not (knows_truth if is_truth else any(map(_is_number, labels))):
             raise InvalidRequestError(
                 f"In `{argument}`, {column.name} holds codes such as {label_text(given[0])}, but "
                 f"it is a category. Give its labels as text: {', '.join(map(repr, labels[:8]))}."

@@ -68,7 +68,12 @@ class Column(Struct, frozen=True, kw_only=True, dict=True):
 
     def index_of(self, value: object) -> float:
         """Returns a category's index: UNKNOWN for an unknown label, and NaN for None, NaN or ""."""
-        return self._indices.get(text, UNKNOWN) if (text := label_text(value)) else math.nan
+        if not (text := label_text(value)):
+            return math.nan
+        if isinstance(value, bool | np.bool_):  # The label may be spelt True or TRUE.
+            spellings = text, text.title(), text.upper()
+            text = next((spelt for spelt in spellings if spelt in self._indices), text)
+        return self._indices.get(text, UNKNOWN)
 
     def shown(self, value: float) -> float | int | str | None:
         """Returns a value from an array as JSON has it. NaN and an unknown category are None."""
