@@ -72,7 +72,7 @@ def _as_frame(table: Table, card: ModelCard) -> pl.DataFrame:
         for column, values in zip(card.inputs, readings.T, strict=True)
     ]
     used = {field.name for c in card.inputs + card.outputs if (field := table.get(c.name))}
-    if timeline and timeline.by_order:
+    if timeline and timeline.by_order and not timeline.is_counter:
         used.update(timeline.columns)
         is_count = timeline.kind == "elapsed"
         times = pl.Series(timeline.first_guess) if is_count else to_datetimes(timeline.first_guess)

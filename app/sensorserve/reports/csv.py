@@ -41,13 +41,18 @@ def result_csv(
     """Returns the predictions as CSV, after the columns from `timestamps`."""
     text_of_row, texts = flag_texts(card, result)
     columns = [
-        *times,
         *starmap(_as_column, number_columns(card, result)),
         pl.Series("quality", QUALITIES).gather(result.quality),
         _escape_formulas(pl.Series("flags", texts, pl.String)).gather(text_of_row),
     ]
-    named = with_unique_names((escape_formula(column.name), column) for column in columns)
-    return pl.DataFrame(named).write_csv(include_header=header).encode()
+    # The times come first, but give way if one has the name of a prediction.
+    named = with_unique_names((escape_formula(c.name), c) for c in [*columns, *times])
+    names = [*named][len(columns) :] + [*named][: len(columns)]
+    return (
+        pl.DataFrame({name: named[name] for name in names})
+        .write_csv(include_header=header)
+        .encode()
+    )
 
 
 def observations_header(card: ModelCard) -> str:

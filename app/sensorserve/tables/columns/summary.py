@@ -9,7 +9,7 @@ from sensorserve.common.runs import is_gap
 from sensorserve.tables.columns.roles import describe_exclusion, likely_sentinels
 from sensorserve.tables.table import Field, Table, steps_within_assets
 from sensorserve.tables.time.periods import usual_period
-from sensorserve.tables.time.timeline import format_times, possible_times
+from sensorserve.tables.time.timeline import possible_times
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,12 +97,12 @@ def summarise_time(table: Table) -> TimeSummary | None:
     if problem or np.isnan(seconds := choices[0][0]).all():
         return TimeSummary(columns=columns, kind=timeline.kind, problem=problem or "It is empty.")
     ends = np.array([np.nanmin(seconds), np.nanmax(seconds)])
+    unit = timeline.unit_seconds or 1
     if timeline.kind == "elapsed":
-        first, last = (f"{end:.15g}" for end in ends)
+        first, last = (f"{end / unit:.15g}" for end in ends)
     else:
-        text = format_times(ends, zoned=timeline.zoned)
-        first, last = text if timeline.kind == "dates" else text.str.slice(11)
-    steps = steps_within_assets(table, seconds)
+        first, last = timeline.as_text(ends)
+    steps = steps_within_assets(table, seconds) / unit
     period = usual_period(steps) if steps.any() else None
     gaps = steps[is_gap(steps, period or 0)]
     return TimeSummary(

@@ -40,9 +40,9 @@ def find_timeline(
     if timeline is None or names.is_admin_timestamp(timeline.columns[0]):
         counted = reader.from_numbers(fields)
         timeline = counted if counted and (counted.kind == "dates" or not timeline) else timeline
-    timeline = timeline or reader.from_time_of_day(fields)
-    is_fleet_to_score = options.asset_column and options.model_columns
-    return timeline or (reader.from_counter(fields) if is_fleet_to_score else None)
+    timeline = timeline or reader.from_time_of_day(fields) or reader.from_durations(fields)
+    is_to_score = options.model_columns and options.every is None
+    return timeline or (reader.from_counter(fields) if is_to_score else None)
 
 
 def _as_part(field: Field) -> Field:
@@ -103,11 +103,28 @@ class _TimelineReader:
         if (counts := find_counter(columns, self.series)) is None:
             return None
         field = numbers[counts.name]
-        return replace(self._timeline([field], field.numbers()), kind="elapsed")
+        if names.is_named_time(field.name):
+            return self._from_number(field, [])
+        return replace(self._timeline([field], field.numbers()), kind="elapsed", is_counter=True)
+
+    def from_durations(self, fields: list[Field]) -> Timeline | None:
+        """Takes text such as "0 days 00:01:00", if it is named like a clock or runs one way."""
+        for field in fields:
+            if field.kind != "text" or field.discrete or names.COUNTDOWN_IN_NAME.search(field.name):
+                continue
+            if (seconds := timestamps.parse_durations(field.values)) is not None:
+                named = names.is_named_time(field.name) or "elapsed" in field.name.lower()
+                if named or numeric.is_monotonic(pl.Series(seconds, nan_to_null=True), self.series):
+                    return replace(self._timeline([field], seconds), kind="duration")
+        return None
 
     def from_time_of_day(self, fields: list[Field]) -> Timeline | None:
         for field in sorted(fields, key=lambda f: bool(names.subject(f.name))):
-            if field.kind == "time" and (clock := self._bare_clock(field)) is not None:
+            if field.kind != "time":
+                continue
+            if (durations := timestamps.parse_durations(field.values)) is not None:
+                return replace(self._timeline([field], durations), kind="duration")
+            if (clock := self._bare_clock(field)) is not None:
                 seconds, known = clock.copy(), ~np.isnan(clock)
                 seconds[known] = np.unwrap(clock[known], period=DAY)
                 return replace(self._timeline([field], seconds), kind="time of day")
@@ -124,7 +141,9 @@ class _TimelineReader:
     def _from_number(self, field: Field, others: list[Field]) -> Timeline:
         dates = numeric.parse_numeric_dates(field.values)
         if dates is None or (field.unit and not dates[1]):
-            return replace(self._timeline([field], field.values.to_numpy()), kind="elapsed")
+            unit = names.seconds_in_unit(field.name, field.unit)
+            timeline = self._timeline([field], field.values.to_numpy() * (unit or 1))
+            return replace(timeline, kind="elapsed", unit_seconds=unit)
         seconds, is_utc = dates
         if is_utc:
             return replace(self._timeline([field], seconds), zoned=True, offset=0)
@@ -206,6 +225,17 @@ class _TimelineReader:
         )
         return replace(timeline, join_fault=fault, fault=fault if impossible.any() else None)
 
+    def _without_zone(self, timeline: Timeline) -> Timeline:
+        repeats: set[tuple[float, float]] = set()
+
+        def in_order(local: Seconds) -> Seconds:
+            ordered, spans = keep_repeated_hour_in_order(local, self.series)
+            repeats.update(spans)
+            return ordered
+
+        timeline = timeline.map(in_order)
+        return replace(timeline, repeats=tuple(repeats))
+
     def _with_zone(self, timeline: Timeline, parts: Timestamps | None, name: str = "") -> Timeline:
         """Takes the zone from the cells, else from the column's name, else from --time-zone."""
         offset, regions = (parts.offset, parts.regions) if parts else (None, ())
@@ -222,7 +252,7 @@ class _TimelineReader:
         if zone is None or not is_zone(zone):
             zone = self.options.time_zone or zone
         if zone is None:
-            return timeline.map(lambda s: keep_repeated_hour_in_order(s, self.series))
+            return self._without_zone(timeline)
         if len(regions) > 1 or not is_zone(zone):
             listed = ", ".join(sorted(regions)[:5]) or zone
             message = f"{self.source}: its times must be in one known zone, not {listed}."

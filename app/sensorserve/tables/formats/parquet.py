@@ -30,7 +30,8 @@ def from_frame(frame: pl.DataFrame, options: ReadOptions) -> RawTable:
     """Converts a frame's numbers and durations to floats, and its other columns to text."""
     exact = {frame.columns[i] for i in options.categories_among(frame.columns)}
     cells = numbered_frame(_as_text(c) if c.name in exact else _as_cells(c) for c in frame)
-    return RawTable(frame.columns, [""] * frame.width, cells.with_row_index(LINE, 1), [])
+    units = ["s" if dtype == pl.Duration else "" for dtype in frame.dtypes]
+    return RawTable(frame.columns, units, cells.with_row_index(LINE, 1), [])
 
 
 def _as_text(column: pl.Series) -> pl.Series:

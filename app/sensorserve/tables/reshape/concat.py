@@ -12,18 +12,22 @@ import polars as pl
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.common.durations import format_duration
-from sensorserve.common.runs import run_starts, same_period
+from sensorserve.common.runs import is_gap, run_starts, same_period
 from sensorserve.common.units import same_unit
 from sensorserve.tables.columns.discrete import label_indices
 from sensorserve.tables.columns.roles import is_timestamp
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.table import OTHER_FILES, Field, Table, rows_by_asset, steps_within_assets
+from sensorserve.tables.table import OTHER_FILES, Field, Table, rows_by_asset
+from sensorserve.tables.time.daylight_saving import HOUR, SQUEEZED_STEP
 from sensorserve.tables.time.periods import median_step, usual_period
+from sensorserve.tables.time.restarts import logging_order, restarts
 from sensorserve.tables.time.timeline import (
     DATE_ORDER_HINT,
+    ZONE_HINT,
     Timeline,
     clock_mismatch,
-    common_offset,
+    format_times,
+    joined_timeline,
     possible_times,
 )
 from sensorserve.tables.time.timestamps import DATE_ORDERS, Seconds
@@ -70,10 +74,11 @@ class History:
     def period(self) -> float | None:
         """The usual seconds between an asset's rows, if its clock is in seconds."""
         timeline = self.table.timeline
-        if timeline is None or timeline.kind == "elapsed" or timeline.seconds is None:
+        if timeline is None or not timeline.is_in_seconds or timeline.seconds is None:
             return None
-        steps = steps_within_assets(self.table, timeline.seconds)
-        return usual_period(steps) if steps.any() else None
+        steps, repeated = self._steps(timeline.seconds)
+        steps = steps[~repeated & (steps > 0)]
+        return (usual_period(steps) or None) if len(steps) else None
 
     def in_runs(
         self, period: float | None, *, quiet: bool = False
@@ -100,16 +105,26 @@ class History:
         if self.table.timeline is None and not quiet:
             log.warning("%s has no timestamps, so its rows are taken to be consecutive.", source)
         clock, assets = self._clock(), list(rows_by_asset(self.table).values())
-        steps = np.concatenate([np.diff(clock[rows]) for rows in assets])
+        steps, repeated = self._steps(clock)
+        if (timeline := self.table.timeline) and 2 * repeated.sum() > len(steps):
+            last = format_times(np.array(min(timeline.repeats)), zoned=False)[0]
+            raise TableError(
+                f"{source} repeats its times up to {last}, as when the clocks go back. Without "
+                "their time zone, most of its rows cannot be placed.",
+                hint=ZONE_HINT,
+            )
         if 2 * (steps == 0).sum() > len(steps):
             raise TableError(
                 f"Most rows of {source} share their timestamp with another. A model with a window "
                 "needs one row for each time.",
                 hint="Give each asset its own file, or give --asset-column.",
             )
+        steps = steps[~repeated]
         period = period or (median_step(steps) if (steps > 0).any() else 1)
         starts = np.concatenate([run_starts(clock[rows], period) for rows in assets])
         rows = np.concatenate(assets)
+        if timeline and is_gap(period + HOUR, period):  # The times hide an hour there.
+            starts[1:] |= timeline.touches_repeat(clock[rows])
         kept = self.kept[rows]
         run = np.cumsum(starts | ~kept)[kept]
         return self.take(rows[kept]), np.diff(run, prepend=-1) > 0
@@ -119,6 +134,16 @@ class History:
         if window > 1:
             return self.in_runs(period)
         return self.only_kept(), [slice(0, int(self.kept.sum()))]
+
+    def _steps(self, clock: Seconds) -> tuple[Seconds, Mask]:
+        """Returns the steps between each asset's times, and which a repeated hour makes false."""
+        assets = list(rows_by_asset(self.table).values())
+        rows, owners = np.concatenate(assets), np.repeat(range(len(assets)), [*map(len, assets)])
+        timed = ~np.isnan(clock[rows])
+        times, within = clock[rows[timed]], np.diff(owners[timed]) == 0
+        steps, timeline = np.diff(times), self.table.timeline
+        repeated = timeline.touches_repeat(times) if timeline else np.zeros(len(steps), bool)
+        return steps[within], (repeated & (steps < 2 * SQUEEZED_STEP))[within]
 
     def _clock(self) -> Seconds:
         source, timeline = self.table.source, self.table.timeline
@@ -178,8 +203,7 @@ def _order(tables: Sequence[Table], source: str) -> tuple[Indices, Timeline | No
     for choice in choices:
         times, parts, start = iter(choice), [], 0
         for table in tables:
-            timeline = table.timeline
-            rows = _order_in_file(timeline, next(times)) if timeline else np.arange(table.rows)
+            rows = _order_in_file(table, next(times)) if table.timeline else np.arange(table.rows)
             parts.append(rows + start)
             start += table.rows
         order = np.concatenate(parts)
@@ -198,21 +222,27 @@ def _order(tables: Sequence[Table], source: str) -> tuple[Indices, Timeline | No
     if untimed := [table.source for table in tables if not table.timeline]:
         mismatch = TableError(f"{untimed[0]} has no timestamps.")
     joined = [np.concatenate(choice) for choice in choices] if all_timed else []
-    timeline = replace(first, source=source, by_order=dict(zip(DATE_ORDERS, joined, strict=False)))
+    by_order = dict(zip(DATE_ORDERS, joined, strict=False))
     fault = next((t.join_fault for t in timelines if t.join_fault), mismatch)
-    return orders[0], replace(timeline, offset=common_offset(timelines), join_fault=fault)
+    return orders[0], replace(
+        joined_timeline(timelines, source), by_order=by_order, join_fault=fault
+    )
 
 
-def _order_in_file(timeline: Timeline, seconds: Seconds) -> Indices:
+def _order_in_file(table: Table, seconds: Seconds) -> Indices:
     """Sorts one file's rows. Equal times, and a clock that restarts, keep the order of logging."""
-    seconds, rows = _fill_missing(seconds), np.arange(len(seconds))
-    if (np.diff(seconds) < 0).sum() > (np.diff(seconds) > 0).sum():  # Newest first.
-        rows = rows[::-1]
-    steps = np.diff(seconds[rows])
-    restarts = (steps < -np.ptp(seconds) / 4).any() and (steps >= 0).mean() >= 0.9
-    if timeline.kind != "dates" and restarts:
-        return rows
-    return rows[np.argsort(seconds[rows], kind="stable")]
+    seconds, dated = _fill_missing(seconds), table.timeline and table.timeline.kind == "dates"
+
+    def in_order(times: Seconds) -> Indices:
+        rows = logging_order(times)
+        return rows if not dated and restarts(times) else rows[times[rows].argsort(kind="stable")]
+
+    order = in_order(seconds)
+    if not dated and table.assets is not None:  # Each asset has a clock of its own.
+        places = order.argsort()
+        for rows in rows_by_asset(table).values():
+            order[np.sort(places[rows])] = rows[in_order(seconds[rows])]
+    return order
 
 
 def _fill_missing(seconds: Seconds) -> Seconds:

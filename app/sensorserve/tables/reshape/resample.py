@@ -16,7 +16,8 @@ from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.concat import join_fields
 from sensorserve.tables.table import MAX_COLUMNS, Field, Table, TagSeries
 from sensorserve.tables.time.periods import round_period
-from sensorserve.tables.time.timeline import Timeline, common_offset, exact_times, format_times
+from sensorserve.tables.time.restarts import restarts
+from sensorserve.tables.time.timeline import ZONE_HINT, Timeline, exact_times, joined_timeline
 
 _MAX_GRID_VALUES = 100_000_000
 _STALE_STEPS = 3  # A value is stale after this many times its tag's 90th-percentile interval.
@@ -61,6 +62,12 @@ def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hol
     grouped: dict[str, dict[str, list[TagSeries]]] = defaultdict(lambda: defaultdict(list))
     untimed = 0
     for tag, seconds in zip(series, times, strict=True):
+        if tag.timeline.kind != "dates" and restarts(seconds[~np.isnan(seconds)]):
+            raise TableError(
+                f"{tag.timeline.source}: its clock restarts, so its rows cannot be resampled.",
+                hint="Name the column that tells the passes apart with --asset-column, or give "
+                "each pass its own file.",
+            )
         timed = replace(tag, timeline=tag.timeline.with_times(seconds))
         grouped[tag.asset][tag.field.name].append(timed)
         untimed += tag.field.values.filter(np.isnan(seconds)).count()
@@ -91,6 +98,10 @@ def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hol
     if hold:
         every = format_duration(period / _SECOND)
         table.notes.append(f"Made a row every {every}, with each tag's latest value.")
+        if any(tag.timeline.repeats for tag in series):
+            table.warnings.append(
+                f"The clocks go back in it, and the repeated hour gets no rows. {ZONE_HINT}"
+            )
         table.warnings.extend(_warn_of_old_values(all_tags, period, phase))
     return table
 
@@ -220,13 +231,11 @@ def _with_times(
     name = first.columns[0] if shared and not table.get(first.columns[0]) else "Time"
     while table.get(name):
         name += "_"
-    dated = first.kind == "dates"
-    text = format_times(seconds, zoned=first.zoned) if dated else pl.Series(seconds)
-    added = [Field(name=name, header=name, kind="time", values=text.cast(pl.String))]
+    timeline = replace(joined_timeline(timelines, table.source), columns=(name,))
+    added = [Field(name=name, header=name, kind="time", values=timeline.as_text(seconds))]
     if label := options.asset_column:
         which = np.repeat(np.arange(len(grids)), [len(grid) for grid in grids.values()])
         names = pl.Series(list(grids)).gather(which)
         added.append(Field(name=label, header=label, kind="text", values=names, role="asset"))
-    timeline = replace(first, source=table.source, columns=(name,), offset=common_offset(timelines))
     table = replace(table, fields=added + table.fields, timeline=timeline.with_times(seconds))
     return table.take(np.argsort(seconds, kind="stable")) if len(grids) > 1 else table

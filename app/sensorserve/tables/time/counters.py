@@ -4,7 +4,12 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from sensorserve.tables.time.names import CALENDAR_COUNTER, is_counter_name, is_sure_counter_name
+from sensorserve.tables.time.names import (
+    CALENDAR_COUNTER,
+    is_counter_name,
+    is_named_time,
+    is_sure_counter_name,
+)
 
 
 def find_counter(columns: Iterable[pl.Series], assets: pl.Series | None) -> pl.Series | None:
@@ -25,11 +30,21 @@ def _counts_time(column: pl.Series, assets: pl.Series | None) -> bool:
     repeats = (steps == 0).sum()
     if 2 * repeats >= len(steps):  # It has several rows for each count.
         return False
+    is_whole = (rows["count"] % 1 == 0).all()
+    spacing = rows.unique().sort("count").select(step).to_series().drop_nulls()
+    is_regular = 2 * ((spacing / spacing.quantile(0.5, "lower") - 1).abs() <= 0.1).sum() > len(
+        spacing
+    )
+    ways = rows.group_by("asset").agg(
+        up=(pl.col("count").diff() > 0).sum(), down=(pl.col("count").diff() < 0).sum()
+    )
+    most = ways.select(pl.max_horizontal("up", "down").sum()).item()
+    has_direction = 3 * most >= 2 * (len(steps) - repeats)
+    is_sequence = is_regular and 2 * len(spacing) > len(steps)
     if is_sure_counter_name(column.name):
-        return True
-    if 10 * repeats > len(steps) or (rows["count"] % 1 != 0).any():  # A phase, or a sensor.
+        return is_sequence or (has_direction and (is_whole or is_named_time(column.name)))
+    if 10 * repeats > len(steps) or not is_whole:  # A phase, or a sensor.
         return False
     if CALENDAR_COUNTER.fullmatch(column.name):  # A day of the month or the week comes round.
-        return not rows.select(((step > 0) & (step < 0).any().over("asset")).any()).item()
-    spacing = rows.unique().sort("count").select(step).to_series().drop_nulls()
-    return 2 * (spacing == spacing.min()).sum() > len(spacing)
+        return bool(most == len(steps) - repeats)
+    return is_sequence or (is_regular and has_direction)

@@ -7,7 +7,8 @@ from sensorserve.common.arrays import Indices
 from sensorserve.tables.time.timestamps import DAY, Seconds, to_datetimes
 
 _MONTHS = 4, 10, 11  # When clocks go back, in either hemisphere.
-_HOUR = 3600
+HOUR = 3600
+SQUEEZED_STEP = 0.001  # Seconds between the rows of a second pass that has no zone.
 
 
 def to_utc(local: Seconds, zone: str, series: pl.Series | None) -> Seconds:
@@ -35,22 +36,26 @@ def to_utc(local: Seconds, zone: str, series: pl.Series | None) -> Seconds:
     return np.asarray(utc)
 
 
-def keep_repeated_hour_in_order(local: Seconds, series: pl.Series | None) -> Seconds:
+def keep_repeated_hour_in_order(
+    local: Seconds, series: pl.Series | None
+) -> tuple[Seconds, set[tuple[float, float]]]:
     """Moves the second pass of a repeated hour to just after its first, a millisecond apart.
 
     With no zone, the hour is known by a single step back of up to an hour, early on a Sunday of a
-    month in which clocks go back, in a series that is otherwise in order.
+    month in which clocks go back, in a series that is otherwise in order. It also returns
+    the spans of time that the moved rows are in.
     """
-    rows = np.flatnonzero((local - 3 * DAY) % (7 * DAY) < 4 * _HOUR)  # 1970 began on a Thursday.
+    rows = np.flatnonzero((local - 3 * DAY) % (7 * DAY) < 4 * HOUR)  # 1970 began on a Thursday.
     months = local[rows].astype("datetime64[s]").astype("datetime64[M]").astype(int) % 12 + 1
-    ordered = local.copy()
+    ordered, spans = local.copy(), set()
     for night in _nights(local, rows[np.isin(months, _MONTHS)], series):
         steps = np.diff(local[night])
-        if len(back := np.flatnonzero(steps <= 0)) == 1 and steps[back[0]] > -_HOUR:
+        if len(back := np.flatnonzero(steps <= 0)) == 1 and steps[back[0]] > -HOUR:
             last, later = local[night[back[0]]], night[back[0] + 1 :]
             repeated = later[local[later] <= last]
-            ordered[repeated] = last + 0.001 * np.arange(1, len(repeated) + 1)
-    return ordered
+            ordered[repeated] = last + SQUEEZED_STEP * np.arange(1, len(repeated) + 1)
+            spans.add((float(last), float(ordered[repeated[-1]])))
+    return ordered, spans
 
 
 def _nights(local: Seconds, rows: Indices, series: pl.Series | None) -> list[Indices]:

@@ -17,6 +17,14 @@ CALENDAR_COUNTER = re.compile(rf"(?i)(?:day|week)(?:{_ORDINAL})?")
 _LIKELY_COUNTER = re.compile(
     rf"(?i)(?:{_CYCLE}|(?:time[\W_]*)?steps?)(?:{_ORDINAL}|[\W_]*count(?:er)?)?"
 )
+_UNIT_SECONDS = {
+    r"us|[µμ]s|microseconds?": 1e-6,
+    r"ms|msecs?|milliseconds?": 1e-3,
+    r"s|secs?|seconds?": 1.0,
+    r"mins?|minutes?": 60.0,
+    r"h|hrs?|hours?": 3600.0,
+    r"d|days?": 86400.0,
+}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*|\d+")
 _TIME_WORD = re.compile(r"(?i)(?:date|time|stamp|datum|zeit|uhrzeit|ts)+")
 _FILLERS = {"at", "on", "of", "utc", "value", "valuey", "val", "wert", "x", "y"}
@@ -43,8 +51,14 @@ def is_counter_name(name: str) -> bool:
 
 
 def is_sure_counter_name(name: str) -> bool:
-    """Returns whether the name can only mean a count of time, as `cycle_no` does."""
+    """Returns whether the name usually means a count of time, as `cycle_no` does."""
     return bool(_SURE_COUNTER.fullmatch(name)) or is_named_time(name)
+
+
+def seconds_in_unit(name: str, unit: str | None) -> float | None:
+    """Returns the seconds in a column's unit of time, which may end its name, as in `time_ms`."""
+    stated = (unit or re.split(r"[\W_]", name.rstrip(")] "))[-1]).strip("[]() ").lower()
+    return next((n for form, n in _UNIT_SECONDS.items() if re.fullmatch(form, stated)), None)
 
 
 def mentions_time(name: str) -> bool:

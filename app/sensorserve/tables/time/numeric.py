@@ -20,9 +20,25 @@ def is_numeric_time(name: str, values: pl.Series) -> bool:
         return True
     if not CLOCK_IN_NAME.search(name):
         return False
-    steps = values.drop_nulls().diff().drop_nulls()
+    return is_monotonic(values) or (is_named_time(name) and _counts_up_again(values))
+
+
+def is_monotonic(values: pl.Series, assets: pl.Series | None = None) -> bool:
+    """Returns whether each asset's numbers nearly always rise, or nearly always fall."""
+    rows = values.to_frame("value").with_columns(asset=0 if assets is None else assets)
+    steps = rows.drop_nulls("value").select(pl.col("value").diff().over("asset")).to_series()
     steps = steps.filter(steps != 0)
     return len(steps) > 1 and max((steps > 0).sum(), (steps < 0).sum()) >= 0.98 * len(steps)
+
+
+def _counts_up_again(values: pl.Series) -> bool:
+    """Returns whether the numbers move by one step in most rows, as a clock that restarts does."""
+    steps = values.drop_nulls().diff().drop_nulls()
+    steps = steps.filter(steps != 0).to_numpy()
+    if len(steps) < 3:
+        return False
+    usual = np.quantile(steps, 0.5, method="nearest")
+    return bool(np.mean(np.abs(steps / usual - 1) <= 0.1) >= 2 / 3)
 
 
 def parse_numeric_dates(values: pl.Series) -> tuple[Seconds, bool] | None:

@@ -7,11 +7,12 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from sensorserve.common.arrays import Indices
+from sensorserve.common.arrays import Indices, Mask
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.time.timestamps import DATE_ORDERS, Seconds, to_datetimes
+from sensorserve.tables.time.timestamps import DATE_ORDERS, DAY, Seconds, to_datetimes
 
 DATE_ORDER_HINT = "Give --date-order dmy, mdy or ymd."
+ZONE_HINT = "Give --time-zone, such as Europe/Berlin."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,12 @@ class Timeline:
     columns: tuple[str, ...]
     # The times under each order of day, month and year that fits. Orders that agree share an array.
     by_order: Mapping[str, Seconds]
-    kind: Literal["dates", "time of day", "elapsed"] = "dates"  # Dates count from 1970.
+    kind: Literal["dates", "time of day", "duration", "elapsed"] = "dates"  # Dates count from 1970.
+    # The seconds in the unit of elapsed times. With None, they are in a unit of their own.
+    unit_seconds: float | None = None
+    is_counter: bool = False  # It counts cycles or steps, which are elapsed times with no unit.
+    # Where a clock with no zone went back: the spans that the hour's second pass is squeezed into.
+    repeats: tuple[tuple[float, float], ...] = ()
     zoned: bool = False  # If so the times are UTC, and else as the file wrote them.
     offset: float | None = None  # From UTC, if the file wrote every time with the same one.
     fault: TableError | None = None  # Why the times cannot order the rows.
@@ -38,6 +44,29 @@ class Timeline:
         """The times, if there is no fault and every date order gives the same ones."""
         first, *others = self.by_order.values() or [None]
         return first if not self.fault and all(other is first for other in others) else None
+
+    @property
+    def is_in_seconds(self) -> bool:
+        """Whether the times can be compared with a model's period."""
+        return self.kind != "elapsed" or self.unit_seconds is not None
+
+    def touches_repeat(self, seconds: Seconds) -> Mask:
+        """Returns which steps between these rising times lead into, through or out of `repeats`."""
+        starts, ends = np.sort(np.reshape(self.repeats, (-1, 2)), axis=0).T
+        return starts.searchsorted(seconds[1:]) > ends.searchsorted(seconds[:-1])
+
+    def as_text(self, seconds: Seconds) -> pl.Series:
+        """Formats times in the form and the unit of this timeline's column."""
+        if self.kind == "elapsed":
+            return pl.Series(seconds / (self.unit_seconds or 1)).round(9).cast(pl.String)
+        text = format_times(seconds, zoned=self.zoned)
+        if self.kind == "duration":
+            return (
+                pl.Series(seconds // DAY).cast(pl.Int64).cast(pl.String)
+                + " days"
+                + text.str.slice(10)
+            )
+        return text if self.kind == "dates" else text.str.slice(11)
 
     def with_times(self, seconds: Seconds) -> "Timeline":
         """Returns the timeline with these times under every date order."""
@@ -96,9 +125,16 @@ def clock_mismatch(timelines: Sequence[Timeline]) -> TableError | None:
     return None
 
 
-def common_offset(timelines: Sequence[Timeline]) -> float | None:
-    """Returns the offset from UTC that all the files share, if there is one."""
-    return timelines[0].offset if len({t.offset for t in timelines}) == 1 else None
+def joined_timeline(timelines: Sequence[Timeline], source: str) -> Timeline:
+    """Returns the first timeline, with the offset and the unit only if all share them."""
+    first = timelines[0]
+    return replace(
+        first,
+        source=source,
+        offset=first.offset if len({t.offset for t in timelines}) == 1 else None,
+        unit_seconds=first.unit_seconds if all(t.is_in_seconds for t in timelines) else None,
+        repeats=tuple({span for timeline in timelines for span in timeline.repeats}),
+    )
 
 
 def format_times(seconds: Seconds, *, zoned: bool) -> pl.Series:

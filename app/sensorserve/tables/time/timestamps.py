@@ -65,6 +65,8 @@ _ZONE_HOURS = {
 }
 # Each of these is used in several countries. The other season's name tells which is meant.
 _ZONE_HOURS_BESIDE = {"CST": ("CDT", -6), "AST": ("ADT", -4), "BST": ("GMT", 1), "IST": ("GMT", 1)}
+# As pandas and Python write a length of time: "0 days 00:01:00", "2 days" or "1 day, 0:01:00".
+_DURATION = r"^(?:(-?\d{1,6}) days?,? ?)?(?:\+?(\d\d?):(\d\d):(\d\d(?:\.\d+)?))?$"
 _CHUNK_ROWS = 1 << 19
 
 
@@ -152,6 +154,17 @@ def parse_dotted_clock(text: pl.Series) -> Seconds | None:
     """Returns the seconds since midnight if every cell is like 19.00.00."""
     times = text.str.to_time("%H.%M.%S", strict=False)
     return (times.cast(pl.Int64) / 1e9).to_numpy() if times.count() == text.count() else None
+
+
+def parse_durations(text: pl.Series) -> Seconds | None:
+    """Returns the seconds if most cells are like "0 days 00:01:00", and some count days."""
+    if not text.str.contains(" day", literal=True).any():
+        return None
+    parts = text.str.extract_groups(_DURATION).struct.unnest().cast(pl.Float64)
+    terms = [pl.nth(i) * seconds for i, seconds in enumerate((DAY, 3600, 60, 1))]
+    is_duration = pl.coalesce(terms).is_not_null()
+    seconds = parts.select(pl.when(is_duration).then(pl.sum_horizontal(terms))).to_series()
+    return seconds.to_numpy() if 2 * seconds.count() > text.count() else None
 
 
 def _for_polars(time_format: str) -> str:
