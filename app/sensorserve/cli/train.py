@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -149,6 +150,7 @@ def _read(
     from sensorserve.training.data.dataset import make_dataset
 
     window = 1 if selection.average and not lagged else 2  # With 1, only a lab's samples are kept.
+    options = replace(options, model_outputs=tuple(targets), has_lags=lagged)
     history, selection_notes, reader_notes = read_rows(
         files, options, selection, lambda _: targets, window
     )

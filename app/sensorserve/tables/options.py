@@ -36,6 +36,7 @@ class ReadOptions:
     # These are no flags. They describe the model that the file is read for.
     model_columns: tuple[str, ...] = ()
     model_outputs: tuple[str, ...] = ()  # Those that are not inputs too. None of them is a clock.
+    has_lags: bool = False  # It is to be trained on windows, whose order a counter can give.
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Each one's labels.
     whole_numbers: tuple[str, ...] = ()
 

@@ -135,6 +135,8 @@ def _with_timeline(table: Table, lines: pl.Series, options: ReadOptions) -> Tabl
     timeline, fields = find_timeline(table, lines, options, table.assets), []
     for field in table.fields:
         used = timeline and field.name in timeline.columns
+        if timeline and timeline.is_counter and options.has_lags:  # It may still be an input.
+            used = False
         if used and why_not_an_input(field) is not NotAnInput.TIME_PART:
             field = replace(field, role="time")
         fields.append(replace(field, unit=None) if field.kind == "time" else field)

@@ -5,6 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from sensorserve.tables.columns.roles import why_not_an_input
 from sensorserve.tables.columns.summary import summarise_time
 from sensorserve.tables.reshape.concat import combine
 from tests.tables.helpers import csv, refused
@@ -94,6 +95,12 @@ def test_a_models_output_is_never_the_clock(read, output):
 def test_a_restart_or_a_gap_starts_a_run(read, name, clock, runs, asset_column):
     table = read(file_of({name: clock}), asset_column=asset_column, model_columns=("x",))
     assert runs_of(table, 60) == runs
+
+
+def test_training_with_lags_follows_a_counter_that_stays_an_input(read):
+    table = read(file_of({"cycle": [3, 2, 1, 4, 3, 2, 1]}), has_lags=True)
+    assert runs_of(table) == [[6, 5, 4, 3], [2, 1, 0]]
+    assert why_not_an_input(table.find("cycle")) is None
 
 
 def test_each_asset_restarts_on_its_own(read):

@@ -41,8 +41,8 @@ def find_timeline(
         counted = reader.from_numbers(fields)
         timeline = counted if counted and (counted.kind == "dates" or not timeline) else timeline
     timeline = timeline or reader.from_time_of_day(fields) or reader.from_durations(fields)
-    is_to_score = options.model_columns and options.every is None
-    return timeline or (reader.from_counter(fields) if is_to_score else None)
+    may_count = (options.model_columns or options.has_lags) and options.every is None
+    return timeline or (reader.from_counter(fields) if may_count else None)
 
 
 def _as_part(field: Field) -> Field:

@@ -33,9 +33,8 @@ def is_monotonic(values: pl.Series, assets: pl.Series | None = None) -> bool:
 
 def _counts_up_again(values: pl.Series) -> bool:
     """Returns whether the numbers move by one step in most rows, as a clock that restarts does."""
-    steps = values.drop_nulls().diff().drop_nulls()
-    steps = steps.filter(steps != 0).to_numpy()
-    if len(steps) < 3:
+    steps = np.diff(values.drop_nulls().to_numpy())
+    if len(steps := steps[steps != 0]) < 3:
         return False
     usual = np.quantile(steps, 0.5, method="nearest")
     return bool(np.mean(np.abs(steps / usual - 1) <= 0.1) >= 2 / 3)

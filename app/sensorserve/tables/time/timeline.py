@@ -53,7 +53,7 @@ class Timeline:
     def touches_repeat(self, seconds: Seconds) -> Mask:
         """Returns which steps between these rising times lead into, through or out of `repeats`."""
         starts, ends = np.sort(np.reshape(self.repeats, (-1, 2)), axis=0).T
-        return starts.searchsorted(seconds[1:]) > ends.searchsorted(seconds[:-1])
+        return np.asarray(starts.searchsorted(seconds[1:]) > ends.searchsorted(seconds[:-1]))
 
     def as_text(self, seconds: Seconds) -> pl.Series:
         """Formats times in the form and the unit of this timeline's column."""
