@@ -13,7 +13,7 @@ from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
-from sensorserve.codecs.predict_json import NamedRow, Reading, Rows, as_readings, ordered_row
+from sensorserve.codecs.json_rows import NamedRow, Reading, Rows, as_readings, ordered_row
 from sensorserve.codecs.validation_errors import (
     decode_struct,
     history_error,

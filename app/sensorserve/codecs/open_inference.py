@@ -10,7 +10,7 @@ import orjson
 
 from sensorserve.codecs.codec import JSON_TYPE, LARGE_BYTES, Encoded, Headers
 from sensorserve.codecs.json_parts import array_list, dump
-from sensorserve.codecs.predict_json import count_brackets
+from sensorserve.codecs.json_rows import count_brackets
 from sensorserve.codecs.tensor_inputs import read_inputs
 from sensorserve.codecs.tensor_outputs import BOUNDS, as_binary, output_values, requested_outputs
 from sensorserve.codecs.tensors import (

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from sensorserve.codecs.predict_json import Asset, Reading
+from sensorserve.codecs.json_rows import Reading
+from sensorserve.codecs.predict_json import Asset
 from sensorserve.errors import InvalidError
 
 _Datatype = Literal[

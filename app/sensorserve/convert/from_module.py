@@ -19,23 +19,22 @@ from sensorserve.compiler.origin import at, origin_of_error
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.convert import signature
 from sensorserve.convert.example import described, scaled_example, scaler_names, with_scaler
+from sensorserve.convert.matrix_module import MatrixModule
 from sensorserve.convert.module_graph import graph_of
-from sensorserve.convert.signature import MatrixModule
+from sensorserve.convert.samples import GIVEN_SAMPLES, sample_rows
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.inference.verify import WrongAnswerError, verify
 from sensorserve.model.card import MAX_WHOLE_FLOAT32, ModelCard, plain_columns
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.graph_json import decode_graph, encode_graph, parse_graph
-from sensorserve.model.format.network import MAX_SAMPLES, Network, measure_shapes
+from sensorserve.model.format.network import Network, measure_shapes
 from sensorserve.model.format.row_independence import check_rows_are_independent
 from sensorserve.model.format.whole_numbers import with_whole_numbers
 from sensorserve.registry.folder import check_writable
 from sensorserve.registry.promotion import publish
 
 PROBE_ROWS = 7, 11  # A result's first dimension is taken for the rows if it follows these.
-_GIVEN_SAMPLES = MAX_SAMPLES // 2
-_REFUSES_VALUES = RuntimeError, IndexError, ValueError, AssertionError  # As an embedding may.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +163,7 @@ def verified_model(
     graph: Graph, module: Callable[[Tensor], Tensor], card: ModelCard, example: Tensor
 ) -> Model:
     """Returns the model as it will be read from its file, once it passes the checks of loading."""
-    inputs, outputs = _samples(module, card, example)
+    inputs, outputs = sample_rows(module, card, example)
     if graph.outputs != graph.calls[-1:]:  # A file's output is its last call.
         last = Node(torch.ops.aten.clone.default, (graph.outputs[0],))
         graph = Graph(graph.inputs, [*graph.calls, last], [last])
@@ -175,7 +174,7 @@ def verified_model(
     measure_shapes(stored, inputs)
     # The graph's guards may reject a made-up row that the module answers, as for a negative index.
     answered = Interpreter(stored)(inputs)[0].isfinite().all(1)
-    if not answered[: min(len(example), _GIVEN_SAMPLES)].all():
+    if not answered[: min(len(example), GIVEN_SAMPLES)].all():
         raise ValueError("its example has an index out of range, or fails one of its assertions")
     network = Network(stored, inputs[answered], outputs[answered])
     check_rows_are_independent(network)
@@ -197,66 +196,3 @@ def _verified(network: Network, module: Callable[[Tensor], Tensor]) -> Network:
             raise
         verify(network := Network(network.reference, network.inputs, exact), runner)
     return network
-
-
-def _samples(
-    module: Callable[[Tensor], Tensor], card: ModelCard, example: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Returns the example's rows and others near them, with the module's outputs.
-
-    One row of zeros is a usual example, and alone it would test no weight of the first layer.
-    """
-    given = example[:_GIVEN_SAMPLES]
-    _check_labels(module, card, given[:1].expand(2, *given.shape[1:]))
-    near = _near_rows(card, example, given)
-    if not _takes(module, near):
-        near = near[[_takes(module, torch.stack([row, row])) for row in near]]
-    inputs = torch.cat([given, near if len(near) else given[:1]])
-    outputs = module(inputs.clone())
-    if not (finite := outputs.isfinite().all(1))[: len(given)].all():
-        raise ValueError("it gives NaN or infinity for its example")
-    for column, values in zip(card.outputs, outputs[: len(given)].T, strict=True):
-        if column.labels and not torch.isin(values, torch.arange(len(column.labels))).all():
-            raise ValueError(
-                f"its output {column.name!r} has {len(column.labels)} labels, so it must be an "
-                f"index from 0 to {len(column.labels) - 1}, not {values.min():g} to "
-                f"{values.max():g}"
-            )
-    return inputs[finite], outputs[finite]
-
-
-def _near_rows(card: ModelCard, example: Tensor, given: Tensor) -> Tensor:
-    """Returns rows with noisy numbers, random categories, and gaps if the module takes NaN."""
-    count, random = max(2, min(MAX_SAMPLES // 2, 2**16 // given[0].numel())), torch.Generator()
-    near = given[torch.arange(count) % len(given)]
-    noise = torch.randn(near.shape, generator=random.manual_seed(0))
-    values = example.flatten(0, -2)
-    spread = (values - values.nanmean(0)).square().nanmean(0).sqrt()
-    numbers = torch.tensor([not column.is_discrete for column in card.inputs])
-    near = near + noise * torch.where(spread > 0, spread, 1) * numbers
-    for i, column in enumerate(card.inputs):
-        if column.labels:
-            near[..., i] = torch.randint(len(column.labels), near.shape[:-1], generator=random)
-    if not card.fill_missing:
-        gaps = (torch.rand(near.shape, generator=random) < 0.2) & numbers
-        near[1::2] = near.masked_fill(gaps, torch.nan)[1::2]
-    return near
-
-
-def _check_labels(module: Callable[[Tensor], Tensor], card: ModelCard, rows: Tensor) -> None:
-    """Refuses a category with more labels than the module has room for."""
-    for i, column in enumerate(card.inputs):
-        last = len(column.labels or ()) - 1
-        if column.labels and not _takes(module, rows.index_fill(-1, torch.tensor(i), last)):
-            raise ValueError(
-                f"{column.name!r} has {len(column.labels)} labels, but it fails for the index of "
-                f"the last, {column.labels[-1]!r}. Give one label for each index that it takes"
-            )
-
-
-def _takes(module: Callable[[Tensor], Tensor], rows: Tensor) -> bool:
-    try:
-        module(rows.clone(memory_format=torch.contiguous_format))
-    except _REFUSES_VALUES:
-        return False
-    return True

@@ -15,8 +15,9 @@ from sensorserve.compiler.frontend.export import StatefulError, TraceError, igno
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.convert import from_module
 from sensorserve.convert.from_module import Interface
+from sensorserve.convert.matrix_module import MatrixModule, join, split
 from sensorserve.convert.module_graph import RandomOpError, allowed_graph
-from sensorserve.convert.signature import MatrixModule, input_parts, join, split, window_of
+from sensorserve.convert.signature import input_parts, window_of
 from sensorserve.model.card import Column
 from sensorserve.model.format.file import Model, ModelFileError
 from sensorserve.model.format.network import BatchSizeError, measure_shapes

@@ -1,28 +1,20 @@
-"""Lays a module's tensors out as named columns: one matrix of inputs, and one of outputs.
+"""Lays a module's tensors out as named columns: one matrix of inputs, and one of outputs."""
 
-The service knows only those two matrices. The graph splits the first into the module's arguments,
-and joins the module's results into the second.
-"""
-
-import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from sensorserve.convert.nested import Path, children_of, leaves_of, position_of, rebuilt, value_at
 from sensorserve.model.card import MAX_WHOLE, MAX_WINDOW, Column, TensorSpec, TensorType
 from sensorserve.model.categories import Category
 
-aten = torch.ops.aten
-
-Path = tuple[Any, ...]  # The keys, positions and field names that lead to a tensor.
-Call = Callable[..., Any]  # Takes an op and its arguments. It runs the op, or adds it to a graph.
 _Name = str | Category
 _RESERVED = "features", "history", "predictions", "quality", "lower", "upper", "flags"  # By /v2.
 
@@ -44,7 +36,7 @@ class Part:
 
 def input_parts(example: Any, names: Any, argument_names: Sequence[str] = ()) -> list[Part]:
     """Returns a part for each of the example's tensors. `names` is shaped like it, or flat."""
-    tensors = {path: value for path, value in _leaves(example) if isinstance(value, Tensor)}
+    tensors = {path: value for path, value in leaves_of(example) if isinstance(value, Tensor)}
     if not tensors or any(t.dim() not in (1, 2, 3) or not t.numel() for t in tensors.values()):
         raise ValueError(
             "its example must be a tensor of [rows, inputs] or [rows, window, inputs], or a tuple "
@@ -70,7 +62,7 @@ def input_parts(example: Any, names: Any, argument_names: Sequence[str] = ()) ->
         columns = [
             replace(c, holds=_holds(tensor.dtype)) if c.type == "integer" else c for c in columns
         ]
-        parts.append(Part(path, _position(example, path), _spec(name, tensor, width), columns))
+        parts.append(Part(path, position_of(example, path), _spec(name, tensor, width), columns))
     return _checked(parts, "inputs")
 
 
@@ -79,7 +71,9 @@ def output_parts(result: Any, names: Any, rows: int) -> list[Part]:
 
     Those are the ones that `names` names, or else all but scalars, such as an auxiliary loss.
     """
-    tensors = {p: y for p, y in _leaves(result) if isinstance(y, Tensor) and y.dim() and y.numel()}
+    tensors = {
+        p: y for p, y in leaves_of(result) if isinstance(y, Tensor) and y.dim() and y.numel()
+    }
     given = _match(result, names, tensors, "outputs")
     parts, numbering = [], _default_names("y")
     for path in given or tensors:
@@ -101,7 +95,7 @@ def output_parts(result: Any, names: Any, rows: int) -> list[Part]:
             hint = " A Category output is an index, such as argmax gives." * bool(columns[0].labels)
             raise _wrong_count(name, path, width, "outputs", hint)
         as_served = tensor.float() if tensor.is_floating_point() else tensor
-        parts.append(Part(path, _position(result, path), _spec(name, as_served, count), columns))
+        parts.append(Part(path, position_of(result, path), _spec(name, as_served, count), columns))
     if not parts:
         raise ValueError(f"for {rows} rows it must return [{rows}, outputs], or several of those")
     return _checked(parts, "outputs")
@@ -120,89 +114,12 @@ def as_matrix(example: Any, parts: Sequence[Part]) -> Tensor:
     window, blocks = window_of(parts), []
     for part in parts:
         steps = part.spec.time_steps
-        block = _at(example, part.path).detach().cpu().reshape(-1, steps, part.spec.columns)
+        block = value_at(example, part.path).detach().cpu().reshape(-1, steps, part.spec.columns)
         if block.dtype == torch.int64 and (block.double().abs() > MAX_WHOLE).any():
             raise ValueError(f"its example holds a whole number over {MAX_WHOLE:,}")
         blocks.append(block.double()[:, torch.arange(steps - window, steps).clamp(min=0)])
     matrix = torch.cat(blocks, 2)
     return matrix if window > 1 else matrix[:, 0]
-
-
-def split(
-    x: Any,
-    dtype: torch.dtype,
-    parts: Sequence[Part],
-    call: Call,
-    floats: torch.dtype = torch.float32,
-) -> list[Any]:
-    """Turns the matrix of inputs, which is of this dtype, into each part's tensor."""
-    window, tensors = window_of(parts), []
-    ends = list(accumulate([part.spec.columns for part in parts]))
-    for part, end in zip(parts, ends, strict=True):
-        steps, shape, y = part.spec.time_steps, [part.spec.columns], x
-        if steps == 1 < window:
-            y = call(aten.select.int, y, 1, -1)
-        elif window > 1:
-            shape = [steps, *shape]
-            y = y if steps == window else call(aten.slice.Tensor, y, 1, window - steps, window)
-        if len(parts) > 1:
-            y = call(aten.slice.Tensor, y, len(shape), end - part.spec.columns, end)
-            y = call(aten.contiguous.default, y)
-        if (wanted := floats if part.dtype.is_floating_point else part.dtype) != dtype:
-            y = call(aten._to_copy.default, y, dtype=wanted)
-        same = shape == part.spec.shape
-        tensors.append(y if same else call(aten.reshape.default, y, [-1, *part.spec.shape]))
-    return tensors
-
-
-def join(results: Sequence[Any], parts: Sequence[Part], dtype: torch.dtype, call: Call) -> Any:
-    """Turns each part's tensor into the matrix of outputs, of this dtype."""
-    blocks = []
-    for y, part in zip(results, parts, strict=True):
-        if y.dtype != dtype:
-            y = call(aten._to_copy.default, y, dtype=dtype)
-        is_matrix = len(part.spec.shape) == 1
-        blocks.append(y if is_matrix else call(aten.reshape.default, y, [-1, part.spec.columns]))
-    return blocks[0] if len(blocks) == 1 else call(aten.cat.default, blocks, 1)
-
-
-def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return op(*args, **kwargs)
-
-
-class MatrixModule(nn.Module):
-    """Calls a module on the matrix of inputs, and returns the matrix of outputs.
-
-    `example` has the structure of the module's arguments, and those that are not tensors.
-    """
-
-    def __init__(self, module: Any, example: Any, inputs: list[Part], unpack: bool) -> None:
-        """With `unpack`, the items of `example` are the arguments. Otherwise it is the only one."""
-        super().__init__()
-        self.module, self.inputs, self._unpack = module, inputs, unpack
-        self.outputs: list[Part] = []  # They are known only once it has been called.
-        self.output_dtype = self._floats = torch.float32
-        self._arguments = _rebuilt(example, lambda _, v: None if isinstance(v, Tensor) else v)
-
-    def double(self) -> Self:
-        """Converts the weights, and from then on the module's arguments, to float64."""
-        self._floats = torch.float64
-        return super().double()
-
-    def result(self, x: Tensor) -> Any:
-        """Returns the module's own result."""
-        tensors = split(x, x.dtype, self.inputs, _run, self._floats)
-        by_path = {part.path: tensor for part, tensor in zip(self.inputs, tensors, strict=True)}
-        given = _rebuilt(self._arguments, by_path.get)
-        if not self._unpack:
-            return self.module(given)
-        return self.module(**given) if isinstance(given, Mapping) else self.module(*given)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Returns [rows, outputs]."""
-        result = self.result(x)
-        tensors = [_at(result, part.path) for part in self.outputs]
-        return join(tensors, self.outputs, self.output_dtype, _run)  # type: ignore[no-any-return]
 
 
 def argument_names(module: nn.Module, example: Any) -> list[str] | None:
@@ -232,46 +149,6 @@ def not_float32(dtype: torch.dtype) -> ValueError:
     )
 
 
-def _children(value: Any) -> dict[Any, Any] | None:
-    """Returns the items of a container by their keys, or None for anything else."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, tuple | list):
-        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
-
-
-def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if (children := _children(value)) is None:
-        yield path, value
-    for key, child in (children or {}).items():
-        yield from _leaves(child, (*path, key))
-
-
-def _position(value: Any, path: Path) -> int:
-    return [its_path for its_path, _ in _leaves(value)].index(path)
-
-
-def _at(value: Any, path: Path) -> Any:
-    for key in path:
-        value = (
-            value[key] if isinstance(value, Mapping) or type(key) is int else getattr(value, key)
-        )
-    return value
-
-
-def _rebuilt(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """Returns the same structure, with change(path, leaf) for each leaf."""
-    if (children := _children(value)) is None:
-        return change(path, value)
-    items = {key: _rebuilt(child, change, (*path, key)) for key, child in children.items()}
-    if isinstance(value, Mapping):
-        return items
-    return type(value)(items.values()) if type(value) in (tuple, list) else type(value)(**items)
-
-
 def _match(
     value: Any, names: Any, tensors: dict[Path, Tensor], side: str
 ) -> dict[Path, list[_Name]]:
@@ -293,12 +170,12 @@ def _match_structure(
     if path in tensors and (flat := _as_names(names)):
         yield path, flat
         return
-    children = _children(value) or {}
+    children = children_of(value) or {}
     holding = [key for key in children if any(p[: len(path) + 1] == (*path, key) for p in tensors)]
     if isinstance(names, tuple | list) and children and len(names) in (len(children), len(holding)):
         names = dict(zip(children if len(names) == len(children) else holding, names, strict=True))
     if not isinstance(names, Mapping) or not names or not names.keys() <= children.keys():
-        shapes = _rebuilt(value, lambda _, v: list(v.shape) if isinstance(v, Tensor) else v)
+        shapes = rebuilt(value, lambda _, v: list(v.shape) if isinstance(v, Tensor) else v)
         raise ValueError(
             f"`{side}` must have a list of names for each tensor of {str(shapes)[:300]}, in the "
             "same structure"
