@@ -303,6 +303,67 @@ def test_a_cycle_count_that_restarts_within_an_asset_starts_a_run(both):
     assert [*both(given, "mean", asset_column="unit")["y"]] == BLOCKS
 
 
+CLOCKS = ["cycle", "Cycle_Index", "step", "Time (s)", "elapsed time"]
+
+
+@FRAMES
+@pytest.mark.parametrize("kind", [int, str])
+@pytest.mark.parametrize("clock", CLOCKS[:4])
+def test_a_count_orders_one_asset_as_it_does_a_fleet(both, frame, clock, kind):
+    counts, values = [*map(kind, [51, 50, 3, 2, 1])], [12.0, 9, 6, 3, 0]
+    given = frame({"unit": [1] * 5, clock: counts, "a": values})
+    for options in ({}, {"asset_column": "unit"}):
+        assert [*both(given, "mean", **options)["y"]] == [10, 9, 3, 1, 0]
+    assert both([given[2:]] * 2, "mean").tolist() == [[3], [3]]
+
+
+@FRAMES
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_a_numeric_clock_says_whether_the_history_leads_up_to_the_rows(both, frame, clock):
+    def ask(earlier, later):
+        history, rows = (frame({clock: t, "a": [3.0 * i for i in t]}) for t in (earlier, later))
+        answer = both(rows, "mean", history=history)
+        return [*answer["y"]], [*answer["quality"]].count("good")
+
+    assert ask([0, 1], [2]) == ([3], 1)
+    assert ask([0, 1], [60, 61]) == ([180, 181], 0)
+    assert ask([0, 1, 2], [1, 2]) == ([3, 4], 0)
+
+
+@FRAMES
+def test_a_count_that_cannot_order_the_rows_is_refused(both, frame):
+    columns = {"unit": [1] * 4, "cycles": [4, 3, 2, 1], "a": [0.0, 3, 6, 9]}
+    for options in ({}, {"asset_column": "unit"}):
+        with pytest.raises(InvalidRequestError, match="'cycles' counts down"):
+            both(frame(columns), "mean", **options)
+        counted = frame(columns | {"cycle": [1, 2, 3, 4]})
+        assert [*both(counted, "mean", **options)["y"]] == [0, 1, 3, 6]
+    shared = frame({"site": [*"NS"] * 3, "unit": [1] * 6, "cycle": [1, 1, 2, 2, 3, 3], "a": TURNS})
+    with pytest.raises(InvalidRequestError, match="'cycle' repeats within an asset"):
+        both(shared, "mean", asset_column="unit")
+
+
+@FRAMES
+def test_a_date_that_each_asset_keeps_is_not_its_clock(both, frame):
+    columns = {"unit": [1, 2] * 3, "commissioned": minutes(-1440, -2880) * 3}
+    given = frame(columns | {"time": minutes(0, 0, 1, 1, 2, 2), "a": TURNS})
+    assert [*both(given, "mean", asset_column="unit")["quality"]].count("good") == 2
+
+
+@pytest.mark.parametrize("indexed", [False, True], ids=["field", "name"])
+def test_a_pandas_row_keeps_its_time(both, fleet_client, indexed):
+    given = pd.DataFrame({"time": minutes(0, 1, 2, 60), "a": [0.0, 3, 6, 9]})
+    counted = given.assign(time=[0, 1, 2, 60])
+    given, counted = (each.set_index("time") if indexed else each for each in (given, counted))
+    for rows in (given, counted):
+        assert both(rows.iloc[2], "mean", history=rows.iloc[:2]).tolist() == [[3]]
+        assert both(rows.iloc[3], "mean", history=rows.iloc[:3]).tolist() == [[9]]
+    assert both([row for _, row in given.iterrows()], "mean")[:, 0].tolist() == [0, 1, 3, 9]
+    asset = f"row-{indexed}"
+    fleet_client.observe(given.iloc[2], {"y": 3}, "mean", asset, history=given.iloc[:2])
+    assert fleet_client.observations("mean", asset)[0]["time"].startswith("2026-01-05T00:02")
+
+
 def test_a_fleet_at_another_rate_is_refused(both):
     columns = dict.fromkeys(["flow", "head", "starts", "vibration"], 1) | {"kind": "fan"}
     given = pl.DataFrame({"unit": [1, 2] * 3, "time": minutes(0, 0, 5, 5, 10, 10)} | columns)

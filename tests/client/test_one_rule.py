@@ -113,6 +113,15 @@ def test_a_file_whose_ids_look_like_numbers_is_a_fleet(server, tmp_path, ids):
     assert "'engine'" in str(several_assets(*read_for_mean3(server, path)))
 
 
+@pytest.mark.parametrize(
+    ("counts", "cause"),
+    [({"cycles": [4, 3, 2, 1]}, "counts down"), ({"cycle": [1, 1, 2, 2]}, "repeats within")],
+)
+def test_a_files_count_that_cannot_order_its_rows_is_refused(server, tmp_path, counts, cause):
+    pl.DataFrame(counts | {"engine": "A", "a": 1}).write_csv(path := tmp_path / "counts.csv")
+    assert cause in str(several_assets(*read_for_mean3(server, path, asset_column="engine")))
+
+
 def test_a_files_truth_values_are_no_ids(server, tmp_path):
     columns = rows_at(range(6)) | {"compressor": [True] * 3 + [False] * 3}
     pl.DataFrame(columns).write_csv(path := tmp_path / "state.csv")

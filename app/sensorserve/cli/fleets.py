@@ -23,20 +23,29 @@ _ONE_ASSET = "--one-asset if all the rows are one asset's."
 
 
 def several_assets(history: History, card: ModelCard, options: ReadOptions) -> TableError | None:
-    """Returns the refusal of rows that may be those of several assets and cannot be told apart."""
+    """Returns the refusal of rows whose assets, or whose order by a count, are unclear."""
     history = history.only_kept()
     table = history.take(history.order.argsort()).table
-    if table.assets is not None:
-        if not (unnamed := (table.assets == "").sum()):
-            return None
+    if table.assets is not None and (unnamed := (table.assets == "").sum()):
         message = f"{table.source} has {unnamed:,} rows with no {options.asset_column!r}."
         return TableError(message, hint="Every row needs its asset.")
+    guesses = table.assets is None and not options.one_asset
+    if not guesses and table.timeline and not table.timeline.is_counter:
+        return None
     try:
-        if not options.one_asset:
-            FrameSource(_as_frame(table, card), card, "rows").refuse_several_assets()
+        source = FrameSource(_as_frame(table, card, with_ids=guesses), card, "rows")
+        source.ids = None if table.assets is None else Ids.of(table.assets)
+        if guesses:
+            source.refuse_several_assets()
     except SeveralAssetsError as error:
         hint = "Give the column of their ids to --asset-column, or give " + _ONE_ASSET
         return TableError(f"{table.source} may hold several assets: {error.evidence}.", hint=hint)
+    if cause := source.unclear_order():
+        hint = (
+            "Give each asset an id of its own and its rows their times or, if they come oldest "
+            "first, give that column to --ignore."
+        )
+        return TableError(f"In {table.source}, {cause}.", hint=hint)
     return None
 
 
@@ -64,7 +73,7 @@ def refuse_other_assets(table: Table, card: ModelCard, options: ReadOptions, ass
         raise TableError(message, hint=f"{hint}.") from None
 
 
-def _as_frame(table: Table, card: ModelCard) -> pl.DataFrame:
+def _as_frame(table: Table, card: ModelCard, *, with_ids: bool = True) -> pl.DataFrame:
     """Returns the inputs, the times as they were read, and each column with no other use."""
     readings, timeline = input_readings(table, card), table.timeline
     columns = [
@@ -78,7 +87,11 @@ def _as_frame(table: Table, card: ModelCard) -> pl.DataFrame:
         times = pl.Series(timeline.first_guess) if is_count else to_datetimes(timeline.first_guess)
         columns.append(("time", times))
     others = (f for f in table.fields if f.name not in used and f.kind in ("number", "text"))
-    columns += [(field.name, _as_written(field)) for field in others if field.role != "ignored"]
+    columns += [
+        (field.name, _as_written(field) if with_ids else field.values)
+        for field in others
+        if field.role not in ("ignored", "asset")
+    ]
     return pl.DataFrame(with_unique_names(columns))
 
 

@@ -140,7 +140,9 @@ class Conversations:
         body: Json = {"asset": asset, "measured": values, "history": history}
         if features is not None:
             card, rows_back = keeping_text(remote.card), remote.rows_back(checked=False)
-            batch = as_batch(features, history, card, rows_back, asset, asset_column)
+            batch = as_batch(
+                features, history, card, rows_back, asset, asset_column, needs_time=time is None
+            )
             if (count := batch.row_count) != 1:
                 raise InvalidRequestError(f"An observation has one row of readings, not {count}.")
             ((run, assets),) = batch.parts(1, MAX_WINDOW)

@@ -6,17 +6,18 @@ import numpy as np
 import polars as pl
 
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.arrays import Indices, Mask
+from sensorserve.common.units import names_and_units
 from sensorserve.tables.columns.roles import is_time_or_asset
 from sensorserve.tables.columns.time_columns import find_timeline
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import table_of_frame
-from sensorserve.tables.reshape.concat import History, combine
+from sensorserve.tables.reshape.concat import combine
 from sensorserve.tables.table import Field, Table
-from sensorserve.tables.time.names import is_counter_name
+from sensorserve.tables.time.counters import find_counter
+from sensorserve.tables.time.names import is_sure_counter_name
 from sensorserve.tables.time.timeline import Timeline
-from sensorserve.tables.time.timestamps import DATE_ORDERS
 
 
 def holds_times(name: str, sample: pl.Series) -> bool:
@@ -27,17 +28,30 @@ def holds_times(name: str, sample: pl.Series) -> bool:
     return any(map(is_time_or_asset, table.fields))
 
 
-def read_timeline(times: pl.DataFrame, assets: pl.Series | None = None) -> Timeline | None:
-    """Returns the rows' times, if the columns hold any."""
+def read_timeline(
+    times: pl.DataFrame, assets: pl.Series | None = None, named: tuple[str, ...] = ()
+) -> Timeline | None:
+    """Returns the rows' times or counts, as a file's are found, or from the `named` columns."""
     if not times.width:
         return None
     times = times.with_columns(pl.selectors.duration() + pl.datetime(2000, 1, 1))
+    if assets is not None and times.width > 1:  # A date of commissioning is the last resort.
+        is_fixed = times.select((pl.all() == pl.all().first().over(assets)).all()).row(
+            0, named=True
+        )
+        times = times[sorted(times.columns, key=is_fixed.__getitem__)]
     lines = pl.int_range(1, len(times) + 1, eager=True)
-    return find_timeline(table_of_frame(times, timeline=False), lines, ReadOptions(), assets)
+    options = ReadOptions(time_columns=named, model_columns=("",))  # For a model, counts are times.
+    return find_timeline(table_of_frame(times, timeline=False), lines, options, assets)
 
 
 def find_runs(
-    times: pl.DataFrame, codes: Indices, period: float | None, *, is_fleet: bool
+    times: pl.DataFrame,
+    codes: Indices,
+    period: float | None,
+    *,
+    is_fleet: bool,
+    named: tuple[str, ...] = (),
 ) -> tuple[Indices, Mask] | None:
     """Returns the rows by asset and in time order, and which start a run. None is for no times."""
     if not times.width:
@@ -47,18 +61,11 @@ def find_runs(
     times, codes = times[by_asset] if is_fleet else times, codes[by_asset]
     assets = pl.Series(codes).cast(pl.String)
     try:
-        timeline = read_timeline(times, assets if is_fleet else None)
-        if (timeline := timeline or (_counter(times, codes) if is_fleet else None)) is None:
+        if (timeline := read_timeline(times, assets if is_fleet else None, named)) is None:
             return None
         field = Field(name="", header="", kind="text", values=assets)
         fields = [replace(field, role="asset") if is_fleet else field]
-        table = Table("The frame", fields, [], timeline)
-        if is_fleet and timeline.kind != "dates":
-            whole = History(table, np.arange(len(codes)), np.ones(len(codes), bool))
-            history = whole.take(_clock_order(timeline.first_guess, codes))
-        else:
-            history = combine([table])
-        history, runs = history.in_runs(period)
+        history, runs = combine([Table("The frame", fields, [], timeline)]).in_runs(period)
     except TableError as error:
         whose = "each asset's rows" if is_fleet else "one asset's rows, or `asset_column`"
         raise InvalidRequestError(
@@ -72,10 +79,10 @@ def find_runs(
 
 def concat_times(earlier: pl.DataFrame, later: pl.DataFrame) -> pl.DataFrame:
     """Puts the times of the history before those of the rows, whatever their columns' names."""
-    if [t.is_temporal() for t in earlier.dtypes] != [t.is_temporal() for t in later.dtypes]:
+    if _forms(earlier) != _forms(later):
         raise InvalidRequestError(
             f"The times of `history`, in {earlier.columns}, and of `rows`, in {later.columns}, "
-            "are of different types. Give each one column of datetimes."
+            "are of different types or units. Give each one column of datetimes."
         )
     earlier = earlier.rename(dict(zip(earlier.columns, later.columns, strict=True)))
     if earlier.dtypes != later.dtypes:
@@ -84,26 +91,25 @@ def concat_times(earlier: pl.DataFrame, later: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([earlier, later], how="vertical_relaxed")
 
 
-def _counter(times: pl.DataFrame, codes: Indices) -> Timeline | None:
-    """Takes a counter for the clock, unless it has several rows for each count."""
-    for column in times:
-        if column.dtype.is_numeric() and is_counter_name(column.name):
-            counts = column.cast(pl.Float64).to_numpy()
-            steps = np.diff(counts)[np.diff(codes) == 0]
-            if 2 * np.count_nonzero(steps == 0) < len(steps) and not np.isnan(counts).all():
-                by_order = dict.fromkeys(DATE_ORDERS, counts)
-                return Timeline(
-                    source="The frame", columns=(column.name,), by_order=by_order, kind="elapsed"
-                )
+def _forms(times: pl.DataFrame) -> list[tuple[bool, str | None]]:
+    """Returns whether each column has a type of time, and the unit of a numeric one."""
+    return [
+        (dtype.is_temporal(), unit if dtype.is_numeric() else None)
+        for dtype, (_, unit) in zip(times.dtypes, names_and_units(times.columns), strict=True)
+    ]
+
+
+def unclear_count(counters: list[pl.Series], codes: Indices | None) -> str | None:
+    """Says why the counts cannot order rows that have no times. `codes` numbers their assets."""
+    assets = pl.Series(np.zeros(len(counters[0]), int) if codes is None else codes)
+    clock = find_counter(counters, assets)
+    for counts in counters if clock is None else [clock]:
+        count = pl.first().cast(pl.Float64).fill_nan(None)
+        steps = counts.to_frame().select(count.diff().over(assets)).to_series().drop_nulls()
+        is_repeated = 0 < (steps != 0).sum() <= len(steps) / 2
+        if is_repeated and codes is not None and is_sure_counter_name(counts.name):
+            return f"{counts.name!r} repeats within an asset, so two assets may share an id"
+        falls = (steps < 0).sum() > (steps > 0).sum()
+        if falls and clock is not None and counts.name.lower() == "cycles":
+            return f"{counts.name!r} counts down, so it may be the cycles that are left"
     return None
-
-
-def _clock_order(clock: Float64Array, codes: Indices) -> Indices:
-    """Sorts each asset's rows by a clock without dates. If that restarts, they keep their order."""
-    order, same_asset = np.lexsort((clock, codes)), np.diff(codes) == 0
-    is_repeat = same_asset & (np.diff(clock[order]) == 0)
-    steps = np.diff(clock) * same_asset
-    rising, falling = np.bincount(codes[1:], steps > 0), np.bincount(codes[1:], steps < 0)
-    restarts = np.unique(codes[1:][is_repeat])
-    restarts = restarts[rising[restarts] >= 2 * falling[restarts]]
-    return np.where(np.isin(codes, restarts), np.arange(len(codes)), order)

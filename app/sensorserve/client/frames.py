@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -31,9 +31,11 @@ from sensorserve.client.frame_times import (
     find_runs,
     holds_times,
     read_timeline,
+    unclear_count,
 )
 from sensorserve.client.source import Source
 from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.units import names_and_units
 from sensorserve.inference.result import (
     QUALITIES,
     InferenceResult,
@@ -44,18 +46,25 @@ from sensorserve.inference.result import (
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.tables.columns.roles import is_remark
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.time.names import is_counter_name
-from sensorserve.tables.time.timeline import possible_times
+from sensorserve.tables.time.counters import find_counter
+from sensorserve.tables.time.names import CLOCK_IN_NAME, is_counter_name, is_sure_counter_name
+from sensorserve.tables.time.timeline import Timeline, possible_times
 
 _SAMPLE_ROWS = 200  # Enough to recognise a column of timestamps.
+_TEXT_TYPES = pl.String, pl.Categorical, pl.Enum
 
 
 class FrameSource(Source):
     """A frame's rows. Its times and its assets may be in columns, or in a pandas index."""
 
-    def __init__(self, frame: Any, card: ModelCard, argument: str) -> None:
+    def __init__(
+        self, frame: Any, card: ModelCard, argument: str, readings: Float64Array | None = None
+    ) -> None:
+        """Reads the frame. With `readings`, it stands for pandas rows, which an array answers."""
         self.frame, self._headers = frame, frame_headers(frame)
-        readings = frame_readings(frame, self._headers, card, argument)
+        self._gives_frame = readings is None
+        if readings is None:
+            readings = frame_readings(frame, self._headers, card, argument)
         super().__init__(frame, readings, card, argument)
         self._inputs, self._outputs = (
             {i: column for column in side for i in find_positions(self._headers, column.name)}
@@ -70,7 +79,7 @@ class FrameSource(Source):
 
     def batch(self, rows_back: int) -> Batch:
         """Returns a batch with no runs yet, which answers with a frame."""
-        return _FrameBatch(self.card, [], rows_back, source=self)
+        return _FrameBatch(self.card, [], rows_back, with_flags=self._gives_frame, source=self)
 
     def names(self) -> list[Any]:
         """Returns the names of the columns, and then those of the index's levels."""
@@ -101,11 +110,18 @@ class FrameSource(Source):
             is_group = is_group and name == next(iter(self._levels)) and ids.is_stacked
             if divides or is_group or assets.has_fleet_layout(ids, as_input, is_timed=is_timed):
                 raise assets.several_assets(self.argument, name, ids)
-        for name, counts in self._counters.items():
+        if (counts := find_counter(self._counters.values(), None)) is not None:
             steps = counts.cast(pl.Float64).diff().drop_nulls()
             restarts = (steps < 0).any() and 2 * (steps > 0).sum() > len(steps)
             if restarts and counts.n_unique() < len(counts) and not self._clock[1]:
-                raise SeveralAssetsError(self.argument, f"{name!r} restarts")
+                raise SeveralAssetsError(self.argument, f"{counts.name!r} restarts")
+
+    def unclear_order(self) -> str | None:
+        """Says why the frame's counts cannot order its rows, unless it has times that do."""
+        if not self._counters or not len(self.frame):
+            return None
+        cause = unclear_count([*self._counters.values()], self.ids and self.ids.codes)
+        return None if cause is None or self._clock[1] else cause
 
     def has_own_times(self) -> bool:
         """Returns whether each row has a time that no other row has."""
@@ -136,6 +152,7 @@ class FrameSource(Source):
 
     def runs(self, codes: Indices) -> tuple[Indices, Mask]:
         """Returns the rows by asset and in time order, and which of them start a run."""
+        self._check_order()
         runs = find_runs(self.times, codes, self.card.period, is_fleet=self.ids is not None)
         return runs or super().runs(codes)
 
@@ -145,8 +162,33 @@ class FrameSource(Source):
         """Lets the times decide which rows of the history lead up to which of the frame."""
         if not (isinstance(history, FrameSource) and history.has_clock and self.has_clock):
             return None
-        times, codes = concat_times(history.times, self.times), np.append(history_codes, codes)
-        return find_runs(times, codes, self.card.period, is_fleet=self.ids is not None)
+        history._check_order()
+        self._check_order()
+        times, codes = self._times_after(history), np.append(history_codes, codes)
+        find = partial(find_runs, times, codes, self.card.period, is_fleet=self.ids is not None)
+        if runs := find():
+            return runs
+        # Where the two overlap, their clock may not look like one.
+        for timeline in filter(None, (history._timeline, self._timeline)):
+            if all(map(frame_headers(times).get, timeline.columns)):
+                return find(named=timeline.columns)
+        return None
+
+    def _check_order(self) -> None:
+        if cause := self.unclear_order():
+            raise InvalidRequestError(
+                f"In `{self.argument}`, {cause}. Give each asset an id of its own and its rows "
+                "their times or, if they come oldest first, leave that column out."
+            )
+
+    def _times_after(self, history: "FrameSource") -> pl.DataFrame:
+        """The history's times and then the frame's, from the same columns if they have them."""
+        earlier, later = history.times, self.times
+        shared = [name for name in later.columns if name in earlier.columns]
+        dated = [{*times.select(~pl.selectors.numeric()).columns} for times in (earlier, later)]
+        if history._stamps.width and self._stamps.width and (dated[0] != dated[1] or not shared):
+            return concat_times(history._stamps, self._stamps)
+        return concat_times(earlier.select(shared), later.select(shared))
 
     @cached_property
     def kept_columns(self) -> list[int]:
@@ -161,15 +203,30 @@ class FrameSource(Source):
 
     @cached_property
     def times(self) -> pl.DataFrame:
-        """The times in the index or else in the columns. A fleet's may be a count of cycles."""
+        """The rows' times, and the numbers that may be a clock, such as a count of cycles."""
+        stamps = self._stamps
+        if self._time_level is not None:
+            return stamps
+        return pl.DataFrame({c.name: c for c in [*self._clock_numbers.values(), *stamps]})
+
+    @cached_property
+    def _stamps(self) -> pl.DataFrame:
+        """The times in the index or else in the columns."""
         if (level := self._time_level) is not None:
             name = "index" if isinstance(level, int) else str(level)
             return pl.DataFrame({name: as_polars(self._levels[level])})
-        fields = self._headers.fields
-        times = {fields[i].name: as_polars(column_at(self.frame, i)) for i in self._time_columns}
-        if self.ids and all(column.dtype.is_numeric() for column in times.values()):
-            times = {counts.name: counts for counts in self._counters.values()} | times
-        return pl.DataFrame(times)
+        fields, frame = self._headers.fields, self.frame
+        return pl.DataFrame(
+            {fields[i].header: as_polars(column_at(frame, i)) for i in self._time_columns}
+        )
+
+    @cached_property
+    def _timeline(self) -> Timeline | None:
+        """The times or the counts, read as one series."""
+        try:
+            return read_timeline(self.times)
+        except TableError:  # `runs` reports it.
+            return None
 
     @cached_property
     def _levels(self) -> dict[Any, Any]:
@@ -207,29 +264,47 @@ class FrameSource(Source):
         return None
 
     @cached_property
+    def _clock_numbers(self) -> dict[Any, pl.Series]:
+        """The columns and levels of numbers that are named as a clock or a counter is."""
+        columns, headers = {}, [str(key).strip() for key in self.names()]
+        bare = names_and_units(headers)
+        for i, (key, header, (name, _)) in enumerate(zip(self.names(), headers, bare, strict=True)):
+            is_named = is_counter_name(name) or (
+                CLOCK_IN_NAME.search(name) and i not in self._inputs
+            )
+            if not is_named or key == self._asset_column or i in self._outputs:
+                continue
+            is_column = i < len(self.frame.columns)
+            values = numbers = as_polars(
+                column_at(self.frame, i) if is_column else self._levels[key]
+            )
+            if values.dtype in _TEXT_TYPES:
+                numbers = values.cast(pl.String).str.strip_chars().cast(pl.Float64, strict=False)
+            if numbers.dtype.is_numeric() and 2 * numbers.count() > values.count():
+                columns[key] = numbers.alias(header)
+        return columns
+
+    @cached_property
     def _counters(self) -> dict[Any, pl.Series]:
-        """The numeric columns that count time, by header. Each is named without its unit."""
-        bare = [*(field.name for field in self._headers.fields), *map(str, self._levels)]
-        columns = {
-            header: as_polars(self.values(header)).alias(name)
-            for i, (header, name) in enumerate(zip(self.names(), bare, strict=True))
-            if is_counter_name(name) and header != self._asset_column and i not in self._outputs
+        """The numbers that may count time, by header. Each is named without its unit."""
+        numbers = self._clock_numbers
+        bare = names_and_units([column.name for column in numbers.values()])
+        return {
+            key: column.alias(name)
+            for (key, column), (name, _) in zip(numbers.items(), bare, strict=True)
+            if is_counter_name(name)
         }
-        return {header: counts for header, counts in columns.items() if counts.dtype.is_numeric()}
 
     @cached_property
     def _clock(self) -> tuple[Float64Array | None, bool]:
         """The times or the counts that may repeat for each asset, and whether they are times."""
-        if self.times.dtypes == [pl.Datetime] and self.times.to_series().is_unique().all():
+        if self._stamps.dtypes == [pl.Datetime] and self._stamps.to_series().is_unique().all():
             return None, True
-        try:
-            timeline = read_timeline(self.times)
-        except TableError:  # `runs` reports it.
-            timeline = None
-        if timeline and timeline.by_order:
-            return timeline.first_guess, True
+        if (timeline := self._timeline) and timeline.by_order:
+            return timeline.first_guess, not timeline.is_counter
         numbered = (as_polars(level) for level in self._levels.values() if level.dtype.kind in "iu")
-        counts = [*self._counters.values()][:1] or [*numbered][-1:]
+        named = sorted(self._counters.values(), key=lambda c: not is_sure_counter_name(c.name))
+        counts = named[:1] or [*numbered][-1:]
         return counts[0].cast(pl.Float64).to_numpy() if counts else None, False
 
 
@@ -247,6 +322,8 @@ class _FrameBatch(Batch):
         return None if np.isnan(seconds) else datetime.fromtimestamp(seconds, UTC)
 
     def answer(self, model: str, result: InferenceResult, warnings: Warnings) -> Any:
+        if not self.with_flags:
+            return super().answer(model, result, warnings)
         frame, kept = self.source.frame, self.source.kept_columns
         outputs = number_columns(self.card, result)
         types = {column.name: column.type for column in self.card.outputs if column.is_discrete}
@@ -299,4 +376,4 @@ def _may_hold_ids(name: str, sample: pl.Series) -> bool:
     if sample.dtype.is_float():
         repeats = assets.is_asset_name(name) and 2 * sample.n_unique() <= len(sample)
         return repeats or bool((sample.fill_nan(None) % 1 == 0).all())
-    return sample.dtype.is_integer() or sample.dtype in (pl.String, pl.Categorical, pl.Enum)
+    return sample.dtype.is_integer() or sample.dtype in _TEXT_TYPES

@@ -1,5 +1,6 @@
 """Turns the rows that a caller gives into a batch. Only a frame makes it import Polars."""
 
+import sys
 from collections.abc import Mapping, Sized
 from itertools import chain
 from typing import Any
@@ -23,10 +24,13 @@ def as_batch(
     rows_back: int,
     asset: Any = None,
     asset_column: Any = None,
+    *,
+    needs_time: bool = False,
 ) -> Batch:
     """Reads rows and their history, or windows. Rows are cut at gaps unless `rows_back` is 0.
 
     The batch has `assets` unless `asset` is one name or None, and there is no `asset_column`.
+    With `needs_time`, it knows the time of a lone pandas row.
     """
     is_one_asset = asset_column is False
     column = None if is_one_asset else asset_column
@@ -43,8 +47,11 @@ def as_batch(
         runs = _windows(rows, card, rows_back, is_one_asset)
         ids = _given_ids(asset, len(runs), "window")
         return Batch(card, runs, rows_back, with_flags=False, assets=ids.names() if ids else None)
-    source = _read(rows, card, "rows")
-    earlier = None if history is None else _read(history, card, "history")
+    is_series = bool(rows_back) and (history is not None or isinstance(rows, list | tuple))
+    source = _read(rows, card, "rows", timed=needs_time or is_series, beside=history)
+    earlier = None
+    if history is not None:
+        earlier = _read(history, card, "history", timed=is_series, beside=rows)
     if column is not None:
         ids = source.asset_ids(column)
     else:
@@ -68,7 +75,8 @@ def as_batch(
     return batch
 
 
-def _read(rows: Any, card: ModelCard, argument: str) -> Source:
+def _read(rows: Any, card: ModelCard, argument: str, *, timed: bool, beside: Any = None) -> Source:
+    """Reads rows. With `timed`, pandas rows keep their times, as they had them in their frame."""
     if _is_frame(rows):
         from sensorserve.client.frames import FrameSource
 
@@ -76,7 +84,24 @@ def _read(rows: Any, card: ModelCard, argument: str) -> Source:
     readings = as_readings(rows, card, argument)
     if readings.ndim > 2:
         raise wrong_shape(readings.shape, card, argument)
-    return Source(rows, readings.reshape(-1, len(card.inputs)), card, argument)
+    readings = readings.reshape(-1, len(card.inputs))
+    if timed and (frame := _frame_of_pandas_rows(rows, beside)) is not None:
+        from sensorserve.client.frames import FrameSource
+
+        return FrameSource(frame, card, argument, readings)
+    return Source(rows, readings, card, argument)
+
+
+def _frame_of_pandas_rows(rows: Any, beside: Any) -> Any:
+    """Returns a frame of one or more pandas rows, with the names of a frame's index beside them."""
+    each = rows if isinstance(rows, list | tuple) else [rows]
+    if not each or not all(is_instance(row, "pandas", "Series") and names_of(row) for row in each):
+        return None
+    frame = sys.modules["pandas"].DataFrame([*each]).infer_objects()
+    is_beside_frame = is_instance(beside, "pandas", "DataFrame") and each[0].name is not None
+    if is_beside_frame and beside.index.nlevels == frame.index.nlevels:
+        frame.index.names = beside.index.names
+    return frame
 
 
 def _is_frame(rows: object) -> bool:
@@ -184,7 +209,7 @@ def _windows(windows: Any, card: ModelCard, rows_back: int, is_one_asset: bool) 
 
 def _window(window: Any, card: ModelCard, rows_back: int, is_one_asset: bool) -> Float64Array:
     """Returns one window's readings, oldest first. With times, those after its last gap."""
-    source = _read(window, card, "rows")
+    source = _read(window, card, "rows", timed=False)
     if not (rows_back and len(source.readings)):
         return source.readings
     if not is_one_asset:
