@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.common.arrays import Indices, Mask
+from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.common.units import names_and_units
 from sensorserve.tables.columns.roles import is_time_or_asset
 from sensorserve.tables.columns.time_columns import find_timeline
@@ -36,10 +36,8 @@ def read_timeline(
         return None
     times = times.with_columns(pl.selectors.duration() + pl.datetime(2000, 1, 1))
     if assets is not None and times.width > 1:  # A date of commissioning is the last resort.
-        is_fixed = times.select((pl.all() == pl.all().first().over(assets)).all()).row(
-            0, named=True
-        )
-        times = times[sorted(times.columns, key=is_fixed.__getitem__)]
+        is_fixed = times.select((pl.all() == pl.all().first().over(assets)).all())
+        times = times[sorted(times.columns, key=lambda name: bool(is_fixed[name].item()))]
     lines = pl.int_range(1, len(times) + 1, eager=True)
     options = ReadOptions(time_columns=named, model_columns=("",))  # For a model, counts are times.
     return find_timeline(table_of_frame(times, timeline=False), lines, options, assets)
@@ -63,6 +61,9 @@ def find_runs(
     try:
         if (timeline := read_timeline(times, assets if is_fleet else None, named)) is None:
             return None
+        if timeline.is_counter:
+            in_order = _count_order(timeline.first_guess, codes)
+            timeline, by_asset = timeline.take(in_order), by_asset[in_order]
         field = Field(name="", header="", kind="text", values=assets)
         fields = [replace(field, role="asset") if is_fleet else field]
         history, runs = combine([Table("The frame", fields, [], timeline)]).in_runs(period)
@@ -89,6 +90,13 @@ def concat_times(earlier: pl.DataFrame, later: pl.DataFrame) -> pl.DataFrame:
         in_utc = pl.selectors.datetime().dt.convert_time_zone("UTC")
         earlier, later = earlier.with_columns(in_utc), later.with_columns(in_utc)
     return pl.concat([earlier, later], how="vertical_relaxed")
+
+
+def _count_order(counts: Float64Array, codes: Indices) -> Indices:
+    """Sorts the rows of each asset that has no count twice, since its count cannot restart."""
+    order = np.lexsort((counts, codes))
+    is_unclear = (np.diff(codes) == 0) & ~(np.diff(counts[order]) > 0)
+    return np.where(np.isin(codes, codes[1:][is_unclear]), np.arange(len(codes)), order)
 
 
 def _forms(times: pl.DataFrame) -> list[tuple[bool, str | None]]:
