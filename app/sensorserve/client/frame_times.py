@@ -61,8 +61,8 @@ def find_runs(
     try:
         if (timeline := read_timeline(times, assets if is_fleet else None, named)) is None:
             return None
-        if timeline.is_counter:
-            in_order = _count_order(timeline.first_guess, codes)
+        if timeline.kind == "elapsed":
+            in_order = _unshuffled(timeline.first_guess, codes)
             timeline, by_asset = timeline.take(in_order), by_asset[in_order]
         field = Field(name="", header="", kind="text", values=assets)
         fields = [replace(field, role="asset") if is_fleet else field]
@@ -92,10 +92,12 @@ def concat_times(earlier: pl.DataFrame, later: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([earlier, later], how="vertical_relaxed")
 
 
-def _count_order(counts: Float64Array, codes: Indices) -> Indices:
-    """Sorts the rows of each asset that has no count twice, since its count cannot restart."""
-    order = np.lexsort((counts, codes))
-    is_unclear = (np.diff(codes) == 0) & ~(np.diff(counts[order]) > 0)
+def _unshuffled(clock: Float64Array, codes: Indices) -> Indices:
+    """Sorts the rows of each asset whose clock covers no time twice, and so has not restarted."""
+    order, same_asset = np.lexsort((clock, codes)), np.diff(codes) == 0
+    steps = np.abs(np.diff(clock))[same_asset]
+    closest = steps[steps > 0].min(initial=np.inf) / 2
+    is_unclear = same_asset & ~(np.diff(clock[order]) >= closest)
     return np.where(np.isin(codes, codes[1:][is_unclear]), np.arange(len(codes)), order)
 
 
