@@ -120,7 +120,7 @@ class FrameSource(Source):
         """Says why the frame's counts cannot order its rows, unless it has times that do."""
         if not self._counters or not len(self.frame):
             return None
-        cause = unclear_count([*self._counters.values()], self.ids and self.ids.codes)
+        cause = unclear_count([*self._counters.values()], self.ids.codes if self.ids else None)
         return None if cause is None or self._clock[1] else cause
 
     def has_own_times(self) -> bool:
