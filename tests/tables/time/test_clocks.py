@@ -136,6 +136,11 @@ def test_shuffled_elapsed_times_keep_their_unit(read):
         runs_of(table, 60)
 
 
+def test_a_period_may_be_under_a_microsecond(read):
+    table = read(file_of({"Time (s)": [0, 1e-7, 2e-7, 3e-7]}))
+    assert combine([table]).period == pytest.approx(1e-7)
+
+
 def test_elapsed_times_without_a_unit_fit_any_period(read):
     assert runs_of(read(file_of({"time": [0, 600, 1200]})), 60) == [[0, 1, 2]]
 

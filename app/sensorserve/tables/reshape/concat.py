@@ -78,7 +78,7 @@ class History:
             return None
         steps, repeated = self._steps(timeline.seconds)
         steps = steps[~repeated & (steps > 0)]
-        return (usual_period(steps) or None) if len(steps) else None
+        return usual_period(steps) if len(steps) else None
 
     def in_runs(
         self, period: float | None, *, quiet: bool = False

@@ -20,7 +20,7 @@ def round_period(steps: Seconds) -> float:
     """Returns the median of the positive steps. If they vary, it is the nearest round period."""
     median = median_step(steps)
     if np.isclose(steps[steps > 0], median, rtol=0, atol=1e-6).mean() > 0.5 or median > DAY:
-        return round(median, 6)
+        return round(median, 6) or median
     if median < 0.9:
         return float(f"{median:.1g}")
     return float(_ROUND_PERIODS[np.abs(np.log(_ROUND_PERIODS / median)).argmin()])
