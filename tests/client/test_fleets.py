@@ -364,6 +364,12 @@ def test_a_pandas_row_keeps_its_time(both, fleet_client, indexed):
     assert fleet_client.observations("mean", asset)[0]["time"].startswith("2026-01-05T00:02")
 
 
+def test_counts_in_strides_are_sorted(both):
+    counts = np.array([0, 3, 6, 1, 4, 7, 2, 5, 8])
+    answer = both(pl.DataFrame({"cycle": counts, "a": 3.0 * counts}), "mean")
+    assert [*answer["y"].gather(counts.argsort())] == [0, 1, *range(3, 24, 3)]
+
+
 def test_a_fleet_at_another_rate_is_refused(both):
     columns = dict.fromkeys(["flow", "head", "starts", "vibration"], 1) | {"kind": "fan"}
     given = pl.DataFrame({"unit": [1, 2] * 3, "time": minutes(0, 0, 5, 5, 10, 10)} | columns)

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.arrays import Indices, Mask
 from sensorserve.common.units import names_and_units
 from sensorserve.tables.columns.roles import is_time_or_asset
 from sensorserve.tables.columns.time_columns import find_timeline
@@ -62,7 +62,7 @@ def find_runs(
         if (timeline := read_timeline(times, assets if is_fleet else None, named)) is None:
             return None
         if timeline.kind == "elapsed":
-            in_order = _unshuffled(timeline.first_guess, codes)
+            in_order = _unshuffled(timeline, codes)
             timeline, by_asset = timeline.take(in_order), by_asset[in_order]
         field = Field(name="", header="", kind="text", values=assets)
         fields = [replace(field, role="asset") if is_fleet else field]
@@ -92,11 +92,12 @@ def concat_times(earlier: pl.DataFrame, later: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([earlier, later], how="vertical_relaxed")
 
 
-def _unshuffled(clock: Float64Array, codes: Indices) -> Indices:
+def _unshuffled(timeline: Timeline, codes: Indices) -> Indices:
     """Sorts the rows of each asset whose clock covers no time twice, and so has not restarted."""
+    clock = timeline.first_guess
     order, same_asset = np.lexsort((clock, codes)), np.diff(codes) == 0
     steps = np.abs(np.diff(clock))[same_asset]
-    closest = steps[steps > 0].min(initial=np.inf) / 2
+    closest = 0.5 if timeline.is_counter else steps[steps > 0].min(initial=np.inf) / 2
     is_unclear = same_asset & ~(np.diff(clock[order]) >= closest)
     return np.where(np.isin(codes, codes[1:][is_unclear]), np.arange(len(codes)), order)
 
