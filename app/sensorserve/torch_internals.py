@@ -154,6 +154,9 @@ def aot_autograd(**compilers: Any) -> Callable[..., Callable[..., Any]]:
     return common.aot_autograd(**compilers)
 
 
+assert_async = torch._assert_async
+
+
 def static_input_indices() -> Sequence[int]:
     """Returns which inputs of the graph that is being compiled are parameters and buffers."""
     metadata = torch._guards.TracingContext.get().fw_metadata

@@ -72,7 +72,7 @@ def test_stage_shadow_compare_promote_and_roll_back_under_load(folder, server):
             server.post("/models/boiler/observations", json=lab).raise_for_status()
             shadow = release()["shadow"]
             assert shadow["disagreement"]["NOX"] == pytest.approx(
-                {"mean": theirs - ours}
+                {"mean": theirs - ours, "share_different": None}
                 | dict.fromkeys(("mean_absolute", "rms", "largest"), abs(theirs - ours)),
                 0.3,
             )

@@ -111,7 +111,7 @@ def test_a_replay_that_fails_affects_only_its_model(server):
     first = observe(server, "damaged", "a").json()["id"]
     with closing(sqlite3.connect(server.folder / "sensorserve.db")) as database, database:
         change = "UPDATE sensorserve_observations SET features = ? WHERE id = ?"
-        database.execute(change, ('{"a": "text", "b": 2}', first))
+        database.execute(change, ('{"a": [1, 2], "b": 2}', first))
     receipt = observe(server, "damaged", "a").json()
     assert (receipt["applied"], "could not be replayed" in receipt["reason"]) == (False, True)
     assert observe(server, "good", "b").json()["applied"]

@@ -76,7 +76,7 @@ class VersionLoader:
         except ModelFileError as error:
             return refused(str(error), for_now=True)
         if last.card and not replaces_in_place(last.card, stored.card):
-            why = "has other inputs, outputs, labels, units or window than the file it replaces"
+            why = "has other columns, labels, units or window than the version that it replaces"
             return refused(f"{path} {why}, so it is not served until a restart.")
         try:
             model = compile_model(name, version, stored, self._kernels)

@@ -37,7 +37,8 @@ def test_the_shipped_model_describes_itself(shipped_server):
         ("NOX", "mg/m³"),
     ]
     assert "Kaya" in model["description"]
-    assert set(model["accuracy"]) == {"method", "rows", "outputs", "baselines", "without"}
+    fields = {"method", "rows", "outputs", "baselines", "without", "share_right"}
+    assert set(model["accuracy"]) == fields
     assert set(model["accuracy"]["baselines"]["linear"]["CO"]) == {"mae", "rmse", "bias"}
     assert set(model["accuracy"]["outputs"]) == {"CO", "NOX"}
     assert shipped_server.post("/predict", json=model["example"]).json()["quality"] == ["good"]

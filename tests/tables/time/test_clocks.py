@@ -195,3 +195,14 @@ def test_durations_that_wander_are_no_clock(read):
 def test_resampled_times_of_day_are_shown_as_such(read):
     table = read(file_of({"time": ["23:59:00", "00:01:00"]}), every=60)
     assert table.fields[0].values.to_list() == ["23:59:00", "00:00:00", "00:01:00"]
+
+
+def test_shuffled_counts_are_no_restarts(read):
+    table = read(file_of({"cycle": [0, 3, 6, 1, 4, 7, 2, 5, 8]}), **FLEET)
+    assert runs_of(table) == [[0, 3, 6, 1, 4, 7, 2, 5, 8]]
+
+
+def test_a_date_that_is_fixed_for_each_asset_is_not_the_clock(read):
+    rows = [[e, f"2020-01-0{e}", f"2026-01-01 00:0{i}", i] for e in (1, 2) for i in range(3)]
+    table = read(csv([["engine", "commissioned", "time", "x"], *rows]), **FLEET)
+    assert runs_of(table) == [[0, 1, 2]] * 2

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from sensorserve.torch_internals import children_of
+from sensorserve.torch_internals import assert_async, children_of
 
 aten = torch.ops.aten
 
@@ -78,7 +78,7 @@ def restore_eager_meaning(traced: nn.Module) -> None:
                 if _is_idle_dropout(node):  # It returns its argument, which `relu_` then changes.
                     node.replace_all_uses_with(node.args[0] if node.args else node.kwargs["input"])
                     part.graph.erase_node(node)
-                elif node.target in (aten._assert_async.default, torch._assert_async):
+                elif node.target in (aten._assert_async.default, assert_async):
                     _keep_assertion(node)
             part.recompile()
 

@@ -79,7 +79,8 @@ class _TimelineReader:
 
     def from_text(self, fields: list[Field]) -> Timeline | None:
         """Takes the first column with dates. One that never changes is the last resort."""
-        for field in sorted((f for f in fields if f.kind == "time"), key=_preference):
+        timed = (field for field in fields if field.kind == "time")
+        for field in sorted(timed, key=lambda f: _preference(f, self.series)):
             parts = self._parse(field)
             if parts.days and not _is_excel_clock(parts):
                 return self._with_clock(field, parts, [f for f in fields if f is not field])
@@ -272,9 +273,12 @@ class _TimelineReader:
         return timeline
 
 
-def _preference(field: Field) -> tuple[bool, ...]:
+def _preference(field: Field, series: pl.Series | None) -> tuple[bool, ...]:
     """Returns a sort key that puts the likeliest time column first. `_time` is InfluxDB's."""
-    constant = (field.values == field.values.drop_nulls().first()).all()
+    rows = field.values.to_frame("time").with_columns(series=0 if series is None else series)
+    rows = rows.drop_nulls("time")
+    is_fixed = len(rows) > rows.n_unique() == rows["series"].n_unique()  # One for each asset.
+    constant = is_fixed or rows["time"].n_unique() < 2
     constant = constant and not names.is_sample_timestamp(field.name)
     admin = names.is_admin_timestamp(field.name)
     return field.name != "_time", _is_dotted_clock(field), constant, admin

@@ -24,4 +24,6 @@ def restarts(seconds: Seconds) -> bool:
     if (steps < -np.ptp(seconds) / 4).any() and (steps >= 0).mean() >= 0.9:
         return True
     close = median_step(steps) / 2
+    if (seconds % 1 == 0).all() and (np.diff(np.sort(seconds)) == 1).mean() > 0.5:
+        close = 0.5  # Counts that follow one another, in whatever order they come.
     return bool((np.diff(np.sort(seconds)) <= close).sum() > (np.abs(steps) <= close).sum())
