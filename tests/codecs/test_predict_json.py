@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from msgspec import structs
 
 from sensorserve import extension
-from sensorserve.codecs import json_parts
+from sensorserve.codecs import json_parts, predict_json
 from sensorserve.codecs.predict_json import PredictionCodec, decode_in_python, decode_natively
 from sensorserve.errors import InvalidError
 from sensorserve.extension.bindings.host_code import RowReader
@@ -76,6 +77,8 @@ def valid_body(choose, card):
         forms += [f"[{joined(windows)}]"] * 2
     fields = [f'"features": {choose.choice(forms)}']
     options = ['"intervals": true', '"asset": "a]\\"features\\":"']
+    if fields[0].endswith(tuple(forms[:2])) and not fields[0].endswith(tuple(forms[2:])):
+        options.append(f'"history": [{joined(row() for _ in range(choose.randrange(3)))}]')
     fields += choose.sample(options, choose.randrange(3))
     return f" {{{joined(choose.sample(fields, len(fields)))} }}\n"
 
@@ -103,7 +106,13 @@ def test_the_native_parser_takes_no_body_that_python_refuses(any_model):
         text = valid_body(choose, model.card)
         at = choose.randrange(len(text) + 1)
         body = (text[:at] + choose.choice(DAMAGE) + text[at + choose.randrange(3) :]).encode()
-        if (native := decode_natively(body, model, MAX_ROWS)) is not None:
+        try:
+            native = decode_natively(body, model, MAX_ROWS)
+        except InvalidError as error:  # Its rows were valid, and its history was not.
+            with pytest.raises(InvalidError, match=re.escape(str(error))):
+                decode_in_python(body, model, MAX_ROWS)
+            continue
+        if native is not None:
             taken += 1
             assert summary(native) == summary(decode_in_python(body, model, MAX_ROWS)), body
     assert 1000 < taken < 20_000
@@ -150,3 +159,9 @@ def test_parts_join_to_the_whole_answer(model, monkeypatch, at_once):
     rows, columns = np.nonzero(~(readings < 20))
     flags = [(flag["row"], flag["input"]) for flag in json.loads(whole)["flags"]]
     assert flags == [(row, NAMES[column]) for row, column in zip(rows, columns, strict=True)]
+
+
+def test_a_history_is_read_natively_too(model, monkeypatch):
+    monkeypatch.setattr(predict_json, "rows_array", None)
+    body = f'{{"history": [{NAMED}, {ROW}], "features": {ROW}}}'.encode()
+    assert decode_natively(body, model, MAX_ROWS).history.tolist() == [[1] * 5, [1, 2, 3, 4, 5]]

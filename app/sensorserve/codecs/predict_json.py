@@ -1,6 +1,7 @@
 """The JSON of POST /predict. A missing reading is null in JSON, and NaN in an array."""
 
 import codecs
+import re
 from functools import partial
 from typing import Annotated, Any
 
@@ -24,6 +25,7 @@ from sensorserve.codecs.json_rows import (
 from sensorserve.codecs.validation_errors import diagnose
 from sensorserve.common.arrays import Codes, Float32Array, Float64Array
 from sensorserve.errors import InvalidError
+from sensorserve.extension.bindings.host_code import RowReader
 from sensorserve.feedback.observation import MAX_NAME
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import FLAG_CODES, GOOD, QUALITIES, InferenceResult
@@ -47,6 +49,7 @@ _HISTORY = (
 )
 _ASSET = "Whose lab values correct the predictions"
 _BASELINE = "The row that contributions start from, in place of the training mean"
+_LIST_OF_ROWS = re.compile(rb"\[\s*[\[{]")
 _ONE_GOOD = b'"good",'
 _FLAG_VALUES = 4  # A flag takes about as long to encode as this many numbers.
 _PARSER_ERRORS = msgspec.DecodeError, UnicodeDecodeError, RecursionError
@@ -77,6 +80,11 @@ class _LazyRequest(PredictRequest):
     history: list[msgspec.Raw] | None = None  # type: ignore[assignment]
 
 
+class _RawHistoryRequest(PredictRequest):
+    history: msgspec.Raw = msgspec.Raw(b"null")  # type: ignore[assignment]
+
+
+_decode_but_history = msgspec.json.Decoder(_RawHistoryRequest).decode
 _decode = msgspec.json.Decoder(PredictRequest).decode
 _decode_lazily = msgspec.json.Decoder(_LazyRequest).decode
 
@@ -131,13 +139,27 @@ def decode_natively(body: bytes, model: ServedModel, max_rows: int) -> Inference
     if other_fields and len(other_fields) > LARGE_BYTES:
         return None
     try:
-        fields = _decode(other_fields) if other_fields else PredictRequest([])
+        fields = _other_fields(other_fields, model.row_reader, max_rows)
     except _PARSER_ERRORS:
         return None
     if window:
         windows = Fleet.of_windows(readings.reshape(-1, window, readings.shape[1]))
         return _build_request(windows, fields, model.card, max_rows)
     return _build_request(readings, fields, model.card, max_rows)
+
+
+def _other_fields(text: bytes | None, reader: RowReader, max_rows: int) -> Any:
+    """Parses what a body holds beside its features. A history becomes an array, natively."""
+    if text is None:
+        return PredictRequest([])
+    if b'"history"' in text:
+        fields: Any = _decode_but_history(text)
+        is_rows = _LIST_OF_ROWS.match(fields.history)
+        parsed = is_rows and reader.read(b'{"features":%s}' % fields.history, max_rows)
+        if parsed and not parsed[1]:
+            fields.history = parsed[0]
+            return fields
+    return _decode(text)
 
 
 def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> InferenceRequest:
@@ -166,7 +188,9 @@ def _build_request(
 ) -> InferenceRequest:
     readings = features.readings if isinstance(features, Fleet) else features
     request = InferenceRequest(readings, fields.intervals)
-    if fields.history:
+    if isinstance(fields.history, np.ndarray):
+        request.history = fields.history
+    elif fields.history:
         request.history = rows_array(fields.history, card.inputs, ("history",), max_rows)
     elif fields.history is not None:  # Even an empty history says that the rows are consecutive.
         request.history = np.empty((0, len(card.inputs)))

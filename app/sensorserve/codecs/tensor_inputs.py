@@ -38,6 +38,10 @@ def read_inputs(
     max_rows: int,
 ) -> None:
     """Sets the request's rows, and any history, series and assets, from the tensors."""
+    if len(tensors) == 1 and _is_plain_matrix(tensors[0], card):  # Nearly every request is.
+        check_row_count(tensors[0].shape[0], max_rows)
+        request.readings = _values(tensors[0], binary)
+        return
     blocks, arrays, is_windows = _blocks(tensors, card), {}, False
     for tensor, data in zip(tensors, _binary_parts(tensors, binary), strict=True):
         if (name := tensor.name) in blocks or name == "history":
@@ -63,6 +67,12 @@ def read_inputs(
         request.set_fleet(_fleet(request, arrays["lengths"]))
     if "asset" in arrays:
         request.set_assets(_assets(request, arrays["asset"]), card)
+
+
+def _is_plain_matrix(tensor: InferInput, card: ModelCard) -> bool:
+    rows, *rest = tensor.shape
+    is_matrix = tensor.name == "features" and rows > 0 and rest == [len(card.inputs)]
+    return is_matrix and not card.is_typed and tensor.datatype not in _JSON_TYPES
 
 
 def _blocks(tensors: list[InferInput], card: ModelCard) -> dict[str, slice]:

@@ -13,6 +13,7 @@ from sensorserve.model.categories import label_text
 BOUNDS = "lower", "upper"
 _DEFAULT = "predictions", "quality"
 _BUILT_IN = (*_DEFAULT, *BOUNDS, "flags")
+_BUILT_IN_NAMES = frozenset(_BUILT_IN)
 
 
 def requested_outputs(
@@ -26,7 +27,7 @@ def requested_outputs(
     for output in outputs:
         binary = (output.parameters or NO_PARAMETERS).binary_data
         is_binary[output.name] = default if binary is None else binary
-    if (own := is_binary.keys() - _BUILT_IN) and not own <= named_outputs(card).keys():
+    if outputs and (own := is_binary.keys() - _BUILT_IN) and own - named_outputs(card).keys():
         raise invalid(f"The outputs are {', '.join(_BUILT_IN)}, and the model's, by name")
     for name in BOUNDS if options.intervals else ():
         is_binary.setdefault(name, is_binary.get("predictions", default))
@@ -47,7 +48,7 @@ def output_values(card: ModelCard, result: InferenceResult, names: list[str]) ->
 
     An array of whole numbers has no NaN for a bad row, so then the quality is always among them.
     """
-    arrays, named = {}, named_outputs(card) if set(names).difference(_BUILT_IN) else {}
+    arrays, named = {}, named_outputs(card) if not _BUILT_IN_NAMES.issuperset(names) else {}
     for name in names:
         if name == "flags":
             arrays[name] = np.zeros((len(result.quality), len(card.inputs) + 1), np.uint8)

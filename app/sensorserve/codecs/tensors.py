@@ -1,5 +1,6 @@
 """The messages of the Open Inference Protocol, and the types of its tensors."""
 
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -94,6 +95,7 @@ class InferRequest(Struct):
 NO_PARAMETERS = InferParameters()
 
 
+@cache
 def numpy_dtype(datatype: str) -> np.dtype[Any]:
     """Returns how a binary tensor of any datatype but BYTES holds its values."""
     return np.dtype(datatype.lower().replace("fp", "float")).newbyteorder("<")

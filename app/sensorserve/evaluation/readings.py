@@ -12,7 +12,7 @@ from sensorserve.tables.table import Table
 def input_readings(table: Table, card: ModelCard) -> Float64Array:
     """Returns [rows, inputs]. As in a request, a number that its input cannot hold is refused."""
     readings = readings_for(table, card.inputs)
-    if card.has_exact_inputs and (misfits := card.misfits(readings)).any():
+    if card.exact_inputs and (misfits := card.misfits(readings)).any():
         row, i = np.unravel_index(misfits.argmax(), misfits.shape)
         raise TableError(
             f"{table.source}: {card.inputs[i].refusal(readings[row, i])}.",

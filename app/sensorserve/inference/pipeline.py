@@ -54,7 +54,7 @@ def check_request(model: ServedModel, request: InferenceRequest) -> None:
             "learn them, from 200 rows or more"
         )
         raise InvalidError(("check_sensors",), "no_limits", message)
-    if model.card.has_exact_inputs:
+    if model.card.exact_inputs:
         _check_values_fit(model.card, request)
     if request.explain:
         if request.assets is not None:
@@ -65,11 +65,21 @@ def check_request(model: ServedModel, request: InferenceRequest) -> None:
 def _check_values_fit(card: ModelCard, request: InferenceRequest) -> None:
     fields = request.readings, request.history, request.baseline
     for field, rows in zip(("features", "history", "baseline"), fields, strict=True):
-        if rows is not None and (misfits := card.misfits(rows)).any():
+        if rows is None or (len(rows) == 1 and _plainly_fits(card, rows[0].tolist())):
+            continue
+        if (misfits := card.misfits(rows)).any():
             row, i = map(int, np.unravel_index(misfits.argmax(), misfits.shape))
             column = card.inputs[i]
             place = (field, row, column.name) if request.lengths is None else ("features",)
             raise InvalidError(place, "does_not_fit", column.refusal(rows[row, i]))
+
+
+def _plainly_fits(card: ModelCard, row: list[float]) -> bool:
+    """Checks one row without NumPy, at a tenth of the cost."""
+    return all(
+        low <= row[i] <= high and not (whole and row[i] % 1)
+        for i, low, high, whole in card.exact_inputs
+    )
 
 
 def predict(model: ServedModel, request: InferenceRequest) -> InferenceResult:

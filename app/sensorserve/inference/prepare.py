@@ -34,7 +34,7 @@ _INLINE_COST, _INLINE_SECONDS = 20_000_000, 1e-3
 _VALUE_COST, _NAME_COST = 500, 10
 _WINDOW_COST = 20  # Copying one value into a window.
 _CORRECTION_COST = 10_000  # One output's, by its operating point.
-_TIMED_ROWS, _TIMINGS = 16, 7
+_TIMED_ROWS, _TIMINGS = 16, 11
 
 
 def compile_model(
@@ -71,12 +71,14 @@ def check_model(model: ServedModel, stored: Model) -> ServedModel:
     if model.predictor.fused_call or isinstance(model.predictor, GpuPredictor):
         verify_fused_call(model.predictor)
     verify_corrector(model.predictor)
-    row_seconds, inline = _seconds(model, stored, 1), model.max_inline_rows
+    row_times, inline = _times(model, stored, 1), model.max_inline_rows
     if inline and (model.report.ops, model.report.calls) != (["row_program"], 1):
-        # Only one row program's cost can be counted, so any other network is timed.
-        fitting = int(_INLINE_SECONDS / _seconds(model, stored, _TIMED_ROWS) * _TIMED_ROWS)
-        inline = 0 if row_seconds > _INLINE_SECONDS else max(1, min(inline, fitting))
-    report = replace(model.report, max_error=error, latency_us=round(row_seconds * 1e6, 1))
+        # Only one row program's cost can be counted, so any other network is timed. The best time
+        # counts, so that a busy moment does not decide how the model is served from then on.
+        fitting = int(_INLINE_SECONDS / min(_times(model, stored, _TIMED_ROWS)) * _TIMED_ROWS)
+        inline = 0 if min(row_times) > _INLINE_SECONDS else max(1, min(inline, fitting))
+    latency = round(float(np.median(row_times)) * 1e6, 1)
+    report = replace(model.report, max_error=error, latency_us=latency)
     return replace(model, max_inline_rows=inline, report=report)
 
 
@@ -91,15 +93,15 @@ def _row_cost(predictor: Predictor, compiled: Compiled) -> int:
     )
 
 
-def _seconds(model: ServedModel, stored: Model, rows: int) -> float:
-    """Returns the median time of the network's call."""
+def _times(model: ServedModel, stored: Model, rows: int) -> list[float]:
+    """Returns the seconds that each of several calls of the network takes."""
     samples, times = stored.network.inputs.numpy(), []
     x = samples[np.arange(rows) % len(samples)]
     for _ in range(_TIMINGS):
         started = time.perf_counter()
         model.predictor.run(x)
         times.append(time.perf_counter() - started)
-    return float(np.median(times))
+    return times
 
 
 def compile_and_check(

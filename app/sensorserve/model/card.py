@@ -273,9 +273,14 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
         return marked
 
     @cached_property
-    def has_exact_inputs(self) -> bool:
-        """Whether some input can hold only certain numbers, so that `misfits` may find any."""
-        return any(column.type == "integer" or column.holds for column in self.inputs)
+    def exact_inputs(self) -> list[tuple[int, float, float, bool]]:
+        """For each input that can have `misfits`: its position, its range and if it is whole."""
+        ranges = enumerate(self._exact_ranges.T.tolist())
+        return [
+            (i, low, high, bool(whole))
+            for i, (low, high, whole) in ranges
+            if whole or high < np.inf
+        ]
 
     @np.errstate(invalid="ignore")
     def misfits(self, readings: Float64Array) -> Mask:

@@ -38,7 +38,7 @@ def as_fleet(rows: Sequence[Row], card: ModelCard) -> Fleet:
     """Returns a series for each row. A value that this version cannot hold is a missing one."""
     history = _as_array([earlier for row in rows for earlier in row.history], card)
     readings = _as_array([row.readings for row in rows], card)
-    for array in (history, readings) if card.has_exact_inputs else ():
+    for array in (history, readings) if card.exact_inputs else ():
         array[card.misfits(array)] = np.nan
     return Fleet(history, readings, np.array([(len(row.history), 1) for row in rows]))
 
@@ -121,7 +121,7 @@ class Assembler:
 
     def _blank_misfits(self, readings: dict[str, _Readings]) -> dict[str, str]:
         """Makes each value missing that its input cannot hold, and returns the reasons by asset."""
-        if not (self.card and self.card.has_exact_inputs):
+        if not (self.card and self.card.exact_inputs):
             return {}
         names, values, refusals = [*readings], _as_array([*readings.values()], self.card), {}
         for row, i in np.argwhere(self.card.misfits(values)).tolist():

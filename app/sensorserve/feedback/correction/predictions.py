@@ -79,7 +79,7 @@ def _predict(
     if result.input_flags is not None:
         for row, i in np.argwhere(result.input_flags == UNKNOWN_CATEGORY).tolist():
             predictions[row].unknown = _unknown_label(card.inputs[i], observations[row])
-    for row, i in np.argwhere(card.misfits(readings)).tolist() if card.has_exact_inputs else ():
+    for row, i in np.argwhere(card.misfits(readings)).tolist() if card.exact_inputs else ():
         why = f"For this version, {card.inputs[i].refusal(readings[row, i])}."
         predictions[row].problems.update(dict.fromkeys(outputs, why))
     for row in np.flatnonzero(result.short).tolist() if result.short is not None else ():
