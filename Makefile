@@ -17,7 +17,7 @@ test: lint test-kernels .venv/kserve/installed
 test-full: lint test-kernels .venv/kserve/installed .venv/.ray .venv/.published
 	$(PYTEST) --full $(ARGS)
 
-test-kernels: .venv/.dev
+test-kernels: .venv/.installed
 	$(BIN)/sensorserve build --cache-dir build/test-cache
 
 # Published models, which the tests save as they are. Some pin an old torch that they do not need.

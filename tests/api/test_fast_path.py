@@ -159,6 +159,7 @@ def test_the_prefix_may_be_left_on_or_taken_off(locked):
     assert httpx.get(f"{locked.url}/plant/ml/models", trust_env=False).status_code == 401
 
 
+@pytest.mark.full
 def test_the_docs_send_a_request_offline_with_a_key_and_behind_a_proxy(locked):
     with stripping_proxy("/plant/ml", locked.port) as url, open_page(f"{url}/docs") as page:
         for key, words in (("wrong", "That key is wrong."), (KEY, "Open Inference Protocol")):

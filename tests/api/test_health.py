@@ -60,6 +60,7 @@ def test_the_probes(shipped_server):
     assert (summary["status"], summary["ready"], summary["models"]) == ("ok", True, ["turbine"])
 
 
+@pytest.mark.full
 def test_runs_share_one_process_and_predictions_go_on(shipped_server):
     first, counts = shipped_server.get("/health/ops").json(), set()
     with ThreadPoolExecutor(3) as pool:

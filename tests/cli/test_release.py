@@ -71,8 +71,9 @@ def test_stage_shadow_compare_promote_and_roll_back_under_load(folder, server):
             lab = {"features": row, "measured": {"NOX": ours + 0.5}, "asset": "east"}
             server.post("/models/boiler/observations", json=lab).raise_for_status()
             shadow = release()["shadow"]
+            assert shadow["disagreement"]["NOX"].pop("share_different") is None
             assert shadow["disagreement"]["NOX"] == pytest.approx(
-                {"mean": theirs - ours, "share_different": None}
+                {"mean": theirs - ours}
                 | dict.fromkeys(("mean_absolute", "rms", "largest"), abs(theirs - ours)),
                 0.3,
             )
@@ -122,6 +123,7 @@ def test_an_idle_version_answers_by_number_with_its_offsets(folder, server):
     assert server.predict([10, 10], "/models/pump/versions/9/predict").status_code == 404
 
 
+@pytest.mark.full
 def test_a_forgotten_sentinel_in_the_target_is_loud_and_can_be_undone(tmp_path, device):
     random = np.random.default_rng(0)
     x = random.normal(size=(600, 2))

@@ -30,6 +30,7 @@ def test_train_and_its_report_say_what_was_matched_and_removed(folder):
     assert all(words in report for words in ("lab samples", "removed 260 rows", "bad quality"))
 
 
+@pytest.mark.full
 def test_the_right_delay_explains_the_results_and_no_delay_does_not(folder):
     def r2(*flags):
         words = "evaluate", "kiln", *FILES, "--where", "Feed > 50", "--json", *flags

@@ -55,12 +55,14 @@ def test_the_platform_wheel_has_the_cuda_library(wheels):
         assert "sensorserve/bundled/prebuilt/libsensorserve_cuda.so" in wheel.namelist()
 
 
+@pytest.mark.full
 def test_the_platform_wheel_needs_no_compiler(tmp_path, wheels):
     bare = {"PATH": "", "SENSORSERVE_CACHE_DIR": tmp_path}
     log = serves_beside_these_dependencies(tmp_path, wheels["platform"], **bare)
     assert "kernels (prebuilt)" in log
 
 
+@pytest.mark.full
 def test_a_git_url(tmp_path):
     need_program("git")
     assert "turbine version 1" in serves_beside_these_dependencies(tmp_path, f"git+file://{ROOT}")
