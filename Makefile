@@ -17,8 +17,9 @@ test: lint test-kernels .venv/kserve/installed
 test-full: lint test-kernels .venv/kserve/installed .venv/.ray .venv/.published
 	$(PYTEST) --full $(ARGS)
 
+# It runs the tree itself, since another job may be installing the package again.
 test-kernels: .venv/.installed
-	$(BIN)/sensorserve build --cache-dir build/test-cache
+	PYTHONPATH=app $(BIN)/python -m sensorserve build --cache-dir build/test-cache
 
 # Published models, which the tests save as they are. Some pin an old torch that they do not need.
 .venv/.published: .venv/.dev
