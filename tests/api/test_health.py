@@ -155,6 +155,7 @@ SHORT_OF_MEMORY_ONCE = """
     return ROW_PROGRAM("""
 
 
+@pytest.mark.full
 def test_a_lack_of_memory_is_no_verdict_and_the_diagnostics_run_again(tmp_path):
     env = copy_project(tmp_path, ["row_program"])
     op_table = tmp_path / "app/sensorserve/ops/opinfo"

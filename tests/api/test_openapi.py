@@ -69,6 +69,7 @@ def test_errors_and_bad_rows_fit_their_schemas(server):
         assert_documented(response, operation, document)
 
 
+@pytest.mark.full
 def test_schemathesis_finds_no_server_error_and_no_schema_violation(server, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
     flags = f"--checks {checks},response_schema_conformance --seed 1 --max-examples 40"

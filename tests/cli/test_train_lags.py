@@ -59,6 +59,7 @@ def test_the_service_gives_the_files_answers_and_the_provenance(folder):
     assert origin["first"].startswith("2025-03-17")
 
 
+@pytest.mark.full
 def test_compare_aligns_a_window_with_single_rows_and_minds_the_labs_delay(folder):
     rows = EXPORT, "--lab", LAB, "--where", "Feed > 50"
     delayed = "--target", "FreeLime", "--name", "kiln", "--lab-delay", "20m", "--stage"

@@ -50,10 +50,8 @@ def check_variant(folder, variant, flags, env):
 
 
 @ON_X86
-@pytest.mark.parametrize(
-    "variant",
-    [v if v == "avx2" else pytest.param(v, marks=pytest.mark.full) for v in VARIANT_FLAGS],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("variant", VARIANT_FLAGS)
 def test_every_op_under_address_and_undefined_behaviour_sanitizers(tmp_path, variant):
     native = variant in CpuVariants(extension.load("cpu").path).supported()
     runtimes = [

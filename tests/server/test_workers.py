@@ -59,6 +59,7 @@ def test_both_answer_and_their_metrics_are_summed(server):
     eventually(lambda: counts() == expected)
 
 
+@pytest.mark.full
 def test_they_share_one_diagnostics_run(server):
     def report(_):
         return Raw(server, b"GET /health/ops HTTP/1.1\r\n\r\n").answer()[2]

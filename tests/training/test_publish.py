@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
+import pytest
 import safetensors
 
 from sensorserve.model import SensorRegressor
@@ -33,6 +34,7 @@ def test_the_card_carries_the_recipe(tmp_path, device):
         assert file.metadata()["sensorserve.format_version"] == "3"
 
 
+@pytest.mark.full
 def test_a_plain_regressor_is_corrected_by_operating_point(tmp_path, device):
     a, b, noise = np.random.default_rng(0).normal(size=(3, 1000))
     table = np.column_stack([a, b, 3 * a + b + noise])

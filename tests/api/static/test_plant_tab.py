@@ -92,6 +92,7 @@ def test_every_alarm_on_every_model_shows(server, page):
     assert "12.3" not in page.inner_text("#assets")  # An old value is not shown as a current one.
 
 
+@pytest.mark.full
 def test_a_hung_service_is_not_ok(server, page):
     server.process.send_signal(signal.SIGSTOP)
     try:
