@@ -52,6 +52,8 @@ class Column(Struct, frozen=True, kw_only=True, dict=True):
     labels: list[str] | None = None  # A category's.
     holds: tuple[float, float] | None = None  # An input beyond these would overflow or be rounded.
     max_scaled: _Positive | None = None  # A larger scaled input may overflow inside the network.
+    missing_values: list[float] = []  # Its own sentinels, besides the card's.
+    steady: bool = False  # Whether it is logged on change, so that a value holds until the next.
 
     def __post_init__(self) -> None:
         if (self.type == "category") != (self.labels is not None):
