@@ -267,6 +267,10 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
         steps = (t.time_steps for t in self.input_tensors for _ in range(t.columns))
         return [i for i, count in enumerate(steps) if count == 1 < self.window]
 
+    def sentinels_of(self, column: Column) -> list[float]:
+        """Returns the values that mean "no reading" in a column: the card's, and its own."""
+        return list(dict.fromkeys([*self.missing_values, *column.missing_values]))
+
     def mark_missing(self, readings: Float64Array) -> Float64Array:
         """Returns [..., inputs] readings with NaN for each sentinel. No category's index is one."""
         marked = mark_missing(readings, self.missing_values)
@@ -335,6 +339,11 @@ def with_columns(tensors: list[TensorSpec]) -> list[tuple[TensorSpec, slice]]:
     """Pairs each of a card's input or output tensors with the positions of its columns."""
     ends = zip(tensors, accumulate(tensor.columns for tensor in tensors), strict=True)
     return [(tensor, slice(end - tensor.columns, end)) for tensor, end in ends]
+
+
+def averaged_window(average: float, period: float | None) -> int:
+    """Returns how many rows, one each period, lie in the last `average` seconds up to a row."""
+    return max(1, math.ceil(average / period - 1e-6)) if period else 1
 
 
 def running_conditions(conditions: Iterable[str], inputs: Iterable[Column]) -> list[str]:
