@@ -147,6 +147,7 @@ def for_models(options: ReadOptions, *cards: "ModelCard") -> ReadOptions:
         model_columns=tuple(column.name for column in columns),
         categories=categories,
         whole_numbers=tuple(column.name for column in columns if column.type == "integer"),
+        steady=tuple(column.name for card in cards for column in card.inputs if column.steady),
     )
 
 

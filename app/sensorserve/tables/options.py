@@ -39,6 +39,7 @@ class ReadOptions:
     has_lags: bool = False  # It is to be trained on windows, whose order a counter can give.
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Each one's labels.
     whole_numbers: tuple[str, ...] = ()
+    steady: tuple[str, ...] = ()  # The inputs that are logged on change.
 
     def categories_among(self, headers: Sequence[str]) -> dict[int, Sequence[str]]:
         """Returns the labels for each position whose header names a category."""

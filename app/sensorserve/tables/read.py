@@ -22,7 +22,14 @@ from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.long import find_long, is_named_tag, merge_typed_values, split_long
 from sensorserve.tables.reshape.resample import pivot
 from sensorserve.tables.reshape.time_per_tag import split_time_per_tag
-from sensorserve.tables.table import OTHER_FILES, Table, TagSeries, series_of, steps_within_assets
+from sensorserve.tables.table import (
+    OTHER_FILES,
+    Lines,
+    Table,
+    TagSeries,
+    series_of,
+    steps_within_assets,
+)
 from sensorserve.tables.time.timeline import Timeline
 from sensorserve.tables.time.timestamps import fits_format
 
@@ -73,7 +80,7 @@ def _read_file(path: Path, options: ReadOptions) -> tuple[Table, list[TagSeries]
     """Returns the file's table or, if it is to be pivoted, a table of its notes and its series."""
     raw = _read_raw(path, options)
     lines, parser = raw.cells[LINE], FieldParser(str(path), options, raw.decimal)
-    table = unparsed_table(str(path), raw, options)
+    table = replace(unparsed_table(str(path), raw, options), lines=Lines((str(path),), lines))
     if not table.fields:
         raise TableError(f"{path}: it has no rows of data.")
     _check_options(table, options)

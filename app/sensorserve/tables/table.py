@@ -34,6 +34,7 @@ class Field:
     # What a model takes it for. Such a column is never averaged, and a category is always text.
     discrete: Literal["category", "integer"] | None = None
     held: Mask | None = None  # After resampling, the rows that only repeat an earlier value.
+    steady: bool = False  # It is logged on change, so each value holds until the next.
 
     def numbers(self) -> Float64Array:
         """Returns the values, with NaN for a missing one. Raises for timestamps or a `fault`."""
@@ -60,6 +61,42 @@ class Field:
 
 
 @dataclass(frozen=True)
+class Lines:
+    """The file and the line that each row was read from."""
+
+    sources: tuple[str, ...]
+    numbers: pl.Series
+    files: Indices | None = None  # Each row's position in `sources`, if there are several.
+
+    @classmethod
+    def joined(cls, parts: "Sequence[Lines | None]") -> "Lines | None":
+        """Returns the parts' lines one after another, or None unless every part has them."""
+        known = [part for part in parts if part]
+        if len(known) < len(parts) or len(known) == 1:
+            return parts[0] if len(parts) == 1 else None
+        sources, files = tuple[str, ...](), []
+        for part in known:
+            within = np.zeros(len(part.numbers), np.intp) if part.files is None else part.files
+            files.append(within + len(sources))
+            sources += part.sources
+        numbers = pl.concat(part.numbers.cast(pl.Int64) for part in known)
+        return cls(sources, numbers, np.concatenate(files))
+
+    def take(self, rows: Indices) -> "Lines":
+        """Returns the lines of only these rows, in this order."""
+        files = None if self.files is None else self.files[rows]
+        return Lines(self.sources, self.numbers.gather(rows), files)
+
+    def describe(self, one: int, other: int) -> str:
+        """Returns where two rows are, as in "lab.csv, lines 3 and 7"."""
+        first, second = self.numbers.gather([one, other])
+        names = [self.sources[0 if self.files is None else self.files[r]] for r in (one, other)]
+        if names[0] == names[1]:
+            return f"{names[0]}, lines {first} and {second}"
+        return f"{names[0]}, line {first}, and {names[1]}, line {second}"
+
+
+@dataclass(frozen=True)
 class Table:
     """Named columns of one length, with each row's time if a column holds it."""
 
@@ -69,6 +106,7 @@ class Table:
     timeline: Timeline | None = None
     warnings: list[str] = field(default_factory=list)  # What it may have got wrong.
     file_columns: frozenset[str] = frozenset()  # The names before pivoting, in lower case.
+    lines: Lines | None = None  # A pivoted table has none.
 
     @property
     def rows(self) -> int:
@@ -83,7 +121,8 @@ class Table:
     def take(self, rows: Indices) -> "Table":
         """Returns the table with only these rows, in this order."""
         timeline = self.timeline and self.timeline.take(rows)
-        return replace(self, fields=[field.take(rows) for field in self.fields], timeline=timeline)
+        fields, lines = [f.take(rows) for f in self.fields], self.lines and self.lines.take(rows)
+        return replace(self, fields=fields, timeline=timeline, lines=lines)
 
     def get(self, name: str) -> Field | None:
         """Returns the one column with this name or whole header, or None.
@@ -121,6 +160,7 @@ class TagSeries:
     timeline: Timeline
     asset: str = ""
     quality: tuple[Field, ...] = ()  # Columns of text, with a quality code for each value.
+    lines: Lines | None = None
 
 
 def series_of(table: Table, timeline: Timeline, quality: Sequence[Field] = ()) -> list[TagSeries]:
@@ -128,7 +168,8 @@ def series_of(table: Table, timeline: Timeline, quality: Sequence[Field] = ()) -
     fields, series = [field for field in table.fields if field.role != "asset"], []
     for asset, rows in rows_by_asset(table).items() if fields else ():
         times, codes = timeline.take(rows), tuple(column.take(rows) for column in quality)
-        series += [TagSeries(field.take(rows), times, asset, codes) for field in fields]
+        lines = table.lines and table.lines.take(rows)
+        series += [TagSeries(field.take(rows), times, asset, codes, lines) for field in fields]
     return series
 
 

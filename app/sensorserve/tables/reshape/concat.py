@@ -17,7 +17,7 @@ from sensorserve.common.units import same_unit
 from sensorserve.tables.columns.discrete import label_indices
 from sensorserve.tables.columns.roles import is_timestamp
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.table import OTHER_FILES, Field, Table, rows_by_asset
+from sensorserve.tables.table import OTHER_FILES, Field, Lines, Table, rows_by_asset
 from sensorserve.tables.time.daylight_saving import HOUR, SQUEEZED_STEP
 from sensorserve.tables.time.periods import median_step, usual_period
 from sensorserve.tables.time.restarts import logging_order, restarts
@@ -185,7 +185,8 @@ def combine(tables: Sequence[Table]) -> History:
     _warn_if_disjoint(tables)
     rows = np.arange(len(order))
     columns = frozenset().union(*(table.file_columns for table in tables))
-    joined = Table(source, fields, notes, timeline, file_columns=columns)
+    lines = Lines.joined([table.lines for table in tables])
+    joined = Table(source, fields, notes, timeline, file_columns=columns, lines=lines)
     return History(joined, rows, np.ones(len(rows), bool)).take(order)
 
 
@@ -315,6 +316,7 @@ def join_fields(parts: Sequence[Field | None], tables: Sequence[Table]) -> Field
         values=pl.concat(values),
         missing_words=words,
         fault=fault,
+        steady=any(part.steady for part in present),
         held=np.concatenate(held) if any(map(np.any, held)) else None,
     )
 

@@ -249,7 +249,11 @@ def split_long(
     )
     return [
         TagSeries(
-            field, timeline.take(rows), "".join(key[1:]), tuple(q.take(rows) for q in quality)
+            field,
+            timeline.take(rows),
+            "".join(key[1:]),
+            tuple(q.take(rows) for q in quality),
+            table.lines and table.lines.take(rows),
         )
         for field, (key, rows) in zip(fields, groups.items(), strict=True)
     ]
