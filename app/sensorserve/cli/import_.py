@@ -210,7 +210,7 @@ def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptio
     from sensorserve.tables.reshape.concat import combine
     from sensorserve.training.calibration.imported import calibrate
 
-    tables = read_files([path], for_models(options.with_sentinels(card.missing_values), card))
+    tables = read_files([path], for_models(options.with_sentinels_of(card), card))
     history = combine(tables)
     if (mixed := several_assets(history, card, options)) and card.window > 1:
         raise mixed

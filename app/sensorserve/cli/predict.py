@@ -53,7 +53,7 @@ def predict(
             client = stack.enter_context(Client(url, os.environ.get("SENSORSERVE_API_KEY")))
             remote = client.run((service := client.conversations).find(name, version))
             card, rows_back = remote.card, remote.rows_back(checked=check_sensors)
-        options = for_models(options.with_sentinels(card.missing_values), card)
+        options = for_models(options.with_sentinels_of(card), card)
         (table,) = read_files([file], options)
         if asset is not None:
             refuse_other_assets(table, card, options, asset)

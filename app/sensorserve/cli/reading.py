@@ -13,7 +13,7 @@ from typer import BadParameter, Option
 from sensorserve.cli.options import flag_group, panel_flag
 from sensorserve.common.durations import parse_duration
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.options import ReadOptions, is_zone
+from sensorserve.tables.options import ReadOptions, column_value_pairs, is_zone
 
 if TYPE_CHECKING:
     from sensorserve.model.card import ModelCard
@@ -53,7 +53,8 @@ def duration_flag(text: str | None, flag: str, *, zero: bool = True) -> float | 
 
 def parse_read_options(
     missing: Annotated[
-        _Texts, _flag("A value that means no reading, such as -200. Repeatable.", "VALUE")
+        _Texts, _flag("A value that means no reading: -200, or Temp=0 for one column. "
+"With none, suspected sentinels are real. Repeatable.", "[COLUMN=]VALUE")
     ] = None,
     unit: Annotated[_Texts, _flag("A column's unit. Repeatable.", "COLUMN=UNIT")] = None,
     delimiter: Annotated[_Text, _flag("One character, tab or space.", "CHAR")] = None,
@@ -177,7 +178,15 @@ def read_and_log(
 
 
 def check_named_columns(tables: "Sequence[Table]", options: ReadOptions) -> None:
-    """Refuses a --unit or an --ignore whose column is in no file."""
+    """Refuses a --unit, an --ignore or a --missing whose column is in no file."""
     for name in (*options.units, *options.ignore):
         if not any(table.get(name) or name.casefold() in table.file_columns for table in tables):
             tables[0].find(name)  # It raises, with the nearest name.
+    words = {word for table in tables for field in table.fields for word in field.missing_words}
+    for text in options.missing:
+        names = [] if text in words else [name for name, _ in column_value_pairs(text)]
+        if names and not any(table.get(name) for table in tables for name in names):
+            try:
+                tables[0].find(names[-1])
+            except TableError as error:
+                raise TableError(f"--missing {text}: {error}", hint=error.hint) from error

@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 
 from sensorserve.common.arrays import Float64Array
-from sensorserve.tables.columns.parse import as_labels, parse_sentinels
+from sensorserve.tables.columns.parse import as_labels, missing_texts
 from sensorserve.tables.formats.cells import FORMULA, MISSING
-from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.options import ReadOptions, parse_sentinels
 from sensorserve.tables.table import Field, Table
 
 _UNKNOWN = -1.0  # As in model/categories.py, which this package may not import.
@@ -25,11 +25,12 @@ def with_discrete_fields(fields: list[Field], options: ReadOptions) -> list[Fiel
     table = Table("", list({field.name: field for field in fields}.values()), [])
     whole = {field.name for name in options.whole_numbers if (field := table.get(name))}
     labels = {f.name: its for name, its in options.categories.items() if (f := table.get(name))}
+    missing = missing_texts(fields, options)
 
     def marked(field: Field) -> Field:
         if field.name not in labels:
             return replace(field, discrete="integer") if field.name in whole else field
-        values = _as_written_in(labels[field.name], as_labels(field.values), options.missing)
+        values = _as_written_in(labels[field.name], as_labels(field.values), missing[field.name])
         return replace(field, kind="text", values=values, discrete="category")
 
     return [*map(marked, fields)]

@@ -11,7 +11,7 @@ from sensorserve.common.units import is_unit, names_and_units
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.cells import MISSING, NUMBER
 from sensorserve.tables.formats.raw_table import LINE, RawTable
-from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.options import ReadOptions, column_value_pairs, parse_sentinels
 from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time.timestamps import are_timestamps, fits_format
 
@@ -23,11 +23,14 @@ _IS_MISSING = f"(?i)^{MISSING}$"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
-def parse_sentinels(missing: Iterable[str]) -> list[float]:
-    """Returns the values of --missing that are finite numbers, sorted."""
-    text = pl.Series(list(missing), dtype=pl.String).str.replace(",", ".")
-    values = text.cast(pl.Float64, strict=False)
-    return sorted(set(values.filter(values.is_finite())))
+def missing_texts(fields: Iterable[Field], options: ReadOptions) -> dict[str, tuple[str, ...]]:
+    """Returns the values of --missing that apply to each field, by the field's name."""
+    table = Table("", list({field.name: field for field in fields}.values()), [])
+    texts = {field.name: options.missing for field in table.fields}
+    for name, value in options.missing_by_column():
+        if field := table.get(name):
+            texts[field.name] += (value,)
+    return texts
 
 
 def unparsed_table(source: str, raw: RawTable, options: ReadOptions) -> Table:
@@ -98,24 +101,28 @@ class FieldParser:
         """Parses each field, given its line numbers. It empties `fields`, to free their text."""
         marks = [_decimal_marks(f.values) if _is_unparsed(f) else set() for f in fields]
         in_file = set().union(*marks) or set(self.decimal or "")
-        missing, parsed = parse_sentinels(self.options.missing), []
+        texts, parsed = missing_texts(fields, self.options), []
         for in_column, field_lines in zip(marks, lines, strict=False):
             field = fields.pop(0)
+            missing = texts[field.name]
             if _is_unparsed(field):
                 proven = in_column or in_file
                 mark = self.options.decimal or (next(iter(proven)) if len(proven) == 1 else None)
-                field = self._parse_text(field, mark, field_lines)
+                field = self._parse_text(field, mark, field_lines, missing)
             if field.kind == "number":
-                values = pl.Series(mark_missing(field.values.to_numpy(), missing))
+                values = pl.Series(mark_missing(field.values.to_numpy(), parse_sentinels(missing)))
                 field = replace(field, values=values.set(~values.is_finite(), None))
             parsed.append(field)
         return parsed
 
-    def _parse_text(self, field: Field, mark: str | None, lines: pl.Series) -> Field:
+    def _parse_text(self, field: Field, mark: str | None, lines: pl.Series, missing: tuple[str, ...]) -> Field:
         """Parses a column as numbers if it holds any. `mark` is the decimal mark, if known."""
         text = field.values
-        if self.options.missing:
-            text = text.set(text.is_in(list(self.options.missing)).fill_null(False), None)
+        if missing:
+            text = text.set(text.is_in(list(missing)).fill_null(False), None)
+        # A cell such as "ERR=5" is counted, to show that this --missing names no column.
+        counts = {word: int((field.values == word).sum()) for word in filter(column_value_pairs, missing)}
+        field = replace(field, missing_words={word: n for word, n in counts.items() if n})
         if mark and (values := _parse_plain(text, mark)) is not None:
             return _as_numeric(field, text, values)
         cells, units = _normalise(text)
@@ -167,7 +174,8 @@ def _as_numeric(field: Field, text: pl.Series, values: pl.Series) -> Field:
     """Gives a field its parsed values, and counts the commonest words that became missing."""
     counts = text.filter(values.is_null()).drop_nulls().alias("word").value_counts()
     commonest = counts.sort("count", "word", descending=[True, False]).head(5)
-    return replace(field, kind="number", values=values, missing_words=dict(commonest.iter_rows()))
+    words = {**field.missing_words, **dict(commonest.iter_rows())}
+    return replace(field, kind="number", values=values, missing_words=words)
 
 
 def _decimal_marks(text: pl.Series) -> set[str]:
