@@ -53,8 +53,12 @@ def duration_flag(text: str | None, flag: str, *, zero: bool = True) -> float | 
 
 def parse_read_options(
     missing: Annotated[
-        _Texts, _flag("A value that means no reading: -200, or Temp=0 for one column. "
-"With none, suspected sentinels are real. Repeatable.", "[COLUMN=]VALUE")
+        _Texts,
+        _flag(
+            "A value that means no reading: -200, or Temp=0 for one column. "
+            "With none, suspected sentinels are real. Repeatable.",
+            "[COLUMN=]VALUE",
+        ),
     ] = None,
     unit: Annotated[_Texts, _flag("A column's unit. Repeatable.", "COLUMN=UNIT")] = None,
     delimiter: Annotated[_Text, _flag("One character, tab or space.", "CHAR")] = None,

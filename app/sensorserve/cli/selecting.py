@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # The lab's file inherits these options, which describe the plant, unless --lab-flags has them.
 _INHERITED = "units", "bad_cells_missing", "asset_column", "date_order", "time_zone"
-_OF_THE_MODEL = "model_columns", "model_outputs", "categories", "whole_numbers"
+_OF_THE_MODEL = "model_columns", "model_outputs", "categories", "whole_numbers", "model_sentinels"
 _flag = partial(panel_flag, "Choosing the rows")
 
 _Where = Annotated[list[str] | None, _flag("Keep rows where 'TEY > 50', say. Repeatable.", "TEST")]
@@ -99,12 +99,13 @@ def read_rows_to_score(
     from sensorserve.training.provenance import describe_join_mismatch
 
     # A version that lacks a missing-value code gets it as a reading, unless it would be averaged.
-    combine = set.union if selection.average else set.intersection
-    sentinels = sorted(combine(*(set(model.card.missing_values) for model in models)))
+    cards = [model.card for model in models]
+    for group in [[card] for card in cards] if selection.average else [cards]:
+        options = options.with_sentinels_of(*group)
     outputs = models[0].predictor.outputs
     history, notes, _ = read_rows(
         files,
-        reading.for_models(options.with_sentinels(sentinels), *(model.card for model in models)),
+        reading.for_models(options, *cards),
         selection,
         lambda lab: [name for name in outputs if lab.get(name)] or outputs,
         max(model.card.window for model in models),

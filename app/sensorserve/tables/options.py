@@ -92,7 +92,9 @@ class ReadOptions:
         """Returns these options with a model's sentinels. Of several, with those that all have."""
         cards = card, *others
         everywhere = set.intersection(*(set(each.missing_values) for each in cards))
-        pairs = {(c.name, value) for each in cards for c in _columns(each) for value in c.missing_values}
+        pairs = {
+            (c.name, value) for each in cards for c in _columns(each) for value in c.missing_values
+        }
         own = [
             (name, repr(value))
             for name, value in sorted(pairs)

@@ -9,8 +9,7 @@ from sensorserve.diagnostics.report import ModelReport
 from sensorserve.inference.prepare import compile_and_check
 from sensorserve.model.card import running_conditions
 from sensorserve.registry.promotion import publish
-from sensorserve.tables.columns.parse import parse_sentinels
-from sensorserve.tables.options import ReadOptions, Selection
+from sensorserve.tables.options import ReadOptions, Selection, parse_sentinels
 from sensorserve.training.data.dataset import Dataset
 from sensorserve.training.live_baseline import LiveModelBaseline
 from sensorserve.training.options import TrainingOptions

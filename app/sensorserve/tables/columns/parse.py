@@ -115,13 +115,17 @@ class FieldParser:
             parsed.append(field)
         return parsed
 
-    def _parse_text(self, field: Field, mark: str | None, lines: pl.Series, missing: tuple[str, ...]) -> Field:
+    def _parse_text(
+        self, field: Field, mark: str | None, lines: pl.Series, missing: tuple[str, ...]
+    ) -> Field:
         """Parses a column as numbers if it holds any. `mark` is the decimal mark, if known."""
         text = field.values
         if missing:
             text = text.set(text.is_in(list(missing)).fill_null(False), None)
         # A cell such as "ERR=5" is counted, to show that this --missing names no column.
-        counts = {word: int((field.values == word).sum()) for word in filter(column_value_pairs, missing)}
+        counts = {
+            word: int((field.values == word).sum()) for word in filter(column_value_pairs, missing)
+        }
         field = replace(field, missing_words={word: n for word, n in counts.items() if n})
         if mark and (values := _parse_plain(text, mark)) is not None:
             return _as_numeric(field, text, values)
