@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from sensorserve.model.format.file import read_card
 from tests.cli.test_files import QUICK, rows_of, sensorserve
 from tests.support.needs import ROOT
 
@@ -28,6 +29,16 @@ def test_train_and_its_report_say_what_was_matched_and_removed(folder):
     assert matched in (folder / "printed").read_text()
     report = (folder / "models/kiln/1.html").read_text()
     assert all(words in report for words in ("lab samples", "removed 260 rows", "bad quality"))
+
+
+def test_sensor_limits_come_from_the_raw_process_rows(folder):
+    card = read_card(folder / "models/kiln/1.safetensors")
+    assert card.average == 600
+    assert all(card.sensors.steps)  # The 111 samples alone are too few for any limit.
+    assert all(card.sensors.repeats)
+    rows = rows_of(sensorserve(folder, "predict", "kiln", FILES[0], "--check-sensors").stdout)
+    flagged = [row for row in rows if re.search("spike|frozen|inconsistent", row["flags"])]
+    assert len(flagged) < 0.05 * len(rows)  # Limits from means would be too tight for raw rows.
 
 
 @pytest.mark.full

@@ -111,18 +111,12 @@ def test_a_category_that_is_logged_regularly_goes_stale(read):
     assert values(read(content, **of_model("kind", ["fan"], "x")), "kind")[8:] == [None] * 22
 
 
-def test_resampling_and_averaging_take_the_last_value(read, read_all):
+def test_resampling_and_shared_rows_take_the_last_value(read, read_all):
     rows = ([at(i), i + 0.5, "13"[i % 2], i * i] for i in range(5))
     content, options = csv([["Time", "x", "kind", "n"], *rows]), of_model("kind", ["1", "3"], "x")
     options |= {"whole_numbers": ("n",), "categories": {"kind": ["1", "3"], "y": ["1", "3"]}}
     table = read(content, every=120, **options)
     assert (values(table, "kind"), values(table, "n")) == (["1"] * 3, [0, 4, 16])
     process, lab = read_all(content, csv([["Time", "y"], [at(3), 1], [at(3.2), 3]]), **options)
-    selection = Selection(average=120)
-    joined = select_rows(combine([process]), lab, ["y"], selection, ReadOptions())[0].only_kept()
-    assert [values(joined.table, name) for name in ("x", "kind", "n", "y")] == [
-        [3],
-        ["3"],
-        [9],
-        ["3"],
-    ]
+    joined = select_rows(combine([process]), lab, ["y"], Selection(), ReadOptions())[0]
+    assert values(joined.table, "y") == [None, None, None, "3", None]

@@ -72,7 +72,6 @@ def read_rows(
     options: ReadOptions,
     selection: Selection,
     targets: "Callable[[Table], Sequence[str]]",
-    window: int = 1,
 ) -> "tuple[History, list[str], list[str]]":
     """Returns the selected rows, notes on the selection, and the readers' already logged notes.
 
@@ -86,7 +85,7 @@ def read_rows(
     reading.check_named_columns([*tables, *labs], options)
     lab = combine(labs).table if labs else None
     names = targets(lab) if lab else ()
-    history, notes = select_rows(combine(tables), lab, names, selection, options, window=window)
+    history, notes = select_rows(combine(tables), lab, names, selection, options)
     logged = [f"{t.source}: {text}" for t in (*tables, *labs) for text in (*t.notes, *t.warnings)]
     return history, notes, logged
 
@@ -108,7 +107,6 @@ def read_rows_to_score(
         reading.for_models(options, *cards),
         selection,
         lambda lab: [name for name in outputs if lab.get(name)] or outputs,
-        max(model.card.window for model in models),
     )
     for note in notes:
         log.info("%s", note)

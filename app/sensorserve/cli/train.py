@@ -149,12 +149,11 @@ def _read(
     from sensorserve.tables.columns.summary import missing_value_notes
     from sensorserve.training.data.dataset import make_dataset
 
-    window = 1 if selection.average and not lagged else 2  # With 1, only a lab's samples are kept.
+    if selection.average and lagged:
+        raise BadParameter("a model cannot take both averages and --lags", param_hint="--average")
     options = replace(options, model_outputs=tuple(targets), has_lags=lagged)
-    history, selection_notes, reader_notes = read_rows(
-        files, options, selection, lambda _: targets, window
-    )
-    data = make_dataset(history, targets, inputs, lagged=lagged)
+    history, selection_notes, reader_notes = read_rows(files, options, selection, lambda _: targets)
+    data = make_dataset(history, targets, inputs, lagged=lagged, selection=selection)
     notes = [
         f"{len(data.truth):,} rows. The inputs are {', '.join(c.name for c in data.inputs)}.",
         *history.table.notes,

@@ -53,7 +53,6 @@ class TrainingJob:
             provenance=provenance,
             missing_values=list(parse_sentinels(self.read_options.missing)),
             time_zone=self.read_options.time_zone,
-            average=self.selection.average,
             lab_delay=self.selection.lab_delay,
             running_when=running_conditions(self.selection.where, data.inputs),
         )

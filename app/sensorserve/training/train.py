@@ -111,6 +111,7 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
         widths=widths,
         correction=correction,
         window=lags + 1,
+        average=data.average,
         period=data.period,
         verified=True,
     )

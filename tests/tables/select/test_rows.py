@@ -1,5 +1,7 @@
 """The filters, and the join with a lab's file."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from sensorserve.errors import SensorserveError
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, Selection
 from sensorserve.tables.reshape.concat import combine
+from sensorserve.tables.select.averages import Averages
 from sensorserve.tables.select.rows import select_rows
 from sensorserve.tables.select.where import rows_meeting
 from tests.tables.helpers import at, csv, refused
@@ -24,15 +27,26 @@ def lab_of(*rows, header="Sampled,y"):
     return csv([header.split(","), *([at(minute), *rest] for minute, *rest in rows)])
 
 
+def samples_of(history, selection):
+    """Returns the columns in the rows that have a lab sample, with the means of x if asked for."""
+    rows = np.flatnonzero(~np.isnan(history.sampled))
+    columns = {f.name: f.values.to_list() for f in history.table.take(rows).fields}
+    if selection.average:
+        moments = history.sampled[rows] - selection.lab_delay
+        averages = Averages(history, rows, moments, selection.average)
+        columns["x"] = averages.of(history.table.find("x").numbers()).tolist()
+    return columns
+
+
 @pytest.fixture
 def select(read_all):
     def select(process=PROCESS, lab=None, window=1, options=None, **selection):
         options = options or {}
         lab = lab and combine(read_all(lab, hold=False, **options)).table
         history, selection = combine(read_all(process, **options)), Selection(**selection)
-        history, notes = select_rows(
-            history, lab, ["y"], selection, ReadOptions(**options), window=window
-        )
+        history, notes = select_rows(history, lab, ["y"], selection, ReadOptions(**options))
+        if lab and window == 1:
+            return samples_of(history, selection), " ".join(notes), None
         history, runs = history.in_windows(window, None)
         return {f.name: f.values.to_list() for f in history.table.fields}, " ".join(notes), runs
 
@@ -141,6 +155,22 @@ def test_an_average_ends_at_the_sample_and_skips_removed_rows(select):
     assert "1 with under half of the rows to average" in notes
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_averages_match_a_loop_over_the_rows(read_all, seed):
+    random = np.random.default_rng(seed)
+    minutes, units = np.sort(random.choice(400, 200, replace=False)), random.integers(3, size=200)
+    x = np.where(random.random(200) < 0.3, np.nan, random.normal(size=200))
+    content = csv([["t", "Unit", "x"], *zip(map(at, minutes.tolist()), units, x, strict=True)])
+    history = combine(read_all(content, asset_column="Unit"))
+    history = replace(history, kept=random.random(200) < 0.8)
+    rows = random.choice(np.flatnonzero(history.kept), 50)
+    means = Averages(history, rows, history.seconds[rows], 900).of(x)
+    for row, mean in zip(rows, means, strict=True):
+        recent = (minutes > minutes[row] - 15) & (minutes <= minutes[row])
+        values = x[recent & (units == units[row]) & history.kept & ~np.isnan(x)]
+        assert mean == pytest.approx(values.mean() if len(values) else np.nan, nan_ok=True)
+
+
 def test_a_long_lab_file_holds_no_result_over(select):
     lab = lab_of((3, "y", 1.5), (7, "z", 9), (31, "y", 2.5), header="Sampled,Test,Result")
     rows, notes, _ = select(lab=lab)
@@ -205,7 +235,7 @@ def test_a_long_lab_file_averages_repeated_results_and_keeps_its_points_apart(re
     def joined(where=(), **options):
         lab = combine(read_all(content, hold=False, **options)).table
         history, _ = select_rows(process, lab, ["y"], Selection(where=where), ReadOptions())
-        return history.only_kept().table.find("y").values.to_list()
+        return samples_of(history, Selection())["y"]
 
     with refused("several series", hint="--asset-column 'Point'"):
         joined()

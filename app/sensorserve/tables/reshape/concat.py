@@ -51,6 +51,7 @@ class History:
     table: Table
     order: Indices  # For each row, where it was in the files.
     kept: Mask  # The other rows are filtered out, and only mark where a run ends.
+    sampled: Seconds | None = None  # After a join with a lab's file, the time of a row's sample.
 
     @property
     def seconds(self) -> Seconds | None:
@@ -64,7 +65,8 @@ class History:
         """Returns the history with only these rows, in this order."""
         if len(rows) == self.table.rows and (np.diff(rows) > 0).all():
             return self
-        return History(self.table.take(rows), self.order[rows], self.kept[rows])
+        sampled = None if self.sampled is None else self.sampled[rows]
+        return History(self.table.take(rows), self.order[rows], self.kept[rows], sampled)
 
     def only_kept(self) -> "History":
         """Returns the history with only its kept rows."""

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from sensorserve.common.arrays import Indices, Mask
 from sensorserve.common.durations import format_duration
 from sensorserve.common.runs import is_gap
-from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
+from sensorserve.tables.columns.roles import is_remark, why_not_an_input
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.reshape.concat import History
+from sensorserve.tables.select.averages import EPSILON, Averages
 from sensorserve.tables.select.filters import Removal, dated_timeline
 from sensorserve.tables.table import (
     Field,
@@ -27,8 +28,6 @@ from sensorserve.tables.time.timeline import exact_times
 from sensorserve.tables.time.timestamps import DAY, Seconds
 
 _MAX_DUPLICATES = 0.05  # The share of rows at another's time. With more, there are several series.
-_NOT_AVERAGED = NotAnInput.ROW_COUNTER, NotAnInput.TIME_PART, NotAnInput.LABEL, NotAnInput.CONSTANT
-_EPSILON = 1e-5  # Seconds, so that rounding cannot move a time across a row.
 
 
 @dataclass(frozen=True)
@@ -39,22 +38,27 @@ class LabJoin:
     lab: Table
     targets: list[Field]
     delay: float
-    average: float  # Seconds of rows to average, up to the matched row; 0 takes that row alone.
+    average: float  # A sample needs half of the rows in so many seconds before its match.
 
     def run(
         self, row_filters: Sequence[Removal], sample_filters: Sequence[Removal]
-    ) -> tuple[History, Indices, list[str]]:
-        """Returns the process data with the results in their rows, those rows, and notes."""
+    ) -> tuple[History, list[str]]:
+        """Returns the process data with the results in their rows, and notes."""
         table, lab = self.process.table, self.lab
         times, taken = exact_times([dated_timeline(t, "Joining lab values") for t in (table, lab)])
         period = _period(table, times)
-        windows, reasons = self._windows(times, taken - self.delay, period)
+        table = replace(table, timeline=dated_timeline(table, "").with_times(times))
+        latest, reasons = self._latest_rows(times, moments := taken - self.delay, period)
         for removal in row_filters:
-            reasons[(reasons == "") & removal.rows[windows[:, 1]]] = f"removed by {removal.flag}"
+            reasons[(reasons == "") & removal.rows[latest]] = f"removed by {removal.flag}"
         for removal in sample_filters:
             reasons[removal.rows] = f"removed by {removal.flag}"
         reasons[np.all([_is_missing(field) for field in self.targets], axis=0)] = "with no result"
-        members = self._rows_to_average(windows, reasons, period)
+        process = replace(self.process, table=table)
+        if self.average and len(found := np.flatnonzero(reasons == "")):
+            averages = Averages(process, latest[found], moments[found], self.average)
+            too_few = found[~averages.has_enough_rows(period)]
+            reasons[too_few] = "with under half of the rows to average"
         matched = np.flatnonzero(reasons == "")
         counts = Counter(reasons[reasons != ""]).most_common()
         summary = "; ".join(f"{count:,} {reason}" for reason, count in counts)
@@ -64,56 +68,38 @@ class LabJoin:
         note += f". Not matched: {summary}." if summary else "."
         if not len(matched):
             raise TableError(note, hint="Check --lab-delay, --date-order and --time-zone.")
-        rows, first, which = np.unique(windows[matched, 1], return_index=True, return_inverse=True)
+        rows, first, which = np.unique(latest[matched], return_index=True, return_inverse=True)
         notes = [note, *self._check_samples(matched, len(rows), taken, period)]
         replaced = [old.name for f in self.targets if (old := table.get(f.name))]
         notes += [f"{name!r} is the lab's, not the process data's." for name in replaced]
         fields = [field for field in table.fields if field.name not in replaced]
-        if self.average:
-            groups = [members[sample] for sample in matched[first]]
-            fields = [_averaged(field, rows, groups) for field in fields]
         fields += [
             _scatter_means(field.take(matched), which, rows, table.rows) for field in self.targets
         ]
-        return replace(self.process, table=replace(table, fields=fields)), rows, notes
+        sampled = np.full(table.rows, np.nan)
+        sampled[rows] = taken[matched[first]]
+        return replace(process, table=replace(table, fields=fields), sampled=sampled), notes
 
-    def _windows(
+    def _latest_rows(
         self, times: Seconds, moments: Seconds, period: float
     ) -> tuple[Indices, NDArray[np.object_]]:
-        """Returns each sample's first and last row, and the reason if it has none."""
-        windows = np.zeros((self.lab.rows, 2), np.intp)
+        """Returns each sample's row, and the reason if it has none."""
+        latest = np.zeros(self.lab.rows, np.intp)
         reasons = np.full(self.lab.rows, "of an asset with no process data", object)
         assets = rows_by_asset(self.process.table)
         for asset, samples in rows_by_asset(self.lab).items():
             rows = assets.get("" if self.process.table.assets is None else asset, np.arange(0))
             if not len(rows := rows[~np.isnan(times[rows])]):
                 continue
-            clock, moment = times[rows], moments[samples] + _EPSILON
+            clock, moment = times[rows], moments[samples] + EPSILON
             last = np.searchsorted(clock, moment, side="right") - 1
-            first = np.minimum(np.searchsorted(clock, moment - self.average, side="right"), last)
-            windows[samples] = np.column_stack([rows[first], rows[last]])
+            latest[samples] = rows[last]
             late = is_gap(moment - clock[last], period)
             reasons[samples] = np.where(late, "in a gap in the process data", "")
             reasons[samples[late & (last == len(clock) - 1)]] = "after the process data"
             reasons[samples[last < 0]] = "before the process data"
         reasons[np.isnan(moments)] = "with no time"
-        return windows, reasons
-
-    def _rows_to_average(
-        self, windows: Indices, reasons: NDArray[np.object_], period: float
-    ) -> dict[int, Indices]:
-        """Returns the rows to average for each sample, and rejects one that has under half."""
-        members, assets = {}, self.process.table.assets
-        codes = None if assets is None else assets.rank("dense").to_numpy()
-        for sample in np.flatnonzero(reasons == "").tolist() if self.average else ():
-            first, last = windows[sample]
-            usable = self.process.kept[first : last + 1]
-            if codes is not None:
-                usable = usable & (codes[first : last + 1] == codes[last])
-            members[sample] = first + np.flatnonzero(usable)
-            if 2 * len(members[sample]) < self.average // period:
-                reasons[sample] = "with under half of the rows to average"
-        return members
+        return latest, reasons
 
     def _check_samples(
         self, matched: Indices, rows: int, taken: Seconds, period: float
@@ -172,21 +158,6 @@ def _period(table: Table, times: Seconds) -> float:
 
 def _is_missing(field: Field) -> Mask:
     return field.values.is_null().to_numpy() if field.discrete else np.isnan(field.numbers())
-
-
-def _averaged(field: Field, rows: Indices, members: list[Indices]) -> Field:
-    """Gives each of `rows` its members' mean or, in a discrete column, their last value."""
-    if field.discrete:
-        present, source = ~_is_missing(field), np.arange(len(field.values))
-        source[rows] = [max(g[present[g]], default=r) for r, g in zip(rows, members, strict=True)]
-        return replace(field, values=field.values.gather(source))
-    if field.kind != "number" or is_timestamp(field) or why_not_an_input(field) in _NOT_AVERAGED:
-        return field
-    values = field.values.to_numpy()
-    known, filled = ~np.isnan(values), np.nan_to_num(values)
-    means = [filled[group].sum() / n if (n := known[group].sum()) else None for group in members]
-    averaged = field.values.clone().scatter(rows, pl.Series(means, dtype=pl.Float64))
-    return replace(field, values=averaged)
 
 
 def _scatter_means(field: Field, which: Indices, rows: Indices, count: int) -> Field:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from sensorserve.common.conditions import Condition
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, Selection
@@ -20,10 +18,11 @@ def select_rows(
     targets: Sequence[str],
     selection: Selection,
     options: ReadOptions,
-    *,
-    window: int = 1,
 ) -> tuple[History, list[str]]:
-    """Returns the chosen rows, and notes on those removed. `targets` are the lab file's columns."""
+    """Returns the chosen rows with their raw readings, and notes on those removed.
+
+    `targets` are the lab file's columns. Each gets a value in the rows that its samples match.
+    """
     table, row_filters, sample_filters = process.table, [], []
     for condition in map(Condition, selection.where):
         if lab and _is_on_lab(condition, table, lab, targets):
@@ -35,13 +34,9 @@ def select_rows(
     process = replace(process, kept=kept)
     if lab is None:
         return process, notes
-    if window > 1 and selection.average:
-        raise TableError("A model with a window cannot take averages.", hint="Leave out --average.")
     fields = [lab.find(name) for name in targets]
     join = LabJoin(process, lab, fields, selection.lab_delay, selection.average)
-    joined, sampled, join_notes = join.run(row_filters, sample_filters)
-    if window == 1:
-        joined = replace(joined, kept=np.isin(np.arange(table.rows), sampled))
+    joined, join_notes = join.run(row_filters, sample_filters)
     return joined, notes + join_notes
 
 

@@ -39,8 +39,8 @@ def sensor_limits(card: ModelCard, readings: Float64Array, starts: Mask) -> Sens
         return SensorLimits([*off], [*off], residual_limits) if any(residual_limits) else None
     longest = (_SAFETY_FACTOR * repeat_counts(readings).max(axis=0) + 3).astype(int).tolist()
     repeat_limits = [
-        rows if rows <= MAX_REPEATS and count >= _MIN_ROWS / 2 else None
-        for rows, count in zip(longest, pairs, strict=True)
+        rows if rows <= MAX_REPEATS and count >= _MIN_ROWS / 2 and not column.steady else None
+        for rows, count, column in zip(longest, pairs, card.inputs, strict=True)
     ]
     return SensorLimits(repeat_limits, [*map(_limit, median_jumps(residuals).T)], residual_limits)
 

@@ -4,14 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import polars as pl
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.metrics import sample_known_rows
 from sensorserve.model.card import FLOAT32_MAX, Column
-from sensorserve.tables.columns.roles import describe_exclusion
+from sensorserve.tables.columns.roles import (
+    NotAnInput,
+    describe_exclusion,
+    is_timestamp,
+    why_not_an_input,
+)
 from sensorserve.tables.errors import TableError
+from sensorserve.tables.options import Selection
 from sensorserve.tables.reshape.concat import History
+from sensorserve.tables.select.averages import Averages
 from sensorserve.tables.table import Field, Table
 
 MIN_ROWS = 20  # With fewer, a 90% interval would rest on the largest error or two.
@@ -26,6 +34,7 @@ class Dataset:
     inputs: list[Column]
     outputs: list[Column]
     readings: Float64Array  # By asset and then by time. A row with no target serves as history.
+    network_inputs: Float64Array  # The readings or, with `average`, each target row's means.
     file_rows: Indices  # For each row of readings, its position in the files.
     run_starts: Mask  # For each row of readings, whether it starts a run of consecutive rows.
     target_rows: Indices  # The rows of readings that have a target, in time order.
@@ -34,6 +43,7 @@ class Dataset:
     seconds: Float64Array | None  # Each target row's time.
     has_time_zone: bool
     period: float | None
+    average: float  # Seconds.
     dropped: dict[str, str]  # Each column that is left out, and why.
     outlier_warnings: list[str]
 
@@ -58,12 +68,18 @@ class Dataset:
 
 
 def make_dataset(
-    history: History, targets: Sequence[str], inputs: Sequence[str], *, lagged: bool = False
+    history: History,
+    targets: Sequence[str],
+    inputs: Sequence[str],
+    *,
+    lagged: bool = False,
+    selection: Selection | None = None,
 ) -> Dataset:
     """Selects the target and input columns, and the rows that have both a target and a reading.
 
     With no `inputs`, it takes every other column that can be an input. Unless it is `lagged`, the
-    other rows do not count towards the ranges, and their times need not make sense.
+    other rows do not count towards the ranges, and their times need not make sense. `selection`
+    says how the lab's samples were joined, and so over which rows to average.
     """
     history, period = replace(history, order=np.arange(history.table.rows)), history.period
     try:
@@ -72,8 +88,13 @@ def make_dataset(
         if lagged:
             raise
         history, run_starts = history.only_kept(), np.ones(history.kept.sum(), bool)
-    x_fields, y_fields, dropped = _choose_fields(history.table, targets, inputs)
-    readings = np.column_stack([_numbers(field) for field in x_fields])
+    table, average = history.table, selection.average if selection else 0
+    if selection and average:
+        table = _with_means(history, selection, targets)
+    x_fields, y_fields, dropped = _choose_fields(table, targets, inputs)
+    readings = raw = np.column_stack([_numbers(field) for field in x_fields])
+    if average:
+        raw = np.column_stack([history.table.find(field.name).numbers() for field in x_fields])
     truth = np.column_stack([_numbers(field) for field in y_fields])
     blank, index = np.isnan(readings).all(axis=1), np.arange(len(readings))
     history_rows = index - np.maximum.accumulate(np.where(run_starts | np.roll(blank, 1), index, 0))
@@ -92,18 +113,45 @@ def make_dataset(
     return Dataset(
         inputs=[_describe(*column) for column in x_columns],
         outputs=[_describe(*column) for column in y_columns],
-        readings=readings,
+        readings=raw,
+        network_inputs=readings,
         file_rows=history.order,
         run_starts=run_starts,
         target_rows=rows,
-        history_rows=history_rows[rows],
+        history_rows=history_rows[rows] * (not average),  # An averaged model takes no lags.
         truth=truth[rows],
         seconds=None if history.seconds is None else history.seconds[rows],
         has_time_zone=bool(history.table.timeline and history.table.timeline.zoned),
         period=period,
+        average=average,
         dropped=dropped,
         outlier_warnings=[text for c in y_columns + x_columns if (text := _outlier_warning(*c))],
     )
+
+
+def _with_means(history: History, selection: Selection, targets: Sequence[str]) -> Table:
+    """Returns the table in which the row of each lab sample has the means of the readings."""
+    assert history.sampled is not None
+    table, rows = history.table, np.flatnonzero(~np.isnan(history.sampled))
+    moments = history.sampled[rows] - selection.lab_delay
+    averages = Averages(history, rows, moments, selection.average)
+    results = {table.find(name).name for name in targets}
+
+    def averaged(field: Field) -> Field:
+        if field.kind != "number" or field.name in results or _is_instant(field):
+            return field
+        if why_not_an_input(field) is NotAnInput.CONSTANT:  # Rounding would make its means vary.
+            return field
+        means = pl.Series(averages.of(field.values.to_numpy()), nan_to_null=True)
+        return replace(field, values=field.values.clone().scatter(rows, means))
+
+    return replace(table, fields=[*map(averaged, table.fields)])
+
+
+def _is_instant(field: Field) -> bool:
+    """Returns whether a column holds times, counts or labels, of which a mean makes no sense."""
+    kinds = NotAnInput.ROW_COUNTER, NotAnInput.TIME_PART, NotAnInput.LABEL
+    return is_timestamp(field) or why_not_an_input(field) in kinds
 
 
 def plausible_range(values: Float64Array) -> tuple[float, float]:
@@ -171,4 +219,12 @@ def _describe(field: Field, values: Float64Array) -> Column:
     low, high = float(values.min()), float(values.max())
     mean = min(max(float(values.mean()), low), high)
     scale = (float(values.std()) if high > low else 0) or 1.0
-    return Column(name=field.name, unit=field.unit, mean=mean, scale=scale, min=low, max=high)
+    return Column(
+        name=field.name,
+        unit=field.unit,
+        mean=mean,
+        scale=scale,
+        min=low,
+        max=high,
+        steady=field.steady,
+    )

@@ -46,7 +46,8 @@ def make_features(data: Dataset, lags: int) -> Features:
     np.add.at(window_marks, data.target_rows - lags, 1)
     np.add.at(window_marks, data.target_rows + 1, -1)
     needed = window_marks.cumsum()[:-1] > 0  # Whether a row is in any window.
-    readings = _standardise(data.readings if needed.all() else data.readings[needed], data.inputs)
+    values = data.network_inputs if needed.all() else data.network_inputs[needed]
+    readings = _standardise(values, data.inputs)
     precision, rows = precision_matrix(readings), (needed.cumsum() - 1)[data.target_rows]
     fill_gaps(readings, precision)
     if not lags:
