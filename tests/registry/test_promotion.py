@@ -15,7 +15,7 @@ from sensorserve.inference import prepare
 from sensorserve.model.format.file import Model
 from sensorserve.registry.catalog import Catalog
 from sensorserve.registry.folder import add_version
-from sensorserve.registry.open import open_model
+from sensorserve.registry.open import open_model, open_to_measure
 from sensorserve.registry.promotion import promote, publish, roll_back, set_shadow
 from sensorserve.registry.release_record import RECORD, read_release
 from sensorserve.serving import startup
@@ -34,12 +34,12 @@ class Follower:
         deployed = startup.deploy(Settings(models=folder, device="cpu"))
         self.watcher, self.catalog = deployed.watcher, deployed.catalog
 
-    def look(self, *wanted):
+    def look(self, *wanted, name="kiln"):
         self.watcher.refresh(self.catalog.pinned, wanted)
         self.catalog = Catalog(
             self.watcher.models, None, self.watcher.problems, self.catalog.pinned
         )
-        return self.catalog.find("kiln").version
+        return self.catalog.find(name).version
 
     @property
     def problems(self):
@@ -162,12 +162,43 @@ def test_a_unit_cannot_change_by_way_of_a_version_without_one(tmp_path):
     assert "after a restart version 2 would" in follower.problems
 
 
-def test_promote_warns_of_a_lost_sentinel(tmp_path, caplog):
+def test_promote_needs_force_for_a_lost_sentinel(tmp_path):
     model = small_model()
     add_version(tmp_path, "kiln", Model(model.network, replace(model.card, missing_values=[-999])))
     add(tmp_path, stage=True)
+    with pytest.raises(SensorserveError, match=r"takes -999 for a real value.*--force"):
+        promote(tmp_path, "kiln", 2, force=False)
+    assert promote(tmp_path, "kiln", 2, force=True).fallbacks == [2, 1]
+
+
+def failed(**shape):
+    model = small_model(**shape)
+    return Model(model.network, replace(model.card, failed_checks=["It is poor."]))
+
+
+def test_a_failed_version_is_passed_over_and_the_next_sound_one_goes_live(tmp_path):
+    add(tmp_path)
+    follower = Follower(tmp_path)
+    assert publish(tmp_path, "kiln", failed(), stage=False)[1]
+    assert follower.look() == Follower(tmp_path).look() == "1"
+    assert (sensorserve.load("kiln", tmp_path).version, follower.problems) == ("1", "")
+    assert follower.catalog.find("kiln", "2").version == "2"
+    add(tmp_path)
+    assert follower.look() == "3"
+    assert roll_back(tmp_path, "kiln").live == 1
     promote(tmp_path, "kiln", 2, force=False)
-    assert "Version 2 takes -999 for a real reading" in caplog.text
+    assert follower.look() == "2"
+
+
+def test_a_failed_first_version_serves_only_by_number_and_binds_no_later_one(tmp_path):
+    publish(tmp_path, "kiln", failed(inputs="xyz"), stage=False)
+    follower = Follower(tmp_path)
+    for attempt in (follower.look, lambda: sensorserve.load("kiln", tmp_path)):
+        with pytest.raises(SensorserveError, match=r"no live version.*It is poor.*promote kiln 1"):
+            attempt()
+    assert open_to_measure(tmp_path, "kiln", None).version == "1"
+    add(tmp_path)
+    assert follower.look() == open_to_measure(tmp_path, "kiln", None).version == "2"
 
 
 def test_a_missing_promoted_version_gives_way_to_the_last_and_never_to_a_candidate(tmp_path):
@@ -213,9 +244,26 @@ def test_staging_a_first_version_puts_nothing_in_service(tmp_path):
     assert follower.look() == "1"
 
 
-def test_staging_beside_the_shipped_model_leaves_it_in_service(tmp_path):
-    assert publish(tmp_path, "turbine", small_model(), stage=True)[0].stem == "2"
-    assert Follower(tmp_path).catalog.find().predictor.outputs == ["CO", "NOX"]
+@pytest.mark.parametrize("others", [0, 1], ids=["alone", "beside others"])
+@pytest.mark.parametrize("stage", [True, False], ids=["staged", "failed"])
+def test_the_shipped_model_stays_in_service_until_a_candidate_is_promoted(tmp_path, others, stage):
+    follower = Follower(tmp_path)
+    add(tmp_path, others)
+    model = small_model() if stage else failed()
+    assert publish(tmp_path, "turbine", model, stage=stage)[0].stem == "2"
+
+    def served_outputs():
+        follower.look(name="turbine")
+        return [
+            follower.catalog.find().predictor.outputs,
+            Follower(tmp_path).catalog.find().predictor.outputs,
+            sensorserve.load("turbine", tmp_path).outputs,
+            open_to_measure(tmp_path, "turbine", None).predictor.outputs,
+        ]
+
+    assert served_outputs() == [["CO", "NOX"]] * 4
+    promote(tmp_path, "turbine", 2, force=True)
+    assert served_outputs() == [["y"]] * 4
 
 
 def test_old_versions_are_loaded_only_while_they_are_wanted(tmp_path, caplog):

@@ -57,9 +57,9 @@ def evaluate(
     check_lab_is_given(selection)
 
     from sensorserve.evaluation.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
-    from sensorserve.registry.open import open_model
+    from sensorserve.registry.open import open_to_measure
 
-    model = open_model(models, name, version)
+    model = open_to_measure(models, name, version)
     rows = labelled_rows(read_rows_to_score(files, options, selection, model), model.card)
     if lab_every is None:
         result = evaluate_model(model.predictor, rows)

@@ -2,12 +2,14 @@
 
 import logging
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import ModelName, Models
+from sensorserve.cli.show import printable
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +21,7 @@ def promote(
     version: Annotated[int, Argument(min=1, help="The version.")],
     models: Models = Path("models"),
     force: Annotated[
-        bool, Option("--force", help="Even if its columns, units or history differ.")
+        bool, Option("--force", help="Even if its columns, units, history or sentinels differ.")
     ] = False,
 ) -> None:
     """Check a version, and make it live. From then on, new versions are candidates."""
@@ -55,20 +57,28 @@ def shadow(
         print(f"{name} has no shadow.")
 
 
-def announce(path: Path, *, is_candidate: bool) -> bool:
-    """Says that a version was written, and if it will not go live. Returns whether it will."""
-    from sensorserve.registry.open import versions_held_back
+def announce(path: Path, *, is_candidate: bool) -> list[str]:
+    """Prints that a version was written and, if it does not go live, why and how to promote it.
 
-    models, name = path.parents[1], path.parent.name
+    Returns those lines on why and how, for the report.
+    """
+    from sensorserve.model.format.file import read_card
+    from sensorserve.registry.open import versions_held_back
+    from sensorserve.registry.promotion import why_force_is_needed
+
+    models, name, version = path.parents[1], path.parent.name, int(path.stem)
     print(f"Wrote {path}", flush=True)
-    command = f"sensorserve promote {name} {path.stem}"
-    if is_candidate:
-        log.info("It is a candidate, served only by its number until you run `%s`.", command)
-        return False
-    if why := versions_held_back(models, name).get(int(path.stem)):
-        log.warning(
-            "%s So the service will offer it only by its version number. To switch to it, run "
-            "`%s --force`.",
-            *(why, command),
-        )
-    return not why
+    if not is_candidate and version not in versions_held_back(models, name):
+        return []
+    failures, why = read_card(path).failed_checks, why_force_is_needed(models, name, version)
+    words = ["sensorserve", "promote", name, path.stem, *["--force"] * bool(why)]
+    command = shlex.join(words + ["--models", str(models)] * (models != Path("models")))
+    state = "failed its checks, so it stays" if failures else "is"
+    lines = [
+        f"Version {version} {state} a candidate: it is not live, and is served only by its number.",
+        *failures,
+        *([why] if why else []),
+        f"To make it live{' anyway' * bool(failures)}, run `{command}`.",
+    ]
+    log.log(logging.WARNING if failures or why else logging.INFO, "%s", printable("\n".join(lines)))
+    return lines

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def report_version(name: str, version: PublishedVersion, notes: list[str]) -> None:
     """Prints the summary, writes the report beside the model, and ends with any regressions."""
     _print_summary(version)
-    is_live = announce(version.path, is_candidate=version.is_candidate)
+    is_live = not announce(version.path, is_candidate=version.is_candidate)
     try:
         write_page(page := version.path.with_suffix(".html"), render_report(name, version, notes))
         print(f"Wrote {page}")

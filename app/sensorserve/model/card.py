@@ -234,6 +234,7 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     correction: list[CorrectionSettings] | None = None  # None means a plain offset.
     provenance: Provenance | None = None
     verified: bool = False  # Whether it has matched outputs from where it was trained.
+    failed_checks: list[str] = []  # Why it goes live only when it is promoted.
     # The module's tensors, in the order of their columns. With none, it has one matrix.
     input_tensors: list[TensorSpec] = []
     output_tensors: list[TensorSpec] = []

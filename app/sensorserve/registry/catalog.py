@@ -7,6 +7,7 @@ from sensorserve.errors import NotFoundError
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.folder import SHIPPED_MODEL
+from sensorserve.registry.open import describe_no_live
 from sensorserve.registry.release_record import Release
 
 
@@ -37,6 +38,13 @@ class Versions:
     def described(self) -> ServedModel:
         """The version that describes the model: the live one, or else the newest."""
         return self.live or self.loaded[next(reversed(self.loaded))]
+
+    @property
+    def awaits_promotion(self) -> bool:
+        """Whether every version so far is a candidate, so that none should be live."""
+        if self.release is None:
+            return all(card.failed_checks for card in self.cards.values())
+        return bool(self.release.log) and not self.release.promoted
 
 
 class NotLoadedError(NotFoundError):
@@ -92,14 +100,12 @@ class Catalog:
 
     def find(self, name: str | None = None, version: str | None = None) -> ServedModel:
         """Returns the loaded version with this number, or else the live one."""
-        versions, name = self.versions_of(name), name or self.default
+        versions, name = self.versions_of(name), name or self.default or ""
         if model := versions.live if version is None else versions.loaded.get(version):
             return model
         if version is None:
-            raise NotFoundError(
-                f"{name} has no live version. Promote one of {', '.join(versions.cards)}, "
-                "or ask for it by its number. GET /models lists any problems."
-            )
+            cards = {int(number): card for number, card in versions.cards.items()}
+            raise NotFoundError(f"{describe_no_live(name, cards)} GET /models lists any problems.")
         raise NotLoadedError(
             f"{name} has no version {version[:64]!r}. It has {', '.join(versions.cards)}."
         )

@@ -88,11 +88,14 @@ def live_version(
 
 
 def held_back(cards: Mapping[int, ModelCard], serving: ModelCard | None = None) -> dict[int, str]:
-    """Says why each incompatible version does not go live. The cards come oldest first."""
+    """Says why each failed or incompatible version does not go live. Cards come oldest first."""
     # Against every earlier live version: °C may become no unit, but that must not then become °F.
     relied_on = {} if serving is None else {_interface(serving): ("the live version", serving)}
     refused = {}
     for version, card in cards.items():
+        if card.failed_checks:
+            refused[version] = " ".join(card.failed_checks)
+            continue
         for label, earlier in relied_on.values():
             if why := incompatibility(earlier, card):
                 refused[version] = f"It differs from {label}: {why}."

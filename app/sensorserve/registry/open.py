@@ -1,6 +1,7 @@
 """Loads models from the model folder, for the commands and `sensorserve.load`."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from sensorserve.errors import SensorserveError
@@ -28,14 +29,36 @@ def open_stored(folder: Path, name: str, version: int | None) -> tuple[Model, Se
     if version is None:
         if opened := _open_live(folder, name):
             return opened
-        if read_release(folder, name):
-            raise SensorserveError(
-                f"{name} has no live version. Promote or name one of {[*files]}."
-            )
+        cards = read_cards(files)
+        if read_release(folder, name) or any(card.failed_checks for card in cards.values()):
+            raise SensorserveError(describe_no_live(name, cards))
         version = max(files)  # No version is usable, so opening the newest raises the cause.
     if version not in files:
         raise SensorserveError(f"{name} has no version {version}. It has {list(files)}.")
     return _open(name, version, files[version])
+
+
+def open_to_measure(folder: Path, name: str, version: int | None) -> ServedModel:
+    """Loads what `open_model` would or, if none is live, the newest candidate."""
+    if version is None:
+        files = version_files(folder, name)
+        if live := open_live(folder, name):
+            return live
+        version = max(files)
+        log.info("%s has no live version, so its newest, version %d, is measured.", name, version)
+    return open_model(folder, name, version)
+
+
+def describe_no_live(name: str, cards: Mapping[int, ModelCard]) -> str:
+    """Says that no version is live, why the newest is not if it failed, and what can be done."""
+    text = f"{name} has no live version."
+    if (newest := max(cards, default=None)) is None:
+        return text
+    if failures := cards[newest].failed_checks:
+        text += f" Version {newest} failed its checks. {' '.join(failures)}"
+    return (
+        f"{text} Ask for version {newest} by number, or run `sensorserve promote {name} {newest}`."
+    )
 
 
 def version_files(folder: Path, name: str) -> dict[int, Path]:
@@ -61,7 +84,7 @@ def read_cards(files: dict[int, Path]) -> dict[int, ModelCard]:
 
 
 def versions_held_back(folder: Path, name: str) -> dict[int, str]:
-    """Says why each incompatible version would not go live in a service that started now."""
+    """Says why each failed or incompatible version would not go live in a service started now."""
     cards = read_cards(files := version_files(folder, name))
     return held_back(cards, last_live(files, cards))
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
-from sensorserve.model.format.file import Model, read_model
+from sensorserve.model.format.file import Model, read_card, read_model
 from sensorserve.registry.compatibility import incompatibility, why_no_shadow
 from sensorserve.registry.folder import (
     SHIPPED,
@@ -29,6 +29,7 @@ from sensorserve.registry.open import (
     versions_held_back,
 )
 from sensorserve.registry.release_record import Action, Promotion, Release, read_release
+from sensorserve.registry.safeguards import lost_sentinels
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +37,19 @@ _LOCK_SECONDS = 120
 
 
 def publish(folder: Path, name: str, model: Model, *, stage: bool) -> tuple[Path, bool]:
-    """Adds the next version. Returns its path, and whether it is only a candidate."""
+    """Adds the next version. Returns its path, and whether it is only a candidate.
+
+    One that failed its checks needs no release record, so the next sound one still goes live.
+    """
+    failed = bool(model.card.failed_checks)
+    if name in SHIPPED and (stage or failed):
+        _keep_shipped(folder, name)
     if not stage and read_release(folder, name) is None:
         path = add_version(folder, name, model)
         if (held := versions_held_back(folder, name)) and int(path.stem) not in held:
             mark_live(path)
-        return path, False
+        return path, failed
     with _locked(folder, name):
-        if name in SHIPPED and scan(folder) == ({}, []):  # Else the candidate would displace it.
-            add_version(folder, name, read_model(SHIPPED[name][1]))
         if (release := read_release(folder, name)) is None:
             release = _first_record(folder, name, open_live(folder, name))
             write_release(folder, name, release)  # Before the file, which would go live without it.
@@ -53,36 +58,57 @@ def publish(folder: Path, name: str, model: Model, *, stage: bool) -> tuple[Path
     return path, True
 
 
+def _keep_shipped(folder: Path, name: str) -> None:
+    """Copies the shipped model into the folder, where a first candidate would displace it."""
+    with _locked(folder, name):
+        if name not in scan(folder)[0] and read_release(folder, name) is None:
+            path = add_version(folder, name, read_model(SHIPPED[name][1]))
+            log.info("Copied the shipped %s model to %s, so that it stays live.", name, path)
+
+
 def promote(folder: Path, name: str, version: int, *, force: bool) -> Release:
-    """Checks a version and makes it live. One that may break callers needs `force`."""
+    """Checks a version and makes it live. One that may break or mislead callers needs `force`."""
     candidate = open_model(folder, name, version)
     with _changing(folder, name) as (release, live):
         if release.live != version:
-            why = live and _why_callers_break(folder, name, release, live.card, candidate.card)
-            if not live and release.live:
-                why = f"version {release.live} cannot be loaded to compare its columns"
-            if why and not force:
+            breaks, misleads = _objections(folder, name, release, live, candidate.card)
+            if (breaks or misleads) and not force:
                 raise SensorserveError(
-                    f"{name} version {version} may break the callers of version {release.live}: "
-                    f"{why}. Once they are ready for it, give --force."
+                    f"{name} version {version} was not promoted. {breaks or misleads} Once "
+                    "callers are ready for it, give --force."
                 )
-            for lost in set(live.card.missing_values if live else ()):
-                if lost not in candidate.card.missing_values:
-                    log.warning("Version %d takes %.10g for a real reading.", version, lost)
-            promoted = *release.promoted, Promotion(version, bool(why))
+            if failures := candidate.card.failed_checks:
+                log.warning("Version %d failed its checks. %s", version, " ".join(failures))
+            promoted = *release.promoted, Promotion(version, bool(breaks))
             release = _with_live(release, "promote", promoted)
         write_release(folder, name, release)
     return release
 
 
-def _why_callers_break(
-    folder: Path, name: str, release: Release, live: ModelCard, candidate: ModelCard
-) -> str | None:
-    """Compares the candidate with the live version, and with earlier ones for units it omits."""
+def why_force_is_needed(folder: Path, name: str, version: int) -> str | None:
+    """Says why `promote` would refuse this version without `force`, if it would."""
+    live, card = open_live(folder, name), read_card(version_files(folder, name)[version])
+    release = read_release(folder, name) or _first_record(folder, name, live)
+    return next(filter(None, _objections(folder, name, release, live, card)), None)
+
+
+def _objections(
+    folder: Path, name: str, release: Release, live: ServedModel | None, candidate: ModelCard
+) -> tuple[str, str]:
+    """Says how the candidate would break callers, and which of their sentinels it would misread.
+
+    Earlier versions count too, for units that the live one omits. A sentinel among the failed
+    checks does not, since that was reported when the version was written.
+    """
+    breaks = f"It may break the callers of version {release.live}"
+    if live is None:
+        return f"{breaks}, which cannot be loaded to compare its columns." * bool(release.live), ""
     files = version_files(folder, name)
     earlier = {version: files[version] for version in release.fallbacks if version in files}
-    cards = live, *read_cards(earlier).values()
-    return next(filter(None, (incompatibility(card, candidate) for card in cards)), None)
+    cards = live.card, *read_cards(earlier).values()
+    why = next(filter(None, (incompatibility(card, candidate) for card in cards)), None)
+    lost = (t for t in lost_sentinels(live.card, candidate) if t not in candidate.failed_checks)
+    return f"{breaks}: {why}." if why else "", " ".join(lost)
 
 
 def roll_back(folder: Path, name: str) -> Release:
@@ -143,8 +169,8 @@ def _first_record(folder: Path, name: str, live: ServedModel | None) -> Release:
     if live is None:
         return Release(promoted=()).with_log_entry("start", None)
     version, cards = int(live.version), read_cards(version_files(folder, name))
-    log.info("%s had no release record. Its first says that version %d serves.", name, version)
-    earlier = [v for v in cards if v < version and not incompatibility(cards[v], live.card)]
+    sound = (v for v, card in cards.items() if v < version and not card.failed_checks)
+    earlier = [v for v in sound if not incompatibility(cards[v], live.card)]
     promoted = *map(Promotion, earlier), Promotion(version)
     return Release(promoted=promoted).with_log_entry("start", version)
 

@@ -170,15 +170,15 @@ def _usable(entries: dict[int, VersionState]) -> dict[int, ModelCard]:
 
 
 def _unmet_requests(
-    name: str, usable: Collection[int], release: Release | None, live: int | None
+    name: str, usable: dict[int, ModelCard], release: Release | None, live: int | None
 ) -> list[str]:
     if release is None:
         return [
             f"{name} version {newer} has other inputs, outputs or units than version {live}, or "
             "needs other history, so it is served only by its version number. To switch to it, "
             f"run `sensorserve promote {name} {newer} --force`."
-            for newer in usable
-            if live and newer > live
+            for newer, card in usable.items()
+            if live and newer > live and not card.failed_checks  # A candidate is no fault.
         ]
     instead = f"version {live} serves" if live else "none serves"
     return [

@@ -13,7 +13,6 @@ from sensorserve.extension import Extension
 from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.backends.device import on_best_device
 from sensorserve.registry.catalog import Catalog, PinnedVersions
-from sensorserve.registry.release_record import Release
 from sensorserve.registry.watcher import FolderWatcher
 from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
@@ -61,13 +60,9 @@ def deploy(
         )
     default = catalog.versions.get(catalog.default or "")
     # Having no live version is an error, unless none has been promoted yet.
-    if pinned is None and default and not default.live and not _only_staged(default.release):
+    if pinned is None and default and not default.live and not default.awaits_promotion:
         raise SensorserveError(f"{catalog.default} has no live version. {problems}")
     return Deployment(kernels, watcher, catalog, watcher.failure, fallback)
-
-
-def _only_staged(release: Release | None) -> bool:
-    return release is not None and bool(release.log) and not release.promoted
 
 
 async def unless_stopped(work: Coroutine[Any, Any, None]) -> bool:
