@@ -44,6 +44,7 @@ class Condition:
         if len(text) > MAX_CHARACTERS:
             raise ConditionError(f"A condition is over the limit of {MAX_CHARACTERS:,} characters.")
         self.text, self.columns = text, list[str]()
+        self.comparisons: list[tuple[str, tuple[Operand, Operand]]] = []  # A sign, and its sides.
         self._tokens = _TOKEN.findall(text)[::-1]
         self._test = self._either(0)
         if self._tokens:
@@ -52,6 +53,22 @@ class Condition:
     def evaluate(self, compare: Compare) -> Any:
         """Combines the results of `compare`, which must support the operators &, | and ~."""
         return self._test(compare)
+
+    def parts(self) -> list["Condition"]:
+        """Returns the conditions that must each hold: those that an outermost `and` joins."""
+        depth, outermost = 0, []
+        for token in _TOKEN.finditer(self.text):
+            depth -= token[0] == ")"
+            outermost += [token] * (depth == 0)
+            depth += token[0] == "("
+        words = [token[0].lower() for token in outermost]
+        if words == ["(", ")"]:
+            return Condition(self.text.strip()[1:-1].strip()).parts()
+        if "or" in words or "and" not in words:
+            return [self]
+        cuts = [at for token in outermost if token[0].lower() == "and" for at in token.span()]
+        spans = zip([0, *cuts[1::2]], [*cuts[::2], None], strict=True)
+        return [part for a, b in spans for part in Condition(self.text[a:b].strip()).parts()]
 
     def _either(self, depth: int) -> _Test:
         return self._joined("or", operator.or_, lambda: self._both(depth))
@@ -88,6 +105,7 @@ class Condition:
                 f"The condition {self.text!r} compares two constants. "
                 "Put a column's name in `backticks`."
             )
+        self.comparisons += links
         return lambda compare: reduce(operator.and_, (compare(s, *pair) for s, pair in links))
 
     def _operand(self) -> Operand:

@@ -9,13 +9,14 @@ from sensorserve.inference.result import MISSING, InferenceResult
 from sensorserve.inference.scaling import Scaling
 from sensorserve.inference.windows import Series, Windows
 from sensorserve.model.card import FLOAT32_MAX, Curve, ModelCard, Widths
+from sensorserve.model.running import RunningCondition
 
 
 class Intervals:
     """Applies the calibration in a model's card. Its methods take a result and its readings."""
 
     def __init__(self, card: ModelCard, scaling: Scaling) -> None:
-        self._card, self._scaling = card, scaling
+        self._card, self._scaling, self._running = card, scaling, RunningCondition.of(card)
         of_mean = card.accuracy.baselines.get("mean", {}) if card.accuracy else {}
         self._output_spreads = np.array(
             [of_mean[c.name].rmse if c.name in of_mean else c.scale for c in card.outputs]
@@ -47,7 +48,8 @@ class Intervals:
         complete = np.array(margins.complete)
         usual, factor = complete, np.ones((len(result.quality), 1))
         if widths := self._card.widths:
-            windows = Windows(series, self._card.window)
+            series = series if result.means is None else [(None, result.means)]
+            windows = Windows(series, self._card.network_window, self._running)
             scaled = self._scaling.preprocess(windows.rows, always_fill=True).scaled
             usual = self._in_range(widths, windows.latest(scaled), result.uncorrected)
             factor = windows.largest(self._extrapolation(widths, scaled))[:, None]

@@ -118,6 +118,7 @@ def run_batch(
         part = InferenceResult(whole.predictions[rows], whole.quality[rows], part_flags)
         part.raw = None if raw is None else raw[rows]
         part.short = None if short is None else short[rows]
+        part.means = None if whole.means is None else whole.means[rows]
         try:
             results.append(_finish(model, request, part, corrections))
         except ModelError as error:  # The model may refuse a row that `explain` makes up.
@@ -192,6 +193,7 @@ def _correct_by_asset(
 
 
 def _filled(model: ServedModel, readings: Float64Array, result: InferenceResult) -> Float64Array:
+    readings = result.network_readings(readings)
     return readings if result.input_flags is None else model.predictor.fill_missing(readings)
 
 

@@ -12,6 +12,7 @@ from sensorserve.inference.scaling import Scaling
 from sensorserve.inference.sensor_checks import SensorChecks
 from sensorserve.inference.windows import Fleet, Series, Windows
 from sensorserve.model.card import ModelCard
+from sensorserve.model.running import RunningCondition
 from sensorserve.ops.program.steps import Program
 
 # Scaled inputs, [n, inputs] or [n, window, inputs] -> scaled outputs [n, outputs].
@@ -22,7 +23,7 @@ FusedCall = Callable[[Float64Array], Float32Array | None]
 
 
 class Predictor:
-    """Wraps a network's runner in the scaling, windows and checks that its card describes."""
+    """Wraps a network's runner in the scaling, windows, recipe and checks of its card."""
 
     def __init__(
         self,
@@ -37,6 +38,11 @@ class Predictor:
         self.run, self.scaling, self.fused_call = run, scaling or Scaling(card), fused_call
         self.intervals = Intervals(card, self.scaling)
         self.sensors = SensorChecks(card, card.sensors) if card.sensors else None
+        self.running, (low, high) = RunningCondition.of(card), self.scaling.inputs[2:4]
+        # Native code knows neither the running condition nor an input's own sentinels. It need
+        # not, if it finds every row that they concern to be out of range.
+        self._in_range_is_running = not self.running or self.running.test_ranges(low, high).holds
+        self._hides_sentinels = any(((low <= s) & (s <= high)).any() for s in card.own_sentinels)
 
     def __call__(
         self, readings: Float64Array, history: Float64Array | None = None
@@ -47,9 +53,18 @@ class Predictor:
         """
         if self.card.window > 1:
             return self.predict_series([(history, readings)])
-        if self.fused_call and (predictions := self.fused_call(readings)) is not None:
-            return InferenceResult(predictions, np.zeros(len(readings), np.uint8), None)
-        return self.predict_unfused(readings)
+        return self.predict_rows(readings)
+
+    def predict_rows(self, readings: Float64Array) -> InferenceResult:
+        """Predicts from each row by itself. If the model averages, the rows are means already."""
+        if self._in_range_is_running:
+            if (result := self.predict_fused(readings)).input_flags is None:
+                return result
+        else:
+            result = self.predict_unfused(readings)
+        if self.running:
+            result.mark_stopped(self.running.failed_inputs(readings))
+        return result
 
     def predict_series(self, series: Sequence[Series]) -> InferenceResult:
         """Predicts for each series' readings in turn, and returns one result for them all."""
@@ -58,9 +73,17 @@ class Predictor:
                 return self(series.readings)
             parts = [readings for _, readings in series]
             return self(parts[0] if len(parts) == 1 else np.concatenate(parts))
-        windows = Windows(series, self.card.window)
-        rows = windows.preprocess(self.scaling, self.card)
-        result = self.scaling.postprocess(windows.run(self.run, rows.scaled), rows)
+        windows = Windows(series, self.card.window, self.running)
+        if self.card.average:
+            means, lacking = windows.means(self.card)
+            result = self.predict_fused(means)
+            result.means = means
+            result.mark(lacking * np.uint8(MISSING))
+        else:
+            rows = windows.preprocess(self.scaling, self.card)
+            result = self.scaling.postprocess(windows.run(self.run, rows.scaled), rows)
+        if self.running and windows.stopped.any():
+            result.mark_stopped(self.running.failed_inputs(windows.latest(windows.rows)))
         result.short = windows.short if windows.short.any() else None
         return result
 
@@ -69,8 +92,16 @@ class Predictor:
         stacked = windows.reshape(len(windows), self.card.window, -1)
         return self.predict_series(Fleet.of_windows(stacked))
 
+    def predict_fused(self, readings: Float64Array) -> InferenceResult:
+        """Gives `predict_unfused`'s result, in one native call if every row is good."""
+        if self.fused_call:
+            marked = self.card.mark_missing(readings) if self._hides_sentinels else readings
+            if (predictions := self.fused_call(marked)) is not None:
+                return InferenceResult(predictions, np.zeros(len(readings), np.uint8), None)
+        return self.predict_unfused(readings)
+
     def predict_unfused(self, readings: Float64Array) -> InferenceResult:
-        """Predicts with separate calls for the scaling and the network."""
+        """Scales the rows and runs the network, in separate calls and with none of the recipe."""
         prepared = self.scaling.preprocess(readings)
         return self.scaling.postprocess(self.run(prepared.scaled), prepared)
 
@@ -89,10 +120,9 @@ class GpuPredictor(Predictor):
         self.on_device = DeviceProgram(path, *program, *scaling.tables)
         super().__init__(card, self.on_device.run, scaling)
 
-    def __call__(
-        self, readings: Float64Array, history: Float64Array | None = None
-    ) -> InferenceResult:
-        """Predicts in one call to the device. The model has no window, so `history` is unused."""
+    def predict_fused(self, readings: Float64Array) -> InferenceResult:
+        """Gives `predict_unfused`'s result, in one call to the device."""
+        readings = self.card.mark_missing(readings) if self.card.own_sentinels else readings
         predictions, quality, flags = self.on_device.predict(readings)
         if not quality.any():
             return InferenceResult(predictions, quality, None)

@@ -44,7 +44,7 @@ def compile_model(
     card, graph, on_gpu = stored.card, stored.network.graph, kernels.kind == "cuda"
     runner = CudaRunner(graph, device_code.DEVICE, own_products) if on_gpu else CpuRunner(graph)
     native = NativeScaling(card, kernels.path) if kernels.path else None
-    is_one_call = card.window == 1 and not card.is_typed  # Native code does all of the rest.
+    is_one_call = card.network_window == 1 and not card.is_typed  # Native code does the rest.
     call, ops = runner.compiled.program if is_one_call else None, runner.compiled.ops
     predictor = Predictor(card, runner, native)
     if call and native and kernels.path and on_gpu:
@@ -84,9 +84,10 @@ def check_model(model: ServedModel, stored: Model) -> ServedModel:
 
 def _row_cost(predictor: Predictor, compiled: Compiled) -> int:
     card, call = predictor.card, compiled.program
+    passes = card.window.bit_length() if card.average else 1
     return (
         (call.program.constants.numel() if call else 0)
-        + (card.window - 1) * len(card.inputs) * _WINDOW_COST
+        + (card.window - 1) * len(card.inputs) * passes * _WINDOW_COST
         + _VALUE_COST * (len(card.inputs) + len(card.outputs))
         + _CORRECTION_COST * len(card.correction or ())
         + _NAME_COST * len("".join(predictor.inputs).encode())

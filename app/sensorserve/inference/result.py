@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.common.arrays import Codes, Float32Array, Indices, Mask
+from sensorserve.common.arrays import Codes, Float32Array, Float64Array, Indices, Mask
 from sensorserve.model.card import Column, ModelCard
 
 Quality = Literal["good", "uncertain", "bad"]
@@ -19,14 +19,19 @@ FlagCode = Literal[
     "spike",
     "inconsistent",
     "unknown_category",
+    "not_running",
 ]
 QUALITIES: tuple[Quality, ...] = get_args(Quality)
 GOOD, UNCERTAIN, BAD = range(3)
 # In FlagCode's order. 0 is no flag, and SHORT_HISTORY is about a row, not one reading.
 MISSING, OUT_OF_RANGE, SHORT_HISTORY, FROZEN, SPIKE, INCONSISTENT, UNKNOWN_CATEGORY = range(1, 8)
+NOT_RUNNING = 8
 FLAG_CODES: dict[int, FlagCode] = dict(enumerate(get_args(FlagCode), MISSING))
 
-_BY_ROW = "predictions", "quality", "input_flags", "raw", "lower", "upper", "short", "contributions"
+_BY_ROW = (
+    *("predictions", "quality", "input_flags", "raw", "lower", "upper", "short", "contributions"),
+    "means",
+)
 
 Values = TypeVar("Values")
 
@@ -51,6 +56,7 @@ class InferenceResult:
     upper: Float32Array | None = None
     short: Mask | None = None  # [rows]: whether it had too little history.
     contributions: Float32Array | None = None  # [rows, outputs, inputs], if asked for.
+    means: Float64Array | None = None  # [rows, inputs]: what the network took, if it averages.
     baseline: Float32Array | None = None  # [outputs]: the prediction that they start from.
     note: str | None = None  # What the caller should know about the correction.
 
@@ -58,6 +64,21 @@ class InferenceResult:
     def uncorrected(self) -> Float32Array:
         """The model's own predictions, before any correction."""
         return self.predictions if self.raw is None else self.raw
+
+    def network_readings(self, readings: Float64Array) -> Float64Array:
+        """Returns the readings that it was predicted from or, if they were averaged, the means."""
+        return readings if self.means is None else self.means
+
+    def mark_stopped(self, failed: Mask) -> None:
+        """Makes each row bad in which some input has `failed` the running condition.
+
+        That is then the row's only flag, since nothing else about a stopped unit is a fault.
+        """
+        if (stopped := failed.any(axis=1)).any():
+            others = 0 if self.input_flags is None else self.input_flags
+            flags = np.where(stopped[:, None], failed * NOT_RUNNING, others)
+            self.input_flags = flags.astype(np.uint8)
+            self.quality[stopped], self.predictions[stopped] = BAD, np.nan
 
     def mark(self, faults: Codes) -> None:
         """Flags sensor faults. Call it after the intervals, which need the `missing` flags."""

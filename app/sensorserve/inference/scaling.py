@@ -22,6 +22,8 @@ from sensorserve.model.card import FLOAT32_MAX, ModelCard, means_and_scales
 # Beside a scaled reading this large, float32 rounds every ordinary reading away.
 _MAX_SCALED = 2.0**24
 
+SUM_ROUNDING = 1e-14  # How far the order of a sum can move a mean of equal readings, as a share.
+
 _MAX_ESTIMATED = 8  # In a row with more gaps than this, the training means stand in.
 _VALUES_AT_ONCE = 1 << 20
 
@@ -47,14 +49,13 @@ class Scaling:
             reach = np.where(unknown, FLOAT32_MAX / 2 * scale, _MAX_SCALED * spread)
             floor, ceiling = centre - reach, centre + reach
             for i, column in enumerate(card.inputs):
-                if column.labels:
-                    floor[i], ceiling[i] = 0, len(column.labels) - 1
-                elif column.holds:
-                    floor[i], ceiling[i] = column.holds
+                floor[i], ceiling[i] = column.valid_range or (floor[i], ceiling[i])
             largest = np.array([column.max_scaled or np.inf for column in card.inputs]) * scale
             floor, ceiling = np.maximum(floor, mean - largest), np.minimum(ceiling, mean + largest)
             # A reading at a bound may come rounded to float32.
             low, high = np.minimum(low, low.astype("f")), np.maximum(high, high.astype("f"))
+            if card.average:
+                low, high = low - np.abs(low) * SUM_ROUNDING, high + np.abs(high) * SUM_ROUNDING
         # A missing bound is NaN, which fmax and fmin pass over.
         low, high = np.fmax(floor, low), np.fmin(ceiling, high)
         self.inputs = np.array([mean, scale, low, high, floor, ceiling])
@@ -70,11 +71,11 @@ class Scaling:
 
         Each gap gets an estimate, unless the model takes NaN and `always_fill` is not set.
         """
-        if self._types is None:
-            rows = self._scale(readings)
-        else:
+        if self._types is not None or self._card.own_sentinels:  # `sentinels` lacks these.
             readings = self._card.mark_missing(readings)
-            rows = self._types.check_inputs(readings, self._scale(readings))
+        rows = self._scale(readings)
+        if self._types is not None:
+            rows = self._types.check_inputs(readings, rows)
         if rows.input_flags is not None and not (self._card.fill_missing or always_fill):
             rows.scaled[(rows.input_flags == MISSING) & (rows.quality != BAD)[:, None]] = np.nan
         return rows

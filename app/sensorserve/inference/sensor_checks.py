@@ -10,8 +10,9 @@ import numpy as np
 from sensorserve.common.arrays import Codes, Float64Array, Indices, Mask
 from sensorserve.inference.result import FROZEN, INCONSISTENT, SPIKE
 from sensorserve.inference.scaling import fill_gaps
-from sensorserve.inference.windows import Series
+from sensorserve.inference.windows import Series, starts_after_stops
 from sensorserve.model.card import SPIKE_ROWS, ModelCard, SensorLimits
+from sensorserve.model.running import RunningCondition
 
 _CLEAR_SPIKE = 2  # Times the limit. A smaller one may be real, so it is flagged but kept.
 _SUSPECT_MARGIN = 9  # A sensor whose squared score is this near the highest is named too.
@@ -92,49 +93,67 @@ class SensorChecks:
         self._card, self._residuals = card, Residuals(card)
         table = np.array([limits.repeats, limits.steps, limits.residuals], float)
         self._repeats, self._steps, self._limits = np.where(np.isnan(table), np.inf, table)
+        self._repeats[[column.steady for column in card.inputs]] = np.inf
+        self._running = RunningCondition.of(card)
         self._reach = np.array([2 * (limit or 0) for limit in limits.repeats])
 
     def __call__(self, history: Float64Array | None, readings: Float64Array) -> CheckedSeries:
-        """Checks the readings. With no history and no window, each row is checked by itself."""
+        """Checks the readings. With no history and no window, each row is checked by itself.
+
+        A stopped unit's row is left as it is, and no check reaches back across it.
+        """
         card = self._card
         consecutive, back = history is not None or card.window > 1, card.rows_back(checked=True)
         earlier = readings[:0] if history is None else history[max(0, len(history) - back) :]
         given = card.mark_missing(np.concatenate([earlier, readings]))
         rows, codes = given.copy(), np.zeros(given.shape, np.uint8)
+        stopped = self._running.test(given).fails if self._running else np.zeros(len(given), bool)
+        since = np.arange(len(given)) - starts_after_stops(stopped)
+        given[stopped] = np.nan
         step = max(back + 1, _VALUES_AT_ONCE // rows.shape[1])
         for first in range(0, len(rows), step):
             start, part = max(0, first - back), slice(first, first + step)
-            part_codes, faulty = self._faults(given[start : part.stop], consecutive=consecutive)
+            seen = slice(start, part.stop)
+            part_codes, faulty = self._faults(given[seen], since[seen], consecutive=consecutive)
             codes[part] = part_codes[first - start :]
-            rows[part][faulty[first - start :]] = np.nan
+            rows[part][faulty[first - start :] & ~stopped[part, None]] = np.nan
         if card.window > 1 and codes.any():
             at = np.arange(len(codes), dtype=np.int32)[:, None]
             latest = np.maximum.accumulate(at * (codes > 0))
             latest[:, card.latest_only] = at
-            codes = np.take_along_axis(codes, latest, 0) * (at - latest < card.window)
+            in_window = at - latest <= np.minimum(since, card.window - 1)[:, None]
+            codes = np.take_along_axis(codes, latest, 0) * in_window
         return CheckedSeries((rows[: len(earlier)], rows[len(earlier) :]), codes[len(earlier) :])
 
-    def _faults(self, rows: Float64Array, *, consecutive: bool) -> tuple[Codes, Mask]:
-        """Returns each reading's code, and whether it is clearly faulty."""
+    def _faults(
+        self, rows: Float64Array, since: Indices, *, consecutive: bool
+    ) -> tuple[Codes, Mask]:
+        """Returns each reading's code, and whether it is clearly faulty.
+
+        `since` is how many earlier rows each row may be compared with.
+        """
         x, codes = self._residuals.standardised(rows), np.zeros(rows.shape, np.uint8)
         if consecutive:
-            frozen = repeat_counts(rows, self._reach) > self._repeats
+            frozen = repeat_counts(rows, np.minimum(self._reach, since[:, None])) > self._repeats
             codes[frozen], x[frozen] = FROZEN, np.nan
         residuals = self._residuals(x)
-        if consecutive and self._find_spikes(x, residuals, codes):
+        if consecutive and self._find_spikes(x, residuals, codes, since):
             residuals = self._residuals(x)
         if len(odd := np.flatnonzero((np.abs(residuals) > self._limits).any(axis=1))):
             named, x[odd] = self._isolate_faults(x[odd], residuals[odd])
             codes[odd] = np.where(named & (codes[odd] == 0), INCONSISTENT, codes[odd])
         return codes, np.isnan(x)
 
-    def _find_spikes(self, x: Float64Array, residuals: Float64Array, codes: Codes) -> bool:
+    def _find_spikes(
+        self, x: Float64Array, residuals: Float64Array, codes: Codes, since: Indices
+    ) -> bool:
         """Flags each row's worst spike, and blanks it in `x` if it is clear.
 
         A change of load moves the readings but not the residuals, and a spike moves correlated
         sensors' residuals but not their readings. So a spike is where both have moved.
         """
         jumps = median_jumps(residuals)
+        jumps[since < SPIKE_ROWS] = np.nan
         if not (beyond := np.abs(jumps) > self._steps).any():
             return False
         beyond &= median_jumps(x) * np.sign(jumps) > np.abs(jumps) / 2

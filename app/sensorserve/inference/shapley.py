@@ -28,7 +28,7 @@ def check_explainable(predictor: Predictor, rows: int, baseline: Float64Array | 
         raise InvalidError(("baseline",), "unusable", "baseline has no usable readings")
     card, inputs = predictor.card, len(predictor.inputs)
     coalitions = 2**inputs if inputs <= EXACT_INPUTS else ORDERS * (inputs + 1)
-    if rows > (most := MAX_VALUES // (coalitions * card.window * inputs)):
+    if rows > (most := MAX_VALUES // (coalitions * card.network_window * inputs)):
         message = f"With explain, this model takes at most {most:,} rows at a time, not {rows:,}"
         raise InvalidError(("explain",), "too_long", message)
 
@@ -42,16 +42,16 @@ def explain(
     result: InferenceResult,
 ) -> None:
     """Sets the result's `contributions` and `baseline`. They are of the corrected prediction."""
-    card, scaling = predictor.card, predictor.scaling
+    card, scaling, window = predictor.card, predictor.scaling, predictor.card.network_window
     (mean, scale, *_), (out_mean, out_scale) = scaling.inputs, scaling.outputs
     given = np.array([[column.centre for column in card.inputs]]) if baseline is None else baseline
     coalitions, weights = _coalitions(len(card.inputs))
-    step = max(1, _VALUES_AT_ONCE // (coalitions.size * card.window))
+    step = max(1, _VALUES_AT_ONCE // (coalitions.size * window))
     start = scaling.preprocess(given).scaled[0]
 
     def values(scaled: Float32Array) -> Float32Array:
         """Takes [rows, window, inputs]."""
-        raw = predictor.run(scaled if card.window > 1 else scaled[:, 0]) * out_scale + out_mean
+        raw = predictor.run(scaled if window > 1 else scaled[:, 0]) * out_scale + out_mean
         predictions = np.asarray(raw, np.float32)
         return correct(scaled[:, -1] * scale + mean, predictions) if correct else predictions
 
@@ -64,10 +64,11 @@ def explain(
             parts.append(np.einsum("rmo,im->roi", outputs.astype(float), weights))
         return np.concatenate(parts).astype(np.float32, order="C")
 
-    windows = Windows(series, card.window)
+    series = series if result.means is None else [(None, result.means)]
+    windows = Windows(series, window, predictor.running)
     result.contributions = windows.run(shares, windows.preprocess(scaling, card).scaled)
     result.contributions[result.quality == BAD] = np.nan
-    result.baseline = values(np.tile(start, (1, card.window, 1)))[0]
+    result.baseline = values(np.tile(start, (1, window, 1)))[0]
     categories = [column.type == "category" for column in card.outputs]  # Indices have no sum.
     result.contributions[:, categories] = result.baseline[categories] = np.nan
 

@@ -47,8 +47,7 @@ class TypedColumns:
 
 def _ranges(columns: list[Column], largest: int) -> Float64Array:
     """Returns the lowest and the highest value of each."""
-    widest = -largest, largest
-    ranges = [(0, len(c.labels) - 1) if c.labels else c.holds or widest for c in columns]
+    ranges = [column.valid_range or (-largest, largest) for column in columns]
     return np.array(ranges, float).reshape(-1, 2).T
 
 

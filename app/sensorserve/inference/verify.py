@@ -216,7 +216,8 @@ def verify_fused_call(predictor: Predictor) -> None:
         return _bits(result.predictions), result.quality.tobytes(), seen
 
     for readings in (*(ordinary[:n] for n in _BATCH_SIZES), _edge_readings(predictor.scaling)):
-        if content(predictor(readings)) != content(predictor.predict_unfused(readings)):
+        fused, separate = predictor.predict_fused(readings), predictor.predict_unfused(readings)
+        if content(fused) != content(separate):
             raise WrongAnswerError(
                 f"at batch size {len(readings)} the fused call differs from the separate steps"
             )

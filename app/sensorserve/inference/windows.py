@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sensorserve.common.arrays import Float32Array, Float64Array, Indices, Mask
 from sensorserve.inference.result import (
@@ -15,8 +16,9 @@ from sensorserve.inference.result import (
     UNKNOWN_CATEGORY,
     Preprocessed,
 )
-from sensorserve.inference.scaling import Scaling
+from sensorserve.inference.scaling import SUM_ROUNDING, Scaling
 from sensorserve.model.card import ModelCard
+from sensorserve.model.running import RunningCondition
 
 _VALUES_AT_ONCE = 1 << 20
 
@@ -70,13 +72,44 @@ class Fleet(Sequence[Series]):
 
 
 class Windows:
-    """Concatenates several series in `rows`. No window reaches back into another series."""
+    """Concatenates several series in `rows`. No window reaches into another series, or a stop."""
 
-    def __init__(self, series: Sequence[Series], window: int) -> None:
+    def __init__(
+        self, series: Sequence[Series], window: int, running: RunningCondition | None = None
+    ) -> None:
         # For each answer, `_last` is its own row and `_first` is its window's first.
         self.rows, self._last, starts = _concatenate(series, window - 1)
+        self._verdict = running.test(self.rows) if running and window > 1 else None
+        self.stopped = np.zeros(len(self._last), bool)
+        if self._verdict and self._verdict.fails.any():
+            self.stopped = self._verdict.fails[self._last]
+            starts = np.maximum(starts, starts_after_stops(self._verdict.fails)[self._last])
         self._window, self._first = window, np.maximum(self._last + 1 - window, starts)
-        self.short = self._last + 1 - self._first < window
+        self.short = (self._last + 1 - self._first < window) & ~self.stopped
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def means(self, card: ModelCard) -> tuple[Float64Array, Mask]:
+        """Returns each input's mean over each window, and whether too much of it is missing.
+
+        That is so if it lacks the latest reading, or over half of them. As in training, a mean
+        skips missing readings, and the rows in which the unit is not known to have been running.
+        """
+        rows, lengths = card.mark_missing(self.rows), self._last + 1 - self._first
+        known, latest = ~np.isnan(rows), rows[self._last]
+        sums, counts = self._sums(rows, known), self._counts(known)
+        if self._verdict and not (self._verdict.holds | self._verdict.fails).all():
+            # A row that is itself undecided is flagged, and may have no others to go by.
+            known, running = known & self._verdict.holds[:, None], self._verdict.holds[self._last]
+            sums[running] = self._sums(rows, known)[running]
+            counts[running] = self._counts(known)[running]
+        means = sums / counts
+        means[np.isnan(means) & (counts > 0)] = np.inf  # Overflows in both directions.
+        means = np.where(np.abs(means / latest - 1) <= SUM_ROUNDING, latest, means)
+        means = np.where(np.isnan(card.mark_missing(means)), np.nextafter(means, np.inf), means)
+        sparse = 2 * counts < lengths[:, None]
+        means[:, card.latest_only], sparse[:, card.latest_only] = latest[:, card.latest_only], False
+        means[np.isnan(latest).all(axis=1)] = np.nan  # A row with no reading gets no answer.
+        return means, sparse | np.isnan(latest)
 
     def preprocess(self, scaling: Scaling, card: ModelCard) -> Preprocessed:
         """Returns `rows` scaled, with each window's quality and flags: the worst of its rows'.
@@ -89,7 +122,7 @@ class Windows:
         flags, is_bad = np.zeros((len(quality), codes.shape[1]), np.uint8), rows.quality == BAD
         for code in OUT_OF_RANGE, MISSING, UNKNOWN_CATEGORY:
             if (marked := codes == code).any():
-                flags[self._any_in_window(marked)] = code
+                flags[self._counts(marked) > 0] = code
         if latest := card.latest_only:
             flags[:, latest] = codes[self._last][:, latest]
             if (spoilt := is_bad & ~(codes == MISSING).all(axis=1)).any():
@@ -97,7 +130,7 @@ class Windows:
                 mended[np.flatnonzero(spoilt)[:, None], latest] = scaling.centres[latest]
                 rows = scaling.preprocess(mended)
         quality[flags.any(axis=1)] = UNCERTAIN
-        quality[is_bad[self._last] | self._any_in_window(rows.quality == BAD)] = BAD
+        quality[is_bad[self._last] | (self._counts(rows.quality == BAD) > 0)] = BAD
         return Preprocessed(rows.scaled, quality, flags)
 
     def run(
@@ -112,7 +145,7 @@ class Windows:
             outputs.append(network(scaled[chosen]))
         return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
 
-    def latest(self, values: Float32Array) -> Float32Array:
+    def latest(self, values: NDArray[Any]) -> NDArray[Any]:
         """Takes a value for each of `rows`, and returns each window's last."""
         return values[self._last]
 
@@ -121,10 +154,32 @@ class Windows:
         edges = np.column_stack([self._first, self._last + 1]).ravel()
         return np.maximum.reduceat(np.append(values, 0), edges)[::2]
 
-    def _any_in_window(self, marked: Mask) -> Mask:
+    def _sums(self, rows: Float64Array, known: Mask) -> Float64Array:
+        """Returns each window's sum of its known readings, in log2(window) passes over the rows.
+
+        A window is cut into blocks of 1, 2, 4, ... rows by the binary digits of its length. So the
+        order of its additions, and with it every bit, depends on nothing outside the window.
+        """
+        ends, lengths = self._last + 1, self._last + 1 - self._first
+        blocks = np.where(known, rows, 0)  # Row i has the sum of `size` rows, from i on.
+        sums, longest, size = np.zeros((len(ends), rows.shape[1])), lengths.max(initial=0), 1
+        while size <= longest:
+            if len(chosen := np.flatnonzero(lengths & size)):
+                ends[chosen] -= size
+                sums[chosen] += blocks[ends[chosen]]
+            blocks, size = blocks[:-size] + blocks[size:], 2 * size
+        return sums
+
+    def _counts(self, marked: Mask) -> NDArray[np.int32]:
         counts = np.zeros((len(marked) + 1, *marked.shape[1:]), np.int32)
         np.cumsum(marked, axis=0, out=counts[1:])
-        return np.asarray(counts[self._last + 1] > counts[self._first])
+        return np.asarray(counts[self._last + 1] - counts[self._first])
+
+
+def starts_after_stops(stopped: Mask) -> Indices:
+    """Returns the first row that each row may look back to. A stopped row has only itself."""
+    rows = np.arange(len(stopped))
+    return np.minimum(np.maximum.accumulate((rows + 1) * stopped), rows)
 
 
 def _concatenate(series: Sequence[Series], back: int) -> tuple[Float64Array, Indices, Any]:

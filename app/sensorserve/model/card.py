@@ -1,23 +1,23 @@
 """The model card: a model's columns, scaling, accuracy, calibration and training recipe."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
 
 from sensorserve.common.arrays import Float64Array, Mask
-from sensorserve.common.conditions import Condition
-from sensorserve.common.missing import mark_missing
-from sensorserve.common.units import column_key
+from sensorserve.common.conditions import ColumnName, Condition, Operand
+from sensorserve.common.missing import mark_missing, sentinel_values
+from sensorserve.common.units import column_key, same_unit, split_header
 from sensorserve.model.categories import UNKNOWN, check_labels, label_text
 
 COVERAGE = 0.9
-MAX_WINDOW = 4096
+MAX_WINDOW = 4096  # The rows that a network takes. An average may cover more.
 MAX_REPEATS, SPIKE_ROWS = 256, 3  # The longest frozen-sensor limit; the spike check's window.
 MAX_AXES = 13  # The dimensions of an operating point.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -54,6 +54,7 @@ class Column(Struct, frozen=True, kw_only=True, dict=True):
     max_scaled: _Positive | None = None  # A larger scaled input may overflow inside the network.
     missing_values: list[float] = []  # Its own sentinels, besides the card's.
     steady: bool = False  # Whether it is logged on change, so that a value holds until the next.
+    instant: bool = False  # Whether a model that averages takes it from the latest row instead.
 
     def __post_init__(self) -> None:
         if (self.type == "category") != (self.labels is not None):
@@ -67,6 +68,11 @@ class Column(Struct, frozen=True, kw_only=True, dict=True):
     def is_discrete(self) -> bool:
         """Whether it holds whole numbers or categories."""
         return self.type != "number"
+
+    @property
+    def valid_range(self) -> tuple[float, float] | None:
+        """The least and the most that it can be in an array: its labels' indices, or `holds`."""
+        return (0, len(self.labels) - 1) if self.labels else self.holds
 
     def index_of(self, value: object) -> float:
         """Returns a category's index: UNKNOWN for an unknown label, and NaN for None, NaN or ""."""
@@ -228,7 +234,7 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     missing_values: list[float] = []  # Readings that mean "no reading".
     precision: list[list[float]] | None = None  # The standardised inputs' inverse covariance.
     margins: Margins | None = None
-    window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 1  # The rows that each answer needs.
+    window: Annotated[int, Meta(ge=1, le=2**53)] = 1  # The rows that each answer needs.
     widths: Widths | None = None
     sensors: SensorLimits | None = None
     correction: list[CorrectionSettings] | None = None  # None means a plain offset.
@@ -243,14 +249,19 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     fill_missing: bool = True  # Otherwise the network gets NaN for a missing number.
     # The recipe: how its training rows were prepared. Lengths of time are in seconds.
     period: Annotated[float, Meta(gt=0)] | None = None  # Between two rows.
-    average: _Duration = 0  # Each row is the mean of the readings over this duration.
+    average: _Duration = 0  # The network takes the means over this long, which is the window.
     lab_delay: _Duration = 0  # How long a lab value's time lags its readings'.
     time_zone: str | None = None  # Of timestamps that have none.
-    running_when: list[str] = []  # Conditions on its inputs that every training row met.
+    running_when: list[str] = []  # Conditions on its inputs. A row that fails one is stopped.
 
     def rows_back(self, *, checked: bool) -> int:
         """Returns how many earlier rows an answer depends on, with the sensor checks or without."""
         return self.window - 1 + (self.sensors.rows_back if checked and self.sensors else 0)
+
+    @cached_property
+    def network_window(self) -> int:
+        """The rows that the network takes. If the model averages, that is one row of means."""
+        return 1 if self.average else self.window
 
     @cached_property
     def is_typed(self) -> bool:
@@ -265,6 +276,8 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def latest_only(self) -> list[int]:
         """The positions of the inputs that a model over time takes from the latest row alone."""
+        if self.window > self.network_window:
+            return [i for i, c in enumerate(self.inputs) if c.instant or c.is_discrete]
         steps = (t.time_steps for t in self.input_tensors for _ in range(t.columns))
         return [i for i, count in enumerate(steps) if count == 1 < self.window]
 
@@ -272,9 +285,18 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
         """Returns the values that mean "no reading" in a column: the card's, and its own."""
         return list(dict.fromkeys([*self.missing_values, *column.missing_values]))
 
+    @cached_property
+    def own_sentinels(self) -> list[Float64Array]:
+        """The inputs' own sentinels, as rows of readings that are padded with NaN."""
+        columns = (sentinel_values(column.missing_values) for column in self.inputs)
+        return [*map(np.array, zip_longest(*columns, fillvalue=np.nan))]
+
     def mark_missing(self, readings: Float64Array) -> Float64Array:
         """Returns [..., inputs] readings with NaN for each sentinel. No category's index is one."""
         marked = mark_missing(readings, self.missing_values)
+        for sentinels in self.own_sentinels:
+            if (matches := readings == sentinels).any():
+                marked = np.where(matches, np.nan, marked)
         if marked is not readings and self.is_typed:
             return np.where([c.type == "category" for c in self.inputs], readings, marked)
         return marked
@@ -307,7 +329,13 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
                 raise ValueError("two inputs or two outputs have the same name")
             if tensors and sum(tensor.columns for tensor in tensors) != len(columns):
                 raise ValueError("its tensors do not fit its inputs and outputs")
-        for tensors, most in (self.input_tensors, self.window), (self.output_tensors, 1):
+        if self.network_window > MAX_WINDOW:
+            raise ValueError(f"its window is over {MAX_WINDOW:,} rows")
+        if self.average and self.window not in (1, averaged_window(self.average, self.period)):
+            raise ValueError("its window is not the rows that its average covers")
+        if not all(_tests_inputs(Condition(text), self.inputs) for text in self.running_when):
+            raise ValueError("its running_when does not fit its inputs")
+        for tensors, most in (self.input_tensors, self.network_window), (self.output_tensors, 1):
             if any(math.prod(t.shape) % t.columns or t.time_steps > most for t in tensors):
                 raise ValueError("a tensor's shape does not fit its columns")
         inputs, outputs = len(self.inputs), len(self.outputs)
@@ -347,10 +375,35 @@ def averaged_window(average: float, period: float | None) -> int:
     return max(1, math.ceil(average / period - 1e-6)) if period else 1
 
 
-def running_conditions(conditions: Iterable[str], inputs: Iterable[Column]) -> list[str]:
-    """Returns the conditions that test only these inputs, and so can be applied to a request."""
-    names = {column_key(column.name) for column in inputs}
-    return [text for text in conditions if names >= set(map(column_key, Condition(text).columns))]
+def running_conditions(conditions: Iterable[str], inputs: Sequence[Column]) -> list[str]:
+    """Returns the parts of the conditions that test only these inputs, as a request allows."""
+    parts = (part for text in conditions for part in Condition(text).parts())
+    return list(dict.fromkeys(part.text for part in parts if _tests_inputs(part, inputs)))
+
+
+def find_input(name: str, inputs: Sequence[Column]) -> int | None:
+    """Returns the position of the input that a condition means by this name, if there is one."""
+    if name in (names := [column.name for column in inputs]):
+        return names.index(name)
+    key, unit = column_key(name), split_header(name)[1]
+    alike = [
+        i for i, c in enumerate(inputs) if column_key(c.name) == key and same_unit(unit, c.unit)
+    ]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _tests_inputs(condition: Condition, inputs: Sequence[Column]) -> bool:
+    """Returns whether it compares only inputs: numbers with numbers, and categories with text."""
+
+    def kind(operand: Operand) -> str:
+        if not isinstance(operand, ColumnName):
+            return "text" if isinstance(operand, str) else "number"
+        if (i := find_input(operand.name, inputs)) is None:
+            return "unknown"
+        return "category" if inputs[i].labels else "number"
+
+    kinds = ({*map(kind, operands)} for _, operands in condition.comparisons)
+    return all(pair in ({"number"}, {"category", "text"}) for pair in kinds)
 
 
 def plain_columns(letter: str, count: int) -> list[Column]:

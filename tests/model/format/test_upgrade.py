@@ -72,7 +72,7 @@ def test_verified_keeps_its_meaning(fields, verified):
     [
         ("'`feed (t/h)` > 50'", ["`feed (t/h)` > 50"]),
         ("'FreeLime < 9'", []),
-        ("'Feed > 50 and Mode == \"auto\"'", []),
+        ("'Feed > 50 and Mode == \"auto\"'", ["Feed > 50"]),
     ],
     ids=["an input by its header", "the target", "a column that is no input"],
 )

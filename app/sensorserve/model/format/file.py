@@ -121,7 +121,7 @@ def _read_metadata(file: Any) -> tuple[dict[str, str], ModelCard]:
 
 
 def _graph_network(stored: StoredGraph, tensors: dict[str, Tensor], card: ModelCard) -> Network:
-    row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
+    row = (len(card.inputs),) if card.network_window == 1 else (card.window, len(card.inputs))
     inputs, outputs = (tensors.get(name, torch.empty(0)) for name in _SAMPLES)
     _check_sample(_SAMPLES[0], inputs, row, card.input_dtype, gaps=not card.fill_missing)
     _check_sample(_SAMPLES[1], outputs, (len(card.outputs),), card.output_dtype, gaps=False)
@@ -145,7 +145,7 @@ def _check_sample(name: str, rows: Tensor, shape: tuple[int, ...], dtype: str, g
 
 
 def _regressor_network(activation: str, tensors: dict[str, Tensor], card: ModelCard) -> Network:
-    if card.window != 1 or card.is_typed:
+    if card.network_window != 1 or card.is_typed:
         raise ValueError("a SensorRegressor has no window, and takes and gives only numbers")
     if "input.bias" not in tensors:
         raise ValueError("input.bias is missing")

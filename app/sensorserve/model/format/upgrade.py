@@ -1,5 +1,6 @@
 """Brings an older model file's metadata to the current format. Its tensors need no change."""
 
+import re
 import shlex
 from itertools import pairwise
 
@@ -8,12 +9,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sensorserve.common.durations import parse_duration
-from sensorserve.model.card import ModelCard, running_conditions
+from sensorserve.model.card import Column, ModelCard, averaged_window, running_conditions
 
 FORMAT_VERSION = 3
 VERSION_KEY, CARD_KEY = "sensorserve.format_version", "sensorserve.card"
 # A file has one of these: a graph, or the activation that goes with a SensorRegressor's weights.
 GRAPH_KEY, ACTIVATION_KEY = "sensorserve.graph", "sensorserve.activation"
+# `train` averaged no whole numbers with these names: parts of a time, counters and labels.
+_NOT_AVERAGED = re.compile(
+    r"(?i)year|month|day|hour|minute|second|doy|julian[ _]?day|asset"
+    r"|#|id|index|idx|no\.?|nr\.?|n|record|row|sample|seq|unnamed: 0|__index.*"
+)
 
 
 class _OldFields(Struct):
@@ -49,10 +55,29 @@ def _with_recipe(card: ModelCard) -> ModelCard:
         return card
     flags = [(flag, value) for flag, value in map(shlex.split, card.provenance.filters)]
     words = [part for word in shlex.split(card.provenance.command) for part in word.split("=", 1)]
-    return replace(
+    card = replace(
         card,
         average=parse_duration(dict(flags).get("--average", "0")),
         lab_delay=parse_duration(dict(flags).get("--lab-delay", "0")),
         time_zone=dict(pairwise(words)).get("--time-zone"),
         running_when=running_conditions((v for k, v in flags if k == "--where"), card.inputs),
     )
+    return _over_its_window(card) if card.average else card
+
+
+def _over_its_window(card: ModelCard) -> ModelCard:
+    """Makes a model that was sent means take the readings, and average them itself."""
+    window, sensors = averaged_window(card.average, card.period), card.sensors
+    if sensors:  # They were learned from means, and one reading is up to this much noisier.
+        steps, residuals = (
+            [limit and limit * window**0.5 for limit in limits]
+            for limits in (sensors.steps, sensors.residuals)
+        )
+        sensors = replace(sensors, steps=steps, residuals=residuals)
+    inputs = [replace(column, instant=_was_not_averaged(column)) for column in card.inputs]
+    return replace(card, inputs=inputs, window=window, sensors=sensors)
+
+
+def _was_not_averaged(column: Column) -> bool:
+    is_whole = all(end is not None and end % 1 == 0 for end in (column.min, column.max))
+    return is_whole and bool(_NOT_AVERAGED.fullmatch(column.name))
