@@ -7,7 +7,7 @@ import numpy as np
 from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.extension.bindings.device_code import DeviceProgram
 from sensorserve.inference.intervals import Intervals
-from sensorserve.inference.result import MISSING, InferenceResult
+from sensorserve.inference.result import GOOD, MISSING, UNCERTAIN, InferenceResult
 from sensorserve.inference.scaling import Scaling
 from sensorserve.inference.sensor_checks import SensorChecks
 from sensorserve.inference.windows import Fleet, Series, Windows
@@ -79,6 +79,7 @@ class Predictor:
             result = self.predict_fused(means)
             result.means = means
             result.mark(lacking * np.uint8(MISSING))
+            result.quality[windows.short & (result.quality == GOOD)] = UNCERTAIN
         else:
             rows = windows.preprocess(self.scaling, self.card)
             result = self.scaling.postprocess(windows.run(self.run, rows.scaled), rows)
