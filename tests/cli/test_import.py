@@ -92,13 +92,15 @@ def test_imported_weights_are_served_with_their_names_and_scaling(tmp_path):
         "--name kiln --activation silu --input a --input b --input c --unit y2=kW --missing -1 "
         "--input-mean 10,20,30 --input-scale 1,2,4 --output-mean 5,6 --output-scale 10,100"
     )
-    done = run(*SENSORSERVE, "import", "w.pt", *flags.split(), cwd=tmp_path)
-    assert "It is not verified" in done.stderr
+    x = torch.randn(20, 3)
+    known = original(x).detach().numpy() * [10, 100] + [5, 6]
+    np.savez(tmp_path / "io.npz", inputs=x.numpy() * [1, 2, 4] + [10, 20, 30], outputs=known)
+    run(*SENSORSERVE, "import", "w.pt", *flags.split(), "--verify", "io.npz", cwd=tmp_path)
     with Server(tmp_path) as server:
         answer = server.predict({"c": 34, "b": -1, "a": 8}).json()
         refused = server.post("/predict", json={"features": [1, 2, 3], "intervals": True})
         about = server.get("/models/kiln").json()
-    assert (about["outputs"][1]["unit"], about["verified"]) == ("kW", False)
+    assert (about["outputs"][1]["unit"], about["verified"]) == ("kW", True)
     expected = original(torch.tensor([[-2.0, 0, 1]])).detach().numpy() * [10, 100] + [5, 6]
     np.testing.assert_allclose(answer["predictions"], expected, rtol=1e-5, atol=1e-5)
     assert (refused.status_code, refused.json()["detail"][0]["loc"]) == (422, ["body", "intervals"])

@@ -11,8 +11,9 @@ from typer.testing import CliRunner
 
 from sensorserve.cli import app
 from sensorserve.errors import SensorserveError
+from sensorserve.model.format.file import read_card
 from sensorserve.registry.open import open_model
-from tests.support import modules
+from tests.support import commands, modules
 from tests.support.modules import Function
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
@@ -84,8 +85,8 @@ NOT_AN_MLP = {
 }
 
 
-def save_with_known_outputs(module):
-    x = torch.randn(20, 3)
+def save_with_known_outputs(module, x=None):
+    x = torch.randn(20, 3) if x is None else x
     torch.save(module.state_dict(), "w.pt")
     np.savez("io.npz", inputs=x.numpy(), outputs=module(x).detach().numpy())
 
@@ -102,6 +103,68 @@ def test_verify_passes_one_that_is(tmp_path):
     save_with_known_outputs(mlp())
     command("import w.pt --name m --activation relu --verify io.npz")
     assert served(tmp_path).card.verified
+
+
+@pytest.mark.parametrize("flags", ["", "--calibrate rows.csv", "--stage"])
+def test_a_state_dict_is_imported_only_with_verify(tmp_path, flags):
+    save_with_known_outputs(mlp(activation=nn.Tanh))
+    with pytest.raises(SensorserveError, match="only with --verify") as refusal:
+        command(f"import w.pt --name m --activation relu {flags}")
+    assert 'numpy.savez("io.npz", inputs=x, outputs=y)' in refusal.value.hint
+    assert not (tmp_path / "models").exists()
+
+
+POOR_ROWS = {
+    "zeros": lambda: torch.zeros(20, 3),
+    "one row": lambda: torch.randn(1, 3) / 1e6,
+    "rows near zero": lambda: torch.randn(20, 3) / 1e6,
+}
+
+
+@pytest.mark.parametrize("rows", POOR_ROWS)
+def test_rows_on_which_tanh_passes_for_elu_are_no_proof(rows):
+    layers = nn.Linear(3, 8, bias=False), nn.Tanh(), nn.Linear(8, 1)
+    save_with_known_outputs(nn.Sequential(*layers), POOR_ROWS[rows]())
+    with pytest.raises(SensorserveError, match=r"8 different rows|does not prove which activation"):
+        command("import w.pt --name m --activation elu --verify io.npz")
+
+
+def test_rows_that_reach_only_one_side_of_the_activation_are_no_proof():
+    module = mlp(activation=nn.LeakyReLU)
+    nn.init.uniform_(module[0].weight), nn.init.zeros_(module[0].bias)
+    save_with_known_outputs(module, torch.rand(50, 3))
+    with pytest.raises(SensorserveError, match="with LeakyReLU it would give the same"):
+        command("import w.pt --name m --activation relu --verify io.npz")
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ELU, nn.SiLU])
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1), (0.5, 0.3), (800, 30)])
+def test_ordinary_rows_are_proof(tmp_path, activation, centre, spread):
+    layers = nn.Linear(3, 16), activation(), nn.Linear(16, 16), activation(), nn.Linear(16, 1)
+    save_with_known_outputs(nn.Sequential(*layers), centre + spread * torch.randn(30, 3))
+    command(f"import w.pt --name m --activation {activation.__name__.lower()} --verify io.npz")
+    assert read_card(tmp_path / "models/m/1.safetensors").verified
+
+
+def test_an_import_that_loses_to_the_mean_or_loses_a_safeguard_stays_a_candidate(tmp_path, caplog):
+    save_with_known_outputs(module := mlp(), x := torch.randn(300, 3))
+    y, names = module(x).detach(), ["x1", "x2", "x3", "y1", "y2", "y3"]
+    write_csv("right.csv", names, np.hstack([x, y]))
+    write_csv("wrong.csv", names, np.hstack([x, y + torch.tensor([0, 0, 10])]))
+    start = "import w.pt --name m --activation relu --verify io.npz"
+    command(f"{start} --missing x2=-999 --calibrate right.csv")
+    assert [column.missing_values for column in served(tmp_path).card.inputs] == [[], [-999], []]
+    for flags, words in {
+        "--missing x2=-999 --calibrate wrong.csv": "For y3 it is no better than",
+        "--missing x2=-999": "It has no intervals",
+        "--missing x1=-999 --calibrate right.csv": "Give --missing x2=-999.",
+    }.items():
+        caplog.clear()
+        command(f"{start} {flags}")
+        assert words in caplog.text
+        assert served(tmp_path).version == "1"
+    command("import models/m/3.safetensors --name m --calibrate right.csv")  # As it was advised.
+    assert served(tmp_path).version == "5"
 
 
 def write_csv(name, columns, values):
@@ -184,6 +247,13 @@ def test_a_model_over_time_in_onnx_runtime():
 
 
 def test_a_sentinel_with_a_decimal_comma_is_stored(tmp_path):
-    torch.save(mlp().state_dict(), "m.pt")
-    command("import m.pt --name m --activation relu --missing -9,5")
+    save_with_known_outputs(mlp())
+    command("import w.pt --name m --activation relu --verify io.npz --missing -9,5")
     assert served(tmp_path).card.missing_values == [-9.5]
+
+
+@pytest.mark.parametrize("value", ["Bad", "x9=0", "x1=Bad"])
+def test_a_sentinel_that_the_card_cannot_hold_is_refused(value):
+    save_with_known_outputs(mlp())
+    words = f"import w.pt --name m --activation relu --verify io.npz --missing {value}"
+    assert "is not a number, nor COLUMN=NUMBER" in commands.command(words, fails=True)

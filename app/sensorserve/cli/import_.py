@@ -1,7 +1,6 @@
 """`sensorserve import` adds a model that was trained elsewhere to the model folder."""
 
 import logging
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,12 +11,12 @@ from sensorserve.cli.reading import duration_flag, for_models, read_files, reads
 from sensorserve.cli.release import Stage, announce
 from sensorserve.cli.show import format_number, format_share, print_table
 from sensorserve.errors import SensorserveError
-from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.options import ReadOptions, parse_sentinels
 
 if TYPE_CHECKING:
     from sensorserve.cli.import_columns import ColumnFlags
     from sensorserve.convert.from_module import Interface
-    from sensorserve.inference.predictor import Runner
+    from sensorserve.inference.predictor import Predictor, Runner
     from sensorserve.model.card import ModelCard
     from sensorserve.model.format.file import Model
 
@@ -26,6 +25,11 @@ log = logging.getLogger(__name__)
 _STATE_DICT_HINT = (
     "Check the scaling flags and the activation. A state dict does not say how its layers are "
     "joined, so for anything but a plain MLP use sensorserve.save, or import a .pt2."
+)
+_VERIFY_HINT = (
+    "Where the model was trained, take some dozens of varied rows x, in the units that callers "
+    "will send, and its predictions y for them. Save both with "
+    'numpy.savez("io.npz", inputs=x, outputs=y), and give --verify io.npz.'
 )
 _FILE = (
     "A state dict, from torch.save or safetensors; or a .pt2 from torch.export.save. Opening a "
@@ -79,7 +83,9 @@ def import_model(
     verify: Annotated[
         Path | None,
         Option(
-            metavar="IO.npz", help="Refuse it unless it gives these `outputs` for these `inputs`."
+            metavar="IO.npz",
+            help="Refuse it unless it gives these `outputs` for these `inputs`. A state dict "
+            "needs it.",
         ),
     ] = None,
     calibrate: Annotated[
@@ -95,11 +101,11 @@ def import_model(
 
     from sensorserve.cli import import_columns as columns
     from sensorserve.convert.from_module import Interface
-    from sensorserve.convert.known_outputs import check_known_outputs
     from sensorserve.inference.prepare import compile_and_check
     from sensorserve.model.format.file import Model, is_model_file, read_card
     from sensorserve.registry.folder import check_name
     from sensorserve.registry.promotion import publish
+    from sensorserve.training.provenance import with_sentinels
 
     check_name(name)
     scaling = input_mean, input_scale, output_mean, output_scale
@@ -112,7 +118,6 @@ def import_model(
                 "--calibrate or --verify, without an activation or scaling."
             )
     seconds = duration_flag(period, "--period", zero=False)
-    sentinels = _sentinels(options, bool(calibrate))
     of_inputs = columns.ColumnFlags("input", inputs, input_mean, input_scale)
     of_outputs = columns.ColumnFlags("output", outputs, output_mean, output_scale)
     if file.suffix.lower() == ".pt2" and not is_model_file(file):
@@ -122,7 +127,7 @@ def import_model(
         interface = Interface(
             inputs=of_inputs.with_labels(categories),
             outputs=of_outputs.with_labels(categories),
-            missing=sentinels,
+            missing=parse_sentinels(options.missing),
             fill_missing=not no_fill_missing,
         )
         model = _read_exported(file, interface, of_inputs)
@@ -131,7 +136,7 @@ def import_model(
         if category or no_fill_missing:
             flag = "--category" if category else "--no-fill-missing"
             raise BadParameter("it is only for a .pt2", param_hint=flag)
-        model = _read_stored(file, activation)
+        model = _read_stored(file, activation, verify)
         if (model.card.margins or model.card.accuracy) and (inputs or outputs or options.units):
             raise SensorserveError(f"{file} is calibrated, so its names and units must stay.")
         card = replace(
@@ -142,24 +147,21 @@ def import_model(
     card = replace(
         columns.with_units(columns.with_scaled_outputs(card, of_outputs), options.units),
         description=description or card.description,
-        missing_values=sorted({*card.missing_values, *sentinels}),
         period=seconds or card.period,
     )
+    if not calibrate:
+        _check_missing_flags(options, card)
+    card = with_sentinels(card, options)
     if verify or calibrate:
         predictor = compile_and_check(name, 0, Model(model.network, card)).predictor
         if verify:
-            hint = _STATE_DICT_HINT if activation else "Check the scaling flags."
-            log.info("It matches %s to %.1e", verify, check_known_outputs(predictor, verify, hint))
-            card = replace(card, verified=True)
+            card = _verified(Model(model.network, card), predictor, verify)
         if calibrate:
             card = _calibrated(card, predictor.run, calibrate, options)
+    failures = _failed_checks(card, models, name, calibrated=bool(calibrate))
+    card = replace(card, failed_checks=failures)
     path, is_candidate = publish(models, name, Model(model.network, card), stage=stage)
     announce(path, is_candidate=is_candidate)
-    if not card.verified:
-        log.warning(
-            "It is not verified. A state dict does not say how its layers are joined, so they are "
-            "taken as a plain MLP with one activation. --verify checks that against known outputs."
-        )
 
 
 def _read_exported(path: Path, interface: "Interface", inputs: "ColumnFlags") -> "Model":
@@ -174,8 +176,8 @@ def _read_exported(path: Path, interface: "Interface", inputs: "ColumnFlags") ->
         raise
 
 
-def _read_stored(path: Path, activation: Activation | None) -> "Model":
-    """Reads a model file or a state dict."""
+def _read_stored(path: Path, activation: Activation | None, verify: Path | None) -> "Model":
+    """Reads a model file, or a state dict that comes with known outputs."""
     from sensorserve.convert.from_state_dict import read_state_dict
     from sensorserve.model.format.file import is_model_file, read_model
 
@@ -184,7 +186,14 @@ def _read_stored(path: Path, activation: Activation | None) -> "Model":
         return read_model(path)
     if activation is None:
         raise BadParameter("a state dict needs it", param_hint="--activation")
-    return read_state_dict(path, activation)
+    model = read_state_dict(path, activation)  # A file that is no state dict gets its own refusal.
+    if verify is None:
+        raise SensorserveError(
+            "A state dict is imported only with --verify, since it does not say which activations "
+            "the network has, or how its layers are joined.",
+            hint=_VERIFY_HINT,
+        )
+    return model
 
 
 def _import_plugins() -> None:
@@ -194,15 +203,46 @@ def _import_plugins() -> None:
         log.warning("%s", fault)
 
 
-def _sentinels(options: ReadOptions, words_allowed: bool) -> list[float]:
-    numbers = []
+def _check_missing_flags(options: ReadOptions, card: "ModelCard") -> None:
+    """Refuses a --missing that the card cannot hold, and that no file is read with."""
     for text in options.missing:
-        try:
-            numbers.append(float(text.replace(",", ".")))
-        except ValueError:
-            if not words_allowed:
-                raise BadParameter(f"{text!r} is not a number", param_hint="--missing") from None
-    return list(filter(math.isfinite, numbers))
+        alone = ReadOptions(missing=(text,))
+        own = (alone.sentinels_of(column.name) for column in card.inputs + card.outputs)
+        if not (parse_sentinels([text]) or any(own) or text.lower() in ("nan", "inf", "-inf")):
+            message = f"{text!r} is not a number, nor COLUMN=NUMBER for an input or output"
+            raise BadParameter(message, param_hint="--missing")
+
+
+def _verified(model: "Model", predictor: "Predictor", path: Path) -> "ModelCard":
+    """Returns the card marked as verified, or refuses the model or the file of known outputs."""
+    from msgspec.structs import replace
+
+    from sensorserve.convert.from_state_dict import require_telling_rows
+    from sensorserve.convert.known_outputs import check_known_outputs
+
+    # Only a state dict's network is a guess. Any other came with its own activations.
+    guessed = None if model.card.verified else model.network.regressor
+    hint = "Check the scaling flags." if guessed is None else _STATE_DICT_HINT
+    difference = check_known_outputs(predictor, path, hint)
+    if guessed is not None:
+        require_telling_rows(guessed, model.card, path)
+    log.info("It matches %s to %.1e", path, difference)
+    return replace(model.card, verified=True)
+
+
+def _failed_checks(card: "ModelCard", models: Path, name: str, *, calibrated: bool) -> list[str]:
+    """Returns why it may not go live. What `train` found in a model file still stands."""
+    from sensorserve.registry.open import open_own_live
+    from sensorserve.registry.safeguards import lost_safeguards
+    from sensorserve.training.mean_check import failures_against_mean
+
+    live = open_own_live(models, name)
+    failures = [*card.failed_checks] if card.provenance else []
+    failures += lost_safeguards(live.card, card) if live else []
+    if calibrated or not card.provenance:
+        advice = "Check the order and scaling of the columns."
+        failures += [f"{text} {advice}" for text in failures_against_mean(card)]
+    return list(dict.fromkeys(failures))
 
 
 def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptions) -> "ModelCard":
@@ -227,9 +267,7 @@ def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptio
             margin = card.margins.complete[i] if card.margins and not column.is_discrete else None
             figures = [errors.mae, errors.rmse, errors.bias, margin, of_mean]
             if of_mean <= errors.mae:
-                log.warning(
-                    "For %s it loses to the mean. Check the inputs' order and scaling.", name
-                )
+                log.warning("For %s it loses to the mean.", name)
         right = format_share(accuracy.share_right.get(name))
         rows.append([name, *map(format_number, figures), right])
     headers = ["Output", "MAE", "RMSE", "Bias", "90% interval ±", "The mean's MAE", "Right"]

@@ -2,22 +2,41 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from sensorserve.model.card import ModelCard, plain_columns
+from sensorserve.common.arrays import Float64Array
+from sensorserve.convert.known_outputs import TOLERANCE, read_known_outputs, relative_differences
+from sensorserve.errors import SensorserveError
+from sensorserve.model.card import ModelCard, means_and_scales, plain_columns
 from sensorserve.model.format.file import Model, ModelFileError
 from sensorserve.model.format.network import Network
 from sensorserve.model.regressor import SensorRegressor, linear_layers
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
 _REGRESSOR_LAYER = re.compile(r"(?:.*\.)?(?:(input)|hidden\.(\d+)|(output))")
+_Activation = Callable[[Tensor], Tensor]
+# The activations that a state dict may have been trained with.
+_RIVALS: dict[str, _Activation] = {
+    "ReLU": functional.relu,
+    "LeakyReLU": functional.leaky_relu,
+    "ELU": functional.elu,
+    "SiLU": functional.silu,
+    "GELU": functional.gelu,
+    "Mish": functional.mish,
+    "Softplus": functional.softplus,
+    "Tanh": torch.tanh,
+    "Sigmoid": torch.sigmoid,
+}
+_MAX_ROWS, _PROBE_ROWS = 4096, 256
 
 
 def read_state_dict(path: Path, activation: str) -> Model:
@@ -34,6 +53,43 @@ def read_state_dict(path: Path, activation: str) -> Model:
     sizes = network.inputs.shape[1], network.outputs.shape[1]
     inputs, outputs = map(plain_columns, "xy", sizes)
     return Model(network, ModelCard(inputs=inputs, outputs=outputs))
+
+
+def require_telling_rows(network: SensorRegressor, card: ModelCard, path: Path) -> None:
+    """Refuses a file of known outputs that a network with another activation would match too.
+
+    It allows that only if the two networks also agree on readings all around the file's.
+    """
+    readings = read_known_outputs(path)[0].astype(float).reshape(-1, len(card.inputs))
+    mean, scale = means_and_scales(card.inputs)
+    rows = np.unique((readings - mean) / scale, axis=0)
+    rows = rows[:: 1 + len(rows) // _MAX_ROWS]
+    noise = np.random.default_rng(0).normal(size=(_PROBE_ROWS, len(card.inputs)))
+    probes = rows.mean(axis=0) + np.maximum(rows.std(axis=0), 1) * noise
+
+    def difference(x: Float64Array, rival: _Activation) -> float:
+        ours, theirs = (_outputs(network, card, x, each) for each in (network.activation, rival))
+        return float(relative_differences(card.outputs, theirs, ours).max())
+
+    for name, rival in _RIVALS.items():
+        if difference(rows, rival) <= TOLERANCE and difference(probes, rival) > 10 * TOLERANCE:
+            raise SensorserveError(
+                f"{path} does not prove which activation the network has: with {name} it would "
+                "give the same outputs for those rows, but not for others.",
+                hint="Save more rows, spread over the whole range of every input.",
+            )
+
+
+@torch.no_grad()
+def _outputs(
+    network: SensorRegressor, card: ModelCard, scaled: Float64Array, activation: _Activation
+) -> Float64Array:
+    """Returns the predictions, in float64, of the network's layers with this activation."""
+    x = torch.from_numpy(scaled)
+    for i, layer in enumerate(linear_layers(network)):
+        x = functional.linear(activation(x) if i else x, layer.weight.double(), layer.bias.double())
+    mean, scale = means_and_scales(card.outputs)
+    return np.asarray(x.numpy() * scale + mean)
 
 
 def _load(path: Path) -> tuple[Mapping[str, Tensor], bool]:

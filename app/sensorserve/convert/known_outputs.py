@@ -15,7 +15,7 @@ from sensorserve.model.card import Column, means_and_scales
 
 MAX_BYTES = 256 * 2**20
 _KEYS = ("inputs", "outputs"), ("x", "y"), ("arr_0", "arr_1")
-_TOLERANCE = 1e-4
+TOLERANCE = 1e-4
 _MIN_ROWS = 8  # Fewer could all miss the side of a clamp or a ReLU that tells two networks apart.
 
 
@@ -24,7 +24,7 @@ def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
 
     Returns the largest difference as a share of the outputs' size. A discrete one may have none.
     """
-    card, (readings, known) = predictor.card, _read(path)
+    card, (readings, known) = predictor.card, read_known_outputs(path)
     row = (len(card.inputs),) if card.window == 1 else (card.window, len(card.inputs))
     if card.window == 1 and readings.shape[1:] in ((), (1, len(card.inputs))):
         readings = readings.reshape(len(readings), math.prod(readings.shape[1:]))
@@ -46,15 +46,8 @@ def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
     if len(np.unique(np.nan_to_num(readings), axis=0)) < (needed := min(possible, _MIN_ROWS)):
         raise SensorserveError(f"{path} needs at least {needed} different rows to prove anything.")
     predicted = predictor.predict_windows(readings).predictions
-    # Against the outputs' own variation, so that a large constant part hides no difference.
-    mean, scale = means_and_scales(card.outputs)
-    varying = np.abs(known - known.mean(axis=0)).max(axis=0)
-    size = np.maximum(varying, np.abs(known).max(axis=0) / 20)
-    discrete = np.array([column.is_discrete for column in card.outputs])
-    largest = np.abs((known - mean) / scale)[:, ~discrete].max(initial=0)
-    size = np.where(discrete, 0, np.maximum(size, min(largest, 1) * scale / 20)).clip(1e-30)
-    shares = np.nan_to_num(np.abs(predicted - known) / size, nan=np.inf)
-    if (worst := float(shares.max())) > _TOLERANCE:
+    shares = relative_differences(card.outputs, predicted, known)
+    if (worst := float(shares.max())) > TOLERANCE:
         at, output = np.unravel_index(shares.argmax(), shares.shape)
         column = card.outputs[output]
         ours, theirs = (
@@ -67,6 +60,22 @@ def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
             hint=hint,
         )
     return worst
+
+
+def relative_differences(
+    outputs: list[Column], predicted: NDArray[np.floating], known: Float64Array
+) -> Float64Array:
+    """Returns each difference as a share of its output's size.
+
+    That is the output's own variation, so that a large constant part hides no difference.
+    """
+    mean, scale = means_and_scales(outputs)
+    varying = np.abs(known - known.mean(axis=0)).max(axis=0)
+    size = np.maximum(varying, np.abs(known).max(axis=0) / 20)
+    discrete = np.array([column.is_discrete for column in outputs])
+    largest = np.abs((known - mean) / scale)[:, ~discrete].max(initial=0)
+    size = np.where(discrete, 0, np.maximum(size, min(largest, 1) * scale / 20)).clip(1e-30)
+    return np.asarray(np.nan_to_num(np.abs(predicted - known) / size, nan=np.inf))
 
 
 def _as_numbers(path: Path, values: NDArray[Any], columns: list[Column]) -> Float64Array:
@@ -86,7 +95,8 @@ def _as_numbers(path: Path, values: NDArray[Any], columns: list[Column]) -> Floa
     return numbers
 
 
-def _read(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
+def read_known_outputs(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns the inputs and the outputs in an .npz file, as they were saved."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:

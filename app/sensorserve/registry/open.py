@@ -12,7 +12,7 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, ModelFileError, read_card, read_model
 from sensorserve.registry.compatibility import held_back, live_version
-from sensorserve.registry.folder import find_files, last_live
+from sensorserve.registry.folder import find_files, last_live, scan
 from sensorserve.registry.release_record import read_release
 
 log = logging.getLogger(__name__)
@@ -56,9 +56,8 @@ def describe_no_live(name: str, cards: Mapping[int, ModelCard]) -> str:
         return text
     if failures := cards[newest].failed_checks:
         text += f" Version {newest} failed its checks. {' '.join(failures)}"
-    return (
-        f"{text} Ask for version {newest} by number, or run `sensorserve promote {name} {newest}`."
-    )
+    command = f"sensorserve promote {name} {newest}"
+    return f"{text} Ask for version {newest} by its number, or run `{command}`."
 
 
 def version_files(folder: Path, name: str) -> dict[int, Path]:
@@ -93,6 +92,11 @@ def open_live(folder: Path, name: str) -> ServedModel | None:
     """Loads the version that a service would serve if it started now, if there is one."""
     opened = _open_live(folder, name)
     return opened[1] if opened else None
+
+
+def open_own_live(folder: Path, name: str) -> ServedModel | None:
+    """Loads the live version that a new one must match. The shipped model is not in the folder."""
+    return open_live(folder, name) if name in scan(folder)[0] else None
 
 
 def _open_live(folder: Path, name: str) -> tuple[Model, ServedModel] | None:

@@ -39,9 +39,8 @@ def lost_sentinels(live: ModelCard, new: ModelCard) -> list[str]:
         for value in live.sentinels_of(column):
             if value not in new.sentinels_of(successor):
                 number = repr(float(value)).removesuffix(".0")
-                flags[number if value in live.missing_values else f"{column.name}={number}"] = (
-                    number
-                )
+                prefix = "" if value in live.missing_values else f"{column.name}="
+                flags[prefix + number] = number
     return [
         f"It takes {number} for a real value, where the live version takes it for a missing one. "
         f"Give --missing {shlex.quote(flag)}."

@@ -5,16 +5,18 @@ import platform
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 import sensorserve
 from sensorserve.common.durations import format_duration
-from sensorserve.model.card import ModelCard, Provenance, Source
-from sensorserve.tables.options import Selection
+from sensorserve.model.card import Column, ModelCard, Provenance, Source
+from sensorserve.tables.options import ReadOptions, Selection, parse_sentinels
 from sensorserve.tables.time.timeline import format_times
 from sensorserve.training.data.dataset import Dataset
 
@@ -42,6 +44,22 @@ def make_provenance(
         seed=seed,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         versions=versions | {name: version(name) for name in ("torch", "numpy", "polars")},
+    )
+
+
+def with_sentinels(card: ModelCard, options: ReadOptions) -> ModelCard:
+    """Returns the card with the numbers given to --missing, for all columns and for each."""
+    options = replace(options, model_columns=tuple(c.name for c in card.inputs + card.outputs))
+
+    def with_own(column: Column) -> Column:
+        values = {*column.missing_values, *options.sentinels_of(column.name)}
+        return structs.replace(column, missing_values=sorted(values))
+
+    return structs.replace(
+        card,
+        inputs=[*map(with_own, card.inputs)],
+        outputs=[*map(with_own, card.outputs)],
+        missing_values=sorted({*card.missing_values, *parse_sentinels(options.missing)}),
     )
 
 

@@ -9,11 +9,11 @@ from sensorserve.diagnostics.report import ModelReport
 from sensorserve.inference.prepare import compile_and_check
 from sensorserve.model.card import running_conditions
 from sensorserve.registry.promotion import publish
-from sensorserve.tables.options import ReadOptions, Selection, parse_sentinels
+from sensorserve.tables.options import ReadOptions, Selection
 from sensorserve.training.data.dataset import Dataset
 from sensorserve.training.live_baseline import LiveModelBaseline
 from sensorserve.training.options import TrainingOptions
-from sensorserve.training.provenance import make_provenance
+from sensorserve.training.provenance import make_provenance, with_sentinels
 from sensorserve.training.train import TrainingResult, train
 
 
@@ -48,10 +48,9 @@ class TrainingJob:
         provenance = make_provenance(self.files, self.selection, data, options.seed)
         result = train(data, options)
         card = structs.replace(
-            result.model.card,
+            with_sentinels(result.model.card, self.read_options),
             description=self.description,
             provenance=provenance,
-            missing_values=list(parse_sentinels(self.read_options.missing)),
             time_zone=self.read_options.time_zone,
             lab_delay=self.selection.lab_delay,
             running_when=running_conditions(self.selection.where, data.inputs),
