@@ -67,7 +67,7 @@ def score(
     """Scores a batch in parts, and returns the joined result. It may raise InvalidError."""
     request = partial(InferenceRequest, intervals=intervals, check_sensors=check_sensors)
     results = []
-    for runs, _ in batch.parts(_PART_ROWS, batch.rows_back):
+    for runs, _ in batch.parts(max(_PART_ROWS, 2 * batch.rows_back), batch.rows_back):
         lengths = runs.lengths if len(runs) > 1 else None
         part = request(runs.readings, history=runs.history, lengths=lengths)
         results.append(pipeline.predict(model, part))

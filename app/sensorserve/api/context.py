@@ -12,6 +12,7 @@ from starlette.types import Message, Receive, Scope
 from sensorserve.codecs.codec import LARGE_BYTES, Headers
 from sensorserve.codecs.compression import decompress, too_large
 from sensorserve.errors import InvalidError, TooSlowError
+from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.admission import Reservation
 from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
@@ -83,10 +84,14 @@ class RequestContext:
         self.reservation: Reservation = request.scope[SCOPE_KEY][1]
         self.headers: Headers = dict(request.scope["headers"])
 
-    async def read_body(self, limit: int | None = None) -> bytes:
-        """Returns the decompressed body. If Content-Length is over the limit, nothing is read."""
+    async def read_body(self, limit: int | None = None, model: ServedModel | None = None) -> bytes:
+        """Returns the decompressed body. If Content-Length is over the limit, nothing is read.
+
+        A body with readings for `model` may be larger, if the rows that it averages need that.
+        """
         settings = self.service.settings
         limit = min(limit or settings.max_body_bytes, settings.max_body_bytes)
+        limit = model.body_limit(limit) if model else limit
         if int(self.headers.get(b"content-length", 0)) > limit:
             raise too_large(limit)
         stream = self._request.stream()  # It replays a body that a user's dependency has read.

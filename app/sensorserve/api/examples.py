@@ -7,12 +7,14 @@ from sensorserve.model.card import Column, ModelCard
 
 # The example's lab value has an asset of its own, so that sending it shifts no real prediction.
 _ASSET, _ID = "example", "lab-1"
+_MAX_AVERAGED_VALUES = 4096  # With more, the example has no history: clients fetch it often.
 
 
 def example_request(card: ModelCard) -> dict[str, Any]:
     """Returns a prediction request for one typical row, with `history` if the model needs it."""
     row = {column.name: _typical(column) for column in card.inputs}
-    history = [list(row.values())] * (card.window - 1)
+    is_long = card.average and card.window * len(row) > _MAX_AVERAGED_VALUES
+    history = [list(row.values())] * (0 if is_long else card.window - 1)
     return {"features": [row]} | ({"history": history} if history else {})
 
 

@@ -51,8 +51,9 @@ async def serve_prediction(
 
 
 async def _decode(context: RequestContext, codec: Codec, model: ServedModel) -> InferenceRequest:
-    body, headers = await context.read_body(), context.headers
-    decode = partial(codec.decode, body, headers, model, context.service.settings.max_rows)
+    body, headers = await context.read_body(model=model), context.headers
+    max_rows = model.row_limit(context.service.settings.max_rows)
+    decode = partial(codec.decode, body, headers, model, max_rows)
     return await context.in_thread(decode) if codec.is_slow_to_decode(body, headers) else decode()
 
 

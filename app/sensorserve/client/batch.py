@@ -7,7 +7,6 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,9 +81,22 @@ class Batch:
             return len(self.runs.readings)
         return sum(len(readings) for _, readings in self.runs)
 
-    def first_time(self) -> datetime | None:
-        """Returns the first row's date and time, if the rows have any."""
+    def seconds(self) -> Float64Array | None:
+        """Returns each of the caller's rows' times in seconds since 1970, if they have dates."""
         return None
+
+    def rows_of(self, asset: str | None) -> Mask:
+        """Returns which of the caller's rows are this asset's. The batch must have `assets`."""
+        is_own = [name == asset for name in self.assets or ()]
+        scored = np.repeat(is_own, Fleet.of(self.runs).lengths[:, 1])
+        return scored if self.order is None else scored[self.order]
+
+    def up_to(self, row: int) -> Float64Array:
+        """Returns one of the caller's rows, after the consecutive rows that lead up to it."""
+        fleet = Fleet.of(self.runs)
+        index, ends = row if self.order is None else self.order[row], fleet.lengths[:, 1].cumsum()
+        history, readings = fleet[run := ends.searchsorted(index, "right")]
+        return np.concatenate([history, readings[: len(readings) + index + 1 - ends[run]]])
 
     def parts(self, max_rows: int, rows_back: int, max_bytes: float = math.inf) -> Iterator[Part]:
         """Packs the runs into parts within the limits, which count their histories too.

@@ -23,10 +23,11 @@ from sensorserve.client.calls import Call, Conversation, json_body, parsing
 from sensorserve.client.errors import InvalidRequestError, NotFoundError
 from sensorserve.client.open_inference import MAX_JSON_BYTES, decode, encode
 from sensorserve.client.rows import as_batch
+from sensorserve.client.sample import Time, sample_readings
 from sensorserve.client.values import is_instance, keeping_text
 from sensorserve.common.arrays import Float64Array
 from sensorserve.inference.result import InferenceResult
-from sensorserve.model.card import MAX_WINDOW, ModelCard
+from sensorserve.model.card import ModelCard
 from sensorserve.model.categories import label_text
 
 _CACHE_SECONDS = 1  # How long a model's description is used before it is fetched again.
@@ -40,7 +41,6 @@ _CARD_FIELDS = (
 
 Json = dict[str, Any]
 Version = int | str | None
-Time = datetime | str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ class Conversations:
 
     def __init__(self) -> None:
         self._cache: dict[tuple[str | None, Version], tuple[float, RemoteModel]] = {}
-        self._part_bytes = _PART_BYTES
+        self._proxy_bytes = math.inf  # It is lowered when a proxy refuses a request's size.
         self.warnings = Warnings()
 
     def predict(
@@ -130,7 +130,8 @@ class Conversations:
     ) -> Conversation[Json]:
         """Stores a lab value with its row of readings, and returns the receipt.
 
-        With None for `features`, the readings are those in the prediction log at `time`.
+        `features` may be a frame with times, whose row at `time` less the model's lab delay is
+        taken, with the rows before it. With None, they are taken from the prediction log.
         """
         remote = yield from self.find(model)
         if not isinstance(measured, Mapping) and not is_instance(measured, "pandas", "Series"):
@@ -142,17 +143,14 @@ class Conversations:
                 values[column.name] = column.shown(column.index_of(value)) or label_text(value)
         body: Json = {"asset": asset, "measured": values, "history": history}
         if features is not None:
-            card, rows_back = keeping_text(remote.card), remote.rows_back(checked=False)
-            batch = as_batch(
-                features, history, card, rows_back, asset, asset_column, needs_time=time is None
-            )
-            if (count := batch.row_count) != 1:
-                raise InvalidRequestError(f"An observation has one row of readings, not {count}.")
-            ((run, assets),) = batch.parts(1, MAX_WINDOW)
-            (body["features"],) = _named_rows(run.readings, card, "features")
-            body["history"] = _named_rows(run.history, card, "history") or None
-            body["asset"] = assets[0] if assets else asset
-            time = batch.first_time() if time is None else time
+            card = keeping_text(remote.card)
+            sample = sample_readings(features, history, card, time, asset, asset_column)
+            (body["features"],) = _named_rows(sample.rows[-1:], card, "features")
+            earlier = _named_rows(sample.rows[:-1], card, "history")
+            body["history"] = earlier or None
+            if card.average and not sample.is_alone:  # A long history is smaller without its names.
+                body["history"] = [[*row.values()] for row in earlier]
+            body["asset"], time = sample.asset, sample.time
         # With an id, a retry cannot store the value twice.
         body |= {"time": _iso(time), "id": uuid.uuid4().hex if id is None else id}
         call = Call("POST", _path(remote.name, "observations"), json_body(body))
@@ -215,8 +213,10 @@ class Conversations:
         outputs += ["flags"] * batch.with_flags + ["lower", "upper"] * intervals
         path = "/v2" + _path(remote.name, "versions", remote.version, "infer")
         body = partial(encode, outputs=outputs, asset=asset, check_sensors=check_sensors)
+        # A part has room for as many rows as its history, which it must repeat.
+        part_bytes = min(remote.max_bytes, max(_PART_BYTES, 2 * batch.rows_back * 8 * width))
         while True:
-            tensor_bytes = min(remote.max_bytes, self._part_bytes) - MAX_JSON_BYTES
+            tensor_bytes = int(min(part_bytes, self._proxy_bytes)) - MAX_JSON_BYTES
             max_rows = min(remote.max_rows, tensor_bytes // (8 * width))
             history_rows = max(batch.rows_back, min(remote.history_rows, max_rows // 2))
             parts = [*batch.parts(remote.max_rows, history_rows, tensor_bytes)]
@@ -228,7 +228,9 @@ class Conversations:
                 if error.status != 413 or not divisible:
                     raise
                 largest = max(runs.history.nbytes + runs.readings.nbytes for runs in divisible)
-                self._part_bytes = min(self._part_bytes, largest + MAX_JSON_BYTES) // 2
+                self._proxy_bytes = (
+                    min(self._proxy_bytes, part_bytes, largest + MAX_JSON_BYTES) // 2
+                )
 
     def listing(
         self,

@@ -93,7 +93,8 @@ def as_polars(column: Any) -> pl.Series:
     if isinstance(column.dtype, sys.modules["pandas"].PeriodDtype):
         return pl.Series(column.array.to_timestamp().to_numpy("datetime64[us]"))
     if column.dtype.kind in "mM":  # A time with a zone becomes UTC.
-        return pl.Series(column.to_numpy(f"{column.dtype.kind}8[us]"))
+        times = pl.Series(column.to_numpy(f"{column.dtype.kind}8[us]"))
+        return times.dt.replace_time_zone("UTC") if getattr(column.dtype, "tz", None) else times
     if column.dtype.kind in "biuf":
         return pl.Series(column.to_numpy(float, na_value=np.nan), nan_to_null=True)
     texts = [None if null else str(cell) for cell, null in zip(column, column.isna(), strict=True)]

@@ -6,8 +6,9 @@ import numpy as np
 import polars as pl
 
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.common.arrays import Indices, Mask
+from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.common.units import names_and_units
+from sensorserve.model.card import ModelCard
 from sensorserve.tables.columns.roles import is_time_or_asset
 from sensorserve.tables.columns.time_columns import find_timeline
 from sensorserve.tables.errors import TableError
@@ -17,7 +18,8 @@ from sensorserve.tables.reshape.concat import combine
 from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time.counters import find_counter
 from sensorserve.tables.time.names import is_sure_counter_name
-from sensorserve.tables.time.timeline import Timeline
+from sensorserve.tables.time.timeline import Timeline, possible_times
+from sensorserve.tables.time.timestamps import to_datetimes
 
 
 def holds_times(name: str, sample: pl.Series) -> bool:
@@ -29,24 +31,32 @@ def holds_times(name: str, sample: pl.Series) -> bool:
 
 
 def read_timeline(
-    times: pl.DataFrame, assets: pl.Series | None = None, named: tuple[str, ...] = ()
+    times: pl.DataFrame,
+    assets: pl.Series | None = None,
+    named: tuple[str, ...] = (),
+    zone: str | None = None,
 ) -> Timeline | None:
-    """Returns the rows' times or counts, as a file's are found, or from the `named` columns."""
+    """Returns the rows' times or counts, as a file's are found, or from the `named` columns.
+
+    `zone` is for times that have none.
+    """
     if not times.width:
         return None
+    zone = None if times.select(pl.selectors.duration()).width else zone
     times = times.with_columns(pl.selectors.duration() + pl.datetime(2000, 1, 1))
     if assets is not None and times.width > 1:  # A date of commissioning is the last resort.
         is_fixed = times.select((pl.all() == pl.all().first().over(assets)).all())
         times = times[sorted(times.columns, key=lambda name: bool(is_fixed[name].item()))]
     lines = pl.int_range(1, len(times) + 1, eager=True)
-    options = ReadOptions(time_columns=named, model_columns=("",))  # For a model, counts are times.
+    # For a model, counts are times.
+    options = ReadOptions(time_columns=named, model_columns=("",), time_zone=zone)
     return find_timeline(table_of_frame(times, timeline=False), lines, options, assets)
 
 
 def find_runs(
     times: pl.DataFrame,
     codes: Indices,
-    period: float | None,
+    card: ModelCard,
     *,
     is_fleet: bool,
     named: tuple[str, ...] = (),
@@ -59,14 +69,16 @@ def find_runs(
     times, codes = times[by_asset] if is_fleet else times, codes[by_asset]
     assets = pl.Series(codes).cast(pl.String)
     try:
-        if (timeline := read_timeline(times, assets if is_fleet else None, named)) is None:
+        if (
+            timeline := read_timeline(times, assets if is_fleet else None, named, card.time_zone)
+        ) is None:
             return None
         if timeline.kind == "elapsed":
             in_order = _unshuffled(timeline, codes)
             timeline, by_asset = timeline.take(in_order), by_asset[in_order]
         field = Field(name="", header="", kind="text", values=assets)
         fields = [replace(field, role="asset") if is_fleet else field]
-        history, runs = combine([Table("The frame", fields, [], timeline)]).in_runs(period)
+        history, runs = combine([Table("The frame", fields, [], timeline)]).in_runs(card.period)
     except TableError as error:
         whose = "each asset's rows" if is_fleet else "one asset's rows, or `asset_column`"
         raise InvalidRequestError(
@@ -78,7 +90,19 @@ def find_runs(
     return by_asset[history.order], starts
 
 
-def concat_times(earlier: pl.DataFrame, later: pl.DataFrame) -> pl.DataFrame:
+def dates_in_seconds(times: pl.DataFrame, zone: str | None) -> Float64Array | None:
+    """Returns each row's date and time in seconds since 1970, or None if the rows have no dates."""
+    timeline = read_timeline(times.select(~pl.selectors.duration()), zone=zone)
+    if timeline is None or timeline.kind != "dates":
+        return None
+    if timeline.fault or len(interpretations := possible_times([timeline])) > 1:
+        raise InvalidRequestError(
+            "The rows' times are unclear. Give them as datetimes with a zone."
+        )
+    return interpretations[0][0]
+
+
+def concat_times(earlier: pl.DataFrame, later: pl.DataFrame, zone: str | None) -> pl.DataFrame:
     """Puts the times of the history before those of the rows, whatever their columns' names."""
     if _forms(earlier) != _forms(later):
         raise InvalidRequestError(
@@ -87,9 +111,15 @@ def concat_times(earlier: pl.DataFrame, later: pl.DataFrame) -> pl.DataFrame:
         )
     earlier = earlier.rename(dict(zip(earlier.columns, later.columns, strict=True)))
     if earlier.dtypes != later.dtypes:
-        in_utc = pl.selectors.datetime().dt.convert_time_zone("UTC")
-        earlier, later = earlier.with_columns(in_utc), later.with_columns(in_utc)
+        earlier, later = _in_utc(earlier, zone), _in_utc(later, zone)
     return pl.concat([earlier, later], how="vertical_relaxed")
+
+
+def _in_utc(times: pl.DataFrame, zone: str | None) -> pl.DataFrame:
+    for column in times.select(pl.selectors.datetime(time_zone=None)) if zone else ():
+        if (seconds := dates_in_seconds(column.to_frame(), zone)) is not None:
+            times = times.with_columns(to_datetimes(seconds).alias(column.name))
+    return times.with_columns(pl.selectors.datetime().dt.convert_time_zone("UTC"))
 
 
 def _unshuffled(timeline: Timeline, codes: Indices) -> Indices:

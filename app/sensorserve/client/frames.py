@@ -6,7 +6,6 @@ pandas is never imported here: a caller that passes its frames has imported it a
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any
 
@@ -28,6 +27,7 @@ from sensorserve.client.frame_columns import (
 )
 from sensorserve.client.frame_times import (
     concat_times,
+    dates_in_seconds,
     find_runs,
     holds_times,
     read_timeline,
@@ -48,7 +48,7 @@ from sensorserve.tables.columns.roles import is_remark
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.time.counters import find_counter
 from sensorserve.tables.time.names import CLOCK_IN_NAME, is_counter_name, is_sure_counter_name
-from sensorserve.tables.time.timeline import Timeline, possible_times
+from sensorserve.tables.time.timeline import Timeline
 
 _SAMPLE_ROWS = 200  # Enough to recognise a column of timestamps.
 _TEXT_TYPES = pl.String, pl.Categorical, pl.Enum
@@ -153,7 +153,7 @@ class FrameSource(Source):
     def runs(self, codes: Indices) -> tuple[Indices, Mask]:
         """Returns the rows by asset and in time order, and which of them start a run."""
         self._check_order()
-        runs = find_runs(self.times, codes, self.card.period, is_fleet=self.ids is not None)
+        runs = find_runs(self.times, codes, self.card, is_fleet=self.ids is not None)
         return runs or super().runs(codes)
 
     def runs_after(
@@ -165,7 +165,7 @@ class FrameSource(Source):
         history._check_order()
         self._check_order()
         times, codes = self._times_after(history), np.append(history_codes, codes)
-        find = partial(find_runs, times, codes, self.card.period, is_fleet=self.ids is not None)
+        find = partial(find_runs, times, codes, self.card, is_fleet=self.ids is not None)
         if runs := find():
             return runs
         # Where the two overlap, their clock may not look like one.
@@ -187,8 +187,8 @@ class FrameSource(Source):
         shared = [name for name in later.columns if name in earlier.columns]
         dated = [{*times.select(~pl.selectors.numeric()).columns} for times in (earlier, later)]
         if history._stamps.width and self._stamps.width and (dated[0] != dated[1] or not shared):
-            return concat_times(history._stamps, self._stamps)
-        return concat_times(earlier.select(shared), later.select(shared))
+            return concat_times(history._stamps, self._stamps, self.card.time_zone)
+        return concat_times(earlier.select(shared), later.select(shared), self.card.time_zone)
 
     @cached_property
     def kept_columns(self) -> list[int]:
@@ -312,14 +312,8 @@ class FrameSource(Source):
 class _FrameBatch(Batch):
     source: FrameSource
 
-    def first_time(self) -> datetime | None:
-        timeline = read_timeline(self.source.times.select(~pl.selectors.duration()))
-        if timeline is None or timeline.kind != "dates":
-            return None
-        if timeline.fault or len(interpretations := possible_times([timeline])) > 1:
-            raise InvalidRequestError("The row's time is unclear. Give `time`.")
-        seconds = interpretations[0][0][0]
-        return None if np.isnan(seconds) else datetime.fromtimestamp(seconds, UTC)
+    def seconds(self) -> Float64Array | None:
+        return dates_in_seconds(self.source.times, self.card.time_zone)
 
     def answer(self, model: str, result: InferenceResult, warnings: Warnings) -> Any:
         if not self.with_flags:

@@ -99,7 +99,7 @@ def category_indices(values: Any, column: Column, card: ModelCard, argument: str
         codes, distinct = factorize(values)
     except TypeError:
         raise _not_rows(argument, f"{column.name} holds lists or other objects") from None
-    given = [v for v in distinct if label_text(v) and v not in card.missing_values]
+    given = [v for v in distinct if label_text(v) and v not in card.sentinels_of(column)]
     if given and all(isinstance(value, Number | np.bool_) for value in given):
         labels, is_truth = column.labels or [], isinstance(given[0], bool | np.bool_)
         knows_truth = max(column.index_of(True), column.index_of(False)) >= 0
@@ -116,7 +116,7 @@ def check_whole_numbers(
 ) -> None:
     """Refuses numbers that may have been rounded, in their `source` type or on leaving it."""
     digits = np.finfo(source).nmant + 1 if source.kind == "f" else 64
-    sizes = np.abs(mark_missing(values, card.missing_values))
+    sizes = np.abs(mark_missing(values, card.sentinels_of(column)))
     if (rounded := (sizes > min(2**digits - 1, MAX_WHOLE)) & np.isfinite(sizes)).any():
         value = float(values.flat[rounded.argmax()])
         cause = column.refusal(value)

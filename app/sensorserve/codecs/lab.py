@@ -3,6 +3,7 @@
 import codecs
 import math
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -42,6 +43,7 @@ from sensorserve.registry.catalog import Versions
 NAME_RULES: dict[str, Any] = {"max_length": MAX_NAME, "pattern": r"^[^\x00-\x1f\x7f]*$"}
 Name = Annotated[str, Field(**NAME_RULES)]
 _Measured = SkipValidation[float | str | bool]  # Its column decides what it may be.
+_Sentinels = Mapping[str, list[float]]  # By column.
 _LISTED_LABELS = 20
 _TRUTH = 0, 1  # What a column of truth values holds.
 _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
@@ -59,7 +61,11 @@ class ObservationRequest(BaseModel):
         default=None,
         description="The readings at the time of the sample. By default, from the prediction log.",
     )
-    history: Rows | None = Field(default=None, description="The rows before those, oldest first")
+    history: Rows | None = Field(
+        default=None,
+        description="The rows before those, oldest first. Without it, a model that averages takes "
+        "the readings for means.",
+    )
     measured: dict[str, _Measured] = Field(min_length=1, description="Any of the outputs, by name")
     time: datetime | None = Field(
         default=None, description="Of the sample; by default now. Without a zone it is UTC."
@@ -74,7 +80,7 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     """Returns the lab value, whose `features` may be empty, and whether its time was given."""
     fields = [*ObservationRequest.model_fields]
     document = load_object(body.removeprefix(codecs.BOM_UTF8), fields, _without_repeats, "time")
-    inputs, sentinels = [c.name for c in card.inputs], sentinel_values(card.missing_values)
+    inputs = [column.name for column in card.inputs]
     if "features" not in document and document.get("history"):
         raise InvalidError(("history",), "misplaced", "history needs features")
     row = document.get("features", [None] * len(inputs))
@@ -83,7 +89,7 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     history = document.get("history")
     if fault := reading_error(row, ("features",)) or history_error(history):
         raise fault
-    stored_row = partial(_stored_row, card.inputs, sentinels)
+    stored_row = partial(_stored_row, card.inputs, _sentinels(card, card.inputs))
     readings = stored_row(row, ("features",))
     earlier = [stored_row(past, ("history", i)) for i, past in enumerate(history or ())]
     time = None if document.get("time") is None else _parse_time(document["time"], "time")
@@ -98,7 +104,9 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     for name, value in request.measured.items():
         if name not in outputs:
             raise unknown_key(("measured",), name, [*outputs], "output")
-        measured[name] = _lab_value(value, outputs[name], sentinels)
+        measured[name] = _lab_value(value, outputs[name], _sentinels(card, [outputs[name]])[name])
+    # For a model that averages, even an empty history says that the readings are not means.
+    no_rows = "{}" if card.average and history is not None and "features" in document else None
     observation = Observation(
         id=request.id or uuid.uuid4().hex,
         asset=request.asset or DEFAULT_ASSET,
@@ -106,19 +114,23 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
         features=dict(zip(inputs, readings, strict=True)) if "features" in document else {},
         measured=measured,
         units={column.name: column.unit for column in card.inputs + card.outputs if column.unit},
-        history=pack_history(inputs, earlier),
+        history=pack_history(inputs, earlier) or no_rows,
     )
     return observation, time is not None
 
 
+def _sentinels(card: ModelCard, columns: list[Column]) -> _Sentinels:
+    return {column.name: sentinel_values(card.sentinels_of(column)) for column in columns}
+
+
 def _stored_row(
-    columns: list[Column], sentinels: list[float], row: object, place: Place
+    columns: list[Column], sentinels: _Sentinels, row: object, place: Place
 ) -> list[Value | None]:
     """Checks one row of a lab value, and returns it as it is stored. A label may be unknown."""
     values, stored = ordered_row(row, [column.name for column in columns], place), []
     as_readings(values, columns, place, by_name=isinstance(row, dict))
     for column, value in zip(columns, values, strict=True):
-        stored.append(reading := _as_stored(value, column, sentinels))
+        stored.append(reading := _as_stored(value, column, sentinels[column.name]))
         if isinstance(reading, int | float) and not _fits(reading, column):
             raise InvalidError((*place, column.name), "does_not_fit", column.refusal(reading))
     return stored
@@ -243,7 +255,11 @@ def parse_records(body: bytes, model: Versions) -> list[Record]:
     # Only a loaded card is sure to mark its whole numbers.
     cards = {**model.cards, **{served.version: served.card for served in model.loaded.values()}}
     columns = {version: _columns_by_name(card) for version, card in cards.items()}
-    sentinels = sentinel_values(model.described.card.missing_values)
+    described = model.described.card
+    every_input = [column for card in (*cards.values(), described) for column in card.inputs]
+    sentinels = defaultdict(
+        partial(sentinel_values, described.missing_values), _sentinels(described, every_input)
+    )
     latest = datetime.now(UTC) + MAX_CLOCK_SKEW
     for i, record in enumerate(records):
         record.time = _checked_time(record.time, ("records", i, "time"))
@@ -253,7 +269,7 @@ def parse_records(body: bytes, model: Versions) -> list[Record]:
             _check_columns(record, inputs, outputs, ("records", i))
         try:
             record.features = _stored_values(record.features, inputs, sentinels)
-            record.predictions = _stored_values(record.predictions, outputs, [])
+            record.predictions = _stored_values(record.predictions, outputs, defaultdict(list))
         except OverflowError:
             raise InvalidError(("records", i), "value_error", "Number out of range") from None
         if record.time > latest:
@@ -287,8 +303,8 @@ def _check_columns(
                 _known_label(label_text(value), column, (*place, field, name))
 
 
-def _stored_values(values: Values, columns: Mapping[str, Column], sentinels: list[float]) -> Values:
-    return {name: _as_stored(v, columns.get(name), sentinels) for name, v in values.items()}
+def _stored_values(values: Values, columns: Mapping[str, Column], sentinels: _Sentinels) -> Values:
+    return {name: _as_stored(v, columns.get(name), sentinels[name]) for name, v in values.items()}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

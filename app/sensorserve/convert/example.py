@@ -95,8 +95,11 @@ def scaled_example(matrix: Tensor, columns: list[Column], missing: list[float]) 
     if scaled and _oddness(rescaled[..., scaled]) + 1 < _oddness(given[..., scaled]):
         given = rescaled
     readings, gaps = given * scale + mean, np.zeros(given.shape, bool)
-    for sentinel in missing:
-        gaps |= np.abs(readings - sentinel) <= 1e-6 * (abs(sentinel) + np.abs(mean))
+    for i, column in enumerate(columns):
+        for sentinel in (*missing, *column.missing_values):
+            gaps[..., i] |= np.abs(readings[..., i] - sentinel) <= 1e-6 * (
+                abs(sentinel) + abs(mean[i])
+            )
     gaps[..., [column.type == "category" for column in columns]] = False
     return torch.from_numpy(np.where(gaps, np.nan, given))
 

@@ -1,7 +1,7 @@
 """Turns a module, or a program exported from one, into a model that a file can hold."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -25,7 +25,7 @@ from sensorserve.convert.samples import GIVEN_SAMPLES, sample_rows
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.inference.verify import WrongAnswerError, verify
-from sensorserve.model.card import MAX_WHOLE_FLOAT32, ModelCard, plain_columns
+from sensorserve.model.card import MAX_WHOLE_FLOAT32, Column, ModelCard, plain_columns
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.graph_json import decode_graph, encode_graph, parse_graph
 from sensorserve.model.format.network import Network, measure_shapes
@@ -44,7 +44,7 @@ class Interface:
     inputs: Any = None
     outputs: Any = None
     period: str | float | timedelta | None = None
-    missing: Iterable[float] | float = ()
+    missing: Iterable[float] | float | Mapping[str, Iterable[float] | float] = ()
     scaler: Any = None
     fill_missing: bool = True
 
@@ -92,7 +92,9 @@ def as_matrix_module(
     parts = signature.input_parts(example, names, arguments or ())
     inputs = [column for part in parts for column in part.columns]
     inputs = inputs if interface.scaler is None else with_scaler(inputs, interface.scaler)
-    given, missing = signature.as_matrix(example, parts), _sentinels(interface.missing)
+    by_name = interface.missing if isinstance(interface.missing, Mapping) else {}
+    missing = [] if isinstance(interface.missing, Mapping) else _sentinels(interface.missing)
+    given, inputs = signature.as_matrix(example, parts), _with_sentinels(inputs, by_name)
     if given.isinf().any() or (interface.fill_missing and given.isnan().any()):
         hint = ". If it handles NaN itself, give fill_missing=False" * (not given.isinf().any())
         raise ValueError(f"its example holds NaN or infinity{hint}")
@@ -112,7 +114,11 @@ def as_matrix_module(
     rows = torch.where(rows.isnan() & fillable, typical, rows).to(getattr(torch, card.input_dtype))
     wrapped = MatrixModule(module, example, parts, unpack=arguments is not None)
     batches = [rows[torch.arange(count) % len(rows)] for count in row_counts]
-    return wrapped, _with_outputs(card, wrapped, batches, interface.outputs), rows
+    card = _with_outputs(card, wrapped, batches, interface.outputs)
+    numbers = [column.name for column in card.inputs + card.outputs if not column.labels]
+    if unknown := [name for name in by_name if name not in numbers]:
+        raise ValueError(f"`missing` names {unknown[0]!r}, but its numbers are {numbers[:30]}")
+    return wrapped, replace(card, outputs=_with_sentinels(card.outputs, by_name)), rows
 
 
 def _with_outputs(
@@ -135,6 +141,10 @@ def _with_outputs(
     return replace(card, outputs=outputs, output_tensors=tensors)
 
 
+def _with_sentinels(columns: list[Column], by_name: Mapping[str, Any]) -> list[Column]:
+    return [replace(c, missing_values=_sentinels(by_name.get(c.name, ()))) for c in columns]
+
+
 def _sentinels(missing: Any) -> list[float]:
     try:
         values = [float(v) for v in (missing if isinstance(missing, Iterable) else [missing])]
@@ -142,7 +152,7 @@ def _sentinels(missing: Any) -> list[float]:
             return sorted(set(filter(math.isfinite, values)))
     except (TypeError, ValueError):
         pass
-    raise ValueError("`missing` must be a list of numbers, such as [-999]")
+    raise ValueError("`missing` must be a list of numbers, such as [-999], or a dict of such lists")
 
 
 def _seconds(period: Any) -> float | None:

@@ -9,18 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from sensorserve.common.arrays import Float64Array
+from sensorserve.common.conditions import Condition
 from sensorserve.common.missing import sentinel_values
 from sensorserve.compiler.frontend.export import ignore_warnings
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import MISSING
 from sensorserve.inference.scaling import Scaling
-from sensorserve.model.card import FLOAT32_MAX, MAX_WHOLE, MAX_WHOLE_FLOAT32, means_and_scales
+from sensorserve.model.card import (
+    FLOAT32_MAX,
+    MAX_WHOLE,
+    MAX_WHOLE_FLOAT32,
+    ModelCard,
+    find_input,
+    means_and_scales,
+)
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.network import MAX_SAMPLES
+from sensorserve.model.running import RunningCondition
 from sensorserve.ops.plugins import plugin_of
 
 _TOLERANCE = 1e-4
+_MAX_TEST_VALUES = 2**22
 
 
 def to_onnx(model: Model, served: Predictor) -> bytes:
@@ -68,15 +78,40 @@ def _test_rows(model: Model) -> Any:
     card, samples = model.card, model.network.inputs.numpy()
     mean, scale = means_and_scales(card.inputs)
     readings = samples[np.arange(MAX_SAMPLES) % len(samples)] * scale + mean
+    if card.running_when:  # Then some of them are of a running unit, whatever the samples are.
+        low, high = np.array([(c.min, c.max) for c in card.inputs], float).T
+        readings = np.fmin(np.fmax(readings, low), high)
     invalid = [(0, np.nan), (-1, np.inf)]
     for i, column in enumerate(card.inputs):
+        invalid += [(i, sentinel) for sentinel in column.missing_values]
         if column.is_discrete:
-            low, high = column.holds or (0, len(column.labels or ()) - 1)
-            invalid += [(i, 0.5), (i, low - 1), (i, high + 1)]
+            invalid += [(i, 0.5)]
+            invalid += zip((i, i), np.add(column.valid_range or (0, 0), (-1, 1)), strict=True)
+    for condition in map(Condition, card.running_when):
+        limits = [x for _, sides in condition.comparisons for x in sides if isinstance(x, float)]
+        tested = {find_input(name, card.inputs) or 0 for name in condition.columns}
+        invalid += [(i, limit + step) for i in tested for limit in limits for step in (-1, 0, 1)]
+    if card.window > card.network_window:
+        return _test_windows(readings, invalid, card)
     spoilt = readings[np.zeros(len(invalid), int)]
     for row, (i, value) in zip(spoilt, invalid, strict=True):
         row[..., i] = value
     return np.concatenate([readings, spoilt]).astype(card.input_dtype)
+
+
+def _test_windows(rows: Float64Array, invalid: list[tuple[int, float]], card: ModelCard) -> Any:
+    """Returns windows of the rows to average, and ones with an invalid first or last reading."""
+    if (most := _MAX_TEST_VALUES // (card.window * len(card.inputs))) < 4:
+        raise SensorserveError(
+            f"The model averages over {card.window:,} rows, which are too many for ONNX. Train it "
+            "with a longer --every."
+        )
+    changes = [(step, i, value) for i, value in invalid for step in (0, -1)][: most - 2]
+    count = min(most, len(rows) + len(changes))
+    windows = rows[(np.arange(count)[:, None] + np.arange(card.window) % 3) % len(rows)]
+    for window, (step, i, value) in zip(windows[::-1], changes, strict=False):
+        window[step, i] = value
+    return windows.astype(card.input_dtype)
 
 
 def _compare(batches: list[Any], served: Predictor, readings: Float64Array) -> None:
@@ -84,6 +119,8 @@ def _compare(batches: list[Any], served: Predictor, readings: Float64Array) -> N
     expected = result.predictions
     if card.fill_missing and result.input_flags is not None:
         expected[(result.input_flags == MISSING).any(axis=1)] = np.nan
+    if result.short is not None:
+        expected[result.short] = np.nan
     if np.isnan(expected).all():
         raise SensorserveError(
             "Each of the model's sample rows is invalid, so none can be checked."
@@ -101,16 +138,17 @@ def _compare(batches: list[Any], served: Predictor, readings: Float64Array) -> N
 class _WithScaling(nn.Module):
     """The network in engineering units. A row that the service would fill, or call bad, gives NaN.
 
+    So does one that follows a stop too closely to have a whole window.
     Such a row's readings never reach the network, in which they might be used as an index.
     """
 
     def __init__(self, model: Model, scaling: Scaling) -> None:
         super().__init__()
         self._card = card = model.card
-        self._run, self._sentinels = (
-            model.network.run_reference,
-            sentinel_values(card.missing_values),
-        )
+        self._run, self._running = model.network.run_reference, RunningCondition.of(card)
+        shared = [np.full(len(card.inputs), s) for s in sentinel_values(card.missing_values)]
+        self._sentinels = [torch.tensor(row) for row in shared + card.own_sentinels]
+        self._is_latest = torch.tensor([i in card.latest_only for i in range(len(card.inputs))])
         self._inputs, self._outputs = torch.tensor(scaling.inputs), torch.tensor(scaling.outputs)
         self._typical = (torch.tensor(scaling.centres) - self._inputs[0]) / self._inputs[1]
         self._is_category = torch.tensor([column.type == "category" for column in card.inputs])
@@ -120,25 +158,31 @@ class _WithScaling(nn.Module):
         self._unused[:-1, card.latest_only] = True
         exact = MAX_WHOLE if card.output_dtype == "float64" else MAX_WHOLE_FLOAT32
         sizes = [exact if column.is_discrete else FLOAT32_MAX for column in card.outputs]
-        ranges = [
-            (0, len(column.labels) - 1) if column.labels else (-size, size)
-            for column, size in zip(card.outputs, sizes, strict=True)
-        ]
+        ranges = [c.valid_range or (-s, s) for c, s in zip(card.outputs, sizes, strict=True)]
         self._output_ranges = torch.tensor(np.array(ranges, float).T)
 
     def forward(self, features: Tensor) -> Tensor:
         card, (mean, scale, _, _, floor, ceiling) = self._card, self._inputs.unbind()
         readings, missing = features.double(), features.isnan()
-        for sentinel in self._sentinels:
-            is_sentinel = readings == torch.tensor(sentinel, dtype=torch.float64)
-            missing = missing | (is_sentinel & ~self._is_category)
+        for sentinels in self._sentinels:
+            missing = missing | ((readings == sentinels) & ~self._is_category)
+        stopped, usable = torch.zeros_like(missing[..., 0]), ~missing
+        if self._running:
+            marked = readings.masked_fill(missing, torch.nan)
+            verdict = self._running.test_ranges(marked, marked, _in_float64)
+            stopped, usable = verdict.fails, usable & verdict.holds[..., None]
+        if card.window > card.network_window:
+            counts = usable.double().sum(1)
+            means = torch.where(usable, readings, 0).sum(1) / counts
+            readings = torch.where(self._is_latest, readings[:, -1], means)
+            missing = missing[:, -1] | ((2 * counts < card.window) & ~self._is_latest)
         invalid = missing | ~_is_valid(readings, floor, ceiling, self._whole_inputs)
         scaled = (readings - mean) / scale
         if not card.fill_missing:
             invalid = invalid & (~missing | self._whole_inputs)
             scaled = scaled.masked_fill(missing, torch.nan)
         scaled = torch.where(invalid, self._typical, scaled)
-        if card.latest_only:
+        if card.latest_only and not card.average:
             invalid = invalid & ~self._unused
         if not card.fill_missing:
             invalid = invalid | missing.all(-1, keepdim=True)
@@ -146,7 +190,13 @@ class _WithScaling(nn.Module):
         y = y.double() * self._outputs[1] + self._outputs[0]
         wrong = ~_is_valid(y, self._output_ranges[0], self._output_ranges[1], self._whole_outputs)
         is_bad = invalid.flatten(1).any(1, keepdim=True) | wrong.any(1, keepdim=True)
+        is_bad = is_bad | stopped[..., None].flatten(1).any(1, keepdim=True)
         return y.to(getattr(torch, card.output_dtype)).masked_fill(is_bad, torch.nan)
+
+
+def _in_float64(value: float) -> Tensor:
+    """Returns a constant that keeps its digits. The exporter would round a number to float32."""
+    return torch.tensor(value, dtype=torch.float64)
 
 
 def _is_valid(values: Tensor, low: Tensor, high: Tensor, must_be_whole: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class Source:
     """Which records of the prediction log belong to a lab value."""
 
     lag: float  # The last was current this many seconds before the sample's time.
-    average: float  # The seconds that they were averaged over.
+    average: float  # If it is not 0, the readings are the means over this many seconds.
     doubt: str | None  # What was wrong with them.
     gave_readings: bool = True  # False if the lab value came with its own.
 
@@ -113,6 +113,11 @@ class Observation:
     def is_from_log(self) -> bool:
         """Whether its readings were taken from the prediction log."""
         return self.source is not None and self.source.gave_readings
+
+    @property
+    def has_means(self) -> bool:
+        """Whether a model that averages takes its readings as they are, and not with a history."""
+        return self.source.average > 0 if self.source else self.history is None
 
     @property
     def history_rows(self) -> int:

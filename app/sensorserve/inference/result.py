@@ -74,7 +74,7 @@ class InferenceResult:
 
         That is then the row's only flag, since nothing else about a stopped unit is a fault.
         """
-        if (stopped := failed.any(axis=1)).any():
+        if (stopped := np.asarray(failed.any(axis=1))).any():
             others = 0 if self.input_flags is None else self.input_flags
             flags = np.where(stopped[:, None], failed * NOT_RUNNING, others)
             self.input_flags = flags.astype(np.uint8)

@@ -1,6 +1,7 @@
 """One version of a model, compiled and ready to answer."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from sensorserve.diagnostics.report import ModelReport
@@ -13,6 +14,8 @@ from sensorserve.ops.program.steps import Program
 _CHECK_COST, _INLINE_CHECKS = 20, 100_000  # About a millisecond of sensor checks.
 _SERIES_ROWS = 40  # Checking one more series takes about as long as this many rows.
 _INLINE_ASSETS = 64  # Each has its own call of the correction.
+# A request may always hold the rows of an average, up to this many readings of so many bytes.
+_MAX_AVERAGED_VALUES, _VALUE_BYTES = 2**22, 24
 
 
 class Route(NamedTuple):
@@ -41,6 +44,19 @@ class ServedModel:
     def uses(self, op: str) -> bool:
         """Returns whether the compiled model calls this op."""
         return op in self.report.ops
+
+    def row_limit(self, configured: int) -> int:
+        """Returns the most rows in a request: the setting, or two windows if the model averages."""
+        return max(configured, 2 * self._averaged_rows)
+
+    def body_limit(self, configured: int) -> int:
+        """Returns the most bytes in a request: the setting, or what its average's rows need."""
+        return max(configured, self._averaged_rows * len(self.card.inputs) * _VALUE_BYTES)
+
+    @cached_property
+    def _averaged_rows(self) -> int:
+        rows = self.card.rows_back(checked=True) + 1 if self.card.average else 0
+        return min(rows, _MAX_AVERAGED_VALUES // len(self.card.inputs))
 
     def route(self, rows: int) -> "Route | ServedModel":
         """Returns what has the `device` and the `predictor` for a batch of this size."""

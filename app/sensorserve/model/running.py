@@ -1,5 +1,6 @@
 """Decides from a row's own readings whether the unit is running, by a card's `running_when`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import and_
@@ -10,6 +11,8 @@ import numpy as np
 from sensorserve.common.arrays import Float64Array, Mask
 from sensorserve.common.conditions import ColumnName, Condition, Operand
 from sensorserve.model.card import ModelCard, find_input
+
+_Constant = Callable[[float], Any]  # Makes a number comparable with the readings.
 
 
 @dataclass(frozen=True)
@@ -47,22 +50,25 @@ class RunningCondition:
         marked = self._card.mark_missing(readings)
         return self.test_ranges(marked, marked)
 
-    def test_ranges(self, low: Any, high: Any) -> Verdict:
+    def test_ranges(self, low: Any, high: Any, constant: _Constant = float) -> Verdict:
         """Returns what is true of all readings from `low` to `high`, which may be tensors."""
-        compare = partial(self._compare, low, high)
-        return reduce(and_, (condition.evaluate(compare) for condition in self._conditions))
+        compare = partial(self._compare, partial(self._bounds, low, high, constant))
+        verdicts: list[Verdict] = [condition.evaluate(compare) for condition in self._conditions]
+        return reduce(and_, verdicts)
 
     def failed_inputs(self, readings: Float64Array) -> Mask:
         """Returns, for each row, the inputs that are tested by the conditions that it fails."""
         marked, failed = self._card.mark_missing(readings), np.zeros(readings.shape, bool)
+        compare = partial(self._compare, partial(self._bounds, marked, marked, float))
         for condition in self._conditions:
-            fails = condition.evaluate(partial(self._compare, marked, marked)).fails
+            fails = condition.evaluate(compare).fails
             for name in condition.columns:
                 failed[..., self._positions[name]] |= fails
         return failed
 
-    def _compare(self, low: Any, high: Any, sign: str, left: Operand, right: Operand) -> Verdict:
-        a, b = self._bounds(low, high, left, right), self._bounds(low, high, right, left)
+    @staticmethod
+    def _compare(bounds: Callable[..., Any], sign: str, left: Operand, right: Operand) -> Verdict:
+        a, b = bounds(left, right), bounds(right, left)
         above, below = Verdict(a[0] > b[1], b[2] >= a[3]), Verdict(b[0] > a[1], a[2] >= b[3])
         if sign in ("<", ">="):
             return below if sign == "<" else ~below
@@ -70,7 +76,9 @@ class RunningCondition:
             return above if sign == ">" else ~above
         return above | below if sign in ("!=", "<>") else ~(above | below)
 
-    def _bounds(self, low: Any, high: Any, operand: Operand, other: Operand) -> tuple[Any, ...]:
+    def _bounds(
+        self, low: Any, high: Any, constant: _Constant, operand: Operand, other: Operand
+    ) -> tuple[Any, ...]:
         """Returns an operand's least and greatest value for `>`, and then those for `>=`.
 
         A reading equals a constant also if it has been rounded to float32 on its way here.
@@ -83,5 +91,5 @@ class RunningCondition:
         exact = column.index_of(operand) if isinstance(operand, str) else operand
         with np.errstate(over="ignore"):
             rounded = exact if column.is_discrete else float(np.float32(exact))
-        least, greatest = sorted((exact, rounded if np.isfinite(rounded) else exact))
+        least, greatest = map(constant, sorted((exact, rounded if np.isfinite(rounded) else exact)))
         return least, greatest, greatest, least

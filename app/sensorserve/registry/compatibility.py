@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 
+from sensorserve.common.durations import format_duration
 from sensorserve.common.units import same_unit
 from sensorserve.model.card import MAX_WHOLE, Column, ModelCard
 from sensorserve.registry.release_record import Release
@@ -23,7 +24,8 @@ def incompatibility(old: ModelCard, new: ModelCard) -> str | None:
     if lost := [tensor.name for tensor in old.output_tensors if tensor not in new.output_tensors]:
         return f"it lacks the output tensor {_listed(lost)}, or gives it in another shape or type"
     if new.window > old.window:
-        return f"it needs {new.window - 1} rows of history, not {old.window - 1}"
+        cause = f"averages over {format_duration(new.average)}, so it " * bool(new.average)
+        return f"it {cause}needs {new.window - 1} rows of history, not {old.window - 1}"
     return _other_period(old, new)
 
 

@@ -70,10 +70,11 @@ class Admission:
     ) -> None:
         """Queues the request, or raises its refusal. The waiter is called in a later turn."""
         rows = len(request.readings)
-        if request.history is None:
-            check_row_count(rows, self._max_rows)
-        else:
-            check_row_count(rows + len(request.history), self._max_rows)
+        if (
+            given := rows + (0 if request.history is None else len(request.history))
+        ) > self._max_rows:
+            check_row_count(given, model.row_limit(self._max_rows))
+        if request.history is not None:
             if request.lengths is None:  # Only what the model or its shadow uses stays queued.
                 shadow = self._scorer.shadows.get(model, model).card
                 kept = max(model.card.rows_back(checked=request.check_sensors), shadow.window - 1)
@@ -82,6 +83,8 @@ class Admission:
         check_request(model, request)
         if request.check_sensors:
             memory.add(2 * request.readings.nbytes)
+        if model.card.average:  # The means, and the sums that they are made from.
+            memory.add(3 * given * len(model.card.inputs) * 8)
         if request.explain:
             memory.add(request.readings.nbytes * len(model.card.outputs))
         self._require_ready(model)

@@ -1,9 +1,13 @@
 """The rules for a new lab value: its readings, repeats and conflicts, and whether it is applied."""
 
+import asyncio
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from sensorserve.feedback.observation import ConflictError, Observation, Source
+from sensorserve.feedback.sample_means import readings_of, with_means
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.service import Service
 
@@ -28,6 +32,10 @@ async def add_lab_value(
         new = await service.prediction_log.with_readings(name, versions, new)
     elif card.lab_delay or card.average:  # `report` needs these to find the sample's predictions.
         new = replace(new, source=Source(card.lab_delay, card.average, None, gave_readings=False))
+        if card.average and new.history is not None:  # Without one, the readings are means.
+            state = lab.assets(model).get(new.asset)
+            checked = state is None or state.controls.check_sensors
+            new = await asyncio.to_thread(_averaged, model, new, check_sensors=checked)
     known = await lab.add(name, new)
     if known and not _is_repeat(known, new if time_given else replace(new, time=known.time)):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
@@ -41,6 +49,18 @@ async def add_lab_value(
     state = lab.assets(model).get(new.asset)
     offsets = {output: drift.offset for output, drift in state.drift.items()} if state else {}
     return Intake(known or new, model.version, known is not None, not_applied, offsets)
+
+
+def _averaged(model: ServedModel, sample: Observation, *, check_sensors: bool) -> Observation:
+    """Replaces the readings and their history by their means. Training's least is half a window."""
+    assert sample.source is not None
+    card = model.card
+    earlier, row = sample.earlier_rows(card.inputs), readings_of([sample.features], card.inputs)
+    rows = np.concatenate([earlier, row])[-card.window :]
+    doubt = f"it has {len(rows):,} of the {card.window:,} rows that they are averaged over"
+    source = replace(sample.source, doubt=doubt if 2 * len(rows) < card.window else None)
+    sample = replace(sample, history=None, source=source)
+    return with_means(model.predictor, sample, rows, check_sensors=check_sensors)
 
 
 def _is_repeat(known: Observation, new: Observation) -> bool:

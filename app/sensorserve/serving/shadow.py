@@ -25,7 +25,7 @@ from sensorserve.feedback.correction.replay import AssetState
 from sensorserve.inference.backends.device import use_threads
 from sensorserve.inference.pipeline import Results
 from sensorserve.inference.request import InferenceRequest
-from sensorserve.inference.result import BAD, InferenceResult
+from sensorserve.inference.result import BAD, NOT_RUNNING, InferenceResult
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.windows import Fleet, Series
 from sensorserve.model.card import Column, ModelCard
@@ -227,6 +227,8 @@ class ShadowScorer:
         else:
             short = np.zeros(len(live_answers), bool) if result.short is None else result.short
             skipped, bad = short | ~answered, result.quality == BAD
+            if result.input_flags is not None:
+                skipped |= (result.input_flags == NOT_RUNNING).any(axis=1)
             scored = ~skipped & ~bad
             for kind, rows in ("scored", scored), ("skipped", skipped), ("failed", bad & ~skipped):
                 counts[kind] = int(rows.sum())

@@ -20,6 +20,8 @@ from sensorserve.stream.tags import Tags
 from sensorserve.tables.select.where import rows_meeting
 from sensorserve.tables.table import number_table
 
+STOPPED = "The unit is stopped."  # A record's reason.
+
 _Readings = dict[str, float | str]  # By input, with text for a category and NaN for a missing one.
 _Earlier = Mapping[str, float | str | None]  # In a record, a missing one is None or absent.
 
@@ -132,14 +134,18 @@ class Assembler:
         return refusals
 
     def _update_running(self, fresh_since: float) -> None:
-        sentinels = self.card.missing_values if self.card else []
+        card = self.card
+        sentinels = (
+            {column.name: card.sentinels_of(column) for column in card.inputs} if card else {}
+        )
+        shared = card.missing_values if card else []
         for condition, names in self._conditions:
             columns = {}
             for key in condition.columns:
                 number = Column(name=key, mean=0, scale=1)
                 tags = (self._assets[name].readings[key] for name in names)
                 values = np.array([self._tags.value(tag, fresh_since, number) for tag in tags])
-                columns[key] = mark_missing(values, sentinels).tolist()
+                columns[key] = mark_missing(values, sentinels.get(key, shared)).tolist()
             table = number_table(columns)
             for name, holds in zip(names, rows_meeting(condition, table), strict=True):
                 # Without its tag, a running unit runs on. A stopped one might have started.

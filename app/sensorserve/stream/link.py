@@ -32,6 +32,7 @@ class Link(ABC):
     def use(self, card: ModelCard) -> None:
         """Takes the live version's columns. It raises PlantError if an output cannot hold one."""
         self._card, self.tags.outputs = card, {column.name: column for column in card.outputs}
+        self.tags.hold({column.name for column in card.inputs if column.steady})
 
     @abstractmethod
     def connected(self) -> AbstractAsyncContextManager[None]:

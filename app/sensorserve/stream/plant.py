@@ -159,7 +159,7 @@ def check_model(plant: Plant, card: ModelCard) -> None:
     period = card.period or plant.period
     if plant.every is None and period is None:
         raise PlantError(f'{plant.model} has no period, so give `every`, such as "10s".')
-    for key in ("period", "every") if card.window > 1 else ("period",):
+    for key in ("period", "every") if card.network_window > 1 else ("period",):
         if period and (given := getattr(plant, key)) and not same_period(given, period):
             raise PlantError(
                 f"`{key}` is {format_duration(given)}, but {plant.model} needs a row every "

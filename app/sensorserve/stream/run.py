@@ -20,7 +20,7 @@ from sensorserve.client.errors import (
 from sensorserve.common.durations import format_duration
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.prediction_record import Record
-from sensorserve.stream.assembler import Assembler, Row
+from sensorserve.stream.assembler import STOPPED, Assembler, Row
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, error_text
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import SHORTEST_EVERY, Plant, PlantError, check_model, check_units
@@ -55,8 +55,8 @@ class Stream:
     @property
     def _every(self) -> float:
         """Seconds between predictions."""
-        has_window = self._model and self._model.card.window > 1
-        return self._period if has_window else self._plant.every or self._period
+        has_lags = self._model and self._model.card.network_window > 1
+        return self._period if has_lags else self._plant.every or self._period
 
     async def check(self) -> str:
         """Tries the service and the plant once, writes nothing, and returns a summary."""
@@ -208,7 +208,7 @@ class Stream:
         """Returns each asset's record as it is until the service answers: bad, with no values."""
         outputs = [column.name for column in self._model.card.outputs] if self._model else []
         whole = {c.name for c in self._model.card.inputs if c.is_discrete} if self._model else ()
-        reasons = {False: "The unit is stopped.", None: "running_when lacks a reading."}
+        reasons = {False: STOPPED, None: "running_when lacks a reading."}
         return {
             name: Record(
                 asset=name,

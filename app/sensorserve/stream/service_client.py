@@ -18,7 +18,7 @@ from sensorserve.common.arrays import Float32Array
 from sensorserve.feedback.prediction_record import Record, RecordedFlag
 from sensorserve.inference.result import FLAG_CODES, QUALITIES
 from sensorserve.model.card import Column
-from sensorserve.stream.assembler import Row, as_fleet
+from sensorserve.stream.assembler import STOPPED, Row, as_fleet
 from sensorserve.stream.plant import Plant, PlantError
 from sensorserve.stream.tags import LabValue
 
@@ -93,6 +93,8 @@ class ServiceClient:
                 record.flags = [RecordedFlag(k, FLAG_CODES[code]) for k, code in named if code]
             cause = row.refusal or "Its readings give no usable answer"
             record.reason = f"{cause[:499]}." if record.quality == "bad" else None
+            if any(flag.code == "not_running" for flag in record.flags):
+                record.running, record.reason = False, STOPPED
         return []
 
     async def add_records(self, records: Sequence[bytes]) -> None:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW
@@ -61,13 +61,23 @@ class Tags:
             for name, asset in assets.items()
             for output, address in asset.measured.items()
         }
-        self._steady = {asset.readings[key] for asset in assets.values() for key in asset.steady}
+        self._assets = assets
+        self.hold(())
         self._latest: dict[str, tuple[Reading, float]] = {}  # With the time that it ages from.
         self._connected_since = math.inf
         self.outputs: dict[str, Column] = {}  # The model's, by name, once they are known.
         self._last_heard: dict[str, tuple[float | str, float]] = {}  # These two are by lab tag.
         self._last_forwarded: dict[str, float | str] = {}
         self._warned: set[tuple[str, str]] = set()
+
+    def hold(self, inputs: Collection[str]) -> None:
+        """Takes these inputs' tags to be sent only on change, besides those that the file lists."""
+        self._steady = {
+            address
+            for asset in self._assets.values()
+            for key, address in asset.readings.items()
+            if key in inputs or key in asset.steady
+        }
 
     def update(self, address: str, reading: Reading) -> None:
         """Takes a reading. A replayed one without a time is ignored, unless its tag is steady."""

@@ -84,7 +84,7 @@ def test_requests_frames_and_files_are_checked_alike(server, name):
     frame = pl.DataFrame(rows, schema=INPUTS)
     local = sensorserve.load(name, server.folder / "models").predict(frame, check_sensors=True)
     with sensorserve.Client(server.url) as client:
-        client.conversations._part_bytes = 2400  # So each part needs the rows before it.
+        client.conversations._proxy_bytes = 2400  # So each part needs the rows before it.
         assert client.predict(frame, name, check_sensors=True).equals(local)
     assert local["quality"].to_list() == answer["quality"]
     np.testing.assert_array_equal(local["y"], np.float32(answer["predictions"])[:, 0])

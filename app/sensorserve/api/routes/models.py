@@ -30,6 +30,9 @@ class Quantity(BaseModel):
     type: ColumnType
     labels: list[str] | None = Field(description="A category's texts")
     holds: tuple[float, float] | None = Field(description="A reading beyond these is refused")
+    missing_values: list[float] = Field(description="Its own sentinels, besides the model's")
+    steady: bool = Field(description="Whether it is logged on change, and so is never `frozen`")
+    instant: bool = Field(description="Whether a model that averages takes its latest reading")
 
 
 class ModuleTensor(BaseModel):
@@ -104,10 +107,10 @@ class ModelInfo(BaseModel):
     sensor_checks: SensorChecks | None = Field(description="null if the model has no sensor limits")
     window: int = Field(description="Rows needed for one prediction, including the row itself")
     period: float | None = Field(description="Seconds between rows, in training and in a window")
-    average: float = Field(description="Seconds of readings averaged into each training row")
+    average: float = Field(description="Seconds over which the model averages the rows it is sent")
     lab_delay: float = Field(description="Seconds by which a lab value's time follows its readings")
-    time_zone: str | None = Field(description="Assumed for training timestamps with no zone")
-    running_when: list[str] = Field(description="Input conditions that all training rows met")
+    time_zone: str | None = Field(description="Of a file's or a frame's times that have none")
+    running_when: list[str] = Field(description="A row that fails one is bad: `not_running`")
     provenance: Provenance | None = Field(description="null unless `train` made the model")
     release: Release | None = Field(description="null if the model has no release record")
     limits: Limits
@@ -156,7 +159,10 @@ def _describe(service: Service, model: ServedModel) -> ModelInfo:
         version=model.version,
         versions=list(versions.cards),
         release=_describe_release(service, versions),
-        limits=Limits(rows=settings.max_rows, body_bytes=settings.max_body_bytes),
+        limits=Limits(
+            rows=model.row_limit(settings.max_rows),
+            body_bytes=model.body_limit(settings.max_body_bytes),
+        ),
         example=example_request(model.card) | {"intervals": False, "asset": None},
         intervals=model.card.margins is not None,
         sensor_checks=_describe_sensor_checks(model.card),

@@ -69,8 +69,10 @@ async def add_observation(request: Request, name: str) -> Receipt:
     """Stores a lab value, and moves the correction that the asset's predictions get."""
     service = service_of(request)
     model = service.models.catalog.find(name)
-    body = await RequestContext(request).read_body(LARGE_BYTES)
-    observation, time_given = parse_observation(body, model.card)
+    context = RequestContext(request)
+    body = await context.read_body(LARGE_BYTES, model)
+    parse = partial(parse_observation, body, model.card)
+    observation, time_given = await context.in_thread(parse) if len(body) > LARGE_BYTES else parse()
     intake = await add_lab_value(service, model, observation, time_given=time_given)
     return Receipt(
         **vars(_stored(model.card, intake.stored, intake.not_applied)),

@@ -41,7 +41,7 @@ export const dateTime = (time) => new Date(time).toLocaleString([], { dateStyle:
 
 export const timeOfDay = (time) => new Date(time).toLocaleTimeString();
 
-const VERBS = { spike: "has a", unknown_category: "has an" };
+const VERBS = { spike: "has a", unknown_category: "has an", not_running: "shows that the unit is" };
 
 export const flagText = ({ input, code }) =>
   (input == null ? "too little history" : `${input} ${VERBS[code] ?? "is"} ${code.replaceAll("_", " ")}`);

@@ -7,7 +7,8 @@ import numpy as np
 
 from sensorserve.common.arrays import Float64Array
 from sensorserve.errors import ModelError
-from sensorserve.feedback.observation import Observation, to_readings
+from sensorserve.feedback.observation import Observation
+from sensorserve.feedback.sample_means import readings_of
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import FLAG_CODES, UNKNOWN_CATEGORY, InferenceResult
@@ -33,17 +34,21 @@ def predict_samples(
 ) -> dict[str, SamplePrediction]:
     """Returns the predictions by observation id."""
     by_id, card = {o.id: o for o in observations}, predictor.card
-    predictions = _predict(predictor, [*by_id.values()], check_sensors) if by_id else []
+    predictions: dict[str, SamplePrediction] = {}
+    for are_means in (False, True):
+        group = {k: o for k, o in by_id.items() if bool(card.average and o.has_means) == are_means}
+        predicted = _predict(predictor, [*group.values()], check_sensors) if group else []
+        predictions |= zip(group, predicted, strict=True)
     why, columns = "It lacks an input of this version, or has other units or types.", None
-    for sample, prediction in zip(by_id.values(), predictions, strict=True):
+    for sample in by_id.values():
         types = [*map(type, sample.features.values()), *map(type, sample.measured.values())]
         previous, columns = columns, ([*sample.features], [*sample.measured], types, sample.units)
         if columns != previous:  # Comparing units is slow, and they seldom change.
             has_inputs = all(map(sample.has, card.inputs))
             fits = [has_inputs and sample.has(column) for column in card.outputs]
             lacking = {output: why for output, fit in enumerate(fits) if not fit}
-        prediction.problems.update(lacking)
-    return dict(zip(by_id, predictions, strict=True))
+        predictions[sample.id].problems.update(lacking)
+    return predictions
 
 
 def mark_faults(predictor: Predictor, series: list[Series], result: InferenceResult) -> None:
@@ -55,16 +60,18 @@ def mark_faults(predictor: Predictor, series: list[Series], result: InferenceRes
 def _predict(
     predictor: Predictor, observations: list[Observation], check_sensors: bool
 ) -> list[SamplePrediction]:
+    """If the model averages, either all of the observations have means, or none has."""
     card, outputs = predictor.card, range(len(predictor.outputs))
-    columns = [to_readings(c, [o.features.get(c.name) for o in observations]) for c in card.inputs]
-    readings = np.array(columns, float).T.copy()
+    readings = readings_of([o.features for o in observations], card.inputs)
     series: list[Series] = [(None, readings)]
     rows_back = card.rows_back(checked=check_sensors)
-    if rows_back and (card.window > 1 or any(o.history for o in observations)):
+    if are_means := bool(card.average and observations[0].has_means):
+        series = [(None, row) for row in readings[:, None]]
+    elif rows_back and (card.window > 1 or any(o.history for o in observations)):
         histories = (o.earlier_rows(card.inputs)[-rows_back:].copy() for o in observations)
         series = list(zip(histories, readings[:, None], strict=True))
     try:
-        result = predictor.predict_series(series)
+        result = predictor.predict_rows(readings) if are_means else predictor.predict_series(series)
     except ModelError as error:
         if len(observations) == 1:
             return [SamplePrediction(problems=dict.fromkeys(outputs, str(error)))]
@@ -72,7 +79,7 @@ def _predict(
     widths = predictor.intervals.relative_widths(result, series).tolist()
     if check_sensors:
         mark_faults(predictor, series, result)
-    filled, raw = predictor.fill_missing(readings), result.predictions
+    filled, raw = predictor.fill_missing(result.network_readings(readings)), result.predictions
     points = [operating_points(operating_point_axes(card, i), filled, raw[:, i]) for i in outputs]
     doubts = _doubts(predictor, observations, result)
     predictions = [*map(SamplePrediction, raw.tolist(), doubts, zip(*points, strict=True), widths)]

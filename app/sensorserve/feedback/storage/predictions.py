@@ -14,7 +14,7 @@ from sensorserve.feedback.prediction_record import Record
 from sensorserve.feedback.storage.database import Database, limit_waits, read_revision, where
 from sensorserve.feedback.storage.tables import predictions, streams
 
-_MAX_AVERAGED = 20_000
+_MAX_AVERAGED = 2**18  # Three days of one record a second.
 _EXTRA_DELETED = 1000  # Each write deletes up to this many more than it adds, so a backlog shrinks.
 _row = predictions.c
 _decode = msgspec.json.Decoder(Record).decode

@@ -1,5 +1,6 @@
 """Writes and reads the prediction log for the service, in threads of its own."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,8 +13,10 @@ import numpy as np
 from sensorserve.common.runs import last_run_length, same_period
 from sensorserve.errors import InvalidError
 from sensorserve.feedback.observation import Observation, Selection, Source, pack_history
-from sensorserve.feedback.prediction_record import Record, average_of
-from sensorserve.model.card import ModelCard
+from sensorserve.feedback.prediction_record import Record, Values, average_of
+from sensorserve.feedback.sample_means import readings_of, with_means
+from sensorserve.inference.predictor import Predictor
+from sensorserve.model.card import MAX_WINDOW, ModelCard
 from sensorserve.registry.catalog import Versions
 from sensorserve.serving.lab.service import LabService, in_thread
 from sensorserve.settings import Settings
@@ -51,20 +54,27 @@ class PredictionLog:
                 "Check the asset, and the time and its zone, or send features"
             )
             raise InvalidError(("time",), "not_recorded", message)
-        last, rows = records[0], [record.features for record in records]
+        last, rows = records[0], [record.features for record in reversed(records)]
         doubt = next((record.doubt for record in records if record.doubt), None)
         if 2 * sum(record.period for record in records) < card.average:
             doubt = doubt or "under half of the time that they are averaged over was recorded"
-        longest = max((version.card for version in model.loaded.values()), key=lambda c: c.window)
-        history = await self._history(name, last, longest)
+        # Means serve every version that averages. Any other may need the rows before the last.
+        cards = (version.card for version in model.loaded.values())
+        needy = [c for c in cards if c.window <= MAX_WINDOW and not (card.average and c.average)]
+        history = (
+            await self._history(name, last, max(needy, key=lambda c: c.window)) if needy else []
+        )
         inputs, columns = [*last.features], model.cards.get(last.version or "", card).inputs
-        return replace(
+        sample = replace(
             sample,
-            features={key: average_of(rows, key) for key in inputs},
+            features=last.features,
             units={column.name: column.unit for column in columns + card.outputs if column.unit},
             history=pack_history(inputs, [[*map(r.features.get, inputs)] for r in history]),
             source=Source(card.lab_delay, card.average, doubt),
         )
+        if not card.average:
+            return sample
+        return await asyncio.to_thread(_averaged, model.described.predictor, sample, rows)
 
     def close(self) -> None:
         """Ends its threads, without waiting for them."""
@@ -86,3 +96,11 @@ class PredictionLog:
         from sensorserve.feedback.storage.predictions import PredictionStore
 
         return PredictionStore(self._lab.store())
+
+
+def _averaged(predictor: Predictor, sample: Observation, rows: list[Values]) -> Observation:
+    """Gives it the means of recorded rows, whose flags already say what the sensor checks found."""
+    others = sample.features.keys() - predictor.inputs  # Another version recorded these.
+    features = sample.features | {key: average_of(rows, key) for key in others}
+    readings = readings_of(rows, predictor.card.inputs)
+    return with_means(predictor, replace(sample, features=features), readings, check_sensors=False)

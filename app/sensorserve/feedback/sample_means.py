@@ -1,0 +1,53 @@
+"""Gives a lab value the means of its readings, for a model that averages.
+
+They are stored in place of the rows, so a replay costs the same however long the average is.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from sensorserve.common.arrays import Float64Array
+from sensorserve.feedback.observation import Observation, Value, to_readings
+from sensorserve.inference.predictor import Predictor
+from sensorserve.inference.result import FLAG_CODES, MISSING
+from sensorserve.inference.windows import Windows
+from sensorserve.model.card import Column
+
+_MAX_MEAN = float(np.finfo(float).max)
+
+
+def readings_of(rows: Sequence[Mapping[str, Value | None]], inputs: list[Column]) -> Float64Array:
+    """Returns stored rows as [rows, inputs]. An input that a row lacks is NaN."""
+    columns = [to_readings(column, [row.get(column.name) for row in rows]) for column in inputs]
+    return np.array(columns, float).T.copy()
+
+
+def with_means(
+    predictor: Predictor, sample: Observation, rows: Float64Array, *, check_sensors: bool
+) -> Observation:
+    """Returns the sample with the means of `rows`, which end with its own, as its readings.
+
+    Whatever is wrong with the rows, and would not show in their means, goes into its `source`.
+    """
+    assert sample.source is not None
+    card, running = predictor.card, predictor.running
+    windows = Windows([(rows[:-1], rows[-1:])], len(rows), running)
+    means, lacking = windows.means(card)
+    codes = lacking * np.uint8(MISSING)
+    if check_sensors and predictor.sensors:
+        codes = np.maximum(codes, predictor.sensors(rows[:-1], rows[-1:]).faults)
+    flagged = zip(predictor.inputs, codes[0].tolist(), strict=True)
+    doubt = ", ".join(f"{name} was flagged {FLAG_CODES[code]}" for name, code in flagged if code)
+    if running and running.test(rows).fails.any():
+        doubt = "the unit was stopped"
+    averaged = {
+        column.name: column.shown(mean)
+        for column, mean in zip(
+            card.inputs, means[0].clip(-_MAX_MEAN, _MAX_MEAN).tolist(), strict=True
+        )
+        if column.name in sample.features and not column.is_discrete
+    }
+    source = replace(sample.source, doubt=sample.source.doubt or doubt or None)
+    return replace(sample, features=sample.features | averaged, source=source)
