@@ -10,9 +10,11 @@ from sensorserve import extension
 from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.predictor import GpuPredictor
 from sensorserve.inference.prepare import compile_model
+from sensorserve.inference.result import NOT_RUNNING
 from sensorserve.model.format.file import Model
 from tests.emulator import TINY
 from tests.support.models import small_model
+from tests.support.recipe import averaging
 
 
 @pytest.fixture
@@ -101,3 +103,18 @@ def test_threads_share_the_lanes(predictors):
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(on_gpu, batches))
     assert list(map(content, found)) == [content(on_cpu(batch)) for batch in batches]
+
+
+@pytest.mark.parametrize("average", [0, 300])
+@pytest.mark.parametrize("condition", ["a > -1", "a > 3"], ids=["implied", "not implied"])
+def test_it_applies_the_recipe_as_the_cpu_does(gpu, stored, average, condition):
+    inputs = [replace(column, missing_values=[5]) for column in stored.card.inputs[:2]]
+    inputs += stored.card.inputs[2:]
+    stored = averaging(stored, average, 60, inputs=inputs, running_when=[condition])
+    on_gpu, on_cpu = (compile_model("m", 1, stored, k) for k in (gpu, extension.load("cpu")))
+    assert isinstance(on_gpu.predictor, GpuPredictor)
+    batch = readings(77, 0.02).round()
+    batch[[20, 50], 0] = -2
+    result = on_gpu.predictor(batch)
+    assert content(result) == content(on_cpu.predictor(batch))
+    assert result.input_flags[20, 0] == NOT_RUNNING
