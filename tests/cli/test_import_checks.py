@@ -10,8 +10,10 @@ from torch import nn
 from typer.testing import CliRunner
 
 from sensorserve.cli import app
+from sensorserve.convert.from_state_dict import read_state_dict
 from sensorserve.errors import SensorserveError
 from sensorserve.model.format.file import read_card
+from sensorserve.registry.folder import add_version
 from sensorserve.registry.open import open_model
 from tests.support import commands, modules
 from tests.support.modules import Function
@@ -112,6 +114,14 @@ def test_a_state_dict_is_imported_only_with_verify(tmp_path, flags):
         command(f"import w.pt --name m --activation relu {flags}")
     assert 'numpy.savez("io.npz", inputs=x, outputs=y)' in refusal.value.hint
     assert not (tmp_path / "models").exists()
+
+
+def test_an_unverified_model_file_is_served_and_can_be_verified(tmp_path):
+    save_with_known_outputs(mlp())
+    add_version(tmp_path / "models", "m", read_state_dict(tmp_path / "w.pt", "relu"))
+    assert not served(tmp_path).card.verified
+    command("import models/m/1.safetensors --name m --verify io.npz")
+    assert served(tmp_path).card.verified
 
 
 POOR_ROWS = {

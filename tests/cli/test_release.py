@@ -1,13 +1,11 @@
 """A model's life, through the real commands, while two workers answer."""
 
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import httpx
 import numpy as np
-import polars as pl
 import pytest
 
 import sensorserve as package
@@ -58,10 +56,9 @@ def test_stage_shadow_compare_promote_and_roll_back_under_load(folder, server):
     with ThreadPoolExecutor(2) as pool:
         asking = [pool.submit(ask) for _ in range(2)]
         try:
-            staged = sensorserve(folder, *TRAIN, "--stage", "--steps", 20)
-            assert "MUCH WORSE than version 1" in staged.stderr
+            staged = sensorserve(folder, *TRAIN, "--missing", "none", "--stage", "--steps", 20)
+            assert "clearly worse than version 1" in staged.stderr
             assert "--missing -999" in staged.stderr
-            assert "GOES LIVE" not in staged.stderr
             second = package.load("boiler", folder / "models", 2)
             assert server.predict(row, "/models/boiler/versions/2/predict").json()["version"] == "2"
 
@@ -121,21 +118,3 @@ def test_an_idle_version_answers_by_number_with_its_offsets(folder, server):
     assert np.float32(answer["raw"]) == package.load("pump", folder / "models", 1).predict([10, 10])
     assert answer["predictions"] == [[pytest.approx(500)]]
     assert server.predict([10, 10], "/models/pump/versions/9/predict").status_code == 404
-
-
-@pytest.mark.full
-def test_a_forgotten_sentinel_in_the_target_is_loud_and_can_be_undone(tmp_path, device):
-    random = np.random.default_rng(0)
-    x = random.normal(size=(600, 2))
-    y = np.where(random.random(600) < 0.1, -9999, x @ [2, -1] + random.normal(0, 0.05, 600))
-    pl.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": y}).write_csv(tmp_path / "plant.csv")
-    train = ["train", "plant.csv", "--target", "y", "--name", "m", "--time-budget", 1]
-    assert "which is live" not in sensorserve(tmp_path, *train, "--missing", -9999).stdout
-    done = sensorserve(tmp_path, *train)
-    old, new = re.search(r"has an MAE of (\S+) on .* against (\S+)\.", done.stdout).groups()
-    assert float(old) < 0.1 < 100 < float(new)
-    assert re.search("MUCH WORSE(.*\n)+.*GOES LIVE.*sensorserve rollback m", done.stderr)
-    assert "MUCH WORSE" in (tmp_path / "models/m/2.html").read_text()
-    compared = sensorserve(tmp_path, "compare", "m", 2, 1, "plant.csv")
-    assert "y: version 1 is better" in compared.stdout
-    assert "Version 2 was trained on plant.csv" in compared.stderr

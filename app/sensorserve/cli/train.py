@@ -99,7 +99,7 @@ def train(
     from sensorserve.training.options import TrainingOptions
     from sensorserve.training.publish import TrainingJob
 
-    baseline = load_live_baseline(models, name, history, data, selection)
+    baseline = load_live_baseline(models, name, history)
     del history  # The whole table is no longer needed.
     job = TrainingJob(models, name, files, options, selection, description, stage)
     hyperparameters = {

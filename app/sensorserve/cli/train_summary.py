@@ -12,18 +12,15 @@ log = logging.getLogger(__name__)
 
 
 def report_version(name: str, version: PublishedVersion, notes: list[str]) -> None:
-    """Prints the summary, writes the report beside the model, and ends with any regressions."""
+    """Prints the summary, says whether the version goes live, and writes the report beside it."""
     _print_summary(version)
-    is_live = not announce(version.path, is_candidate=version.is_candidate)
+    verdict = announce(version.path, is_candidate=version.is_candidate)
     try:
-        write_page(page := version.path.with_suffix(".html"), render_report(name, version, notes))
+        html = render_report(name, version, notes, verdict)
+        write_page(page := version.path.with_suffix(".html"), html)
         print(f"Wrote {page}")
     except OSError as error:
         log.warning("The report could not be written: %s", error.strerror)
-    for warning in version.regressions:
-        log.warning("%s", printable(warning))
-    if version.regressions and is_live:
-        log.warning("It GOES LIVE all the same. To undo that, run `sensorserve rollback %s`.", name)
 
 
 def _print_summary(version: PublishedVersion) -> None:

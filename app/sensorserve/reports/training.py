@@ -18,8 +18,13 @@ _FEW_ROWS = 100
 _MIN_GAIN_TO_ADVISE_LAGS, _MAX_SHORT_HISTORY_SHARE = 0.1, 0.2
 
 
-def render_report(name: str, version: PublishedVersion, notes: Sequence[str]) -> str:
-    """Returns the report's HTML. `notes` says how the files were read."""
+def render_report(
+    name: str, version: PublishedVersion, notes: Sequence[str], verdict: Sequence[str]
+) -> str:
+    """Returns the report's HTML.
+
+    `notes` says how the files were read, and `verdict` why the version did not go live.
+    """
     result = version.result
     return render(
         "report.html",
@@ -27,7 +32,9 @@ def render_report(name: str, version: PublishedVersion, notes: Sequence[str]) ->
         result=result,
         card=result.model.card,
         accuracy=result.accuracy,
-        notes=[*notes, *version.regressions, *version.comparisons],
+        notes=notes,
+        verdict=verdict,
+        comparisons=version.comparisons,
         description=[*describe_model(result), describe_cost(version)],
         warnings=find_warnings(result),
         variances=np.nanvar(result.data.truth[result.validation], axis=0),

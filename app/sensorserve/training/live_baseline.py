@@ -1,90 +1,175 @@
 """Compares a newly trained model with the live version, on the new model's validation rows."""
 
-import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
-from sensorserve.common.missing import mark_missing, sentinel_values
+from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.missing import mark_missing
 from sensorserve.errors import SensorserveError
-from sensorserve.evaluation.compare import (
-    Answers,
-    answers_by_output,
-    common_outputs,
-    compare_answers,
-)
+from sensorserve.evaluation.compare import answers_by_output, common_outputs, paired_test
+from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.registry.folder import scan
-from sensorserve.registry.open import open_live
-from sensorserve.tables.options import Selection
+from sensorserve.model.card import Column, ModelCard
+from sensorserve.registry.open import open_own_live
+from sensorserve.registry.safeguards import lost_safeguards
 from sensorserve.tables.reshape.concat import History
-from sensorserve.training.data.dataset import Dataset
-from sensorserve.training.provenance import describe_join_mismatch
+from sensorserve.tables.time.timeline import format_times
+from sensorserve.training.data.dataset import MIN_ROWS, Dataset
 from sensorserve.training.train import TrainingResult
 
-log = logging.getLogger(__name__)
-
-# Ratios of the new model's MAE to the live version's, above which the new one is much worse.
-_MUCH_WORSE = 1.5  # The live version may have been fitted to these rows, so 1 is too strict.
+# Ratios of the new model's MAE to the live version's, above which the new one is clearly worse.
+_WORSE = 1.5
 _FAR_WORSE = 5  # This one needs no significance test, which a few outliers would defeat.
+_WORSE_THAN_ITS_VALIDATION = 1.2
+_WORSE_THAN_A_FIT = 3  # For held-out errors, against a version that may have seen the rows.
+_LATEST_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """Holds one output's absolute errors on the same rows, in time order."""
+
+    live: Float64Array
+    served: Float64Array  # Of the new model as it would serve, which was fitted to these rows.
+    held_out: Float64Array  # Of the new model's folds, which were not.
 
 
 class LiveModelBaseline:
-    """Holds the live version's predictions for every row of the training files."""
+    """Holds the live version's predictions for the rows of the training files."""
 
-    def __init__(self, live: ServedModel, history: History, data: Dataset) -> None:
+    def __init__(self, live: ServedModel, history: History) -> None:
         self._label, self._card = f"version {live.version}", live.card
-        self._answers = answers_by_output(history, live.predictor, margins=False)
-        self._lost_sentinels = [
-            value
-            for value in live.card.missing_values
-            if any(np.isin(v, sentinel_values([value])).any() for v in (data.readings, data.truth))
-        ]
+        self._answers: dict[str, Float64Array] = {}
+        self._obstacle = "They have no output and row in common."
+        self._wild: dict[str, Mask] = {}  # For each column, by the files' rows.
+        self._complete = np.ones(history.table.rows, bool)
+        try:
+            history = self._without_wild_values(history)
+            answers = answers_by_output(history, live.predictor, margins=False)
+            self._answers = {name: each.predictions for name, each in answers.items()}
+        except SensorserveError as error:
+            self._obstacle = error.with_hint()
 
-    def compare(self, result: TrainingResult) -> tuple[list[str], list[str]]:
-        """Returns a line on each output that both have, and warnings where the new one is worse."""
-        data, card, label = result.data, self._card, self._label
+    def compare(self, result: TrainingResult, new: Predictor) -> tuple[list[str], list[str]]:
+        """Returns a line on each output that both have, and each check that the new one fails."""
+        data, label = result.data, self._label
+        lines, failures = [], []
         order = result.validation.argsort()
-        rows, residuals = result.validation[order], result.residuals[order]
+        rows, served = result.validation[order], self._predictions(data, new)
         file_rows = data.file_rows[data.target_rows[rows]]
-        lines, warnings = [], []
-        for column in common_outputs(data.outputs, card.outputs):
-            truth = data.truth[rows, i := data.outputs.index(column)]
-            live = Answers(self._answers[column.name].predictions[file_rows])
-            trained = Answers(truth + residuals[:, i])
-            known = mark_missing(truth, card.missing_values)
-            if compared := compare_answers(column, known, live, trained):
-                old, new = compared.first.mae or 0, compared.second.mae or 0
-                lines.append(
-                    f"For {column.name}, {label}, which is live, has an MAE of {old:.4g} on "
-                    f"{compared.rows:,} of the validation rows, against {new:.4g}."
+        for column in common_outputs(data.outputs, self._card.outputs) if self._answers else ():
+            name, truth = column.name, data.truth[rows, i := data.outputs.index(column)]
+            live, held_out = self._answers[name][file_rows], result.residuals[order, i]
+            table = np.abs([live - truth, served[rows, i] - truth, held_out])
+            if not (sound := self._sound_rows(name, file_rows, np.isfinite(table).all(0))).any():
+                continue
+            errors = _Errors(*table[:, sound])
+            fitted, unseen = errors.served.mean(), errors.held_out.mean()
+            figures = f"{fitted:.4g}, or {unseen:.4g} when they are held out"
+            lines.append(
+                f"For {name}, {label}, which is live, has an MAE of {errors.live.mean():.4g} on "
+                f"{sound.sum():,} of the validation rows. The new model's is {figures}."
+            )
+            if _is_clearly_worse(errors, self._validation_mae(name, data, rows[0])):
+                failures.append(
+                    f"For {name} it is clearly worse than {label}, whose MAE is "
+                    f"{errors.live.mean():.4g}. On the same rows its own is {figures}."
                 )
-                if new > old * (_MUCH_WORSE if compared.mae_difference.is_clear else _FAR_WORSE):
-                    warnings.append(
-                        f"For {column.name} the new model is MUCH WORSE than {label}, which is "
-                        f"live: its MAE is {new:.4g}, against {old:.4g}."
-                    )
-        warnings += [
-            f"The data holds {sentinel:.10g}, which {label} treats as a missing value and the new "
-            f"model does not. Train again with --missing {sentinel:.10g}."
-            for sentinel in self._lost_sentinels
-        ]
         if not lines:
-            lines = [f"It has no output or row in common with {label}, so they were not compared."]
-        return lines, warnings
+            failures.append(f"It cannot be compared with {label}. {self._obstacle}")
+        return lines, failures + lost_safeguards(self._card, new.card)
+
+    def _without_wild_values(self, history: History) -> History:
+        """Blanks the values that would make the live version look bad by no fault of its own."""
+        table, card = history.table, self._card
+        fields = {field.name: field for field in table.fields}
+        for column in card.inputs + card.outputs:
+            field = table.get(column.name)
+            if column.is_discrete or field is None or field.kind != "number":
+                continue
+            values = np.where(history.kept, field.numbers(), np.nan)
+            if (wild := _wild_values(card, column, values)).any():
+                self._wild[field.name] = wild
+                fields[field.name] = replace(field, values=field.values.set(pl.Series(wild), None))
+            if column in card.inputs:
+                self._complete &= ~(wild | np.isnan(values))
+        return replace(history, table=replace(table, fields=[*fields.values()]))
+
+    def _predictions(self, data: Dataset, new: Predictor) -> Float64Array:
+        """Returns the new model's predictions for the target rows, from the same sound readings."""
+        readings = data.readings.copy()
+        for values, column in zip(readings.T, data.inputs, strict=True):
+            if (wild := self._wild.get(column.name)) is not None:
+                values[wild[data.file_rows]] = np.nan
+        if new.card.window == 1:
+            return new(readings[data.target_rows]).predictions.astype(float)
+        runs = np.split(readings, np.flatnonzero(data.run_starts[1:]) + 1)
+        result = new.predict_series([(None, run) for run in runs])
+        return result.predictions[data.target_rows].astype(float)
+
+    def _sound_rows(self, output: str, file_rows: Indices, answered: Mask) -> Mask:
+        """Returns the rows to judge on: those with every reading, if there are enough."""
+        if (wild := self._wild.get(output)) is not None:
+            answered = answered & ~wild[file_rows]
+        complete = answered & self._complete[file_rows]
+        return complete if complete.sum() >= max(MIN_ROWS, answered.sum() / 4) else answered
+
+    def _validation_mae(self, output: str, data: Dataset, first_row: int) -> float | None:
+        """Returns the live version's MAE when it was made, or None if these rows are all later."""
+        origin, accuracy = self._card.provenance, self._card.accuracy
+        if origin and origin.last and data.seconds is not None:
+            first = format_times(data.seconds[[first_row]], zoned=data.has_time_zone)[0]
+            if origin.last < first:
+                return None
+        return accuracy.outputs[output].mae if accuracy and output in accuracy.outputs else 0
 
 
-def load_live_baseline(
-    folder: Path, name: str, history: History, data: Dataset, selection: Selection
-) -> LiveModelBaseline | None:
-    """Runs the live version on the rows. Returns None if there is none, or it cannot take them."""
-    if name not in scan(folder)[0] or (live := open_live(folder, name)) is None:
-        return None
-    if why := describe_join_mismatch(live.card, selection):
-        log.warning("Version %s %s, so comparing them may be unfair to it.", live.version, why)
-    try:
-        return LiveModelBaseline(live, history, data)
-    except SensorserveError as error:
-        reason = error.with_hint()
-        log.warning("The new model cannot be compared with version %s. %s", live.version, reason)
-        return None
+def _is_clearly_worse(errors: _Errors, validation_mae: float | None) -> bool:
+    """Returns whether the new model loses to the live version, however fairly it is measured.
+
+    Rows that a model was fitted to flatter it, and a fold suffers from changes that the served
+    model has since learnt. So the new model must lose as it would serve, or else in each fold. If
+    the live version may have seen the rows, its `validation_mae` counts too.
+    """
+
+    def loses(new: Float64Array, ratio: float) -> bool:
+        ratio = ratio if paired_test(new - errors.live).is_clear else _FAR_WORSE
+        return bool(new.mean() > ratio * errors.live.mean())
+
+    floor = validation_mae or 0
+    if loses(errors.served, _WORSE) and errors.held_out.mean() > _WORSE_THAN_ITS_VALIDATION * floor:
+        return True
+    ratio = _WORSE if validation_mae is None else _WORSE_THAN_A_FIT
+    thirds = np.array_split(np.array([errors.live, errors.held_out]), min(3, len(errors.live)), 1)
+    return loses(errors.held_out, ratio) and all(
+        new.mean() > ratio * max(live.mean(), floor) for live, new in thirds
+    )
+
+
+def _wild_values(card: ModelCard, column: Column, values: Float64Array) -> Mask:
+    """Returns a column's sentinels, and its values that lie a whole range outside the model's.
+
+    If most of the values are out there, or most of the latest, the plant has moved and they count.
+    """
+    marked = mark_missing(values, card.sentinels_of(column))
+    sentinels, known = np.isnan(marked) & ~np.isnan(values), ~np.isnan(marked)
+    if not known.any():
+        return np.asarray(sentinels)
+    if column.min is not None and column.max is not None:
+        low, high, ranges = column.min, column.max, 1
+    else:
+        low, high, ranges = *np.quantile(marked[known], [0.1, 0.9]), 3
+    margin = ranges * (high - low) or np.inf
+    far = (marked < low - margin) | (marked > high + margin)
+    latest = far[known][-1 - int(_LATEST_SHARE * known.sum()) :]
+    has_moved = max(far[known].mean(), latest.mean()) > 0.5
+    return np.asarray(sentinels if has_moved else sentinels | far)
+
+
+def load_live_baseline(folder: Path, name: str, history: History) -> LiveModelBaseline | None:
+    """Runs the live version on the rows, by its own recipe. Returns None if there is none."""
+    live = open_own_live(folder, name)
+    return LiveModelBaseline(live, history) if live else None

@@ -12,6 +12,7 @@ from sensorserve.registry.promotion import publish
 from sensorserve.tables.options import ReadOptions, Selection
 from sensorserve.training.data.dataset import Dataset
 from sensorserve.training.live_baseline import LiveModelBaseline
+from sensorserve.training.mean_check import beats_mean_without_offsets, failures_against_mean
 from sensorserve.training.options import TrainingOptions
 from sensorserve.training.provenance import make_provenance, with_sentinels
 from sensorserve.training.train import TrainingResult, train
@@ -26,7 +27,6 @@ class PublishedVersion:
     result: TrainingResult
     compiled: ModelReport
     comparisons: list[str]  # With the live version, for each output.
-    regressions: list[str]  # A warning for each way in which it is worse than the live version.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,10 @@ class TrainingJob:
     def run(
         self, data: Dataset, options: TrainingOptions, baseline: LiveModelBaseline | None
     ) -> PublishedVersion:
-        """Trains, checks and publishes the version. One that fails its check is not written."""
+        """Trains, checks and publishes the version. One that is found wanting is a candidate.
+
+        One that does not match its float64 reference is not written.
+        """
         provenance = make_provenance(self.files, self.selection, data, options.seed)
         result = train(data, options)
         card = structs.replace(
@@ -55,8 +58,16 @@ class TrainingJob:
             lab_delay=self.selection.lab_delay,
             running_when=running_conditions(self.selection.where, data.inputs),
         )
+        served = compile_and_check(self.name, 0, replace(result.model, card=card))
+        comparisons, failures = baseline.compare(result, served.predictor) if baseline else ([], [])
+        failures += failures_against_mean(card, follows_target=_follows_a_target(result))
+        card = structs.replace(card, failed_checks=failures)
         result = replace(result, model=replace(result.model, card=card))
-        compiled = compile_and_check(self.name, 0, result.model).report
-        comparisons, regressions = baseline.compare(result) if baseline else ([], [])
         path, is_candidate = publish(self.folder, self.name, result.model, stage=self.stage)
-        return PublishedVersion(path, is_candidate, result, compiled, comparisons, regressions)
+        return PublishedVersion(path, is_candidate, result, served.report, comparisons)
+
+
+def _follows_a_target(result: TrainingResult) -> bool:
+    order = result.validation.argsort()
+    residuals, truth = result.residuals[order], result.data.truth[result.validation[order]]
+    return any(map(beats_mean_without_offsets, residuals.T, truth.T))
