@@ -1,6 +1,7 @@
 """Defines the flags that choose the rows to train on or to score, and join a lab's file."""
 
 import logging
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import BadParameter
+from typer import BadParameter, Option
 
 from sensorserve.cli import reading
 from sensorserve.cli.options import flag_group, panel_flag
@@ -35,6 +36,15 @@ _Lab = Annotated[list[Path] | None, _flag("A file of lab results, to join by tim
 _LabFlags = Annotated[str, _flag("Flags for reading that file, as '--sheet Results'.", "FLAGS")]
 _LabDelay = Annotated[str, _flag("How long a result's time lags the readings, as 20m.", "TIME")]
 _Average = Annotated[str, _flag("Average the readings over this long before a sample.", "TIME")]
+_LabTime = Annotated[str | None, _flag("The time of day of samples with only a date.", "HH:MM")]
+_SkipUnmatched = Annotated[
+    bool,
+    Option(
+        "--skip-unmatched",
+        help="Go on even if most samples miss the rows.",
+        rich_help_panel="Choosing the rows",
+    ),
+]
 
 
 def _parse_selection(
@@ -44,6 +54,8 @@ def _parse_selection(
     lab_flags: _LabFlags = "",
     lab_delay: _LabDelay = "0",
     average: _Average = "0",
+    lab_time: _LabTime = None,
+    skip_unmatched: _SkipUnmatched = False,
 ) -> Selection:
     selection = Selection(
         where=tuple(Condition(text).text for text in where or ()),
@@ -52,9 +64,18 @@ def _parse_selection(
         lab_flags=lab_flags,
         lab_delay=reading.duration_flag(lab_delay, "--lab-delay") or 0,
         average=reading.duration_flag(average, "--average") or 0,
+        lab_time=None if lab_time is None else _parse_clock(lab_time),
+        skip_unmatched=skip_unmatched,
     )
     check_lab_is_given(selection)
     return selection
+
+
+def _parse_clock(text: str) -> float:
+    if not re.fullmatch(r"([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00", text):
+        raise BadParameter("give a time of day from 00:00 to 24:00", param_hint="--lab-time")
+    hours, minutes = map(int, text.split(":"))
+    return 3600 * hours + 60 * minutes
 
 
 selects_rows = flag_group("selection", _parse_selection)
@@ -62,8 +83,8 @@ selects_rows = flag_group("selection", _parse_selection)
 
 def check_lab_is_given(selection: Selection) -> None:
     """Refuses a flag about the lab's file, if there is no --lab."""
-    for name in ("lab_flags", "lab_delay", "average"):
-        if getattr(selection, name) and not selection.lab:
+    for name in ("lab_flags", "lab_delay", "average", "lab_time", "skip_unmatched"):
+        if getattr(selection, name) != getattr(Selection(), name) and not selection.lab:
             raise BadParameter("it needs --lab", param_hint=f"--{name.replace('_', '-')}")
 
 
@@ -78,14 +99,17 @@ def read_rows(
     `targets` says which of the lab's columns to join.
     """
     from sensorserve.tables.reshape.concat import combine
+    from sensorserve.tables.select.lab_dates import at_time_of_day
     from sensorserve.tables.select.rows import select_rows
 
-    labs = _read_labs(selection, options)
+    labs, lab_zone = _read_labs(selection, options)
     tables = reading.read_and_log(files, options)
     reading.check_named_columns([*tables, *labs], options)
-    lab = combine(labs).table if labs else None
+    process, lab = combine(tables), None
+    if labs:
+        lab = combine(at_time_of_day(labs, process.table, selection.lab_time, lab_zone)).table
     names = targets(lab) if lab else ()
-    history, notes = select_rows(combine(tables), lab, names, selection, options)
+    history, notes = select_rows(process, lab, names, selection, options)
     logged = [f"{t.source}: {text}" for t in (*tables, *labs) for text in (*t.notes, *t.warnings)]
     return history, notes, logged
 
@@ -118,7 +142,8 @@ def read_rows_to_score(
     return history
 
 
-def _read_labs(selection: Selection, options: ReadOptions) -> "list[Table]":
+def _read_labs(selection: Selection, options: ReadOptions) -> "tuple[list[Table], str | None]":
+    """Returns the lab's tables, and the zone of their times."""
     from sensorserve.tables.select.filters import dated_timeline
     from sensorserve.tables.time.timeline import possible_times
 
@@ -134,7 +159,7 @@ def _read_labs(selection: Selection, options: ReadOptions) -> "list[Table]":
     except TableError as error:
         hint = "Flags for the lab's file go inside --lab-flags, as --lab-flags '--sheet Results'."
         raise TableError(error, hint=f"{error.hint} {hint}".lstrip()) from error
-    return tables
+    return tables, merged["time_zone"]
 
 
 def _parse_lab_flags(text: str) -> ReadOptions:

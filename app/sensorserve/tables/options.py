@@ -143,6 +143,8 @@ class Selection:
     lab_flags: str = ""
     lab_delay: float = 0
     average: float = 0
+    lab_time: float | None = None  # Since midnight, for samples that have only a date.
+    skip_unmatched: bool = False
 
 
 def fixed_offset(zone: str) -> float | None:

@@ -179,7 +179,7 @@ def test_a_long_lab_file_holds_no_result_over(select):
 
 
 def test_the_labs_column_takes_the_place_of_the_analysers(select):
-    rows, notes, _ = select(PROCESS.replace("Load", "y"), lab_of((3, 1.5), (3, 2.5)))
+    rows, notes, _ = select(PROCESS.replace("Load", "y"), lab_of((3, 1.875), (3, 2.125)))
     assert rows["y"] == [2]
     assert "takes their mean" in notes
     assert "'y' is the lab's" in notes
@@ -200,7 +200,7 @@ def test_assets_are_joined_and_windowed_apart(select):
 
 def test_two_sample_points_are_not_averaged(select):
     lab = lab_of(*((m, p, len(p)) for m in range(9) for p in ("in", "out")), header="t,Where,y")
-    with refused("9 samples at another's time", hint="If 'Where'"):
+    with refused("'Where' is 'in', 'out'", hint="sample point"):
         select(lab=lab)
     assert select(lab=lab, where=("Where == 'out'",))[0]["y"] == [3] * 9
 
@@ -239,7 +239,7 @@ def test_a_long_lab_file_averages_repeated_results_and_keeps_its_points_apart(re
 
     with refused("several series", hint="--asset-column 'Point'"):
         joined()
-    with refused("has no assets", hint="--where \"`Point` == 'a'\""):
+    with refused("has no assets", hint="--where 'Point == \"a\"'"):
         joined(asset_column="Point")
     with refused("'Point' after it is pivoted", hint="--asset-column"):
         joined(("Point == 'a'",), ignore=("Point",))

@@ -11,11 +11,17 @@ from numpy.typing import NDArray
 from sensorserve.common.arrays import Indices, Mask
 from sensorserve.common.durations import format_duration
 from sensorserve.common.runs import is_gap
-from sensorserve.tables.columns.roles import is_remark, why_not_an_input
+from sensorserve.tables.columns.roles import why_not_an_input
 from sensorserve.tables.errors import TableError
+from sensorserve.tables.options import Selection
 from sensorserve.tables.reshape.concat import History
 from sensorserve.tables.select.averages import EPSILON, Averages
 from sensorserve.tables.select.filters import Removal, dated_timeline
+from sensorserve.tables.select.lab_series import (
+    MAX_DUPLICATES,
+    refuse_corrections,
+    refuse_several_points,
+)
 from sensorserve.tables.table import (
     Field,
     Table,
@@ -25,51 +31,48 @@ from sensorserve.tables.table import (
 )
 from sensorserve.tables.time.periods import usual_period
 from sensorserve.tables.time.timeline import exact_times
-from sensorserve.tables.time.timestamps import DAY, Seconds
+from sensorserve.tables.time.timestamps import Seconds
 
-_MAX_DUPLICATES = 0.05  # The share of rows at another's time. With more, there are several series.
+_IN_A_GAP, _NO_TIME = "in a gap in the process data", "with no time"
+_TOO_FEW = "with under half of the rows to average"
 
 
 @dataclass(frozen=True)
 class LabJoin:
-    """Matches each sample with the latest row at or before its time less the `delay`."""
+    """Matches each sample with the latest row at or before its time less the lab's delay."""
 
     process: History
     lab: Table
     targets: list[Field]
-    delay: float
-    average: float  # A sample needs half of the rows in so many seconds before its match.
+    selection: Selection
 
     def run(
         self, row_filters: Sequence[Removal], sample_filters: Sequence[Removal]
     ) -> tuple[History, list[str]]:
         """Returns the process data with the results in their rows, and notes."""
-        table, lab = self.process.table, self.lab
-        times, taken = exact_times([dated_timeline(t, "Joining lab values") for t in (table, lab)])
-        period = _period(table, times)
-        table = replace(table, timeline=dated_timeline(table, "").with_times(times))
-        latest, reasons = self._latest_rows(times, moments := taken - self.delay, period)
+        table, lab, average = self.process.table, self.lab, self.selection.average
+        timelines = [dated_timeline(each, "Joining lab values") for each in (table, lab)]
+        times, taken = exact_times(timelines)
+        table = replace(table, timeline=timelines[0].with_times(times))
+        process, period = replace(self.process, table=table), _period(table, times)
+        moments = taken - self.selection.lab_delay
+        latest, reasons = latest_rows(table, times, lab, moments, period)
         for removal in row_filters:
             reasons[(reasons == "") & removal.rows[latest]] = f"removed by {removal.flag}"
         for removal in sample_filters:
             reasons[removal.rows] = f"removed by {removal.flag}"
         reasons[np.all([_is_missing(field) for field in self.targets], axis=0)] = "with no result"
-        process = replace(self.process, table=table)
-        if self.average and len(found := np.flatnonzero(reasons == "")):
-            averages = Averages(process, latest[found], moments[found], self.average)
-            too_few = found[~averages.has_enough_rows(period)]
-            reasons[too_few] = "with under half of the rows to average"
-        matched = np.flatnonzero(reasons == "")
-        counts = Counter(reasons[reasons != ""]).most_common()
-        summary = "; ".join(f"{count:,} {reason}" for reason, count in counts)
-        note = f"Matched {len(matched):,} of {lab.rows:,} lab samples"
-        note += f" to the readings {format_duration(self.delay)} earlier" * bool(self.delay)
-        note += f", averaged over {format_duration(self.average)}" * bool(self.average)
-        note += f". Not matched: {summary}." if summary else "."
-        if not len(matched):
-            raise TableError(note, hint="Check --lab-delay, --date-order and --time-zone.")
+        if average and len(found := np.flatnonzero(reasons == "")):
+            averages = Averages(process, latest[found], moments[found], average)
+            reasons[found[~averages.has_enough_rows(period)]] = _TOO_FEW
+        notes, matched = [self._describe(latest, reasons)], np.flatnonzero(reasons == "")
         rows, first, which = np.unique(latest[matched], return_index=True, return_inverse=True)
-        notes = [note, *self._check_samples(matched, len(rows), taken, period)]
+        samples = replace(lab, timeline=timelines[1].with_times(taken)).take(matched)
+        shared = len(matched) - len(rows)
+        refuse_several_points(samples, by_asset=table.assets is not None, shared=shared)
+        if shared:
+            refuse_corrections(samples, [field.name for field in self.targets], which)
+            notes.append(f"{shared:,} of them share their row with another; it takes their mean.")
         replaced = [old.name for f in self.targets if (old := table.get(f.name))]
         notes += [f"{name!r} is the lab's, not the process data's." for name in replaced]
         fields = [field for field in table.fields if field.name not in replaced]
@@ -80,65 +83,56 @@ class LabJoin:
         sampled[rows] = taken[matched[first]]
         return replace(process, table=replace(table, fields=fields), sampled=sampled), notes
 
-    def _latest_rows(
-        self, times: Seconds, moments: Seconds, period: float
-    ) -> tuple[Indices, NDArray[np.object_]]:
-        """Returns each sample's row, and the reason if it has none."""
-        latest = np.zeros(self.lab.rows, np.intp)
-        reasons = np.full(self.lab.rows, "of an asset with no process data", object)
-        assets = rows_by_asset(self.process.table)
-        for asset, samples in rows_by_asset(self.lab).items():
-            rows = assets.get("" if self.process.table.assets is None else asset, np.arange(0))
-            if not len(rows := rows[~np.isnan(times[rows])]):
-                continue
-            clock, moment = times[rows], moments[samples] + EPSILON
-            last = np.searchsorted(clock, moment, side="right") - 1
-            latest[samples] = rows[last]
-            late = is_gap(moment - clock[last], period)
-            reasons[samples] = np.where(late, "in a gap in the process data", "")
-            reasons[samples[late & (last == len(clock) - 1)]] = "after the process data"
-            reasons[samples[last < 0]] = "before the process data"
-        reasons[np.isnan(moments)] = "with no time"
-        return latest, reasons
+    def _describe(self, latest: Indices, reasons: NDArray[np.object_]) -> str:
+        """Says how many samples matched. It refuses a join that looks like a matter of luck.
 
-    def _check_samples(
-        self, matched: Indices, rows: int, taken: Seconds, period: float
-    ) -> list[str]:
-        """Refuses samples that seem to be of several series, and returns notes on the rest."""
-        notes, samples = [], self.lab.take(matched)
-        if samples.assets is not None and self.process.table.assets is None:
-            name = next(field.name for field in samples.fields if field.role == "asset")
-            if len(assets := samples.assets.unique().sort()) > 1:
-                raise TableError(
-                    f"{self.lab.source} has samples of {len(assets):,} different {name!r}, and the "
-                    "process data has no assets.",
-                    hint=f'Choose one: --where "`{name}` == {assets[0]!r}".',
-                )
-        labels = [f for f in samples.fields if f.kind == "text" and not (f.role or is_remark(f))]
-        labels = [f for f in labels if not f.discrete]
-        labels = [f for f in labels if 1 < f.values.drop_nulls().n_unique() <= samples.rows / 2]
-        if shared := samples.rows - rows:
-            notes.append(f"{shared:,} of them share their row with another; it takes their mean.")
-        for label in labels[:1]:
-            hint = (
-                f"If {label.name!r} names the sample point, choose one with --where; if it names "
-                f"the asset in both files, give --asset-column; else give --ignore {label.name!r}."
+        A lab's file often covers more time or more assets than the process data, and one outage may
+        hold many samples. But samples that keep missing the rows are on another clock or rate.
+        """
+        delay, average = self.selection.lab_delay, self.selection.average
+        counts = Counter(reasons)
+        matched = counts.pop("", 0)
+        summary = "; ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
+        note = f"Matched {matched:,} of {self.lab.rows:,} lab samples"
+        note += f" to the readings {format_duration(delay)} earlier" * bool(delay)
+        note += f", averaged over {format_duration(average)}" * bool(average)
+        note += f". Not matched: {summary}." if summary else "."
+        hint = "Check --lab-delay, --date-order and --time-zone."
+        if not matched:
+            raise TableError(note, hint=hint)
+        missed = len(np.unique(latest[reasons == _IN_A_GAP])) + counts[_NO_TIME] + counts[_TOO_FEW]
+        if missed > matched and not self.selection.skip_unmatched:
+            raise TableError(
+                f"Most of the lab's samples miss the process data's rows. {note}",
+                hint=f"{hint} If a row is logged only on change, give --every and --stale-after. "
+                "To go on with those that match, give --skip-unmatched.",
             )
-            if shared > _MAX_DUPLICATES * samples.rows:
-                message = f"{self.lab.source} has {shared:,} samples at another's time."
-                raise TableError(message, hint=hint)
-            notes.append(f"They are taken as one series. {hint}")
-        if period < DAY and _lacks_clock(samples, taken[matched]):
-            notes.append("They have no time of day, so each is taken at midnight.")
-        return notes
+        return note
 
 
-def _lacks_clock(samples: Table, taken: Seconds) -> bool:
-    """Returns whether the samples have only dates. In UTC, local midnight may be any hour."""
-    assert samples.timeline
-    written = [samples.find(name) for name in samples.timeline.columns]
-    bare = all(f.kind == "time" and not f.values.str.contains(":").any() for f in written)
-    return not (taken % DAY).any() or (bare and len(np.unique(taken % DAY)) <= 2)
+def latest_rows(
+    process: Table, times: Seconds, samples: Table, moments: Seconds, period: float
+) -> tuple[Indices, NDArray[np.object_]]:
+    """Returns the row of its asset that is current at each sample's moment, or else the reason.
+
+    `times` are the process rows', which rise for each asset. The reason for a match is "".
+    """
+    latest = np.zeros(samples.rows, np.intp)
+    reasons = np.full(samples.rows, "of an asset with no process data", object)
+    assets = rows_by_asset(process)
+    for asset, members in rows_by_asset(samples).items():
+        rows = assets.get("" if process.assets is None else asset, np.arange(0))
+        if not len(rows := rows[~np.isnan(times[rows])]):
+            continue
+        clock, moment = times[rows], moments[members] + EPSILON
+        last = np.searchsorted(clock, moment, side="right") - 1
+        latest[members], late = rows[last], is_gap(moment - clock[last], period)
+        reasons[members] = ""
+        reasons[members[late]] = _IN_A_GAP
+        reasons[members[late & (last == len(clock) - 1)]] = "after the process data"
+        reasons[members[last < 0]] = "before the process data"
+    reasons[np.isnan(moments)] = _NO_TIME
+    return latest, reasons
 
 
 def _period(table: Table, times: Seconds) -> float:
@@ -148,7 +142,7 @@ def _period(table: Table, times: Seconds) -> float:
         readings = [field.values for field in table.fields if not why_not_an_input(field)]
         keys = [pl.Series(times), *([] if table.assets is None else [table.assets]), *readings]
         distinct_times = np.count_nonzero(steps) + len(rows_by_asset(table))
-        if numbered_frame(keys).n_unique() - distinct_times > _MAX_DUPLICATES * table.rows:
+        if numbered_frame(keys).n_unique() - distinct_times > MAX_DUPLICATES * table.rows:
             raise TableError(
                 f"Many rows of {table.source} share their time, so a sample could match any.",
                 hint="Give --asset-column, or --every if the files hold different tags.",

@@ -35,8 +35,7 @@ def select_rows(
     if lab is None:
         return process, notes
     fields = [lab.find(name) for name in targets]
-    join = LabJoin(process, lab, fields, selection.lab_delay, selection.average)
-    joined, join_notes = join.run(row_filters, sample_filters)
+    joined, join_notes = LabJoin(process, lab, fields, selection).run(row_filters, sample_filters)
     return joined, notes + join_notes
 
 
