@@ -33,7 +33,7 @@ def test_train_and_its_report_say_what_was_matched_and_removed(folder):
 
 def test_sensor_limits_come_from_the_raw_process_rows(folder):
     card = read_card(folder / "models/kiln/1.safetensors")
-    assert card.average == 600
+    assert (card.window, card.average) == (10, 600)
     assert all(card.sensors.steps)  # The 111 samples alone are too few for any limit.
     assert all(card.sensors.repeats)
     rows = rows_of(sensorserve(folder, "predict", "kiln", FILES[0], "--check-sensors").stdout)
@@ -47,13 +47,14 @@ def test_the_right_delay_explains_the_results_and_no_delay_does_not(folder):
         words = "evaluate", "kiln", *FILES, "--where", "Feed > 50", "--json", *flags
         return json.loads(sensorserve(folder, *words).stdout)["outputs"]["FreeLime"]["r2"]
 
-    assert r2("--lab-delay", "20m", "--average", "10m") > 0.95
-    assert r2("--exclude-period", "2025-03-19..2025-03-19") < 0.5
+    assert r2("--lab-delay", "20m", "--average", "10m") == r2() > 0.95
+    assert r2("--lab-delay=0", "--average=0", "--exclude-period", "2025-03-19..2025-03-19") < 0.5
 
 
 def test_inspect_and_predict_take_the_same_grid(folder):
     found = json.loads(sensorserve(folder, "inspect", FILES[0], "--every", "1h", "--json").stdout)
-    rows = rows_of(sensorserve(folder, "predict", "kiln", FILES[0], "--every", "1h").stdout)
+    hourly = "--every", "1h", "--average", "0"
+    rows = rows_of(sensorserve(folder, "predict", "kiln", FILES[0], *hourly).stdout)
     time = found["time"]
     assert (time["period"], time["gaps"], time["duplicates"]) == (3600, 1, 0)
     assert (len(rows), rows[0]["Time"], rows[-1]["Time"]) == (

@@ -69,4 +69,4 @@ def test_compare_aligns_a_window_with_single_rows_and_minds_the_labs_delay(folde
     alone = json.loads(sensorserve(folder, "evaluate", "kiln", *rows, "--json").stdout)
     assert found["first"] == pytest.approx(alone["outputs"]["FreeLime"])
     assert found["unanswered"] == [11, 0]
-    assert "Version 2 was trained with --lab-delay 20m, unlike these rows" in done.stderr
+    assert "Version 2 is scored with --lab-delay 20m" in done.stderr

@@ -5,13 +5,20 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from sensorserve.cli.evaluate import as_document, print_scores
 from sensorserve.cli.options import AsJson, ModelName, Models
 from sensorserve.cli.reading import reads_files
-from sensorserve.cli.selecting import read_rows_to_score, selects_rows
+from sensorserve.cli.selecting import (
+    OtherAverage,
+    OtherLabDelay,
+    parse_overrides,
+    read_rows_to_score,
+    selects_rows,
+)
 from sensorserve.cli.show import format_number, printable
+from sensorserve.errors import SensorserveError
 from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
@@ -30,27 +37,55 @@ def compare(
     second: Annotated[int, Argument(metavar="V2", min=1, help="Another.")],
     files: Annotated[list[Path], Argument(help="Files with the inputs and true outputs.")],
     models: Models = Path("models"),
+    lab_delay: OtherLabDelay = None,
+    average: OtherAverage = None,
+    fail_if_worse: Annotated[
+        bool, Option("--fail-if-worse", help="Exit with 1 if V2 is worse, or may be.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Set two versions side by side on the same rows, and test whether one is better."""
+    overrides = parse_overrides(lab_delay, average)
+
     from sensorserve.evaluation.compare import compare_on
+    from sensorserve.evaluation.gate import is_in_training_span, reasons_to_fail
     from sensorserve.registry.open import open_model
     from sensorserve.training.provenance import first_training_file
 
     opened = [open_model(models, name, version) for version in (first, second)]
-    history = read_rows_to_score(files, options, selection, *opened)
-    for model in opened:
-        if seen := first_training_file(model.card, selection.lab or files):
-            log.warning("Version %s was trained on %s, which flatters it.", model.version, seen)
+    history = read_rows_to_score(files, options, selection, overrides, *opened)
+    seen = [
+        is_in_training_span(history, model.card)
+        and first_training_file(model.card, selection.lab or files)
+        for model in opened
+    ]
+    for model, file in zip(opened, seen, strict=True):
+        if file:
+            log.warning("Version %s was trained on %s, which flatters it.", model.version, file)
     one, other = (model.predictor for model in opened)
-    results, versions = compare_on(history, one, other), (str(first), str(second))
+    results, versions = compare_on(history, one, other, overrides), (str(first), str(second))
     if left_out := sorted({*one.outputs, *other.outputs} - results.keys()):
         log.info("Not compared, for lack of true values or of a match: %s", ", ".join(left_out))
+    failures = reasons_to_fail(results, history, one.card, other.card) if fail_if_worse else []
+    if fail_if_worse and seen[1] and not seen[0]:
+        failures.append(
+            f"Only it was trained on {seen[1]}, so it may look better than it is. Compare them on "
+            "rows that it was not trained on."
+        )
     if as_json:
         outputs = {k: as_document(c) | {"better": _better(c, versions)} for k, c in results.items()}
         document = {"model": name, "versions": versions, "outputs": outputs}
-        print(json.dumps(document, indent=2, allow_nan=False))
-        return
+        gate = {"failures": failures} if fail_if_worse else {}
+        print(json.dumps(document | gate, indent=2, allow_nan=False))
+    else:
+        _show(results, versions)
+    if failures:
+        raise SensorserveError(
+            f"Version {second} does not pass against version {first}. {' '.join(failures)}"
+        )
+
+
+def _show(results: "dict[str, Comparison]", versions: tuple[str, str]) -> None:
     rows = [
         (output, version, score)
         for output, result in results.items()
@@ -79,4 +114,6 @@ def _verdict(result: "Comparison", versions: tuple[str, str]) -> str:
     for version, rows in zip(versions, result.unanswered, strict=True):
         if rows:
             text += f" Left out {rows:,} rows that only version {version} could not answer."
+    if result.not_running:
+        text += f" Left out {result.not_running:,} rows in which the unit was not running."
     return text

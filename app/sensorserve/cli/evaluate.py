@@ -3,15 +3,20 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from sensorserve.cli.options import AsJson, ModelName, Models, Version
-from sensorserve.cli.reading import duration_flag, reads_files
-from sensorserve.cli.selecting import check_lab_is_given, read_rows_to_score, selects_rows
+from sensorserve.cli.reading import reads_files
+from sensorserve.cli.selecting import (
+    OtherAverage,
+    parse_overrides,
+    read_rows_to_score,
+    selects_rows,
+)
 from sensorserve.cli.show import format_number, format_share, print_table, printable
 from sensorserve.tables.options import ReadOptions, Selection
 
@@ -37,30 +42,33 @@ def evaluate(
         Option(min=1, metavar="ROWS", help="Correct it with every so many rows' true values."),
     ] = None,
     lab_delay: Annotated[
-        str,
+        str | None,
         Option(
             metavar="ROWS|TIME",
             help="With --lab-every, how many rows after its sample each one is known. "
-            "With --lab, how long a result's time lags the readings, as 20m.",
+            "With a unit, as 20m, how long a result's time lags the readings.",
+            show_default="0 rows, and the model's time",
         ),
-    ] = "0",
+    ] = None,
+    average: OtherAverage = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's errors, and its intervals' coverage, on files with the true values."""
     rows_late = 0
-    if re.fullmatch(r"\s*\+?[0-9]{1,18}\s*", lab_delay):
-        rows_late, lab_delay = int(lab_delay), "0"
+    if lab_delay and re.fullmatch(r"\s*\+?[0-9]{1,18}\s*", lab_delay):
+        rows_late = int(lab_delay)
+        lab_delay = "0" if lab_every is None else None
     if rows_late and lab_every is None:
-        why = f"give its unit, as in {rows_late}m" if selection.lab else "it needs --lab-every"
+        why = f"as a count of rows it needs --lab-every; or give its unit, as in {rows_late}m"
         raise BadParameter(why, param_hint="--lab-delay")
-    selection = replace(selection, lab_delay=duration_flag(lab_delay, "--lab-delay") or 0)
-    check_lab_is_given(selection)
+    overrides = parse_overrides(lab_delay, average)
 
     from sensorserve.evaluation.evaluate import evaluate_model, evaluate_with_lab, labelled_rows
     from sensorserve.registry.open import open_to_measure
 
     model = open_to_measure(models, name, version)
-    rows = labelled_rows(read_rows_to_score(files, options, selection, model), model.card)
+    history = read_rows_to_score(files, options, selection, overrides, model)
+    rows = labelled_rows(history, model.card, overrides)
     if lab_every is None:
         result = evaluate_model(model.predictor, rows)
     else:
@@ -70,6 +78,7 @@ def evaluate(
         print(json.dumps(document, indent=2, allow_nan=False))
         return
     counts = ", ".join(f"{count:,} {quality}" for quality, count in result.quality.items())
+    counts += f" ({result.not_running:,} of them not running)" * bool(result.not_running)
     print(f"{name} version {model.version} on {result.rows:,} rows: {counts}\n")
     _show(result)
 

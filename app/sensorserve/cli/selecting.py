@@ -15,11 +15,14 @@ from typer import BadParameter, Option
 from sensorserve.cli import reading
 from sensorserve.cli.options import flag_group, panel_flag
 from sensorserve.common.conditions import Condition
+from sensorserve.common.durations import format_duration
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
+    from sensorserve.evaluation.pairing import Overrides
     from sensorserve.inference.served_model import ServedModel
+    from sensorserve.model.card import ModelCard
     from sensorserve.tables.reshape.concat import History
     from sensorserve.tables.table import Table
 
@@ -45,6 +48,11 @@ _SkipUnmatched = Annotated[
         rich_help_panel="Choosing the rows",
     ),
 ]
+_own = partial(_flag, show_default="the model's")
+OtherLabDelay = Annotated[str | None, _own("How long a result's time lags the readings.", "TIME")]
+OtherAverage = Annotated[
+    str | None, _own("Average the readings over this long; 0 if the rows are means.", "TIME")
+]
 
 
 def _parse_selection(
@@ -67,7 +75,7 @@ def _parse_selection(
         lab_time=None if lab_time is None else _parse_clock(lab_time),
         skip_unmatched=skip_unmatched,
     )
-    check_lab_is_given(selection)
+    _check_lab_is_given(selection)
     return selection
 
 
@@ -81,7 +89,7 @@ def _parse_clock(text: str) -> float:
 selects_rows = flag_group("selection", _parse_selection)
 
 
-def check_lab_is_given(selection: Selection) -> None:
+def _check_lab_is_given(selection: Selection) -> None:
     """Refuses a flag about the lab's file, if there is no --lab."""
     for name in ("lab_flags", "lab_delay", "average", "lab_time", "skip_unmatched"):
         if getattr(selection, name) != getattr(Selection(), name) and not selection.lab:
@@ -115,31 +123,62 @@ def read_rows(
 
 
 def read_rows_to_score(
-    files: Sequence[Path], options: ReadOptions, selection: Selection, *models: "ServedModel"
+    files: Sequence[Path],
+    options: ReadOptions,
+    selection: Selection,
+    overrides: "Overrides",
+    *models: "ServedModel",
 ) -> "History":
-    """Returns the selected rows as these versions of one model need them, and logs the notes."""
-    from sensorserve.cli.fleets import refuse_several_assets
-    from sensorserve.training.provenance import describe_join_mismatch
+    """Returns the selected rows as these versions of one model need them, and logs the notes.
 
-    # A version that lacks a missing-value code gets it as a reading, unless it would be averaged.
-    cards = [model.card for model in models]
-    for group in [[card] for card in cards] if selection.average else [cards]:
-        options = options.with_sentinels_of(*group)
-    outputs = models[0].predictor.outputs
+    A lab's file is joined by the first version's recipe. The others pair its samples anew.
+    """
+    from sensorserve.cli.fleets import refuse_several_assets
+
+    cards, outputs = [model.card for model in models], models[0].predictor.outputs
+    recipes = [overrides.applied_to(card) for card in cards]
+    if selection.lab:
+        selection = replace(selection, lab_delay=recipes[0][0], average=recipes[0][1])
     history, notes, _ = read_rows(
         files,
-        reading.for_models(options, *cards),
+        for_scoring(options, *cards, in_series=any(card.window > 1 for card in cards)),
         selection,
         lambda lab: [name for name in outputs if lab.get(name)] or outputs,
     )
     for note in notes:
         log.info("%s", note)
-    for model in models:
-        if model.card.window > 1:
+    for model, (delay, average) in zip(models, recipes, strict=True):
+        if model.card.network_window > 1 or (average and not selection.lab):
             refuse_several_assets(history, model.card, options)
-        if mismatch := describe_join_mismatch(model.card, selection):
-            log.warning("Version %s %s, which may be unfair to it.", model.version, mismatch)
+        if len(set(recipes)) > 1 or (delay, average) != (model.card.lab_delay, model.card.average):
+            flags = f"--lab-delay {format_duration(delay)} --average {format_duration(average)}"
+            log.info("Version %s is scored with %s.", model.version, flags)
     return history
+
+
+def for_scoring(options: ReadOptions, *cards: "ModelCard", in_series: bool) -> ReadOptions:
+    """Returns the options with what these versions know of their files, where no flag says it.
+
+    With `in_series` the rows must come at the models' period. Of several, each version marks its
+    other sentinels itself, and a time zone or a period counts only if they do not differ in it.
+    """
+    zones = {card.time_zone for card in cards} - {None}
+    periods = {card.period for card in cards if card.window > 1 or len(cards) == 1} - {None}
+    return replace(
+        reading.for_models(options.with_sentinels_of(*cards), *cards),
+        time_zone=options.time_zone or (zones.pop() if len(zones) == 1 else None),
+        model_period=periods.pop() if in_series and len(periods) == 1 else None,
+    )
+
+
+def parse_overrides(lab_delay: str | None, average: str | None) -> "Overrides":
+    """Returns the --lab-delay and --average of a command that otherwise takes the model's own."""
+    delay = reading.duration_flag(lab_delay, "--lab-delay")
+    seconds = reading.duration_flag(average, "--average")
+
+    from sensorserve.evaluation.pairing import Overrides
+
+    return Overrides(delay, seconds)
 
 
 def _read_labs(selection: Selection, options: ReadOptions) -> "tuple[list[Table], str | None]":

@@ -1,22 +1,25 @@
 """Measures a finished model on rows whose true values are known."""
 
+import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sensorserve.common.arrays import Float64Array
+from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.evaluation.metrics import Score, score, score_output
-from sensorserve.evaluation.readings import input_readings
+from sensorserve.evaluation.pairing import OWN_RECIPE, ModelRows, Overrides, pair_rows, stopped_rows
 from sensorserve.feedback.correction.backtest import RowDetails, backtest
 from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.predictions import mark_faults
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.result import GOOD, QUALITIES
+from sensorserve.inference.result import GOOD, QUALITIES, InferenceResult
 from sensorserve.inference.windows import Series
 from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.reshape.concat import History, readings_for
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,38 +28,57 @@ class Evaluation:
 
     rows: int
     quality: dict[str, int]
+    not_running: int  # Of the bad rows, those in which the unit was stopped.
     outputs: dict[str, Score]
 
 
 @dataclass(frozen=True)
 class LabelledRows:
-    """A file's readings and true values, in time order. An output that it lacks is NaN."""
+    """A model's rows, each with the true values that it predicts. A missing one is NaN."""
 
     readings: Float64Array
     truth: Float64Array  # It is NaN too for a row without a full window.
     runs: list[slice]
+    means: Float64Array | None = None  # As in ModelRows.
+    delay_rows: int = 0  # As in Pairing.
+    shifts: Indices | int = 0  # How many rows later in the file each row's true values are.
+
+    @property
+    def model_rows(self) -> ModelRows:
+        """The rows without their true values."""
+        return ModelRows(self.readings, self.runs, self.means)
 
     @property
     def series(self) -> list[Series]:
         """Each run of consecutive rows, as a predictor takes it."""
-        return [(None, self.readings[run]) for run in self.runs]
+        return self.model_rows.series
 
 
-def labelled_rows(history: History, card: ModelCard) -> LabelledRows:
+def labelled_rows(
+    history: History, card: ModelCard, overrides: Overrides = OWN_RECIPE
+) -> LabelledRows:
     """Picks the model's inputs and outputs from the files. It needs some true value."""
-    history, runs = history.in_windows(card.window, card.period)
-    table = history.table
-    readings = input_readings(table, card)
-    truth = np.full((table.rows, len(card.outputs)), np.nan)
+    pairing, table = pair_rows(history, card, overrides), history.table
+    rows, positions = pairing.rows, pairing.positions
     present = [i for i, column in enumerate(card.outputs) if table.get(column.name)] or [0]
-    truth[:, present] = readings_for(table, [card.outputs[i] for i in present], measured=True)
-    for run in runs:
-        truth[run][: card.window - 1] = np.nan
+    measured = np.full((table.rows, len(card.outputs)), np.nan)
+    measured[:, present] = readings_for(table, [card.outputs[i] for i in present], measured=True)
+    known = history.kept & ~np.isnan(measured).all(axis=1)
+    sources = np.flatnonzero(known & (positions >= 0))
+    targets, first = np.unique(positions[sources], return_index=True)  # After a gap, two may share.
+    truth = np.full((len(rows.readings), len(card.outputs)), np.nan)
+    truth[targets], shifts = measured[sources[first]], np.zeros(len(truth), np.intp)
+    if unpaired := known.sum() - len(targets):
+        log.info("Left out %s true values with too few readings at their time.", f"{unpaired:,}")
+    shifts[targets] = pairing.own_positions[sources[first]] - targets
+    history_rows = card.window - 1 if rows.means is None else 0
+    for run in rows.runs:
+        truth[run][:history_rows] = np.nan
     if np.isnan(truth).all():
-        after = f", after {card.window - 1} rows of history" if card.window > 1 else ""
+        after = f", after {history_rows} rows of history" if history_rows else ""
         raise TableError(f"{table.source} has no true value to compare with{after}.")
     require_float32(table.source, truth)
-    return LabelledRows(readings, truth, runs)
+    return LabelledRows(rows.readings, truth, rows.runs, rows.means, pairing.delay_rows, shifts)
 
 
 def require_float32(source: str, truth: Float64Array) -> None:
@@ -68,15 +90,24 @@ def require_float32(source: str, truth: Float64Array) -> None:
 
 def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
     """Scores the model's own predictions, with no correction."""
-    result, truth = predictor.predict_series(rows.series), rows.truth
+    result = rows.model_rows.predicted_by(predictor)
+    truth = _with_full_history(rows, result)
     margins = predictor.intervals.half_widths(result, rows.series)
     errors = result.predictions - truth
     counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
+    stopped = int(stopped_rows(result).sum())
     scores = {
         column.name: score_output(column, errors[:, i], truth[:, i], _column(margins, i))
         for i, column in enumerate(predictor.card.outputs)
     }
-    return Evaluation(len(truth), dict(zip(QUALITIES, counts, strict=True)), scores)
+    return Evaluation(len(truth), dict(zip(QUALITIES, counts, strict=True)), stopped, scores)
+
+
+def _with_full_history(rows: LabelledRows, result: InferenceResult) -> Float64Array:
+    """Returns the true values, without those of rows that are short of history after a stop."""
+    return (
+        rows.truth if result.short is None else np.where(result.short[:, None], np.nan, rows.truth)
+    )
 
 
 @dataclass(frozen=True)
@@ -104,29 +135,38 @@ class LabEvaluation(Evaluation):
 def evaluate_with_lab(
     predictor: Predictor, rows: LabelledRows, every: int, delay: int
 ) -> LabEvaluation:
-    """Scores the model as if it had got every `every`th row's true values, `delay` rows late."""
-    plain, result = evaluate_model(predictor, rows), predictor.predict_series(rows.series)
+    """Scores the model as if it had got every `every`th row's true values, `delay` rows late.
+
+    The lab's own delay comes on top, since a prediction is made that long before its sample.
+    """
+    plain, result = evaluate_model(predictor, rows), rows.model_rows.predicted_by(predictor)
+    truths, delay = _with_full_history(rows, result), delay + rows.delay_rows
+    is_sampled = (np.arange(len(truths)) + rows.shifts) % every == 0
     card, raw, checked = predictor.card, result.predictions.astype(float), replace(result)
-    mark_faults(predictor, rows.series, checked)
-    filled = predictor.fill_missing(rows.readings)
+    series = rows.series
+    if rows.means is not None and card.window > 1:  # The rows are not consecutive readings.
+        series = [(None, row) for row in rows.readings[:, None]]
+    mark_faults(predictor, series, checked)
+    filled = predictor.fill_missing(result.network_readings(rows.readings))
     widths = predictor.intervals.relative_widths(result, rows.series)
     runs, scores, labs, adapted = {}, dict(plain.outputs), {}, np.full(raw.shape, np.nan)
-    for i, truth in enumerate(rows.truth.T):
+    for i, truth in enumerate(truths.T):
         if card.outputs[i].is_discrete:
             continue
         points = np.nan_to_num(operating_points(operating_point_axes(card, i), filled, raw[:, i]))
         details = RowDetails(checked.quality != GOOD, points, widths[:, i])
         settings = card.correction[i] if card.correction else None
         validation = ValidationResiduals.of(card, i)
-        runs[i] = backtest(raw[:, i], truth, validation, every, delay, details, settings)
+        sampled = np.where(is_sampled, truth, np.nan)
+        runs[i] = backtest(raw[:, i], sampled, validation, 1, delay, details, settings)
         adapted[:, i] = runs[i].margins
     margins = predictor.intervals.half_widths(result, rows.series, adapted)
     for i, run in runs.items():
-        name, truth = predictor.outputs[i], rows.truth[:, i]
+        name, truth = predictor.outputs[i], truths[:, i]
         scores[name] = score(raw[:, i] + run.offsets - truth, truth, _column(margins, i))
         counts = run.lab_values, run.not_applied, run.doubtful, run.first_alarm
         labs[name] = LabBacktest(*counts, plain.outputs[name], score(run.held - truth, truth))
-    return LabEvaluation(plain.rows, plain.quality, scores, labs)
+    return LabEvaluation(plain.rows, plain.quality, plain.not_running, scores, labs)
 
 
 def _column(margins: Float64Array | None, output: int) -> Float64Array | None:

@@ -3,9 +3,11 @@
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array
+from sensorserve.common.durations import format_duration
+from sensorserve.common.runs import same_period
 from sensorserve.model.card import ModelCard
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.reshape.concat import readings_for
+from sensorserve.tables.reshape.concat import History, readings_for
 from sensorserve.tables.table import Table
 
 
@@ -19,3 +21,21 @@ def input_readings(table: Table, card: ModelCard) -> Float64Array:
             hint="Correct it or, if it means no reading, give it to --missing.",
         )
     return readings
+
+
+def has_slower_rows(history: History, card: ModelCard) -> bool:
+    """Returns whether the rows come less often than those that the model averages."""
+    if not (card.average and card.period and (period := history.period)):
+        return False
+    return period > card.period and not same_period(period, card.period)
+
+
+def refuse_slower_rows(history: History, card: ModelCard) -> None:
+    """Raises TableError for such rows. Repeating each until the next would not give the mean."""
+    if has_slower_rows(history, card):
+        raise TableError(
+            f"{history.table.source} has a row every {format_duration(history.period or 0)}, but "
+            f"the model averages readings that come every {format_duration(card.period or 0)}.",
+            hint="Give it readings at that rate or, if each row holds means over "
+            f"{format_duration(card.average)} already, give --average 0.",
+        )

@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -20,8 +21,12 @@ from sensorserve.inference.result import (
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.tables.columns.parse import as_labels
 from sensorserve.tables.columns.roles import is_time_or_asset
+from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.cells import FORMULA, escape_formula
 from sensorserve.tables.table import Table
+from sensorserve.tables.time.timeline import exact_times
+
+log = logging.getLogger(__name__)
 
 
 def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
@@ -35,15 +40,33 @@ def timestamps(table: Table, card: ModelCard) -> list[pl.Series]:
     return columns
 
 
+def lab_times(table: Table, card: ModelCard) -> list[pl.Series]:
+    """Returns, for a model with a delay and rows with dates, when the lab would see each value."""
+    if not card.lab_delay or table.timeline is None or table.timeline.kind != "dates":
+        return []
+    try:
+        (seconds,) = exact_times([table.timeline])
+    except TableError as error:  # The predictions themselves need no dates.
+        log.warning("There is no column lab_time. %s", error.with_hint())
+        return []
+    return [table.timeline.as_text(seconds + card.lab_delay).alias("lab_time")]
+
+
 def result_csv(
-    card: ModelCard, times: list[pl.Series], result: InferenceResult, *, header: bool
+    card: ModelCard,
+    times: list[pl.Series],
+    result: InferenceResult,
+    later: Sequence[pl.Series],
+    *,
+    header: bool,
 ) -> bytes:
-    """Returns the predictions as CSV, after the columns from `timestamps`."""
+    """Returns the predictions as CSV, between the columns from `timestamps` and `lab_times`."""
     text_of_row, texts = flag_texts(card, result)
     columns = [
         *starmap(_as_column, number_columns(card, result)),
         pl.Series("quality", QUALITIES).gather(result.quality),
         _escape_formulas(pl.Series("flags", texts, pl.String)).gather(text_of_row),
+        *later,
     ]
     # The times come first, but give way if one has the name of a prediction.
     named = with_unique_names((escape_formula(c.name), c) for c in [*columns, *times])

@@ -63,6 +63,7 @@ class ReadOptions:
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Each one's labels.
     whole_numbers: tuple[str, ...] = ()
     steady: tuple[str, ...] = ()  # The inputs that are logged on change.
+    model_period: float | None = None  # It needs rows at this period.
     model_sentinels: tuple[tuple[str, str], ...] = ()  # A column, and a sentinel of its own.
 
     def categories_among(self, headers: Sequence[str]) -> dict[int, Sequence[str]]:

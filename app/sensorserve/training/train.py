@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.evaluation.metrics import card_accuracy
-from sensorserve.model.card import Accuracy, Margins, ModelCard, means_and_scales
+from sensorserve.model.card import Accuracy, Margins, ModelCard, averaged_window, means_and_scales
 from sensorserve.model.format.file import Model
 from sensorserve.training.calibration.correction import choose_correction
 from sensorserve.training.calibration.intervals import calibrate_widths
@@ -110,7 +110,7 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
         margins=margins,
         widths=widths,
         correction=correction,
-        window=lags + 1,
+        window=averaged_window(data.average, data.period) if data.average else lags + 1,
         average=data.average,
         period=data.period,
         verified=True,

@@ -9,7 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sensorserve.common.durations import format_duration
-from sensorserve.common.runs import is_gap
+from sensorserve.common.runs import is_gap, same_period
 from sensorserve.tables.columns.quality_codes import apply_series_quality
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
@@ -180,6 +180,8 @@ def _period_and_phase(tags: list[_Readings], options: ReadOptions) -> tuple[int,
     tags = [tag for tag in tags if tag.field.role is None] or tags
     steps = np.concatenate([np.diff(tag.times) for tag in tags])
     period = max(1, round(round_period(steps / _SECOND) * _SECOND)) if len(steps) else _SECOND
+    if (needed := options.model_period) and period < needed * _SECOND:  # Never a finer one.
+        period = period if same_period(period / _SECOND, needed) else round(needed * _SECOND)
     phases = np.concatenate([tag.times % period for tag in tags])
     middle = int(np.quantile(phases, 0.5, method="lower")) if len(phases) else 0
     return period, middle if (phases == middle).mean() > 0.5 else 0

@@ -33,9 +33,10 @@ class Averages:
             start += len(members)
         self._edges = np.column_stack([np.minimum(first, last), last + 1]).ravel()
 
-    def has_enough_rows(self, period: float) -> Mask:
+    def has_enough_rows(self, period: float, usable: Mask | None = None) -> Mask:
         """Returns which moments have at least half of the rows that come at this period."""
-        return np.asarray(2 * self._sums(np.ones(len(self._order))) >= self._duration // period)
+        counted = np.ones(len(self._order)) if usable is None else usable[self._order].astype(float)
+        return np.asarray(2 * self._sums(counted) >= self._duration // period)
 
     @np.errstate(invalid="ignore", over="ignore")
     def of(self, column: Float64Array) -> Float64Array:

@@ -68,4 +68,5 @@ def _offsets(seconds: Seconds, timeline: Timeline, zone: str | None) -> Seconds:
     if not timeline.zoned or timeline.offset is not None or "/" not in (zone or ""):
         return np.full(len(seconds), timeline.offset or 0.0)
     local = to_datetimes(seconds).dt.replace_time_zone("UTC").dt.convert_time_zone(zone or "")
-    return (local.dt.base_utc_offset() + local.dt.dst_offset()).dt.total_seconds().to_numpy() * 1.0
+    offsets = local.dt.base_utc_offset() + local.dt.dst_offset()
+    return offsets.dt.total_seconds().to_numpy().astype(float)

@@ -33,7 +33,7 @@ from sensorserve.tables.time.periods import usual_period
 from sensorserve.tables.time.timeline import exact_times
 from sensorserve.tables.time.timestamps import Seconds
 
-_IN_A_GAP, _NO_TIME = "in a gap in the process data", "with no time"
+IN_A_GAP, _NO_TIME = "in a gap in the process data", "with no time"
 _TOO_FEW = "with under half of the rows to average"
 
 
@@ -100,7 +100,7 @@ class LabJoin:
         hint = "Check --lab-delay, --date-order and --time-zone."
         if not matched:
             raise TableError(note, hint=hint)
-        missed = len(np.unique(latest[reasons == _IN_A_GAP])) + counts[_NO_TIME] + counts[_TOO_FEW]
+        missed = len(np.unique(latest[reasons == IN_A_GAP])) + counts[_NO_TIME] + counts[_TOO_FEW]
         if missed > matched and not self.selection.skip_unmatched:
             raise TableError(
                 f"Most of the lab's samples miss the process data's rows. {note}",
@@ -128,7 +128,7 @@ def latest_rows(
         last = np.searchsorted(clock, moment, side="right") - 1
         latest[members], late = rows[last], is_gap(moment - clock[last], period)
         reasons[members] = ""
-        reasons[members[late]] = _IN_A_GAP
+        reasons[members[late]] = IN_A_GAP
         reasons[members[late & (last == len(clock) - 1)]] = "after the process data"
         reasons[members[last < 0]] = "before the process data"
     reasons[np.isnan(moments)] = _NO_TIME

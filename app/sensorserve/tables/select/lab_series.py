@@ -81,8 +81,8 @@ def _may_be_point(field: Field) -> bool:
 
 def _where(field: Field) -> str:
     """Returns the flag that keeps the column's commonest value, quoted for a shell."""
-    value = field.values.drop_nulls().mode().min()
+    value = field.values.drop_nulls().mode().sort()[0]
     quote = "'" if '"' in str(value) else '"'
     name = field.name if field.name.isidentifier() else f"`{field.name}`"
-    operand = f"{quote}{value!s}{quote}" if field.kind == "text" else f"{value:.15g}"
+    operand = f"{quote}{value}{quote}" if field.kind == "text" else f"{value:.15g}"
     return shlex.join(["--where", f"{name} == {operand}"])

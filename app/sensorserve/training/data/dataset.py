@@ -111,7 +111,7 @@ def make_dataset(
         if np.nanmin(values) == np.nanmax(values):
             raise SensorserveError(f"{field.name!r} is constant, so there is nothing to learn.")
     return Dataset(
-        inputs=[_describe(*column) for column in x_columns],
+        inputs=[_describe(f, v, instant=bool(average) and _is_instant(f)) for f, v in x_columns],
         outputs=[_describe(*column) for column in y_columns],
         readings=raw,
         network_inputs=readings,
@@ -212,7 +212,7 @@ def _numbers(field: Field) -> Float64Array:
     return values
 
 
-def _describe(field: Field, values: Float64Array) -> Column:
+def _describe(field: Field, values: Float64Array, *, instant: bool = False) -> Column:
     values = values[np.isfinite(values)]
     if not len(values):
         raise SensorserveError(f"{field.name!r} has no value in any row that has a target.")
@@ -227,4 +227,5 @@ def _describe(field: Field, values: Float64Array) -> Column:
         min=low,
         max=high,
         steady=field.steady,
+        instant=instant,
     )
