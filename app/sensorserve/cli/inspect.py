@@ -1,6 +1,7 @@
 """Defines `sensorserve inspect`, which shows how a file is read."""
 
 import json
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -24,10 +25,12 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show how a file is read: its times, columns, units, gaps and likely sentinels."""
+    from sensorserve.tables.columns.sentinels import advise, likely_sentinels
     from sensorserve.tables.columns.summary import missing_value_notes, summarise, summarise_time
 
     (table,) = read_files([file], options)
-    columns = [summarise(field) for field in table.fields]
+    sentinels = likely_sentinels(table, options)
+    columns = [summarise(field, sentinels) for field in table.fields]
     time = summarise_time(table)
     if as_json:
         report = {
@@ -45,7 +48,10 @@ def inspect(
         rows.append([c.name, c.unit or "", f"{c.missing:,}", *stats, c.left_out or ""])
     headers = ["Column", "Unit", "Missing", "Min", "Mean", "Max", "Std", "Not an input"]
     print_table(headers, rows, left=(0, 1, 7))
-    print(printable("\n".join(["", _describe(time), *missing_value_notes(table.fields)])))
+    notes = ["", _describe(time), *missing_value_notes(table.fields)]
+    for sentence, flags in advise(sentinels, table).items():
+        notes.append(f"{sentence} If it means no reading, give {shlex.join(flags)}")
+    print(printable("\n".join(notes)))
 
 
 def _describe(time: "TimeSummary | None") -> str:

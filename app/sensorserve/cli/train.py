@@ -59,6 +59,14 @@ def train(
     ] = None,
     description: Description = "",
     stage: Stage = False,
+    keep_stopped: Annotated[
+        bool,
+        Option(
+            "--keep-stopped",
+            help="Train on rows that look like a stopped plant or a frozen logger.",
+            rich_help_panel="Choosing the rows",
+        ),
+    ] = False,
     lags: Annotated[
         str | None,
         Option(
@@ -90,7 +98,15 @@ def train(
     check_writable(models, name)
     read_release(models, name)  # A damaged release record is refused now, not after the training.
     wanted_lags = _parse_lags(lags)
-    history, data, notes = _read(files, options, selection, target, inputs or [], bool(wanted_lags))
+    history, data, notes = _read(
+        files,
+        options,
+        selection,
+        target,
+        inputs or [],
+        lagged=bool(wanted_lags),
+        keep_stopped=keep_stopped,
+    )
 
     import torch
 
@@ -143,16 +159,22 @@ def _read(
     selection: Selection,
     targets: list[str],
     inputs: list[str],
+    *,
     lagged: bool,
+    keep_stopped: bool,
 ) -> "tuple[History, Dataset, list[str]]":
     """Reads the files and prints what is used. Returns the rows, the dataset and all notes."""
     from sensorserve.tables.columns.summary import missing_value_notes
-    from sensorserve.training.data.dataset import make_dataset
+    from sensorserve.training.data.dataset import choose_fields, make_dataset
+    from sensorserve.training.data.screening import screen
 
     if selection.average and lagged:
         raise BadParameter("a model cannot take both averages and --lags", param_hint="--average")
     options = replace(options, model_outputs=tuple(targets), has_lags=lagged)
     history, selection_notes, reader_notes = read_rows(files, options, selection, lambda _: targets)
+    x_fields, y_fields, _ = choose_fields(history.only_kept().table, targets, inputs)
+    used = [field.name for field in x_fields], [field.name for field in y_fields]
+    screen(history, *used, options, keep_stopped=keep_stopped)
     data = make_dataset(history, targets, inputs, lagged=lagged, selection=selection)
     notes = [
         f"{len(data.truth):,} rows. The inputs are {', '.join(c.name for c in data.inputs)}.",

@@ -1,4 +1,4 @@
-"""Decides which columns can be inputs, and finds values that may stand for a failed reading."""
+"""Decides which columns can be inputs."""
 
 import re
 from enum import StrEnum
@@ -16,9 +16,6 @@ _COUNTER_NAME = re.compile(
 _DATE_PART = re.compile(r"(?i)year|month|day|hour|minute|second|doy|julian[ _]?day")
 _REMARK = re.compile(
     r"(?i)comment|note|remark|annot|descr|analyst|user|operator|method|shift|marker|substituted"
-)
-_KNOWN_SENTINELS = re.compile(
-    r"-?[679]9{2,}(\.9+)?|-99(\.9+)?|-200|-?3276[78]|65535|-?214748364[78]"
 )
 
 
@@ -101,29 +98,3 @@ def _is_row_counter(name: str, values: Float64Array) -> bool:
     if len(steps) > 1 and values.min() > 1e9 and (steps > 0).mean() >= 0.98:  # Unix time.
         return True
     return bool(_COUNTER_NAME.fullmatch(name)) and len(np.unique(values)) >= 0.9 * len(values)
-
-
-def likely_sentinels(field: Field) -> dict[float, int]:
-    """Returns the values that probably mean "no reading", each with its count.
-
-    They are extremes of the column that loggers are known to use, or that repeat far from the rest.
-    """
-    if field.kind != "number":
-        return {}
-    values, counts = np.unique(field.values.drop_nulls().to_numpy(), return_counts=True)
-    sentinels = {}
-    for end in (0, -1, 0, -1):  # A column may have two at one end, such as -9999 and -999.
-        if not len(values):
-            break
-        value, count = float(values[end]), int(counts[end])
-        rest, rest_counts = np.delete(values, end), np.delete(counts, end)
-        distance = abs(value - rest[end]) if len(rest) else np.inf
-        spread = float(np.subtract(*np.percentile(rest, [90, 10]))) if len(rest) else 0.0
-        if _KNOWN_SENTINELS.fullmatch(f"{value:.10g}") or abs(value) >= 1e30:
-            likely = distance > spread or count > 5 * np.median(rest_counts) + 5
-        else:
-            likely = value != 0 and count >= 3 and len(rest) > 10 and distance > 5 * spread
-        if likely:
-            sentinels[value] = count
-            values, counts = rest, rest_counts
-    return sentinels

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sensorserve.common.runs import is_gap
-from sensorserve.tables.columns.roles import describe_exclusion, likely_sentinels
+from sensorserve.tables.columns.roles import describe_exclusion
+from sensorserve.tables.columns.sentinels import Sentinel
 from sensorserve.tables.table import Field, Table, steps_within_assets
 from sensorserve.tables.time.periods import usual_period
 from sensorserve.tables.time.timeline import possible_times
@@ -28,7 +29,7 @@ class ColumnSummary:
     likely_sentinels: list[float]
 
 
-def summarise(field: Field) -> ColumnSummary:
+def summarise(field: Field, sentinels: Iterable[Sentinel] = ()) -> ColumnSummary:
     """Returns a column's statistics. Raises the column's `fault`, unless the column has a role."""
     summary = ColumnSummary(
         name=field.name,
@@ -36,7 +37,7 @@ def summarise(field: Field) -> ColumnSummary:
         kind=field.kind,
         missing=field.values.null_count() if field.kind != "empty" else len(field.values),
         left_out=describe_exclusion(field),
-        likely_sentinels=list(likely_sentinels(field)),
+        likely_sentinels=[s.value for s in sentinels if s.column == field.name],
     )
     if field.kind != "number" or (field.role and field.fault) or not field.values.count():
         return summary
@@ -54,20 +55,12 @@ def summarise(field: Field) -> ColumnSummary:
 
 
 def missing_value_notes(fields: Iterable[Field]) -> list[str]:
-    """Returns notes on text that was read as missing, and on numbers that look like sentinels."""
-    notes, suspects = [], dict[float, list[str]]()
+    """Returns notes on text that was read as missing."""
+    notes = []
     for field in fields:
         if words := field.missing_words:
             listed = ", ".join(f"{word[:40]!r} ({count:,})" for word, count in words.items())
             notes.append(f"In {field.name!r}, read as missing: {listed}.")
-        for value, count in likely_sentinels(field).items():
-            suspects.setdefault(value, []).append(f"{field.name!r} ({count:,})")
-    for value, places in suspects.items():
-        written = repr(value).removesuffix(".0")
-        notes.append(
-            f"{written} looks like a sentinel in {', '.join(places)}. "
-            f"If it means no reading, give --missing {written}."
-        )
     return notes
 
 

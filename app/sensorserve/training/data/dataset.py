@@ -91,7 +91,7 @@ def make_dataset(
     table, average = history.table, selection.average if selection else 0
     if selection and average:
         table = _with_means(history, selection, targets)
-    x_fields, y_fields, dropped = _choose_fields(table, targets, inputs)
+    x_fields, y_fields, dropped = choose_fields(table, targets, inputs)
     readings = raw = np.column_stack([_numbers(field) for field in x_fields])
     if average:
         raw = np.column_stack([history.table.find(field.name).numbers() for field in x_fields])
@@ -178,7 +178,7 @@ def _outlier_warning(field: Field, values: Float64Array) -> str | None:
     )
 
 
-def _choose_fields(
+def choose_fields(
     table: Table, targets: Sequence[str], inputs: Sequence[str]
 ) -> tuple[list[Field], list[Field], dict[str, str]]:
     """Returns the inputs, the targets, and why each other column cannot be an input."""
