@@ -11,8 +11,10 @@ import polars as pl
 import pytest
 import xlsxwriter
 
+from sensorserve.tables.columns.sentinels import Sentinel, likely_sentinels
 from sensorserve.tables.columns.summary import missing_value_notes, summarise
 from sensorserve.tables.errors import TableError
+from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.concat import combine
 from tests.support.needs import need_data
 from tests.tables.helpers import (
@@ -285,11 +287,10 @@ def test_random_damage_is_read_or_refused(read):
 def test_sentinels_are_pointed_out_and_compared_as_numbers(read):
     content = "a,b\n" + "".join(f"{i % 7}.5,{i * i}\n" for i in range(40))
     content += "-200,1\n-200.00,2\n-2e2,3\n"
-    assert missing_value_notes(read(content).fields) == [
-        "-200 looks like a sentinel in 'a' (3). If it means no reading, give --missing -200."
-    ]
+    assert likely_sentinels(read(content), ReadOptions()) == [Sentinel("a", -200, 3)]
     table = read(content, missing=("-200.0",))
     assert (summarise(table.find("a")).missing, missing_value_notes(table.fields)) == (3, [])
+    assert likely_sentinels(table, ReadOptions()) == []
 
 
 def test_the_hobo_logger_file():
@@ -301,7 +302,8 @@ def test_the_hobo_logger_file():
 
 def test_the_campbell_logger_file():
     table = read_file(need_data("loggers/campbell_scientific_tao5.dat"))
-    found = {field.name: summarise(field) for field in table.fields}
+    sentinels = likely_sentinels(table, ReadOptions())
+    found = {field.name: summarise(field, sentinels) for field in table.fields}
     assert (table.rows, len(found)) == (1272, 23)
     assert (found["AirTC_Avg"].unit, found["PAR_Den_Avg"].missing) == ("Deg C", 738)
     assert (found["TIMESTAMP"].left_out, found["RECORD"].left_out) == (

@@ -249,9 +249,15 @@ def _calibrated(card: "ModelCard", run: "Runner", path: Path, options: ReadOptio
     from sensorserve.cli.fleets import several_assets
     from sensorserve.tables.reshape.concat import combine
     from sensorserve.training.calibration.imported import calibrate
+    from sensorserve.training.data.screening import screen
 
     tables = read_files([path], for_models(options.with_sentinels_of(card), card))
     history = combine(tables)
+    inputs, outputs = (
+        [c.name for c in side if not c.is_discrete and history.table.get(c.name)]
+        for side in (card.inputs, card.outputs)
+    )
+    screen(history, inputs, outputs, options, can_select=False)
     if (mixed := several_assets(history, card, options)) and card.window > 1:
         raise mixed
     if mixed:

@@ -186,7 +186,7 @@ def _read_labs(selection: Selection, options: ReadOptions) -> "tuple[list[Table]
     from sensorserve.tables.select.filters import dated_timeline
     from sensorserve.tables.time.timeline import possible_times
 
-    lab = _parse_lab_flags(selection.lab_flags)
+    lab = parse_lab_flags(selection.lab_flags)
     merged = {name: getattr(lab, name) or getattr(options, name) for name in _INHERITED}
     merged |= {name: getattr(options, name) for name in _OF_THE_MODEL}
     merged["missing"], merged["ignore"] = options.missing + lab.missing, options.ignore + lab.ignore
@@ -201,7 +201,8 @@ def _read_labs(selection: Selection, options: ReadOptions) -> "tuple[list[Table]
     return tables, merged["time_zone"]
 
 
-def _parse_lab_flags(text: str) -> ReadOptions:
+def parse_lab_flags(text: str) -> ReadOptions:
+    """Returns the options that --lab-flags gives."""
     parser = typer.Typer(add_completion=False)
     parser.command(help="")(reading.parse_read_options)
     try:

@@ -13,8 +13,9 @@ from typer import Argument, BadParameter, Option
 from sensorserve.cli.options import Activation, Description, Device, DeviceFlag, Models, Name
 from sensorserve.cli.reading import reads_files
 from sensorserve.cli.release import Stage
-from sensorserve.cli.selecting import read_rows, selects_rows
+from sensorserve.cli.selecting import parse_lab_flags, read_rows, selects_rows
 from sensorserve.cli.show import printable
+from sensorserve.common.units import column_key
 from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
@@ -92,11 +93,6 @@ def train(
     steps: Annotated[int | None, _hyperparameter("Steps of 256 rows in a fit.", min=1)] = None,
 ) -> None:
     """Train a model, and write it with a report to the model folder as its next version."""
-    from sensorserve.registry.folder import check_writable
-    from sensorserve.registry.release_record import read_release
-
-    check_writable(models, name)
-    read_release(models, name)  # A damaged release record is refused now, not after the training.
     wanted_lags = _parse_lags(lags)
     history, data, notes = _read(
         files,
@@ -111,12 +107,17 @@ def train(
     import torch
 
     from sensorserve.cli.train_summary import report_version
+    from sensorserve.registry.folder import check_writable
+    from sensorserve.registry.release_record import read_release
     from sensorserve.training.live_baseline import load_live_baseline
     from sensorserve.training.options import TrainingOptions
     from sensorserve.training.publish import TrainingJob
 
+    check_writable(models, name)
+    read_release(models, name)  # A damaged release record is refused now, not after the training.
     baseline = load_live_baseline(models, name, history)
     del history  # The whole table is no longer needed.
+    options = _with_lab_sentinels(options, selection, [column.name for column in data.outputs])
     job = TrainingJob(models, name, files, options, selection, description, stage)
     hyperparameters = {
         "hidden_features": hidden_features,
@@ -153,6 +154,17 @@ def _choose_kernels(device: Device) -> "Extension":
     return on_best_device(device, lambda kernels: kernels)[0]
 
 
+def _with_lab_sentinels(
+    options: ReadOptions, selection: Selection, targets: list[str]
+) -> ReadOptions:
+    """Returns the options with each --missing of --lab-flags, which holds for the targets alone."""
+    lab = parse_lab_flags(selection.lab_flags)
+    keys = set(map(column_key, targets))
+    own = [(name, value) for name, value in lab.missing_by_column() if column_key(name) in keys]
+    own += [(target, value) for target in targets for value in lab.missing]
+    return replace(options, model_sentinels=(*options.model_sentinels, *own))
+
+
 def _read(
     files: list[Path],
     options: ReadOptions,
@@ -174,7 +186,9 @@ def _read(
     history, selection_notes, reader_notes = read_rows(files, options, selection, lambda _: targets)
     x_fields, y_fields, _ = choose_fields(history.only_kept().table, targets, inputs)
     used = [field.name for field in x_fields], [field.name for field in y_fields]
-    screen(history, *used, options, keep_stopped=keep_stopped)
+    screen(
+        history, *used, _with_lab_sentinels(options, selection, used[1]), keep_stopped=keep_stopped
+    )
     data = make_dataset(history, targets, inputs, lagged=lagged, selection=selection)
     notes = [
         f"{len(data.truth):,} rows. The inputs are {', '.join(c.name for c in data.inputs)}.",

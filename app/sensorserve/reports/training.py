@@ -79,7 +79,7 @@ def describe_cost(version: PublishedVersion) -> str:
 
 def find_warnings(result: TrainingResult) -> list[str]:
     """Returns a warning for each weakness in the data, the model or the search."""
-    warnings = list(result.data.outlier_warnings)
+    warnings = []
     if (short := result.short_history_share) > _MAX_SHORT_HISTORY_SHARE:
         warnings.append(
             f"{short:.0%} of the rows with a target have too little history, and were not trained "

@@ -394,6 +394,19 @@ def test_the_advised_flags_give_a_sound_model_that_keeps_them():
     assert card.running_when[0].startswith("Feed > ")
 
 
+def test_a_sentinel_halts_a_calibration_and_a_labs_own_is_kept_for_its_target():
+    words = f"{with_lab(CLEAN, Purity=0)} --lab-flags '--missing 0'"
+    command(f"train {words} --name m --time-budget 1 --steps 20 --hidden-features 8")
+    card = read_card(path := Path("models/m/1.safetensors"))
+    assert (card.missing_values, card.outputs[0].missing_values) == ([], [0])
+    saved(planted(stopped(CLEAN), SOME, Temp=9999), "later.csv")
+    flags = refusal(words := f"{path} --name n --calibrate later.csv", "import")[1]
+    assert flags == "--missing Temp=9999"
+    command(f"import {words} {flags}")
+    temp = read_card(Path("models/n/1.safetensors")).inputs[1]
+    assert (temp.missing_values, temp.max < 210) == ([9999], True)
+
+
 def test_it_halts_before_torch_is_imported():
     script = "import sys; sys.modules['torch'] = None; from sensorserve.cli import main; main()"
     words = ["train", "--name", "m", *words_for(stopped(CLEAN)).split()]

@@ -68,9 +68,8 @@ def test_a_faster_stretch_is_no_history_and_a_short_row_has_a_wide_interval(data
     assert widths[4] < 1 < 8 < widths[:4].min()
 
 
-def test_one_wild_target_is_named_and_does_not_set_the_gains(dataset, fitted):
+def test_one_wild_target_does_not_set_the_gains(dataset, fitted):
     columns = delayed(2000, delay=0)
     columns["y"][-50] = 9999
     result = fitted(dataset(columns), 50)
-    assert "'y' has 1 value far from all its others, such as 9999" in find_warnings(result)[0]
     np.testing.assert_allclose(result.step_responses[:, 0, 0], [2, -1], atol=0.2)

@@ -86,7 +86,7 @@ def find_far_values(readings: Readings) -> tuple[list[Sentinel], list[WildValues
 
     Those that the other columns show to be a real state of the process are left out.
     """
-    sentinels, wild, suspects = [], [], []
+    sentinels, wild, suspects = [], [], list[WildValues]()
     for name, column in readings.columns.items():
         values, counts = np.unique(present(column), return_counts=True)
         if len(values) > 1:
@@ -231,7 +231,8 @@ def _without_spikes(values: Float64Array, counts: Indices) -> Indices:
     scaled = np.clip((values - low) / width, -1e9, 1e9)
     if np.cov(scaled, fweights=counts) <= 4 * np.cov(scaled[near], fweights=counts[near]):
         return whole
-    return np.searchsorted(values, [low - width, high + width]) - [0, 1]
+    first, end = np.searchsorted(values, [low - width, high + width])
+    return np.array([first, end - 1])
 
 
 def _far_groups(name: str, values: Float64Array, counts: Indices) -> Iterator[WildValues]:

@@ -45,7 +45,6 @@ class Dataset:
     period: float | None
     average: float  # Seconds.
     dropped: dict[str, str]  # Each column that is left out, and why.
-    outlier_warnings: list[str]
 
     def with_history(self, lags: int, max_rows: int) -> "Dataset":
         """Keeps the target rows that have `lags` rows of history, or a sample of `max_rows`."""
@@ -125,7 +124,6 @@ def make_dataset(
         period=period,
         average=average,
         dropped=dropped,
-        outlier_warnings=[text for c in y_columns + x_columns if (text := _outlier_warning(*c))],
     )
 
 
@@ -163,19 +161,6 @@ def plausible_range(values: Float64Array) -> tuple[float, float]:
     low, high = sample[tail := len(sample) // 200 + 1], sample[-1 - tail]
     margin = _OUTLIER_RANGES * (high - low) or np.inf
     return float(low - margin), float(high + margin)
-
-
-def _outlier_warning(field: Field, values: Float64Array) -> str | None:
-    low, high = plausible_range(values)
-    outliers = values[(values < low) | (values > high)]
-    if not (count := len(outliers)):
-        return None
-    worst = outliers[np.abs(outliers - (low + high) / 2).argmax()]
-    return (
-        f"{field.name!r} has {count:,} value{'s' * (count > 1)} far from all its others, "
-        f"such as {worst:.10g}. If that is a fault, remove it with --missing or --where: it "
-        "distorts the scaling, the gains and the errors."
-    )
 
 
 def choose_fields(
