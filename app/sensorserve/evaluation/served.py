@@ -102,8 +102,9 @@ def _observations(store: ObservationStore, selection: Selection) -> Iterator[Obs
 def _report_outputs(store: ObservationStore, period: Selection) -> dict[str, OutputReport]:
     log, matches, units = PredictionStore(store), dict[str, list[Pair | None]](), dict[str, str]()
     for sample in _observations(store, period):
-        lag, average = (sample.source.lag, sample.source.average) if sample.source else (0, 0)
-        time = sample.time - timedelta(seconds=lag)
+        source = sample.source
+        time = sample.time - timedelta(seconds=source.lag if source else 0)
+        average = source.average if source and not source.model_averages else 0
         served = log.during(period.model, sample.asset, time, average)
         units |= sample.units
         for output in sample.measured:

@@ -31,7 +31,14 @@ async def add_lab_value(
         versions = service.models.catalog.versions_of(name)
         new = await service.prediction_log.with_readings(name, versions, new)
     elif card.lab_delay or card.average:  # `report` needs these to find the sample's predictions.
-        new = replace(new, source=Source(card.lab_delay, card.average, None, gave_readings=False))
+        source = Source(
+            card.lab_delay,
+            card.average,
+            None,
+            gave_readings=False,
+            model_averages=bool(card.average),
+        )
+        new = replace(new, source=source)
         if card.average and new.history is not None:  # Without one, the readings are means.
             state = lab.assets(model).get(new.asset)
             checked = state is None or state.controls.check_sensors

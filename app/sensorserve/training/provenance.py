@@ -69,16 +69,7 @@ def first_training_file(card: ModelCard, files: Sequence[Path]) -> Path | None:
     return next((path for path in files if hashes and _sha256(path) in hashes), None)
 
 
-def describe_join_mismatch(card: ModelCard, selection: Selection) -> str | None:
-    """Describes the model's lab delay and averaging, if they differ from the selection's."""
-    same = (card.lab_delay, card.average) == (selection.lab_delay, selection.average)
-    if same or card.provenance is None:
-        return None
-    flags = " ".join(_lab_join_flags(card))
-    return f"was trained with {flags or 'no --lab-delay or --average'}, unlike these rows"
-
-
-def _lab_join_flags(join: Selection | ModelCard) -> list[str]:
+def _lab_join_flags(join: Selection) -> list[str]:
     durations = {"--lab-delay": join.lab_delay, "--average": join.average}
     return [f"{flag} {format_duration(seconds)}" for flag, seconds in durations.items() if seconds]
 

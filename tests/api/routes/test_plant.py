@@ -267,7 +267,7 @@ def test_a_labs_delay_and_averaging_are_those_of_training(server):
     observe(server, "d", minute(28), route, features=USUAL)
     printed = run(*SENSORSERVE, "report", "delayed", "--json", cwd=server.folder).stdout
     pairs = json.loads(printed)["assets"]["d"]["outputs"]["y"]["pairs"]
-    assert [pair["predicted"] for pair in pairs] == [0, 6.5, 7.5]
+    assert [pair["predicted"] for pair in pairs] == [0, 8, 9]  # As published, not averaged again.
 
 
 def test_the_report(server):

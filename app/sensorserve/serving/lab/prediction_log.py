@@ -70,7 +70,7 @@ class PredictionLog:
             features=last.features,
             units={column.name: column.unit for column in columns + card.outputs if column.unit},
             history=pack_history(inputs, [[*map(r.features.get, inputs)] for r in history]),
-            source=Source(card.lab_delay, card.average, doubt),
+            source=Source(card.lab_delay, card.average, doubt, model_averages=bool(card.average)),
         )
         if not card.average:
             return sample
