@@ -9,9 +9,10 @@ import polars as pl
 
 from sensorserve.tables.columns.discrete import with_discrete_fields
 from sensorserve.tables.columns.parse import FieldParser, unparsed_table, with_roles
-from sensorserve.tables.columns.quality_codes import apply_table_quality
-from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
+from sensorserve.tables.columns.quality_codes import NO_QUALITY, apply_table_quality
+from sensorserve.tables.columns.roles import NotAnInput, why_not_an_input
 from sensorserve.tables.columns.time_columns import find_timeline
+from sensorserve.tables.columns.time_text import refuse_unread_time, with_plain_times
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.delimited import read_delimited
 from sensorserve.tables.formats.detect import decompress, detect_format
@@ -19,7 +20,14 @@ from sensorserve.tables.formats.parquet import from_frame, read_parquet
 from sensorserve.tables.formats.raw_table import LINE, RawTable
 from sensorserve.tables.formats.workbook import read_workbook
 from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.reshape.long import find_long, is_named_tag, merge_typed_values, split_long
+from sensorserve.tables.reshape.ambiguous import check_other_time_column, refuse_several_series
+from sensorserve.tables.reshape.long import (
+    find_long,
+    merge_typed_values,
+    split_long,
+    with_one_value_per_tick,
+    without_events,
+)
 from sensorserve.tables.reshape.resample import pivot
 from sensorserve.tables.reshape.time_per_tag import split_time_per_tag
 from sensorserve.tables.table import (
@@ -28,9 +36,7 @@ from sensorserve.tables.table import (
     Table,
     TagSeries,
     series_of,
-    steps_within_assets,
 )
-from sensorserve.tables.time.timeline import Timeline
 from sensorserve.tables.time.timestamps import fits_format
 
 _READERS = {"text": read_delimited, "workbook": read_workbook, "parquet": read_parquet}
@@ -44,9 +50,15 @@ def read_tables(paths: Sequence[Path], options: ReadOptions, *, hold: bool = Tru
     tables, pivoted, series = list[Table](), list[Table](), list[TagSeries]()
     try:
         for path in paths:
-            table, file_series = _read_file(path, options)
+            table, file_series = _read_file(path, options, is_lab=not hold)
             (tables if file_series is None else pivoted).append(table)
             series += file_series or []
+        if tables + pivoted and all(NO_QUALITY in file.notes for file in tables + pivoted):
+            codes = " or ".join(map(repr, options.good_quality))
+            raise TableError(
+                f"{paths[0]}: no quality column has the code {codes}.",
+                hint="Check --good-quality, or leave it out.",
+            )
         if pivoted:
             tables.append(_pivot_files(pivoted, series, options, hold))
     except MemoryError as error:
@@ -76,7 +88,9 @@ def _pivot_files(
     return replace(table, notes=notes, warnings=warnings, file_columns=columns)
 
 
-def _read_file(path: Path, options: ReadOptions) -> tuple[Table, list[TagSeries] | None]:
+def _read_file(
+    path: Path, options: ReadOptions, *, is_lab: bool
+) -> tuple[Table, list[TagSeries] | None]:
     """Returns the file's table or, if it is to be pivoted, a table of its notes and its series."""
     raw = _read_raw(path, options)
     lines, parser = raw.cells[LINE], FieldParser(str(path), options, raw.decimal)
@@ -84,15 +98,22 @@ def _read_file(path: Path, options: ReadOptions) -> tuple[Table, list[TagSeries]
     if not table.fields:
         raise TableError(f"{path}: it has no rows of data.")
     _check_options(table, options)
-    table = merge_typed_values(table, options)
+    table, lines = without_events(table, lines)
+    table = merge_typed_values(with_plain_times(table, options), options)
+    series: list[TagSeries] | None
     if columns := find_long(table, parser, lines):
-        series: list[TagSeries] | None = split_long(table, columns, parser, lines)
+        series = split_long(table, columns, parser, lines)
+        series = series if is_lab else with_one_value_per_tick(table, series)
     else:
         table.fields[:] = with_discrete_fields(table.fields, options)
         table = replace(table, fields=parser.parse(table.fields, repeat(lines)))
         series = split_time_per_tag(table, lines, options)
     if series is None:
-        table = apply_table_quality(_with_timeline(table, lines, options), options.good_quality)
+        table = _with_timeline(table, lines, options)
+        refuse_unread_time(table, table.timeline, options)
+        check_other_time_column(table, options)
+        refuse_several_series(table, options, is_lab=is_lab)
+        table = apply_table_quality(table, options)
         if options.every is None:
             return table, None
         if table.timeline is None:
@@ -147,44 +168,7 @@ def _with_timeline(table: Table, lines: pl.Series, options: ReadOptions) -> Tabl
         if used and why_not_an_input(field) is not NotAnInput.TIME_PART:
             field = replace(field, role="time")
         fields.append(replace(field, unit=None) if field.kind == "time" else field)
-    table = replace(table, fields=fields, timeline=timeline)
-    if timeline is None or timeline.fault:
-        return table
-    if fault := timeline.join_fault:  # Whoever shows a warning puts the source before it.
-        table.warnings.append(fault.with_hint().removeprefix(table.source).lstrip(":, "))
-    if not options.time_columns:
-        _note_other_time_column(table, timeline)
-    _warn_if_several_series(table, timeline)
-    return table
-
-
-def _note_other_time_column(table: Table, timeline: Timeline) -> None:
-    """Names an unused time column. It warns if readings lie between it and the one in use."""
-    at = next(i for i, field in enumerate(table.fields) if field.name == timeline.columns[0])
-    used = [table.find(name).values for name in timeline.columns]
-    for i, field in enumerate(table.fields):
-        if field.role or not is_timestamp(field) or field.kind != table.fields[at].kind:
-            continue
-        if field.values.n_unique() < 2 or any(map(field.values.equals, used)):
-            continue
-        note = f"The rows' time is in {timeline.columns[0]!r}, not {field.name!r}."
-        if any(not why_not_an_input(f) for f in table.fields[min(i, at) : max(i, at)]):
-            advice = "Give the right one to --time-column, or both if each has its own columns."
-            table.warnings.append(f"{note} {advice}")
-        else:
-            table.notes.append(f"{note} Give --time-column to use another.")
-        return
-
-
-def _warn_if_several_series(table: Table, timeline: Timeline) -> None:
-    """Warns of a label that may divide the rows into several series."""
-    labels = [f for f in table.fields if not (f.role or f.discrete or is_remark(f))]
-    labels = [f for f in labels if f.kind == "text" or is_named_tag(f)]
-    labels = [field for field in labels if 1 < field.values.n_unique() <= table.rows / 2]
-    if labels and (steps_within_assets(table, timeline.first_guess) == 0).sum() < table.rows / 3:
-        labels = [field for field in labels if is_named_tag(field)]
-    for name in (field.name for field in labels[:1]):
-        table.warnings.append(
-            f"Its rows are taken as one series. If {name!r} names the asset, give --asset-column "
-            f"{name!r}; if it names what was measured, give --tag-column {name!r}."
-        )
+    if timeline and not timeline.fault and (fault := timeline.join_fault):
+        # Whoever shows a note puts the source before it.
+        table.notes.append(fault.with_hint().removeprefix(table.source).lstrip(":, "))
+    return replace(table, fields=fields, timeline=timeline)

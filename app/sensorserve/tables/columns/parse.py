@@ -49,7 +49,7 @@ def unparsed_table(source: str, raw: RawTable, options: ReadOptions) -> Table:
             field = replace(field, kind="number")
         if header or field.kind != "empty":
             fields.append(field)
-    return with_roles(Table(source, fields, raw.notes, None, raw.warnings), options)
+    return with_roles(Table(source, fields, raw.notes), options)
 
 
 def with_roles(table: Table, options: ReadOptions) -> Table:
@@ -214,6 +214,7 @@ def _normalise(text: pl.Series) -> tuple[pl.Series, tuple[str, ...]]:
     if not text.str.contains(r"[^\d.,+\-eE]").any():
         return text, ()
     text = text.str.replace_all("−", "-", literal=True)  # noqa: RUF001
+    text = text.str.replace(r"^([+-]) +(\d)", "$1$2")  # A logger may pad between sign and digits.
     parts = text.str.extract_groups(rf"^({NUMBER})\s*([^\d\s.,].*)?$").struct.unnest()
     number, suffix = parts.to_series(0), parts.to_series(1)
     suffixes = suffix.filter(number.is_not_null()).unique(maintain_order=True).head(9)

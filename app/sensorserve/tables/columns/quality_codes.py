@@ -9,24 +9,36 @@ from itertools import pairwise
 import polars as pl
 
 from sensorserve.tables.columns.parse import as_labels
-from sensorserve.tables.columns.roles import why_not_an_input
+from sensorserve.tables.columns.roles import NotAnInput, is_time_or_asset, why_not_an_input
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.cells import MISSING
+from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.table import Field, Table, TagSeries
 from sensorserve.tables.time.names import subject
 
-NO_QUALITY = "No quality column has a code of --good-quality, so every value is kept."
+NO_QUALITY = "No column has a code of --good-quality, so every value is kept."
 _NAME = re.compile(
     r"(?i).*quality(?:[\W_]*(?:code|detail|flag|\d+))?|status(?:[\W_]*(?:code|\d+))?|q|flags?"
     r"|questionable|(?:is[\W_]*)?(?:good|valid)|dataintegrity|validity|qualit(?:ä|ae)t"
+    r"|.*qstatus|sts_\d+"
 )
-_NAMED_AFTER_TAG = re.compile(r"(?i)(.*?)[\W_]*(?:quality|status)")  # As in "Flow Quality".
+_NAMED_AFTER_TAG = re.compile(r"(?i)(.*?)[\W_]*(?:quality|status)(?:[\W_]*code)?")  # Flow Quality.
+_MAY_BE_NAMED_AFTER_TAG = re.compile(r"(?i)(.+?)[\W_]+(?:q[cf]?|qual|flag)")  # Or reactive power.
+_FACTORYTALK_STATUS = re.compile(r"(?i)status|sts_\d+")
 _GOOD = re.compile(r"(?i)good.*|ok|valid|normal|gut|approved|authori[sz]ed|final")
 _BAD = re.compile(
     rf"(?i)(?:bad|uncertain|questionable|invalid|fail|fault|stale|suspect|reject|unreliable).*|{MISSING}"
 )
+# Words that judge a product or describe a machine. The readings beside them are real.
+_VERDICT = re.compile(
+    r"(?i)(?:fail|fault|reject|shutdown|err).*|(?:very |below |above )?"
+    r"(?:excellent|best|great|fine|premium|medium|average|moderate|fair|acceptable|poor|worst)"
+    r"|very (?:good|bad)"
+)
 _NUMERIC_CODE = re.compile(r"-?[0-9]{1,10}|0[xX][0-9a-fA-F]{1,8}")
 _OPC_DA_GOOD = range(192, 256)
+# The codes that OPC DA defines. Each may have two more bits, for a value that is at a limit.
+_OPC_DA_CODES = {*range(36), *range(64, 72), *range(80, 92), *range(192, 196), *range(216, 220)}
 _OPC_UA_UNCERTAIN = 0x40000000  # And above it, bad.
 _MAX_CODES = 16  # In a wide table, a column with more is a measurement.
 
@@ -58,41 +70,112 @@ def has_any_code(field: Field, codes: Collection[str]) -> bool:
     return not {code.casefold() for code in codes}.isdisjoint(code.casefold() for code in present)
 
 
-def apply_table_quality(table: Table, good: Sequence[str]) -> Table:
-    """Makes a wide table's bad values missing, by the quality column named after each column.
+def apply_table_quality(table: Table, options: ReadOptions) -> Table:
+    """Makes a wide table's bad values missing, by its quality columns.
 
-    A bare "Quality" may be a lab result, so it applies to its whole rows only if `good` fits it.
+    Such a column applies to the one that it is named after, or else to its whole rows. One that
+    holds a lab result or a product's grade stays as it is.
     """
-    fields, count, applied = {field.name: field for field in table.fields}, 0, False
-    for column in table.fields:
-        if column.role or not (is_quality(column) or _NAMED_AFTER_TAG.fullmatch(column.name)):
+    fields, good, count = {field.name: field for field in table.fields}, options.good_quality, 0
+    of_model = {field.name for field in map(table.get, options.model_columns) if field}
+    columns = [f for f in table.fields if _may_hold_codes(f) and f.name not in of_model]
+    has_good_code = any(has_any_code(column, good) for column in columns)
+    for column in columns:
+        coded = as_codes(column)
+        codes, subjects = _codes_in(coded), _subjects_of(column, table)
+        is_given = has_any_code(column, good)
+        if subjects and (is_given or not _MAY_BE_NAMED_AFTER_TAG.fullmatch(column.name)):
+            bad = _bad_codes(column.name, codes, good if is_given else ())
+            if bad is None and is_quality(column) and _are_flags(column, codes):
+                fault = _unknown_codes(table.source, column.name, codes)
+                fields |= {f.name: replace(fields[f.name], fault=fault) for f in subjects}
+        elif subjects or is_quality(column):
+            bad = _bad_codes(column.name, codes, good) if is_given else _surely_bad(column, codes)
+            is_unmatched = good and not has_good_code and column.kind == "text"
+            if bad is None and (is_unmatched or _has_bad_and_unknown_words(codes)):
+                raise _unknown_codes(table.source, column.name, codes)
+            subjects = subjects or _readings_in(table, of_model)
+        else:
             continue
-        if column.discrete or column.kind == "empty" or column.values.n_unique() > _MAX_CODES:
+        if bad is None:
             continue
-        row_codes = as_codes(column).values
-        codes = set(row_codes.drop_nulls().unique())
-        bad, subjects = _bad_codes(column.name, codes, good), _subjects_of(column, table)
-        if not subjects and is_quality(column) and has_any_code(column, good):
-            subjects = [
-                f
-                for f in table.fields
-                if _holds_readings(f) and not is_quality(f)
-                if f.discrete or not why_not_an_input(f) or f.values.count() < table.rows
-            ]
-        unclear = bad is None and len(codes) > 1 if subjects else bad and column.kind == "text"
-        if unclear and is_quality(column):
-            table.warnings.append(
-                f"If {column.name!r} marks bad values, give its good codes to --good-quality."
-            )
-        for field in subjects if bad is not None else ():
-            values = _mask_bad(fields[field.name].values, row_codes, bad or ())
+        for field in subjects:
+            values = _mask_bad(fields[field.name].values, coded.values, bad)
             count += fields[field.name].values.count() - values.count()
-            fields[field.name], applied = replace(field, values=values), True
+            fields[field.name] = replace(fields[field.name], values=values)
+        if is_quality(column) or _MAY_BE_NAMED_AFTER_TAG.fullmatch(column.name):
+            fields[column.name] = replace(coded, kind="text")  # A code is no input.
     if count:
         table.notes.append(f"{count:,} values of bad quality are missing.")
-    if good and not applied:
-        table.warnings.append(NO_QUALITY)
+    if good and not has_good_code and not count:
+        table.notes.append(NO_QUALITY)
     return replace(table, fields=list(fields.values()))
+
+
+def _may_hold_codes(field: Field) -> bool:
+    names = _NAME, _NAMED_AFTER_TAG, _MAY_BE_NAMED_AFTER_TAG
+    if field.role or field.discrete or not any(name.fullmatch(field.name) for name in names):
+        return False
+    return field.values.count() > 0 and field.values.n_unique() <= _MAX_CODES
+
+
+def _codes_in(field: Field) -> set[str]:
+    """Returns the codes of a column of text, with "" for an empty cell."""
+    return set(field.values.fill_null("").unique())
+
+
+def _surely_bad(column: Field, codes: set[str]) -> set[str] | None:
+    """Returns `_bad_codes` only if the column can be no lab result, grade or machine's state."""
+    filled = codes - {""}
+    if column.kind != "number":
+        words = {code for code in filled if not _GOOD.fullmatch(code)}
+        if words and all(map(_VERDICT.fullmatch, words)):
+            return None
+        if not any(_GOOD.fullmatch(code) or _BAD.fullmatch(code) for code in filled):
+            return None
+    elif not re.search("(?i)valid|questionable", column.name):
+        numbers = set(column.values.drop_nulls().unique())
+        is_da = numbers <= _OPC_DA_CODES and _OPC_DA_GOOD[0] in numbers
+        is_ua = any(numbers) and all(n == 0 or abs(n) >= _OPC_UA_UNCERTAIN for n in numbers)
+        if not (is_da or is_ua):
+            return None
+    return _bad_codes(column.name, codes, ())
+
+
+def _has_bad_and_unknown_words(codes: set[str]) -> bool:
+    """Returns whether the codes are a historian's and others, as Good, Bad and Substituted are."""
+    if any(_VERDICT.fullmatch(code) and not _BAD.fullmatch(code) for code in codes):
+        return False
+    has_bad = any(_BAD.fullmatch(code) and not _VERDICT.fullmatch(code) for code in codes)
+    return has_bad and any(map(_GOOD.fullmatch, codes))
+
+
+def _are_flags(column: Field, codes: set[str]) -> bool:
+    """Returns whether there are several codes that, unlike scores or grades, may mark a value."""
+    if column.kind != "number":
+        return len(codes) > 1 and not any(map(_VERDICT.fullmatch, codes))
+    numbers = column.values.drop_nulls().unique()
+    return len(numbers) > 1 and bool((numbers == numbers.floor()).all() and (numbers <= 1).any())
+
+
+def _unknown_codes(source: str, name: str, codes: set[str]) -> TableError:
+    listed = ", ".join(repr(code[:40]) for code in sorted(codes)[:8])
+    return TableError(
+        f"{source}: it is not known which of {listed} in {name!r} mean a good value.",
+        hint=f"Give each to --good-quality, or give --ignore {name!r}.",
+    )
+
+
+def _readings_in(table: Table, of_model: Collection[str]) -> list[Field]:
+    """Returns the columns that a row's quality applies to: all but its time and its ids."""
+    ids = NotAnInput.ROW_COUNTER, NotAnInput.LABEL
+    return [
+        field
+        for field in table.fields
+        if _holds_readings(field)
+        if field.name in of_model
+        or not (is_quality(field) or is_time_or_asset(field) or why_not_an_input(field) in ids)
+    ]
 
 
 def _subjects_of(column: Field, table: Table) -> list[Field]:
@@ -100,9 +183,13 @@ def _subjects_of(column: Field, table: Table) -> list[Field]:
     numbers = [
         f for f in table.fields if _holds_readings(f) and not _NAMED_AFTER_TAG.fullmatch(f.name)
     ]
-    if (named := _NAMED_AFTER_TAG.fullmatch(column.name)) and named[1]:
+    named = _NAMED_AFTER_TAG.fullmatch(column.name) or _MAY_BE_NAMED_AFTER_TAG.fullmatch(
+        column.name
+    )
+    if named and named[1]:
         return [field for field in numbers if subject(field.name) == subject(named[1])]
-    if sum(field.header == column.header for field in table.fields) < 2:  # Not one for each tag.
+    for_each_tag = sum(field.header == column.header for field in table.fields) > 1
+    if not (for_each_tag or column.name.lower().startswith("sts_")):
         return []
     pairs = pairwise(table.fields)
     return [before for before, field in pairs if field is column and _holds_readings(before)]
@@ -126,7 +213,7 @@ def apply_series_quality(
     codes: dict[str, set[str]] = defaultdict(set)
     for tag in series:
         for field in tag.quality:
-            codes[field.name].update(field.values.drop_nulls().unique())
+            codes[field.name].update(_codes_in(field))
     bad = {name: _bad_codes(name, seen, good) for name, seen in codes.items()}
     cleaned, count = [], 0
     for tag in series:
@@ -136,28 +223,29 @@ def apply_series_quality(
         for field in unknown:  # It may only say more about values that another column rejects.
             left = field.values.filter(values.is_not_null()).drop_nulls()
             if len(unknown) == len(tag.quality) or left.n_unique() > 1:
-                listed = ", ".join(repr(code[:40]) for code in sorted(codes[field.name])[:8])
-                raise TableError(
-                    f"{tag.timeline.source}: it is not known which of {listed} in {field.name!r} "
-                    "mean a good value.",
-                    hint=f"Give each to --good-quality, or give --ignore {field.name!r}.",
-                )
+                raise _unknown_codes(tag.timeline.source, field.name, codes[field.name])
         count += tag.field.values.count() - values.count()
         cleaned.append(replace(tag, field=replace(tag.field, values=values), quality=()))
     return cleaned, count
 
 
 def _bad_codes(name: str, codes: set[str], good: Collection[str]) -> set[str] | None:
-    """Returns the codes that mean a bad value, or None if they follow no known convention."""
+    """Returns the codes that mean a bad value, or None if they follow no known convention.
+
+    An empty cell, whose code is "", is always good.
+    """
+    has_empty, codes = "" in codes, codes - {""}
     if {code.lower() for code in codes} <= {"true", "false", "0", "1"}:
         if re.fullmatch("(?i)questionable", name):
             return {code for code in codes if code.lower() in ("true", "1")}
-        if re.search("(?i)(?:good|(?<!in)valid)$", name):
+        if re.search("(?i)(?:good|(?<!in)valid(?:ity)?)$", name):
             return {code for code in codes if code.lower() in ("false", "0")}
     if good:
         given = {code.casefold() for code in good}
         bad = {code for code in codes if code.casefold() not in given}
-        return bad if bad != codes else None
+        return bad if bad != codes or "" in given else None
+    if has_empty and codes <= set("USED") and _FACTORYTALK_STATUS.fullmatch(name):
+        return codes
     if {code.lower() for code in codes} <= {"true", "false"}:
         says_bad = "true" if "flag" in name.lower() else "false"
         return {code for code in codes if code.lower() == says_bad}
@@ -170,4 +258,4 @@ def _bad_codes(name: str, codes: set[str], good: Collection[str]) -> set[str] | 
         return bad | {code for code, n in numbers.items() if n}
     if any(n in _OPC_DA_GOOD for n in numbers.values()):  # A vendor may use the upper bits.
         return bad | {code for code, n in numbers.items() if n % 256 not in _OPC_DA_GOOD}
-    return bad if set(numbers.values()) in ({1}, {100}) else None
+    return bad if set(numbers.values()) in ({1}, {100}, {128}) else None

@@ -13,7 +13,9 @@ from sensorserve.tables.time.numeric import is_numeric_time
 _COUNTER_NAME = re.compile(
     r"(?i)#|id|index|idx|no\.?|nr\.?|n|record|row|sample|seq|unnamed: 0|__index.*"
 )
-_DATE_PART = re.compile(r"(?i)year|month|day|hour|minute|second|doy|julian[ _]?day")
+_DATE_PART = re.compile(
+    r"(?i)year|month|day|hour|minute|second|millisecond|millitm|doy|julian[ _]?day"
+)
 _REMARK = re.compile(
     r"(?i)comment|note|remark|annot|descr|analyst|user|operator|method|shift|marker|substituted"
 )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
@@ -19,6 +20,15 @@ from sensorserve.tables.time.timeline import Timeline
 from sensorserve.tables.time.timestamps import DATE_ORDERS, DAY, Seconds, Timestamps
 
 _ZONE_IN_NAME = re.compile(r"(?i)(?<![a-z])(?:utc|gmt)(?![a-z]) ?([+\-\u2212\u2013] ?\d[\d:.,]*)?")
+_PART_NAMES = (
+    "#?y[yr]|yyyy|year|jahr",
+    "m[mo]|mon|month|monat",
+    "d[dy]|day|tag",
+    "h[hr]|hour|stunde",
+    "m[mn]|min|minute",
+    "ss|sec|second",
+)
+_MILLISECONDS = re.compile(r"(?i)ms|msec|millitm|milli(?:s|seconds?)?")
 _EXCEL_CLOCK_DAYS = -25570 * DAY, -25566 * DAY  # Excel puts a bare time of day at the end of 1899.
 
 
@@ -92,7 +102,8 @@ class _TimelineReader:
         clocks.sort(key=lambda field: not names.is_named_time(field.name))
         timelines = [self._from_number(c, [f for f in fields if f is not c]) for c in clocks]
         dated = next((timeline for timeline in timelines if timeline.kind == "dates"), None)
-        if dated := dated or self._from_parts(_named_parts(fields, numeric.DATE_PARTS)):
+        parts = max(_named_parts(fields, numeric.DATE_PARTS), _abbreviated_parts(fields), key=len)
+        if dated := dated or self._from_parts(parts):
             return dated
         only_time = clocks and names.is_named_time(timelines[0].columns[0])
         return (None if only_time else self.from_time_of_day(fields)) or next(iter(timelines), None)
@@ -171,6 +182,8 @@ class _TimelineReader:
             if field.kind == "number":
                 if field.name.lower() == "time" and field.values.is_between(0, 1).all():
                     return [field], Timestamps(None, (field.values * DAY).round(3).to_numpy())
+                if (clock := self._clock_in_digits(dates, field)) is not None:
+                    return [field], Timestamps(None, clock)
             elif field.kind == "time" and _is_dotted_clock(field):
                 return [field], Timestamps(None, timestamps.parse_dotted_clock(field.values))
             elif field.kind == "time":
@@ -181,6 +194,32 @@ class _TimelineReader:
         named = _named_parts(others, numeric.DATE_PARTS[3:])
         clock = numeric.clock_of_parts([field.values for field in named])
         return (named, Timestamps(None, clock)) if isinstance(clock, np.ndarray) else None
+
+    def _clock_in_digits(self, dates: Timestamps, field: Field) -> Seconds | None:
+        """Reads a "Time" such as 1830, if it puts the rows of repeated dates in order."""
+        if field.unit or not (names.is_named_time(field.name) or field.name.lower() == "hhmm"):
+            return None
+        if (clock := numeric.clock_of_digits(field.values)) is None:
+            return None
+        for days in (dates.days or {}).values():
+            times = pl.Series(days + clock, nan_to_null=True)
+            if times.n_unique() >= 2 * len(np.unique(days)):
+                if numeric.is_monotonic(times, self.series):
+                    return clock
+        return None
+
+    def _with_milliseconds(self, timeline: Timeline, others: list[Field]) -> Timeline:
+        """Adds a column of milliseconds to times that repeat without it."""
+        for field in others:
+            if field.kind != "number" or not _MILLISECONDS.fullmatch(field.name):
+                continue
+            rows = pl.DataFrame({"time": timeline.first_guess, "ms": field.values})
+            rows = rows.with_columns(series=0 if self.series is None else self.series)
+            repeats = rows.n_unique() > 1.1 * rows.n_unique(["time", "series"])
+            if repeats and field.values.is_between(0, 999).all():
+                timeline = replace(timeline, columns=(*timeline.columns, field.name))
+                return timeline.map(partial(np.add, field.values.fill_null(0).to_numpy() / 1000))
+        return timeline
 
     def _with_clock(self, field: Field, dates: Timestamps, others: list[Field]) -> Timeline:
         assert dates.days
@@ -209,10 +248,11 @@ class _TimelineReader:
             if timed is dates:  # Some programs write midnight as a bare date.
                 clock = np.nan_to_num(clock)
             timeline = self._check_unparsed(timeline, fields[-1], clock).map(lambda s: s + clock)
+            timeline = self._with_milliseconds(timeline, others)
         return self._with_zone(timeline, timed, " ".join(f"{f.header} {f.unit}" for f in fields))
 
     def _check_unparsed(self, timeline: Timeline, field: Field, seconds: Seconds) -> Timeline:
-        """Makes an impossible date a `fault`, and other text with digits only a `join_fault`."""
+        """Gives the timeline a `fault` if a cell with digits is no date or time."""
         rows = np.flatnonzero(np.isnan(seconds))
         text = field.values.gather(rows).cast(pl.String)
         impossible, has_digits = timestamps.are_timestamps(text), text.str.contains(r"\d")
@@ -224,7 +264,7 @@ class _TimelineReader:
             "time in the same form as the others.",
             hint="Correct it, check --date-order and --time-format, or give --bad-cells missing.",
         )
-        return replace(timeline, join_fault=fault, fault=fault if impossible.any() else None)
+        return replace(timeline, join_fault=fault, fault=fault)
 
     def _without_zone(self, timeline: Timeline) -> Timeline:
         repeats: set[tuple[float, float]] = set()
@@ -242,13 +282,23 @@ class _TimelineReader:
         offset, regions = (parts.offset, parts.regions) if parts else (None, ())
         local = timeline.first_guess
         if offset is not None:
-            offsets = np.unique(offset[~np.isnan(local)])
-            if np.isnan(offsets).any():
-                fault = TableError(f"{self.source}: only some of its times have a known zone.")
-                timeline = replace(timeline, join_fault=timeline.join_fault or fault)
+            shift, offsets = np.nan_to_num(offset), np.unique(offset[~np.isnan(local)])
             single = float(offsets[0]) if len(offsets) == 1 else None
-            shift = np.nan_to_num(offset)
-            return replace(timeline.map(lambda s: s - shift), zoned=True, offset=single)
+            shifted = replace(timeline.map(lambda s: s - shift), zoned=True, offset=single)
+            if not np.isnan(offsets).any():
+                return shifted
+            lacking = np.isnan(offset)
+            rest = self._with_zone(timeline.map(lambda s: np.where(lacking, s, np.nan)), None, name)
+            if not rest.zoned:
+                line = self.lines[int((lacking & ~np.isnan(local)).argmax())]
+                message = (
+                    f"{self.source}, line {line}: that time has no known zone, but others have."
+                )
+                fault = TableError(message, hint="Give its zone with --time-zone.")
+                return replace(shifted, fault=timeline.fault or fault)
+            for order, seconds in shifted.by_order.items():
+                seconds[lacking] = rest.by_order[order][lacking]
+            return replace(shifted, fault=rest.fault)
         zone = regions[0] if regions else _zone_in(name)
         if zone is None or not is_zone(zone):
             zone = self.options.time_zone or zone
@@ -257,8 +307,9 @@ class _TimelineReader:
         if len(regions) > 1 or not is_zone(zone):
             listed = ", ".join(sorted(regions)[:5]) or zone
             message = f"{self.source}: its times must be in one known zone, not {listed}."
-            hint = "Give --time-zone." if len(regions) < 2 else ""
-            return replace(timeline, join_fault=TableError(message, hint=hint))
+            if len(regions) > 1:
+                return replace(timeline, fault=TableError(f"{message} Export them in UTC."))
+            return replace(timeline, join_fault=TableError(message, hint="Give --time-zone."))
         if (east := fixed_offset(zone)) is not None:
             return replace(timeline.map(lambda s: s - east), zoned=True, offset=east)
         timeline = replace(timeline.map(lambda s: to_utc(s, zone, self.series)), zoned=True)
@@ -308,6 +359,16 @@ def _is_excel_clock(parts: Timestamps) -> bool:
 def _same_days(one: Timestamps, other: Timestamps) -> bool:
     pairs = ((a, b) for a in (one.days or {}).values() for b in (other.days or {}).values())
     return any((a == b).mean() > 0.99 for a, b in pairs)
+
+
+def _abbreviated_parts(fields: list[Field]) -> list[Field]:
+    """Returns adjacent columns such as YY, MM, DD, hh and mm, whose order shows what each is."""
+    start = next(
+        (i for i, f in enumerate(fields) if re.fullmatch(_PART_NAMES[0], f.name.lower())), 0
+    )
+    pairs = zip(_PART_NAMES, fields[start:], strict=False)
+    named = takewhile(lambda pair: re.fullmatch(pair[0], pair[1].name.lower()), pairs)
+    return [field for _, field in named]
 
 
 def _named_parts(fields: list[Field], parts: Sequence[str]) -> list[Field]:

@@ -12,7 +12,9 @@ MISSING = (
     r"|(?:calc|scan) (?:failed|off|timeout)|shutdown|pt created|(?:over|under) ?range"
     r"|not connect(?:ed)?|intf shut|out of serv(?:ice)?|configure)"
 )
-NUMBER = r"[+\-\u2212]?(?:\d[\d.,'\u2019 \u00a0\u2009\u202f]*|[.,]\d+)(?:[eE][+\-\u2212]?\d+)?"
+NUMBER = (
+    r"(?:[+\-\u2212] *)?(?:\d[\d.,'\u2019 \u00a0\u2009\u202f]*|[.,]\d+)(?:[eE][+\-\u2212]?\d+)?"
+)
 FORMULA = r"^([=+\-@\t\r])"
 
 Kind = Literal["empty", "missing", "value", "text"]

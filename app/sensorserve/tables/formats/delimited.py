@@ -45,11 +45,8 @@ def read_delimited(file: IO[bytes], options: ReadOptions) -> RawTable:
         raise TableError(f"{_NOT_TEXT}: {error}.", hint=_ENCODING_HINT) from error
     finally:
         text.detach()
-    if encoding == "cp1252" and not options.encoding and (example := _first_non_ascii(raw)):
-        raw.warnings.append(
-            f"It is not UTF-8; read as Windows-1252, it has {example[:40]!r}. "
-            "If that is garbled, give --encoding."
-        )
+    if encoding == "cp1252" and not options.encoding:
+        _refuse_garbled(raw)
     return raw
 
 
@@ -61,10 +58,17 @@ def _detect_encoding(content: bytes) -> str:
     return guess["encoding"]
 
 
-def _first_non_ascii(raw: RawTable) -> str | None:
-    cells = (c.filter(c.str.len_bytes() > c.str.len_chars()).head(1) for c in raw.cells.drop(LINE))
-    texts = chain(raw.headers, raw.units, *cells)
-    return next((text for text in texts if not text.isascii()), None)
+def _refuse_garbled(raw: RawTable) -> None:
+    """Refuses text with more accents and symbols in a row than a Western word has."""
+    names = pl.Series([*raw.headers, *raw.units])
+    for text in (names, *raw.cells.drop(LINE)):
+        if len(garbled := text.filter(text.str.contains(r"[^\x00-\x7f\s]{4}"))):
+            raise TableError(
+                f"it is not UTF-8, and as Windows-1252 it has {garbled[0][:40]!r}.",
+                hint="Give its --encoding, such as cp1251, gbk or shift_jis.",
+            )
+    if not all(map(str.isascii, names)):
+        raw.notes.append("It is not UTF-8, and was read as Windows-1252. --encoding names another.")
 
 
 def _read_text(text: IO[str], options: ReadOptions) -> RawTable:

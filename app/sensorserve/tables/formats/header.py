@@ -12,10 +12,12 @@ from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.cells import Kind, kind_of
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.table import MAX_COLUMNS
+from sensorserve.tables.time.names import is_named_time
 from sensorserve.tables.time.timestamps import are_timestamps
 
 SAMPLE_ROWS = 400  # So at most half as many lines may precede the data.
 _INFLUX_ANNOTATIONS = ("#group", "#datatype", "#default")
+_COLUMN_FORMAT = re.compile(r"\d+[sdn]")  # A row of these follows the names in an RDB file.
 _STOP_WORD = re.compile(r"\(?(?:the|and|is|are|of|to|by|for|from|with)")
 
 
@@ -36,6 +38,7 @@ class Layout:
     units: Row | None
     start: int  # The line of the first row of data.
     width: int
+    joined_names: list[str] | None = None  # If it takes several rows to tell the columns apart.
 
 
 def make_rows(lines: Iterable[tuple[int, list[str]]], options: ReadOptions) -> list[Row]:
@@ -123,15 +126,27 @@ class _Sample:
         return start
 
     def _is_preamble(self, index: int) -> bool:
-        """Returns whether it is a line such as "Samples 40 40 40", before the header."""
+        """Returns whether it is a line before the header, such as "Samples 40 40 40"."""
         later = range(index + 1, min(index + 20, len(self.rows) // 2 + 1))
         labelled = self.rows[index].kinds[0] == "text" and not self._has_labels
-        return labelled and any(map(self.looks_like_header, later))
+        headers = [self.rows[i] for i in later if self.looks_like_header(i)] if labelled else []
+        return bool(headers) or self._is_in_earlier_table(index, later)
+
+    def _is_in_earlier_table(self, index: int, later: range) -> bool:
+        """Returns whether the row has another width than the data, whose own header comes later."""
+        if len(self.rows[index].cells) == self.width:
+            return False
+        return any(
+            row.kinds == ["text"] * self.width
+            and all(row.cells != earlier.cells for earlier in self.rows[:index])
+            for row in (self.rows[i] for i in later if len(set(self.rows[i].cells)) > 1)
+        )
 
     def is_title(self, index: int) -> bool:
         """Returns whether a line of a space-separated file is a sentence, not a header."""
         row = self.rows[index]
         wordy = _is_prose(row) or any(map(_STOP_WORD.fullmatch, row.cells))
+        wordy = wordy or any("," in cell for cell in row.cells)
         misfit = len(row.cells) != self.width or row.cells[-1] == "."
         return self.spaced and misfit and "text" in row.kinds and wordy
 
@@ -158,6 +173,7 @@ class _Sample:
 def find_layout(rows: list[Row], header_line: int | None, *, spaced: bool = False) -> Layout:
     """Finds the header and the data. `spaced` rows were split at white space, so none has a gap."""
     rows = [row for row in rows if row.cells[0] not in _INFLUX_ANNOTATIONS]
+    rows = [row for row in rows if not all(map(_COLUMN_FORMAT.fullmatch, row.cells))] or rows
     if not rows:
         raise TableError("it is empty.")
     if header_line is None and rows[0].cells[0] == "TOA5" and len(rows) > 4:
@@ -177,7 +193,35 @@ def find_layout(rows: list[Row], header_line: int | None, *, spaced: bool = Fals
     width = max(sample.width, len(names.cells) if names else 0)
     if spaced and units and len(units.cells) != width:
         units = None  # It is not known which column lacks a unit.
-    return Layout(names, units, rows[start].line, width)
+    others = [row for row in below if row is not units]
+    joined = _join_names(names, others, units) if names and header_line is None else None
+    return Layout(names, units, rows[start].line, width, joined)
+
+
+def _join_names(names: Row, below: list[Row], units: Row | None) -> list[str] | None:
+    """Returns the columns' names if the header only names devices, and a row below it the rest.
+
+    A device's name comes first, unless the whole file is about one device.
+    """
+    width = len(names.cells)
+    padded = [(row.cells + [""] * width)[:width] for row in below if "value" not in row.kinds]
+    named = [i for i, cell in enumerate(names.cells) if cell]
+
+    def distinct(*rows: list[str]) -> int:
+        return len({tuple(row[i] for row in rows) for i in named})
+
+    full = [cells for cells in padded if all(cells[i] for i in named[1:])]
+    best = max(full, key=lambda cells: distinct(names.cells, cells), default=None)
+    if best is None or distinct(names.cells, best) == distinct(names.cells):
+        return None
+    if distinct(best) == distinct(names.cells, best):
+        joined = best
+    else:
+        joined = [
+            " ".join(dict.fromkeys(pair)).strip() for pair in zip(names.cells, best, strict=True)
+        ]
+    corner = units.cells[0] if units and is_named_time(units.cells[0]) else ""
+    return [joined[0] or names.cells[0] or corner, *joined[1:]]
 
 
 def _find_header(sample: _Sample, start: int) -> Row | None:
@@ -195,9 +239,12 @@ def _find_header(sample: _Sample, start: int) -> Row | None:
     wide = [row for row in candidates if len(row.cells) + _has_name_per_pair(row) >= sample.width]
     if not wide:
         line, count = candidates[-1].line, len(candidates[-1].cells)
+        commas = (
+            "" if sample.spaced else " Decimal commas in a comma-separated file must be quoted."
+        )
         raise TableError(
-            f"the header on line {line} has {count} names, but the rows have {sample.width} cells. "
-            "Decimal commas in a comma-separated file must be quoted.",
+            f"the header on line {line} has {count} names, but the rows have {sample.width} cells."
+            + commas,
             hint=f"If that line is a title, give --skip-lines {line}; else check --delimiter.",
         )
     first, last = wide[0], wide[-1]
@@ -211,6 +258,8 @@ def _find_header(sample: _Sample, start: int) -> Row | None:
         wide = [row for row in wide if fits(row)] or wide
     if len(wide) > 1 and wide[-1].line > wide[-2].line + 1:  # A blank line sets a title apart.
         return wide[-1]
+    if is_named_time(wide[0].cells[0]) and not any(row.cells[0] for row in wide[1:]):
+        return wide[0]  # The others only describe its columns.
     if len(wide) > 1 and not any(_holds_units(r) for r in rows[:start] if r.line > wide[0].line):
         message = f"line {wide[-2].line} or line {wide[-1].line} could be the header."
         raise TableError(message, hint="Say which with --header-line.")
@@ -220,6 +269,12 @@ def _find_header(sample: _Sample, start: int) -> Row | None:
 def _check_headerless(sample: _Sample, start: int) -> None:
     """Refuses a file whose first row could be either data or a header, such as 0, 1, 2."""
     row = sample.rows[start]
+    if len(row.cells) > 3 and start + 1 < len(sample.rows):
+        first, second = (are_timestamps(pl.Series(r.cells)) for r in sample.rows[start : start + 2])
+        if first[1:].all() and not second.any():
+            raise TableError(
+                f"its times run across line {row.line}. Transpose it, to give each time a row."
+            )
     counting = len(row.cells) > 2 and row.cells[1:] in (
         [str(i) for i in range(first, first + len(row.cells) - 1)] for first in (0, 1)
     )
@@ -229,8 +284,12 @@ def _check_headerless(sample: _Sample, start: int) -> None:
 
 
 def _has_name_per_pair(row: Row) -> bool:
-    """Returns whether each name stands over a time and its value, as in "Flow,,NOX,"."""
-    return len(row.cells) > 1 and all(row.cells[::2]) and not any(row.cells[1::2])
+    """Returns whether each name stands over a time and its value, as in "Flow,,NOX,".
+
+    An empty column may lie between the pairs.
+    """
+    named = [i for i, cell in enumerate(row.cells) if cell]
+    return len(named) > 1 and any(named == [*range(0, len(row.cells), step)] for step in (2, 3))
 
 
 def _holds_units(row: Row) -> bool:

@@ -1,6 +1,6 @@
 """Holds a table's cells before they are parsed as numbers, and drops rows that are not data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import polars as pl
 
@@ -29,7 +29,6 @@ class RawTable:
     cells: pl.DataFrame
     notes: list[str]
     decimal: str | None = "."  # The format's usual decimal mark, for numbers that fit either.
-    warnings: list[str] = field(default_factory=list)
 
 
 def make_raw_table(
@@ -44,6 +43,8 @@ def make_raw_table(
         [" ".join(cell.split()) for cell in (row.cells if row else [])] + [""] * width
         for row in (layout.names, layout.units)
     )
+    if layout.joined_names:
+        headers = [" ".join(name.split()) for name in layout.joined_names] + [""] * width
     headers[0] = headers[0].removeprefix("# ")
     units = ["" if unit == "-" else unit.strip("[]") for unit in units]
     units = [unit[1:-1] if unit[:1] + unit[-1:] == "()" else unit for unit in units]
@@ -51,7 +52,8 @@ def make_raw_table(
         notes.append("There is no header, so the columns are column_1, column_2 and so on.")
     elif layout.names.line > 1 or layout.units:
         also = f", and the units on line {layout.units.line}" if layout.units else ""
-        notes.append(f"The names are on line {layout.names.line}{also}.")
+        where = "in several lines from" if layout.joined_names else "on"
+        notes.append(f"The names are {where} line {layout.names.line}{also}.")
     cells = _drop_non_data_rows(cells, layout, options, notes)
     if CELL_COUNT in cells.columns:
         for line, count in cells.select(LINE, CELL_COUNT).drop_nulls().head(1).iter_rows():
@@ -90,6 +92,10 @@ def _drop_non_data_rows(
         "a comment or footer": remark & ~is_data,
         "a summary": summary & ~tagged & ~is_data,
     }
+    if _holds_times(cells["0"], options):  # Then "High" or "Average" under the time is no sample.
+        is_word = _is_text(columns[0]) & ~columns[0].str.contains(r"\d")
+        leads = (is_word | (filled == 0)).fill_null(False).cum_min()
+        tests["a summary"] |= is_word & (leads | named_total) & ~is_data
     for row in filter(None, (layout.names, layout.units)):
         same = [column == cell for column, cell in zip(columns, row.cells, strict=False) if cell]
         tests[f"a repeat of line {row.line}"] = pl.all_horizontal(same)
@@ -107,6 +113,11 @@ def _drop_non_data_rows(
 
 def _is_text(cell: pl.Expr) -> pl.Expr:
     return cell.str.contains(r"^[^\d+\-.,−]") & ~cell.str.contains(f"(?i)^{MISSING}$")  # noqa: RUF001
+
+
+def _holds_times(column: pl.Series, options: ReadOptions) -> bool:
+    sample = column.head(_TAIL_ROWS).drop_nulls()
+    return bool(2 * are_timestamps(sample, options.time_format).sum() > len(sample))
 
 
 def _has_labels(column: pl.Series) -> bool:

@@ -13,6 +13,7 @@ from sensorserve.tables.columns.parse import FieldParser, as_labels
 from sensorserve.tables.columns.quality_codes import NO_QUALITY, as_codes, has_any_code, is_quality
 from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
 from sensorserve.tables.columns.time_columns import find_timeline
+from sensorserve.tables.columns.time_text import refuse_unread_time
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats.cells import MISSING
 from sensorserve.tables.options import ReadOptions
@@ -25,23 +26,29 @@ from sensorserve.tables.table import (
     rows_by_label,
 )
 from sensorserve.tables.time.names import is_named_time
+from sensorserve.tables.time.restarts import logging_order
 from sensorserve.tables.time.timeline import Timeline
 
 # These match a name as `_key` returns it: in lower case, without spaces or punctuation.
 _SURE_TAG = re.compile(
     r"(?:pi)?tag(?:name|id|index|path|no)?|entityid|(?:item|node|point)(?:id|name)"
+    r"|(?:var|value|measure)(?:id|name)"
 )
 _LIKELY_TAG = re.compile(
     r"(?:sensor|variable|parameter|channel|point|metric|signal|series|test|analyte|analysis"
-    r"|component|property|topic|field|key)(?:id|name)?|name"
+    r"|component|property|topic|field|key|element|datapoint|messpunkt|messstelle)(?:id|name)?|name"
 )
 _VALUES = "value", "val", "v", "wert", "numericvalue", "reading", "result", "state", "measurement"
+_PREFIXED_VALUE = re.compile(
+    r"(?:var|tag|real|data|process|measured?|sensor|item|(?:ip)?trend)value(?:double)?|messwert"
+)
+_RUNTIME_EVENT = r"^\$RT_\w+\$$"  # What WinCC logs among its tags as it starts and stops.
 _UNIT = re.compile(r"(?:eng(?:ineering)?)?units?(?:ofmeasure(?:ment)?)?|uom|einheit")
 _ASSET = re.compile(r"(?:asset|unit|site|station|machine|plant|line|device|host)(?:id|no|name)?|id")
 _TYPED_VALUE = re.compile(r"(?:int|float|double|bool|string|date)value")  # As Ignition has them.
 _VALUE_DETAIL = re.compile(
     r"(?:min|max)(?:imum)?|avg|average|mean|std(?:dev)?|count|low|high|.*(?:limit|value|spec).*"
-    r"|milli.*|ms|msec"
+    r"|milli.*|ms|msec|ns"
 )
 _MAX_DETECTED_WIDTH, _SAMPLE_ROWS, _MAX_LABELS = 40, 2000, 20
 
@@ -61,7 +68,7 @@ class LongColumns:
 def merge_typed_values(table: Table, options: ReadOptions) -> Table:
     """Merges the columns of an export that has one for each type of value."""
     typed = [field for field in table.fields if _TYPED_VALUE.fullmatch(_key(field))]
-    tagged = options.tag_columns or any(_SURE_TAG.fullmatch(_key(f)) for f in table.fields)
+    tagged = options.tag_columns or any(map(is_surely_tag, table.fields))
     if len(typed) < 2 or not tagged or options.value_column or table.get("value"):
         return table
     text = (field.values.cast(pl.String) for field in typed)
@@ -72,9 +79,25 @@ def merge_typed_values(table: Table, options: ReadOptions) -> Table:
     return replace(table, fields=[*(f for f in table.fields if f.name not in names), merged])
 
 
+def without_events(table: Table, lines: pl.Series) -> tuple[Table, pl.Series]:
+    """Returns the table and its lines without an HMI's own events, such as $RT_OFF$."""
+    for field in table.fields:
+        if field.kind == "text" and is_surely_tag(field):
+            is_event = field.values.str.contains(_RUNTIME_EVENT).fill_null(False)
+            if is_event.any() and not is_event.all():
+                table.notes.append(f"Skipped {is_event.sum():,} rows of the HMI's own events.")
+                return table.take(np.flatnonzero(~is_event)), lines.filter(~is_event)
+    return table, lines
+
+
 def is_named_tag(field: Field) -> bool:
     """Returns whether the column is named like a tag column, and holds text or integers."""
     return _has_tag_name(field) and (field.kind == "text" or _is_integer(field))
+
+
+def is_surely_tag(field: Field) -> bool:
+    """Returns whether the column's name can only mean a tag, unlike "Point" or "Name"."""
+    return bool(_SURE_TAG.fullmatch(_key(field)))
 
 
 def find_long(table: Table, parser: FieldParser, lines: pl.Series) -> LongColumns | None:
@@ -127,7 +150,7 @@ def _key(field: Field) -> str:
 
 
 def _has_tag_name(field: Field) -> bool:
-    return bool(_SURE_TAG.fullmatch(_key(field)) or _LIKELY_TAG.fullmatch(_key(field)))
+    return is_surely_tag(field) or bool(_LIKELY_TAG.fullmatch(_key(field)))
 
 
 def _holds_time(field: Field) -> bool:
@@ -146,9 +169,8 @@ def _find_value(fields: list[Field]) -> Field | None:
     numbers = _measurements(fields)
     if numbers and not numbers[0].header:  # With no header, a quality code may follow the value.
         numbers = [numbers[0], *(f for f in numbers[1:] if not f.values.is_in([0.0, 192.0]).all())]
-    matches = (
-        named[n] for n in _VALUES if n in named and (named[n].kind == "number" or not numbers)
-    )
+    keys = *(key for key in _VALUES if key in named), *filter(_PREFIXED_VALUE.fullmatch, named)
+    matches = (named[key] for key in keys if named[key].kind == "number" or not numbers)
     return next(matches, numbers[0] if len(numbers) == 1 else None)
 
 
@@ -158,11 +180,13 @@ def _find_tag(
     """Returns the tag column, unless the table has another measurement, which would be lost."""
     fields = sorted(fields, key=lambda field: field.kind != "text")
     labels = [field for field in fields if field.kind == "text" or _is_integer(field)]
-    sure = [f for f in labels if _SURE_TAG.fullmatch(_key(f)) or f.name == "_field"]
+    sure = [f for f in labels if is_surely_tag(f) or f.name == "_field"]
     if value is None or (sure and explicit):
         return next(iter(sure), None)
     others = [field for field in _measurements(fields) if field.header]
     plain_value = _key(value) in _VALUES or not value.header or explicit
+    if _PREFIXED_VALUE.fullmatch(_key(value)) and any(map(_has_tag_name, labels)):
+        plain_value = True
     if sure:
         others = [f for f in others if not (_is_label(f) or _VALUE_DETAIL.fullmatch(_key(f)))]
         likely = sure if plain_value else [field for field in sure if _repeats(field, table)]
@@ -229,7 +253,7 @@ def split_long(
     quality = [f for f in rest if f.name in columns.quality or not (value.header or f.header)]
     quality = [as_codes(field) for field in quality if field.kind != "empty"]
     if parser.options.good_quality and not quality:
-        table.warnings.append(NO_QUALITY)
+        table.notes.append(NO_QUALITY)
     units = table.find(columns.units) if columns.units else None
     if untagged := tags.null_count():
         table.notes.append(f"Skipped {untagged:,} rows with no tag.")
@@ -259,6 +283,46 @@ def split_long(
     ]
 
 
+def with_one_value_per_tick(table: Table, series: list[TagSeries]) -> list[TagSeries]:
+    """Thins the series whose times were cut to seconds or minutes, and notes that it did."""
+    thinned = [*map(_one_value_per_tick, series)]
+    if any(new is not old for new, old in zip(thinned, series, strict=True)):
+        table.notes.append("Its times are cut short, so a tag's first value at each time is used.")
+    return thinned
+
+
+def _one_value_per_tick(tag: TagSeries) -> TagSeries:
+    """Keeps the first value of each second or minute, if the export cut faster times to those.
+
+    Two series that share a tag's name also have several values at a time. They differ in that
+    each value is nearer to the one a tick before it than to its neighbour.
+    """
+    seconds = tag.timeline.first_guess
+    rows = logging_order(seconds)
+    steps = np.diff(seconds[rows])
+    if tag.field.kind != "number" or len(steps) < 5 or not (steps >= 0).all() or not steps.any():
+        return tag
+    tick = np.median(steps[steps > 0])
+    if (
+        tick not in (1, 60)
+        or (seconds % tick).any()
+        or (steps == 0).sum() <= max(2, len(steps) / 20)
+    ):
+        return tag
+    values = tag.field.values.gather(rows)
+    per_tick = round(1 / (steps > 0).mean())
+    changes = [np.nansum(values.diff(lag).abs().to_numpy()) for lag in (1, max(2, per_tick))]
+    if (
+        changes[0] > 1.5 * changes[1]
+        or not values.diff().abs().filter(np.r_[False, steps == 0]).sum()
+    ):
+        return tag
+    first = rows[np.r_[True, steps > 0]]
+    quality = tuple(column.take(first) for column in tag.quality)
+    lines = tag.lines and tag.lines.take(first)
+    return TagSeries(tag.field.take(first), tag.timeline.take(first), tag.asset, quality, lines)
+
+
 def _timeline(
     table: Table, columns: LongColumns, parser: FieldParser, lines: pl.Series, keys: list[pl.Series]
 ) -> Timeline:
@@ -271,6 +335,7 @@ def _timeline(
     if timeline is None and (named := [name for name in parsed if is_named_time(name)]):
         # Elapsed time starts again with each tag, so it is not taken for a clock.
         timeline = find_timeline(table, lines, replace(options, time_columns=(named[0],)), series)
+    refuse_unread_time(table, timeline, options)
     if timeline is None or timeline.kind == "time of day":
         raise TableError(
             f"{table.source} has one row for each tag, but no dates to join them by.",

@@ -66,7 +66,15 @@ def split_time_per_tag(
         raise TableError(f"{table.source} has several series called {repeated[0]!r}. Rename them.")
     table.notes.append(f"It has {len(blocks):,} time columns, each for the values beside it.")
     if untimed:
-        table.warnings.append(f"{untimed[0]!r} has no time column, and is skipped.")
+        needed = {field.name for field in map(table.get, options.model_columns) if field}
+        if lost := [name for name in untimed if name in needed or not options.model_columns]:
+            ignore = " ".join(f"--ignore {name!r}" for name in lost)
+            one_time = " ".join(f"--time-column {field.name!r}" for field in blocks[0].times)
+            raise TableError(
+                f"{table.source}: its tags have their own time columns, but {lost[0]!r} has none.",
+                hint=f"Give {ignore} to leave it out, or {one_time} if that is the whole row's time.",
+            )
+        table.notes.append(f"{untimed[0]!r} has no time column, and is skipped.")
     return series
 
 

@@ -9,6 +9,11 @@ _ONLY_TIME = re.compile(
     rf"(?i)[\W_]*(?:(?:unix|utc|excel|sample|log)[\W_]*)?(?:{_CLOCK_WORDS}|t_?stamp|date[\W_]*(?:and)?time)"
     r"(?:[\W_]*(?:utc|m?s|epoch))?"
 )
+# These mean the time only over Unix time, or over text.
+_MAYBE_TIME = re.compile(
+    r"(?i)t|when|clock|stamp|unix|utc|\w+ed[ _]?at|last[ _](?:changed|updated)|uhrzeit|zeitstempel"
+    r"|horodatage|heure|fecha|hora|tijd"
+)
 _ORDINAL = r"[\W_]*(?:no|nr|num|number|idx|index|id|#)\.?"
 _CYCLE = r"(?:(?:time(?:[\W_]*in)?|flight|engine|operating|op|test)[\W_]*)?cycles?"
 _SURE_COUNTER = re.compile(rf"(?i){_CYCLE}(?:{_ORDINAL})?|time[\W_]*(?:idx|index)")
@@ -28,7 +33,9 @@ _UNIT_SECONDS = {
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*|\d+")
 _TIME_WORD = re.compile(r"(?i)(?:date|time|stamp|datum|zeit|uhrzeit|ts)+")
 _FILLERS = {"at", "on", "of", "utc", "value", "valuey", "val", "wert", "x", "y"}
+_OF_ROWS = "", "t", "and", "local", "log", "sample", "record", "string", "measurement"
 _SAMPLED = re.compile(r"sampl(?:e|ed|ing)(?: taken)?|taken|collect(?:ed|ion)|drawn|probe(?:nahme)?")
+_END = re.compile(r"(?:.+ )?(?:end(?:e|ed)?|stop(?:ped)?|finish(?:ed)?|out|to|until|bis)(?: .+)?")
 _ADMIN = re.compile(
     r"report(?:ed)?|results?|analy[sz](?:ed|is)|test(?:ed)?|received|approved|authori[sz]ed"
     r"|completed|entered|logged|login|export(?:ed)?|printed|modified|updated|created|due"
@@ -39,6 +46,12 @@ _ADMIN = re.compile(
 def is_named_time(name: str) -> bool:
     """Returns whether the name means the time and nothing else, unlike "Residence time"."""
     return bool(_ONLY_TIME.fullmatch(name))
+
+
+def may_name_time(name: str) -> bool:
+    """Returns whether the name may mean the rows' time, as `t` and `created_at` often do."""
+    bare = re.sub(r"[(\[].*", "", name).strip()  # Without a zone or a format.
+    return bool(_MAYBE_TIME.fullmatch(bare)) or (mentions_time(bare) and subject(bare) in _OF_ROWS)
 
 
 def is_counter_name(name: str) -> bool:
@@ -75,6 +88,11 @@ def subject(name: str) -> str:
 def is_sample_timestamp(name: str) -> bool:
     """Returns whether the column says when a sample was taken."""
     return bool(_SAMPLED.fullmatch(subject(name)))
+
+
+def is_end_timestamp(name: str) -> bool:
+    """Returns whether the column says when something ended, as "End Time" and "Date Out" do."""
+    return bool(_END.fullmatch(subject(name)))
 
 
 def is_admin_timestamp(name: str) -> bool:

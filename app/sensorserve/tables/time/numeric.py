@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from sensorserve.tables.time.names import CLOCK_IN_NAME, is_named_time
+from sensorserve.tables.time.names import CLOCK_IN_NAME, is_named_time, may_name_time
 from sensorserve.tables.time.timestamps import DAY, Seconds
 
 _DATE_DIGITS = 8, 10, 12, 14  # From 20240131 to 20240131235959.
@@ -17,6 +17,8 @@ DATE_PARTS = ("year", "month", "day", "hour", "minute", "second")
 def is_numeric_time(name: str, values: pl.Series) -> bool:
     """Returns whether a column is named like a clock, and is monotonic or holds dates."""
     if is_named_time(name) and parse_numeric_dates(values.drop_nulls().head(1000)):
+        return True
+    if may_name_time(name) and values.count() and values.is_between(1e9, _UNIX_SECONDS[1]).all():
         return True
     if not CLOCK_IN_NAME.search(name):
         return False
@@ -70,6 +72,18 @@ def dates_of_parts(parts: Sequence[pl.Series]) -> Seconds | None:
     if clock is None or days.count() < text.count():
         return None
     return days.dt.epoch("s").to_numpy() + clock if (parts[0] >= 1000).all() else None
+
+
+def clock_of_digits(values: pl.Series) -> Seconds | None:
+    """Reads a time of day that is written as an hour, as 1830 or as 183000."""
+    if not values.count() or not ((values >= 0) & (values == values.floor())).all():
+        return None
+    high = np.nanmax(values.to_numpy())
+    if 24 < high < 100 or high > 240000:
+        return None
+    digits = values * (10000 if high <= 24 else 100 if high <= 2400 else 1)
+    parts = [digits // 10000, digits // 100 % 100, digits % 100]
+    return np.asarray(clock_of_parts(parts)) if all((p < 60).all() for p in parts) else None
 
 
 def clock_of_parts(parts: Sequence[pl.Series]) -> Seconds | float | None:

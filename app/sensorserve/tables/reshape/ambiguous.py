@@ -1,0 +1,137 @@
+"""Refuses a wide table whose rows may be several series, or whose time may be in another column."""
+
+import numpy as np
+import polars as pl
+
+from sensorserve.tables.columns.quality_codes import is_quality
+from sensorserve.tables.columns.roles import is_remark, is_timestamp, why_not_an_input
+from sensorserve.tables.errors import TableError
+from sensorserve.tables.options import ReadOptions
+from sensorserve.tables.reshape.long import is_named_tag, is_surely_tag
+from sensorserve.tables.table import Field, Table
+from sensorserve.tables.time import names
+from sensorserve.tables.time.numeric import is_monotonic, parse_numeric_dates
+from sensorserve.tables.time.timestamps import DAY, Seconds, parse_timestamps
+
+
+def refuse_several_series(table: Table, options: ReadOptions, *, is_lab: bool) -> None:
+    """Raises TableError if a label divides the rows into series that run at the same time.
+
+    A model that scores each row alone may be given several assets; cli/fleets.py guards the rest.
+    """
+    if table.timeline is None or table.timeline.fault or options.one_asset:
+        return
+    is_scored = bool(options.model_columns) and not is_lab and options.every is None
+    labels = [
+        f for f in table.fields if not (f.role or f.discrete or is_remark(f) or is_quality(f))
+    ]
+    labels = [f for f in labels if f.kind == "text" or is_named_tag(f)]
+    labels = [f for f in labels if not is_scored or (is_surely_tag(f) and f.kind == "text")]
+    if not (
+        labels := [f for f in labels if 1 < f.values.drop_nulls().n_unique() <= table.rows / 2]
+    ):
+        return
+    rows = pl.DataFrame({"time": table.timeline.first_guess}, nan_to_null=True)
+    rows = rows.with_columns(asset="" if table.assets is None else table.assets)
+    if not (labels := [field for field in labels if _divides(field, rows)]):
+        return
+    name = max(labels, key=is_named_tag).name
+    readings = [f.name for f in table.fields if not (why_not_an_input(f) or is_named_tag(f))]
+    values = [reading for reading in readings if "value" in reading.lower()] or readings
+    tag_flags = f"--tag-column {name!r}" + "".join(f" --value-column {v!r}" for v in values[:1])
+    if options.asset_column:
+        one, asset = " ".join(f"--ignore {field.name!r}" for field in labels), ""
+    else:
+        one, asset = "--one-asset", f"--asset-column {name!r} if it names the asset, "
+    raise TableError(
+        f"{table.source} has several series at once, under different {name!r}.",
+        hint=f"Give {asset}{tag_flags} if it names what was measured, or {one} if all the rows "
+        "are one series.",
+    )
+
+
+def _divides(label: Field, rows: pl.DataFrame) -> bool:
+    """Returns whether the label's values share their times or, if they are tags, take turns."""
+    rows = rows.with_columns(label=label.values).drop_nulls()
+    times, labelled_times = rows.n_unique(["asset", "time"]), rows.n_unique()
+    if labelled_times >= 1.5 * times > 0:
+        # Under bare dates, any label may change within a day.
+        if labelled_times >= 0.9 * len(rows) or (rows["time"] % DAY != 0).any():
+            return True
+    if not is_named_tag(label) or rows.is_empty():
+        return False
+    ordered = rows.sort("asset", "time", maintain_order=True)
+    changes = ordered.select(
+        (pl.col("label") != pl.col("label").shift().over("asset")).sum()
+    ).item()
+    if changes < rows.n_unique(["asset", "label"]):  # One follows another, as campaigns do.
+        return False
+    if label.kind != "text" and not is_surely_tag(label):  # A "Signal" may be a reading.
+        return bool(changes >= 0.9 * (len(rows) - 1))
+    return bool(2 * changes >= len(rows) - int(rows["label"].unique_counts().to_numpy().max()))
+
+
+def check_other_time_column(table: Table, options: ReadOptions) -> None:
+    """Notes a time column that was passed over, or raises TableError if it may be the right one."""
+    timeline = table.timeline
+    if timeline is None or timeline.fault or options.time_columns:
+        return
+    at = next(i for i, field in enumerate(table.fields) if field.name == timeline.columns[0])
+    chosen, used = table.fields[at], [table.find(name).values for name in timeline.columns]
+    notes = []
+    for i, field in enumerate(table.fields):
+        if field.role or not is_timestamp(field) or field.kind != chosen.kind:
+            continue
+        if field.values.n_unique() < 2 or any(map(field.values.equals, used)):
+            continue
+        notes.append(f"The rows' time is in {chosen.name!r}, not {field.name!r}.")
+        if timeline.kind != "dates" or _is_settled(chosen.name, field.name):
+            continue
+        if (seconds := _dates_in(field, options)) is None:
+            continue
+        flags = [f"--time-column {name!r}" for name in (chosen.name, field.name)]
+        first = " ".join(f"--time-column {name!r}" for name in timeline.columns)
+        has_own = any(not why_not_an_input(f) for f in table.fields[min(i, at) : max(i, at)])
+        is_plain = names.is_named_time(chosen.name)
+        if has_own and _drift_apart(timeline.first_guess, seconds):
+            hint = f"Give {first} or {flags[1]}, or both if each has its own columns."
+        elif not is_plain and _order_differs(timeline.first_guess, seconds):
+            hint = f"Give {first} or {flags[1]}."
+        else:
+            continue
+        message = f"{table.source}: the rows' time could be {chosen.name!r} or {field.name!r}."
+        raise TableError(message, hint=hint)
+    table.notes.extend(f"{note} Give --time-column to use another." for note in notes[:1])
+
+
+def _is_settled(chosen: str, other: str) -> bool:
+    """Returns whether the two names show which column says when the row was measured."""
+    if names.is_sample_timestamp(chosen) or chosen == "_time" or names.is_admin_timestamp(other):
+        return True
+    return names.is_end_timestamp(other)
+
+
+def _dates_in(field: Field, options: ReadOptions) -> Seconds | None:
+    if field.kind == "number":
+        return (parse_numeric_dates(field.values) or (None,))[0]
+    parts = parse_timestamps(field.values, options.date_order, options.time_format)
+    if not parts.days:
+        return None
+    days = min(parts.days.values(), key=lambda each: np.isnan(each).sum())
+    return days if parts.clock is None else days + np.nan_to_num(parts.clock)
+
+
+def _drift_apart(chosen: Seconds, other: Seconds) -> bool:
+    """Returns whether the other times are many rows away, and not merely in another zone."""
+    steps, lags = np.abs(np.diff(chosen)), (other - chosen)[~np.isnan(other - chosen)]
+    if not (steps > 0).any() or not len(lags):
+        return False
+    is_own_time = (np.abs(lags) > np.median(steps[steps > 0])) & (lags % 900 != 0)
+    return bool(is_own_time.mean() > 0.5) and len(np.unique(other)) > len(other) / 2
+
+
+def _order_differs(chosen: Seconds, other: Seconds) -> bool:
+    """Returns whether the other times are far finer, or in order where the chosen ones are not."""
+    times, others = pl.Series(chosen, nan_to_null=True), pl.Series(other, nan_to_null=True)
+    is_finer = others.n_unique() >= 2 * times.n_unique()
+    return is_finer or (is_monotonic(others) and not is_monotonic(times))
