@@ -32,6 +32,8 @@ IN_TIME_ORDER = {
     "hash_asset.csv": ("Flow", [40.5, 43.5, 46.5, 42.5, 45.5, 41.5]),
     "two_title_lines.dat": ("column_5", FIRST),
     "packed.csv.gz": ("Flow", FIRST),
+    "date_colon_clock.csv": ("Head", [12.2, 12.9, 12.1, 12.4]),
+    "long_times_cut_to_seconds.csv": ("outlet", [50, 53, 56, 59]),
     "packed.zip": ("Flow", FIRST),
     "long_home_assistant.csv": ("sensor.loft_temp", [20.5, 20.7, np.nan, 21.2]),
 }
@@ -51,7 +53,8 @@ def inputs(table):
 @pytest.mark.parametrize("name", IN_TIME_ORDER)
 def test_its_rows_come_oldest_first(case, name):
     column, expected = IN_TIME_ORDER[name]
-    np.testing.assert_array_equal(combine([case(name)]).table.find(column).numbers(), expected)
+    table = case(name, asset_column="asset" if "asset" in name else None)
+    np.testing.assert_array_equal(combine([table]).table.find(column).numbers(), expected)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +63,9 @@ def test_its_rows_come_oldest_first(case, name):
         ("long_tags.csv", 24, ["AT103", "FT101", "TT102"]),
         ("long_home_assistant.csv", 4, ["sensor.loft_humidity", "sensor.loft_temp"]),
         ("title_then_numbers.txt", 8, [f"column_{i}" for i in (1, 2, 3, 4)]),
+        ("title_with_commas.txt", 4, ["column_1", "column_2", "column_3"]),
+        ("device_rows_above_names.csv", 6, ["Supply", "Return", "Load_4", "Load_5"]),
+        ("long_times_cut_to_seconds.csv", 4, ["inlet", "outlet"]),
         ("short_rows.lvm", 400, ["Force", "Travel", "Strain"]),
     ],
 )
@@ -80,6 +86,13 @@ def test_a_time_for_each_tag_is_joined_on_time(case):
     assert np.isnan(nox[1::2]).all()
 
 
+def test_an_hmis_log_has_its_tags_but_not_its_own_events(case):
+    table = case("hmi_tag_log.csv")
+    assert [field.name for field in table.fields[1:]] == ["BeltSpeed", "OvenTemp"]
+    assert table.find("BeltSpeed").values.to_list() == [2.5, 2.5, 2.5, None, 2.5, 2.5]
+    assert table.find("OvenTemp").values.mean() == 183
+
+
 def test_two_header_rows_ask_which(case):
     with refused("line 1 or line 2", hint="--header-line"):
         case("two_header_rows.csv")
@@ -89,10 +102,9 @@ def test_two_header_rows_ask_which(case):
 @pytest.mark.parametrize(
     ("encoding", "garbled", "name"), [("gbk", "Ê±¼ä", "时间"), ("cp1251", "Âðåìÿ", "Время")]
 )
-def test_another_encoding_gets_a_warning(case, encoding, garbled, name):
-    (warning,) = case(f"{encoding}_names.csv").warnings
-    assert garbled in warning
-    assert "--encoding" in warning
+def test_another_alphabet_needs_its_encoding(case, encoding, garbled, name):
+    with refused(garbled, hint=f"--encoding.*{encoding}"):
+        case(f"{encoding}_names.csv")
     table = case(f"{encoding}_names.csv", encoding=encoding)
     assert (table.fields[0].name, table.warnings) == (name, [])
 

@@ -110,6 +110,8 @@ def read_rows(
     from sensorserve.tables.select.lab_dates import at_time_of_day
     from sensorserve.tables.select.rows import select_rows
 
+    tested = (name for text in selection.where for name in Condition(text).columns)
+    options = replace(options, where_columns=tuple(tested))
     labs, lab_zone = _read_labs(selection, options)
     tables = reading.read_and_log(files, options)
     reading.check_named_columns([*tables, *labs], options)
@@ -188,7 +190,7 @@ def _read_labs(selection: Selection, options: ReadOptions) -> "tuple[list[Table]
 
     lab = parse_lab_flags(selection.lab_flags)
     merged = {name: getattr(lab, name) or getattr(options, name) for name in _INHERITED}
-    merged |= {name: getattr(options, name) for name in _OF_THE_MODEL}
+    merged |= {name: getattr(options, name) for name in (*_OF_THE_MODEL, "where_columns")}
     merged["missing"], merged["ignore"] = options.missing + lab.missing, options.ignore + lab.ignore
     try:
         tables = reading.read_and_log(selection.lab, replace(lab, **merged), hold=False)

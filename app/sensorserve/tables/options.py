@@ -56,6 +56,7 @@ class ReadOptions:
     asset_column: str | None = None
     one_asset: bool = False
     ignore: tuple[str, ...] = ()
+    where_columns: tuple[str, ...] = ()  # Those that --where tests, which may pick one series.
     # These are no flags. They describe the model that the file is read for.
     model_columns: tuple[str, ...] = ()
     model_outputs: tuple[str, ...] = ()  # Those that are not inputs too. None of them is a clock.

@@ -47,29 +47,26 @@ def made(header, cells):
 
 
 @pytest.mark.parametrize(
-    ("header", "cells", "warning"),
+    ("header", "cells"),
     [
-        ("Date Sampled,Sampled By,Date Analysed,Analysed By,x", "t ab late ab x", None),
-        ("Sample Time,Point,Result Time,x", "t ab late x", "--asset-column 'Point'"),
-        ("Report Date,Sample Date,x", "late t x", None),
+        ("Date Sampled,Sampled By,Date Analysed,Analysed By,x", "t ab late ab x"),
+        ("Report Date,Sample Date,x", "late t x"),
         (
             "Report Date,Report Time,Sample Date,Sample Time,x",
             "later_date later_clock date clock x",
-            None,
         ),
-        ("Date,Run time,Time,x", "date later_clock clock x", None),
-        ("Last Cal,timestamp,x", "later_date unix x", None),
-        ("Start Time,Start Temp,End Time,End Temp,x", "t y late z x", "'Start Time', not 'End"),
-        ("Time,Signal,x", "t y x", None),
-        ("Time,Tag,Speed,x,State", "t ab y x bit", "--tag-column 'Tag'"),
-        ("Time,Point,x", "t ab x", "--asset-column 'Point'"),
+        ("Date,Run time,Time,x", "date later_clock clock x"),
+        ("Last Cal,timestamp,x", "later_date unix x"),
+        ("Start Time,Start Temp,End Time,End Temp,x", "t y late z x"),
+        ("Time,Signal,x", "t y x"),
+        ("Time,Signal,y,x", "t bit y x"),
+        ("Time,Product,x", "t ab x"),
     ],
 )
-def test_an_ordinary_table_keeps_its_rows_and_their_time(read, header, cells, warning):
+def test_an_ordinary_table_keeps_its_rows_and_their_time(read, header, cells):
     table = read(made(header, cells))
     assert [field.name for field in table.fields] == header.split(",")
-    assert (values(table, "x"), minutes(table)) == (X, list(range(12)))
-    assert warning in table.warnings[0] if warning else not table.warnings
+    assert (values(table, "x"), minutes(table), table.warnings) == (X, list(range(12)), [])
 
 
 def test_a_sample_number_is_no_tag(read):
@@ -90,7 +87,7 @@ def test_the_time_that_was_passed_over_is_named(read):
         ("A,A Time,B,B Time,Remarks", "x t y late once", {}),
         ("A Time,A,B Time,B,Remarks", "t x late y once", {}),
         ("TimeA,A,TimeB,B,Exported", "t x late y t", {}),
-        ("Load,A Time,A,B Time,B", "z t x late y", {}),
+        ("Load,A Time,A,B Time,B", "z t x late y", {"ignore": ("Load",)}),
         ("A Time,A ValueY,CO Time,CO ValueY,B Time,B ValueY", "t x none none late y", {}),
         ("A,,B,", "t x late y", {}),
     ],
@@ -99,7 +96,6 @@ def test_each_tag_finds_its_own_time(read, header, cells, options):
     table = read(made(header, cells), **options)
     assert (values(table, "A")[:12], values(table, "B")[-12:]) == (X, Y)
     assert minutes(table)[-1] >= 311.5
-    assert ("'Load' has no time" in str(table.warnings)) == ("Load" in header)
 
 
 @pytest.mark.parametrize(
@@ -170,8 +166,9 @@ def test_one_known_quality_column_does_not_excuse_another(read):
 
 
 @pytest.mark.parametrize("content", [long(*FOUR), made("Time,x", "t x")])
-def test_a_good_code_that_is_nowhere_gets_a_warning(read, content):
-    assert "--good-quality" in read(content, good_quality=("OK",)).warnings[0]
+def test_a_good_code_that_is_nowhere_is_refused(read, content):
+    with refused("no quality column has the code 'OK'", hint="--good-quality"):
+        read(content, good_quality=("OK",))
 
 
 @pytest.mark.parametrize("every", [None, 60])
@@ -182,13 +179,6 @@ def test_a_wide_tables_quality_applies_to_its_own_column(read, header, every):
     rows = [[at(i), i + 0.5, q, at(i), i + 0.25, 192] for i, q in enumerate([192, 0, 192])]
     table = read(csv([header.split(","), *rows]), every=every)
     assert (values(table, "A"), values(table, "B")) == ([0.5, None, 2.5], [0.25, 1.25, 2.25])
-
-
-def test_a_quality_of_the_whole_row_may_be_a_result(read):
-    content = "Time,x,Quality\n" + csv([[at(0), 1.5, "Good"], [at(1), 2.5, "Bad"]])
-    assert values(table := read(content), "x") == [1.5, 2.5]
-    assert "--good-quality" in table.warnings[0]
-    assert values(read(content, good_quality=("Good",)), "x") == [1.5, None]
 
 
 @pytest.mark.parametrize(
@@ -211,7 +201,7 @@ def test_the_repeated_hour_never_comes_early(read_all, zone, change, by_tag, see
     (table,) = read_all(content, hold=False, time_zone=zone)
     for tag in "AB":
         late = table.timeline.seconds - change - table.find(tag).numbers()
-        assert set(late[~np.isnan(late)]) <= ({0, 3600} if tag == "B" and by_tag else {0})
+        assert set(late[~np.isnan(late)]) == {0}
 
 
 @pytest.mark.parametrize(
@@ -220,7 +210,7 @@ def test_the_repeated_hour_never_comes_early(read_all, zone, change, by_tag, see
 def test_a_zone_in_the_header(read, zone, hours):
     content = made(f"Time {zone},x", "t x")
     if hours is None:
-        assert "--time-zone" in read(content).warnings[0]
+        assert "--time-zone" in read(content).notes[0]
     assert minutes(read(content, time_zone="+05:30"))[0] == -60 * (hours or 5.5)
 
 

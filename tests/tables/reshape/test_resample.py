@@ -206,16 +206,17 @@ def test_other_forms(read, content, options):
 @pytest.mark.parametrize("header", ["asset,Time,Value", "name,Time,value,x", "tag,Time,x,y"])
 def test_a_wide_table_with_labels_stays_wide(read, header):
     rows = [(*row, row[2] ** 2)[: header.count(",") + 1] for row in FOUR]
-    table = read(long(*rows, header=header))
+    table = read(long(*rows, header=header), asset_column=header.split(",")[0])
     assert [field.name for field in table.fields] == header.split(",")
-    assert "--asset-column" in table.warnings[0]
+    with refused("several series at once", hint="--asset-column"):
+        read(long(*rows, header=header))
 
 
 def test_two_unrelated_times_are_paired_by_row_unless_both_are_named(read):
     rows = zip_longest([at(0), at(1)], [7.1, 7.3], [at(1), at(2)], [1.5, 2.5])
     content = csv([["Sampled", "pH", "Analysed", "NOX"], *rows])
     assert values(table := read(content), "NOX") == [1.5, 2.5]
-    assert "--time-column" in table.warnings[0]
+    assert "--time-column" in table.notes[0]
     assert values(read(content, time_columns=("Sampled", "Analysed")), "NOX") == [None, 1.5, 2.5]
 
 

@@ -38,7 +38,9 @@ LOCAL = {
             *("%Y-%m-%d %H:%M:%S.000", "%Y/%-m/%-d %-H:%M", "%d.%m.%y %H:%M", "%d %m %Y %H:%M"),
             *("%m/%d/%Y %-I:%M %p", "%d-%b-%y %H:%M:%S", "%a, %d %b %Y %H:%M", "%d Sept %Y %R"),
             *("%B %dth, %Y %I:%M%P", "%d. %B %Y %R", "%d%b%Y:%T", "%d.%m.%Y %H.%M.%S", "%F_%T,0"),
-            *("%Y%m%d%H%M", "%Y%m%d%H%M%S"),
+            *("%Y%m%d%H%M", "%Y%m%d%H%M%S", "%Y%m%d:%H%M", "%Y%m%dT%H%M%S", "%Y%m%d %T"),
+            *("%F_%H-%M-%S", "%Y:%m:%d %T", "%T %d/%m/%Y", "%a %b %d %T %Y", "DT#%F-%T", "'%F %T"),
+            *("%b %d, %Y @ %T", "%d.%m.%Y %R Uhr", "%Y年%m月%d日 %R", "%F %R - %F 23:59"),
         )
     },
     "two cells": ("Date;Time", "%d/%m/%Y;%H:%M"),
@@ -46,6 +48,8 @@ LOCAL = {
     "digits and a clock": ("Date;Clock", "%Y%m%d;%H:%M"),
     "a date and its parts": ("Date;Hour;Minute", "%F;%H;%M"),
     "parts": ("Year;Month;Day;Hour;Minute", "%Y;%m;%d;%H;%M"),
+    "short names of parts": ("#YY;MM;DD;hh;mm", "%Y;%m;%d;%H;%M"),
+    "AM and PM apart": ("Date;Time;AM/PM", "%F;%I:%M;%p"),
     "after a constant": ("Exported;Time", "2025-01-01 09:00;%F %R"),
     "Excel": ("Timestamp", lambda when: f"{excel(when):.6f}"),
     "Excel in two cells": ("Date;Time", lambda w: f"{excel(w) // 1:.0f};{excel(w) % 1:.6f}"),
@@ -57,6 +61,8 @@ ZONED = {
         pattern: ("Time", in_berlin(pattern))
         for pattern in ("%FT%T%z", "%F %T %Z", "%F %T GMT+2", "%F %R Europe/Berlin")
     },
+    "JavaScript": ("Time", in_berlin("%a %b %d %Y %T GMT%z (Central European Summer Time)")),
+    "Unix time under t": ("t", lambda when: int(when.timestamp())),
     "Z": ("Time", "%FT%TZ"),
     "half an hour west": ("Time", lambda w: f"{w - datetime.timedelta(hours=3.5):%FT%T}-03:30"),
     "in the header": ('"Date Time, GMT+02:00"', in_berlin("%F %R")),
@@ -85,11 +91,14 @@ def test_every_form_gives_the_times_and_orders_the_rows(read, way):
     assert [each.name for each in map(summarise, table.fields) if not each.left_out] == ["x"]
 
 
-@pytest.mark.parametrize("pattern", ["%a %b %d %H:%M:%S %Y", "%Y%m%dT%H%M%S.%f", "%j/%Y %Hh%M"])
+@pytest.mark.parametrize("pattern", ["%Hh%M on %d.%m.%Y", "%d%m%YT%H%M%S.%f", "%j/%Y %Hh%M"])
 def test_any_other_form_needs_its_format(read, pattern):
-    content = table_of("When", pattern)
+    content = table_of("Time", pattern)
+    with refused("in 'Time' is not a known form", hint="--time-format.*--ignore 'Time'"):
+        read(content)
+    assert read(content, ignore=("Time",)).timeline is None
     with refused("not a known form", hint="--time-format"):
-        read(content, time_columns=("When",))
+        read(content, time_columns=("Time",))
     assert time_format_problem(pattern) is None
     assert combine([read(content, time_format=pattern)]).seconds.tolist() == SECONDS
 
@@ -120,6 +129,47 @@ def test_the_repeated_hour_keeps_its_order(read, minutes, direction, zone):
     history = combine([read("Time,x\n" + "".join(rows[::direction]), time_zone=zone)])
     assert xs(history) == list(range(30))
     assert not zone or history.seconds.tolist() == [when.timestamp() for when in times]
+
+
+@pytest.mark.parametrize("clock", ["%H%M", "%H%M%S"])
+def test_a_clock_in_digits_orders_each_day(read, clock):
+    table = read(table_of("Date;Time", f"%F;{clock}", range(39, -1, -1)))
+    assert combine([table]).seconds.tolist() == SECONDS
+
+
+def test_milliseconds_in_a_column_of_their_own(read):
+    table = read("Time,ms,x\n" + "".join(f"2024-03-13 08:00:00,{i}00,{i}.5\n" for i in (2, 1, 3)))
+    assert (xs(combine([table])), summarise(table.find("ms")).left_out) == (
+        [1.5, 2.5, 3.5],
+        "a timestamp",
+    )
+
+
+def test_a_repeated_hour_that_is_logged_once_gets_no_guessed_time(read):
+    clocks = "00:30", "01:30", "02:30", "03:30"
+    lines = [f"2024-10-27 {clock},{i}\n" for i, clock in enumerate(clocks)]
+    table = read("Time,x\n" + "".join(lines), time_zone="Europe/Berlin")
+    assert np.isnan(table.timeline.seconds).tolist() == [False, False, True, False]
+    assert xs(combine([table])) == [0, 1, 2, 3]
+    with refused("in which pass", hint=r"--time-zone \+02:00"):
+        combine([read("Time,x\n" + lines[2], time_zone="Europe/Berlin")])
+    assert summarise_time(read("Time,x\n" + lines[2], time_zone="+02:00")).last.endswith(
+        "00:30:00Z"
+    )
+
+
+def test_times_with_and_without_a_zone_need_the_others_zone(read):
+    content = "Time,x\n2024-01-05T08:00Z,1\n2024-01-05T08:30,2\n2024-01-05T09:00Z,3\n"
+    with refused("line 3: that time has no known zone", hint="--time-zone"):
+        combine([read(content)])
+    assert xs(combine([read(content, time_zone="Europe/Berlin")])) == [2, 1, 3]
+
+
+def test_a_damaged_time_is_refused(read):
+    content = "Time,x\n2024-01-05 08:00,1\n2024-01-05 8h30,2\n2024-01-05 09:00,3\n"
+    with refused("line 3: '2024-01-05 8h30'", hint="--bad-cells missing"):
+        combine([read(content)])
+    assert xs(combine([read(content, bad_cells_missing=True)])) == [1, 2, 3]
 
 
 def test_a_time_that_the_zone_skips_is_refused(read):

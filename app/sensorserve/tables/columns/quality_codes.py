@@ -66,7 +66,7 @@ def has_any_code(field: Field, codes: Collection[str]) -> bool:
     """Returns whether a column of few values has one of these codes."""
     if not codes or field.role or field.values.n_unique() > _MAX_CODES:
         return False
-    present = as_codes(field).values.drop_nulls().unique()
+    present = _codes_in(as_codes(field))
     return not {code.casefold() for code in codes}.isdisjoint(code.casefold() for code in present)
 
 
@@ -103,7 +103,8 @@ def apply_table_quality(table: Table, options: ReadOptions) -> Table:
             values = _mask_bad(fields[field.name].values, coded.values, bad)
             count += fields[field.name].values.count() - values.count()
             fields[field.name] = replace(fields[field.name], values=values)
-        if is_quality(column) or _MAY_BE_NAMED_AFTER_TAG.fullmatch(column.name):
+        is_tested = any(table.get(name) is column for name in options.where_columns)
+        if not is_tested and (is_quality(column) or _MAY_BE_NAMED_AFTER_TAG.fullmatch(column.name)):
             fields[column.name] = replace(coded, kind="text")  # A code is no input.
     if count:
         table.notes.append(f"{count:,} values of bad quality are missing.")

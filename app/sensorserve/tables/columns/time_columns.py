@@ -15,7 +15,7 @@ from sensorserve.tables.options import ReadOptions, fixed_offset, is_zone
 from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time import names, numeric, timestamps
 from sensorserve.tables.time.counters import find_counter
-from sensorserve.tables.time.daylight_saving import keep_repeated_hour_in_order, to_utc
+from sensorserve.tables.time.daylight_saving import is_skipped, keep_repeated_hour_in_order, to_utc
 from sensorserve.tables.time.timeline import Timeline
 from sensorserve.tables.time.timestamps import DATE_ORDERS, DAY, Seconds, Timestamps
 
@@ -203,9 +203,9 @@ class _TimelineReader:
             return None
         for days in (dates.days or {}).values():
             times = pl.Series(days + clock, nan_to_null=True)
-            if times.n_unique() >= 2 * len(np.unique(days)):
-                if numeric.is_monotonic(times, self.series):
-                    return clock
+            is_finer = times.n_unique() >= 2 * len(np.unique(days))
+            if is_finer and numeric.is_monotonic(times, self.series):
+                return clock
         return None
 
     def _with_milliseconds(self, timeline: Timeline, others: list[Field]) -> Timeline:
@@ -313,12 +313,20 @@ class _TimelineReader:
         if (east := fixed_offset(zone)) is not None:
             return replace(timeline.map(lambda s: s - east), zoned=True, offset=east)
         timeline = replace(timeline.map(lambda s: to_utc(s, zone, self.series)), zoned=True)
-        skipped = np.isnan(timeline.first_guess) & ~np.isnan(local)
+        lost = np.isnan(timeline.first_guess) & ~np.isnan(local)
+        skipped = is_skipped(local, zone) if lost.any() else lost
         if skipped.any() and not self.options.bad_cells_missing:
             line = self.lines[int(skipped.argmax())]
             fault = TableError(
                 f"{self.source}, line {line}: the clocks in {zone} skipped that time.",
                 hint="If the logger's clock never changes, give an offset, as --time-zone +01:00.",
+            )
+            return replace(timeline, fault=fault)
+        if 2 * (lost & ~skipped).sum() > len(local):
+            fault = TableError(
+                f"{self.source}: most of its times are in the hour that {zone} repeats, and their "
+                "order does not show in which pass.",
+                hint="Give that pass's offset, as --time-zone +02:00.",
             )
             return replace(timeline, fault=fault)
         return timeline

@@ -16,13 +16,14 @@ from sensorserve.tables.time.timeline import Timeline
 from sensorserve.tables.time.timestamps import are_timestamps
 
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?"
+_DIGITS_DATE = r"((?:19|20)\d\d)([01]\d)(\d\d)"
 _REWRITES = {
     r"""^(?:="|'|L?DT#)|"$| Uhr$| \([A-Za-z ]+\)$""": "",  # Spreadsheets, PLCs and JavaScript.
     r" (?:@|at) ": " ",
     r"([+-]\d{4}) [A-Z]+$": "$1",  # Go repeats the zone.
     r"^(\d{4})[:年](\d\d?)[:月](\d\d?)日?": "$1-$2-$3",
-    r"^(\d{4})(\d\d)(\d\d)[:T_ -](\d\d):?(\d\d):?(\d\d)": "$1-$2-$3 $4:$5:$6",
-    r"^(\d{4})(\d\d)(\d\d)[:T_ ](\d\d):?(\d\d)": "$1-$2-$3 $4:$5",
+    rf"^{_DIGITS_DATE}[:T_ -](\d\d):?(\d\d):?(\d\d)": "$1-$2-$3 $4:$5:$6",
+    rf"^{_DIGITS_DATE}[:T_ ](\d\d):?(\d\d)": "$1-$2-$3 $4:$5",
     r"^(\d{4}-\d\d-\d\d)[T_ -](\d\d)-(\d\d)-(\d\d)": "$1 $2:$3:$4",
     r"^(\d{4}-\d\d)$": "$1-01",
     rf"^({_CLOCK}(?: ?[AP]M)?),? (\S+\d)$": "$2 $1",

@@ -204,22 +204,22 @@ def _join_names(names: Row, below: list[Row], units: Row | None) -> list[str] | 
     A device's name comes first, unless the whole file is about one device.
     """
     width = len(names.cells)
-    padded = [(row.cells + [""] * width)[:width] for row in below if "value" not in row.kinds]
+    padded = [((row.cells + [""] * width)[:width], "value" in row.kinds) for row in below]
     named = [i for i, cell in enumerate(names.cells) if cell]
 
     def distinct(*rows: list[str]) -> int:
         return len({tuple(row[i] for row in rows) for i in named})
 
-    full = [cells for cells in padded if all(cells[i] for i in named[1:])]
-    best = max(full, key=lambda cells: distinct(names.cells, cells), default=None)
+    full = [(cells, has_values) for cells, has_values in padded if all(cells[i] for i in named[1:])]
+    words = (cells for cells, has_values in full if not has_values)
+    best = max(words, key=lambda cells: distinct(names.cells, cells), default=None)
     if best is None or distinct(names.cells, best) == distinct(names.cells):
         return None
-    if distinct(best) == distinct(names.cells, best):
-        joined = best
-    else:
-        joined = [
-            " ".join(dict.fromkeys(pair)).strip() for pair in zip(names.cells, best, strict=True)
-        ]
+    # Devices of one type differ only in a row of serial numbers.
+    device = max([names.cells, *(cells for cells, _ in full)], key=lambda row: distinct(row, best))
+    joined = best
+    if distinct(device, best) > distinct(best):
+        joined = [" ".join(dict.fromkeys(pair)).strip() for pair in zip(device, best, strict=True)]
     corner = units.cells[0] if units and is_named_time(units.cells[0]) else ""
     return [joined[0] or names.cells[0] or corner, *joined[1:]]
 

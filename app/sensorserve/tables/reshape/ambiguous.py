@@ -1,5 +1,7 @@
 """Refuses a wide table whose rows may be several series, or whose time may be in another column."""
 
+import re
+
 import numpy as np
 import polars as pl
 
@@ -18,26 +20,25 @@ def refuse_several_series(table: Table, options: ReadOptions, *, is_lab: bool) -
     """Raises TableError if a label divides the rows into series that run at the same time.
 
     A model that scores each row alone may be given several assets; cli/fleets.py guards the rest.
+    The lab join itself checks samples that share a time, since they may be replicates.
     """
     if table.timeline is None or table.timeline.fault or options.one_asset:
         return
-    is_scored = bool(options.model_columns) and not is_lab and options.every is None
-    labels = [
-        f for f in table.fields if not (f.role or f.discrete or is_remark(f) or is_quality(f))
-    ]
-    labels = [f for f in labels if f.kind == "text" or is_named_tag(f)]
-    labels = [f for f in labels if not is_scored or (is_surely_tag(f) and f.kind == "text")]
-    if not (
-        labels := [f for f in labels if 1 < f.values.drop_nulls().n_unique() <= table.rows / 2]
-    ):
-        return
+    labels = [f for f in table.fields if f.kind == "text" or is_named_tag(f)]
+    labels = [f for f in labels if not (f.role or f.discrete or is_remark(f) or is_quality(f))]
+    if is_lab:
+        labels = [*filter(is_named_tag, labels)]
+    elif options.model_columns and options.every is None:
+        labels = [field for field in labels if is_surely_tag(field) and field.kind == "text"]
+    labels = [f for f in labels if 1 < f.values.drop_nulls().n_unique() <= table.rows / 2]
     rows = pl.DataFrame({"time": table.timeline.first_guess}, nan_to_null=True)
-    rows = rows.with_columns(asset="" if table.assets is None else table.assets)
-    if not (labels := [field for field in labels if _divides(field, rows)]):
+    rows = rows.with_columns(asset=0 if table.assets is None else table.assets)
+    labels = [field for field in labels if _divides(field, rows)]
+    if not labels or any(table.get(name) is f for name in options.where_columns for f in labels):
         return
     name = max(labels, key=is_named_tag).name
     readings = [f.name for f in table.fields if not (why_not_an_input(f) or is_named_tag(f))]
-    values = [reading for reading in readings if "value" in reading.lower()] or readings
+    values = [*filter(re.compile("(?i)value|avg|average|mean").search, readings)] or readings
     tag_flags = f"--tag-column {name!r}" + "".join(f" --value-column {v!r}" for v in values[:1])
     if options.asset_column:
         one, asset = " ".join(f"--ignore {field.name!r}" for field in labels), ""
@@ -54,16 +55,14 @@ def _divides(label: Field, rows: pl.DataFrame) -> bool:
     """Returns whether the label's values share their times or, if they are tags, take turns."""
     rows = rows.with_columns(label=label.values).drop_nulls()
     times, labelled_times = rows.n_unique(["asset", "time"]), rows.n_unique()
-    if labelled_times >= 1.5 * times > 0:
-        # Under bare dates, any label may change within a day.
-        if labelled_times >= 0.9 * len(rows) or (rows["time"] % DAY != 0).any():
-            return True
+    is_told_apart = labelled_times >= 0.9 * len(rows)
+    has_clock = (rows["time"] % DAY != 0).any()  # Any label may change within a bare date.
+    if labelled_times >= 1.5 * times > 0 and (is_told_apart or has_clock):
+        return True
     if not is_named_tag(label) or rows.is_empty():
         return False
-    ordered = rows.sort("asset", "time", maintain_order=True)
-    changes = ordered.select(
-        (pl.col("label") != pl.col("label").shift().over("asset")).sum()
-    ).item()
+    changed = pl.col("label") != pl.col("label").shift().over("asset")
+    changes = rows.sort("asset", "time", maintain_order=True).select(changed.sum()).item()
     if changes < rows.n_unique(["asset", "label"]):  # One follows another, as campaigns do.
         return False
     if label.kind != "text" and not is_surely_tag(label):  # A "Signal" may be a reading.
@@ -126,8 +125,10 @@ def _drift_apart(chosen: Seconds, other: Seconds) -> bool:
     steps, lags = np.abs(np.diff(chosen)), (other - chosen)[~np.isnan(other - chosen)]
     if not (steps > 0).any() or not len(lags):
         return False
-    is_own_time = (np.abs(lags) > np.median(steps[steps > 0])) & (lags % 900 != 0)
-    return bool(is_own_time.mean() > 0.5) and len(np.unique(other)) > len(other) / 2
+    if len(np.unique(lags)) <= 2 and not (lags % 900).any():
+        return False
+    is_far = np.abs(lags) > np.median(steps[steps > 0])
+    return bool(is_far.mean() > 0.5) and len(np.unique(other)) > len(other) / 2
 
 
 def _order_differs(chosen: Seconds, other: Seconds) -> bool:

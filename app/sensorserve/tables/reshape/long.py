@@ -302,22 +302,14 @@ def _one_value_per_tick(tag: TagSeries) -> TagSeries:
     steps = np.diff(seconds[rows])
     if tag.field.kind != "number" or len(steps) < 5 or not (steps >= 0).all() or not steps.any():
         return tag
-    tick = np.median(steps[steps > 0])
-    if (
-        tick not in (1, 60)
-        or (seconds % tick).any()
-        or (steps == 0).sum() <= max(2, len(steps) / 20)
-    ):
+    tick, repeats = np.median(steps[steps > 0]), steps == 0
+    if tick not in (1, 60) or (seconds % tick).any() or repeats.sum() <= max(2, len(steps) / 20):
         return tag
-    values = tag.field.values.gather(rows)
-    per_tick = round(1 / (steps > 0).mean())
-    changes = [np.nansum(values.diff(lag).abs().to_numpy()) for lag in (1, max(2, per_tick))]
-    if (
-        changes[0] > 1.5 * changes[1]
-        or not values.diff().abs().filter(np.r_[False, steps == 0]).sum()
-    ):
+    values, per_tick = tag.field.values.gather(rows), max(2, round(1 / (~repeats).mean()))
+    by_row, by_tick = (values.diff(lag).abs().to_numpy() for lag in (1, per_tick))
+    if np.nansum(by_row) > 1.5 * np.nansum(by_tick) or not np.nansum(by_row[1:][repeats]):
         return tag
-    first = rows[np.r_[True, steps > 0]]
+    first = rows[np.r_[True, ~repeats]]
     quality = tuple(column.take(first) for column in tag.quality)
     lines = tag.lines and tag.lines.take(first)
     return TagSeries(tag.field.take(first), tag.timeline.take(first), tag.asset, quality, lines)

@@ -41,7 +41,9 @@ def split_time_per_tag(
 ) -> list[TagSeries] | None:
     """Returns a series for each tag and asset, or None if one time applies to the whole row."""
     blocks = _blocks(table, options)
-    if len(blocks) < 2 or all(_same_times(block, blocks[0]) for block in blocks):
+    # With each tag's name over its time, the values have no name of their own.
+    is_named_by_time = all(b.times[0].header and not b.values[0].header for b in blocks)
+    if len(blocks) < 2 or (not is_named_by_time and all(_same_times(b, blocks[0]) for b in blocks)):
         return None
     paired = {field.name for block in blocks for field in block.times + block.values}
     untimed = [f.name for f in table.fields if f.name not in paired and not why_not_an_input(f)]
@@ -72,7 +74,7 @@ def split_time_per_tag(
             one_time = " ".join(f"--time-column {field.name!r}" for field in blocks[0].times)
             raise TableError(
                 f"{table.source}: its tags have their own time columns, but {lost[0]!r} has none.",
-                hint=f"Give {ignore} to leave it out, or {one_time} if that is the whole row's time.",
+                hint=f"Give {ignore} to leave it out, or {one_time} if it times the whole row.",
             )
         table.notes.append(f"{untimed[0]!r} has no time column, and is skipped.")
     return series

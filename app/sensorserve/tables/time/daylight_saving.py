@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from sensorserve.common.arrays import Indices
+from sensorserve.common.arrays import Indices, Mask
 from sensorserve.tables.time.timestamps import DAY, Seconds, to_datetimes
 
 _MONTHS = 4, 10, 11  # When clocks go back, in either hemisphere.
@@ -12,28 +12,39 @@ SQUEEZED_STEP = 0.001  # Seconds between the rows of a second pass that has no z
 
 
 def to_utc(local: Seconds, zone: str, series: pl.Series | None) -> Seconds:
-    """Converts local times to UTC, with NaN for a skipped one. `series` labels each row's series.
+    """Converts local times to UTC. `series` labels each row's series.
 
-    The order of the rows shows which pass of a repeated hour a time is in. Where it does not,
-    the second is taken, so that no value is known before it was measured.
+    The order of the rows shows which pass of a repeated hour a time is in. Where it does not, the
+    result is NaN, as it is for a time that the clocks skipped.
     """
     naive = to_datetimes(local).dt
-    early, utc = (
+    early, late = (
         naive.replace_time_zone(zone, ambiguous=which, non_existent="null").dt.epoch().to_numpy()
         / 1e6
         for which in ("earliest", "latest")
     )
-    repeated = np.flatnonzero(early < utc)
+    repeated, utc = np.flatnonzero(early < late), np.where(early < late, np.nan, late)
+
+    def place(night: Indices, last_of_first_pass: int) -> None:
+        first, second = np.split(night, [last_of_first_pass + 1])
+        utc[first], utc[second] = early[first], late[second]
+
     for night in _nights(local, repeated, series):
         steps = np.diff(local[night])
         if len(back := np.flatnonzero(steps < 0 if (steps < 0).any() else steps == 0)) == 1:
-            utc[night[: back[0] + 1]] = early[night[: back[0] + 1]]
+            place(night, back[0])
     for night in _nights(local, repeated, None) if series is not None else ():
         # In a file that is in time order, the other tags place one that is seldom logged.
         back = np.flatnonzero(np.diff(local[night]) < 0)
         if len(back) == 1 and np.ptp(night) < len(night):
-            utc[night[: back[0] + 1]] = early[night[: back[0] + 1]]
+            place(night, back[0])
     return np.asarray(utc)
+
+
+def is_skipped(local: Seconds, zone: str) -> Mask:
+    """Returns which local times do not exist, since the clocks went forward."""
+    zoned = to_datetimes(local).dt.replace_time_zone(zone, ambiguous="latest", non_existent="null")
+    return np.asarray(zoned.is_null().to_numpy() & ~np.isnan(local))
 
 
 def keep_repeated_hour_in_order(

@@ -39,7 +39,7 @@ _END = re.compile(r"(?:.+ )?(?:end(?:e|ed)?|stop(?:ped)?|finish(?:ed)?|out|to|un
 _ADMIN = re.compile(
     r"report(?:ed)?|results?|analy[sz](?:ed|is)|test(?:ed)?|received|approved|authori[sz]ed"
     r"|completed|entered|logged|login|export(?:ed)?|printed|modified|updated|created|due"
-    r"|cal(?:ibrat\w+)?|(?:last|next) .+"
+    r"|cal(?:ibrat\w+)?|(?:last|next) .+|server|insert(?:ed)?|ingest\w*|upload\w*"
 )
 
 
