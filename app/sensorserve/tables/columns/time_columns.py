@@ -182,8 +182,8 @@ class _TimelineReader:
             if field.kind == "number":
                 if field.name.lower() == "time" and field.values.is_between(0, 1).all():
                     return [field], Timestamps(None, (field.values * DAY).round(3).to_numpy())
-                if (clock := self._clock_in_digits(dates, field)) is not None:
-                    return [field], Timestamps(None, clock)
+                if (digits := self._clock_in_digits(dates, field)) is not None:
+                    return [field], Timestamps(None, digits)
             elif field.kind == "time" and _is_dotted_clock(field):
                 return [field], Timestamps(None, timestamps.parse_dotted_clock(field.values))
             elif field.kind == "time":
