@@ -38,6 +38,8 @@ EXPORTS = {
     "IP.21": ("NAME,IP_TREND_TIME,IP_TREND_VALUE", "A,{t},{a}\nB,{t},{b}", "A,B"),
     "Timestream": ("measure_name,time,measure_value::double", "A,{t},{a}\nB,{t},{b}", "A,B"),
     "Zabbix": ("itemid,clock,value,ns", "1,{unix},{a},{i}371\n2,{unix},{b},9{i}12", "1,2"),
+    "numbered tags": ("Time,ID,Value", "{t},1,{a}\n{t},2,{b}", "1,2"),
+    "hourly report": ("Date,Time,A,B", "{t:%F},{t:%R}-08:{i}9,{a},{b}", "A,B"),
     "PI DataLink": ("A,,,B,", "{t},{a},,{t},{b}", "A,B"),
     "FactoryTalk": ("Date,Time,Millitm,A,B", "{t:%D},{t:%T},{i}7,{a},{b}", "A,B"),
     "Graphtec": ("Date&Time,A,B\nTime,degC,degC", "{t},+ {a},+  {b}", "A,B"),

@@ -25,6 +25,7 @@ def wide(name, codes):
         ("StatusCode", "Good|BadNoCommunication|GoodClamped"),
         ("Quality", "192|24|216"),
         ("Quality", "0|2147483648|0"),
+        ("Data Status", "Good|Bad|Good"),
         ("Valid", "TRUE|FALSE|TRUE"),
     ],
 )
@@ -45,6 +46,9 @@ def test_a_bad_rows_readings_are_missing(read, name, codes):
         ("Quality", "OK|Reject|OK"),
         ("Status", "Running|Stopped|Running"),
         ("Status", "Normal|Fault|Normal"),
+        ("Quality", "A|n/a|B"),
+        ("Product Quality", "Good|Bad|Good"),
+        ("Flag", "OK|-|None"),
         ("a_Q", "0|-3|-1"),
         ("a Quality", "7|8|5"),
     ],
@@ -58,7 +62,13 @@ def test_a_result_a_grade_or_a_state_stays(read, name, codes):
 
 @pytest.mark.parametrize(
     ("name", "codes"),
-    [("a.StatusCode", "Good|Bad|Good"), ("a_Q", "192|0|192"), ("a Status", "OK|Fault|OK")],
+    [
+        ("a.StatusCode", "Good|Bad|Good"),
+        ("a_Q", "192|0|192"),
+        ("a (Quality)", "Good|Bad|Good"),
+        ("Quality a", "Good|Bad|Good"),
+        ("a Status", "OK|Fault|OK"),
+    ],
 )
 def test_a_columns_own_quality_leaves_the_others(read, name, codes):
     table = read(wide(name, codes))

@@ -22,12 +22,20 @@ _NAME = re.compile(
     r"|questionable|(?:is[\W_]*)?(?:good|valid)|dataintegrity|validity|qualit(?:ä|ae)t"
     r"|.*qstatus|sts_\d+"
 )
-_NAMED_AFTER_TAG = re.compile(r"(?i)(.*?)[\W_]*(?:quality|status)(?:[\W_]*code)?")  # Flow Quality.
-_MAY_BE_NAMED_AFTER_TAG = re.compile(r"(?i)(.+?)[\W_]+(?:q[cf]?|qual|flag)")  # Or reactive power.
+_NAMED_AFTER_TAG = re.compile(
+    r"(?i)(.*?)[\W_]*(?:quality|status)(?:[\W_]*code)?\W*"
+)  # Flow Quality.
+_MAY_BE_NAMED_AFTER_TAG = re.compile(  # "Grid Q" may be reactive power.
+    r"(?i)(.+?)[\W_]+(?:q[cf]?|qual|flag)|(?:quality|status)[\W_]+(\D.*)"
+)
+_OF_THE_ROW = re.compile(r"(?i)(?:data|signal|sensor|tag|opc|record|row)[\W_]*(?:status|flag)|qc")
+_OF_THE_PRODUCT = re.compile(r"(?i)(?:product|air|water|batch|part|lot|final|output|surface).+")
+_PLACEHOLDER = re.compile(r"(?i)nan|n/?a|n\.a\.|null|none|nil|#n/a|\W+")  # It stands for no code.
 _FACTORYTALK_STATUS = re.compile(r"(?i)status|sts_\d+")
 _GOOD = re.compile(r"(?i)good.*|ok|valid|normal|gut|approved|authori[sz]ed|final")
 _BAD = re.compile(
-    rf"(?i)(?:bad|uncertain|questionable|invalid|fail|fault|stale|suspect|reject|unreliable).*|{MISSING}"
+    rf"(?i)(?:bad|uncertain|questionable|invalid|fail|fault|stale|suspect|reject|unreliable).*"
+    rf"|schlecht|{MISSING}"
 )
 # Words that judge a product or describe a machine. The readings beside them are real.
 _VERDICT = re.compile(
@@ -89,7 +97,9 @@ def apply_table_quality(table: Table, options: ReadOptions) -> Table:
             if bad is None and is_quality(column) and _are_flags(column, codes):
                 fault = _unknown_codes(table.source, column.name, codes)
                 fields |= {f.name: replace(fields[f.name], fault=fault) for f in subjects}
-        elif subjects or is_quality(column):
+        elif subjects or _is_of_the_row(column, is_given=is_given):
+            if not is_given:
+                codes = {"" if _PLACEHOLDER.fullmatch(code) else code for code in codes}
             bad = _bad_codes(column.name, codes, good) if is_given else _surely_bad(column, codes)
             is_unmatched = good and not has_good_code and column.kind == "text"
             if bad is None and (is_unmatched or _has_bad_and_unknown_words(codes)):
@@ -104,7 +114,8 @@ def apply_table_quality(table: Table, options: ReadOptions) -> Table:
             count += fields[field.name].values.count() - values.count()
             fields[field.name] = replace(fields[field.name], values=values)
         is_tested = any(table.get(name) is column for name in options.where_columns)
-        if not is_tested and (is_quality(column) or _MAY_BE_NAMED_AFTER_TAG.fullmatch(column.name)):
+        is_state = _NAMED_AFTER_TAG.fullmatch(column.name) and not is_quality(column)
+        if not (is_tested or is_state):
             fields[column.name] = replace(coded, kind="text")  # A code is no input.
     if count:
         table.notes.append(f"{count:,} values of bad quality are missing.")
@@ -114,10 +125,17 @@ def apply_table_quality(table: Table, options: ReadOptions) -> Table:
 
 
 def _may_hold_codes(field: Field) -> bool:
-    names = _NAME, _NAMED_AFTER_TAG, _MAY_BE_NAMED_AFTER_TAG
+    names = _NAME, _OF_THE_ROW, _NAMED_AFTER_TAG, _MAY_BE_NAMED_AFTER_TAG
     if field.role or field.discrete or not any(name.fullmatch(field.name) for name in names):
         return False
     return field.values.count() > 0 and field.values.n_unique() <= _MAX_CODES
+
+
+def _is_of_the_row(field: Field, *, is_given: bool) -> bool:
+    """Returns whether its name may mean the readings' quality, unlike "Product Quality"."""
+    if _OF_THE_PRODUCT.fullmatch(field.name) and not is_given:
+        return False
+    return is_quality(field) or bool(_OF_THE_ROW.fullmatch(field.name))
 
 
 def _codes_in(field: Field) -> set[str]:
@@ -144,11 +162,10 @@ def _surely_bad(column: Field, codes: set[str]) -> set[str] | None:
 
 
 def _has_bad_and_unknown_words(codes: set[str]) -> bool:
-    """Returns whether the codes are a historian's and others, as Good, Bad and Substituted are."""
+    """Returns whether a code such as Bad is there, and no word that shows the codes are grades."""
     if any(_VERDICT.fullmatch(code) and not _BAD.fullmatch(code) for code in codes):
         return False
-    has_bad = any(_BAD.fullmatch(code) and not _VERDICT.fullmatch(code) for code in codes)
-    return has_bad and any(map(_GOOD.fullmatch, codes))
+    return any(_BAD.fullmatch(code) and not _VERDICT.fullmatch(code) for code in codes)
 
 
 def _are_flags(column: Field, codes: set[str]) -> bool:
@@ -187,8 +204,9 @@ def _subjects_of(column: Field, table: Table) -> list[Field]:
     named = _NAMED_AFTER_TAG.fullmatch(column.name) or _MAY_BE_NAMED_AFTER_TAG.fullmatch(
         column.name
     )
-    if named and named[1]:
-        return [field for field in numbers if subject(field.name) == subject(named[1])]
+    if named and (tag := next(filter(None, named.groups()), None)):
+        matches = [field for field in numbers if subject(field.name) == subject(tag)]
+        return matches or [f for f in numbers if subject(f.name) == f"{subject(tag)} pv"]
     for_each_tag = sum(field.header == column.header for field in table.fields) > 1
     if not (for_each_tag or column.name.lower().startswith("sts_")):
         return []

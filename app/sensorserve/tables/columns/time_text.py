@@ -17,6 +17,7 @@ from sensorserve.tables.time.timestamps import are_timestamps
 
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?"
 _DIGITS_DATE = r"((?:19|20)\d\d)([01]\d)(\d\d)"
+_HOURS = r"^(\d\d?:\d\d) ?- ?\d\d?:\d\d$"  # As in an hourly report.
 _REWRITES = {
     r"""^(?:="|'|L?DT#)|"$| Uhr$| \([A-Za-z ]+\)$""": "",  # Spreadsheets, PLCs and JavaScript.
     r" (?:@|at) ": " ",
@@ -28,10 +29,13 @@ _REWRITES = {
     r"^(\d{4}-\d\d)$": "$1-01",
     rf"^({_CLOCK}(?: ?[AP]M)?),? (\S+\d)$": "$2 $1",
     rf"^[A-Za-z]{{3}} ([A-Za-z]{{3}} +\d\d?) ({_CLOCK}(?: [A-Z]+)?) (\d{{4}})$": "$1 $3 $2",
+    r"^([A-Za-z]{3,9})[- ](\d{4})$": "1 $1 $2",
+    _HOURS: "$1",
     rf"^(\S+ {_CLOCK}) - \S+ {_CLOCK}$": "$1",  # An interval, by its start.
 }
 _HAS_YEAR_AND_CLOCK = re.compile(r"(?=.*(?<!\d)(?:19|20)\d\d(?!\d)).*\d:\d\d")
-_TWO_NUMBERS = r"\d\D+\d"
+_TWO_PARTS = r"(?i)\d\D+\d|^(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W\d"
+_FILE_NAME = re.compile(r"\.[A-Za-z]{3,4}$")
 _SAMPLE_ROWS = 200
 
 
@@ -42,7 +46,7 @@ def with_plain_times(table: Table, options: ReadOptions) -> Table:
     """
     fields = {field.name: field for field in table.fields}
     for field in table.fields:
-        if _may_be_unread_time(field, table, options):
+        if _may_be_unread_time(field, table, options) or _holds_spans_of_hours(field):
             sample = _rewritten(field.values.drop_nulls().head(_SAMPLE_ROWS))
             if 2 * are_timestamps(sample).sum() > len(sample):
                 fields[field.name] = replace(field, kind="time", values=_rewritten(field.values))
@@ -58,8 +62,13 @@ def with_plain_times(table: Table, options: ReadOptions) -> Table:
     return replace(table, fields=list(fields.values()))
 
 
-def refuse_unread_time(table: Table, timeline: Timeline | None, options: ReadOptions) -> None:
-    """Raises TableError if a column of text looks like the time that the rows lack."""
+def refuse_unread_time(
+    table: Table, timeline: Timeline | None, options: ReadOptions, *, is_needed: bool = False
+) -> None:
+    """Raises TableError if a column of text looks like the time that the rows lack.
+
+    Unless the time `is_needed`, the error offers to ignore the column.
+    """
     if options.time_columns or (timeline and timeline.fault):
         return
     dated = timeline is not None and timeline.kind == "dates"
@@ -71,11 +80,12 @@ def refuse_unread_time(table: Table, timeline: Timeline | None, options: ReadOpt
         return
     for field in table.fields:
         if _may_be_unread_time(field, table, options) and field.values.n_unique() > 1:
+            ignore = f", or give --ignore {field.name!r} if the rows come oldest first"
             raise TableError(
                 f"{table.source}: {field.values.drop_nulls()[0][:40]!r} in {field.name!r} is not a "
                 "known form of a date or time.",
-                hint="Give its form with --time-format, such as '%d.%m.%Y %H:%M', or give "
-                f"--ignore {field.name!r} if the rows come oldest first.",
+                hint="Give its form with --time-format, such as '%d.%m.%Y %H:%M'"
+                f"{'' if is_needed else ignore}.",
             )
 
 
@@ -89,15 +99,23 @@ def _may_be_unread_time(field: Field, table: Table, options: ReadOptions) -> boo
     if not (names.may_name_time(field.name) or names.is_sample_timestamp(field.name)):
         if not _HAS_YEAR_AND_CLOCK.match(sample[0]) or is_remark(field):
             return False
-        if 2 * field.values.count() < table.rows:
+        if 2 * field.values.count() < table.rows or _FILE_NAME.search(sample[0]):
             return False
     elif not names.mentions_time(field.name) and not sample.str.contains(r"\d[:T]\d\d").any():
         return False  # As under "T" or "Sample".
     if any(table.get(name) is field for name in options.categories):
         return False
     is_number = sample.str.contains(rf"^{NUMBER}\s*\D*$") & ~sample.str.contains(r"\d \d{4}")
-    is_time = sample.str.contains(_TWO_NUMBERS) & ~is_number
+    is_time = sample.str.contains(_TWO_PARTS) & ~is_number
     return bool(2 * is_time.sum() > len(sample))
+
+
+def _holds_spans_of_hours(field: Field) -> bool:
+    """Returns whether it has spans such as 06:00-07:00, which only look like times with a zone."""
+    if field.kind != "time":
+        return False
+    sample = field.values.drop_nulls().head(_SAMPLE_ROWS)
+    return sample.str.contains(_HOURS).all() and sample.str.tail(5).n_unique() > 2
 
 
 def _rewritten(text: pl.Series) -> pl.Series:

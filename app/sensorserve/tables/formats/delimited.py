@@ -166,7 +166,7 @@ def _split_on_whitespace(text: str, word: str, first_line: int, width: int) -> p
         raise TableError(
             f"line {line} has {len(cells)} cells, not {width}. A space-separated file needs NaN "
             "in each empty cell.",
-            hint="If none is empty, check --delimiter and --header-line.",
+            hint="If none is empty, give --skip-lines for a title, or check --delimiter.",
         )
     columns = (_strip_or_null(row.get(i).str.strip_chars('"')).alias(str(i)) for i in range(width))
     return words.filter(is_data | (row.len() == width)).select(LINE, *columns)

@@ -148,7 +148,8 @@ class _Sample:
         wordy = _is_prose(row) or any(map(_STOP_WORD.fullmatch, row.cells))
         wordy = wordy or any("," in cell for cell in row.cells)
         misfit = len(row.cells) != self.width or row.cells[-1] == "."
-        return self.spaced and misfit and "text" in row.kinds and wordy
+        lists_columns = self.width > 2 and any(c.count(",") >= self.width - 1 for c in row.cells)
+        return self.spaced and (misfit or lists_columns) and "text" in row.kinds and wordy
 
     def _could_be_data(self, index: int) -> bool:
         row, text = self.rows[index], self.count(index, "text")

@@ -191,9 +191,11 @@ def _find_tag(
         others = [f for f in others if not (_is_label(f) or _VALUE_DETAIL.fullmatch(_key(f)))]
         likely = sure if plain_value else [field for field in sure if _repeats(field, table)]
     else:
+        ids = [field for field in labels if _key(field) == "id" and _key(value) == "value"]
         texts = [f for f in _labels(fields) if f.kind == "text" and f.values.n_unique() > 1]
         texts = [f for f in texts if not (_ASSET.fullmatch(_key(f)) or is_remark(f))]
         likely = [field for field in labels if _LIKELY_TAG.fullmatch(_key(field))] or texts
+        likely = likely or [field for field in ids if field.kind == "number"]
         likely = [field for field in likely if plain_value and _repeats(field, table)]
     for tag in likely[:1]:
         pairs = (pl.DataFrame([tag.values.alias("tag"), f.values]).n_unique() for f in others)
@@ -327,7 +329,7 @@ def _timeline(
     if timeline is None and (named := [name for name in parsed if is_named_time(name)]):
         # Elapsed time starts again with each tag, so it is not taken for a clock.
         timeline = find_timeline(table, lines, replace(options, time_columns=(named[0],)), series)
-    refuse_unread_time(table, timeline, options)
+    refuse_unread_time(table, timeline, options, is_needed=True)
     if timeline is None or timeline.kind == "time of day":
         raise TableError(
             f"{table.source} has one row for each tag, but no dates to join them by.",
