@@ -52,6 +52,7 @@ LOCAL = {
     "AM and PM apart": ("Date;Time;AM/PM", "%F;%I:%M;%p"),
     "after a constant": ("Exported;Time", "2025-01-01 09:00;%F %R"),
     "Excel": ("Timestamp", lambda when: f"{excel(when):.6f}"),
+    "Excel in a lab": ("Sampled", lambda when: f"{excel(when):.6f}"),
     "Excel in two cells": ("Date;Time", lambda w: f"{excel(w) // 1:.0f};{excel(w) % 1:.6f}"),
     "24:00": ("Time", hour_24),
     "bare midnight": ("Time", lambda when: f"{when:%F %R}".removesuffix(" 00:00")),

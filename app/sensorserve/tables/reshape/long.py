@@ -195,7 +195,9 @@ def _find_tag(
         texts = [f for f in _labels(fields) if f.kind == "text" and f.values.n_unique() > 1]
         texts = [f for f in texts if not (_ASSET.fullmatch(_key(f)) or is_remark(f))]
         likely = [field for field in labels if _LIKELY_TAG.fullmatch(_key(field))] or texts
-        likely = likely or [field for field in ids if field.kind == "number"]
+        likely = likely or [
+            f for f in ids if f.kind == "number" and f.values.n_unique() ** 2 <= len(f.values)
+        ]
         likely = [field for field in likely if plain_value and _repeats(field, table)]
     for tag in likely[:1]:
         pairs = (pl.DataFrame([tag.values.alias("tag"), f.values]).n_unique() for f in others)

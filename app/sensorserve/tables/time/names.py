@@ -90,6 +90,11 @@ def is_sample_timestamp(name: str) -> bool:
     return bool(_SAMPLED.fullmatch(subject(name)))
 
 
+def is_sample_id(name: str) -> bool:
+    """Returns whether numbers under this name count samples, however much they look like dates."""
+    return subject(name) in ("sample", "probe") and not mentions_time(name)
+
+
 def is_end_timestamp(name: str) -> bool:
     """Returns whether the column says when something ended, as "End Time" and "Date Out" do."""
     return bool(_END.fullmatch(subject(name)))

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from sensorserve.tables.time.names import CLOCK_IN_NAME, is_named_time, may_name_time
+from sensorserve.tables.time.names import (
+    CLOCK_IN_NAME,
+    is_named_time,
+    is_sample_id,
+    is_sample_timestamp,
+    may_name_time,
+)
 from sensorserve.tables.time.timestamps import DAY, Seconds
 
 _DATE_DIGITS = 8, 10, 12, 14  # From 20240131 to 20240131235959.
@@ -16,7 +22,8 @@ DATE_PARTS = ("year", "month", "day", "hour", "minute", "second")
 
 def is_numeric_time(name: str, values: pl.Series) -> bool:
     """Returns whether a column is named like a clock, and is monotonic or holds dates."""
-    if is_named_time(name) and parse_numeric_dates(values.drop_nulls().head(1000)):
+    is_dated = is_named_time(name) or (is_sample_timestamp(name) and not is_sample_id(name))
+    if is_dated and parse_numeric_dates(values.drop_nulls().head(1000)):
         return True
     if may_name_time(name) and values.count() and values.is_between(1e9, _UNIX_SECONDS[1]).all():
         return True
