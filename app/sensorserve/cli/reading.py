@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -51,6 +52,15 @@ def duration_flag(text: str | None, flag: str, *, zero: bool = True) -> float | 
     return seconds
 
 
+def _parse_lifetimes(texts: list[str] | None) -> dict[str, float]:
+    """Returns each tag's --stale-after in seconds. That of all other tags is under ""."""
+    lifetimes = {}
+    for text in texts or []:
+        tag, _, time = text.rpartition("=")
+        lifetimes[tag] = math.inf if time == "never" else duration_flag(time, "--stale-after") or 0
+    return lifetimes
+
+
 def parse_read_options(
     missing: Annotated[
         _Texts,
@@ -85,7 +95,13 @@ def parse_read_options(
         _Text, _time_flag("For times with no zone: Europe/Berlin, UTC or +01:00.", "ZONE")
     ] = None,
     every: Annotated[_Text, _time_flag("Resample to this period, such as 1m.", "TIME")] = None,
-    stale_after: Annotated[_Text, _time_flag("How long a resampled value holds.", "TIME")] = None,
+    stale_after: Annotated[
+        _Texts,
+        _time_flag(
+            "How long a resampled value holds: 10m, or Ratio=never for one tag. Repeatable.",
+            "[TAG=]TIME",
+        ),
+    ] = None,
     tag_column: Annotated[_Texts, _time_flag("A long export's tag. Repeatable.", "COLUMN")] = None,
     value_column: Annotated[_Text, _time_flag("A long export's value.", "COLUMN")] = None,
     good_quality: Annotated[_Texts, _time_flag("A good quality code. Repeatable.", "CODE")] = None,
@@ -110,6 +126,7 @@ def parse_read_options(
 
         if problem := time_format_problem(time_format):
             raise BadParameter(problem, param_hint="--time-format")
+    lifetimes = _parse_lifetimes(stale_after)
     return ReadOptions(
         missing=tuple(missing or ()),
         units=_parse_units(unit),
@@ -128,7 +145,8 @@ def parse_read_options(
         time_format=time_format,
         time_zone=time_zone,
         every=duration_flag(every, "--every", zero=False),
-        stale_after=duration_flag(stale_after, "--stale-after"),
+        stale_after=lifetimes.pop("", None),
+        stale_after_by_tag=lifetimes,
         tag_columns=tuple(dict.fromkeys(tag_column or ())),
         value_column=value_column,
         good_quality=tuple(good_quality or ()),
@@ -182,8 +200,8 @@ def read_and_log(
 
 
 def check_named_columns(tables: "Sequence[Table]", options: ReadOptions) -> None:
-    """Refuses a --unit, an --ignore or a --missing whose column is in no file."""
-    for name in (*options.units, *options.ignore):
+    """Refuses a --unit, --ignore, --stale-after or --missing whose column is in no file."""
+    for name in (*options.units, *options.ignore, *options.stale_after_by_tag):
         if not any(table.get(name) or name.casefold() in table.file_columns for table in tables):
             tables[0].find(name)  # It raises, with the nearest name.
     words = {word for table in tables for field in table.fields for word in field.missing_words}

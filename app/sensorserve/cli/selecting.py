@@ -117,7 +117,8 @@ def read_rows(
     reading.check_named_columns([*tables, *labs], options)
     process, lab = combine(tables), None
     if labs:
-        lab = combine(at_time_of_day(labs, process.table, selection.lab_time, lab_zone)).table
+        timed = at_time_of_day(labs, process.table, selection.lab_time, lab_zone)
+        lab = combine(timed, samples=True).table
     names = targets(lab) if lab else ()
     history, notes = select_rows(process, lab, names, selection, options)
     logged = [f"{t.source}: {text}" for t in (*tables, *labs) for text in (*t.notes, *t.warnings)]

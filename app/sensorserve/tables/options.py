@@ -50,6 +50,7 @@ class ReadOptions:
     time_zone: str | None = None  # For times that have no zone.
     every: float | None = None  # Seconds.
     stale_after: float | None = None
+    stale_after_by_tag: Mapping[str, float] = field(default_factory=dict)  # Infinite for never.
     tag_columns: tuple[str, ...] = ()
     value_column: str | None = None
     good_quality: tuple[str, ...] = ()

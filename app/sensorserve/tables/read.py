@@ -29,6 +29,11 @@ from sensorserve.tables.reshape.long import (
     without_events,
 )
 from sensorserve.tables.reshape.resample import pivot
+from sensorserve.tables.reshape.sparse_columns import (
+    empty_cells,
+    hold_sparse_columns,
+    steady_in_some,
+)
 from sensorserve.tables.reshape.time_per_tag import split_time_per_tag
 from sensorserve.tables.table import (
     OTHER_FILES,
@@ -59,6 +64,9 @@ def read_tables(paths: Sequence[Path], options: ReadOptions, *, hold: bool = Tru
                 f"{paths[0]}: no quality column has the code {codes}.",
                 hint="Check --good-quality, or leave it out.",
             )
+        if names := steady_in_some([*tables, Table("", [s.field for s in series], [])], options):
+            del tables, series, table, file_series  # They are freed before the second reading.
+            return read_tables(paths, replace(options, steady=(*options.steady, *names)))
         if pivoted:
             tables.append(_pivot_files(pivoted, series, options, hold))
     except MemoryError as error:
@@ -105,6 +113,7 @@ def _read_file(
         series = split_long(table, columns, parser, lines)
         series = series if is_lab else with_one_value_per_tick(table, series)
     else:
+        empty = {} if is_lab else empty_cells(table)
         table.fields[:] = with_discrete_fields(table.fields, options)
         table = replace(table, fields=parser.parse(table.fields, repeat(lines)))
         series = split_time_per_tag(table, lines, options)
@@ -114,6 +123,7 @@ def _read_file(
         check_other_time_column(table, options)
         refuse_several_series(table, options, is_lab=is_lab)
         table = apply_table_quality(table, options)
+        table = hold_sparse_columns(table, empty, options)
         if options.every is None:
             return table, None
         if table.timeline is None:

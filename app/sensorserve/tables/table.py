@@ -1,6 +1,7 @@
 """Defines Table, Field and TagSeries, which hold a file's data after it is read."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -35,11 +36,13 @@ class Field:
     discrete: Literal["category", "integer"] | None = None
     held: Mask | None = None  # After resampling, the rows that only repeat an earlier value.
     steady: bool = False  # It is logged on change, so each value holds until the next.
+    doubt: TableError | None = None  # Whether its values hold is unclear. A target needs none held.
+    target_fault: TableError | None = None  # Raised only if its numbers are used as a target.
 
     def numbers(self) -> Float64Array:
         """Returns the values, with NaN for a missing one. Raises for timestamps or a `fault`."""
-        if self.fault:
-            raise self.fault
+        if fault := self.fault or self.doubt:
+            raise fault
         if self.kind == "time":
             raise TableError(f"The column {self.name!r} holds timestamps, not numbers.")
         if self.role == "asset" or self.discrete == "category":  # Its text was never parsed.
@@ -50,9 +53,9 @@ class Field:
 
     def measured(self) -> "Field":
         """Returns the column without its held values, which are not measurements of a target."""
-        if self.held is None:
-            return self
-        return replace(self, values=self.values.set(pl.Series(self.held), None), held=None)
+        values = self.values if self.held is None else self.values.set(pl.Series(self.held), None)
+        fault = self.fault or self.target_fault
+        return replace(self, values=values, held=None, steady=False, doubt=None, fault=fault)
 
     def take(self, rows: Indices) -> "Field":
         """Returns the column with only these rows, in this order."""
@@ -127,9 +130,9 @@ class Table:
     def get(self, name: str) -> Field | None:
         """Returns the one column with this name or whole header, or None.
 
-        If there is no exact match it ignores case, and then a final word "Value".
+        If there is no exact match it ignores case and Unicode form, and then a final word "Value".
         """
-        for fold in (str, str.casefold, lambda text: VALUE_WORD.sub("", text).casefold() or text):
+        for fold in (str, fold_name, lambda text: fold_name(VALUE_WORD.sub("", text)) or text):
             matches = [f for f in self.fields if fold(name) in (fold(f.name), fold(f.header))]
             if len(matches) == 1:
                 return matches[0]
@@ -161,6 +164,23 @@ class TagSeries:
     asset: str = ""
     quality: tuple[Field, ...] = ()  # Columns of text, with a quality code for each value.
     lines: Lines | None = None
+
+    def without_held(self) -> "TagSeries":
+        """Returns the series without the values that only fill a wide table's empty cells."""
+        if self.field.held is None:
+            return self
+        rows = np.flatnonzero(~self.field.held)
+        codes, lines = (
+            tuple(q.take(rows) for q in self.quality),
+            self.lines and self.lines.take(rows),
+        )
+        field = replace(self.field.take(rows), held=None)
+        return TagSeries(field, self.timeline.take(rows), self.asset, codes, lines)
+
+
+def fold_name(name: str) -> str:
+    """Returns the name in one case and one Unicode form."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFD", name).casefold()
 
 
 def series_of(table: Table, timeline: Timeline, quality: Sequence[Field] = ()) -> list[TagSeries]:

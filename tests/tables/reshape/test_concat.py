@@ -3,7 +3,7 @@ import pytest
 
 from sensorserve.model.card import Column
 from sensorserve.tables.reshape.concat import combine, readings_for
-from tests.tables.helpers import at, csv, refused
+from tests.tables.helpers import at, csv, refused, values
 
 
 @pytest.fixture
@@ -81,3 +81,57 @@ def test_jittered_rows_have_their_own_period_and_no_other(history_at):
 def test_gaps_cannot_be_found_in_ambiguous_dates(read):
     with refused("gaps .* cannot be found", hint="--date-order"):
         combine([read("t,x\n01/02/2024,1\n01/03/2024,2\n")]).in_runs(None)
+
+
+FLOWS = csv([["Time", "Flow", "Comment"], *([at(i), i * i + 0.5, "ok"] for i in range(6))])
+NOX = csv([["Time", "NOX", "Comment"], [at(1), 7.5, "ok"], [at(4), 8.5, "ok"]])
+
+
+def test_files_with_no_reading_in_common_are_refused(read_all, join):
+    with refused("no column of readings in common", hint="--every 1m. If .*export1 .* --lab"):
+        join(FLOWS, NOX)
+    table = join(FLOWS, NOX, every=60)
+    assert (values(table, "Flow")[4], values(table, "NOX")[4]) == (16.5, 8.5)
+    with refused("no column of readings in common", hint="side by side in one file"):
+        join("index,a\n0,1.5\n1,2.5\n", "index,b\n0,3.5\n1,4.5\n")
+    assert combine(read_all(FLOWS, NOX), samples=True).table.rows == 8
+
+
+def test_files_may_share_readings_through_a_third(join):
+    assert join("a\n1.5\n", "b\n2.5\n", "a,b\n3.5,4.5\n").rows == 3
+
+
+def observations(minutes):
+    rows = ([f"{at(m)}+00:00".replace(" ", "T"), "", f"S{m}", -m - 0.5] for m in minutes)
+    return csv([["time", "asset", "id", "x"], *rows])
+
+
+def timed(minutes, zone=""):
+    return csv([["Time", "x"], *([at(m) + zone, m + 0.5] for m in minutes)])
+
+
+UNTIMED = "x\n0.5\n1.5\n2.5\n"
+SAMPLES = [[-0.5], [-1.5], [-2.5]]
+
+
+@pytest.mark.parametrize(
+    ("files", "runs", "period"),
+    [
+        ((UNTIMED, observations(range(3))), [[0.5, 1.5, 2.5], *SAMPLES], None),
+        ((timed(range(3)), observations(range(3))), [[0.5, 1.5, 2.5], *SAMPLES], 60),
+        ((timed(range(3), "Z"), observations(range(3))), [[0.5, 1.5, 2.5], *SAMPLES], 60),
+        ((UNTIMED, timed([4, 5, 6, 9])), [[0.5, 1.5, 2.5], [4.5, 5.5, 6.5], [9.5]], 60),
+        ((timed(range(3)), timed([1, 2, 3], "Z")), [[0.5, 1.5, 2.5], [1.5, 2.5, 3.5]], 60),
+        ((UNTIMED, "time,x\n0,7\n5,8\n20,9\n"), [[0.5, 1.5, 2.5], [7, 8], [9]], None),
+        ((UNTIMED, UNTIMED), [[0.5, 1.5, 2.5]] * 2, None),
+        ((timed([2, 3]), timed([0, 1])), [[0.5, 1.5, 2.5, 3.5]], 60),
+    ],
+    ids=[
+        *("untimed-and-lab-values", "local-and-lab-values", "utc-and-lab-values"),
+        *("untimed-and-dated", "local-and-utc", "untimed-and-elapsed", "both-untimed", "one-clock"),
+    ],
+)
+def test_no_run_mixes_files_on_different_clocks(read_all, files, runs, period):
+    history, slices = combine(read_all(*files)).in_runs(None)
+    assert [values(history.table, "x")[run] for run in slices] == runs
+    assert history.period == period

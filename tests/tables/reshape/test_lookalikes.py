@@ -125,15 +125,17 @@ def test_tags_are_not_footers(read):
     assert values(read(content), "NOX")[:2] == [0, 1]
 
 
-def test_a_tags_case_may_differ_between_files_but_not_within_one(read):
-    assert values(read(long(*ramp("NOX", [0, 1])), long(*ramp("NOx", [2]))), "NOX") == [0, 1, 2]
-    assert len(read(long(*ramp("Co", [0, 1]), *ramp("CO", [0, 1]))).fields) == 3
+def test_a_sparse_tag_on_a_coarse_grid_is_no_target_for_readings_that_have_moved(read):
+    def export(minutes_a_turn):
+        readings = (("A", i, round(np.sin(i / minutes_a_turn * 6.28), 4)) for i in range(600))
+        return long(*readings, *ramp("Lab", range(5, 600, 120)))
 
-
-def test_a_sparse_tag_on_a_coarse_grid_gets_a_warning(read):
-    content = long(*ramp("A", range(600)), *ramp("Lab", range(5, 600, 120)))
-    assert "'Lab' is about 55m older" in read(content, every=3600).warnings[0]
-    assert not read(content).warnings
+    lab = read(export(200), every=3600).find("Lab")
+    assert lab.numbers()[1] == 5
+    with refused("'Lab' is about 55m older", hint="--every 1m,"):
+        lab.measured().numbers()
+    for table in (read(export(200), every=60), read(export(200)), read(export(9000), every=1800)):
+        assert np.isfinite(table.find("Lab").measured().numbers()).sum() == 5
 
 
 @pytest.mark.parametrize(

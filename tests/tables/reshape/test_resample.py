@@ -1,7 +1,9 @@
 """Long exports, and those with a time for each tag, come onto one grid."""
 
 import io
+from datetime import UTC, datetime, timedelta
 from itertools import zip_longest
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import polars as pl
@@ -224,8 +226,26 @@ def test_the_repeated_hour_gives_no_value_from_the_future(read):
     clock = ["01:40", "02:00", "02:20", "02:40", "02:00", "02:20", "02:40", "03:00", "03:20"]
     rows = [(tag, f"2024-10-27 {each}", i) for i, each in enumerate(clock) for tag in "AB"]
     content = csv([["Tag", "Time", "Value"], *rows])
-    assert values(read(content), "A") == [0, 1, 2, 3, 7, 8]
+    with refused("repeats its times up to 2024-10-27 02:40:00", hint="--time-zone"):
+        read(content)
     assert values(read(content, time_zone="Europe/Berlin"), "A") == list(range(9))
+
+
+@pytest.mark.parametrize("every", [10, 60], ids=["ten-minutes", "hourly"])
+@pytest.mark.parametrize("by_tag", [False, True], ids=["by-time", "by-tag"])
+def test_the_repeated_hour_loses_no_row(read, every, by_tag):
+    start, zone = datetime(2024, 10, 26, 22, tzinfo=UTC), ZoneInfo("Europe/Berlin")
+    times = [(start + timedelta(minutes=i)).astimezone(zone) for i in range(0, 361, every)]
+    rows = [(tag, f"{time:%F %T}", i) for i, time in enumerate(times) for tag in "AB"]
+    content = csv([["Tag", "Time", "Value"], *sorted(rows, key=lambda row: by_tag and row[0])])
+    with refused("as when the clocks go back", hint="--time-zone, such as Europe/Berlin"):
+        read(content)
+    assert values(read(content, time_zone="Europe/Berlin"), "B") == list(range(len(times)))
+
+
+def test_a_row_that_is_written_twice_on_that_night_is_no_repeated_hour(read):
+    rows = [("A", f"2024-10-27 02:{i:02}", i) for i in (*range(10), *range(9, 20))]
+    assert values(read(csv([["Tag", "Time", "Value"], *rows])), "A")[:20] == list(range(20))
 
 
 def test_times_that_cannot_be_joined_are_refused(read):

@@ -223,11 +223,6 @@ def test_no_match_is_an_error_with_the_reasons(select):
         select(lab=lab_of((999, 1.5)))
 
 
-def test_files_with_no_column_in_common_get_a_hint(read_all, caplog):
-    combine(read_all(PROCESS, lab_of((3, 1.5))))
-    assert "give --lab " in caplog.text
-
-
 def test_a_long_lab_file_averages_repeated_results_and_keeps_its_points_apart(read_all):
     rows = [(m, "y", m + d, p) for m, p in [(10, "a"), (20, "b"), (30, "a")] for d in (0, 1)]
     content, process = lab_of(*rows, header="Sampled,Test,Result,Point"), combine(read_all(PROCESS))

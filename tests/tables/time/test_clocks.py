@@ -155,9 +155,8 @@ def berlin(first_minute, count):
 
 
 def test_resampling_never_joins_the_two_sides_of_a_repeated_hour(read):
-    table = read(berlin(-60, 240), every=60)
-    assert runs_of(table, 60) == [[*range(120)], [*range(180, 240)]]
-    assert any("--time-zone" in warning for warning in table.warnings)
+    with refused("cannot be resampled", hint="--time-zone"):
+        read(berlin(-60, 240), every=60)
     assert runs_of(read(berlin(-60, 240), every=60, time_zone="Europe/Berlin")) == [[*range(240)]]
 
 

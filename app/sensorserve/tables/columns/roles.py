@@ -81,6 +81,8 @@ def why_not_an_input(field: Field, used: Mask | None = None) -> NotAnInput | Non
     rows = field.values if used is None else field.values.filter(used)
     if not rows.count():
         return NotAnInput.EMPTY
+    if field.doubt:  # Using it asks whether its values hold.
+        return None
     if rows.min() == rows.max():
         return NotAnInput.CONSTANT
     return NotAnInput.MOSTLY_MISSING if 2 * rows.count() < len(rows) else None

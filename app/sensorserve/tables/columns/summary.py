@@ -41,7 +41,7 @@ def summarise(field: Field, sentinels: Iterable[Sentinel] = ()) -> ColumnSummary
     )
     if field.kind != "number" or (field.role and field.fault) or not field.values.count():
         return summary
-    values = field.numbers()
+    values = replace(field, doubt=None).numbers()
     values = values[np.isfinite(values)]
     # A power of two divides exactly, and keeps sums of huge sentinels finite.
     size = 2.0 ** (int(np.frexp(np.abs(values).max())[1]) - 1)

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, compress, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -15,9 +15,23 @@ from sensorserve.common.durations import format_duration
 from sensorserve.common.runs import is_gap, run_starts, same_period
 from sensorserve.common.units import same_unit
 from sensorserve.tables.columns.discrete import label_indices
-from sensorserve.tables.columns.roles import is_timestamp
+from sensorserve.tables.columns.quality_codes import is_quality
+from sensorserve.tables.columns.roles import NotAnInput, is_remark, is_timestamp, why_not_an_input
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.table import OTHER_FILES, Field, Lines, Table, rows_by_asset
+from sensorserve.tables.reshape.clocks import (
+    Clocks,
+    count_rows,
+    fill_missing_times,
+    separate_clocks,
+)
+from sensorserve.tables.table import (
+    OTHER_FILES,
+    Field,
+    Lines,
+    Table,
+    rows_by_asset,
+    steps_within_assets,
+)
 from sensorserve.tables.time.daylight_saving import HOUR, SQUEEZED_STEP
 from sensorserve.tables.time.periods import median_step, usual_period
 from sensorserve.tables.time.restarts import logging_order, restarts
@@ -33,6 +47,8 @@ from sensorserve.tables.time.timeline import (
 from sensorserve.tables.time.timestamps import DATE_ORDERS, Seconds
 
 log = logging.getLogger(__name__)
+
+_READINGS = None, NotAnInput.CONSTANT, NotAnInput.MOSTLY_MISSING, NotAnInput.EMPTY
 
 
 class _ColumnSpec(Protocol):
@@ -52,6 +68,7 @@ class History:
     order: Indices  # For each row, where it was in the files.
     kept: Mask  # The other rows are filtered out, and only mark where a run ends.
     sampled: Seconds | None = None  # After a join with a lab's file, the time of a row's sample.
+    clocks: Clocks | None = None  # Only if the files are not all on one clock.
 
     @property
     def seconds(self) -> Seconds | None:
@@ -59,14 +76,15 @@ class History:
         timeline = self.table.timeline
         if timeline is None or timeline.kind != "dates" or timeline.seconds is None:
             return None
-        return _fill_missing(timeline.seconds)
+        return fill_missing_times(timeline.seconds)
 
     def take(self, rows: Indices) -> "History":
         """Returns the history with only these rows, in this order."""
         if len(rows) == self.table.rows and (np.diff(rows) > 0).all():
             return self
         sampled = None if self.sampled is None else self.sampled[rows]
-        return History(self.table.take(rows), self.order[rows], self.kept[rows], sampled)
+        clocks = self.clocks and self.clocks.take(rows)
+        return History(self.table.take(rows), self.order[rows], self.kept[rows], sampled, clocks)
 
     def only_kept(self) -> "History":
         """Returns the history with only its kept rows."""
@@ -76,9 +94,12 @@ class History:
     def period(self) -> float | None:
         """The usual seconds between an asset's rows, if its clock is in seconds."""
         timeline = self.table.timeline
-        if timeline is None or not timeline.is_in_seconds or timeline.seconds is None:
+        if self.clocks:
+            steps, repeated = self._steps(self.clocks.times)
+        elif timeline and timeline.is_in_seconds and timeline.seconds is not None:
+            steps, repeated = self._steps(timeline.seconds)
+        else:
             return None
-        steps, repeated = self._steps(timeline.seconds)
         steps = steps[~repeated & (steps > 0)]
         return usual_period(steps) if len(steps) else None
 
@@ -105,8 +126,8 @@ class History:
         """Returns the kept rows by asset, and which start a run at `period` or the median step."""
         source = self.table.source
         if self.table.timeline is None and not quiet:
-            log.warning("%s has no timestamps, so its rows are taken to be consecutive.", source)
-        clock, assets = self._clock(), list(rows_by_asset(self.table).values())
+            log.info("%s has no timestamps, so its rows are taken to be consecutive.", source)
+        clock, series = self._clock(), self._series()
         steps, repeated = self._steps(clock)
         if (timeline := self.table.timeline) and 2 * repeated.sum() > len(steps):
             last = format_times(np.array(min(timeline.repeats)), zoned=False)[0]
@@ -123,8 +144,10 @@ class History:
             )
         steps = steps[~repeated]
         period = period or (median_step(steps) if (steps > 0).any() else 1)
-        starts = np.concatenate([run_starts(clock[rows], period) for rows in assets])
-        rows = np.concatenate(assets)
+        if self.clocks:
+            clock = np.where(self.clocks.in_seconds, clock, clock * period)
+        starts = np.concatenate([run_starts(clock[rows], period) for rows in series])
+        rows = np.concatenate(series)
         if timeline and is_gap(period + HOUR, period):  # The times hide an hour there.
             starts[1:] |= timeline.touches_repeat(clock[rows])
         kept = self.kept[rows]
@@ -137,11 +160,18 @@ class History:
             return self.in_runs(period)
         return self.only_kept(), [slice(0, int(self.kept.sum()))]
 
+    def _series(self) -> list[Indices]:
+        """Returns the rows of each asset on each clock."""
+        assets = list(rows_by_asset(self.table).values())
+        return (
+            [part for rows in assets for part in self.clocks.split(rows)] if self.clocks else assets
+        )
+
     def _steps(self, clock: Seconds) -> tuple[Seconds, Mask]:
         """Returns the steps between each asset's times, and which a repeated hour makes false."""
-        assets = list(rows_by_asset(self.table).values())
-        rows, owners = np.concatenate(assets), np.repeat(range(len(assets)), [*map(len, assets)])
-        timed = ~np.isnan(clock[rows])
+        series = self._series()
+        rows, owners = np.concatenate(series), np.repeat(range(len(series)), [*map(len, series)])
+        timed = ~np.isnan(clock[rows]) & (self.clocks.in_seconds[rows] if self.clocks else True)
         times, within = clock[rows[timed]], np.diff(owners[timed]) == 0
         steps, timeline = np.diff(times), self.table.timeline
         repeated = timeline.touches_repeat(times) if timeline else np.zeros(len(steps), bool)
@@ -149,24 +179,26 @@ class History:
 
     def _clock(self) -> Seconds:
         source, timeline = self.table.source, self.table.timeline
+        if self.clocks:
+            return self.clocks.times
         if timeline is None:
-            clock = np.empty(self.table.rows)
-            for rows in rows_by_asset(self.table).values():
-                clock[rows] = np.arange(len(rows))
-            return clock
+            return count_rows(self.table)
         if timeline.seconds is None:
             raise TableError(
-                f"The gaps in {source} cannot be found, since its dates are ambiguous or absent.",
-                hint=f"Every file needs dates. {DATE_ORDER_HINT}",
+                f"The gaps in {source} cannot be found, since its dates are ambiguous.",
+                hint=DATE_ORDER_HINT,
             )
-        return _fill_missing(timeline.seconds)
+        return fill_missing_times(timeline.seconds)
 
 
-def combine(tables: Sequence[Table]) -> History:
+def combine(tables: Sequence[Table], *, samples: bool = False) -> History:
     """Concatenates the tables and sorts the rows by their timestamps, if they have any.
 
-    A column that a file lacks is missing in that file's rows.
+    A column that a file lacks is missing in that file's rows. Files with no reading in common are
+    refused, unless they hold a lab's `samples`.
     """
+    if tables[1:] and not samples:
+        _refuse_disjoint(tables)
     source = tables[0].source
     if tables[1:] and not source.endswith(OTHER_FILES):
         source += OTHER_FILES
@@ -184,12 +216,13 @@ def combine(tables: Sequence[Table]) -> History:
             if lacking := [t.source for t, part in zip(tables, parts, strict=True) if not part]:
                 notes.append(f"{field.name!r} is not in {', '.join(lacking)}.")
             fields.append(join_fields(parts, tables))
-    _warn_if_disjoint(tables)
     rows = np.arange(len(order))
     columns = frozenset().union(*(table.file_columns for table in tables))
     lines = Lines.joined([table.lines for table in tables])
     joined = Table(source, fields, notes, timeline, file_columns=columns, lines=lines)
-    return History(joined, rows, np.ones(len(rows), bool)).take(order)
+    return History(joined, rows, np.ones(len(rows), bool), clocks=separate_clocks(tables)).take(
+        order
+    )
 
 
 def _order(tables: Sequence[Table], source: str) -> tuple[Indices, Timeline | None]:
@@ -211,7 +244,7 @@ def _order(tables: Sequence[Table], source: str) -> tuple[Indices, Timeline | No
             start += table.rows
         order = np.concatenate(parts)
         if all_timed and first.kind == "dates":
-            seconds = np.concatenate([*map(_fill_missing, choice)])
+            seconds = np.concatenate([*map(fill_missing_times, choice)])
             order = order[np.argsort(seconds[order], kind="stable")]
         orders.append(order)
     if any(not np.array_equal(order, orders[0]) for order in orders):
@@ -221,7 +254,7 @@ def _order(tables: Sequence[Table], source: str) -> tuple[Indices, Timeline | No
             hint=DATE_ORDER_HINT,
         )
     if mismatch := clock_mismatch(timelines):
-        log.warning("%s", mismatch.with_hint())
+        log.info("%s No window or sensor check reaches from one to the other.", mismatch)
     if untimed := [table.source for table in tables if not table.timeline]:
         mismatch = TableError(f"{untimed[0]} has no timestamps.")
     joined = [np.concatenate(choice) for choice in choices] if all_timed else []
@@ -234,7 +267,7 @@ def _order(tables: Sequence[Table], source: str) -> tuple[Indices, Timeline | No
 
 def _order_in_file(table: Table, seconds: Seconds) -> Indices:
     """Sorts one file's rows. Equal times, and a clock that restarts, keep the order of logging."""
-    seconds, dated = _fill_missing(seconds), table.timeline and table.timeline.kind == "dates"
+    seconds, dated = fill_missing_times(seconds), table.timeline and table.timeline.kind == "dates"
 
     def in_order(times: Seconds) -> Indices:
         rows = logging_order(times)
@@ -248,22 +281,40 @@ def _order_in_file(table: Table, seconds: Seconds) -> Indices:
     return order
 
 
-def _fill_missing(seconds: Seconds) -> Seconds:
-    """Gives a row without a time its neighbour's, so that sorting keeps the two together."""
-    return pl.Series(seconds, nan_to_null=True).forward_fill().backward_fill().to_numpy()
+def _refuse_disjoint(tables: Sequence[Table]) -> None:
+    """Refuses files with different readings, since no stacked row would have them all."""
+    joined, apart = [tables[0]], list(tables[1:])
+    for table in joined:  # It grows by each file that shares a reading with one before.
+        shares = [_has_a_reading_of(table, t) or _has_a_reading_of(t, table) for t in apart]
+        joined += compress(apart, shares)
+        apart = [other for other, shared in zip(apart, shares, strict=True) if not shared]
+    if not apart:
+        return
+    shorter, longer = sorted((apart[0], tables[0]), key=lambda table: table.rows)
+    hint = "Put their columns side by side in one file, or give each a column of timestamps."
+    if shorter.timeline and longer.timeline:
+        steps = steps_within_assets(longer, longer.timeline.first_guess)
+        hint = (
+            f"To put their columns side by side, give --every "
+            f"{format_duration(usual_period(steps) if steps.any() else 1)}. If {shorter.source} "
+            "holds lab results, give it to --lab instead."
+        )
+    message = f"{tables[0].source} and {apart[0].source} have no column of readings in common."
+    raise TableError(message, hint=hint)
 
 
-def _warn_if_disjoint(tables: Sequence[Table]) -> None:
-    for table in tables[1:]:
-        readings = (f.name for f in table.fields if f.kind == "number" and not is_timestamp(f))
-        if not any(map(tables[0].get, readings)):
-            shorter = min(tables[0], table, key=lambda t: t.rows).source
-            log.warning(
-                "%s and %s have no column of readings in common, and their rows are stacked. To "
-                "join lab results by time, give --lab %s. To put tags side by side, give --every.",
-                *(tables[0].source, table.source, shorter),
-            )
-            return
+def _has_a_reading_of(table: Table, other: Table) -> bool:
+    """Returns whether it has a column of the other's readings, unlike an index or a comment."""
+    fields = [f for f in other.fields if not (f.role or is_timestamp(f))]
+    readings = (
+        field
+        for field in fields
+        if field.discrete or why_not_an_input(field) in _READINGS
+        if not (is_quality(field) or is_remark(field))
+    )
+    if (first := next(readings, None)) is None:
+        return any(table.get(field.name) for field in fields)
+    return any(table.get(field.name) for field in chain([first], readings))
 
 
 def readings_for(
@@ -319,6 +370,8 @@ def join_fields(parts: Sequence[Field | None], tables: Sequence[Table]) -> Field
         missing_words=words,
         fault=fault,
         steady=any(part.steady for part in present),
+        doubt=next((part.doubt for part in present if part.doubt), None),
+        target_fault=next((part.target_fault for part in present if part.target_fault), None),
         held=np.concatenate(held) if any(map(np.any, held)) else None,
     )
 

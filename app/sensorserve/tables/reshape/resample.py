@@ -6,25 +6,34 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from sensorserve.common.durations import format_duration
-from sensorserve.common.runs import is_gap, same_period
+from sensorserve.common.runs import same_period
 from sensorserve.tables.columns.quality_codes import apply_series_quality
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.concat import join_fields
-from sensorserve.tables.table import MAX_COLUMNS, Field, Table, TagSeries
+from sensorserve.tables.reshape.holds import Hold, decide_holds, doubt_about, notes_on_holds
+from sensorserve.tables.reshape.on_change import SECOND, Ticks
+from sensorserve.tables.reshape.replicates import CORRECTION_HINT, disagreeing_pair
+from sensorserve.tables.reshape.spellings import unify_spellings
+from sensorserve.tables.table import MAX_COLUMNS, Field, Lines, Table, TagSeries
+from sensorserve.tables.time.daylight_saving import HOUR, SQUEEZED_STEP
 from sensorserve.tables.time.periods import round_period
 from sensorserve.tables.time.restarts import restarts
-from sensorserve.tables.time.timeline import ZONE_HINT, Timeline, exact_times, joined_timeline
+from sensorserve.tables.time.timeline import (
+    ZONE_HINT,
+    Timeline,
+    exact_times,
+    format_times,
+    joined_timeline,
+)
+from sensorserve.tables.time.timestamps import Seconds
 
 _MAX_GRID_VALUES = 100_000_000
-_STALE_STEPS = 3  # A value is stale after this many times its tag's 90th-percentile interval.
 _MAX_CONFLICT_SHARE = 0.05  # With more, they are two series rather than a few corrections.
-
-_Ticks = NDArray[np.int64]  # Microseconds, in which a grid is exact.
-_SECOND = 1_000_000
+_MOVED = 0.1  # Of a reading's variance. A sample's row may be that far from its own readings.
+_MAX_COMPARED_TAGS, _MAX_COMPARED_TIMES = 20, 500
 
 
 @dataclass(frozen=True)
@@ -32,32 +41,17 @@ class _Readings:
     """One tag's values for one asset, at rising times."""
 
     field: Field
-    times: _Ticks
+    times: Ticks
     conflicts: int  # How many times had several different values.
-
-    def stale_after(self, period: int, options: ReadOptions) -> int:
-        if options.stale_after is not None:
-            return round(options.stale_after * _SECOND)
-        steps = np.diff(self.times)
-        if self._is_a_state(steps, period):
-            return np.iinfo(np.int64).max
-        interval = int(np.quantile(steps, 0.9, method="lower")) if len(steps) else period
-        return _STALE_STEPS * interval
-
-    def _is_a_state(self, steps: _Ticks, period: int) -> bool:
-        """Returns whether it is discrete and logged only when it changes, unlike a row counter."""
-        values = self.field.values
-        if not self.field.discrete or (values == values.shift()).any():
-            return False
-        is_sparse = not len(steps) or is_gap(np.median(steps), period)
-        return self.field.discrete == "category" or bool(is_sparse)
+    hold: Hold = Hold(0)  # noqa: RUF009
 
 
 def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hold: bool) -> Table:
     """Returns one column for each tag. Without `hold`, the rows are the times of the values."""
     if not series:
         raise TableError(f"{source}: it has no values beside its times.")
-    series, bad_count = apply_series_quality(_unify_case(series), options.good_quality)
+    series, bad_count = apply_series_quality(series, options.good_quality)
+    series = unify_spellings([tag.without_held() for tag in series], options)
     times = exact_times([tag.timeline for tag in series])
     grouped: dict[str, dict[str, list[TagSeries]]] = defaultdict(lambda: defaultdict(list))
     untimed = 0
@@ -68,6 +62,8 @@ def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hol
                 hint="Name the column that tells the passes apart with --asset-column, or give "
                 "each pass its own file.",
             )
+        if hold:
+            _refuse_repeated_hour(tag.timeline, seconds)
         timed = replace(tag, timeline=tag.timeline.with_times(seconds))
         grouped[tag.asset][tag.field.name].append(timed)
         untimed += tag.field.values.filter(np.isnan(seconds)).count()
@@ -78,11 +74,16 @@ def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hol
     all_tags = [tag for tags in assets.values() for tag in tags]
     if not any(len(tag.times) for tag in all_tags):
         raise TableError(f"{source}: none of its values has a time.")
-    period, phase = _period_and_phase(all_tags, options) if hold else (0, 0)
+    period, phase = 0, 0
+    if hold:
+        scan = _usual_step(all_tags)
+        period, phase = _period_and_phase(all_tags, scan, options)
+        assets = _with_holds(source, assets, period, min(scan, period), options)
+        assets = {a: _with_target_faults(source, tags, period, phase) for a, tags in assets.items()}
     grids, parts, max_rows = {}, [], _MAX_GRID_VALUES // len(names)
     for asset, tags in assets.items():
-        grids[asset] = grid = _grid(source, tags, period, phase, max_rows, options)
-        parts.append(Table(source, [_on_grid(tag, grid, period, options) for tag in tags], []))
+        grids[asset] = grid = _grid(source, tags, period, phase, max_rows)
+        parts.append(Table(source, [_on_grid(tag, grid, period) for tag in tags], []))
         max_rows -= len(grid)
     by_name = [{field.name: field for field in part.fields} for part in parts]
     fields = [join_fields([part.get(name) for part in by_name], parts) for name in names]
@@ -96,43 +97,86 @@ def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hol
     }
     table.notes.extend(f"{count:,} {what}" for what, count in counts.items() if count)
     if hold:
-        every = format_duration(period / _SECOND)
+        every = format_duration(period / SECOND)
         table.notes.append(f"Made a row every {every}, with each tag's latest value.")
-        if any(tag.timeline.repeats for tag in series):
-            table.warnings.append(
-                f"The clocks go back in it, and the repeated hour gets no rows. {ZONE_HINT}"
-            )
-        table.warnings.extend(_warn_of_old_values(all_tags, period, phase))
+        table.notes.extend(notes_on_holds(fields))
     return table
 
 
-def _unify_case(series: Sequence[TagSeries]) -> list[TagSeries]:
-    """Gives a tag one case across files. Two cases within one file are two tags."""
-    spellings: dict[str, dict[str, str]] = defaultdict(dict)
-    distinct = set()
-    for tag in series:
-        name = tag.field.name
-        if spellings[name.casefold()].setdefault(tag.timeline.source, name) != name:
-            distinct.add(name.casefold())
-    first = {k: next(iter(names.values())) for k, names in spellings.items() if k not in distinct}
-    names = (first.get(tag.field.name.casefold(), tag.field.name) for tag in series)
-    return [replace(s, field=replace(s.field, name=n)) for s, n in zip(series, names, strict=True)]
+def _refuse_repeated_hour(timeline: Timeline, seconds: Seconds) -> None:
+    """Refuses a tag that passes twice through an hour, unlike one with a row written twice."""
+    for start, end in timeline.repeats:
+        if not (count := int(((seconds > start) & (seconds <= end + SQUEEZED_STEP / 2)).sum())):
+            continue
+        within_an_hour = ((seconds > start - HOUR) & (seconds <= start)).sum()
+        if count > 1 or within_an_hour <= 2:
+            last = format_times(np.array([start]), zoned=False)[0]
+            raise TableError(
+                f"{timeline.source} repeats its times up to {last}, as when the clocks go back. "
+                "Without their time zone, that hour cannot be resampled.",
+                hint=f"{ZONE_HINT} If its clock never changes, give --time-zone UTC.",
+            )
 
 
-def _warn_of_old_values(tags: list[_Readings], period: int, phase: int) -> list[str]:
-    """Warns of a sparse tag that a coarse grid sets beside much later readings."""
-    tags = [
-        tag for tag in tags if len(tag.times) > 1 and not (tag.field.role or tag.field.discrete)
-    ]
-    steps = [np.median(np.diff(tag.times)) for tag in tags]
-    finest = min(steps, default=0)
-    for tag, step in zip(tags, steps, strict=True):
-        if (age := min(np.median((phase - tag.times) % period), step / 2)) > 2 * finest:
-            return [
-                f"{tag.field.name!r} is about {format_duration(round(age / _SECOND, 3))} older "
-                "than the rest of its row. If it is a target, give a shorter --every, or --lab."
-            ]
-    return []
+def _with_holds(
+    source: str, assets: dict[str, list[_Readings]], period: int, scan: int, options: ReadOptions
+) -> dict[str, list[_Readings]]:
+    """Gives each tag its Hold, and marks its field as steady or as in doubt."""
+
+    def with_hold(tag: _Readings, hold: Hold) -> _Readings:
+        field = replace(tag.field, steady=hold.steady)
+        if hold.unclear:
+            longest = format_duration(max(end - start for start, end in hold.unclear) / SECOND)
+            usual = format_duration(hold.usual / SECOND)
+            doubt = doubt_about(source, field.name, f"is silent for {longest}", usual)
+            field = replace(field, doubt=doubt)
+        return replace(tag, field=field, hold=hold)
+
+    pairs = [[(tag.field, tag.times) for tag in tags] for tags in assets.values()]
+    holds = decide_holds(pairs, period, scan, options)
+    return {a: [*map(with_hold, assets[a], its)] for a, its in zip(assets, holds, strict=True)}
+
+
+def _with_target_faults(
+    source: str, tags: list[_Readings], period: int, phase: int
+) -> list[_Readings]:
+    """Marks each sparse tag that a coarse grid sets beside readings that have since moved.
+
+    As an input it is right, since its latest value is all that a model would know.
+    """
+    steps = {
+        i: float(np.median(np.diff(tag.times)))
+        for i, tag in enumerate(tags)
+        if len(tag.times) > 1 and tag.field.kind == "number"
+        if not (tag.field.role or tag.field.discrete or tag.field.steady)
+    }
+    finest, marked = min(steps.values(), default=0), list(tags)
+    fast = [tags[i] for i, step in steps.items() if step <= 2 * finest][:_MAX_COMPARED_TAGS]
+    for i, step in steps.items() if period > 2 * finest else ():
+        times = tags[i].times[np.append(np.diff((phase - tags[i].times) // period) != 0, True)]
+        times = times[:: 1 + len(times) // _MAX_COMPARED_TIMES]  # Each is the last before its row.
+        ages = (phase - times) % period
+        if min(np.median(ages), step / 2) <= 2 * finest:
+            continue
+        if np.quantile([_movement(tag, times, times + ages) for tag in fast], 0.75) > _MOVED:
+            every = format_duration(max(round_period(np.array([finest / SECOND])), 0.001))
+            fault = TableError(
+                f"{source}: {tags[i].field.name!r} is about "
+                f"{format_duration(float(np.median(ages)) / SECOND)} older than the readings in "
+                "its row, so it cannot be their target.",
+                hint=f"Give --every {every}, or leave out --every.",
+            )
+            marked[i] = replace(tags[i], field=replace(tags[i].field, target_fault=fault))
+    return marked
+
+
+def _movement(tag: _Readings, starts: Ticks, ends: Ticks) -> float:
+    """Returns its mean squared change over these spans, less its noise, as a share of variance."""
+    values = tag.field.values.to_numpy()
+    first, last = (np.maximum(tag.times.searchsorted(t, "right") - 1, 0) for t in (starts, ends))
+    moved, noise = ((values[rows] - values[first]) ** 2 for rows in (last, first - (first > 0)))
+    excess = (moved - noise)[np.isfinite(moved - noise)]
+    return float(excess.mean() / (np.nanvar(values) or 1)) if len(excess) else 0
 
 
 def _join_files(parts: list[TagSeries], hold: bool) -> _Readings:
@@ -140,11 +184,13 @@ def _join_files(parts: list[TagSeries], hold: bool) -> _Readings:
     tables = [Table(part.timeline.source, [part.field], []) for part in parts]
     field = join_fields([part.field for part in parts], tables)
     seconds = [pl.Series(part.timeline.seconds, nan_to_null=True) for part in parts]
-    times = [(part * _SECOND).round().cast(pl.Int64, strict=False) for part in seconds]
+    times = [(part * SECOND).round().cast(pl.Int64, strict=False) for part in seconds]
     frame = pl.DataFrame({"time": pl.concat(times), "value": field.values}).drop_nulls("time")
     frame, conflicts = frame.sort("time"), 0
     averaged = not hold and field.kind == "number" and not field.discrete
     if (frame["time"].diff() == 0).any():
+        if averaged:
+            field = replace(field, fault=field.fault or _correction(field, pl.concat(times), parts))
         value = pl.col("value").drop_nulls()
         one = value.mean() if averaged else value.first()
         frame = frame.group_by("time", maintain_order=True).agg(one, n=value.n_unique())
@@ -152,7 +198,10 @@ def _join_files(parts: list[TagSeries], hold: bool) -> _Readings:
         frame = frame.with_columns(value=pl.when((pl.col("n") == 1) | averaged).then("value"))
     sources = " and ".join(dict.fromkeys(table.source for table in tables))
     many = conflicts > max(2, _MAX_CONFLICT_SHARE * len(frame)) or 0 < len(frame) <= 2 * conflicts
-    mixed = (many and not averaged) or _interleaved(times)
+    by_file = defaultdict(list)  # A file has a part for each spelling of the tag.
+    for table, part in zip(tables, times, strict=True):
+        by_file[table.source].append(part)
+    mixed = (many and not averaged) or _interleaved([*map(pl.concat, by_file.values())])
     if mixed and field.role is None and (field.kind == "number" or field.discrete):
         raise TableError(
             f"{sources}: {field.name!r} has several series at once, which cannot be told apart.",
@@ -160,6 +209,19 @@ def _join_files(parts: list[TagSeries], hold: bool) -> _Readings:
             f"--tag-column, read the files one at a time, or give --ignore {field.name!r}.",
         )
     return _Readings(replace(field, values=frame["value"]), frame["time"].to_numpy(), conflicts)
+
+
+def _correction(field: Field, times: pl.Series, parts: list[TagSeries]) -> TableError | None:
+    """Returns the refusal of two results at one time that are too far apart to be replicates."""
+    values = field.values.set(times.is_null(), None).to_numpy()
+    if (pair := disagreeing_pair(values, times.fill_null(0).to_numpy())) is None:
+        return None
+    lines = Lines.joined([part.lines for part in parts])
+    return TableError(
+        f"{lines.describe(*pair) if lines else parts[0].timeline.source}: {field.name!r} is both "
+        f"{values[pair[0]]:.10g} and {values[pair[1]]:.10g} at one time.",
+        hint=CORRECTION_HINT,
+    )
 
 
 def _interleaved(files: list[pl.Series]) -> bool:
@@ -173,23 +235,27 @@ def _interleaved(files: list[pl.Series]) -> bool:
     return False
 
 
-def _period_and_phase(tags: list[_Readings], options: ReadOptions) -> tuple[int, int]:
-    """Returns the grid's period, and its offset from multiples of the period."""
+def _usual_step(tags: list[_Readings]) -> int:
+    steps = np.concatenate([np.diff(tag.times) for tag in _not_ignored(tags)])
+    return max(1, round(round_period(steps / SECOND) * SECOND)) if len(steps) else SECOND
+
+
+def _not_ignored(tags: list[_Readings]) -> list[_Readings]:
+    return [tag for tag in tags if tag.field.role is None] or tags
+
+
+def _period_and_phase(tags: list[_Readings], period: int, options: ReadOptions) -> tuple[int, int]:
+    """Returns the grid's period, given the tags' own, and its offset from multiples of that."""
     if options.every:
-        return round(options.every * _SECOND), 0
-    tags = [tag for tag in tags if tag.field.role is None] or tags
-    steps = np.concatenate([np.diff(tag.times) for tag in tags])
-    period = max(1, round(round_period(steps / _SECOND) * _SECOND)) if len(steps) else _SECOND
-    if (needed := options.model_period) and period < needed * _SECOND:  # Never a finer one.
-        period = period if same_period(period / _SECOND, needed) else round(needed * _SECOND)
-    phases = np.concatenate([tag.times % period for tag in tags])
+        return round(options.every * SECOND), 0
+    if (needed := options.model_period) and period < needed * SECOND:  # Never a finer one.
+        period = period if same_period(period / SECOND, needed) else round(needed * SECOND)
+    phases = np.concatenate([tag.times % period for tag in _not_ignored(tags)])
     middle = int(np.quantile(phases, 0.5, method="lower")) if len(phases) else 0
     return period, middle if (phases == middle).mean() > 0.5 else 0
 
 
-def _grid(
-    source: str, tags: list[_Readings], period: int, phase: int, max_rows: int, options: ReadOptions
-) -> _Ticks:
+def _grid(source: str, tags: list[_Readings], period: int, phase: int, max_rows: int) -> Ticks:
     """Returns the rows' times. There are none while all tags are silent, as in a shutdown."""
     tags = [tag for tag in tags if len(tag.times)]
     times = pl.Series(np.concatenate([np.empty(0, np.int64), *(tag.times for tag in tags)]))
@@ -199,12 +265,15 @@ def _grid(
     else:
         slots = (-((phase - times) // period)).unique().sort().to_numpy()  # The next row's number.
         timed = [tag for tag in tags if not tag.field.discrete] or tags
-        silence = min(tag.stale_after(period, options) for tag in timed)
+        timed = [tag for tag in timed if len(tag.times) > 1] or timed
         steps = np.diff(slots, append=slots[-1] + 1)
-        starts, counts = slots * period + phase, np.where(steps * period <= silence, steps, 1)
+        starts, silence = slots * period + phase, min(tag.hold.limit for tag in timed)
+        counts = np.where(steps * period <= silence, steps, 1)
+        outages = np.array([time for tag in tags for time in tag.hold.outages], np.int64)
+        counts[slots.searchsorted(-((phase - outages) // period), "right") - 1] = 1
     if counts.sum() > max_rows:
         raise TableError(
-            f"{source}: a row every {format_duration(period / _SECOND)} would make over the limit "
+            f"{source}: a row every {format_duration(period / SECOND)} would make over the limit "
             f"of {_MAX_GRID_VALUES:,} values.",
             hint="Give a longer --every.",
         )
@@ -212,23 +281,23 @@ def _grid(
     return np.asarray(np.repeat(starts, counts) + within * period)
 
 
-def _on_grid(readings: _Readings, grid: _Ticks, period: int, options: ReadOptions) -> Field:
+def _on_grid(readings: _Readings, grid: Ticks, period: int) -> Field:
     field = readings.field
     if not len(readings.times):
         return replace(field, values=field.values.clear(len(grid)))
     latest = np.searchsorted(readings.times, grid, side="right") - 1
     age = grid - readings.times[latest]
-    fresh = (latest >= 0) & (age <= (readings.stale_after(period, options) if period else 0))
+    fresh = (latest >= 0) & (age <= readings.hold.limits(latest))
     values = field.values.gather(pl.Series(latest).set(pl.Series(~fresh), None))
     held = fresh & (age >= period) & (age > 0)
     return replace(field, values=values, held=held if held.any() else None)
 
 
 def _with_times(
-    table: Table, grids: dict[str, _Ticks], timelines: list[Timeline], options: ReadOptions
+    table: Table, grids: dict[str, Ticks], timelines: list[Timeline], options: ReadOptions
 ) -> Table:
     """Adds the time and the asset as the first columns, and sorts the rows by them."""
-    first, seconds = timelines[0], np.concatenate(list(grids.values())) / _SECOND
+    first, seconds = timelines[0], np.concatenate(list(grids.values())) / SECOND
     shared = len(first.columns) == 1 and all(t.columns == first.columns for t in timelines)
     name = first.columns[0] if shared and not table.get(first.columns[0]) else "Time"
     while table.get(name):
