@@ -1,13 +1,12 @@
 """A reactor whose set point is logged only on change, and its lab values, through the commands."""
 
 import json
-import logging
 
 import numpy as np
 import pytest
-from sensorserve.cli.main import app
 from typer.testing import CliRunner
 
+from sensorserve.cli import app
 from sensorserve.model.format.file import read_card
 from tests.cli.test_files import QUICK
 from tests.tables.helpers import at, csv, long
@@ -18,17 +17,17 @@ ROWS = 1500
 def sensorserve(*words):
     done = CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False)
     assert done.exit_code == 0, done.output
-    return done.stdout
+    return done
 
 
-def train(*files):
-    sensorserve("train", *files, "--target", "Purity", "--name", "r", *QUICK, "--time-budget", 2)
+def train(*files, name="r"):
+    flags = "--target", "Purity", "--name", name, "--time-budget", 2, "--steps", 300
+    return sensorserve("train", *files, *flags, *QUICK, "--activation", "silu")
 
 
 @pytest.fixture
-def reactor(tmp_path, monkeypatch, caplog, device):
+def reactor(tmp_path, monkeypatch, device):
     monkeypatch.chdir(tmp_path)
-    caplog.set_level(logging.INFO)
     random, t = np.random.default_rng(0), np.arange(ROWS)
     feed = 100 + 10 * np.sin(t / 37) + random.normal(0, 0.3, ROWS)
     levels = np.repeat(random.permuted(np.tile([1, 1.5, 2, 2.5, 3], 2)), 150)
@@ -45,14 +44,14 @@ def export(reactor, minutes):
     )
 
 
-def test_a_set_point_in_ramps_is_a_steady_input(reactor, tmp_path, caplog):
+def test_a_set_point_in_ramps_is_a_steady_input(reactor, tmp_path):
     (tmp_path / "all.csv").write_text(export(reactor, range(ROWS)))
     (tmp_path / "still.csv").write_text(export(reactor, range(320, 440)))
-    train("all.csv")
-    assert "holds until the next: 'Ratio'." in caplog.text
+    assert "holds until the next: 'Ratio'." in sensorserve("inspect", "all.csv").output
+    assert "holds until the next: 'Ratio'." in train("all.csv").output
     card = read_card(tmp_path / "models/r/1.safetensors")
     assert {column.name: column.steady for column in card.inputs} == {"Feed": False, "Ratio": True}
-    scores = json.loads(sensorserve("evaluate", "r", "still.csv", "--json"))
+    scores = json.loads(sensorserve("evaluate", "r", "still.csv", "--json").stdout)
     assert scores["outputs"]["Purity"]["mae"] < 0.3
 
 
@@ -62,6 +61,10 @@ def test_lab_values_beside_an_untimed_file_leave_the_sensor_checks(reactor, tmp_
     (tmp_path / "plant.csv").write_text(csv([reactor, *rows]))
     (tmp_path / "observations.csv").write_text(csv([["time", "asset", "id", *reactor], *samples]))
     train("plant.csv", "observations.csv")
-    limits = read_card(tmp_path / "models/r/1.safetensors").sensors
-    assert limits.repeats[0] < 10
-    assert limits.steps[0] < 1.5
+    train("plant.csv", name="alone")
+    both, alone = (
+        read_card(tmp_path / f"models/{n}/1.safetensors").sensors for n in ("r", "alone")
+    )
+    assert both.repeats == alone.repeats
+    assert both.steps == pytest.approx(alone.steps, rel=0.05)
+    assert None not in (both.repeats[0], both.steps[0])
