@@ -47,8 +47,9 @@ def export(reactor, minutes):
 def test_a_set_point_in_ramps_is_a_steady_input(reactor, tmp_path):
     (tmp_path / "all.csv").write_text(export(reactor, range(ROWS)))
     (tmp_path / "still.csv").write_text(export(reactor, range(320, 440)))
-    assert "holds until the next: 'Ratio'." in sensorserve("inspect", "all.csv").output
-    assert "holds until the next: 'Ratio'." in train("all.csv").output
+    assert "holds until the next: 'Ratio'." in sensorserve("inspect", "all.csv", "--json").stdout
+    train("all.csv")
+    assert "each value holds until the next" in (tmp_path / "models/r/1.html").read_text()
     card = read_card(tmp_path / "models/r/1.safetensors")
     assert {column.name: column.steady for column in card.inputs} == {"Feed": False, "Ratio": True}
     scores = json.loads(sensorserve("evaluate", "r", "still.csv", "--json").stdout)

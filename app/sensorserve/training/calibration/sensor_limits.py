@@ -22,7 +22,8 @@ def sensor_limits(card: ModelCard, readings: Float64Array, starts: Mask) -> Sens
     if len(readings) < _MIN_ROWS:
         return None
     latest = slice(-max(_MIN_ROWS, _MAX_VALUES // readings.shape[1]), None)
-    readings = np.insert(readings[latest], np.flatnonzero(starts[latest]), np.nan, axis=0)
+    breaks = np.flatnonzero(starts[latest]).repeat(SPIKE_ROWS)  # No jump reaches across so many.
+    readings = np.insert(readings[latest], breaks, np.nan, axis=0)
     discrete = [column.is_discrete for column in card.inputs]
     readings[:, discrete] = np.nan  # So that they get no limits.
     residuals_of, off = Residuals(card), [None] * readings.shape[1]
