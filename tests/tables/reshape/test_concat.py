@@ -88,7 +88,7 @@ NOX = csv([["Time", "NOX", "Comment"], [at(1), 7.5, "ok"], [at(4), 8.5, "ok"]])
 
 
 def test_files_with_no_reading_in_common_are_refused(read_all, join):
-    with refused("no column of readings in common", hint="--every 1m. If .*export1 .* --lab"):
+    with refused("no column of readings in common", hint="--every 1m. .* --lab .*export1 in"):
         join(FLOWS, NOX)
     table = join(FLOWS, NOX, every=60)
     assert (values(table, "Flow")[4], values(table, "NOX")[4]) == (16.5, 8.5)

@@ -1,6 +1,7 @@
 """Concatenates tables into a History: their rows in time order, divided into consecutive runs."""
 
 import logging
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -296,8 +297,8 @@ def _refuse_disjoint(tables: Sequence[Table]) -> None:
         steps = steps_within_assets(longer, longer.timeline.first_guess)
         hint = (
             f"To put their columns side by side, give --every "
-            f"{format_duration(usual_period(steps) if steps.any() else 1)}. If {shorter.source} "
-            "holds lab results, give it to --lab instead."
+            f"{format_duration(usual_period(steps) if steps.any() else 1)}. To join lab "
+            f"results by time, give --lab {shlex.quote(shorter.source)} in place of that file."
         )
     message = f"{tables[0].source} and {apart[0].source} have no column of readings in common."
     raise TableError(message, hint=hint)
