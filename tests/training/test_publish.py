@@ -27,7 +27,7 @@ def test_the_card_carries_the_recipe(tmp_path, device):
     )
     card = read_card(path := tmp_path / "models/kiln/1.safetensors")
     assert (card.period, card.lab_delay, card.average) == (60, 1200, 600)
-    assert (card.time_zone, card.running_when) == ("Europe/Berlin", ["Feed > 50"])
+    assert (card.time_zone, card.running_when) == ("Europe/Berlin", ["Feed > 50", "Fuel > 0"])
     assert (card.description, card.missing_values) == ("Kiln 1", [-999])
     assert sum(flag.startswith("--where") for flag in card.provenance.filters) == 4
     with safetensors.safe_open(path, "pt") as file:

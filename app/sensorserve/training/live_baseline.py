@@ -64,7 +64,8 @@ class LiveModelBaseline:
             name, truth = column.name, data.truth[rows, i := data.outputs.index(column)]
             live, held_out = self._answers[name][file_rows], result.residuals[order, i]
             table = np.abs([live - truth, served[rows, i] - truth, held_out])
-            if not (sound := self._sound_rows(name, file_rows, np.isfinite(table).all(0))).any():
+            answered = np.isfinite(table.sum(axis=0))
+            if not (sound := self._sound_rows(name, file_rows, answered)).any():
                 continue
             errors = _Errors(*table[:, sound])
             fitted, unseen = errors.served.mean(), errors.held_out.mean()
