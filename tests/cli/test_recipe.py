@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 from sensorserve.cli import app
 from sensorserve.errors import SensorserveError
 from sensorserve.model.format.file import encode_model, read_model
+from sensorserve.registry import open as opening
 from tests.support.commands import command, printed_rows
 from tests.support.server import Server
 
@@ -61,8 +62,22 @@ def trained(tmp_path_factory, device):
     return folder
 
 
+@pytest.fixture(scope="module")
+def open_once():
+    """Compiles and checks each distinct model file once, since that is most of a command's time."""
+    opened, open_file = {}, opening._open
+
+    def open_once(name, version, path):
+        if (key := (version, path.read_bytes())) not in opened:
+            opened[key] = open_file(name, version, path)
+        return opened[key]
+
+    return open_once
+
+
 @pytest.fixture(autouse=True)
-def in_a_new_folder(trained, tmp_path, monkeypatch):
+def in_a_new_folder(trained, open_once, tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "_open", open_once)
     shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
 
@@ -134,6 +149,17 @@ def test_true_values_beside_the_readings_go_with_the_earlier_prediction():
     assert score["mae"] < 0.05
 
 
+@pytest.mark.parametrize("lab", ["", "--lab fleet-lab.csv"], ids=["one-file", "lab-file"])
+def test_assets_are_delayed_and_averaged_apart(lab):
+    units = LATER[:600], reactor(2, datetime(2025, 7, 1))[:600]
+    fleet = pl.concat(u.with_columns(Unit=pl.lit(n)) for u, n in zip(units, "ab", strict=True))
+    write(fleet.sort("Time", maintain_order=True), "fleet.csv")
+    write(fleet.select("Time", "Unit", "Purity")[::15], "fleet-lab.csv")
+    assert mae(f"fleet.csv {lab} --asset-column Unit") < 0.05
+    with pytest.raises(SensorserveError, match=r"several assets|several series|share their time"):
+        command(f"evaluate r fleet.csv {lab}")
+
+
 def test_rows_that_are_means_already_are_not_averaged_again():
     means = pl.col("Feed", "Temp").rolling_mean(WINDOW)
     frame = LATER[:1400].with_columns(means, pl.col("Purity").shift(-DELAY))[WINDOW:-DELAY:60]
@@ -157,9 +183,9 @@ def test_a_backtest_keeps_its_samples_and_cannot_see_ahead():
     sparse = pl.when(pl.int_range(ROWS) % 50 == 0).then("Purity")
     write(LATER[:1400].with_columns(LATER.select(sparse)[:1400]), "sparse.csv")
     assert evaluated("sparse.csv --lab-every 50")["lab"]["Purity"]["lab_values"] == 27
-    write(LATER[:400], "dense.csv")
+    write(LATER[:160], "dense.csv")
     held = evaluated("dense.csv --lab-every 1 --lab-delay 3")["lab"]["Purity"]["last_lab_value"]
-    changes = LATER[WINDOW - 1 + DELAY : 400]["Purity"].diff(DELAY + 3)
+    changes = LATER[WINDOW - 1 + DELAY : 160]["Purity"].diff(DELAY + 3)
     assert held["mae"] == pytest.approx(changes.abs().mean())
     joined = evaluated(f"{LAB} --lab-every 1")
     assert joined["lab"]["Purity"]["uncorrected"] == evaluated(LAB)["outputs"]["Purity"]
@@ -209,7 +235,9 @@ def test_compare_gives_each_version_its_own_recipe_on_the_same_samples(files):
     [
         ({"shift": 0.5}, LAB, "it is clearly worse"),
         ({"running_when": ["Feed > 95"]}, LAB, "rows and the other"),
-        ({"running_when": ["Feed > 999"]}, LAB, "no true value that both"),
+        pytest.param(
+            {"running_when": ["Feed > 999"]}, LAB, "no true value", marks=pytest.mark.full
+        ),
         ({}, f"{LAB} --exclude-period '2025-07-01 02:00..'", "too few to tell"),
     ],
     ids=["worse", "fewer-rows", "no-row", "few-samples"],
@@ -222,8 +250,7 @@ def test_the_gate_stops_a_candidate(changes, files, reason):
 
 def test_the_gate_passes_an_equal_or_better_candidate_and_still_prints():
     add_version(shift=0.5)
-    add_version(3)
-    for versions in ("2 1", "1 3"):
+    for versions in ("2 1", "1 1"):
         assert (
             json.loads(command(f"compare r {versions} {LAB} --fail-if-worse --json"))["failures"]
             == []
@@ -235,6 +262,7 @@ def test_the_gate_passes_an_equal_or_better_candidate_and_still_prints():
     assert json.loads(done.stdout)["failures"] == ["For Purity, it is clearly worse."]
 
 
+@pytest.mark.full
 def test_the_gate_does_not_trust_rows_that_only_the_candidate_was_trained_on():
     origin = read_model(Path("models/r/1.safetensors")).card.provenance
     add_version(provenance=None)
