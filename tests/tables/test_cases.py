@@ -106,7 +106,7 @@ def test_another_alphabet_needs_its_encoding(case, encoding, garbled, name):
     with refused(garbled, hint=f"--encoding.*{encoding}"):
         case(f"{encoding}_names.csv")
     table = case(f"{encoding}_names.csv", encoding=encoding)
-    assert (table.fields[0].name, table.warnings) == (name, [])
+    assert table.fields[0].name == name
 
 
 def test_a_column_in_two_units_names_them(case):

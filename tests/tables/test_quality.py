@@ -86,6 +86,12 @@ def test_unknown_codes_are_asked_about(read, name, codes, good):
     assert read(wide(name, codes), ignore=(name,)).find("a").numbers().tolist() == ALL
 
 
+def test_no_value_is_held_into_a_bad_row(read):
+    rows = [at(0), 1.5, "Good"], [at(1), "", "Good"], [at(2), "", "Bad"], [at(3), 2.5, "Good"]
+    table = read(csv([["Time", "a", "Quality"], *rows]), steady=("a",))
+    assert values(table, "a") == [1.5, 1.5, None, 2.5]
+
+
 def test_only_an_empty_cell_may_be_good(read):
     assert values(read(wide("Flag", "|X|"), good_quality=("",)), "a") == MASKED
 

@@ -134,7 +134,6 @@ def test_every_way_of_saving_gives_the_same_table(read, way):
     days = [when.date() if way == "%B %d, %Y" else when for when in TIMES]
     expected = np.array(days, "datetime64[s]").astype(float)
     np.testing.assert_array_equal(combine([table]).seconds, expected)
-    assert not table.warnings
     assert ("Windows-1252" in str(table.notes)) == (way in ("Windows-1252", "padded with NUL"))
     if "unit" in way:
         assert [field.unit or "" for field in table.fields] == UNITS

@@ -36,7 +36,7 @@ def inspect(
         report = {
             "rows": table.rows,
             "columns": [*map(asdict, columns)],
-            "notes": table.warnings + table.notes,
+            "notes": table.notes,
             "time": time and asdict(time),
         }
         print(json.dumps(report, indent=2, allow_nan=False))

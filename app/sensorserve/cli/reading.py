@@ -184,7 +184,7 @@ def read_files(paths: Sequence[Path], options: ReadOptions) -> "list[Table]":
 def read_and_log(
     paths: Sequence[Path], options: ReadOptions, *, hold: bool = True
 ) -> "list[Table]":
-    """Reads the files as `read_tables` does, and logs their notes and warnings."""
+    """Reads the files as `read_tables` does, and logs their notes."""
     from sensorserve.tables.read import read_tables
 
     resolved = [path.resolve() for path in paths]
@@ -194,8 +194,6 @@ def read_and_log(
     for table in tables:
         for note in table.notes:
             log.info("%s: %s", table.source, note)
-        for warning in table.warnings:
-            log.warning("%s: %s", table.source, warning)
     return tables
 
 

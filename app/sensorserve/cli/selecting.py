@@ -121,7 +121,7 @@ def read_rows(
         lab = combine(timed, samples=True).table
     names = targets(lab) if lab else ()
     history, notes = select_rows(process, lab, names, selection, options)
-    logged = [f"{t.source}: {text}" for t in (*tables, *labs) for text in (*t.notes, *t.warnings)]
+    logged = [f"{t.source}: {text}" for t in (*tables, *labs) for text in t.notes]
     return history, notes, logged
 
 

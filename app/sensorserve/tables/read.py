@@ -90,10 +90,8 @@ def _pivot_files(
     several = len(files) > 1
     table = pivot(files[0].source + OTHER_FILES * several, series, options, hold=hold)
     notes = [f"{file.source}: " * several + text for file in files for text in file.notes]
-    warnings = [f"{file.source}: " * several + text for file in files for text in file.warnings]
     columns = frozenset().union(*(file.file_columns for file in files))
-    notes, warnings = notes + table.notes, warnings + table.warnings
-    return replace(table, notes=notes, warnings=warnings, file_columns=columns)
+    return replace(table, notes=notes + table.notes, file_columns=columns)
 
 
 def _read_file(
@@ -122,7 +120,7 @@ def _read_file(
         refuse_unread_time(table, table.timeline, options)
         check_other_time_column(table, options)
         refuse_several_series(table, options, is_lab=is_lab)
-        table = apply_table_quality(table, options)
+        table = apply_table_quality(table, options, empty)
         table = hold_sparse_columns(table, empty, options)
         if options.every is None:
             return table, None

@@ -107,7 +107,6 @@ class Table:
     fields: list[Field]
     notes: list[str]  # What the reader decided or skipped.
     timeline: Timeline | None = None
-    warnings: list[str] = field(default_factory=list)  # What it may have got wrong.
     file_columns: frozenset[str] = frozenset()  # The names before pivoting, in lower case.
     lines: Lines | None = None  # A pivoted table has none.
 

@@ -66,7 +66,7 @@ def made(header, cells):
 def test_an_ordinary_table_keeps_its_rows_and_their_time(read, header, cells):
     table = read(made(header, cells))
     assert [field.name for field in table.fields] == header.split(",")
-    assert (values(table, "x"), minutes(table), table.warnings) == (X, list(range(12)), [])
+    assert (values(table, "x"), minutes(table)) == (X, list(range(12)))
 
 
 def test_a_sample_number_is_no_tag(read):

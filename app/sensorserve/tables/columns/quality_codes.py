@@ -78,11 +78,12 @@ def has_any_code(field: Field, codes: Collection[str]) -> bool:
     return not {code.casefold() for code in codes}.isdisjoint(code.casefold() for code in present)
 
 
-def apply_table_quality(table: Table, options: ReadOptions) -> Table:
+def apply_table_quality(table: Table, options: ReadOptions, empty: dict[str, pl.Series]) -> Table:
     """Makes a wide table's bad values missing, by its quality columns.
 
     Such a column applies to the one that it is named after, or else to its whole rows. One that
-    holds a lab result or a product's grade stays as it is.
+    holds a lab result or a product's grade stays as it is. Bad cells are taken out of `empty`, so
+    that no earlier value is held in them.
     """
     fields, good, count = {field.name: field for field in table.fields}, options.good_quality, 0
     of_model = {field.name for field in map(table.get, options.model_columns) if field}
@@ -113,6 +114,8 @@ def apply_table_quality(table: Table, options: ReadOptions) -> Table:
             values = _mask_bad(fields[field.name].values, coded.values, bad)
             count += fields[field.name].values.count() - values.count()
             fields[field.name] = replace(fields[field.name], values=values)
+            if field.name in empty:
+                empty[field.name] &= ~coded.values.is_in(list(bad)).fill_null(False)
         is_tested = any(table.get(name) is column for name in options.where_columns)
         is_state = _NAMED_AFTER_TAG.fullmatch(column.name) and not is_quality(column)
         if not (is_tested or is_state):
