@@ -136,7 +136,10 @@ def test_the_service_remembers_sentinels_and_widens_for_a_gap(server):
         ("inspect boiler.csv --encoding nope", "--encoding"),
         ("inspect boiler.csv --unit Lode=MW", "the nearest is 'Load'"),
         ("train boiler.csv boiler.csv --target NOX --name m", "given twice"),
-        ("train boiler.csv --target NOX --name m --models boiler.csv", "not a writable folder"),
+        (
+            "train boiler.csv --target NOX --name m --missing -999 --models boiler.csv",
+            "not a writable folder",
+        ),
         ("predict kiln boiler.csv", "The models are boiler"),
     ],
     ids=["no-file", "encoding", "misspelt", "file-twice", "unwritable", "no-model"],
@@ -150,6 +153,7 @@ def test_a_mistake_gets_its_cause(folder, words, cause):
 
 def test_an_interrupted_run_writes_nothing(folder):
     words = ["train", "boiler.csv", "--target", "NOX", "--name", "cut", "--steps", "1000000"]
+    words += ["--missing", "-999"]
     with subprocess.Popen(
         [*SENSORSERVE, *words],
         cwd=folder,

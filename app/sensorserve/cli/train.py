@@ -94,7 +94,7 @@ def train(
 ) -> None:
     """Train a model, and write it with a report to the model folder as its next version."""
     wanted_lags = _parse_lags(lags)
-    history, data, notes = _read(
+    history, data, notes, reader_notes = _read(
         files,
         options,
         selection,
@@ -115,6 +115,7 @@ def train(
 
     check_writable(models, name)
     read_release(models, name)  # A damaged release record is refused now, not after the training.
+    print(printable("\n".join(notes)), flush=True)
     baseline = load_live_baseline(models, name, history)
     del history  # The whole table is no longer needed.
     options = _with_lab_sentinels(options, selection, [column.name for column in data.outputs])
@@ -142,7 +143,7 @@ def train(
             on_progress=lambda share: progress.advance(task, share),
         )
         version = job.run(data, training, baseline)
-    report_version(name, version, notes)
+    report_version(name, version, notes + reader_notes)
 
 
 def _choose_kernels(device: Device) -> "Extension":
@@ -174,8 +175,8 @@ def _read(
     *,
     lagged: bool,
     keep_stopped: bool,
-) -> "tuple[History, Dataset, list[str]]":
-    """Reads the files and prints what is used. Returns the rows, the dataset and all notes."""
+) -> "tuple[History, Dataset, list[str], list[str]]":
+    """Reads and screens the files. Returns the rows, the dataset, its notes and the readers'."""
     from sensorserve.tables.columns.summary import missing_value_notes
     from sensorserve.training.data.dataset import choose_fields, make_dataset
     from sensorserve.training.data.screening import screen
@@ -200,5 +201,4 @@ def _read(
         exception = ", except as history" * lagged
         notes.append(f"Left out {unused:,} rows with no target or no reading{exception}.")
     notes += missing_value_notes(history.table.find(c.name) for c in data.inputs + data.outputs)
-    print(printable("\n".join(notes)), flush=True)
-    return history, data, notes + reader_notes
+    return history, data, notes, reader_notes

@@ -82,6 +82,7 @@ def mended(words, tolerance=1.1):
         pytest.param("Temp", slice(300, 900), 0, "Temp=0", id="zero for hours"),
         pytest.param("Purity", slice(300, 400), 0, "Purity=0", id="zeros in the target"),
         pytest.param("Press", SOME, -1, "Press=-1", id="-1"),
+        pytest.param("Purity", SOME, 100, "Purity=100", id="100"),
         pytest.param("Temp", SOME, -99.99, "Temp=-99.99", id="scaled"),
         pytest.param("Temp", SOME, 1372.4, "Temp=1372.4", id="arbitrary"),
         pytest.param("Feed", slice(300, 900), 12345, "Feed=12345", id="arbitrary for hours"),
@@ -185,6 +186,8 @@ STOPS = {
     "several": stopped(stopped(stopped(CLEAN), 100, 150), 1900, 2000),
     "most of the file": stopped(CLEAN, 200, 1850),
     "noisy flow": stopped(CLEAN, Feed=noise(0.3, 0.4), Temp=noise(60, 1), Press=noise(0, 0.02)),
+    "a meter's offset": stopped(CLEAN, Feed=noise(2, 0.1), Purity=noise(50, 1)),
+    "a calculated target": stopped(CLEAN, Purity=4 * CLEAN.Ratio[800:1000] + noise(-48, 0.1)),
     "hot standby": planted(CLEAN, slice(800, 1000), Feed=0, Purity=48.2),
     "a target of zero": stopped(CLEAN, Purity=0),
     "a target near zero": stopped(CLEAN, Purity=noise(0.2, 0.1)),
@@ -383,6 +386,7 @@ def test_the_examples_halt_on_what_was_planted_in_them():
     assert refusal(f"{words} --lab-delay 20m --average 10m")[1] == "--where 'Feed > 50'"
 
 
+@pytest.mark.full
 def test_the_advised_flags_give_a_sound_model_that_keeps_them():
     frame = planted(ramped(reactor(4000), 1500, 1700, ramp=20), SOME, Temp=-999, Press=0)
     flags = refusal(words := words_for(frame))[1]
@@ -394,6 +398,7 @@ def test_the_advised_flags_give_a_sound_model_that_keeps_them():
     assert card.running_when[0].startswith("Feed > ")
 
 
+@pytest.mark.full
 def test_a_sentinel_halts_a_calibration_and_a_labs_own_is_kept_for_its_target():
     words = f"{with_lab(CLEAN, Purity=0)} --lab-flags '--missing 0'"
     command(f"train {words} --name m --time-budget 1 --steps 20 --hidden-features 8")

@@ -241,6 +241,9 @@ def _far_groups(name: str, values: Float64Array, counts: Indices) -> Iterator[Wi
     first, last = first + _without_spikes(values[first : last + 1], counts[first : last + 1])
     if last - first >= _MIN_DISTINCT and _is_lone_zero(values[first : last + 1], counts[first:]):
         first += 1
+    body = slice(first, last + 1)
+    first += _is_lone_pile(values[body], counts[body])
+    last -= _is_lone_pile(values[body][::-1], counts[body][::-1])
     low, high = float(values[first]), float(values[last])
     for side in (np.arange(first), np.arange(last + 1, len(values))):
         if last - first < _MIN_DISTINCT:  # Another level is no fault, unless it is absurd.
@@ -261,6 +264,13 @@ def _is_lone_zero(values: Float64Array, counts: Indices) -> bool:
         is_pile = counts[0] >= 3 and gap > 10 * (values[_MIN_DISTINCT] - values[1])
         return bool(is_pile or gap > width)
     return bool(values[0] == 0 and gap > width)
+
+
+def _is_lone_pile(values: Float64Array, counts: Indices) -> bool:
+    """Returns whether the first value repeats, further from the others than they are wide."""
+    if len(values) < 5 * _MIN_DISTINCT or counts[0] < 5 * np.median(counts):
+        return False
+    return bool(abs(values[1] - values[0]) > abs(values[-1] - values[1]))
 
 
 def _is_fault(group: WildValues, readings: Readings, far: Mapping[str, Mask]) -> bool:

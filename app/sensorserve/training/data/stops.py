@@ -96,7 +96,7 @@ def _falls(name: str, column: Float64Array) -> Iterator[_Fall]:
             continue
         centre = np.median(column[off])
         noise = np.median(np.abs(column[off] - centre))
-        to_zero = not rest and abs(centre) <= max(level / 50, 4 * noise)
+        to_zero = not rest and abs(centre) <= max(level / 25, 4 * noise)
         is_gradual = np.count_nonzero((share > _OFF) & ~on) > min(0.12 * on.sum(), 10 * off.sum())
         yield _Fall(name, off, on, bool(to_zero), not np.ptp(column[on]), bool(is_gradual))
 
@@ -179,8 +179,10 @@ def _carries_on(fall: _Fall, target: str, steady: list[str], readings: Readings)
     limit = _CLEAR * readings.error(target, inputs, on, on)
     if readings.error(target, steady, on, off) <= limit:
         return True
-    varies = readings.error(target, [], off, off) > readings.error(target, [], on, on) / 4
-    return varies and readings.error(target, inputs, off, off) <= limit
+    spread = readings.error(target, [], on, on)
+    is_near = readings.error(target, [], on, off) < 15 * spread  # As another grade would be.
+    varies = readings.error(target, [], off, off) > spread / 4
+    return is_near and varies and readings.error(target, inputs, off, off) <= limit
 
 
 def _with_ramps(fall: _Fall, moved: list[str], readings: Readings) -> Mask:
