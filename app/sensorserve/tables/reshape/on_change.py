@@ -69,7 +69,7 @@ class Trace:
         numbers = values if self._field.kind == "number" else values.cast(pl.String).rank("dense")
         return numbers.cast(pl.Float64).to_numpy()
 
-    @property
+    @cached_property
     def changes(self) -> Float64Array:
         """The change over each step."""
         return np.diff(self.values)
@@ -179,9 +179,16 @@ class Trace:
         later = self.values[np.searchsorted(self.times, ends, side="right") - 1]
         usual, seen = abs(later - self.values[starts]), abs(self.changes[silences, None])
         known = (ends <= self.times[-1]) & ~np.isnan(usual)
+        counts = known.sum(axis=1)
         smaller = (((usual < seen) + (usual == seen) / 2) * known).sum(axis=1)
-        rank = ((smaller + 0.5) / (known.sum(axis=1) + 1)).mean()  # A half, if it is scanned.
-        return bool(0.5 - rank > max(0.15, 4 / np.sqrt(12 * len(silences))))
+        rank = ((smaller + 0.5) / (counts + 1)).mean()  # A half, if it is scanned.
+        if 0.5 - rank > max(0.15, 4 / np.sqrt(12 * len(silences))):
+            return True
+        # Within a deadband the changes may be of the usual size, but are never the largest.
+        ordered = np.sort(np.where(known, usual, np.inf))
+        large = np.take_along_axis(ordered, (4 * counts // 5)[:, None], axis=1)
+        expected = (((usual > large) & known).sum(axis=1) / np.maximum(counts, 1)).sum()
+        return bool(expected >= 7 + 3 * (seen > large).sum())
 
 
 def _some(rows: Indices) -> Indices:
