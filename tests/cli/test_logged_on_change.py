@@ -56,6 +56,7 @@ def test_a_set_point_in_ramps_is_a_steady_input(reactor, tmp_path):
     assert scores["outputs"]["Purity"]["mae"] < 0.3
 
 
+@pytest.mark.full
 def test_lab_values_beside_an_untimed_file_leave_the_sensor_checks(reactor, tmp_path):
     rows = [*zip(*reactor.values(), strict=True)]
     samples = ([f"{at(m)}+00:00", "", f"S{m}", *rows[m]] for m in range(0, ROWS, 60))

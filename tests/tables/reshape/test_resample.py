@@ -243,6 +243,17 @@ def test_the_repeated_hour_loses_no_row(read, every, by_tag):
     assert values(read(content, time_zone="Europe/Berlin"), "B") == list(range(len(times)))
 
 
+def test_a_repeated_hour_that_was_sorted_by_its_local_times_needs_the_zone_too(read):
+    clock = ["00:30", "01:00", "01:30", "02:00", "02:00", "02:30", "02:30", "03:00", "03:30"]
+    rows = (["A", f"2024-10-27 {time}", i] for i, time in enumerate(clock))
+    content = csv([["Tag", "Time", "Value"], *rows])
+    with refused("as when the clocks go back", hint="--time-zone"):
+        read(content)
+    table = read(content, time_zone="Europe/Berlin")
+    assert values(table, "A") == [0, 1, 2, 7, 8]
+    assert "4 values have no time, and are skipped." in table.notes
+
+
 def test_a_row_that_is_written_twice_on_that_night_is_no_repeated_hour(read):
     rows = [("A", f"2024-10-27 02:{i:02}", i) for i in (*range(10), *range(9, 20))]
     assert values(read(csv([["Tag", "Time", "Value"], *rows])), "A")[:20] == list(range(20))

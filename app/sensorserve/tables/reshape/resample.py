@@ -18,7 +18,7 @@ from sensorserve.tables.reshape.on_change import SECOND, Ticks
 from sensorserve.tables.reshape.replicates import CORRECTION_HINT, disagreeing_pair
 from sensorserve.tables.reshape.spellings import unify_spellings
 from sensorserve.tables.table import MAX_COLUMNS, Field, Lines, Table, TagSeries
-from sensorserve.tables.time.daylight_saving import HOUR, SQUEEZED_STEP
+from sensorserve.tables.time.daylight_saving import HOUR, SQUEEZED_STEP, rows_that_may_repeat
 from sensorserve.tables.time.periods import round_period
 from sensorserve.tables.time.restarts import restarts
 from sensorserve.tables.time.timeline import (
@@ -28,7 +28,7 @@ from sensorserve.tables.time.timeline import (
     format_times,
     joined_timeline,
 )
-from sensorserve.tables.time.timestamps import Seconds
+from sensorserve.tables.time.timestamps import DAY, Seconds
 
 _MAX_GRID_VALUES = 100_000_000
 _MAX_CONFLICT_SHARE = 0.05  # With more, they are two series rather than a few corrections.
@@ -63,7 +63,7 @@ def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hol
                 "each pass its own file.",
             )
         if hold:
-            _refuse_repeated_hour(tag.timeline, seconds)
+            _refuse_repeated_hour(tag, seconds)
         timed = replace(tag, timeline=tag.timeline.with_times(seconds))
         grouped[tag.asset][tag.field.name].append(timed)
         untimed += tag.field.values.filter(np.isnan(seconds)).count()
@@ -103,19 +103,28 @@ def pivot(source: str, series: Sequence[TagSeries], options: ReadOptions, *, hol
     return table
 
 
-def _refuse_repeated_hour(timeline: Timeline, seconds: Seconds) -> None:
+def _refuse_repeated_hour(tag: TagSeries, seconds: Seconds) -> None:
     """Refuses a tag that passes twice through an hour, unlike one with a row written twice."""
+    timeline, ends = tag.timeline, []
+    if timeline.zoned or timeline.kind != "dates":
+        return
     for start, end in timeline.repeats:
-        if not (count := int(((seconds > start) & (seconds <= end + SQUEEZED_STEP / 2)).sum())):
-            continue
-        within_an_hour = ((seconds > start - HOUR) & (seconds <= start)).sum()
-        if count > 1 or within_an_hour <= 2:
-            last = format_times(np.array([start]), zoned=False)[0]
-            raise TableError(
-                f"{timeline.source} repeats its times up to {last}, as when the clocks go back. "
-                "Without their time zone, that hour cannot be resampled.",
-                hint=f"{ZONE_HINT} If its clock never changes, give --time-zone UTC.",
-            )
+        again = ((seconds > start) & (seconds <= end + SQUEEZED_STEP / 2)).sum()
+        if again > 1 or (again and ((seconds > start - HOUR) & (seconds <= start)).sum() <= 2):
+            ends.append(start)
+    if len(rows := rows_that_may_repeat(seconds)):  # Sorting by time interleaves the two passes.
+        night = pl.DataFrame({"time": seconds[rows], "value": tag.field.values.gather(rows)})
+        times = night.unique()["time"]
+        twice = times.filter(times.is_duplicated()).unique().to_numpy()
+        if len(twice) > 1 and np.ptp(twice % DAY) < HOUR:
+            ends.append(twice.max())
+    if ends:
+        last = format_times(np.array([min(ends)]), zoned=False)[0]
+        raise TableError(
+            f"{timeline.source} repeats its times up to {last}, as when the clocks go back. "
+            "Without their time zone, that hour cannot be resampled.",
+            hint=f"{ZONE_HINT} If its clock never changes, give --time-zone UTC.",
+        )
 
 
 def _with_holds(

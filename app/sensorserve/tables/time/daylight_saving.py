@@ -47,6 +47,13 @@ def is_skipped(local: Seconds, zone: str) -> Mask:
     return np.asarray(zoned.is_null().to_numpy() & ~np.isnan(local))
 
 
+def rows_that_may_repeat(local: Seconds) -> Indices:
+    """Returns the times that are early on a Sunday, in a month in which clocks go back."""
+    rows = np.flatnonzero((local - 3 * DAY) % (7 * DAY) < 4 * HOUR)  # 1970 began on a Thursday.
+    months = local[rows].astype("datetime64[s]").astype("datetime64[M]").astype(int) % 12 + 1
+    return np.asarray(rows[np.isin(months, _MONTHS)])
+
+
 def keep_repeated_hour_in_order(
     local: Seconds, series: pl.Series | None
 ) -> tuple[Seconds, set[tuple[float, float]]]:
@@ -56,10 +63,8 @@ def keep_repeated_hour_in_order(
     month in which clocks go back, in a series that is otherwise in order. It also returns
     the spans of time that the moved rows are in.
     """
-    rows = np.flatnonzero((local - 3 * DAY) % (7 * DAY) < 4 * HOUR)  # 1970 began on a Thursday.
-    months = local[rows].astype("datetime64[s]").astype("datetime64[M]").astype(int) % 12 + 1
     ordered, spans = local.copy(), set()
-    for night in _nights(local, rows[np.isin(months, _MONTHS)], series):
+    for night in _nights(local, rows_that_may_repeat(local), series):
         steps = np.diff(local[night])
         if len(back := np.flatnonzero(steps <= 0)) == 1 and steps[back[0]] > -HOUR:
             last, later = local[night[back[0]]], night[back[0] + 1 :]
