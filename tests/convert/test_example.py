@@ -106,3 +106,13 @@ def test_a_staged_version_does_not_go_live(tmp_path):
         sensorserve.save(nn.Linear(1, 1), torch.ones(1, 1), "m", tmp_path, stage=stage)
     assert open_model(tmp_path, "m", None).version == "1"
     assert read_release(tmp_path, "m").log[-1].version == 2
+
+
+def test_a_sentinel_may_be_one_columns(tmp_path):
+    names = {"inputs": ["a", "b"], "outputs": ["y"]}
+    module, example = nn.Linear(2, 1), READINGS[:5, :2]
+    predictor = saved(tmp_path, module, example, missing={"b": 0, "y": [-999]}, **names)
+    assert predictor(np.array([[0.0, 1], [1, 0]])).input_flags.tolist() == [[0, 0], [0, MISSING]]
+    assert predictor.card.outputs[0].missing_values == [-999]
+    with pytest.raises(SensorserveError, match="`missing` names 'c'"):
+        saved(tmp_path, module, example, missing={"c": [0]}, **names)

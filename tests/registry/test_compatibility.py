@@ -73,3 +73,12 @@ def test_a_shadow_may_have_other_labels_but_not_numbers_for_them():
     assert why_no_shadow(live, card(category("bc"), category("c"))) is None
     for shadow in card(WHOLE, category("ab")), card(category("ab"), WHOLE):
         assert "a number, not a category" in why_no_shadow(live, shadow)
+
+
+def test_a_longer_average_needs_more_history_from_callers():
+    short, long = (card(average=60 * rows, period=60, window=rows) for rows in (10, 30))
+    assert "averages over 10m, so it needs 9 rows of history, not 0" in incompatibility(
+        card(), short
+    )
+    assert "needs 29 rows of history, not 9" in incompatibility(short, long)
+    assert (incompatibility(long, short), incompatibility(short, card())) == (None, None)

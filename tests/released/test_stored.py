@@ -21,6 +21,20 @@ STORED = ROOT / "tests/fixtures/stored-fed73d2"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
 
 
+def as_the_kiln_is_called_now(case):
+    """It was sent means, and now takes the ten rows that it averages. Equal rows are their mean."""
+    if "kiln" in (case["answer"].get("name"), case.get("name")):
+        case["answer"]["window"] = 10
+    if "kiln" in (case["answer"].get("model"), case.get("name")):
+        for fields, key in (case.get("body", {}), "features"), (case.get("arguments", {}), "rows"):
+            if isinstance(fields.get(key), list):
+                fields[key] = [[row] * 10 for row in fields[key]]
+
+
+for _case in (*ANSWERS["http"].values(), *ANSWERS["load"].values()):
+    as_the_kiln_is_called_now(_case)
+
+
 def differences(found, expected, place="answer"):
     """Numbers may differ as they do between CPUs."""
     if isinstance(expected, dict) and isinstance(found, dict):

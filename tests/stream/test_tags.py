@@ -39,3 +39,12 @@ def test_a_held_result_is_one_lab_value(small_plant):
     for when in (1000, 1300, 1700, 9000):
         tags.update("u/lab", Reading(3, when, has_sample_time=True))
     assert [(lab.value, lab.may_be_repeat) for lab in labs] == [(2, True), (3, False), (3, False)]
+
+
+def test_a_models_steady_input_never_goes_stale(small_plant):
+    tags, later = Tags(small_plant, None), time.time() + 9e9
+    tags.update("u/a", Reading(1, None))
+    tags.hold({"a"})
+    assert tags.value("u/a", later) == 1
+    tags.hold(())
+    assert math.isnan(tags.value("u/a", later))

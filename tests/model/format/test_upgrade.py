@@ -7,7 +7,7 @@ import pytest
 import safetensors
 import torch
 
-from sensorserve.model.card import ModelCard
+from sensorserve.model.card import ModelCard, SensorLimits
 from sensorserve.model.format.file import encode_model, read_card, read_model
 from sensorserve.model.format.upgrade import upgrade
 from tests.support.needs import ROOT
@@ -84,3 +84,26 @@ def test_only_a_condition_on_the_inputs_is_a_running_condition(where, kept):
     provenance = replace(card.provenance, filters=[f"--where {where}"], command=command)
     card = upgraded(msgspec.structs.replace(card, provenance=provenance))
     assert (card.running_when, card.time_zone) == (kept, None)
+
+
+@pytest.mark.parametrize(
+    ("average", "period", "window"),
+    [("10m", 60, 10), ("10m", 420, 2), ("8h", 1, 28_800), ("1m", 3600, 1), ("10m", None, 1)],
+    ids=["whole", "uneven", "long", "within a period", "no period"],
+)
+def test_a_model_of_means_becomes_a_model_over_a_window(average, period, window):
+    card = read_card(STORED / "kiln/1.safetensors")
+    hour = msgspec.structs.replace(card.inputs[3], name="Hour", min=0, max=23)
+    old = msgspec.structs.replace(
+        card,
+        inputs=[*card.inputs[:3], hour],
+        window=1,
+        average=0,
+        period=period,
+        sensors=SensorLimits([None] * 4, [None] * 4, [None, 0.5, None, None]),
+        provenance=replace(card.provenance, filters=[f"--average {average}"]),
+    )
+    new = upgraded(old)
+    assert (new.window, new.network_window) == (window, 1)
+    assert [column.instant for column in new.inputs] == [False, False, False, True]
+    assert new.sensors.residuals == [None, 0.5 * window**0.5, None, None]
