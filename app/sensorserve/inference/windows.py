@@ -87,7 +87,7 @@ class Windows:
         self._window, self._first = window, np.maximum(self._last + 1 - window, starts)
         self.short = (self._last + 1 - self._first < window) & ~self.stopped
 
-    @np.errstate(over="ignore", invalid="ignore")
+    @np.errstate(all="ignore")
     def means(self, card: ModelCard) -> tuple[Float64Array, Mask]:
         """Returns each input's mean over each window, and whether too much of it is missing.
 

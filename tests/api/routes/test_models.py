@@ -28,6 +28,9 @@ def test_the_shipped_model_describes_itself(shipped_server):
     }
     assert [each["name"] for each in model["inputs"]] == INPUTS
     assert model["inputs"][0] == {"name": "AT", "unit": "°C", "min": 0.28985, "max": 34.929} | {
+        "missing_values": [],
+        "steady": False,
+        "instant": False,
         "type": "number",
         "labels": None,
         "holds": None,
