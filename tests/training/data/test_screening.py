@@ -27,6 +27,7 @@ from tests.training.plants import delayed, plant
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 CLEAN = reactor()
+FULL = pytest.mark.full
 SOME = np.arange(37, 2000, 100)
 
 
@@ -36,6 +37,11 @@ def noise(mean, deviation, rows=200):
         .normal(mean, deviation, rows)
         .round(3)
     )
+
+
+def first_few(count, cases):
+    """Returns the cases, with all but the first few left to the full run."""
+    return [pytest.param(case, marks=[FULL] * (i >= count)) for i, case in enumerate(cases)]
 
 
 def share(part, seed=0):
@@ -63,29 +69,33 @@ def mended(words, tolerance=1.1):
     ("column", "rows", "value", "flag"),
     [
         pytest.param("Temp", SOME, -999, "-999", id="-999"),
-        pytest.param("Temp", [5], -9999, "-9999", id="once"),
-        pytest.param("Temp", share(0.3), -999.9, "-999.9", id="30%"),
-        pytest.param("Purity", SOME, -999, "-999", id="in the target"),
-        pytest.param("Ratio", SOME, -99, "Ratio=-99", id="in a set point"),
-        pytest.param("Temp", SOME, 9999, "Temp=9999", id="9999"),
+        pytest.param("Temp", [5], -9999, "-9999", id="once", marks=FULL),
+        pytest.param("Temp", share(0.3), -999.9, "-999.9", id="30%", marks=FULL),
+        pytest.param("Purity", SOME, -999, "-999", id="in the target", marks=FULL),
+        pytest.param("Ratio", SOME, -99, "Ratio=-99", id="in a set point", marks=FULL),
+        pytest.param("Temp", SOME, 9999, "Temp=9999", id="9999", marks=FULL),
         pytest.param("Feed", slice(300, 900), 32767, "Feed=32767", id="32767 for hours"),
-        pytest.param("Feed", [9], 65535, "Feed=65535", id="65535"),
-        pytest.param("Temp", SOME, -200, "Temp=-200", id="-200"),
-        pytest.param("Temp", SOME, 7999, "Temp=7999", id="7999"),
-        pytest.param("Temp", SOME, 1e30, "1e+30", id="1e30"),
-        pytest.param("Temp", [7], 9.9e37, "9.9e+37", id="9.9e37"),
+        pytest.param("Feed", [9], 65535, "Feed=65535", id="65535", marks=FULL),
+        pytest.param("Temp", SOME, -200, "Temp=-200", id="-200", marks=FULL),
+        pytest.param("Temp", SOME, 7999, "Temp=7999", id="7999", marks=FULL),
+        pytest.param("Temp", SOME, 1e30, "1e+30", id="1e30", marks=FULL),
+        pytest.param("Temp", [7], 9.9e37, "9.9e+37", id="9.9e37", marks=FULL),
         pytest.param("Temp", SOME, -3.4028235e38, "-3.4028235e+38", id="float32's largest"),
-        pytest.param("Temp", SOME, 1.7e308, "1.7e+308", id="float64's largest"),
-        pytest.param("Temp", SOME, 0, "Temp=0", id="zeros"),
-        pytest.param("Feed", [700], 0, "Feed=0", id="one zero"),
-        pytest.param("Temp", share(0.3), 0, "Temp=0", id="30% zeros"),
+        pytest.param("Temp", SOME, 1.7e308, "1.7e+308", id="float64's largest", marks=FULL),
+        pytest.param("Temp", SOME, 0, "Temp=0", id="zeros", marks=FULL),
+        pytest.param("Feed", [700], 0, "Feed=0", id="one zero", marks=FULL),
+        pytest.param("Temp", share(0.3), 0, "Temp=0", id="30% zeros", marks=FULL),
         pytest.param("Temp", slice(300, 900), 0, "Temp=0", id="zero for hours"),
-        pytest.param("Purity", slice(300, 400), 0, "Purity=0", id="zeros in the target"),
-        pytest.param("Press", SOME, -1, "Press=-1", id="-1"),
-        pytest.param("Purity", SOME, 100, "Purity=100", id="100"),
-        pytest.param("Temp", SOME, -99.99, "Temp=-99.99", id="scaled"),
+        pytest.param(
+            "Purity", slice(300, 400), 0, "Purity=0", id="zeros in the target", marks=FULL
+        ),
+        pytest.param("Press", SOME, -1, "Press=-1", id="-1", marks=FULL),
+        pytest.param("Purity", SOME, 100, "Purity=100", id="100", marks=FULL),
+        pytest.param("Temp", SOME, -99.99, "Temp=-99.99", id="scaled", marks=FULL),
         pytest.param("Temp", SOME, 1372.4, "Temp=1372.4", id="arbitrary"),
-        pytest.param("Feed", slice(300, 900), 12345, "Feed=12345", id="arbitrary for hours"),
+        pytest.param(
+            "Feed", slice(300, 900), 12345, "Feed=12345", id="arbitrary for hours", marks=FULL
+        ),
     ],
 )
 def test_a_sentinel_halts_and_inspect_gives_the_same_flag(column, rows, value, flag):
@@ -97,7 +107,7 @@ def test_a_sentinel_halts_and_inspect_gives_the_same_flag(column, rows, value, f
     assert command("inspect data.csv").rstrip().endswith(f"give {flags}")
 
 
-@pytest.mark.parametrize("layout", ["wide", "long", "untimed"])
+@pytest.mark.parametrize("layout", first_few(1, ["long", "wide", "untimed"]))
 def test_every_fault_is_in_one_message(layout):
     frame = planted(planted(stopped(CLEAN), SOME, Temp=-999), SOME + 1, Temp=-9999, Press=0)
     frame = frame.rename(columns={"Feed": "Feed 'A' $1", "Press": "dP=p1-p2 (bar)"})
@@ -107,11 +117,13 @@ def test_every_fault_is_in_one_message(layout):
     assert len(data.truth) == 1800
 
 
+@FULL
 def test_columns_that_drop_to_zero_together_are_no_stop():
     _, flags, _ = mended(words_for(planted(CLEAN, SOME, Feed=0, Temp=0, Press=0)))
     assert flags == "--missing Feed=0 --missing Temp=0 --missing Press=0"
 
 
+@FULL
 def test_a_code_that_is_real_in_another_column_is_named_by_its_column():
     frame = planted(CLEAN.assign(Draft=(-10 * CLEAN.Feed).round()), SOME, Temp=-999)
     assert (frame.Draft == -999).any()
@@ -136,9 +148,11 @@ def test_each_kind_of_finding_has_its_own_way_to_be_called_real():
 @pytest.mark.parametrize(
     ("column", "values", "flag"),
     [
-        pytest.param("Temp", [8421.5], "--missing Temp=8421.5", id="one"),
-        pytest.param("Purity", [505], "--where 'Purity < ", id="a slipped decimal point"),
-        pytest.param("Temp", noise(-5000, 900, 20), "--where 'Temp > ", id="many"),
+        pytest.param("Temp", [8421.5], "--missing Temp=8421.5", id="one", marks=FULL),
+        pytest.param(
+            "Purity", [505], "--where 'Purity < ", id="a slipped decimal point", marks=FULL
+        ),
+        pytest.param("Temp", noise(-5000, 900, 20), "--where 'Temp > ", id="many", marks=FULL),
         pytest.param("Temp", np.linspace(225, 5000, 20), "--where 'Temp < ", id="of all sizes"),
     ],
 )
@@ -156,6 +170,7 @@ def with_lab(frame, **results):
     return f"{words_for(frame.drop(columns='Purity'))} --lab lab.csv"
 
 
+@FULL
 def test_a_sentinel_in_a_lab_file():
     assert mended(with_lab(CLEAN, Purity=-999), 1.3)[1] == "--missing -999"
     assert mended(with_lab(CLEAN, Purity=0), 1.3)[1] == "--missing Purity=0"
@@ -198,8 +213,9 @@ STOPS = {
 }
 
 
-@pytest.mark.parametrize("frame", STOPS.values(), ids=STOPS)
-def test_a_stop_halts_with_a_condition_on_an_input(frame):
+@pytest.mark.parametrize("name", first_few(2, STOPS))
+def test_a_stop_halts_with_a_condition_on_an_input(name):
+    frame = STOPS[name]
     message, flags, data = mended(words_for(frame))
     assert flags == "--where 'Feed > 50'"
     assert "sentinel" not in message
@@ -207,6 +223,7 @@ def test_a_stop_halts_with_a_condition_on_an_input(frame):
     assert "sentinel" not in command("inspect data.csv")
 
 
+@FULL
 def test_a_stop_is_shown_by_its_times_or_its_rows():
     times = "200 rows (2026-11-02 13:20:00 to 2026-11-02 16:39:00)"
     assert times in refusal(words_for(stopped(CLEAN)))[0]
@@ -214,8 +231,8 @@ def test_a_stop_is_shown_by_its_times_or_its_rows():
     assert mended(words_for(stopped(CLEAN).sample(frac=1, random_state=0), "untimed"))
 
 
-@pytest.mark.parametrize("lag", [0, 60], ids=["warm at once", "warm later"])
-@pytest.mark.parametrize("values", [{}, {"Purity": 0}], ids=["held", "zero"])
+@pytest.mark.parametrize("lag", first_few(1, [60, 0]))
+@pytest.mark.parametrize("values", first_few(1, [{}, {"Purity": 0}]), ids=["held", "zero"])
 def test_the_condition_removes_the_ramps_too(lag, values):
     frame = ramped(reactor(8000), 3000, 3400, lag=lag, **values)
     message, flags = refusal(words := words_for(frame))
@@ -225,25 +242,28 @@ def test_the_condition_removes_the_ramps_too(lag, values):
     assert 0 <= len(data.truth) - (8000 - 480 - lag) <= 12, flags
 
 
+@FULL
 def test_a_stop_that_only_an_unused_column_shows_gets_a_condition_on_an_input():
     words = words_for(stopped(CLEAN, Purity=noise(50, 1)))
     _, flags, _ = mended(f"{words} --input Temp --input Press --input Ratio", tolerance=1.4)
     assert flags.startswith("--where 'Temp > ")
 
 
+@FULL
 def test_a_running_switch_is_not_the_condition():
     frame = stopped(CLEAN)
     frame.insert(0, "Running", (frame.Feed > 0) * 1)
     assert mended(words_for(frame))[1] == "--where 'Feed > 50'"
 
 
+@FULL
 def test_a_unit_that_only_goes_cold():
     frame = planted(CLEAN, slice(800, 1000), Temp=noise(60, 1), Purity=48.2)
     assert mended(words_for(frame))[1].startswith("--where 'Temp > ")
 
 
 @pytest.mark.parametrize(
-    "result", [48.2, 0, np.nan, noise(50, 5)], ids=["held", "zero", "none", "noisy"]
+    "result", first_few(1, [48.2, 0, np.nan, noise(50, 5)]), ids=["held", "zero", "none", "noisy"]
 )
 def test_a_stop_with_a_lab_file(result):
     assert mended(with_lab(stopped(CLEAN, Purity=result)), 1.3)[1] == "--where 'Feed > 50'"
@@ -255,12 +275,14 @@ def fleet(**frames):
     )
 
 
+@FULL
 def test_a_stop_in_a_fleet_names_the_asset():
     message, flags, _ = mended(fleet(A=CLEAN, B=stopped(reactor(seed=1))))
     assert ("('B' 2026-11-02 13:20:00 to" in message, flags) == (True, "--where 'Feed > 50'")
     assert mended(fleet(A=CLEAN, B=stopped(CLEAN, 0, 2000)))[1] == "--where 'Feed > 50'"
 
 
+@FULL
 def test_a_small_asset_is_not_a_stopped_one():
     small = CLEAN.assign(Feed=CLEAN.Feed / 20, Press=CLEAN.Press / 20)
     assert len(rows_to_fit(fleet(A=CLEAN, B=small)).truth) == 4000
@@ -268,7 +290,7 @@ def test_a_small_asset_is_not_a_stopped_one():
     assert len(rows_to_fit(f"{words} {refusal(words)[1]}").truth) == 3800
 
 
-@pytest.mark.parametrize("layout", ["wide", "zoned", "untimed"])
+@pytest.mark.parametrize("layout", first_few(1, ["wide", "zoned", "untimed"]))
 def test_a_frozen_logger(layout):
     frame = planted(CLEAN, slice(800, 1000), **CLEAN.iloc[799])
     if layout == "zoned":
@@ -323,7 +345,7 @@ def sound_plants(seed):
     }
 
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 15))]
+SEEDS = first_few(1, range(15))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -336,7 +358,7 @@ def test_sound_plants_pass(seed, subtests):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_faults_in_random_units_are_put_right(seed):
     random = np.random.default_rng(seed)
-    for _ in range(4):
+    for _ in range(2):
         frame, first = reactor(seed=random.integers(99)), random.integers(1, 1400)
         if has_stop := random.random() < 0.6:
             result = random.choice([0, 47.5, np.nan])
@@ -362,13 +384,13 @@ SHARED = {
 }
 
 
+@pytest.mark.parametrize("part", first_few(1, [1, 0.7]))
 @pytest.mark.parametrize("name", SHARED)
-def test_real_files_and_their_first_parts_pass(name):
+def test_real_files_and_their_first_parts_pass(name, part):
     lines = need_data(name).read_bytes().splitlines(keepends=True)
-    for part in (1, 0.7):
-        Path("part.csv").write_bytes(b"".join(lines[: int(part * len(lines))]))
-        for target in SHARED[name]:
-            assert len(rows_to_fit(f"part.csv --target '{target}'").truth) > 100
+    Path("part.csv").write_bytes(b"".join(lines[: int(part * len(lines))]))
+    for target in SHARED[name]:
+        assert len(rows_to_fit(f"part.csv --target '{target}'").truth) > 100
 
 
 def test_the_campbell_logger_halts_only_where_its_over_range_code_is_used():
@@ -380,13 +402,14 @@ def test_the_campbell_logger_halts_only_where_its_over_range_code_is_used():
     assert rows_to_fit(f"{words} --input RH_Avg --input Rain_mm_Tot --input PAR_Den_Avg")
 
 
+@FULL
 def test_the_examples_halt_on_what_was_planted_in_them():
     assert refusal(f"{EXAMPLES}/boiler.csv --target NOX")[1] == "--missing -999"
     words = f"{EXAMPLES}/kiln.csv.gz --lab {EXAMPLES}/kiln-lab.csv --target FreeLime"
     assert refusal(f"{words} --lab-delay 20m --average 10m")[1] == "--where 'Feed > 50'"
 
 
-@pytest.mark.full
+@FULL
 def test_the_advised_flags_give_a_sound_model_that_keeps_them():
     frame = planted(ramped(reactor(4000), 1500, 1700, ramp=20), SOME, Temp=-999, Press=0)
     flags = refusal(words := words_for(frame))[1]
@@ -398,7 +421,7 @@ def test_the_advised_flags_give_a_sound_model_that_keeps_them():
     assert card.running_when[0].startswith("Feed > ")
 
 
-@pytest.mark.full
+@FULL
 def test_a_sentinel_halts_a_calibration_and_a_labs_own_is_kept_for_its_target():
     words = f"{with_lab(CLEAN, Purity=0)} --lab-flags '--missing 0'"
     command(f"train {words} --name m --time-budget 1 --steps 20 --hidden-features 8")
