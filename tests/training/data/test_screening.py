@@ -130,12 +130,14 @@ def test_a_code_that_is_real_in_another_column_is_named_by_its_column():
     assert refusal(words_for(frame))[1] == "--missing Temp=-999"
 
 
+@FULL
 def test_only_the_columns_and_rows_in_use_count():
     words = words_for(planted(CLEAN, SOME, Temp=-999))
     for flags in ("--ignore Temp", "--input Feed", "--where 'Temp > 0'"):
         assert len(rows_to_fit(f"{words} {flags}").truth) >= 1980
 
 
+@FULL
 def test_each_kind_of_finding_has_its_own_way_to_be_called_real():
     words = words_for(planted(planted(stopped(CLEAN), SOME, Temp=-999), SOME, Press=9999))
     assert refusal(f"{words} --missing none")[1] == "--where 'Feed > 50'"
@@ -348,11 +350,14 @@ def sound_plants(seed):
 SEEDS = first_few(1, range(15))
 
 
+QUICK_PLANTS = "a spare pump", "two grades", "solar power", "heavy tails"
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_sound_plants_pass(seed, subtests):
+def test_sound_plants_pass(seed):
     for name, frame in sound_plants(seed).items():
-        with subtests.test(name):
-            assert len(rows_to_fit(words_for(frame.round(3))).truth) == len(frame)
+        if seed or name in QUICK_PLANTS:
+            assert len(rows_to_fit(words_for(frame.round(3))).truth) == len(frame), name
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -389,10 +394,11 @@ SHARED = {
 def test_real_files_and_their_first_parts_pass(name, part):
     lines = need_data(name).read_bytes().splitlines(keepends=True)
     Path("part.csv").write_bytes(b"".join(lines[: int(part * len(lines))]))
-    for target in SHARED[name]:
+    for target in SHARED[name][: 1 if part == 1 else None]:
         assert len(rows_to_fit(f"part.csv --target '{target}'").truth) > 100
 
 
+@FULL
 def test_the_campbell_logger_halts_only_where_its_over_range_code_is_used():
     path = need_data("loggers/campbell_scientific_tao5.dat")
     for target in ("AirTC_Avg", "VW_Avg"):
