@@ -21,7 +21,7 @@ SECOND = 1_000_000
 _SILENT_SCANS = 3  # A longer step is a silence, and not a lost scan or two.
 _SPARSE = 4  # Periods between the values of a sparse tag.
 _FEW_STEPS = 60  # With more, a tag that is logged on change shows it.
-_SAMPLE = 200
+_LONG_RAMP, _SAMPLE = 130, 200
 # A scanned tag would have repeated its value this many times. It has none with a chance of e^-n.
 _SURELY_REPEATED, _LIKELY_REPEATED = 5, 3
 
@@ -167,7 +167,8 @@ class Trace:
         first, slope, then = changes[at], changes[at + 1], changes[at + 2]
         joins = (abs(first - slope) < abs(slope) / 10) | (first == 0)
         straight = joins & (abs(then - slope) < abs(slope) / 10) & ~gaps[at + 1] & ~gaps[at + 2]
-        return bool(3 * straight.sum() >= len(at))
+        ramps = int(straight.sum())  # A smooth reading with many values may have one by chance.
+        return 3 * ramps >= len(at) and (ramps > 2 or len(changes) <= _LONG_RAMP * ramps)
 
     def _rests_in(self, silences: Indices) -> bool:
         """Returns whether it changes far less over its silences than in other spans as long."""
