@@ -47,7 +47,7 @@ def trained(fit: pl.DataFrame, targets: list[str], *flags: object) -> Iterator[P
             "train", path, "--name", "m", "--models", f"{name}/models", *named, *flags
         )
         chosen = " ".join(
-            s for s in printed.splitlines() if s.startswith(("Chose", "Each", "The time"))
+            s for s in printed.splitlines() if s.startswith(("Chose", "- ", "Each", "The time"))
         )
         print(f"  {time.perf_counter() - started:.0f} s. {chosen}", flush=True)
         yield Path(name)
@@ -67,9 +67,14 @@ def peers(fit: pl.DataFrame, test: pl.DataFrame, targets: list[str], trees: int)
         lightgbm.train(TREES, lightgbm.Dataset(x, target), trees).predict(new)
         for target in y.T.copy()
     ]
-    x, new = ((each - x.mean(0)) / x.std(0) for each in (x, new))
+    return {"LightGBM": np.column_stack(boosted) - truth, "ridge": ridge(x, y, new) - truth}
+
+
+def ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Predicts the new rows, with a penalty of 1 on standardised inputs."""
+    x, new = ((each - x.mean(0)) / np.where(x.std(0), x.std(0), 1) for each in (x, new))
     weight = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ (y - y.mean(0)))
-    return {"LightGBM": np.column_stack(boosted) - truth, "ridge": new @ weight + y.mean(0) - truth}
+    return new @ weight + y.mean(0)
 
 
 def rmse(residuals: np.ndarray) -> np.ndarray:

@@ -47,11 +47,12 @@ def render_report(
 
 def describe_model(result: TrainingResult) -> list[str]:
     """Returns sentences on the model that the search chose, and the history that it needs."""
-    lines = [f"Chose {result.chosen or 'the linear model: no network was clearly better'}."]
-    for output, share in zip(result.accuracy.outputs, result.mlp_shares, strict=True):
-        if result.chosen and share < 1:
-            blend = f"a blend: {share:.0%} that model and {1 - share:.0%} the linear model"
-            lines.append(f"For {output} it is {blend if share else 'the linear model alone'}.")
+    lines, outputs = ["Chose a blend of:"], result.accuracy.outputs
+    for candidate, shares in result.shares.items():
+        parts = (f"{s:.0%} of {name}" for name, s in zip(outputs, shares, strict=True) if s)
+        lines.append(f"- {candidate}: {', '.join(parts)}")
+    if len(result.shares) == 1:
+        lines = [f"Chose {next(iter(result.shares))}."]
     if lags := result.lag_choice.lags:
         lines.append(
             f"Each prediction needs {_rows(result, lags)} before it, as `history`. "

@@ -49,25 +49,24 @@ def step_responses(
 
 def _affordable_rows(model: BlendedModel, passes: int, seconds: float) -> int:
     work = 20 * model.linear.weight.size
-    if ensemble := model.ensemble:
-        work += len(ensemble.sensors) * (ensemble.weight_count + 5000)
+    work += sum(len(mlps.sensors) * (mlps.weight_count + 5000) for mlps, _ in model.ensembles)
     return int(_WORK_PER_SECOND * seconds / (passes * work))
 
 
 class _WhatIf:
-    """Predicts the same rows with one sensor changed. That is quick if no MLP reads the sensor."""
+    """Predicts the same rows with one sensor changed. Only the MLPs that read it run again."""
 
     def __init__(self, model: BlendedModel, x: Float32Array) -> None:
-        self.x, self._model, self._linear = x, model, model.linear(x)
-        self._mlp_sensors = model.ensemble.sensors.tolist() if model.ensemble else []
-        self._mlp_x, self._unchanged = x[:, :, self._mlp_sensors], model(x)
+        self.x, self._model, self._unchanged = x, model, model(x)
+        self._of_mlps = [mlps(x[:, :, mlps.sensors]) for mlps, _ in model.ensembles]
 
     def __call__(self, sensor: int, change: Float32Array) -> Float32Array:
         """Returns the predictions once `change`, [rows, groups] or [groups], is added to it."""
-        model = self._model
-        linear_change = np.einsum("...g,go->...o", change, model.linear.weight[:, sensor])
-        if model.ensemble is None or sensor not in self._mlp_sensors:
-            return np.asarray(self._unchanged + linear_change)
-        mlp_x = self._mlp_x.copy()
-        mlp_x[:, :, self._mlp_sensors.index(sensor)] += change
-        return np.asarray(self._linear + linear_change + model.mlp_shares * model.ensemble(mlp_x))
+        weight = self._model.linear.weight[:, sensor]
+        predictions = self._unchanged + np.einsum("...g,go->...o", change, weight)
+        for (mlps, shares), before in zip(self._model.ensembles, self._of_mlps, strict=True):
+            if sensor in mlps.sensors:
+                x = self.x[:, :, mlps.sensors]
+                x[:, :, np.searchsorted(mlps.sensors, sensor)] += change
+                predictions += shares * (mlps(x) - before)
+        return np.asarray(predictions)

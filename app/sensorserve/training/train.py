@@ -17,11 +17,10 @@ from sensorserve.training.calibration.sensor_limits import sensor_limits
 from sensorserve.training.data.dataset import Dataset
 from sensorserve.training.data.folds import Fold, make_folds
 from sensorserve.training.data.lag_features import lag_group_edges, make_features
-from sensorserve.training.models.mlp import Hyperparameters
 from sensorserve.training.models.to_graph import to_graph, to_regressor
 from sensorserve.training.options import TrainingOptions
 from sensorserve.training.search.lags import LagChoice, choose_lags
-from sensorserve.training.search.search import Search
+from sensorserve.training.search.search import Candidate, Search
 from sensorserve.training.sensitivity import residuals_without_each_sensor, step_responses
 
 log = logging.getLogger(__name__)
@@ -43,9 +42,8 @@ class TrainingResult:
     lag_edges: list[int]  # See `lag_group_edges`.
     step_responses: Float64Array  # [inputs, lag groups, outputs]: to a step of one unit.
     sensitivity: Float64Array  # [inputs, outputs]: to a step of one standard deviation.
-    chosen: Hyperparameters | None  # None is the linear model alone.
-    mlp_shares: list[float]  # For each output, the MLPs' share in the blend.
-    trials: list[tuple[Hyperparameters | None, float | None]]  # See `Search.scores`.
+    shares: dict[Candidate, list[float]]  # Each part of the blend, and its share of each output.
+    trials: dict[Candidate, float]  # Each candidate's validation error.
     lag_choice: LagChoice
     weight_count: int
     short_history_share: float  # Of the rows with a target, those left out for too little history.
@@ -77,7 +75,7 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
     of_mean = [np.nanmean(y[fold.training], axis=0) - y[fold.validation] for fold in folds]
     baselines = {
         "mean": np.concatenate(of_mean) * y_scale,
-        "linear": (search.linear.predictions - y[validation]) * y_scale,
+        "linear": (search.linear[0].predictions - y[validation]) * y_scale,
     }
     without = residuals_without_each_sensor(features, folds, best.models, options.seconds)
     accuracy, margins = card_accuracy(
@@ -116,7 +114,6 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
         verified=True,
     )
     card = replace(card, sensors=sensor_limits(card, data.readings, data.run_starts))
-    mlp_weights = refitted.ensemble.weight_count if refitted.ensemble else 0
     return TrainingResult(
         model=Model(
             to_regressor(refitted) if options.wants_regressor else to_graph(refitted, edges), card
@@ -130,11 +127,10 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
         lag_edges=edges,
         step_responses=responses * y_scale / means_and_scales(data.inputs)[1][:, None, None],
         sensitivity=sensitivity * y_scale,
-        chosen=best.params,
-        mlp_shares=best.mlp_shares.tolist(),
+        shares={candidate: shares.tolist() for candidate, shares in best.shares.items()},
         trials=search.scores(),
         lag_choice=lag_choice,
-        weight_count=refitted.linear.weight.size + mlp_weights,
+        weight_count=refitted.weight_count,
         short_history_share=short_history_share,
         ran_out_of_time=search.runner.ran_out_of_time,
     )

@@ -1,5 +1,7 @@
 """The network that a fitted model is stored as."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.inference.verify import verify
 from sensorserve.training.data.lag_features import lag_group_edges
-from sensorserve.training.models.blend import Ensemble, blend
+from sensorserve.training.models.blend import BlendedModel, Ensemble, blend
 from sensorserve.training.models.mlp import (
     Encoding,
     Hyperparameters,
@@ -36,8 +38,11 @@ def test_the_largest_models_are_one_row_program(lags, sensors, read):
     linear = LinearModel(
         random.standard_normal((len(edges) - 1, sensors, 2), np.float32) / 50, np.ones(2, "f")
     )
-    ensemble = Ensemble(params, np.arange(sensors - read, sensors), encoding, members)
-    network = to_graph(blend(linear, ensemble, np.array([1, 0.25], "f")), edges)
+    bounds = np.stack([np.full((groups, read), limit, "f") for limit in (-1, 1.5)])
+    best = Ensemble(params, np.arange(sensors - read, sensors), encoding, members, bounds)
+    others = [replace(best, sensors=np.arange(read), members=[m]) for m in members]
+    parts = [BlendedModel.of(each, linear) for each in (best, *others[:2])]
+    network = to_graph(blend(parts, np.array([[1, 0.25], [0, 0.5], [0, 0.25]], "f")), edges)
     runner = CpuRunner(network.graph)
     assert verify(network, runner) < 1e-4
     assert runner.compiled.ops == ["row_program"]
@@ -66,7 +71,12 @@ def test_the_stored_network_gives_the_fitted_models_answers(change, share, lags,
     members = [unpack_layers(flat, params, encoding, 2) for flat in weights]
     linear = LinearModel(random.standard_normal((lags + 1, 3, 2), np.float32), np.ones(2, "f"))
     ensemble = Ensemble(params, np.arange(3 - params.sensors, 3), encoding, members)
-    model = blend(linear, ensemble, np.full(2, share, "f"))
+    if not is_regressor:
+        ensemble = replace(
+            ensemble, bounds=np.sort(random.standard_normal((2, lags + 1, 3), "f"), 0)
+        )
+    parts = [BlendedModel(linear), BlendedModel.of(ensemble, linear)]
+    model = blend(parts, np.array([[1 - share] * 2, [share] * 2], "f"))
     network = to_regressor(model) if is_regressor else to_graph(model, lag_group_edges(lags, 3))
     rows = network.inputs.reshape(-1, lags + 1, 3).flip(1).numpy()  # The latest row first.
     np.testing.assert_allclose(network.run_reference(network.inputs), model(rows), atol=1e-5)

@@ -11,6 +11,10 @@ from sensorserve.reports.training import find_warnings
 from tests.training.plants import as_rows, plant
 
 
+def leader(result):
+    return max(result.shares, key=result.shares.get)
+
+
 def test_a_seed_reproduces_the_model_on_any_number_of_cores(dataset, fitted, monkeypatch):
     data, fixed = dataset(plant(200)), {"steps": 30}
     first, other = (fitted(data, fixed=fixed, seed=seed) for seed in (1, 2))
@@ -39,7 +43,7 @@ def test_an_encoding_learns_steps_and_is_served_in_one_call(dataset, fitted):
     levels = np.random.default_rng(1).normal(size=60)
     result = fitted(dataset({"a": x[0] / 2, "b": x[1] / 2, "y": levels[x[0]]}), shuffle=True)
     served = compile_and_check("m", 0, result.model)
-    assert (result.chosen.bins > 32, served.report.ops) == (True, ["row_program"])
+    assert (leader(result).bins > 32, served.report.ops) == (True, ["row_program"])
     assert np.abs(served.predictor(x.T / 2).predictions[:, 0] - levels[x[0]]).mean() < 0.15
 
 
@@ -47,14 +51,14 @@ def test_it_finds_a_few_sensors_among_hundreds(dataset, fitted):
     x = np.random.default_rng(0).normal(size=(300, 800)).round(3)
     columns = {f"s{i}": each for i, each in enumerate(x)} | {"y": x[7] ** 2 - 2 * x[250]}
     result = fitted(dataset(columns), 300)
-    assert result.chosen.sensors <= 4
+    assert leader(result).sensors <= 4
     assert set(result.sensitivity[:, 0].argsort()[-2:]) == {7, 250}
     assert result.step_responses[250, -1, 0] == pytest.approx(-2, rel=0.1)
 
 
 def test_out_of_time_it_gives_the_linear_model(dataset, fitted):
     result = fitted(dataset(plant(200)), fixed={}, seconds=0)
-    assert (result.chosen, len(result.trials)) == (None, 1)
+    assert list(result.trials) == ["ridge regression", "robust ridge regression"]
     assert "time budget ran out" in find_warnings(result)[-1]
     low, high = (
         compile_and_check("m", 0, result.model)
@@ -68,7 +72,7 @@ def test_a_given_shape_is_a_plain_regressor_even_out_of_time(dataset, fitted, tm
     shape = {"hidden_features": 24, "hidden_layers": 2, "activation": "elu", "steps": 500}
     for seconds in (0, 600):
         result = fitted(dataset(plant(500)), fixed=shape, seconds=seconds)
-        assert (len(result.trials) > 2) == bool(seconds)
+        assert (len(result.trials) > 3) == bool(seconds)
     stored, (new, truth) = (
         read_model(add_version(tmp_path, "m", result.model)),
         as_rows(plant(500, 1)),
@@ -88,5 +92,5 @@ def test_a_given_shape_stays_one_mlp_even_where_the_linear_model_is_better(datas
     shape = {"hidden_features": 4, "hidden_layers": 1, "steps": 5}
     result = fitted(dataset({"a": a, "b": b, "y": a - b}), fixed=shape)
     assert result.model.network.regressor is not None
-    assert {(p.bins, p.members, p.on_residuals) for p, _ in result.trials[1:]} == {(0, 1, False)}
+    assert {(p.bins, p.members, p.on_residuals) for p in list(result.trials)[2:]} == {(0, 1, False)}
     assert "loses to a linear model" in str(find_warnings(result))

@@ -1,5 +1,6 @@
-"""Defines the model that training produces: a blend of a linear model and an ensemble of MLPs."""
+"""Defines the model that training produces: a linear model plus weighted ensembles of MLPs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +21,13 @@ class Ensemble:
     sensors: Indices  # Those that the MLPs read, in rising order.
     encoding: Encoding
     members: list[Layers]
+    # Each input's lowest and highest value in training. An MLP's curve beyond them is arbitrary,
+    # so its inputs are clipped, and only the linear model extrapolates.
+    bounds: Float32Array | None = None
 
     def __call__(self, x: Float32Array) -> Float32Array:
         """Returns the members' mean prediction for [rows, lag groups, the ensemble's sensors]."""
-        means = []
+        means, x = [], x if self.bounds is None else x.clip(*self.bounds)
         for chunk in torch.from_numpy(x).flatten(1).split(_CHUNK_ROWS):
             encoded = self.encoding(chunk)
             outputs = [run_layers(mlp, self.params.activation, encoded) for mlp in self.members]
@@ -38,22 +42,38 @@ class Ensemble:
 
 @dataclass(frozen=True)
 class BlendedModel:
-    """Predicts linear(x) + mlp_shares * ensemble(x)."""
+    """Predicts linear(x), plus each ensemble's prediction times its share of each output."""
 
     linear: LinearModel
-    ensemble: Ensemble | None = None
-    mlp_shares: Float32Array | float = 1  # For each output.
+    ensembles: Sequence[tuple[Ensemble, Float32Array]] = ()
 
     def __call__(self, x: Float32Array) -> Float32Array:
         """Returns the predictions for [rows, lag groups, sensors]."""
-        if (ensemble := self.ensemble) is None:
-            return self.linear(x)
-        return np.asarray(self.linear(x) + self.mlp_shares * ensemble(x[:, :, ensemble.sensors]))
+        terms = (shares * mlps(x[:, :, mlps.sensors]) for mlps, shares in self.ensembles)
+        return np.asarray(sum(terms, self.linear(x)))
+
+    @staticmethod
+    def of(ensemble: Ensemble, base: LinearModel) -> "BlendedModel":
+        """Returns the ensemble alone or, if it was fitted to the residuals of `base`, on top."""
+        kept = np.float32(ensemble.params.on_residuals)
+        linear = LinearModel(base.weight * kept, base.bias * kept)
+        return BlendedModel(linear, [(ensemble, np.ones_like(base.bias))])
+
+    def shifted(self, offsets: Float32Array) -> "BlendedModel":
+        """Returns the model with an offset added to each output."""
+        linear = LinearModel(self.linear.weight, self.linear.bias + offsets)
+        return BlendedModel(linear, self.ensembles)
+
+    @property
+    def weight_count(self) -> int:
+        """Returns the number of weights, without the biases."""
+        return self.linear.weight.size + sum(mlps.weight_count for mlps, _ in self.ensembles)
 
 
-def blend(linear: LinearModel, ensemble: Ensemble, mlp_shares: Float32Array) -> BlendedModel:
-    """Moves each output by its share of the way from the linear model's prediction to the MLPs'."""
-    if not mlp_shares.any():
-        return BlendedModel(linear)
-    kept = np.float32(1) if ensemble.params.on_residuals else 1 - mlp_shares
-    return BlendedModel(LinearModel(linear.weight * kept, linear.bias * kept), ensemble, mlp_shares)
+def blend(models: Sequence[BlendedModel], shares: Float32Array) -> BlendedModel:
+    """Returns the weighted sum of the models. `shares` is [models, outputs]."""
+    used = [(model, share) for model, share in zip(models, shares, strict=True) if share.any()]
+    weight = np.sum([model.linear.weight * share for model, share in used], axis=0)
+    bias = np.sum([model.linear.bias * share for model, share in used], axis=0)
+    ensembles = [(mlps, own * share) for model, share in used for mlps, own in model.ensembles]
+    return BlendedModel(LinearModel(weight, bias), ensembles)

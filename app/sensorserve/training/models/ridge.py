@@ -1,4 +1,4 @@
-"""Ranks the sensors, and fits the linear model by ridge regression."""
+"""Ranks the sensors, and fits linear models by plain and by robust ridge regression."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sensorserve.common.arrays import Float32Array, Indices
 from sensorserve.evaluation.metrics import sample_known_rows
@@ -15,6 +16,7 @@ from sensorserve.training.data.folds import Fold, block_scores, first_within_noi
 _PENALTIES = (100, 10, 1, 0.1, 1e-2, 1e-3, 1e-4, 1e-5)  # Per row.
 _SELECTED_COLUMNS, _RANKING_VALUES = 48, 2_000_000
 _MIN_GAIN_TO_DROP = 0.02  # A sensor may matter later, so leaving some out must gain this share.
+_REWEIGHTINGS, _REWEIGHTING_PENALTY = 4, 0.01
 
 
 @dataclass(frozen=True)
@@ -59,18 +61,31 @@ def rank_sensors(x: Float32Array, y: Float32Array, rows: Indices) -> Indices:
 class RidgeSearch:
     """Chooses each output's penalty and number of sensors on the folds.
 
-    Its work grows with the square of the columns, so `seconds` limits those and the rows.
+    Its work grows with the square of the columns, so `seconds` limits those and the rows. A
+    `robust` model has the Huber loss, so that a few upsets do not set its weights.
     """
 
     def __init__(
-        self, x: Float32Array, y: Float32Array, folds: Sequence[Fold], seconds: float
+        self,
+        x: Float32Array,
+        y: Float32Array,
+        folds: Sequence[Fold],
+        seconds: float,
+        *,
+        robust: bool = False,
+        rankings: Sequence[Indices] = (),
     ) -> None:
         # Under a squared loss one outlier would set every weight, so the targets are clipped.
         low, high = np.array([plausible_range(output) for output in y.T], np.float32).T
-        self._x, self._y, self._seconds = x, y.clip(low, high), max(seconds, 1)
+        self._x, self._y, self._seconds, self._robust = (
+            x,
+            y.clip(low, high),
+            max(seconds, 1),
+            robust,
+        )
         max_sensors = int(min(x.shape[2], max(1, 200 * self._seconds**0.5 // x.shape[1])))
         counts = [max_sensors, *(n for n in (64, 16, 8, 4, 2) if 1.5 * n <= max_sensors)]
-        self.rankings = [rank_sensors(x, self._y, fold.training) for fold in folds]
+        self.rankings = rankings or [rank_sensors(x, self._y, fold.training) for fold in folds]
         paths = [self._fit(f.training, self.rankings[i], counts) for i, f in enumerate(folds)]
         held_out = [x[fold.validation] for fold in folds]
         truth = np.concatenate([y[fold.validation] for fold in folds])
@@ -79,11 +94,13 @@ class RidgeSearch:
             return np.concatenate([m(rows) for m, rows in zip(models, held_out, strict=True)])
 
         scores = {key: block_scores(predict([p[key] for p in paths]), truth) for key in paths[0]}
-        self._chosen_keys = []
+        # The plain model errs towards a high penalty, so the robust one takes the best as it is.
+        self._chosen_keys, caution = [], 0 if robust else 0.5
         for output in range(y.shape[1]):
+            by_penalty = ([scores[n, p][output] for p in _PENALTIES] for n in counts)
             finalists = [
-                (n, _PENALTIES[first_within_noise([scores[n, p][output] for p in _PENALTIES])])
-                for n in counts
+                (n, _PENALTIES[first_within_noise(each, 0, caution)])
+                for n, each in zip(counts, by_penalty, strict=True)
             ]
             best = first_within_noise([scores[key][output] for key in finalists], _MIN_GAIN_TO_DROP)
             self._chosen_keys.append(finalists[best])
@@ -110,23 +127,50 @@ class RidgeSearch:
             for key in product(counts, _PENALTIES)
         }
         known, ranking = np.isfinite(self._y[rows]), ranking[: max(counts)]
-        together: dict[bytes, list[int]] = {}  # Outputs with the same known rows share one solve.
+        together: dict[bytes | int, list[int]] = {}  # Outputs that weigh the rows alike.
         for output, column in enumerate(known.T):
-            together.setdefault(column.tobytes(), []).append(output)
-        affordable = 5e8 * self._seconds / len(together) / (groups * len(ranking)) ** 2
-        max_rows = int(np.clip(affordable, 2000, 200_000))
+            together.setdefault(output if self._robust else column.tobytes(), []).append(output)
+        solves = len(together) * (1 + _REWEIGHTINGS * self._robust)
+        affordable = 5e8 * self._seconds / solves / (groups * len(ranking)) ** 2
+        max_rows = int(np.clip(affordable, 2000, 20_000 if self._robust else 200_000))
         for outputs in together.values():
             sample = rows[sample_known_rows(known[:, outputs[:1]], max_rows)]
             x = torch.from_numpy(self._x[sample][:, :, ranking]).mT.flatten(1).double()
             y = torch.from_numpy(self._y[sample][:, outputs]).double()
-            x_mean = x.mean(0)
-            x -= x_mean
-            xtx, xty = x.T @ x / len(x), x.T @ (y - y.mean(0)) / len(x)
+            equations = None
             for (count, penalty), model in path.items():
                 used = count * groups
-                factor = torch.linalg.cholesky(xtx[:used, :used] + penalty * torch.eye(used))
-                weight = torch.cholesky_solve(xty[:used], factor)
-                model.bias[outputs] = (y.mean(0) - x_mean[:used] @ weight).numpy()
+                if equations is None or (self._robust and used != len(equations.x_mean)):
+                    equations = _reweighted(x[:, :used], y) if self._robust else _Equations(x, y)
+                weight, bias = equations.solve(used, penalty)
                 by_group = weight.reshape(count, groups, -1).transpose(0, 1).numpy()
                 model.weight[:, ranking[:count, None], outputs] = by_group
+                model.bias[outputs] = bias.numpy()
         return path
+
+
+class _Equations:
+    """The normal equations of weighted least squares."""
+
+    def __init__(self, x: Tensor, y: Tensor, row_weights: Tensor | None = None) -> None:
+        weights = torch.ones_like(y[:, :1]) if row_weights is None else row_weights
+        weights = weights / weights.sum()
+        self.x_mean, self._y_mean = weights[:, 0] @ x, weights[:, 0] @ y
+        scaled = (x - self.x_mean).mul_(root := weights.sqrt())
+        self._xtx, self._xty = scaled.T @ scaled, scaled.T @ ((y - self._y_mean) * root)
+
+    def solve(self, columns: int, penalty: float) -> tuple[Tensor, Tensor]:
+        """Returns the weights of so many of the first columns, and the bias."""
+        matrix = self._xtx[:columns, :columns] + penalty * torch.eye(columns)
+        weight = torch.cholesky_solve(self._xty[:columns], torch.linalg.cholesky(matrix))
+        return weight, self._y_mean - self.x_mean[:columns] @ weight
+
+
+def _reweighted(x: Tensor, y: Tensor) -> _Equations:
+    """Weighs down each row whose residual is beyond the median, as the Huber loss does."""
+    equations = _Equations(x, y)
+    for _ in range(_REWEIGHTINGS):
+        weight, bias = equations.solve(x.shape[1], _REWEIGHTING_PENALTY)
+        sizes = (x @ weight + bias - y).abs().clamp_min(1e-6)
+        equations = _Equations(x, y, (sizes.median() / sizes).clamp_max(1))
+    return equations

@@ -29,8 +29,7 @@ def max_bins(features: int, mlp_features: int) -> int:
 
 def to_regressor(model: BlendedModel) -> Network:
     """Converts a model that is one MLP on one row, with no encoding, to a SensorRegressor."""
-    ensemble, (_, sensors, outputs) = model.ensemble, model.linear.weight.shape
-    assert ensemble is not None
+    ((ensemble, _),), (_, sensors, outputs) = model.ensembles, model.linear.weight.shape
     params, (((first_weight, first_bias), *other_layers),) = ensemble.params, ensemble.members
     all_sensors_weight = torch.zeros(sensors, params.hidden_features)
     all_sensors_weight[ensemble.sensors] = first_weight
@@ -62,13 +61,10 @@ def to_graph(model: BlendedModel, lag_edges: list[int]) -> Network:
         means = [call(aten.mean.dim, call(aten.slice.Tensor, x, 1, *span), [1]) for span in spans]
         x = call(aten.cat.default, means, 1)
     weight, bias = torch.from_numpy(model.linear.weight), torch.from_numpy(model.linear.bias)
-    has_linear = (
-        not model.ensemble or model.ensemble.params.on_residuals or np.any(model.mlp_shares != 1)
-    )
-    terms = [call.linear(x, weight.flatten(0, 1), bias)] if has_linear else []
-    if model.ensemble is not None:
-        shares = torch.as_tensor(model.mlp_shares) / len(model.ensemble.members)
-        terms += _add_members(call, x, model.ensemble, shares, *weight.shape[:2])
+    terms = [call.linear(x, weight.flatten(0, 1), bias)]
+    for ensemble, shares in model.ensembles:
+        each = torch.from_numpy(shares) / len(ensemble.members)
+        terms += _add_members(call, x, ensemble, each, *weight.shape[:2])
     y = terms[0]
     for term in terms[1:]:
         y = call(aten.add.Tensor, y, term)
@@ -90,6 +86,9 @@ def _add_members(
         x = call.linear(x, (columns[:, None] == chosen).float())
     inputs, bins = ensemble.encoding.centres.shape
     order = torch.arange(inputs * (1 + bins))  # Of the first layer's inputs.
+    if ensemble.bounds is not None:
+        lowest, highest = torch.from_numpy(ensemble.bounds).flatten(1)
+        x = call(aten.clamp.Tensor, x, lowest.clone(), highest.clone())
     if bins:  # Before its bins, each input has an unclamped ramp, which passes it on unchanged.
         order = torch.cat([order[:inputs, None], order[inputs:].view(inputs, bins)], 1).flatten()
         low, slope = ensemble.encoding.ramps()

@@ -7,20 +7,21 @@ gives the same model on any number of cores. The clock only stops a search that 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from sensorserve.common.arrays import Float32Array, Float64Array
+from sensorserve.common.arrays import Float32Array, Float64Array, Indices, Mask
 from sensorserve.errors import SensorserveError
 from sensorserve.extension.bindings.fit_code import BATCH_ROWS
 from sensorserve.training.data.folds import Fold, block_scores, first_within_noise
 from sensorserve.training.data.lag_features import Features
 from sensorserve.training.models.blend import BlendedModel, Ensemble, blend
 from sensorserve.training.models.mlp import Hyperparameters
-from sensorserve.training.models.ridge import RidgeSearch, rank_sensors
+from sensorserve.training.models.ridge import LinearModel, RidgeSearch, rank_sensors
 from sensorserve.training.models.to_graph import MAX_MLP_FEATURES, max_bins
 from sensorserve.training.options import TrainingOptions
+from sensorserve.training.search.combine import can_follow_level, choose_shares, level_offsets
 from sensorserve.training.search.trials import FoldData, TrialRunner
 
 log = logging.getLogger(__name__)
@@ -35,22 +36,36 @@ _TIME_SPLIT_DECAYS = [(3, False), (1, False), (3, True), (1, True), (0.1, False)
 _BINS = (8, 32, 256)
 _WITH_BINS = {"noise": 0.0, "weight_decay": 1, "dropout": 0.15}  # An encoding overfits more.
 _MORE_REGULARISED = [{"weight_decay": 3.0}, {"dropout": 0.3}, {"noise": 0.1}]
-_MLP_SHARES = [0, 0.25, 0.5, 0.75, 1]
+# Two cautious networks join the winner, since they err in other ways than it does.
+_ON_LINEAR = {"noise": 0.4, "weight_decay": 3, "on_residuals": True}
+_COARSE = {"noise": 0.3, "weight_decay": 1, "dropout": 0.15}
 _MEMBERS = 4
 _SHORT_TRIAL, _LONG_TRIAL = 0.02, 0.11  # Shares of the budget, for one MLP on every fold.
 _MAX_EPOCHS = 300
 _MIN_GAIN = 0.01  # A costlier model must cut the error by this share.
 
 
+Candidate = Hyperparameters | Literal["ridge regression", "robust ridge regression"]
+
+
 @dataclass(frozen=True)
 class Trial:
     """Holds one candidate's models, and its results on the folds' validation rows."""
 
-    params: Hyperparameters | None  # None is the linear model alone.
+    candidate: Candidate
     models: list[BlendedModel]  # One for each fold.
     predictions: Float32Array
-    mlp_shares: Float32Array
     scores: Float64Array  # For each block of rows.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Holds the blend of the finalists, and its results on the folds' validation rows."""
+
+    shares: dict[Candidate, Float32Array]  # Of each output. Every finalist here has some share.
+    follows_level: Mask  # For each output, whether it is moved towards its latest level.
+    models: list[BlendedModel]  # One for each fold.
+    predictions: Float32Array
 
 
 class Search:
@@ -60,25 +75,58 @@ class Search:
         self, features: Features, folds: list[Fold], options: TrainingOptions, deadline: float
     ) -> None:
         self._features, self._folds, self._options = features, folds, options
-        self._fixed, self._allowed_shares = options.fixed, _MLP_SHARES
+        self._fixed, x, y = options.fixed, features.x, features.y
         if options.wants_regressor:  # One plain MLP, with no part for the linear model.
             self._fixed = {**options.fixed, "bins": 0, "on_residuals": False, "members": 1}
-            self._allowed_shares = [1]
-        self._truth = np.concatenate([features.y[fold.validation] for fold in folds])
-        self._ridge = ridge = RidgeSearch(features.x, features.y, folds, options.seconds)
+        self._truth = np.concatenate([y[fold.validation] for fold in folds])
+        ridge = RidgeSearch(x, y, folds, options.seconds)
+        robust = RidgeSearch(x, y, folds, options.seconds, robust=True, rankings=ridge.rankings)
+        self._ridges: dict[Candidate, RidgeSearch] = {
+            "ridge regression": ridge,
+            "robust ridge regression": robust,
+        }
         self._fold_data = [
-            FoldData(i, f.training, ridge.rankings[i], ridge.models[i]) for i, f in enumerate(folds)
+            self._describe(i, f.training, ridge.rankings[i], ridge.models[i])
+            for i, f in enumerate(folds)
         ]
         # Future rows differ from every fold, so a split by time asks for more evidence of a gain.
         self._standard_errors = 0.5 if options.shuffle else 1.0
         self.runner = TrialRunner(features, options, deadline)
-        models, no_shares = [*map(BlendedModel, ridge.models)], np.zeros_like(self._truth[0])
-        self.linear = Trial(None, models, ridge.predictions, no_shares, ridge.scores)
-        self._fallbacks = [self.linear] if 0 in self._allowed_shares else []
+        self.linear = [
+            Trial(name, [*map(BlendedModel, each.models)], each.predictions, each.scores)
+            for name, each in self._ridges.items()
+        ]
         self.trials: dict[Hyperparameters, Trial] = {}
 
-    def run(self) -> Trial:
-        """Returns the best trial, which is the linear model's unless an MLP clearly beats it."""
+    def run(self) -> Choice:
+        """Returns the blend of the linear models, the best network and the cautious ones."""
+        networks = self._find_networks()
+        if self._options.wants_regressor:
+            if not networks:
+                raise SensorserveError(
+                    "Training diverged.", hint="Lower --weight-decay or --noise."
+                )
+            (only,), outputs = networks, np.ones(self._truth.shape[1], np.float32)
+            return Choice({only.candidate: outputs}, outputs == 0, only.models, only.predictions)
+        finalists, shuffled = [*self.linear, *networks], self._options.shuffle
+        stacked = np.stack([trial.predictions for trial in finalists])
+        shares = choose_shares(stacked, self._truth, len(self.linear), shuffled=shuffled)
+        models = [blend(each, shares) for each in zip(*(t.models for t in finalists), strict=True)]
+        predictions = (stacked * shares[:, None]).sum(axis=0)
+        pairs = zip(models, self._folds, strict=True)
+        offsets = np.stack([level_offsets(m, self._features, f.training) for m, f in pairs])
+        by_row = offsets.repeat([len(fold.validation) for fold in self._folds], axis=0)
+        follows = can_follow_level(predictions, predictions + by_row, stacked[0], self._truth)
+        follows &= not shuffled
+        return Choice(
+            {t.candidate: share for t, share in zip(finalists, shares, strict=True) if share.any()},
+            follows,
+            [model.shifted(each) for model, each in zip(models, offsets * follows, strict=True)],
+            predictions + by_row * follows,
+        )
+
+    def _find_networks(self) -> list[Trial]:
+        """Returns the trials of the best network and of the cautious ones, as time allows."""
         _, groups, sensors = self._features.x.shape
         max_sensors = min(sensors, max(1, MAX_MLP_FEATURES // groups))
         self._best, decays = Hyperparameters(sensors=max_sensors, noise=0.1), _DECAYS
@@ -87,7 +135,11 @@ class Search:
             decays = _TIME_SPLIT_DECAYS
         if max_sensors > 24:  # Most may be irrelevant, which would hide every other choice's gain.
             self._try([{"sensors": n} for n in (4, 8, 16)], 0)
-        self._try([{"noise": noise} for noise in _NOISES], 0.1)
+        cautious = [] if self._options.wants_regressor else [_ON_LINEAR]
+        if cautious and (room := max_bins(sensors * groups, self._best.sensors * groups)) >= 4:
+            cautious.append(_COARSE | {"bins": min(_BINS[0], room)})
+        companions = self._fit(cautious, 0.03)
+        self._try([{"noise": noise} for noise in _NOISES], 0.07)
         self._try([{"weight_decay": decay, "on_residuals": on} for decay, on in decays], 0.1)
         fewer = sorted({-(-self._best.sensors * n // 4) for n in (2, 3)}, reverse=True)
         self._try([{"sensors": n} for n in fewer], 0.05, costlier=True)
@@ -101,27 +153,31 @@ class Search:
         self._try([{"hidden_features": 16, "hidden_layers": 1}, {"activation": "relu"}], 0.05)
         larger = {"hidden_features": 128, "hidden_layers": 3}
         self._try([{}, larger], 0.2, _LONG_TRIAL, costlier=True)
-        finalists = list(self._fallbacks)
-        if self._best in self.trials:
-            finalists.append(self._try_an_ensemble(self._best))
-        if not finalists:
-            raise SensorserveError("Training diverged.", hint="Lower --weight-decay or --noise.")
-        return finalists[first_within_noise([trial.scores for trial in finalists], _MIN_GAIN)]
+        others = [self.trials[p] for p in dict.fromkeys(companions) if p != self._best]
+        return [self._try_an_ensemble(self._best), *others] if self._best in self.trials else others
 
-    def refit(self, trial: Trial) -> BlendedModel:
-        """Fits the trial's model to all rows, however long that takes."""
+    def refit(self, choice: Choice) -> BlendedModel:
+        """Fits the chosen blend to all rows, however long that takes."""
         rows = np.arange(len(self._features.y))
         ranking = rank_sensors(self._features.x, self._features.y, rows)
-        data = FoldData(len(self._folds), rows, ranking, self._ridge.refit(rows, ranking))
-        if trial.params is None:
-            return BlendedModel(data.linear)
-        (ensemble,) = self.runner.fit([trial.params], [data], 0.1, finish_first=True)[trial.params]
-        return blend(data.linear, ensemble, trial.mlp_shares)
+        linear = {name: ridge.refit(rows, ranking) for name, ridge in self._ridges.items()}
+        data = self._describe(len(self._folds), rows, ranking, linear["ridge regression"])
+        networks = [each for each in choice.shares if isinstance(each, Hyperparameters)]
+        models = {name: BlendedModel(model) for name, model in linear.items()}
+        for params, (mlps,) in self.runner.fit(networks, [data], 0.1, len(networks)).items():
+            models[params] = BlendedModel.of(mlps, data.linear)
+        model = blend([models[each] for each in choice.shares], np.stack([*choice.shares.values()]))
+        return model.shifted(level_offsets(model, self._features, rows) * choice.follows_level)
 
-    def scores(self) -> list[tuple[Hyperparameters | None, float | None]]:
-        """Returns the linear model's score, and each trial's, or None if it gained nothing."""
-        gained = {p: t.scores.mean() for p, t in self.trials.items() if t.mlp_shares.any()}
-        return [(None, self.linear.scores.mean()), *((p, gained.get(p)) for p in self.trials)]
+    def scores(self) -> dict[Candidate, float]:
+        """Returns the validation error of each candidate that was tried."""
+        return {t.candidate: float(t.scores.mean()) for t in (*self.linear, *self.trials.values())}
+
+    def _describe(
+        self, number: int, rows: Indices, ranking: Indices, linear: LinearModel
+    ) -> FoldData:
+        x = self._features.x[rows]
+        return FoldData(number, rows, ranking, linear, np.stack([x.min(axis=0), x.max(axis=0)]))
 
     def _try(
         self,
@@ -132,17 +188,23 @@ class Search:
         costlier: bool = False,
     ) -> None:
         """Tries each change to the best hyperparameters. A `costlier` one has to gain clearly."""
+        tried, best = self._fit(changes, progress, budget_share), [self._best]
+        if order := [p for p in (best + tried if costlier else tried + best) if p in self.trials]:
+            scores, min_gain = [self.trials[p].scores for p in order], _MIN_GAIN * costlier
+            self._best = order[first_within_noise(scores, min_gain, self._standard_errors)]
+
+    def _fit(
+        self, changes: Sequence[dict[str, Any]], progress: float, budget_share: float = _SHORT_TRIAL
+    ) -> list[Hyperparameters]:
+        """Validates each change to the best hyperparameters, and returns those that finished."""
         candidates = [self._candidate(change, budget_share) for change in changes]
         untried = [params for params in dict.fromkeys(candidates) if params not in self.trials]
-        needs_mlp = not self.trials and (not self._fallbacks or "steps" in self._fixed)
-        fitted = self.runner.fit(untried, self._fold_data, progress, finish_first=needs_mlp)
-        for params, ensembles in fitted.items():
+        needs_mlp = not self.trials and (self._options.wants_regressor or "steps" in self._fixed)
+        for params, ensembles in self.runner.fit(
+            untried, self._fold_data, progress, needs_mlp
+        ).items():
             self._record(params, ensembles)
-        order = [self._best, *candidates] if costlier else [*candidates, self._best]
-        # Those that fell back on the linear model all tie, and would lead the search nowhere.
-        if useful := [p for p in order if p in self.trials and self.trials[p].mlp_shares.any()]:
-            scores, min_gain = [self.trials[p].scores for p in useful], _MIN_GAIN * costlier
-            self._best = useful[first_within_noise(scores, min_gain, self._standard_errors)]
+        return [params for params in candidates if params in self.trials]
 
     def _try_an_ensemble(self, single: Hyperparameters) -> Trial:
         """Returns an ensemble's trial if it beats its average member, or else the single MLP's.
@@ -175,30 +237,15 @@ class Search:
     def _record(self, params: Hyperparameters, ensembles: list[Ensemble]) -> Trial | None:
         if trial := self._validate(params, ensembles):
             self.trials[params] = trial
-            error = f"Validation error {trial.scores.mean():.4f}"
-            log.info("%s with %s", error if trial.mlp_shares.any() else "No gain", params)
+            log.info("Validation error %.4f with %s", trial.scores.mean(), params)
         return trial
 
     def _validate(self, params: Hyperparameters, ensembles: list[Ensemble]) -> Trial | None:
-        """Blends each fold's MLPs with its linear model. Returns None if they diverged."""
-        x, linear = self._features.x, self.linear.predictions
-        pairs = zip(ensembles, self._folds, strict=True)
-        outputs = np.concatenate([e(x[fold.validation][:, :, e.sensors]) for e, fold in pairs])
-        change = outputs if params.on_residuals else outputs - linear
-        if not np.isfinite(change).all():
+        """Scores each fold's MLPs on its validation rows. Returns None if they diverged."""
+        pairs = zip(ensembles, self._fold_data, strict=True)
+        models = [BlendedModel.of(mlps, fold.linear) for mlps, fold in pairs]
+        held_out = (self._features.x[fold.validation] for fold in self._folds)
+        predictions = np.concatenate([m(x) for m, x in zip(models, held_out, strict=True)])
+        if not np.isfinite(predictions).all():
             return None
-        shares = self._choose_shares(change)
-        predictions = linear + shares * change
-        models = [blend(m, e, shares) for m, e in zip(self._ridge.models, ensembles, strict=True)]
-        scores = block_scores(predictions, self._truth).mean(axis=0)
-        return Trial(params, models, predictions, shares, scores)
-
-    def _choose_shares(self, change: Float32Array) -> Float32Array:
-        """Returns each output's MLP share: the lowest, unless both its MAE and its RMSE gain."""
-        linear, allowed = self.linear.predictions, np.array(self._allowed_shares, np.float32)
-        scores = np.stack([block_scores(linear + s * change, self._truth) for s in allowed], axis=1)
-        shares = allowed[[first_within_noise(each, 0, self._standard_errors) for each in scores]]
-        errors = np.abs(np.stack([linear + shares * change, linear]) - self._truth, dtype=float)
-        for blended, of_linear in (np.nanmean(errors, axis=1), np.nanmean(errors**2, axis=1)):
-            shares[blended >= of_linear] = allowed[0]
-        return shares
+        return Trial(params, models, predictions, block_scores(predictions, self._truth).mean(0))

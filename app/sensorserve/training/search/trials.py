@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sensorserve.common import host
-from sensorserve.common.arrays import Indices
+from sensorserve.common.arrays import Float32Array, Indices
 from sensorserve.evaluation.metrics import sample_known_rows
 from sensorserve.training.data.lag_features import Features
 from sensorserve.training.models import mlp
@@ -25,12 +25,13 @@ _MEASURING_SHARE = 0.08  # Of the time budget, kept for the measurements that fo
 
 @dataclass(frozen=True)
 class FoldData:
-    """Holds a fold's training rows, and the sensor ranking and linear model fitted to them."""
+    """Holds a fold's training rows, and what every candidate needs to know of them."""
 
     number: int
     rows: Indices
     ranking: Indices
     linear: LinearModel
+    bounds: Float32Array  # [2, lag groups, sensors]: the lowest and highest values.
 
 
 class _OutOfTimeError(Exception):
@@ -58,19 +59,18 @@ class TrialRunner:
         candidates: Sequence[Hyperparameters],
         folds: Sequence[FoldData],
         progress: float,
-        *,
-        finish_first: bool = False,
+        must_finish: int = 0,
     ) -> dict[Hyperparameters, list[Ensemble]]:
         """Returns an ensemble for each fold, for each candidate that finished in time.
 
-        `progress` is this call's share of the run. With `finish_first`, the first has no deadline.
+        `progress` is this call's share of the run. The first `must_finish` have no deadline.
         """
         jobs = [(c, fold, i) for c in candidates for fold in folds for i in range(c.members)]
         step_progress = progress / max(1, sum(params.steps for params, *_ in jobs))
         unfinished = set()
 
         def attempt(job: tuple[Hyperparameters, FoldData, int]) -> None:
-            deadline = math.inf if finish_first and job[0] == candidates[0] else self._deadline
+            deadline = math.inf if job[0] in candidates[:must_finish] else self._deadline
             try:
                 self._fit_member(*job, step_progress, deadline)
             except _OutOfTimeError:
@@ -109,7 +109,8 @@ class TrialRunner:
             data = self._make_data(params, fold, sensors)
             seed = self._options.seed, fold.number, member
             layers = mlp.MlpTrainer(data, params, seed, self._options.kernels).run(on_steps)
-            self._fitted[key] = Ensemble(params, sensors, data.encoding, [layers])
+            bounds = None if self._options.wants_regressor else fold.bounds[:, :, sensors]
+            self._fitted[key] = Ensemble(params, sensors, data.encoding, [layers], bounds)
 
     def _make_data(self, params: Hyperparameters, fold: FoldData, sensors: Indices) -> TrainingSet:
         features, random = self._features, np.random.default_rng(self._options.seed)
