@@ -48,6 +48,14 @@ _SkipUnmatched = Annotated[
         rich_help_panel="Choosing the rows",
     ),
 ]
+_KeepHeld = Annotated[
+    bool,
+    Option(
+        "--keep-held",
+        help="Use every row of a target that looks held, interpolated or stuck.",
+        rich_help_panel="Choosing the rows",
+    ),
+]
 _own = partial(_flag, show_default="the model's")
 OtherLabDelay = Annotated[str | None, _own("How long a result's time lags the readings.", "TIME")]
 OtherAverage = Annotated[
@@ -64,6 +72,7 @@ def _parse_selection(
     average: _Average = "0",
     lab_time: _LabTime = None,
     skip_unmatched: _SkipUnmatched = False,
+    keep_held: _KeepHeld = False,
 ) -> Selection:
     selection = Selection(
         where=tuple(Condition(text).text for text in where or ()),
@@ -74,6 +83,7 @@ def _parse_selection(
         average=reading.duration_flag(average, "--average") or 0,
         lab_time=None if lab_time is None else _parse_clock(lab_time),
         skip_unmatched=skip_unmatched,
+        keep_held=keep_held,
     )
     _check_lab_is_given(selection)
     return selection
@@ -137,6 +147,7 @@ def read_rows_to_score(
     A lab's file is joined by the first version's recipe. The others pair its samples anew.
     """
     from sensorserve.cli.fleets import refuse_several_assets
+    from sensorserve.tables.select.held_targets import KEEP_HELD_HINT, blank_held_targets
 
     cards, outputs = [model.card for model in models], models[0].predictor.outputs
     recipes = [overrides.applied_to(card) for card in cards]
@@ -148,6 +159,9 @@ def read_rows_to_score(
         selection,
         lambda lab: [name for name in outputs if lab.get(name)] or outputs,
     )
+    if not selection.keep_held:
+        history, held = blank_held_targets(history, outputs)
+        notes += [f"{note} {KEEP_HELD_HINT}" for note in held.values()]
     for note in notes:
         log.info("%s", note)
     for model, (delay, average) in zip(models, recipes, strict=True):

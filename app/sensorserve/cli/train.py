@@ -64,7 +64,7 @@ def train(
         bool,
         Option(
             "--keep-stopped",
-            help="Train on rows that look like a stopped plant or a frozen logger.",
+            help="Train on rows that look like a stopped plant, or a frozen logger or sensor.",
             rich_help_panel="Choosing the rows",
         ),
     ] = False,
@@ -117,6 +117,7 @@ def train(
     read_release(models, name)  # A damaged release record is refused now, not after the training.
     print(printable("\n".join(notes)), flush=True)
     baseline = load_live_baseline(models, name, history)
+    data = baseline.in_live_order(data) if baseline and not inputs else data
     del history  # The whole table is no longer needed.
     options = _with_lab_sentinels(options, selection, [column.name for column in data.outputs])
     job = TrainingJob(models, name, files, options, selection, description, stage)
@@ -179,7 +180,7 @@ def _read(
     """Reads and screens the files. Returns the rows, the dataset, its notes and the readers'."""
     from sensorserve.tables.columns.summary import missing_value_notes
     from sensorserve.training.data.dataset import choose_fields, make_dataset
-    from sensorserve.training.data.screening import screen
+    from sensorserve.training.data.screening import screen, without_held_targets
 
     if selection.average and lagged:
         raise BadParameter("a model cannot take both averages and --lags", param_hint="--average")
@@ -190,6 +191,9 @@ def _read(
     screen(
         history, *used, _with_lab_sentinels(options, selection, used[1]), keep_stopped=keep_stopped
     )
+    if not selection.keep_held:  # Only now, since a held target is a sign of a stop.
+        history, held_notes = without_held_targets(history, targets, keep_stuck=keep_stopped)
+        selection_notes += held_notes
     data = make_dataset(history, targets, inputs, lagged=lagged, selection=selection)
     notes = [
         f"{len(data.truth):,} rows. The inputs are {', '.join(c.name for c in data.inputs)}.",

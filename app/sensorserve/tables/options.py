@@ -148,6 +148,7 @@ class Selection:
     average: float = 0
     lab_time: float | None = None  # Since midnight, for samples that have only a date.
     skip_unmatched: bool = False
+    keep_held: bool = False
 
 
 def fixed_offset(zone: str) -> float | None:

@@ -26,6 +26,7 @@ _FAR_WORSE = 5  # This one needs no significance test, which a few outliers woul
 _WORSE_THAN_ITS_VALIDATION = 1.2
 _WORSE_THAN_A_FIT = 3  # For held-out errors, against a version that may have seen the rows.
 _LATEST_SHARE = 0.1
+_BLOCKS = 6
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,19 @@ class LiveModelBaseline:
         except SensorserveError as error:
             self._obstacle = error.with_hint()
 
+    def in_live_order(self, data: Dataset) -> Dataset:
+        """Returns the data with its inputs in the order that callers send, if they are the same."""
+        names, live = ([column.name for column in each.inputs] for each in (data, self._card))
+        if names == live or sorted(names) != sorted(live):
+            return data
+        order = [*map(names.index, live)]
+        return replace(
+            data,
+            inputs=[data.inputs[i] for i in order],
+            readings=data.readings.take(order, axis=1),
+            network_inputs=data.network_inputs.take(order, axis=1),
+        )
+
     def compare(self, result: TrainingResult, new: Predictor) -> tuple[list[str], list[str]]:
         """Returns a line on each output that both have, and each check that the new one fails."""
         data, label = result.data, self._label
@@ -79,9 +93,34 @@ class LiveModelBaseline:
                     f"For {name} it is clearly worse than {label}, whose MAE is "
                     f"{errors.live.mean():.4g}. On the same rows its own is {figures}."
                 )
+            elif doubt := self._doubt(
+                name, errors, _scatter((served[rows, i] - truth)[sound]), data
+            ):
+                failures += [doubt] * (doubt not in failures)
         if not lines:
             failures.append(f"It cannot be compared with {label}. {self._obstacle}")
         return lines, failures + lost_safeguards(self._card, new.card)
+
+    def _doubt(self, name: str, errors: _Errors, scatter: float, data: Dataset) -> str | None:
+        """Says why beating the live version may show only that the files are wrong, if it may."""
+        live, fitted, accuracy = errors.live.mean(), errors.served.mean(), self._card.accuracy
+        usual = accuracy.outputs[name].mae if accuracy and name in accuracy.outputs else np.inf
+        if min(live, scatter) > _WORSE_THAN_A_FIT * usual and _WORSE * fitted > live:
+            return (
+                f"For {name} neither version fits these rows: its MAE is {fitted:.4g}, and that of "
+                f"{self._label} is {live:.4g}, where it was {usual:.4g} in training. Check the "
+                f"values and the times of {name} in the files."
+            )
+        if live <= _FAR_WORSE * errors.held_out.mean():
+            return None
+        columns = {column.name: column for column in data.inputs + data.outputs}
+        for old in (*self._card.inputs, *(c for c in self._card.outputs if c.name == name)):
+            if (new := columns.get(old.name)) and (ranges := _ranges_if_far_apart(old, new)):
+                return (
+                    f"{old.name} may be in another unit, or be another tag: it is {ranges[1]} in "
+                    f"the files, and was {ranges[0]} for {self._label}."
+                )
+        return None
 
     def _without_wild_values(self, history: History) -> History:
         """Blanks the values that would make the live version look bad by no fault of its own."""
@@ -148,6 +187,21 @@ def _is_clearly_worse(errors: _Errors, validation_mae: float | None) -> bool:
     return loses(errors.held_out, ratio) and all(
         new.mean() > ratio * max(live.mean(), floor) for live, new in thirds
     )
+
+
+def _scatter(residuals: Float64Array) -> float:
+    """Returns a typical block of time's MAE without its offset, which a drifting plant gives."""
+    blocks = np.array_split(residuals, min(_BLOCKS, len(residuals)))
+    return float(np.median([np.abs(block - np.median(block)).mean() for block in blocks]))
+
+
+def _ranges_if_far_apart(old: Column, new: Column) -> tuple[str, str] | None:
+    """Returns both ranges as text, if the gap between them is wider than either."""
+    if old.min is None or old.max is None or new.min is None or new.max is None:
+        return None
+    if max(new.min - old.max, old.min - new.max) <= max(old.max - old.min, new.max - new.min):
+        return None
+    return f"{old.min:.4g} to {old.max:.4g}", f"{new.min:.4g} to {new.max:.4g}"
 
 
 def _wild_values(card: ModelCard, column: Column, values: Float64Array) -> Mask:

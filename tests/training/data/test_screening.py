@@ -73,6 +73,7 @@ def mended(words, tolerance=1.1):
         pytest.param("Temp", share(0.3), -999.9, "-999.9", id="30%", marks=FULL),
         pytest.param("Purity", SOME, -999, "-999", id="in the target", marks=FULL),
         pytest.param("Ratio", SOME, -99, "Ratio=-99", id="in a set point", marks=FULL),
+        pytest.param("Ratio", SOME, -1, "Ratio=-1", id="-1 in a set point", marks=FULL),
         pytest.param("Temp", SOME, 9999, "Temp=9999", id="9999", marks=FULL),
         pytest.param("Feed", slice(300, 900), 32767, "Feed=32767", id="32767 for hours"),
         pytest.param("Feed", [9], 65535, "Feed=65535", id="65535", marks=FULL),
@@ -303,6 +304,15 @@ def test_a_frozen_logger(layout):
     assert len(data.truth) == (1800 if layout == "wide" else 1799)
 
 
+@pytest.mark.parametrize("layout", first_few(1, ["wide", "untimed"]))
+def test_a_stuck_input(layout):
+    frame = planted(CLEAN, slice(1500, 2000), Temp=CLEAN.Temp.iloc[1499])
+    message, _, data = mended(words := words_for(frame, layout))
+    assert "'Temp' looks stuck in 500 rows" in message
+    assert 1495 < len(data.truth) <= 1500
+    assert len(rows_to_fit(f"{words} --keep-stopped").truth) == 2000
+
+
 def sound_plants(seed):
     """Returns plants that run all the time, though a column is zero or far off for a while."""
     random, clean = np.random.default_rng(seed), reactor(seed=seed)
@@ -332,6 +342,7 @@ def sound_plants(seed):
         "dosing": clean.assign(Dose=on * level, Purity=clean.Purity + on * level / 10),
         "two loads": following(Feed=clean.Feed - 70 * on, Press=clean.Press - 3.5 * on),
         "two grades": following(Temp=clean.Temp + 80 * on, Additive=on * level),
+        "a valve in manual": following(Temp=clean.Temp.mask(abs(t - 900) < 200, 201.5)),
         "a rare grade": following(Temp=clean.Temp + 80 * (abs(t - 900) < 30)),
         "set points": clean.assign(Valve=100 * on, Mode=t // 300 % 3 - 1, Speed=1500 * (t > 60)),
         "solar power": weather.assign(Purity=sun * (1 - air / 250) / 5),
@@ -374,7 +385,8 @@ def test_random_faults_in_random_units_are_put_right(seed):
         rows = share(random.choice([0.002, 0.02, 0.2]), seed)
         fault = {random.choice(frame.columns): random.choice([-999, -32768, 1e30, 987654.5])}
         message, _, _ = mended(words_for(planted(frame, rows, **fault)), tolerance=1.15)
-        assert (message.count("sentinel"), "stopped" in message) == (1, has_stop), message
+        faults = message.count("sentinel") + message.count("far from")  # As one or two are called.
+        assert (faults, "stopped" in message) == (1, has_stop), message
 
 
 SHARED = {

@@ -8,6 +8,7 @@ import numpy as np
 from sensorserve.common.arrays import Float64Array, Indices, Mask
 
 MIN_FIT_ROWS = 20
+_MIN_STUCK_ROWS = 20
 _SAMPLE_ROWS, _MAX_REGRESSORS, _ROWS_PER_REGRESSOR = 2000, 30, 6
 
 
@@ -108,6 +109,26 @@ def present(values: Float64Array) -> Float64Array:
 def runs_of(rows: Mask) -> Indices:
     """Returns the first row and the end of each run of marked rows, as [runs, 2]."""
     return np.flatnonzero(np.diff(rows, prepend=False, append=False)).reshape(-1, 2)
+
+
+def find_stuck(values: Float64Array) -> Mask:
+    """Returns the repeats in each long run of one value, if the column otherwise keeps changing.
+
+    A value at an end of the range, or one that it rests at again, is a limit or a set point.
+    """
+    repeats, stuck = np.diff(values, prepend=np.nan) == 0, np.zeros(len(values), bool)
+    runs = runs_of(repeats)
+    runs = runs[runs[:, 1] - runs[:, 0] >= _MIN_STUCK_ROWS]
+    rest = ~np.isnan(values)
+    for first, end in runs:
+        rest[first - 1 : end] = False
+    if rest.sum() < MIN_FIT_ROWS or repeats[rest].mean() > 0.5:
+        return stuck
+    levels, counts = np.unique(values[runs[:, 0]], return_counts=True)
+    levels = levels[(counts == 1) & (levels > np.nanmin(values)) & (levels < np.nanmax(values))]
+    for first, end in runs[np.isin(values[runs[:, 0]], levels)]:
+        stuck[first:end] = True
+    return stuck
 
 
 def is_scattered(rows: Mask, values: Float64Array) -> bool:

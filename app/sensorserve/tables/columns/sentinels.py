@@ -89,7 +89,9 @@ def find_far_values(readings: Readings) -> tuple[list[Sentinel], list[WildValues
     sentinels, wild, suspects = [], [], list[WildValues]()
     for name, column in readings.columns.items():
         values, counts = np.unique(present(column), return_counts=True)
-        if len(values) > 1:
+        if _has_stray_minus_one(column, values):
+            suspects.append(WildValues(name, values[:1], int(counts[0]), values[1], values[-1]))
+        elif len(values) > 1:
             suspects += _far_groups(name, values, counts)
     far = {name: np.zeros(len(column), bool) for name, column in readings.columns.items()}
     for group in suspects:
@@ -255,6 +257,12 @@ def _far_groups(name: str, values: Float64Array, counts: Indices) -> Iterator[Wi
         for group in (*side[repeats, None], side[~repeats]):
             if len(group):
                 yield WildValues(name, values[group], int(counts[group].sum()), low, high)
+
+
+def _has_stray_minus_one(column: Float64Array, values: Float64Array) -> bool:
+    """Returns whether a positive set point, which has these values, is -1 for a row at a time."""
+    is_set_point = 2 < len(values) <= _MIN_DISTINCT + 1
+    return is_set_point and values[0] == -1 and values[1] > 0 and is_scattered(column == -1, column)
 
 
 def _is_lone_zero(values: Float64Array, counts: Indices) -> bool:

@@ -24,8 +24,10 @@ from sensorserve.tables.columns.sentinels import (
 )
 from sensorserve.tables.options import NOT_MISSING, ReadOptions
 from sensorserve.tables.reshape.concat import History
+from sensorserve.tables.select.held_targets import KEEP_HELD_HINT, blank_held_targets
 from sensorserve.tables.table import Field, Table, rows_by_asset
-from sensorserve.training.data.stops import Stop, find_frozen, find_stop
+from sensorserve.training.data.dataset import MIN_ROWS
+from sensorserve.training.data.stops import Stop, find_frozen, find_stop, find_stuck_inputs
 
 _MAX_LISTED = 5
 _MAX_WILD_FLAGS = 3
@@ -71,11 +73,29 @@ def screen(
                 sentinels, wild = find_far_values(used.take((running | left) & ~frozen))
         if frozen.any():
             periods |= _advise_on_frozen(frozen, used, rows)
+        sound = without(used, [*sentinels, *wild])
+        for name, stuck in find_stuck_inputs(sound, running & ~frozen).items():
+            periods |= _advise_on_stuck(name, stuck, used, rows)
     values = advise((s for s in codes + sentinels if s.column not in real), history.table)
     for group in (group for group in wild if group.column not in real):
         values |= _advise_on_wild(group, group.column in used.targets, can_select)
     if values or periods:
         raise _refusal(values, periods)
+
+
+def without_held_targets(
+    history: History, targets: Sequence[str], *, keep_stuck: bool
+) -> tuple[History, list[str]]:
+    """Leaves out the targets' copied values, with notes. It refuses a target with too few left."""
+    history, notes = blank_held_targets(history, targets, keep_stuck=keep_stuck)
+    for name, note in notes.items():
+        count = len(present(history.table.find(name).numbers()[history.kept]))
+        if count < MIN_ROWS:
+            raise SensorserveError(
+                f"{note} That leaves {count_of(count, 'result')}, and training needs {MIN_ROWS}.",
+                hint=KEEP_HELD_HINT,
+            )
+    return history, [f"{note} {KEEP_HELD_HINT}" for note in notes.values()]
 
 
 def _refusal(values: _Advice, periods: _Advice) -> SensorserveError:
@@ -220,6 +240,11 @@ def _limit(name: str, column: Float64Array, usual: Float64Array, stop: Stop) -> 
 def _advise_on_frozen(frozen: Mask, readings: Readings, rows: _Rows) -> _Advice:
     sentence = f"The logger looks frozen in {rows.describe(frozen)}: no input changes."
     return {sentence: _exclusions(frozen, readings, rows)}
+
+
+def _advise_on_stuck(name: str, stuck: Mask, readings: Readings, rows: _Rows) -> _Advice:
+    sentence = f"{name!r} looks stuck in {rows.describe(stuck)}: the target moves as if it changed."
+    return {sentence: _exclusions(stuck, Readings({name: readings.columns[name]}), rows)}
 
 
 def _exclusions(marked: Mask, readings: Readings, rows: _Rows) -> list[str]:

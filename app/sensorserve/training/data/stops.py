@@ -1,7 +1,8 @@
-"""Finds the rows in which the plant stood still, and those in which its logger did."""
+"""Finds the rows in which the plant stood still, and those in which its logger or a sensor did."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from sensorserve.common.arrays import Float64Array, Mask
 from sensorserve.tables.columns.relations import (
     MIN_FIT_ROWS,
     Readings,
+    find_stuck,
     is_scattered,
     present,
     runs_of,
@@ -64,6 +66,25 @@ def find_frozen(readings: Readings) -> Mask:
         for moved, x in zip(moves, columns, strict=True)
     )
     return frozen & (lively > 1)
+
+
+def find_stuck_inputs(readings: Readings, running: Mask) -> dict[str, Mask]:
+    """Returns each input's long runs of one value, in which a target shows that it really moved.
+
+    A valve that is put in manual leaves a target that still follows the inputs.
+    """
+    inputs, found = readings.inputs, {}
+    stuck = {n: find_stuck(np.where(running, x, np.nan)) for n, x in readings.columns.items()}
+    usual = running & ~np.any(list(stuck.values()), axis=0)
+    for name, target in product((name for name in inputs if stuck[name].any()), readings.targets):
+        rows, others = stuck[name] & ~stuck[target], [other for other in inputs if other != name]
+        if len(readings.sample(target, rows)) < MIN_FIT_ROWS:
+            continue
+        limit = _CLEAR * readings.error(target, inputs, usual, usual)
+        matters = readings.error(target, others, usual, usual) > limit
+        if matters and readings.error(target, inputs, usual, rows) > limit:
+            found[name] = stuck[name]
+    return found
 
 
 @dataclass(frozen=True)
