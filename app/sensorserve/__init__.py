@@ -59,7 +59,7 @@ def save(
     outputs: Any = None,
     *,
     period: str | float | timedelta | None = None,
-    missing: Iterable[float] | Mapping[str, Iterable[float] | float] = (),
+    missing: Iterable[float] | Mapping[str, Iterable[float] | float] | None = None,
     scaler: Any = None,
     fill_missing: bool = True,
     stage: bool = False,
@@ -72,8 +72,9 @@ def save(
     of the result, in the same structure.
 
     `period` is the time between rows, such as "1m". `missing` lists the readings that mean "no
-    reading", for all columns or by name, as {"Temp": [-999]}. `scaler` is a fitted scikit-learn
-    scaler or a pair (mean, scale), which the service applies before the module.
+    reading", for all columns or by name, as {"Temp": [-999]}; by default, the live version's.
+    `scaler` is a fitted scikit-learn scaler or a pair (mean, scale), which the service applies
+    before the module.
     With `fill_missing=False` the module gets NaN for a missing number.
     With `stage`, the version is a candidate, and goes live only when it is promoted.
     """

@@ -132,7 +132,7 @@ def stepped(share, size):
 
 def moved():
     frame = reactor(start=2 * ROWS)
-    return frame.assign(Temp=frame["Temp"] + 100)
+    return frame.assign(Temp=frame["Temp"] + 30, Purity=frame["Purity"] + 20)
 
 
 def late_ratio():
@@ -156,7 +156,9 @@ def case(name, *values, quick=False):
         case("a step that the live version has not seen", stepped(0.7, 2), quick=True),
         case("a late step", stepped(0.97, 2)),
         case("a step that beats the mean", stepped(0.45, 8)),
-        case("a sensor with a new zero", moved()),
+        case("a sensor with a new zero", reactor(start=2 * ROWS).eval("Temp = Temp + 10")),
+        case("a plant that moves", pd.concat([reactor(start=ROWS), moved()])),
+        case("columns in another order", reactor(start=2 * ROWS).iloc[:, ::-1], quick=True),
         case("an input that starts to move", late_ratio()),
         case("declared sentinels", spoilt("Temp", -999, every=20)),
     ],
@@ -168,10 +170,8 @@ def test_a_sound_retrain_goes_live(frame):
 
 @full
 @pytest.mark.usefixtures("empty_folder")
-def test_drift_that_the_live_version_was_fitted_to_does_not_count_against_a_retrain():
-    frame = reactor()
-    frame["Feed"] += np.linspace(0, 100, ROWS)
-    frame["Purity"] += 0.2 * np.linspace(0, 100, ROWS) + np.linspace(0, 6, ROWS) ** 2
+def test_a_change_that_the_live_version_was_fitted_to_does_not_count_against_a_retrain():
+    frame = late_ratio()
     for seed in 0, 1:
         printed = train(frame, f"--seed {seed}")
     old, held_out = re.search(r"an MAE of (\S+) on .* or (\S+) when", printed).groups()
@@ -193,6 +193,37 @@ def test_a_spoilt_retrain_is_clearly_worse(frame, flags):
     train(frame, flags)
     assert "clearly worse than version 1, whose MAE is 0.0" in failures()
     assert live() == "1"
+
+
+LATER = reactor(start=2 * ROWS)
+
+
+@pytest.mark.usefixtures("live_version")
+@pytest.mark.parametrize(
+    ("frame", "words"),
+    [
+        case("Fahrenheit", LATER.eval("Temp = 1.8 * Temp + 32"), "Temp may be in another unit"),
+        case("a fraction", LATER.eval("Purity = Purity / 100"), "Purity may be in", quick=True),
+        case("swapped tags", LATER.assign(Feed=LATER.Temp, Temp=LATER.Feed), "or be another tag"),
+        case("a late clock", LATER.assign(Purity=LATER.Purity.shift(5)), "neither version fits"),
+    ],
+)
+def test_beating_the_live_version_on_a_wrong_export_is_not_enough(frame, words):
+    train(frame)
+    assert words in failures()
+    assert live() == "1"
+
+
+@pytest.mark.usefixtures("live_version")
+def test_a_saved_version_keeps_the_sentinels_that_callers_send_unless_it_names_its_own():
+    example = torch.tensor(LATER.iloc[:50, :3].to_numpy(), dtype=torch.float32)
+    names = {"name": "m", "inputs": ["Feed", "Temp", "Ratio"], "outputs": ["Purity"]}
+    sensorserve.save(torch.nn.Linear(3, 1), example, **names)
+    card = read_card(Path("models/m/2.safetensors"))
+    assert (live(), *map(card.sentinels_of, card.inputs)) == ("2", [-999], [-999], [-999, -1])
+    sensorserve.save(torch.nn.Linear(3, 1), example, **names, missing=[])
+    card = read_card(Path("models/m/3.safetensors"))
+    assert not any(map(card.sentinels_of, card.inputs))
 
 
 @full

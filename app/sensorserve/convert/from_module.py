@@ -32,7 +32,9 @@ from sensorserve.model.format.network import Network, measure_shapes
 from sensorserve.model.format.row_independence import check_rows_are_independent
 from sensorserve.model.format.whole_numbers import with_whole_numbers
 from sensorserve.registry.folder import check_writable
+from sensorserve.registry.open import own_live_card
 from sensorserve.registry.promotion import publish
+from sensorserve.registry.safeguards import with_sentinels_of
 
 PROBE_ROWS = 7, 11  # A result's first dimension is taken for the rows if it follows these.
 
@@ -44,7 +46,7 @@ class Interface:
     inputs: Any = None
     outputs: Any = None
     period: str | float | timedelta | None = None
-    missing: Iterable[float] | float | Mapping[str, Iterable[float] | float] = ()
+    missing: Iterable[float] | float | Mapping[str, Iterable[float] | float] | None = None
     scaler: Any = None
     fill_missing: bool = True
 
@@ -62,6 +64,8 @@ def save_module(
         model = verified_model(graph_of(wrapped, rows), wrapped, card, rows)
     except ValueError as error:
         raise SensorserveError(f"The module cannot be served: {str(error).rstrip('.')}.") from error
+    if interface.missing is None and (live := own_live_card(models, name)):
+        model = Model(model.network, with_sentinels_of(live, model.card))
     return publish(models, name, model, stage=stage)[0]
 
 
@@ -146,6 +150,8 @@ def _with_sentinels(columns: list[Column], by_name: Mapping[str, Any]) -> list[C
 
 
 def _sentinels(missing: Any) -> list[float]:
+    if missing is None:
+        return []
     try:
         values = [float(v) for v in (missing if isinstance(missing, Iterable) else [missing])]
         if not isinstance(missing, str | dict):

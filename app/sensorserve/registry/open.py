@@ -99,6 +99,13 @@ def open_own_live(folder: Path, name: str) -> ServedModel | None:
     return open_live(folder, name) if name in scan(folder)[0] else None
 
 
+def own_live_card(folder: Path, name: str) -> ModelCard | None:
+    """Returns the card of the folder's live version, without loading its network."""
+    cards = read_cards(files := scan(folder)[0].get(name, {}))
+    version = live_version(cards, read_release(folder, name), last_live(files, cards))
+    return cards[version] if version else None
+
+
 def _open_live(folder: Path, name: str) -> tuple[Model, ServedModel] | None:
     files = find_files(folder)[0].get(name, {})
     cards, release, opened = read_cards(files), read_release(folder, name), None

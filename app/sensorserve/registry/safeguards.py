@@ -2,7 +2,10 @@
 
 import shlex
 
-from sensorserve.model.card import ModelCard
+from msgspec.structs import replace
+
+from sensorserve.model.card import Column, ModelCard
+from sensorserve.registry.compatibility import incompatibility
 
 
 def lost_safeguards(live: ModelCard, new: ModelCard) -> list[str]:
@@ -46,6 +49,19 @@ def lost_sentinels(live: ModelCard, new: ModelCard) -> list[str]:
         f"Give --missing {shlex.quote(flag)}."
         for flag, number in flags.items()
     ]
+
+
+def with_sentinels_of(live: ModelCard, new: ModelCard) -> ModelCard:
+    """Returns the new card with the live version's sentinels, if it has the same callers."""
+    if incompatibility(live, new):
+        return new
+    own = {column.name: column.missing_values for column in live.inputs + live.outputs}
+
+    def inherit(columns: list[Column]) -> list[Column]:
+        return [replace(column, missing_values=own.get(column.name, [])) for column in columns]
+
+    inputs, outputs = inherit(new.inputs), inherit(new.outputs)
+    return replace(new, inputs=inputs, outputs=outputs, missing_values=live.missing_values)
 
 
 def _checks_over_time(card: ModelCard) -> bool:

@@ -94,6 +94,7 @@ class ModelInfo(BaseModel):
     name: str
     version: str = Field(description="The version that the other fields describe")
     versions: list[str]
+    failed: dict[str, list[str]] = Field(description="Why each such version failed its checks")
     description: str
     inputs: list[Quantity]
     outputs: list[Quantity]
@@ -158,6 +159,7 @@ def _describe(service: Service, model: ServedModel) -> ModelInfo:
         name=model.name,
         version=model.version,
         versions=list(versions.cards),
+        failed={v: card.failed_checks for v, card in versions.cards.items() if card.failed_checks},
         release=_describe_release(service, versions),
         limits=Limits(
             rows=model.row_limit(settings.max_rows),
