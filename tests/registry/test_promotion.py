@@ -22,7 +22,7 @@ from sensorserve.serving import startup
 from sensorserve.settings import Settings
 from tests.support.models import small_model
 from tests.support.needs import ROOT
-from tests.support.server import run
+from tests.support.server import Server, run
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -188,6 +188,15 @@ def test_a_failed_version_is_passed_over_and_the_next_sound_one_goes_live(tmp_pa
     assert roll_back(tmp_path, "kiln").live == 1
     promote(tmp_path, "kiln", 2, force=False)
     assert follower.look() == "2"
+
+
+@pytest.mark.full
+def test_the_service_says_why_a_version_failed(tmp_path):
+    add(tmp_path / "models")
+    publish(tmp_path / "models", "kiln", failed(), stage=False)
+    with Server(tmp_path) as server:
+        info = server.get("/models/kiln").json()
+    assert (info["version"], info["failed"]) == ("1", {"2": ["It is poor."]})
 
 
 def test_a_failed_first_version_serves_only_by_number_and_binds_no_later_one(tmp_path):

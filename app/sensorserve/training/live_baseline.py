@@ -93,19 +93,20 @@ class LiveModelBaseline:
                     f"For {name} it is clearly worse than {label}, whose MAE is "
                     f"{errors.live.mean():.4g}. On the same rows its own is {figures}."
                 )
-            elif doubt := self._doubt(
-                name, errors, _scatter((served[rows, i] - truth)[sound]), data
-            ):
+            elif doubt := self._doubt(name, errors, (served[rows, i] - truth)[sound], data):
                 failures += [doubt] * (doubt not in failures)
         if not lines:
             failures.append(f"It cannot be compared with {label}. {self._obstacle}")
         return lines, failures + lost_safeguards(self._card, new.card)
 
-    def _doubt(self, name: str, errors: _Errors, scatter: float, data: Dataset) -> str | None:
-        """Says why beating the live version may show only that the files are wrong, if it may."""
+    def _doubt(self, name: str, errors: _Errors, signed: Float64Array, data: Dataset) -> str | None:
+        """Says why beating the live version may show only that the files are wrong, if it may.
+
+        `signed` has the new model's errors as it would serve, with their signs.
+        """
         live, fitted, accuracy = errors.live.mean(), errors.served.mean(), self._card.accuracy
         usual = accuracy.outputs[name].mae if accuracy and name in accuracy.outputs else np.inf
-        if min(live, scatter) > _WORSE_THAN_A_FIT * usual and _WORSE * fitted > live:
+        if min(live, _scatter(signed)) > _WORSE_THAN_A_FIT * usual and _WORSE * fitted > live:
             return (
                 f"For {name} neither version fits these rows: its MAE is {fitted:.4g}, and that of "
                 f"{self._label} is {live:.4g}, where it was {usual:.4g} in training. Check the "
