@@ -89,8 +89,10 @@ class _TimelineReader:
 
     def from_text(self, fields: list[Field]) -> Timeline | None:
         """Takes the first column with dates. One that never changes is the last resort."""
-        timed = (field for field in fields if field.kind == "time")
-        for field in sorted(timed, key=lambda f: _preference(f, self.series)):
+        timed = [field for field in fields if field.kind == "time"]
+        if timed[1:]:  # Ranking a column takes as long as parsing it.
+            timed.sort(key=lambda f: _preference(f, self.series))
+        for field in timed:
             parts = self._parse(field)
             if parts.days and not _is_excel_clock(parts):
                 return self._with_clock(field, parts, [f for f in fields if f is not field])

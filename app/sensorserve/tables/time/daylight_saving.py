@@ -79,6 +79,8 @@ def _nights(local: Seconds, rows: Indices, series: pl.Series | None) -> list[Ind
 
     A series that is out of order anyway is left out.
     """
+    if not len(rows):
+        return []
     frame = pl.DataFrame({"time": local}, nan_to_null=True).with_row_index("row")
     frame = frame.with_columns(series=0 if series is None else series)
     step = pl.col("time").diff()

@@ -35,7 +35,7 @@ _ONLY_IF_ASKED = {"%m.%d.%Y", "%m.%d.%y", "%y/%m/%d", "%y.%m.%d", "%y_%b_%d"}
 _ISO_FORMATS = [
     f"%Y-%m-%d{t}%H:%M{seconds}{zone}"
     for t in " T"
-    for seconds in (":%S%.f", "")
+    for seconds in (":%S", ":%S%.f", "")  # Polars is five times as fast without the fraction.
     for zone in ("", "Z")
 ]
 _MONTH = r"jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz]"
@@ -127,10 +127,10 @@ def parse_timestamps(
         return _from_microseconds(_by_format(text, time_format), zoned=zoned)
     first = text.drop_nulls().head(1)
     for iso in _ISO_FORMATS if first.str.contains(r"^\d{4}-").all() else ():
-        if _by_format(first, iso).count():
-            if (times := _by_format(text, iso)).count() == text.count():
-                return _from_microseconds(times, zoned=iso.endswith("Z"))
-            break
+        if not _by_format(first, iso).count():
+            continue
+        if (times := _by_format(text, iso)).count() == text.count():
+            return _from_microseconds(times, zoned=iso.endswith("Z"))
     parts = pl.concat(_split(text.slice(i, _CHUNK_ROWS)) for i in range(0, len(text), _CHUNK_ROWS))
     return Timestamps(
         _days_by_order(parts["date"], date_order),
