@@ -8,6 +8,7 @@ from sensorserve.client import assets
 from sensorserve.client.assets import Ids
 from sensorserve.client.errors import OtherAssetError, SeveralAssetsError
 from sensorserve.client.frames import FrameSource
+from sensorserve.common.asset_names import is_asset_name, may_name_reading
 from sensorserve.evaluation.readings import input_readings
 from sensorserve.inference.result import with_unique_names
 from sensorserve.model.card import MAX_WHOLE, ModelCard
@@ -97,7 +98,7 @@ def _as_frame(table: Table, card: ModelCard, *, with_ids: bool = True) -> pl.Dat
 
 def _as_written(field: Field) -> pl.Series:
     """Returns a column's values, with the text of any ids that were lost by reading numbers."""
-    if field.kind != "number" or not assets.is_asset_name(field.name):
+    if field.kind != "number" or not is_asset_name(field.name):
         return field.values
     if (field.values.abs() > MAX_WHOLE).any() and field.values.n_unique() < 0.9 * len(field.values):
         raise SeveralAssetsError("rows", f"the ids in {field.name!r} are too long to compare")
@@ -105,5 +106,5 @@ def _as_written(field: Field) -> pl.Series:
     if not words:
         return field.values
     ids = Ids.of(texts := as_labels(field.values).fill_null(words[0]))
-    is_id = ids.is_stacked or ids.takes_turns or not assets.may_name_reading(field.name)
+    is_id = ids.is_stacked or ids.takes_turns or not may_name_reading(field.name)
     return texts if is_id else field.values

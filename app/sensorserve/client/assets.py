@@ -10,23 +10,16 @@ import numpy as np
 from sensorserve.client.errors import InvalidRequestError, SeveralAssetsError
 from sensorserve.client.values import factorize
 from sensorserve.common.arrays import Float64Array, Indices
+from sensorserve.common.asset_names import (
+    is_asset_name,
+    is_id_name,
+    may_name_reading,
+    names_one_asset,
+)
 from sensorserve.common.runs import is_gap
 from sensorserve.model.card import Column
 from sensorserve.model.categories import label_text
 
-_ID = r"(?:[\W_]*(?:id|no|nr|num|number|name|key|code|tag|sn|serial))*[\W_]*"
-# A column with only such a name may hold a reading of the thing, such as its speed or its state.
-_PART = (
-    "pump|motor|compressor|boiler|kiln|reactor|inverter|generator|transformer|bearing|battery|meter"
-    "|sensor"
-)
-_PLACE = "line|plant|site|station|building|location"  # One asset has its own id beside these.
-_ASSET_NAME = re.compile(
-    rf"(?i)(?:\w+[\W_])?(?:asset|engine|machine|device|equipment|turbine|vehicle){_ID}|"
-    rf"(?:{_PART}|{_PLACE}|unit|robot|truck|aircraft|vessel|cell|well|node|series|entity|subject"
-    rf"|anlage|maschine){_ID}"
-)
-_ID_NAME = re.compile(r"(?i)(?:unique[\W_]*id|item[\W_]*id|id|uid|serial|sn|vin|esn)" + _ID)
 # What the columns of one asset are called whose values repeat in blocks or in turn.
 _CONDITION_NAME = re.compile(
     r"(?i)stat(?:e|us)|mode|qual|flag|label|class|target|alarm|alert|fault|fail|error|event|anomal"
@@ -113,19 +106,9 @@ class Ids:
         return len(self.texts) < len(self.codes) and bool((self.codes >= 0).all())
 
 
-def is_asset_name(name: str) -> bool:
-    """Returns whether a column is named as an asset's id is, such as `engine` or `unit_number`."""
-    return bool(_ASSET_NAME.fullmatch(name) or _ID_NAME.fullmatch(name))
-
-
 def is_condition_name(name: str) -> bool:
     """Returns whether a column is named as a status, a target or a part of the time is."""
     return bool(_CONDITION_NAME.search(name)) and not is_asset_name(name)
-
-
-def may_name_reading(name: str) -> bool:
-    """Returns whether a sensor might have this name as well as an id, as with `motor`."""
-    return bool(re.fullmatch(_PART, name, re.IGNORECASE))
 
 
 def names_assets(
@@ -147,7 +130,7 @@ def names_assets(
             return False
     if as_input and not as_input.is_discrete:  # It may be a sensor that reads whole numbers.
         return repeats and (ids.is_stacked or ids.takes_turns)
-    return not _ID_NAME.fullmatch(name) or len(ids.texts) < 0.9 * len(ids.codes)
+    return not is_id_name(name) or len(ids.texts) < 0.9 * len(ids.codes)
 
 
 def contradicts(ids: Ids, asset: str, *, any_form: bool = False) -> bool:
@@ -170,7 +153,7 @@ def contradicts(ids: Ids, asset: str, *, any_form: bool = False) -> bool:
 def is_other_asset(name: str, ids: Ids, asset: str) -> bool:
     """Returns whether a column plainly says that the rows are another asset's."""
     is_reading = may_name_reading(name) and not ids.is_text
-    if is_reading or not _ASSET_NAME.fullmatch(name) or re.match(f"(?i){_PLACE}", name):
+    if is_reading or not names_one_asset(name):
         return False
     return contradicts(ids, asset, any_form=ids.is_text and name.lower() == "asset")
 

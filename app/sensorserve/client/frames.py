@@ -35,6 +35,7 @@ from sensorserve.client.frame_times import (
 )
 from sensorserve.client.source import Source
 from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.asset_names import is_asset_name
 from sensorserve.common.units import names_and_units
 from sensorserve.inference.result import (
     QUALITIES,
@@ -138,7 +139,7 @@ class FrameSource(Source):
         ]
         levels = [(name, None, inputs.get(name)) for name in self._levels]
         for name, position, as_input in [*columns, *levels]:
-            if not assets.is_asset_name(text := str(name).strip()):
+            if not is_asset_name(text := str(name).strip()):
                 is_sensor = as_input and not as_input.is_discrete
                 if not any_name or is_sensor or assets.is_condition_name(text):
                     continue
@@ -368,6 +369,6 @@ def _is_row_index(frame: Any) -> bool:
 
 def _may_hold_ids(name: str, sample: pl.Series) -> bool:
     if sample.dtype.is_float():
-        repeats = assets.is_asset_name(name) and 2 * sample.n_unique() <= len(sample)
+        repeats = is_asset_name(name) and 2 * sample.n_unique() <= len(sample)
         return repeats or bool((sample.fill_nan(None) % 1 == 0).all())
     return sample.dtype.is_integer() or sample.dtype in _TEXT_TYPES

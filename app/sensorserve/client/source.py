@@ -7,7 +7,6 @@ import numpy as np
 
 from sensorserve.client.assets import (
     Ids,
-    is_asset_name,
     is_other_asset,
     names_assets,
     several_assets,
@@ -16,6 +15,7 @@ from sensorserve.client.batch import Batch
 from sensorserve.client.errors import InvalidRequestError, OtherAssetError
 from sensorserve.client.values import names_of
 from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.asset_names import is_asset_name
 from sensorserve.model.card import Column, ModelCard
 
 

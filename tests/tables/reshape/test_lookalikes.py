@@ -227,3 +227,24 @@ def test_dates_that_a_spreadsheet_has_swapped_are_refused(read):
     content = "Time,x\n2024-11-03 00:00:00,1\n2024-12-03 00:00:00,2\n13/03/2024,3\n"
     with pytest.raises(TableError, match="swapped their days and months"):
         combine([read(content)])
+
+
+@pytest.mark.parametrize("name", ["Unit", "Turbine", "machine_id", "Line No"])
+@pytest.mark.parametrize("stacked", [False, True], ids=["in-turns", "stacked"])
+def test_numbered_assets_that_share_their_times_are_not_pooled(read, name, stacked):
+    rows = [(unit, at(i), i + unit / 4, 9.5 - i) for i in range(8) for unit in (1, 2)]
+    content = csv([[name, "Time", "x", "y"], *(sorted(rows) if stacked else rows)])
+    with refused("several series at once", hint=f"--asset-column '{name}'"):
+        read(content)
+    assert len(combine([read(content, asset_column=name)]).in_runs(60)[1]) == 2
+
+
+@pytest.mark.parametrize("name", ["Pump", "Unit"])
+def test_whole_numbers_under_an_assets_name_may_be_readings(read, name):
+    assert values(read(made(f"Time,{name},x,y", "t bit x y")), name)[:4] == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["Shift", "Time", "Crew", "Schicht"])
+def test_the_shifts_of_a_date_are_one_series(read, name):
+    rows = [(at(i // 2 * 1440)[:10], ("Day", "Night")[i % 2], X[i], Y[i]) for i in range(12)]
+    assert values(read(csv([["Date", name, "x", "y"], *rows])), "x") == X

@@ -5,15 +5,18 @@ import re
 import numpy as np
 import polars as pl
 
+from sensorserve.common.asset_names import is_asset_name
 from sensorserve.tables.columns.quality_codes import is_quality
 from sensorserve.tables.columns.roles import is_remark, is_timestamp, why_not_an_input
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.options import ReadOptions
-from sensorserve.tables.reshape.long import is_named_tag, is_surely_tag
+from sensorserve.tables.reshape.long import is_integer, is_named_tag, is_surely_tag
 from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time import names
 from sensorserve.tables.time.numeric import is_monotonic, parse_numeric_dates
 from sensorserve.tables.time.timestamps import DAY, Seconds, parse_timestamps
+
+_SHIFT = re.compile(r"(?i)crew|team|period|schicht|turno|[ée]quipe")
 
 
 def refuse_several_series(table: Table, options: ReadOptions, *, is_lab: bool) -> None:
@@ -24,8 +27,7 @@ def refuse_several_series(table: Table, options: ReadOptions, *, is_lab: bool) -
     """
     if table.timeline is None or table.timeline.fault or options.one_asset:
         return
-    labels = [f for f in table.fields if f.kind == "text" or is_named_tag(f)]
-    labels = [f for f in labels if not (f.role or f.discrete or is_remark(f) or is_quality(f))]
+    labels = [*filter(_may_name_series, table.fields)]
     if is_lab:
         labels = [*filter(is_named_tag, labels)]
     elif options.model_columns and options.every is None:
@@ -37,7 +39,7 @@ def refuse_several_series(table: Table, options: ReadOptions, *, is_lab: bool) -
     if not labels or any(table.get(name) is f for name in options.where_columns for f in labels):
         return
     name = max(labels, key=is_named_tag).name
-    readings = [f.name for f in table.fields if not (why_not_an_input(f) or is_named_tag(f))]
+    readings = [f.name for f in table.fields if not (why_not_an_input(f) or _may_name_series(f))]
     values = [*filter(re.compile("(?i)value|avg|average|mean").search, readings)] or readings
     tag_flags = f"--tag-column {name!r}" + "".join(f" --value-column {v!r}" for v in values[:1])
     if options.asset_column:
@@ -49,6 +51,15 @@ def refuse_several_series(table: Table, options: ReadOptions, *, is_lab: bool) -
         hint=f"Give {asset}{tag_flags} if it names what was measured, or {one} if all the rows "
         "are one series.",
     )
+
+
+def _may_name_series(field: Field) -> bool:
+    """Returns whether it holds labels, or whole numbers under the name of a tag or an asset."""
+    if field.role or field.discrete or is_remark(field) or is_quality(field):
+        return False
+    if field.kind == "text":  # Beside a date, "Day" and "Night" follow each other.
+        return not (names.may_name_time(field.name) or _SHIFT.fullmatch(field.name))
+    return is_named_tag(field) or (is_asset_name(field.name) and is_integer(field))
 
 
 def _divides(label: Field, rows: pl.DataFrame) -> bool:

@@ -92,7 +92,7 @@ def without_events(table: Table, lines: pl.Series) -> tuple[Table, pl.Series]:
 
 def is_named_tag(field: Field) -> bool:
     """Returns whether the column is named like a tag column, and holds text or integers."""
-    return _has_tag_name(field) and (field.kind == "text" or _is_integer(field))
+    return _has_tag_name(field) and (field.kind == "text" or is_integer(field))
 
 
 def is_surely_tag(field: Field) -> bool:
@@ -179,7 +179,7 @@ def _find_tag(
 ) -> Field | None:
     """Returns the tag column, unless the table has another measurement, which would be lost."""
     fields = sorted(fields, key=lambda field: field.kind != "text")
-    labels = [field for field in fields if field.kind == "text" or _is_integer(field)]
+    labels = [field for field in fields if field.kind == "text" or is_integer(field)]
     sure = [f for f in labels if is_surely_tag(f) or f.name == "_field"]
     if value is None or (sure and explicit):
         return next(iter(sure), None)
@@ -212,7 +212,8 @@ def _repeats(field: Field, table: Table) -> bool:
     return 4 * first.n_unique() <= 3 * len(first)
 
 
-def _is_integer(field: Field) -> bool:
+def is_integer(field: Field) -> bool:
+    """Returns whether the column holds only whole numbers."""
     return field.kind == "number" and bool((field.values == field.values.floor()).all())
 
 
@@ -220,7 +221,7 @@ def _is_label(field: Field) -> bool:
     if field.kind == "text":
         return True
     name = _key(field)
-    if not _is_integer(field) or _VALUE_DETAIL.fullmatch(name):
+    if not is_integer(field) or _VALUE_DETAIL.fullmatch(name):
         return False
     named = _ASSET.fullmatch(name) or _LIKELY_TAG.fullmatch(name) or name.endswith("id")
     return bool(named) or field.values.n_unique() <= _MAX_LABELS
