@@ -14,9 +14,7 @@ from sensorserve.tables.columns.summary import summarise
 from sensorserve.tables.errors import TableError
 from sensorserve.tables.formats import detect
 from sensorserve.tables.reshape.concat import combine
-from tests.tables.helpers import (
-    refused,
-)
+from tests.tables.helpers import long, ramp, refused, values
 
 FIRST = [46.7, 78.2, 64.8, 72.6, 44.7, 81.8]
 IN_TIME_ORDER = {
@@ -103,10 +101,19 @@ def test_two_header_rows_ask_which(case):
     ("encoding", "garbled", "name"), [("gbk", "Ê±¼ä", "时间"), ("cp1251", "Âðåìÿ", "Время")]
 )
 def test_another_alphabet_needs_its_encoding(case, encoding, garbled, name):
-    with refused(garbled, hint=f"--encoding.*{encoding}"):
-        case(f"{encoding}_names.csv")
+    (note,) = (note for note in case(f"{encoding}_names.csv").notes if "--encoding" in note)
+    assert garbled in note
     table = case(f"{encoding}_names.csv", encoding=encoding)
     assert table.fields[0].name == name
+
+
+@pytest.mark.parametrize(
+    "tag", ["Größe °C", "Débit µS", "Määrä", "±°µ²"], ids=["de", "fr", "fi", "symbols"]
+)
+def test_western_text_is_read_as_it_is_and_shown(read, tag):
+    table = read(long(*ramp(tag, range(4)), *ramp("x", range(4))).encode("cp1252"))
+    assert values(table, tag) == [0, 1, 2, 3]
+    assert f"As Windows-1252 it has {tag!r};" in table.notes[0]
 
 
 def test_a_column_in_two_units_names_them(case):

@@ -45,8 +45,10 @@ def read_delimited(file: IO[bytes], options: ReadOptions) -> RawTable:
         raise TableError(f"{_NOT_TEXT}: {error}.", hint=_ENCODING_HINT) from error
     finally:
         text.detach()
-    if encoding == "cp1252" and not options.encoding:
-        _refuse_garbled(raw)
+    if encoding == "cp1252" and not options.encoding and (words := _accented_words(raw)):
+        raw.notes.append(
+            f"It is not UTF-8. As Windows-1252 it has {words}; if that is garbled, give --encoding."
+        )
     return raw
 
 
@@ -58,17 +60,11 @@ def _detect_encoding(content: bytes) -> str:
     return guess["encoding"]
 
 
-def _refuse_garbled(raw: RawTable) -> None:
-    """Refuses text with more accents and symbols in a row than a Western word has."""
-    names = pl.Series([*raw.headers, *raw.units])
-    for text in (names, *raw.cells.drop(LINE)):
-        if len(garbled := text.filter(text.str.contains(r"[^\x00-\x7f\s]{4}"))):
-            raise TableError(
-                f"it is not UTF-8, and as Windows-1252 it has {garbled[0][:40]!r}.",
-                hint="Give its --encoding, such as cp1251, gbk or shift_jis.",
-            )
-    if not all(map(str.isascii, names)):
-        raw.notes.append("It is not UTF-8, and was read as Windows-1252. --encoding names another.")
+def _accented_words(raw: RawTable) -> str:
+    """Lists the first few names, units and cells whose text depends on the encoding."""
+    columns = pl.Series([*raw.headers, *raw.units]), *raw.cells.drop(LINE)
+    words = pl.concat(text.filter(text.str.len_bytes() > text.str.len_chars()) for text in columns)
+    return ", ".join(repr(word[:40]) for word in words.unique(maintain_order=True).head(5))
 
 
 def _read_text(text: IO[str], options: ReadOptions) -> RawTable:
