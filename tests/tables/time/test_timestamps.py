@@ -228,3 +228,23 @@ def test_the_summary_has_the_span_the_gaps_and_the_duplicates(read):
     counts = found.period, found.gaps, found.longest_gap, found.duplicates, found.without_time
     assert counts == (5400, 2, 21600, 1, 1)
     assert "--date-order" in summarise_time(read("t,x\n01/02/2024,1\n01/03/2024,2\n")).problem
+
+
+MONTHS = {
+    "German": "Januar Februar März April Mai Juni Juli August September Oktober November Dezember",
+    "German, short": "Jän Feb Mrz Apr Mai Jun Jul Aug Sep Okt Nov Dez",
+    "French": "janvier février mars avril mai juin juillet août septembre octobre novembre décembre",
+    "French, short": "janv. févr. mars avr. mai juin juil. août sept. oct. nov. déc.",
+    "Spanish": "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre "
+    "diciembre",
+    "Spanish, short": "ENE FEB MAR ABR MAY JUN JUL AGO SEPT OCT NOV DIC",
+}
+
+
+@pytest.mark.parametrize("language", MONTHS)
+@pytest.mark.parametrize("form", ["13-{}-24 18:00", "13 de {} de 2024 6:00 p. m."])
+def test_months_in_other_languages(read, language, form):
+    rows = (f"{form.format(month)};{i}.5\n" for i, month in enumerate(MONTHS[language].split()))
+    expected = (datetime.datetime(2024, m, 13, 18, tzinfo=datetime.UTC) for m in range(1, 13))
+    seconds = read("Date;x\n" + "".join(rows)).timeline.seconds
+    assert seconds.tolist() == [when.timestamp() for when in expected]

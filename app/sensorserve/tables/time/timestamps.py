@@ -38,11 +38,15 @@ _ISO_FORMATS = [
     for seconds in (":%S", ":%S%.f", "")  # Polars is five times as fast without the fraction.
     for zone in ("", "Z")
 ]
-_MONTH = r"jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz]"
-_GERMAN = {"mär": "mar", "mai": "may", "okt": "oct", "dez": "dec"}
+_FOREIGN_MONTHS = {  # How the German, French and Spanish names start, where the English do not.
+    **{"jän": "jan", "ene": "jan", "fév": "feb", "fev": "feb", "mär": "mar", "mrz": "mar"},
+    **{"avr": "apr", "abr": "apr", "mai": "may", "juin": "jun", "juil": "jul", "aoû": "aug"},
+    **{"aou": "aug", "ago": "aug", "okt": "oct", "dez": "dec", "déc": "dec", "dic": "dec"},
+}
+_MONTH = "|".join(["jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", *_FOREIGN_MONTHS])
 _WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
 _AFTER_CLOCK = (
-    r"(?:\s?(?P<half>[ap])\.?m\.?)?"
+    r"(?:\s?(?P<half>[ap])(?:\.\s?)?m\.?)?"
     r"(?:\s?(?P<name>z|utc|[a-z]{1,3}t|mes?z|msk))?(?:\s?(?P<offset>[+-]\d\d?(?::?\d\d)?))?"
 )
 _PARTS = (
@@ -53,7 +57,7 @@ _PARTS = (
 )
 # What to keep together as one cell, in a file that has spaces between its cells.
 SPACED_TIMESTAMP = (
-    rf"(?:{_WEEKDAY})?(?:\d+[-/.]\d+[-/.]\d+|(?:\d+[a-z]{{0,2}}[-/. ]*)?(?:{_MONTH})[a-z]*\.?"
+    rf"(?:{_WEEKDAY})?(?:\d+[-/.]\d+[-/.]\d+|(?:\d+[a-z]{{0,2}}[-/. ]*)?(?:{_MONTH})[a-zé]*\.?"
     rf"[-/, ]*(?:\d+[a-z]{{0,2}}[-/, ]+)?\d+) +\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?{_AFTER_CLOCK}"
 )
 _ZONE_HOURS = {
@@ -254,10 +258,10 @@ def _days(dates: pl.Series, formats: Iterable[str]) -> pl.Series:
         pl.first()
         .str.to_lowercase()
         .str.replace(f"^{_WEEKDAY}", "")
-        .str.replace(r"(\d)(?:st|nd|rd|th)\b", "${1}")
-        .str.replace(rf"[-/., ]*({_MONTH})[a-z]*[-/., ]*", "_${1}_")
+        .str.replace(r"(\d)(?:st|nd|rd|th|er)\b", "${1}")
+        .str.replace(rf"[-/., ]*(?:de )?({_MONTH})[a-zé]*[-/., ]*(?:de )?", "_${1}_")
         .str.replace(r"([a-z]_\d+)[-/., ]+", "${1}_")
-        .str.replace_many(_GERMAN)
+        .str.replace_many(_FOREIGN_MONTHS)
         .str.replace_all(r"\. +", ".")
         .str.replace_all(" +", "_")
         .str.strip_chars("_")
