@@ -176,3 +176,19 @@ def test_the_unpacked_size_is_limited(read, monkeypatch):
     monkeypatch.setattr(detect, "_MAX_UNPACKED", 1000)
     with pytest.raises(TableError, match="over the limit of 1,000 bytes"):
         read(gzip.compress(b"1,2\n" * 251))
+
+
+@pytest.mark.parametrize(
+    ("above", "line", "first"),
+    [
+        ("Boiler Test Run\nFlow Temp Level\nm3/h degC mm\n", 2, "Flow"),
+        ("Boiler test run\n\n", 0, "column_1"),
+        ("Flow temp level\n\n", 1, "Flow"),
+    ],
+    ids=["over-names-and-units", "over-the-data", "a-header-after-all"],
+)
+def test_a_title_with_a_word_for_each_column_is_not_taken_for_the_header(read, above, line, first):
+    content = above + "1.5 20.5 7.5\n2.5 21.5 7.25\n3.5 22.5 7.0\n"
+    with refused("could be (the|a) header", hint="--header-line"):
+        read(content)
+    assert values(read(content, header_line=line), first) == [1.5, 2.5, 3.5]

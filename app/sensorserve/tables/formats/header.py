@@ -18,6 +18,7 @@ from sensorserve.tables.time.timestamps import are_timestamps
 SAMPLE_ROWS = 400  # So at most half as many lines may precede the data.
 _INFLUX_ANNOTATIONS = ("#group", "#datatype", "#default")
 _COLUMN_FORMAT = re.compile(r"\d+[sdn]")  # A row of these follows the names in an RDB file.
+_SENTENCE = re.compile(r"[A-Z][a-z]+(?: [a-z]{2,})+")
 _STOP_WORD = re.compile(r"\(?(?:the|and|is|are|of|to|by|for|from|with)")
 
 
@@ -261,9 +262,14 @@ def _find_header(sample: _Sample, start: int) -> Row | None:
         return wide[-1]
     if is_named_time(wide[0].cells[0]) and not any(row.cells[0] for row in wide[1:]):
         return wide[0]  # The others only describe its columns.
-    if len(wide) > 1 and not any(_holds_units(r) for r in rows[:start] if r.line > wide[0].line):
+    has_units = any(_holds_units(row) for row in rows[:start] if row.line > wide[0].line)
+    if len(wide) > 1 and (sample.spaced or not has_units):  # A title may have as many words.
         message = f"line {wide[-2].line} or line {wide[-1].line} could be the header."
         raise TableError(message, hint="Say which with --header-line.")
+    is_apart = wide[0] is rows[start - 1] and wide[0].line + 1 < rows[start].line
+    if sample.spaced and is_apart and _SENTENCE.fullmatch(" ".join(wide[0].cells)):
+        hint = f"Give --header-line {wide[0].line} if it is the header, or 0 if there is none."
+        raise TableError(f"line {wide[0].line} could be a header or a title.", hint=hint)
     return wide[0]
 
 
