@@ -1,9 +1,10 @@
 """Reads files of any supported format and layout into tables of named columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
@@ -47,6 +48,12 @@ from sensorserve.tables.time.timestamps import fits_format
 _READERS = {"text": read_delimited, "workbook": read_workbook, "parquet": read_parquet}
 
 
+class _File(NamedTuple):
+    table: Table  # Only its notes, if it has `series`.
+    series: list[TagSeries] | None  # If its tags have their own times.
+    empty: dict[str, pl.Series]  # Which cells of a wide table are empty.
+
+
 def read_tables(paths: Sequence[Path], options: ReadOptions, *, hold: bool = True) -> list[Table]:
     """Returns a table for each file, but one for all the files whose tags have their own times.
 
@@ -54,8 +61,7 @@ def read_tables(paths: Sequence[Path], options: ReadOptions, *, hold: bool = Tru
     """
     tables, pivoted, series = list[Table](), list[Table](), list[TagSeries]()
     try:
-        for path in paths:
-            table, file_series = _read_file(path, options, is_lab=not hold)
+        for table, file_series in _read_files(paths, options, is_lab=not hold):
             (tables if file_series is None else pivoted).append(table)
             series += file_series or []
         if tables + pivoted and all(NO_QUALITY in file.notes for file in tables + pivoted):
@@ -70,7 +76,8 @@ def read_tables(paths: Sequence[Path], options: ReadOptions, *, hold: bool = Tru
         if pivoted:
             tables.append(_pivot_files(pivoted, series, options, hold))
     except MemoryError as error:
-        raise TableError(f"{path}: it is too large for the memory here.") from error
+        source = f"{paths[0]}{OTHER_FILES * (len(paths) > 1)}"
+        raise TableError(f"{source}: it is too large for the memory here.") from error
     return tables
 
 
@@ -94,10 +101,25 @@ def _pivot_files(
     return replace(table, notes=notes + table.notes, file_columns=columns)
 
 
-def _read_file(
-    path: Path, options: ReadOptions, *, is_lab: bool
-) -> tuple[Table, list[TagSeries] | None]:
-    """Returns the file's table or, if it is to be pivoted, a table of its notes and its series."""
+def _read_files(
+    paths: Sequence[Path], options: ReadOptions, *, is_lab: bool
+) -> Iterator[tuple[Table, list[TagSeries] | None]]:
+    """Yields each file's table or, if it is to be pivoted, a table of its notes and its series."""
+    files = [_read_file(path, options, is_lab=is_lab) for path in paths]
+    wide = [file for file in files if file.series is None]
+    held = hold_sparse_columns([f.table for f in wide], [f.empty for f in wide], options)
+    del wide
+    while files:  # Each is freed once it is split.
+        table, series, _ = files.pop(0)
+        if series is None:
+            table = held.pop(0)
+            if options.every is not None:
+                series = _with_tag_roles(_series_to_resample(table), options)
+                table = _without_columns(table)
+        yield table, series
+
+
+def _read_file(path: Path, options: ReadOptions, *, is_lab: bool) -> _File:
     raw = _read_raw(path, options)
     lines, parser = raw.cells[LINE], FieldParser(str(path), options, raw.decimal)
     table = replace(unparsed_table(str(path), raw, options), lines=Lines((str(path),), lines))
@@ -115,22 +137,26 @@ def _read_file(
         table.fields[:] = with_discrete_fields(table.fields, options)
         table = replace(table, fields=parser.parse(table.fields, repeat(lines)))
         series = split_time_per_tag(table, lines, options)
-    if series is None:
-        table = _with_timeline(table, lines, options)
-        refuse_unread_time(table, table.timeline, options)
-        check_other_time_column(table, options)
-        refuse_several_series(table, options, is_lab=is_lab)
-        table = apply_table_quality(table, options, empty)
-        table = hold_sparse_columns(table, empty, options)
-        if options.every is None:
-            return table, None
-        if table.timeline is None:
-            hint = "Give --time-column, or leave out --every."
-            raise TableError(f"{path} has no timestamps to resample by.", hint=hint)
-        values = [field for field in table.fields if field.name not in table.timeline.columns]
-        series = series_of(replace(table, fields=values), table.timeline)
+    if series is not None:
+        return _File(_without_columns(table), _with_tag_roles(series, options), {})
+    table = _with_timeline(table, lines, options)
+    refuse_unread_time(table, table.timeline, options)
+    check_other_time_column(table, options)
+    refuse_several_series(table, options, is_lab=is_lab)
+    return _File(apply_table_quality(table, options, empty), None, empty)
+
+
+def _series_to_resample(table: Table) -> list[TagSeries]:
+    if table.timeline is None:
+        hint = "Give --time-column, or leave out --every."
+        raise TableError(f"{table.source} has no timestamps to resample by.", hint=hint)
+    values = [field for field in table.fields if field.name not in table.timeline.columns]
+    return series_of(replace(table, fields=values), table.timeline)
+
+
+def _without_columns(table: Table) -> Table:
     names = frozenset(name.casefold() for f in table.fields for name in (f.name, f.header))
-    return replace(table, fields=[], file_columns=names), _with_tag_roles(series, options)
+    return replace(table, fields=[], file_columns=names)
 
 
 def _with_tag_roles(series: list[TagSeries], options: ReadOptions) -> list[TagSeries]:

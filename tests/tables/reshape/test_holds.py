@@ -10,8 +10,10 @@ import pytest
 
 from sensorserve.cli.reading import parse_read_options
 from sensorserve.tables.columns.roles import why_not_an_input
+from sensorserve.tables.columns.sentinels import likely_sentinels
 from sensorserve.tables.columns.summary import summarise
 from sensorserve.tables.errors import TableError
+from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.reshape.concat import combine
 from tests.tables.helpers import at, csv, long, ramp, refused, values
 from tests.tables.reshape import exports
@@ -189,3 +191,42 @@ def test_a_models_steady_input_is_filled_in_a_wide_table(read, cells, filled):
 def test_an_age_needs_timestamps(read):
     with refused("no timestamps to tell the age of 'x'", hint="never or 0s"):
         read("y,x\n1.5,2\n2.5,\n", stale_after_by_tag={"x": 60})
+
+
+def plain_steps(seed):
+    truth = np.repeat(np.random.default_rng(seed).choice([1, 1.5, 2, 2.5, 3], 40), 100)
+    return exports.changes(truth), truth
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_wide_set_point_that_steps_between_round_levels_holds(read, seed):
+    logged, truth = plain_steps(seed)
+    np.testing.assert_array_equal(read(wide(logged, truth)).find("x").numbers(), truth)
+
+
+@pytest.mark.parametrize("every", [None, 60])
+def test_a_held_value_carries_into_the_file_that_follows(read_all, every):
+    logged, truth = plain_steps(0)
+    days = slice(1450, 1490), slice(1490, None), slice(1450)  # The first has no value at all.
+    tables = read_all(*(wide(logged, truth, rows) for rows in days), every=every)
+    np.testing.assert_array_equal(combine(tables).table.find("x").numbers(), truth)
+
+
+@pytest.mark.parametrize("start", [2050, 1050], ids=["after-a-gap", "at-the-same-times"])
+def test_a_held_value_stays_out_of_other_files(read_all, start):
+    logged, truth = plain_steps(0)
+    files = wide(logged, truth, slice(1450)), wide(logged, truth, slice(start, None))
+    assert values(read_all(*files, steady=("x",))[1], "x")[:50] == [None] * 50
+
+
+def test_lab_results_at_uneven_times_from_the_first_row_stay_sparse(read):
+    random = np.random.default_rng(0)
+    logged = np.isin(MINUTES, [0, *random.choice(MINUTES, 25)])
+    field = read(wide(logged, random.normal(50, 1, len(MINUTES)).round(2))).find("x")
+    assert np.isfinite(field.numbers()).sum() == logged.sum()
+
+
+def test_an_unclear_column_can_be_searched_for_sentinels(read):
+    table = read(wide(np.isin(MINUTES, [0, 7, 60]), MINUTES + 0.5, slice(100)))
+    assert table.find("x").doubt
+    assert likely_sentinels(table, ReadOptions()) == []

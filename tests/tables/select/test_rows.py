@@ -190,7 +190,7 @@ def test_assets_are_joined_and_windowed_apart(select):
     process, options = csv([["t", "Unit", "x"], *rows]), {"asset_column": "Unit"}
     lab = lab_of((4, 2, 0.5), (4, 1, 1.5), (4, 3, 2.5), header="t,Unit,y")
     with refused("share their time", hint="--asset-column"):
-        select(process, lab)
+        select(process, lab, options={"one_asset": True})
     found, notes, _ = select(process, lab, options=options, average=180)
     assert (found["x"], found["y"]) == ([103, 203], [1.5, 0.5])
     assert "1 of an asset with no process data" in notes

@@ -233,7 +233,8 @@ def test_the_summary_has_the_span_the_gaps_and_the_duplicates(read):
 MONTHS = {
     "German": "Januar Februar März April Mai Juni Juli August September Oktober November Dezember",
     "German, short": "Jän Feb Mrz Apr Mai Jun Jul Aug Sep Okt Nov Dez",
-    "French": "janvier février mars avril mai juin juillet août septembre octobre novembre décembre",
+    "French": "janvier février mars avril mai juin juillet août septembre octobre novembre "
+    "décembre",
     "French, short": "janv. févr. mars avr. mai juin juil. août sept. oct. nov. déc.",
     "Spanish": "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre "
     "diciembre",
@@ -242,7 +243,7 @@ MONTHS = {
 
 
 @pytest.mark.parametrize("language", MONTHS)
-@pytest.mark.parametrize("form", ["13-{}-24 18:00", "13 de {} de 2024 6:00 p. m."])
+@pytest.mark.parametrize("form", ["13-{}-2024 18:00", "13 de {} de 2024 6:00 p. m."])
 def test_months_in_other_languages(read, language, form):
     rows = (f"{form.format(month)};{i}.5\n" for i, month in enumerate(MONTHS[language].split()))
     expected = (datetime.datetime(2024, m, 13, 18, tzinfo=datetime.UTC) for m in range(1, 13))

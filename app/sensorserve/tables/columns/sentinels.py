@@ -50,7 +50,7 @@ def likely_sentinels(table: Table, options: ReadOptions) -> list[Sentinel]:
     real = said_to_be_real(table, options)
     fields = [field for field in table.fields if is_reading(field) or _is_sparse(field)]
     order = np.concatenate(list(rows_by_asset(table).values()))
-    readings = Readings({field.name: field.numbers()[order] for field in fields})
+    readings = Readings({f.name: replace(f, doubt=None).numbers()[order] for f in fields})
     codes = find_codes(readings)
     found = codes + find_far_values(without(readings, codes))[0]
     return [sentinel for sentinel in found if sentinel.column not in real]

@@ -150,6 +150,10 @@ class Trace:
             return False
         return bool(np.median(abs(changes[gaps])) < 1.5 * np.median(abs(changes[~gaps])))
 
+    def would_have_repeated(self) -> bool:
+        """Returns whether values such as these, if scanned, would likely repeat the one before."""
+        return self._chance_repeats() >= (_LIKELY_REPEATED + _SURELY_REPEATED) / 2
+
     def _chance_repeats(self) -> float:
         """Returns how many values would repeat the one before, if they came in a random order."""
         counts = np.unique(self.values[~np.isnan(self.values)], return_counts=True)[1]
