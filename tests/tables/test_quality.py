@@ -107,3 +107,9 @@ def test_predict_calls_a_bad_row_bad(tmp_path, monkeypatch, codes):
     (tmp_path / "rows.csv").write_text(wide("Quality", codes))
     qualities = [row["quality"] for row in printed_rows("predict m rows.csv")]
     assert qualities == codes.lower().split("|")
+
+
+@pytest.mark.parametrize("code", ["TRUE", "1"])
+def test_true_can_be_named_as_a_wide_tables_good_code(read, code):
+    content = "Flow,Quality\n1.5,TRUE\n0.0,FALSE\n3.5,TRUE\n"
+    assert values(read(content, good_quality=(code,)), "Flow") == [1.5, None, 3.5]

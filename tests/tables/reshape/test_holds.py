@@ -212,6 +212,18 @@ def test_a_held_value_carries_into_the_file_that_follows(read_all, every):
     np.testing.assert_array_equal(combine(tables).table.find("x").numbers(), truth)
 
 
+def test_a_value_that_each_file_restates_is_no_sign_of_a_scan(read_all):
+    logged, truth = plain_steps(0)
+    files = (wide(logged | (MINUTES % 450 == 0), truth, slice(i, i + 450)) for i in MINUTES[::450])
+    np.testing.assert_array_equal(combine(read_all(*files)).table.find("x").numbers(), truth)
+
+
+def test_a_lab_result_at_the_start_of_each_file_stays_sparse(read_all):
+    truth = np.repeat([7, 7.5, 8] * 3, 300)
+    files = (wide(MINUTES[:2700] % 100 == 0, truth, slice(i, i + 100)) for i in range(0, 2700, 100))
+    assert np.isfinite(combine(read_all(*files)).table.find("x").numbers()).sum() == 27
+
+
 @pytest.mark.parametrize("start", [2050, 1050], ids=["after-a-gap", "at-the-same-times"])
 def test_a_held_value_stays_out_of_other_files(read_all, start):
     logged, truth = plain_steps(0)

@@ -75,7 +75,12 @@ def has_any_code(field: Field, codes: Collection[str]) -> bool:
     if not codes or field.role or field.values.n_unique() > _MAX_CODES:
         return False
     present = _codes_in(as_codes(field))
-    return not {code.casefold() for code in codes}.isdisjoint(code.casefold() for code in present)
+    return not set(map(_folded, codes)).isdisjoint(map(_folded, present))
+
+
+def _folded(code: str) -> str:
+    """Returns the code in lower case, with TRUE and FALSE as the 1 and 0 that they are read as."""
+    return {"true": "1", "false": "0"}.get(code.casefold(), code.casefold())
 
 
 def apply_table_quality(table: Table, options: ReadOptions, empty: dict[str, pl.Series]) -> Table:
@@ -263,8 +268,8 @@ def _bad_codes(name: str, codes: set[str], good: Collection[str]) -> set[str] | 
         if re.search("(?i)(?:good|(?<!in)valid(?:ity)?)$", name):
             return {code for code in codes if code.lower() in ("false", "0")}
     if good:
-        given = {code.casefold() for code in good}
-        bad = {code for code in codes if code.casefold() not in given}
+        given = set(map(_folded, good))
+        bad = {code for code in codes if _folded(code) not in given}
         return bad if bad != codes or "" in given else None
     if has_empty and codes <= set("USED") and _FACTORYTALK_STATUS.fullmatch(name):
         return codes

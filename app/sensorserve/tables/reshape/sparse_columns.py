@@ -90,6 +90,9 @@ def _fill_chain(
     declared, resampled = Declared.of(joined.fields, options), options.every is not None
     fields = [{field.name: field for field in table.fields} for table in tables]
     starts = np.cumsum([0, *(table.rows for table in tables)])
+    opens = np.zeros(joined.rows, bool)  # The rows at the time that a later file starts.
+    for start, end in pairwise(starts[1:]) if joined.timeline else ():
+        opens[start:end] = seconds[start:end] == np.nanmin(seconds[start:end])
     for field in joined.fields:
         if field.role or not (field.kind == "number" or field.discrete):
             continue
@@ -100,7 +103,7 @@ def _fill_chain(
                 is_empty[start : start + len(part.values)] = cells[part.name].to_numpy()
         if not is_empty.any():
             continue
-        judged = _judged(joined, field, is_empty, assets, declared, resampled=resampled)
+        judged = _judged(joined, field, is_empty, opens, assets, declared, resampled=resampled)
         for part, own, span in zip(parts, fields, pairwise(starts), strict=True):
             if part and judged is not field:
                 new = judged.take(np.arange(*span))
@@ -138,6 +141,7 @@ def _judged(
     table: Table,
     field: Field,
     empty: Mask,
+    opens: Mask,
     assets: list[Indices],
     declared: Declared,
     *,
@@ -149,8 +153,7 @@ def _judged(
     is_steady = field.name in declared.steady
     if not is_steady and 2 * empty.sum() <= len(empty):
         return field
-    written = [np.flatnonzero(~empty[rows]) for rows in assets]
-    traces = [Trace(field.take(rows[at]), at) for rows, at in zip(assets, written, strict=True)]
+    traces = [_trace(field, rows, empty, opens) for rows in assets]
     if is_steady:  # Unless this file writes it in every row, where an empty cell is a lost value.
         repeats = any(((t.changes == 0) & (t.steps == 1)).any() for t in traces)
         return field if repeats else _filled(table, field, empty, assets, FOREVER)
@@ -167,6 +170,17 @@ def _judged(
     if not unclear:
         return field
     return replace(field, doubt=doubt_about(table.source, field.name, "is mostly empty", "0s"))
+
+
+def _trace(field: Field, rows: Indices, empty: Mask, opens: Mask) -> Trace:
+    """Returns the written values by their row, but not those that each new file only restates."""
+    at = np.flatnonzero(~empty[rows])
+    trace, is_first = Trace(field.take(rows[at]), at), opens[rows[at[1:]]]
+    restated = is_first & (trace.changes == 0)
+    if (is_first & ~restated).sum() >= min(restated.sum(), (~is_first).sum()):
+        return trace  # As for a lab's result at midnight, which repeats by chance.
+    at = at[np.r_[True, ~restated]]
+    return Trace(field.take(rows[at]), at)
 
 
 def _by_its_levels(trace: Trace, kind: Logging) -> Logging:
