@@ -167,6 +167,24 @@ def test_wild_values_halt(column, values, flag):
     assert len(data.truth) >= 1980
 
 
+@pytest.mark.parametrize(
+    ("column", "rows", "values"),
+    [
+        pytest.param("Temp", slice(1400, 2000), noise(1370, 0.5, 600), id="burnt out", marks=FULL),
+        pytest.param("Temp", slice(900), CLEAN.Temp[:900] * 1.8 + 32, id="Fahrenheit", marks=FULL),
+        pytest.param("Purity", slice(1600, 2000), noise(0.1, 0.1, 400), id="a dead analyser"),
+        pytest.param("Purity", slice(700), CLEAN.Purity[:700] / 100, id="a fraction", marks=FULL),
+        pytest.param(
+            "Purity", np.arange(2000) % 200 < 10, noise(85, 0.1, 100), id="span gas", marks=FULL
+        ),
+    ],
+)
+def test_a_long_fault_with_many_values_halts(column, rows, values):
+    message, _, data = mended(words_for(planted(CLEAN, rows, **{column: values})))
+    assert f"{column!r} has {len(values)} values far from" in message
+    assert len(data.truth) == len(CLEAN) - len(values)
+
+
 def with_lab(frame, **results):
     """Returns the words to train on a result every 20 minutes. `results` are planted in three."""
     saved(planted(frame[["Purity"]][10::20], [3, 20, 70], **results), "lab.csv")
@@ -343,6 +361,9 @@ def sound_plants(seed):
         "two loads": following(Feed=clean.Feed - 70 * on, Press=clean.Press - 3.5 * on),
         "two grades": following(Temp=clean.Temp + 80 * on, Additive=on * level),
         "a valve in manual": following(Temp=clean.Temp.mask(abs(t - 900) < 200, 201.5)),
+        "a second stage that cuts in": clean.assign(
+            Purity=clean.Purity + 80 * (clean.Feed + 2 * clean.Temp > 506)
+        ),
         "a rare grade": following(Temp=clean.Temp + 80 * (abs(t - 900) < 30)),
         "set points": clean.assign(Valve=100 * on, Mode=t // 300 % 3 - 1, Speed=1500 * (t > 60)),
         "solar power": weather.assign(Purity=sun * (1 - air / 250) / 5),

@@ -79,6 +79,14 @@ class Readings:
         floor = 1e-3 * float(np.ptp(goal))  # So that two exact fits compare as equal.
         return max(float(np.median(np.abs(y[tested] - x_test @ slopes))), floor)
 
+    def can_tell(self, rows: Mask, usual: Mask) -> bool:
+        """Returns whether a linear score of the inputs ranks 95% of pairs from the sets rightly."""
+        sample = np.concatenate([_thinned(np.flatnonzero(mask)) for mask in (rows, usual)])
+        x, is_in = self._standardised(self.inputs, sample, sample)[0], rows[sample]
+        scores = x @ np.linalg.lstsq(x, is_in - is_in.mean(), rcond=1e-6)[0]
+        below = np.searchsorted(np.sort(scores[~is_in]), scores[is_in])
+        return bool(below.mean() > 0.95 * np.count_nonzero(~is_in))
+
     def closest_to(self, name: str, rows: Mask) -> list[str]:
         """Returns the other column that is most correlated with this one, if there is any."""
         others = [other for other in self.columns if other != name]

@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
-from sensorserve.tables.columns.relations import Readings, is_scattered, present
+from sensorserve.tables.columns.relations import (
+    MIN_FIT_ROWS,
+    Readings,
+    is_scattered,
+    present,
+    runs_of,
+)
 from sensorserve.tables.columns.roles import NotAnInput, why_not_an_input
 from sensorserve.tables.options import NOT_MISSING, ReadOptions
 from sensorserve.tables.table import Field, Table, rows_by_asset
@@ -92,7 +98,8 @@ def find_far_values(readings: Readings) -> tuple[list[Sentinel], list[WildValues
         if _has_stray_minus_one(column, values):
             suspects.append(WildValues(name, values[:1], int(counts[0]), values[1], values[-1]))
         elif len(values) > 1:
-            suspects += _far_groups(name, values, counts)
+            groups = list(_far_groups(name, values, counts))
+            suspects += groups or _second_cluster(name, values, counts, readings)
     far = {name: np.zeros(len(column), bool) for name, column in readings.columns.items()}
     for group in suspects:
         far[group.column] |= np.isin(readings.columns[group.column], group.values)
@@ -259,6 +266,31 @@ def _far_groups(name: str, values: Float64Array, counts: Indices) -> Iterator[Wi
                 yield WildValues(name, values[group], int(counts[group].sum()), low, high)
 
 
+def _second_cluster(
+    name: str, values: Float64Array, counts: Indices, readings: Readings
+) -> list[WildValues]:
+    """Returns the smaller of two clusters that are far apart, however many values it has.
+
+    A burnt-out sensor or a change of unit gives one. A target's counts if the inputs explain the
+    other cluster, and cannot tell the two apart.
+    """
+    cut = int(np.argmax(values[1:] / 2 - values[:-1] / 2)) + 1
+    sides = np.split(np.arange(len(values)), [cut])
+    odd, usual = sorted(sides, key=lambda side: counts[side].sum())
+    width, is_target = max(np.ptp(values[side]) for side in sides), name in readings.targets
+    is_far = values[cut] - values[cut - 1] > (1 if is_target else _FAR_RANGES) * width
+    count = int(counts[odd].sum())
+    if not is_far or len(usual) <= _MIN_DISTINCT or len(odd) < 2 or count < MIN_FIT_ROWS:
+        return []
+    if is_target:
+        rows, rest = (np.isin(readings.columns[name], values[side]) for side in (odd, usual))
+        error, spread = (readings.error(name, each, rest, rest) for each in (readings.inputs, []))
+        is_lasting = count >= _MIN_STATE_ROWS * len(runs_of(rows[rows | rest]))
+        if not (is_lasting and error < spread / 2) or readings.can_tell(rows, rest):
+            return []
+    return [WildValues(name, values[odd], count, *values[usual[[0, -1]]].tolist())]
+
+
 def _has_stray_minus_one(column: Float64Array, values: Float64Array) -> bool:
     """Returns whether a positive set point, which has these values, is -1 for a row at a time."""
     is_set_point = 2 < len(values) <= _MIN_DISTINCT + 1
@@ -313,7 +345,7 @@ def _is_fault(group: WildValues, readings: Readings, far: Mapping[str, Mask]) ->
                 return False
             matters |= blind > 1.5 * readings.error(target, [*inputs, name], usual, usual)
     if len(group.values) > 1:
-        return share < _MAX_SCATTERED_SHARE and (scattered or matters or share < _RARE_SHARE / 5)
+        return scattered or matters or share < _RARE_SHARE / 5
     return bool(group.values[0] or scattered or matters or share < _RARE_SHARE)
 
 
