@@ -12,7 +12,7 @@ from sensorserve.evaluation.metrics import card_accuracy
 from sensorserve.model.card import Accuracy, Margins, ModelCard, averaged_window, means_and_scales
 from sensorserve.model.format.file import Model
 from sensorserve.training.calibration.correction import choose_correction
-from sensorserve.training.calibration.intervals import calibrate_widths
+from sensorserve.training.calibration.intervals import calibrate_widths, drift_factors
 from sensorserve.training.calibration.sensor_limits import sensor_limits
 from sensorserve.training.data.dataset import Dataset
 from sensorserve.training.data.folds import Fold, make_folds
@@ -89,6 +89,13 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
     responses, sensitivity = step_responses(features, refitted, options.seconds)
     points = np.hstack([features.x[validation, 0], best.predictions])  # Standardised.
     widths, half_widths = calibrate_widths(features, points, residuals, sensitivity)
+    if not options.shuffle:
+        factors = drift_factors(residuals / np.maximum(half_widths, 1e-30))
+        widths = replace(widths, base=(widths.base * factors).tolist())
+        margins = Margins(
+            (margins.complete * factors).tolist(), (margins.without * factors).tolist()
+        )
+        half_widths = half_widths * factors
     order = data.target_rows[validation].argsort()  # By asset and then by time.
     correction = [
         choose_correction(

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from sensorserve.common.arrays import Float64Array, Indices
-from sensorserve.evaluation.metrics import conformal_margin
+from sensorserve.evaluation.metrics import conformal_margin, later_coverage
 from sensorserve.inference.intervals import log_factor, mahalanobis_distances
 from sensorserve.model.card import COVERAGE, Curve, Widths
 from sensorserve.training.data.lag_features import Features
@@ -12,6 +12,7 @@ from sensorserve.training.data.lag_features import Features
 _MIN_ROWS, _MAX_ROWS = 300, 6000  # To fit curves to.
 _SENSORS, _KNOTS, _BLOCKS, _ITERATIONS = 12, 7, 40, 25
 _PENALTY = 2.0
+_DRIFT_ROWS, _DRIFT_COVERAGE = 50, 0.7
 
 
 def calibrate_widths(
@@ -31,6 +32,19 @@ def calibrate_widths(
     distances = mahalanobis_distances(sample, features.precision)
     usual_distance = max(float(np.quantile(distances, 0.99)), 1e-3)
     return Widths(list(bases), list(curves), usual_distance), np.column_stack(half_widths)
+
+
+def drift_factors(relative_residuals: Float64Array) -> Float64Array:
+    """Returns what widens each output's intervals to suit the later half of its validation rows.
+
+    It is 1 unless the errors clearly grew. Residuals are in time order, as shares of half-widths.
+    """
+    factors = np.ones(relative_residuals.shape[1])
+    for i, column in enumerate(relative_residuals.T):
+        known = column[np.isfinite(column)]
+        if len(known) >= _DRIFT_ROWS and later_coverage(known) < _DRIFT_COVERAGE:
+            factors[i] = max(1, conformal_margin(known[len(known) // 2 :]))
+    return factors
 
 
 def _calibrate_output(

@@ -62,7 +62,8 @@ class RidgeSearch:
     """Chooses each output's penalty and number of sensors on the folds.
 
     Its work grows with the square of the columns, so `seconds` limits those and the rows. A
-    `robust` model has the Huber loss, so that a few upsets do not set its weights.
+    `robust` model has the Huber loss, so that a few upsets do not set its weights. The latest
+    row counts `recency` times as much as its first.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class RidgeSearch:
         seconds: float,
         *,
         robust: bool = False,
+        recency: float = 1,
         rankings: Sequence[Indices] = (),
     ) -> None:
         # Under a squared loss one outlier would set every weight, so the targets are clipped.
@@ -83,6 +85,7 @@ class RidgeSearch:
             max(seconds, 1),
             robust,
         )
+        self._recency = recency
         max_sensors = int(min(x.shape[2], max(1, 200 * self._seconds**0.5 // x.shape[1])))
         counts = [max_sensors, *(n for n in (64, 16, 8, 4, 2) if 1.5 * n <= max_sensors)]
         self.rankings = rankings or [rank_sensors(x, self._y, fold.training) for fold in folds]
@@ -137,12 +140,13 @@ class RidgeSearch:
             sample = rows[sample_known_rows(known[:, outputs[:1]], max_rows)]
             x = torch.from_numpy(self._x[sample][:, :, ranking]).mT.flatten(1).double()
             y = torch.from_numpy(self._y[sample][:, outputs]).double()
-            equations = None
+            by_age = torch.from_numpy(self._recency ** np.linspace(-1, 0, len(x)))[:, None]
+            if self._robust:
+                by_count = {n: _reweighted(x[:, : n * groups], y, by_age) for n in counts}
+            else:
+                by_count = dict.fromkeys(counts, _Equations(x, y, by_age))
             for (count, penalty), model in path.items():
-                used = count * groups
-                if equations is None or (self._robust and used != len(equations.x_mean)):
-                    equations = _reweighted(x[:, :used], y) if self._robust else _Equations(x, y)
-                weight, bias = equations.solve(used, penalty)
+                weight, bias = by_count[count].solve(count * groups, penalty)
                 by_group = weight.reshape(count, groups, -1).transpose(0, 1).numpy()
                 model.weight[:, ranking[:count, None], outputs] = by_group
                 model.bias[outputs] = bias.numpy()
@@ -152,25 +156,24 @@ class RidgeSearch:
 class _Equations:
     """The normal equations of weighted least squares."""
 
-    def __init__(self, x: Tensor, y: Tensor, row_weights: Tensor | None = None) -> None:
-        weights = torch.ones_like(y[:, :1]) if row_weights is None else row_weights
-        weights = weights / weights.sum()
-        self.x_mean, self._y_mean = weights[:, 0] @ x, weights[:, 0] @ y
-        scaled = (x - self.x_mean).mul_(root := weights.sqrt())
+    def __init__(self, x: Tensor, y: Tensor, row_weights: Tensor) -> None:
+        weights = row_weights / row_weights.sum()
+        self._x_mean, self._y_mean = weights[:, 0] @ x, weights[:, 0] @ y
+        scaled = (x - self._x_mean).mul_(root := weights.sqrt())
         self._xtx, self._xty = scaled.T @ scaled, scaled.T @ ((y - self._y_mean) * root)
 
     def solve(self, columns: int, penalty: float) -> tuple[Tensor, Tensor]:
         """Returns the weights of so many of the first columns, and the bias."""
         matrix = self._xtx[:columns, :columns] + penalty * torch.eye(columns)
         weight = torch.cholesky_solve(self._xty[:columns], torch.linalg.cholesky(matrix))
-        return weight, self._y_mean - self.x_mean[:columns] @ weight
+        return weight, self._y_mean - self._x_mean[:columns] @ weight
 
 
-def _reweighted(x: Tensor, y: Tensor) -> _Equations:
+def _reweighted(x: Tensor, y: Tensor, row_weights: Tensor) -> _Equations:
     """Weighs down each row whose residual is beyond the median, as the Huber loss does."""
-    equations = _Equations(x, y)
+    equations = _Equations(x, y, row_weights)
     for _ in range(_REWEIGHTINGS):
         weight, bias = equations.solve(x.shape[1], _REWEIGHTING_PENALTY)
         sizes = (x @ weight + bias - y).abs().clamp_min(1e-6)
-        equations = _Equations(x, y, (sizes.median() / sizes).clamp_max(1))
+        equations = _Equations(x, y, row_weights * (sizes.median() / sizes).clamp_max(1))
     return equations

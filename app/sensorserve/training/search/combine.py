@@ -11,11 +11,12 @@ from sensorserve.training.data.folds import block_scores, first_within_noise
 from sensorserve.training.data.lag_features import Features
 from sensorserve.training.models.blend import BlendedModel
 
-_POWERS = 6, 12, 24, 400  # A share is the error to minus this power. The last picks one winner.
+# A share is in proportion to the error to minus this power. The last one picks a single winner.
+_POWERS = 1.5, 3, 6, 12, 24, 400
 _MIN_SHARE = 0.03  # A smaller one is not worth a network's time.
 _MIN_GAIN = 0.01
 _LATEST_SHARE, _LATEST_ROWS = 0.1, (10, 5000)
-_LEVEL_GAIN = 0.5
+_LEVEL_GAIN = 0.75
 
 
 def choose_shares(
@@ -62,7 +63,7 @@ def _is_no_worse(errors: NDArray[np.floating], rival: NDArray[np.floating]) -> b
 
 
 def level_offsets(model: BlendedModel, features: Features, rows: Indices) -> Float32Array:
-    """Returns half of each output's median residual in the latest tenth of its training rows.
+    """Returns most of each output's median residual in the latest tenth of its training rows.
 
     A plant that has drifted stays nearer to its latest level than to its average one.
     """

@@ -36,9 +36,11 @@ _TIME_SPLIT_DECAYS = [(3, False), (1, False), (3, True), (1, True), (0.1, False)
 _BINS = (8, 32, 256)
 _WITH_BINS = {"noise": 0.0, "weight_decay": 1, "dropout": 0.15}  # An encoding overfits more.
 _MORE_REGULARISED = [{"weight_decay": 3.0}, {"dropout": 0.3}, {"noise": 0.1}]
-# Two cautious networks join the winner, since they err in other ways than it does.
+# Three cautious networks join the winner, since they err in other ways than it does.
 _ON_LINEAR = {"noise": 0.4, "weight_decay": 3, "on_residuals": True}
+_SMOOTH = {"noise": 0.8}
 _COARSE = {"noise": 0.3, "weight_decay": 1, "dropout": 0.15}
+_RECENCY = 8  # In the robust linear model, the latest row's weight over the first's.
 _MEMBERS = 4
 _SHORT_TRIAL, _LONG_TRIAL = 0.02, 0.11  # Shares of the budget, for one MLP on every fold.
 _MAX_EPOCHS = 300
@@ -80,7 +82,10 @@ class Search:
             self._fixed = {**options.fixed, "bins": 0, "on_residuals": False, "members": 1}
         self._truth = np.concatenate([y[fold.validation] for fold in folds])
         ridge = RidgeSearch(x, y, folds, options.seconds)
-        robust = RidgeSearch(x, y, folds, options.seconds, robust=True, rankings=ridge.rankings)
+        recency = 1 if options.shuffle else _RECENCY
+        robust = RidgeSearch(
+            x, y, folds, options.seconds, robust=True, recency=recency, rankings=ridge.rankings
+        )
         self._ridges: dict[Candidate, RidgeSearch] = {
             "ridge regression": ridge,
             "robust ridge regression": robust,
@@ -135,7 +140,7 @@ class Search:
             decays = _TIME_SPLIT_DECAYS
         if max_sensors > 24:  # Most may be irrelevant, which would hide every other choice's gain.
             self._try([{"sensors": n} for n in (4, 8, 16)], 0)
-        cautious = [] if self._options.wants_regressor else [_ON_LINEAR]
+        cautious = [] if self._options.wants_regressor else [_ON_LINEAR, _SMOOTH]
         if cautious and (room := max_bins(sensors * groups, self._best.sensors * groups)) >= 4:
             cautious.append(_COARSE | {"bins": min(_BINS[0], room)})
         companions = self._fit(cautious, 0.03)
