@@ -10,6 +10,7 @@ from sensorserve.common.durations import format_duration
 from sensorserve.evaluation.metrics import later_coverage
 from sensorserve.model.card import COVERAGE
 from sensorserve.reports.html import BLUE, GREY, PALE, data_url, new_axes, render, time_axes
+from sensorserve.training.calibration.intervals import errors_grew
 from sensorserve.training.publish import PublishedVersion
 from sensorserve.training.train import TrainingResult
 
@@ -123,7 +124,8 @@ def _output_warnings(result: TrainingResult) -> Iterator[str]:
             )
         if (count := int(np.isfinite(residuals).sum())) < _FEW_ROWS <= accuracy.rows:
             yield f"Only {count} rows validate {output}, so its figures are rough."
-        if count >= _FEW_ROWS and (covered := later_coverage(residuals)) < 0.7:
+        if errors_grew(residuals):
+            covered = later_coverage(residuals)
             yield (
                 f"For {output} the errors grew: intervals from the first half of the validation "
                 f"rows cover {covered:.0%} of the second. So they are calibrated on the second."

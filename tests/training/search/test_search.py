@@ -94,3 +94,47 @@ def test_a_given_shape_stays_one_mlp_even_where_the_linear_model_is_better(datas
     assert result.model.network.regressor is not None
     assert {(p.bins, p.members, p.on_residuals) for p in list(result.trials)[2:]} == {(0, 1, False)}
     assert "loses to a linear model" in str(find_warnings(result))
+
+
+def test_networks_share_a_curve_and_leave_a_line_to_the_linear_models(dataset, fitted):
+    a, b, *noise = np.random.default_rng(0).normal(size=(4, 600))
+    columns = {"a": a, "b": b, "line": a - b + noise[0] / 9, "curve": a * b + noise[1] / 9}
+    result = fitted(dataset(columns, ["line", "curve"]), 300)
+    of_networks = np.sum([s for c, s in result.shares.items() if not isinstance(c, str)], axis=0)
+    np.testing.assert_allclose(np.sum([*result.shares.values()], axis=0), 1, 1e-5)
+    assert of_networks[0] == 0
+    assert of_networks[1] > 0.9
+
+
+def test_beyond_its_training_range_it_goes_on_along_the_linear_model(dataset, fitted):
+    a, b = np.random.default_rng(0).uniform(-1, 1, (2, 600))
+    result = fitted(dataset({"a": a, "b": b, "y": 3 * a + 2 * np.abs(b)}), 300)
+    assert not isinstance(leader(result), str)
+    predict = compile_and_check("m", 0, result.model).predictor
+    near, far = predict(np.array([[2, 0.5], [12, 0.5]])).predictions[:, 0]
+    assert far - near == pytest.approx(30, rel=0.1)
+
+
+@pytest.mark.parametrize("shuffle", [False, True], ids=["by time", "at random"])
+def test_a_split_by_time_follows_a_drifting_level(dataset, fitted, shuffle):
+    a, b, noise = np.random.default_rng(0).normal(size=(3, 1000))
+    drift = np.linspace(-1, 1, 1000)
+    result = fitted(dataset({"a": a, "b": b, "y": a - b + drift + noise / 9}), 50, shuffle=shuffle)
+    level = compile_and_check("m", 0, result.model).predictor(np.zeros((1, 2))).predictions.item()
+    assert level == pytest.approx(0 if shuffle else 0.85, abs=0.2)
+
+
+def test_a_few_upsets_do_not_set_the_linear_weights(dataset, fitted):
+    a, b, noise = np.random.default_rng(0).normal(size=(3, 600))
+    upsets = 8 * (np.arange(600) % 4 == 0) * (a > 1.3)
+    result = fitted(dataset({"a": a, "b": b, "y": a - b + upsets + noise / 9}), seconds=0, fixed={})
+    assert result.trials["robust ridge regression"] < 0.9 * result.trials["ridge regression"]
+
+
+def test_intervals_suit_the_later_rows_if_the_errors_grew(dataset, fitted):
+    a, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    y = a + noise * np.where(np.arange(2000) < 1400, 0.1, 0.5)
+    result = fitted(dataset({"a": a, "y": y}), seconds=0, fixed={})
+    assert result.model.card.margins.complete[0] == pytest.approx(1.645 * 0.5, rel=0.1)
+    assert (np.abs(result.relative_residuals[-600:]) <= 1).mean() == pytest.approx(0.9, abs=0.01)
+    assert "the errors grew" in str(find_warnings(result))

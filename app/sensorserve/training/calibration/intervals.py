@@ -12,7 +12,7 @@ from sensorserve.training.data.lag_features import Features
 _MIN_ROWS, _MAX_ROWS = 300, 6000  # To fit curves to.
 _SENSORS, _KNOTS, _BLOCKS, _ITERATIONS = 12, 7, 40, 25
 _PENALTY = 2.0
-_DRIFT_ROWS, _DRIFT_COVERAGE = 50, 0.7
+_DRIFT_ROWS, _DRIFT_COVERAGE = 100, 0.7
 
 
 def calibrate_widths(
@@ -34,6 +34,12 @@ def calibrate_widths(
     return Widths(list(bases), list(curves), usual_distance), np.column_stack(half_widths)
 
 
+def errors_grew(residuals: Float64Array) -> bool:
+    """Returns whether intervals from the earlier half of the residuals fail on the later half."""
+    enough = np.isfinite(residuals).sum() >= _DRIFT_ROWS
+    return bool(enough and later_coverage(residuals) < _DRIFT_COVERAGE)
+
+
 def drift_factors(relative_residuals: Float64Array) -> Float64Array:
     """Returns what widens each output's intervals to suit the later half of its validation rows.
 
@@ -41,8 +47,7 @@ def drift_factors(relative_residuals: Float64Array) -> Float64Array:
     """
     factors = np.ones(relative_residuals.shape[1])
     for i, column in enumerate(relative_residuals.T):
-        known = column[np.isfinite(column)]
-        if len(known) >= _DRIFT_ROWS and later_coverage(known) < _DRIFT_COVERAGE:
+        if errors_grew(known := column[np.isfinite(column)]):
             factors[i] = max(1, conformal_margin(known[len(known) // 2 :]))
     return factors
 

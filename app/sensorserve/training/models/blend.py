@@ -1,7 +1,7 @@
 """Defines the model that training produces: a linear model plus weighted ensembles of MLPs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ class Ensemble:
     # Each input's lowest and highest value in training. An MLP's curve beyond them is arbitrary,
     # so its inputs are clipped, and only the linear model extrapolates.
     bounds: Float32Array | None = None
+    skip: Float32Array | None = None  # [inputs, outputs]: a linear term in the clipped inputs.
 
     def __call__(self, x: Float32Array) -> Float32Array:
         """Returns the members' mean prediction for [rows, lag groups, the ensemble's sensors]."""
@@ -32,7 +33,8 @@ class Ensemble:
             encoded = self.encoding(chunk)
             outputs = [run_layers(mlp, self.params.activation, encoded) for mlp in self.members]
             means.append(torch.stack(outputs).mean(0))
-        return torch.cat(means).numpy()
+        mean = torch.cat(means).numpy()
+        return mean if self.skip is None else mean + x.reshape(len(x), -1) @ self.skip
 
     @property
     def weight_count(self) -> int:
@@ -54,10 +56,15 @@ class BlendedModel:
 
     @staticmethod
     def of(ensemble: Ensemble, base: LinearModel) -> "BlendedModel":
-        """Returns the ensemble alone or, if it was fitted to the residuals of `base`, on top."""
-        kept = np.float32(ensemble.params.on_residuals)
-        linear = LinearModel(base.weight * kept, base.bias * kept)
-        return BlendedModel(linear, [(ensemble, np.ones_like(base.bias))])
+        """Returns the ensemble as a model, which has the slopes of `base` beyond its bounds."""
+        whole = np.ones_like(base.bias)
+        if ensemble.params.on_residuals:
+            return BlendedModel(base, [(ensemble, whole)])
+        weight = np.zeros_like(base.weight)
+        if ensemble.bounds is not None:  # Within the bounds, these two terms cancel.
+            weight[:, ensemble.sensors] = slopes = base.weight[:, ensemble.sensors]
+            ensemble = replace(ensemble, skip=-slopes.reshape(-1, len(whole)))
+        return BlendedModel(LinearModel(weight, 0 * whole), [(ensemble, whole)])
 
     def shifted(self, offsets: Float32Array) -> "BlendedModel":
         """Returns the model with an offset added to each output."""

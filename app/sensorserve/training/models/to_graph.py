@@ -63,8 +63,7 @@ def to_graph(model: BlendedModel, lag_edges: list[int]) -> Network:
     weight, bias = torch.from_numpy(model.linear.weight), torch.from_numpy(model.linear.bias)
     terms = [call.linear(x, weight.flatten(0, 1), bias)]
     for ensemble, shares in model.ensembles:
-        each = torch.from_numpy(shares) / len(ensemble.members)
-        terms += _add_members(call, x, ensemble, each, *weight.shape[:2])
+        terms += _add_members(call, x, ensemble, torch.from_numpy(shares), *weight.shape[:2])
     y = terms[0]
     for term in terms[1:]:
         y = call(aten.add.Tensor, y, term)
@@ -89,6 +88,9 @@ def _add_members(
     if ensemble.bounds is not None:
         lowest, highest = torch.from_numpy(ensemble.bounds).flatten(1)
         x = call(aten.clamp.Tensor, x, lowest.clone(), highest.clone())
+    outputs = []
+    if ensemble.skip is not None:
+        outputs.append(call.linear(x, torch.from_numpy(ensemble.skip) * shares))
     if bins:  # Before its bins, each input has an unclamped ramp, which passes it on unchanged.
         order = torch.cat([order[:inputs, None], order[inputs:].view(inputs, bins)], 1).flatten()
         low, slope = ensemble.encoding.ramps()
@@ -97,7 +99,8 @@ def _add_members(
         lower = pad(torch.zeros(bins), (1, 0), value=-FLOAT32_MAX)
         upper = pad(torch.ones(bins), (1, 0), value=FLOAT32_MAX)
         x = call(aten.flatten.using_ints, call(aten.clamp.Tensor, ramps, lower, upper), 1)
-    outputs, activation = [], getattr(aten, ensemble.params.activation).default
+    activation = getattr(aten, ensemble.params.activation).default
+    shares = shares / len(ensemble.members)
     for first, *hidden, (weight, bias) in ensemble.members:
         values = call(activation, call.linear(x, first[0][order], first[1]))
         for layer in hidden:

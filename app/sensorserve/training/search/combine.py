@@ -12,7 +12,7 @@ from sensorserve.training.data.lag_features import Features
 from sensorserve.training.models.blend import BlendedModel
 
 # A share is in proportion to the error to minus this power. The last one picks a single winner.
-_POWERS = 1.5, 3, 6, 12, 24, 400
+_POWERS = 3, 6, 12, 24, 400
 _MIN_SHARE = 0.03  # A smaller one is not worth a network's time.
 _MIN_GAIN = 0.01
 _LATEST_SHARE, _LATEST_ROWS = 0.1, (10, 5000)

@@ -36,9 +36,8 @@ _TIME_SPLIT_DECAYS = [(3, False), (1, False), (3, True), (1, True), (0.1, False)
 _BINS = (8, 32, 256)
 _WITH_BINS = {"noise": 0.0, "weight_decay": 1, "dropout": 0.15}  # An encoding overfits more.
 _MORE_REGULARISED = [{"weight_decay": 3.0}, {"dropout": 0.3}, {"noise": 0.1}]
-# Three cautious networks join the winner, since they err in other ways than it does.
+# Two cautious networks join the winner, since they err in other ways than it does.
 _ON_LINEAR = {"noise": 0.4, "weight_decay": 3, "on_residuals": True}
-_SMOOTH = {"noise": 0.8}
 _COARSE = {"noise": 0.3, "weight_decay": 1, "dropout": 0.15}
 _RECENCY = 8  # In the robust linear model, the latest row's weight over the first's.
 _MEMBERS = 4
@@ -140,7 +139,7 @@ class Search:
             decays = _TIME_SPLIT_DECAYS
         if max_sensors > 24:  # Most may be irrelevant, which would hide every other choice's gain.
             self._try([{"sensors": n} for n in (4, 8, 16)], 0)
-        cautious = [] if self._options.wants_regressor else [_ON_LINEAR, _SMOOTH]
+        cautious = [] if self._options.wants_regressor else [_ON_LINEAR]
         if cautious and (room := max_bins(sensors * groups, self._best.sensors * groups)) >= 4:
             cautious.append(_COARSE | {"bins": min(_BINS[0], room)})
         companions = self._fit(cautious, 0.03)
