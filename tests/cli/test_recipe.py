@@ -149,6 +149,15 @@ def test_true_values_beside_the_readings_go_with_the_earlier_prediction():
     assert score["mae"] < 0.05
 
 
+def test_lost_rows_cost_only_their_own_true_values():
+    write(LATER[:1400].filter(pl.int_range(1400) % 25 != 24), "lossy.csv")
+    found = evaluated("lossy.csv")
+    assert (found["rows"], found["quality"]["bad"]) == (1344, 0)
+    assert found["outputs"]["Purity"]["rows"] > 1200
+    assert found["outputs"]["Purity"]["mae"] < 0.08
+    assert evaluated("lossy.csv --lab-every 100")["lab"]["Purity"]["lab_values"] == 13
+
+
 @pytest.mark.parametrize("lab", ["", "--lab fleet-lab.csv"], ids=["one-file", "lab-file"])
 def test_assets_are_delayed_and_averaged_apart(lab):
     units = LATER[:600], reactor(2, datetime(2025, 7, 1))[:600]

@@ -182,6 +182,39 @@ def test_every_way_in_gives_the_same_answers(request, way):
     np.testing.assert_allclose(np.array(predictions, float), EXPECTED["Purity"], atol=2e-6)
 
 
+@pytest.mark.parametrize("way", ["load", "Client", "history", "windows", "predict", "fleet"])
+def test_an_average_skips_rows_that_were_lost(server, client, loaded, way):
+    lost = [7, 9, 10, 55]
+    frame, blanked = FRAME.drop(lost), FRAME.copy()
+    blanked.loc[lost, INPUTS] = np.nan
+    wanted = expected(blanked).drop(lost)
+    assert {*wanted["quality"][[8, 11, 12, 56]]} == {"good"}
+    if way == "windows":
+        found = loaded.predict([frame.loc[:i] for i in (8, 11, 56)])
+        np.testing.assert_allclose(found[:, 0], wanted["Purity"][[8, 11, 56]], atol=2e-6)
+        return
+    if way == "predict":
+        frame.to_csv(path := server.folder / "lost.csv", index=False)
+        found = pd.read_csv(io.StringIO(command(f"predict reactor {path} --url {server.url}")))
+    elif way == "history":
+        later = client.predict(frame.loc[11:], "reactor", history=frame.loc[:10])
+        found = pd.concat([loaded.predict(frame.loc[:10]), later])
+    elif way == "fleet":
+        both = pd.concat([frame.assign(unit="a"), FRAME.assign(unit="b")]).sort_index()
+        found = client.predict(both, "reactor", asset_column="unit").query("unit == 'a'")
+    else:
+        found = loaded.predict(frame) if way == "load" else client.predict(frame, "reactor")
+    assert [row[1:] for row in of_frame(found)] == [row[1:] for row in of_frame(wanted)]
+    np.testing.assert_allclose(found["Purity"], wanted["Purity"], atol=2e-6)
+
+
+def test_a_lab_value_is_averaged_across_a_lost_row(client):
+    frame, time = FRAME.drop(9), FRAME["time"][10] + DELAY
+    receipt = client.observe(frame, {"Purity": EXPECTED["Purity"][10]}, "reactor", "gap", time=time)
+    assert receipt["applied"]
+    assert receipt["features"]["Feed"] == pytest.approx(frame["Feed"].loc[5:10].mean())
+
+
 def test_the_stream_shows_a_stopped_unit(records):
     stopped = [(i, r.reason) for i, r in enumerate(records) if not r.running]
     assert stopped == [(i, "The unit is stopped.") for i in range(14, 22)]

@@ -4,6 +4,7 @@ import math
 from datetime import UTC, datetime
 
 import pytest
+from msgspec.structs import replace
 
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.model.card import Column, ModelCard
@@ -73,7 +74,7 @@ def history_at(assembler, tags):
         tags.update("u/a", Reading(a, None))
         tags.update("u/b", Reading(tick, None))
         return [
-            row["b"] for row in assembler.advance(START + tick * PERIOD, PERIOD, 0)["u"].history
+            row.get("b") for row in assembler.advance(START + tick * PERIOD, PERIOD, 0)["u"].history
         ]
 
     return advance
@@ -99,6 +100,13 @@ def test_a_tick_that_passes_during_the_restore_is_a_gap(assembler, history_at):
 def test_a_gap_or_a_stop_empties_the_history(history_at):
     assert [history_at(tick) for tick in (0, 1, 2, 4, 5, 3)] == [[], [0], [0, 1], [], [4], []]
     assert [history_at(4), history_at(5, a=0), history_at(6), history_at(7)] == [[3], [], [], [6]]
+
+
+def test_an_average_has_a_blank_row_for_a_missed_tick(assembler, history_at):
+    assembler.card = replace(assembler.card, average=5 * PERIOD, period=PERIOD, window=5)
+    assembler.restore("u", [*map(record, range(4)), unanswered(3.9)], START + 4 * PERIOD, PERIOD)
+    assert [history_at(5), history_at(7)[-4:]] == [[1, 2, 3, None], [3, None, 5, None]]
+    assert history_at(11) == []
 
 
 def test_a_dead_tag_neither_stops_a_unit_nor_keeps_it_stopped(assembler, tags):

@@ -120,7 +120,7 @@ def _batches(
     import numpy as np
 
     from sensorserve.cli.fleets import refuse_several_assets
-    from sensorserve.client.batch import Batch, cut_into_runs
+    from sensorserve.client.batch import Batch, gather_runs
     from sensorserve.evaluation.readings import input_readings, refuse_slower_rows
     from sensorserve.tables.reshape.concat import combine
     from sensorserve.tables.table import rows_by_label
@@ -140,7 +140,7 @@ def _batches(
     history = combine([table])  # The rows are scored in time order, and printed in the file's.
     refuse_several_assets(history, card, options)
     refuse_slower_rows(history, card)
-    history, slices = history.in_runs(card.period)
-    runs, order = cut_into_runs(readings, history.order, slices)
-    names = None if assets is None else [assets[int(history.order[run.start])] for run in slices]
+    history, strides = history.with_strides(card.period, card.averaged_rows)
+    runs, order, firsts = gather_runs(readings, history.order, strides)
+    names = None if assets is None else assets.gather(firsts).to_list()
     yield slice(0, table.rows), Batch(card, runs, rows_back, order, assets=names)

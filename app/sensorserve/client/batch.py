@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sensorserve.common.arrays import Float32Array, Float64Array, Indices, Mask
+from sensorserve.common.runs import row_places
 from sensorserve.inference.result import InferenceResult, shown_values
 from sensorserve.inference.windows import Fleet, Series
 from sensorserve.model.card import ModelCard
@@ -158,24 +159,21 @@ class Batch:
         return Intervals(predictions, result.lower, result.upper)
 
 
-def cut_into_runs(
-    readings: Float64Array, time_order: Indices, runs: Sequence[slice]
-) -> tuple[Fleet, Indices]:
-    """Returns the `runs` and the `order` of a batch, from what `History.in_runs` found."""
-    starts = np.zeros(len(time_order), bool)
-    starts[[run.start for run in runs]] = True
-    return gather_runs(readings, time_order, starts)[:2]
-
-
 def gather_runs(
-    readings: Float64Array, time_order: Indices, starts: Mask, history_rows: int = 0
+    readings: Float64Array, time_order: Indices, strides: Indices, history_rows: int = 0
 ) -> tuple[Fleet, Indices, Indices]:
     """Returns a batch's `runs` and `order`, and the first row that each run answers.
 
-    `starts` says which of the rows in `time_order` start a run. The first `history_rows` of the
-    readings are history, whose times may fall among the others'. Those that come before or after
-    every wanted row of their run are not scored.
+    `strides` are those of the rows in `time_order`. The first `history_rows` of the readings are
+    history, whose times may fall among the others'. Those that come before or after every wanted
+    row of their run are not scored. A blank row counts as history.
     """
+    count, starts = len(readings), strides == 0
+    if strides.max(initial=0) > 1:
+        places, given = row_places(strides), time_order
+        time_order, starts = np.full(places[-1] + 1, -1), np.zeros(places[-1] + 1, bool)
+        time_order[places], starts[places] = given, strides == 0
+        readings = np.vstack([readings, np.full(readings.shape[1], np.nan)])
     run = starts.cumsum()
     wanted = np.flatnonzero(time_order >= history_rows)
     is_first = np.diff(run[wanted], prepend=-1) > 0
@@ -187,7 +185,7 @@ def gather_runs(
     order = np.empty(len(readings), np.intp)
     order[scored] = np.arange(len(scored))
     runs = Fleet(readings.take(earlier, axis=0), readings.take(scored, axis=0), lengths)
-    return runs, order[history_rows:], time_order[first]
+    return runs, order[history_rows:count], time_order[first]
 
 
 def _spans(starts: Indices, lengths: Indices) -> Indices:

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from sensorserve.client.errors import InvalidRequestError
-from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.common.units import names_and_units
 from sensorserve.model.card import ModelCard
 from sensorserve.tables.columns.roles import is_time_or_asset
@@ -60,8 +60,8 @@ def find_runs(
     *,
     is_fleet: bool,
     named: tuple[str, ...] = (),
-) -> tuple[Indices, Mask] | None:
-    """Returns the rows by asset and in time order, and which start a run. None is for no times."""
+) -> tuple[Indices, Indices] | None:
+    """Returns the rows by asset and in time order, and their strides. None is for no times."""
     if not times.width:
         return None
     # A time of day, or a numeric clock, can be read only from one asset's rows after another's.
@@ -78,16 +78,15 @@ def find_runs(
             timeline, by_asset = timeline.take(in_order), by_asset[in_order]
         field = Field(name="", header="", kind="text", values=assets)
         fields = [replace(field, role="asset") if is_fleet else field]
-        history, runs = combine([Table("The frame", fields, [], timeline)]).in_runs(card.period)
+        history = combine([Table("The frame", fields, [], timeline)])
+        history, strides = history.with_strides(card.period, card.averaged_rows)
     except TableError as error:
         whose = "each asset's rows" if is_fleet else "one asset's rows, or `asset_column`"
         raise InvalidRequestError(
             f"{error} Give {whose}, at the model's period, with their times in one column of "
-            "datetimes."
+            f"datetimes.{' The model takes their means itself.' * bool(card.average)}"
         ) from None
-    starts = np.zeros(len(codes), bool)
-    starts[[run.start for run in runs]] = True
-    return by_asset[history.order], starts
+    return by_asset[history.order], strides
 
 
 def dates_in_seconds(times: pl.DataFrame, zone: str | None) -> Float64Array | None:

@@ -34,7 +34,7 @@ from sensorserve.client.frame_times import (
     unclear_count,
 )
 from sensorserve.client.source import Source
-from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.common.asset_names import is_asset_name
 from sensorserve.common.units import names_and_units
 from sensorserve.inference.result import (
@@ -151,15 +151,15 @@ class FrameSource(Source):
             if _may_hold_ids(text, as_polars(_take(values, self._sample))):
                 yield name, Ids.of_any(values), as_input
 
-    def runs(self, codes: Indices) -> tuple[Indices, Mask]:
-        """Returns the rows by asset and in time order, and which of them start a run."""
+    def runs(self, codes: Indices) -> tuple[Indices, Indices]:
+        """Returns the rows by asset and in time order, and their strides: 0 starts a run."""
         self._check_order()
         runs = find_runs(self.times, codes, self.card, is_fleet=self.ids is not None)
         return runs or super().runs(codes)
 
     def runs_after(
         self, history: Source, history_codes: Indices, codes: Indices
-    ) -> tuple[Indices, Mask] | None:
+    ) -> tuple[Indices, Indices] | None:
         """Lets the times decide which rows of the history lead up to which of the frame."""
         if not (isinstance(history, FrameSource) and history.has_clock and self.has_clock):
             return None

@@ -12,7 +12,8 @@ from sensorserve.client.batch import Batch, gather_runs
 from sensorserve.client.errors import InvalidRequestError
 from sensorserve.client.source import Source
 from sensorserve.client.values import as_readings, is_instance, names_of, wrong_shape
-from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.arrays import Float64Array, Indices
+from sensorserve.common.runs import with_blank_rows
 from sensorserve.inference.windows import Fleet
 from sensorserve.model.card import ModelCard
 
@@ -129,17 +130,17 @@ def _cut_into_series(
     readings, history_rows = source.readings, 0
     codes = np.zeros(len(readings), np.intp) if ids is None else ids.codes
     if not batch.rows_back:
-        order, starts = Source.runs(source, codes)
+        order, strides = Source.runs(source, codes)
     elif earlier is None:
-        order, starts = source.runs(codes)
+        order, strides = source.runs(codes)
     else:
         history_rows = len(earlier.readings)
         earlier_codes = _history_codes(earlier, ids, column)
-        order, starts = source.runs_after(earlier, earlier_codes, codes) or _append_runs(
+        order, strides = source.runs_after(earlier, earlier_codes, codes) or _append_runs(
             earlier.runs(earlier_codes), source.runs(codes), np.concatenate([earlier_codes, codes])
         )
         readings = np.concatenate([earlier.readings, readings])
-    batch.runs, batch.order, firsts = gather_runs(readings, order, starts, history_rows)
+    batch.runs, batch.order, firsts = gather_runs(readings, order, strides, history_rows)
     batch.assets = ids.names(firsts - history_rows) if ids else None
 
 
@@ -160,16 +161,16 @@ def _history_codes(earlier: Source, ids: Ids | None, column: Any) -> Indices:
 
 
 def _append_runs(
-    earlier: tuple[Indices, Mask], later: tuple[Indices, Mask], codes: Indices
-) -> tuple[Indices, Mask]:
+    earlier: tuple[Indices, Indices], later: tuple[Indices, Indices], codes: Indices
+) -> tuple[Indices, Indices]:
     """Joins each asset's last run in the history to its first in the rows."""
     history_rows = len(earlier[0])
     order = np.concatenate([earlier[0], later[0] + history_rows])
     by_asset = codes[order].argsort(kind="stable")
-    order, starts = order[by_asset], np.concatenate([earlier[1], later[1]])[by_asset]
+    order, strides = order[by_asset], np.concatenate([earlier[1], later[1]])[by_asset]
     is_history = order < history_rows
-    starts[1:] &= ~(is_history[:-1] & ~is_history[1:] & (np.diff(codes[order]) == 0))
-    return order, starts
+    strides[1:][is_history[:-1] & ~is_history[1:] & (np.diff(codes[order]) == 0)] = 1
+    return order, strides
 
 
 def _holds_windows(rows: Any) -> bool:
@@ -208,7 +209,7 @@ def _windows(windows: Any, card: ModelCard, rows_back: int, is_one_asset: bool) 
 
 
 def _window(window: Any, card: ModelCard, rows_back: int, is_one_asset: bool) -> Float64Array:
-    """Returns one window's readings, oldest first. With times, those after its last gap."""
+    """Returns one window's readings, oldest first. With times, those of its last run."""
     source = _read(window, card, "rows", timed=False)
     if not (rows_back and len(source.readings)):
         return source.readings
@@ -216,8 +217,9 @@ def _window(window: Any, card: ModelCard, rows_back: int, is_one_asset: bool) ->
         source.refuse_several_assets()
     if not source.has_clock:
         return source.readings
-    order, starts = source.runs(np.zeros(len(source.readings), np.intp))
-    return source.readings[order[np.flatnonzero(starts)[-1] :]]
+    order, strides = source.runs(np.zeros(len(source.readings), np.intp))
+    readings, runs = with_blank_rows(source.readings[order], strides)
+    return readings[runs[-1]]
 
 
 def _check_lengths(lengths: Indices, card: ModelCard, rows_back: int) -> None:

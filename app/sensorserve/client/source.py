@@ -14,7 +14,7 @@ from sensorserve.client.assets import (
 from sensorserve.client.batch import Batch
 from sensorserve.client.errors import InvalidRequestError, OtherAssetError
 from sensorserve.client.values import names_of
-from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.common.asset_names import is_asset_name
 from sensorserve.model.card import Column, ModelCard
 
@@ -104,14 +104,14 @@ class Source:
             if is_asset_name(str(name)):
                 yield name, Ids.of_any(self.values(name)), inputs.get(name)
 
-    def runs(self, codes: Indices) -> tuple[Indices, Mask]:
-        """Returns the rows by asset and in time order, and which of them start a run."""
+    def runs(self, codes: Indices) -> tuple[Indices, Indices]:
+        """Returns the rows by asset and in time order, and their strides: 0 starts a run."""
         order = codes.argsort(kind="stable")
-        return order, np.diff(codes[order], prepend=-2) != 0
+        return order, (np.diff(codes[order], prepend=-2) == 0).astype(np.intp)
 
     def runs_after(
         self, history: "Source", history_codes: Indices, codes: Indices
-    ) -> tuple[Indices, Mask] | None:
+    ) -> tuple[Indices, Indices] | None:
         """Returns `runs` for the history's rows followed by these, if both have times."""
         return None
 

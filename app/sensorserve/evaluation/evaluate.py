@@ -13,7 +13,7 @@ from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.predictions import mark_faults
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.result import GOOD, QUALITIES, InferenceResult
+from sensorserve.inference.result import BAD, GOOD, QUALITIES, InferenceResult
 from sensorserve.inference.windows import Series
 from sensorserve.model.card import FLOAT32_MAX, ModelCard
 from sensorserve.tables.errors import TableError
@@ -42,6 +42,7 @@ class LabelledRows:
     means: Float64Array | None = None  # As in ModelRows.
     delay_rows: int = 0  # As in Pairing.
     shifts: Indices | int = 0  # How many rows later in the file each row's true values are.
+    blanks: int = 0  # As in ModelRows.
 
     @property
     def model_rows(self) -> ModelRows:
@@ -78,7 +79,9 @@ def labelled_rows(
         after = f", after {history_rows} rows of history" if history_rows else ""
         raise TableError(f"{table.source} has no true value to compare with{after}.")
     require_float32(table.source, truth)
-    return LabelledRows(rows.readings, truth, rows.runs, rows.means, pairing.delay_rows, shifts)
+    return LabelledRows(
+        rows.readings, truth, rows.runs, rows.means, pairing.delay_rows, shifts, rows.blanks
+    )
 
 
 def require_float32(source: str, truth: Float64Array) -> None:
@@ -95,12 +98,13 @@ def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
     margins = predictor.intervals.half_widths(result, rows.series)
     errors = result.predictions - truth
     counts = np.bincount(result.quality, minlength=len(QUALITIES)).tolist()
+    counts[BAD] -= rows.blanks
     stopped = int(stopped_rows(result).sum())
     scores = {
         column.name: score_output(column, errors[:, i], truth[:, i], _column(margins, i))
         for i, column in enumerate(predictor.card.outputs)
     }
-    return Evaluation(len(truth), dict(zip(QUALITIES, counts, strict=True)), stopped, scores)
+    return Evaluation(sum(counts), dict(zip(QUALITIES, counts, strict=True)), stopped, scores)
 
 
 def _with_full_history(rows: LabelledRows, result: InferenceResult) -> Float64Array:

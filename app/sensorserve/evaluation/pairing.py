@@ -7,6 +7,7 @@ import numpy as np
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.common.durations import format_duration
+from sensorserve.common.runs import row_places, with_blank_rows
 from sensorserve.evaluation.readings import has_slower_rows, input_readings, refuse_slower_rows
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import NOT_RUNNING, InferenceResult
@@ -54,6 +55,7 @@ class ModelRows:
     readings: Float64Array
     runs: list[slice]
     means: Float64Array | None = None  # What the network takes, if the rows are averaged already.
+    blanks: int = 0  # How many of the rows stand for ones that the file lacks.
 
     @property
     def series(self) -> list[Series]:
@@ -99,10 +101,14 @@ def pair_rows(history: History, card: ModelCard, overrides: Overrides = OWN_RECI
     paired, moments = _earlier_rows(history, card, delay)
     if is_series or card.network_window > 1:
         numbered = replace(history, order=np.arange(history.table.rows))
-        ordered, runs = numbered.in_windows(card.window, card.period)
-        rows, taken = ModelRows(input_readings(ordered.table, card), runs), ordered.order
+        if card.window > 1:
+            ordered, strides = numbered.with_strides(card.period, card.averaged_rows)
+        else:
+            ordered, strides = numbered.only_kept(), np.ones(history.kept.sum(), np.intp)
+        readings, runs = with_blank_rows(input_readings(ordered.table, card), strides)
+        rows, taken = ModelRows(readings, runs, blanks=len(readings) - len(strides)), ordered.order
         position = np.full(history.table.rows + 1, -1)  # The last is for a row with no pair.
-        position[taken] = np.arange(len(taken))
+        position[taken] = row_places(strides)
         positions = position[paired]
         own = positions if is_joined else position[:-1]
     else:

@@ -264,6 +264,11 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
         return 1 if self.average else self.window
 
     @cached_property
+    def averaged_rows(self) -> int:
+        """The rows that each mean is taken over, which is 1 unless the model averages."""
+        return self.window if self.average else 1
+
+    @cached_property
     def is_typed(self) -> bool:
         """Whether some input or output holds whole numbers or categories."""
         return any(column.is_discrete for column in self.inputs + self.outputs)

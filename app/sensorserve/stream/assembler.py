@@ -11,7 +11,7 @@ import numpy as np
 from sensorserve.common.arrays import Float64Array
 from sensorserve.common.conditions import Condition
 from sensorserve.common.missing import mark_missing
-from sensorserve.common.runs import last_run_length
+from sensorserve.common.runs import row_places, row_strides
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.inference.windows import Fleet
 from sensorserve.model.card import Column, ModelCard
@@ -24,6 +24,7 @@ STOPPED = "The unit is stopped."  # A record's reason.
 
 _Readings = dict[str, float | str]  # By input, with text for a category and NaN for a missing one.
 _Earlier = Mapping[str, float | str | None]  # In a record, a missing one is None or absent.
+_BLANK: _Earlier = {}
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def _as_array(rows: Sequence[_Earlier], card: ModelCard) -> Float64Array:
 
 
 class Assembler:
-    """Builds the rows of every asset. A history never spans a gap in time or a stop of the unit."""
+    """Builds the rows of every asset. A history spans no stop, and no gap but in an average."""
 
     def __init__(self, plant: Plant, tags: Tags) -> None:
         self.rows_back = 0  # How many rows a history keeps.
@@ -90,8 +91,12 @@ class Assembler:
 
     def advance(self, tick: float, period: float, fresh_since: float) -> dict[str, Row]:
         """Returns `rows` at a multiple of the period, and adds them to the histories."""
-        if last_run_length(np.array([self._history_end, tick]), period) == 1:
-            self.clear_histories()  # The process was held up, or the clock was set.
+        missed = np.rint((tick - self._history_end) / period) - 1  # As when the process is held up.
+        if not 0 <= missed <= self._averaged_rows // 2:
+            self.clear_histories()
+        elif missed:
+            for history in filter(None, self._history.values()):
+                history.extend([_BLANK] * int(missed))
         self._history_end, rows = tick, self.rows(fresh_since)
         for name, row in rows.items():
             if row.running:
@@ -111,15 +116,20 @@ class Assembler:
             else math.nan
             for record in records
         ]
-        count = last_run_length(np.array([*seconds, tick + period]), period) - 1
-        self._history_end = tick
-        kept = records[len(records) - min(count, self.rows_back) :]
-        self._history[name] = deque(record.features for record in kept)
+        strides = row_strides(np.array([*seconds, tick + period]), period, self._averaged_rows)
+        first, places = np.flatnonzero(strides == 0)[-1], row_places(strides).tolist()
+        rows = {place: record.features for place, record in zip(places, records, strict=False)}
+        kept = range(max(places[first], places[-1] - self.rows_back), places[-1])
+        self._history_end, self._history[name] = tick, deque(rows.get(i, _BLANK) for i in kept)
 
     def clear_histories(self) -> None:
         """Empties every history."""
         for history in self._history.values():
             history.clear()
+
+    @property
+    def _averaged_rows(self) -> int:
+        return self.card.averaged_rows if self.card else 1
 
     def _blank_misfits(self, readings: dict[str, _Readings]) -> dict[str, str]:
         """Makes each value missing that its input cannot hold, and returns the reasons by asset."""

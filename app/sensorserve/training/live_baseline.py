@@ -8,6 +8,7 @@ import polars as pl
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.common.missing import mark_missing
+from sensorserve.common.runs import row_places, with_blank_rows
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.compare import answers_by_output, common_outputs, paired_test
 from sensorserve.inference.predictor import Predictor
@@ -147,9 +148,9 @@ class LiveModelBaseline:
                 values[wild[data.file_rows]] = np.nan
         if new.card.window == 1:
             return new(readings[data.target_rows]).predictions.astype(float)
-        runs = np.split(readings, np.flatnonzero(data.run_starts[1:]) + 1)
-        result = new.predict_series([(None, run) for run in runs])
-        return result.predictions[data.target_rows].astype(float)
+        readings, runs = with_blank_rows(readings, data.strides)
+        result = new.predict_series([(None, readings[run]) for run in runs])
+        return result.predictions[row_places(data.strides)[data.target_rows]].astype(float)
 
     def _sound_rows(self, output: str, file_rows: Indices, answered: Mask) -> Mask:
         """Returns the rows to judge on: those with every reading, if there are enough."""

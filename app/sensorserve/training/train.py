@@ -120,7 +120,7 @@ def train(data: Dataset, options: TrainingOptions) -> TrainingResult:
         period=data.period,
         verified=True,
     )
-    card = replace(card, sensors=sensor_limits(card, data.readings, data.run_starts))
+    card = replace(card, sensors=sensor_limits(card, data.readings, data.strides != 1))
     return TrainingResult(
         model=Model(
             to_regressor(refitted) if options.wants_regressor else to_graph(refitted, edges), card

@@ -47,7 +47,7 @@ def select(read_all):
         history, notes = select_rows(history, lab, ["y"], selection, ReadOptions(**options))
         if lab and window == 1:
             return samples_of(history, selection), " ".join(notes), None
-        history, runs = history.in_windows(window, None)
+        history, runs = history.in_runs(None) if window > 1 else (history.only_kept(), None)
         return {f.name: f.values.to_list() for f in history.table.fields}, " ".join(notes), runs
 
     return select

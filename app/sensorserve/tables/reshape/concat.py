@@ -13,7 +13,7 @@ import polars as pl
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.common.durations import format_duration
-from sensorserve.common.runs import is_gap, run_starts, same_period
+from sensorserve.common.runs import is_gap, row_strides, same_period
 from sensorserve.common.units import same_unit
 from sensorserve.tables.columns.discrete import label_indices
 from sensorserve.tables.columns.quality_codes import is_quality
@@ -107,7 +107,15 @@ class History:
     def in_runs(
         self, period: float | None, *, quiet: bool = False
     ) -> tuple["History", list[slice]]:
-        """Returns the kept rows by asset, and the runs of consecutive ones.
+        """Returns the kept rows by asset, and the runs of consecutive ones."""
+        history, strides = self.with_strides(period, quiet=quiet)
+        edges = [0, *(np.flatnonzero(strides[1:] == 0) + 1).tolist(), len(strides)]
+        return history, [slice(*ends) for ends in pairwise(edges)]
+
+    def with_strides(
+        self, period: float | None = None, averaged_rows: int = 1, *, quiet: bool = False
+    ) -> tuple["History", Indices]:
+        """Returns the kept rows by asset, and their `row_strides` at `period` or the median step.
 
         `period` is the model's, if it has one. Rows that come at another rate are refused.
         """
@@ -117,14 +125,6 @@ class History:
                 f"needs one every {format_duration(period)}.",
                 hint=f"Give --every {format_duration(period)}.",
             )
-        history, starts = self.with_run_starts(actual and period, quiet=quiet)
-        edges = [0, *(np.flatnonzero(starts[1:]) + 1).tolist(), len(starts)]
-        return history, [slice(*ends) for ends in pairwise(edges)]
-
-    def with_run_starts(
-        self, period: float | None = None, *, quiet: bool = False
-    ) -> tuple["History", Mask]:
-        """Returns the kept rows by asset, and which start a run at `period` or the median step."""
         source = self.table.source
         if self.table.timeline is None and not quiet:
             log.info("%s has no timestamps, so its rows are taken to be consecutive.", source)
@@ -144,22 +144,16 @@ class History:
                 hint="Give each asset its own file, or give --asset-column.",
             )
         steps = steps[~repeated]
-        period = period or (median_step(steps) if (steps > 0).any() else 1)
+        period = (actual and period) or (median_step(steps) if (steps > 0).any() else 1)
         if self.clocks:
             clock = np.where(self.clocks.in_seconds, clock, clock * period)
-        starts = np.concatenate([run_starts(clock[rows], period) for rows in series])
+        strides = np.concatenate([row_strides(clock[s], period, averaged_rows) for s in series])
         rows = np.concatenate(series)
         if timeline and is_gap(period + HOUR, period):  # The times hide an hour there.
-            starts[1:] |= timeline.touches_repeat(clock[rows])
+            strides[1:] *= ~timeline.touches_repeat(clock[rows])
         kept = self.kept[rows]
-        run = np.cumsum(starts | ~kept)[kept]
-        return self.take(rows[kept]), np.diff(run, prepend=-1) > 0
-
-    def in_windows(self, window: int, period: float | None) -> tuple["History", list[slice]]:
-        """Returns `in_runs` for a model with a window, and else the kept rows as one run."""
-        if window > 1:
-            return self.in_runs(period)
-        return self.only_kept(), [slice(0, int(self.kept.sum()))]
+        run = np.cumsum((strides == 0) | ~kept)[kept]
+        return self.take(rows[kept]), strides[kept] * (np.diff(run, prepend=-1) == 0)
 
     def _series(self) -> list[Indices]:
         """Returns the rows of each asset on each clock."""

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from sensorserve.common.arrays import Float64Array, Indices, Mask
+from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.metrics import sample_known_rows
-from sensorserve.model.card import FLOAT32_MAX, Column
+from sensorserve.model.card import FLOAT32_MAX, Column, averaged_window
 from sensorserve.tables.columns.roles import (
     NotAnInput,
     describe_exclusion,
@@ -36,7 +36,7 @@ class Dataset:
     readings: Float64Array  # By asset and then by time. A row with no target serves as history.
     network_inputs: Float64Array  # The readings or, with `average`, each target row's means.
     file_rows: Indices  # For each row of readings, its position in the files.
-    run_starts: Mask  # For each row of readings, whether it starts a run of consecutive rows.
+    strides: Indices  # For each row of readings, how far it is from the last. 0 starts a run.
     target_rows: Indices  # The rows of readings that have a target, in time order.
     history_rows: Indices  # For each target row, how many consecutive rows precede it.
     truth: Float64Array  # [target rows, outputs]
@@ -81,13 +81,16 @@ def make_dataset(
     says how the lab's samples were joined, and so over which rows to average.
     """
     history, period = replace(history, order=np.arange(history.table.rows)), history.period
+    average = selection.average if selection else 0
     try:
-        history, run_starts = history.with_run_starts(quiet=not lagged)
+        history, strides = history.with_strides(
+            None, averaged_window(average, period), quiet=not lagged
+        )
     except TableError:
         if lagged:
             raise
-        history, run_starts = history.only_kept(), np.ones(history.kept.sum(), bool)
-    table, average = history.table, selection.average if selection else 0
+        history, strides = history.only_kept(), np.zeros(history.kept.sum(), np.intp)
+    table, run_starts = history.table, strides != 1
     if selection and average:
         table = _with_means(history, selection, targets)
     x_fields, y_fields, dropped = choose_fields(table, targets, inputs)
@@ -115,7 +118,7 @@ def make_dataset(
         readings=raw,
         network_inputs=readings,
         file_rows=history.order,
-        run_starts=run_starts,
+        strides=strides,
         target_rows=rows,
         history_rows=history_rows[rows] * (not average),  # An averaged model takes no lags.
         truth=truth[rows],
