@@ -149,6 +149,15 @@ def test_true_values_beside_the_readings_go_with_the_earlier_prediction():
     assert score["mae"] < 0.05
 
 
+def test_one_wild_reading_is_not_hidden_in_the_means():
+    wild = pl.when(pl.int_range(200) == 100).then(130).otherwise("Temp").alias("Temp")
+    write(LATER[:200].with_columns(wild), "wild.csv")
+    rows, clean = printed_rows("predict r wild.csv"), printed_rows("predict r later.csv")[:200]
+    assert {row["quality"] for row in clean[100 : 100 + WINDOW]} == {"good"}
+    assert {row["flags"] for row in rows[100 : 100 + WINDOW]} == {"Temp: out_of_range"}
+    assert rows[100 + WINDOW :] == clean[100 + WINDOW :]
+
+
 def test_lost_rows_cost_only_their_own_true_values():
     write(LATER[:1400].filter(pl.int_range(1400) % 25 != 24), "lossy.csv")
     found = evaluated("lossy.csv")

@@ -11,7 +11,7 @@ import numpy as np
 from sensorserve.common.arrays import Float64Array
 from sensorserve.feedback.observation import Observation, Value, to_readings
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.result import FLAG_CODES, MISSING
+from sensorserve.inference.result import FLAG_CODES
 from sensorserve.inference.windows import Windows
 from sensorserve.model.card import Column
 
@@ -34,8 +34,7 @@ def with_means(
     assert sample.source is not None
     card, running = predictor.card, predictor.running
     windows = Windows([(rows[:-1], rows[-1:])], len(rows), running)
-    means, lacking = windows.means(card)
-    codes = lacking * np.uint8(MISSING)
+    means, codes = windows.means(card)
     if check_sensors and predictor.sensors:
         codes = np.maximum(codes, predictor.sensors(rows[:-1], rows[-1:]).faults)
     flagged = zip(predictor.inputs, codes[0].tolist(), strict=True)

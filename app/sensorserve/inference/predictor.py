@@ -75,10 +75,10 @@ class Predictor:
             return self(parts[0] if len(parts) == 1 else np.concatenate(parts))
         windows = Windows(series, self.card.window, self.running)
         if self.card.average:
-            means, lacking = windows.means(self.card)
+            means, codes = windows.means(self.card)
             result = self.predict_fused(means)
             result.means = means
-            result.mark(lacking * np.uint8(MISSING))
+            result.mark(codes)
             result.quality[windows.short & (result.quality == GOOD)] = UNCERTAIN
         else:
             rows = windows.preprocess(self.scaling, self.card)

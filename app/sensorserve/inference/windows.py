@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sensorserve.common.arrays import Float32Array, Float64Array, Indices, Mask
+from sensorserve.common.arrays import Codes, Float32Array, Float64Array, Indices, Mask
 from sensorserve.inference.result import (
     BAD,
     MISSING,
@@ -88,11 +88,12 @@ class Windows:
         self.short = (self._last + 1 - self._first < window) & ~self.stopped
 
     @np.errstate(all="ignore")
-    def means(self, card: ModelCard) -> tuple[Float64Array, Mask]:
-        """Returns each input's mean over each window, and whether too much of it is missing.
+    def means(self, card: ModelCard) -> tuple[Float64Array, Codes]:
+        """Returns each input's mean over each window, and the flags that the mean cannot show.
 
-        That is so if it lacks the latest reading, or over half of them. As in training, a mean
-        skips missing readings, and the rows in which the unit is not known to have been running.
+        It is missing if it lacks the latest reading, or over half of them, and out of range if one
+        of them is. As in training, a mean skips missing readings, and the rows in which the unit
+        is not known to have been running.
         """
         rows, lengths = card.mark_missing(self.rows), self._last + 1 - self._first
         known, latest = ~np.isnan(rows), rows[self._last]
@@ -109,7 +110,11 @@ class Windows:
         sparse = 2 * counts < lengths[:, None]
         means[:, card.latest_only], sparse[:, card.latest_only] = latest[:, card.latest_only], False
         means[np.isnan(latest).all(axis=1)] = np.nan  # A row with no reading gets no answer.
-        return means, sparse | np.isnan(latest)
+        codes, (low, high) = np.zeros(means.shape, np.uint8), card.reading_ranges
+        if (wild := known & ((rows < low) | (rows > high))).any():
+            codes[self._counts(wild) > 0] = OUT_OF_RANGE
+        codes[sparse | np.isnan(latest)] = MISSING
+        return means, codes
 
     def preprocess(self, scaling: Scaling, card: ModelCard) -> Preprocessed:
         """Returns `rows` scaled, with each window's quality and flags: the worst of its rows'.

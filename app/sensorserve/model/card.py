@@ -55,6 +55,8 @@ class Column(Struct, frozen=True, kw_only=True, dict=True):
     missing_values: list[float] = []  # Its own sentinels, besides the card's.
     steady: bool = False  # Whether it is logged on change, so that a value holds until the next.
     instant: bool = False  # Whether a model that averages takes it from the latest row instead.
+    # If it is averaged, `min` and `max` are of the means, and one reading should be within these.
+    reading_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         if (self.type == "category") != (self.labels is not None):
@@ -267,6 +269,11 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     def averaged_rows(self) -> int:
         """The rows that each mean is taken over, which is 1 unless the model averages."""
         return self.window if self.average else 1
+
+    @cached_property
+    def reading_ranges(self) -> Float64Array:
+        """[2, inputs]: the least and the most that one of the averaged readings should be."""
+        return np.array([c.reading_range or (-np.inf, np.inf) for c in self.inputs]).T
 
     @cached_property
     def is_typed(self) -> bool:

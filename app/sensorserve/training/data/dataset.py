@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
+from msgspec import structs
 
 from sensorserve.common.arrays import Float64Array, Indices
 from sensorserve.errors import SensorserveError
@@ -112,8 +113,9 @@ def make_dataset(
             )
         if np.nanmin(values) == np.nanmax(values):
             raise SensorserveError(f"{field.name!r} is constant, so there is nothing to learn.")
+    columns = [_describe(*column) for column in x_columns]
     return Dataset(
-        inputs=[_describe(f, v, instant=bool(average) and _is_instant(f)) for f, v in x_columns],
+        inputs=[*map(_as_averaged, columns, x_fields, raw.T)] if average else columns,
         outputs=[_describe(*column) for column in y_columns],
         readings=raw,
         network_inputs=readings,
@@ -147,6 +149,18 @@ def _with_means(history: History, selection: Selection, targets: Sequence[str]) 
         return replace(field, values=field.values.clone().scatter(rows, means))
 
     return replace(table, fields=[*map(averaged, table.fields)])
+
+
+def _as_averaged(column: Column, field: Field, readings: Float64Array) -> Column:
+    """Says how a model that averages takes this input.
+
+    A reading that is out of range spoils a whole window, so it gets half the range as a margin.
+    """
+    if _is_instant(field):
+        return structs.replace(column, instant=True)
+    low, high = float(np.nanmin(readings)), float(np.nanmax(readings))
+    margin = (high - low) / 2
+    return structs.replace(column, reading_range=(low - margin, high + margin))
 
 
 def _is_instant(field: Field) -> bool:
@@ -200,7 +214,7 @@ def _numbers(field: Field) -> Float64Array:
     return values
 
 
-def _describe(field: Field, values: Float64Array, *, instant: bool = False) -> Column:
+def _describe(field: Field, values: Float64Array) -> Column:
     values = values[np.isfinite(values)]
     if not len(values):
         raise SensorserveError(f"{field.name!r} has no value in any row that has a target.")
@@ -215,5 +229,4 @@ def _describe(field: Field, values: Float64Array, *, instant: bool = False) -> C
         min=low,
         max=high,
         steady=field.steady,
-        instant=instant,
     )
