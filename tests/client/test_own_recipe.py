@@ -28,6 +28,7 @@ EXPECTED = expected(FRAME)
 ROWS = FRAME[INPUTS].astype(object).where(FRAME[INPUTS].notna(), None).to_numpy().tolist()
 IN_UTC = FRAME["time"].dt.tz_localize("Europe/Berlin").dt.tz_convert("UTC")
 DELAY, LONG = timedelta(minutes=4), 86_400
+OTHER_RECIPES = {"shorter": {"average": 120}, "sooner": {"average": 360, "lab_delay": 60}}
 PLANT = """
 model = "reactor"
 url = "{url}"
@@ -45,6 +46,9 @@ def server(tmp_path_factory, device):
     """`daily` averages more rows than a request may usually hold."""
     folder, model = tmp_path_factory.mktemp("recipe"), reactor()
     add_version(folder / "models", "reactor", model)
+    for name, changes in OTHER_RECIPES.items():
+        add_version(folder / "models", name, averaging(model, period=60, **changes))
+        add_version(folder / "models", name, model)
     add_version(folder / "models", "daily", averaging(model, LONG, 1, sensors=None))
     env = {"SENSORSERVE_MAX_BODY_BYTES": 2**20, "SENSORSERVE_RECORD_DAYS": 36500}
     with Server(folder, "--device", device, env=env) as server:
@@ -314,6 +318,18 @@ def test_readings_with_no_history_are_taken_for_means(server, client):
     assert residuals(server, "means") == pytest.approx([0.1], abs=2e-6)
     receipt = client.observe([0, 2, 3], {"Purity": 0.1}, "reactor", "means")
     assert (receipt["applied"], "not_running" in receipt["reason"]) == (False, True)
+
+
+@pytest.mark.parametrize("name", OTHER_RECIPES)
+def test_a_version_with_another_recipe_does_not_use_the_readings(server, client, name):
+    measured = {"Purity": EXPECTED["Purity"][10] + 0.1}
+    assert client.observe(FRAME, measured, name, "u", time=FRAME["time"][10] + DELAY)["applied"]
+    for version, is_own in (1, False), (2, True):
+        own, corrected = (client.predict(FRAME, name, a, version=version) for a in (None, "u"))
+        assert own.equals(corrected) != is_own
+        query = {"version": version, "implausible": True}
+        export = server.get(f"/models/{name}/observations.csv", params=query).text
+        assert pd.read_csv(io.StringIO(export))["Feed"].notna().tolist() == [is_own]
 
 
 def test_a_lab_value_needs_a_row_at_its_time_and_no_sentinel(client):

@@ -118,9 +118,14 @@ class Observation:
         return self.source is not None and self.source.gave_readings
 
     @property
+    def recipe(self) -> tuple[float, float]:
+        """The lab delay and the average, in seconds, with which its readings were taken."""
+        return (self.source.lag, self.source.average) if self.source else (0, 0)
+
+    @property
     def has_means(self) -> bool:
-        """Whether a model that averages takes its readings as they are, and not with a history."""
-        return self.source.average > 0 if self.source else self.history is None
+        """Whether its readings are means, and not a row with its history."""
+        return self.recipe[1] > 0
 
     @property
     def history_rows(self) -> int:

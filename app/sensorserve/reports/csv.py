@@ -89,13 +89,15 @@ def observations_csv(
 ) -> str:
     """Returns the lab values as CSV rows that `train` reads, without a header.
 
-    A cell is empty if its unit differs from the card's, or if its asset's state refuses it.
+    A cell is empty if its unit differs from the card's, or if its asset's state refuses it. So
+    are readings that were taken with another lab delay or average.
     """
     rows, columns = [], card.inputs + card.outputs
     for sample in observations:
         refusals = state.refusals if (state := states.get(sample.asset)) else {}
         kept = {k: v for k, v in sample.measured.items() if sample.id not in refusals.get(k, ())}
-        values = sample.features | kept
+        is_own = sample.recipe == (card.lab_delay, card.average)
+        values = sample.features | kept if is_own else kept
         labels = sample.time.isoformat(), escape_formula(sample.asset), escape_formula(sample.id)
         rows.append(
             [

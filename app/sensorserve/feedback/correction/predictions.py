@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array
+from sensorserve.common.durations import format_duration
 from sensorserve.errors import ModelError
 from sensorserve.feedback.observation import Observation
 from sensorserve.feedback.sample_means import readings_of
@@ -13,7 +14,7 @@ from sensorserve.inference.correction import operating_point_axes, operating_poi
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import FLAG_CODES, UNKNOWN_CATEGORY, InferenceResult
 from sensorserve.inference.windows import Series
-from sensorserve.model.card import Column
+from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.categories import UNKNOWN
 
 
@@ -48,7 +49,20 @@ def predict_samples(
             fits = [has_inputs and sample.has(column) for column in card.outputs]
             lacking = {output: why for output, fit in enumerate(fits) if not fit}
         predictions[sample.id].problems.update(lacking)
+        if other := _other_recipe(sample, card):
+            predictions[sample.id].problems.update(dict.fromkeys(range(len(card.outputs)), other))
     return predictions
+
+
+def _other_recipe(sample: Observation, card: ModelCard) -> str | None:
+    """Says why its readings are not those that this version would have taken for the sample."""
+    delay, average = sample.recipe
+    if delay != card.lab_delay:
+        found, wanted = map(format_duration, (delay, card.lab_delay))
+        return f"Its readings were taken with a lab delay of {found}, not this version's {wanted}."
+    if average and average != card.average:
+        return f"Its readings are means over {format_duration(average)}, unlike this version's."
+    return None
 
 
 def mark_faults(predictor: Predictor, series: list[Series], result: InferenceResult) -> None:

@@ -58,9 +58,9 @@ class PredictionLog:
         doubt = next((record.doubt for record in records if record.doubt), None)
         if 2 * sum(record.period for record in records) < card.average:
             doubt = doubt or "under half of the time that they are averaged over was recorded"
-        # Means serve every version that averages. Any other may need the rows before the last.
-        cards = (version.card for version in model.loaded.values())
-        needy = [c for c in cards if c.window <= MAX_WINDOW and not (card.average and c.average)]
+        # Means serve only a version with the same average, and need no history.
+        cards = () if card.average else (version.card for version in model.loaded.values())
+        needy = [c for c in cards if c.window <= MAX_WINDOW]
         history = (
             await self._history(name, last, max(needy, key=lambda c: c.window)) if needy else []
         )
