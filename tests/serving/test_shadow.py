@@ -65,6 +65,14 @@ def test_rows_short_of_its_history_are_skipped(tmp_path, live):
     assert (counts["scored"], counts["skipped"], found["y"].mean) == (2, 1, -3)
 
 
+def test_rows_in_which_only_the_shadow_finds_a_stop_are_skipped(tmp_path, live):
+    stored = read_model(tmp_path / "m/1.safetensors")
+    add_version(tmp_path, "m", Model(stored.network, replace(stored.card, running_when=["b > 0"])))
+    rows = np.array([[1.0, 1], [2, 0], [3, -1]])
+    counts, _ = shadowed(live, open_model(tmp_path, "m", 2), [InferenceRequest(rows)])
+    assert counts == {"scored": 1, "dropped": 0, "skipped": 2, "failed": 0}
+
+
 @pytest.mark.parametrize(("requests", "rows"), [(2000, 1), (3, 60_000)])
 def test_what_does_not_fit_is_dropped(tmp_path, live, requests, rows):
     offered = [InferenceRequest(np.ones((rows, 2)))] * requests
