@@ -280,12 +280,24 @@ def test_the_gate_passes_an_equal_or_better_candidate_and_still_prints():
     assert json.loads(done.stdout)["failures"] == ["For Purity, it is clearly worse."]
 
 
+def test_the_gate_does_not_trust_rows_that_the_candidate_was_trained_on():
+    with pytest.raises(SensorserveError, match=r"It was trained on first-lab\.csv"):
+        command("compare r 1 1 first.csv --lab first-lab.csv --fail-if-worse")
+    export = pl.concat([reactor(0, datetime(2025, 6, 1))[-400:], LATER[:400]])
+    write(export, "export.csv")
+    write(export.select("Time", "Purity")[::5], "export-lab.csv")
+    for files in ("export.csv", "export.csv --lab export-lab.csv"):
+        with pytest.raises(SensorserveError, match="trained on the same period") as raised:
+            command(f"compare r 1 1 {files} --fail-if-worse")
+        advised = str(raised.value).split("as with ")[1].removesuffix(".")
+        command(f"compare r 1 1 {files} --fail-if-worse {advised}")
+
+
 @pytest.mark.full
-def test_the_gate_does_not_trust_rows_that_only_the_candidate_was_trained_on():
+def test_the_gate_trusts_a_training_files_later_rows_and_what_only_the_first_saw():
     origin = read_model(Path("models/r/1.safetensors")).card.provenance
     add_version(provenance=None)
     add_version(3, provenance=replace(origin, last="2025-06-01 12:00:00"))
     seen = "first.csv --lab first-lab.csv --fail-if-worse"
-    with pytest.raises(SensorserveError, match=r"Only it was trained on first-lab\.csv"):
-        command(f"compare r 2 1 {seen}")
+    command(f"compare r 1 2 {seen}")
     command(f"compare r 2 3 {seen} --exclude-period '..2025-06-01 12:00'")

@@ -28,7 +28,7 @@ EXPECTED = expected(FRAME)
 ROWS = FRAME[INPUTS].astype(object).where(FRAME[INPUTS].notna(), None).to_numpy().tolist()
 IN_UTC = FRAME["time"].dt.tz_localize("Europe/Berlin").dt.tz_convert("UTC")
 DELAY, LONG = timedelta(minutes=4), 86_400
-OTHER_RECIPES = {"shorter": {"average": 120}, "sooner": {"average": 360, "lab_delay": 60}}
+OTHER_RECIPES = {"longer": {"average": 720}, "sooner": {"average": 360, "lab_delay": 60}}
 PLANT = """
 model = "reactor"
 url = "{url}"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,6 +24,8 @@ from sensorserve.tables.options import ReadOptions, Selection
 
 if TYPE_CHECKING:
     from sensorserve.evaluation.compare import Comparison
+    from sensorserve.model.card import ModelCard
+    from sensorserve.tables.reshape.concat import History
 
 log = logging.getLogger(__name__)
 
@@ -48,29 +51,24 @@ def compare(
     overrides = parse_overrides(lab_delay, average)
 
     from sensorserve.evaluation.compare import compare_on
-    from sensorserve.evaluation.gate import is_in_training_span, reasons_to_fail
+    from sensorserve.evaluation.gate import reasons_to_fail
     from sensorserve.registry.open import open_model
-    from sensorserve.training.provenance import first_training_file
 
     opened = [open_model(models, name, version) for version in (first, second)]
     history = read_rows_to_score(files, options, selection, overrides, *opened)
-    seen = [
-        is_in_training_span(history, model.card)
-        and first_training_file(model.card, selection.lab or files)
-        for model in opened
-    ]
-    for model, file in zip(opened, seen, strict=True):
-        if file:
-            log.warning("Version %s was trained on %s, which flatters it.", model.version, file)
+    seen = [_seen_in_training(history, model.card, selection.lab or files) for model in opened]
+    for model, rows in zip(opened, seen, strict=True):
+        if rows:
+            log.warning("Version %s was trained on %s, which flatters it.", model.version, rows)
     one, other = (model.predictor for model in opened)
     results, versions = compare_on(history, one, other, overrides), (str(first), str(second))
     if left_out := sorted({*one.outputs, *other.outputs} - results.keys()):
         log.info("Not compared, for lack of true values or of a match: %s", ", ".join(left_out))
     failures = reasons_to_fail(results, history, one.card, other.card) if fail_if_worse else []
-    if fail_if_worse and seen[1] and not seen[0]:
+    if fail_if_worse and seen[1]:
         failures.append(
-            f"Only it was trained on {seen[1]}, so it may look better than it is. Compare them on "
-            "rows that it was not trained on."
+            f"It was trained on {seen[1]}, so it may look better than it is. Compare them on "
+            f"other rows{_exclusion(history, other.card)}."
         )
     if as_json:
         outputs = {k: as_document(c) | {"better": _better(c, versions)} for k, c in results.items()}
@@ -83,6 +81,27 @@ def compare(
         raise SensorserveError(
             f"Version {second} does not pass against version {first}. {' '.join(failures)}"
         )
+
+
+def _seen_in_training(history: "History", card: "ModelCard", files: Sequence[Path]) -> str | None:
+    """Names the rows that the version was trained on: by their times, or else by their file.
+
+    The times come first, since a new export of the same weeks is another file.
+    """
+    from sensorserve.evaluation.gate import is_in_training_span
+    from sensorserve.training.provenance import first_training_file
+
+    if (overlaps := is_in_training_span(history, card)) is False:
+        return None
+    file = first_training_file(card, files)
+    return str(file) if file else "the same period" if overlaps else None
+
+
+def _exclusion(history: "History", card: "ModelCard") -> str:
+    """Advises the flag that leaves out the training period, if the rows have times."""
+    if history.seconds is None or not (card.provenance and card.provenance.last):
+        return ""
+    return f", as with --exclude-period '{card.provenance.first}..{card.provenance.last}'"
 
 
 def _show(results: "dict[str, Comparison]", versions: tuple[str, str]) -> None:

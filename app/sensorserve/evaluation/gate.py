@@ -46,14 +46,19 @@ def _judge(name: str, result: Comparison) -> list[str]:
     return reasons
 
 
-def is_in_training_span(history: History, card: ModelCard) -> bool:
-    """Returns whether some true value may be from the time that the version was trained on."""
+def is_in_training_span(history: History, card: ModelCard) -> bool | None:
+    """Returns whether some true value is from the time that the version was trained on.
+
+    It returns None if the times cannot tell.
+    """
     origin, seconds, timeline = card.provenance, history.seconds, history.table.timeline
     if not (origin and origin.first and origin.last and timeline) or seconds is None:
-        return True
+        return None
     first, last = map(datetime.fromisoformat, (origin.first, origin.last))
     if bool(first.tzinfo) != timeline.zoned:
-        return True
+        return None
     start, end = (time.replace(tzinfo=UTC).timestamp() for time in (first, last))
     times = seconds if history.sampled is None else history.sampled - card.lab_delay
-    return bool(np.any(history.kept & (start <= times) & (times <= end)))
+    fields = filter(None, (history.table.get(column.name) for column in card.outputs))
+    measured = np.any([field.measured().values.is_not_null() for field in fields], axis=0)
+    return bool(np.any(history.kept & measured & (start <= times) & (times <= end)))
