@@ -62,7 +62,8 @@ def explain(
             outputs = values(mixed.reshape(-1, *windows.shape[1:]))
             outputs = outputs.reshape(len(mixed), len(coalitions), -1)
             parts.append(np.einsum("rmo,im->roi", outputs.astype(float), weights))
-        return np.concatenate(parts).astype(np.float32, order="C")
+        is_baseline = (windows == start).all(axis=1)[:, None]  # Its terms cancel, but for rounding.
+        return np.where(is_baseline, 0, np.concatenate(parts)).astype(np.float32, order="C")
 
     series = series if result.means is None else [(None, result.means)]
     windows = Windows(series, window, predictor.running)
