@@ -17,8 +17,10 @@ test: lint test-kernels .venv/kserve/installed
 test-full: lint test-kernels .venv/kserve/installed .venv/.ray .venv/.published
 	$(PYTEST) --full $(ARGS)
 
-# It runs the tree itself, since another job may be installing the package again.
+# It runs the tree itself, since another job may be installing the package again. The bytecode
+# spares each of the tests' many processes a second, where Python is told not to write any.
 test-kernels: .venv/.installed
+	$(BIN)/python -m compileall -q app
 	PYTHONPATH=app $(BIN)/python -m sensorserve build --cache-dir build/test-cache
 
 # Published models, which the tests save as they are. Some pin an old torch that they do not need.
@@ -105,6 +107,8 @@ soak: .venv/.bench
 
 bench-training: .venv/.bench .venv/.dev
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.rolling_origin
+	$(BIN)/python -m benchmarks.rolling_origin --part test
 	$(BIN)/python -m benchmarks.plant
 	$(BIN)/python -m benchmarks.files
 
