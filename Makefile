@@ -2,25 +2,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-# Two workers share the cores, so their threads must sleep rather than spin.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadscope
+# Two workers share the cores, so their threads must sleep rather than spin. Cached bytecode saves
+# each of the tests' many processes a second.
+PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadscope
 NATIVE := $(shell find csrc tests benchmarks examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test test-kernels test-full gpu-bundle test-gpu test-image lint format bench bench-http bench-training soak wheel
+.PHONY: run test pytest test-kernels test-full gpu-bundle test-gpu test-image lint format bench bench-http bench-training soak wheel
 
 run: .venv/.installed
 	$(BIN)/sensorserve serve $(ARGS)
 
-test: lint test-kernels .venv/kserve/installed
+test: lint pytest
+
+pytest: .venv/.dev test-kernels .venv/kserve/installed
 	$(PYTEST) $(ARGS)
 
 test-full: lint test-kernels .venv/kserve/installed .venv/.ray .venv/.published
 	$(PYTEST) --full $(ARGS)
 
-# It runs the tree itself, since another job may be installing the package again. The bytecode
-# spares each of the tests' many processes a second, where Python is told not to write any.
+# It runs the tree itself, since another job may be installing the package again.
 test-kernels: .venv/.installed
-	$(BIN)/python -m compileall -q app
 	PYTHONPATH=app $(BIN)/python -m sensorserve build --cache-dir build/test-cache
 
 # Published models, which the tests save as they are. Some pin an old torch that they do not need.

@@ -4,36 +4,37 @@ import contextlib
 import http.client
 import importlib.util
 import json
-import os
 import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
 
 import pytest
 
+from tests.support import forked
 from tests.support.needs import ROOT
 
-SENSORSERVE = (sys.executable, "-m", "sensorserve")
+SENSORSERVE = forked.SENSORSERVE
 READING = [15.0, 1013.0, 80.0, 3.9, 25.0, 1086.0, 549.0, 133.0, 12.0]
 KEY = "sesame-4711"
 INPUTS = ["AT", "AP", "AH", "AFDP", "GTEP", "TIT", "TAT", "TEY", "CDP"]
 
 
 def run(*command, env=None, cwd=None, check=True):
-    done = subprocess.run(
-        [str(word) for word in command],
-        env=os.environ | {name: str(value) for name, value in (env or {}).items()},
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=1200,
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        process = forked.start(command, env, cwd, *outputs)
+        try:
+            code = process.wait(1200)
+        finally:
+            process.kill()
+        done = subprocess.CompletedProcess(command, code, *(p.read_text() for p in outputs))
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done
 
@@ -46,14 +47,9 @@ class Server:
             pytest.skip("the web stack is not installed")
         self.folder, self._headers = folder, {"X-API-Key": key} if key else {}
         self._log = folder / f"server-{time.monotonic_ns()}.log"
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*map(str, (*command, *flags)), "--host", "127.0.0.1", "--port", "0"],
-                env=os.environ | {name: str(value) for name, value in (env or {}).items()},
-                cwd=folder,
-                stdout=log,
-                stderr=log,
-            )
+        self._log.touch()
+        words = *command, *flags, "--host", "127.0.0.1", "--port", "0"
+        self.process = forked.start(words, env, folder, self._log, self._log)
 
     @property
     def log(self):
