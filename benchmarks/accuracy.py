@@ -55,7 +55,9 @@ def trained(fit: pl.DataFrame, targets: list[str], *flags: object) -> Iterator[P
 
 def evaluate(folder: Path, test: pl.DataFrame) -> dict[str, dict]:
     test.write_csv(path := folder / "test.csv")
-    printed = sensorserve("evaluate", "m", path, "--models", folder / "models", "--json")
+    # The peers are scored on every row, so held values count here too.
+    flags = "--models", folder / "models", "--keep-held", "--json"
+    printed = sensorserve("evaluate", "m", path, *flags)
     return json.loads(printed)["outputs"]
 
 

@@ -12,8 +12,8 @@ from sensorserve.training.data.lag_features import Features
 from sensorserve.training.models.blend import BlendedModel
 
 # A share is in proportion to the error to minus this power. The last one picks a single winner.
-_POWERS = 3, 6, 12, 24, 400
-_MIN_SHARE = 0.03  # A smaller one is not worth a network's time.
+_POWERS = 6, 12, 24, 400
+_MIN_SHARE = 0.05  # A smaller one is not worth a network's time.
 _MIN_GAIN = 0.01
 _LATEST_SHARE, _LATEST_ROWS = 0.1, (10, 5000)
 _LEVEL_GAIN = 0.75
@@ -47,7 +47,7 @@ def _by_power(errors: Float64Array, shuffled: bool) -> Float64Array:
     choices = (scores.min() / scores) ** np.array(_POWERS)[:, None]
     choices[choices < _MIN_SHARE * choices.sum(axis=1, keepdims=True)] = 0
     choices /= choices.sum(axis=1, keepdims=True)
-    evidence = (0, 0.5) if shuffled else (_MIN_GAIN, 2)
+    evidence = (0, 0.5) if shuffled else (_MIN_GAIN, 1)
     return np.asarray(choices[first_within_noise([*map(_scores, choices @ errors)], *evidence)])
 
 
