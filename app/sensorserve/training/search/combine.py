@@ -16,7 +16,7 @@ _POWERS = 6, 12, 24, 400
 _MIN_SHARE = 0.05  # A smaller one is not worth a network's time.
 _MIN_GAIN = 0.01
 _LATEST_SHARE, _LATEST_ROWS = 0.1, (10, 5000)
-_LEVEL_GAIN = 0.75
+_LEVEL_GAIN, _LEVEL_BLOCKS = 0.75, 3
 
 
 def choose_shares(
@@ -78,9 +78,13 @@ def level_offsets(model: BlendedModel, features: Features, rows: Indices) -> Flo
 
 
 def _clear_median(values: Float32Array) -> float:
-    """Returns the median, shrunk to zero as far as chance alone could explain it."""
+    """Returns the median, shrunk to zero as far as chance alone could explain it.
+
+    Neighbouring residuals are alike, so its standard error comes from blocks of them.
+    """
     median = float(np.median(values))
-    standard_error = 1.86 * float(np.median(np.abs(values - median))) / len(values) ** 0.5
+    of_blocks = [np.median(block) for block in np.array_split(values, _LEVEL_BLOCKS)]
+    standard_error = float(np.std(of_blocks, ddof=1)) / _LEVEL_BLOCKS**0.5
     return median - standard_error**2 / median if abs(median) > standard_error else 0
 
 
