@@ -91,29 +91,12 @@ def show(label: str, values: list[float]) -> None:
     )
 
 
-def turbine(data: Path, seeds: int) -> None:
-    years = [
-        pl.read_csv(data / f"turbine/gt_{y}.csv", infer_schema_length=None)
-        for y in range(2011, 2016)
-    ]
-    fit, test = (pl.concat(part, how="vertical_relaxed") for part in (years[:3], years[3:]))
-    targets, results = ["CO", "NOX"], []
-    for seed in range(seeds):
-        with trained(fit, targets, "--seed", seed) as folder:
-            results.append(evaluate(folder, test))
-    for name in targets:
-        show(f"Turbine, {name}, MAE", [each[name]["mae"] for each in results])
-        show(f"Turbine, {name}, outside the interval", [1 - e[name]["coverage"] for e in results])
-    for peer, residuals in peers(fit, test, targets, 1000).items():
-        print(f"Turbine, {peer}, MAE: {np.abs(residuals).mean(axis=0).round(3)}")
-
-
 def coverage(data: Path, seeds: int) -> None:
     """Shows the share of validation rows inside CO's interval, in each fifth of TEY."""
     files = [data / f"turbine/gt_{year}.csv" for year in (2011, 2012, 2013)]
     rows = make_dataset(combine(read_tables(files, ReadOptions())), ["CO", "NOX"], [])
     torch.set_num_threads(1)
-    for seed in range(min(seeds, 3)):
+    for seed in range(seeds):
         result = train(rows, TrainingOptions(kernels=extension.load("cpu"), seed=seed))
         tey = rows.readings[result.validation, [c.name for c in rows.inputs].index("TEY")]
         inside = np.abs(result.relative_residuals[tey.argsort(), 0]) <= 1
@@ -153,7 +136,7 @@ def sulfur(data: Path, seeds: int) -> None:
         ["y1", "y2"],
     )
     cut, readings, results = int(0.7 * len(table)), table.drop("time", *targets), []
-    for seed in range(min(seeds, 4)):
+    for seed in range(seeds):
         with trained(table[:cut], targets, "--lags", "auto", "--seed", seed) as folder:
             with Server(folder, "--default-model", "m") as server:
                 lags = server.get("/models/m").json()["window"] - 1
@@ -174,10 +157,10 @@ def sulfur(data: Path, seeds: int) -> None:
 
 
 def main() -> None:
-    cases = {each.__name__: each for each in (sulfur, turbine, coverage, power_plant, concrete)}
+    cases = {each.__name__: each for each in (sulfur, coverage, power_plant, concrete)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--seeds", type=int, default=8, help="for the turbine")
+    parser.add_argument("--seeds", type=int, default=4, help="for the sulfur unit and the turbine")
     parser.add_argument("--only", choices=cases, action="append")
     options = parser.parse_args()
     for name in options.only or cases:

@@ -89,6 +89,7 @@ def measure(data: DataSet, part: str, seeds: int, flags: list[str]) -> dict[str,
             with trained(fit, data.targets, "--seed", seed, *flags) as folder:
                 scores = evaluate(folder, test)
             errors.append([scores[target]["mae"] for target in data.targets])
+            print("  Covered:", *(f"{scores[t]['coverage']:.0%} of {t}" for t in data.targets))
         ratios.append(errors / np.minimum(peers["ridge"], peers["LightGBM"]))
         for i, target in enumerate(data.targets):
             ours = ", ".join(f"{each[i]:.4g}" for each in errors)

@@ -22,7 +22,7 @@ def test_what_is_left_out_and_why(dataset):
     assert dataset(plant(40) | extra).dropped == {
         "when": "a timestamp",
         "record": "a row counter",
-        "unix": "a row counter",
+        "unix": "a timestamp",
         "setpoint": "constant",
         "state": "text",
         "rare": "missing in more than half of the rows",
