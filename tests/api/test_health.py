@@ -97,6 +97,7 @@ def test_a_wrong_forward_kernel_never_serves(tmp_path):
     assert op["benchmark"]["speedup"] is None
 
 
+@pytest.mark.full
 def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(tmp_path):
     env = copy_project(tmp_path, ["row_program", "relu", "logsumexp"])
     plant(

@@ -33,6 +33,7 @@ def server(folder):
         yield server
 
 
+@pytest.mark.full
 def test_stage_shadow_compare_promote_and_roll_back_under_load(folder, server):
     first = package.load("boiler", folder / "models")
     row = [*server.get("/models/boiler").json()["example"]["features"][0].values()]

@@ -263,6 +263,7 @@ def test_a_new_model_that_the_gpu_gets_wrong_is_served_by_the_cpu(server):
     eventually(lambda: server.get("/models/kiln").status_code == 404)
 
 
+@pytest.mark.full
 def test_a_wrong_cpu_op_beside_a_gpu_stops_the_models_that_call_it(tmp_path):
     env = copy_project(tmp_path, ["row_program"])
     line = "checks = {name: check_forward(r, extension.kind)"

@@ -241,6 +241,7 @@ def test_onnx_export(info, name, tmp_path):
     assert_close(torch.from_numpy(found), plain(*inputs), TOLERANCES[torch.float32])
 
 
+@pytest.mark.full
 def test_inductor_compiles_a_jvp(device):
     torch.compiler.reset()
     x = torch.tensor([0.0, 1.0], device=device)

@@ -60,6 +60,7 @@ def project(tmp_path_factory, device):
     return folder, env, json.loads(saved.stdout.splitlines()[-1])
 
 
+@pytest.mark.full
 def test_its_models_are_served_and_broken_plug_ins_harm_no_other(project, device):
     folder, env, (x, expected) = project
     shutil.copytree(folder / "fickle/crashing", folder / "models/crashing")

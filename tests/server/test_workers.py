@@ -114,6 +114,7 @@ def test_lab_values_reach_every_worker_and_outlast_the_database(server, postgres
     assert len(server.get("/models/turbine/observations").json()["observations"]) == 2
 
 
+@pytest.mark.full
 def test_a_dead_worker_is_replaced_and_its_counts_stay(server):
     server.get("/health/ops")
     # A fresh start would default to this model.

@@ -130,6 +130,7 @@ def test_a_lost_folder_keeps_the_last_models(server):
         eventually(lambda: not reported(server, ""))
 
 
+@pytest.mark.full
 def test_twenty_more_models_serve_and_the_default_stays(server):
     for i in range(1, 21):
         inputs = [f"{HOSTILE}{n}" for n in range(i)]

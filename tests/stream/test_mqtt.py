@@ -172,6 +172,7 @@ def test_its_answers_equal_predicts_on_the_same_readings(server, broker, tmp_pat
         )
 
 
+@pytest.mark.full
 def test_a_history_survives_a_restart_but_never_spans_a_stop(server, broker, tmp_path):
     def ticks(stream, count, **readings):
         unit.instead, start = readings, len(unit.heard)
