@@ -187,5 +187,5 @@ def test_the_manuals_walk_through(tmp_path):
         sensorserve(tmp_path, *shlex.split(command.partition(">")[0])).stdout
         for command in commands
     )
-    assert float(re.search(r"NOX +300 +([\d.]+)", evaluated)[1]) < 2
+    assert float(re.search(r"NOX +model +300 +([\d.]+)", evaluated)[1]) < 2
     assert len(rows_of(predicted)) == 300
