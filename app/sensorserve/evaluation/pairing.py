@@ -15,11 +15,12 @@ from sensorserve.inference.windows import Series
 from sensorserve.model.card import ModelCard, averaged_window
 from sensorserve.model.running import RunningCondition
 from sensorserve.tables.errors import TableError
+from sensorserve.tables.reshape.clocks import is_export_of_lab_values
 from sensorserve.tables.reshape.concat import History
 from sensorserve.tables.select.averages import Averages
 from sensorserve.tables.select.filters import dated_timeline
 from sensorserve.tables.select.lab_join import IN_A_GAP, latest_rows
-from sensorserve.tables.table import Table, rows_by_asset, steps_within_assets
+from sensorserve.tables.table import rows_by_asset, steps_within_assets
 from sensorserve.tables.time.periods import usual_period
 from sensorserve.tables.time.timeline import exact_times
 from sensorserve.tables.time.timestamps import Seconds
@@ -91,7 +92,7 @@ def pair_rows(history: History, card: ModelCard, overrides: Overrides = OWN_RECI
     """
     delay, average = overrides.applied_to(card)
     is_joined = history.sampled is not None
-    if not is_joined and _is_export_of_lab_values(history.table):
+    if not is_joined and is_export_of_lab_values(history.table):
         delay, average = overrides.lab_delay or 0, overrides.average or 0
     elif overrides.average is None:
         refuse_slower_rows(history, card)
@@ -130,11 +131,6 @@ def stopped_rows(result: InferenceResult) -> Mask:
     if result.input_flags is None:
         return np.zeros(len(result.quality), bool)
     return np.asarray((result.input_flags == NOT_RUNNING).any(axis=1))
-
-
-def _is_export_of_lab_values(table: Table) -> bool:
-    """Returns whether the service wrote it, with each value beside the readings that it is for."""
-    return [field.name for field in table.fields[:3]] == ["time", "asset", "id"]
 
 
 def _with_exact_dates(history: History) -> History:

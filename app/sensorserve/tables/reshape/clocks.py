@@ -12,8 +12,6 @@ from sensorserve.tables.time.periods import median_step
 from sensorserve.tables.time.timeline import possible_times
 from sensorserve.tables.time.timestamps import Seconds
 
-_LAB_EXPORT = ["time", "asset", "id"]  # The first columns of observations.csv.
-
 
 @dataclass(frozen=True)
 class Clocks:
@@ -35,7 +33,7 @@ class Clocks:
 
 def separate_clocks(tables: Sequence[Table]) -> Clocks | None:
     """Returns the clocks of the tables' rows, or None if they share one or a date is ambiguous."""
-    exports = [[field.name for field in table.fields[:3]] == _LAB_EXPORT for table in tables]
+    exports = [is_export_of_lab_values(table) for table in tables]
     exports = [False] * len(tables) if all(exports) else exports
     timelines = [table.timeline for table in tables if table.timeline]
     if len(timelines) == len(tables) and len({timeline.kind for timeline in timelines}) == 1:
@@ -58,6 +56,11 @@ def separate_clocks(tables: Sequence[Table]) -> Clocks | None:
         in_seconds.append(bool(timeline and timeline.is_in_seconds and not export))
     counts = [table.rows for table in tables]
     return Clocks(np.repeat(keys, counts), np.concatenate(times), np.repeat(in_seconds, counts))
+
+
+def is_export_of_lab_values(table: Table) -> bool:
+    """Returns whether the service wrote it, with each value beside the readings that it is for."""
+    return [field.name for field in table.fields[:3]] == ["time", "asset", "id"]
 
 
 def count_rows(table: Table) -> Seconds:

@@ -79,13 +79,8 @@ class RidgeSearch:
     ) -> None:
         # Under a squared loss one outlier would set every weight, so the targets are clipped.
         low, high = np.array([plausible_range(output) for output in y.T], np.float32).T
-        self._x, self._y, self._seconds, self._robust = (
-            x,
-            y.clip(low, high),
-            max(seconds, 1),
-            robust,
-        )
-        self._recency = recency
+        self._x, self._y, self._seconds = x, y.clip(low, high), max(seconds, 1)
+        self._robust, self._recency = robust, recency
         max_sensors = int(min(x.shape[2], max(1, 200 * self._seconds**0.5 // x.shape[1])))
         counts = [max_sensors, *(n for n in (64, 16, 8, 4, 2) if 1.5 * n <= max_sensors)]
         self.rankings = rankings or [rank_sensors(x, self._y, fold.training) for fold in folds]

@@ -117,13 +117,15 @@ class Search:
         shares = choose_shares(stacked, self._truth, len(self.linear), shuffled=shuffled)
         models = [blend(each, shares) for each in zip(*(t.models for t in finalists), strict=True)]
         predictions = (stacked * shares[:, None]).sum(axis=0)
+        used = {t.candidate: s for t, s in zip(finalists, shares, strict=True) if s.any()}
+        if shuffled:  # Such rows have no latest level.
+            return Choice(used, np.zeros(self._truth.shape[1], bool), models, predictions)
         pairs = zip(models, self._folds, strict=True)
         offsets = np.stack([level_offsets(m, self._features, f.training) for m, f in pairs])
         by_row = offsets.repeat([len(fold.validation) for fold in self._folds], axis=0)
         follows = can_follow_level(predictions, predictions + by_row, stacked[0], self._truth)
-        follows &= not shuffled
         return Choice(
-            {t.candidate: share for t, share in zip(finalists, shares, strict=True) if share.any()},
+            used,
             follows,
             [model.shifted(each) for model, each in zip(models, offsets * follows, strict=True)],
             predictions + by_row * follows,
