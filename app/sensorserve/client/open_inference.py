@@ -66,5 +66,5 @@ def decode(response: httpx.Response) -> InferenceResult:
         result.lower, result.upper = tensors.get("lower"), tensors.get("upper")
         result.note = document.get("parameters", {}).get("note")
         if (flags := tensors.get("flags")) is not None and flags.any():
-            result.input_flags, result.short = flags[:, :-1], flags[:, -1] > 0
+            result.set_flags(flags)
         return result

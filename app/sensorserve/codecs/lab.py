@@ -1,17 +1,16 @@
-"""Decodes the request bodies for lab values, their controls and the prediction log."""
+"""Decodes the request bodies for lab values and the prediction log."""
 
 import codecs
 import math
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import UNSET, Meta, UnsetType
-from msgspec.structs import replace
+from msgspec import Meta
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
 from sensorserve.codecs.json_rows import NamedRow, Reading, Rows, as_readings, ordered_row
@@ -23,12 +22,10 @@ from sensorserve.codecs.validation_errors import (
     reading_error,
     unknown_key,
 )
-from sensorserve.common.durations import parse_duration
 from sensorserve.common.missing import sentinel_values
 from sensorserve.errors import InvalidError, Place
 from sensorserve.feedback.observation import (
     MAX_NAME,
-    Controls,
     Observation,
     Value,
     pack_history,
@@ -47,9 +44,6 @@ _Sentinels = Mapping[str, list[float]]  # By column.
 _LISTED_LABELS = 20
 _TRUTH = 0, 1  # What a column of truth values holds.
 _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
-
-_Name = Annotated[str, Meta(max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]*\Z")]
-_Duration = Annotated[str, Meta(max_length=40, description="Such as 4h or 3d")] | None
 
 
 class ObservationRequest(BaseModel):
@@ -92,7 +86,7 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     stored_row = partial(_stored_row, card.inputs, _sentinels(card, card.inputs))
     readings = stored_row(row, ("features",))
     earlier = [stored_row(past, ("history", i)) for i, past in enumerate(history or ())]
-    time = None if document.get("time") is None else _parse_time(document["time"], "time")
+    time = None if document.get("time") is None else parse_field_time(document["time"], "time")
     try:
         checked = {"features": None, "history": None, "time": time}
         request = ObservationRequest.model_validate(document | checked)
@@ -193,56 +187,6 @@ def _known_label(label: Value | None, column: Column, place: Place) -> str:
     raise InvalidError(place, "unknown_category", f"{column.name} must be one of {known}{more}")
 
 
-class ControlRequest(msgspec.Struct, forbid_unknown_fields=True):
-    """A change to an asset's controls. A field that is left out stays, and null clears it."""
-
-    asset: _Name | None = None
-    limits: dict[str, Annotated[float, Meta(ge=0, le=1e30)] | None] | UnsetType | None = UNSET
-    frozen: bool | UnsetType | None = UNSET
-    reset: Annotated[bool | str | None, Meta(description="true, or a time")] | UnsetType = UNSET
-    stale_after: _Duration | UnsetType = UNSET
-    lab_delay: _Duration | UnsetType = UNSET
-    check_sensors: bool | UnsetType | None = UNSET
-
-
-def parse_controls(body: bytes, card: ModelCard) -> tuple[str, Callable[[Controls, int], Controls]]:
-    """Returns the asset, and a function from its controls and the revision to the new controls."""
-    request = decode_struct(body, ControlRequest)
-    now, changes, outputs = datetime.now(UTC), dict[str, Any](), [c.name for c in card.outputs]
-    for name in (request.limits or {}).keys() - outputs:
-        raise unknown_key(("limits",), name, outputs, "output")
-    for column in card.outputs:
-        if column.is_discrete and (request.limits or {}).get(column.name) is not None:
-            message = f"{column.name} is a category or a whole number, which is never corrected"
-            raise InvalidError(("limits", column.name), "not_corrected", message)
-    if request.check_sensors is not UNSET:
-        changes["check_sensors"] = request.check_sensors is not False
-    if isinstance(request.reset, str):
-        changes["reset"] = _parse_time(request.reset, "reset")
-    elif request.reset is not UNSET:
-        changes["reset"] = now if request.reset else None
-    for field in ("stale_after", "lab_delay"):
-        if (text := getattr(request, field)) is not UNSET:
-            try:
-                changes[field] = None if text is None else parse_duration(text)
-            except ValueError as error:
-                raise InvalidError((field,), "duration", f"{field}: {error}") from None
-    if changes.get("stale_after") == 0:
-        raise InvalidError(("stale_after",), "duration", "stale_after must be more than 0")
-
-    def change(old: Controls, revision: int) -> Controls:
-        if request.frozen is True and old.frozen is None:
-            old = replace(old, frozen=now, frozen_revision=revision)
-        elif request.frozen in (False, None):
-            old = replace(old, frozen=None, frozen_revision=None)
-        if request.limits is not UNSET:
-            merged = {} if request.limits is None else old.limits | request.limits
-            old = replace(old, limits={k: v for k, v in merged.items() if v is not None})
-        return replace(old, **changes)
-
-    return request.asset or DEFAULT_ASSET, change
-
-
 class RecordRequest(msgspec.Struct, forbid_unknown_fields=True):
     """Served predictions to add to the prediction log."""
 
@@ -317,7 +261,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _parse_time(text: object, field: str) -> datetime:
+def parse_field_time(text: object, field: str) -> datetime:
+    """Returns the time in a body's field, in UTC. It raises InvalidError."""
     try:
         return _checked_time(parse_time(text), (field,))
     except ValueError as error:

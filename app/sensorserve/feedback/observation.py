@@ -154,6 +154,18 @@ class Observation:
         return fits and same_unit(self.units.get(column.name), column.unit)
 
 
+@dataclass(frozen=True)
+class Step:
+    """A run of one output's lab values that agree on a far other level."""
+
+    output: str
+    start: datetime  # The first sample's time, and the last one's.
+    end: datetime
+    values: int  # How many there are.
+    measured: float  # Their median.
+    offset: float  # The correction that they ask for.
+
+
 class Controls(Struct, frozen=True):
     """What an operator has set for one asset's correction."""
 
@@ -164,6 +176,8 @@ class Controls(Struct, frozen=True):
     stale_after: float | None = None  # These two are in seconds, and are estimated if None.
     lab_delay: float | None = None
     check_sensors: bool = True  # Whether a sample's readings must pass the sensor checks.
+    earlier_resets: tuple[datetime, ...] = ()  # What `undo_reset` goes back to, the latest last.
+    confirmed_steps: tuple[Step, ...] = ()
 
 
 NO_CONTROLS = Controls()

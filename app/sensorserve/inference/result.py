@@ -20,17 +20,19 @@ FlagCode = Literal[
     "inconsistent",
     "unknown_category",
     "not_running",
+    "uncorrected",
+    "drift",
 ]
 QUALITIES: tuple[Quality, ...] = get_args(Quality)
 GOOD, UNCERTAIN, BAD = range(3)
-# In FlagCode's order. 0 is no flag, and SHORT_HISTORY is about a row, not one reading.
+# In FlagCode's order. 0 is no flag. SHORT_HISTORY and the last two are about a row, not a reading.
 MISSING, OUT_OF_RANGE, SHORT_HISTORY, FROZEN, SPIKE, INCONSISTENT, UNKNOWN_CATEGORY = range(1, 8)
-NOT_RUNNING = 8
+NOT_RUNNING, UNCORRECTED, DRIFT = range(8, 11)
 FLAG_CODES: dict[int, FlagCode] = dict(enumerate(get_args(FlagCode), MISSING))
 
 _BY_ROW = (
     *("predictions", "quality", "input_flags", "raw", "lower", "upper", "short", "contributions"),
-    "means",
+    *("means", "doubts"),
 )
 
 Values = TypeVar("Values")
@@ -57,6 +59,7 @@ class InferenceResult:
     short: Mask | None = None  # [rows]: whether it had too little history.
     contributions: Float32Array | None = None  # [rows, outputs, inputs], if asked for.
     means: Float64Array | None = None  # [rows, inputs]: what the network took, if it averages.
+    doubts: Codes | None = None  # [rows]: 0, UNCORRECTED or DRIFT.
     baseline: Float32Array | None = None  # [outputs]: the prediction that they start from.
     note: str | None = None  # What the caller should know about the correction.
 
@@ -88,19 +91,31 @@ class InferenceResult:
             doubtful = faulty.any(axis=1) & (self.quality == GOOD)
             self.quality = np.where(doubtful, UNCERTAIN, self.quality).astype(np.uint8)
 
+    def mark_doubts(self, codes: Codes | int) -> None:
+        """Flags the rows whose correction is in doubt. A bad row has no prediction to doubt."""
+        self.doubts = ((self.quality != BAD) * codes).astype(np.uint8)
+        self.quality = np.maximum(self.quality, (self.doubts > 0) * np.uint8(UNCERTAIN))
+
     def all_flags(self, inputs: int) -> Codes | None:
-        """Returns `input_flags`, with one more column if some row is short of history."""
-        if self.short is None:
+        """Returns `input_flags`, with one more column if some row as a whole has a flag."""
+        if self.short is None and self.doubts is None:
             return self.input_flags
-        flags = np.zeros((len(self.short), inputs + 1), np.uint8)
+        flags = np.zeros((len(self.quality), inputs + 1), np.uint8)
         flags[:, :-1] = 0 if self.input_flags is None else self.input_flags
-        flags[self.short, -1] = SHORT_HISTORY
+        flags[:, -1] = 0 if self.doubts is None else self.doubts
+        if self.short is not None:
+            flags[self.short, -1] = SHORT_HISTORY
         return flags
+
+    def set_flags(self, flags: Codes) -> None:
+        """Takes [rows, inputs + 1] codes, as `all_flags` gives them."""
+        self.input_flags, self.short = flags[:, :-1], flags[:, -1] == SHORT_HISTORY
+        self.doubts = flags[:, -1] * ~self.short
 
     @staticmethod
     def joined(parts: Sequence["InferenceResult"], inputs: int) -> "InferenceResult":
         """Concatenates the parts' rows. Either all have intervals, or none."""
-        shapes = {"input_flags": ((inputs,), np.uint8), "short": ((), np.bool_)}
+        shapes = {"input_flags": ((inputs,), "u1"), "short": ((), "?"), "doubts": ((), "u1")}
         arrays: dict[str, Any] = {}
         for name in _BY_ROW:
             columns = [getattr(part, name) for part in parts]

@@ -12,8 +12,9 @@ from sensorserve.api.errors import error_responses
 from sensorserve.api.openapi import write_route
 from sensorserve.api.routes.queries import Asset, Version
 from sensorserve.codecs.codec import LARGE_BYTES
-from sensorserve.codecs.lab import ControlRequest, parse_controls
-from sensorserve.feedback.correction.drift import Drift, Residual
+from sensorserve.codecs.controls import ControlRequest, parse_controls
+from sensorserve.feedback.correction.drift import Drift, Residual, SensorChange
+from sensorserve.feedback.observation import Step
 from sensorserve.inference.pipeline import no_lab_values
 
 
@@ -23,6 +24,8 @@ class Controls(BaseModel):
     limits: dict[str, float] = Field(description="The largest size of each output's correction")
     frozen: datetime | None = Field(description="Values that came after this are not applied")
     reset: datetime | None = Field(description="Samples from before this are not applied")
+    earlier_resets: list[datetime] = Field(description="`undo_reset` goes back to the last of them")
+    confirmed_steps: list[Step]
     stale_after: float | None = Field(description="Seconds; if null, it is estimated")
     lab_delay: float | None = Field(description="Seconds; if null, it is estimated")
     check_sensors: bool = Field(description="Whether a sample must pass the sensor checks")
@@ -38,6 +41,7 @@ class AssetDrift(BaseModel):
     """One asset's correction and alarms."""
 
     alarm: bool
+    sensor_change: SensorChange | None = Field(description="The alarm on a lasting change")
     outputs: dict[str, Drift]
     controls: Controls
     residuals: dict[str, list[Residual]] | None = Field(
@@ -71,7 +75,8 @@ async def get_drift(
         if not asset or asset == asset_name:
             outputs = state.drift_at(now)
             assets[asset_name] = AssetDrift(
-                alarm=any(drift.alarm for drift in outputs.values()),
+                alarm=bool(state.alarms_at(now)),
+                sensor_change=state.sensor_change,
                 outputs=outputs,
                 controls=Controls(**asdict(state.controls)),
                 residuals=state.residuals if asset else None,
@@ -86,8 +91,14 @@ async def get_drift(
 
 @router.patch("/correction", **write_route(ControlRequest))
 async def control_correction(request: Request, name: str) -> AssetControls:
-    """Limits, freezes or resets one asset's correction. No lab value is lost by it."""
+    """Limits, freezes or resets one asset's correction, or confirms a step. No value is lost."""
     service = service_of(request)
-    card = service.models.catalog.versions_of(name).described.card
-    asset, change = parse_controls(await RequestContext(request).read_body(LARGE_BYTES), card)
+    model = service.models.catalog.versions_of(name).described
+
+    def waiting_steps(asset: str) -> list[Step]:
+        state = service.lab.assets(model).get(asset)
+        return [d.waiting_step for d in state.drift.values() if d.waiting_step] if state else []
+
+    body = await RequestContext(request).read_body(LARGE_BYTES)
+    asset, change = parse_controls(body, model.card, waiting_steps)
     return AssetControls(asset=asset, **asdict(await service.lab.control(name, asset, change)))

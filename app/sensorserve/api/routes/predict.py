@@ -19,7 +19,7 @@ class Flag(BaseModel):
     """Marks a reading, or a whole row, that makes a prediction doubtful."""
 
     row: int = Field(description="Counted from 0")
-    input: str | None = Field(description="null for short_history, which is about the whole row")
+    input: str | None = Field(description="null for a flag that is about the whole row")
     code: FlagCode
 
 

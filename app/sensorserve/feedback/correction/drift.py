@@ -2,11 +2,13 @@
 
 import math
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Literal, NamedTuple
 
 from sensorserve.common.durations import format_duration
 from sensorserve.feedback.correction.bias_filter import BiasFilter
+from sensorserve.feedback.observation import Step
 from sensorserve.model.card import COVERAGE
 
 _SIGNIFICANCE = 1e-5  # For each test. It is small because they are repeated with every lab value.
@@ -24,6 +26,26 @@ class Residual:
     residual: float
     offset: float
     applied: bool
+
+
+AlarmKind = Literal["sensors", "step", "intervals", "limit", "refused", "unusable", "bias", "stale"]
+
+
+class Alarm(NamedTuple):
+    """An alarm on an asset. It is the same one while its kind and output are, whatever its text."""
+
+    kind: AlarmKind
+    output: str | None  # None if it is about the sensors.
+    reason: str
+
+
+@dataclass(frozen=True)
+class SensorChange:
+    """A lasting change in how the sensors relate to each other, which the checks now allow for."""
+
+    sensors: list[str]
+    since: datetime
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -50,6 +72,9 @@ class Drift:
     stale: bool = False
     share_right: float | None = None
     compared: int | None = None
+    alarms: dict[AlarmKind, str] = field(default_factory=dict)  # `reason` joins their texts.
+    waiting_step: Step | None = None
+    limit: float | None = None  # The operator's, or else the default.
 
     @staticmethod
     def of_discrete(share_right: float | None, compared: int, stale_after: float) -> "Drift":
@@ -71,7 +96,9 @@ class Drift:
             f"expected within {format_duration(self.stale_after)}."
         )
         reason = f"{self.reason} {why}" if self.reason else why
-        return replace(self, alarm=True, stale=True, reason=reason)
+        return replace(
+            self, alarm=True, stale=True, reason=reason, alarms=self.alarms | {"stale": why}
+        )
 
 
 def alarm(bias_filter: BiasFilter) -> str | None:

@@ -22,7 +22,14 @@ from sensorserve.feedback.correction.bias_filter import (
     FilteredResidual,
     ValidationResiduals,
 )
-from sensorserve.feedback.correction.drift import TOO_MANY_UNUSABLE, Drift, Residual, alarm
+from sensorserve.feedback.correction.drift import (
+    TOO_MANY_UNUSABLE,
+    Alarm,
+    Drift,
+    Residual,
+    SensorChange,
+    alarm,
+)
 from sensorserve.feedback.correction.gaussian_process import usual_gap
 from sensorserve.feedback.correction.loop import HISTORY, CorrectionLoop, Sample
 from sensorserve.feedback.correction.predictions import SamplePrediction, predict_samples
@@ -53,6 +60,14 @@ class AssetState:
     recent_errors: dict[str, dict[str, FilteredResidual]]  # To compare versions by.
     controls: Controls
     discrete: frozenset[str]  # The outputs that are never corrected.
+    sensor_change: SensorChange | None = None
+
+    def alarms_at(self, now: float) -> list[Alarm]:
+        """Returns every alarm that is raised."""
+        alarms = [Alarm("sensors", None, self.sensor_change.reason)] if self.sensor_change else []
+        for output, drift in self.drift_at(now).items():
+            alarms += (Alarm(kind, output, reason) for kind, reason in drift.alarms.items())
+        return alarms
 
     def drift_at(self, now: float) -> dict[str, Drift]:
         """Returns each output's drift, with an alarm if its lab values are too old by now."""
@@ -209,6 +224,7 @@ class _OutputReplay:
             coverage=self._coverage(),
             alarm=reason is not None,
             reason=reason,
+            alarms={"bias": reason} if reason else {},
             limited=abs(offset) >= fitted.surface.limit,
             last_sample=last_sample,
             stale_after=self._controls.stale_after or self._stale_after(),

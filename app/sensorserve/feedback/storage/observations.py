@@ -98,8 +98,13 @@ class ObservationStore(Database):
     def latest(
         self, model: str, asset: str, outputs: Sequence[str], limit: int, until: int | None = None
     ) -> dict[str, list[Observation]]:
-        """Returns each output's newest lab values, of those stored by the revision `until`."""
+        """Returns each output's newest lab values, of those stored by the revision `until`.
+
+        They lack their `history`, which may be large. `histories` reads it.
+        """
         newest = _page_query(observations, Selection(model, asset), None, limit, oldest_first=False)
+        light = (sql.null().label(c.name) if c is _row.history else c for c in _row)
+        newest = newest.with_only_columns(*light)
         if until is not None:
             newest = newest.where(_row.number <= until)
         with self.connect() as connection:
@@ -112,6 +117,12 @@ class ObservationStore(Database):
                     query = newest.where(sql.exists().where(*measured))
                     history[output] = [o for _, o in _read(connection, query)]
         return history
+
+    def histories(self, numbers: Sequence[int]) -> dict[int, str | None]:
+        """Returns the `history` of the observations with these numbers."""
+        query = sql.select(_row.number, _row.history).where(_row.number.in_(numbers))
+        with self.connect() as connection:
+            return {row.number: row.history for row in connection.execute(query)}
 
     def page(
         self, selection: Selection, after: Position | None, limit: int, *, oldest_first: bool

@@ -113,7 +113,11 @@ def _history(
 ) -> dict[str, list[Observation]]:
     """Returns each output's latest values, and those that a frozen correction was made from."""
     latest = store.latest(*key, outputs, HISTORY)
-    if frozen is None:
-        return latest
-    before = store.latest(*key, outputs, HISTORY, frozen)
-    return {k: [*before[k], *(o for o in latest[k] if o.number > frozen)] for k in outputs}
+    if frozen is not None:
+        before = store.latest(*key, outputs, HISTORY, frozen)
+        latest = {k: [*before[k], *(o for o in latest[k] if o.number > frozen)] for k in outputs}
+    for values in latest.values():
+        histories = store.histories([o.number for o in values])
+        for o in values:
+            o.history = histories.get(o.number)
+    return latest

@@ -105,23 +105,23 @@ class LabService:
     async def add(self, model: str, observation: Observation) -> Observation | None:
         """Stores the observation, or returns the one that already has its id."""
         key = model, observation.asset
-        return await self._write(lambda store: store.add(model, observation, self._max_assets), key)
+        return await self.write(lambda store: store.add(model, observation, self._max_assets), key)
 
     async def withdraw(self, model: str, key: str, reason: str | None) -> Observation | None:
         """Withdraws the observation with this id and returns it, or None if there is none."""
         if self.has_no_file():
             return None
-        return await self._write(lambda store: store.withdraw(model, key, reason))
+        return await self.write(lambda store: store.withdraw(model, key, reason))
 
     async def control(self, model: str, asset: str, change: "ControlChange") -> Controls:
         """Changes an asset's controls, and returns the new ones once they are in effect."""
         limit, key = self._max_assets, (model, asset)
-        return await self._write(lambda store: store.control(model, asset, change, limit), key)
+        return await self.write(lambda store: store.control(model, asset, change, limit), key)
 
     async def make_file(self) -> None:
         """Makes the SQLite file if there is none, in the one thread that may."""
         if self._store is None:
-            await self._write(lambda store: store.prepare())
+            await self.write(lambda store: store.prepare())
 
     async def page(
         self, selection: Selection, after: Position | None, limit: int, *, oldest_first: bool
@@ -150,9 +150,8 @@ class LabService:
             self._store = ObservationStore(self._url, existed=existed)
         return self._store
 
-    async def _write(
-        self, change: "Callable[[ObservationStore], _T]", key: Key | None = None
-    ) -> _T:
+    async def write(self, change: "Callable[[ObservationStore], _T]", key: Key | None = None) -> _T:
+        """Changes the database, and replays that before it returns, the asset `key` first."""
         if self._read_problem:
             raise StoreError(self._read_problem)
         try:
