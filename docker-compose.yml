@@ -12,6 +12,7 @@ x-service: &service
     - SENSORSERVE_DATABASE=${SENSORSERVE_DATABASE:-/data/sensorserve.db}
     - SENSORSERVE_DEFAULT_MODEL
     - SENSORSERVE_MATH
+    - SENSORSERVE_TIME_ZONE
     - SENSORSERVE_WORKERS
     # The host's own clients do not look like loopback ones from inside. Publishing on any
     # chosen address renames this variable, which turns it off.

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from sensorserve.common.zones import find_zone
 from sensorserve.errors import SensorserveError
 
 DRAIN_SECONDS = 30  # How long requests in progress get to finish at shutdown.
@@ -34,6 +35,7 @@ class Settings(BaseSettings):
     database: SecretStr = SecretStr("sensorserve.db")
     max_assets: int = Field(default=1000, ge=1)
     record_days: float = Field(default=90, gt=0, le=36500)
+    time_zone: str | None = None
     api_key: SecretStr | None = None
     allow_writes: bool = False
     log_format: Literal["text", "json"] = "text"
@@ -46,6 +48,17 @@ class Settings(BaseSettings):
         if not re.fullmatch(r"(/[\w.~-]+)*/?", path, re.ASCII):
             raise ValueError("it must be a path such as /ml, of letters, digits and _.~-")
         return path.rstrip("/")
+
+    @field_validator("time_zone")
+    @classmethod
+    def _known_zone(cls, name: str | None) -> str | None:
+        if name is not None:
+            find_zone(name)
+        return name
+
+    def zone_or(self, model_zone: str | None) -> str | None:
+        """Returns the zone of times that have none: this setting's, or else the model's."""
+        return self.time_zone or model_zone
 
 
 def read_settings() -> Settings:

@@ -17,7 +17,7 @@ CARD = replace(small_model().card, missing_values=[-999.9])
 def test_a_sentinel_is_no_value(sentinel):
     def parse(reading, value):
         body = json.dumps({"features": [reading, 1], "measured": {"y": value}})
-        return parse_observation(body.encode(), CARD)[0]
+        return parse_observation(body.encode(), CARD, None)[0]
 
     assert parse(sentinel, 5).features == {"a": None, "b": 1}
     with pytest.raises(InvalidError, match="means no value"):
@@ -26,4 +26,4 @@ def test_a_sentinel_is_no_value(sentinel):
 
 def test_a_repeated_key_is_refused():
     with pytest.raises(InvalidError, match="repeats the key 'y'"):
-        parse_observation(b'{"features": [1, 2], "measured": {"y": 1, "y": 2}}', CARD)
+        parse_observation(b'{"features": [1, 2], "measured": {"y": 1, "y": 2}}', CARD, None)

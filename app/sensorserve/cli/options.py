@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+from sensorserve.common.zones import find_zone
 
 Command = Callable[..., None]
 Device = Literal["auto", "cpu", "cuda"]
@@ -62,3 +64,12 @@ def set_variables(**flags: object) -> None:
     for name, value in flags.items():
         if value is not None:
             os.environ[f"SENSORSERVE_{name.upper()}"] = str(value)
+
+
+def zone_name(name: str) -> str:
+    """Returns the value of --time-zone, or raises BadParameter if it names no zone."""
+    try:
+        find_zone(name)
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
+    return name

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Option
 
-from sensorserve.cli.options import AsJson, ModelName
+from sensorserve.cli.options import AsJson, ModelName, zone_name
 from sensorserve.cli.show import format_number, format_share, print_table
 from sensorserve.common.durations import format_duration
 from sensorserve.errors import SensorserveError
@@ -15,7 +15,7 @@ from sensorserve.errors import SensorserveError
 if TYPE_CHECKING:
     from sensorserve.evaluation.served import AssetReport
 
-_TIME = "in ISO 8601, such as 2026-01-05 or 2026-01-05T06:00+01:00. Without a zone it is UTC."
+_TIME = "in ISO 8601, such as 2026-01-05 or 2026-01-05T06:00+01:00."
 
 
 def report(
@@ -23,6 +23,15 @@ def report(
     asset: Annotated[str | None, Option(help="Only this asset.")] = None,
     start: Annotated[str | None, Option("--from", help=f"From this time on, {_TIME}")] = None,
     end: Annotated[str | None, Option("--to", help="Before this time.", show_default="now")] = None,
+    time_zone: Annotated[
+        str,
+        Option(
+            envvar="SENSORSERVE_TIME_ZONE",
+            parser=zone_name,
+            metavar="ZONE",
+            help="Of --from and --to.",
+        ),
+    ] = "UTC",
     database: Annotated[
         str, Option(envvar="SENSORSERVE_DATABASE", help="The service's: a path or a URL.")
     ] = "sensorserve.db",
@@ -38,7 +47,8 @@ def report(
     from sensorserve.feedback.storage.observations import ObservationStore
     from sensorserve.feedback.storage.predictions import PredictionStore
 
-    selection = Selection(name, asset or None, _time(start, "--from"), _time(end, "--to"))
+    period = _time(start, "--from", time_zone), _time(end, "--to", time_zone)
+    selection = Selection(name, asset or None, *period)
     if selection.start and selection.end and selection.start >= selection.end:
         raise BadParameter("it must be after --from", param_hint="--to")
     url, file = locate(database)
@@ -69,11 +79,11 @@ def report(
         _show(assets)
 
 
-def _time(text: str | None, flag: str) -> datetime | None:
+def _time(text: str | None, flag: str, zone: str) -> datetime | None:
     from sensorserve.feedback.observation import parse_time
 
     try:
-        return None if text is None else parse_time(text).astimezone(UTC)
+        return None if text is None else parse_time(text, zone).astimezone(UTC)
     except (ValueError, OverflowError) as error:
         raise BadParameter(f"it {error}", param_hint=flag) from None
 

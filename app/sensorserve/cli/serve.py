@@ -38,6 +38,14 @@ def serve(
             show_default="./sensorserve.db",
         ),
     ] = None,
+    time_zone: Annotated[
+        str | None,
+        Option(
+            metavar="ZONE",
+            help="Of times that have none, such as Europe/Berlin.",
+            show_default="the model's",
+        ),
+    ] = None,
     root_path: Annotated[
         str | None, Option(metavar="PATH", help="The prefix that a proxy serves it under.")
     ] = None,

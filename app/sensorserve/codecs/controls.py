@@ -38,7 +38,7 @@ class ControlRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def parse_controls(
-    body: bytes, card: ModelCard, waiting_steps: Callable[[str], Sequence[Step]]
+    body: bytes, card: ModelCard, zone: str | None, waiting_steps: Callable[[str], Sequence[Step]]
 ) -> tuple[str, Callable[[Controls, int], Controls]]:
     """Returns the asset, and a function from its controls and the revision to the new controls."""
     request = decode_struct(body, ControlRequest)
@@ -52,7 +52,9 @@ def parse_controls(
             raise InvalidError(("limits", column.name), "not_corrected", message)
     if request.check_sensors is not UNSET:
         changes["check_sensors"] = request.check_sensors is not False
-    reset = parse_field_time(request.reset, "reset") if isinstance(request.reset, str) else now
+    reset = (
+        parse_field_time(request.reset, "reset", zone) if isinstance(request.reset, str) else now
+    )
     if request.undo_reset and request.reset is not UNSET:
         raise InvalidError(("undo_reset",), "misplaced", "Send either reset or undo_reset")
     if isinstance(request.confirm_step, str) and request.confirm_step not in outputs:

@@ -5,6 +5,7 @@ import math
 import uuid
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Annotated, Any
@@ -23,12 +24,14 @@ from sensorserve.codecs.validation_errors import (
     unknown_key,
 )
 from sensorserve.common.missing import sentinel_values
+from sensorserve.common.zones import in_zone
 from sensorserve.errors import InvalidError, Place
 from sensorserve.feedback.observation import (
     MAX_NAME,
     Observation,
     Value,
     pack_history,
+    parse_iso,
     parse_time,
 )
 from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW, MAX_RECORDS, Record, Values
@@ -44,6 +47,11 @@ _Sentinels = Mapping[str, list[float]]  # By column.
 _LISTED_LABELS = 20
 _TRUTH = 0, 1  # What a column of truth values holds.
 _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
+_NO_ZONE = (
+    "time has no zone, and neither the service nor the model has one. Give its offset, as in "
+    "2026-01-05T06:00+01:00 or 2026-01-05T05:00Z, or start the service with SENSORSERVE_TIME_ZONE "
+    "set to a zone such as Europe/Berlin, or train the model with --time-zone"
+)
 
 
 class ObservationRequest(BaseModel):
@@ -62,7 +70,9 @@ class ObservationRequest(BaseModel):
     )
     measured: dict[str, _Measured] = Field(min_length=1, description="Any of the outputs, by name")
     time: datetime | None = Field(
-        default=None, description="Of the sample; by default now. Without a zone it is UTC."
+        default=None,
+        description="Of the sample; by default now. Without a zone it is in SENSORSERVE_TIME_ZONE, "
+        "or else in the model's zone. With neither, it is refused.",
     )
     asset: Name | None = Field(default=None, description="If absent or empty, `default`")
     id: Annotated[Name, Field(min_length=1)] | None = Field(
@@ -70,7 +80,7 @@ class ObservationRequest(BaseModel):
     )
 
 
-def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
+def parse_observation(body: bytes, card: ModelCard, zone: str | None) -> tuple[Observation, bool]:
     """Returns the lab value, whose `features` may be empty, and whether its time was given."""
     fields = [*ObservationRequest.model_fields]
     document = load_object(body.removeprefix(codecs.BOM_UTF8), fields, _without_repeats, "time")
@@ -86,7 +96,7 @@ def parse_observation(body: bytes, card: ModelCard) -> tuple[Observation, bool]:
     stored_row = partial(_stored_row, card.inputs, _sentinels(card, card.inputs))
     readings = stored_row(row, ("features",))
     earlier = [stored_row(past, ("history", i)) for i, past in enumerate(history or ())]
-    time = None if document.get("time") is None else parse_field_time(document["time"], "time")
+    time = None if document.get("time") is None else _sample_time(document["time"], zone)
     try:
         checked = {"features": None, "history": None, "time": time}
         request = ObservationRequest.model_validate(document | checked)
@@ -193,7 +203,7 @@ class RecordRequest(msgspec.Struct, forbid_unknown_fields=True):
     records: Annotated[list[Record], Meta(min_length=1, max_length=MAX_RECORDS)]
 
 
-def parse_records(body: bytes, model: Versions) -> list[Record]:
+def parse_records(body: bytes, model: Versions, zone: str | None) -> list[Record]:
     """Returns the checked records. Their names must be their version's, if that still exists."""
     records = decode_struct(body, RecordRequest).records
     # Only a loaded card is sure to mark its whole numbers.
@@ -206,7 +216,7 @@ def parse_records(body: bytes, model: Versions) -> list[Record]:
     )
     latest = datetime.now(UTC) + MAX_CLOCK_SKEW
     for i, record in enumerate(records):
-        record.time = _checked_time(record.time, ("records", i, "time"))
+        record.time = _checked_time(record.time, zone, ("records", i, "time"))
         is_known = record.version in columns
         inputs, outputs = columns[record.version or "" if is_known else model.described.version]
         if is_known:
@@ -261,17 +271,29 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def parse_field_time(text: object, field: str) -> datetime:
+def _sample_time(text: object, zone: str | None) -> datetime:
+    """Returns a lab value's time. Labs write local times, so UTC is never assumed."""
+    if zone is None:
+        with suppress(ValueError):
+            if parse_iso(text).tzinfo is None:
+                raise InvalidError(("time",), "timezone_aware", _NO_ZONE)
+    return parse_field_time(text, "time", zone)
+
+
+def parse_field_time(text: object, field: str, zone: str | None) -> datetime:
     """Returns the time in a body's field, in UTC. It raises InvalidError."""
     try:
-        return _checked_time(parse_time(text), (field,))
+        return _checked_time(parse_time(text, zone), zone, (field,))
     except ValueError as error:
         raise InvalidError((field,), "datetime_parsing", f"{field} {error}") from None
 
 
-def _checked_time(time: datetime, place: Place) -> datetime:
+def _checked_time(time: datetime, zone: str | None, place: Place) -> datetime:
     """Returns the time in UTC. A mistyped year would make a value the newest for good."""
-    time = time.replace(tzinfo=time.tzinfo or UTC)
+    try:
+        time = in_zone(time, zone)
+    except ValueError as error:
+        raise InvalidError(place, "datetime_parsing", f"{place[-1]} {error}") from None
     if not _EARLIEST <= time <= datetime.now(UTC) + timedelta(days=1):
         message = f"{place[-1]} is before 1900, or over a day from now"
         raise InvalidError(place, "time_range", message)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, timezone
 
 import msgspec
 import numpy as np
@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from sensorserve.common.arrays import Float64Array
 from sensorserve.common.units import same_unit
+from sensorserve.common.zones import find_zone, in_zone
 from sensorserve.errors import SensorserveError
 from sensorserve.model.card import Column
 from sensorserve.model.categories import UNKNOWN
@@ -32,13 +33,26 @@ def from_microseconds(count: int) -> datetime:
     return _EPOCH + count * _MICROSECOND
 
 
-def parse_time(text: object) -> datetime:
-    """Reads a time in ISO 8601, which is UTC unless it has a zone. It raises ValueError."""
+def parse_time(text: object, zone: str | None) -> datetime:
+    """Reads a time in ISO 8601. One without a zone is in `zone`, or else in UTC.
+
+    A date alone is the start of that day. It raises ValueError, with words to follow "time".
+    """
+    time = parse_iso(text)
     try:
-        time = datetime.fromisoformat(text if isinstance(text, str) else "")
+        date.fromisoformat(str(text))
+    except ValueError:
+        return in_zone(time, zone)
+    # Where the clocks change at midnight, the day still has one first moment.
+    return time.replace(tzinfo=timezone(find_zone(zone or "UTC").utcoffset(time) or timedelta()))
+
+
+def parse_iso(text: object) -> datetime:
+    """Reads a time in ISO 8601 as it is written, with a zone or none. It raises ValueError."""
+    try:
+        return datetime.fromisoformat(text if isinstance(text, str) else "")
     except ValueError:
         raise ValueError("must be in ISO 8601, such as 2026-01-05T06:00:00Z") from None
-    return time.replace(tzinfo=time.tzinfo or UTC)
 
 
 class ConflictError(SensorserveError):
@@ -85,6 +99,7 @@ class Source:
     # Whether the model averaged before it predicted. Values that were stored without this field
     # belong to predictions from single rows, so `report` takes the mean of those.
     model_averages: bool = False
+    faults: tuple[tuple[str, str], ...] = ()  # Each input and code that the sensor checks flagged.
 
 
 @dataclass(frozen=True, slots=True)

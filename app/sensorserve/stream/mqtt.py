@@ -60,7 +60,7 @@ def parse_reading(payload: bytes, *, retained: bool) -> Reading:
         message = _Message(None if bare.lower() in ("null", "nan") else bare)
     when = message.time
     if isinstance(when, str):
-        when = parse_time(when).timestamp()
+        when = parse_time(when, None).timestamp()
     elif when is not None and when > _MILLISECONDS_FROM:
         when /= 1000
     if when is not None and not 0 < when < _MILLISECONDS_FROM:

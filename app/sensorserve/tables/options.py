@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sensorserve.common.units import column_key
+from sensorserve.common.zones import fixed_offset
 
 NOT_MISSING = "none"  # As a value of --missing, it says that suspected sentinels are real.
 _PLAIN_NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
@@ -149,14 +150,6 @@ class Selection:
     lab_time: float | None = None  # Since midnight, for samples that have only a date.
     skip_unmatched: bool = False
     keep_held: bool = False
-
-
-def fixed_offset(zone: str) -> float | None:
-    """Returns the seconds east of UTC for UTC or +01:00, and None for any other zone."""
-    match = re.fullmatch(r"(?i)(?:utc|gmt|z|(?=[+-]))(?:([+-])([01]?\d)(?::?([0-5]\d))?)?", zone)
-    if match is None:
-        return None
-    return (-1 if match[1] == "-" else 1) * (int(match[2] or 0) * 3600 + int(match[3] or 0) * 60)
 
 
 def is_zone(zone: str) -> bool:

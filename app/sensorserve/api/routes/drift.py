@@ -100,5 +100,6 @@ async def control_correction(request: Request, name: str) -> AssetControls:
         return [d.waiting_step for d in state.drift.values() if d.waiting_step] if state else []
 
     body = await RequestContext(request).read_body(LARGE_BYTES)
-    asset, change = parse_controls(body, model.card, waiting_steps)
+    zone = service.settings.zone_or(model.card.time_zone)
+    asset, change = parse_controls(body, model.card, zone, waiting_steps)
     return AssetControls(asset=asset, **asdict(await service.lab.control(name, asset, change)))

@@ -71,7 +71,8 @@ async def add_observation(request: Request, name: str) -> Receipt:
     model = service.models.catalog.find(name)
     context = RequestContext(request)
     body = await context.read_body(LARGE_BYTES, model)
-    parse = partial(parse_observation, body, model.card)
+    zone = service.settings.zone_or(model.card.time_zone)
+    parse = partial(parse_observation, body, model.card, zone)
     observation, time_given = await context.in_thread(parse) if len(body) > LARGE_BYTES else parse()
     intake = await add_lab_value(service, model, observation, time_given=time_given)
     return Receipt(

@@ -46,7 +46,9 @@ async def record_predictions(request: Request, name: str) -> Recorded:
     """Stores predictions that were served, with their readings. `sensorserve stream` calls it."""
     context = RequestContext(request)
     model = context.service.models.catalog.versions_of(name)
-    records = await context.in_thread(partial(parse_records, await context.read_body(), model))
+    zone = context.service.settings.zone_or(model.described.card.time_zone)
+    parse = partial(parse_records, await context.read_body(), model, zone)
+    records = await context.in_thread(parse)
     stored = await context.service.prediction_log.add(name, records)
     return Recorded(stored=stored, duplicates=len(records) - stored)
 

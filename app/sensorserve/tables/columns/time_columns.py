@@ -9,9 +9,10 @@ from itertools import takewhile
 import numpy as np
 import polars as pl
 
+from sensorserve.common.zones import fixed_offset
 from sensorserve.tables.columns.roles import is_timestamp
 from sensorserve.tables.errors import TableError
-from sensorserve.tables.options import ReadOptions, fixed_offset, is_zone
+from sensorserve.tables.options import ReadOptions, is_zone
 from sensorserve.tables.table import Field, Table
 from sensorserve.tables.time import names, numeric, timestamps
 from sensorserve.tables.time.counters import find_counter
