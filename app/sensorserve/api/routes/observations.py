@@ -1,4 +1,4 @@
-"""The routes that add, list, export and withdraw lab values."""
+"""The routes that add, list, export, withdraw and restore lab values."""
 
 from collections.abc import AsyncIterator
 from dataclasses import asdict, replace
@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
 from fastapi.responses import StreamingResponse
+from msgspec import Meta, Struct
 from pydantic import BaseModel, Field
 
 from sensorserve.api.access import require_write_access
@@ -17,8 +18,9 @@ from sensorserve.api.openapi import write_route
 from sensorserve.api.routes.queries import Selected, Version
 from sensorserve.codecs.codec import LARGE_BYTES
 from sensorserve.codecs.lab import NAME_RULES, ObservationRequest, parse_observation
+from sensorserve.codecs.validation_errors import decode_struct
 from sensorserve.errors import NotFoundError
-from sensorserve.feedback.observation import Observation, Value, Withdrawal
+from sensorserve.feedback.observation import MAX_NAME, Observation, Value, Withdrawal
 from sensorserve.model.card import ModelCard
 from sensorserve.reports.csv import observations_csv, observations_header
 from sensorserve.serving.intake import add_lab_value
@@ -54,6 +56,16 @@ class Listing(BaseModel):
 
     observations: list[Stored] = Field(description="The newest first")
     next: str | None = Field(description="Give it as `after` for the next page")
+
+
+class RestoreRequest(Struct, forbid_unknown_fields=True):
+    """A withdrawn lab value to put back."""
+
+    id: Annotated[str, Meta(min_length=1, max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]*\Z")]
+    withdrawn: Annotated[
+        Annotated[datetime, Meta(tz=True)] | None,
+        Meta(description="The withdrawal's time, as it is listed; by default the latest"),
+    ] = None
 
 
 router = APIRouter(
@@ -151,6 +163,21 @@ async def withdraw_observation(
     if (withdrawn := await service.lab.withdraw(name, id, reason or None)) is None:
         raise NotFoundError(f"{name} has no observation {id!r}.")
     return _stored(model.card, withdrawn, {})
+
+
+@router.post("/observations/restore", **write_route(RestoreRequest))
+async def restore_observation(request: Request, name: str) -> Stored:
+    """Puts a withdrawn observation back, with its readings, as if it had never been withdrawn."""
+    service = service_of(request)
+    model, lab = service.models.catalog.find(name), service.lab
+    wanted = decode_struct(await RequestContext(request).read_body(LARGE_BYTES), RestoreRequest)
+    restored, limit = None, service.settings.max_assets
+    if not lab.has_no_file():
+        restored = await lab.write(lambda db: db.restore(name, wanted.id, wanted.withdrawn, limit))
+    if restored is None:
+        when = f" at {wanted.withdrawn.isoformat()}" if wanted.withdrawn else ""
+        raise NotFoundError(f"{name} has no observation {wanted.id!r} that was withdrawn{when}.")
+    return _stored(model.card, restored, lab.not_applied(model, restored))
 
 
 def _for_csv(card: ModelCard, sample: Observation) -> Observation:

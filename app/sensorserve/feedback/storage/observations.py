@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
@@ -44,19 +45,8 @@ class ObservationStore(Database):
             if new.is_from_log:
                 _refuse_if_withdrawn(connection, model, new)
             _require_room(connection, model, new.asset, max_assets)
-            labels = {k: value for k, value in new.measured.items() if isinstance(value, str)}
-            row = _key_columns(revision, model, new) | {
-                "features": json.dumps([new.features, labels] if labels else new.features),
-                "units": json.dumps(new.units),
-                "history": new.history,
-                "received": microseconds(datetime.now(UTC)),
-                "source": new.source and _json(new.source),
-            }
-            connection.execute(observations.insert(), row)
-            numbers = new.measured | dict.fromkeys(labels, 0)
-            measured = [{"output": name, "value": value} for name, value in numbers.items()]
-            connection.execute(values.insert().values(number=revision), measured)
-            _update_asset(connection, model, new.asset, 1, revision=revision)
+            stored = replace(new, number=revision, received=datetime.now(UTC))
+            _insert(connection, model, stored, revision)
         return None
 
     def withdraw(self, model: str, key: str, reason: str | None = None) -> Observation | None:
@@ -70,6 +60,30 @@ class ObservationStore(Database):
                 connection.execute(withdrawals.insert(), row | {"observation": _json(observation)})
                 _update_asset(connection, model, observation.asset, -1, revision=revision)
                 return observation
+            connection.rollback()
+        return None
+
+    def restore(
+        self, model: str, key: str, withdrawn: datetime | None, max_assets: int
+    ) -> Observation | None:
+        """Puts back the observation that was withdrawn at that time, or else last, under this id.
+
+        It keeps its number, so a frozen correction treats it as it did before.
+        """
+        row = withdrawals.c
+        query = withdrawals.select().where(row.model == model, row.id == key)
+        with self.change() as (connection, revision):
+            for candidate in connection.execute(query.order_by(row.number.desc())).all():
+                old = _decode_observation(candidate.observation)
+                assert old.withdrawn is not None
+                if withdrawn not in (None, old.withdrawn.time):
+                    continue
+                if _read(connection, _with_id(model, key)):
+                    raise ConflictError("Another observation has this id now. Withdraw it first.")
+                _require_room(connection, model, old.asset, max_assets)
+                connection.execute(withdrawals.delete().where(row.number == candidate.number))
+                _insert(connection, model, old, revision)
+                return replace(old, withdrawn=None)
             connection.rollback()
         return None
 
@@ -141,9 +155,25 @@ def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _key_columns(revision: int, model: str, observation: Observation) -> dict[str, object]:
+def _key_columns(number: int, model: str, observation: Observation) -> dict[str, object]:
     names = {"model": model, "id": observation.id, "asset": observation.asset}
-    return {"number": revision, "microseconds": microseconds(observation.time), **names}
+    return {"number": number, "microseconds": microseconds(observation.time), **names}
+
+
+def _insert(connection: sql.Connection, model: str, new: Observation, revision: int) -> None:
+    labels = {k: value for k, value in new.measured.items() if isinstance(value, str)}
+    row = _key_columns(new.number, model, new) | {
+        "features": json.dumps([new.features, labels] if labels else new.features),
+        "units": json.dumps(new.units),
+        "history": new.history,
+        "received": new.received and microseconds(new.received),
+        "source": new.source and _json(new.source),
+    }
+    connection.execute(observations.insert(), row)
+    numbers = new.measured | dict.fromkeys(labels, 0)
+    measured = [{"output": name, "value": value} for name, value in numbers.items()]
+    connection.execute(values.insert().values(number=new.number), measured)
+    _update_asset(connection, model, new.asset, 1, revision=revision)
 
 
 def _with_id(model: str, key: str) -> sql.Select[Any]:
@@ -192,7 +222,7 @@ def _refuse_if_withdrawn(connection: sql.Connection, model: str, new: Observatio
     same = row.model == model, row.microseconds == microseconds(new.time), row.id == new.id
     earlier = map(_decode_observation, connection.scalars(sql.select(row.observation).where(*same)))
     if any((old.asset, old.measured) == (new.asset, new.measured) for old in earlier):
-        raise ConflictError("This lab value was withdrawn. To restore it, give it another id.")
+        raise ConflictError("This lab value was withdrawn. Restore it, or give it another id.")
 
 
 def _require_room(connection: sql.Connection, model: str, asset: str, max_assets: int) -> None:
