@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from sensorserve.common.zones import find_zone
+from sensorserve.common.zones import find_zone, is_utc
 from sensorserve.errors import SensorserveError
 
 DRAIN_SECONDS = 30  # How long requests in progress get to finish at shutdown.
@@ -57,8 +57,11 @@ class Settings(BaseSettings):
         return name
 
     def zone_or(self, model_zone: str | None) -> str | None:
-        """Returns the zone of times that have none: this setting's, or else the model's."""
-        return self.time_zone or model_zone
+        """Returns the zone of times that have none: this setting's, or else the model's.
+
+        A model's UTC does not count. It describes a historian's export, and not a lab's clock.
+        """
+        return self.time_zone or (None if is_utc(model_zone or "UTC") else model_zone)
 
 
 def read_settings() -> Settings:

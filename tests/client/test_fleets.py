@@ -360,6 +360,10 @@ def test_a_pandas_row_keeps_its_time(both, fleet_client, indexed):
         assert both(rows.iloc[3], "mean", history=rows.iloc[:3]).tolist() == [[9]]
     assert both([row for _, row in given.iterrows()], "mean")[:, 0].tolist() == [0, 1, 3, 9]
     asset = f"row-{indexed}"
+    if indexed:
+        given = given.tz_localize("UTC")
+    else:
+        given["time"] = given["time"].dt.tz_localize("UTC")
     fleet_client.observe(given.iloc[2], {"y": 3}, "mean", asset, history=given.iloc[:2])
     assert fleet_client.observations("mean", asset)[0]["time"].startswith("2026-01-05T00:02")
 

@@ -210,7 +210,7 @@ def test_lab_values_are_stored_applied_listed_and_withdrawn(client, frames):
     assert [each["id"] for each in client.observations(asset="a/b ü", start=when)] == ["../1?"]
     assert client.withdraw("../1?")["measured"] == receipt["measured"]
     assert client.observations() == []
-    kiln = frames["kiln"].sort("when")
+    kiln = frames["kiln"].sort("when").with_columns(pl.col("when").dt.replace_time_zone("UTC"))
     receipt = client.observe(kiln[3], {"y": 0}, "kiln", history=kiln[:3].reverse())
     assert (receipt["history_rows"], receipt["time"]) == (3, "2026-01-05T00:03:00Z")
     assert not client.observe(kiln[9], {"y": 0}, "kiln", history=kiln[:3])["applied"]

@@ -8,7 +8,7 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date
 from functools import partial
 from time import monotonic
 from typing import Any, Literal
@@ -22,10 +22,11 @@ from sensorserve.client.batch import Batch, Warnings
 from sensorserve.client.calls import Call, Conversation, json_body, parsing
 from sensorserve.client.errors import InvalidRequestError, NotFoundError
 from sensorserve.client.open_inference import MAX_JSON_BYTES, decode, encode
-from sensorserve.client.rows import as_batch
+from sensorserve.client.rows import as_batch, may_have_times
 from sensorserve.client.sample import Time, sample_readings
 from sensorserve.client.values import is_instance, keeping_text
 from sensorserve.common.arrays import Float64Array
+from sensorserve.common.zones import ZONE_HEADER
 from sensorserve.inference.result import InferenceResult
 from sensorserve.model.card import ModelCard
 from sensorserve.model.categories import label_text
@@ -131,7 +132,8 @@ class Conversations:
         """Stores a lab value with its row of readings, and returns the receipt.
 
         `features` may be a frame with times, whose row at `time` less the model's lab delay is
-        taken, with the rows before it. With None, they are taken from the prediction log.
+        taken, with the rows before it. With None, they are taken from the prediction log. Times
+        without a zone are in the service's or the model's, and are refused if neither has one.
         """
         remote = yield from self.find(model)
         if not isinstance(measured, Mapping) and not is_instance(measured, "pandas", "Series"):
@@ -144,7 +146,8 @@ class Conversations:
         body: Json = {"asset": asset, "measured": values, "history": history}
         if features is not None:
             card = keeping_text(remote.card)
-            sample = sample_readings(features, history, card, time, asset, asset_column)
+            zone = (yield from self.local_zone(remote.name)) if may_have_times(features) else None
+            sample = sample_readings(features, history, card, time, zone, asset, asset_column)
             (body["features"],) = _named_rows(sample.rows[-1:], card, "features")
             earlier = _named_rows(sample.rows[:-1], card, "history")
             body["history"] = earlier or None
@@ -192,6 +195,12 @@ class Conversations:
         remote = _remote_model(description)
         self._cache[model, version] = now + _CACHE_SECONDS, remote
         return remote
+
+    def local_zone(self, model: str) -> Conversation[str | None]:
+        """Returns the zone in which the service reads this model's times that have none."""
+        (response,) = yield [Call("GET", _path(model, "observations"), query={"limit": "1"})]
+        zone: str | None = response.headers.get(ZONE_HEADER)
+        return zone
 
     def score(
         self,
@@ -303,4 +312,4 @@ def _path(*segments: object) -> str:
 
 
 def _iso(moment: Time) -> str | None:
-    return moment.isoformat() if isinstance(moment, datetime) else moment
+    return moment.isoformat() if isinstance(moment, date) else moment

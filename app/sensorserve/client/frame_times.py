@@ -90,13 +90,22 @@ def find_runs(
 
 
 def dates_in_seconds(times: pl.DataFrame, zone: str | None) -> Float64Array | None:
-    """Returns each row's date and time in seconds since 1970, or None if the rows have no dates."""
+    """Returns each row's date and time in seconds since 1970, or None if the rows have no dates.
+
+    It refuses times that have no zone, unless `zone` gives one.
+    """
     timeline = read_timeline(times.select(~pl.selectors.duration()), zone=zone)
     if timeline is None or timeline.kind != "dates":
         return None
     if timeline.fault or len(interpretations := possible_times([timeline])) > 1:
+        cause = f" {timeline.fault}" if timeline.fault else ""
         raise InvalidRequestError(
-            "The rows' times are unclear. Give them as datetimes with a zone."
+            f"The rows' times are unclear.{cause} Give them as datetimes with a zone."
+        )
+    if not timeline.zoned:
+        raise InvalidRequestError(
+            "The rows' times have no zone, and the plant's is not known. Give them as datetimes "
+            "with a zone, or start the service with SENSORSERVE_TIME_ZONE."
         )
     return interpretations[0][0]
 

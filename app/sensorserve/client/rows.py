@@ -76,6 +76,11 @@ def as_batch(
     return batch
 
 
+def may_have_times(rows: Any) -> bool:
+    """Returns whether these rows are a frame, or were taken from one."""
+    return _is_frame(rows) or _frame_of_pandas_rows(rows, None) is not None
+
+
 def _read(rows: Any, card: ModelCard, argument: str, *, timed: bool, beside: Any = None) -> Source:
     """Reads rows. With `timed`, pandas rows keep their times, as they had them in their frame."""
     if _is_frame(rows):

@@ -1,16 +1,18 @@
 """Picks the readings that a lab sample describes out of a caller's rows, by the lab delay."""
 
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from sensorserve.client.batch import Batch
 from sensorserve.client.errors import InvalidRequestError
 from sensorserve.client.rows import as_batch
 from sensorserve.common.arrays import Float64Array
 from sensorserve.common.durations import format_duration
 from sensorserve.common.runs import is_gap
+from sensorserve.common.zones import ZONE_REMEDIES
+from sensorserve.feedback.observation import parse_iso, parse_time
 from sensorserve.model.card import MAX_WINDOW, ModelCard
 
 _EPSILON = 1e-5  # Seconds, so that rounding cannot move a time across a row.
@@ -28,13 +30,20 @@ class Sample(NamedTuple):
 
 
 def sample_readings(
-    features: Any, history: Any, card: ModelCard, time: Time, asset: Any, asset_column: Any
+    features: Any,
+    history: Any,
+    card: ModelCard,
+    time: Time,
+    zone: str | None,
+    asset: Any,
+    asset_column: Any,
 ) -> Sample:
     """Returns the row that was current at `time` less the lab delay, as `train` matches it.
 
     A single row is taken as it is, unless it is later than that and has a `history` with times.
+    `zone` is the one in which the service reads a time that has none.
     """
-    rows_back = card.window - 1
+    card, rows_back = replace(card, time_zone=zone or card.time_zone), card.window - 1
     batch = as_batch(features, history, card, rows_back, asset, asset_column, needs_time=True)
     if len(names := set(batch.assets or [asset if isinstance(asset, str) else None])) > 1:
         raise InvalidRequestError(f"An observation is of one asset, not of {len(names)}.")
@@ -45,7 +54,7 @@ def sample_readings(
                 f"An observation has one row of readings, not {count}. To have it picked from a "
                 "frame with times, give the sample's `time`."
             )
-        time = _as_rows_are_read(time, card)
+        time = sample_time(time, zone)
         if (row := _row_at(seconds, time.timestamp() - card.lab_delay, card)) is None:
             raise _no_row("features", time, card)
         return Sample(batch.up_to(row)[-card.window :], time, name, is_alone=False)
@@ -53,12 +62,12 @@ def sample_readings(
     if time is None:
         if (seconds := batch.seconds()) is not None and not np.isnan(seconds[0]):
             time = datetime.fromtimestamp(seconds[0] + card.lab_delay, UTC)
-    elif (card.lab_delay or card.time_zone) and (seconds := _clear_seconds(batch)) is not None:
-        time = _as_rows_are_read(time, card)
+    elif card.lab_delay and history is not None and (seconds := batch.seconds()) is not None:
+        time = sample_time(time, zone)
         moment = time.timestamp() - card.lab_delay
-        if card.lab_delay and history is not None and moment + _EPSILON < seconds[0]:
+        if moment + _EPSILON < seconds[0]:
             earlier = as_batch(history, None, card, rows_back, None, asset_column, needs_time=True)
-            if (times := _clear_seconds(earlier)) is not None:
+            if (times := earlier.seconds()) is not None:
                 is_own = earlier.rows_of(name) if earlier.assets else True
                 if (row := _row_at(np.where(is_own, times, np.nan), moment, card)) is None:
                     raise _no_row("history", time, card)
@@ -72,27 +81,17 @@ def _no_row(argument: str, time: datetime, card: ModelCard) -> InvalidRequestErr
     return InvalidRequestError(f"`{argument}` has no row at {time:%Y-%m-%d %H:%M:%S} UTC{delay}.")
 
 
-def _clear_seconds(batch: Batch) -> Float64Array | None:
+def sample_time(time: datetime | str, zone: str | None) -> datetime:
+    """Returns a sample's time in UTC, as the service would read it, or raises the cause."""
+    if not isinstance(time, date | str):
+        raise InvalidRequestError("`time` must be a datetime, or text in ISO 8601.")
+    text = time if isinstance(time, str) else time.isoformat()
     try:
-        return batch.seconds()
-    except InvalidRequestError:
-        return None
-
-
-def _as_rows_are_read(time: datetime | str, card: ModelCard) -> datetime:
-    """Returns the time in UTC. One with no zone is in the model's, as a frame's times are."""
-    import polars as pl
-
-    from sensorserve.client.frame_times import dates_in_seconds
-
-    try:
-        text = (datetime.fromisoformat(time) if isinstance(time, str) else time).isoformat()
-    except (AttributeError, ValueError):
-        raise InvalidRequestError("`time` must be a datetime, or text in ISO 8601.") from None
-    seconds = dates_in_seconds(pl.DataFrame({"time": [text]}), card.time_zone)
-    if seconds is None or np.isnan(seconds[0]):
-        raise InvalidRequestError(f"`time` cannot be {text}.")
-    return datetime.fromtimestamp(seconds[0], UTC)
+        if zone or parse_iso(text).tzinfo:
+            return parse_time(text, zone).astimezone(UTC)
+    except (ValueError, OverflowError) as error:
+        raise InvalidRequestError(f"`time` {error}.") from None
+    raise InvalidRequestError(f"`time` has no zone, and the plant's is not known. {ZONE_REMEDIES}.")
 
 
 def _row_at(seconds: Float64Array, moment: float, card: ModelCard) -> int | None:

@@ -24,7 +24,7 @@ from sensorserve.codecs.validation_errors import (
     unknown_key,
 )
 from sensorserve.common.missing import sentinel_values
-from sensorserve.common.zones import in_zone
+from sensorserve.common.zones import ZONE_REMEDIES, in_zone
 from sensorserve.errors import InvalidError, Place
 from sensorserve.feedback.observation import (
     MAX_NAME,
@@ -47,11 +47,6 @@ _Sentinels = Mapping[str, list[float]]  # By column.
 _LISTED_LABELS = 20
 _TRUTH = 0, 1  # What a column of truth values holds.
 _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
-_NO_ZONE = (
-    "time has no zone, and neither the service nor the model has one. Give its offset, as in "
-    "2026-01-05T06:00+01:00 or 2026-01-05T05:00Z, or start the service with SENSORSERVE_TIME_ZONE "
-    "set to a zone such as Europe/Berlin, or train the model with --time-zone"
-)
 
 
 class ObservationRequest(BaseModel):
@@ -215,7 +210,10 @@ def parse_records(body: bytes, model: Versions, zone: str | None) -> list[Record
         partial(sentinel_values, described.missing_values), _sentinels(described, every_input)
     )
     latest = datetime.now(UTC) + MAX_CLOCK_SKEW
+    zone = zone or described.time_zone  # Readings have the historian's clock, even if that is UTC.
     for i, record in enumerate(records):
+        if zone is None and record.time.tzinfo is None:  # Lab values would match the wrong rows.
+            raise _no_zone(("records", i, "time"))
         record.time = _checked_time(record.time, zone, ("records", i, "time"))
         is_known = record.version in columns
         inputs, outputs = columns[record.version or "" if is_known else model.described.version]
@@ -271,12 +269,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
+def _no_zone(place: Place) -> InvalidError:
+    message = f"time has no zone, and the plant's is not known. {ZONE_REMEDIES}"
+    return InvalidError(place, "timezone_aware", message)
+
+
 def _sample_time(text: object, zone: str | None) -> datetime:
     """Returns a lab value's time. Labs write local times, so UTC is never assumed."""
     if zone is None:
         with suppress(ValueError):
             if parse_iso(text).tzinfo is None:
-                raise InvalidError(("time",), "timezone_aware", _NO_ZONE)
+                raise _no_zone(("time",))
     return parse_field_time(text, "time", zone)
 
 

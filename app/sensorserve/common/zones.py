@@ -5,6 +5,19 @@ from contextlib import suppress
 from datetime import datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+ZONE_HEADER = "Sensorserve-Time-Zone"  # In it, a listing names the zone of times that have none.
+ZONE_REMEDIES = (
+    "Give its offset, as in 2026-01-05T06:00+01:00 or 2026-01-05T05:00Z. Or name the zone, such "
+    "as Europe/Berlin: in the service's SENSORSERVE_TIME_ZONE, or in train's --time-zone. If it is "
+    "UTC, use SENSORSERVE_TIME_ZONE"
+)
+_UTC_NAMES = re.compile(r"Etc/(?:UTC|UCT|GMT[+-]?0?|Universal|Zulu|Greenwich)")
+
+
+def is_utc(zone: str) -> bool:
+    """Returns whether this is one of the names of UTC."""
+    return fixed_offset(zone) == 0 or bool(_UTC_NAMES.fullmatch(zone))
+
 
 def fixed_offset(zone: str) -> float | None:
     """Returns the seconds east of UTC for UTC or +01:00, and None for any other zone."""

@@ -12,7 +12,7 @@ import aiomqtt
 import msgspec
 from aiomqtt.exceptions import MqttConnectError
 
-from sensorserve.feedback.observation import parse_time
+from sensorserve.feedback.observation import parse_iso, parse_time
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.model.categories import label_text
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
@@ -58,8 +58,9 @@ def parse_reading(payload: bytes, *, retained: bool) -> Reading:
         message = _Message(msgspec.json.decode(bare, type=str))
     else:
         message = _Message(None if bare.lower() in ("null", "nan") else bare)
-    when = message.time
+    when, local_time = message.time, None
     if isinstance(when, str):
+        local_time = None if parse_iso(when).tzinfo else when
         when = parse_time(when, None).timestamp()
     elif when is not None and when > _MILLISECONDS_FROM:
         when /= 1000
@@ -69,7 +70,7 @@ def parse_reading(payload: bytes, *, retained: bool) -> Reading:
     if not is_good or message.value is None or not (text := label_text(message.value)):
         return Reading(math.nan, when, retained, when is not None)
     number = _WORDS.get(text.lower(), finite_number(message.value))
-    return Reading(number, when, retained, when is not None, text)
+    return Reading(number, when, retained, when is not None, text, local_time)
 
 
 class MqttLink(Link):

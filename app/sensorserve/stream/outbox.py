@@ -98,9 +98,12 @@ class Outbox:
 
     async def _send_lab_value(self, lab: LabValue) -> None:
         service = self._service
-        if lab.may_be_repeat and lab.value == await service.last_lab_value(lab.asset, lab.output):
-            return
         try:
+            lab = await service.with_zone(lab)
+            if lab.may_be_repeat and lab.value == await service.last_lab_value(
+                lab.asset, lab.output
+            ):
+                return
             if reason := await service.observe(lab):
                 log.warning("%s is stored, but not applied. %s", _describe(lab), reason)
         except (InvalidRequestError, ConflictError) as error:
@@ -109,4 +112,4 @@ class Outbox:
 
 def _describe(lab: LabValue) -> str:
     when = datetime.fromtimestamp(lab.time, UTC).isoformat(timespec="seconds")
-    return f"The lab value {lab.output} = {lab.value!r} of {lab.asset} at {when}"
+    return f"The lab value {lab.output} = {lab.value!r} of {lab.asset} at {lab.local_time or when}"

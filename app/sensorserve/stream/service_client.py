@@ -14,6 +14,7 @@ from sensorserve.client.asynchronous import AsyncClient, map_concurrently
 from sensorserve.client.batch import Batch
 from sensorserve.client.conversations import RemoteModel
 from sensorserve.client.errors import InvalidRequestError
+from sensorserve.client.sample import sample_time
 from sensorserve.common.arrays import Float32Array
 from sensorserve.feedback.prediction_record import Record, RecordedFlag
 from sensorserve.inference.result import FLAG_CODES, QUALITIES
@@ -119,9 +120,16 @@ class ServiceClient:
             ]
         return max(sent, key=lambda pair: pair[0])[1] if sent else None
 
+    async def with_zone(self, lab: LabValue) -> LabValue:
+        """Places a lab value's local time in the service's zone, or raises InvalidRequestError."""
+        if lab.local_time is None:
+            return lab
+        zone = await self._run(self._service.local_zone(self._plant.model))
+        return lab.sampled_at(sample_time(lab.local_time, zone).timestamp())
+
     async def observe(self, lab: LabValue) -> str | None:
         """Stores a lab value. If it is new but is not applied, returns the reason."""
-        asset, output, value, time, _ = lab
+        asset, output, value, time, *_ = lab
         digest = hashlib.sha256(repr((asset, output, value, time)).encode()).hexdigest()
         key = _LAB_ID_PREFIX + digest[:24]  # So a value that is sent twice is stored once.
         model, when = self._plant.model, datetime.fromtimestamp(time, UTC)

@@ -25,6 +25,7 @@ class Reading(NamedTuple):
     is_replayed: bool = False  # It is the server's stored copy, sent because we subscribed.
     has_sample_time: bool = False  # So it may be a new lab value, even if its value is unchanged.
     text: str | None = None  # As it was sent, for a category. None if it is bad.
+    local_time: str | None = None  # Its time as written, if that has no zone. `time` assumes UTC.
 
     def as_value_of(self, column: Column | None) -> float | str:
         """Returns its text for a category, and else its number. NaN is for neither.
@@ -48,6 +49,14 @@ class LabValue(NamedTuple):
     value: float | str
     time: float
     may_be_repeat: bool  # It is this stream's first from the tag, so it may be stored already.
+    local_time: str | None = None  # As written, if it has no zone. `time` is then when it came.
+
+    def sampled_at(self, when: float) -> "LabValue":
+        """Returns it with its sample's time, in place of the time at which it came."""
+        is_dated = self.time - when > _JUST_NOW_SECONDS
+        return self._replace(
+            time=when, may_be_repeat=self.may_be_repeat and not is_dated, local_time=None
+        )
 
 
 class Tags:
@@ -143,9 +152,11 @@ class Tags:
             is_new = not (reading.is_replayed or is_same or value == forwarded)
         if is_new:
             self._last_forwarded[address] = value
-            is_dated = reading.has_sample_time and now - when > _JUST_NOW_SECONDS
-            may_be_repeat = forwarded is None and not is_dated
-            self._on_lab_value(LabValue(*self._lab_tags[address], value, when, may_be_repeat))
+            lab = LabValue(*self._lab_tags[address], value, when, forwarded is None)
+            if reading.has_sample_time:
+                lab = lab._replace(time=now, local_time=reading.local_time)
+                lab = lab if lab.local_time else lab.sampled_at(when)
+            self._on_lab_value(lab)
 
 
 def is_missing(value: float | str) -> bool:

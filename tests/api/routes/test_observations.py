@@ -149,7 +149,7 @@ def test_samples_from_a_stopped_turbine_are_stored_but_not_applied(server):
     assert server.get(f"{ROUTE}.csv?asset=stopped&implausible=true").text.count(",0.5\r\n") == 3
 
 
-@pytest.mark.parametrize("time", ["2014-01-01", None])
+@pytest.mark.parametrize("time", ["2014-01-01T00:00Z", None])
 def test_one_sample_sent_three_times_is_no_step(server, time):
     body = {"features": READING, "measured": {"NOX": 705}, "time": time, "asset": "thrice"}
     assert not any(server.post(ROUTE, json=body).json()["applied"] for _ in range(3))

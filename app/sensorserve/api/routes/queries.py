@@ -3,12 +3,13 @@
 from datetime import datetime
 from typing import Annotated
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import WithJsonSchema
 
 from sensorserve.api.context import service_of
 from sensorserve.codecs.lab import Name
+from sensorserve.common.zones import ZONE_HEADER
 from sensorserve.feedback.observation import Selection, parse_time
 
 _ISO = (
@@ -24,14 +25,19 @@ _To = Annotated[_Time | None, Query(alias="to", description=f"Before this time, 
 
 
 async def _select(
-    request: Request, name: str, asset: Asset = None, start: _From = None, end: _To = None
+    request: Request,
+    response: Response,
+    name: str,
+    asset: Asset = None,
+    start: _From = None,
+    end: _To = None,
 ) -> Selection:
-    if start is None and end is None:
-        return Selection(name, asset or None)
     service = service_of(request)
     zone = service.settings.zone_or(
         service.models.catalog.versions_of(name).described.card.time_zone
     )
+    if zone:
+        response.headers[ZONE_HEADER] = zone
     return Selection(name, asset or None, _time(start, "from", zone), _time(end, "to", zone))
 
 
