@@ -53,7 +53,9 @@ def test_writes_are_allowed_only_while_it_publishes_on_loopback(monkeypatch, hos
     assert environment.get("SENSORSERVE_ALLOW_WRITES") == allowed
 
 
-@pytest.mark.parametrize("name", ["API_KEY", "DATABASE", "DEFAULT_MODEL", "MATH", "WORKERS"])
+@pytest.mark.parametrize(
+    "name", ["API_KEY", "DATABASE", "DEFAULT_MODEL", "MATH", "TIME_ZONE", "WORKERS"]
+)
 def test_a_setting_passes_into_both_services(monkeypatch, name):
     monkeypatch.setenv(f"SENSORSERVE_{name}", "chosen")
     for service in compose_services("--profile", "cpu").values():
