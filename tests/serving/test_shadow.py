@@ -15,7 +15,7 @@ from sensorserve.model.format.file import Model, read_model
 from sensorserve.registry.folder import add_version
 from sensorserve.registry.open import open_model
 from sensorserve.serving.metrics import Metrics
-from sensorserve.serving.shadow import Disagreement, ShadowScorer, shadow_totals
+from sensorserve.serving.shadow import Disagreement, ShadowScorer, judge_errors, shadow_totals
 from tests.support.typed import save_mill
 
 
@@ -131,3 +131,25 @@ def test_categories_are_matched_by_their_text(tmp_path, device):
     )
     assert counts == {"scored": 4, "dropped": 0, "skipped": 2, "failed": 1}
     assert (found["wear"].mean, found["state"]) == (-5, Disagreement(share_different=0.25))
+
+
+NOISE = np.random.default_rng(0).normal(size=(2, 40))
+LIVE, ALIKE = NOISE[0], NOISE[0] + 0.2 * NOISE[1]
+VERDICTS = {  # The corrected errors of the live version and the shadow, and then the raw ones.
+    "a correction hides 20": ((LIVE, ALIKE, LIVE, LIVE - 20), "worse"),
+    "nine values": ([e[:9] for e in (LIVE, ALIKE, LIVE, LIVE - 20)], "too_early"),
+    "20 off on one of two assets": (
+        (LIVE, ALIKE, LIVE, LIVE - np.repeat([0, 20], 20)),
+        "too_early",
+    ),
+    "half the error": ((LIVE, LIVE / 2, LIVE, LIVE / 2), "better"),
+    "half the corrected error, but 20 off": ((LIVE, LIVE / 2, LIVE, LIVE - 20), "mixed"),
+    "noise": ((LIVE, ALIKE, LIVE, ALIKE), "no_clear_difference"),
+    "rounding": ((LIVE, LIVE * 1.000001, LIVE, LIVE * 1.000001), "no_clear_difference"),
+    "no error at all": (np.zeros((4, 40)), "no_clear_difference"),
+}
+
+
+@pytest.mark.parametrize(("errors", "verdict"), VERDICTS.values(), ids=VERDICTS)
+def test_the_verdict_weighs_raw_and_corrected_errors(errors, verdict):
+    assert judge_errors(np.column_stack(errors)).verdict == verdict

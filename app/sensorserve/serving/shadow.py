@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -20,7 +21,6 @@ from prometheus_client.core import Metric
 
 from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.errors import ModelError
-from sensorserve.evaluation.metrics import score
 from sensorserve.feedback.correction.replay import AssetState
 from sensorserve.inference.backends.device import use_threads
 from sensorserve.inference.pipeline import Results
@@ -39,6 +39,8 @@ _RESULTS = "scored", "dropped", "skipped", "failed"
 _PAUSE_SECONDS = 0.1
 _BUSY_SHARE = 0.03  # Of one core.
 _BUFFER_VALUES, _BUFFER_REQUESTS = 40_000, 512
+_MIN_LAB_VALUES = 10
+_NEGLIGIBLE, _LARGE = 0.02, 0.5  # Differences between two errors, as shares of the smaller.
 
 
 @dataclass(frozen=True)
@@ -137,31 +139,76 @@ def _shared_outputs(live: ServedModel, shadow: ServedModel) -> list[tuple[Column
     return [(c, by_name[c.name]) for c in live.card.outputs if c.name in by_name]
 
 
+Verdict = Literal["too_early", "better", "worse", "mixed", "no_clear_difference"]
+
+
 @dataclass(frozen=True)
 class LabErrors:
-    """Both versions' mean absolute errors: after their own corrections, and raw."""
+    """Both versions' mean absolute errors: after their own corrections, and raw.
+
+    `verdict` is on the shadow, and `summary` gives it in words.
+    """
 
     values: int
     live_mae: float
     shadow_mae: float
     live_raw_mae: float
     shadow_raw_mae: float
+    verdict: Verdict
+    summary: str
 
 
 def lab_errors(live: dict[str, AssetState], shadow: dict[str, AssetState]) -> dict[str, LabErrors]:
     """Returns each output's errors on all assets' latest values, except those both refused."""
     errors: dict[str, list[tuple[float, ...]]] = {}
-    for asset, state in live.copy().items():
+    for asset, state in sorted(live.copy().items()):  # Every worker must test the same series.
         shadow_errors = other.recent_errors if (other := shadow.get(asset)) else {}
         for output, by_id in state.recent_errors.items():
             for key, a in by_id.items():
                 if (b := shadow_errors.get(output, {}).get(key)) and not (a.refusal and b.refusal):
                     row = a.forecast_error, b.forecast_error, a.residual, b.residual
                     errors.setdefault(output, []).append(row)
-    return {
-        output: LabErrors(len(rows), *(score(column).mae or 0.0 for column in np.transpose(rows)))
-        for output, rows in errors.items()
-    }
+    return {output: judge_errors(np.array(rows)) for output, rows in errors.items()}
+
+
+def judge_errors(errors: Float64Array) -> LabErrors:
+    """Compares the versions on [values, 4] errors, whose columns are in `LabErrors`' order.
+
+    Raw errors count as much as corrected ones. A correction hides a constant error, but an asset
+    with no lab values, or one that is reset, is served the raw prediction.
+    """
+    sizes, count = np.abs(errors).T, len(errors)
+    live, shadow, live_raw, shadow_raw = sizes.mean(axis=1).tolist()
+    findings = {_finding(*pair) for pair in (sizes[:2], sizes[2:]) if count >= _MIN_LAB_VALUES}
+    verdict: Verdict
+    if not findings:
+        verdict, words = "too_early", f"Too early to say: it takes {_MIN_LAB_VALUES} lab values."
+    elif {"better", "worse"} <= findings:
+        verdict, words = "mixed", "The shadow is better in one error and worse in the other."
+    elif "worse" in findings:
+        verdict, words = "worse", "The shadow is worse."
+    elif "too_early" in findings:
+        verdict, words = "too_early", "Too early to say: the errors differ, but not consistently."
+    elif "better" in findings:
+        verdict, words = "better", "The shadow is better."
+    else:
+        verdict, words = "no_clear_difference", "Neither version is clearly better."
+    summary = (
+        f"{words} On {count:,} lab value{'s' * (count > 1)}, the shadow's raw error is "
+        f"{shadow_raw:.3g} against {live_raw:.3g}, and its corrected error is {shadow:.3g} "
+        f"against {live:.3g}."
+    )
+    return LabErrors(count, live, shadow, live_raw, shadow_raw, verdict, summary)
+
+
+def _finding(live: Float64Array, shadow: Float64Array) -> Verdict:
+    """Returns the verdict on one kind of absolute error."""
+    from sensorserve.evaluation.compare import paired_test  # It brings Polars, which is slow.
+
+    test, smaller = paired_test(shadow - live), min(live.mean(), shadow.mean())
+    if test.is_clear and abs(test.mean) > _NEGLIGIBLE * smaller:
+        return "worse" if test.mean > 0 else "better"
+    return "too_early" if abs(test.mean) > _LARGE * smaller else "no_clear_difference"
 
 
 @dataclass
