@@ -27,6 +27,7 @@ from sensorserve.api.routes import (
     open_inference,
     predict,
     records,
+    trend,
 )
 from sensorserve.common.logs import show_logs
 from sensorserve.errors import SensorserveError
@@ -34,7 +35,17 @@ from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 
 _ROUTES = APIRouter()
-for _module in (predict, models, observations, drift, records, health, open_inference, pages):
+for _module in (
+    predict,
+    models,
+    observations,
+    drift,
+    records,
+    trend,
+    health,
+    open_inference,
+    pages,
+):
     _ROUTES.include_router(_module.router)
 
 
