@@ -8,14 +8,14 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @contextlib.contextmanager
-def open_page(url, width=1200, also="data:"):
+def open_page(url, width=1200, also="data:", **options):
     """Yields the page. It fails on any script error, and on a request to anywhere else."""
     from playwright.sync_api import sync_playwright
 
     problems, home = [], "/".join(url.split("/")[:3]) + "/"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=need_program("chromium"), args=QUIET)
-        page = browser.new_page(viewport={"width": width, "height": 900})
+        page = browser.new_page(viewport={"width": width, "height": 900}, **options)
         page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: problems.append(error))
         allowed = home, also, "data:", f"blob:{home}"
@@ -26,6 +26,31 @@ def open_page(url, width=1200, also="data:"):
         yield page
         browser.close()
     assert not problems, problems
+
+
+def poll(page):
+    """Makes the status page refresh now, as it does when a user returns to it."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def answer_dialog(page, act, reply="", meanwhile=lambda: None):
+    """Does something that opens a dialog, and returns its text. A reply of None cancels it."""
+    messages = []
+
+    def answer(dialog):
+        messages.append(dialog.message)
+        meanwhile()
+        dialog.dismiss() if reply is None else dialog.accept(reply)
+
+    page.once("dialog", answer)
+    act()
+    (message,) = messages
+    return message
+
+
+def plotted(figure):
+    """Returns the chart's times in milliseconds, and each of its series."""
+    return figure.evaluate("figure => figure.plot.data")
 
 
 def fits_its_width(page):

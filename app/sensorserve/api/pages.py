@@ -14,7 +14,7 @@ STATIC_FILES = {
     "/": _STATIC / "index.html",
     "/docs": _STATIC / "docs.html",
     "/redoc": _STATIC / "docs.html",
-    **{f"/static/{path.name}": path for path in _STATIC.iterdir()},
+    **{f"/static/{p.relative_to(_STATIC)}": p for p in _STATIC.rglob("*") if p.is_file()},
     **{f"/static/{name}": _VENDORED / name for name in _VIEWERS},
 }
 _POLICY = "default-src 'self'; frame-ancestors 'none'; base-uri 'none'"

@@ -5,6 +5,7 @@ export class HttpError extends Error {
     const detail = body.detail;
     super(Array.isArray(detail) ? detail[0].msg : (detail ?? `Status ${status}`));
     this.status = status;
+    this.type = detail?.[0]?.type;
   }
 }
 
@@ -35,3 +36,6 @@ export async function call(route, { seconds = 8, ...options } = {}) {
   if (!response.ok && !body.status) throw new HttpError(response.status, body);
   return body;
 }
+
+export const callAsset = ({ model, name }, route, query = {}) =>
+  call(`models/${model.name}/${route}?${new URLSearchParams({ asset: name, ...query })}`, { seconds: 15 });

@@ -1,17 +1,16 @@
 // The chosen asset: its trends, its sensors, its lab values and its correction.
-import { call, serviceTime } from "./api.js";
+import { callAsset } from "./api.js";
 import { byId, html, show, table } from "./dom.js";
 import { showDrift } from "./drift.js";
 import { formatNumber, labelled, dateTime, rangeText } from "./format.js";
-import { showLab, startLab } from "./lab.js";
-import { trend } from "./trend.js";
+import { showLabForm } from "./lab-form.js";
+import { showLabValues } from "./lab-values.js";
+import { showTrends } from "./trend.js";
 
-const POINTS = 200;
 let asset = null;
-let lastRequested = 0;
-let lastShown = 0;
+let pendingDrift = null;
 
-function showSensors({ model, record, current, errors }) {
+function showSensors({ model, record, current, drift, errors }) {
   if (!current) {
     const message = record ? `No prediction has been logged since ${dateTime(record.time)}.` : "The prediction log has no readings for this asset.";
     show("sensors", html("p", {}, errors.record ? "The prediction log cannot be read." : message));
@@ -20,7 +19,8 @@ function showSensors({ model, record, current, errors }) {
   const rows = model.inputs.map((input) => {
     const value = current.features[input.name];
     const flag = current.flags.find((entry) => entry.input === input.name)?.code.replaceAll("_", " ");
-    const unflagged = current.version ? ["good", "no flag"] : ["faint", "not checked"];
+    const sound = drift?.sensor_change?.sensors.includes(input.name) ? ["uncertain", "lasting change"] : ["good", "no flag"];
+    const unflagged = current.version ? sound : ["faint", "not checked"];
     const [kind, text] = flag || value == null ? ["bad", flag ?? "missing"] : unflagged;
     return [labelled(input), formatNumber(value, 6), html("span", { class: kind }, text), rangeText(input) ?? "–"];
   });
@@ -28,24 +28,21 @@ function showSensors({ model, record, current, errors }) {
     : html("p", {}, html("small", {}, "This model has no limits for frozen, spiking or inconsistent sensors.")));
 }
 
-async function showDetails() {
-  const { model, name, key } = asset;
-  const [sequence, end, seconds] = [++lastRequested, serviceTime(), Number(byId("span").value)];
-  const start = end - 1000 * seconds;
-  const get = (route, more) => call(`models/${model.name}/${route}?${new URLSearchParams({ asset: name, ...more })}`);
-  const from = new Date(start).toISOString();
-  const [records, labs, drift] = await Promise.allSettled([
-    get("predictions", { from, every: `${seconds / POINTS}s`, limit: POINTS + 2 }),
-    get("observations", { limit: 200 }),
-    get("drift"),
-  ]);
-  if (sequence < lastShown || key !== asset?.key) return;
-  lastShown = sequence;
-  const failure = records.reason ?? labs.reason;
-  show("trends", ...(failure ? [html("p", { class: "notice" }, failure.message)] : model.outputs.map((output) =>
-    trend(output, records.value.records.toReversed(), labs.value.observations, start, end, seconds / POINTS))));
-  showLab(labs);
-  showDrift(asset, drift, showDetails);
+// Unless it is `urgent`, it gives way to a request that is under way.
+async function refreshDrift(owner, urgent) {
+  if (pendingDrift && !urgent) return;
+  const request = (pendingDrift = callAsset(owner, "drift"));
+  const [result] = await Promise.allSettled([request]);
+  if (pendingDrift !== request) return;
+  pendingDrift = null;
+  showDrift(owner, result, refresh);
+}
+
+function refresh(urgent = true) {
+  if (!asset) return;
+  showTrends(asset, urgent);
+  showLabValues(asset, refresh, urgent);
+  refreshDrift(asset, urgent);
 }
 
 export function showAsset(chosen) {
@@ -53,11 +50,13 @@ export function showAsset(chosen) {
   asset = chosen;
   for (const card of document.querySelectorAll(".of-asset")) card.hidden = !asset;
   if (!asset) return;
-  if (isNew) for (const id of ["trends", "lab-values", "drift", "drift-plots", "controls", "control-problem"]) show(id);
-  show("asset-name", asset.name, html("small", {}, ` ${asset.model.name}`));
+  if (isNew) {
+    show("control-problem");
+    showDrift(asset, {}, refresh);
+  }
+  for (const label of ["asset-name", "sensors-of", "form-of", "lab-of", "correction-of"]) show(label, asset.name, html("small", {}, ` ${asset.model.name}`));
+  byId("asset-unknown").hidden = Boolean(asset.record || asset.drift || asset.errors.record || asset.errors.drift);
   showSensors(asset);
-  startLab(asset, showDetails);
-  if (isNew || lastRequested === lastShown) showDetails();
+  showLabForm(asset, refresh);
+  refresh(isNew);
 }
-
-byId("span").addEventListener("change", showDetails);

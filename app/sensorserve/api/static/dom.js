@@ -1,7 +1,8 @@
 // Builds elements. Text only ever becomes text nodes, so a model's names cannot become markup.
 
-function fill(node, attributes, children) {
+function fill(node, { onclick = null, ...attributes }, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.onclick = onclick;
   node.append(...children);
   return node;
 }
@@ -14,33 +15,49 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const byId = (id) => document.getElementById(id);
 
-// Changes only what differs, so that scrolling, focus and selected text stay as they are.
+// Its key says all that it does. A refresh may remove it, but never turns it into another button.
+export const button = (text, subject, onclick, kind = "") =>
+  html("button", { type: "button", class: kind, "data-key": JSON.stringify([text, subject]), onclick }, text);
+
+export const notice = (...children) => html("p", { class: "notice" }, ...children);
+
+// Changes only what differs, so that scrolling, focus and selected text stay as they are. A node
+// with a `data-key` stands only for that key, wherever it moves. The others are matched in order.
 function update(parent, wanted) {
-  const present = [...parent.childNodes];
-  for (const extra of present.slice(wanted.length)) extra.remove();
+  const identity = (node) => node.dataset?.key ?? node.nodeName;
+  const unmatched = Map.groupBy([...parent.childNodes], identity);
+  const matches = wanted.map((node) => unmatched.get(identity(node))?.shift());
+  for (const extra of [...unmatched.values()].flat()) extra.remove();
+  let next = parent.firstChild;
   wanted.forEach((node, i) => {
-    const old = present[i];
-    if (!old) parent.append(node);
-    else if (old.nodeName !== node.nodeName) old.replaceWith(node);
-    else if (!node.attributes) old.data === node.data || (old.data = node.data);
-    else if (!old.isEqualNode(node)) {
-      for (const name of old.getAttributeNames()) node.hasAttribute(name) || old.removeAttribute(name);
-      for (const { name, value } of node.attributes) old.setAttribute(name, value);
-      update(old, [...node.childNodes]);
-    }
+    const old = matches[i];
+    if (old && old === next) next = next.nextSibling;
+    else parent.insertBefore(old ?? node, next);
+    if (old) copy(node, old);
   });
+}
+
+function copy(node, old) {
+  if (!node.attributes) {
+    if (old.data !== node.data) old.data = node.data;
+    return;
+  }
+  for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  old.onclick = node.onclick;
+  update(old, [...node.childNodes]);
 }
 
 export const show = (id, ...children) => update(byId(id), [...html("div", {}, ...children).childNodes]);
 
-// A plot is drawn at its real size, so that its text is as large on any screen.
-export const plotWidth = (id) => byId(id).clientWidth || 480;
+export const showOptions = (id, values) => show(id, ...values.map((value) => html("option", { value, "data-key": value }, value)));
 
 export const terms = (pairs) =>
   Object.entries(pairs).flatMap(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
 
-export function table(headers, rows, kind = "") {
-  const row = (tag, cells) => html("tr", {}, ...cells.map((cell) => html(tag, {}, cell)));
-  const body = rows.map((cells) => row("td", cells));
+// Rows that hold a control need `keys`, so that it stays with its row.
+export function table(headers, rows, { kind = "", keys = [] } = {}) {
+  const row = (tag, cells, key) => html("tr", key ? { "data-key": key } : {}, ...cells.map((cell) => html(tag, {}, cell)));
+  const body = rows.map((cells, i) => row("td", cells, keys[i]));
   return html("div", { class: `scroll ${kind}` }, html("table", {}, row("th", headers), ...body));
 }

@@ -1,39 +1,65 @@
 // The chosen asset's correction: its state, its residuals over time, and the operator's controls.
-import { call } from "./api.js";
-import { byId, html, plotWidth, show, svg, table } from "./dom.js";
-import { timeOfDay, formatNumber, dateTime, percent } from "./format.js";
+import { call, callAsset } from "./api.js";
+import { chart, chartsIn, dots, line, padded, rings } from "./chart.js";
+import { button, byId, html, notice, show, table } from "./dom.js";
+import { count, dateTime, formatNumber, percent, signed } from "./format.js";
 
-const ACTIONS = {
-  Freeze: { frozen: true },
-  Unfreeze: { frozen: false },
-  Reset: { reset: true },
-  "Undo reset": { reset: null },
-};
-let asset = null;
-let refresh = null;
+const stateIn = (drift, name) => (drift && Object.hasOwn(drift.assets, name) ? drift.assets[name] : null);
 
-function plot(output, points) {
-  const right = plotWidth("drift-plots") - 6;
-  const times = points.map((point) => Date.parse(point.time));
-  const applied = points.filter((point) => point.applied).map((point) => point.residual);
-  const [low, high] = [Math.min(0, ...applied), Math.max(0, ...applied)];
-  const x = (i) => 48 + (right - 48) * (times[i] - times[0]) / (times.at(-1) - times[0] || 1);
+const stepText = ({ output, values, measured, start, end }) =>
+  `${count(values, "lab value")} of ${output}, from ${dateTime(start)} to ${dateTime(end)}, agree on ${formatNumber(measured)}.`;
+
+// Returns what the operator can do in this state: each button's text, its change, and its question.
+function actionsIn({ title }, state) {
+  if (!state) return [];
+  const { frozen, reset, earlier_resets: earlier } = state.controls;
+  const steps = Object.values(state.outputs).filter((drift) => drift.waiting_step).map(({ waiting_step: step, offset }) =>
+    ({ text: "Confirm", step, change: { confirm_step: step.output },
+      question: `Confirm the step of ${title}?\n\n${stepText(step)} Confirming applies them: the correction of ${step.output} goes from `
+        + `${signed(offset)} to about ${signed(step.offset)}, and its predictions move to that level.\n\nIf the values are wrong, cancel and withdraw them.` }));
+  return [...steps,
+    frozen ? { text: "Unfreeze", change: { frozen: false }, question: `Unfreeze the correction of ${title}?\n\nThe lab values that came since ${dateTime(frozen)} will be applied.` }
+      : { text: "Freeze", change: { frozen: true }, question: `Freeze the correction of ${title}?\n\nNew lab values will be stored, but not applied.` },
+    { text: "Reset", change: { reset: true }, question: `Reset the correction of ${title}?\n\nIt goes back to zero, and samples from before now stop counting.` },
+    ...(reset ? [{ text: "Undo reset", change: { undo_reset: true }, question: `Undo the reset of ${title} at ${dateTime(reset)}?\n\n`
+      + (earlier.length ? `The reset at ${dateTime(earlier.at(-1))} stays.` : "All its samples will count again.") }] : [])];
+}
+
+async function act(asset, { change, question }, onChange) {
+  if (!confirm(question)) return;
+  try {
+    // The question may have been open for long, and must still say what will happen.
+    const state = stateIn(await callAsset(asset, "drift"), asset.name);
+    if (!actionsIn(asset, state).some((action) => action.question === question)) throw new Error("Its state changed meanwhile, so nothing was done. Look again.");
+    await call(`models/${asset.model.name}/correction`, { method: "PATCH", body: JSON.stringify({ asset: asset.name, ...change }) });
+    show("control-problem");
+  } catch (error) {
+    show("control-problem", notice(`${asset.title}: ${error.message}`));
+  }
+  onChange();
+}
+
+function residualView(residuals) {
+  const points = residuals.map((point) => ({ ...point, time: Date.parse(point.time) }));
+  const [low, high] = padded([0, ...points.flatMap((point) => (point.applied ? [point.offset, point.residual] : point.offset))]);
   // A value that was not applied may be far off the scale, so it is drawn at the edge.
-  const y = (value) => Math.max(22, Math.min(138, 132 - 104 * (value - low) / (high - low || 1)));
-  const label = (text, at) => svg("text", at, text);
-  const day = (time) => (times.at(-1) - times[0] < 86400e3 ? timeOfDay(time) : new Date(time).toLocaleDateString());
-  return svg("svg", { class: "plot full", viewBox: `0 0 ${right + 6} 156`, role: "img" },
-    svg("title", {}, `${output}: residuals over time`),
-    label(`${output}: lab minus uncorrected. Line: correction.`, { y: 11 }),
-    ...[...new Set([low, high])].map((v) => label(formatNumber(v, 3), { x: 42, y: y(v) + 4, "text-anchor": "end" })),
-    label(day(times[0]), { x: 48, y: 153 }),
-    label(day(times.at(-1)), { x: right, y: 153, "text-anchor": "end" }),
-    svg("line", { class: "axis", x1: 48, x2: right, y1: y(0), y2: y(0) }),
-    svg("polyline", { class: "offset", points: points.map((p, i) => `${x(i)},${y(p.offset)}`).join(" ") }),
-    ...points.map((p, i) => svg("circle", { cx: x(i), cy: y(p.residual), r: 2.5, class: p.applied ? "" : "refused" })));
+  const inside = (value) => Math.max(low + 0.02 * (high - low), Math.min(high - 0.02 * (high - low), value));
+  const [first, last] = [points[0].time, points.at(-1).time];
+  const margin = Math.max(0.02 * (last - first), 60e3);
+  return {
+    x: [first - margin, last + margin],
+    y: [low, high],
+    data: [(p) => p.time, (p) => p.offset, (p) => (p.applied ? p.residual : null), (p) => (p.applied ? null : inside(p.residual))].map((of) => points.map(of)),
+    caption: "Line: the correction. Dots: applied. Rings: not applied, and at the edge if off the scale.",
+    describe(time) {
+      const [point] = points.toSorted((a, b) => Math.abs(a.time - time) - Math.abs(b.time - time));
+      return [`${dateTime(point.time)}: ${signed(point.residual)}${point.applied ? "" : ", not applied"}; correction ${signed(point.offset)}`];
+    },
+  };
 }
 
 function stateOf(drift, isKnown) {
+  if (drift.waiting_step) return html("span", { class: "bad" }, "step waiting");
   if (drift.alarm) return html("span", { class: "bad" }, drift.stale ? "stale" : "alarm");
   if (isKnown && drift.compared != null) {
     return html("span", { class: "faint" }, drift.compared ? `right in ${percent(drift.share_right)} of ${drift.compared}` : "none compared");
@@ -42,30 +68,34 @@ function stateOf(drift, isKnown) {
   return html("span", { class: "good" }, "no alarm");
 }
 
-export function showDrift(chosen, { value, reason }, onChange) {
-  [asset, refresh] = [chosen, onChange];
-  const state = value && Object.hasOwn(value.assets, asset.name) ? value.assets[asset.name] : null;
-  const { frozen, reset, limits = {} } = state?.controls ?? {};
-  const rows = Object.entries(state?.outputs ?? {}).map(([output, d]) => [output, stateOf(d, !value.note),
-    d.applied ? formatNumber(d.offset, 3) : "–", formatNumber(limits[output]), formatNumber(d.mae, 3), formatNumber(d.raw_mae, 3), percent(d.coverage)]);
-  const notes = [reason?.message, value?.note, frozen && `Frozen since ${dateTime(frozen)}.`,
-    reset && `Reset: samples from before ${dateTime(reset)} do not count.`];
-  const headers = ["Output", "State", "Correction", "Limit", "Recent MAE", "Uncorrected MAE", "Coverage"];
-  show("drift", ...notes.filter(Boolean).map((text) => html("p", {}, text)), rows.length ? table(headers, rows) : "");
-  const actions = state ? [frozen ? "Unfreeze" : "Freeze", "Reset", ...(reset ? ["Undo reset"] : [])] : [];
-  show("controls", ...actions.map((name) => html("button", { type: "button" }, name)));
-  const residuals = Object.entries(state?.residuals ?? {}).filter(([, points]) => points.length);
-  show("drift-plots", ...residuals.map(([output, points]) => plot(output, points)));
+function limitOf(drift, given) {
+  const notes = [given == null && drift.limit != null && "default", drift.limited && "reached"].filter(Boolean);
+  return drift.limit == null ? "–" : `±${formatNumber(drift.limit, 3)}${notes.length ? ` (${notes.join(", ")})` : ""}`;
 }
 
-byId("controls").addEventListener("click", async ({ target }) => {
-  const [action, { model, name }] = [target.textContent, asset];
-  if (target.tagName !== "BUTTON" || !confirm(`${action} the correction of ${name}?`)) return;
-  try {
-    await call(`models/${model.name}/correction`, { method: "PATCH", body: JSON.stringify({ asset: name, ...ACTIONS[action] }) });
-    show("control-problem");
-    refresh();
-  } catch (error) {
-    show("control-problem", html("p", { class: "notice" }, error.message));
-  }
-});
+export function showDrift(asset, { value, reason }, onChange) {
+  const state = stateIn(value, asset.name);
+  const { frozen, reset, limits } = state?.controls ?? {};
+  const outputs = Object.entries(state?.outputs ?? {});
+  const rows = outputs.map(([output, d]) => [output, stateOf(d, !value.note), d.applied ? signed(d.offset) : "–",
+    limitOf(d, limits[output]), formatNumber(d.mae, 3), formatNumber(d.raw_mae, 3), percent(d.coverage)]);
+  const notes = [reason?.message, value?.note, frozen && `Frozen since ${dateTime(frozen)}.`,
+    reset && `Reset: samples from before ${dateTime(reset)} do not count.`];
+  const alarms = outputs.flatMap(([output, d]) => Object.entries(d.alarms).filter(([kind]) => kind !== "step").map(([, text]) => notice(`${output}: ${text}`)));
+  const headers = ["Output", "State", "Correction", "Limit", "Recent MAE", "Uncorrected MAE", "Coverage"];
+  show("drift", ...alarms, ...notes.filter(Boolean).map((text) => html("p", {}, text)), rows.length ? table(headers, rows) : "");
+
+  const actions = actionsIn(asset, state);
+  const control = (action) => button(action.text, [asset.key, action.change], () => act(asset, action, onChange));
+  show("controls", ...actions.filter((action) => !action.step).map(control));
+  const change = state?.sensor_change;
+  show("asset-notices",
+    ...actions.filter((action) => action.step).map((action) => html("p", { class: "notice", "data-key": action.step.output },
+      html("strong", {}, "A step is waiting. "), stepText(action.step),
+      ` That takes a correction of ${signed(action.step.offset)}, which is not applied until you confirm it. If the values are wrong, withdraw them. `, control(action))),
+    change ? notice(html("strong", {}, `Lasting change in ${change.sensors.join(", ")} since ${dateTime(change.since)}. `), change.reason) : "");
+
+  const residuals = Object.entries(state?.residuals ?? {}).filter(([, points]) => points.length);
+  const make = (output) => chart({ title: `${output}: lab value minus uncorrected prediction`, height: 170, series: [line("amber", 2), dots, rings] });
+  chartsIn(byId("drift-plots"), residuals.map(([output]) => output), make).forEach((figure, i) => figure.draw(residualView(residuals[i][1])));
+}

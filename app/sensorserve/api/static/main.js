@@ -1,6 +1,7 @@
 // Polls the service's state every two seconds.
 import { call, saveKey, savedKey } from "./api.js";
 import { byId, show } from "./dom.js";
+import { timeOfDay, ZONE } from "./format.js";
 import { showModels } from "./models.js";
 import { showBuild, showOps } from "./ops.js";
 import { showPlant } from "./plant.js";
@@ -25,7 +26,17 @@ function showTab() {
     tab.hidden = tab !== shown;
     document.querySelector(`nav [href="#${tab.dataset.tab}"]`).ariaCurrent = tab.hidden ? null : "page";
   }
+  show("metrics-text");
+  if (shown.dataset.tab === "metrics" && updated) readMetrics();
 }
+
+// A link could not send the API key. They are read once, so that they can be searched and copied.
+function showMetrics(text) {
+  show("metrics-time", `Metrics at ${timeOfDay(Date.now())}`);
+  show("metrics-text", text);
+}
+
+const readMetrics = () => call("metrics").then(showMetrics, (error) => show("metrics-text", error.message));
 
 async function showDiagnostics(health) {
   if (!health.checked_at) {
@@ -39,16 +50,18 @@ async function showDiagnostics(health) {
 async function update() {
   try {
     const [health, listing, metrics] = await Promise.all(["health", "models", "metrics"].map((r) => call(r)));
+    main.hidden = false; // Trends are read only while they can be seen.
     showModels(listing);
     showTraffic(metrics);
+    if (location.hash === "#metrics" && !byId("metrics-text").textContent) showMetrics(metrics);
     const [count] = await Promise.all([showPlant(listing), showDiagnostics(health)]);
     const alarms = count ? [`${count} alarm${count > 1 ? "s" : ""}`] : [];
     const words = health.status === "ok" && count ? alarms : [health.status, ...alarms];
     showStatus(count && health.status === "ok" ? "degraded" : health.status, words.join(", "), health.reason);
-    [byId("login").hidden, main.hidden, main.className, updated] = [true, false, "", new Date()];
+    [byId("login").hidden, main.className, updated] = [true, "", new Date()];
   } catch (error) {
     const locked = error.status === 401;
-    const staleNote = updated ? ` What follows is from ${updated.toLocaleTimeString()}.` : "";
+    const staleNote = updated ? ` What follows is from ${timeOfDay(updated)}.` : "";
     [byId("login").hidden, main.className] = [!locked, "old"];
     main.hidden ||= locked;
     forgetTraffic();
@@ -57,6 +70,8 @@ async function update() {
   }
 }
 
+for (const label of document.querySelectorAll(".zone")) label.textContent = ZONE;
+byId("metrics-again").addEventListener("click", readMetrics);
 addEventListener("hashchange", showTab);
 showTab();
 
@@ -77,7 +92,9 @@ byId("rerun").addEventListener("click", async ({ target }) => {
   target.disabled = false;
 });
 
+// A browser slows a hidden page's timers, so it polls at once when it is shown again.
 for (;;) {
+  const shownAgain = new Promise((resolve) => (document.onvisibilitychange = resolve));
   await update();
-  await new Promise((resolve) => setTimeout(resolve, 2000));
+  await Promise.race([shownAgain, new Promise((resolve) => setTimeout(resolve, 2000))]);
 }

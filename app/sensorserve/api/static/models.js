@@ -1,8 +1,9 @@
 // The models, and the form that tries one.
+import { choice, remember } from "./address.js";
 import { call } from "./api.js";
-import { byId, html, show, table } from "./dom.js";
+import { byId, html, notice, show, showOptions, table } from "./dom.js";
 import { field, fieldValues, layoutOf } from "./fields.js";
-import { formatNumber, flagText, labelled, percent, withInterval } from "./format.js";
+import { count, formatNumber, flagText, labelled, percent, withInterval } from "./format.js";
 
 let models = [];
 let shown = null;
@@ -17,7 +18,7 @@ function describe(model, isDefault) {
   return [
     html("h3", {}, model.name, html("small", {}, versions, isDefault ? "; the default" : "")),
     html("p", {}, html("small", {}, model.description)),
-    model.verified ? "" : html("p", { class: "notice" }, "Its weights were imported without --verify."),
+    model.verified ? "" : notice("Its weights were imported without --verify."),
     table(["Output", "Validation MAE", "Linear baseline MAE"], rows),
     ...(model.release ? describeRelease(model.release) : []),
   ];
@@ -27,13 +28,18 @@ function describeRelease({ live, candidates, shadow }) {
   const waiting = candidates.length ? ` Candidates: ${candidates.join(", ")}.` : "";
   const state = html("p", {}, live ? `Version ${live} is live.` : "No version is live.", waiting);
   if (!shadow) return [state];
-  const difference = ({ mean_absolute, share_different } = {}) =>
-    (share_different == null ? formatNumber(mean_absolute, 3) : `differs in ${percent(share_different)}`);
-  const rows = Object.keys({ ...shadow.disagreement, ...shadow.lab }).map((name) => [name, difference(shadow.disagreement[name]),
-    ...[shadow.lab[name]?.live_mae, shadow.lab[name]?.shadow_mae].map((value) => formatNumber(value, 3))]);
-  const scored = `Version ${shadow.version} shadows it, and has scored ${shadow.rows.scored} rows.`;
-  return [state, html("p", {}, scored),
-    table(["Output", "Mean absolute difference", `Lab MAE of ${live}`, `Lab MAE of ${shadow.version}`], rows)];
+  const difference = ({ mean_absolute, share_different }) =>
+    (share_different == null ? `differs by ${formatNumber(mean_absolute, 3)} on average` : `differs in ${percent(share_different)} of the rows`);
+  const outputs = Object.keys({ ...shadow.disagreement, ...shadow.lab }).flatMap((name) => {
+    const lab = shadow.lab[name];
+    const apart = shadow.disagreement[name] ? `On live traffic, it ${difference(shadow.disagreement[name])}.` : "";
+    if (!lab) return html("p", {}, html("strong", {}, `${name}: `), "No lab values judge it. ", apart);
+    const errors = [["Raw", lab.live_raw_mae, lab.shadow_raw_mae], ["Corrected", lab.live_mae, lab.shadow_mae]];
+    return [html("p", { class: ["worse", "mixed"].includes(lab.verdict) ? "notice" : "" }, html("strong", {}, `${name}: `), lab.summary, " ", apart),
+      table([`MAE on ${count(lab.values, "lab value")}`, `Live: ${live}`, `Shadow: ${shadow.version}`],
+        errors.map(([kind, ...values]) => [kind, ...values.map((value) => formatNumber(value, 3))]))];
+  });
+  return [state, html("p", {}, `Version ${shadow.version} shadows it, and has scored ${count(shadow.rows.scored, "row")}.`), ...outputs];
 }
 
 export function showModels(listing) {
@@ -41,13 +47,11 @@ export function showModels(listing) {
   if (text === shown) return;
   const before = chosen();
   [shown, models] = [text, listing.models];
-  show("model-list", ...listing.problems.map((problem) => html("p", { class: "notice" }, problem)),
+  show("model-list", ...listing.problems.map((problem) => notice(problem)),
     ...models.flatMap((model) => describe(model, model.name === listing.default)));
   const names = models.map((model) => model.name);
-  if (names.join() !== [...byId("model").options].map((option) => option.value).join()) {
-    show("model", ...names.map((name) => html("option", {}, name)));
-  }
-  byId("model").value = [before?.name, listing.default, names[0]].find((n) => names.includes(n));
+  showOptions("model", names);
+  byId("model").value = [choice("try"), before?.name, listing.default, names[0]].find((n) => names.includes(n));
   // What has been typed stays, unless the inputs have changed.
   const inputs = (model) => JSON.stringify([model?.name, layoutOf(model?.inputs ?? [])]);
   if (inputs(before) !== inputs(chosen())) showForm();
@@ -63,12 +67,14 @@ function showForm() {
 async function predict(event) {
   event.preventDefault();
   const model = chosen();
-  const features = fieldValues(byId("readings")).map(([, value]) => value);
+  const typed = () => fieldValues(byId("readings")).map(([, value]) => value);
+  const features = typed();
   try {
     const history = Array(model.window - 1).fill(features); // As if the readings had been constant.
     const body = JSON.stringify({ features, history, intervals: model.intervals });
     const route = `models/${model.name}/versions/${model.version}/predict`;
     const result = await call(route, { method: "POST", body });
+    if (JSON.stringify([chosen().name, typed()]) !== JSON.stringify([model.name, features])) return; // It answers another form.
     const rows = model.outputs.map((output, i) => [labelled(output),
       ...withInterval(result.predictions[0][i], result.lower?.[0][i], result.upper?.[0][i])]);
     const flags = result.flags.map((flag) => `; ${flagText(flag)}`);
@@ -77,10 +83,13 @@ async function predict(event) {
       result.raw ? html("p", {}, "Corrected by the default asset's lab values. ", result.note ?? "") : "",
       html("p", { class: result.quality[0] }, `Quality: ${result.quality[0]}`, ...flags));
   } catch (error) {
-    show("answer", html("p", { class: "notice" }, error.message));
+    show("answer", notice(error.message));
   }
 }
 
-byId("model").addEventListener("change", showForm);
+byId("model").addEventListener("change", ({ target }) => {
+  remember({ try: target.value });
+  showForm();
+});
 byId("try").addEventListener("submit", predict);
 byId("try").addEventListener("input", () => show("answer"));

@@ -1,6 +1,6 @@
 // The diagnostics: the build, and each op's checks and speed.
 import { html, show, svg, table, terms } from "./dom.js";
-import { formatNumber } from "./format.js";
+import { dateTime, formatNumber } from "./format.js";
 
 export function showBuild(health, report) {
   const extension = report?.extension;
@@ -33,7 +33,7 @@ function checks(op) {
 }
 
 export function showOps(report) {
-  show("checked", `Checked against float64 at ${new Date(report.checked_at).toLocaleString()}.`,
+  show("checked", `Checked against float64 at ${dateTime(report.checked_at)}.`,
     " Speed is eager PyTorch's time divided by this op's, in float32.");
   const error = (check) => check?.max_error?.toExponential(1) ?? "–";
   const rows = Object.entries(report.ops).map(([name, op]) => {

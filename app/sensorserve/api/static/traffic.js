@@ -1,10 +1,12 @@
 // Live traffic, from the change in /metrics between two polls.
-import { show, svg, terms } from "./dom.js";
-import { formatNumber } from "./format.js";
+import { chart, line } from "./chart.js";
+import { byId, show, terms } from "./dom.js";
+import { formatNumber, timeOfDay } from "./format.js";
 
 const POINTS = 60;
 const PREDICTIONS = /route="[^"]*\/(predict|infer)"/;
-const rates = [];
+const figure = byId("traffic-chart").appendChild(chart({ title: "Requests a second", height: 130, series: [line("blue", 2)] }));
+const rates = []; // Each with its time.
 let last = null;
 
 function parseMetrics(text) {
@@ -32,23 +34,24 @@ export function showTraffic(text) {
   if (now.requests < last?.requests) forgetTraffic(); // It has restarted.
   const before = last ?? now;
   const requests = now.requests - before.requests;
-  if (last) rates.push(requests / (now.time - before.time));
+  if (last) rates.push([Date.now(), requests / (now.time - before.time)]);
   rates.splice(0, rates.length - POINTS);
   last = now;
   const [good, uncertain, bad] = now.rows.map((count) => count.toLocaleString("en"));
   const latency = requests ? `, ${formatNumber((now.seconds - before.seconds) / requests * 1e3, 2)} ms each` : "";
   show("traffic", ...terms({
-    Now: rates.length ? `${formatNumber(rates.at(-1), 3)} requests a second${latency}` : "measuring",
+    Now: rates.length ? `${formatNumber(rates.at(-1)[1], 3)} requests a second${latency}` : "measuring",
     Requests: `${now.requests.toLocaleString("en")}, of which ${now.failed.toLocaleString("en")} failed`,
     Rows: `${good} good, ${uncertain} uncertain, ${bad} bad`,
     Queue: `${now.queued.toLocaleString("en")} rows`,
   }));
-  const peak = Math.max(0, ...rates);
-  const top = peak || 1;
-  const points = rates.map((rate, i) => `${480 - 8 * (rates.length - 1 - i)},${54 - 40 * rate / top}`);
-  show("traffic-chart", svg("svg", { class: "plot", viewBox: "0 0 480 56", role: "img" },
-    svg("title", {}, "Requests a second"),
-    svg("text", { y: 10 }, peak ? `Peak ${formatNumber(peak, 3)} a second in this chart` : rates.length ? "No requests in this chart" : ""),
-    svg("line", { class: "axis", x2: 480, y1: 54, y2: 54 }),
-    svg("polyline", { class: "line", points: points.join(" ") })));
+  const data = [0, 1].map((column) => rates.map((point) => point[column]));
+  const peak = Math.max(0, ...data[1]);
+  figure.draw({
+    data,
+    x: [Math.min(Date.now() - 2000 * POINTS, ...data[0]), Date.now()],
+    y: [0, 1.1 * peak || 1],
+    caption: peak ? `Peak ${formatNumber(peak, 3)} a second in this chart` : rates.length ? "No requests in this chart" : "",
+    describe: (time) => rates.filter(([end]) => end >= time).slice(0, 1).map(([end, rate]) => `${timeOfDay(end)}: ${formatNumber(rate, 3)} a second`),
+  });
 }

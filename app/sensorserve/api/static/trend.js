@@ -1,79 +1,94 @@
-// One output's logged predictions over time, with their intervals and the lab's values.
-import { html, plotWidth, svg } from "./dom.js";
-import { labelled, formatNumber, formatToPrecision, isDiscrete } from "./format.js";
+// The chosen asset's trends: their period, the zoom, and the loading of buckets and lab values.
+import { choice, choose } from "./address.js";
+import { callAsset, serviceTime } from "./api.js";
+import { chartsIn } from "./chart.js";
+import { byId, notice, show } from "./dom.js";
+import { dateTime } from "./format.js";
+import { trendChart, trendView } from "./trend-chart.js";
 
-const [TOP, BOTTOM] = [8, 150];
-const [MAX_LANES, LANE_CHARACTERS] = [9, 18];
+const BUCKET_PIXELS = 2.5;
+const [SHORTEST, LONGEST] = [5e3, 3650 * 86400e3];
+const REST = 30; // After a whole period is read, only its end is read for this many times as long.
+let shown = null; // What is loaded for one asset, period and bucket width.
 
-// Each scale gives a value's height from 0 to 1, and the values to mark, with their text.
-function numberScale(output, values) {
-  const [low, high] = [Math.min(...values), Math.max(...values)];
-  const middle = isDiscrete(output) ? Math.round((low + high) / 2) : (low + high) / 2;
-  const text = (value) => (isDiscrete(output) ? formatNumber(value) : formatToPrecision(value, high - low));
-  return {
-    height: (value) => (high > low ? (value - low) / (high - low) : 0.5),
-    ticks: [...new Set([low, middle, high])].map((value) => [value, text(value)]),
-  };
+function period() {
+  const [from, to] = ["from", "to"].map((name) => Date.parse(choice(name)));
+  byId("span").value = choice("span") ?? "";
+  if (!byId("span").value) byId("span").value = 86400;
+  const isZoomed = to - from >= SHORTEST && to - from <= LONGEST;
+  const end = isZoomed ? to : Math.round(serviceTime());
+  const start = isZoomed ? from : end - 1000 * byId("span").value;
+  const pixels = Math.max(200, document.body.clientWidth - 130);
+  return { start, end, isZoomed, width: Math.ceil((end - start) * BUCKET_PIXELS / pixels) };
 }
 
-// Each label has a lane of its own. If there are too many, the rarest share the last.
-function labelScale(values) {
-  const counts = [...Map.groupBy(values, (value) => value)].sort((a, b) => b[1].length - a[1].length);
-  const own = counts.slice(0, counts.length > MAX_LANES ? MAX_LANES - 1 : MAX_LANES).map(([label]) => label).sort();
-  const short = (label) => (label.length > LANE_CHARACTERS ? `${label.slice(0, LANE_CHARACTERS - 1)}…` : label);
-  const ticks = [...own.map((label) => [label, short(label)]), ...(own.length < counts.length ? [[null, "(others)"]] : [])];
-  return { height: (label) => 1 - ((own.includes(label) ? own.indexOf(label) : own.length) + 0.5) / ticks.length, ticks };
+function zoomTo(from, to) {
+  const length = Math.max(SHORTEST, Math.min(LONGEST, Math.round(to - from)));
+  const end = Math.round(Math.min((from + to + length) / 2, serviceTime()));
+  choose({ from: new Date(end - length).toISOString(), to: new Date(end).toISOString() });
 }
 
-// Another version may have logged a number for this category, or text for this number.
-const valueOf = (output, values) => (typeof values[output.name] === (output.labels ? "string" : "number") ? values[output.name] : null);
+function draw({ model }, { buckets, labs }, status) {
+  const view = period();
+  chartsIn(byId("trends"), model.outputs, (output) => trendChart(output, zoomTo))
+    .forEach((figure, i) => figure.draw(trendView(model.outputs[i], view, buckets, labs)));
+  byId("trends").ariaBusy = Boolean(status);
+  byId("trend-now").hidden = !view.isZoomed;
+  show("trend-status", status ?? (view.isZoomed ? `Zoomed: ${dateTime(view.start)} to ${dateTime(view.end)}.` : ""));
+}
 
-// No line is drawn across a gap, or through a time with no value, or from one discrete value to another.
-function segmentsOf(records, output, step) {
-  const { name } = output;
-  const segments = [];
-  let last = null;
-  for (const record of records) {
-    const time = Date.parse(record.time);
-    const point = { time, value: valueOf(output, record.predictions), record, ...(isDiscrete(output) ? {} : { low: record.lower[name], high: record.upper[name] }) };
-    const joins = isDiscrete(output) ? last?.value === point.value : last?.value != null;
-    const follows = joins && time - last.time < 2500 * Math.max(step, last.record.period);
-    if (point.value != null) follows ? segments.at(-1).push(point) : segments.push([point]);
-    last = point;
+// Reads every page from `from` on, and puts that in place of what `state` has for that time.
+async function load(asset, state, from, { start, end, width, isZoomed }) {
+  const iso = (time) => new Date(time).toISOString();
+  const range = { from: iso(from), ...(isZoomed ? { to: iso(end) } : {}) };
+  const [buckets, labs] = [[], []];
+  let page = {};
+  do {
+    page = await callAsset(asset, "observations", { ...range, limit: 1000, ...(page.next && { after: page.next }) });
+    labs.push(...page.observations.map(({ time, measured, not_applied }) => ({ time: Date.parse(time), measured, not_applied })));
+  } while (page.next && state === shown);
+  page = {};
+  do {
+    page = await callAsset(asset, "trend", { ...range, every: `${width / 1000}s`, ...(page.next && { to: page.next }) });
+    buckets.push(...page.buckets.map((b) => ({ ...b, start: Date.parse(b.start), first: Date.parse(b.first), last: Date.parse(b.last) })));
+    if (page.next && state === shown && !state.isLoaded) {
+      draw(asset, { buckets: buckets.toReversed(), labs: labs.toReversed() }, `Still reading the time before ${dateTime(page.next)}…`);
+    }
+  } while (page.next && state === shown);
+  state.buckets = [...state.buckets.filter((b) => b.last < from && b.last >= start), ...buckets.reverse()];
+  state.labs = [...state.labs.filter((lab) => lab.time < from && lab.time >= start), ...labs.reverse()];
+  state.isLoaded = true;
+}
+
+// With `whole`, it reads all of the period again: a lab value may have changed anywhere in it.
+export async function showTrends(asset, whole) {
+  const view = period();
+  const key = JSON.stringify([asset.key, view.width, view.isZoomed && view.start]);
+  if (key !== shown?.key) {
+    shown = { key, buckets: [], labs: [], due: 0 };
+    draw(asset, shown, "Reading…");
+  } else if (whole) shown = { ...shown, due: 0, isBusy: false };
+  const [state, began] = [shown, performance.now()];
+  const isDue = began >= state.due;
+  if (state.isBusy || !byId("trends").checkVisibility() || (view.isZoomed && !isDue)) return;
+  state.isBusy = true;
+  try {
+    await load(asset, state, isDue ? view.start : Math.max(view.start, state.buckets.at(-1)?.start ?? view.start), view);
+    if (isDue) state.due = began + REST * (performance.now() - began);
+    if (state === shown) draw(asset, state);
+  } catch (error) {
+    if (state === shown) draw(asset, state, notice(`The trend is incomplete or out of date. ${error.message}`));
   }
-  return segments;
+  state.isBusy = false;
 }
 
-export function trend(output, records, observations, start, end, step) {
-  const right = plotWidth("trends") - 6;
-  const segments = segmentsOf(records, output, step);
-  const labs = observations
-    .map((lab) => ({ time: Date.parse(lab.time), value: valueOf(output, lab.measured), refused: !isDiscrete(output) && output.name in lab.not_applied }))
-    .filter((lab) => lab.value != null && lab.time >= start);
-  const heading = html("h3", {}, labelled(output));
-  if (!segments.length && !labs.length) return html("div", {}, heading, html("p", {}, "Nothing in this period."));
-  // A value that was not applied may be far off the scale, so it is drawn at the edge.
-  const scaled = [...segments.flat().flatMap((p) => [p.low ?? p.value, p.high ?? p.value]),
-    ...labs.filter((lab) => !lab.refused || !segments.length).map((lab) => lab.value)];
-  const { height, ticks } = output.labels ? labelScale(scaled) : numberScale(output, scaled);
-  const left = Math.max(62, ...ticks.map(([, text]) => 8 + 6.5 * text.length));
-  const x = (time) => Math.min(right, left + (right - left) * (time - start) / (end - start)).toFixed(1);
-  const y = (value) => Math.max(TOP, Math.min(BOTTOM, BOTTOM - (BOTTOM - TOP) * height(value))).toFixed(1);
-  const line = (points, key) => points.map((p) => `${x(p.time)},${y(p[key] ?? p.value)}`).join(" ");
-  const timeFormat = end - start >= 86400e3 ? { dateStyle: "short", timeStyle: "short" } : { timeStyle: "short" };
-  const timeLabel = (time, at) => svg("text", { y: 168, ...at }, new Date(time).toLocaleString([], timeFormat));
-  const doubtful = segments.flat().filter((p) => p.record.quality !== "good");
-  const plot = svg("svg", { class: "plot full", viewBox: `0 0 ${right + 6} 172`, role: "img" },
-    svg("title", {}, `${output.name}: predictions and lab values over time`),
-    ...ticks.flatMap(([value, text]) => [
-      svg("line", { class: "grid", x1: left, x2: right, y1: y(value), y2: y(value) }),
-      svg("text", { x: left - 6, y: Number(y(value)) + 4, "text-anchor": "end" }, text)]),
-    timeLabel(start, { x: left }), timeLabel(end, { x: right, "text-anchor": "end" }),
-    ...(isDiscrete(output) ? [] : segments).map((segment) => svg("polygon", { class: "band", points: `${line(segment, "high")} ${line(segment.toReversed(), "low")}` })),
-    ...segments.map((segment) => svg("polyline", { class: isDiscrete(output) ? "line discrete" : "line", points: line([segment[0], ...segment], "value") })),
-    ...doubtful.map((p) => svg("circle", { class: "doubtful", cx: x(p.time), cy: y(p.value), r: 1.8 })),
-    ...labs.map((lab) => svg("circle", { class: lab.refused ? "refused" : "lab", cx: x(lab.time), cy: y(lab.value), r: 3.2 })));
-  const legend = isDiscrete(output) ? "Blue: served. Amber: uncertain. Dots: lab values."
-    : "Band: 90% interval. Amber: uncertain. Dots: lab values. Rings: not applied.";
-  return html("div", {}, heading, plot, html("p", {}, html("small", {}, legend)));
+const MOVES = { earlier: [-0.5, 0.5], later: [0.5, 1.5], in: [0.25, 0.75], out: [-0.5, 1.5] };
+for (const [name, edges] of Object.entries(MOVES)) {
+  byId(`trend-${name}`).addEventListener("click", () => {
+    const { start, end } = period();
+    zoomTo(...edges.map((share) => start + share * (end - start)));
+  });
 }
+byId("trend-now").addEventListener("click", () => choose({ from: null, to: null }));
+byId("trends").addEventListener("dblclick", () => choose({ from: null, to: null }));
+byId("span").addEventListener("change", ({ target }) => choose({ span: target.value, from: null, to: null }));
