@@ -35,6 +35,18 @@ for _case in (*ANSWERS["http"].values(), *ANSWERS["load"].values()):
     as_the_kiln_is_called_now(_case)
 
 
+def as_the_kiln_was_published(figures):
+    """That release published the record of 00:11, but scored the mean of it and nine others."""
+    figures["pairs"][0] |= {"predicted": 1.6589701, "lower": 1.6104509, "upper": 1.7074894}
+    error = 1.6589701 - figures["pairs"][0]["measured"]
+    figures |= {"mae": abs(error), "rmse": abs(error), "bias": error}
+
+
+as_the_kiln_was_published(
+    ANSWERS["command"]["kiln-report"]["answer"]["assets"]["kiln-1"]["outputs"]["FreeLime"]
+)
+
+
 def differences(found, expected, place="answer"):
     """Numbers may differ as they do between CPUs."""
     if isinstance(expected, dict) and isinstance(found, dict):

@@ -1,95 +1,127 @@
-"""Compares the prediction log with the lab values, and measures availability."""
+"""Gathers the report on what was published: its time in each quality, its errors and its events."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, tzinfo
+from itertools import groupby
+from typing import Literal
 
-import numpy as np
-
-from sensorserve.common.arrays import Float64Array
-from sensorserve.evaluation.metrics import Score, score, t_critical_value
-from sensorserve.feedback.observation import Observation, Selection, Value
-from sensorserve.feedback.prediction_record import Record, average_of, mean_of
+from sensorserve.evaluation.served_changes import CorrectionChange, changes_in, controls_at
+from sensorserve.evaluation.served_scores import OutputReport, Scorer
+from sensorserve.feedback.journal import AlarmEntry, VersionHistory, facts_at
+from sensorserve.feedback.observation import (
+    Observation,
+    Selection,
+    from_microseconds,
+    microseconds,
+)
+from sensorserve.feedback.storage.journal import JournalStore
 from sensorserve.feedback.storage.observations import ObservationStore
 from sensorserve.feedback.storage.predictions import PredictionStore
+from sensorserve.feedback.stretches import STATES, Stretch
 
 _PAGE_ROWS = 1000
 
 
 @dataclass(frozen=True)
-class Pair:
-    """A lab value, and what was being served for its sample."""
+class Missing:
+    """A time that the log has no records of. Of an expired one, it has each quality's total."""
 
-    time: datetime
-    id: str
-    measured: Value
-    predicted: Value
-    lower: float | None
-    upper: float | None
-    quality: str
-    version: str | None
-
-    @property
-    def is_label(self) -> bool:
-        """Whether both values are a category's text."""
-        return isinstance(self.measured, str)
+    start: datetime
+    end: datetime
+    reason: Literal["before_first_record", "expired", "no_records"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutputReport(Score):
-    """One output's error figures as served, with the pairs that they come from."""
+@dataclass(frozen=True)
+class VersionPeriod:
+    """A time in which one version answered. The last three are None if the journal lacks it."""
 
-    correlation: float | None = None
-    relative_accuracy: float | None = None
-    share_right: float | None = None  # For a category or a whole number.
-    unit: str | None
-    lab_values: int
-    unmatched: int  # No usable prediction was current at their time.
-    pairs: list[Pair]
+    version: str
+    start: datetime
+    end: datetime
+    lab_delay: float | None = None
+    average: float | None = None
+    units: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
 class AssetReport:
-    """One asset's availability and errors over a period."""
+    """One asset's availability, errors and events over a period."""
 
-    start: datetime  # The period asked for, from the first record on and up to now.
+    start: datetime
     end: datetime
+    missing: list[Missing]
+    earlier_lab_values: int  # From before the first record, if no start was asked for.
     seconds: dict[str, float]  # That were good, uncertain, bad, stopped and unrecorded.
     availability: float | None
+    versions: list[VersionPeriod]
+    alarms: list[AlarmEntry]
+    controls: list[str]  # In force at the start.
+    changes: list[CorrectionChange]
     withdrawn: list[Observation]
     outputs: dict[str, OutputReport]
 
 
-def report_assets(store: ObservationStore, selection: Selection) -> dict[str, AssetReport]:
-    """Returns a report for each asset that has a record from before the selection's end."""
-    log, now, model, reports = PredictionStore(store), datetime.now(UTC), selection.model, {}
+@dataclass(frozen=True)
+class ServedReport:
+    """The report on one model."""
+
+    model: str
+    written: datetime
+    journal_start: datetime | None  # No alarm, refusal or change of controls is known before it.
+    unrecorded_assets: list[str]  # They have lab values in the period, and no report.
+    assets: dict[str, AssetReport]
+
+
+def report_served(store: ObservationStore, selection: Selection, zone: tzinfo) -> ServedReport:
+    """Returns the report. Its sentences give their times in this zone."""
+    log, journal, model = PredictionStore(store), JournalStore(store), selection.model
+    now, versions = datetime.now(UTC), journal.versions(model)
+    selection = replace(selection, end=min(selection.end or now, now))
+    scorer, withdrawn, reports = Scorer(log, model, versions), dict[str, list[Observation]](), {}
+    for sample in _observations(store, Selection(model, selection.asset, withdrawn=True)):
+        withdrawn.setdefault(sample.asset, []).append(sample)
     for asset in [selection.asset] if selection.asset else log.assets(model):
-        first = log.first_time(model, asset) or now
-        start, end = max(selection.start or first, first), min(selection.end or now, now)
+        if (first := log.first_time(model, asset)) is None:
+            continue
+        asked, end = replace(selection, asset=asset), selection.end or now
+        samples = [replace(sample, history=None) for sample in _observations(store, asked)]
+        earlier = sum(sample.time < first for sample in samples)
+        # A lab value shows that the unit was in use, so the time without records then counts.
+        start = asked.start if asked.start and (earlier or asked.start > first) else first
         if start >= end:
             continue
-        period = Selection(model, asset, start, end)
-        seconds = _seconds_by_state(log, period)
-        seconds["unrecorded"] = max(0, (end - start).total_seconds() - sum(seconds.values()))
+        period, changes = replace(asked, start=start), journal.changes(model, asset)
+        stretches, gone = log.stretches(period), withdrawn.get(asset, [])
+        seconds = _seconds_by_state(stretches, microseconds(end) - microseconds(start))
         running = sum(seconds.values()) - seconds["stopped"]
+        counted = [sample for sample in samples if sample.time >= start]
         reports[asset] = AssetReport(
-            start,
-            end,
-            {state: round(total, 3) for state, total in seconds.items()},
-            (seconds["good"] + seconds["uncertain"]) / running if running > 1e-3 else None,
-            [*_observations(store, replace(period, withdrawn=True))],
-            _report_outputs(store, period),
+            start=start,
+            end=end,
+            missing=[*_missing(stretches, asked.start or first, min(first, end), end)],
+            earlier_lab_values=len(samples) - len(counted),
+            seconds={state: round(total, 3) for state, total in seconds.items()},
+            availability=(seconds["good"] + seconds["uncertain"]) / running if running else None,
+            versions=[*_version_periods(stretches, versions)],
+            alarms=[
+                alarm
+                for alarm in journal.alarms(model, asset)
+                if alarm.raised < end and (alarm.cleared or now) >= start
+            ],
+            controls=controls_at(start, changes, store.controls(model, asset), zone),
+            changes=changes_in(asked.start or start, end, changes, gone, zone),
+            withdrawn=[sample for sample in gone if (asked.start or start) <= sample.time < end],
+            outputs=scorer.outputs(counted, journal.refusals(period)),
         )
-    return reports
-
-
-def _seconds_by_state(log: PredictionStore, period: Selection) -> dict[str, float]:
-    """Totals each state's seconds. The record current at the period's start counts from then on."""
-    previous = log.page(replace(period, start=None, end=period.start), None, 1)
-    extended = replace(period, start=previous[0].time) if previous else period
-    whole, before = map(log.seconds_by_state, (extended, replace(extended, end=period.start)))
-    states = "good", "uncertain", "bad", "stopped"
-    return {state: max(0.0, whole.get(state, 0) - before.get(state, 0)) for state in states}
+    journal_start = min((history[0][0] for history in versions.values()), default=None)
+    others = {asset for name, asset in store.changes(0)[1] if name == model} - reports.keys()
+    unrecorded = [
+        asset
+        for asset in ([] if selection.asset else sorted(others))
+        if store.page(replace(selection, asset=asset), None, 1, oldest_first=True)
+    ]
+    return ServedReport(model, now, journal_start, unrecorded, reports)
 
 
 def _observations(store: ObservationStore, selection: Selection) -> Iterator[Observation]:
@@ -99,56 +131,41 @@ def _observations(store: ObservationStore, selection: Selection) -> Iterator[Obs
         after = page[-1][0]
 
 
-def _report_outputs(store: ObservationStore, period: Selection) -> dict[str, OutputReport]:
-    log, matches, units = PredictionStore(store), dict[str, list[Pair | None]](), dict[str, str]()
-    for sample in _observations(store, period):
-        source = sample.source
-        time = sample.time - timedelta(seconds=source.lag if source else 0)
-        average = source.average if source and not source.model_averages else 0
-        served = log.during(period.model, sample.asset, time, average)
-        units |= sample.units
-        for output in sample.measured:
-            matches.setdefault(output, []).append(_pair(sample, output, served))
-    return {output: _report(matches[output], units.get(output)) for output in sorted(matches)}
+def _seconds_by_state(stretches: Sequence[Stretch], length: int) -> dict[str, float]:
+    totals = {state: sum(s.totals.get(state, 0) for s in stretches) for state in STATES}
+    totals["unrecorded"] = length - sum(s.finish - s.start for s in stretches)
+    return {state: total / 1e6 for state, total in totals.items()}
 
 
-def _pair(sample: Observation, output: str, served: Sequence[Record]) -> Pair | None:
-    measured = sample.measured[output]
-    predicted = average_of([record.predictions for record in served], output)
-    if predicted is None or isinstance(predicted, str) != isinstance(measured, str):
-        return None
-    if isinstance(predicted, int) and isinstance(measured, float) and measured.is_integer():
-        measured = int(measured)
-    lower = mean_of([record.lower for record in served], output)
-    upper = mean_of([record.upper for record in served], output)
-    quality = "good" if all(record.quality == "good" for record in served) else "uncertain"
-    version = served[0].version
-    return Pair(sample.time, sample.id, measured, predicted, lower, upper, quality, version)
+def _missing(
+    stretches: Sequence[Stretch], start: datetime, first: datetime, end: datetime
+) -> Iterator[Missing]:
+    """Yields the parts without records. Between expired stretches, each gap is a part too."""
+    if start < first:
+        yield Missing(start, first, "before_first_record")
+    reached, expired = max(start, first), None
+    for stretch in stretches:
+        begins, ends = from_microseconds(stretch.start), from_microseconds(stretch.finish)
+        if expired and (begins > reached or not stretch.expired):
+            yield Missing(expired, reached, "expired")
+            expired = None
+        if begins > reached:
+            yield Missing(reached, begins, "no_records")
+        reached, expired = ends, expired or (begins if stretch.expired else None)
+    if expired:
+        yield Missing(expired, reached, "expired")
+    if reached < end:
+        yield Missing(reached, end, "no_records")
 
 
-@np.errstate(all="ignore")
-def _report(matches: Sequence[Pair | None], unit: str | None) -> OutputReport:
-    pairs = [pair for pair in matches if pair]
-    measured, predicted, lower, upper = numbers_of(pairs)
-    errors, count = predicted - measured, len(measured)
-    figures = dict(vars(score(errors, measured)))
-    figures["rows"] += sum(pair.is_label for pair in pairs)
-    if right := [p.measured == p.predicted for p in pairs if not isinstance(p.predicted, float)]:
-        figures["share_right"] = sum(right) / len(right)
-    if (has_interval := ~np.isnan(upper - lower)).any():
-        inside = (lower <= measured) & (measured <= upper)  # The two sides may differ in width.
-        figures["coverage"] = float(inside[has_interval].mean())
-    if count > 2 and np.ptp(measured) and np.ptp(predicted):
-        figures["correlation"] = float(np.corrcoef(measured, predicted)[0, 1])
-    if count > 1:
-        bound = abs(errors.mean()) + t_critical_value(count - 1) * errors.std(ddof=1) / count**0.5
-        figures["relative_accuracy"] = float(bound / abs(measured.mean()))
-    finite = {k: value for k, value in figures.items() if value is not None and np.isfinite(value)}
-    total, unmatched = len(matches), len(matches) - len(pairs)
-    return OutputReport(**finite, unit=unit, lab_values=total, unmatched=unmatched, pairs=pairs)
-
-
-def numbers_of(pairs: Sequence[Pair]) -> Float64Array:
-    """Returns the measured, predicted, lower and upper values of the pairs that are not labels."""
-    rows = [(p.measured, p.predicted, p.lower, p.upper) for p in pairs if not p.is_label]
-    return np.array(rows, float).reshape(-1, 4).T
+def _version_periods(
+    stretches: Sequence[Stretch], versions: VersionHistory
+) -> Iterator[VersionPeriod]:
+    answered = (stretch for stretch in stretches if stretch.version)
+    for version, group in groupby(answered, lambda stretch: stretch.version or ""):
+        run = [*group]
+        start, end = from_microseconds(run[0].start), from_microseconds(run[-1].finish)
+        if facts := facts_at(versions, version, start):
+            yield VersionPeriod(version, start, end, facts.lab_delay, facts.average, facts.units)
+        else:
+            yield VersionPeriod(version, start, end)

@@ -1,29 +1,43 @@
 """Writes the report on what was served, a self-contained HTML file."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Sequence
+from datetime import tzinfo
+from functools import partial
 
 import numpy as np
 
 from sensorserve.common.durations import format_duration
-from sensorserve.evaluation.served import AssetReport, Pair, numbers_of
+from sensorserve.evaluation.served import ServedReport
+from sensorserve.evaluation.served_changes import format_time
+from sensorserve.evaluation.served_scores import Pair, numbers_of
 from sensorserve.reports.html import BLUE, GREY, PALE, data_url, new_axes, render, time_axes
+from sensorserve.reports.served_text import format_availability, notes_on, sections_of
 
 _MAX_CHARTED_ASSETS = 20  # Each output's charts take a third of a second.
 _MAX_LABEL_PAIRS = 20
 
 
-def render_served(name: str, assets: Mapping[str, AssetReport]) -> str:
-    """Returns the HTML of the report on one model's assets."""
+def render_served(report: ServedReport, zone: tzinfo) -> str:
+    """Returns the HTML of the report on one model's assets, with its times in this zone."""
     charts = {
-        (asset, output): _charts(numbers)
-        for asset, report in [*assets.items()][:_MAX_CHARTED_ASSETS]
-        for output, figures in report.outputs.items()
+        (asset, output): _charts(numbers, zone)
+        for asset, period in [*report.assets.items()][:_MAX_CHARTED_ASSETS]
+        for output, figures in period.outputs.items()
         if (numbers := [pair for pair in figures.pairs if not pair.is_label])
     }
-    values = {"name": name, "assets": assets, "charts": charts, "now": datetime.now(UTC)}
-    return render("served_report.html", duration=format_duration, labels_of=_count_labels, **values)
+    return render(
+        "served_report.html",
+        report=report,
+        zone=zone,
+        notes=notes_on(report, zone),
+        charts=charts,
+        when=partial(format_time, zone=zone),
+        sections_of=partial(sections_of, zone=zone),
+        availability=format_availability,
+        duration=format_duration,
+        labels_of=_count_labels,
+    )
 
 
 def _count_labels(pairs: Sequence[Pair]) -> list[tuple[tuple[object, object], int]]:
@@ -32,8 +46,9 @@ def _count_labels(pairs: Sequence[Pair]) -> list[tuple[tuple[object, object], in
     return Counter[tuple[object, object]](labels).most_common(_MAX_LABEL_PAIRS)
 
 
-def _charts(pairs: Sequence[Pair]) -> dict[str, str]:
-    times = np.array([pair.time.replace(tzinfo=None) for pair in pairs], "datetime64[ms]")
+def _charts(pairs: Sequence[Pair], zone: tzinfo) -> dict[str, str]:
+    local = [pair.time.astimezone(zone).replace(tzinfo=None) for pair in pairs]
+    times = np.array(local, "datetime64[ms]")
     measured, predicted, lower, upper = numbers_of(pairs).clip(-1e38, 1e38)
     trend = time_axes(True, "", 13)
     trend.vlines(times, lower, upper, PALE, linewidth=3)

@@ -17,6 +17,7 @@ from sensorserve.serving.admission import Admission, MemoryBudget
 from sensorserve.serving.batcher import Batcher
 from sensorserve.serving.diagnostics import Diagnostics
 from sensorserve.serving.health import Health
+from sensorserve.serving.lab.journal import Journal
 from sensorserve.serving.lab.prediction_log import PredictionLog
 from sensorserve.serving.lab.service import LabService
 from sensorserve.serving.metrics import Metrics
@@ -39,8 +40,11 @@ class Service:
         self.threads, self.metrics = torch.get_num_threads(), Metrics()
         self.lab = LabService(settings, deployment.catalog, worker)
         self.prediction_log = PredictionLog(settings, self.lab)
+        # Listings have threads of their own, so that a lab value never queues behind them.
+        self.log_listings = PredictionLog(settings, self.lab)
         self._scorer = ShadowScorer(self.metrics.shadow)
         self.models = Reloader(deployment, self.lab, self._scorer, worker)
+        self.journal = Journal(self.lab, lambda: self.models.catalog)
         self.diagnostics = Diagnostics(self.extension, worker)
         self.health = Health(deployment, self.models, self.diagnostics, self.metrics)
         self._batcher = Batcher(
@@ -67,7 +71,7 @@ class Service:
             self.diagnostics.start(fresh=False)
         elif not self.health.failure:
             self.health.failure = "It was told to stop before it had replayed the lab values."
-        parts = self.models, self.lab, self._scorer, self.diagnostics
+        parts = self.models, self.lab, self.journal, self._scorer, self.diagnostics
         tasks = [asyncio.create_task(part.run()) for part in parts]
         try:
             yield
@@ -77,6 +81,7 @@ class Service:
             await self.diagnostics.stop()
             self._batcher.close()
             self.prediction_log.close()
+            self.log_listings.close()
             if self.health.is_fatal:
                 os._exit(1)  # An orderly exit could hang in the failed driver.
 

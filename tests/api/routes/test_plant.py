@@ -315,7 +315,7 @@ def test_the_report(server):
         )
         assert (page.locator("img").count(), fits_its_width(page)) == (3, True)
     between = "--from", minute(0.5).isoformat(), "--to", minute(2.5).isoformat()
-    assert "100.0%" in run(*SENSORSERVE, *words, *between, cwd=server.folder).stdout.split("\n")[1]
+    assert "00:02        100.0%" in run(*SENSORSERVE, *words, *between, cwd=server.folder).stdout
     wrong = run(*SENSORSERVE, "report", "unit", "--asset", "typo", cwd=server.folder, check=False)
     assert (wrong.returncode, repr(asset) in wrong.stderr) == (1, True)
 

@@ -7,12 +7,15 @@ import subprocess
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import UTC, timedelta
 
 import pytest
 import sqlalchemy as sql
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from msgspec.structs import replace as replace_fields
 
+from sensorserve.evaluation.served import report_served
 from sensorserve.feedback.observation import Controls, Selection, Source
 from sensorserve.feedback.storage import tables
 from sensorserve.feedback.storage.database import make_engine
@@ -21,7 +24,6 @@ from sensorserve.feedback.storage.observations import ObservationStore
 from sensorserve.feedback.storage.predictions import PredictionStore
 from tests.support.needs import ROOT
 from tests.support.observations import FIRST, RECORD, TIME
-from tests.support.postgres import Postgres
 
 FIXTURES = ROOT / "tests/fixtures"  # They are frozen.
 # It migrates, or with "stall" stops between dropping the old index and making the new one.
@@ -37,25 +39,20 @@ ObservationStore(sys.argv[1]).prepare()
 """
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
-def restore(request, tmp_path):
+@pytest.fixture
+def restore(url):
     """Returns a function that gives the URL of a database with a fixture's contents, or none."""
 
-    def sqlite(version):
-        if version:
-            shutil.copy(FIXTURES / f"labs-schema-{version}.db", tmp_path / "labs.db")
-        return f"sqlite:///{tmp_path}/labs.db"
-
-    def postgresql(version):
-        if version:
-            with connected(postgres.url) as connection:
+    def fill(version):
+        if version and url.startswith("sqlite"):
+            shutil.copy(FIXTURES / f"labs-schema-{version}.db", url.removeprefix("sqlite:///"))
+        elif version:
+            with connected(url) as connection:
                 script = (FIXTURES / f"labs-schema-{version}.sql").read_text()
                 connection.connection.execute(script)
-        return postgres.url
+        return url
 
-    with ExitStack() as stack:
-        postgres = stack.enter_context(Postgres()) if request.param == "postgresql" else None
-        yield postgresql if postgres else sqlite
+    return fill
 
 
 def connected(url):
@@ -102,6 +99,24 @@ def test_schema_4_keeps_its_record_controls_and_withdrawals(restore):
         ((_, kept),) = store.page(Selection("turbine", withdrawn=True), None, 9, oldest_first=True)
         assert kept == replace(FIRST, id="gone", source=Source(60, 600, "b was flagged missing"))
         assert kept.withdrawn.reason == "wrong bottle"
+
+
+def test_records_outlive_retention_for_the_lab_values_of_schema_4(restore):
+    """Its withdrawn value has a lab delay of a minute, and its other value has none."""
+    records = [replace_fields(RECORD, time=TIME + timedelta(minutes=i)) for i in (1, 0, -1, -2)]
+    with closing(ObservationStore(restore(4))) as store:
+        (log := PredictionStore(store)).add("turbine", records, 9, days=-1)
+        assert log.page(Selection("turbine"), None, 9) == records[1:3]
+        assert store.restore("turbine", "gone", None, 9).source.lag == 60
+
+
+def test_schema_5_keeps_its_journal_and_what_outlived_retention(restore):
+    with closing(ObservationStore(restore(5))) as store:
+        report = report_served(store, Selection("turbine"), UTC).assets["unit-2"]
+    y = report.outputs["y"]
+    assert (y.unit, y.pairs[0].predicted, y.refused[0].reason) == ("ppm", 60.5, "It is far off.")
+    assert (report.seconds["uncertain"], report.missing[0].reason) == (120, "expired")
+    assert [change.kind for change in report.changes][:2] == ["withdrawn", "restored"]
 
 
 def test_a_released_database_holds_labels_and_whole_numbers(restore):

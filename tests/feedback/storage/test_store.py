@@ -10,20 +10,18 @@ import pytest
 from msgspec.structs import replace as replace_fields
 
 from sensorserve.errors import SensorserveError
-from sensorserve.feedback.observation import ConflictError, Controls, Selection
+from sensorserve.feedback.observation import ConflictError, Controls, Selection, Source
+from sensorserve.feedback.storage.journal import JournalStore
 from sensorserve.feedback.storage.location import StoreError
 from sensorserve.feedback.storage.observations import ObservationStore
 from sensorserve.feedback.storage.predictions import PredictionStore
 from tests.support.observations import FIRST, RECORD, TIME
-from tests.support.postgres import Postgres
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
-def stores(request, tmp_path):
+@pytest.fixture
+def stores(url):
     """Four connections to one empty database."""
     with ExitStack() as stack:
-        url = f"sqlite:///{tmp_path}/labs.db"
-        url = stack.enter_context(Postgres()).url if request.param == "postgresql" else url
         yield [stack.enter_context(closing(ObservationStore(url))) for _ in range(4)]
 
 
@@ -87,19 +85,37 @@ def test_controls_withdrawals_and_the_prediction_log(stores):
     assert records.page(whole, None, 9) == ours[::-1]
     assert records.latest(Selection("m")) == records.thinned(whole, None, 3600, 9) == ours[2:]
     assert records.during("m", "unit-2", TIME + timedelta(seconds=70), 90) == ours[1::-1]
-    assert records.seconds_by_state(whole) == {"uncertain": 180}
     with pytest.raises(ConflictError, match="limit of 1 recorded assets"):
         records.add("m", [another := replace_fields(RECORD, asset="b")], 1, days=1)
     records.add("another model", [RECORD], 1, days=1e-9)  # The others expire.
     assert records.add("m", [another], 1, days=1) == 1
-    assert (records.page(Selection("m"), None, 9), records.assets("m")) == ([another], ["b"])
+    assert records.page(Selection("m"), None, 9) == [RECORD, another]  # One matches a lab value.
 
 
 def test_a_late_record_leaves_no_hole_but_a_missing_one_does(stores):
     log, times = PredictionStore(stores[0]), [TIME + timedelta(seconds=s) for s in (0, 90, 181)]
     log.add("m", [replace_fields(RECORD, time=time) for time in times], 1, days=1)
-    whole = Selection("m", "unit-2", end=times[-1] + timedelta(seconds=10))
-    assert log.seconds_by_state(whole) == {"uncertain": 90 + 60 + 10}
+    whole = Selection("m", "unit-2", TIME, times[-1] + timedelta(seconds=10))
+    assert [s.totals["uncertain"] / 1e6 for s in log.stretches(whole)] == [90 + 60, 10]
+
+
+def test_a_restored_value_is_whole_and_leaves_a_trail(stores):
+    store, other, *_ = stores
+    source, measured = Source(60, 0, "b froze"), {"y": 1.5, "state": "calm"}
+    store.add("m", replace(FIRST, history='{"a":[1]}', source=source, measured=measured), 1)
+    ((_, stored),) = before = store.page(Selection("m"), None, 9, oldest_first=True)
+    withdrawal = store.withdraw("m", FIRST.id, "why").withdrawn
+    store.add("m", replace(FIRST, id="other", asset="other"), 1)
+    with pytest.raises(ConflictError, match="limit of 1 assets"):
+        store.restore("m", FIRST.id, None, 1)
+    store.withdraw("m", "other")
+    assert store.restore("m", FIRST.id, TIME, 1) is None
+    assert store.restore("m", FIRST.id, withdrawal.time, 1) == stored
+    ((_, restored),) = after = other.page(Selection("m"), None, 9, oldest_first=True)
+    assert (after, restored.received) == (before, stored.received)
+    assert other.changes(4) == (5, [("m", "unit-2")])
+    (trail,) = JournalStore(other).changes("m", "unit-2")
+    assert (trail.id, trail.measured, trail.withdrawal) == (FIRST.id, measured, withdrawal)
 
 
 def test_an_unknown_kind_of_database_is_refused():

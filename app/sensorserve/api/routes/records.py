@@ -1,5 +1,6 @@
 """The routes that write and list the prediction log."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from sensorserve.codecs.lab import RecordRequest, parse_records
 from sensorserve.common.durations import parse_duration
 from sensorserve.feedback.observation import MAX_NAME, microseconds
 from sensorserve.feedback.prediction_record import Record
+from sensorserve.feedback.storage.location import StoreError
 
 
 class Recorded(BaseModel):
@@ -50,6 +52,8 @@ async def record_predictions(request: Request, name: str) -> Recorded:
     parse = partial(parse_records, await context.read_body(), model, zone)
     records = await context.in_thread(parse)
     stored = await context.service.prediction_log.add(name, records)
+    with suppress(StoreError):  # The records are stored, and the journal tries again by itself.
+        await context.service.journal.describe(name, model)
     return Recorded(stored=stored, duplicates=len(records) - stored)
 
 
@@ -65,7 +69,7 @@ async def list_predictions(
     """Lists the records of the prediction log, the newest first."""
     service = service_of(request)
     service.models.catalog.versions_of(selection.model)
-    read = service.prediction_log.read
+    read = service.log_listings.read
     position = (int(after.partition("_")[0]), after.partition("_")[2]) if after else None
     if every and not selection.asset:
         fault = {"loc": ["query", "every"], "msg": "every needs an asset", "type": "value_error"}

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import sqlalchemy as sql
+from sqlalchemy.dialects import postgresql, sqlite
 
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import Selection, microseconds
@@ -45,6 +47,11 @@ class Database:
     def close(self) -> None:
         """Closes the pool's connections."""
         self._engine.dispose()
+
+    def revision(self) -> int:
+        """Returns the count of changes so far."""
+        with self.connect() as connection:
+            return read_revision(connection)
 
     def try_writing(self) -> None:
         """Makes an empty change, to find out whether writes work."""
@@ -164,6 +171,17 @@ def where(table: sql.Table, selection: Selection) -> list[Any]:
     if selection.end is not None:
         conditions.append(table.c.microseconds < microseconds(selection.end))
     return conditions
+
+
+def insert(connection: sql.Connection, table: sql.Table) -> Any:
+    """Returns an INSERT that can be told what to do on a conflict."""
+    dialect: Any = sqlite if connection.dialect.name == "sqlite" else postgresql
+    return dialect.insert(table)
+
+
+def to_json(value: object) -> str:
+    """Returns the value as the text of a JSON column."""
+    return msgspec.json.encode(value).decode()
 
 
 def limit_waits(connection: sql.Connection) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sql
 
+from sensorserve.feedback.journal import ControlsChanged, Restored
 from sensorserve.feedback.observation import (
     NO_CONTROLS,
     ConflictError,
@@ -22,7 +23,9 @@ from sensorserve.feedback.observation import (
     from_microseconds,
     microseconds,
 )
-from sensorserve.feedback.storage.database import Database, read_revision, where
+from sensorserve.feedback.storage.database import Database, read_revision, to_json, where
+from sensorserve.feedback.storage.journal import add_change
+from sensorserve.feedback.storage.retention import note_delay
 from sensorserve.feedback.storage.tables import assets, observations, values, withdrawals
 
 _row = observations.c
@@ -57,7 +60,9 @@ class ObservationStore(Database):
                     connection.execute(table.delete().where(table.c.number == number))
                 observation.withdrawn = Withdrawal(datetime.now(UTC), reason)
                 row = _key_columns(revision, model, observation)
-                connection.execute(withdrawals.insert(), row | {"observation": _json(observation)})
+                connection.execute(
+                    withdrawals.insert(), row | {"observation": to_json(observation)}
+                )
                 _update_asset(connection, model, observation.asset, -1, revision=revision)
                 return observation
             connection.rollback()
@@ -83,6 +88,8 @@ class ObservationStore(Database):
                 _require_room(connection, model, old.asset, max_assets)
                 connection.execute(withdrawals.delete().where(row.number == candidate.number))
                 _insert(connection, model, old, revision)
+                restored = Restored(datetime.now(UTC), key, old.time, old.measured, old.withdrawn)
+                add_change(connection, revision, model, old.asset, restored)
                 return replace(old, withdrawn=None)
             connection.rollback()
         return None
@@ -96,8 +103,11 @@ class ObservationStore(Database):
         """Changes the asset's controls in one transaction, and returns the new ones."""
         with self.change() as (connection, revision):
             _require_room(connection, model, asset, max_assets)
-            new = change(_controls(connection, model, asset), revision)
-            text = None if new == NO_CONTROLS else _json(new)
+            old = _controls(connection, model, asset)
+            if (new := change(old, revision)) != old:
+                changed = ControlsChanged(datetime.now(UTC), old, new)
+                add_change(connection, revision, model, asset, changed)
+            text = None if new == NO_CONTROLS else to_json(new)
             _update_asset(connection, model, asset, 0, revision=revision, controls=text)
         return new
 
@@ -151,10 +161,6 @@ class ObservationStore(Database):
             return [((r.microseconds, r.number), _decode_observation(r.observation)) for r in rows]
 
 
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
 def _key_columns(number: int, model: str, observation: Observation) -> dict[str, object]:
     names = {"model": model, "id": observation.id, "asset": observation.asset}
     return {"number": number, "microseconds": microseconds(observation.time), **names}
@@ -167,13 +173,14 @@ def _insert(connection: sql.Connection, model: str, new: Observation, revision: 
         "units": json.dumps(new.units),
         "history": new.history,
         "received": new.received and microseconds(new.received),
-        "source": new.source and _json(new.source),
+        "source": new.source and to_json(new.source),
     }
     connection.execute(observations.insert(), row)
     numbers = new.measured | dict.fromkeys(labels, 0)
     measured = [{"output": name, "value": value} for name, value in numbers.items()]
     connection.execute(values.insert().values(number=new.number), measured)
     _update_asset(connection, model, new.asset, 1, revision=revision)
+    note_delay(connection, model, new.recipe[0])
 
 
 def _with_id(model: str, key: str) -> sql.Select[Any]:

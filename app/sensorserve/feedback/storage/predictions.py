@@ -1,18 +1,32 @@
 """Stores the prediction log. Every call blocks, and may raise StoreError."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from itertools import chain, pairwise
 from typing import Any
 
 import msgspec
 import sqlalchemy as sql
-from sqlalchemy.dialects import postgresql, sqlite
 
-from sensorserve.common.runs import is_gap
-from sensorserve.feedback.observation import ConflictError, Selection, microseconds
+from sensorserve.feedback.observation import (
+    ConflictError,
+    Selection,
+    from_microseconds,
+    microseconds,
+)
 from sensorserve.feedback.prediction_record import Record
-from sensorserve.feedback.storage.database import Database, limit_waits, read_revision, where
-from sensorserve.feedback.storage.tables import predictions, streams
+from sensorserve.feedback.storage.database import (
+    Database,
+    insert,
+    limit_waits,
+    read_revision,
+    to_json,
+    where,
+)
+from sensorserve.feedback.storage.retention import expire, read_stretches
+from sensorserve.feedback.storage.tables import KEPT, predictions, streams, stretches
+from sensorserve.feedback.stretches import Stretch, decode_summary, extend, without_overlaps
 
 _MAX_AVERAGED = 2**18  # Three days of one record a second.
 _EXTRA_DELETED = 1000  # Each write deletes up to this many more than it adds, so a backlog shrinks.
@@ -29,7 +43,7 @@ class PredictionStore:
         self._connect = database.connect
 
     def add(self, model: str, records: Sequence[Record], max_assets: int, days: float) -> int:
-        """Stores the records, deletes some that are over `days` old, and returns how many were new.
+        """Stores the records, expires some that are over `days` old, and returns how many were new.
 
         A second record for the same asset and time is ignored.
         """
@@ -43,7 +57,7 @@ class PredictionStore:
                 "period": record.period,
                 "running": record.running,
                 "quality": record.quality,
-                "record": msgspec.json.encode(record).decode(),
+                "record": to_json(record),
             }
             for record in sorted(records, key=lambda r: (r.asset, r.time))  # To avoid deadlocks.
         ]
@@ -51,26 +65,25 @@ class PredictionStore:
             limit_waits(connection)
             read_revision(connection)  # It refuses a newer schema.
             _register_assets(connection, model, {record.asset for record in records}, max_assets)
-            insert = _insert_if_new(connection, predictions).returning(_row.stored)
-            added = len(connection.execute(insert, rows).all())
-            key = _row.model, _row.asset, _row.microseconds
-            expired = sql.select(*key).where(_row.stored < microseconds(now - timedelta(days)))
-            expired = expired.limit(added + _EXTRA_DELETED)
-            connection.execute(predictions.delete().where(sql.tuple_(*key).in_(expired)))
+            if_new = insert(connection, predictions).on_conflict_do_nothing()
+            added: int = connection.execute(
+                if_new.execution_options(preserve_rowcount=True), rows
+            ).rowcount
+            expire(connection, now - timedelta(days), added + _EXTRA_DELETED)
         return added
 
     def assets(self, model: str) -> list[str]:
-        """Returns the model's assets that are in the log, sorted by name."""
+        """Returns the model's assets that are or were in the log, sorted by name."""
+        expired = sql.select(stretches.c.asset).where(stretches.c.model == model).distinct()
         with self._connect() as connection:
-            return _assets(connection, model)
+            return sorted({*_assets(connection, model), *connection.scalars(expired)})
 
     def page(self, selection: Selection, after: _Position | None, limit: int) -> list[Record]:
         """Returns up to `limit` records that follow the position `after`."""
-        query = _newest_first(selection).limit(limit)
+        query = _newest_first_before(selection).limit(limit)
         if after is not None:
-            position = sql.tuple_(_row.microseconds, _row.asset)
-            query = query.where(_row.microseconds <= after[0], position < after)
-        return self._read(query)
+            query = query.where(sql.tuple_(_row.microseconds, _row.asset) < after)
+        return self._read(query.params(end=_end(selection, after and after[0] + 1)))
 
     def latest(self, selection: Selection) -> list[Record]:
         """Returns each asset's newest record, sorted by asset."""
@@ -83,9 +96,8 @@ class PredictionStore:
     ) -> list[Record]:
         """Returns the last record in each span of so many seconds, without reading the others."""
         step, records = round(seconds * 1e6), list[Record]()
-        query = _newest_first(selection).limit(1)
-        query = query.where(_row.microseconds < sql.bindparam("end", type_=sql.BigInteger))
-        end = after[0] // step * step if after else 2**62
+        query = _newest_first_before(selection).limit(1)
+        end = _end(selection, after and after[0] // step * step)
         with self._connect() as connection:
             while len(records) < limit and (text := connection.scalar(query, {"end": end})):
                 records.append(_decode(text))
@@ -95,33 +107,49 @@ class PredictionStore:
     def during(self, model: str, asset: str, end: datetime, seconds: float) -> list[Record]:
         """Returns the records of the `seconds` up to `end`, or none if none was current then."""
         query = _newest_first(Selection(model, asset)).where(_row.microseconds <= microseconds(end))
-        current = [record for record in self._read(query.limit(1)) if record.is_current_at(end)]
+        with self._connect() as connection:
+            last = connection.execute(query.add_columns(_row.replaced).limit(1)).first()
+        if last is None or (last.replaced is not None and last.replaced <= microseconds(end)):
+            return []
+        current = [record] if (record := _decode(last.record)).is_current_at(end) else []
         if not (current and seconds):
             return current
         since = _row.microseconds > microseconds(end - timedelta(seconds=seconds))
         return self._read(query.where(since).limit(_MAX_AVERAGED)) or current
 
     def first_time(self, model: str, asset: str) -> datetime | None:
-        """Returns the time of the asset's oldest record."""
-        query = sql.select(_row.record).where(*where(predictions, Selection(model, asset)))
-        oldest = self._read(query.order_by(_row.microseconds).limit(1))
-        return oldest[0].time if oldest else None
-
-    def seconds_by_state(self, selection: Selection) -> dict[str, float]:
-        """Returns how long the unit was `stopped`, and how long each quality was served.
-
-        A record lasts until the next one or the selection's end, or one period if a gap follows.
-        """
-        assert selection.end is not None
-        following = sql.func.lead(_row.microseconds).over(order_by=_row.microseconds)
-        step = (sql.func.coalesce(following, microseconds(selection.end)) - _row.microseconds) / 1e6
-        state = sql.case((_row.running, _row.quality), else_="stopped")
-        query = sql.select(state.label("state"), _row.period, step.label("step"))
-        record = query.where(*where(predictions, selection)).subquery().c
-        lasted = sql.case((is_gap(record.step, record.period), record.period), else_=record.step)
-        totals = sql.select(record.state, sql.func.sum(lasted)).group_by(record.state)
+        """Returns the time of the asset's oldest record, even if that has expired."""
+        queries = (
+            sql.select(sql.func.min(time)).where(table.c.model == model, table.c.asset == asset)
+            for table, time in ((predictions, _row.microseconds), (stretches, stretches.c.start))
+        )
         with self._connect() as connection:
-            return {name: float(seconds) for name, seconds in connection.execute(totals)}
+            times = [time for time in map(connection.scalar, queries) if time is not None]
+        return from_microseconds(min(times)) if times else None
+
+    def stretches(self, period: Selection) -> list[Stretch]:
+        """Returns what was published for one asset, oldest first, cut to the period.
+
+        The expired ones are read last, so a record that expires meanwhile is not missed.
+        """
+        assert period.start is not None
+        assert period.end is not None
+        start, end = microseconds(period.start), microseconds(period.end)
+        earlier = sql.select(sql.func.max(_row.microseconds))
+        earlier = earlier.where(*where(predictions, replace(period, start=None, end=period.start)))
+        query = sql.select(_row.microseconds, _row.record).order_by(_row.microseconds)
+        query = query.where(*where(predictions, replace(period, start=None)), _row.stored < KEPT)
+        found = list[Stretch]()
+        with self._connect() as connection:
+            first = connection.scalar(earlier)
+            query = query.where(_row.microseconds >= (start if first is None else first))
+            rows = connection.execute(query.execution_options(yield_per=5000))
+            for (time, text), (following, _) in pairwise(chain(rows, [(end, "")])):
+                record = decode_summary(text)
+                if (finish := record.finish(time, following)) > start:
+                    extend(found, max(time, start), finish, record)
+            found += read_stretches(connection, period)
+        return without_overlaps(found, start, end)
 
     def _read(self, query: sql.Select[Any]) -> list[Record]:
         with self._connect() as connection:
@@ -131,6 +159,17 @@ class PredictionStore:
 def _newest_first(selection: Selection) -> sql.Select[Any]:
     query = sql.select(_row.record).where(*where(predictions, selection))
     return query.order_by(_row.microseconds.desc(), _row.asset.desc())
+
+
+def _newest_first_before(selection: Selection) -> sql.Select[Any]:
+    """Its one upper bound is the parameter `end`. Of two, SQLite may seek by the looser."""
+    query = _newest_first(replace(selection, end=None))
+    return query.where(_row.microseconds < sql.bindparam("end", type_=sql.BigInteger))
+
+
+def _end(selection: Selection, bound: int | None) -> int:
+    end = microseconds(selection.end) if selection.end else 2**62
+    return end if bound is None else min(end, bound)
 
 
 def _assets(connection: sql.Connection, model: str) -> list[str]:
@@ -144,6 +183,7 @@ def _register_assets(connection: sql.Connection, model: str, assets: set[str], l
         return
     if (excess := len(known) + len(new) - limit) > 0:
         logged = sql.exists().where(_row.model == model, _row.asset == streams.c.asset)
+        logged = logged.where(_row.stored < KEPT)
         ended = connection.execute(streams.delete().where(streams.c.model == model, ~logged))
         if ended.rowcount < excess:
             raise ConflictError(
@@ -151,9 +191,4 @@ def _register_assets(connection: sql.Connection, model: str, assets: set[str], l
                 "or raise SENSORSERVE_MAX_ASSETS."
             )
     rows = [{"model": model, "asset": asset} for asset in new]
-    connection.execute(_insert_if_new(connection, streams), rows)
-
-
-def _insert_if_new(connection: sql.Connection, table: sql.Table) -> Any:
-    dialect: Any = sqlite if connection.dialect.name == "sqlite" else postgresql
-    return dialect.insert(table).on_conflict_do_nothing()
+    connection.execute(insert(connection, streams).on_conflict_do_nothing(), rows)

@@ -3,8 +3,9 @@
 import sqlalchemy as sql
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Table, Text
 
-SCHEMA_VERSION = 4
+SCHEMA_VERSION = 5
 WAIT_SECONDS = 4  # For a lock, or a connection.
+KEPT = 2**62  # The `stored` of a record that has expired, but matches a lab value.
 
 metadata = sql.MetaData()
 # One row. Every change raises `revision` first, which also makes writers take turns.
@@ -79,6 +80,70 @@ predictions = Table(
     Column("running", Boolean, nullable=False),
     Column("quality", Text, nullable=False),
     Column("record", Text, nullable=False),  # All of it, as JSON.
+    Column("replaced", BigInteger),  # Of a kept record: the time of the next, which may be gone.
     sql.Index("sensorserve_predictions_by_time", "model", "microseconds", "asset"),
     sql.Index("sensorserve_predictions_by_age", "stored"),
+)
+# What remains of expired records: a row is a `Stretch`.
+stretches = Table(
+    "sensorserve_stretches",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("asset", Text, primary_key=True),
+    Column("start", BigInteger, primary_key=True),
+    Column("finish", BigInteger, nullable=False),
+    Column("version", Text),
+    Column("totals", Text, nullable=False),  # JSON: the microseconds in each state.
+    sql.Index("sensorserve_stretches_by_finish", "model", "finish"),
+)
+# Each lab delay that a model's versions or lab values have had, in microseconds.
+delays = Table(
+    "sensorserve_delays",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("delay", BigInteger, primary_key=True, autoincrement=False),
+)
+# The other tables are the journal, for `report`.
+versions = Table(
+    "sensorserve_versions",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("version", Text, primary_key=True),
+    # When the service first had it. A new model folder may give the number to another version.
+    Column("since", BigInteger, primary_key=True),
+    Column("facts", Text, nullable=False),  # JSON.
+)
+changes = Table(
+    "sensorserve_changes",
+    metadata,
+    # The revision that made it.
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("model", Text, nullable=False),
+    Column("asset", Text, nullable=False),
+    Column("change", Text, nullable=False),  # JSON: of the controls, or a restored lab value.
+    sql.Index("sensorserve_changes_by_asset", "model", "asset", "number"),
+)
+alarms = Table(
+    "sensorserve_alarms",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("asset", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("output", Text, primary_key=True),  # Empty if it is about the sensors.
+    Column("raised", BigInteger, primary_key=True),
+    Column("cleared", BigInteger),
+    Column("version", Text, nullable=False),
+    Column("reason", Text, nullable=False),
+    sql.Index("sensorserve_alarms_by_cleared", "model", "cleared", "asset"),
+)
+refusals = Table(
+    "sensorserve_refusals",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("asset", Text, primary_key=True),
+    Column("output", Text, primary_key=True),
+    Column("microseconds", BigInteger, primary_key=True),  # These two are the observation's.
+    Column("number", BigInteger, primary_key=True),
+    Column("refused", Boolean, nullable=False),  # Or else it is only set aside.
+    Column("reason", Text, nullable=False),
 )

@@ -1,0 +1,128 @@
+"""The sentences and tables of the report on what was published, for the terminal and for HTML."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta, tzinfo
+from typing import NamedTuple
+
+from sensorserve.common.durations import format_duration
+from sensorserve.evaluation.served import AssetReport, Missing, ServedReport
+from sensorserve.evaluation.served_changes import format_time
+from sensorserve.evaluation.served_scores import Omitted
+
+_JOURNAL_DELAY = timedelta(minutes=1)  # A new database's journal begins just after its first write.
+_NAMED_ASSETS = 20
+
+
+class Section(NamedTuple):
+    """A table of one asset. The last column is a sentence."""
+
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+
+
+def format_availability(share: float) -> str:
+    """Formats it as a percentage, which is 100.0% only if no time at all is missing."""
+    return f"{share if share >= 1 - 1e-12 else min(share, 0.999):.1%}"
+
+
+def notes_on(report: ServedReport, zone: tzinfo) -> list[str]:
+    """Returns what the report lacks, which goes at its top."""
+    notes = [
+        f"{asset}: {note}" for asset, own in report.assets.items() for note in _lacks(own, zone)
+    ]
+    if others := report.unrecorded_assets:
+        names = ", ".join(others[:_NAMED_ASSETS]) + ", …" * (len(others) > _NAMED_ASSETS)
+        notes.append(
+            f"Assets with lab values but no records are left out ({len(others):,}): {names}."
+        )
+    start, events = min(a.start for a in report.assets.values()), "alarms and changes of controls"
+    if report.journal_start is None:
+        notes.append(f"The service has no journal of this model, so {events} are unknown.")
+    elif report.journal_start > start + _JOURNAL_DELAY:
+        begins = format_time(report.journal_start, zone)
+        notes.append(f"The journal begins at {begins}, so earlier {events} are unknown.")
+    return notes
+
+
+def _lacks(report: AssetReport, zone: tzinfo) -> Iterator[str]:
+    def span(first: Missing, last: Missing) -> str:
+        return f"from {format_time(first.start, zone)} to {format_time(last.end, zone)}"
+
+    def length(*parts: Missing) -> str:
+        return format_duration(sum((part.end - part.start).total_seconds() for part in parts))
+
+    before, expired, gaps = (
+        [part for part in report.missing if part.reason == reason]
+        for reason in ("before_first_record", "expired", "no_records")
+    )
+    for part in before:
+        counted = "counts against availability" if report.start < part.end else "is left out"
+        why = f"it is before the first record, and {counted}"
+        yield f"{length(part)} {span(part, part)} is missing: {why}."
+    if count := report.earlier_lab_values:
+        yield f"Lab values from before the first record ({count:,}) count only with --from."
+    if expired:
+        yield (
+            f"The records of {length(*expired)} {span(expired[0], expired[-1])} have expired. "
+            "Their time in each quality was kept, as were those that matched a lab value."
+        )
+    if gaps:
+        longest = max(gaps, key=lambda part: part.end - part.start)
+        where = f"{len(gaps):,} gaps, the longest " * (len(gaps) > 1) + span(longest, longest)
+        why = f"there are no records ({where}), which counts against availability"
+        yield f"{length(*gaps)} is missing: {why}."
+    for output, figures in report.outputs.items():
+        if figures.unmatched:
+            count, total = len(figures.pairs), figures.lab_values
+            yield f"{count:,} of {total:,} lab values of {output} have a published prediction."
+
+
+def sections_of(report: AssetReport, zone: tzinfo) -> list[Section]:
+    """Returns the tables of versions, alarms, changes, and lab values that were left out."""
+    versions = [
+        [v.version, format_time(v.start, zone), format_time(v.end, zone)]
+        + [
+            format_duration(s) if s else "unknown" if s is None else "none"
+            for s in (v.lab_delay, v.average)
+        ]
+        + [", ".join(f"{output} in {unit}" for output, unit in (v.units or {}).items())]
+        for v in report.versions
+    ]
+    alarms = [
+        [
+            format_time(a.raised, zone),
+            format_time(a.cleared, zone) if a.cleared else "not yet",
+            f"{a.kind}: {a.output}" if a.output else a.kind,
+            a.version,
+            a.reason,
+        ]
+        for a in report.alarms
+    ]
+    changes = [["earlier", text] for text in report.controls]
+    changes += ([format_time(change.time, zone), change.text] for change in report.changes)
+    outputs, group_headers = report.outputs.items(), ["Output", "Values", "First", "Last", "Reason"]
+    refused = [
+        [output, format_time(value.time, zone), str(value.measured), value.reason]
+        for output, figures in outputs
+        for value in figures.refused
+    ]
+    set_aside = [row for name, o in outputs for row in _by_reason(name, o.set_aside, zone)]
+    unscored = [row for name, o in outputs for row in _by_reason(name, o.unscored, zone)]
+    return [
+        Section("Versions", ["Version", "From", "To", "Lab delay", "Average", "Units"], versions),
+        Section("Alarms", ["Raised", "Cleared", "Alarm", "Version", "Reason"], alarms),
+        Section("Changes to the correction", ["Time", "Change"], changes),
+        Section(
+            "Values that the correction refused", ["Output", "Sample", "Value", "Reason"], refused
+        ),
+        Section("Values that the correction set aside", group_headers, set_aside),
+        Section("Values with no published prediction", group_headers, unscored),
+    ]
+
+
+def _by_reason(output: str, values: Sequence[Omitted], zone: tzinfo) -> Iterator[list[str]]:
+    times: dict[str, list[str]] = {}
+    for value in values:
+        times.setdefault(value.reason, []).append(format_time(value.time, zone))
+    return ([output, f"{len(own):,}", own[0], own[-1], reason] for reason, own in times.items())
