@@ -151,7 +151,7 @@ def test_parts_join_to_the_whole_answer(model, monkeypatch, at_once):
     readings = np.random.default_rng(0).choice([10, 11, 12, 99, np.nan], (50, 5))
     readings[10:30], readings[40] = 10, np.nan
     request = InferenceRequest(readings)
-    (result,) = run_batch(model, [request], {})
+    (result,) = run_batch(model, [request])
     (whole,) = PredictionCodec().encode(model, request, result)[1]
     monkeypatch.setattr(json_parts, "_VALUES_AT_ONCE", at_once)
     parts = list(PredictionCodec().encode(model, request, result)[1])

@@ -92,11 +92,10 @@ def test_intervals_and_the_correction_go_by_the_means(stored):
     averaged, plain = compiled(stored, 360, **fields), compiled(stored, **fields)
     surface = CorrectionSurface(0, points=np.zeros((1, 1)), gains=np.ones(1))
 
-    class Correction:
-        correct, margins = staticmethod(corrector(plain.predictor, [surface])), None
-        stale_note = staticmethod(lambda now: None)
+    class Correction(pipeline.NoCorrection):
+        correct = staticmethod(corrector(plain.predictor, [surface]))
 
-    rows, corrections = noise(8), {"default": Correction()}
+    rows, corrections = noise(8), {"default": Correction()}.get
     means = np.array([[*rows[i : i + 6, :2].mean(axis=0), rows[i + 5, 2]] for i in range(3)])
     (wanted,) = pipeline.run_batch(plain, [InferenceRequest(means, True)], corrections)
     for count in (1, 2):

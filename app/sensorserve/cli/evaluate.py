@@ -117,6 +117,8 @@ def _show(evaluation: "Evaluation") -> None:
         note = f"{output}: {lab.lab_values:,} lab values, {lab.not_applied:,} not applied; {alarm}."
         if lab.doubtful:
             note += f" {lab.doubtful:,} had readings that were missing, out of range or faulty."
+        if lab.drift_rows:
+            note += f" {lab.drift_rows:,} rows were flagged drift."
         notes.append(note)
     print_scores("Method", rows, left=(0, 1))
     if notes:

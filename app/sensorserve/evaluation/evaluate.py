@@ -1,16 +1,18 @@
 """Measures a finished model on rows whose true values are known."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from sensorserve.common.arrays import Float64Array, Indices
+from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.evaluation.metrics import Score, score, score_output
 from sensorserve.evaluation.pairing import OWN_RECIPE, ModelRows, Overrides, pair_rows, stopped_rows
 from sensorserve.feedback.correction.backtest import RowDetails, backtest
 from sensorserve.feedback.correction.bias_filter import ValidationResiduals
-from sensorserve.feedback.correction.predictions import mark_faults
+from sensorserve.feedback.correction.sample_checks import check_samples
+from sensorserve.feedback.correction.sensor_baseline import NEVER, SampleResiduals, follow_baseline
+from sensorserve.feedback.correction.step_rule import StepRule
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import BAD, GOOD, QUALITIES, InferenceResult
@@ -93,7 +95,10 @@ def require_float32(source: str, truth: Float64Array) -> None:
 
 def evaluate_model(predictor: Predictor, rows: LabelledRows) -> Evaluation:
     """Scores the model's own predictions, with no correction."""
-    result = rows.model_rows.predicted_by(predictor)
+    return _evaluation(predictor, rows, rows.model_rows.predicted_by(predictor))
+
+
+def _evaluation(predictor: Predictor, rows: LabelledRows, result: InferenceResult) -> Evaluation:
     truth = _with_full_history(rows, result)
     margins = predictor.intervals.half_widths(result, rows.series)
     errors = result.predictions - truth
@@ -122,6 +127,7 @@ class LabBacktest:
     not_applied: int
     doubtful: int  # How many of those had doubtful readings.
     first_alarm_row: int | None
+    drift_rows: int  # How many rows its lab values would have had flagged `drift`.
     uncorrected: Score
     last_lab_value: Score
 
@@ -143,14 +149,12 @@ def evaluate_with_lab(
 
     The lab's own delay comes on top, since a prediction is made that long before its sample.
     """
-    plain, result = evaluate_model(predictor, rows), rows.model_rows.predicted_by(predictor)
+    plain = _evaluation(predictor, rows, result := rows.model_rows.predicted_by(predictor))
     truths, delay = _with_full_history(rows, result), delay + rows.delay_rows
     is_sampled = (np.arange(len(truths)) + rows.shifts) % every == 0
-    card, raw, checked = predictor.card, result.predictions.astype(float), replace(result)
-    series = rows.series
-    if rows.means is not None and card.window > 1:  # The rows are not consecutive readings.
-        series = [(None, row) for row in rows.readings[:, None]]
-    mark_faults(predictor, series, checked)
+    card, raw = predictor.card, result.predictions.astype(float)
+    has_value = is_sampled & ~np.isnan(truths).all(axis=1)
+    sound_from = _sound_from(predictor, rows, result, has_value)
     filled = predictor.fill_missing(result.network_readings(rows.readings))
     widths = predictor.intervals.relative_widths(result, rows.series)
     runs, scores, labs, adapted = {}, dict(plain.outputs), {}, np.full(raw.shape, np.nan)
@@ -158,19 +162,46 @@ def evaluate_with_lab(
         if card.outputs[i].is_discrete:
             continue
         points = np.nan_to_num(operating_points(operating_point_axes(card, i), filled, raw[:, i]))
-        details = RowDetails(checked.quality != GOOD, points, widths[:, i])
+        details = RowDetails(sound_from, points, widths[:, i])
         settings = card.correction[i] if card.correction else None
-        validation = ValidationResiduals.of(card, i)
+        validation, rule = ValidationResiduals.of(card, i), StepRule.of(card, i)
         sampled = np.where(is_sampled, truth, np.nan)
-        runs[i] = backtest(raw[:, i], sampled, validation, 1, delay, details, settings)
+        runs[i] = backtest(raw[:, i], sampled, validation, 1, delay, details, settings, rule)
         adapted[:, i] = runs[i].margins
     margins = predictor.intervals.half_widths(result, rows.series, adapted)
     for i, run in runs.items():
         name, truth = predictor.outputs[i], truths[:, i]
         scores[name] = score(raw[:, i] + run.offsets - truth, truth, _column(margins, i))
         counts = run.lab_values, run.not_applied, run.doubtful, run.first_alarm
-        labs[name] = LabBacktest(*counts, plain.outputs[name], score(run.held - truth, truth))
-    return LabEvaluation(plain.rows, plain.quality, plain.not_running, scores, labs)
+        flagged = int((run.drifting & (result.quality != BAD)).sum())
+        labs[name] = LabBacktest(
+            *counts, flagged, plain.outputs[name], score(run.held - truth, truth)
+        )
+    drifting = np.any([run.drifting for run in runs.values()], axis=0)
+    lowered, quality = int((drifting & (result.quality == GOOD)).sum()), dict(plain.quality)
+    quality["good"], quality["uncertain"] = (
+        quality["good"] - lowered,
+        quality["uncertain"] + lowered,
+    )
+    return LabEvaluation(plain.rows, quality, plain.not_running, scores, labs)
+
+
+def _sound_from(
+    predictor: Predictor, rows: LabelledRows, result: InferenceResult, sampled: Mask
+) -> Indices:
+    """Returns, for each sampled row, the row whose sample shows its readings to be sound."""
+    series = rows.series
+    if rows.means is not None and predictor.card.window > 1:  # They are not consecutive readings.
+        series = [(None, row) for row in rows.readings[:, None]]
+    faults, residuals = check_samples(predictor, series, result.network_readings(rows.readings))
+    usable = np.flatnonzero(sampled & (result.quality == GOOD) & ~faults.any(axis=1))
+    sound_from = np.full(len(sampled), NEVER)
+    sound_from[usable] = usable
+    if predictor.sensors and residuals and len(usable):
+        samples = SampleResiduals(*(array[usable] for array in residuals))
+        judges = follow_baseline(predictor.sensors, samples).sound_from
+        sound_from[usable] = np.append(usable, NEVER)[np.minimum(judges, len(usable))]
+    return sound_from
 
 
 def _column(margins: Float64Array | None, output: int) -> Float64Array | None:

@@ -53,13 +53,17 @@ class Record(Struct, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def doubt(self) -> str | None:
-        """What was wrong with its readings, unless a model would flag that from them alone."""
+        """What was wrong with its readings, that no model would find in them."""
         if not self.running:
             return "the unit was stopped"
-        faults = [f"{f.input} was flagged {f.code}" for f in self.flags if f.code in _SENSOR_FAULTS]
         if self.quality != "good" and not self.flags:
             return f"they were recorded as {self.quality}"
-        return ", ".join(faults) or None
+        return None
+
+    @property
+    def faults(self) -> list[tuple[str, str]]:
+        """Each input and code that the sensor checks flagged."""
+        return [(f.input, f.code) for f in self.flags if f.input and f.code in _SENSOR_FAULTS]
 
 
 def mean_of(rows: Sequence[Mapping[str, Value | None]], name: str) -> float | None:

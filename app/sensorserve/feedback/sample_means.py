@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array
+from sensorserve.feedback.correction.sample_checks import flagged, sudden_checks
 from sensorserve.feedback.observation import Observation, Value, to_readings
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import FLAG_CODES
@@ -35,10 +36,10 @@ def with_means(
     card, running = predictor.card, predictor.running
     windows = Windows([(rows[:-1], rows[-1:])], len(rows), running)
     means, codes = windows.means(card)
-    if check_sensors and predictor.sensors:
-        codes = np.maximum(codes, predictor.sensors(rows[:-1], rows[-1:]).faults)
-    flagged = zip(predictor.inputs, codes[0].tolist(), strict=True)
-    doubt = ", ".join(f"{name} was flagged {FLAG_CODES[code]}" for name, code in flagged if code)
+    doubt, faults = flagged(predictor.inputs, codes[0]), sample.source.faults
+    if check_sensors and (checks := sudden_checks(card)):
+        found = zip(predictor.inputs, checks(rows[:-1], rows[-1:]).faults[0].tolist(), strict=True)
+        faults = tuple((name, FLAG_CODES[code]) for name, code in found if code)
     if running and running.test(rows).fails.any():
         doubt = "the unit was stopped"
     averaged = {
@@ -48,5 +49,5 @@ def with_means(
         )
         if column.name in sample.features and not column.is_discrete
     }
-    source = replace(sample.source, doubt=sample.source.doubt or doubt or None)
+    source = replace(sample.source, doubt=sample.source.doubt or doubt, faults=faults)
     return replace(sample, features=sample.features | averaged, source=source)

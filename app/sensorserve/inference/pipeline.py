@@ -5,8 +5,8 @@ calls `predict`, which does both.
 """
 
 import time
-from collections.abc import Mapping, Sequence
-from itertools import pairwise, starmap
+from collections.abc import Callable, Sequence
+from itertools import pairwise, repeat
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +15,8 @@ from sensorserve.common.arrays import Float64Array
 from sensorserve.errors import InvalidError, ModelError
 from sensorserve.inference.correction import Corrector
 from sensorserve.inference.request import DEFAULT_ASSET, InferenceRequest
-from sensorserve.inference.result import InferenceResult
+from sensorserve.inference.result import DRIFT, UNCORRECTED, InferenceResult
+from sensorserve.inference.sensor_checks import Allowance
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.shapley import check_explainable, explain
 from sensorserve.inference.windows import Fleet
@@ -37,8 +38,41 @@ class Correction(Protocol):
     def margins(self) -> Float64Array | None:
         """Each output's interval half-width after correction, if it is known."""
 
-    def stale_note(self, now: float) -> str | None:
-        """Returns a note for the caller if the last lab values are too old."""
+    @property
+    def allowance(self) -> Allowance | None:
+        """A lasting change in the sensors, for the checks to allow for."""
+
+    def doubt(self, *, checked: bool) -> int:
+        """Returns 0, or the flag for every row, with the sensor checks or without."""
+
+    def note(self, asset: str | None, now: float) -> str | None:
+        """Returns what the caller should know of it, if anything."""
+
+
+class NoCorrection:
+    """Stands for an asset that has no lab values or, with `why`, whose values cannot be loaded."""
+
+    correct = margins = allowance = None
+
+    def __init__(self, why: str | None = None) -> None:
+        self._why = why
+
+    def doubt(self, *, checked: bool) -> int:
+        """Returns UNCORRECTED if it may lack a correction that it should have, or else 0."""
+        return UNCORRECTED if self._why else 0
+
+    def note(self, asset: str | None, now: float) -> str | None:
+        """Gives the cause. An asset that the request names, and has no values, may be mistyped."""
+        return self._why or (no_lab_values(asset) if asset else None)
+
+
+Corrections = Callable[[str], Correction]  # By asset.
+NO_CORRECTION = NoCorrection()
+
+
+def uncorrected(asset: str) -> Correction:
+    """Gives no asset a correction."""
+    return NO_CORRECTION
 
 
 def check_request(model: ServedModel, request: InferenceRequest) -> None:
@@ -85,13 +119,13 @@ def _plainly_fits(card: ModelCard, row: list[float]) -> bool:
 def predict(model: ServedModel, request: InferenceRequest) -> InferenceResult:
     """Checks and answers one request, with no correction. It raises InvalidError."""
     check_request(model, request)
-    return _run_one(model, request, {})
+    return _run_one(model, request, uncorrected)
 
 
 def run_batch(
-    model: ServedModel, requests: Sequence[InferenceRequest], corrections: Mapping[str, Correction]
+    model: ServedModel, requests: Sequence[InferenceRequest], corrections: Corrections = uncorrected
 ) -> Results:
-    """Answers checked requests with one call of the model. `corrections` is by asset.
+    """Answers checked requests with one call of the model.
 
     If the model refuses some reading, only the requests that hold such readings get the error.
     """
@@ -99,16 +133,16 @@ def run_batch(
         if len(requests) == 1:
             return [_run_one(model, requests[0], corrections)]
         for request in requests:
-            _check_sensors(model, request)
+            _check_sensors(model, request, corrections)
         series = [part for request in requests for part in request.series]
         whole = model.route(sum(len(rows) for _, rows in series)).predictor.predict_series(series)
     except ModelError as error:
         if len(requests) == 1:
             return [error]
         return [run_batch(model, [request], corrections)[0] for request in requests]
-    shared = corrections.get(requests[0].asset or DEFAULT_ASSET)
+    shared = corrections(requests[0].asset or DEFAULT_ASSET)
     # If all are of one asset, one call corrects them.
-    if shared and all(r.asset == requests[0].asset and r.assets is None for r in requests):
+    if shared.correct and all(r.asset == requests[0].asset and r.assets is None for r in requests):
         _correct(model, shared, np.concatenate([readings for _, readings in series]), whole)
     results: Results = []
     first, flags, short, raw = 0, whole.input_flags, whole.short, whole.raw
@@ -132,18 +166,24 @@ def no_lab_values(asset: str) -> str:
 
 
 def _run_one(
-    model: ServedModel, request: InferenceRequest, corrections: Mapping[str, Correction]
+    model: ServedModel, request: InferenceRequest, corrections: Corrections
 ) -> InferenceResult:
-    _check_sensors(model, request)
+    _check_sensors(model, request, corrections)
     predictor = model.route(len(request.readings)).predictor
     if request.lengths is None:
         return _finish(model, request, predictor(request.readings, request.history), corrections)
     return _finish(model, request, predictor.predict_series(request.series), corrections)
 
 
-def _check_sensors(model: ServedModel, request: InferenceRequest) -> None:
-    if request.check_sensors and request.faults is None and model.predictor.sensors:
-        series, faults = zip(*starmap(model.predictor.sensors, request.series), strict=True)
+def _check_sensors(model: ServedModel, request: InferenceRequest, corrections: Corrections) -> None:
+    if request.check_sensors and request.faults is None and (check := model.predictor.sensors):
+        checked = (
+            check(*part, corrections(asset or DEFAULT_ASSET).allowance)
+            for part, asset in zip(
+                request.series, request.assets or repeat(request.asset), strict=False
+            )
+        )
+        series, faults = zip(*checked, strict=True)
         if request.lengths is None:
             ((request.history, request.readings),), (request.faults,) = series, faults
         else:
@@ -163,7 +203,7 @@ def _correct_by_asset(
     model: ServedModel,
     request: InferenceRequest,
     result: InferenceResult,
-    corrections: Mapping[str, Correction],
+    corrections: Corrections,
 ) -> Float64Array:
     """Gives each series its asset's correction. Returns each row's adapted margins, or NaN."""
     assert request.assets is not None
@@ -173,22 +213,25 @@ def _correct_by_asset(
     by_row = np.repeat(by_series, request.lengths[:, 1])
     order, ends = by_row.argsort(kind="stable"), np.bincount(by_row).cumsum().tolist()
     raw, filled = result.predictions, _filled(model, request.readings, result)
-    margins, notes, now = np.full(raw.shape, np.nan), [], time.time()
+    margins, notes, now = np.full(raw.shape, np.nan), dict[str, None](), time.time()
+    doubts = np.zeros(len(raw), np.uint8)
     for asset, (start, end) in zip(numbers, pairwise([0, *ends]), strict=True):
-        correction = corrections.get(asset or DEFAULT_ASSET)
-        if correction and correction.margins is not None:
-            margins[order[start:end]] = correction.margins
-        if correction and correction.correct:
+        correction, rows = corrections(asset or DEFAULT_ASSET), order[start:end]
+        if correction.margins is not None:
+            margins[rows] = correction.margins
+        if correction.correct:
             if result.raw is None:
                 result.raw, result.predictions = raw, raw.copy()
-            rows = order[start:end]
             result.predictions[rows] = correction.correct(filled[rows], raw[rows])
-            if note := correction.stale_note(now):
-                notes.append(f"{asset or DEFAULT_ASSET}: {note}")
-        elif asset:
-            notes.append(no_lab_values(asset))
+        if doubt := correction.doubt(checked=request.check_sensors):
+            doubts[rows] = doubt
+        if note := correction.note(asset, now):
+            is_plain = correction.correct is None and doubt != DRIFT  # It is clear whose it is.
+            notes[note if is_plain else f"{asset or DEFAULT_ASSET}: {note}"] = None
+    if doubts.any():
+        result.mark_doubts(doubts)
     more = [f"There are notes on {len(notes) - _NOTES:,} more assets."] * (len(notes) > _NOTES)
-    result.note = " ".join(notes[:_NOTES] + more) or None
+    result.note = " ".join([*notes][:_NOTES] + more) or None
     return margins
 
 
@@ -201,23 +244,22 @@ def _finish(
     model: ServedModel,
     request: InferenceRequest,
     result: InferenceResult,
-    corrections: Mapping[str, Correction],
+    corrections: Corrections,
 ) -> InferenceResult:
     """Corrects the result, unless that is done already, and adds what the request asks for."""
-    correction, adapted = corrections.get(request.asset or DEFAULT_ASSET), None
+    correction = corrections(request.asset or DEFAULT_ASSET)
+    adapted = correction.margins
     if request.assets is not None:
-        correction, adapted = None, _correct_by_asset(model, request, result, corrections)
-    elif correction and correction.correct:
+        adapted = _correct_by_asset(model, request, result, corrections)
+    elif correction is not NO_CORRECTION or request.asset:
         _correct(model, correction, request.readings, result)
-        result.note = correction.stale_note(time.time())
-    elif request.asset:
-        result.note = no_lab_values(request.asset)
+        result.note = correction.note(request.asset, time.time())
+        if doubt := correction.doubt(checked=request.check_sensors):
+            result.mark_doubts(doubt)
     if request.intervals:
-        adapted = correction.margins if correction else adapted
         model.predictor.intervals.add_to(result, request.series, adapted)
     if request.explain:
-        correct = correction.correct if correction else None
-        explain(model.predictor, request.series, request.baseline, correct, result)
+        explain(model.predictor, request.series, request.baseline, correction.correct, result)
     if request.faults is not None:
         result.mark(request.faults)
     return result

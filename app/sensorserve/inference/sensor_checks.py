@@ -3,6 +3,7 @@
 A sensor's residual is its reading minus its best linear estimate from the rest of its row.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,13 @@ class CheckedSeries(NamedTuple):
 
     series: Series  # With NaN in place of each reading that is clearly faulty.
     faults: Codes  # [readings, inputs]: the code of the latest fault in each answer's window.
+
+
+class Allowance(NamedTuple):
+    """A lasting change in one asset's sensors. Both are by input, in standard deviations."""
+
+    shift: Float64Array  # It is taken off the readings before they are checked.
+    limits: Float64Array  # For the residuals, in place of the card's.
 
 
 class Residuals:
@@ -56,6 +64,16 @@ class Residuals:
         fill_gaps(filled, self._precision)
         weighted = np.einsum("ri,ji->rj", filled.astype(float), self._precision)
         return np.where(np.isnan(standardised), np.nan, weighted * self.deviations**2)
+
+    def readings_with(self, residuals: Float64Array) -> Float64Array:
+        """Returns the standardised rows that have these residuals."""
+        if self._covariance is None:
+            return residuals
+        return np.asarray(np.einsum("ri,ij->rj", residuals / self.deviations**2, self._covariance))
+
+    @cached_property
+    def _covariance(self) -> Float64Array | None:
+        return None if self._precision is None else np.linalg.inv(self._precision)
 
 
 def repeat_counts(readings: Float64Array, reach: Indices | None = None) -> Indices:
@@ -97,7 +115,33 @@ class SensorChecks:
         self._running = RunningCondition.of(card)
         self._reach = np.array([2 * (limit or 0) for limit in limits.repeats])
 
-    def __call__(self, history: Float64Array | None, readings: Float64Array) -> CheckedSeries:
+    @property
+    def residual_limits(self) -> Float64Array:
+        """Each input's limit, which is endless if the others do not predict it."""
+        return np.asarray(self._limits)
+
+    def residuals(self, readings: Float64Array) -> Float64Array:
+        """Returns each reading's residual. A missing one, or a stopped unit's, has none."""
+        x = self._residuals.standardised(given := self._card.mark_missing(readings))
+        if self._running:
+            x[self._running.test(given).fails] = np.nan
+        return self._residuals(x)
+
+    def suspects(self, residuals: Float64Array) -> Mask:
+        """Returns the sensors whose shift best explains each row of residuals."""
+        x = self._residuals.readings_with(residuals)
+        return self._isolate_faults(x, residuals, self._limits)[0]
+
+    def allowance(self, residuals: Float64Array, limits: Float64Array) -> Allowance:
+        """Returns the allowance that makes these residuals the usual ones."""
+        return Allowance(self._residuals.readings_with(residuals[None])[0], limits)
+
+    def __call__(
+        self,
+        history: Float64Array | None,
+        readings: Float64Array,
+        allowance: Allowance | None = None,
+    ) -> CheckedSeries:
         """Checks the readings. With no history and no window, each row is checked by itself.
 
         A stopped unit's row is left as it is, and no check reaches back across it.
@@ -114,7 +158,9 @@ class SensorChecks:
         for first in range(0, len(rows), step):
             start, part = max(0, first - back), slice(first, first + step)
             seen = slice(start, part.stop)
-            part_codes, faulty = self._faults(given[seen], since[seen], consecutive=consecutive)
+            part_codes, faulty = self._faults(
+                given[seen], since[seen], allowance, consecutive=consecutive
+            )
             codes[part] = part_codes[first - start :]
             rows[part][faulty[first - start :] & ~stopped[part, None]] = np.nan
         if card.window > 1 and codes.any():
@@ -126,21 +172,24 @@ class SensorChecks:
         return CheckedSeries((rows[: len(earlier)], rows[len(earlier) :]), codes[len(earlier) :])
 
     def _faults(
-        self, rows: Float64Array, since: Indices, *, consecutive: bool
+        self, rows: Float64Array, since: Indices, allowance: Allowance | None, *, consecutive: bool
     ) -> tuple[Codes, Mask]:
         """Returns each reading's code, and whether it is clearly faulty.
 
         `since` is how many earlier rows each row may be compared with.
         """
         x, codes = self._residuals.standardised(rows), np.zeros(rows.shape, np.uint8)
+        limits = self._limits
+        if allowance:
+            x, limits = x - allowance.shift, allowance.limits
         if consecutive:
             frozen = repeat_counts(rows, np.minimum(self._reach, since[:, None])) > self._repeats
             codes[frozen], x[frozen] = FROZEN, np.nan
         residuals = self._residuals(x)
         if consecutive and self._find_spikes(x, residuals, codes, since):
             residuals = self._residuals(x)
-        if len(odd := np.flatnonzero((np.abs(residuals) > self._limits).any(axis=1))):
-            named, x[odd] = self._isolate_faults(x[odd], residuals[odd])
+        if len(odd := np.flatnonzero((np.abs(residuals) > limits).any(axis=1))):
+            named, x[odd] = self._isolate_faults(x[odd], residuals[odd], limits)
             codes[odd] = np.where(named & (codes[odd] == 0), INCONSISTENT, codes[odd])
         return codes, np.isnan(x)
 
@@ -166,7 +215,7 @@ class SensorChecks:
         return bool(clear.any())
 
     def _isolate_faults(
-        self, x: Float64Array, residuals: Float64Array
+        self, x: Float64Array, residuals: Float64Array, limits: Float64Array
     ) -> tuple[Mask, Float64Array]:
         """Returns the suspects in rows that are inconsistent, and the rows without the clear ones.
 
@@ -182,7 +231,7 @@ class SensorChecks:
             clear &= suspects.sum(axis=1) <= 1
             blanked[rows[inconsistent], scores.argmax(axis=1)[inconsistent]] = np.nan
             residuals = self._residuals(blanked)
-            inconsistent &= (np.abs(residuals) > self._limits).any(axis=1)
+            inconsistent &= (np.abs(residuals) > limits).any(axis=1)
             if not inconsistent.any():
                 break
         return named, np.where((clear & ~inconsistent)[:, None], blanked, x)

@@ -13,7 +13,7 @@ _DRIFT = {
     "offset": "What is added to the model's own prediction, at the last sample's readings.",
     "mae": "The recent mean absolute error, after correction.",
     "coverage": "The share of recent lab values that were inside the 90% interval.",
-    "alarm": "1 if the residuals have left their validation level, or the lab values are stale.",
+    "alarm": "1 while the output has an alarm.",
 }
 
 
@@ -74,9 +74,15 @@ def _drift(service: Service) -> Iterable[Metric]:
         )
         for field, text in _DRIFT.items()
     }
+    text = "1 for each sensor that a lasting change is blamed on."
+    changed = GaugeMetricFamily(
+        "sensorserve_sensor_change", text, labels=["model", "asset", "input"]
+    )
     for name, model in service.models.catalog.live.items():
         for asset, state in service.lab.assets(model).copy().items():
+            for sensor in state.sensor_change.sensors if state.sensor_change else ():
+                changed.add_metric([name, asset, sensor], 1)
             for (output, drift), field in product(state.drift_at(time.time()).items(), _DRIFT):
                 if (value := getattr(drift, field)) is not None:
                     families[field].add_metric([name, asset, output], value)
-    return families.values()
+    return [*families.values(), changed]

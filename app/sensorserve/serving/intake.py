@@ -40,9 +40,7 @@ async def add_lab_value(
         )
         new = replace(new, source=source)
         if card.average and new.history is not None:  # Without one, the readings are means.
-            state = lab.assets(model).get(new.asset)
-            checked = state is None or state.controls.check_sensors
-            new = await asyncio.to_thread(_averaged, model, new, check_sensors=checked)
+            new = await asyncio.to_thread(_averaged, model, new)
     known = await lab.add(name, new)
     if known and not _is_repeat(known, new if time_given else replace(new, time=known.time)):
         raise ConflictError("Another observation has this id. To correct it, withdraw it first.")
@@ -58,7 +56,7 @@ async def add_lab_value(
     return Intake(known or new, model.version, known is not None, not_applied, offsets)
 
 
-def _averaged(model: ServedModel, sample: Observation, *, check_sensors: bool) -> Observation:
+def _averaged(model: ServedModel, sample: Observation) -> Observation:
     """Replaces the readings and their history by their means. Training's least is half a window."""
     assert sample.source is not None
     card = model.card
@@ -67,7 +65,7 @@ def _averaged(model: ServedModel, sample: Observation, *, check_sensors: bool) -
     doubt = f"it has {len(rows):,} of the {card.window:,} rows that they are averaged over"
     source = replace(sample.source, doubt=doubt if 2 * len(rows) < card.window else None)
     sample = replace(sample, history=None, source=source)
-    return with_means(model.predictor, sample, rows, check_sensors=check_sensors)
+    return with_means(model.predictor, sample, rows, check_sensors=True)
 
 
 def _is_repeat(known: Observation, new: Observation) -> bool:

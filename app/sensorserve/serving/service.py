@@ -48,7 +48,7 @@ class Service:
         self.diagnostics = Diagnostics(self.extension, worker)
         self.health = Health(deployment, self.models, self.diagnostics, self.metrics)
         self._batcher = Batcher(
-            lambda model, requests: run_batch(model, requests, self.lab.assets(model)),
+            lambda model, requests: run_batch(model, requests, self.lab.corrections(model)),
             settings,
             self.metrics,
             slots=2 if self.extension.kind == "cuda" else 1,  # One batch copies while another runs.

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sensorserve.feedback.correction.backtest import backtest
 from sensorserve.feedback.correction.bias_filter import BiasFilter, ValidationResiduals
-from sensorserve.feedback.correction.drift import alarm
+from sensorserve.feedback.correction.drift import filter_alarms
 from sensorserve.feedback.correction.replay import replay
 from sensorserve.feedback.observation import Observation
 from sensorserve.inference.predictor import Predictor
@@ -48,7 +48,7 @@ def test_without_validation_an_early_slip_is_outvoted():
 
 
 def test_many_refused_values_raise_the_alarm():
-    assert "too far off" in alarm(fed(np.resize([0, 40, 40], 30))[0])
+    assert "too far off" in filter_alarms(fed(np.resize([0, 40, 40], 30))[0])["refused"]
 
 
 def test_wild_values_that_are_not_in_a_row_are_no_step():
@@ -73,8 +73,8 @@ def test_the_alarm_needs_more_than_chance():
         first_alarm(-2 + noise(500), ValidationResiduals(-2, 1, 3.3)) is None
     )  # As in validation.
     assert 200 < first_alarm(np.r_[noise(200), 1 + noise(100, seed=1)]) < 260
-    assert "outside the model's own" in alarm(fed(np.resize([2, -2], 50))[0])
-    assert alarm(fed([*(3 + noise(50)), *noise(50)])[0]) is None  # It clears.
+    assert "outside the model's own" in filter_alarms(fed(np.resize([2, -2], 50))[0])["bias"]
+    assert not filter_alarms(fed([*(3 + noise(50)), *noise(50)])[0])  # It clears.
 
 
 @pytest.mark.parametrize(("delay", "known_from"), [(0, 11), (4, 14)])

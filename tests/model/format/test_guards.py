@@ -324,6 +324,6 @@ def test_readings_that_a_plug_in_refuses_fail_only_their_own_request(tmp_path, m
     register("choosy", choosy, reference=lambda x: 2 * x, samples=lambda make: [(make(7, 5),)])
     sensorserve.save(Function(lambda x: choosy(x)), torch.ones(2, 1), "m", tmp_path)
     requests = [InferenceRequest(np.array([[value]])) for value in (1.0, 777.0)]
-    served, refused = run_batch(open_model(tmp_path, "m", None), requests, {})
+    served, refused = run_batch(open_model(tmp_path, "m", None), requests)
     assert served.predictions.tolist() == [[2]]
     assert "refuses these readings: not 777" in str(refused)

@@ -74,7 +74,9 @@ async def health(request: Request, response: Response) -> Health:
     status, reason = service.health.status()
     lab_problem = next(iter(service.lab.failures.values()), None)
     if outage := service.lab.problem:
-        lab_problem = f"Predictions use the last known corrections. {outage}"
+        is_loaded = all(map(service.lab.has_loaded, service.models.catalog.live.values()))
+        effect = "use the last known corrections" if is_loaded else "are flagged uncorrected"
+        lab_problem = f"Predictions {effect}. {outage}"
     if lab_problem:
         status = "degraded" if status == "ok" else status
         reason = f"{reason or ''} {lab_problem}".strip()

@@ -18,6 +18,8 @@ WINDOW = 50  # How many values count as recent.
 STEP_VALUES = 3  # This many outliers in a row are a step change, if they agree.
 INTERVAL_VALUES = 20  # The fewest errors that make an interval, so that no outlier can set it.
 _PLAUSIBLE_SPREADS = 3.0  # A larger error is an outlier.
+# The errors have grown for good after this many outliers, or steps, among the last so many values.
+_SCATTERED, _SCATTERED_AMONG, _STEPS, _STEPS_AMONG = 5, 12, 3, 20
 _MEDIAN_VALUES = 5  # Without validation, the offset starts as the median of this many values.
 _MARGIN_INDEX = [conformal_index(count) for count in range(WINDOW + 1)]
 
@@ -51,6 +53,7 @@ class FilteredResidual:
     margin: float | None  # Before it.
     offset: float  # After it.
     refusal: str | None = None  # Why it is not applied.
+    is_far: bool = False  # Whether it takes an operator to believe it, if it is an outlier.
     starts_step: bool = False
 
 
@@ -64,6 +67,8 @@ class BiasFilter:
         self.margin = validation.margin if validation else None
         self.recent: deque[FilteredResidual] = deque(maxlen=WINDOW)  # Only the applied ones.
         self.seen: deque[FilteredResidual] = deque(maxlen=WINDOW)  # The refused ones too.
+        self.waiting: list[FilteredResidual] = []  # A step of far values, until a usual one comes.
+        self.scatter: FilteredResidual | None = None  # The first value since the errors last grew.
         self._outliers: list[FilteredResidual] = []  # The latest, if they came in a row.
         self._sorted_errors: list[float] = []  # The recent ones' absolute values.
 
@@ -72,13 +77,18 @@ class BiasFilter:
         """The largest error that is applied at once."""
         return _PLAUSIBLE_SPREADS * self._spread()
 
-    def add(self, residual: float) -> FilteredResidual:
-        """Takes the next residual. A refusal is lifted if the next ones confirm a step change."""
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether it has nothing yet to tell an outlier by."""
+        return self.validation is None and len(self.recent) < _MEDIAN_VALUES
+
+    def add(self, residual: float, *, is_far: bool = False) -> FilteredResidual:
+        """Takes the next residual. A refusal is lifted if the next ones show a lasting change."""
         error, spread = residual - self.offset, self._spread()
-        new = FilteredResidual(residual, error, error, self.margin, self.offset)
+        new = FilteredResidual(residual, error, error, self.margin, self.offset, is_far=is_far)
         self.seen.append(new)
-        if self.validation is None and len(self.recent) < _MEDIAN_VALUES:
-            self._warm_up(new)
+        if self.is_warming_up:
+            (self._add_outlier if is_far else self._warm_up)(new)
         elif abs(error) <= _PLAUSIBLE_SPREADS * spread:
             self.offset += GAIN * max(-PULL * spread, min(error, PULL * spread))
             self._apply([new])
@@ -88,6 +98,7 @@ class BiasFilter:
 
     def _warm_up(self, new: FilteredResidual) -> None:
         """Takes one of an unvalidated model's first values. Medians outvote an outlier."""
+        self._outliers, self.waiting = [], []
         self.recent.append(new)
         self.offset = new.offset = statistics.median(value.residual for value in self.recent)
         for value in self.recent:
@@ -97,29 +108,58 @@ class BiasFilter:
             self.margin = 4 * statistics.median(self._sorted_errors)
 
     def _add_outlier(self, new: FilteredResidual) -> None:
-        """Refuses the value, unless it completes a step change."""
+        """Refuses the value, unless it completes a step change or shows that the errors grew."""
         self._outliers = run = [*self._outliers, new][-STEP_VALUES:]
         step = statistics.median(value.error for value in run)
         tolerance = min(max(self.plausible, abs(step) / 4), abs(step))
-        if len(run) == STEP_VALUES and all(abs(value.error - step) < tolerance for value in run):
+        is_step = len(run) == STEP_VALUES and all(abs(v.error - step) < tolerance for v in run)
+        if is_step and sum(value.is_far for value in run) > 1:
+            goes_on = self.waiting and self.waiting[-1] is run[-2]
+            self.waiting = [*self.waiting, new] if goes_on else run
+            for value in run:
+                value.refusal = (
+                    f"It is part of a step of {step:+.4g}, which is too large to be applied "
+                    "until an operator confirms it with confirm_step."
+                )
+        elif not new.is_far and (scattered := self._scattered(is_step=is_step)):
+            self._restart(scattered)
+        elif is_step:
             self.offset += step
             self.step_level, run[0].starts_step = self.offset, True
             for value in run:  # The step is corrected now, so it must not widen the intervals.
                 value.error -= step
             self._apply(run)
         else:
+            bound = "" if self.is_warming_up else f", and at most {self.plausible:.4g} is plausible"
+            fate = "wait for an operator" if new.is_far else "are applied"
             new.refusal = (
                 f"It is {abs(new.error):.4g} {'above' if new.error > 0 else 'below'} the corrected "
-                f"prediction, and at most {self.plausible:.4g} is plausible. Check its decimal "
-                f"point and unit. If {STEP_VALUES} such values in a row agree, they are applied."
+                f"prediction{bound}. Check its decimal point and unit. "
+                f"If {STEP_VALUES} such values in a row agree, they {fate}."
             )
+
+    def _scattered(self, *, is_step: bool) -> list[FilteredResidual]:
+        """Returns the values since the errors grew, if outliers or steps now keep coming."""
+        latest = [value for value in self.seen if not (value.is_far and value.refusal)]
+        latest = latest[-(_STEPS_AMONG if is_step else _SCATTERED_AMONG) :]
+        signs = [i for i, v in enumerate(latest) if (v.starts_step if is_step else v.refusal)]
+        return latest[signs[0] :] if len(signs) + 1 >= (_STEPS if is_step else _SCATTERED) else []
+
+    def _restart(self, values: list[FilteredResidual]) -> None:
+        """Forgets the earlier errors, and takes the offset and the spread from these values."""
+        self.offset = self.step_level = statistics.median(value.residual for value in values)
+        for value in values:
+            value.error, value.starts_step = value.residual - self.offset, value is values[0]
+        self.recent.clear()
+        self.scatter, self._sorted_errors = values[0], []
+        self._apply(values)
 
     def _spread(self) -> float:
         """Is never below validation's, or a quiet spell would make real values into outliers."""
         return max(self.margin or 0, self.validation.margin if self.validation else 0) or math.inf
 
     def _apply(self, values: list[FilteredResidual]) -> None:
-        self._outliers = []
+        self._outliers, self.waiting = [], []
         values[-1].offset = self.offset
         recent, errors = self.recent, self._sorted_errors
         for value in values:
@@ -130,3 +170,5 @@ class BiasFilter:
             bisect.insort(errors, abs(value.error))
         if len(errors) >= INTERVAL_VALUES:
             self.margin = errors[_MARGIN_INDEX[len(errors)]]
+        elif self.scatter:
+            self.margin = errors[-1]

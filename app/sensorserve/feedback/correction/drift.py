@@ -2,20 +2,27 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal, NamedTuple
 
 from sensorserve.common.durations import format_duration
-from sensorserve.feedback.correction.bias_filter import BiasFilter
+from sensorserve.feedback.correction.bias_filter import STEP_VALUES, BiasFilter
+from sensorserve.feedback.correction.loop import FittedCorrection, Sample
 from sensorserve.feedback.observation import Step
 from sensorserve.model.card import COVERAGE
 
 _SIGNIFICANCE = 1e-5  # For each test. It is small because they are repeated with every lab value.
 _CRITICAL_Z = statistics.NormalDist().inv_cdf(1 - _SIGNIFICANCE / 2)
+STALE_AT_FIRST = 7 * 86400  # In seconds, until the usual gap between samples is known.
 TOO_MANY_UNUSABLE = 10  # In a row.
 _TOO_MANY_REFUSED = 10
 _CLIP = 3  # In standard deviations, so that a few spikes cannot move the mean far.
+# Each lab value adds to the evidence that the intervals fail, or takes from it (a CUSUM test).
+_NEAR_MISS, _FAR_MISS, _HIT, _FAILING, _ENDED = 2, 4, -2, 12, 6
+_FAR_MARGINS = 1.5  # Beyond this many half-widths, a miss is a far one.
+_JUDGED, _STEP_APART = 30, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,11 +108,51 @@ class Drift:
         )
 
 
-def alarm(bias_filter: BiasFilter) -> str | None:
-    """Returns why the recent residuals differ from validation's by more than chance, or None."""
+def interval_misses(fitted: FittedCorrection, samples: Sequence[Sample]) -> list[float]:
+    """Returns the latest samples' errors, each over the half-width that it was served with.
+
+    A step change that is now corrected is left out of its errors, unless it closely follows one.
+    """
+    misses, last_step, excused = [], -math.inf, 0
+    for i, sample in enumerate(samples[-_JUDGED - _STEP_APART :]):
+        value = sample.filtered
+        if value.starts_step:
+            is_excused = i - last_step > _STEP_APART and not fitted.shortfall
+            last_step, excused = i, STEP_VALUES * is_excused
+        error = value.error if excused > 0 else fitted.forecast_error(sample)
+        excused -= 1
+        if half_width := fitted.half_width(sample):
+            misses.append(abs(error) / half_width)
+    return misses[-_JUDGED:]
+
+
+def intervals_fail(misses: Sequence[float]) -> str | None:
+    """Says so if these errors, each over its half-width, show that the intervals fail just now.
+
+    Three far misses in a row show it, as do six near ones. Three hits in a row end it.
+    """
+    evidence, fails, first = 0, False, 0
+    for i, miss in enumerate(misses):
+        first = first if evidence else i
+        weight = _HIT if miss <= 1 else _NEAR_MISS if miss <= _FAR_MARGINS else _FAR_MISS
+        evidence = min(max(evidence + weight, 0), _FAILING)
+        fails = evidence == _FAILING or (fails and evidence > _ENDED)
+    if not fails:
+        return None
+    missed = sum(miss > 1 for miss in misses[first:])
+    return f"{missed} of the last {len(misses) - first} lab values missed the 90% interval."
+
+
+def filter_alarms(bias_filter: BiasFilter) -> dict[AlarmKind, str]:
+    """Returns the alarm on too many outliers, or else on residuals unlike validation's."""
     refused, seen = sum(bool(value.refusal) for value in bias_filter.seen), len(bias_filter.seen)
     if refused >= _TOO_MANY_REFUSED:
-        return f"{refused} of the last {seen} lab values were too far off to be applied."
+        why = f"{refused} of the last {seen} lab values were too far off to be applied."
+        return {"refused": why}
+    return {"bias": bias} if (bias := _bias_alarm(bias_filter)) else {}
+
+
+def _bias_alarm(bias_filter: BiasFilter) -> str | None:
     validation, residuals = bias_filter.validation, [value.residual for value in bias_filter.recent]
     if validation is None or not residuals:
         return None

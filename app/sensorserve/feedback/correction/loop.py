@@ -5,8 +5,10 @@ filter accepts. The service's replay, the backtest and training's choice of sett
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from sensorserve.feedback.correction.gaussian_process import (
     ResidualGaussianProcess,
     usual_gap,
 )
+from sensorserve.feedback.correction.step_rule import StepRule
 from sensorserve.inference.correction import CorrectionSurface
 from sensorserve.model.card import CorrectionSettings, conformal_index
 
@@ -35,9 +38,11 @@ class Sample(NamedTuple):
     """One lab sample that has passed through the bias filter."""
 
     time: float  # In seconds, or in rows.
-    operating_point: Float64Array
+    operating_point: Sequence[float] | Float64Array
     relative_width: float  # Of the model's own interval there, as a share of the usual.
     filtered: FilteredResidual
+    measured: float
+    errors_from: float  # The interval that it was served with rested on no error before this time.
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,7 @@ class FittedCorrection:
     window: int = WINDOW  # How many errors make an interval.
     is_frozen: bool = False
 
-    @property
-    def scaled_errors(self) -> Float64Array:
-        """The absolute errors, each divided by its sample's relative interval width."""
-        return np.abs(self.errors) / [sample.relative_width for sample in self.samples]
-
-    @property
+    @cached_property
     def shortfall(self) -> float:
         """How far a limit or a freeze keeps the correction from the latest samples."""
         if not self.samples or (math.isinf(self.surface.limit) and not self.is_frozen):
@@ -67,11 +67,42 @@ class FittedCorrection:
             return 0
         return float(np.abs(np.median(_residuals(latest) - served)))
 
-    def margin(self, scaled_errors: Float64Array, fallback: float | None) -> float | None:
-        """Returns the conformal half-width for the latest of these errors, if there are enough."""
-        if len(latest := scaled_errors[-self.window :]) < INTERVAL_VALUES:
-            return fallback
-        return float(np.sort(latest)[conformal_index(len(latest))])
+    def margin(self, start: float, end: float, fallback: float | None) -> float | None:
+        """Returns the conformal half-width for the latest errors in a period, if there are enough.
+
+        `fallback` is the bias filter's, which knows of no limit or freeze.
+        """
+        times, errors = self._scaled_errors
+        latest = errors[bisect_left(times, start) : bisect_left(times, end)][-self.window :]
+        if len(latest) < INTERVAL_VALUES:
+            return fallback and fallback + self.shortfall
+        margin, recent = _conformal(latest), latest[-INTERVAL_VALUES * self.window // WINDOW :]
+        # If the largest errors are all recent, they have grown, and older ones would hide that.
+        has_grown = max(latest[: -len(recent)], default=math.inf) <= margin
+        return max(margin, _conformal(recent)) if has_grown else margin
+
+    def forecast_error(self, sample: Sample) -> float:
+        """Returns the sample's residual minus the correction that was served for it."""
+        value = sample.filtered
+        hindcast = self._hindcasts.get((sample.time, value.residual))
+        return value.forecast_error if hindcast is None else value.residual - hindcast
+
+    def half_width(self, sample: Sample) -> float | None:
+        """Returns that of the interval which was served for the sample."""
+        margin = self.margin(sample.errors_from, sample.time, sample.filtered.margin)
+        return None if margin is None else margin * sample.relative_width
+
+    @cached_property
+    def _scaled_errors(self) -> tuple[list[float], list[float]]:
+        """The samples' times in order, and their absolute errors over their relative widths."""
+        errors = np.abs(self.errors) / [sample.relative_width for sample in self.samples]
+        order = (times := _times(self.samples)).argsort(kind="stable")
+        return times[order].tolist(), errors[order].tolist()
+
+    @cached_property
+    def _hindcasts(self) -> dict[tuple[float, float], float]:
+        keys = ((sample.time, sample.filtered.residual) for sample in self.samples)
+        return dict(zip(keys, self.hindcasts.tolist(), strict=True))
 
     def frozen_during(self, later: Sequence[Sample]) -> "FittedCorrection":
         """Adds the errors on samples that came while the correction was frozen."""
@@ -85,14 +116,52 @@ class FittedCorrection:
 class CorrectionLoop:
     """Takes one output's residuals in time order, and gives the correction that follows."""
 
-    def __init__(self, validation: ValidationResiduals | None) -> None:
-        self.filter = BiasFilter(validation)
+    def __init__(
+        self, validation: ValidationResiduals | None, rule: StepRule | None = None
+    ) -> None:
+        self.filter, self._rule = BiasFilter(validation), rule
+        self._errors_from = -math.inf  # When the errors last grew for good.
         self.samples: list[Sample] = []  # The refused ones too.
         self._spread = (validation and validation.margin) or math.inf
 
-    def add(self, time: float, residual: float, point: Float64Array, width: float = 1) -> None:
+    def add(
+        self,
+        time: float,
+        residual: float,
+        point: Sequence[float] | Float64Array,
+        width: float = 1,
+        measured: float = math.nan,
+    ) -> None:
         """Takes the next residual, with its operating point and relative interval width."""
-        self.samples.append(Sample(time, point, width, self.filter.add(residual)))
+        scatter = self.filter.scatter
+        filtered = self.filter.add(residual, is_far=self._is_far(time, residual, measured))
+        self.samples.append(Sample(time, point, width, filtered, measured, self._errors_from))
+        if self.filter.scatter is not scatter:
+            self._errors_from = self._samples_of([self.filter.recent[0]])[0].time
+            self._spread = max(self._spread, self.filter.margin or 0)
+
+    def margin(self, fitted: FittedCorrection) -> float | None:
+        """Returns the interval's half-width after the last sample."""
+        return fitted.margin(self._errors_from, math.inf, self.filter.margin)
+
+    def waiting(self) -> list[Sample]:
+        """Returns the samples of a step that waits for an operator, if one does."""
+        return self._samples_of(self.filter.waiting) if self.filter.waiting else []
+
+    def _samples_of(self, values: Sequence[FilteredResidual]) -> list[Sample]:
+        """Returns the samples of consecutive values."""
+        end = next(
+            i for i in range(len(self.samples), 0, -1) if self.samples[i - 1].filtered is values[-1]
+        )
+        return self.samples[end - len(values) : end]
+
+    def _is_far(self, time: float, residual: float, measured: float) -> bool:
+        rule, recent = self._rule, self.filter.recent
+        if rule is None or rule.is_confirmed(time, residual, is_first=not recent):
+            return False
+        if self.filter.is_warming_up:  # Any level may be the usual one, but not a drop to zero.
+            return measured == 0 and bool(recent) and all(s.measured for s in self.applied())
+        return rule.is_far(measured, residual, self.filter.offset)
 
     def applied(self) -> list[Sample]:
         """Returns the latest samples, without those that the filter refused."""
@@ -116,6 +185,8 @@ class CorrectionLoop:
         known = np.minimum(times.searchsorted(times - delay, "right"), np.arange(len(times)))
         first_offset = filtered[0].residual - filtered[0].forecast_error
         hindcasts = np.array([first_offset, *(value.offset for value in filtered)])[known]
+        # Those that made a step change are taken without it, or they would widen the interval.
+        residuals = np.array([v.residual + (v.error - v.forecast_error) for v in filtered])
         if settings is not None and self.filter.validation is not None:
             steps = _step_starts(samples)  # After a step change, it starts afresh at the new level.
             start, level = max([0, len(samples) - SAMPLES, *steps]), self.filter.step_level
@@ -124,9 +195,9 @@ class CorrectionLoop:
             # Until the process knows a few samples, the filter's offset is the hindcast.
             is_informed = known >= (STEP_VALUES if start or steps else 0)
             np.copyto(hindcasts[start:], level + process.hindcasts(known), where=is_informed)
+            np.copyto(residuals[start:], _residuals(samples[start:]), where=is_informed)
         hindcasts = hindcasts.clip(-limit, limit)
-        without_steps = [v.residual + (v.error - v.forecast_error) for v in filtered]
-        return FittedCorrection(surface, samples, hindcasts, without_steps - hindcasts, window)
+        return FittedCorrection(surface, samples, hindcasts, residuals - hindcasts, window)
 
     def forecasts(
         self, settings: CorrectionSettings, times: Float64Array, points: Float64Array
@@ -158,6 +229,10 @@ class CorrectionLoop:
     ) -> ResidualGaussianProcess:
         points, residuals = _points(samples) * weights, _residuals(samples) - level
         return ResidualGaussianProcess(settings, _times(samples), points, residuals, self._spread)
+
+
+def _conformal(errors: list[float]) -> float:
+    return sorted(errors)[conformal_index(len(errors))]
 
 
 def _times(samples: Sequence[Sample]) -> Float64Array:

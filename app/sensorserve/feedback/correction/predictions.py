@@ -1,44 +1,79 @@
 """Runs one version of a model on the readings that are stored with lab values."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 
-from sensorserve.common.arrays import Float64Array
 from sensorserve.common.durations import format_duration
 from sensorserve.errors import ModelError
+from sensorserve.feedback.correction.sample_checks import CheckedSamples, check_samples, flagged
 from sensorserve.feedback.observation import Observation
 from sensorserve.feedback.sample_means import readings_of
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.result import FLAG_CODES, UNKNOWN_CATEGORY, InferenceResult
+from sensorserve.inference.result import UNKNOWN_CATEGORY
 from sensorserve.inference.windows import Series
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.categories import UNKNOWN
 
+_AT_ONCE = 50  # Samples whose histories are in memory together.
 
-@dataclass(slots=True)
-class SamplePrediction:
+
+class SamplePrediction(msgspec.Struct, array_like=True):
     """A version's uncorrected prediction for one lab sample. The sequences are by output."""
 
     raw: Sequence[float] = ()
-    doubt: str | None = None  # What is wrong with the readings.
-    operating_points: Sequence[Float64Array] = ()
+    operating_points: Sequence[Sequence[float]] = ()
     relative_widths: Sequence[float] = ()
-    problems: dict[int, str] = field(default_factory=dict)  # Why an output has no prediction.
+    doubt: str | None = None  # What is wrong with the readings, without the sensor checks.
+    fault: str | None = None  # What the checks find, apart from what depends on the baseline.
+    residuals: bytes = b""  # Its row of each of a SampleResiduals' arrays, in float32.
+    problems: dict[int, str] = {}  # Why an output has no prediction.
     unknown: str | None = None  # Which of its labels the version does not know.
 
 
+_decode = msgspec.msgpack.Decoder(SamplePrediction).decode
+
+
+class KeptPredictions:
+    """Keeps one version's predictions for an asset's samples, so that each is made only once."""
+
+    def __init__(self) -> None:
+        self._packed: dict[int, bytes] = {}  # By the observation's number.
+
+    def update(
+        self,
+        predictor: Predictor,
+        observations: Iterable[Observation],
+        histories: Callable[[list[int]], Mapping[int, str | None]],
+    ) -> dict[str, SamplePrediction]:
+        """Returns these observations' predictions by id, and forgets any other's.
+
+        It asks for the histories of the new ones alone, by their numbers.
+        """
+        by_number = {o.number: o for o in observations}
+        packed = {number: self._packed[number] for number in by_number.keys() & self._packed}
+        new = sorted(by_number.keys() - packed)
+        for numbers in (new[i : i + _AT_ONCE] for i in range(0, len(new), _AT_ONCE)):
+            rows = histories(numbers)
+            whole = [replace(by_number[n], history=rows.get(n)) for n in numbers]
+            predictions = predict_samples(predictor, whole)
+            packed |= {o.number: msgspec.msgpack.encode(predictions[o.id]) for o in whole}
+        self._packed = packed
+        return {o.id: _decode(packed[number]) for number, o in by_number.items()}
+
+
 def predict_samples(
-    predictor: Predictor, observations: Iterable[Observation], *, check_sensors: bool
+    predictor: Predictor, observations: Iterable[Observation]
 ) -> dict[str, SamplePrediction]:
     """Returns the predictions by observation id."""
     by_id, card = {o.id: o for o in observations}, predictor.card
     predictions: dict[str, SamplePrediction] = {}
     for are_means in (False, True):
         group = {k: o for k, o in by_id.items() if bool(card.average and o.has_means) == are_means}
-        predicted = _predict(predictor, [*group.values()], check_sensors) if group else []
+        predicted = _predict(predictor, [*group.values()]) if group else []
         predictions |= zip(group, predicted, strict=True)
     why, columns = "It lacks an input of this version, or has other units or types.", None
     for sample in by_id.values():
@@ -65,20 +100,12 @@ def _other_recipe(sample: Observation, card: ModelCard) -> str | None:
     return None
 
 
-def mark_faults(predictor: Predictor, series: list[Series], result: InferenceResult) -> None:
-    """Adds the sensor checks' flags, if the model has limits, but replaces no reading."""
-    if predictor.sensors:
-        result.mark(np.concatenate([predictor.sensors(*part).faults for part in series]))
-
-
-def _predict(
-    predictor: Predictor, observations: list[Observation], check_sensors: bool
-) -> list[SamplePrediction]:
+def _predict(predictor: Predictor, observations: list[Observation]) -> list[SamplePrediction]:
     """If the model averages, either all of the observations have means, or none has."""
     card, outputs = predictor.card, range(len(predictor.outputs))
     readings = readings_of([o.features for o in observations], card.inputs)
     series: list[Series] = [(None, readings)]
-    rows_back = card.rows_back(checked=check_sensors)
+    rows_back = card.rows_back(checked=True)
     if are_means := bool(card.average and observations[0].has_means):
         series = [(None, row) for row in readings[:, None]]
     elif rows_back and (card.window > 1 or any(o.history for o in observations)):
@@ -89,15 +116,18 @@ def _predict(
     except ModelError as error:
         if len(observations) == 1:
             return [SamplePrediction(problems=dict.fromkeys(outputs, str(error)))]
-        return [_predict(predictor, [o], check_sensors)[0] for o in observations]
+        return [_predict(predictor, [o])[0] for o in observations]
     widths = predictor.intervals.relative_widths(result, series).tolist()
-    if check_sensors:
-        mark_faults(predictor, series, result)
     filled, raw = predictor.fill_missing(result.network_readings(readings)), result.predictions
     points = [operating_points(operating_point_axes(card, i), filled, raw[:, i]) for i in outputs]
-    doubts = _doubts(predictor, observations, result)
-    predictions = [*map(SamplePrediction, raw.tolist(), doubts, zip(*points, strict=True), widths)]
+    places = zip(*(each.tolist() for each in points), strict=True)
+    predictions = [*map(SamplePrediction, raw.tolist(), places, widths)]
+    checked = check_samples(predictor, series, result.network_readings(readings))
+    _note_faults(predictor, observations, series, checked, predictions)
     if result.input_flags is not None:
+        for row in np.flatnonzero(result.input_flags.any(axis=1)).tolist():
+            own = flagged(predictor.inputs, result.input_flags[row])
+            predictions[row].doubt = predictions[row].doubt or own
         for row, i in np.argwhere(result.input_flags == UNKNOWN_CATEGORY).tolist():
             predictions[row].unknown = _unknown_label(card.inputs[i], observations[row])
     for row, i in np.argwhere(card.misfits(readings)).tolist() if card.exact_inputs else ():
@@ -115,14 +145,28 @@ def _unknown_label(column: Column, observation: Observation) -> str:
     return f"Its history has a label of {column.name} that this version does not know."
 
 
-def _doubts(
-    predictor: Predictor, observations: list[Observation], result: InferenceResult
-) -> list[str | None]:
-    """Returns what the prediction log, or else this version, finds wrong with the readings."""
-    doubts = [o.source.doubt if o.source else None for o in observations]
-    if (flags := result.input_flags) is not None:
-        for row in np.flatnonzero(flags.any(axis=1)):
-            codes = zip(predictor.inputs, flags[row].tolist(), strict=True)
-            faults = (f"{name} was flagged {FLAG_CODES[code]}" for name, code in codes if code)
-            doubts[row] = doubts[row] or ", ".join(faults)
-    return doubts
+def _note_faults(
+    predictor: Predictor,
+    observations: list[Observation],
+    series: list[Series],
+    checked: CheckedSamples,
+    predictions: list[SamplePrediction],
+) -> None:
+    """Notes what this version's checks find. A recorded fault stands only if they cannot look."""
+    card = predictor.card
+    packed = np.stack(checked.residuals, axis=1).astype(np.float32) if checked.residuals else None
+    rows_back, has_rows = card.rows_back(checked=True), len(series) == len(observations)
+    for i, (sample, prediction) in enumerate(zip(observations, predictions, strict=True)):
+        earlier = series[i][0] if has_rows else None
+        sees_all = card.sensors and earlier is not None and len(earlier) >= rows_back
+        recorded = (
+            f"{name} was flagged {code}"
+            for name, code in (sample.source.faults if sample.source else ())
+            if name in predictor.inputs
+            and not (packed is not None if code == "inconsistent" else sees_all)
+        )
+        prediction.doubt = sample.source.doubt if sample.source else None
+        prediction.fault = (
+            flagged(predictor.inputs, checked.faults[i]) or ", ".join(recorded) or None
+        )
+        prediction.residuals = b"" if packed is None else packed[i].tobytes()

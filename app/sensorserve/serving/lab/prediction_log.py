@@ -60,17 +60,22 @@ class PredictionLog:
             doubt = doubt or "under half of the time that they are averaged over was recorded"
         # Means serve only a version with the same average, and need no history.
         cards = () if card.average else (version.card for version in model.loaded.values())
-        needy = [c for c in cards if c.window <= MAX_WINDOW]
-        history = (
-            await self._history(name, last, max(needy, key=lambda c: c.window)) if needy else []
-        )
+        neediest = max((c for c in cards if c.window <= MAX_WINDOW), key=_rows_back, default=None)
+        history = await self._history(name, last, neediest) if neediest else []
+        faults = tuple(dict.fromkeys(fault for record in records for fault in record.faults))
         inputs, columns = [*last.features], model.cards.get(last.version or "", card).inputs
         sample = replace(
             sample,
             features=last.features,
             units={column.name: column.unit for column in columns + card.outputs if column.unit},
             history=pack_history(inputs, [[*map(r.features.get, inputs)] for r in history]),
-            source=Source(card.lab_delay, card.average, doubt, model_averages=bool(card.average)),
+            source=Source(
+                card.lab_delay,
+                card.average,
+                doubt,
+                model_averages=bool(card.average),
+                faults=faults,
+            ),
         )
         if not card.average:
             return sample
@@ -84,10 +89,10 @@ class PredictionLog:
     async def _history(self, name: str, last: Record, card: ModelCard) -> list[Record]:
         """Returns the consecutive records before this one, oldest first. A stop ends them."""
         period = card.period or last.period
-        if card.window == 1 or not same_period(last.period, period):
+        if not (rows := _rows_back(card)) or not same_period(last.period, period):
             return []
         before = Selection(name, last.asset, end=last.time)
-        earlier = await self.read(lambda log: log.page(before, None, card.window - 1))
+        earlier = await self.read(lambda log: log.page(before, None, rows))
         records = [last, *takewhile(lambda record: record.running, earlier)][::-1]
         seconds = np.array([(record.time - last.time).total_seconds() for record in records])
         return records[-last_run_length(seconds, period) : -1]
@@ -96,6 +101,10 @@ class PredictionLog:
         from sensorserve.feedback.storage.predictions import PredictionStore
 
         return PredictionStore(self._lab.store())
+
+
+def _rows_back(card: ModelCard) -> int:
+    return card.rows_back(checked=True)
 
 
 def _averaged(predictor: Predictor, sample: Observation, rows: list[Values]) -> Observation:

@@ -3,12 +3,14 @@
 import logging
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import chain
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from sensorserve.feedback.correction.loop import HISTORY
+from sensorserve.feedback.correction.predictions import KeptPredictions
 from sensorserve.feedback.correction.replay import AssetState, replay
 from sensorserve.feedback.observation import NO_CONTROLS, Observation
 from sensorserve.feedback.storage.location import StoreError
@@ -45,6 +47,7 @@ class ReplayQueue:
         self.progress = _Progress()
         # Weak, so that a request under way keeps its version's corrections through a reload.
         self.states = WeakKeyDictionary[ServedModel, dict[str, AssetState]]()
+        self._kept = WeakKeyDictionary[ServedModel, dict[str, KeptPredictions]]()
         self._backlog = OrderedDict[Key, set[ServedModel]]()
         self._known: set[ServedModel] = set()
         self._failures: dict[tuple[ServedModel, str], str] = {}
@@ -73,13 +76,17 @@ class ReplayQueue:
         controls = store.controls(name, asset)
         latest = cache(partial(_history, store, (name, asset), controls.frozen_revision))
         for model in self._backlog[name, asset] & self._known:
-            assets = self.states.setdefault(model, {})
+            assets, kept = self.states.setdefault(model, {}), self._kept.setdefault(model, {})
             try:
                 history = latest(tuple(model.predictor.outputs))
                 if any(history.values()) or controls != NO_CONTROLS:
-                    assets[asset] = replay(model.predictor, history, controls)
+                    samples = chain.from_iterable(history.values())
+                    known = kept.setdefault(asset, KeptPredictions())
+                    predictions = known.update(model.predictor, samples, store.histories)
+                    assets[asset] = replay(model.predictor, history, controls, predictions)
                 else:
                     assets.pop(asset, None)
+                    kept.pop(asset, None)
                 self._failures.pop((model, asset), None)
             except (StoreError, MemoryError):
                 raise
@@ -89,12 +96,16 @@ class ReplayQueue:
                     f"{asset!r}, whose lab values could not be replayed: {error!r}"
                 )
                 log.error("%s", why)
+                if asset in assets:
+                    assets[asset] = replace(assets[asset], is_outdated=True)
 
     def _find_work(self, store: "ObservationStore", catalog: Catalog) -> None:
         """Queues changed assets first, then all assets of a new version or a restored database."""
         revision, changed = store.changes(self._revision)
         models = set(catalog)
         restored = revision < self._revision or store.generation != self._generation
+        if restored:  # Its numbers may be those of other samples.
+            self._kept.clear()
         if new_models := models if restored else models - self._known:
             stored = store.changes(0)[1]
             for model in new_models:
@@ -116,8 +127,4 @@ def _history(
     if frozen is not None:
         before = store.latest(*key, outputs, HISTORY, frozen)
         latest = {k: [*before[k], *(o for o in latest[k] if o.number > frozen)] for k in outputs}
-    for values in latest.values():
-        histories = store.histories([o.number for o in values])
-        for o in values:
-            o.history = histories.get(o.number)
     return latest

@@ -11,11 +11,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
+from weakref import WeakSet
 
 from sensorserve.feedback.correction.replay import AssetState
 from sensorserve.feedback.observation import Controls, Observation, Position, Selection
 from sensorserve.feedback.storage.location import StoreError, database_lost, locate
 from sensorserve.inference.backends.device import use_threads
+from sensorserve.inference.pipeline import NO_CORRECTION, Correction, Corrections, NoCorrection
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.registry.catalog import Catalog
 from sensorserve.serving.lab.replay_queue import Key, ReplayQueue
@@ -31,6 +33,7 @@ _POLL_SECONDS = 0.25
 _REPORT_SECONDS = 2
 _FILE_MADE = "database-made.json"  # Among the workers' shared files, once the SQLite file exists.
 _TIMEOUT_SECONDS = 10  # Longer than the database's own waits, whose errors say more.
+_UNLOADED = NoCorrection("The lab values cannot be loaded just now, so no correction is applied.")
 
 _T = TypeVar("_T")
 
@@ -45,6 +48,7 @@ class LabService:
         if self._file is None:
             self.store()  # A bad URL stops the start.
         self._queue = ReplayQueue()
+        self._loaded = WeakSet[ServedModel]()
         self._is_configured = "database" in settings.model_fields_set
         self._read_problem: str | None = None
         self._write_problem: str | None = None  # A full disk fails only the writes.
@@ -64,6 +68,23 @@ class LabService:
     def assets(self, model: ServedModel) -> dict[str, AssetState]:
         """Returns the version's correction for each asset. Another thread may change the dict."""
         return self._queue.states.get(model) or {}
+
+    def corrections(self, model: ServedModel) -> Corrections:
+        """Returns what predictions take: each asset's correction, or the reason for having none."""
+        states, failures, is_loaded = self.assets(model), self.failures, model in self._loaded
+
+        def of(asset: str) -> Correction:
+            if state := states.get(asset):
+                return state
+            if is_loaded and not (failures and (model, asset) in failures):
+                return NO_CORRECTION
+            return NO_CORRECTION if all(c.is_discrete for c in model.card.outputs) else _UNLOADED
+
+        return of
+
+    def has_loaded(self, model: ServedModel) -> bool:
+        """Returns whether the version has at some time had all of its corrections."""
+        return model in self._loaded
 
     def not_applied(self, model: ServedModel, observation: Observation) -> dict[str, str]:
         """Returns the outputs whose value this version does not apply, and why."""
@@ -177,14 +198,18 @@ class LabService:
         try:
             if not self.has_no_file():
                 await in_thread(self._writer, catch_up)
-            elif self._is_configured and self._file and not os.access(self._file.parent, os.W_OK):
-                problem = f"The database's folder, {self._file.parent}, is absent or read-only."
+                self._loaded |= self._queue.progress.known - self._queue.progress.waiting
+            elif self._file:
+                if self._is_configured and not os.access(self._file.parent, os.W_OK):
+                    problem = f"The database's folder, {self._file.parent}, is absent or read-only."
+                if os.access(self._file.parent, os.X_OK):  # Or the file may be on a lost volume.
+                    self._loaded |= set(self._catalog)
         except StoreError as error:
             problem = str(error)
         except Exception as error:
             problem = f"The lab values could not be replayed: {error!r}"
         if problem and not self._read_problem:
-            log.error("Predictions go on with the last offsets. %s", problem)
+            log.error("Predictions go on with the corrections that are loaded. %s", problem)
         elif self._read_problem and not problem:
             log.info("The database answers again")
         self._read_problem = problem
