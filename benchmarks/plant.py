@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.accuracy import sensorserve
+from benchmarks.as_served import replayed
 from sensorserve.inference.result import FROZEN
 from sensorserve.inference.sensor_checks import SensorChecks
+from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.format.file import read_card
+from sensorserve.registry.open import open_model
 
 SEEDS, CORRELATED_INPUTS = (0, 1, 2, 3), ("GTEP", "TIT", "TAT", "TEY", "CDP")
 
@@ -21,7 +24,31 @@ def files(*years: int) -> list[Path]:
 
 def readings(*years: int) -> np.ndarray:
     """Returns the nine inputs of these years' rows."""
-    return np.vstack([np.loadtxt(path, delimiter=",", skiprows=1) for path in files(*years)])[:, :9]
+    return table_of(files(*years))[:, :9]
+
+
+def table_of(paths: list[Path]) -> np.ndarray:
+    """Returns the files' rows: nine inputs, CO and NOX."""
+    return np.vstack([np.loadtxt(path, delimiter=",", skiprows=1) for path in paths])
+
+
+def print_later_years(models: list[ServedModel]) -> None:
+    """Prints the mean and range over the models, each sampled at four times of day."""
+    print("| Year | Applied at once | In the end | NOX | Coverage | Uncertain | Sensor alarms |")
+    print("|" + " --- |" * 7)
+    for year in (2013, 2014, 2015):
+        table = table_of(files(year))
+        runs = [replayed(m, table[:, :9], table[:, 9:], h) for m in models for h in range(0, 24, 6)]
+        columns = [
+            [100 * run.applied_at_once for run in runs],
+            [100 * run.applied for run in runs],
+            [np.nanmean(run.errors[:, 1]) for run in runs],
+            [100 * run.covered[:, 1].mean() for run in runs],
+            [100 * run.uncertain[720:].mean() for run in runs],
+            [len(run.changes) for run in runs],
+        ]
+        cells = (f"{np.mean(c):.3g} ({min(c):.3g} to {max(c):.3g})" for c in columns)
+        print(f"| {year} |", " | ".join(cells), "|", flush=True)
 
 
 def train(models: str, name: str, years: list[Path], *flags: object) -> Path:
@@ -73,9 +100,11 @@ def backtest_cells(models: str, name: str) -> str:
 
 
 def main() -> None:
-    """Prints both tables."""
+    """Prints the tables."""
     with tempfile.TemporaryDirectory() as models:
-        print_sensor_checks(train(models, "two-years", files(2011, 2012)))
+        paths = [train(models, f"early-{s}", files(2011, 2012), "--seed", s) for s in SEEDS]
+        print_sensor_checks(paths[0])
+        print_later_years([open_model(Path(models), path.parent.name, None) for path in paths])
         print("| Seed | CO: error, coverage | NOX |\n|" + " --- |" * 3)
         for seed in SEEDS:
             train(models, f"seed-{seed}", files(2011, 2012, 2013), "--seed", seed)

@@ -110,16 +110,18 @@ def test_a_card_with_vast_errors_harms_no_model(server):
 def test_a_replay_that_fails_affects_only_its_model(server):
     first = observe(server, "damaged", "a").json()["id"]
     with closing(sqlite3.connect(server.folder / "sensorserve.db")) as database, database:
-        change = "UPDATE sensorserve_observations SET features = ? WHERE id = ?"
-        database.execute(change, ('{"a": [1, 2], "b": 2}', first))
+        change = "UPDATE sensorserve_observations SET units = ? WHERE id = ?"
+        database.execute(change, ("{", first))
     receipt = observe(server, "damaged", "a").json()
     assert (receipt["applied"], "could not be replayed" in receipt["reason"]) == (False, True)
     assert observe(server, "good", "b").json()["applied"]
+    asked = server.post("/models/damaged/predict", json={"features": [1, 2], "asset": "a"}).json()
+    assert (asked["quality"], asked["flags"][0]["code"]) == (["uncertain"], "uncorrected")
     health = server.get("/health").json()
     assert (health["status"], health["database"]) == ("degraded", True)
     assert problems(server, "damaged version 1 keeps its last offsets")
     with closing(sqlite3.connect(server.folder / "sensorserve.db")) as database, database:
-        database.execute(change, ('{"a": 1, "b": 2}', first))
+        database.execute(change, ("{}", first))
     assert observe(server, "damaged", "a").json()["applied"]
     assert server.get("/health").json()["status"] == "ok"
 

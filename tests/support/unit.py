@@ -1,12 +1,14 @@
 """A simulated unit with three twin sensors and a lone one, and models trained on it."""
 
 import functools
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
 from sensorserve import extension
+from sensorserve.feedback.observation import Observation
 from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
 from sensorserve.tables.reshape.concat import combine
@@ -16,6 +18,7 @@ from sensorserve.training.options import TrainingOptions
 from sensorserve.training.train import train
 
 INPUTS, USUAL = ["load", "fuel", "power", "air"], [50.0, 25.0, 150.0, 15.0]
+START = datetime(2025, 1, 1, tzinfo=UTC)
 PERIOD = 0.25  # Of the model `lagged`, in seconds.
 
 
@@ -28,6 +31,18 @@ def simulate(count, seed=0):
     readings = np.column_stack([*twins, air + 0.04 * noise[3]]) * [10, 5, 30, 4] + USUAL
     truth = np.column_stack([70 + 8 * load + 3 * air + noise[4], 101_340 + 5 * air + noise[5]])
     return readings.round(3), truth
+
+
+def observations(readings, truth, every=10):
+    """Returns a lab value of y for one row in `every`. The rows are an hour apart."""
+    return [
+        Observation(
+            *(str(i), "a", START + timedelta(hours=i)),
+            *(dict(zip(INPUTS, readings[i].tolist(), strict=True)), {"y": truth[i, 0]}, {}),
+            number=i,
+        )
+        for i in range(0, len(readings), every)
+    ]
 
 
 @functools.cache

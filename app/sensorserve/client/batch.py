@@ -51,8 +51,8 @@ class Warnings:
         if model not in self._logged and (doubtful := np.count_nonzero(result.quality)):
             self._logged.add(model)
             log.warning(
-                "%d of %d predictions of %s are uncertain or bad, from missing or doubtful "
-                "readings or a short history. Give a frame to get each row's quality.",
+                "%d of %d predictions of %s are uncertain or bad, from doubtful readings, a short "
+                "history or a correction in doubt. Give a frame to get each row's quality.",
                 *(doubtful, len(result.quality), model),
             )
 

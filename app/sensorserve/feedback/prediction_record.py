@@ -32,7 +32,9 @@ class Record(Struct, kw_only=True, forbid_unknown_fields=True):
     """A served prediction with its readings. Values are by name, so it outlives its version."""
 
     asset: _Name = DEFAULT_ASSET
-    time: Annotated[datetime, Meta(description="Without a zone it is UTC")]
+    time: Annotated[
+        datetime, Meta(description="Without a zone it is in the service's or the model's")
+    ]
     period: Annotated[float, Meta(ge=0.001, le=4e8, description="Seconds until the next is due")]
     version: _Name | None = None
     features: Values

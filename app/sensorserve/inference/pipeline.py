@@ -247,9 +247,10 @@ def _finish(
     corrections: Corrections,
 ) -> InferenceResult:
     """Corrects the result, unless that is done already, and adds what the request asks for."""
-    correction = corrections(request.asset or DEFAULT_ASSET)
+    is_fleet = request.assets is not None
+    correction = NO_CORRECTION if is_fleet else corrections(request.asset or DEFAULT_ASSET)
     adapted = correction.margins
-    if request.assets is not None:
+    if is_fleet:
         adapted = _correct_by_asset(model, request, result, corrections)
     elif correction is not NO_CORRECTION or request.asset:
         _correct(model, correction, request.readings, result)

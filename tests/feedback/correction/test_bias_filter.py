@@ -48,7 +48,17 @@ def test_without_validation_an_early_slip_is_outvoted():
 
 
 def test_many_refused_values_raise_the_alarm():
-    assert "too far off" in filter_alarms(fed(np.resize([0, 40, 40], 30))[0])["refused"]
+    track = BiasFilter(LEVEL)
+    for residual in np.resize([0, 40, 40], 30).tolist():
+        track.add(residual, is_far=residual > 0)
+    assert (track.offset, "too far off" in filter_alarms(track)["refused"]) == (0, True)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_errors_that_have_grown_for_good_are_applied_and_covered(seed):
+    _, points = fed([*noise(60, seed), *(20 * noise(100, seed + 9))])
+    assert sum(bool(point.refusal) for point in points[60:]) <= 5
+    assert np.mean([abs(point.forecast_error) <= point.margin for point in points[75:]]) > 0.8
 
 
 def test_wild_values_that_are_not_in_a_row_are_no_step():

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -11,20 +11,12 @@ from sensorserve.evaluation.evaluate import LabelledRows, evaluate_with_lab
 from sensorserve.feedback.correction.backtest import RowDetails, backtest
 from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.replay import replay
-from sensorserve.feedback.observation import Controls, Observation
+from sensorserve.feedback.observation import Controls
 from sensorserve.inference import correction
-from sensorserve.inference.pipeline import run_batch
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.pipeline import NO_CORRECTION, run_batch
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.verify import WrongAnswerError
-from tests.support.unit import INPUTS, simulate, trained
-
-START = datetime(2025, 1, 1, tzinfo=UTC)
-
-
-@pytest.fixture(scope="module")
-def predictor(device):
-    return compile_and_check("unit", 1, trained()).predictor
+from tests.support.unit import START, observations, simulate
 
 
 def worn(count, seed=2):
@@ -32,17 +24,6 @@ def worn(count, seed=2):
     readings, truth = simulate(count, seed)
     truth[:, 0] += 0.2 * (readings[:, 0] - 50) + 1
     return readings, truth
-
-
-def observations(readings, truth, every=10):
-    return [
-        Observation(
-            *(str(i), "a", START + timedelta(hours=i)),
-            *(dict(zip(INPUTS, readings[i].tolist(), strict=True)), {"y": truth[i, 0]}, {}),
-            number=i,
-        )
-        for i in range(0, len(readings), every)
-    ]
 
 
 def added(predictor, history, readings, controls=None):
@@ -92,7 +73,9 @@ def test_the_backtest_gives_what_the_service_would(predictor):
         correction.operating_point_axes(predictor.card, 0), readings[:1491], own
     )
     level, settings = ValidationResiduals.of(predictor.card, 0), predictor.card.correction[0]
-    details = RowDetails(predictor(readings[:1491]).quality > 0, places, np.ones(1491))
+    details = RowDetails(
+        np.arange(1491) + 1491 * (predictor(readings[:1491]).quality > 0), places, np.ones(1491)
+    )
     found = backtest(own, truth[:1491, 0], level, 10, 4, details, settings)
     served = added(predictor, observations(readings[:1481], truth), readings[1484:1491])
     np.testing.assert_allclose(found.offsets[1484:], served, atol=1e-4)
@@ -112,9 +95,9 @@ def test_it_beats_the_plain_offset_and_keeps_its_coverage(predictor):
 
 def test_a_step_is_followed_everywhere(predictor):
     readings, truth = simulate(1000, 3)
-    truth[900:, 0] += 50
+    truth[900:, 0] += 15
     history = observations(readings, truth)
-    assert added(predictor, history, readings[:200]) == pytest.approx(50, abs=2.5)
+    assert added(predictor, history, readings[:200]) == pytest.approx(15, abs=2.5)
     assert replay(predictor, {"y": history}).drift["y"].margin < 4
 
 
@@ -123,9 +106,8 @@ def test_a_step_is_followed_everywhere(predictor):
     [
         ({"air": None}, "air was flagged missing"),
         ({"air": 90.0}, "air was flagged out_of_range"),
-        ({"load": 50.0, "fuel": 33.0, "power": 150.0}, "fuel was flagged inconsistent"),
     ],
-    ids=["missing", "out of range", "inconsistent"],
+    ids=["missing", "out of range"],
 )
 def test_a_doubtful_sample_never_moves_it(predictor, change, words):
     history, probe = observations(*worn(300)), worn(9)[0]
@@ -141,17 +123,15 @@ def test_a_doubtful_sample_never_moves_it(predictor, change, words):
 
 
 def test_an_operator_can_let_inconsistent_samples_through(predictor):
-    readings, truth = worn(300)
-    readings[:, 1] += 4
+    readings, truth = worn(60)
+    readings[:, 1] = 25 + 0.5 * (readings[:, 0] - 50) + 4
     states = (
         replay(predictor, {"y": observations(readings, truth)}, Controls(check_sensors=c))
         for c in (True, False)
     )
-    assert [state.drift["y"].applied > 20 for state in states] == [False, True]
-    lab = evaluate_with_lab(predictor, LabelledRows(readings, truth, [slice(0, 300)]), 10, 0).lab[
-        "y"
-    ]
-    assert (lab.doubtful, lab.first_alarm_row) == (30, 91)
+    assert [state.drift["y"].applied for state in states] == [0, 6]
+    found = evaluate_with_lab(predictor, LabelledRows(readings, truth, [slice(0, 60)]), 10, 0)
+    assert found.lab["y"].doubtful == 6
 
 
 @pytest.mark.parametrize("case", ["reset", "frozen", "doubtful", "replicate"])
@@ -210,9 +190,9 @@ def test_the_delay_is_learnt_from_results_that_came_one_by_one(predictor):
 
 
 @pytest.mark.parametrize("assets", ["aaa", "aba"])
-def test_a_batch_is_corrected_and_checked_as_its_requests_are_alone(device, assets):
-    model, rows = compile_and_check("unit", 1, trained()), worn(6)[0]
-    states = {"a": replay(model.predictor, {"y": observations(*worn(300))})}
+def test_a_batch_is_corrected_and_checked_as_its_requests_are_alone(model, assets):
+    rows = worn(6)[0]
+    states = {"a": replay(model.predictor, {"y": observations(*worn(300))}), "b": NO_CORRECTION}.get
     rows[2, 1], rows[4, 0] = np.nan, 90
 
     def requests():

@@ -53,6 +53,7 @@ class FilteredResidual:
     margin: float | None  # Before it.
     offset: float  # After it.
     refusal: str | None = None  # Why it is not applied.
+    measured: float = math.nan
     is_far: bool = False  # Whether it takes an operator to believe it, if it is an outlier.
     starts_step: bool = False
 
@@ -82,10 +83,13 @@ class BiasFilter:
         """Whether it has nothing yet to tell an outlier by."""
         return self.validation is None and len(self.recent) < _MEDIAN_VALUES
 
-    def add(self, residual: float, *, is_far: bool = False) -> FilteredResidual:
+    def add(
+        self, residual: float, measured: float = math.nan, *, is_far: bool = False
+    ) -> FilteredResidual:
         """Takes the next residual. A refusal is lifted if the next ones show a lasting change."""
         error, spread = residual - self.offset, self._spread()
-        new = FilteredResidual(residual, error, error, self.margin, self.offset, is_far=is_far)
+        new = FilteredResidual(residual, error, error, self.margin, self.offset)
+        new.measured, new.is_far = measured, is_far
         self.seen.append(new)
         if self.is_warming_up:
             (self._add_outlier if is_far else self._warm_up)(new)
@@ -113,7 +117,8 @@ class BiasFilter:
         step = statistics.median(value.error for value in run)
         tolerance = min(max(self.plausible, abs(step) / 4), abs(step))
         is_step = len(run) == STEP_VALUES and all(abs(v.error - step) < tolerance for v in run)
-        if is_step and sum(value.is_far for value in run) > 1:
+        is_stuck = sum(value.measured == new.measured for value in run) == STEP_VALUES
+        if (is_step or is_stuck) and sum(value.is_far for value in run) > 1:
             goes_on = self.waiting and self.waiting[-1] is run[-2]
             self.waiting = [*self.waiting, new] if goes_on else run
             for value in run:

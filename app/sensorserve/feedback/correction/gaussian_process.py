@@ -24,7 +24,10 @@ def usual_gap(times: Float64Array) -> float | None:
 
 
 class ResidualGaussianProcess:
-    """Fits samples in time order. Each innovation is clipped to `pull` times the spread."""
+    """Fits samples in time order. Each innovation is clipped to `pull` times the spread.
+
+    It may always reach that sample's `offset`, the bias filter's, or a ramp would leave it behind.
+    """
 
     def __init__(
         self,
@@ -32,6 +35,7 @@ class ResidualGaussianProcess:
         times: Float64Array,
         points: Float64Array,
         residuals: Float64Array,
+        offsets: Float64Array,
         spread: float,
     ) -> None:
         self._settings, self._points = settings, points
@@ -42,8 +46,11 @@ class ResidualGaussianProcess:
         factor = np.ascontiguousarray(self._factor.numpy())
         self._innovations = innovations = np.zeros(len(times))
         clip = settings.pull * spread
-        for j, (residual, row) in enumerate(zip(residuals.tolist(), factor, strict=True)):
-            innovations[j] = max(-clip, min(residual - row @ innovations, clip)) / row[j]
+        values = zip(residuals.tolist(), offsets.tolist(), factor, strict=True)
+        for j, (residual, offset, row) in enumerate(values):
+            forecast = float(row @ innovations)
+            low, high = min(forecast - clip, offset), max(forecast + clip, offset)
+            innovations[j] = (max(low, min(residual, high)) - forecast) / row[j]
 
     def surface(self, level: float, limit: float) -> CorrectionSurface:
         """Returns the correction to serve after the last sample: `level` plus the forecast."""

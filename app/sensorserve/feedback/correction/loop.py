@@ -41,7 +41,6 @@ class Sample(NamedTuple):
     operating_point: Sequence[float] | Float64Array
     relative_width: float  # Of the model's own interval there, as a share of the usual.
     filtered: FilteredResidual
-    measured: float
     errors_from: float  # The interval that it was served with rested on no error before this time.
 
 
@@ -134,8 +133,10 @@ class CorrectionLoop:
     ) -> None:
         """Takes the next residual, with its operating point and relative interval width."""
         scatter = self.filter.scatter
-        filtered = self.filter.add(residual, is_far=self._is_far(time, residual, measured))
-        self.samples.append(Sample(time, point, width, filtered, measured, self._errors_from))
+        filtered = self.filter.add(
+            residual, measured, is_far=self._is_far(time, residual, measured)
+        )
+        self.samples.append(Sample(time, point, width, filtered, self._errors_from))
         if self.filter.scatter is not scatter:
             self._errors_from = self._samples_of([self.filter.recent[0]])[0].time
             self._spread = max(self._spread, self.filter.margin or 0)
@@ -160,7 +161,7 @@ class CorrectionLoop:
         if rule is None or rule.is_confirmed(time, residual, is_first=not recent):
             return False
         if self.filter.is_warming_up:  # Any level may be the usual one, but not a drop to zero.
-            return measured == 0 and bool(recent) and all(s.measured for s in self.applied())
+            return measured == 0 and bool(recent) and all(value.measured for value in recent)
         return rule.is_far(measured, residual, self.filter.offset)
 
     def applied(self) -> list[Sample]:
@@ -228,7 +229,8 @@ class CorrectionLoop:
         weights: Sequence[float] = (1,),
     ) -> ResidualGaussianProcess:
         points, residuals = _points(samples) * weights, _residuals(samples) - level
-        return ResidualGaussianProcess(settings, _times(samples), points, residuals, self._spread)
+        times, offsets = _times(samples), np.array([s.filtered.offset for s in samples]) - level
+        return ResidualGaussianProcess(settings, times, points, residuals, offsets, self._spread)
 
 
 def _conformal(errors: list[float]) -> float:

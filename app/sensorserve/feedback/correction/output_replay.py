@@ -256,7 +256,7 @@ class OutputReplay:
         if not (samples := self._loop.waiting()):
             return None
         start, end = (datetime.fromtimestamp(samples[i].time, UTC) for i in (0, -1))
-        measured = statistics.median(sample.measured for sample in samples)
+        measured = statistics.median(sample.filtered.measured for sample in samples)
         offset = statistics.median(sample.filtered.residual for sample in samples)
         return Step(self._name, start, end, len(samples), measured, offset)
 

@@ -1,0 +1,14 @@
+import pytest
+
+from sensorserve.inference.prepare import compile_and_check
+from tests.support.unit import trained
+
+
+@pytest.fixture(scope="session")
+def model(device):
+    return compile_and_check("unit", 1, trained())
+
+
+@pytest.fixture(scope="session")
+def predictor(model):
+    return model.predictor

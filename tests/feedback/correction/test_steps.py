@@ -1,0 +1,81 @@
+"""Steps that wait for an operator, and the default limit."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from msgspec import structs
+
+from sensorserve.feedback.correction.replay import replay
+from sensorserve.feedback.observation import Controls
+from sensorserve.inference.predictor import Predictor
+from sensorserve.inference.result import DRIFT
+from tests.support.unit import observations, simulate
+
+
+def lab(values):
+    """Ten true values of y, which is 70 ± 8, and then these. None is a true one."""
+    samples = observations(*simulate(1500, 3))[: 10 + len(values)]
+    pairs = zip(samples, [None] * 10 + values, strict=True)
+    return [o if y is None else replace(o, measured={"y": y}) for o, y in pairs]
+
+
+def drift_of(predictor, samples, **controls):
+    state = replay(predictor, {"y": samples}, Controls(**controls))
+    return state.drift["y"], state.doubt(checked=True)
+
+
+@pytest.fixture(params=["trained", "never measured"])
+def either(request, predictor):
+    unmeasured = {"accuracy": None, "margins": None, "widths": None, "correction": None}
+    card = structs.replace(predictor.card, **unmeasured)
+    return predictor if request.param == "trained" else Predictor(card, predictor.run)
+
+
+@pytest.mark.parametrize("value", [0, -9999, 700])
+def test_a_far_step_waits_until_a_usual_value_comes(either, value):
+    before, _ = drift_of(either, lab([]))
+    assert drift_of(either, lab([value] * 2))[1] == 0
+    for values in ([value] * 3, [value] * 40, [value] * 3 + [12345]):
+        drift, doubt = drift_of(either, lab(values))
+        assert (drift.offset, doubt, "step" in drift.alarms) == (before.offset, DRIFT, True)
+        assert (drift.waiting_step.measured, drift.waiting_step.values) == (
+            value,
+            values.count(value),
+        )
+    drift, _ = drift_of(either, lab([value] * 3 + [None]))
+    assert (drift.applied, drift.waiting_step) == (11, None)
+
+
+def test_a_confirmed_step_is_applied_and_no_other_is(predictor):
+    samples = lab([None] * 120)
+    for o in samples[10:]:
+        o.measured = {"y": o.measured["y"] + 200}
+    step = drift_of(predictor, samples[:14])[0].waiting_step
+    for later in (samples[:14], samples, samples[60:]):  # At last its own samples are too old.
+        drift, doubt = drift_of(predictor, later, confirmed_steps=(step,))
+        assert (drift.offset, drift.applied >= len(later) - 1, doubt) == (
+            pytest.approx(200, abs=3),
+            True,
+            0,
+        )
+    off = [*samples[:20], *(replace(o, measured={"y": 0}) for o in samples[20:23])]
+    assert drift_of(predictor, off, confirmed_steps=(step,))[0].waiting_step.measured == 0
+    back, doubt = drift_of(predictor, samples[:30] + lab([None] * 23)[30:], confirmed_steps=(step,))
+    assert (back.offset, doubt) == (pytest.approx(0, abs=3), 0)
+
+
+def test_zeros_before_the_fifth_value_of_an_unmeasured_model_wait_too(either):
+    drift, doubt = drift_of(either, lab([0, 0, 0])[8:])
+    assert (drift.applied, doubt, abs(drift.offset) < 3) == (2, DRIFT, True)
+
+
+def test_a_correction_that_creeps_to_its_default_limit_says_so(predictor):
+    readings, truth = simulate(1500, 3)
+    truth[:, 0] += np.linspace(0, 90, 1500)
+    column, samples = predictor.card.outputs[0], observations(readings, truth)
+    drift, doubt = drift_of(predictor, samples)
+    assert drift.offset == drift.limit == column.max - column.min
+    assert ("limit" in drift.alarms, doubt) == (True, DRIFT)
+    drift, doubt = drift_of(predictor, samples, limits={"y": 200})
+    assert (drift.offset, doubt) == (pytest.approx(90, rel=0.1), 0)
