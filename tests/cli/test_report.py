@@ -125,6 +125,22 @@ def test_it_lists_changes_and_the_last_word_on_refusals(server):
     assert undone in report(server.folder, "--asset kept --time-zone Europe/Berlin")
 
 
+def test_a_step_is_an_alarm_until_its_confirmation(server):
+    def steps():
+        return [a for a in of_asset(server, "step")["alarms"] if a["kind"] == "step"]
+
+    publish(server, "step", range(13))
+    for number in range(13):
+        observe(server, "step", number, above=number % 3 / 10 - 100 * (number >= 10))
+    eventually(steps, 30)
+    control(server, "step", confirm_step=True)
+    eventually(lambda: steps()[0]["cleared"], 30)
+    found = of_asset(server, "step")
+    (change,) = found["changes"]
+    assert "from 2025-01-01 10:00:00 was confirmed" in change["text"]
+    assert found["outputs"]["y"]["refused"] == found["outputs"]["y"]["set_aside"] == []
+
+
 def test_a_second_worker_repeats_no_alarm_and_its_listings_hold_up_no_lab_value(server):
     def stale():
         return [a for a in of_asset(server, "late")["alarms"] if a["kind"] == "stale"]

@@ -68,7 +68,7 @@ def controls_at(
 
 def _lab_value(key: str, time: datetime, measured: Mapping[str, Value], zone: tzinfo) -> str:
     values = ", ".join(f"{output} {value}" for output, value in sorted(measured.items()))
-    return f"The lab value {key} of {format_time(time, zone)} ({values})"
+    return f"The lab value {key!r} of {format_time(time, zone)} ({values})"
 
 
 def _differences(old: Controls, new: Controls, zone: tzinfo) -> Iterator[tuple[str, str]]:

@@ -36,12 +36,13 @@ def notes_on(report: ServedReport, zone: tzinfo) -> list[str]:
         notes.append(
             f"Assets with lab values but no records are left out ({len(others):,}): {names}."
         )
-    start, events = min(a.start for a in report.assets.values()), "alarms and changes of controls"
+    start = min(period.start for period in report.assets.values())
+    events = "alarms, refusals and changes of controls"
     if report.journal_start is None:
         notes.append(f"The service has no journal of this model, so {events} are unknown.")
     elif report.journal_start > start + _JOURNAL_DELAY:
         begins = format_time(report.journal_start, zone)
-        notes.append(f"The journal begins at {begins}, so earlier {events} are unknown.")
+        notes.append(f"The journal begins at {begins}, so earlier {events} may be missing.")
     return notes
 
 

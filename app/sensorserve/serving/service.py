@@ -75,6 +75,7 @@ class Service:
         tasks = [asyncio.create_task(part.run()) for part in parts]
         try:
             yield
+            await self.journal.finish()
         finally:
             for task in tasks:
                 task.cancel()

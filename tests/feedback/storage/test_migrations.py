@@ -136,6 +136,17 @@ def test_a_report_does_not_migrate_under_an_older_service(restore):
         store.prepare()
 
 
+def test_a_report_reads_schema_4_and_leaves_it_to_its_service(restore):
+    with closing(ObservationStore(url := restore(4), migrates=False)) as store:
+        served = report_served(store, Selection("turbine"), UTC)
+    report = served.assets["unit-2"]
+    assert (report.outputs["y"].pairs[0].predicted, report.seconds["uncertain"]) == (60.5, 60)
+    assert (served.journal_start, report.withdrawn[0].id) == (None, "gone")
+    with connected(url) as connection:
+        assert connection.execute(tables.state.select()).one().schema_version == 4
+        assert not sql.inspect(connection).has_table(tables.alarms.name)
+
+
 @pytest.mark.parametrize("version", [0, 1], ids=["empty", "schema 1"])
 def test_processes_may_start_at_once(restore, version):
     url = restore(version)

@@ -15,6 +15,7 @@ from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import Selection, microseconds
 from sensorserve.feedback.storage.location import StoreError, database_lost
 from sensorserve.feedback.storage.migrations import migrate, stored_version
+from sensorserve.feedback.storage.migrations.schema_4_view import show_as_current
 from sensorserve.feedback.storage.tables import SCHEMA_VERSION, WAIT_SECONDS, state
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Database:
     def __init__(self, url: str, *, existed: bool = False, migrates: bool = True) -> None:
         self._engine, self._migrates = make_engine(url), migrates
         self._files = _SqliteFiles(self._engine, existed) if self._engine.name == "sqlite" else None
+        self._reads_schema_4 = False
         self._migrated: int | None = None  # The generation whose schema is known to be current.
 
     @property
@@ -68,6 +70,8 @@ class Database:
                 self._bring_up_to_date()
                 self._migrated = self.generation
             with self._engine.begin() as connection:
+                if self._reads_schema_4:
+                    show_as_current(connection)
                 yield connection
             if self._files:
                 self._files.after_use()
@@ -90,9 +94,11 @@ class Database:
             migrate(self._engine)
             return
         with self._engine.begin() as connection:
-            if stored_version(connection) < SCHEMA_VERSION:
+            if (version := stored_version(connection)) < 4:  # They have no prediction log.
                 raise StoreError("No service of this release has used the database yet.")
-            read_revision(connection)
+            self._reads_schema_4 = self._reads_schema_4 or version == 4
+            if version != 4:
+                read_revision(connection)
 
 
 class _SqliteFiles:

@@ -48,7 +48,7 @@ def expire(connection: sql.Connection, before: datetime, limit: int) -> None:
         return  # Another writer is doing it.
     key = _row.model, _row.asset, _row.microseconds
     oldest = sql.select(*key, _row.period, _row.record).where(_row.stored < microseconds(before))
-    old = oldest.order_by(_row.stored).limit(limit).subquery().c
+    old = oldest.order_by(_row.stored, _row.microseconds).limit(limit).subquery().c
     later = _row.model == old.model, _row.asset == old.asset, _row.microseconds > old.microseconds
     following = sql.select(_row.microseconds).where(*later).order_by(_row.microseconds).limit(1)
     by_model = defaultdict[str, list[Any]](list)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _FINISH_SECONDS = 0.25, 1
 
 _T = TypeVar("_T")
 
@@ -61,6 +62,11 @@ class Journal:
                         log.error("The journal for `report` is behind: %s", logged := str(error))
         finally:
             self._pool.shutdown(wait=False, cancel_futures=True)
+
+    async def finish(self) -> None:
+        """Writes the last changes at a shutdown. What it cannot write, the next start does."""
+        with suppress(Exception):
+            await asyncio.wait_for(self.catch_up(), _FINISH_SECONDS)
 
     async def catch_up(self) -> None:
         """Writes whatever has changed, for each model whose lab values have been replayed."""
