@@ -158,7 +158,9 @@ class CorrectionLoop:
 
     def _is_far(self, time: float, residual: float, measured: float) -> bool:
         rule, recent = self._rule, self.filter.recent
-        if rule is None or rule.is_confirmed(time, residual, is_first=not recent):
+        if rule is None or (
+            rule.confirmed and rule.is_confirmed(time, residual, is_first=not recent)
+        ):
             return False
         if self.filter.is_warming_up:  # Any level may be the usual one, but not a drop to zero.
             return measured == 0 and bool(recent) and all(value.measured for value in recent)
