@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from sensorserve.common.durations import format_duration
@@ -21,6 +22,7 @@ _TOO_MANY_REFUSED = 10
 _CLIP = 3  # In standard deviations, so that a few spikes cannot move the mean far.
 # Each lab value adds to the evidence that the intervals fail, or takes from it (a CUSUM test).
 _NEAR_MISS, _FAR_MISS, _HIT, _FAILING, _ENDED = 2, 4, -2, 12, 6
+_ENDING_HITS = (_ENDED - _FAILING) // _HIT
 _FAR_MARGINS = 1.5  # Beyond this many half-widths, a miss is a far one.
 _JUDGED, _STEP_APART = 30, 10
 
@@ -113,17 +115,17 @@ def interval_misses(fitted: FittedCorrection, samples: Sequence[Sample]) -> list
 
     A step change that is now corrected is left out of its errors, unless it closely follows one.
     """
-    misses, last_step, excused = [], -math.inf, 0
-    for i, sample in enumerate(samples[-_JUDGED - _STEP_APART :]):
-        value = sample.filtered
-        if value.starts_step:
-            is_excused = i - last_step > _STEP_APART and not fitted.shortfall
-            last_step, excused = i, STEP_VALUES * is_excused
-        error = value.error if excused > 0 else fitted.forecast_error(sample)
-        excused -= 1
-        if half_width := fitted.half_width(sample):
+    samples, misses = samples[-_JUDGED - _STEP_APART :], list[float]()
+    steps = [i for i, sample in enumerate(samples) if sample.filtered.starts_step]
+    lone = (i for last, i in pairwise([-math.inf, *steps]) if i - last > _STEP_APART)
+    excused = {i + k for i in lone for k in range(STEP_VALUES) if not fitted.shortfall}
+    for i in reversed(range(len(samples))[-_JUDGED:]):
+        if half_width := fitted.half_width(sample := samples[i]):
+            error = sample.filtered.error if i in excused else fitted.forecast_error(sample)
             misses.append(abs(error) / half_width)
-    return misses[-_JUDGED:]
+        if len(misses) == _ENDING_HITS and max(misses) <= 1:
+            break  # No earlier one matters.
+    return misses[::-1]
 
 
 def intervals_fail(misses: Sequence[float]) -> str | None:
