@@ -294,6 +294,29 @@ def test_a_new_version_has_its_offsets_from_its_first_answer(server):
     eventually(lambda: ask(server, "swap") == before)
 
 
+def test_a_withdrawn_value_is_restored_as_it_was(server):
+    def withdraw():
+        return server.client.delete(f"{ROUTE}/back/0").json()["withdrawn"]["time"]
+
+    def restore(**fields):
+        return server.post(f"{ROUTE}/restore", json={"id": "back/0"} | fields)
+
+    observe(server, "back", 0, NOX=60)
+    server.client.patch("/models/turbine/correction", json={"asset": "back", "frozen": True})
+    listed, corrected = server.get(ROUTE, params={"asset": "back"}).json(), ask(server, "back")
+    first = withdraw()
+    observe(server, "back", 0, NOX=61)
+    assert restore().status_code == 409
+    withdraw()
+    assert restore().json()["measured"] == {"NOX": 61}
+    withdraw()
+    assert [restore(withdrawn=first).json()] == listed["observations"]
+    assert ask(server, "back") == corrected
+    assert [restore(withdrawn=first).status_code, restore(id="none").status_code] == [404, 404]
+    assert [restore(withdrawn="soon").status_code, restore(id="\0").status_code] == [422, 422]
+    assert server.post(f"{ROUTE}/restore", json={}, headers={"Via": "x"}).status_code == 403
+
+
 def test_a_full_disk_refuses_observations_and_nothing_else(server):
     observe(server, "full", 0, NOX=60)
     before, process = ask(server, "full"), psutil.Process(server.process.pid)
@@ -320,26 +343,3 @@ def test_an_acknowledged_observation_survives_kill_9(server):
         answer = ask(again, "killed")
     assert answer["predictions"][0][1] == pytest.approx(answer["raw"][0][1] + offsets["NOX"])
     assert offsets["NOX"] < 0
-
-
-def test_a_withdrawn_value_is_restored_as_it_was(server):
-    def withdraw():
-        return server.client.delete(f"{ROUTE}/back/0").json()["withdrawn"]["time"]
-
-    def restore(**fields):
-        return server.post(f"{ROUTE}/restore", json={"id": "back/0"} | fields)
-
-    observe(server, "back", 0, NOX=60)
-    server.client.patch("/models/turbine/correction", json={"asset": "back", "frozen": True})
-    listed, corrected = server.get(ROUTE, params={"asset": "back"}).json(), ask(server, "back")
-    first = withdraw()
-    observe(server, "back", 0, NOX=61)
-    assert restore().status_code == 409
-    withdraw()
-    assert restore().json()["measured"] == {"NOX": 61}
-    withdraw()
-    assert [restore(withdrawn=first).json()] == listed["observations"]
-    assert ask(server, "back") == corrected
-    assert [restore(withdrawn=first).status_code, restore(id="none").status_code] == [404, 404]
-    assert [restore(withdrawn="soon").status_code, restore(id="\0").status_code] == [422, 422]
-    assert server.post(f"{ROUTE}/restore", json={}, headers={"Via": "x"}).status_code == 403

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS, _FINISH_SECONDS = 0.25, 1
+_POLL_SECONDS, _RETRY_SECONDS, _FINISH_SECONDS = 0.25, 2, 1
 
 _T = TypeVar("_T")
 
@@ -60,6 +60,7 @@ class Journal:
                 except Exception as error:
                     if str(error) != logged:
                         log.error("The journal for `report` is behind: %s", logged := str(error))
+                    await asyncio.sleep(_RETRY_SECONDS)
         finally:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
@@ -104,6 +105,8 @@ class Journal:
         seen, findings = self._look(model, asset)
         if await self._call(lambda journal: journal.agrees(name, asset, findings)):
             return seen
+        if self._lab.problem:
+            return _UNCHECKED
         # This worker may be the one that is behind, so it first replays all up to a known revision.
         revision = await self._lab.write(lambda store: store.revision(), (name, asset))
         if not self._is_current(model, asset) or self._catalog().live.get(name) is not model:
