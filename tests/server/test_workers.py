@@ -161,7 +161,10 @@ def a_replacement_serves_no_other_model_and_makes_no_other_database(server):
     assert (predictions(server), json.loads(own)["version"]) == ({own}, "7")
     (server.folder / "away").rename(server.folder / "models")
     eventually(lambda: len(answering(server)) == 2)
-    assert (predictions(server), {observe() for _ in range(20)}) == ({own}, {503})
+    assert {observe() for _ in range(20)} == {503}
+    (replacements,) = map(json.loads, predictions(server) - {own})  # It never saw the lab values.
+    assert replacements["predictions"] == json.loads(own)["predictions"]
+    assert (replacements["version"], replacements["flags"][0]["code"]) == ("7", "uncorrected")
 
 
 def sigterm_answers_every_accepted_request(server):

@@ -1,7 +1,7 @@
 """A lab value with its sample's readings, and an operator's controls on the correction."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, timedelta, timezone
 
@@ -86,6 +86,12 @@ def to_readings(column: Column, values: Sequence[Value | None]) -> Sequence[Valu
     if str in map(type, values):
         return [math.nan if isinstance(value, str) else value for value in values]
     return values
+
+
+def readings_of(rows: Sequence[Mapping[str, Value | None]], inputs: list[Column]) -> Float64Array:
+    """Returns stored rows as [rows, inputs]. An input that a row lacks is NaN."""
+    columns = [to_readings(column, [row.get(column.name) for row in rows]) for column in inputs]
+    return np.array(columns, float).T.copy()
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,26 +3,18 @@
 They are stored in place of the rows, so a replay costs the same however long the average is.
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array
 from sensorserve.feedback.correction.sample_checks import flagged, sudden_checks
-from sensorserve.feedback.observation import Observation, Value, to_readings
+from sensorserve.feedback.observation import Observation
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import FLAG_CODES
 from sensorserve.inference.windows import Windows
-from sensorserve.model.card import Column
 
 _MAX_MEAN = float(np.finfo(float).max)
-
-
-def readings_of(rows: Sequence[Mapping[str, Value | None]], inputs: list[Column]) -> Float64Array:
-    """Returns stored rows as [rows, inputs]. An input that a row lacks is NaN."""
-    columns = [to_readings(column, [row.get(column.name) for row in rows]) for column in inputs]
-    return np.array(columns, float).T.copy()
 
 
 def with_means(

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sensorserve.feedback.observation import ConflictError, Observation, Source
-from sensorserve.feedback.sample_means import readings_of, with_means
+from sensorserve.feedback.observation import ConflictError, Observation, Source, readings_of
+from sensorserve.feedback.sample_means import with_means
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.serving.service import Service
 

@@ -1,5 +1,6 @@
 """Released databases open whole, on SQLite and PostgreSQL, whoever else is starting or dying."""
 
+import json
 import shutil
 import signal
 import sqlite3
@@ -99,6 +100,23 @@ def test_schema_4_keeps_its_record_controls_and_withdrawals(restore):
         ((_, kept),) = store.page(Selection("turbine", withdrawn=True), None, 9, oldest_first=True)
         assert kept == replace(FIRST, id="gone", source=Source(60, 600, "b was flagged missing"))
         assert kept.withdrawn.reason == "wrong bottle"
+
+
+def test_the_sensor_faults_of_schema_4_become_a_list(restore):
+    doubt = "a, 1 was flagged inconsistent, b was flagged missing, é was flagged frozen"
+    old = json.dumps({"lag": 60, "average": 600, "doubt": doubt, "gave_readings": True})
+    with connected(url := restore(4)) as connection:
+        connection.execute(tables.observations.update().values(source=old))
+        text = sql.func.replace(tables.withdrawals.c.observation, "missing", "spike")
+        connection.execute(tables.withdrawals.update().values(observation=text))
+    with closing(ObservationStore(url)) as store:
+        (kept,) = store.latest("turbine", "unit-2", ["y"], 9)["y"]
+        faults = ("a, 1", "inconsistent"), ("é", "frozen")
+        assert kept.source == Source(60, 600, "b was flagged missing", faults=faults)
+        gone = store.restore("turbine", "gone", None, 9)
+        assert gone == replace(
+            FIRST, id="gone", source=Source(60, 600, None, faults=(("b", "spike"),))
+        )
 
 
 def test_records_outlive_retention_for_the_lab_values_of_schema_4(restore):

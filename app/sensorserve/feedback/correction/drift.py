@@ -120,7 +120,7 @@ def interval_misses(fitted: FittedCorrection, samples: Sequence[Sample]) -> list
     lone = (i for last, i in pairwise([-math.inf, *steps]) if i - last > _STEP_APART)
     excused = {i + k for i in lone for k in range(STEP_VALUES) if not fitted.shortfall}
     for i in reversed(range(len(samples))[-_JUDGED:]):
-        if half_width := fitted.half_width(sample := samples[i]):
+        if half_width := fitted.half_width(sample := samples[i], fitted.shortfall):
             error = sample.filtered.error if i in excused else fitted.forecast_error(sample)
             misses.append(abs(error) / half_width)
         if len(misses) == _ENDING_HITS and max(misses) <= 1:

@@ -67,14 +67,11 @@ class FittedCorrection:
         return float(np.abs(np.median(_residuals(latest) - served)))
 
     def margin(self, start: float, end: float, fallback: float | None) -> float | None:
-        """Returns the conformal half-width for the latest errors in a period, if there are enough.
-
-        `fallback` is the bias filter's, which knows of no limit or freeze.
-        """
+        """Returns the conformal half-width for the latest errors in a period, if there are enough."""
         times, errors = self._scaled_errors
         latest = errors[bisect_left(times, start) : bisect_left(times, end)][-self.window :]
         if len(latest) < INTERVAL_VALUES:
-            return fallback and fallback + self.shortfall
+            return fallback
         margin, recent = _conformal(latest), latest[-INTERVAL_VALUES * self.window // WINDOW :]
         # If the largest errors are all recent, they have grown, and older ones would hide that.
         has_grown = max(latest[: -len(recent)], default=math.inf) <= margin
@@ -86,9 +83,10 @@ class FittedCorrection:
         hindcast = self._hindcasts.get((sample.time, value.residual))
         return value.forecast_error if hindcast is None else value.residual - hindcast
 
-    def half_width(self, sample: Sample) -> float | None:
-        """Returns that of the interval which was served for the sample."""
-        margin = self.margin(sample.errors_from, sample.time, sample.filtered.margin)
+    def half_width(self, sample: Sample, shortfall: float = 0) -> float | None:
+        """Returns that of the interval which the earlier samples gave."""
+        fallback = sample.filtered.margin and sample.filtered.margin + shortfall
+        margin = self.margin(sample.errors_from, sample.time, fallback)
         return None if margin is None else margin * sample.relative_width
 
     @cached_property
@@ -143,7 +141,8 @@ class CorrectionLoop:
 
     def margin(self, fitted: FittedCorrection) -> float | None:
         """Returns the interval's half-width after the last sample."""
-        return fitted.margin(self._errors_from, math.inf, self.filter.margin)
+        own = self.filter.margin  # The filter knows of no limit or freeze.
+        return fitted.margin(self._errors_from, math.inf, own and own + fitted.shortfall)
 
     def waiting(self) -> list[Sample]:
         """Returns the samples of a step that waits for an operator, if one does."""

@@ -9,8 +9,7 @@ import numpy as np
 from sensorserve.common.durations import format_duration
 from sensorserve.errors import ModelError
 from sensorserve.feedback.correction.sample_checks import CheckedSamples, check_samples, flagged
-from sensorserve.feedback.observation import Observation
-from sensorserve.feedback.sample_means import readings_of
+from sensorserve.feedback.observation import Observation, readings_of
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import UNKNOWN_CATEGORY

@@ -12,9 +12,15 @@ import numpy as np
 
 from sensorserve.common.runs import last_run_length, same_period
 from sensorserve.errors import InvalidError
-from sensorserve.feedback.observation import Observation, Selection, Source, pack_history
+from sensorserve.feedback.observation import (
+    Observation,
+    Selection,
+    Source,
+    pack_history,
+    readings_of,
+)
 from sensorserve.feedback.prediction_record import Record, Values, average_of
-from sensorserve.feedback.sample_means import readings_of, with_means
+from sensorserve.feedback.sample_means import with_means
 from sensorserve.inference.predictor import Predictor
 from sensorserve.model.card import MAX_WINDOW, ModelCard
 from sensorserve.registry.catalog import Versions

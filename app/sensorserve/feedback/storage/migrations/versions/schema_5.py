@@ -1,6 +1,7 @@
 """Schema 5: what outlives the prediction log's retention, and the journal."""
 
 import json
+import re
 
 import sqlalchemy as sql
 from alembic import op
@@ -8,9 +9,13 @@ from sqlalchemy import BigInteger, Boolean, Column, Text
 
 revision, down_revision = "5", "4"
 
+# Schema 4 had a source's sensor faults as words in its `doubt`, among any other flags.
+_FLAGGED = re.compile(r"(.+?) was flagged ([a-z_]+)(?:, |\Z)", re.DOTALL)
+_FAULTS = "frozen", "spike", "inconsistent"
+
 
 def upgrade() -> None:
-    """Adds one column and six tables."""
+    """Adds one column and six tables, and lists the sensor faults of stored lab values."""
     op.add_column("sensorserve_predictions", Column("replaced", BigInteger))
     op.create_table(
         "sensorserve_stretches",
@@ -29,6 +34,24 @@ def upgrade() -> None:
     )
     op.bulk_insert(delays, [{"model": model, "delay": delay} for model, delay in _stored_delays()])
     _create_journal()
+    _list_faults("sensorserve_observations", "source")
+    _list_faults("sensorserve_withdrawals", "observation")
+
+
+def _list_faults(name: str, column: str) -> None:
+    """Moves them from `doubt` to `faults`, so that a version can judge the readings itself."""
+    table, run = (
+        sql.table(name, sql.column("number"), sql.column(column, Text)),
+        op.get_bind().execute,
+    )
+    for number, text in run(table.select().where(table.c[column].like("% was flagged %"))).all():
+        document = json.loads(text)
+        source = (document if column == "source" else document.get("source")) or {}
+        flags = _FLAGGED.findall(source.get("doubt") or "")
+        if faults := [flag for flag in flags if flag[1] in _FAULTS]:
+            others = (f"{input} was flagged {code}" for input, code in flags if code not in _FAULTS)
+            source |= {"doubt": ", ".join(others) or None, "faults": faults}
+            run(table.update().where(table.c.number == number), {column: json.dumps(document)})
 
 
 def _stored_delays() -> set[tuple[str, int]]:
