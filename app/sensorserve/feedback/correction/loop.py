@@ -67,7 +67,7 @@ class FittedCorrection:
         return float(np.abs(np.median(_residuals(latest) - served)))
 
     def margin(self, start: float, end: float, fallback: float | None) -> float | None:
-        """Returns the conformal half-width for the latest errors in a period, if there are enough."""
+        """Returns the conformal half-width for a period's latest errors, if there are enough."""
         times, errors = self._scaled_errors
         latest = errors[bisect_left(times, start) : bisect_left(times, end)][-self.window :]
         if len(latest) < INTERVAL_VALUES:

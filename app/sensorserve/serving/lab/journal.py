@@ -108,7 +108,7 @@ class Journal:
         if self._lab.problem:
             return _UNCHECKED
         # This worker may be the one that is behind, so it first replays all up to a known revision.
-        revision = await self._lab.write(lambda store: store.revision(), (name, asset))
+        revision = await self._lab.replayed_revision((name, asset))
         if not self._is_current(model, asset) or self._catalog().live.get(name) is not model:
             return _UNCHECKED
         seen, findings = self._look(model, asset)

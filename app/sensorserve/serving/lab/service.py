@@ -139,6 +139,12 @@ class LabService:
         limit, key = self._max_assets, (model, asset)
         return await self.write(lambda store: store.control(model, asset, change, limit), key)
 
+    async def replayed_revision(self, key: Key) -> int:
+        """Returns a revision of the database up to which this asset has now been replayed."""
+        revision = await in_thread(self._writer, lambda: self.store().revision())
+        await self._poll(key)
+        return revision
+
     async def make_file(self) -> None:
         """Makes the SQLite file if there is none, in the one thread that may."""
         if self._store is None:
