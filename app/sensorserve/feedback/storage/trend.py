@@ -5,11 +5,11 @@ functions in SQL, and never holds the GIL or a transaction for more than a few m
 """
 
 import time
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
-from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, sub
 from typing import Any
 
 import msgspec
@@ -46,8 +46,7 @@ def read_trend(database: Database, selection: Selection, seconds: float, limit: 
     width, deadline = max(1, round(seconds * 1e6)), time.monotonic() + MAX_SECONDS
     buckets = list[Bucket]()
     for records, earlier in _chunks(database, selection, limit):
-        for index, group in groupby(records, lambda record: microseconds(record.time) // width):
-            members, start = [*group], from_microseconds(index * width)
+        for start, members in _by_bucket(records, width):
             if buckets:
                 buckets[-1].gap |= _has_gap(members[0], buckets[-1].first)
             if not buckets or buckets[-1].start != start:
@@ -91,6 +90,15 @@ def _newest(database: Database, selection: Selection, count: int) -> list[_Serve
     return sorted(_decode_lines(lines or ""), key=attrgetter("time"), reverse=True)
 
 
+def _by_bucket(records: list[_Served], width: int) -> Iterator[tuple[datetime, list[_Served]]]:
+    """Splits records, which come newest first, at the multiples of `width` microseconds."""
+    while records:
+        start = from_microseconds(microseconds(records[0].time) // width * width)
+        count = bisect(records, False, key=lambda record: record.time < start)
+        yield start, records[:count]
+        records = records[count:]
+
+
 def _has_gap(record: _Served, following: datetime) -> bool:
     return bool(is_gap((following - record.time).total_seconds(), record.period))
 
@@ -104,7 +112,9 @@ def _add(bucket: Bucket, records: Sequence[_Served]) -> None:
     bucket.quality = next(
         (q for q in QUALITIES[::-1] if q == bucket.quality or q in qualities), None
     )
-    bucket.gap = bucket.gap or any(map(_has_gap, records[1:], (r.time for r in records)))
+    times, periods = [r.time for r in records], [r.period for r in records[1:]]
+    steps = set(zip(map(sub, times, times[1:]), periods, strict=True))  # Most are the same.
+    bucket.gap |= any(is_gap(step.total_seconds(), period) for step, period in steps)
     for name in sorted(set[str]().union(*(record.predictions for record in records))):
         values = {record.predictions.get(name) for record in records} - {None}
         if not values:
