@@ -65,9 +65,15 @@ def browser_page(server):
 
 
 @pytest.fixture
-def visit(server, browser_page):
+def visit(browser_page):
+    """Goes to an asset as Back would, which is quicker than loading the page again."""
+
     def open_asset(asset, query=""):
-        browser_page.goto(f"{server.url}/?model=unit&asset={asset}{query}")
+        go = "to => { history.pushState(null, '', to); dispatchEvent(new Event('popstate')) }"
+        browser_page.evaluate(go, f"?model=unit&asset={asset}{query}")
+        browser_page.evaluate("dispatchEvent(new Event('hashchange'))")
+        browser_page.get_by_label("Search").fill("")
+        poll(browser_page)
         browser_page.locator("#trends[aria-busy=false]").wait_for()
         return browser_page
 
@@ -110,7 +116,7 @@ def submit(page, y):
 
 def test_digits_suit_the_interval_and_it_fits_any_width(visit):
     page = visit("month")
-    assert "z 101,340.0 101,338.4 to 101,341.6" in page.inner_text("#assets")
+    page.locator("#assets").get_by_text("z 101,340.0 101,338.4 to 101,341.6").first.wait_for()
     for width in (360, 1200):
         page.set_viewport_size({"width": width, "height": 900})
         assert fits_its_width(page)
@@ -229,7 +235,8 @@ def test_a_month_shows_its_peak_its_gaps_and_every_lab_value(server, visit, brow
         )
 
     browser_page.route(lambda url: "/trend?" in url or "limit=1000" in url, in_small_pages)
-    figure = visit("month", "&span=2592000").locator("#trends figure").first
+    visit("month", "&span=2592000").reload()  # It may have the period already.
+    figure = browser_page.locator("#trends[aria-busy=false] figure").first
 
     def colours(hours_ago, value):
         time = (server.now - hours_ago * HOUR).timestamp() * 1000
@@ -298,12 +305,40 @@ def test_one_undo_undoes_the_one_reset_that_it_names(server, visit):
     assert drift(server, "reset")["controls"]["earlier_resets"] == [first]
 
 
+def test_a_waiting_step_is_explained_and_confirmed(server, visit):
+    for i, y in enumerate([70 + i / 10 for i in range(10)] + [0] * 3):
+        add(server, "step", y, server.now - (13 - i) * HOUR)
+    page = visit("step")
+    page.get_by_text("A step is waiting. 3 lab values of y").wait_for()
+    assert "(default" in page.inner_text("#drift")
+    page.locator("#assets tr", has_text="step unit").get_by_text("step waiting").wait_for()
+    answer_dialog(page, button(page, "Confirm").click, reply=None)
+    step = drift(server, "step")["outputs"]["y"]["waiting_step"]
+    question = answer_dialog(page, button(page, "Confirm").click)
+    assert "step (unit)" in question
+    assert f"to about {step['offset']:.3g}," in question
+    page.get_by_text("A step is waiting").wait_for(state="detached")
+    assert drift(server, "step")["outputs"]["y"]["offset"] < -60
+
+
+def test_a_lasting_change_names_its_sensor(server, visit):
+    readings, truth = simulate(120, seed=2)
+    for i in range(12):
+        shifted = readings[10 * i] + [0, 4, 0, 0]
+        add(server, "shifted", truth[10 * i, 0], server.now - (12 - i) * HOUR, shifted.tolist())
+    log(server, record("shifted", server.now) | {"period": 1200})
+    page = visit("shifted")
+    page.locator("#asset-notices").get_by_text("Lasting change in fuel since").wait_for()
+    page.locator("#alarms").get_by_text("unit, shifted: lasting change in fuel").wait_for()
+    page.locator("#sensors tr", has_text="fuel").get_by_text("lasting change").wait_for()
+
+
 def test_a_shadow_that_is_20_off_is_called_worse(server, visit):
     readings, truth = simulate(200, seed=1)
     for i in range(20):
         row, y = readings[10 * i].tolist(), truth[10 * i, 0]
         add(server, "lab", y, server.now - (20 - i) * HOUR, row, "shadowed")
-    page = visit("unit-1", "#plant")
+    page = visit("unit-1")
     page.get_by_role("link", name="Models").click()
     page.get_by_text("y: The shadow is worse. On 20 lab values").wait_for()
     lab = server.get("/models/shadowed").json()["release"]["shadow"]["lab"]["y"]
@@ -358,7 +393,6 @@ def test_every_alarm_on_every_model_shows_and_links_to_its_asset(server, visit):
     server.post("/models/lagged/observations", json=old | {"time": "2020-01-01T00:00Z"})
     page = visit("unit-1")
     alarms = page.locator("#alarms p")
-    page.get_by_role("status").get_by_text(f"{alarms.count()} alarms").wait_for()
     for words in (
         "silent: no prediction since",
         "faulty: air is frozen",
@@ -366,7 +400,8 @@ def test_every_alarm_on_every_model_shows_and_links_to_its_asset(server, visit):
         "raw: uncorrected: its correction could not be loaded",
         "default: y: The last applied",
     ):
-        assert f"lagged, {words}" in page.inner_text("#alarms")
+        alarms.get_by_text(f"lagged, {words}").wait_for()
+    page.get_by_role("status").get_by_text(f"{alarms.count()} alarms").wait_for()
     assert "12.3" not in page.inner_text("#assets")  # An old value is not shown as a current one.
     alarms.get_by_role("link", name="lagged, faulty").click()
     assert page.url.endswith("?model=lagged&asset=faulty")

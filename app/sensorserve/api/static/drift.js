@@ -82,7 +82,7 @@ export function showDrift(asset, { value, reason }, onChange) {
   const notes = [reason?.message, value?.note, frozen && `Frozen since ${dateTime(frozen)}.`,
     reset && `Reset: samples from before ${dateTime(reset)} do not count.`];
   const alarms = outputs.flatMap(([output, d]) => Object.entries(d.alarms).filter(([kind]) => kind !== "step").map(([, text]) => notice(`${output}: ${text}`)));
-  const headers = ["Output", "State", "Correction", "Limit", "Recent MAE", "Uncorrected MAE", "Coverage"];
+  const headers = ["Output", "State", "Correction", "Limit", "Recent MAE", "Raw MAE", "Coverage"];
   show("drift", ...alarms, ...notes.filter(Boolean).map((text) => html("p", {}, text)), rows.length ? table(headers, rows) : "");
 
   const actions = actionsIn(asset, state);

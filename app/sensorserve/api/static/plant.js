@@ -85,8 +85,8 @@ function chosenAsset(assets) {
   return plant.find(({ model }) => model.name === name)?.named(choice("asset"));
 }
 
+// Returns the chosen one.
 function showAssets() {
-  if (!plant) return;
   const assets = plant.flatMap((model) => model.assets);
   const chosen = chosenAsset(assets);
   const words = byId("search").value.toLowerCase().split(/\s+/);
@@ -103,7 +103,11 @@ function showAssets() {
   show("assets", rows.length ? table(["Asset", "Now", "Quality", "Lab values"], rows, { kind: "tall", keys: found.map((asset) => asset.key) })
     : html("p", {}, assets.length ? "No asset's name has these words." : none));
   show("asset-problem", !chosen && choice("asset") ? notice("The address names no model that is served. Choose an asset.") : "");
-  showAsset(chosen);
+  return chosen;
+}
+
+function showChoice() {
+  if (plant) showAsset(showAssets());
 }
 
 // Returns how many alarms there are.
@@ -115,12 +119,12 @@ export async function showPlant(listing) {
       html("p", { class: "notice", "data-key": asset.key + i }, assetLink(asset, `${asset.model.name}, ${asset.name}`), `: ${text}`)))];
   show("alarms", ...(alarms.length ? alarms : [html("p", {}, "None.")]));
   showOptions("new-model", plant.map(({ model }) => model.name));
-  showAssets(); // One asset's details must not hold the alarms up.
+  showChoice(); // One asset's details must not hold the alarms up.
   return alarms.length;
 }
 
-addEventListener("popstate", showAssets);
-byId("search").addEventListener("input", showAssets);
+addEventListener("popstate", showChoice);
+byId("search").addEventListener("input", () => plant && showAssets());
 byId("new-asset").addEventListener("submit", (event) => {
   event.preventDefault();
   chooseAsset(event.target.model.value, event.target.asset.value.trim());

@@ -8,7 +8,7 @@ const FIELDS = ["highest", "lowest", "upper", "lower"];
 export function trendChart(output, onZoom) {
   const shared = { title: labelled(output), whole: isDiscrete(output), onZoom };
   if (output.labels) return chart({ ...shared, series: [...Array.from({ length: LANES }, () => line("blue", 5)), dots, rings] });
-  const bands = [{ series: [3, 4], fill: colour("blue", 0.2) }, { series: [1, 2], fill: colour("blue") }];
+  const bands = [{ series: [3, 4], fill: colour("blue", 0.2) }, { series: [1, 2], fill: colour("blue", 0.55) }];
   const edge = { stroke: "transparent", points: { show: false } };
   return chart({ ...shared, bands, series: [line("blue"), line("blue"), edge, edge, dots, rings] });
 }

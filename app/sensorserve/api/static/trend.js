@@ -9,17 +9,17 @@ import { trendChart, trendView } from "./trend-chart.js";
 const BUCKET_PIXELS = 2.5;
 const [SHORTEST, LONGEST] = [5e3, 3650 * 86400e3];
 const REST = 30; // After a whole period is read, only its end is read for this many times as long.
+const SPANS = [...byId("span").options].map((option) => option.value).filter(Boolean);
 let shown = null; // What is loaded for one asset, period and bucket width.
 
 function period() {
   const [from, to] = ["from", "to"].map((name) => Date.parse(choice(name)));
-  byId("span").value = choice("span") ?? "";
-  if (!byId("span").value) byId("span").value = 86400;
+  const span = SPANS.includes(choice("span")) ? choice("span") : "86400";
   const isZoomed = to - from >= SHORTEST && to - from <= LONGEST;
   const end = isZoomed ? to : Math.round(serviceTime());
-  const start = isZoomed ? from : end - 1000 * byId("span").value;
+  const start = isZoomed ? from : end - 1000 * span;
   const pixels = Math.max(200, document.body.clientWidth - 130);
-  return { start, end, isZoomed, width: Math.ceil((end - start) * BUCKET_PIXELS / pixels) };
+  return { start, end, span, isZoomed, width: Math.ceil((end - start) * BUCKET_PIXELS / pixels) };
 }
 
 function zoomTo(from, to) {
@@ -33,7 +33,6 @@ function draw({ model }, { buckets, labs }, status) {
   chartsIn(byId("trends"), model.outputs, (output) => trendChart(output, zoomTo))
     .forEach((figure, i) => figure.draw(trendView(model.outputs[i], view, buckets, labs)));
   byId("trends").ariaBusy = Boolean(status);
-  byId("trend-now").hidden = !view.isZoomed;
   show("trend-status", status ?? (view.isZoomed ? `Zoomed: ${dateTime(view.start)} to ${dateTime(view.end)}.` : ""));
 }
 
@@ -63,9 +62,10 @@ async function load(asset, state, from, { start, end, width, isZoomed }) {
 // With `whole`, it reads all of the period again: a lab value may have changed anywhere in it.
 export async function showTrends(asset, whole) {
   const view = period();
-  const key = JSON.stringify([asset.key, view.width, view.isZoomed && view.start]);
+  const key = JSON.stringify([asset.key, view.width, view.isZoomed && [view.start, view.end]]);
   if (key !== shown?.key) {
     shown = { key, buckets: [], labs: [], due: 0 };
+    [byId("span").value, byId("trend-now").hidden] = [view.isZoomed ? "" : view.span, !view.isZoomed];
     draw(asset, shown, "Reading…");
   } else if (whole) shown = { ...shown, due: 0, isBusy: false };
   const [state, began] = [shown, performance.now()];
