@@ -30,7 +30,8 @@ def test_a_lab_value_does_not_wait_for_a_trend(tmp_path, device):
         server.post("/models/turbine/predictions", json=body).raise_for_status()
         trend = pool.submit(server.get, "/models/turbine/trend")
         eventually((tmp_path / "reading").exists)
-        added = server.post("/models/turbine/observations", json={"measured": {"NOX": 61}})
+        value = {"time": record["time"], "measured": {"NOX": 61}}  # Its readings are in the log.
+        added = server.post("/models/turbine/observations", json=value)
         assert (added.status_code, trend.done()) == (200, False), added.text
         (tmp_path / "reading").unlink()
         (bucket,) = trend.result().json()["buckets"]

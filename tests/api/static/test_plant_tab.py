@@ -310,9 +310,14 @@ def test_a_waiting_step_is_explained_and_confirmed(server, visit):
         add(server, "step", y, server.now - (13 - i) * HOUR)
     page = visit("step")
     page.get_by_text("A step is waiting. 3 lab values of y").wait_for()
-    assert "(default" in page.inner_text("#drift")
     page.locator("#assets tr", has_text="step unit").get_by_text("step waiting").wait_for()
-    answer_dialog(page, button(page, "Confirm").click, reply=None)
+    control(server, "step", limits={"y": 65})
+    poll(page)
+    page.locator("#drift").get_by_text("±65", exact=True).wait_for()
+    assert "to its limit of -65, short" in answer_dialog(page, button(page, "Confirm").click, None)
+    control(server, "step", limits=None)
+    poll(page)
+    page.locator("#drift").get_by_text("(default").first.wait_for()
     step = drift(server, "step")["outputs"]["y"]["waiting_step"]
     question = answer_dialog(page, button(page, "Confirm").click)
     assert "step (unit)" in question

@@ -9,14 +9,22 @@ const stateIn = (drift, name) => (drift && Object.hasOwn(drift.assets, name) ? d
 const stepText = ({ output, values, measured, start, end }) =>
   `${count(values, "lab value")} of ${output}, from ${dateTime(start)} to ${dateTime(end)}, agree on ${formatNumber(measured)}.`;
 
+function effectOf(step, offset, { limits, frozen }) {
+  const limit = limits[step.output];
+  const target = Math.abs(step.offset) > limit
+    ? `its limit of ${signed(Math.sign(step.offset) * limit)}, short of the ${signed(step.offset)} that they ask for`
+    : `about ${signed(step.offset)}, which moves its predictions to their level`;
+  const delay = frozen ? " The correction is frozen, so values that came since then wait until you unfreeze it." : "";
+  return `Confirming applies them: the correction of ${step.output} goes from ${signed(offset)} to ${target}.${delay}`;
+}
+
 // Returns what the operator can do in this state: each button's text, its change, and its question.
 function actionsIn({ title }, state) {
   if (!state) return [];
   const { frozen, reset, earlier_resets: earlier } = state.controls;
   const steps = Object.values(state.outputs).filter((drift) => drift.waiting_step).map(({ waiting_step: step, offset }) =>
     ({ text: "Confirm", step, change: { confirm_step: step.output },
-      question: `Confirm the step of ${title}?\n\n${stepText(step)} Confirming applies them: the correction of ${step.output} goes from `
-        + `${signed(offset)} to about ${signed(step.offset)}, and its predictions move to that level.\n\nIf the values are wrong, cancel and withdraw them.` }));
+      question: `Confirm the step of ${title}?\n\n${stepText(step)} ${effectOf(step, offset, state.controls)}\n\nIf the values are wrong, cancel and withdraw them.` }));
   return [...steps,
     frozen ? { text: "Unfreeze", change: { frozen: false }, question: `Unfreeze the correction of ${title}?\n\nThe lab values that came since ${dateTime(frozen)} will be applied.` }
       : { text: "Freeze", change: { frozen: true }, question: `Freeze the correction of ${title}?\n\nNew lab values will be stored, but not applied.` },

@@ -15,7 +15,7 @@ export const describe = ({ title }, observation) => `${valuesOf(observation).joi
 
 // Returns the class and the text of a lab value's state. A discrete output's value is only stored.
 export function stateOf(model, { measured, not_applied, withdrawn }) {
-  if (withdrawn) return ["faint", `withdrawn ${dateTime(withdrawn.time)}`];
+  if (withdrawn) return ["faint", "withdrawn"];
   const discrete = new Set(model.outputs.filter(isDiscrete).map((output) => output.name));
   if (Object.keys(not_applied).some((name) => !discrete.has(name))) return ["uncertain", "not applied"];
   return ["good", Object.keys(measured).every((name) => discrete.has(name)) ? "stored" : "applied"];
@@ -57,12 +57,14 @@ function control(owner, observation) {
 function showPage(owner, { observations, next }) {
   const rows = observations.map((observation) => {
     const [kind, state] = stateOf(owner.model, observation);
-    const why = observation.withdrawn?.reason ?? (kind === "good" ? "" : [...new Set(Object.values(observation.not_applied))].join(" "));
+    const { withdrawn, not_applied } = observation;
+    const refusals = kind === "good" ? [] : Object.entries(not_applied).map(([output, reason]) => `${output}: ${reason}`);
+    const why = withdrawn ? `Withdrawn ${dateTime(withdrawn.time)}. ${withdrawn.reason ?? ""}` : refusals.join(" ");
     return [dateTime(observation.time), html("div", {}, ...valuesOf(observation).map((text) => html("div", {}, text))),
-      html("div", {}, html("span", { class: kind }, state), html("small", {}, why)), control(owner, observation)];
+      html("span", { class: kind }, state), control(owner, observation), html("small", {}, why)];
   });
   const keys = observations.map((observation) => keyOf(owner, observation));
-  show("lab-values", rows.length ? table(["Sampled", "Values", "State", ""], rows, { keys }) : html("p", {}, "None."));
+  show("lab-values", rows.length ? table(["Sampled", "Values", "State", "", ""], rows, { keys }) : html("p", {}, "None."));
   const turn = (text, to) => button(text, owner.key, () => turnTo(to));
   show("lab-pages", ...(pages.length > 1 ? [turn("Newest", [])] : []), ...(pages.length ? [turn("Newer", pages.slice(0, -1))] : []),
     ...(next ? [turn("Older", [...pages, next])] : []));

@@ -16,7 +16,10 @@ export function trendChart(output, onZoom) {
 // Each scale gives a bucket's height in each series, a lab value's height, and the axis.
 function numberScale(ranges, labs) {
   const served = ranges.flatMap((range) => FIELDS.map((field) => range?.[field] ?? [])).flat();
-  const [low, high] = padded([...served, ...labs.filter((lab) => !lab.refusal || !served.length).map((lab) => lab.value)]);
+  const trusted = [...served, ...labs.filter((lab) => !lab.refusal).map((lab) => lab.value)];
+  const [least, most] = padded(trusted);
+  const isNear = (value) => !trusted.length || Math.max(least - value, value - most) < 2 * (most - least);
+  const [low, high] = padded([...trusted, ...labs.map((lab) => lab.value).filter(isNear)]);
   const inset = 0.02 * (high - low);
   return {
     axis: { y: [low, high] },
@@ -41,7 +44,7 @@ function labelScale(ranges, labs) {
   };
 }
 
-// Returns [time, heights] for the lines. None crosses a gap or a stop, or joins two discrete values.
+// Returns [time, heights] for the lines. None crosses a gap or a stop, and a discrete value holds until the next.
 function linePoints(output, buckets, scale) {
   const nothing = scale.heights(null);
   const joins = (a, b) => a?.outputs[output.name] && b?.outputs[output.name] && !b.gap && !b.stopped && b.quality !== "bad";
