@@ -96,7 +96,9 @@ export function trendView(output, { start, end, width }, loaded, observations) {
     caption: `${predictions ? "" : "No predictions and "}${count(labs.length, "lab value")} in this period.`,
     describe(time, nearby) {
       const distance = (from, to) => Math.max(from - time, time - to, 0);
-      const [bucket] = buckets.filter((b) => distance(b.first, b.end) <= nearby).sort((a, b) => distance(a.first, a.end) - distance(b.first, b.end));
+      const near = buckets.filter((b) => distance(b.first, b.end) <= nearby).sort((a, b) => distance(a.first, a.end) - distance(b.first, b.end));
+      // One doubtful bucket is too narrow to point at exactly.
+      const bucket = near.find((b) => b.quality && b.quality !== "good") ?? near[0];
       const [lab] = labs.filter((l) => distance(l.time, l.time) <= nearby).sort((a, b) => distance(a.time, a.time) - distance(b.time, b.time));
       return [bucket ? describeBucket(output, bucket) : `${dateTime(time)}: nothing is logged`,
         ...(lab ? [`${dateTime(lab.time)}: lab value ${formatNumber(lab.value, 7)}${lab.refusal ? ", not applied" : ""}`] : [])];
