@@ -15,7 +15,7 @@ from sensorserve.model.format.file import read_model
 from sensorserve.registry.folder import add_version
 from sensorserve.tables.reshape.concat import combine
 from sensorserve.training.data.dataset import make_dataset
-from tests.support.browser import fits_its_width, open_page
+from tests.support.browser import fits_its_width, open_page, plotted
 from tests.support.needs import ROOT, need_data
 from tests.support.server import INPUTS, READING, SENSORSERVE, Raw, Server, eventually, run
 from tests.tables.helpers import read_file
@@ -270,11 +270,9 @@ def test_an_assets_name_stays_text(server):
     assert (nox.unit, nox.values[7:11].to_list()) == ("mg/m³", [57, 58, None, 55])
     assert server.metric("drift_alarm", asset=asset) == 1
     with open_page(f"{server.url}/", width=360) as page:
-        page.get_by_role("button", name=asset).click()
-        page.wait_for_function(
-            "() => document.querySelectorAll('#drift-plots circle').length == 40"
-        )
-        assert page.locator("#drift-plots circle.refused").count() == 1
+        page.locator("#assets").get_by_role("link", name=asset).click()
+        *_, dots, rings = plotted(page.locator("#drift-plots figure"))
+        assert (len(dots), dots.count(None), rings.count(None)) == (40, 1, 39)
         assert f"{asset}: NOX: The last 39" in page.inner_text("#alarms")
         assert (page.locator("img").count(), fits_its_width(page)) == (0, True)
 
