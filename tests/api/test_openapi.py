@@ -53,7 +53,8 @@ def test_every_example_works_and_every_answer_fits_its_schema(server):
                 assert response.status_code == 200, (path, response.text)
                 assert_documented(response, operation, document)
                 assert server.predict(READING).json() == before  # No example shifts a real one.
-    assert server.get("/models/turbine/observations?asset=example").json()["observations"] == []
+    (restored,) = server.get("/models/turbine/observations?asset=example").json()["observations"]
+    assert restored["id"] == "lab-1"
 
 
 def test_errors_and_bad_rows_fit_their_schemas(server):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from sensorserve.evaluation.compare import Answers, compare_answers, paired_test
+from sensorserve.evaluation.compare import Answers, compare_answers
+from sensorserve.evaluation.paired import paired_test
 from sensorserve.model.card import plain_columns
 
 

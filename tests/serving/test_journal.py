@@ -35,9 +35,9 @@ class Worker:
     def assets(self, _):
         return self.states
 
-    async def write(self, change, _):
+    async def replayed_revision(self, _):
         self.states = self.replayed
-        return change(self.store())
+        return self.store().revision()
 
     def catch_up(self):
         asyncio.run(self.journal.catch_up())

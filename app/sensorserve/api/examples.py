@@ -49,6 +49,7 @@ def body_examples(model: ServedModel) -> dict[str, dict[str, Any]]:
             "Two rows by position, one reading missing": {"features": [row, [*row[:-1], None]]},
         },
         "observations": {"A lab value": lab_value | {"asset": _ASSET, "id": _ID}},
+        "restore": {"The example, once it is withdrawn": {"id": _ID}},
         "predictions": {"One prediction": {"records": [record]}},
         "correction": {
             "Limit the correction": {"asset": _ASSET, "limits": {output.name: output.scale}}

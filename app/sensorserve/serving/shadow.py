@@ -21,6 +21,7 @@ from prometheus_client.core import Metric
 
 from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.errors import ModelError
+from sensorserve.evaluation.paired import paired_test
 from sensorserve.feedback.correction.replay import AssetState
 from sensorserve.inference.backends.device import use_threads
 from sensorserve.inference.pipeline import Results
@@ -203,8 +204,6 @@ def judge_errors(errors: Float64Array) -> LabErrors:
 
 def _finding(live: Float64Array, shadow: Float64Array) -> Verdict:
     """Returns the verdict on one kind of absolute error."""
-    from sensorserve.evaluation.compare import paired_test  # It brings Polars, which is slow.
-
     test, smaller = paired_test(shadow - live), min(live.mean(), shadow.mean())
     if test.is_clear and abs(test.mean) > _NEGLIGIBLE * smaller:
         return "worse" if test.mean > 0 else "better"

@@ -10,7 +10,8 @@ from sensorserve.common.arrays import Float64Array, Indices, Mask
 from sensorserve.common.missing import mark_missing
 from sensorserve.common.runs import row_places, with_blank_rows
 from sensorserve.errors import SensorserveError
-from sensorserve.evaluation.compare import answers_by_output, common_outputs, paired_test
+from sensorserve.evaluation.compare import answers_by_output, common_outputs
+from sensorserve.evaluation.paired import paired_test
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import Column, ModelCard
