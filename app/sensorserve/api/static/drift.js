@@ -101,7 +101,8 @@ export function showDrift(asset, { value, reason }, onChange) {
     ...actions.filter((action) => action.step).map((action) => html("p", { class: "notice", "data-key": action.step.output },
       html("strong", {}, "A step is waiting. "), stepText(action.step),
       ` That takes a correction of ${signed(action.step.offset)}, which is not applied until you confirm it. If the values are wrong, withdraw them. `, control(action))),
-    change ? notice(html("strong", {}, `Lasting change in ${change.sensors.join(", ")} since ${dateTime(change.since)}. `), change.reason) : "");
+    change ? notice(html("strong", {}, `Lasting change in ${change.sensors.join(", ")} since ${dateTime(change.since)}. `),
+      "The checks and the correction allow for it. Check the instruments, and if they are sound, train again.") : "");
 
   const residuals = Object.entries(state?.residuals ?? {}).filter(([, points]) => points.length);
   const make = (output) => chart({ title: `${output}: lab value minus uncorrected prediction`, height: 170, series: [line("amber", 2), dots, rings] });

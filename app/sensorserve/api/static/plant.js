@@ -35,7 +35,8 @@ function alarmsOf({ record, age, current, drift }) {
   if (!current && age < RETIRED_SECONDS) alarms.push(`no prediction since ${dateTime(record.time)}.`);
   if (current?.running && current.quality === "bad") alarms.push(`no usable prediction. ${current.reason ?? ""}`);
   else if (current?.running) {
-    if (current.flags.length) alarms.push(`${current.flags.map(flagText).join("; ")}.`);
+    const flags = current.flags.filter(({ code }) => code !== "drift" || !drift?.alarm); // Its cause has an alarm of its own.
+    if (flags.length) alarms.push(`${flags.map(flagText).join("; ")}.`);
     if (current.reason) alarms.push(current.reason);
   }
   const change = drift?.sensor_change;
