@@ -11,7 +11,8 @@ import pytest
 from msgspec.structs import replace as replace_fields
 
 from sensorserve.feedback.journal import VersionFacts
-from sensorserve.feedback.observation import Source
+from sensorserve.feedback.observation import Controls, Source
+from sensorserve.feedback.storage import tables
 from sensorserve.feedback.storage.journal import JournalStore
 from sensorserve.feedback.storage.observations import ObservationStore
 from sensorserve.feedback.storage.predictions import PredictionStore
@@ -19,22 +20,13 @@ from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
 from tests.support.browser import fits_its_width, open_page
 from tests.support.commands import command
+from tests.support.forked import WITH_SLOW_LISTINGS
 from tests.support.models import small_model
 from tests.support.observations import FIRST, RECORD
-from tests.support.server import Server, altered, eventually
+from tests.support.server import Server, eventually
 
 START, ROUTE, READINGS = datetime(2025, 1, 1, tzinfo=UTC), "/models/m", {"a": 10, "b": 10}
-# A listing with `every` lasts until the file `go` exists.
-SLOW_LISTINGS = """
-    import pathlib, time
-    from sensorserve.feedback.storage.predictions import PredictionStore
-    def thinned(*_):
-        pathlib.Path("listing").touch()
-        while not pathlib.Path("go").exists():
-            time.sleep(0.01)
-        return []
-    PredictionStore.thinned = thinned
-"""
+YEAR = "--from 2025-01-01 --to 2026-01-01"
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +107,7 @@ def test_it_lists_changes_and_the_last_word_on_refusals(server):
     assert refused["reason"] == receipt["not_applied"]["y"]
     server.client.delete(f"{ROUTE}/observations/kept 11", params={"reason": "<b>typo"})
     assert omitted() == [[], []]
+    assert "withdrawn do not count (1)" in report(server.folder, "--asset kept")
     server.post(f"{ROUTE}/observations/restore", json={"id": "kept 11"})
     for fields in ({"reset": hour(1)}, {"reset": hour(2)}, {"undo_reset": True}):
         control(server, "kept", **fields)
@@ -123,6 +116,10 @@ def test_it_lists_changes_and_the_last_word_on_refusals(server):
     assert [change["kind"] for change in changes] == kinds.split()
     undone = "The last reset was undone, so samples from 2025-01-01 02:00:00 on count."
     assert undone in report(server.folder, "--asset kept --time-zone Europe/Berlin")
+    # The value before the reset was applied in its time, so only the new one is set aside.
+    control(server, "kept", frozen=True)
+    observe(server, "kept", 13)
+    eventually(lambda: omitted() == [["kept 11"], ["kept 13"]], 30)
 
 
 def test_a_step_is_an_alarm_until_its_confirmation(server):
@@ -148,10 +145,8 @@ def test_a_second_worker_repeats_no_alarm_and_its_listings_hold_up_no_lab_value(
     publish(server, "late", range(2))
     observe(server, "late", 0)
     (first,) = eventually(stale, 30)
-    with (
-        Server(server.folder, command=altered(SLOW_LISTINGS)) as other,
-        ThreadPoolExecutor() as pool,
-    ):
+    slow = *WITH_SLOW_LISTINGS, "serve"
+    with Server(server.folder, command=slow) as other, ThreadPoolExecutor() as pool:
         listing = pool.submit(other.get, f"{ROUTE}/predictions?asset=late&every=1h")
         try:
             eventually((server.folder / "listing").exists, 30)
@@ -196,8 +191,7 @@ def year(tmp_path_factory):
 
 
 def test_a_year_under_90_days_retention_is_scored_whole_and_says_what_it_lacks(year):
-    period = "--from 2025-01-01 --to 2026-01-01"
-    document = json.loads(report(year, f"{period} --json --out {year}/year.html"))
+    document = json.loads(report(year, f"{YEAR} --json"))
     found, notes = document["assets"]["unit-2"], document["notes"]
     y = found["outputs"]["y"]
     assert (y["rows"], y["lab_values"], y["mae"], y["unit"]) == (289, 298, 1, "ppm")
@@ -210,8 +204,13 @@ def test_a_year_under_90_days_retention_is_scored_whole_and_says_what_it_lacks(y
         "The journal begins at",
     ]
     assert [note[: len(text)] for note, text in zip(notes, beginnings, strict=True)] == beginnings
-    printed = report(year, period).splitlines()
+    printed = report(year, YEAR).splitlines()
     assert (printed[:5], "97.3%" in printed[7], "289 of 298" in printed[10]) == (notes, True, True)
+
+
+@pytest.mark.full
+def test_a_years_html_has_every_pair_and_fits_a_phone_and_a4(year):
+    notes = json.loads(report(year, f"{YEAR} --json --out {year}/year.html"))["notes"]
     with open_page((year / "year.html").as_uri(), width=380) as page:
         assert page.locator("h1 + .warning p").all_inner_texts() == notes
         assert (page.locator(".pairs tbody tr").count(), page.locator("i").count()) == (289, 0)
@@ -228,11 +227,17 @@ def test_time_before_the_first_record_counts_if_it_has_lab_values(tmp_path, monk
             store.add("m", replace(FIRST, id=str(day), time=START + timedelta(day)), 9)
         last = replace_fields(RECORD, time=START + timedelta(9), period=86400)
         PredictionStore(store).add("m", [last], 9, 90)
+        store.control("m", "unit-2", lambda *_: Controls({"y": 3}), 9)
+        with store.connect() as connection:  # Nor did it keep a journal.
+            connection.execute(tables.changes.delete())
     monkeypatch.setenv("SENSORSERVE_TIME_ZONE", "Europe/Berlin")
     printed = report(tmp_path, "--from 2025-01-01T01:00 --to 2025-01-11T01:00")
     assert printed.startswith(
         "unit-2: 9d from 2025-01-01 01:00:00 to 2025-01-10 01:00:00 is missing"
     )
     assert [text for text in ("1 of 10", "10.0%", "(Europe/Berlin)") if text not in printed] == []
-    assert "first record (9) count only with --from" in report(tmp_path).splitlines()[0]
-    assert "0 of 4 lab values" in report(tmp_path, "--from 2025-01-01 --to 2025-01-05")
+    assert "limit on y's correction was set to 3. That is older than the journal" in printed
+    assert report(tmp_path, "--to 2025-01-11T01:00") == printed
+    assert "0 of 4 lab values" in report(tmp_path, "--to 2025-01-05")
+    assert "  50.0%" in report(tmp_path, "--from 2025-01-09T13:00 --to 2025-01-10T13:00")
+    assert report(tmp_path, "--to 2999-01-01").startswith("The period is not over")

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 SENSORSERVE = (sys.executable, "-m", "sensorserve")
+WITH_SLOW_LISTINGS = (sys.executable, "-m", "tests.support.slow_listings")
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["torch", "torch._dynamo", "torch._inductor.compile_fx", "pytest"])
 
@@ -22,7 +23,8 @@ def start(command, env, cwd, stdout, stderr):
     words, env = [*map(str, command)], {name: str(value) for name, value in (env or {}).items()}
     # Any other variable may matter to the imports, and workers and builds start their own way.
     is_plain = all(name.startswith("SENSORSERVE_") for name in env)
-    if is_plain and tuple(words[:3]) == SENSORSERVE and not {"--workers", "build"} & {*words}:
+    is_ours = tuple(words[:3]) in (SENSORSERVE, WITH_SLOW_LISTINGS)
+    if is_plain and is_ours and not {"--workers", "build"} & {*words}:
         return _Forked(words, dict(os.environ) | env, cwd or Path.cwd(), stdout, stderr)
     with stdout.open("a") as out, stderr.open("a") as errors:
         return subprocess.Popen(words, env=os.environ | env, cwd=cwd, stdout=out, stderr=errors)
@@ -58,4 +60,4 @@ def _run(words, env, cwd, *outputs):
     os.environ.clear()
     os.environ.update(env)
     sys.argv = words[2:]
-    runpy.run_module("sensorserve", run_name="__main__")
+    runpy.run_module(words[2], run_name="__main__")

@@ -1,8 +1,10 @@
 """Gathers the report on what was published: its time in each quality, its errors and its events."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, tzinfo
+from functools import partial
 from itertools import groupby
 from typing import Literal
 
@@ -21,6 +23,7 @@ from sensorserve.feedback.storage.predictions import PredictionStore
 from sensorserve.feedback.stretches import STATES, Stretch
 
 _PAGE_ROWS = 1000
+_UNDATED = "That is older than the journal, so it may be from during or after the period."
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,6 @@ class AssetReport:
     start: datetime
     end: datetime
     missing: list[Missing]
-    earlier_lab_values: int  # From before the first record, if no start was asked for.
     seconds: dict[str, float]  # That were good, uncertain, bad, stopped and unrecorded.
     availability: float | None
     versions: list[VersionPeriod]
@@ -68,6 +70,7 @@ class ServedReport:
 
     model: str
     written: datetime
+    is_unfinished: bool  # The period that was asked for ends after that.
     journal_start: datetime | None  # No alarm, refusal or change of controls is known before it.
     unrecorded_assets: list[str]  # They have lab values in the period, and no report.
     assets: dict[str, AssetReport]
@@ -77,51 +80,60 @@ def report_served(store: ObservationStore, selection: Selection, zone: tzinfo) -
     """Returns the report. Its sentences give their times in this zone."""
     log, journal, model = PredictionStore(store), JournalStore(store), selection.model
     now, versions = datetime.now(UTC), journal.versions(model)
-    selection = replace(selection, end=min(selection.end or now, now))
+    is_unfinished, end = (selection.end or now) > now, min(selection.end or now, now)
+    journal_start = min((history[0][0] for history in versions.values()), default=None)
+    selection = replace(selection, end=end)
     scorer, withdrawn, reports = Scorer(log, model, versions), dict[str, list[Observation]](), {}
     for sample in _observations(store, Selection(model, selection.asset, withdrawn=True)):
         withdrawn.setdefault(sample.asset, []).append(sample)
     for asset in [selection.asset] if selection.asset else log.assets(model):
         if (first := log.first_time(model, asset)) is None:
             continue
-        asked, end = replace(selection, asset=asset), selection.end or now
-        samples = [replace(sample, history=None) for sample in _observations(store, asked)]
-        earlier = sum(sample.time < first for sample in samples)
         # A lab value shows that the unit was in use, so the time without records then counts.
-        start = asked.start if asked.start and (earlier or asked.start > first) else first
-        if start >= end:
+        earlier = store.page(Selection(model, asset, end=first), None, 1, oldest_first=True)
+        start = selection.start or (earlier[0][1].time if earlier else first)
+        period = Selection(model, asset, start if earlier else max(start, first), end)
+        assert period.start is not None
+        if period.start >= end:
             continue
-        period, changes = replace(asked, start=start), journal.changes(model, asset)
-        stretches, gone = log.stretches(period), withdrawn.get(asset, [])
-        seconds = _seconds_by_state(stretches, microseconds(end) - microseconds(start))
-        running = sum(seconds.values()) - seconds["stopped"]
-        counted = [sample for sample in samples if sample.time >= start]
+        stretches, changes = log.stretches(period), journal.changes(model, asset)
+        seconds = _seconds_by_state(stretches, microseconds(end) - microseconds(period.start))
+        running, gone = sum(seconds.values()) - seconds["stopped"], withdrawn.get(asset, [])
+        matches = [
+            (
+                replace(sample, history=None),
+                scorer.published(sample, partial(_has_expired, stretches)),
+            )
+            for sample in _observations(store, period)
+        ]
+        answered = [*dict.fromkeys(stretch.version for stretch in stretches if stretch.version)]
+        controls = controls_at(period.start, changes, store.controls(model, asset), zone)
+        if journal_start is None or period.start < journal_start:
+            controls = [f"{text} {_UNDATED}" for text in controls]
         reports[asset] = AssetReport(
-            start=start,
+            start=period.start,
             end=end,
-            missing=[*_missing(stretches, asked.start or first, min(first, end), end)],
-            earlier_lab_values=len(samples) - len(counted),
+            missing=[*_missing(stretches, start, min(first, end), end)],
             seconds={state: round(total, 3) for state, total in seconds.items()},
             availability=(seconds["good"] + seconds["uncertain"]) / running if running else None,
             versions=[*_version_periods(stretches, versions)],
             alarms=[
                 alarm
                 for alarm in journal.alarms(model, asset)
-                if alarm.raised < end and (alarm.cleared or now) >= start
+                if alarm.raised < end and (alarm.cleared or now) >= period.start
             ],
-            controls=controls_at(start, changes, store.controls(model, asset), zone),
-            changes=changes_in(asked.start or start, end, changes, gone, zone),
-            withdrawn=[sample for sample in gone if (asked.start or start) <= sample.time < end],
-            outputs=scorer.outputs(counted, journal.refusals(period)),
+            controls=controls,
+            changes=changes_in(start, end, changes, gone, zone),
+            withdrawn=[sample for sample in gone if start <= sample.time < end],
+            outputs=scorer.outputs(matches, journal.refusals(period), answered),
         )
-    journal_start = min((history[0][0] for history in versions.values()), default=None)
     others = {asset for name, asset in store.changes(0)[1] if name == model} - reports.keys()
     unrecorded = [
         asset
         for asset in ([] if selection.asset else sorted(others))
         if store.page(replace(selection, asset=asset), None, 1, oldest_first=True)
     ]
-    return ServedReport(model, now, journal_start, unrecorded, reports)
+    return ServedReport(model, now, is_unfinished, journal_start, unrecorded, reports)
 
 
 def _observations(store: ObservationStore, selection: Selection) -> Iterator[Observation]:
@@ -129,6 +141,11 @@ def _observations(store: ObservationStore, selection: Selection) -> Iterator[Obs
     while page := store.page(selection, after, _PAGE_ROWS, oldest_first=True):
         yield from (observation for _, observation in page)
         after = page[-1][0]
+
+
+def _has_expired(stretches: Sequence[Stretch], time: datetime) -> bool:
+    after = bisect_right(stretches, microseconds(time), key=lambda stretch: stretch.start)
+    return after > 0 and (last := stretches[after - 1]).expired and microseconds(time) < last.finish
 
 
 def _seconds_by_state(stretches: Sequence[Stretch], length: int) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Scores the predictions that were published against the lab's values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -10,10 +10,12 @@ import numpy as np
 from sensorserve.common.arrays import Float64Array
 from sensorserve.common.units import same_unit
 from sensorserve.evaluation.metrics import Score, score, t_critical_value
-from sensorserve.feedback.journal import Refusal, VersionHistory, facts_at
+from sensorserve.feedback.journal import Verdicts, VersionHistory, facts_at
 from sensorserve.feedback.observation import Observation, Value
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.feedback.storage.predictions import PredictionStore
+
+_Match = tuple[Observation, Record | str]  # With its record, or why it has none.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Omitted:
     time: datetime
     id: str
     measured: Value
+    version: str | None  # That published its record, or whose correction left it out.
     reason: str
 
 
@@ -68,37 +71,43 @@ class Scorer:
         self._log, self._model, self._versions = log, model, versions
         self._delays = {facts.lab_delay for history in versions.values() for _, facts in history}
 
-    def published(self, sample: Observation) -> Record | None:
-        """Returns the record that was current for the sample, by its own version's lab delay.
+    def published(
+        self, sample: Observation, has_expired: Callable[[datetime], bool]
+    ) -> Record | str:
+        """Returns the record that was current for the sample, or else why there is none.
 
-        If the journal lacks that version, the delay is the one stored with the sample. Just after
-        a change of version two records may qualify, and then it is the later one.
+        It goes by the lab delay of the record's version or, if the journal lacks that, by the one
+        stored with the sample. Of two records just after a change of version, it takes the later.
         """
-        stored_delay = sample.recipe[0]
+        stored_delay, others = sample.recipe[0], 0
         for delay in sorted({stored_delay, *self._delays}):
             time = sample.time - timedelta(seconds=delay)
             for record in self._log.during(self._model, sample.asset, time, 0):
                 facts = facts_at(self._versions, record.version, record.time)
                 if delay == (facts.lab_delay if facts else stored_delay):
                     return record
-        return None
+                others += delay == stored_delay
+        if others:
+            return "The version that answered at its time had another lab delay."
+        if has_expired(sample.time - timedelta(seconds=stored_delay)):
+            return "Its record had expired when it arrived."
+        return "There is no record for its time."
 
     def outputs(
-        self, samples: Sequence[Observation], refusals: Mapping[tuple[int, str], Refusal]
+        self, matches: Sequence[_Match], verdicts: Verdicts, answered: Sequence[str]
     ) -> dict[str, OutputReport]:
-        """Returns a report on each output that these samples, oldest first, have a value for."""
-        by_output: dict[str, list[tuple[Observation, Record | None]]] = {}
-        for sample in samples:
-            record = self.published(sample)
+        """Returns a report on each output that these samples, oldest first, have a value for.
+
+        It has the verdicts of the versions that `answered`, since no other's had any effect.
+        """
+        by_output: dict[str, list[_Match]] = {}
+        for sample, record in matches:
             for output in sample.measured:
                 by_output.setdefault(output, []).append((sample, record))
-        return {name: self._report(name, by_output[name], refusals) for name in sorted(by_output)}
+        return {k: self._report(k, by_output[k], verdicts, answered) for k in sorted(by_output)}
 
     def _report(
-        self,
-        output: str,
-        matches: Sequence[tuple[Observation, Record | None]],
-        refusals: Mapping[tuple[int, str], Refusal],
+        self, output: str, matches: Sequence[_Match], verdicts: Verdicts, answered: Sequence[str]
     ) -> OutputReport:
         units = [(s.units.get(output), self._unit(record, output)) for s, record in matches]
         unit = next((name for both in reversed(units) for name in both if name), None)
@@ -107,14 +116,17 @@ class Scorer:
             value = sample.time, sample.id, sample.measured[output]
             other = next((name for name in both if not same_unit(name, unit)), None)
             pair = _pair(sample, output, record)
-            if isinstance(pair, str):
-                unscored.append(Omitted(*value, pair))
-            elif other:
-                unscored.append(Omitted(*value, f"It or its prediction is in {other}, not {unit}."))
-            else:
+            if other and isinstance(pair, Pair):
+                pair = f"It or its prediction is in {other}, not {unit}."
+            if isinstance(pair, Pair):
                 pairs.append(pair)
-            if refusal := refusals.get((sample.number, output)):
-                (refused if refusal.refused else set_aside).append(Omitted(*value, refusal.reason))
+            else:
+                version = record.version if isinstance(record, Record) else None
+                unscored.append(Omitted(*value, version, pair))
+            by_version = verdicts.get((sample.number, output), {})
+            for version in filter(by_version.__contains__, answered):
+                is_refused, reason = by_version[version]
+                (refused if is_refused else set_aside).append(Omitted(*value, version, reason))
         return OutputReport(
             **_figures(pairs),
             unit=unit,
@@ -126,15 +138,15 @@ class Scorer:
             set_aside=set_aside,
         )
 
-    def _unit(self, record: Record | None, output: str) -> str | None:
-        facts = record and facts_at(self._versions, record.version, record.time)
+    def _unit(self, record: Record | str, output: str) -> str | None:
+        facts = isinstance(record, Record) and facts_at(self._versions, record.version, record.time)
         return facts.units.get(output) if facts else None
 
 
-def _pair(sample: Observation, output: str, record: Record | None) -> Pair | str:
+def _pair(sample: Observation, output: str, record: Record | str) -> Pair | str:
     """Returns the pair, or the reason why there is none."""
-    if record is None:
-        return "There is no record for its time."
+    if isinstance(record, str):
+        return record
     if not record.running:
         return "The unit was stopped."
     if record.quality == "bad":

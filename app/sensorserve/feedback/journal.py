@@ -55,6 +55,11 @@ class Refusal(NamedTuple):
     reason: str
 
 
+Verdicts = dict[
+    tuple[int, str], dict[str, Refusal]
+]  # By a value's number and output, then version.
+
+
 @dataclass(frozen=True)
 class Findings:
     """What the live version holds of one asset at one moment."""
@@ -62,7 +67,7 @@ class Findings:
     version: str
     alarms: dict[tuple[str, str], str] = field(default_factory=dict)  # By kind, and output or "".
     refusals: dict[str, dict[str, Refusal]] = field(default_factory=dict)  # By output, then id.
-    oldest: dict[str, datetime] = field(default_factory=dict)  # It did not judge older samples.
+    oldest: dict[str, datetime] = field(default_factory=dict)  # Older samples keep their verdicts.
     frozen_revision: int | None = None
 
 

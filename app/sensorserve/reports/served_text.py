@@ -28,9 +28,9 @@ def format_availability(share: float) -> str:
 
 def notes_on(report: ServedReport, zone: tzinfo) -> list[str]:
     """Returns what the report lacks, which goes at its top."""
-    notes = [
-        f"{asset}: {note}" for asset, own in report.assets.items() for note in _lacks(own, zone)
-    ]
+    written = format_time(report.written, zone)
+    notes = [f"The period is not over, so the report ends at {written}."] * report.is_unfinished
+    notes += (f"{k}: {note}" for k, own in report.assets.items() for note in _lacks(own, zone))
     if others := report.unrecorded_assets:
         names = ", ".join(others[:_NAMED_ASSETS]) + ", …" * (len(others) > _NAMED_ASSETS)
         notes.append(
@@ -59,10 +59,8 @@ def _lacks(report: AssetReport, zone: tzinfo) -> Iterator[str]:
     )
     for part in before:
         counted = "counts against availability" if report.start < part.end else "is left out"
-        why = f"it is before the first record, and {counted}"
+        why = f"no record of it was stored, or an earlier release deleted them. It {counted}"
         yield f"{length(part)} {span(part, part)} is missing: {why}."
-    if count := report.earlier_lab_values:
-        yield f"Lab values from before the first record ({count:,}) count only with --from."
     if expired:
         yield (
             f"The records of {length(*expired)} {span(expired[0], expired[-1])} have expired. "
@@ -76,7 +74,9 @@ def _lacks(report: AssetReport, zone: tzinfo) -> Iterator[str]:
     for output, figures in report.outputs.items():
         if figures.unmatched:
             count, total = len(figures.pairs), figures.lab_values
-            yield f"{count:,} of {total:,} lab values of {output} have a published prediction."
+            yield f"{count:,} of {total:,} lab values of {output} could be compared."
+    if report.withdrawn:
+        yield f"Lab values that were withdrawn do not count ({len(report.withdrawn):,})."
 
 
 def sections_of(report: AssetReport, zone: tzinfo) -> list[Section]:
@@ -102,9 +102,17 @@ def sections_of(report: AssetReport, zone: tzinfo) -> list[Section]:
     ]
     changes = [["earlier", text] for text in report.controls]
     changes += ([format_time(change.time, zone), change.text] for change in report.changes)
-    outputs, group_headers = report.outputs.items(), ["Output", "Values", "First", "Last", "Reason"]
+    outputs = report.outputs.items()
+    refused_headers = ["Output", "Sample", "Value", "Version", "Reason"]
+    group_headers = ["Output", "Values", "First", "Last", "Version", "Reason"]
     refused = [
-        [output, format_time(value.time, zone), str(value.measured), value.reason]
+        [
+            output,
+            format_time(value.time, zone),
+            str(value.measured),
+            value.version or "",
+            value.reason,
+        ]
         for output, figures in outputs
         for value in figures.refused
     ]
@@ -114,16 +122,15 @@ def sections_of(report: AssetReport, zone: tzinfo) -> list[Section]:
         Section("Versions", ["Version", "From", "To", "Lab delay", "Average", "Units"], versions),
         Section("Alarms", ["Raised", "Cleared", "Alarm", "Version", "Reason"], alarms),
         Section("Changes to the correction", ["Time", "Change"], changes),
-        Section(
-            "Values that the correction refused", ["Output", "Sample", "Value", "Reason"], refused
-        ),
+        Section("Values that the correction refused", refused_headers, refused),
         Section("Values that the correction set aside", group_headers, set_aside),
-        Section("Values with no published prediction", group_headers, unscored),
+        Section("Values that could not be compared", group_headers, unscored),
     ]
 
 
 def _by_reason(output: str, values: Sequence[Omitted], zone: tzinfo) -> Iterator[list[str]]:
-    times: dict[str, list[str]] = {}
+    times: dict[tuple[str, str], list[str]] = {}
     for value in values:
-        times.setdefault(value.reason, []).append(format_time(value.time, zone))
-    return ([output, f"{len(own):,}", own[0], own[-1], reason] for reason, own in times.items())
+        verdict = value.version or "", value.reason
+        times.setdefault(verdict, []).append(format_time(value.time, zone))
+    return ([output, f"{len(own):,}", own[0], own[-1], *verdict] for verdict, own in times.items())

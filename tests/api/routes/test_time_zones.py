@@ -34,7 +34,7 @@ KNOWN = pytest.mark.parametrize(
     [
         ("unset", "berlin", "Europe/Berlin"),
         ("chicago", "berlin", "America/Chicago"),
-        ("chicago", "bare", "America/Chicago"),
+        pytest.param("chicago", "bare", "America/Chicago", marks=pytest.mark.full),
     ],
     ids=["the model's", "the setting wins", "the setting"],
     indirect=["server"],

@@ -41,12 +41,12 @@ def test_workers_enter_an_alarm_once_and_one_that_is_behind_changes_nothing(stor
 def test_a_refusal_has_the_last_word_of_a_replay_that_judged_it(store):
     def after(refused, **fields):
         journal.update(*KEY, Findings("1", {}, {"y": refused}, **fields), 9)
-        return journal.refusals(Selection(*KEY))
+        return {key: of["1"] for key, of in journal.refusals(Selection(*KEY)).items()}
 
     journal, frozen = JournalStore(store), Refusal(False, "It is frozen.")
     assert after({FIRST.id: frozen}) == after({}, frozen_revision=0) == {(1, "y"): frozen}
     assert after({FIRST.id: FAR}) == after({}, oldest={"y": TIME + timedelta(1)}) == {(1, "y"): FAR}
-    assert after({}) == {}
+    assert after({}) == after({FIRST.id: FAR}, oldest={"y": TIME + timedelta(1)}) == {}
     after({FIRST.id: FAR})
     store.withdraw("m", FIRST.id)
     store.add("m", FIRST, 1)  # Its id is used again.

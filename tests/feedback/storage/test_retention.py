@@ -62,6 +62,7 @@ def test_only_the_records_that_match_a_lab_value_are_kept(store):
     observe(store, 6.5)  # Its record has gone, and the one before must not stand in.
     y = report(store).outputs["y"]
     assert ([pair.predicted for pair in y.pairs], y.lab_values) == ([1, 5, 10, 25], 5)
+    assert y.unscored[0].reason == "Its record had expired when it arrived."
     kept = PredictionStore(store).page(Selection("m"), None, 99)
     assert [record.predictions["y"] for record in kept] == [25, 20, 15, 10, 5, 1]  # By each delay.
 
@@ -76,6 +77,20 @@ def test_the_lab_delay_is_that_of_the_version_which_published(store):
     assert [pair.predicted for pair in found.outputs["y"].pairs] == [5, 45]
     periods = [(v.version, v.start, v.end, v.lab_delay) for v in found.versions]
     assert periods == [("1", START, minute(30), 600), ("2", minute(30), minute(60), 0)]
+
+
+def test_a_later_version_changes_no_verdict_of_an_earlier_period(store):
+    journal, far, other = JournalStore(store), Refusal(True, "far"), Refusal(False, "other")
+    journal.add_versions("m", {"1": VersionFacts(0, 0, {}), "2": VersionFacts(600, 0, {})})
+    observe(store, 1)
+    observe(store, 12, source=Source(600, 0, None))  # Neither version predicted its sample.
+    add(store, records(range(10)) + records(range(10, 20), version="2"))
+    journal.update("m", "unit-2", Findings("1", {}, {"y": {"1": far}}), 9)
+    journal.update("m", "unit-2", Findings("2", {}, {"y": {"1": other}}), 9)
+    first, both = report(store, end=10).outputs["y"], report(store).outputs["y"]
+    assert ([v.version for v in first.refused], first.set_aside) == (["1"], [])
+    assert [v.version for v in both.refused + both.set_aside] == ["1", "2"]
+    assert both.unscored[0].reason.endswith("had another lab delay.")
 
 
 def test_expiry_changes_no_time_in_any_quality(store):

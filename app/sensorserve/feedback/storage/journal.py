@@ -12,6 +12,7 @@ from sensorserve.feedback.journal import (
     Change,
     Findings,
     Refusal,
+    Verdicts,
     VersionFacts,
     VersionHistory,
 )
@@ -71,11 +72,14 @@ class JournalStore:
                 for row in rows
             ]
 
-    def refusals(self, selection: Selection) -> dict[tuple[int, str], Refusal]:
-        """Returns the last word on values that are not applied, by their number and output."""
+    def refusals(self, selection: Selection) -> Verdicts:
+        """Returns each version's last verdict on the values that it does not apply."""
+        verdicts: Verdicts = {}
         with self._connect() as connection:
-            rows = connection.execute(refusals.select().where(*where(refusals, selection)))
-            return {(row.number, row.output): Refusal(row.refused, row.reason) for row in rows}
+            for row in connection.execute(refusals.select().where(*where(refusals, selection))):
+                by_version = verdicts.setdefault((row.number, row.output), {})
+                by_version[row.version] = Refusal(row.refused, row.reason)
+        return verdicts
 
     def alarmed_assets(self, model: str) -> set[str]:
         """Returns the assets that have an alarm which has not cleared."""
@@ -152,9 +156,10 @@ def _updates(
 def _refusal_updates(
     connection: sql.Connection, model: str, asset: str, output: str, findings: Findings
 ) -> Iterator[Any]:
-    """Yields those for one output's values. The last word stays on those too old to be judged."""
-    oldest, frozen = findings.oldest.get(output), findings.frozen_revision
-    of_output = *where(refusals, Selection(model, asset, oldest)), _refusal.output == output
+    """Yields those for one output's values. They leave other versions' verdicts alone."""
+    judged, frozen = Selection(model, asset, findings.oldest.get(output)), findings.frozen_revision
+    own = _refusal.output == output, _refusal.version == findings.version
+    of_output = *where(refusals, judged), *own
     query = sql.select(_sample.id, refusals).where(*of_output, _sample.number == _refusal.number)
     stored = {row.id: row for row in connection.execute(query)}
     found = {
@@ -168,14 +173,11 @@ def _refusal_updates(
         else:
             this = *of_output, _refusal.microseconds == row.microseconds
             yield refusals.delete().where(*this, _refusal.number == row.number)
-    for key, refusal in found.items():
-        given = map(sql.literal, (output, *refusal))
-        row_of = sql.select(
-            _sample.model, _sample.asset, _sample.microseconds, _sample.number, *given
-        )
-        names = "model", "asset", "microseconds", "number", "output", "refused", "reason"
-        sample = row_of.where(_sample.model == model, _sample.id == key)
-        yield refusals.insert().from_select(names, sample)
+    query = sql.select(_sample.id, _sample.microseconds, _sample.number)
+    query = query.where(*where(observations, judged), _sample.id.in_(found))
+    for key, time, number in connection.execute(query).all():
+        row_of = model, asset, output, time, number, findings.version, *found[key]
+        yield refusals.insert().values(row_of)
 
 
 def _storable(text: str) -> str:

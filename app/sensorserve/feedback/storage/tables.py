@@ -144,6 +144,7 @@ refusals = Table(
     Column("output", Text, primary_key=True),
     Column("microseconds", BigInteger, primary_key=True),  # These two are the observation's.
     Column("number", BigInteger, primary_key=True),
+    Column("version", Text, primary_key=True),  # Whose verdict it is.
     Column("refused", Boolean, nullable=False),  # Or else it is only set aside.
     Column("reason", Text, nullable=False),
 )

@@ -130,8 +130,10 @@ class Journal:
             for output, refused in state.refusals.items()
         }
         alarms = {(str(a.kind), a.output or ""): a.reason for a in state.alarms_at(now)}
-        frozen = state.controls.frozen_revision
-        findings = Findings(model.version, alarms, refusals, state.oldest, frozen)
+        oldest, frozen = state.oldest, state.controls.frozen_revision
+        if reset := state.controls.reset:  # The values before it did count in their time.
+            oldest = {output: max(reset, oldest.get(output, reset)) for output in refusals}
+        findings = Findings(model.version, alarms, refusals, oldest, frozen)
         return _Written(state, min(due, default=math.inf)), findings
 
     async def _call(self, work: "Callable[[JournalStore], _T]") -> _T:

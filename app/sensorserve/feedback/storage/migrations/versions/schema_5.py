@@ -99,6 +99,7 @@ def _create_journal() -> None:
         Column("output", Text, primary_key=True),
         Column("microseconds", BigInteger, primary_key=True),
         Column("number", BigInteger, primary_key=True),
+        Column("version", Text, primary_key=True),
         Column("refused", Boolean, nullable=False),
         Column("reason", Text, nullable=False),
     )
