@@ -46,6 +46,10 @@ as_the_kiln_was_published(
     ANSWERS["command"]["kiln-report"]["answer"]["assets"]["kiln-1"]["outputs"]["FreeLime"]
 )
 
+# That release left out the 152 hours before the first record, and their 19 lab values.
+_boiler = ANSWERS["command"]["boiler-report"]["answer"]["assets"]["unit-1"]
+_boiler["availability"], _boiler["outputs"]["NOX"]["unmatched"] = 6 / (39 + 152), 19
+
 
 def differences(found, expected, place="answer"):
     """Numbers may differ as they do between CPUs."""
