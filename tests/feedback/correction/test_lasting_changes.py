@@ -158,10 +158,20 @@ def test_faulty_samples_that_miss_lower_only_the_rows_that_skip_the_checks(model
     readings, truth = narrowed(400, 0)
     readings[300:340, FUEL] += 4
     truth[300:340, 0] += 25
-    fault, over = (state_after(predictor, readings[:end], truth) for end in (340, 350))
+    fault, over = (state_after(predictor, readings[:end], truth) for end in (340, 370))
     assert answer(model, fault, readings[360:], checked=False).doubts.tolist() == [DRIFT] * 40
     assert (answer(model, fault, readings[360:]).quality == GOOD).all()
     assert (answer(model, over, readings[360:], checked=False).quality == GOOD).all()
+
+
+def test_a_sound_sample_now_and_then_does_not_hide_faulty_ones_that_miss(predictor):
+    readings, truth = narrowed(400, 0)
+    for rows in (slice(300, 330), slice(340, 360)):
+        readings[rows, FUEL] += 4
+        truth[rows, 0] += 25
+    state = state_after(predictor, readings[:370], truth)
+    assert (state.doubt(checked=False), state.doubt(checked=True)) == (DRIFT, 0)
+    assert "fuel was flagged inconsistent" in state.drift["y"].alarms["unusable"]
 
 
 def test_the_backtest_follows_a_change_as_the_service_does(model, predictor):

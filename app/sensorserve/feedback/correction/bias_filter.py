@@ -17,7 +17,7 @@ PULL = 0.5  # Each error is clipped to this many spreads.
 WINDOW = 50  # How many values count as recent.
 STEP_VALUES = 3  # This many outliers in a row are a step change, if they agree.
 INTERVAL_VALUES = 20  # The fewest errors that make an interval, so that no outlier can set it.
-_PLAUSIBLE_SPREADS = 3.0  # A larger error is an outlier.
+PLAUSIBLE_SPREADS = 3.0  # A larger error is an outlier.
 # The errors have grown for good after this many outliers, or steps, among the last so many values.
 _SCATTERED, _SCATTERED_AMONG, _STEPS, _STEPS_AMONG = 5, 12, 3, 20
 _MEDIAN_VALUES = 5  # Without validation, the offset starts as the median of this many values.
@@ -55,6 +55,7 @@ class FilteredResidual:
     refusal: str | None = None  # Why it is not applied.
     measured: float = math.nan
     is_far: bool = False  # Whether it takes an operator to believe it, if it is an outlier.
+    is_stuck: bool = False
     starts_step: bool = False
 
 
@@ -76,7 +77,7 @@ class BiasFilter:
     @property
     def plausible(self) -> float:
         """The largest error that is applied at once."""
-        return _PLAUSIBLE_SPREADS * self._spread()
+        return PLAUSIBLE_SPREADS * self.spread
 
     @property
     def is_warming_up(self) -> bool:
@@ -84,16 +85,21 @@ class BiasFilter:
         return self.validation is None and len(self.recent) < _MEDIAN_VALUES
 
     def add(
-        self, residual: float, measured: float = math.nan, *, is_far: bool = False
+        self,
+        residual: float,
+        measured: float = math.nan,
+        *,
+        is_far: bool = False,
+        is_stuck: bool = False,
     ) -> FilteredResidual:
         """Takes the next residual. A refusal is lifted if the next ones show a lasting change."""
-        error, spread = residual - self.offset, self._spread()
+        error, spread = residual - self.offset, self.spread
         new = FilteredResidual(residual, error, error, self.margin, self.offset)
-        new.measured, new.is_far = measured, is_far
+        new.measured, new.is_far, new.is_stuck = measured, is_far or is_stuck, is_stuck
         self.seen.append(new)
         if self.is_warming_up:
             (self._add_outlier if is_far else self._warm_up)(new)
-        elif abs(error) <= _PLAUSIBLE_SPREADS * spread:
+        elif abs(error) <= PLAUSIBLE_SPREADS * spread and not is_stuck:
             self.offset += GAIN * max(-PULL * spread, min(error, PULL * spread))
             self._apply([new])
         else:
@@ -117,15 +123,15 @@ class BiasFilter:
         step = statistics.median(value.error for value in run)
         tolerance = min(max(self.plausible, abs(step) / 4), abs(step))
         is_step = len(run) == STEP_VALUES and all(abs(v.error - step) < tolerance for v in run)
-        is_stuck = sum(value.measured == new.measured for value in run) == STEP_VALUES
-        if (is_step or is_stuck) and sum(value.is_far for value in run) > 1:
+        are_equal = sum(value.measured == new.measured for value in run) == STEP_VALUES
+        if new.is_stuck or ((is_step or are_equal) and sum(value.is_far for value in run) > 1):
             goes_on = self.waiting and self.waiting[-1] is run[-2]
             self.waiting = [*self.waiting, new] if goes_on else run
+            why = f"It is part of a step of {step:+.4g}, which is too large to be applied"
+            if new.is_stuck:
+                why = "The value stays the same while the predictions move, so it is not applied"
             for value in run:
-                value.refusal = (
-                    f"It is part of a step of {step:+.4g}, which is too large to be applied "
-                    "until an operator confirms it with confirm_step."
-                )
+                value.refusal = f"{why} until an operator confirms it with confirm_step."
         elif not new.is_far and (scattered := self._scattered(is_step=is_step)):
             self._restart(scattered)
         elif is_step:
@@ -159,7 +165,8 @@ class BiasFilter:
         self.scatter, self._sorted_errors = values[0], []
         self._apply(values)
 
-    def _spread(self) -> float:
+    @property
+    def spread(self) -> float:
         """Is never below validation's, or a quiet spell would make real values into outliers."""
         return max(self.margin or 0, self.validation.margin if self.validation else 0) or math.inf
 

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from sensorserve.common.durations import format_duration
 from sensorserve.feedback.correction.bias_filter import STEP_VALUES, BiasFilter
 from sensorserve.feedback.correction.loop import FittedCorrection, Sample
+from sensorserve.feedback.correction.step_rule import may_have_slipped
 from sensorserve.feedback.observation import Step
 from sensorserve.model.card import COVERAGE
 
@@ -24,7 +25,7 @@ _CLIP = 3  # In standard deviations, so that a few spikes cannot move the mean f
 _NEAR_MISS, _FAR_MISS, _HIT, _FAILING, _ENDED = 2, 4, -2, 12, 6
 _ENDING_HITS = (_ENDED - _FAILING) // _HIT
 _FAR_MARGINS = 1.5  # Beyond this many half-widths, a miss is a far one.
-_JUDGED, _STEP_APART = 30, 10
+JUDGED, _STEP_APART = 30, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,11 +116,11 @@ def interval_misses(fitted: FittedCorrection, samples: Sequence[Sample]) -> list
 
     A step change that is now corrected is left out of its errors, unless it closely follows one.
     """
-    samples, misses = samples[-_JUDGED - _STEP_APART :], list[float]()
+    samples, misses = samples[-JUDGED - _STEP_APART :], list[float]()
     steps = [i for i, sample in enumerate(samples) if sample.filtered.starts_step]
     lone = (i for last, i in pairwise([-math.inf, *steps]) if i - last > _STEP_APART)
     excused = {i + k for i in lone for k in range(STEP_VALUES) if not fitted.shortfall}
-    for i in reversed(range(len(samples))[-_JUDGED:]):
+    for i in reversed(range(len(samples))[-JUDGED:]):
         if half_width := fitted.half_width(sample := samples[i], fitted.shortfall):
             error = sample.filtered.error if i in excused else fitted.forecast_error(sample)
             misses.append(abs(error) / half_width)
@@ -143,6 +144,20 @@ def intervals_fail(misses: Sequence[float]) -> str | None:
         return None
     missed = sum(miss > 1 for miss in misses[first:])
     return f"{missed} of the last {len(misses) - first} lab values missed the 90% interval."
+
+
+def first_values_alarm(bias_filter: BiasFilter) -> str | None:
+    """Says so if an unvalidated model's correction rests on a value that may be mistyped."""
+    if not bias_filter.is_warming_up or len(bias_filter.recent) >= STEP_VALUES:
+        return None
+    for value in bias_filter.recent:
+        if may_have_slipped(value.measured, value.residual):
+            predicted = value.measured - value.residual
+            return (
+                f"The correction rests on a lab value of {value.measured:.4g}, where the model "
+                f"gives {predicted:.4g}. Check its decimal point and unit, or send more values."
+            )
+    return None
 
 
 def filter_alarms(bias_filter: BiasFilter) -> dict[AlarmKind, str]:

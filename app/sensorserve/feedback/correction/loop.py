@@ -27,7 +27,8 @@ from sensorserve.feedback.correction.gaussian_process import (
     ResidualGaussianProcess,
     usual_gap,
 )
-from sensorserve.feedback.correction.step_rule import StepRule
+from sensorserve.feedback.correction.step_rule import StepRule, may_have_slipped
+from sensorserve.feedback.correction.stuck_values import StuckValues
 from sensorserve.inference.correction import CorrectionSurface
 from sensorserve.model.card import CorrectionSettings, conformal_index
 
@@ -116,7 +117,7 @@ class CorrectionLoop:
     def __init__(
         self, validation: ValidationResiduals | None, rule: StepRule | None = None
     ) -> None:
-        self.filter, self._rule = BiasFilter(validation), rule
+        self.filter, self._rule, self._stuck = BiasFilter(validation), rule, StuckValues()
         self._errors_from = -math.inf  # When the errors last grew for good.
         self.samples: list[Sample] = []  # The refused ones too.
         self._spread = (validation and validation.margin) or math.inf
@@ -130,10 +131,13 @@ class CorrectionLoop:
         measured: float = math.nan,
     ) -> None:
         """Takes the next residual, with its operating point and relative interval width."""
-        scatter = self.filter.scatter
-        filtered = self.filter.add(
-            residual, measured, is_far=self._is_far(time, residual, measured)
-        )
+        scatter, rule, is_far, is_stuck = self.filter.scatter, self._rule, False, False
+        if rule:
+            is_confirmed = rule.is_confirmed(time, residual, is_first=not self.filter.recent)
+            is_far = not is_confirmed and self._is_far(rule, residual, measured)
+            spread = self.filter.spread
+            is_stuck = self._stuck.add(measured, residual, spread, is_confirmed=is_confirmed)
+        filtered = self.filter.add(residual, measured, is_far=is_far, is_stuck=is_stuck)
         self.samples.append(Sample(time, point, width, filtered, self._errors_from))
         if self.filter.scatter is not scatter:
             self._errors_from = self._samples_of([self.filter.recent[0]])[0].time
@@ -155,14 +159,11 @@ class CorrectionLoop:
         )
         return self.samples[end - len(values) : end]
 
-    def _is_far(self, time: float, residual: float, measured: float) -> bool:
-        rule, recent = self._rule, self.filter.recent
-        if rule is None or (
-            rule.confirmed and rule.is_confirmed(time, residual, is_first=not recent)
-        ):
-            return False
-        if self.filter.is_warming_up:  # Any level may be the usual one, but not a drop to zero.
-            return measured == 0 and bool(recent) and all(value.measured for value in recent)
+    def _is_far(self, rule: StepRule, residual: float, measured: float) -> bool:
+        if self.filter.is_warming_up and rule.starts_midway and not self.filter.recent:
+            return may_have_slipped(measured, residual)  # Its step may have been waiting.
+        if self.filter.is_warming_up:  # Any level may be the usual one, but not a sudden zero.
+            return measured == 0 != residual and all(v.measured for v in self.filter.recent)
         return rule.is_far(measured, residual, self.filter.offset)
 
     def applied(self) -> list[Sample]:

@@ -16,17 +16,19 @@ from sensorserve.feedback.correction.bias_filter import (
     ValidationResiduals,
 )
 from sensorserve.feedback.correction.drift import (
+    JUDGED,
     STALE_AT_FIRST,
     TOO_MANY_UNUSABLE,
     AlarmKind,
     Drift,
     Residual,
     filter_alarms,
+    first_values_alarm,
     interval_misses,
     intervals_fail,
 )
 from sensorserve.feedback.correction.gaussian_process import usual_gap
-from sensorserve.feedback.correction.loop import CorrectionLoop, Sample
+from sensorserve.feedback.correction.loop import HISTORY, CorrectionLoop, Sample
 from sensorserve.feedback.correction.predictions import SamplePrediction
 from sensorserve.feedback.correction.screening import RESENT
 from sensorserve.feedback.correction.step_rule import StepRule
@@ -74,7 +76,11 @@ class OutputReplay:
             self._run([o for o in usable if o.time < reset])  # Only to find their outliers.
             self.set_aside |= {o.id: why for o in observations if o.time < reset}
             usable = [o for o in usable if o.time >= reset]
+            self._rule = StepRule.of(
+                card, output, [s for s in self._rule.confirmed if s.end >= reset]
+            )
             self._observations = [o for o in observations if o.time >= reset]
+        self._rule = replace(self._rule, starts_midway=len(self._observations) >= HISTORY)
         self._results, loop = self._run(usable)
         self._loop, self._samples, while_frozen = loop, loop.samples, []
         if (frozen := controls.frozen_revision) is not None:
@@ -235,19 +241,32 @@ class OutputReplay:
 
     def _alarms(self, step: Step | None, *, is_limited: bool) -> dict[AlarmKind, str]:
         alarms: dict[AlarmKind, str] = {}
-        if step:
+        loop, fitted = self._loop, self.fitted
+        if step and loop.filter.waiting[-1].is_stuck and step.measured:
+            alarms["step"] = (
+                f"The lab values stay at {loop.filter.waiting[-1].measured:.4g} while the "
+                "predictions move. If they are right, confirm the step. If not, withdraw them."
+            )
+        elif step:
             alarms["step"] = (
                 f"{step.values} lab values of about {step.measured:.4g} ask for a correction of "
                 f"{step.offset:+.4g}. If they are right, confirm the step. If not, withdraw them."
             )
-        elif why := intervals_fail(interval_misses(self.fitted, self._samples)):
+        elif why := first_values_alarm(loop.filter) or intervals_fail(
+            interval_misses(fitted, self._samples)
+        ):
             alarms["intervals"] = why
         if is_limited and self._name not in self._controls.limits:
             alarms["limit"] = (
-                f"The correction is at its default limit of {self.fitted.surface.limit:.4g}. "
+                f"The correction is at its default limit of {fitted.surface.limit:.4g}. "
                 "Train again, or set a wider limit."
             )
-        alarms |= filter_alarms(self._loop.filter)
+        elif fitted.shortfall > loop.filter.plausible:
+            cause = "The freeze" if fitted.is_frozen else "Its limit"
+            alarms["limit"] = (
+                f"{cause} keeps the correction {fitted.shortfall:.4g} from the latest lab values."
+            )
+        alarms |= filter_alarms(loop.filter)
         if why := self._unusable_alarm():
             alarms["unusable"] = why
         return alarms
@@ -261,13 +280,15 @@ class OutputReplay:
         return Step(self._name, start, end, len(samples), measured, offset)
 
     def _misses_when_faulty(self) -> bool:
-        """Returns whether the samples since the last sound one miss their intervals.
+        """Returns whether samples with faulty readings keep missing their intervals.
 
-        Then so may any row with the same fault, if its request skips the sensor checks.
+        Then so may any row with the same fault, if its request skips the sensor checks. A sound
+        sample counts as a hit.
         """
-        since, output, misses = self._results[-1].time if self._results else None, self._output, {}
-        for o in self._observations if self.margin and self._faults else ():
-            if o.id in self._faults and (since is None or o.time > since):
+        output, misses = self._output, {result.time: 0.0 for result in self._results[-JUDGED:]}
+        latest = sorted(self._observations, key=lambda o: o.time)[-JUDGED:] if self._faults else []
+        for o in latest if self.margin else ():
+            if o.id in self._faults:
                 prediction = self._predictions[o.id]
                 if output not in prediction.problems and not prediction.doubt:
                     added = self.fitted.surface.at(np.array([prediction.operating_points[output]]))
@@ -279,6 +300,9 @@ class OutputReplay:
         latest = sorted(self._observations, key=lambda o: o.time)[-TOO_MANY_UNUSABLE:]
         usable = {key for result in self._results for key in result.ids}
         if len(latest) < TOO_MANY_UNUSABLE or any(o.id in usable for o in latest):
+            faults = [self._faults[o.id] for o in latest if o.id in self._faults]
+            if faults and self.misses_when_faulty:
+                return f"Faulty samples keep missing their intervals. In the last, {faults[-1]}."
             return None
         why = (self.set_aside | self.refusals)[latest[-1].id]
         return f"None of the last {len(latest)} lab values could be used. The latest: {why}"

@@ -8,6 +8,13 @@ from sensorserve.feedback.observation import Step
 from sensorserve.model.card import ModelCard
 
 _FAR_DEVIATIONS = 3  # Of the output in training.
+_SLIP = 5
+
+
+def may_have_slipped(measured: float, residual: float) -> bool:
+    """Returns whether a value and its prediction differ as by a decimal point, or more."""
+    smaller, larger = sorted([abs(measured), abs(measured - residual)])
+    return larger > _SLIP * smaller
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class StepRule:
     high: float = math.inf
     deviation: float | None = None  # None if the model was never measured on data.
     confirmed: Sequence[Step] = ()
+    starts_midway: bool = False  # Whether earlier values are too old to be replayed.
 
     @staticmethod
     def of(card: ModelCard, output: int, confirmed: Sequence[Step] = ()) -> "StepRule":
