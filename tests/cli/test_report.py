@@ -105,6 +105,7 @@ def test_it_lists_changes_and_the_last_word_on_refusals(server):
     eventually(lambda: omitted() == [["kept 11"], []], 30)
     (refused,) = of_asset(server, "kept")["outputs"]["y"]["refused"]
     assert refused["reason"] == receipt["not_applied"]["y"]
+    assert f"{refused['measured']}  2        It is" in report(server.folder, "--asset kept")
     server.client.delete(f"{ROUTE}/observations/kept 11", params={"reason": "<b>typo"})
     assert omitted() == [[], []]
     assert "withdrawn do not count (1)" in report(server.folder, "--asset kept")

@@ -12,6 +12,7 @@ from sensorserve.feedback.observation import NO_CONTROLS
 from sensorserve.feedback.storage.journal import JournalStore
 from sensorserve.feedback.storage.observations import ObservationStore
 from sensorserve.serving.lab.journal import Journal
+from sensorserve.settings import Settings
 
 
 class Version:
@@ -27,7 +28,7 @@ class Worker:
         self.replayed = self.states
         versions = SimpleNamespace(described=self.model, live=self.model, loaded={}, cards={})
         catalog = SimpleNamespace(versions={"m": versions}, live={"m": self.model})
-        self.journal = Journal(self, lambda: catalog)
+        self.journal = Journal(self, lambda: catalog, Settings())
 
     def has_replayed(self, _):
         return self.is_replayed

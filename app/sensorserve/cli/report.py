@@ -24,14 +24,15 @@ def report(
     start: Annotated[str | None, Option("--from", help=f"From this time on, {_TIME}")] = None,
     end: Annotated[str | None, Option("--to", help="Before this time.", show_default="now")] = None,
     time_zone: Annotated[
-        str,
+        str | None,
         Option(
             envvar="SENSORSERVE_TIME_ZONE",
             parser=zone_name,
             metavar="ZONE",
             help="Of --from, --to and the report.",
+            show_default="the service's, or UTC",
         ),
-    ] = "UTC",
+    ] = None,
     database: Annotated[
         str, Option(envvar="SENSORSERVE_DATABASE", help="The service's: a path or a URL.")
     ] = "sensorserve.db",
@@ -43,20 +44,23 @@ def report(
 
     from sensorserve.common.zones import find_zone
     from sensorserve.evaluation.served import report_served
+    from sensorserve.feedback.journal import latest_zone
     from sensorserve.feedback.observation import Selection
+    from sensorserve.feedback.storage.journal import JournalStore
     from sensorserve.feedback.storage.location import locate
     from sensorserve.feedback.storage.observations import ObservationStore
     from sensorserve.feedback.storage.predictions import PredictionStore
     from sensorserve.reports.served_text import notes_on
 
-    period = _time(start, "--from", time_zone), _time(end, "--to", time_zone)
-    selection, zone = Selection(name, asset or None, *period), find_zone(time_zone)
-    if selection.start and selection.end and selection.start >= selection.end:
-        raise BadParameter("it must be after --from", param_hint="--to")
     url, file = locate(database)
     if file and not file.is_file():
         raise SensorserveError(f"There is no database {file}.", hint="Name it with --database.")
     with closing(ObservationStore(url, existed=True, migrates=False)) as store:
+        time_zone = time_zone or latest_zone(JournalStore(store).versions(name)) or "UTC"
+        period = _time(start, "--from", time_zone), _time(end, "--to", time_zone)
+        selection, zone = Selection(name, asset or None, *period), find_zone(time_zone)
+        if selection.start and selection.end and selection.start >= selection.end:
+            raise BadParameter("it must be after --from", param_hint="--to")
         if not (served := report_served(store, selection, zone)).assets:
             known = ", ".join(map(repr, PredictionStore(store).assets(name)[:20])) or "none"
             raise SensorserveError(

@@ -15,6 +15,7 @@ class VersionFacts(Struct, frozen=True):
     lab_delay: float  # In seconds, as is the next.
     average: float
     units: dict[str, str]  # By output.
+    time_zone: str | None = None  # In which the service reads times that have none.
 
 
 VersionHistory = dict[str, list[tuple[datetime, VersionFacts]]]  # By version: since when, and what.
@@ -25,6 +26,12 @@ def facts_at(history: VersionHistory, version: str | None, time: datetime) -> Ve
     entries = history.get(version or "", [])
     known = [facts for since, facts in entries if since <= time]
     return known[-1] if known else entries[0][1] if entries else None
+
+
+def latest_zone(history: VersionHistory) -> str | None:
+    """Returns the time zone of the version that was entered last."""
+    entered = {(own[-1][0], len(k), k): own[-1][1].time_zone for k, own in history.items()}
+    return entered[max(entered)] if entered else None
 
 
 class ControlsChanged(Struct, frozen=True, tag="controls"):

@@ -10,7 +10,7 @@ from sensorserve.evaluation.served_changes import format_time
 from sensorserve.evaluation.served_scores import Omitted
 
 _JOURNAL_DELAY = timedelta(minutes=1)  # A new database's journal begins just after its first write.
-_NAMED_ASSETS = 20
+_NAMED_ASSETS, _SHOWN_VALUES = 20, 2
 
 
 class Section(NamedTuple):
@@ -32,7 +32,7 @@ def notes_on(report: ServedReport, zone: tzinfo) -> list[str]:
     notes = [f"The period is not over, so the report ends at {written}."] * report.is_unfinished
     notes += (f"{k}: {note}" for k, own in report.assets.items() for note in _lacks(own, zone))
     if others := report.unrecorded_assets:
-        names = ", ".join(others[:_NAMED_ASSETS]) + ", …" * (len(others) > _NAMED_ASSETS)
+        names = _some_of(others, _NAMED_ASSETS)
         notes.append(
             f"Assets with lab values but no records are left out ({len(others):,}): {names}."
         )
@@ -102,35 +102,31 @@ def sections_of(report: AssetReport, zone: tzinfo) -> list[Section]:
     ]
     changes = [["earlier", text] for text in report.controls]
     changes += ([format_time(change.time, zone), change.text] for change in report.changes)
-    outputs = report.outputs.items()
-    refused_headers = ["Output", "Sample", "Value", "Version", "Reason"]
-    group_headers = ["Output", "Values", "First", "Last", "Version", "Reason"]
-    refused = [
-        [
-            output,
-            format_time(value.time, zone),
-            str(value.measured),
-            value.version or "",
-            value.reason,
-        ]
-        for output, figures in outputs
-        for value in figures.refused
-    ]
+    outputs, headers = report.outputs.items(), ["Output", "Values", "First", "Last", "Measured"]
+    headers += "Version", "Reason"
+    refused = [row for name, o in outputs for row in _by_reason(name, o.refused, zone)]
     set_aside = [row for name, o in outputs for row in _by_reason(name, o.set_aside, zone)]
     unscored = [row for name, o in outputs for row in _by_reason(name, o.unscored, zone)]
     return [
         Section("Versions", ["Version", "From", "To", "Lab delay", "Average", "Units"], versions),
         Section("Alarms", ["Raised", "Cleared", "Alarm", "Version", "Reason"], alarms),
         Section("Changes to the correction", ["Time", "Change"], changes),
-        Section("Values that the correction refused", refused_headers, refused),
-        Section("Values that the correction set aside", group_headers, set_aside),
-        Section("Values that could not be compared", group_headers, unscored),
+        Section("Values that the correction refused", headers, refused),
+        Section("Values that the correction set aside", headers, set_aside),
+        Section("Values that could not be compared", headers, unscored),
     ]
 
 
 def _by_reason(output: str, values: Sequence[Omitted], zone: tzinfo) -> Iterator[list[str]]:
-    times: dict[tuple[str, str], list[str]] = {}
+    """Yields one row for all the values that have the same version and reason."""
+    groups: dict[tuple[str, str], list[Omitted]] = {}
     for value in values:
-        verdict = value.version or "", value.reason
-        times.setdefault(verdict, []).append(format_time(value.time, zone))
-    return ([output, f"{len(own):,}", own[0], own[-1], *verdict] for verdict, own in times.items())
+        groups.setdefault((value.version or "", value.reason), []).append(value)
+    for verdict, group in groups.items():
+        times = format_time(group[0].time, zone), format_time(group[-1].time, zone)
+        measured = _some_of([str(value.measured) for value in group], _SHOWN_VALUES)
+        yield [output, f"{len(group):,}", *times, measured, *verdict]
+
+
+def _some_of(texts: Sequence[str], most: int) -> str:
+    return ", ".join(texts[:most]) + ", …" * (len(texts) > most)

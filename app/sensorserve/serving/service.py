@@ -44,7 +44,7 @@ class Service:
         self.log_listings = PredictionLog(settings, self.lab)
         self._scorer = ShadowScorer(self.metrics.shadow)
         self.models = Reloader(deployment, self.lab, self._scorer, worker)
-        self.journal = Journal(self.lab, lambda: self.models.catalog)
+        self.journal = Journal(self.lab, lambda: self.models.catalog, settings)
         self.diagnostics = Diagnostics(self.extension, worker)
         self.health = Health(deployment, self.models, self.diagnostics, self.metrics)
         self._batcher = Batcher(

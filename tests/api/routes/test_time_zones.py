@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 from datetime import UTC, date, datetime, timedelta
 
 import pandas as pd
@@ -23,6 +24,7 @@ from sensorserve.stream.service_client import ServiceClient
 from sensorserve.stream.tags import Tags
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_tables
+from tests.support.commands import command
 from tests.support.recipe import purity, reactor
 from tests.support.server import Server
 
@@ -117,7 +119,7 @@ def test_a_local_lab_time_meets_the_readings_of_its_sample(server, model, zone):
 
 
 @KNOWN
-def test_records_queries_and_resets_are_local_too(server, model, zone):
+def test_records_queries_resets_and_reports_are_local_too(server, model, zone):
     times = [datetime(2026, 7, 5, 23, 50), datetime(2026, 7, 6), datetime(2026, 7, 7)]
     store(server, model, "log", dict.fromkeys(times, 100)).raise_for_status()
     listing = server.get(f"/models/{model}/predictions?asset=log&from=2026-07-06&to=2026-07-07")
@@ -125,6 +127,10 @@ def test_records_queries_and_resets_are_local_too(server, model, zone):
     body = {"asset": "log", "reset": LOCAL.isoformat()}
     reset = server.client.patch(f"/models/{model}/correction", json=body).json()["reset"]
     assert datetime.fromisoformat(reset) == in_utc(LOCAL, zone)
+    database = shlex.quote(str(server.folder / "sensorserve.db"))
+    report = json.loads(command(f"report {model} --to 2026-07-07 --json --database {database}"))
+    end = datetime.fromisoformat(report["assets"]["log"]["end"])
+    assert (report["time_zone"], end) == (zone, in_utc(times[2], zone))
 
 
 @pytest.mark.parametrize("model", ["bare", "utc"])

@@ -16,6 +16,7 @@ from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.catalog import Catalog, Versions
 from sensorserve.serving.lab.service import LabService, in_thread
+from sensorserve.settings import Settings
 
 if TYPE_CHECKING:
     from sensorserve.feedback.storage.journal import JournalStore
@@ -43,7 +44,8 @@ class Journal:
     While no state changes, it does not use the database.
     """
 
-    def __init__(self, lab: LabService, catalog: Callable[[], Catalog]) -> None:
+    def __init__(self, lab: LabService, catalog: Callable[[], Catalog], settings: Settings) -> None:
+        self._zone_or = settings.zone_or
         self._lab, self._catalog, self._pool = lab, catalog, ThreadPoolExecutor(1, "journal")
         self._written = WeakKeyDictionary[ServedModel, dict[str, _Written]]()
         self._described: dict[str, tuple[int, dict[str, ModelCard]]] = {}  # With the generation.
@@ -84,7 +86,7 @@ class Journal:
         """Stores the lab delay and units of the model's versions, unless it has done so."""
         current = self._lab.store().generation, versions.cards
         if self._described.get(name) != current:
-            known = {version: _facts(card) for version, card in versions.cards.items()}
+            known = {version: self._facts(card) for version, card in versions.cards.items()}
             await self._call(lambda journal: journal.add_versions(name, known))
             self._described[name] = current
 
@@ -144,7 +146,6 @@ class Journal:
 
         return await in_thread(self._pool, call)
 
-
-def _facts(card: ModelCard) -> VersionFacts:
-    units = {column.name: column.unit for column in card.outputs if column.unit}
-    return VersionFacts(card.lab_delay, card.average, units)
+    def _facts(self, card: ModelCard) -> VersionFacts:
+        units = {column.name: column.unit for column in card.outputs if column.unit}
+        return VersionFacts(card.lab_delay, card.average, units, self._zone_or(card.time_zone))
