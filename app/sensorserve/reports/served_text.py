@@ -59,7 +59,7 @@ def _lacks(report: AssetReport, zone: tzinfo) -> Iterator[str]:
     )
     for part in before:
         counted = "counts against availability" if report.start < part.end else "is left out"
-        why = f"no record of it was stored, or an earlier release deleted them. It {counted}"
+        why = f"its records were never stored, or an earlier release deleted them. It {counted}"
         yield f"{length(part)} {span(part, part)} is missing: {why}."
     if expired:
         yield (
