@@ -1,5 +1,6 @@
 """The CUDA kernels compile for real GPUs, and their float32 forms spill no register."""
 
+import functools
 import re
 
 import pytest
@@ -27,6 +28,18 @@ def spilling(source, architecture, folder, *flags):
     return [name for name, used in kernels.items() if "double" not in name and used != ("0", "0")]
 
 
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """Compiles a source once, and returns its spilling kernels and its cubin."""
+
+    @functools.cache
+    def compile_once(source, architecture):
+        folder = tmp_path_factory.mktemp("cubin")
+        return spilling(source, architecture, folder), folder / "out.cubin"
+
+    return compile_once
+
+
 @pytest.mark.parametrize(
     "source", sorted(bundle.CSRC.glob("cuda/*.cu")), ids=lambda path: path.name
 )
@@ -34,13 +47,12 @@ def spilling(source, architecture, folder, *flags):
     "architecture",
     [a if a in IN_CI else pytest.param(a, marks=pytest.mark.full) for a in CUDA_ARCHITECTURES],
 )
-def test_compiles_without_spills(tmp_path, source, architecture):
-    assert spilling(source, architecture, tmp_path) == []
+def test_compiles_without_spills(compiled, source, architecture):
+    assert compiled(source, architecture)[0] == []
 
 
-def test_the_row_programs_inner_loop_is_mostly_fmas(tmp_path):
-    need_nvcc()
-    cubin = machine_code.compile_program(tmp_path)
+def test_the_row_programs_inner_loop_is_mostly_fmas(compiled):
+    _, cubin = compiled(bundle.CSRC / "cuda/program.cu", "90")
     for name in machine_code.KERNELS:
         kernel = machine_code.read_kernel(cubin, name)
         assert kernel.fmas >= 64

@@ -41,7 +41,9 @@ def ptx_for_sm90(triton, kernel, dtype, constants):
     return compiled.asm["ptx"]
 
 
-@pytest.mark.parametrize(("code", "dtype"), list(enumerate(["fp32", "fp16", "bf16"])))
+@pytest.mark.parametrize(
+    ("code", "dtype"), [(0, "fp32"), pytest.param(1, "fp16", marks=pytest.mark.full), (2, "bf16")]
+)
 def test_the_kernels_compile_for_sm90(triton, code, dtype):
     from sensorserve.ops.triton import functions, kernels
 

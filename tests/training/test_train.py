@@ -20,6 +20,7 @@ def test_a_model_with_one_input(dataset, fitted):
     assert accuracy.without["a"] == accuracy.baselines["mean"]
 
 
+@pytest.mark.full
 def test_the_hobo_file_trains_a_dew_point_model(fitted):
     table = read_file(need_data("loggers/U23-001_HOBOware.csv"))
     data = make_dataset(combine([table]), ["DewPt"], [])

@@ -317,7 +317,7 @@ def test_a_waiting_step_is_explained_and_confirmed(server, visit):
     assert "to its limit of -65, short" in answer_dialog(page, button(page, "Confirm").click, None)
     control(server, "step", limits=None)
     poll(page)
-    page.locator("#drift").get_by_text("(default").first.wait_for()
+    page.locator("#drift").get_by_text("±65", exact=True).wait_for(state="detached")
     step = drift(server, "step")["outputs"]["y"]["waiting_step"]
     question = answer_dialog(page, button(page, "Confirm").click)
     assert "step (unit)" in question

@@ -24,7 +24,9 @@ from tests.tables.helpers import (
 )
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(s, marks=pytest.mark.full) for s in range(8, 25))]
+)
 def test_every_layout_in_any_order_gives_the_same_table(read_all, seed):
     random = np.random.default_rng(seed)
     count, tags = random.integers(20, 60), [f"FT{i}.PV" for i in range(random.integers(2, 6))]
