@@ -1,5 +1,7 @@
 """Whole training runs."""
 
+import pytest
+
 from sensorserve.reports.training import find_warnings
 from sensorserve.tables.reshape.concat import combine
 from sensorserve.training.data.dataset import make_dataset
