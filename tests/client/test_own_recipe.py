@@ -17,9 +17,10 @@ from sensorserve.inference.result import FLAG_CODES, QUALITIES
 from sensorserve.registry.folder import add_version
 from sensorserve.stream.assembler import Assembler
 from sensorserve.stream.plant import check_model, read_plant
+from sensorserve.stream.reading import Reading
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.tags import Reading, Tags
 from tests.support.commands import command
+from tests.support.plant import tags_of
 from tests.support.recipe import INPUTS, WINDOW, averaging, expected, purity, reactor, readings
 from tests.support.server import Server
 
@@ -116,7 +117,7 @@ def stream_records(server):
     """Returns what the stream would publish and record, with no broker and no clock."""
     (path := server.folder / "plant.toml").write_text(PLANT.format(url=server.url))
     plant, records = read_plant(path), []
-    tags = Tags(plant, None)
+    tags = tags_of(plant)
     assembler = Assembler(plant, tags)
 
     async def run():

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.stream.assembler import Assembler
-from sensorserve.stream.tags import Reading, Tags
+from sensorserve.stream.reading import Reading
+from tests.support.plant import tags_of
 
 START, PERIOD = 1_767_225_600, 10
 
@@ -54,7 +55,7 @@ RESTARTS = {
 
 @pytest.fixture
 def tags(small_plant):
-    return Tags(small_plant, None)
+    return tags_of(small_plant)
 
 
 @pytest.fixture

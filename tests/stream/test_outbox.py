@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from sensorserve.client import UnavailableError
 from sensorserve.stream import outbox
+from sensorserve.stream.spool import Spool
 from tests.support.observations import RECORD
 
 
@@ -15,7 +16,7 @@ def test_the_outbox_keeps_the_newest_records_through_an_outage(monkeypatch):
         sent.extend(part)
 
     monkeypatch.setattr(outbox, "_MAX_BYTES", 10_000)
-    box, sent = outbox.Outbox(SimpleNamespace(add_records=add_records)), []
+    box, sent = outbox.Outbox(SimpleNamespace(add_records=add_records), Spool(None)), []
     for is_down in [True] * 100 + [False]:  # noqa: B007
         box.add_records([RECORD] * 5)
         asyncio.run(box.flush())

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from sensorserve.stream.plant import PlantError, check_model, check_units, read_plant
 from sensorserve.stream.run import Stream
+from sensorserve.stream.spool import Spool
 from tests.support.models import small_model
 from tests.support.needs import ROOT
 from tests.support.plant import SMALL_PLANT
@@ -37,7 +38,7 @@ MISTAKES = {
 def plant(folder, text=SMALL_PLANT):
     (folder / "plant.toml").write_text(text, "utf-8")
     parsed = read_plant(folder / "plant.toml")
-    Stream(parsed)
+    Stream(parsed, Spool(None))
     check_model(parsed, small_model().card)
     return parsed
 

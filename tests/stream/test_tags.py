@@ -3,11 +3,12 @@
 import math
 import time
 
-from sensorserve.stream.tags import Reading, Tags
+from sensorserve.stream.reading import Reading
+from tests.support.plant import tags_of
 
 
 def test_only_a_reading_of_known_and_recent_age_is_fresh(small_plant):
-    tags, now = Tags(small_plant, None), time.time()
+    tags, now = tags_of(small_plant), time.time()
     for topic in ("u/a", "u/b"):
         tags.update(topic, Reading(1, None, is_replayed=True))
     assert (math.isnan(tags.value("u/a", now - 60)), tags.value("u/b", now + 9e9)) == (True, 1)
@@ -26,7 +27,7 @@ def test_only_a_reading_of_known_and_recent_age_is_fresh(small_plant):
 
 
 def test_a_held_result_is_one_lab_value(small_plant):
-    tags = Tags(small_plant, (labs := []).append)
+    tags = tags_of(small_plant, (labs := []).append)
     for value, is_replayed in [
         (1, True),
         (1, False),
@@ -42,7 +43,7 @@ def test_a_held_result_is_one_lab_value(small_plant):
 
 
 def test_a_models_steady_input_never_goes_stale(small_plant):
-    tags, later = Tags(small_plant, None), time.time() + 9e9
+    tags, later = tags_of(small_plant), time.time() + 9e9
     tags.update("u/a", Reading(1, None))
     tags.hold({"a"})
     assert tags.value("u/a", later) == 1

@@ -16,6 +16,7 @@ from sensorserve.stream.assembler import Row
 from sensorserve.stream.plant import PlantError, read_plant
 from sensorserve.stream.run import Stream
 from sensorserve.stream.service_client import ServiceClient
+from sensorserve.stream.spool import Spool
 from tests.support.plant import Mosquitto, Streaming, free_port, write_plant
 from tests.support.typed import KINDS, pump_answers
 from tests.support.unit import INPUTS
@@ -146,10 +147,10 @@ def test_over_opcua(server, tmp_path):
                 found = {key: await node.read_data_value(False) for key, node in nodes.items()}
             (wrong := read_plant(path)).assets["enum"].outputs = {"state": address("enum", "wear")}
             with pytest.raises(PlantError, match=r"outputs\.state: .* must be a String"):
-                await Stream(wrong).check()
+                await Stream(wrong, Spool(None)).check()
             (wrong := read_plant(path)).opcua.write_status = False
             with pytest.raises(PlantError, match="an integer cannot show a bad value"):
-                await Stream(wrong).check()
+                await Stream(wrong, Spool(None)).check()
         return found
 
     found = asyncio.run(plant())

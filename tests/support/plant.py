@@ -12,6 +12,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from sensorserve.stream.lab_tags import LabTags
+from sensorserve.stream.spool import Spool
+from sensorserve.stream.tags import Tags
 from tests.support.needs import need_program
 from tests.support.server import SENSORSERVE, eventually
 
@@ -28,6 +31,11 @@ measured = { y = "u/lab" }
 running_when = "a > 5"
 steady = ["b"]
 """
+
+
+def tags_of(plant, on_lab_value=None, spool=None):
+    spool = spool or Spool(None)
+    return Tags(plant, spool, LabTags(plant, spool, on_lab_value))
 
 
 def free_port():

@@ -1,5 +1,6 @@
 """`sensorserve stream`: connects a plant to a running service."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -19,9 +20,12 @@ def stream(
 
     from sensorserve.stream.plant import read_plant
     from sensorserve.stream.run import Stream
+    from sensorserve.stream.spool import Spool
 
-    plant_stream = Stream(read_plant(plant))
-    if check:
-        print(printable(uvloop.run(plant_stream.check())))
-    else:
-        uvloop.run(plant_stream.run())
+    settings = read_plant(plant)
+    with closing(Spool(None if check else settings.spool)) as spool:
+        plant_stream = Stream(settings, spool)
+        if check:
+            print(printable(uvloop.run(plant_stream.check())))
+        else:
+            uvloop.run(plant_stream.run())

@@ -48,6 +48,8 @@ class Record(Struct, kw_only=True, forbid_unknown_fields=True):
         Annotated[str, Meta(max_length=500, description="Why it is bad, or was not published")]
         | None
     ) = None
+    held: Annotated[list[str], Meta(description="Inputs with no new reading, or steady ones")] = []
+    unsure: Annotated[bool, Meta(description="Its source was silent, or may have stopped")] = False
 
     def is_current_at(self, time: datetime) -> bool:
         """Returns whether it can stand for this time. The next record may not be stored yet."""
@@ -58,7 +60,9 @@ class Record(Struct, kw_only=True, forbid_unknown_fields=True):
         """What was wrong with its readings, that no model would find in them."""
         if not self.running:
             return "the unit was stopped"
-        if self.quality != "good" and not self.flags:
+        if self.unsure:
+            return "their source was silent, or the unit was not known to run"
+        if self.quality != "good" and not self.flags and self.version:
             return f"they were recorded as {self.quality}"
         return None
 

@@ -11,8 +11,10 @@ from urllib.parse import SplitResult, urlsplit
 from sensorserve.common.backoff import backoff_seconds
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.model.card import ModelCard
+from sensorserve.stream.lab_tags import LabTags, LabValue
 from sensorserve.stream.plant import Plant, PlantError, check_addresses
-from sensorserve.stream.tags import LabValue, Tags
+from sensorserve.stream.spool import Spool
+from sensorserve.stream.tags import Tags
 
 log = logging.getLogger(__name__)
 
@@ -23,20 +25,26 @@ _PAUSE_SECONDS = 0.25, 5  # Before a reconnection: the first, and the longest.
 class Link(ABC):
     """A connection to the plant, which updates `tags` with readings and publishes predictions."""
 
-    def __init__(self, plant: Plant, url: str, on_lab_value: Callable[[LabValue], None]) -> None:
+    def __init__(
+        self, plant: Plant, url: str, spool: Spool, on_lab_value: Callable[[LabValue], None]
+    ) -> None:
         check_addresses(plant)
-        self._plant, self.url, self.tags = plant, url, Tags(plant, on_lab_value)
+        self._plant, self.url = plant, url
+        self.tags = Tags(plant, spool, LabTags(plant, spool, on_lab_value))
         self.is_up = self._was_up = False
         self._card: ModelCard | None = None
 
     def use(self, card: ModelCard) -> None:
         """Takes the live version's columns. It raises PlantError if an output cannot hold one."""
-        self._card, self.tags.outputs = card, {column.name: column for column in card.outputs}
+        self._card, self.tags.labs.outputs = card, {column.name: column for column in card.outputs}
         self.tags.hold({column.name for column in card.inputs if column.steady})
 
     @abstractmethod
-    def connected(self) -> AbstractAsyncContextManager[None]:
-        """Connects and subscribes. It raises PlantError for a fault that no retry would cure."""
+    def connected(self, *, is_check: bool = False) -> AbstractAsyncContextManager[None]:
+        """Connects and subscribes. It raises PlantError for a fault that no retry would cure.
+
+        A check writes nothing, and leaves a running stream's session alone.
+        """
 
     @abstractmethod
     async def listen(self) -> None:
@@ -45,6 +53,10 @@ class Link(ABC):
     @abstractmethod
     async def write(self, records: Mapping[str, Record]) -> None:
         """Writes each asset's `outputs`. If one is refused, its record's `reason` says so."""
+
+    @abstractmethod
+    async def write_heartbeat(self, address: str, count: int | None) -> None:
+        """Writes the counter, which starts at 1. None says that the stream is stopping."""
 
     def report_bad_tag(self, message: str) -> None:
         """Raises PlantError on the first connection. Later it logs, so that other tags go on."""

@@ -15,9 +15,11 @@ from aiomqtt.exceptions import MqttConnectError
 from sensorserve.feedback.observation import parse_iso, parse_time
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.model.categories import label_text
+from sensorserve.stream.lab_tags import LabValue
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
 from sensorserve.stream.plant import Mqtt, Plant, PlantError, addresses
-from sensorserve.stream.tags import LabValue, Reading, finite_number
+from sensorserve.stream.reading import Reading, finite_number
+from sensorserve.stream.spool import Spool
 from sensorserve.tables.columns.quality_codes import is_good_code
 
 _MAX_PAYLOAD_BYTES = 4096
@@ -77,7 +79,7 @@ class MqttLink(Link):
     """A connection to an MQTT broker, with one topic for each tag."""
 
     def __init__(
-        self, plant: Plant, settings: Mqtt, on_lab_value: Callable[[LabValue], None]
+        self, plant: Plant, settings: Mqtt, spool: Spool, on_lab_value: Callable[[LabValue], None]
     ) -> None:
         self._address = parse_url("mqtt", settings.url, "mqtt", "mqtts")
         for topic, place in addresses(plant, "inputs", "tags", "measured", "outputs"):
@@ -86,7 +88,7 @@ class MqttLink(Link):
         for topic, place in addresses(plant, "outputs"):
             if topic.startswith("$"):
                 raise PlantError(f"{place} is {topic!r}, but topics with a $ are the broker's.")
-        super().__init__(plant, settings.url, on_lab_value)
+        super().__init__(plant, settings.url, spool, on_lab_value)
         self._tls = self._tls_context(settings)
 
     def _tls_context(self, settings: Mqtt) -> ssl.SSLContext | None:
@@ -104,7 +106,7 @@ class MqttLink(Link):
         return context
 
     @asynccontextmanager
-    async def connected(self) -> AsyncIterator[None]:
+    async def connected(self, *, is_check: bool = False) -> AsyncIterator[None]:
         """Connects to the broker, and subscribes to every tag."""
         self._client = client = aiomqtt.Client(
             self._address.hostname or "",
@@ -151,6 +153,10 @@ class MqttLink(Link):
                 self.tags.warn_once(topic, f"counts as bad: its message is not {forms}")
                 reading = Reading(math.nan, None)
             self.tags.update(topic, reading)
+
+    async def write_heartbeat(self, address: str, count: int | None) -> None:
+        """Writes the counter."""
+        raise NotImplementedError
 
     async def write(self, records: Mapping[str, Record]) -> None:
         """Publishes each output as JSON. None is retained, as it would outlive the stream."""

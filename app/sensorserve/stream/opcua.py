@@ -17,6 +17,7 @@ from sensorserve.feedback.prediction_record import Record
 from sensorserve.inference.result import QUALITIES
 from sensorserve.model.card import ModelCard
 from sensorserve.model.categories import label_text
+from sensorserve.stream.lab_tags import LabValue
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, parse_url, secret
 from sensorserve.stream.opcua_types import (
     as_variant,
@@ -33,7 +34,8 @@ from sensorserve.stream.plant import (
     addresses,
     output_keys,
 )
-from sensorserve.stream.tags import LabValue, Reading, finite_number
+from sensorserve.stream.reading import Reading, finite_number
+from sensorserve.stream.spool import Spool
 
 _NODES_PER_REQUEST, _SESSION_MILLISECONDS, _POLL_SECONDS = 500, 60_000, 0.5
 _STATUS = {quality: getattr(ua.StatusCodes, quality.title()) for quality in QUALITIES}
@@ -66,11 +68,11 @@ class OpcUaLink(Link):
     """A session with an OPC UA server, with one node for each tag."""
 
     def __init__(
-        self, plant: Plant, settings: OpcUa, on_lab_value: Callable[[LabValue], None]
+        self, plant: Plant, settings: OpcUa, spool: Spool, on_lab_value: Callable[[LabValue], None]
     ) -> None:
         _normalise_node_ids(plant)
         parse_url("opcua", settings.url, "opc.tcp")
-        super().__init__(plant, settings.url, on_lab_value)
+        super().__init__(plant, settings.url, spool, on_lab_value)
         needed = settings.security, settings.certificate, settings.key, settings.server_certificate
         if any(needed) and not all(needed):
             raise PlantError(
@@ -98,7 +100,7 @@ class OpcUaLink(Link):
                     yield f"[assets.{name}] outputs.{key}: {address!r} must be {wanted}."
 
     @asynccontextmanager
-    async def connected(self) -> AsyncIterator[None]:
+    async def connected(self, *, is_check: bool = False) -> AsyncIterator[None]:
         """Opens a session, checks the outputs' nodes, and subscribes to every tag."""
         self._client = client = Client(self.url, TIMEOUT_SECONDS)
         client.name = client.description = "sensorserve"
@@ -206,6 +208,10 @@ class OpcUaLink(Link):
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             await self._client.nodes.server_state.read_value()
+
+    async def write_heartbeat(self, address: str, count: int | None) -> None:
+        """Writes the counter."""
+        raise NotImplementedError
 
     async def write(self, records: Mapping[str, Record]) -> None:
         """Writes each output's node. If one is refused, its record's `reason` says so."""

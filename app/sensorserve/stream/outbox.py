@@ -10,8 +10,9 @@ import msgspec
 
 from sensorserve.client.errors import ConflictError, InvalidRequestError, ServiceError
 from sensorserve.feedback.prediction_record import MAX_RECORDS, Record
+from sensorserve.stream.lab_tags import LabValue
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.tags import LabValue
+from sensorserve.stream.spool import Spool
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _PART_BYTES, _FLUSH_SECONDS = 512 * 2**10, 0.5
 class Outbox:
     """Two bounded queues, which outlast an outage of the service."""
 
-    def __init__(self, service: ServiceClient) -> None:
+    def __init__(self, service: ServiceClient, spool: Spool) -> None:
         self._service, self._records, self._lab_values = service, deque[bytes](), deque[LabValue]()
         self._bytes = self._dropped = 0
         self._part_bytes, self._is_failing = _PART_BYTES, False
@@ -44,6 +45,9 @@ class Outbox:
             self._lab_values.append(lab)
         else:
             log.error("%s is not stored: %d others are waiting.", _describe(lab), _MAX_LAB_VALUES)
+
+    async def check(self) -> None:
+        """Raises PlantError for what the service would not store."""
 
     async def run(self) -> None:
         """Flushes at short intervals, until it is cancelled."""

@@ -13,6 +13,7 @@ from sensorserve.common.conditions import Condition, ConditionError
 from sensorserve.common.durations import format_duration, parse_duration
 from sensorserve.common.runs import same_period
 from sensorserve.common.units import same_unit
+from sensorserve.common.zones import find_zone
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import MAX_NAME
 from sensorserve.model.card import Column, ModelCard
@@ -23,7 +24,8 @@ _MAX_BYTES, _MAX_ASSETS = 16 * 2**20, 10_000
 SHORTEST_EVERY = 0.1
 OUTPUT_SUFFIXES = "_lower", "_upper", "_quality"  # Over OPC UA, each may have a node of its own.
 
-_Addresses = dict[str, Annotated[str, Meta(min_length=1, max_length=1024)]]
+_Address = Annotated[str, Meta(min_length=1, max_length=1024)]
+_Addresses = dict[str, _Address]
 _Section = TypeVar("_Section", bound=Struct)
 
 
@@ -60,6 +62,7 @@ class Asset(Struct, forbid_unknown_fields=True):
     tags: _Addresses = {}  # Further tags, for `running_when`.
     steady: list[str] = []  # The inputs and tags that are only sent when they change.
     running_when: str | None = None
+    alive: _Address | None = None  # A tag that shows whether the asset's source is alive.
 
     @property
     def readings(self) -> _Addresses:
@@ -77,6 +80,9 @@ class Plant(Struct, forbid_unknown_fields=True, kw_only=True):
     stale_after: float | None = None
     check_sensors: bool | None = None
     record: bool = True
+    time_zone: str | None = None  # Of times that have none.
+    spool: str = ""  # `read_plant` makes it a full path.
+    heartbeat: _Address | None = None
     mqtt: Mqtt | None = None
     opcua: OpcUa | None = None
     assets: dict[str, Asset]
@@ -104,6 +110,12 @@ def read_plant(path: Path) -> Plant:
     if isinstance(assets := document.get("assets"), dict):
         document["assets"] = {k: _convert(v, Asset, f"[assets.{k}]") for k, v in assets.items()}
     plant = _convert(document, Plant, str(path))
+    plant.spool = str((path.parent / (plant.spool or path.with_suffix(".spool").name)).resolve())
+    try:
+        if plant.time_zone is not None:
+            find_zone(plant.time_zone)
+    except ValueError as error:
+        raise PlantError(f"`time_zone`: {error}.") from None
     if (plant.mqtt is None) == (plant.opcua is None):
         raise PlantError(f"{path} needs either an [mqtt] or an [opcua] table.")
     if not 1 <= len(plant.assets) <= _MAX_ASSETS:
@@ -115,16 +127,21 @@ def read_plant(path: Path) -> Plant:
 
 def addresses(plant: Plant, *sections: str) -> Iterator[tuple[str, str]]:
     """Yields each topic or node of these sections, with its place in the file."""
+    if "heartbeat" in sections and plant.heartbeat:
+        yield plant.heartbeat, "`heartbeat`"
     for name, asset in plant.assets.items():
         for section in sections:
-            for key, address in getattr(asset, section).items():
-                yield address, f"[assets.{name}] {section}.{key}"
+            if section == "alive" and asset.alive:
+                yield asset.alive, f"[assets.{name}] alive"
+            elif section not in ("alive", "heartbeat"):
+                for key, address in getattr(asset, section).items():
+                    yield address, f"[assets.{name}] {section}.{key}"
 
 
 def check_addresses(plant: Plant) -> None:
     """Refuses an address with two uses, such as an output on a sensor. Normalise them first."""
-    places = dict(addresses(plant, "inputs", "tags"))
-    for section in ("measured", "outputs"):
+    places = dict(addresses(plant, "inputs", "tags", "alive"))
+    for section in ("measured", "outputs", "heartbeat"):
         for address, place in addresses(plant, section):
             if address in places:
                 raise PlantError(f"{place} is {address!r}, and so is {places[address]}.")

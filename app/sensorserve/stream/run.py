@@ -21,11 +21,14 @@ from sensorserve.common.durations import format_duration
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.stream.assembler import STOPPED, Assembler, Row
+from sensorserve.stream.lab_tags import LabValue
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, error_text
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import SHORTEST_EVERY, Plant, PlantError, check_model, check_units
+from sensorserve.stream.reading import is_missing
+from sensorserve.stream.scoring import Scorer
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.tags import LabValue, is_missing
+from sensorserve.stream.spool import Spool
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +41,11 @@ _BEHIND = "The stream had fallen behind."
 class Stream:
     """Connects one plant to one model of the service."""
 
-    def __init__(self, plant: Plant) -> None:
+    def __init__(self, plant: Plant, spool: Spool) -> None:
         self._plant, self._service = plant, ServiceClient(plant)
-        self._outbox = Outbox(self._service)
-        self._link = _make_link(plant, self._outbox.add_lab_value)
+        self._scorer = Scorer(plant, self._service.client)
+        self._outbox = Outbox(self._service, spool)
+        self._link = _make_link(plant, spool, self._outbox.add_lab_value)
         self._assembler = Assembler(plant, self._link.tags)
         self._model: RemoteModel | None = None
         self._due = asyncio.Queue[tuple[float, dict[str, Row]]](1)  # A tick that awaits answers.
@@ -62,7 +66,7 @@ class Stream:
         """Tries the service and the plant once, writes nothing, and returns a summary."""
         try:
             model = await self._connect_to_service()
-            async with self._link.connected():
+            async with self._link.connected(is_check=True):
                 pass
         except SensorserveError:
             raise
@@ -100,7 +104,7 @@ class Stream:
         model = await self._service.live_model()
         check_model(self._plant, model.card)
         self._link.use(model.card)
-        await self._service.check_options(model)
+        await self._scorer.check_options(model)
         if self._plant.record:
             try:
                 with contextlib.suppress(InvalidRequestError):  # Access is checked before the body.
@@ -110,12 +114,13 @@ class Stream:
                     "The service refused to store predictions. Set SENSORSERVE_API_KEY, or "
                     f"`record = false`. {error}"
                 ) from None
+        await self._outbox.check()
         self._use(model)
         return model
 
     def _use(self, model: RemoteModel) -> None:
         previous, self._model = self._model, model
-        rows_back = model.rows_back(checked=self._service.checks_sensors(model))
+        rows_back = model.rows_back(checked=self._scorer.checks_sensors(model))
         self._assembler.rows_back = max(rows_back, model.history_rows)  # A shadow may need more.
         self._assembler.card = model.card
         if previous and previous.card.period != model.card.period:
@@ -124,7 +129,7 @@ class Stream:
             log.info("%s", self._summary(model))
 
     def _summary(self, model: RemoteModel) -> str:
-        checks = "checked" if self._service.checks_sensors(model) else "NOT checked"
+        checks = "checked" if self._scorer.checks_sensors(model) else "NOT checked"
         return (
             f"{len(self._plant.assets)} asset(s) get {model.name} version {model.version} every "
             f"{format_duration(self._every)}. Their sensors are {checks}."
@@ -179,7 +184,7 @@ class Stream:
         wait = min(max(self._every, _MIN_WAIT_SECONDS), _MAX_WAIT_SECONDS)
         try:
             async with asyncio.timeout(wait):
-                await self._service.predict(await self._live_model(), work)
+                await self._scorer.predict(await self._live_model(), work)
         except (ServiceError, PlantError, TimeoutError) as error:
             if self._model is None and not isinstance(error, UnavailableError | TimeoutError):
                 raise  # The checks of the start had to wait for the service, and have failed.
@@ -194,7 +199,7 @@ class Stream:
             try:
                 check_model(self._plant, model.card)
                 check_units(self._model.card, model.card)
-                await self._service.check_options(model)
+                await self._scorer.check_options(model)
                 self._link.use(model.card)
             except PlantError as error:
                 fix = "Correct the file and restart the stream"
@@ -239,18 +244,18 @@ def _recorded(value: float | str, is_discrete: bool) -> float | str | None:
     return int(value) if is_discrete and isinstance(value, float) and value % 1 == 0 else value
 
 
-def _make_link(plant: Plant, on_lab_value: Callable[[LabValue], None]) -> Link:
+def _make_link(plant: Plant, spool: Spool, on_lab_value: Callable[[LabValue], None]) -> Link:
     library, extra = ("aiomqtt", "mqtt") if plant.mqtt else ("asyncua", "opcua")
     if not find_spec(library):
         raise SensorserveError(f"[{extra}] needs the extra: pip install '.[{extra}]'")
     if plant.opcua:
         from sensorserve.stream.opcua import OpcUaLink
 
-        return OpcUaLink(plant, plant.opcua, on_lab_value)
+        return OpcUaLink(plant, plant.opcua, spool, on_lab_value)
     from sensorserve.stream.mqtt import MqttLink
 
     assert plant.mqtt is not None
-    return MqttLink(plant, plant.mqtt, on_lab_value)
+    return MqttLink(plant, plant.mqtt, spool, on_lab_value)
 
 
 async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:

@@ -1,32 +1,21 @@
 """The stream's calls to the service."""
 
 import hashlib
-import math
 import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from functools import partial
 
 import msgspec
-import numpy as np
 
-from sensorserve.client.asynchronous import AsyncClient, map_concurrently
-from sensorserve.client.batch import Batch
+from sensorserve.client.asynchronous import AsyncClient
 from sensorserve.client.conversations import RemoteModel
-from sensorserve.client.errors import InvalidRequestError
 from sensorserve.client.sample import sample_time
-from sensorserve.common.arrays import Float32Array
-from sensorserve.feedback.prediction_record import Record, RecordedFlag
-from sensorserve.inference.result import FLAG_CODES, QUALITIES
-from sensorserve.model.card import Column
-from sensorserve.stream.assembler import STOPPED, Row, as_fleet
-from sensorserve.stream.plant import Plant, PlantError
-from sensorserve.stream.tags import LabValue
+from sensorserve.feedback.prediction_record import Record
+from sensorserve.stream.lab_tags import LabValue
+from sensorserve.stream.plant import Plant
 
 _LAB_ID_PREFIX = "stream-"
-_TIMEOUT_SECONDS, _CONCURRENT, _LAB_VALUES_SEARCHED = 10, 4, 1000
-
-_Work = Sequence[tuple[Row, Record]]
+_TIMEOUT_SECONDS, _LAB_VALUES_SEARCHED = 10, 1000
 
 
 class ServiceClient:
@@ -34,69 +23,13 @@ class ServiceClient:
 
     def __init__(self, plant: Plant) -> None:
         key = os.environ.get("SENSORSERVE_API_KEY")
-        client = AsyncClient(plant.url, key, timeout=_TIMEOUT_SECONDS, retries=0)
+        self.client = client = AsyncClient(plant.url, key, timeout=_TIMEOUT_SECONDS, retries=0)
         self._plant, self._service = plant, client.conversations
         self._run, self.close = client.run, client.close
 
     async def live_model(self) -> RemoteModel:
         """Returns the model's live version."""
         return await self._run(self._service.find(self._plant.model))
-
-    def checks_sensors(self, model: RemoteModel) -> bool:
-        """Returns whether to ask for the sensor checks: by default, if the model has them."""
-        setting = self._plant.check_sensors
-        return model.checked_rows is not None if setting is None else setting
-
-    async def check_options(self, model: RemoteModel) -> None:
-        """Raises PlantError if the service would refuse `check_sensors` for this model."""
-        no_rows, checked = Batch(model.card, [], 0), self.checks_sensors(model)
-        try:
-            await self._run(self._service.score(model, no_rows, None, False, checked))
-        except InvalidRequestError as error:
-            raise PlantError(f"`check_sensors` is true, but {error}") from None
-
-    async def predict(self, model: RemoteModel, work: _Work) -> None:
-        """Fills in the record of each row, all from one request. One with no answer stays bad.
-
-        If the service refuses the request, its halves are sent, until the rows at fault are alone.
-        """
-        groups = [work] if work else []
-        while groups:
-            refused = await map_concurrently(partial(self._predict, model), groups, _CONCURRENT)
-            groups = [half for halves in refused for half in halves]
-
-    async def _predict(self, model: RemoteModel, work: _Work) -> list[_Work]:
-        """Asks for these rows together, and returns the groups that must be asked for again."""
-        runs, assets = as_fleet([row for row, _ in work], model.card), [r.asset for _, r in work]
-        batch = Batch(model.card, runs, int(runs.lengths[:, 0].max()), assets=assets)
-        options = None, model.has_intervals, self.checks_sensors(model)
-        try:
-            result = await self._run(self._service.score(model, batch, *options))
-        except InvalidRequestError as error:
-            if middle := len(work) // 2:
-                return [work[:middle], work[middle:]]
-            work[0][1].reason = str(error)[:500]
-            return []
-        inputs, outputs = [column.name for column in model.card.inputs], model.card.outputs
-        flags = result.all_flags(len(inputs))
-        for i, (row, record) in enumerate(work):
-            record.features = {name: record.features[name] for name in inputs}
-            record.version, record.quality = model.version, QUALITIES[result.quality[i]]
-            record.predictions = {
-                column.name: column.shown(float(value)) if column.is_discrete else _number(value)
-                for column, value in zip(outputs, result.predictions[i], strict=True)
-            }
-            if result.lower is not None and result.upper is not None:
-                record.lower = _bounds(outputs, result.lower[i])
-                record.upper = _bounds(outputs, result.upper[i])
-            if flags is not None:
-                named = zip([*inputs, None], flags[i].tolist(), strict=False)
-                record.flags = [RecordedFlag(k, FLAG_CODES[code]) for k, code in named if code]
-            cause = row.refusal or "Its readings give no usable answer"
-            record.reason = f"{cause[:499]}." if record.quality == "bad" else None
-            if any(flag.code == "not_running" for flag in record.flags):
-                record.running, record.reason = False, STOPPED
-        return []
 
     async def add_records(self, records: Sequence[bytes]) -> None:
         """Adds records, each already encoded as JSON, to the prediction log."""
@@ -136,12 +69,3 @@ class ServiceClient:
         storing = self._service.observe(None, {output: value}, model, asset, time=when, id=key)
         receipt = await self._run(storing)
         return None if receipt["duplicate"] else receipt["reason"]
-
-
-def _bounds(outputs: list[Column], row: Float32Array) -> dict[str, float | None]:
-    return {c.name: _number(v) for c, v in zip(outputs, row, strict=True) if not c.is_discrete}
-
-
-def _number(value: float) -> float | None:
-    """Returns the number with the fewest digits that give the same float32, or None for NaN."""
-    return None if math.isnan(value) else float(str(np.float32(value)))

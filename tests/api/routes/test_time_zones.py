@@ -21,10 +21,11 @@ from sensorserve.stream.mqtt import parse_reading
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import read_plant
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.tags import Tags
+from sensorserve.stream.spool import Spool
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_tables
 from tests.support.commands import command
+from tests.support.plant import tags_of
 from tests.support.recipe import purity, reactor
 from tests.support.server import Server
 
@@ -253,9 +254,9 @@ def stream_lab_value(server, model, asset, time):
     plant, message = read_plant(path), json.dumps({"value": 0.5, "time": time.isoformat()})
 
     async def run():
-        outbox = Outbox(service := ServiceClient(plant))
+        outbox = Outbox(service := ServiceClient(plant), Spool(None))
         reading = parse_reading(message.encode(), retained=True)
-        Tags(plant, outbox.add_lab_value).update("lab", reading)
+        tags_of(plant, outbox.add_lab_value).update("lab", reading)
         await outbox.flush()
         await service.close()
 
