@@ -15,6 +15,7 @@ from sensorserve.feedback.prediction_record import Record
 from sensorserve.stream.assembler import Row
 from sensorserve.stream.plant import PlantError, read_plant
 from sensorserve.stream.run import Stream
+from sensorserve.stream.scoring import Scorer
 from sensorserve.stream.service_client import ServiceClient
 from sensorserve.stream.spool import Spool
 from tests.support.plant import Mosquitto, Streaming, free_port, write_plant
@@ -177,7 +178,7 @@ def test_histories_may_differ_and_a_refusal_spoils_one_asset(server, small_plant
 
     async def predict():
         service = ServiceClient(small_plant)
-        await service.predict(await service.live_model(), pairs)
+        await Scorer(small_plant, service.client).predict(await service.live_model(), pairs)
         await service.close()
 
     pairs = [*map(work, names, histories)]
