@@ -33,7 +33,7 @@ class Boiler:
         load = 68 + 10 * math.sin(second / 20) + 6 * a
         oxygen, air = 6.5 - 0.04 * load + 0.5 * b, 8 + 3 * c
         humidity = 78 - 1.5 * (air - 8) + 5 * d
-        if not 120 <= phase < 180:
+        if not 30 <= phase < 90:
             self._flue = 105 + 0.7 * load + 2 * oxygen + 0.4 * air + noise(0, 1.5)
         nox = 30 + 90 * (load / 100) ** 3 * math.exp(-(((oxygen - 4) / 2) ** 2)) + 0.6 * air
         nox += -0.15 * (humidity - 78) + min(6, second / 20) * self._has_faults + noise(0, 1.5)

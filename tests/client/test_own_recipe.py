@@ -18,6 +18,7 @@ from sensorserve.registry.folder import add_version
 from sensorserve.stream.assembler import Assembler
 from sensorserve.stream.plant import check_model, read_plant
 from sensorserve.stream.reading import Reading
+from sensorserve.stream.scoring import Scorer
 from sensorserve.stream.service_client import ServiceClient
 from tests.support.commands import command
 from tests.support.plant import tags_of
@@ -125,6 +126,7 @@ def stream_records(server):
         model = await service.live_model()
         check_model(plant, model.card)
         assembler.card, assembler.rows_back = model.card, model.rows_back(checked=True)
+        assembler.repeat_limits, scorer = model.repeat_limits, Scorer(plant, service.client)
         for time, values in zip(IN_UTC, ROWS, strict=True):
             for name, value in zip(INPUTS, values, strict=True):
                 tags.update(name, Reading(np.nan if value is None else value, None))
@@ -138,7 +140,7 @@ def stream_records(server):
                 predictions={},
                 quality="bad",
             )
-            await service.predict(model, [(row, record)])
+            await scorer.predict(model, [(row, record)])
             records.append(record)
         await service.close()
 

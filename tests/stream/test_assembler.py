@@ -3,10 +3,12 @@
 import math
 from datetime import UTC, datetime
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from sensorserve.feedback.prediction_record import Record
+from sensorserve.inference.sensor_checks import repeat_counts
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.stream.assembler import Assembler
 from sensorserve.stream.reading import Reading
@@ -108,6 +110,17 @@ def test_an_average_has_a_blank_row_for_a_missed_tick(assembler, history_at):
     assembler.restore("u", [*map(record, range(4)), unanswered(3.9)], START + 4 * PERIOD, PERIOD)
     assert [history_at(5), history_at(7)[-4:]] == [[1, 2, 3, None], [3, None, 5, None]]
     assert history_at(11) == []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_tag_that_is_read_at_every_tick_is_frozen_when_the_service_says(assembler, tags, seed):
+    values = np.repeat(np.arange(30.0) + 6, np.random.default_rng(seed).integers(1, 9, 30))
+    assembler.repeat_limits, found = {"a": 4}, []
+    for tick, value in enumerate(values.tolist()):
+        tags.update("u/a", Reading(value, None))
+        found.append(assembler.advance(START + tick * PERIOD, PERIOD, 0)["u"].frozen == ["a"])
+    assert found == (repeat_counts(values[:, None])[:, 0] > 4).tolist()
+    assert any(found)
 
 
 def test_a_dead_tag_neither_stops_a_unit_nor_keeps_it_stopped(assembler, tags):

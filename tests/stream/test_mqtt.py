@@ -1,5 +1,6 @@
 """`sensorserve stream` between a real mosquitto and a real service."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from datetime import datetime
+from datetime import UTC, datetime
 
 import numpy as np
 import paho.mqtt.client as paho
@@ -20,10 +21,14 @@ from msgspec.structs import replace
 import sensorserve
 from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
+from sensorserve.stream.plant import read_plant
+from sensorserve.stream.run import Stream
+from sensorserve.stream.spool import Spool
+from tests.support.browser import open_page
 from tests.support.needs import ROOT
 from tests.support.plant import Mosquitto, Streaming, free_port, write_plant
 from tests.support.server import SENSORSERVE, Server, eventually, run
-from tests.support.unit import INPUTS, simulate, trained
+from tests.support.unit import INPUTS, USUAL, simulate, trained
 
 
 @pytest.fixture(scope="module")
@@ -148,15 +153,94 @@ def test_a_units_day(server, broker, tmp_path):
     assert not all(each["running"] for each in records.values())
 
 
+def test_values_hold_while_their_source_is_alive(server, broker, tmp_path):
+    """One stream has an asset for each case. `air` is sent only as the test sends it."""
+
+    def send(asset, **values):
+        for key, value in values.items():
+            gateway.client.publish(f"{asset}/in/{key}", json.dumps(value), qos=1).wait_for_publish()
+
+    def until(asset, condition, ticks=1):
+        """Waits for so many new records in a row that meet it, and returns the last."""
+        start = datetime.now(UTC).isoformat()
+
+        def found():
+            query = {"asset": asset, "from": start, "limit": ticks}
+            last = server.get("/models/unit/predictions", params=query).json()["records"]
+            return len(last) == ticks and all(map(condition, last)) and last[0]
+
+        return stream.until(found)
+
+    def is_good(record):
+        return record["quality"] == "good"
+
+    with Unit(broker, "gateway") as gateway:
+        gateway.instead = {"air": None}
+        shared = gateway.mapping["inputs"]
+        own = {name: shared | {"air": f"{name}/in/air"} for name in ("set", "slow", "run", "will")}
+        beat = {"alive": shared["load"]}
+        assets = {
+            "set": {"inputs": own["set"], "steady": ["air"], "measured": {"y": "set/in/y"}} | beat,
+            "slow": {"inputs": own["slow"]},
+            "run": {"inputs": own["run"], "tags": {"on": "run/in/on"}, "running_when": "on > 0"}
+            | beat,
+            "will": {"inputs": own["will"], "steady": ["air"], "alive": "will/in/status"},
+            "quiet": {"inputs": {key: f"quiet/in/{key}" for key in INPUTS}, "steady": INPUTS},
+        }
+        link = {"mqtt": {"url": f"mqtt://127.0.0.1:{broker.port}"}}
+        settings = {"url": server.url, "model": "unit", "every": "100ms", "stale_after": "1.5s"}
+        path = write_plant(tmp_path / "plant.toml", link, assets, **settings)
+        with Streaming(path) as stream:
+            stream.until(lambda: "Connected to" in stream.log)
+            send("set", air={"value": 15.5, "time": time.time()})
+            send("set", air={"value": 9, "time": time.time() - 20})
+            send("run", on=0)
+            send("will", air=15, status="offline")
+            send("quiet", **dict(zip(INPUTS, USUAL, strict=True)))
+            until("quiet", is_good)
+            for value in (15.1, 15.2):  # Ten ticks pass for each reading.
+                send("slow", air=value)
+                time.sleep(1)
+            slow = server.get("/models/unit/predictions?asset=slow&limit=10").json()["records"]
+            assert [(r["quality"], r["flags"]) for r in slow] == [("good", [])] * 10
+            assert until("run", lambda r: not r["running"])["reason"] == "The unit is stopped."
+            for asset in ("quiet", "will"):
+                silent = until(asset, lambda r: r["quality"] == "uncertain")
+                assert (silent["unsure"], silent["flags"], silent["reason"]) == (True, [], None)
+            held = until("set", is_good, ticks=30)
+            assert held["features"]["air"] == 15.5
+            send("set", y={"value": held["predictions"]["y"], "time": held["time"]})
+            route = "/models/unit/observations?asset=set"
+            (lab,) = stream.until(lambda: server.get(route).json()["observations"])
+            assert (lab["not_applied"], lab["history_rows"] > 9) == ({}, True)
+        with Streaming(path) as stream:  # After kill -9.
+            assert until("set", is_good)["features"]["air"] == 15.5
+            until("run", lambda r: not r["running"])
+            assert until("quiet", lambda r: r["version"])["quality"] == "uncertain"
+
+
+def test_a_check_says_what_each_tag_gave(server, broker, tmp_path):
+    with Unit(broker, "check") as unit:
+        unit.instead = {"fuel": '{"value": 25, "time": 1600000000}', "power": "n/a", "air": 99}
+        path = plant_file(tmp_path, server.url, broker, unit)
+        lines = asyncio.run(Stream(read_plant(path), Spool(None)).check()).splitlines()
+    assert lines[3].startswith("[assets.check] inputs.fuel (check/in/fuel): 25, stamped ")
+    assert [line.partition("; ")[2][:20] for line in lines[2:6]] == [
+        *("", "it counts as missing", "it counts as missing"),
+        f"training had {trained().card.inputs[3].min:g} to"[:20],
+    ]
+    assert lines[-1] == "1 of 4 inputs gave a usable reading."
+
+
 def test_its_answers_equal_predicts_on_the_same_readings(server, broker, tmp_path):
     with Unit(broker, "same") as unit:
         path = plant_file(tmp_path, server.url, broker, unit, "lagged")
         with Streaming(path) as stream:
             unit.next(stream, "good")
-            unit.instead = {"fuel": 40}
-            unit.next(stream, "uncertain")
-            unit.instead = {}
-            unit.next(stream, "good")
+            for unit.instead in ({"fuel": 40}, {"air": 15}):
+                unit.next(stream, "uncertain")
+                unit.instead = {}
+                unit.next(stream, "good")
             stream.stop()
     records = [each for each in recorded(server, unit, "lagged") if each["version"]]
     frame = pl.DataFrame(
@@ -296,6 +380,8 @@ def test_the_simulated_plant(broker, tmp_path, device):
                         and found
                     )
                 )
+                with open_page(server.url) as page:
+                    page.locator("#alarms").get_by_text("boiler-2: FlueTemp is frozen.").wait_for()
             finally:
                 simulator.kill()
     assert [each["outputs"]["NOX"]["applied"] for each in assets.values()] == [1, 1]

@@ -1,29 +1,123 @@
-"""Which readings are fresh, and which lab values are new."""
+"""Which readings hold, and when a source is alive."""
 
 import math
 import time
+from contextlib import closing
 
+import pytest
+
+from sensorserve.stream import tags as module
+from sensorserve.stream.plant import Asset, OpcUa
 from sensorserve.stream.reading import Reading
+from sensorserve.stream.spool import Spool
 from tests.support.plant import tags_of
 
 
-def test_only_a_reading_of_known_and_recent_age_is_fresh(small_plant):
-    tags, now = tags_of(small_plant), time.time()
+class Clocks:
+    """A wall clock that can be set, beside a monotonic one."""
+
+    def __init__(self):
+        self.wall, self.seconds = time.time(), 1000.0
+
+    def time(self):
+        return self.wall + self.seconds
+
+    def monotonic(self):
+        return self.seconds
+
+    def after(self, seconds):
+        """Lets time pass, and returns `fresh_since` for a `stale_after` of 60 s."""
+        self.seconds += seconds
+        return self.seconds - 60
+
+
+@pytest.fixture
+def clocks(monkeypatch):
+    monkeypatch.setattr(module, "time", clocks := Clocks())
+    return clocks
+
+
+def said(text, *, is_replayed=False):
+    return Reading(math.nan, None, is_replayed, text=text)
+
+
+def test_only_a_reading_of_known_and_recent_age_is_fresh(small_plant, clocks):
+    tags = tags_of(small_plant)
     for topic in ("u/a", "u/b"):
         tags.update(topic, Reading(1, None, is_replayed=True))
-    assert (math.isnan(tags.value("u/a", now - 60)), tags.value("u/b", now + 9e9)) == (True, 1)
-    tags.update("u/a", Reading(2, now - 10))
-    assert (tags.value("u/a", now - 60), math.isnan(tags.value("u/a", now - 5))) == (2, True)
-    tags.update("u/b", Reading(2, now))
-    tags.update("u/b", Reading(3, now - 30))  # Its clock was set back.
-    assert tags.value("u/b", now) == 3
-    tags.update("u/a", Reading(4, now + 3600))
-    assert math.isnan(tags.value("u/a", now - 60))
-    tags.update("u/a", Reading(5, now + 60))
-    since = time.time() + 1e-6
-    time.sleep(0.01)
-    tags.update("u/a", Reading(5, now + 60))
-    assert math.isnan(tags.value("u/a", since))
+    assert math.isnan(tags.value("u/a", clocks.after(0)))
+    assert tags.value("u/b", clocks.after(9e6)) == 1
+    tags.update("u/a", stamped := Reading(2, clocks.time() - 10))
+    assert tags.value("u/a", clocks.after(49)) == 2
+    tags.update("u/a", stamped)
+    assert math.isnan(tags.value("u/a", clocks.after(2)))
+    tags.update("u/a", Reading(4, clocks.time() + 3600))
+    assert math.isnan(tags.value("u/a", clocks.after(0)))
+
+
+def test_setting_the_clock_back_freshens_nothing_and_blocks_nothing(small_plant, clocks):
+    tags = tags_of(small_plant)
+    tags.update("u/a", Reading(40, clocks.time()))
+    tags.update("u/a", Reading(5, clocks.time() - 20))
+    assert tags.value("u/a", clocks.after(1)) == 40
+    clocks.wall -= 3600
+    assert math.isnan(tags.value("u/a", since := clocks.after(60)))
+    assert tags.liveness.why_silent("u", since)
+    tags.update("u/a", Reading(41, clocks.time()))
+    assert tags.value("u/a", clocks.after(1)) == 41
+
+
+def test_a_models_steady_input_never_goes_stale(small_plant, clocks):
+    tags = tags_of(small_plant)
+    tags.update("u/a", Reading(1, None))
+    tags.hold({"a"})
+    assert tags.value("u/a", later := clocks.after(9e6)) == 1
+    tags.hold(())
+    assert math.isnan(tags.value("u/a", later))
+
+
+def test_a_change_of_a_steady_value_is_on_disk_at_once(small_plant, clocks):
+    with closing(Spool(small_plant.spool)) as spool:
+        tags = tags_of(small_plant, spool=spool)
+        for value in (1, 2):
+            tags.update("u/b", Reading(value, clocks.time()))
+            since = clocks.after(3600)
+    with closing(Spool(small_plant.spool)) as spool:
+        tags = tags_of(small_plant, spool=spool)
+        tags.update("u/b", Reading(1, clocks.time() - 7200, is_replayed=True))
+        assert (tags.value("u/b", since), bool(tags.liveness.why_silent("u", since))) == (2, True)
+
+
+def test_a_shared_tag_shows_no_assets_source_to_be_alive(small_plant, clocks):
+    small_plant.assets["v"] = Asset({"a": "u/a", "b": "v/b"})
+    tags = tags_of(small_plant)
+    for topic in ("u/a", "v/b"):
+        tags.update(topic, Reading(1, None))
+    assert [bool(tags.liveness.why_silent(k, clocks.after(1))) for k in "uv"] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("words", "over_mqtt", "over_opcua"),
+    [
+        ([], False, False),
+        (["Online"], True, True),
+        (["online", "offline"], False, False),
+        (["online", "offline", "online"], True, True),
+        (["online", "online", "online"], False, False),  # It is a heartbeat, and has stopped.
+        (["7", "8"], False, False),
+    ],
+)
+def test_an_alive_tag_that_was_last_heard_long_ago(small_plant, clocks, words, over_mqtt, over_opcua):
+    small_plant.assets["u"].alive = "u/alive"
+    for small_plant.opcua, expected in ((None, over_mqtt), (OpcUa("opc.tcp://x"), over_opcua)):
+        tags = tags_of(small_plant)
+        for i, word in enumerate(words):
+            tags.update("u/alive", said(word, is_replayed=not i))
+        since = clocks.after(600)
+        tags.update("u/a", Reading(1, None))
+        assert (tags.liveness.why_silent("u", since) is None) == expected
+        tags.update("u/alive", said(words[0] if words else "9"))
+        assert tags.liveness.why_silent("u", since) is None
 
 
 def test_a_held_result_is_one_lab_value(small_plant):
@@ -40,12 +134,3 @@ def test_a_held_result_is_one_lab_value(small_plant):
     for when in (1000, 1300, 1700, 9000):
         tags.update("u/lab", Reading(3, when, has_sample_time=True))
     assert [(lab.value, lab.may_be_repeat) for lab in labs] == [(2, True), (3, False), (3, False)]
-
-
-def test_a_models_steady_input_never_goes_stale(small_plant):
-    tags, later = tags_of(small_plant), time.time() + 9e9
-    tags.update("u/a", Reading(1, None))
-    tags.hold({"a"})
-    assert tags.value("u/a", later) == 1
-    tags.hold(())
-    assert math.isnan(tags.value("u/a", later))

@@ -54,6 +54,7 @@ class RemoteModel:
     has_intervals: bool
     history_rows: int  # How many earlier rows it or its shadow can use.
     checked_rows: int | None  # How many it uses with the sensor checks, if it has them.
+    repeat_limits: Mapping[str, int]  # More equal readings in a row are a frozen sensor.
     max_rows: int  # The service's limits on one request.
     max_bytes: int
 
@@ -209,8 +210,13 @@ class Conversations:
         asset: str | None,
         intervals: bool,
         check_sensors: bool,
+        *,
+        frozen: bool = True,
     ) -> Conversation[InferenceResult]:
-        """Sends a batch in parts that fit the service's limits, and returns the joined result."""
+        """Sends a batch in parts that fit the service's limits, and returns the joined result.
+
+        Without `frozen`, the sensor checks leave that fault to the caller.
+        """
         width = len(remote.card.inputs)
         if not batch.row_count:
             lacks_checks = check_sensors and remote.checked_rows is None
@@ -221,7 +227,9 @@ class Conversations:
         outputs = ["predictions", "quality"]
         outputs += ["flags"] * batch.with_flags + ["lower", "upper"] * intervals
         path = "/v2" + _path(remote.name, "versions", remote.version, "infer")
-        body = partial(encode, outputs=outputs, asset=asset, check_sensors=check_sensors)
+        body = partial(
+            encode, outputs=outputs, asset=asset, check_sensors=check_sensors, frozen=frozen
+        )
         # A part has room for as many rows as its history, which it must repeat.
         part_bytes = min(remote.max_bytes, max(_PART_BYTES, 2 * batch.rows_back * 8 * width))
         while True:
@@ -280,6 +288,7 @@ def _remote_model(description: Json) -> RemoteModel:
         has_intervals=description["intervals"],
         history_rows=max(card.window - 1, min(shadow["window"] - 1, limits["rows"] // 2)),
         checked_rows=(description.get("sensor_checks") or {}).get("history"),
+        repeat_limits=(description.get("sensor_checks") or {}).get("repeats", {}),
         max_rows=limits["rows"],
         max_bytes=limits["body_bytes"],
     )

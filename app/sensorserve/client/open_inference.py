@@ -17,7 +17,9 @@ _JSON_LENGTH = "Inference-Header-Content-Length"
 _DTYPES = {"FP32": "<f4", "FP64": "<f8", "INT64": "<i8", "UINT8": "u1"}
 
 
-def encode(part: Part, outputs: Sequence[str], asset: str | None, check_sensors: bool) -> Body:
+def encode(
+    part: Part, outputs: Sequence[str], asset: str | None, check_sensors: bool, frozen: bool = True
+) -> Body:
     """Returns the body of a request for these outputs. `asset` is for a part that names none."""
     runs, assets = part
     arrays: dict[str, tuple[str, NDArray[Any]]] = {}
@@ -47,6 +49,7 @@ def encode(part: Part, outputs: Sequence[str], asset: str | None, check_sensors:
         for name, datatype, shape, data in tensors
     ]
     parameters = {"asset": asset, "check_sensors": check_sensors}
+    parameters |= {} if frozen else {"check_frozen": False}
     parameters |= {"binary_data_output": True, "category_indices": True}
     wanted = [{"name": name} for name in outputs]
     text = orjson.dumps({"inputs": inputs, "outputs": wanted, "parameters": parameters})

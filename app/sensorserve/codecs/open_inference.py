@@ -66,6 +66,7 @@ class OpenInferenceCodec:
             intervals=not outputs.keys().isdisjoint(BOUNDS),
             asset=options.asset,
             check_sensors=bool(options.check_sensors),
+            check_frozen=options.check_frozen is not False,
             timeout_seconds=(options.timeout or 0) / 1e6 or None,
             id=fields.id,
             outputs=outputs,

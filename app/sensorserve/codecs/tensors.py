@@ -29,6 +29,7 @@ class InferParameters(Struct, frozen=True):
     asset: Asset = None
     intervals: Annotated[bool | None, Meta(description="Adds lower and upper")] = None
     check_sensors: Annotated[bool | None, Meta(description="Adds the sensor flags, 4 to 6")] = None
+    check_frozen: Annotated[bool | None, Meta(description="false leaves out flag 4")] = None
     explain: Annotated[bool | None, Meta(description="Not supported")] = None
     category_indices: Annotated[bool | None, Meta(description=_INDICES)] = None
     binary_data_size: _Size | None = None

@@ -106,6 +106,7 @@ class Source:
     # belong to predictions from single rows, so `report` takes the mean of those.
     model_averages: bool = False
     faults: tuple[tuple[str, str], ...] = ()  # Each input and code that the sensor checks flagged.
+    held: tuple[str, ...] = ()  # Inputs whose rows repeat a reading, and so cannot show it frozen.
 
 
 @dataclass(frozen=True, slots=True)

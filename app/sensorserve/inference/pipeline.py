@@ -176,7 +176,10 @@ def _run_one(
 
 
 def _check_sensors(model: ServedModel, request: InferenceRequest, corrections: Corrections) -> None:
-    if request.check_sensors and request.faults is None and (check := model.predictor.sensors):
+    if not request.check_sensors or request.faults is not None:
+        return
+    predictor = model.predictor
+    if check := predictor.sensors if request.check_frozen else predictor.sensors_but_frozen:
         checked = (
             check(*part, corrections(asset or DEFAULT_ASSET).allowance)
             for part, asset in zip(

@@ -38,6 +38,7 @@ class Predictor:
         self.run, self.scaling, self.fused_call = run, scaling or Scaling(card), fused_call
         self.intervals = Intervals(card, self.scaling)
         self.sensors = SensorChecks(card, card.sensors) if card.sensors else None
+        self.sensors_but_frozen = self.sensors and self.sensors.without_frozen()
         self.running, (low, high) = RunningCondition.of(card), self.scaling.inputs[2:4]
         # Native code knows neither the running condition nor an input's own sentinels. It need
         # not, if it finds every row that they concern to be out of range.

@@ -27,6 +27,7 @@ class InferenceRequest:
     # If set, `history` and `readings` hold several independent series, as a Fleet's do.
     lengths: Indices | None = None
     assets: Sequence[str | None] | None = None  # One for each of those, in place of `asset`.
+    check_frozen: bool = True  # False if the caller knows which readings are new, and checks that.
 
     @property
     def series(self) -> Sequence[Series]:

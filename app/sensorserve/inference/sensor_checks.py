@@ -3,6 +3,7 @@
 A sensor's residual is its reading minus its best linear estimate from the rest of its row.
 """
 
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -114,6 +115,12 @@ class SensorChecks:
         self._repeats[[column.steady for column in card.inputs]] = np.inf
         self._running = RunningCondition.of(card)
         self._reach = np.array([2 * (limit or 0) for limit in limits.repeats])
+
+    def without_frozen(self) -> "SensorChecks":
+        """Returns the same checks, but none for frozen sensors."""
+        others = copy(self)
+        others._repeats = np.full(len(self._repeats), np.inf)
+        return others
 
     @property
     def residual_limits(self) -> Float64Array:

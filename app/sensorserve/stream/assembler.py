@@ -15,6 +15,7 @@ from sensorserve.common.runs import row_places, row_strides
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.inference.windows import Fleet
 from sensorserve.model.card import Column, ModelCard
+from sensorserve.stream.frozen import FrozenSensors
 from sensorserve.stream.plant import Plant
 from sensorserve.stream.tags import Tags
 from sensorserve.tables.select.where import rows_meeting
@@ -32,15 +33,19 @@ class Row:
     """One asset's readings at one tick."""
 
     readings: _Readings
+    usable: _Earlier  # Without those that are frozen, as in the history.
     history: Sequence[_Earlier]
     running: bool | None  # None if `running_when` cannot tell.
-    refusal: str | None = None  # Why an input could not hold its value, which is now missing.
+    frozen: list[str]  # The inputs that are frozen in some row of its window.
+    held: list[str]  # Those that give the frozen check no new reading.
+    is_silent: bool  # Whether its source is, so that the values that it holds may be out of date.
+    refusal: str | None  # Why an input could not hold its value, which is now missing.
 
 
 def as_fleet(rows: Sequence[Row], card: ModelCard) -> Fleet:
     """Returns a series for each row. A value that this version cannot hold is a missing one."""
     history = _as_array([earlier for row in rows for earlier in row.history], card)
-    readings = _as_array([row.readings for row in rows], card)
+    readings = _as_array([row.usable for row in rows], card)
     for array in (history, readings) if card.exact_inputs else ():
         array[card.misfits(array)] = np.nan
     return Fleet(history, readings, np.array([(len(row.history), 1) for row in rows]))
@@ -63,7 +68,10 @@ class Assembler:
     def __init__(self, plant: Plant, tags: Tags) -> None:
         self.rows_back = 0  # How many rows a history keeps.
         self.card: ModelCard | None = None  # The live version's, once it is known.
+        self.repeat_limits: Mapping[str, int] = {}  # By input, for the frozen check.
         self._assets, self._tags = plant.assets, tags
+        self._frozen = {name: FrozenSensors() for name in plant.assets}
+        self._counted = {name: dict[str, int]() for name in plant.assets}  # The readings' serials.
         self._history = {name: deque[_Earlier]() for name in plant.assets}
         self._history_end = math.nan  # The time of the last row of every history.
         self._running: dict[str, bool | None] = dict.fromkeys(plant.assets, True)
@@ -74,9 +82,11 @@ class Assembler:
                 self._running[name] = None
         self._conditions = [(Condition(text), names) for text, names in assets_by_condition.items()]
 
-    def rows(self, fresh_since: float) -> dict[str, Row]:
-        """Returns each asset's row of latest readings. Those before `fresh_since` are missing."""
-        self._update_running(fresh_since)
+    def rows(self, fresh_since: float, *, advances: bool = False) -> dict[str, Row]:
+        """Returns each asset's row of latest readings. `fresh_since` is on the monotonic clock."""
+        why_silent = self._tags.liveness.why_silent
+        silences = {name: why_silent(name, fresh_since) for name in self._assets}
+        self._update_running(fresh_since, silences)
         columns = {column.name: column for column in self.card.inputs} if self.card else {}
         value = self._tags.value
         readings = {
@@ -85,7 +95,7 @@ class Assembler:
         }
         refusals = self._blank_misfits(readings)
         return {
-            name: Row(inputs, [*self._history[name]], self._running[name], refusals.get(name))
+            name: self._row(name, inputs, silences[name], refusals.get(name), fresh_since, advances=advances)
             for name, inputs in readings.items()
         }
 
@@ -97,10 +107,10 @@ class Assembler:
         elif missed:
             for history in filter(None, self._history.values()):
                 history.extend([_BLANK] * int(missed))
-        self._history_end, rows = tick, self.rows(fresh_since)
+        self._history_end, rows = tick, self.rows(fresh_since, advances=True)
         for name, row in rows.items():
             if row.running:
-                (history := self._history[name]).append(row.readings)
+                (history := self._history[name]).append(row.usable)
                 while len(history) > self.rows_back:
                     history.popleft()
         return rows
@@ -118,14 +128,58 @@ class Assembler:
         ]
         strides = row_strides(np.array([*seconds, tick + period]), period, self._averaged_rows)
         first, places = np.flatnonzero(strides == 0)[-1], row_places(strides).tolist()
-        rows = {place: record.features for place, record in zip(places, records, strict=False)}
+        self._clear(name)
+        limits, rows = self._limits(name), dict[int, _Earlier]()
+        for place, record in zip(places[first:], records[first:], strict=False):
+            frozen = self._frozen[name].check(record.features, record.held, limits, advances=True)
+            rows[place] = {**record.features, **dict.fromkeys(frozen.now)}
         kept = range(max(places[first], places[-1] - self.rows_back), places[-1])
         self._history_end, self._history[name] = tick, deque(rows.get(i, _BLANK) for i in kept)
 
     def clear_histories(self) -> None:
         """Empties every history."""
-        for history in self._history.values():
-            history.clear()
+        for name in self._history:
+            self._clear(name)
+
+    def _clear(self, name: str) -> None:
+        self._history[name].clear()
+        self._frozen[name].clear()
+
+    def _limits(self, name: str) -> Mapping[str, int]:
+        """Returns the limits on repeats of an asset's inputs. A steady one has none."""
+        if steady := self._assets[name].steady:
+            return {key: limit for key, limit in self.repeat_limits.items() if key not in steady}
+        return self.repeat_limits
+
+    def _row(
+        self,
+        name: str,
+        readings: _Readings,
+        silence: str | None,
+        refusal: str | None,
+        fresh_since: float,
+        *,
+        advances: bool,
+    ) -> Row:
+        asset, tags, counted = self._assets[name], self._tags, self._counted[name]
+        serials = {key: tags.serial(tag) for key, tag in asset.inputs.items()}
+        held = [k for k, serial in serials.items() if serial == counted.get(k) or k in asset.steady]
+        limits = self._limits(name) if self._running[name] else {}
+        frozen = self._frozen[name].check(readings, held, limits, advances=advances)
+        if advances:
+            self._counted[name] = serials
+        window = self.card.window if self.card else 1
+        in_window = [key for key, rows in frozen.rows_ago.items() if rows < window]
+        # With no value that holds, a silent source leaves only missing readings.
+        if silence and not asset.alive and not any(map(tags.holds, asset.readings.values())):
+            silence = None
+        if silence and self._tags.has_listened(fresh_since):
+            tags.warn_once(name, f"is uncertain while this lasts. {silence}")
+        usable = readings | dict.fromkeys(frozen.now, math.nan) if frozen.now else readings
+        history, held = [*self._history[name]], held if advances else [*readings]
+        return Row(
+            readings, usable, history, self._running[name], in_window, held, bool(silence), refusal
+        )
 
     @property
     def _averaged_rows(self) -> int:
@@ -143,7 +197,7 @@ class Assembler:
             self._tags.warn_once(tag, f"counts as bad: {column.name} cannot hold its value")
         return refusals
 
-    def _update_running(self, fresh_since: float) -> None:
+    def _update_running(self, fresh_since: float, silences: Mapping[str, str | None]) -> None:
         card = self.card
         sentinels = (
             {column.name: card.sentinels_of(column) for column in card.inputs} if card else {}
@@ -154,14 +208,17 @@ class Assembler:
             for key in condition.columns:
                 number = Column(name=key, mean=0, scale=1)
                 tags = (self._assets[name].readings[key] for name in names)
-                values = np.array([self._tags.value(tag, fresh_since, number) for tag in tags])
+                values = np.array(
+                    [self._tags.value(t, fresh_since, number, holds=True) for t in tags]
+                )
                 columns[key] = mark_missing(values, sentinels.get(key, shared)).tolist()
             table = number_table(columns)
             for name, holds in zip(names, rows_meeting(condition, table), strict=True):
-                # Without its tag, a running unit runs on. A stopped one might have started.
+                # Without word of it, a running unit runs on. A stopped one might have started.
+                holds = None if silences[name] and not holds else holds
                 self._running[name] = (self._running[name] or None) if holds is None else holds
                 if not self._running[name]:
-                    self._history[name].clear()
+                    self._clear(name)
 
 
 def _is_sign_off(record: Record) -> bool:

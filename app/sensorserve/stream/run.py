@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
-import math
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ from sensorserve.common.durations import format_duration
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.stream.assembler import STOPPED, Assembler, Row
+from sensorserve.stream.commissioning import describe_tags, listen_to_every_tag
 from sensorserve.stream.lab_tags import LabValue
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, error_text
 from sensorserve.stream.outbox import Outbox
@@ -33,7 +34,7 @@ from sensorserve.stream.spool import Spool
 log = logging.getLogger(__name__)
 
 _FALLBACK_PERIOD = 5.0  # Until the service has given the model's.
-_MIN_STALE_SECONDS = 60
+_MIN_STALE_SECONDS, _BEAT_SECONDS = 60, 5
 _MIN_WAIT_SECONDS, _MAX_WAIT_SECONDS = 2, 10  # The wait for answers is `every`, within these.
 _BEHIND = "The stream had fallen behind."
 
@@ -53,7 +54,9 @@ class Stream:
     @property
     def _period(self) -> float:
         """Seconds between the rows of a history."""
-        known = (self._model and self._model.card.period) or self._plant.period
+        card = self._model and self._model.card
+        own, given = card and card.period, self._plant.period
+        known = own or given if card and card.window > 1 else given or own
         return max(known or self._plant.every or _FALLBACK_PERIOD, SHORTEST_EVERY)
 
     @property
@@ -62,19 +65,27 @@ class Stream:
         has_lags = self._model and self._model.card.network_window > 1
         return self._period if has_lags else self._plant.every or self._period
 
+    @property
+    def _fresh_since(self) -> float:
+        """On the monotonic clock, when the oldest reading that still counts may have come."""
+        return time.monotonic() - (
+            self._plant.stale_after or max(_MIN_STALE_SECONDS, 2 * self._every)
+        )
+
     async def check(self) -> str:
-        """Tries the service and the plant once, writes nothing, and returns a summary."""
+        """Tries the service and the plant once, writes nothing, and says what each tag gave."""
         try:
             model = await self._connect_to_service()
             async with self._link.connected(is_check=True):
-                pass
+                await listen_to_every_tag(self._link)
         except SensorserveError:
             raise
         except Exception as error:
             raise PlantError(f"No connection to {self._link.url}: {error_text(error)}") from None
         finally:
             await self._service.close()
-        return f"The file is in order. {self._summary(model)}"
+        tags = describe_tags(self._plant, self._link.tags, model.card, self._fresh_since)
+        return f"The file is in order. {self._summary(model)}\n\n{tags}"
 
     async def run(self) -> None:
         """Runs until SIGINT or SIGTERM, and then publishes every output as bad."""
@@ -84,13 +95,15 @@ class Stream:
         with contextlib.suppress(UnavailableError):  # The outputs are bad until it answers.
             await self._restore_history(await self._connect_to_service())
         link = asyncio.create_task(self._link.stay_connected())
-        jobs = self._tick(), self._answer(), self._outbox.run(), stop.wait()
+        jobs = self._tick(), self._answer(), self._outbox.run(), self._beat(), stop.wait()
         tasks = [asyncio.create_task(job) for job in jobs]
         done, _ = await asyncio.wait([link, *tasks], return_when=asyncio.FIRST_COMPLETED)
         await _cancel(tasks)
         if self._link.is_up:
-            rows = self._assembler.rows(-math.inf)
+            rows = self._assembler.rows(self._fresh_since)
             await self._publish(self._bad_records(time.time(), rows, "The stream was stopped."))
+            await self._write_heartbeat(None)
+        self._link.tags.save()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._outbox.flush(), TIMEOUT_SECONDS)
         self._outbox.report_losses()
@@ -120,9 +133,10 @@ class Stream:
 
     def _use(self, model: RemoteModel) -> None:
         previous, self._model = self._model, model
-        rows_back = model.rows_back(checked=self._scorer.checks_sensors(model))
+        rows_back = model.rows_back(checked=(is_checked := self._scorer.checks_sensors(model)))
         self._assembler.rows_back = max(rows_back, model.history_rows)  # A shadow may need more.
         self._assembler.card = model.card
+        self._assembler.repeat_limits = model.repeat_limits if is_checked else {}
         if previous and previous.card.period != model.card.period:
             self._assembler.clear_histories()
         if not previous or previous.version != model.version:
@@ -151,16 +165,30 @@ class Stream:
             await asyncio.sleep(min(wait, 1) + 1e-3)
             before, now, every, period = now, time.time(), self._every, self._period
             is_due = now // every != before // every
-            stale_after = self._plant.stale_after or max(_MIN_STALE_SECONDS, 2 * every)
+            self._link.tags.save()
             if now // period != before // period:
-                rows = self._assembler.advance(now // period * period, period, now - stale_after)
+                rows = self._assembler.advance(now // period * period, period, self._fresh_since)
             elif is_due:
-                rows = self._assembler.rows(now - stale_after)
+                rows = self._assembler.rows(self._fresh_since)
             if is_due:
                 if self._due.full():
                     log.warning("%s A prediction is left out; give a longer `every`.", _BEHIND)
                     self._log(self._bad_records(*self._due.get_nowait(), _BEHIND))
                 self._due.put_nowait((now // every * every, rows))
+
+    async def _beat(self) -> None:
+        """Raises the heartbeat's counter for as long as the stream runs."""
+        for count in itertools.count(1):
+            await asyncio.sleep(min(self._every, _BEAT_SECONDS))
+            await self._write_heartbeat(count)
+
+    async def _write_heartbeat(self, count: int | None) -> None:
+        if (address := self._plant.heartbeat) and self._link.is_up:
+            try:
+                async with asyncio.timeout(TIMEOUT_SECONDS):
+                    await self._link.write_heartbeat(address, count)
+            except Exception as error:  # The libraries raise many kinds.
+                self._link.tags.warn_once(address, f"is not written: {error_text(error)}")
 
     async def _answer(self) -> None:
         """Gets the predictions for each tick in turn, and publishes them."""
@@ -213,7 +241,7 @@ class Stream:
         """Returns each asset's record as it is until the service answers: bad, with no values."""
         outputs = [column.name for column in self._model.card.outputs] if self._model else []
         whole = {c.name for c in self._model.card.inputs if c.is_discrete} if self._model else ()
-        reasons = {False: STOPPED, None: "running_when lacks a reading."}
+        reasons = {False: STOPPED, None: "running_when lacks a reading, or its source is silent."}
         return {
             name: Record(
                 asset=name,
@@ -224,6 +252,8 @@ class Stream:
                 quality="bad",
                 running=row.running is not False,
                 reason=reasons.get(row.running, reason),
+                held=row.held,
+                unsure=row.running is None or row.is_silent,
             )
             for name, row in rows.items()
         }

@@ -57,7 +57,7 @@ class Scorer:
         batch = Batch(model.card, runs, int(runs.lengths[:, 0].max()), assets=assets)
         options = None, model.has_intervals, self.checks_sensors(model)
         try:
-            result = await self._run(self._service.score(model, batch, *options))
+            result = await self._run(self._service.score(model, batch, *options, frozen=False))
         except InvalidRequestError as error:
             if middle := len(work) // 2:
                 return [work[:middle], work[middle:]]
@@ -78,11 +78,23 @@ class Scorer:
             if flags is not None:
                 named = zip([*inputs, None], flags[i].tolist(), strict=False)
                 record.flags = [RecordedFlag(k, FLAG_CODES[code]) for k, code in named if code]
-            cause = row.refusal or "Its readings give no usable answer"
-            record.reason = f"{cause[:499]}." if record.quality == "bad" else None
             if any(flag.code == "not_running" for flag in record.flags):
                 record.running, record.reason = False, STOPPED
+            else:
+                _add_findings(row, record, inputs)
         return []
+
+
+def _add_findings(row: Row, record: Record, inputs: Sequence[str]) -> None:
+    """Adds what only the stream knows: frozen sensors, and a silent source."""
+    if row.frozen:
+        codes = {flag.input: flag.code for flag in record.flags}
+        codes.update(dict.fromkeys(row.frozen, "frozen"))
+        record.flags = [RecordedFlag(key, codes[key]) for key in (*inputs, None) if key in codes]
+    if record.quality == "bad":
+        record.reason = f"{(row.refusal or 'Its readings give no usable answer')[:499]}."
+    elif row.frozen or row.is_silent:
+        record.quality = "uncertain"
 
 
 def _bounds(outputs: list[Column], row: Float32Array) -> dict[str, float | None]:

@@ -79,6 +79,7 @@ class SensorChecks(BaseModel):
     frozen: list[str] = Field(description="The inputs that are checked for this fault")
     spike: list[str]
     inconsistent: list[str]
+    repeats: dict[str, int] = Field(description="More equal readings in a row are frozen")
 
 
 class Limits(BaseModel):
@@ -180,7 +181,11 @@ def _describe_sensor_checks(card: ModelCard) -> SensorChecks | None:
         for limits in (sensors.repeats, sensors.steps, sensors.residuals)
     )
     history = card.rows_back(checked=True)
-    return SensorChecks(history=history, frozen=frozen, spike=spike, inconsistent=inconsistent)
+    limits = zip(card.inputs, sensors.repeats, strict=True)
+    repeats = {column.name: limit for column, limit in limits if limit and not column.steady}
+    return SensorChecks(
+        history=history, frozen=frozen, spike=spike, inconsistent=inconsistent, repeats=repeats
+    )
 
 
 def _describe_release(service: Service, versions: Versions) -> Release | None:

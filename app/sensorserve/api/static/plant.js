@@ -37,6 +37,7 @@ function alarmsOf({ record, age, current, drift }) {
   else if (current?.running) {
     const flags = current.flags.filter(({ code }) => code !== "drift" || !drift?.alarm); // Its cause has an alarm of its own.
     if (flags.length) alarms.push(`${flags.map(flagText).join("; ")}.`);
+    if (current.unsure) alarms.push("its source is silent, so the values that it holds may be out of date.");
     if (current.reason) alarms.push(current.reason);
   }
   const change = drift?.sensor_change;

@@ -12,7 +12,7 @@ from sensorserve.feedback.correction.sample_checks import CheckedSamples, check_
 from sensorserve.feedback.observation import Observation, readings_of
 from sensorserve.inference.correction import operating_point_axes, operating_points
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.result import UNKNOWN_CATEGORY
+from sensorserve.inference.result import FROZEN, UNKNOWN_CATEGORY
 from sensorserve.inference.windows import Series
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.categories import UNKNOWN
@@ -158,11 +158,14 @@ def _note_faults(
     for i, (sample, prediction) in enumerate(zip(observations, predictions, strict=True)):
         earlier = series[i][0] if has_rows else None
         sees_all = card.sensors and earlier is not None and len(earlier) >= rows_back
+        held = sample.source.held if sample.source else ()
+        if held:  # Their rows repeat a reading, so only the stream could tell.
+            checked.faults[i, np.isin(predictor.inputs, held) & (checked.faults[i] == FROZEN)] = 0
         recorded = (
             f"{name} was flagged {code}"
             for name, code in (sample.source.faults if sample.source else ())
             if name in predictor.inputs
-            and not (packed is not None if code == "inconsistent" else sees_all)
+            and not (packed is not None if code == "inconsistent" else sees_all and name not in held)
         )
         prediction.doubt = sample.source.doubt if sample.source else None
         prediction.fault = (

@@ -81,6 +81,7 @@ class PredictionLog:
                 doubt,
                 model_averages=bool(card.average),
                 faults=faults,
+                held=tuple(sorted({key for r in (last, *history) for key in r.held})),
             ),
         )
         if not card.average:
