@@ -107,7 +107,9 @@ def test_a_shared_tag_shows_no_assets_source_to_be_alive(small_plant, clocks):
         (["7", "8"], False, False),
     ],
 )
-def test_an_alive_tag_that_was_last_heard_long_ago(small_plant, clocks, words, over_mqtt, over_opcua):
+def test_an_alive_tag_that_was_last_heard_long_ago(
+    small_plant, clocks, words, over_mqtt, over_opcua
+):
     small_plant.assets["u"].alive = "u/alive"
     for small_plant.opcua, expected in ((None, over_mqtt), (OpcUa("opc.tcp://x"), over_opcua)):
         tags = tags_of(small_plant)

@@ -34,7 +34,7 @@ from sensorserve.model.categories import label_text
 _CACHE_SECONDS = 1  # How long a model's description is used before it is fetched again.
 _PART_BYTES = 4 * 2**20  # With smaller parts, the overhead of each request shows.
 _PAGE_ROWS = 1000
-_COLUMN_FIELDS = "name", "unit", "type", "labels", "holds", "missing_values", "steady"
+_COLUMN_FIELDS = "name", "unit", "min", "max", "type", "labels", "holds", "missing_values", "steady"
 _CARD_FIELDS = (
     *("missing_values", "window", "period", "fill_missing", "output_dtype"),
     *("average", "lab_delay", "time_zone", "running_when"),

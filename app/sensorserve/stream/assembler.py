@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import compress
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from sensorserve.common.runs import row_places, row_strides
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.inference.windows import Fleet
 from sensorserve.model.card import Column, ModelCard
+from sensorserve.model.running import RunningCondition
 from sensorserve.stream.frozen import FrozenSensors
 from sensorserve.stream.plant import Plant
 from sensorserve.stream.tags import Tags
@@ -94,8 +96,12 @@ class Assembler:
             for name, asset in self._assets.items()
         }
         refusals = self._blank_misfits(readings)
+        for name in self._stopped_for_the_model(readings):  # Its zeros are no frozen sensors.
+            self._frozen[name].clear()
         return {
-            name: self._row(name, inputs, silences[name], refusals.get(name), fresh_since, advances=advances)
+            name: self._row(
+                name, inputs, silences[name], refusals.get(name), fresh_since, advances=advances
+            )
             for name, inputs in readings.items()
         }
 
@@ -196,6 +202,12 @@ class Assembler:
             tag = self._assets[name].inputs[column.name]
             self._tags.warn_once(tag, f"counts as bad: {column.name} cannot hold its value")
         return refusals
+
+    def _stopped_for_the_model(self, readings: dict[str, _Readings]) -> Iterable[str]:
+        if not (self.card and self.repeat_limits and (condition := RunningCondition.of(self.card))):
+            return ()
+        values = self.card.mark_missing(_as_array([*readings.values()], self.card))
+        return compress(readings, condition.test(values).fails)
 
     def _update_running(self, fresh_since: float, silences: Mapping[str, str | None]) -> None:
         card = self.card

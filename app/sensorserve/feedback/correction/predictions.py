@@ -165,7 +165,9 @@ def _note_faults(
             f"{name} was flagged {code}"
             for name, code in (sample.source.faults if sample.source else ())
             if name in predictor.inputs
-            and not (packed is not None if code == "inconsistent" else sees_all and name not in held)
+            and not (
+                packed is not None if code == "inconsistent" else sees_all and name not in held
+            )
         )
         prediction.doubt = sample.source.doubt if sample.source else None
         prediction.fault = (
