@@ -5,7 +5,7 @@ import math
 import pytest
 
 from sensorserve.model.card import Column
-from sensorserve.stream.mqtt import parse_reading
+from sensorserve.stream.payloads import parse_reading
 
 
 @pytest.mark.parametrize(
@@ -13,6 +13,8 @@ from sensorserve.stream.mqtt import parse_reading
     [
         (b" +1.5\r\n", 1.5, None),
         (b"true", 1, None),
+        (b"OFF", 0, None),
+        (b'{"value": 2, "timestamp": "1767225600000"}', 2, 1767225600),
         (b"NaN", math.nan, None),
         (b'{"value": 2, "time": "2026-01-01T01:00:00+01:00", "quality": "Good"}', 2, 1767225600),
         (b'{"value": 2, "time": 1767225600000, "quality": 192, "unit": "bar"}', 2, 1767225600),
@@ -21,7 +23,7 @@ from sensorserve.stream.mqtt import parse_reading
         (b'{"value": 2, "quality": "uncertain"}', math.nan, None),
         (b'{"value": null}', math.nan, None),
         (b'{"value": "2.5"}', 2.5, None),
-        *((payload, math.nan, None) for payload in (b"", b"1,5", b"on", b"[1]", b"1e999")),
+        *((payload, math.nan, None) for payload in (b"", b"1,5", b"open", b"[1]", b"1e999")),
     ],
 )
 def test_the_forms_of_a_reading(payload, value, when):
@@ -41,7 +43,7 @@ def test_the_forms_of_a_reading(payload, value, when):
     ids=["not text", "list", "no value", "timestamp", "status", "long"],
 )
 def test_any_other_is_refused(payload):
-    with pytest.raises(ValueError, match=r"decode|`array`|`value`|`time`|`quality`|limit"):
+    with pytest.raises(ValueError, match=r"neither text|a list|`value`|`time`|`quality`|limit"):
         parse_reading(payload, retained=False)
 
 

@@ -1,6 +1,7 @@
 """Reads PLANT.toml, and checks it by itself and against the model."""
 
 import difflib
+import hashlib
 import tomllib
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -17,14 +18,15 @@ from sensorserve.common.zones import find_zone
 from sensorserve.errors import SensorserveError
 from sensorserve.feedback.observation import MAX_NAME
 from sensorserve.model.card import Column, ModelCard
+from sensorserve.stream.json_paths import JsonPaths
 from sensorserve.tables.select.where import rows_meeting
 from sensorserve.tables.table import number_table
 
-_MAX_BYTES, _MAX_ASSETS = 16 * 2**20, 10_000
+_MAX_BYTES, _MAX_ASSETS, _MAX_ADDRESS = 16 * 2**20, 10_000, 1024
 SHORTEST_EVERY = 0.1
 OUTPUT_SUFFIXES = "_lower", "_upper", "_quality"  # Over OPC UA, each may have a node of its own.
 
-_Address = Annotated[str, Meta(min_length=1, max_length=1024)]
+_Address = Annotated[str, Meta(min_length=1, max_length=_MAX_ADDRESS)]
 _Addresses = dict[str, _Address]
 _Section = TypeVar("_Section", bound=Struct)
 
@@ -34,12 +36,22 @@ class PlantError(SensorserveError):
 
 
 class Mqtt(Struct, forbid_unknown_fields=True):
-    """The [mqtt] table: the broker, and the files for TLS."""
+    """The [mqtt] table: the broker, the session's name, and the files for TLS."""
 
     url: str
+    client_id: Annotated[str, Meta(pattern=r"^[!-~]{1,100}$")] | None = None
     ca: str | None = None
     certificate: str | None = None
     key: str | None = None
+
+
+class JsonTag(Struct, forbid_unknown_fields=True):
+    """A tag inside a topic's JSON messages, with the JMESPath of each of its parts."""
+
+    topic: _Address
+    value: _Address
+    time: _Address | None = None
+    quality: _Address | None = None
 
 
 class OpcUa(Struct, forbid_unknown_fields=True):
@@ -86,6 +98,7 @@ class Plant(Struct, forbid_unknown_fields=True, kw_only=True):
     mqtt: Mqtt | None = None
     opcua: OpcUa | None = None
     assets: dict[str, Asset]
+    json_tags: dict[str, JsonTag] = {}  # By address. It is no key: `read_plant` fills it in.
 
 
 def read_plant(path: Path) -> Plant:
@@ -107,9 +120,13 @@ def read_plant(path: Path) -> Plant:
         if key in document:
             _resolve_paths(document[key], key, path.parent)
             document[key] = _convert(document[key], struct, f"[{key}]")
+    json_tags: dict[str, JsonTag] = {}
     if isinstance(assets := document.get("assets"), dict):
+        for name, table in assets.items():
+            _name_json_tags(table, f"[assets.{name}]", json_tags, has_mqtt="mqtt" in document)
         document["assets"] = {k: _convert(v, Asset, f"[assets.{k}]") for k, v in assets.items()}
     plant = _convert(document, Plant, str(path))
+    plant.json_tags = json_tags
     plant.spool = str((path.parent / (plant.spool or path.with_suffix(".spool").name)).resolve())
     try:
         if plant.time_zone is not None:
@@ -196,6 +213,32 @@ def check_units(old: ModelCard, new: ModelCard) -> None:
             raise PlantError(f"It has {column.name} in {column.unit}, not {units[column.name]}.")
 
 
+def _name_json_tags(asset: Any, place: str, tags: dict[str, JsonTag], *, has_mqtt: bool) -> None:
+    """Replaces each { topic, value } of an asset's table by an address, and adds it to `tags`."""
+    if not isinstance(asset, dict):
+        return
+    slots = [(asset, "alive", f"{place} alive")] + [
+        (table, key, f"{place} {section}.{key}")
+        for section in ("inputs", "tags", "measured")
+        if isinstance(table := asset.get(section), dict)
+        for key in table
+    ]
+    for table, key, where in slots:
+        if isinstance(table.get(key), dict):
+            if not has_mqtt:
+                raise PlantError(f"{where} is a table, but only [mqtt] has topics and paths.")
+            tag = _convert(table[key], JsonTag, where)
+            try:
+                JsonPaths(tag.value, tag.time, tag.quality)
+            except ValueError as error:
+                raise PlantError(f"{where}: {error}") from None
+            address = f"{tag.topic} # {tag.value}"  # No topic has a #.
+            if tags.get(address, tag) != tag or len(address) > _MAX_ADDRESS:
+                digest = hashlib.sha256(repr(tag).encode()).hexdigest()[:12]
+                address = f"{address[: _MAX_ADDRESS - 15]} # {digest}"
+            table[key], tags[address] = address, tag
+
+
 def _check_asset(name: str, asset: Asset, plant: Plant) -> None:
     place = f"[assets.{name[:MAX_NAME]}]"
     if not (0 < len(name) <= MAX_NAME and name.isprintable()):
@@ -232,7 +275,8 @@ def _convert(table: Any, struct: type[_Section], place: str) -> _Section:
             raise PlantError(f"{place} has `{min(secrets)}`. Secrets come from the environment.")
         if struct is not Plant and (stray := table.keys() & {*Plant.__struct_fields__} - {"url"}):
             raise PlantError(f"{place} has `{min(stray)}`, which belongs above the first table.")
-        _require_known(table, struct.__struct_fields__, place, "this release")
+        keys = [key for key in struct.__struct_fields__ if key != "json_tags"]
+        _require_known(table, keys, place, "this release")
     try:
         return msgspec.convert(table, struct)
     except msgspec.ValidationError as error:

@@ -17,7 +17,7 @@ from sensorserve.feedback.observation import parse_time
 from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
 from sensorserve.settings import read_settings
-from sensorserve.stream.mqtt import parse_reading
+from sensorserve.stream.payloads import parse_reading
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import read_plant
 from sensorserve.stream.service_client import ServiceClient
