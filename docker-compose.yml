@@ -79,8 +79,11 @@ services:
   plant:
     <<: *plant-tool
     depends_on: [broker, plant-api, simulator]
+    # /examples is read-only, so the spool goes under /data, which is the user's home.
+    volumes: [./examples:/examples:ro, spool:/data]
     command: [sensorserve, stream, /examples/plant.toml]
 
 volumes:
   cache:
   data:
+  spool:

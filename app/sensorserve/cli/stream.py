@@ -14,6 +14,10 @@ def stream(
     check: Annotated[
         bool, Option("--check", help="Try the file, the service and the plant, and write nothing.")
     ] = False,
+    adopt_spool: Annotated[
+        bool,
+        Option("--adopt-spool", help="Send what waits in the spool, though url or model changed."),
+    ] = False,
 ) -> None:
     """Take readings over MQTT or OPC UA, and publish and record the service's predictions."""
     import uvloop
@@ -21,9 +25,13 @@ def stream(
     from sensorserve.stream.plant import read_plant
     from sensorserve.stream.run import Stream
     from sensorserve.stream.spool import Spool
+    from sensorserve.stream.spool_setup import check_spool, open_spool, spool_path
 
     settings = read_plant(plant)
-    with closing(Spool(None if check else settings.spool)) as spool:
+    path = spool_path(plant, settings)
+    if check:
+        check_spool(path, settings, adopt=adopt_spool)
+    with closing(Spool(None) if check else open_spool(path, settings, adopt=adopt_spool)) as spool:
         plant_stream = Stream(settings, spool)
         if check:
             print(printable(uvloop.run(plant_stream.check())))

@@ -266,6 +266,11 @@ class Conversations:
                 return entries
             query["after"] = page["next"]
 
+    def latest_records(self, model: str) -> Conversation[Json]:
+        """Returns the page of the prediction log that has each asset's newest record."""
+        call = Call("GET", _path(model, "predictions"), query={"latest": "true"})
+        return (yield from _json_reply(call, "records"))
+
     def add_records(self, model: str, records: Sequence[bytes]) -> Conversation[Json]:
         """Adds records, each already encoded as JSON, to the prediction log."""
         body = json_body({"records": [*map(orjson.Fragment, records)]})

@@ -1,72 +1,101 @@
-"""Queues records and lab values in memory until the service has stored them."""
+"""Sends the spool's records and lab values to the service."""
 
 import asyncio
 import logging
-from collections import deque
+import math
+import time
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
 from sensorserve.client.errors import ConflictError, InvalidRequestError, ServiceError
-from sensorserve.feedback.prediction_record import MAX_RECORDS, Record
-from sensorserve.stream.lab_tags import LabValue
+from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW, Record
+from sensorserve.stream.backlog import Backlog, LabValue, SpooledRecord
+from sensorserve.stream.lab_tags import describe
+from sensorserve.stream.plant import PlantError
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool import Spool, SpoolError
 
 log = logging.getLogger(__name__)
 
-_MAX_BYTES, _MAX_LAB_VALUES = 64 * 2**20, 10_000
 _PART_BYTES, _FLUSH_SECONDS = 512 * 2**10, 0.5
+_REFUSAL_SECONDS = 60  # How often a refused asset is tried again, and its refusals are logged.
+_JUST_NOW_SECONDS = 10  # A time this recent may be the gateway's clock, and not the sample's.
+_NAMED_ASSETS = 20
+
+
+class _Reach(NamedTuple):
+    """Which records the model takes a lab value's readings from. The defaults are a guess."""
+
+    lab_delay: float = 0
+    seconds: float = 6 * 3600  # It uses this span before the delay, and these rows before that.
+    rows: int = 0
 
 
 class Outbox:
-    """Two bounded queues, which outlast an outage of the service."""
+    """Queues records and lab values in the spool, until the service has stored or refused them."""
 
     def __init__(self, service: ServiceClient, spool: Spool) -> None:
-        self._service, self._records, self._lab_values = service, deque[bytes](), deque[LabValue]()
-        self._bytes = self._dropped = 0
-        self._part_bytes, self._is_failing = _PART_BYTES, False
+        self._service, self._spool, self._backlog = service, spool, Backlog(spool)
+        self._reach = msgspec.json.decode(spool.recall("spool").get("reach", b"[]"), type=_Reach)
+        self._recorded_until = time.time()  # No record is still to come for an earlier time.
+        self._part_bytes, self._is_failing, self._dropped = _PART_BYTES, False, 0
+        self._over_limit: dict[str, float] = {}  # Until when, by asset, on the monotonic clock.
+        self._quiet_until: dict[str, float] = {}
 
     def add_records(self, records: Iterable[Record]) -> None:
-        """Queues records for the prediction log. Past the limit, the oldest are dropped."""
-        for encoded in map(msgspec.json.encode, records):
-            self._records.append(encoded)
-            self._bytes += len(encoded)
-        if self._bytes > _MAX_BYTES and not self._dropped:
-            log.error("%d MiB of records are waiting, so the oldest are dropped.", _MAX_BYTES >> 20)
-        while self._bytes > _MAX_BYTES:
-            self._bytes -= len(self._records.popleft())
-            self._dropped += 1
+        """Queues one tick's records. Past the spool's limit, the oldest are dropped."""
+        if not (records := [*records]):
+            return
+        (delay, seconds, rows), period = self._reach, records[0].period
+        needed = delay, delay + seconds + (rows + 2) * period + _JUST_NOW_SECONDS
+        with suppress(SpoolError):  # `run` raises it, and the stream still signs off.
+            if (dropped := self._backlog.add_records(records, needed)) and not self._dropped:
+                log.error("The spool is at its limit, so its oldest records are dropped.")
+            self._dropped += dropped
+            self._recorded_until = max(record.time.timestamp() for record in records) + period
 
     def add_lab_value(self, lab: LabValue) -> None:
-        """Queues a lab value. Past the limit, it is logged and dropped."""
-        if len(self._lab_values) < _MAX_LAB_VALUES:
-            self._lab_values.append(lab)
-        else:
-            log.error("%s is not stored: %d others are waiting.", _describe(lab), _MAX_LAB_VALUES)
+        """Queues a lab value, which is never dropped for lack of room."""
+        self._backlog.add_lab_value(lab)
 
     async def check(self) -> None:
-        """Raises PlantError for what the service would not store."""
+        """Names the assets that the service has no room for. Under `--check`, it raises that."""
+        await self._learn_reach()
+        if refused := await self._service.assets_without_room():
+            more = len(refused) - _NAMED_ASSETS
+            names = ", ".join(refused[:_NAMED_ASSETS]) + f" and {more:,} more" * (more > 0)
+            message = (
+                f"The service has no room to record {names}. Check the assets' names, or raise "
+                "SENSORSERVE_MAX_ASSETS."
+            )
+            if self._spool.path is None:
+                raise PlantError(message)
+            log.error("%s", message)
 
     async def run(self) -> None:
-        """Flushes at short intervals, until it is cancelled."""
-        while True:
+        """Flushes at short intervals, until it is cancelled or the spool fails."""
+        while not self._spool.failure:
             await asyncio.sleep(_FLUSH_SECONDS)
             await self.flush()
+        raise self._spool.failure
 
     async def flush(self) -> None:
         """Sends what is queued. Records go first, since lab values take readings from them."""
         try:
-            lab_count = len(self._lab_values)
-            while self._records:
-                await self._send_records()
-            for _ in range(lab_count):
-                await self._send_lab_value(self._lab_values[0])
-                self._lab_values.popleft()
+            recorded_until, last = self._recorded_until, self._backlog.last_record_id()
+            while (part := self._backlog.oldest_records(self._part_bytes)) and part[0].id <= last:
+                await self._send_records(part)
+                self._backlog.remove_records(part)
+                await asyncio.sleep(0)  # A part of refused assets makes no request.
+            await self._send_lab_values(recorded_until)
+        except SpoolError:
+            return
         except ServiceError as error:
             if not self._is_failing:
-                log.warning("Records and lab values will wait. %s", error)
+                log.warning("Records and lab values will wait in the spool. %s", error)
             self._is_failing = True
             return
         if self._is_failing or self._dropped:
@@ -75,45 +104,86 @@ class Outbox:
 
     def report_losses(self) -> None:
         """Logs what is still queued when the stream ends."""
-        if self._records:
-            log.error("%d records were not stored.", len(self._records))
-        for lab in self._lab_values:
-            log.error("%s was not stored.", _describe(lab))
+        with suppress(SpoolError):
+            records, labs = self._backlog.counts()
+            if records or labs:
+                log.warning(
+                    "%d lab values and %d records were not stored yet. They wait in %s.",
+                    *(labs, records, self._spool.path),
+                )
 
-    async def _send_records(self) -> None:
-        """Sends the oldest records. They return to the queue unless they are stored or invalid."""
-        part, size = list[bytes](), 0
-        while self._records and size < self._part_bytes and len(part) < MAX_RECORDS:
-            part.append(self._records.popleft())
-            size += len(part[-1])
-        self._bytes -= size
+    async def _learn_reach(self) -> None:
+        """Keeps the live version's reach in the spool, for a start while the service is down."""
+        model = await self._service.live_model()
+        rows = max(model.history_rows, model.rows_back(checked=True))
+        if (reach := _Reach(model.card.lab_delay, model.card.average, rows)) != self._reach:
+            self._spool.remember("spool", {"reach": msgspec.json.encode(reach)})
+            self._reach = reach
+
+    async def _send_records(self, part: list[SpooledRecord]) -> None:
+        """Sends records. A part that is refused is halved, until the cause is alone."""
+        now = time.monotonic()
+        if not (part := [r for r in part if self._over_limit.get(r.asset, -math.inf) < now]):
+            return
         try:
-            await self._service.add_records(part)
-        except BaseException as error:  # Cancellation too.
-            is_too_large = isinstance(error, ServiceError) and error.status == 413 and len(part) > 1
-            if isinstance(error, InvalidRequestError | ConflictError) and not is_too_large:
-                log.error("%d records are refused. %s", len(part), error)
+            await self._service.add_records([record.json for record in part])
+            return
+        except ConflictError as error:
+            assets = [*dict.fromkeys(record.asset for record in part)]
+            if len(assets) == 1:
+                self._over_limit[assets[0]] = now + _REFUSAL_SECONDS
+                self._log_refusal(assets[0], error)
                 return
-            self._records.extendleft(reversed(part))
-            self._bytes += size
-            if not is_too_large:
-                raise
-            self._part_bytes = min(size, self._part_bytes) // 2 + 1
-
-    async def _send_lab_value(self, lab: LabValue) -> None:
-        service = self._service
-        try:
-            lab = await service.with_zone(lab)
-            if lab.may_be_repeat and lab.value == await service.last_lab_value(
-                lab.asset, lab.output
-            ):
+            first = {*assets[: len(assets) // 2]}
+            halves = (
+                [r for r in part if r.asset in first],
+                [r for r in part if r.asset not in first],
+            )
+        except InvalidRequestError as error:
+            if len(part) == 1:
+                self._log_refusal(part[0].asset, error)
                 return
-            if reason := await service.observe(lab):
-                log.warning("%s is stored, but not applied. %s", _describe(lab), reason)
-        except (InvalidRequestError, ConflictError) as error:
-            log.error("%s is not stored. %s", _describe(lab), error)
+            if error.status == 413:
+                size = sum(len(record.json) for record in part)
+                self._part_bytes = min(self._part_bytes, size // 2)
+            halves = part[: len(part) // 2], part[len(part) // 2 :]
+        for half in halves:
+            await self._send_records(half)
 
+    def _log_refusal(self, asset: str, error: ServiceError) -> None:
+        if self._quiet_until.get(asset, -math.inf) < time.monotonic():
+            self._quiet_until[asset] = time.monotonic() + _REFUSAL_SECONDS
+            log.error("Records of %s are refused. %s", asset, error)
 
-def _describe(lab: LabValue) -> str:
-    when = datetime.fromtimestamp(lab.time, UTC).isoformat(timespec="seconds")
-    return f"The lab value {lab.output} = {lab.value!r} of {lab.asset} at {lab.local_time or when}"
+    async def _send_lab_values(self, recorded_until: float) -> None:
+        """Sends each lab value that is due. One that the service fails on holds up no other."""
+        failure = None
+        for lab in self._backlog.lab_values():
+            try:
+                if lab.due > time.time() or not await self._send_lab_value(lab, recorded_until):
+                    continue
+            except (InvalidRequestError, ConflictError) as error:
+                log.error("%s is not stored. %s", describe(lab), error)
+            except ServiceError as error:
+                if error.status != 500:
+                    raise
+                failure = error
+                continue
+            self._backlog.remove_lab_values([lab])
+        if failure:
+            raise failure
+
+    async def _send_lab_value(self, lab: LabValue, recorded_until: float) -> bool:
+        """Stores a lab value. It returns False if the record of its sample is still to come."""
+        await self._learn_reach()
+        lab = await self._service.with_zone(lab)
+        if lab.time > lab.received + MAX_CLOCK_SKEW.total_seconds():
+            raise InvalidRequestError("It came over five minutes before its time. Check its zone.")
+        if lab.time - self._reach.lab_delay >= recorded_until:
+            return False
+        may_be_repeat = lab.may_be_repeat and lab.received - lab.time <= _JUST_NOW_SECONDS
+        if may_be_repeat and lab.value == await self._service.last_lab_value(lab.asset, lab.output):
+            log.info("%s is taken for a repeat of the last one that is stored.", describe(lab))
+        elif reason := await self._service.observe(lab):
+            log.warning("%s is stored, but not applied. %s", describe(lab), reason)
+        return True

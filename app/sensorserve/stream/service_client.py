@@ -4,17 +4,20 @@ import hashlib
 import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
 
 from sensorserve.client.asynchronous import AsyncClient
 from sensorserve.client.conversations import RemoteModel
+from sensorserve.client.errors import InvalidRequestError
 from sensorserve.client.sample import sample_time
 from sensorserve.feedback.prediction_record import Record
-from sensorserve.stream.lab_tags import LabValue
+from sensorserve.stream.backlog import LabValue
 from sensorserve.stream.plant import Plant
 
 _LAB_ID_PREFIX = "stream-"
+_NOT_RECORDED = "No prediction is recorded"  # How the service begins that refusal.
 _TIMEOUT_SECONDS, _LAB_VALUES_SEARCHED = 10, 1000
 
 
@@ -53,19 +56,40 @@ class ServiceClient:
             ]
         return max(sent, key=lambda pair: pair[0])[1] if sent else None
 
+    async def assets_without_room(self) -> list[str]:
+        """Returns the plant's assets that SENSORSERVE_MAX_ASSETS keeps out of the log."""
+        if not self._plant.record:
+            return []
+        page = await self._run(self._service.latest_records(self._plant.model))
+        known = {record["asset"] for record in page["records"]}
+        new = [asset for asset in self._plant.assets if asset not in known]
+        return new[max(page["max_assets"] - len(known), 0) :] if "max_assets" in page else []
+
     async def with_zone(self, lab: LabValue) -> LabValue:
-        """Places a lab value's local time in the service's zone, or raises InvalidRequestError."""
+        """Places a local time in the file's zone or the service's. Without either, it raises."""
         if lab.local_time is None:
             return lab
-        zone = await self._run(self._service.local_zone(self._plant.model))
-        return lab.sampled_at(sample_time(lab.local_time, zone).timestamp())
+        zone = self._plant.time_zone or await self._run(self._service.local_zone(self._plant.model))
+        return lab._replace(time=sample_time(lab.local_time, zone).timestamp(), local_time=None)
 
     async def observe(self, lab: LabValue) -> str | None:
         """Stores a lab value. If it is new but is not applied, returns the reason."""
         asset, output, value, time, *_ = lab
         digest = hashlib.sha256(repr((asset, output, value, time)).encode()).hexdigest()
-        key = _LAB_ID_PREFIX + digest[:24]  # So a value that is sent twice is stored once.
-        model, when = self._plant.model, datetime.fromtimestamp(time, UTC)
-        storing = self._service.observe(None, {output: value}, model, asset, time=when, id=key)
-        receipt = await self._run(storing)
+        store = partial(
+            self._service.observe,
+            measured={output: value},
+            model=self._plant.model,
+            asset=asset,
+            time=datetime.fromtimestamp(time, UTC),
+            id=_LAB_ID_PREFIX + digest[:24],  # So a value that is sent twice is stored once.
+        )
+        try:
+            receipt = await self._run(store(None))
+        except InvalidRequestError as error:
+            if _NOT_RECORDED not in str(error):
+                raise
+            inputs = (await self.live_model()).card.inputs
+            receipt = await self._run(store([None] * len(inputs)))
+            receipt["reason"] = "No prediction is recorded at its time, so it has no readings."
         return None if receipt["duplicate"] else receipt["reason"]

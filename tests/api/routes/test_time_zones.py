@@ -17,9 +17,9 @@ from sensorserve.feedback.observation import parse_time
 from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
 from sensorserve.settings import read_settings
-from sensorserve.stream.payloads import parse_reading
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import read_plant
+from sensorserve.stream.reading import Reading
 from sensorserve.stream.service_client import ServiceClient
 from sensorserve.stream.spool import Spool
 from sensorserve.tables.options import ReadOptions
@@ -247,15 +247,15 @@ def test_with_no_zone_the_client_takes_only_times_that_have_one(unset):
             assert client.observe(rows, {"Purity": 0}, model, time=utc)["features"]["Feed"] == 103
 
 
-def stream_lab_value(server, model, asset, time):
+def stream_lab_value(server, model, asset, time, keys=""):
     """Passes one MQTT message through a newly started stream, and returns the stored times."""
     path = server.folder / "plant.toml"
-    path.write_text(PLANT.format(url=server.url, model=model, asset=asset))
-    plant, message = read_plant(path), json.dumps({"value": 0.5, "time": time.isoformat()})
+    path.write_text(keys + PLANT.format(url=server.url, model=model, asset=asset))
+    plant, as_utc = read_plant(path), in_utc(time, "UTC").timestamp()
+    reading = Reading(0.5, as_utc, True, True, local_time=time.isoformat())
 
     async def run():
         outbox = Outbox(service := ServiceClient(plant), Spool(None))
-        reading = parse_reading(message.encode(), retained=True)
         tags_of(plant, outbox.add_lab_value).update("lab", reading)
         await outbox.flush()
         await service.close()
@@ -274,6 +274,11 @@ def test_the_stream_reads_a_lab_time_in_the_services_zone(server, model, zone):
     assert (
         len(stream_lab_value(server, model, "u", later)) == 2
     )  # The same value, but a new sample.
+
+
+def test_the_plant_files_zone_comes_before_the_services(unset):
+    stored = stream_lab_value(unset, "berlin", "tokyo", LOCAL, 'time_zone = "Asia/Tokyo"')
+    assert stored == [in_utc(LOCAL, "Asia/Tokyo")]
 
 
 def test_the_stream_logs_a_lab_value_whose_zone_is_unknown(unset, caplog):

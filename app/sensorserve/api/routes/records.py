@@ -27,11 +27,15 @@ class Recorded(BaseModel):
     duplicates: int = Field(description="Ignored: their asset had a record for that time")
 
 
+_MaxAssets = Annotated[int, msgspec.Meta(description="With `latest`: the limit on assets")]
+
+
 class RecordListing(msgspec.Struct):
     """One page of records, the newest first. Give `next` as `after` for the next page."""
 
     records: list[Record]
     next: str | None
+    max_assets: _MaxAssets | msgspec.UnsetType = msgspec.UNSET
 
 
 router = APIRouter(
@@ -81,7 +85,9 @@ async def list_predictions(
     else:
         records = await read(lambda log: log.page(selection, position, limit + 1))
     listing = RecordListing(records, next=None)
-    if not latest and len(records) > limit:
+    if latest:
+        listing.max_assets = service.settings.max_assets
+    elif len(records) > limit:
         records.pop()
         listing.next = f"{microseconds(records[-1].time)}_{records[-1].asset}"
     return Response(msgspec.json.encode(listing), media_type="application/json")
