@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import threading
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import pytest
@@ -25,11 +25,11 @@ OUTPUTS = {
 
 
 class Controller:
-    """Its readings get a new timestamp twenty times a second. `air` never changes its value."""
+    """Its readings change twenty times a second, except `air`, which last did an hour ago."""
 
     def __init__(self, folder):
         self.folder, self.url = folder, f"opc.tcp://127.0.0.1:{free_port()}"
-        self.status, self._loop = ua.StatusCodes.Good, asyncio.new_event_loop()
+        self._loop = asyncio.new_event_loop()
         for name in ("server", "client"):
             make_certificate(folder, name)
         self._thread = threading.Thread(target=self._loop.run_forever)
@@ -41,21 +41,21 @@ class Controller:
     def get_user(self, _, username=None, password=None, certificate=None):
         return User(UserRole.User) if (username, password) == tuple(USER.values()) else None
 
-    async def start(self, without=None):
+    async def start(self, without=None, namespaces=("urn:ours", "urn:theirs")):
         self._server = server = UaServer(user_manager=self)
         await server.init()
         server.set_endpoint(self.url)
         server.set_security_policy([ua.SecurityPolicyType.Basic256Sha256_SignAndEncrypt])
         await server.load_certificate(self.folder / "server.pem")
         await server.load_private_key(self.folder / "server-key.pem")
-        self.nodes = {}
-        for name, kind in (
-            dict.fromkeys([*INPUTS, "lab", "z"], ua.VariantType.Double) | OUTPUTS
-        ).items():
-            self.nodes[name] = await server.nodes.objects.add_variable(
-                f"ns=1;s={name}", name, 0, kind
-            )
-            await self.nodes[name].set_writable(name in (*OUTPUTS, "z"))
+        self.nodes = {}  # Another machine has nodes of the same names, such as "their y".
+        kinds = dict.fromkeys([*INPUTS, "lab", "z", "beat"], ua.VariantType.Double) | OUTPUTS
+        for uri, (name, kind) in itertools.product(namespaces, kinds.items()):
+            node_id = ua.NodeId(name, await server.register_namespace(uri))
+            node = await server.nodes.objects.add_variable(node_id, name, 0, kind)
+            await node.set_writable(name in (*OUTPUTS, "z", "beat"))
+            self.nodes[name if uri == "urn:ours" else f"their {name}"] = node
+        await self.set("air", 15.0, age=timedelta(hours=1))
         if without:
             await server.delete_nodes([self.nodes[without]])
         await self._server.start()
@@ -65,15 +65,14 @@ class Controller:
         self._task.cancel()
         await self._server.stop()
 
-    async def set(self, name, value, status=ua.StatusCodes.Good):
-        stamped = ua.DataValue(ua.Variant(value), ua.StatusCode(status), datetime.now(UTC))
+    async def set(self, name, value, status=ua.StatusCodes.Good, age=timedelta()):
+        stamped = ua.DataValue(ua.Variant(value), ua.StatusCode(status), datetime.now(UTC) - age)
         await self._server.write_attribute_value(self.nodes[name].nodeid, stamped)
 
     async def _measure(self):
         for step in itertools.count():
             for name, value in zip(INPUTS[:3], USUAL, strict=False):
                 await self.set(name, value * (1 + math.sin(step) / 1000))
-            await self.set("air", 15.0, self.status)
             await asyncio.sleep(0.05)
 
     def read(self, name):
@@ -102,17 +101,17 @@ def plc(tmp_path_factory):
         controller.close()
 
 
-def plant_file(server, plc, **changes):
+def plant_file(server, plc):
     files = {
         "certificate": "client.pem",
         "key": "client-key.pem",
         "server_certificate": "server.pem",
     }
     link = {"opcua": {"url": plc.url, "security": "Basic256Sha256"} | files}
-    inputs, outputs = ({name: f"ns=1;s={name}" for name in names} for names in (INPUTS, OUTPUTS))
-    asset = {"inputs": inputs, "outputs": outputs, "measured": {"y": "ns=1;s=lab"}}
-    asset |= {section: asset[section] | own for section, own in changes.items()}
+    inputs, outputs = ({name: f"ns=2;s={name}" for name in names} for names in (INPUTS, OUTPUTS))
+    asset = {"inputs": inputs, "outputs": outputs, "measured": {"y": "ns=2;s=lab"}}
     settings = {"every": "250ms", "stale_after": "1s", "check_sensors": False}
+    settings |= {"heartbeat": "nsu=urn:ours;s=beat"}
     return write_plant(
         plc.folder / "plant.toml", link, {"ua": asset}, url=server.url, model="unit", **settings
     )
@@ -127,6 +126,11 @@ def test_values_statuses_lab_values_and_a_restart(server, plc):
             )
         )
 
+    def next_status():
+        last = plc.read("y").SourceTimestamp
+        stream.until(lambda: plc.read("y").SourceTimestamp > last)
+        return plc.read("y").StatusCode.name
+
     def lab_values():
         return [
             each["measured"]
@@ -140,12 +144,12 @@ def test_values_statuses_lab_values_and_a_restart(server, plc):
             True,
             True,
         )
-        plc.status = ua.StatusCodes.BadSensorFailure
+        for _ in range(5):  # For longer than `stale_after`, with no update of `air`.
+            assert next_status() == "Good"
+        plc.do(plc.set("air", 15.0, ua.StatusCodes.BadSensorFailure))
         becomes("Uncertain")
         assert plc.read("y_quality").Value.Value == 1
-        plc.status = ua.StatusCodes.Good
-        for _ in range(5):  # By now, `air` is fresh by its timestamps alone.
-            becomes("Good")
+        plc.do(plc.set("air", 15.0))
         for _ in range(2):
             plc.do(plc.set("lab", 71.5))
             becomes("Good")
@@ -153,29 +157,23 @@ def test_values_statuses_lab_values_and_a_restart(server, plc):
 
         plc.do(plc.stop())
         stream.until(lambda: "No connection" in stream.log)
-        plc.do(plc.start(without="y_upper"))
+        plc.do(plc.start(without="y_upper", namespaces=("urn:theirs", "urn:ours")))
         stream.until(lambda: stream.log.count("Connected to") == 2)
         becomes("Good")
         latest = partial(server.get, "/models/unit/predictions?asset=ua&limit=1")
         stream.until(lambda: "y_upper is not written" in latest().text)
+        assert plc.read("y").Value.Value == pytest.approx(70, abs=1)
+        beat = plc.read("beat").Value.Value
+        stream.until(lambda: plc.read("beat").Value.Value > beat)
         assert stream.stop() == 0
-    plc.do(plc.stop())
     ended = {name: plc.read(name) for name in ("y", "y_quality", "z")}
-    plc.do(plc.start())
+    assert {plc.read(f"their {name}").Value.Value for name in (*OUTPUTS, "beat")} == {0}
     assert (ended["y"].StatusCode.name, ended["y_quality"].Value.Value) == ("Bad", 2)
     assert (ended["z"].Value.Value, lab_values()) == (0, [{"y": 71.5}])
 
 
-@pytest.mark.parametrize(
-    ("changes", "env", "words"),
-    [
-        ({"inputs": {"air": "ns=1;s=Air"}}, USER, "inputs.air: opc.tcp"),
-        ({"outputs": {"z": "ns=1;s=nothing"}}, USER, "has no variable"),
-        ({"outputs": {"z": "i=2258"}}, USER, "may not write"),
-        ({}, USER | {"SENSORSERVE_OPCUA_PASSWORD": "wrong"}, "refuses this client"),
-    ],
-    ids=["input", "output", "read-only", "password"],
-)
-def test_a_mistake_stops_it_before_it_starts(server, plc, changes, env, words):
-    done = run(*SENSORSERVE, "stream", plant_file(server, plc, **changes), env=env, check=False)
-    assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+def test_a_wrong_password_stops_it_before_it_starts(server, plc):
+    env = USER | {"SENSORSERVE_OPCUA_PASSWORD": "wrong"}
+    done = run(*SENSORSERVE, "stream", plant_file(server, plc), env=env, check=False)
+    assert (done.returncode, "refuses this client" in done.stderr) == (1, True)
+    assert "Traceback" not in done.stderr

@@ -73,6 +73,7 @@ class OpcUaLink(Link):
             self._parts: list[Outputs | Subscription] = [outputs, *self._subscriptions]
             self._report_missing()
             if is_check:
+                self._namespaces.explain_pins()
                 self._explain_statuses(outputs)
             else:
                 self._namespaces.save_pins()

@@ -103,6 +103,15 @@ class Namespaces:
         pins = {str(index): msgspec.json.encode(pin) for index, pin in self._pins.items()}
         self._spool.remember(_SPOOL_KIND, pins)
 
+    def explain_pins(self) -> None:
+        """Logs what each index stands for, and how to write it so that it cannot change."""
+        for index, (uri, _) in self._pins.items():
+            log.warning(
+                "ns=%d is %r now. A stream keeps the URI that it had at its first start. To be "
+                'sure, write "nsu=%s;" in place of "ns=%d;".',
+                *(index, uri, uri.replace(";", "%3B"), index),
+            )
+
     def follow(self, array: Sequence[str]) -> None:
         """Takes the session's latest array. It may grow; if an index in use moves, this raises."""
         if array == self._array:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import Any
 
 from asyncua import ua
@@ -161,6 +161,8 @@ class Subscription:
         value = value.Text if isinstance(value, ua.LocalizedText) else value
         if isinstance(value, str):
             text = value or None
+        elif isinstance(value, datetime):  # A controller's clock serves as an `alive` tag.
+            text = value.isoformat()
         elif isinstance(value, int | float):
             number = finite_number(value)
             text = item.names.get(number) or label_text(value)
