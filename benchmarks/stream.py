@@ -1,7 +1,8 @@
 """Measures one stream of 200 turbines, each with 9 tags a second, through a real mosquitto.
 
-The broker, the publisher, the service and the stream run on the same host. An argument gives the
-seconds to run for.
+The broker, the publisher, the service and the stream run on the same host, and every record passes
+through the spool. One argument gives the seconds to run for, and a second the minutes of backlog
+that the spool starts with.
 """
 
 import json
@@ -9,7 +10,9 @@ import statistics
 import sys
 import tempfile
 import time
-from datetime import datetime
+from contextlib import closing
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,9 @@ import psutil
 import sensorserve
 from benchmarks.load import Running, serve
 from benchmarks.plant import files, readings, train
+from sensorserve.feedback.prediction_record import Record
+from sensorserve.stream.backlog import Backlog
+from sensorserve.stream.spool import Spool
 from tests.support.plant import Mosquitto, Streaming, write_plant
 from tests.support.server import INPUTS
 
@@ -35,6 +41,24 @@ def publish(client: paho.Client, rows: np.ndarray, second: int) -> None:
             client.publish(f"in/{asset}/{name}", value)
 
 
+def fill_spool(path: Path, rows: np.ndarray, minutes: int) -> None:
+    """Writes the records that a stream keeps while the service is down for so long."""
+    end = int(time.time())
+    with closing(Spool(str(path))) as spool:
+        backlog = Backlog(spool)
+        for second in range(end - 60 * minutes, end):
+            unanswered = partial(
+                Record,
+                time=datetime.fromtimestamp(second, UTC),
+                period=1,
+                features=dict(zip(INPUTS, rows[second % len(rows)].tolist(), strict=True)),
+                predictions={"CO": None, "NOX": None},
+                quality="bad",
+                reason="The service did not answer within 2 s.",
+            )
+            backlog.add_records([unanswered(asset=str(i)) for i in range(ASSETS)], (0, 0))
+
+
 def cpu_seconds(processes: list[psutil.Process]) -> np.ndarray:
     """Returns each process's user and system time so far."""
     return np.array([sum(process.cpu_times()[:2]) for process in processes])
@@ -46,7 +70,7 @@ def compare(server: Running, models: str, heard: dict) -> None:
     for asset in map(str, range(0, ASSETS, 10)):
         query = {"asset": asset, "limit": 1000}
         records = server.client.get("/models/turbine/predictions", params=query).json()["records"]
-        records = records[:0:-1]  # Oldest first, without the one that the stream's stop wrote.
+        records = [record for record in reversed(records) if record["version"]]
         frame = pl.DataFrame([record["features"] for record in records], infer_schema_length=None)
         again = model.predict(frame, check_sensors=True)[WARM_SECONDS:]
         served = [heard[asset, record["time"]][0] for record in records[WARM_SECONDS:]]
@@ -55,9 +79,9 @@ def compare(server: Running, models: str, heard: dict) -> None:
     print(f"{count:,} published values have the bits of `predict` on their recorded readings")
 
 
-def main(seconds: int = 300) -> None:
+def main(seconds: int = 300, backlog_minutes: int = 0) -> None:
     """Prints the predictions' delay, the CPU and memory used, and the size of a record."""
-    rows, heard, sizes = readings(2013), {}, []
+    rows, heard, sizes, spool_sizes = readings(2013), {}, [], []
 
     def hear(client: object, data: object, message: paho.MQTTMessage) -> None:
         prediction = json.loads(message.payload)
@@ -91,6 +115,7 @@ def main(seconds: int = 300) -> None:
             path = write_plant(
                 folder / "plant.toml", link, assets, url=url, model="turbine", every="1s"
             )
+            fill_spool(spool := path.with_suffix(".spool"), rows, backlog_minutes)
             with Streaming(path) as stream:
                 processes = [psutil.Process(owner.process.pid) for owner in (stream, server)]
                 for second in range(WARM_SECONDS + seconds):
@@ -98,6 +123,7 @@ def main(seconds: int = 300) -> None:
                     if second == WARM_SECONDS:
                         cpu_before, start = cpu_seconds(processes), time.time() // 1
                     sizes.append(processes[0].memory_info().rss / 2**20)
+                    spool_sizes.append(spool.stat().st_size / 2**20)
                 shares = (cpu_seconds(processes) - cpu_before) / seconds
                 time.sleep(0.4)
                 stream.stop()
@@ -110,8 +136,9 @@ def main(seconds: int = 300) -> None:
             print("Of one core: the stream {:.0%}, the service {:.0%}".format(*shares))
             by_minute = [*sizes[WARM_SECONDS::60], sizes[-1]]
             print("MiB, by the minute:", *(f"{size:.1f}" for size in by_minute))
+            print("The spool's MiB, every 30 s:", *(f"{size:.1f}" for size in spool_sizes[::30]))
             stored = (folder / "sensorserve.db").stat().st_size
-            print(f"{stored / len(heard):.0f} bytes a record")
+            print(f"{stored / (len(heard) + 60 * backlog_minutes * ASSETS):.0f} bytes a record")
             compare(server, models, heard)
 
 

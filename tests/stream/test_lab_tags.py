@@ -94,12 +94,13 @@ def test_a_gateways_repeats_are_known_after_a_restart(tag):
     for at in (0, 300, 600):
         tag.hear(at, 54.1, at)
     tag.restart(9000)
-    for stamp, value in (900, 54.1), (1200, 55), (1500, 55), (1800, 55):  # The broker's queue.
+    for stamp, value in (900, 54.1), (1300, 54.1), (1400, 55), (1700, 55):  # The broker's queue.
         tag.hear(9000, value, stamp)
+    tag.hear(9000, 54.1, 1300)  # Delivered again.
     tag.hear(9000, 55, 8900, replayed=True)
     tag.hear(9200, 55, 9200)
     tag.hear(20_000, 55, 20_000)  # After a silence, it is a sample.
-    assert tag.stored() == [(54.1, 0), (55, 1200), (55, 20_000)]
+    assert tag.stored() == [(54.1, 0), (55, 1400), (55, 20_000)]
 
 
 def test_repeats_that_the_broker_queued_for_a_new_spool_count_once(tag):

@@ -74,6 +74,10 @@ class LabTags:
             self._interrupted.add(address)
             return
         last = self._states.get(address)
+        is_older = last and reading.has_sample_time and 0 < last.time - lab.time < _REPEAT_SECONDS
+        if last and last.restamps and is_older:  # A broker may deliver a message twice.
+            self._log_repeat(address, lab, _LOG_SECONDS)
+            return
         if last and last.heard == lab.value:
             state, new = self._judge_equal(address, reading, lab, last)
         else:
@@ -162,7 +166,7 @@ class LabTags:
         """Logs a repeat, unless one of this value was logged in the last `pause` seconds."""
         if address not in self._logged or time.monotonic() - self._logged[address] >= pause:
             self._logged[address] = time.monotonic()
-            log.info("%s is taken for a repeat of the one before.", describe(lab))
+            log.info("%s is taken for a repeat.", describe(lab))
 
 
 def describe(lab: LabValue) -> str:
