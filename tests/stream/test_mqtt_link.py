@@ -68,7 +68,7 @@ class Site:
 
 async def until(condition):
     async with asyncio.timeout(30):
-        while not condition():  # noqa: ASYNC110
+        while not condition():
             await asyncio.sleep(0.005)
 
 
@@ -120,11 +120,20 @@ def test_the_session_keeps_lab_values_and_steady_tags_but_no_other_readings(site
     assert before < times[0] < after
 
 
-def test_a_backlog_of_other_tags_does_not_crowd_out_a_lab_value(site):
+def test_a_backlog_of_other_tags_crowds_out_no_lab_value_or_set_point(site):
     uvloop.run(visit(site.link()))
-    site.peer.send(*((site.alive, n) for n in range(2100)), (site.lab, 54.1))
+    site.peer.send(*((site.alive, n) for n in range(2100)), (site.lab, 54.1), (site.b, 2))
     uvloop.run(visit(site.link()))
-    assert (len(site.values(site.alive)) < 2100, site.values(site.lab)) == (True, [54.1])
+    assert len(site.values(site.alive)) < 2100
+    assert (site.values(site.lab), site.values(site.b)) == ([54.1], [2])
+
+
+def test_a_gateways_repeats_during_an_outage_are_no_new_lab_values(site):
+    for values in ([], [54.1, 54.1], [54.1, 55, 55]):
+        site.peer.send(*((site.lab, value) for value in values))
+        uvloop.run(visit(site.link()))
+    dated = [reading.value for _, reading in site.updates if reading.time]
+    assert (dated, len(site.updates)) == ([54.1, 55], 5)
 
 
 def test_a_lab_value_that_could_not_be_stored_comes_again(site):
@@ -205,7 +214,7 @@ def test_the_heartbeat_is_0_after_a_stop_and_after_a_death(site):
 
     assert uvloop.run(live()) == b"0"
     assert site.heard(site.beat) == [b"1", b"2", b"0", b"1", b"0"]
-    assert 20 < site.peer.heard[0].properties.MessageExpiryInterval <= 30
+    assert 0 < site.peer.heard[0].properties.MessageExpiryInterval <= 15
 
 
 def test_without_a_heartbeat_there_is_still_a_will(site):

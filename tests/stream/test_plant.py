@@ -31,6 +31,16 @@ MISTAKES = {
     "half a condition": ("a > 5", "a >", "running_when: The condition 'a >' has the end"),
     "text in the condition": ("a > 5", "a == 'on'", "takes text for a number"),
     "a topic that is a number": ('"u/a"', "5", "Expected `str`"),
+    "a bad path": ('"u/a"', '{ topic = "t", value = "a-1.b" }', r"u\] inputs.a: `value` is not valid"),
+    "a bad time path": ('"u/lab"', '{ topic = "t", value = "a", time = "[" }', "measured.y: `time`"),
+    "an unknown function": ('"u/a"', '{ topic = "t", value = "mean(a)" }', "calls mean"),
+    "too few arguments": ('"u/a"', '{ topic = "t", value = "abs()" }', "number of arguments"),
+    "text in double quotes": ('"u/a"', """{ topic = "t", value = 'a[?id=="O2"].v' }""", "'O2'"),
+    "a misspelt part": ('"u/a"', '{ topic = "t", value = "a", tme = "t" }', "nearest is 'time'"),
+    "no value path": ('"u/a"', '{ topic = "t" }', "inputs.a: .* `value`"),
+    "a wildcard with a path": ('"u/a"', '{ topic = "t/#", value = "a" }', "one topic"),
+    "an output over a shared topic": ('"u/a"', '{ topic = "u/y", value = "a" }', "also reads"),
+    "a heartbeat over an output": ("every", 'heartbeat = "u/y"\nevery', "and so is"),
     "no certificate file": ("[mqtt]", '[mqtt]\nca = "ca.pem"', "there is no file"),
 }
 

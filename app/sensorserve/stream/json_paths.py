@@ -15,6 +15,8 @@ from jmespath.visitor import TreeInterpreter
 _Node = Any  # Of jmespath's syntax tree: a dict of "type", "children" and "value".
 
 _FIRST_MATCH = re.compile(r"\s*\|\s*\[\s*0\s*\]\s*$")
+_MEMBER_THEN_KEY = re.compile(r"(.*\[\?.*\])(\s*\|\s*\[(?:0|-1)\])(\.\w+)")
+_BY_POSITION = re.compile(r"([\w.]*\[(?:-?\d+|\*|)\]\.)v")
 # Without a path of its own, a time or a quality is taken from beside a value with a usual name.
 _USUAL_NAMES = {
     re.compile(r"(.*\[\?.*\]\.)v(\s*\|\s*\[-?\d+\])?"): (["t"], ["q"]),  # Kepware's.
@@ -59,12 +61,12 @@ class Document(TreeInterpreter):
     def find(self, path: _Node) -> Any:
         """Returns what the path finds, or None. It raises ValueError if a function does not fit."""
         try:
-            if path["type"] == "comparator":  # Else `POWER == 'ON'` is false where POWER is absent.
-                sides = [self.visit(side, self._root) for side in path["children"]]
-                if all(side.get("value", 0) is not None for side in path["children"]):
-                    for side in sides:
-                        if side is None or side is _NULL:
-                            return side
+            # Else `POWER == 'ON'` would be false, and a sum 0, in a message without their subject.
+            for operand in _operands(path):
+                if (found := self.find(operand)) is None or (found is not _NULL and found == []):
+                    return None
+                if found is _NULL and path["type"] != "not_expression":
+                    return _NULL
             return self.visit(path, self._root)
         except (JMESPathError, TypeError):
             raise ValueError("a function or a comparison in its path does not fit it") from None
@@ -91,6 +93,9 @@ class JsonPaths:
     """The compiled paths of one tag. A bad expression raises ValueError."""
 
     def __init__(self, value: str, time: str | None, quality: str | None) -> None:
+        value, time, quality = _key_first(value), time and _key_first(time), quality and _key_first(quality)
+        position = _BY_POSITION.fullmatch(value)
+        self._id_at_position = _compile("value", f"{position[1]}id")[0] if position else None
         self._value, self._takes_first = _compile("value", value)
         self._has_filter = any(n["type"] == "filter_projection" for n in _nodes(self._value))
         is_filter = self._value["type"] == "filter_projection"
@@ -98,7 +103,7 @@ class JsonPaths:
         self.id = wanted[1] if wanted else None  # A message without this text lacks the tag.
         usual: list[list[str]] = [[], []]
         for pattern, names in _USUAL_NAMES.items():
-            if match := pattern.fullmatch(value.strip()):
+            if match := pattern.fullmatch(value):
                 usual = [[f"{match[1]}{name}{match[2] or ''}" for name in side] for side in names]
         self._others = [
             (key, given is not None, [_compile(key, p)[0] for p in ([given] if given else paths)])
@@ -111,6 +116,8 @@ class JsonPaths:
             return []
         if not (values := found if isinstance(found, list) else [found]):
             return []
+        if self._id_at_position and document.find(self._id_at_position) not in (None, []):
+            raise ValueError("its place in the list may change. Pick it by its id: [?id=='NAME'].v")
         times, qualities = (self._beside(document, len(values), *other) for other in self._others)
         if len(values) > 1 and len(set(map(repr, times))) == 1:
             if not self._has_filter:
@@ -136,6 +143,12 @@ class JsonPaths:
         if is_required:
             raise ValueError(f"its `{key}` path finds nothing beside the value")
         return [None] * count
+
+
+def _key_first(expression: str) -> str:
+    """Rewrites `list[?…] | [0].v` as `list[?…].v | [0]`, the form that the other patterns expect."""
+    match = _MEMBER_THEN_KEY.fullmatch(expression := expression.strip())
+    return match[1] + match[3] + match[2] if match else expression
 
 
 def _compile(key: str, expression: str) -> tuple[_Node, bool]:
@@ -166,6 +179,16 @@ def _compile(key: str, expression: str) -> tuple[_Node, bool]:
     if is_filter and _FIRST_MATCH.search(expression):
         return tree["children"][0], True
     return tree, False
+
+
+def _operands(node: _Node) -> list[_Node]:
+    """Returns the parts of a message that a calculation needs. One that tests for null needs none."""
+    kinds = "comparator", "not_expression", "and_expression", "function_expression"
+    if node["type"] not in kinds or node.get("value") == "not_null":
+        return []
+    if any(child["type"] == "literal" and child["value"] is None for child in node["children"]):
+        return []
+    return [child for child in node["children"] if child["type"] not in ("literal", "expref")]
 
 
 def _nodes(tree: _Node) -> Iterator[_Node]:

@@ -35,16 +35,17 @@ log = logging.getLogger(__name__)
 
 _STOPPED = b"0"  # The heartbeat of a stream that has stopped or died.
 _MIN_EXPIRY_SECONDS = 2  # Brokers count whole seconds, so 1 may pass at once.
+_BEAT_EXPIRY_SECONDS = 15  # Three times the longest pause between beats.
 _NOTE_SECONDS = 5  # How often the spool is told that lab values still arrive.
-_BRIEF_OUTAGE_SECONDS = 60
-_LAB = "lab"  # The suffix of the client id of the lab values' session.
+_BRIEF_OUTAGE_SECONDS, _USUAL_QUEUE = 60, 1000
+_READINGS, _LAB, _ALIVE = "", "lab", "up"  # The sessions, by the suffix of their client ids.
 
 
 class MqttLink(Link):
     """The connections to an MQTT broker.
 
-    Lab values have a session of their own. A broker limits each session's queue, and in a shared
-    one the other tags would crowd them out while the stream is down.
+    Readings, lab values and `alive` tags each have a session. A broker limits a session's queue, so
+    in a shared one the frequent messages would crowd out the rare ones while the stream is down.
     """
 
     def __init__(
@@ -52,6 +53,9 @@ class MqttLink(Link):
     ) -> None:
         self._address = url = parse_url("mqtt", settings.url, "mqtt", "mqtts")
         self._readings = _topics(plant, "inputs", "tags", "alive")
+        self._alive = dict(addresses(plant, "alive"))
+        only_alive = self._alive.keys() - dict(addresses(plant, "inputs", "tags"))
+        self._alive_topics = {n: t for n, t in self._readings.items() if {*t.addresses} <= only_alive}
         self._labs = _topics(plant, "measured")
         for topic, place in addresses(plant, "outputs", "heartbeat"):
             _check_topic(topic, place)
@@ -61,10 +65,12 @@ class MqttLink(Link):
         for topic, place in addresses(plant, "outputs", "heartbeat"):
             if topic in self._readings or topic in self._labs:
                 raise PlantError(f"{place} is {topic!r}, which the stream also reads.")
+        for topic in self._alive_topics:
+            del self._readings[topic]
         tls = self._tls_context(settings)
         login = secret("mqtt", "USERNAME"), secret("mqtt", "PASSWORD")
         self._broker = Broker(url.hostname or "", url.port or (8883 if tls else 1883), tls, *login)
-        self._spool, self._alive = spool, dict(addresses(plant, "alive"))
+        self._spool, self._states = spool, spool.recall("mqtt")
         self.client_id = settings.client_id or self._default_client_id()
         self._connections: dict[str, Connection] = {}  # By the suffix of the client id.
         self._subscribed: dict[str, int] = {}  # The QoS of each topic of readings.
@@ -91,11 +97,15 @@ class MqttLink(Link):
         With its suffix it has 23 letters and digits, which every broker must accept.
         """
         key = f"client id of {self._plant.spool}"
-        if not (client_id := self._spool.recall("mqtt").get(key)):
+        if not (client_id := self._states.get(key)):
             digest = hashlib.sha256(f"{socket.gethostname()} {self._plant}".encode()).hexdigest()
             client_id = f"sensorserve{digest[:9]}".encode()
-            self._spool.remember("mqtt", {key: client_id})
+            self._remember({key: client_id})
         return client_id.decode()
+
+    def _remember(self, states: dict[str, bytes]) -> None:
+        self._spool.remember("mqtt", states)
+        self._states |= states
 
     def use(self, card: ModelCard) -> None:
         """Takes the live version's columns, whose steady inputs need QoS 1."""
@@ -108,17 +118,22 @@ class MqttLink(Link):
         self._connections, self._subscribed, self._is_check = {}, {}, is_check
         try:
             if self._labs:
-                start = float(self._spool.recall("mqtt").get("heard at", b"nan"))
+                start = float(self._states.get("heard at", b"nan"))
                 self._outage, self._kept_labs = (start, time.time()), 0
                 labs = await self._open(_LAB, self._labs, None)
                 await self._subscribe(labs, dict.fromkeys(self._labs, 1))
                 self._note_lab_session()
+            if self._alive_topics:
+                alive = await self._open(_ALIVE, self._alive_topics, None)
+                await self._subscribe(alive, dict.fromkeys(self._alive_topics, 1))
             topic = self._plant.heartbeat or f"sensorserve/{self.client_id}/heartbeat"
             will = Publication(topic, _STOPPED, retain=bool(self._plant.heartbeat))
-            connection = await self._open("", self._readings, None if is_check else will)
+            connection = await self._open(_READINGS, self._readings, None if is_check else will)
             if not (is_check or connection.has_will):
                 self.tags.warn_once(topic, "gets no last will: the broker refuses it")
             await self._subscribe_to_readings()
+            if not (is_check or self._was_up):
+                log.info("Its MQTT client id is %s", self.client_id)
             yield
         except Exception as error:
             for connection in self._connections.values():
@@ -144,14 +159,20 @@ class MqttLink(Link):
             else:  # The session has it from an earlier version of the file.
                 connection.unsubscribe(message.topic)
 
-        take = self._take_lab_values if suffix else self._take_readings
+        take = self._take_lab_values if suffix == _LAB else self._take_readings
         client_id = self.client_id + suffix
         if self._is_check:
             client_id = f"{self.client_id}ck{suffix[:1]}"
         connection = Connection(self._broker, client_id, on_message)
         await connection.open(will, is_persistent=not self._is_check)
         self._connections[suffix] = connection
-        await connection.catch_up()
+        if await connection.catch_up() >= _USUAL_QUEUE and suffix != _ALIVE:
+            log.warning(
+                "The broker kept %d messages or more for %s. If that filled its queue, changes of "
+                "steady tags or lab values are lost: raise its limit, such as max_queued_messages.",
+                _USUAL_QUEUE,
+                client_id,
+            )
         return connection
 
     async def _subscribe(self, connection: Connection, topics: Mapping[str, int]) -> None:
@@ -167,14 +188,14 @@ class MqttLink(Link):
             qos = int(any(self.tags.is_steady(a) or a in self._alive for a in topic.addresses))
             if self._subscribed.get(name) != qos:
                 self._subscribed[name] = changed[name] = qos
-        await self._subscribe(self._connections[""], changed)
+        await self._subscribe(self._connections[_READINGS], changed)
 
     async def listen(self) -> None:
         """Waits until a connection is lost. Messages reach their tags as they arrive."""
         noted_at = time.monotonic()
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._connections[""].wait_until_lost(), 0.25)
+                await asyncio.wait_for(self._connections[_READINGS].wait_until_lost(), 0.25)
             for connection in self._connections.values():
                 connection.raise_if_lost()
             if self._has_new_card:
@@ -199,12 +220,14 @@ class MqttLink(Link):
                     "%r is unreadable: %s. It sent %.300r", address, reading, message.payload
                 )
                 self.tags.update(address, Reading(math.nan, None, message.retain))
-            elif is_kept and reading.time is None and not message.retain:
-                self.tags.update(address, reading._replace(time=self._time_in_outage(address)))
-            else:
-                self.tags.update(address, reading)
-                if reading.time is None and not message.retain:
-                    self._spool.remember("mqtt", {"heard at": b"%f" % time.time()})
+                continue
+            # Without a time, an equal value is a gateway's repeat. A guessed time would hide that.
+            key, text = f"value of {address}", (reading.text or "").encode()
+            if reading.time is None and text and not message.retain and self._states.get(key) != text:
+                if is_kept:
+                    reading = reading._replace(time=self._time_in_outage(address))
+                self._remember({key: text} | ({} if is_kept else {"heard at": b"%f" % time.time()}))
+            self.tags.update(address, reading)
 
     def _time_in_outage(self, address: str) -> float | None:
         """Returns a time for a kept lab value that has none: the middle of the outage.
@@ -220,16 +243,14 @@ class MqttLink(Link):
 
     def _note_lab_session(self) -> None:
         """Stores the time from which a later outage counts."""
-        self._spool.remember("mqtt", {"heard at": b"%f" % self._connections[_LAB].heard_at})
+        self._remember({"heard at": b"%f" % self._connections[_LAB].heard_at})
 
     async def write_heartbeat(self, address: str, count: int | None) -> None:
-        """Publishes the counter, retained for three ticks. 0 stays retained, like the will."""
+        """Publishes the counter, retained for a short time. 0 stays retained, like the will."""
         beat = Publication(address, _STOPPED, retain=True)
         if count is not None:
-            periods = self._plant.every, self._plant.period, self._card and self._card.period
-            longest = max((period for period in periods if period), default=5)
-            beat = Publication(address, b"%d" % count, True, _expiry(3 * longest))
-        (code,) = await self._connections[""].publish([beat])
+            beat = Publication(address, b"%d" % count, True, _BEAT_EXPIRY_SECONDS)
+        (code,) = await self._connections[_READINGS].publish([beat])
         if code.is_failure:
             self.tags.warn_once(address, f"is refused by the broker: {code_text(code)}")
 
@@ -237,7 +258,7 @@ class MqttLink(Link):
         """Publishes each output as JSON. None is retained, as it would outlive the stream."""
         publications, owners = [], []
         for asset, record in records.items():
-            expiry = _expiry(record.period or 0)
+            expiry = max(math.ceil(record.period or 0), _MIN_EXPIRY_SECONDS)
             for output, topic in self._plant.assets[asset].outputs.items():
                 message = {
                     "value": record.predictions.get(output),
@@ -249,15 +270,11 @@ class MqttLink(Link):
                 }
                 publications.append(Publication(topic, msgspec.json.encode(message), False, expiry))
                 owners.append(record)
-        codes = await self._connections[""].publish(publications)
+        codes = await self._connections[_READINGS].publish(publications)
         for (topic, *_), record, code in zip(publications, owners, codes, strict=True):
             if code.is_failure:
                 record.reason = f"The broker refused {topic[:300]!r}: {code_text(code)}."[:500]
                 self.tags.warn_once(topic, f"is refused by the broker: {code_text(code)}")
-
-
-def _expiry(seconds: float) -> int:
-    return max(math.ceil(seconds), _MIN_EXPIRY_SECONDS)
 
 
 def _check_topic(topic: str, place: str) -> None:

@@ -70,7 +70,8 @@ class Connection:
     """A connection that is opened once, so that nothing is sent again after a reconnection.
 
     A message is acknowledged when `on_message` returns. If that raises, the connection ends and
-    the broker keeps the message. There is no queue here that could overflow.
+    the broker keeps the message. There is no queue here that could overflow. The second argument
+    says whether the session kept the message during an outage.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class Connection:
         self._replies: dict[int, asyncio.Future[Any]] = {}  # By packet id. CONNACK's is 0.
         self._unsent: deque[tuple[Publication, asyncio.Future[ReasonCode]]] = deque()
         self._in_flight: dict[int, float] = {}  # When each unacknowledged publication was sent.
-        self._messages = self._kept = self._retained = 0  # Counts of the messages received.
+        self._messages = self._with_qos_1 = self._retained = 0  # Counts of the messages received.
         self._error: Exception | None = None
         self._is_catching_up = self.has_will = False
         self.heard_at = time.time()  # When the broker last sent anything.
@@ -163,18 +164,19 @@ class Connection:
             self._loop.remove_reader(descriptor)
             self._loop.remove_writer(descriptor)
 
-    async def catch_up(self) -> None:
-        """Takes the messages that the session kept, which reach `on_message` marked as kept.
+    async def catch_up(self) -> int:
+        """Passes the messages that the session kept to `on_message`, and returns their count.
 
         No packet marks their end, but the broker sends more as soon as some are acknowledged. So
         they have all come once a round trip brings none.
         """
         deadline, before = time.monotonic() + TIMEOUT_SECONDS, -1
-        while self._is_catching_up and before != self._kept and time.monotonic() < deadline:
-            before = self._kept
+        while self._is_catching_up and before != self._with_qos_1 and time.monotonic() < deadline:
+            before = self._with_qos_1
             await self._round_trip()
             await self._round_trip()
         self._is_catching_up = False
+        return self._with_qos_1
 
     async def subscribe(self, topics: Sequence[tuple[str, int]]) -> dict[str, ReasonCode]:
         """Subscribes at each QoS, takes the retained messages, and returns the refusals."""
@@ -302,7 +304,7 @@ class Connection:
     def _received(self, _: Client, __: Any, message: MQTTMessage) -> None:
         self._messages += 1
         self._retained += message.retain
-        self._kept += message.qos > 0
+        self._with_qos_1 += message.qos > 0
         self._on_message(message, self._is_catching_up)
 
     def _published(self, _: Client, __: Any, packet_id: int, code: ReasonCode, ___: Any) -> None:
