@@ -5,6 +5,7 @@ import contextlib
 import json
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 import uvloop
@@ -126,6 +127,16 @@ def test_a_backlog_of_other_tags_crowds_out_no_lab_value_or_set_point(site):
     uvloop.run(visit(site.link()))
     assert len(site.values(site.alive)) < 2100
     assert (site.values(site.lab), site.values(site.b)) == ([54.1], [2])
+
+
+def test_a_backlog_that_is_slow_to_take_is_no_timeout_and_stays_replayed(site, monkeypatch):
+    uvloop.run(visit(site.link()))
+    site.peer.send(*((site.b, n) for n in range(30)))
+    link, clock, late = site.link(), time.monotonic, SimpleNamespace(time=time.time)
+    late.monotonic = lambda: clock() + len(site.updates)  # Each message takes a second.
+    monkeypatch.setattr(mqtt_connection, "time", late)
+    uvloop.run(visit(link))
+    assert [reading.is_replayed for _, reading in site.updates] == [True] * 30
 
 
 def test_a_gateways_repeats_during_an_outage_are_no_new_lab_values(site):

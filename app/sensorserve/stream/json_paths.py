@@ -16,10 +16,11 @@ _Node = Any  # Of jmespath's syntax tree: a dict of "type", "children" and "valu
 
 _FIRST_MATCH = re.compile(r"\s*\|\s*\[\s*0\s*\]\s*$")
 _MEMBER_THEN_KEY = re.compile(r"(.*\[\?.*\])(\s*\|\s*\[(?:0|-1)\])(\.\w+)")
+_KEPWARE = re.compile(r"(.*\[\?.*\]\.)v(\s*\|\s*\[-?\d+\])?")
 _BY_POSITION = re.compile(r"([\w.]*\[(?:-?\d+|\*|)\]\.)v")
 # Without a path of its own, a time or a quality is taken from beside a value with a usual name.
 _USUAL_NAMES = {
-    re.compile(r"(.*\[\?.*\]\.)v(\s*\|\s*\[-?\d+\])?"): (["t"], ["q"]),  # Kepware's.
+    _KEPWARE: (["t"], ["q"]),
     re.compile(r"(.*\.|)value(\s*\|\s*\[-?\d+\])?"): (["time", "timestamp"], ["quality"]),
 }
 
@@ -35,6 +36,9 @@ class _Null(float):
 
     def __eq__(self, other: object) -> bool:
         return other is None or other is self or other == []
+
+    def __bool__(self) -> bool:
+        return False
 
 
 _NULL = _Null(math.nan)
@@ -63,10 +67,10 @@ class Document(TreeInterpreter):
         try:
             # Else `POWER == 'ON'` would be false, and a sum 0, in a message without their subject.
             for operand in _operands(path):
-                if (found := self.find(operand)) is None or (found is not _NULL and found == []):
-                    return None
-                if found is _NULL and path["type"] != "not_expression":
+                if (found := self.find(operand)) is _NULL:
                     return _NULL
+                if found in (None, []):
+                    return None
             return self.visit(path, self._root)
         except (JMESPathError, TypeError):
             raise ValueError("a function or a comparison in its path does not fit it") from None
@@ -93,14 +97,19 @@ class JsonPaths:
     """The compiled paths of one tag. A bad expression raises ValueError."""
 
     def __init__(self, value: str, time: str | None, quality: str | None) -> None:
-        value, time, quality = _key_first(value), time and _key_first(time), quality and _key_first(quality)
+        value, time, quality = (
+            _key_first(value),
+            time and _key_first(time),
+            quality and _key_first(quality),
+        )
         position = _BY_POSITION.fullmatch(value)
         self._id_at_position = _compile("value", f"{position[1]}id")[0] if position else None
         self._value, self._takes_first = _compile("value", value)
         self._has_filter = any(n["type"] == "filter_projection" for n in _nodes(self._value))
-        is_filter = self._value["type"] == "filter_projection"
-        wanted = _wanted_id(self._value["children"][2]) if is_filter else None
-        self.id = wanted[1] if wanted else None  # A message without this text lacks the tag.
+        self.id = _filtered_id(self._value)  # A message without this text lacks the tag.
+        loose = None if self.id else _KEPWARE.fullmatch(value)
+        self._ids = _compile("value", f"{loose[1]}id")[0] if loose else None
+        self._seen_ids: set[str] = set()  # What a filter such as contains(id, …) has matched.
         usual: list[list[str]] = [[], []]
         for pattern, names in _USUAL_NAMES.items():
             if match := pattern.fullmatch(value):
@@ -109,6 +118,11 @@ class JsonPaths:
             (key, given is not None, [_compile(key, p)[0] for p in ([given] if given else paths)])
             for key, given, paths in zip(("time", "quality"), (time, quality), usual, strict=True)
         ]
+        for key, _, paths in self._others:
+            for path in paths:  # Another tag's value may be this one's quality, but not its `q`.
+                is_other = self.id and (other := _filtered_id(path)) not in (None, self.id)
+                if is_other and path["children"][1] != self._value["children"][1]:
+                    raise ValueError(f"`value` is that of {self.id!r}, but `{key}` of {other!r}")
 
     def samples(self, document: Document) -> list[tuple[object, object, object]]:
         """Returns each value with its time and quality. It raises ValueError if they do not fit."""
@@ -118,6 +132,14 @@ class JsonPaths:
             return []
         if self._id_at_position and document.find(self._id_at_position) not in (None, []):
             raise ValueError("its place in the list may change. Pick it by its id: [?id=='NAME'].v")
+        if (
+            self._ids
+            and len(self._seen_ids) < 2
+            and isinstance(ids := document.find(self._ids), list)
+        ):
+            self._seen_ids.update(map(repr, ids))
+        if len(self._seen_ids) > 1:
+            raise ValueError("its filter matches several ids. Pick it by its id: [?id=='NAME'].v")
         times, qualities = (self._beside(document, len(values), *other) for other in self._others)
         if len(values) > 1 and len(set(map(repr, times))) == 1:
             if not self._has_filter:
@@ -146,7 +168,7 @@ class JsonPaths:
 
 
 def _key_first(expression: str) -> str:
-    """Rewrites `list[?…] | [0].v` as `list[?…].v | [0]`, the form that the other patterns expect."""
+    """Rewrites `list[?…] | [0].v` as `list[?…].v | [0]`, which the other patterns expect."""
     match = _MEMBER_THEN_KEY.fullmatch(expression := expression.strip())
     return match[1] + match[3] + match[2] if match else expression
 
@@ -164,6 +186,14 @@ def _compile(key: str, expression: str) -> tuple[_Node, bool]:
             f"`{key}` is not valid JMESPath. A key with a space, a dot or a hyphen needs double "
             f"quotes. {error}"
         ) from None
+    if (
+        any(
+            node["type"] == "subexpression" and node["children"][0]["type"] == "literal"
+            for node in nodes
+        )
+        or tree["type"] == "literal"
+    ):
+        raise ValueError(f"`{key}` is a constant. A key takes double quotes, and not single ones")
     for node in nodes:
         kinds = [child["type"] for child in node["children"] if isinstance(child, dict)]
         if node["type"] == "function_expression":
@@ -182,7 +212,7 @@ def _compile(key: str, expression: str) -> tuple[_Node, bool]:
 
 
 def _operands(node: _Node) -> list[_Node]:
-    """Returns the parts of a message that a calculation needs. One that tests for null needs none."""
+    """Returns the parts of a message that a calculation needs. A test for null needs none."""
     kinds = "comparator", "not_expression", "and_expression", "function_expression"
     if node["type"] not in kinds or node.get("value") == "not_null":
         return []
@@ -196,6 +226,12 @@ def _nodes(tree: _Node) -> Iterator[_Node]:
     for child in tree["children"]:
         if isinstance(child, dict):
             yield from _nodes(child)
+
+
+def _filtered_id(tree: _Node) -> str | None:
+    """Returns the text of a path like values[?id=='O2'].v."""
+    wanted = _wanted_id(tree["children"][2]) if tree["type"] == "filter_projection" else None
+    return wanted[1] if wanted else None
 
 
 def _wanted_id(condition: _Node) -> tuple[str, str] | None:

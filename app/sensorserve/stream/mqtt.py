@@ -55,7 +55,9 @@ class MqttLink(Link):
         self._readings = _topics(plant, "inputs", "tags", "alive")
         self._alive = dict(addresses(plant, "alive"))
         only_alive = self._alive.keys() - dict(addresses(plant, "inputs", "tags"))
-        self._alive_topics = {n: t for n, t in self._readings.items() if {*t.addresses} <= only_alive}
+        self._alive_topics = {
+            n: t for n, t in self._readings.items() if {*t.addresses} <= only_alive
+        }
         self._labs = _topics(plant, "measured")
         for topic, place in addresses(plant, "outputs", "heartbeat"):
             _check_topic(topic, place)
@@ -223,7 +225,12 @@ class MqttLink(Link):
                 continue
             # Without a time, an equal value is a gateway's repeat. A guessed time would hide that.
             key, text = f"value of {address}", (reading.text or "").encode()
-            if reading.time is None and text and not message.retain and self._states.get(key) != text:
+            if (
+                reading.time is None
+                and text
+                and not message.retain
+                and self._states.get(key) != text
+            ):
                 if is_kept:
                     reading = reading._replace(time=self._time_in_outage(address))
                 self._remember({key: text} | ({} if is_kept else {"heard at": b"%f" % time.time()}))

@@ -25,9 +25,10 @@ from sensorserve.stream.link import TIMEOUT_SECONDS
 
 _KEEPALIVE_SECONDS, _SESSION_SECONDS = 10, 7 * 86_400
 _MAX_IN_FLIGHT = 1000  # Unacknowledged messages in each direction, unless the broker takes fewer.
-_PACKETS_PER_TURN = 100  # Then the event loop's other tasks run.
+_TURN_SECONDS = 0.01  # Of reading messages. Then the event loop's other tasks run.
 _TOPICS_PER_REQUEST = 250  # Their retained messages must fit the broker's queue: often 1,000.
 _UNUSED_TOPIC = "sensorserve/unused"
+_NO_ANSWER = f"The broker has not answered for {TIMEOUT_SECONDS} s."
 _API = CallbackAPIVersion.VERSION2
 # The reason codes of MQTT 5, to which paho also converts those of 3.1.1.
 _UNSUPPORTED_VERSION, _BAD_LOGIN, _NOT_AUTHORIZED, _TAKEN_OVER = 132, 134, 135, 142
@@ -83,6 +84,7 @@ class Connection:
         self._unsent: deque[tuple[Publication, asyncio.Future[ReasonCode]]] = deque()
         self._in_flight: dict[int, float] = {}  # When each unacknowledged publication was sent.
         self._messages = self._with_qos_1 = self._retained = 0  # Counts of the messages received.
+        self._reading_seconds = 0.0
         self._error: Exception | None = None
         self._is_catching_up = self.has_will = False
         self.heard_at = time.time()  # When the broker last sent anything.
@@ -170,8 +172,10 @@ class Connection:
         No packet marks their end, but the broker sends more as soon as some are acknowledged. So
         they have all come once a round trip brings none.
         """
-        deadline, before = time.monotonic() + TIMEOUT_SECONDS, -1
-        while self._is_catching_up and before != self._with_qos_1 and time.monotonic() < deadline:
+        deadline, before = self._waiting_clock() + TIMEOUT_SECONDS, -1
+        while (
+            self._is_catching_up and before != self._with_qos_1 and self._waiting_clock() < deadline
+        ):
             before = self._with_qos_1
             await self._round_trip()
             await self._round_trip()
@@ -246,8 +250,15 @@ class Connection:
         self.raise_if_lost()
         assert packet_id is not None
         self._replies[packet_id] = reply = self._loop.create_future()
-        async with asyncio.timeout(TIMEOUT_SECONDS):
-            return await reply
+        deadline = self._waiting_clock() + TIMEOUT_SECONDS
+        try:
+            while not reply.done() and (left := deadline - self._waiting_clock()) > 0:
+                await asyncio.wait([reply], timeout=left)
+            if not reply.done():
+                raise TimeoutError(_NO_ANSWER)
+            return reply.result()
+        finally:
+            reply.cancel()
 
     def _send(self) -> None:
         while self._unsent and len(self._in_flight) < self._window:
@@ -259,8 +270,9 @@ class Connection:
                 self._replies[packet_id], self._in_flight[packet_id] = answer, time.monotonic()
 
     def _read(self) -> None:
+        start = time.monotonic()
         try:
-            for _ in range(_PACKETS_PER_TURN):
+            while time.monotonic() - start < _TURN_SECONDS:
                 before = self._messages
                 if self._error or self._client.loop_read() or self._error:
                     return
@@ -273,12 +285,18 @@ class Connection:
                 self._loop.call_soon(self._read)  # The event loop cannot see decrypted bytes.
         except Exception as error:
             self.abort(error)
+        finally:
+            self._reading_seconds += time.monotonic() - start
+
+    def _waiting_clock(self) -> float:
+        """Returns a time that stands still while messages are read, so a backlog is no timeout."""
+        return time.monotonic() - self._reading_seconds
 
     def _keep_alive(self) -> None:
         self._timer = self._loop.call_later(1, self._keep_alive)
         now = time.monotonic()
         if now - next(iter(self._in_flight.values()), now) > TIMEOUT_SECONDS:
-            self.abort(TimeoutError(f"The broker has not answered for {TIMEOUT_SECONDS} s."))
+            self.abort(TimeoutError(_NO_ANSWER))
         else:
             self._client.loop_misc()
 

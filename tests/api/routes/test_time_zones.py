@@ -18,7 +18,6 @@ from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
 from sensorserve.settings import read_settings
 from sensorserve.stream.outbox import Outbox
-from sensorserve.stream.payloads import parse_reading
 from sensorserve.stream.plant import read_plant
 from sensorserve.stream.reading import Reading
 from sensorserve.stream.service_client import ServiceClient
