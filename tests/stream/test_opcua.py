@@ -12,6 +12,9 @@ from asyncua import Server as UaServer
 from asyncua import ua
 from asyncua.crypto.permission_rules import User, UserRole
 
+from sensorserve.stream.opcua import OpcUaLink
+from sensorserve.stream.plant import PlantError, read_plant
+from sensorserve.stream.spool import Spool
 from tests.support.plant import Streaming, free_port, make_certificate, write_plant
 from tests.support.server import SENSORSERVE, run
 from tests.support.unit import INPUTS, USUAL
@@ -172,8 +175,9 @@ def test_values_statuses_lab_values_and_a_restart(server, plc):
     assert (ended["z"].Value.Value, lab_values()) == (0, [{"y": 71.5}])
 
 
-def test_a_wrong_password_stops_it_before_it_starts(server, plc):
-    env = USER | {"SENSORSERVE_OPCUA_PASSWORD": "wrong"}
-    done = run(*SENSORSERVE, "stream", plant_file(server, plc), env=env, check=False)
-    assert (done.returncode, "refuses this client" in done.stderr) == (1, True)
-    assert "Traceback" not in done.stderr
+def test_a_wrong_password_is_refused(server, plc, monkeypatch):
+    for name, value in (USER | {"SENSORSERVE_OPCUA_PASSWORD": "wrong"}).items():
+        monkeypatch.setenv(name, value)
+    plant = read_plant(plant_file(server, plc))
+    with pytest.raises(PlantError, match="refuses this client"):
+        asyncio.run(OpcUaLink(plant, plant.opcua, Spool(None), print).stay_connected())

@@ -237,7 +237,6 @@ async def test_requests_keep_to_the_servers_limits(plc, link_to, monkeypatch, is
     ]
     try:
         async with running(link_to(inputs=inputs, outputs=outputs)) as link:
-            sizes[1].clear()  # The server has written its own diagnostics.
             assert (await publish(link, None, **dict.fromkeys(outputs, 5.0))).reason is None
             assert len(plc.subscriptions.subscriptions) == (4 if is_declared else 1)
     finally:
@@ -320,6 +319,28 @@ async def test_an_integer_that_drops_its_status_is_left_alone(plc, link_to, monk
     assert plc.shows("ns=2;s=count") == "41 Good"
 
 
+@pytest.mark.parametrize("too_large", [500.0, 1e39], ids=["for-its-range", "for-its-type"])
+@in_its_loop
+async def test_a_refused_value_leaves_no_older_one_good(plc, link_to, monkeypatch, too_large):
+    await plc.delete(Y)
+    await plc.add(Y, 0.0, TYPE.Float)
+    plc.filter_writes(monkeypatch, lambda w: not w.Value.to_python() < 100 and CODES.BadOutOfRange)
+    shown = []
+    async with running(link_to()) as link:
+        for value, quality in (5.0, "good"), (too_large, "good"), (6.0, "good"), (None, "bad"):
+            await publish(link, value, quality)
+            shown.append(plc.shows(Y))
+    assert shown == ["5.0 Good", "None Bad", "6.0 Good", "None Bad"]
+
+
+@in_its_loop
+async def test_an_output_on_an_array_spoils_no_other(plc, link_to):
+    await plc.add("ns=2;s=array", [1.0, 2.0])
+    async with running(link_to(outputs={"y": Y, "z": "ns=2;s=array"})) as link:
+        await publish(link, 5.0, "uncertain", z=6.0)
+    assert plc.shows(Y) == "5.0 Uncertain"
+
+
 @in_its_loop
 async def test_a_quality_node_is_good_only_once_its_value_is_written(plc, link_to, monkeypatch):
     def judge(write):
@@ -332,7 +353,7 @@ async def test_a_quality_node_is_good_only_once_its_value_is_written(plc, link_t
     async with running(link_to(write_status=False, outputs={"y": Y, "y_quality": QUALITY})) as link:
         for value, quality in (5.0, "good"), (6.0, "uncertain"), (500.0, "good"):
             await publish(link, value, quality)
-    assert written == [5.0, 0, 1, 6.0, 500.0, 2]
+    assert str(written) == "[5.0, 0, 1, 6.0, 500.0, 2, nan]"
 
 
 @pytest.mark.parametrize(

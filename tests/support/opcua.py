@@ -90,6 +90,8 @@ def count_requests(monkeypatch, service, method, field, most=None):
     sizes, original = [], getattr(service, method)
 
     def counted(params, *rest, **options):
+        if "user" in options and options["user"].role.name == "Admin":  # The server's own.
+            return original(params, *rest, **options)
         sizes.append(len(getattr(params, field)))
         if most and sizes[-1] > most:
             raise ServiceError(ua.StatusCodes.BadTooManyOperations)

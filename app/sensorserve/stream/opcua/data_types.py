@@ -48,6 +48,8 @@ def node_holds(kind: ua.VariantType, value: float | str) -> bool:
     if kind in INTEGERS:
         limits = np.iinfo(INTEGERS[kind])
         return isinstance(value, int) and limits.min <= value <= limits.max
+    if kind == _TYPE.Float and abs(value) > float(np.finfo(np.float32).max):
+        return False
     return isinstance(value, float) or kind == _TYPE.Double or int(np.float32(value)) == value
 
 

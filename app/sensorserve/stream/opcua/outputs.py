@@ -143,6 +143,7 @@ class Outputs:
                 write.value = value
                 last.append(write)
         await self._send(last)
+        await self._withdraw([write for write in refused if write.quality])
 
     async def write_heartbeat(self, address: str, count: int) -> None:
         """Writes the counter, with no status and no time."""
@@ -189,12 +190,29 @@ class Outputs:
         quality: Quality = "bad" if value is None else record.quality
         return _Write(address, target, record, output, value, quality)
 
-    async def _try_statuses(self, writes: Sequence[_Write]) -> None:
-        """Finds out whether nodes keep a status, by writing Bad and reading it back.
+    async def _withdraw(self, refused: Sequence[_Write]) -> None:
+        """Writes bad in place of refused values, so that an older one does not stay Good."""
+        for write in refused:
+            write.value, write.quality = None, "bad"
+        await self._try_statuses(refused)
+        without_nan = await self._send(refused)
+        await self._mark_bad([write.target for write in without_nan if write.target.takes_status])
 
-        A server may accept a status and drop it, so the trial's value must be harmless if it shows
-        as Good: NaN, empty text, or what an integer already holds. An integer is tried before its
-        first value, and any other node before its first that is not good.
+    async def _mark_bad(self, targets: Sequence[_Target]) -> list[ua.StatusCode]:
+        """Writes each node's own value back to it, with the status Bad."""
+        results = await self._session.read(target.node for target in targets)
+        held = [result.to_python() for result in results]
+        scalars = [value if isinstance(value, int | float | str) else None for value in held]
+        return await self._session.write(
+            (target.node, ua.DataValue(as_variant(value, target.kind), _STATUS["bad"]))
+            for target, value in zip(targets, scalars, strict=True)
+        )
+
+    async def _try_statuses(self, writes: Sequence[_Write]) -> None:
+        """Finds out whether nodes keep a status, by marking them Bad and reading them back.
+
+        A server may accept a status and drop it, so the trial leaves the value as it is. An integer
+        is tried before its first value, and any other node before its first that is not good.
         """
         targets = [
             write.target
@@ -202,15 +220,7 @@ class Outputs:
             if write.quality and write.target.takes_status is None
             if write.quality != "good" or write.target.kind in INTEGERS
         ]
-        integers = [target.node for target in targets if target.kind in INTEGERS]
-        held = dict(zip(integers, await self._session.read(integers), strict=True))
-        trials = []
-        for target in targets:
-            value = held[target.node].to_python() if target.node in held else None
-            trials.append(
-                (target.node, ua.DataValue(as_variant(value, target.kind), _STATUS["bad"]))
-            )
-        results = await self._session.write(trials)
+        results = await self._mark_bad(targets)
         shown = await self._session.read(target.node for target in targets)
         for target, result, value in zip(targets, results, shown, strict=True):
             if result.is_good() and _STATUS["bad"] == value.StatusCode:
