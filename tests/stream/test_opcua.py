@@ -16,7 +16,6 @@ from sensorserve.stream.opcua import OpcUaLink
 from sensorserve.stream.plant import PlantError, read_plant
 from sensorserve.stream.spool import Spool
 from tests.support.plant import Streaming, free_port, make_certificate, write_plant
-from tests.support.server import SENSORSERVE, run
 from tests.support.unit import INPUTS, USUAL
 
 USER = {"SENSORSERVE_OPCUA_USERNAME": "plant", "SENSORSERVE_OPCUA_PASSWORD": "hunter2"}

@@ -174,7 +174,7 @@ def test_histories_may_differ_and_a_refusal_spoils_one_asset(server, small_plant
         readings = dict.fromkeys(INPUTS, count / 10)
         fields = {"time": datetime.now(UTC), "period": 1, "predictions": {}, "quality": "bad"}
         record = Record(asset=name, features=readings, **fields)
-        return Row(readings, [readings] * count, True), record
+        return Row(readings, readings, [readings] * count, True, [], [], False, None), record
 
     async def predict():
         service = ServiceClient(small_plant)
