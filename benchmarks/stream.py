@@ -137,6 +137,9 @@ def main(seconds: int = 300, backlog_minutes: int = 0) -> None:
             by_minute = [*sizes[WARM_SECONDS::60], sizes[-1]]
             print("MiB, by the minute:", *(f"{size:.1f}" for size in by_minute))
             print("The spool's MiB, every 30 s:", *(f"{size:.1f}" for size in spool_sizes[::30]))
+            with closing(Spool(str(spool))) as left:
+                if waiting := Backlog(left).counts()[0]:
+                    sys.exit(f"{waiting:,} records still wait in the spool. Run it for longer.")
             stored = (folder / "sensorserve.db").stat().st_size
             print(f"{stored / (len(heard) + 60 * backlog_minutes * ASSETS):.0f} bytes a record")
             compare(server, models, heard)

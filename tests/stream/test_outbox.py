@@ -154,7 +154,7 @@ def test_a_refused_record_or_asset_takes_no_other_with_it(server, start, caplog)
 
 def test_a_lab_values_record_outlasts_a_full_spool(server, start, monkeypatch, caplog):
     monkeypatch.setattr(backlog, "MAX_BYTES", 400_000)
-    stream, first = start(server.url, "full"), time.time() // 1 - 60 * 2000
+    stream, first = start(server.url, "full"), time.time() // 1 - 60 * 2001
     stream.run(stream.outbox.check())
     stream.hear("full", 70.7, first + 6001)
     for minute, row in enumerate((simulate(2000)[0] / 10 + 0.9 * np.array(USUAL)).tolist()):

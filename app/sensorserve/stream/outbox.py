@@ -20,7 +20,8 @@ from sensorserve.stream.spool import Spool, SpoolError
 
 log = logging.getLogger(__name__)
 
-_PART_BYTES, _FLUSH_SECONDS = 512 * 2**10, 0.5
+_PART_BYTES, _FLUSH_SECONDS = 256 * 2**10, 0.5
+_GIVE_WAY_SECONDS = 1  # The longest that a backlog waits for a tick's answers.
 _REFUSAL_SECONDS = 60  # How often a refused asset is tried again, and its refusals are logged.
 _JUST_NOW_SECONDS = 10  # A time this recent may be the gateway's clock, and not the sample's.
 _NAMED_ASSETS = 20
@@ -42,6 +43,7 @@ class Outbox:
         self._reach = msgspec.json.decode(spool.recall("spool").get("reach", b"[]"), type=_Reach)
         self._recorded_until = time.time()  # No record is still to come for an earlier time.
         self._part_bytes, self._is_failing, self._dropped = _PART_BYTES, False, 0
+        self._sends_until = -math.inf  # Until then, a backlog gives way to no tick.
         self._over_limit: dict[str, float] = {}  # Until when, by asset, on the monotonic clock.
         self._quiet_until: dict[str, float] = {}
 
@@ -89,7 +91,8 @@ class Outbox:
             while (part := self._backlog.oldest_records(self._part_bytes)) and part[0].id <= last:
                 await self._send_records(part)
                 self._backlog.remove_records(part)
-                await asyncio.sleep(0)  # A part of refused assets makes no request.
+                if part[-1].id < last:
+                    await self._give_way()
             await self._send_lab_values(recorded_until)
         except SpoolError:
             return
@@ -111,6 +114,15 @@ class Outbox:
                     "%d lab values and %d records were not stored yet. They wait in %s.",
                     *(labs, records, self._spool.path),
                 )
+
+    async def _give_way(self) -> None:
+        """Pauses a backlog while a tick is being answered, for at most half of the time."""
+        await asyncio.sleep(0)  # A part of refused assets makes no request.
+        if (start := time.monotonic()) >= self._sends_until:
+            tick = self._recorded_until
+            while tick == self._recorded_until and 0 <= time.time() - tick < _GIVE_WAY_SECONDS:
+                await asyncio.sleep(0.01)
+            self._sends_until = 2 * time.monotonic() - start
 
     async def _learn_reach(self) -> None:
         """Keeps the live version's reach in the spool, for a start while the service is down."""
