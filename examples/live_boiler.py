@@ -4,7 +4,6 @@ It runs far faster than a real one. The second boiler's NOx creeps up. Every fou
 thermometer sticks for a while, and then the boiler stops.
 """
 
-import asyncio
 import json
 import math
 import random
@@ -12,7 +11,7 @@ import sys
 import time
 from datetime import UTC, datetime
 
-import aiomqtt
+import paho.mqtt.client as paho
 
 CYCLE_SECONDS, LAB_SECONDS = 240, 15
 TAGS = "Load", "O2", "AirTemp", "FlueTemp", "Humidity"
@@ -41,25 +40,27 @@ class Boiler:
         return dict(zip(TAGS, values, strict=True)), nox
 
 
-async def main(host: str = "127.0.0.1", port: str = "1883") -> None:
+def main(host: str = "127.0.0.1", port: str = "1883") -> None:
     """Publishes readings each second, and each lab value three seconds after its sample."""
     boilers = Boiler("boiler-1", has_faults=False), Boiler("boiler-2", has_faults=True)
     pending_lab_values: dict[str, str] = {}
-    async with aiomqtt.Client(host, int(port)) as client:
-        for second in range(sys.maxsize):
-            await asyncio.sleep(1 - (time.time() + 0.2) % 1)  # Just before the stream's tick.
-            for boiler in boilers:
-                readings, nox = boiler.step(second)
-                for tag, value in readings.items():
-                    await client.publish(f"plant/{boiler.name}/{tag}", round(value, 1))
-                topic = f"plant/{boiler.name}/NOX/lab"
-                if second % LAB_SECONDS == 5:
-                    sampled = datetime.fromtimestamp(time.time() + 0.5, UTC).isoformat()
-                    lab_value = {"value": round(nox, 1), "time": sampled}
-                    pending_lab_values[topic] = json.dumps(lab_value)
-                elif second % LAB_SECONDS == 8:
-                    await client.publish(topic, pending_lab_values.pop(topic), qos=1)
+    client = paho.Client(paho.CallbackAPIVersion.VERSION2)
+    client.connect(host, int(port))
+    client.loop_start()
+    for second in range(sys.maxsize):
+        time.sleep(1 - (time.time() + 0.2) % 1)  # Just before the stream's tick.
+        for boiler in boilers:
+            readings, nox = boiler.step(second)
+            for tag, value in readings.items():
+                client.publish(f"plant/{boiler.name}/{tag}", round(value, 1))
+            topic = f"plant/{boiler.name}/NOX/lab"
+            if second % LAB_SECONDS == 5:
+                sampled = datetime.fromtimestamp(time.time() + 0.5, UTC).isoformat()
+                lab_value = {"value": round(nox, 1), "time": sampled}
+                pending_lab_values[topic] = json.dumps(lab_value)
+            elif second % LAB_SECONDS == 8:
+                client.publish(topic, pending_lab_values.pop(topic), qos=1)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    main(*sys.argv[1:])

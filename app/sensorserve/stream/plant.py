@@ -98,6 +98,12 @@ class Plant(Struct, forbid_unknown_fields=True, kw_only=True):
     mqtt: Mqtt | None = None
     opcua: OpcUa | None = None
     assets: dict[str, Asset]
+
+    def period_for(self, card: ModelCard | None) -> float | None:
+        """Returns the seconds between a history's rows. Only the sensor checks' may be changed."""
+        own = card.period if card else None
+        return own or self.period if card and card.window > 1 else self.period or own
+
     json_tags: dict[str, JsonTag] = {}  # By address. It is no key: `read_plant` fills it in.
 
 
@@ -190,7 +196,7 @@ def check_model(plant: Plant, card: ModelCard) -> None:
             _require_known(getattr(asset, section), known, f"{place} {section}", plant.model)
         if lacking := [key for key in inputs if key not in asset.inputs]:
             raise PlantError(f"{place} inputs lacks {lacking[0]!r}, which {plant.model} needs.")
-    period = card.period or plant.period
+    period = plant.period_for(card)
     if plant.every is None and period is None:
         raise PlantError(f'{plant.model} has no period, so give `every`, such as "10s".')
     for key in ("period", "every") if card.network_window > 1 else ("period",):

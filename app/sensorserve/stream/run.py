@@ -54,9 +54,7 @@ class Stream:
     @property
     def _period(self) -> float:
         """Seconds between the rows of a history."""
-        card = self._model and self._model.card
-        own, given = card and card.period, self._plant.period
-        known = own or given if card and card.window > 1 else given or own
+        known = self._plant.period_for(self._model.card if self._model else None)
         return max(known or self._plant.every or _FALLBACK_PERIOD, SHORTEST_EVERY)
 
     @property
@@ -275,7 +273,7 @@ def _recorded(value: float | str, is_discrete: bool) -> float | str | None:
 
 
 def _make_link(plant: Plant, spool: Spool, on_lab_value: Callable[[LabValue], None]) -> Link:
-    library, extra = ("aiomqtt", "mqtt") if plant.mqtt else ("asyncua", "opcua")
+    library, extra = ("paho", "mqtt") if plant.mqtt else ("asyncua", "opcua")
     if not find_spec(library):
         raise SensorserveError(f"[{extra}] needs the extra: pip install '.[{extra}]'")
     if plant.opcua:
