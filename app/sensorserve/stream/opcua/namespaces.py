@@ -104,12 +104,13 @@ class Namespaces:
         self._spool.remember(_SPOOL_KIND, pins)
 
     def explain_pins(self) -> None:
-        """Logs what each index stands for, and how to write it so that it cannot change."""
+        """Logs what each index stands for in a check, which has an empty spool."""
         for index, (uri, _) in self._pins.items():
             log.warning(
-                "ns=%d is %r now. A stream keeps the URI that it had at its first start. To be "
-                'sure, write "nsu=%s;" in place of "ns=%d;".',
-                *(index, uri, uri.replace(";", "%3B"), index),
+                "ns=%d is %r now, and this check goes by that. A stream that has run before keeps "
+                'the URI that it first saw, and logs it if it differs. Prefer "nsu=URI;".',
+                index,
+                uri,
             )
 
     def follow(self, array: Sequence[str]) -> None:
