@@ -66,7 +66,13 @@ class Outbox:
     async def check(self) -> None:
         """Names the assets that the service has no room for. Under `--check`, it raises that."""
         await self._learn_reach()
-        if refused := await self._service.assets_without_room():
+        try:
+            refused = await self._service.assets_without_room()
+        except ServiceError:
+            if self._spool.path is None:
+                raise
+            return  # The service still predicts while its database is down.
+        if refused:
             more = len(refused) - _NAMED_ASSETS
             names = ", ".join(refused[:_NAMED_ASSETS]) + f" and {more:,} more" * (more > 0)
             message = (
