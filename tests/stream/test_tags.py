@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import closing
+from itertools import cycle
 
 import pytest
 
@@ -103,7 +104,10 @@ def test_a_shared_tag_shows_no_assets_source_to_be_alive(small_plant, clocks):
         (["Online"], True, True),
         (["online", "offline"], False, False),
         (["online", "offline", "online"], True, True),
-        (["online", "online", "online"], False, False),  # It is a heartbeat, and has stopped.
+        (["online"] * 3, True, True),  # Its gateway has reconnected twice.
+        (["online", "offline"] * 4 + ["online"], True, True),
+        (["online"] * 7, False, False),  # It is a heartbeat, and has stopped.
+        (["0", "1"] * 4, False, False),
         (["7", "8"], False, False),
     ],
 )
@@ -120,6 +124,37 @@ def test_an_alive_tag_that_was_last_heard_long_ago(
         assert (tags.liveness.why_silent("u", since) is None) == expected
         tags.update("u/alive", said(words[0] if words else "9"))
         assert tags.liveness.why_silent("u", since) is None
+
+
+@pytest.mark.parametrize(
+    ("values", "gaps", "alive", "alive_if_repeated"),
+    [
+        ([1, 0] * 4, [5], True, False),
+        ([12_345_677, 12_345_678], [5], True, False),
+        ([1, 0], [5], False, False),
+        ([0, 1] * 4, [2, 40], True, True),  # A last will on a poor network.
+        ([0, 1] * 4, [8 * 3600], True, True),  # A gateway that is off at night.
+    ],
+)
+def test_a_counter_or_a_toggling_bit_must_move(
+    small_plant, clocks, values, gaps, alive, alive_if_repeated
+):
+    small_plant.assets["u"].alive = "u/alive"
+    tags = tags_of(small_plant)
+    for value, gap in zip(values, cycle(gaps)):
+        since = clocks.after(gap)
+        tags.update("u/alive", last := Reading(value, None, text=f"{value}.0"))
+    assert (tags.liveness.why_silent("u", since) is None) == alive
+    since = clocks.after(61)
+    tags.update("u/alive", last)
+    assert (tags.liveness.why_silent("u", since) is None) == alive_if_repeated
+
+
+def test_a_source_whose_fast_clock_is_corrected_is_still_heard(small_plant, clocks):
+    tags = tags_of(small_plant)
+    for value, ahead, expected in [(1, 120, 1), (2, 119, 1), (3, 0.1, 3), (4, -20, 3)]:
+        tags.update("u/b", Reading(value, clocks.time() + ahead))
+        assert tags.value("u/b", clocks.after(0)) == expected
 
 
 def test_a_held_result_is_one_lab_value(small_plant):

@@ -189,5 +189,7 @@ def _is_newer(reading: Reading, fresh_at: float, previous: _Latest) -> bool:
     """Returns whether it replaces the previous one. Without times, the later to come does."""
     if reading.time is None or (stamp := previous.reading.time) is None:
         return not reading.is_replayed or fresh_at >= previous.fresh_at
-    # If the previous one now lies far ahead, the clocks were set back.
-    return reading.time >= stamp or stamp > time.time() + MAX_CLOCK_SKEW.total_seconds()
+    # If the previous one lies ahead, the source's clock or ours may have been set back.
+    now = time.time()
+    is_set_back = stamp - now > min(2 * abs(reading.time - now), MAX_CLOCK_SKEW.total_seconds())
+    return reading.time >= stamp or is_set_back
