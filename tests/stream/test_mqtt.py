@@ -232,6 +232,19 @@ def test_a_check_says_what_each_tag_gave(server, broker, tmp_path):
     assert lines[-1] == "1 of 4 inputs gave a usable reading."
 
 
+def test_a_check_waits_for_more_than_a_retained_copy_and_names_a_stop(server, broker, tmp_path):
+    with Unit(broker, "kept") as unit:
+        asset = {"inputs": unit.mapping["inputs"], "running_when": "load > 999"}
+        link = {"mqtt": {"url": f"mqtt://127.0.0.1:{broker.port}"}}
+        settings = {"url": server.url, "model": "unit", "every": "1s"}
+        path = write_plant(tmp_path / "plant.toml", link, {"kept": asset}, **settings)
+        for topic in asset["inputs"].values():
+            unit.client.publish(topic, 1, qos=1, retain=True).wait_for_publish()
+        lines = asyncio.run(Stream(read_plant(path), Spool(None)).check()).splitlines()
+    assert lines[-3].startswith("[assets.kept] running_when: the unit is stopped")
+    assert lines[-1] == "4 of 4 inputs gave a usable reading."
+
+
 def test_its_answers_equal_predicts_on_the_same_readings(server, broker, tmp_path):
     with Unit(broker, "same") as unit:
         path = plant_file(tmp_path, server.url, broker, unit, "lagged")

@@ -82,7 +82,8 @@ class Stream:
             raise PlantError(f"No connection to {self._link.url}: {error_text(error)}") from None
         finally:
             await self._service.close()
-        tags = describe_tags(self._plant, self._link.tags, model.card, self._fresh_since)
+        rows = self._assembler.rows(since := self._fresh_since)
+        tags = describe_tags(self._plant, self._link.tags, model.card, rows, since)
         return f"The file is in order. {self._summary(model)}\n\n{tags}"
 
     async def run(self) -> None:
