@@ -170,4 +170,4 @@ def test_a_held_result_is_one_lab_value(small_plant):
         tags.update("u/lab", Reading(value, None, is_replayed))
     for when in (1000, 1300, 1700, 9000):
         tags.update("u/lab", Reading(3, when, has_sample_time=True))
-    assert [(lab.value, lab.may_be_repeat) for lab in labs] == [(2, True), (3, False), (3, False)]
+    assert [(lab.value, lab.may_be_repeat) for lab in labs] == [(2, True), *[(3, False)] * 4]
