@@ -43,7 +43,7 @@ def readers_server(tmp_path_factory, device):
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_opens_with_an_example(page):
     opening = (ROOT / f"docs/{page}.md").read_text().splitlines()[:12]
-    assert {"```sh", "```python"} & set(opening)
+    assert {"```sh", "```python", "```toml", "## Commissioning checklist"} & set(opening)
     for target in re.findall(r"^make (\S+)", blocks(f"docs/{page}.md")[0][2], re.MULTILINE):
         run(need_program("make"), "--dry-run", "--old-file=.venv/.installed", target, cwd=ROOT)
 

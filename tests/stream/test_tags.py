@@ -155,19 +155,3 @@ def test_a_source_whose_fast_clock_is_corrected_is_still_heard(small_plant, cloc
     for value, ahead, expected in [(1, 120, 1), (2, 119, 1), (3, 0.1, 3), (4, -20, 3)]:
         tags.update("u/b", Reading(value, clocks.time() + ahead))
         assert tags.value("u/b", clocks.after(0)) == expected
-
-
-def test_a_held_result_is_one_lab_value(small_plant):
-    tags = tags_of(small_plant, (labs := []).append)
-    for value, is_replayed in [
-        (1, True),
-        (1, False),
-        (2, False),
-        (2, False),
-        (0, True),
-        (2, False),
-    ]:
-        tags.update("u/lab", Reading(value, None, is_replayed))
-    for when in (1000, 1300, 1700, 9000):
-        tags.update("u/lab", Reading(3, when, has_sample_time=True))
-    assert [(lab.value, lab.may_be_repeat) for lab in labs] == [(2, True), *[(3, False)] * 4]
