@@ -24,8 +24,8 @@ import sensorserve
 from benchmarks.load import Running, serve
 from benchmarks.plant import files, readings, train
 from sensorserve.feedback.prediction_record import Record
-from sensorserve.stream.backlog import Backlog
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.backlog import Backlog
+from sensorserve.stream.spool.file import Spool
 from tests.support.plant import Mosquitto, Streaming, write_plant
 from tests.support.server import INPUTS
 

@@ -17,9 +17,9 @@ from sensorserve.inference.result import FLAG_CODES, QUALITIES
 from sensorserve.registry.folder import add_version
 from sensorserve.stream.assembler import Assembler
 from sensorserve.stream.plant import check_model, read_plant
-from sensorserve.stream.reading import Reading
 from sensorserve.stream.scoring import Scorer
 from sensorserve.stream.service_client import ServiceClient
+from sensorserve.stream.tags.reading import Reading
 from tests.support.commands import command
 from tests.support.plant import tags_of
 from tests.support.recipe import INPUTS, WINDOW, averaging, expected, purity, reactor, readings

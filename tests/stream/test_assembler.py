@@ -11,7 +11,7 @@ from sensorserve.feedback.prediction_record import Record
 from sensorserve.inference.sensor_checks import repeat_counts
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.stream.assembler import Assembler
-from sensorserve.stream.reading import Reading
+from sensorserve.stream.tags.reading import Reading
 from tests.support.plant import tags_of
 
 START, PERIOD = 1_767_225_600, 10

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from sensorserve.stream import lab_tags
-from sensorserve.stream.backlog import Backlog
 from sensorserve.stream.plant import OpcUa
-from sensorserve.stream.reading import Reading
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.backlog import Backlog
+from sensorserve.stream.spool.file import Spool
+from sensorserve.stream.tags import lab_tags
+from sensorserve.stream.tags.reading import Reading
 
 START = 1_800_000_000.0
 

@@ -23,7 +23,7 @@ from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
 from sensorserve.stream.plant import read_plant
 from sensorserve.stream.run import Stream
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
 from tests.support.browser import open_page
 from tests.support.needs import ROOT
 from tests.support.plant import Mosquitto, Streaming, free_port, write_plant

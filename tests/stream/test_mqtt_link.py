@@ -12,10 +12,10 @@ import uvloop
 from msgspec.structs import replace
 
 from sensorserve.feedback.prediction_record import Record
-from sensorserve.stream import mqtt_connection
-from sensorserve.stream.mqtt import MqttLink
+from sensorserve.stream.mqtt import connection as mqtt_connection
+from sensorserve.stream.mqtt.link import MqttLink
 from sensorserve.stream.plant import read_plant
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
 from tests.support.broker import Peer, Proxy, guarded_broker
 from tests.support.models import small_model
 from tests.support.plant import write_plant

@@ -14,7 +14,7 @@ from asyncua.crypto.permission_rules import User, UserRole
 
 from sensorserve.stream.opcua import OpcUaLink
 from sensorserve.stream.plant import PlantError, read_plant
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
 from tests.support.plant import Streaming, free_port, make_certificate, write_plant
 from tests.support.unit import INPUTS, USUAL
 

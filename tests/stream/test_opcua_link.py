@@ -12,7 +12,7 @@ from asyncua import ua
 from sensorserve.stream.opcua import link as link_module
 from sensorserve.stream.opcua import subscription
 from sensorserve.stream.plant import PlantError
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
 from tests.support.opcua import (
     LINES,
     READ_WRITE,

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.registry.folder import add_version
-from sensorserve.stream import backlog
-from sensorserve.stream.backlog import Backlog
-from sensorserve.stream.lab_tags import LabTags
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import Asset, Plant, PlantError
-from sensorserve.stream.reading import Reading
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.spool import Spool, SpoolError
+from sensorserve.stream.spool import backlog
+from sensorserve.stream.spool.backlog import Backlog
+from sensorserve.stream.spool.file import Spool, SpoolError
+from sensorserve.stream.tags.lab_tags import LabTags
+from sensorserve.stream.tags.reading import Reading
 from tests.support.plant import free_port
 from tests.support.server import eventually
 from tests.support.unit import INPUTS, USUAL, record, simulate, trained

@@ -11,7 +11,7 @@ import pytest
 
 from sensorserve.model.card import Column
 from sensorserve.stream.json_paths import Document, JsonPaths
-from sensorserve.stream.payloads import Topic, parse_reading
+from sensorserve.stream.mqtt.payloads import Topic, parse_reading
 from sensorserve.stream.plant import read_plant
 from tests.support.needs import ROOT
 

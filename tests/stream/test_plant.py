@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from sensorserve.stream.plant import PlantError, check_model, check_units, read_plant
 from sensorserve.stream.run import Stream
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
 from tests.support.models import small_model
 from tests.support.needs import ROOT
 from tests.support.plant import SMALL_PLANT

@@ -13,12 +13,12 @@ import pytest
 from msgspec.structs import replace
 
 from sensorserve.feedback.prediction_record import Record
-from sensorserve.stream import backlog
-from sensorserve.stream.backlog import Backlog, LabValue
-from sensorserve.stream.lab_tags import LabTags
-from sensorserve.stream.reading import Reading
-from sensorserve.stream.spool import Spool, SpoolError
-from sensorserve.stream.spool_setup import check_spool, open_spool, spool_path
+from sensorserve.stream.spool import backlog
+from sensorserve.stream.spool.backlog import Backlog, LabValue
+from sensorserve.stream.spool.file import Spool, SpoolError
+from sensorserve.stream.spool.setup import check_spool, open_spool, spool_path
+from sensorserve.stream.tags.lab_tags import LabTags
+from sensorserve.stream.tags.reading import Reading
 from tests.support.commands import command
 from tests.support.needs import ROOT
 from tests.support.observations import RECORD, TIME

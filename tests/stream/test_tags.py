@@ -7,10 +7,10 @@ from itertools import cycle
 
 import pytest
 
-from sensorserve.stream import tags as module
 from sensorserve.stream.plant import Asset, OpcUa
-from sensorserve.stream.reading import Reading
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
+from sensorserve.stream.tags import values as module
+from sensorserve.stream.tags.reading import Reading
 from tests.support.plant import tags_of
 
 

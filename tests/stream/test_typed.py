@@ -17,7 +17,7 @@ from sensorserve.stream.plant import PlantError, read_plant
 from sensorserve.stream.run import Stream
 from sensorserve.stream.scoring import Scorer
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
 from tests.support.plant import Mosquitto, Streaming, free_port, write_plant
 from tests.support.typed import KINDS, pump_answers
 from tests.support.unit import INPUTS

@@ -12,7 +12,7 @@ from asyncua.common.utils import ServiceError
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.stream.opcua import OpcUaLink
 from sensorserve.stream.plant import read_plant
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
 from tests.support.plant import free_port, write_plant
 
 LINES = ["urn:line1", "urn:line2"]  # At the indexes 2 and 3.

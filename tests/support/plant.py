@@ -12,9 +12,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from sensorserve.stream.lab_tags import LabTags
-from sensorserve.stream.spool import Spool
-from sensorserve.stream.tags import Tags
+from sensorserve.stream.spool.file import Spool
+from sensorserve.stream.tags.lab_tags import LabTags
+from sensorserve.stream.tags.values import Tags
 from tests.support.needs import need_program
 from tests.support.server import SENSORSERVE, eventually
 

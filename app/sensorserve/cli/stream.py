@@ -24,8 +24,8 @@ def stream(
 
     from sensorserve.stream.plant import read_plant
     from sensorserve.stream.run import Stream
-    from sensorserve.stream.spool import Spool
-    from sensorserve.stream.spool_setup import check_spool, open_spool, spool_path
+    from sensorserve.stream.spool.file import Spool
+    from sensorserve.stream.spool.setup import check_spool, open_spool, spool_path
 
     settings = read_plant(plant)
     path = spool_path(plant, settings)

@@ -19,7 +19,7 @@ from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.running import RunningCondition
 from sensorserve.stream.frozen import FrozenSensors
 from sensorserve.stream.plant import Plant
-from sensorserve.stream.tags import Tags
+from sensorserve.stream.tags.values import Tags
 from sensorserve.tables.select.where import rows_meeting
 from sensorserve.tables.table import number_table
 

@@ -9,8 +9,8 @@ from sensorserve.model.card import Column, ModelCard
 from sensorserve.stream.assembler import Row
 from sensorserve.stream.link import Link
 from sensorserve.stream.plant import Plant, addresses
-from sensorserve.stream.reading import Reading, is_missing
-from sensorserve.stream.tags import Tags
+from sensorserve.stream.tags.reading import Reading, is_missing
+from sensorserve.stream.tags.values import Tags
 
 _LISTEN_SECONDS, _POLL_SECONDS = 3, 0.05
 

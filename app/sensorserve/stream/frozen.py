@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sensorserve.stream.reading import is_missing
+from sensorserve.stream.tags.reading import is_missing
 
 
 @dataclass(slots=True)

@@ -11,10 +11,10 @@ from urllib.parse import SplitResult, urlsplit
 from sensorserve.common.backoff import backoff_seconds
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.model.card import ModelCard
-from sensorserve.stream.lab_tags import LabTags, LabValue
 from sensorserve.stream.plant import Plant, PlantError, check_addresses
-from sensorserve.stream.spool import Spool
-from sensorserve.stream.tags import Tags
+from sensorserve.stream.spool.file import Spool
+from sensorserve.stream.tags.lab_tags import LabTags, LabValue
+from sensorserve.stream.tags.values import Tags
 
 log = logging.getLogger(__name__)
 

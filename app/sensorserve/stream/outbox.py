@@ -12,11 +12,11 @@ import msgspec
 
 from sensorserve.client.errors import ConflictError, InvalidRequestError, ServiceError
 from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW, Record
-from sensorserve.stream.backlog import Backlog, LabValue, SpooledRecord
-from sensorserve.stream.lab_tags import describe
 from sensorserve.stream.plant import PlantError
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.spool import Spool, SpoolError
+from sensorserve.stream.spool.backlog import Backlog, LabValue, SpooledRecord
+from sensorserve.stream.spool.file import Spool, SpoolError
+from sensorserve.stream.tags.lab_tags import describe
 
 log = logging.getLogger(__name__)
 

@@ -22,14 +22,14 @@ from sensorserve.errors import SensorserveError
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.stream.assembler import STOPPED, Assembler, Row
 from sensorserve.stream.commissioning import describe_tags, listen_to_every_tag
-from sensorserve.stream.lab_tags import LabValue
 from sensorserve.stream.link import TIMEOUT_SECONDS, Link, error_text
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import SHORTEST_EVERY, Plant, PlantError, check_model, check_units
-from sensorserve.stream.reading import is_missing
 from sensorserve.stream.scoring import Scorer
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
+from sensorserve.stream.tags.lab_tags import LabValue
+from sensorserve.stream.tags.reading import is_missing
 
 log = logging.getLogger(__name__)
 
@@ -281,7 +281,7 @@ def _make_link(plant: Plant, spool: Spool, on_lab_value: Callable[[LabValue], No
         from sensorserve.stream.opcua import OpcUaLink
 
         return OpcUaLink(plant, plant.opcua, spool, on_lab_value)
-    from sensorserve.stream.mqtt import MqttLink
+    from sensorserve.stream.mqtt.link import MqttLink
 
     assert plant.mqtt is not None
     return MqttLink(plant, plant.mqtt, spool, on_lab_value)

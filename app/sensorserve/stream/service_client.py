@@ -13,8 +13,8 @@ from sensorserve.client.conversations import RemoteModel
 from sensorserve.client.errors import InvalidRequestError
 from sensorserve.client.sample import sample_time
 from sensorserve.feedback.prediction_record import Record
-from sensorserve.stream.backlog import LabValue
 from sensorserve.stream.plant import Plant
+from sensorserve.stream.spool.backlog import LabValue
 
 _LAB_ID_PREFIX = "stream-"
 _NOT_RECORDED = "No prediction is recorded"  # How the service begins that refusal.

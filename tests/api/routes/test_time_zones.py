@@ -19,9 +19,9 @@ from sensorserve.registry.folder import add_version
 from sensorserve.settings import read_settings
 from sensorserve.stream.outbox import Outbox
 from sensorserve.stream.plant import read_plant
-from sensorserve.stream.reading import Reading
 from sensorserve.stream.service_client import ServiceClient
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
+from sensorserve.stream.tags.reading import Reading
 from sensorserve.tables.options import ReadOptions
 from sensorserve.tables.read import read_tables
 from tests.support.commands import command

@@ -9,14 +9,14 @@ from itertools import islice
 from sensorserve.common.backoff import backoff_seconds
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.model.card import ModelCard
-from sensorserve.stream.lab_tags import LabValue
 from sensorserve.stream.link import Link, parse_url
 from sensorserve.stream.opcua.namespaces import Namespaces, normalise_node_ids
 from sensorserve.stream.opcua.outputs import Outputs
 from sensorserve.stream.opcua.session import open_session
 from sensorserve.stream.opcua.subscription import Subscription
 from sensorserve.stream.plant import OpcUa, Plant, PlantError, addresses
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
+from sensorserve.stream.tags.lab_tags import LabValue
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import msgspec
 from asyncua import ua
 
 from sensorserve.stream.plant import Plant, PlantError, addresses, check_addresses
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
 
 log = logging.getLogger(__name__)
 

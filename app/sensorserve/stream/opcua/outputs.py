@@ -20,7 +20,7 @@ from sensorserve.stream.opcua.data_types import (
 )
 from sensorserve.stream.opcua.session import Session, good_value
 from sensorserve.stream.plant import OUTPUT_SUFFIXES, Plant, output_keys
-from sensorserve.stream.tags import Tags
+from sensorserve.stream.tags.values import Tags
 
 _CODES, _ACCESS = ua.StatusCodes, ua.AccessLevel
 _STATUS = {quality: ua.StatusCode(getattr(_CODES, quality.title())) for quality in QUALITIES}

@@ -16,8 +16,8 @@ from sensorserve.model.categories import label_text
 from sensorserve.stream.link import TIMEOUT_SECONDS
 from sensorserve.stream.opcua.data_types import read_enumerations
 from sensorserve.stream.opcua.session import NAMESPACE_ARRAY, Session, good_value
-from sensorserve.stream.reading import Reading, finite_number
-from sensorserve.stream.tags import Tags
+from sensorserve.stream.tags.reading import Reading, finite_number
+from sensorserve.stream.tags.values import Tags
 
 _CODES = ua.StatusCodes
 _KEEP_ALIVE_MILLISECONDS, _LIFETIME_MILLISECONDS, _QUEUE_SIZE = 500, 60_000, 8

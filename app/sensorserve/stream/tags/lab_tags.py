@@ -19,11 +19,11 @@ from sensorserve.client.errors import InvalidRequestError
 from sensorserve.client.sample import sample_time
 from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW
 from sensorserve.model.card import Column
-from sensorserve.stream.backlog import Backlog
-from sensorserve.stream.backlog import LabValue as LabValue
 from sensorserve.stream.plant import Plant
-from sensorserve.stream.reading import Reading, is_missing
-from sensorserve.stream.spool import Spool, SpoolError
+from sensorserve.stream.spool.backlog import Backlog
+from sensorserve.stream.spool.backlog import LabValue as LabValue
+from sensorserve.stream.spool.file import Spool, SpoolError
+from sensorserve.stream.tags.reading import Reading, is_missing
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Takes readings from an MQTT broker, and publishes predictions to it."""
+"""Subscribes to the plant's topics, and publishes predictions and the heartbeat."""
 
 import asyncio
 import hashlib
@@ -17,19 +17,19 @@ from sensorserve.common.zones import find_zone
 from sensorserve.feedback.prediction_record import Record
 from sensorserve.model.card import ModelCard
 from sensorserve.stream.json_paths import JsonPaths
-from sensorserve.stream.lab_tags import LabValue
 from sensorserve.stream.link import Link, parse_url, secret
-from sensorserve.stream.mqtt_connection import (
+from sensorserve.stream.mqtt.connection import (
     Broker,
     Connection,
     Publication,
     RefusedError,
     code_text,
 )
-from sensorserve.stream.payloads import Topic
+from sensorserve.stream.mqtt.payloads import Topic
 from sensorserve.stream.plant import Mqtt, Plant, PlantError, addresses
-from sensorserve.stream.reading import Reading
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
+from sensorserve.stream.tags.lab_tags import LabValue
+from sensorserve.stream.tags.reading import Reading
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import msgspec
 from sensorserve.feedback.observation import parse_iso
 from sensorserve.model.categories import label_text
 from sensorserve.stream.json_paths import Document, JsonPaths
-from sensorserve.stream.reading import Reading, finite_number
+from sensorserve.stream.tags.reading import Reading, finite_number
 from sensorserve.tables.columns.quality_codes import is_good_code
 
 _MAX_PLAIN_BYTES, _MAX_JSON_BYTES = 4096, 4 * 2**20

@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 
 from sensorserve.stream.plant import Plant
-from sensorserve.stream.spool import ANOTHER_PATH, Spool, SpoolError, explain, is_new
+from sensorserve.stream.spool.file import ANOTHER_PATH, Spool, SpoolError, explain, is_new
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from sensorserve.feedback.prediction_record import MAX_RECORDS, Record
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
 
 MAX_BYTES = 2**30
 _RESERVED_BYTES = 64 * 2**20  # Of the disk. They stay free, unless the spool is tiny.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from sensorserve.stream.plant import Plant
-from sensorserve.stream.reading import Reading
+from sensorserve.stream.tags.reading import Reading
 
 _ON = frozenset(["1", "true", "on", "online", "up", "ok", "alive", "connected", "ready"])
 _OFF = frozenset(["0", "false", "off", "offline", "down", "lost", "dead", "disconnected"])

@@ -14,11 +14,11 @@ import msgspec
 from sensorserve.common.conditions import Condition
 from sensorserve.feedback.prediction_record import MAX_CLOCK_SKEW
 from sensorserve.model.card import Column
-from sensorserve.stream.lab_tags import LabTags
-from sensorserve.stream.liveness import Liveness
 from sensorserve.stream.plant import Plant, addresses
-from sensorserve.stream.reading import Reading, is_missing
-from sensorserve.stream.spool import Spool
+from sensorserve.stream.spool.file import Spool
+from sensorserve.stream.tags.lab_tags import LabTags
+from sensorserve.stream.tags.liveness import Liveness
+from sensorserve.stream.tags.reading import Reading, is_missing
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Takes readings from an MQTT broker, and publishes predictions to it."""
