@@ -132,6 +132,8 @@ def main(seconds: int = 300, backlog_minutes: int = 0) -> None:
             measured = [heard[key] for key in heard if 0 <= ticks[key] < seconds - 1]
             delays = sorted(late for value, late in measured if value is not None)
             print(f"{len(delays):,} predictions of {ASSETS * (seconds - 1):,} that were due")
+            answered = {round(ticks[key]) for key, (value, _) in heard.items() if value is not None}
+            print("Seconds with none:", sorted({*range(seconds - 1)} - answered))
             print(f"Published after {statistics.median(delays):.2f} s, at worst {delays[-1]:.2f} s")
             print("Of one core: the stream {:.0%}, the service {:.0%}".format(*shares))
             by_minute = [*sizes[WARM_SECONDS::60], sizes[-1]]

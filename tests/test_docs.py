@@ -24,7 +24,7 @@ def blocks(page):
 
 
 PAGES = sorted(path.stem for path in (ROOT / "docs").glob("*.md"))
-SLOW_PAGES = {"adding-an-op", "built-in-ops", "gpu", "releases", "sensors", "training"}
+SLOW_PAGES = {"adding-an-op", "built-in-ops", "gpu", "opcua", "releases", "sensors", "training"}
 # These open with `make`, or with Docker. tests/packaging checks the latter's commands.
 NOT_RUN_PAGES = {"benchmarks", "containers", "development"}
 

@@ -96,7 +96,9 @@ def exchange(server, route, headers, framing, payload, cuts=()):
     return status, sorted((k.lower(), v) for k, v in found.items() if k != "date"), body
 
 
-@pytest.mark.parametrize("name", ["shipped_server", "locked", "plain_uvicorn"])
+@pytest.mark.parametrize(
+    "name", ["shipped_server", "locked", pytest.param("plain_uvicorn", marks=pytest.mark.full)]
+)
 def test_both_paths_give_the_same_answer(request, name, device):
     """A body in chunks always goes to the router, and the metric proves which path ran."""
     server, choose, statuses = request.getfixturevalue(name), random.Random(name), set()

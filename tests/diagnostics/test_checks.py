@@ -66,6 +66,7 @@ def test_accumulating_in_16_bits_fails():
     assert [each.passed for each in check.by_dtype.values()] == [True, True, False, False]
 
 
+@pytest.mark.full
 def test_a_wrong_rival_is_not_timed_and_the_compiled_one_is():
     sample = FUSED_MLP.batch(TensorMaker("cpu", torch.float32), 5)
     rivals = find_rivals(spoilt(lambda y: y + 1), sample, compiling=True)

@@ -323,6 +323,7 @@ for name, command in commands.items():
 """
 
 
+@pytest.mark.full
 def test_a_command_that_is_killed_at_any_write_leaves_the_old_record_or_the_new(tmp_path):
     for _ in range(2):
         sensorserve.save(torch.nn.Linear(2, 1), torch.randn(8, 2), "kiln", tmp_path / "models")

@@ -96,6 +96,9 @@ def test_load(server, case):
 @each("command")
 def test_the_commands(server, case, monkeypatch):
     monkeypatch.chdir(server.folder)
-    done = CliRunner().invoke(app, case["words"], catch_exceptions=False)
+    # That release read a time without a zone as UTC. This is the changelog's step to keep that.
+    done = CliRunner().invoke(
+        app, case["words"], env={"SENSORSERVE_TIME_ZONE": "UTC"}, catch_exceptions=False
+    )
     assert done.exit_code == 0, done.output
     assert list(differences(json.loads(done.stdout), case["answer"])) == []

@@ -104,6 +104,7 @@ def test_over_mqtt_with_one_request_for_each_tick(server, tmp_path):
     assert lab_values(server, "bare") == [{"state": "calm"}]
 
 
+@pytest.mark.full
 def test_over_opcua(server, tmp_path):
     assets = "string", "enum", "states", "index", "narrow", "float"
     url, nodes = f"opc.tcp://127.0.0.1:{free_port()}", {}
