@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import numpy as np
 import paho.mqtt.client as paho
@@ -21,6 +22,7 @@ from msgspec.structs import replace
 import sensorserve
 from sensorserve.model.format.file import Model
 from sensorserve.registry.folder import add_version
+from sensorserve.stream import run as running
 from sensorserve.stream.plant import read_plant
 from sensorserve.stream.run import Stream
 from sensorserve.stream.spool.file import Spool
@@ -217,6 +219,30 @@ def test_values_hold_while_their_source_is_alive(server, broker, tmp_path):
             assert until("set", is_good)["features"]["air"] == 15.5
             until("run", lambda r: not r["running"])
             assert until("quiet", lambda r: r["version"])["quality"] == "uncertain"
+
+
+def test_a_timer_that_ends_just_early_loses_no_tick(small_plant, monkeypatch):
+    clock, stream = [1000.0], Stream(small_plant, Spool(None))
+
+    def read_the_clock():
+        clock[0] += 0.0004
+        return clock[0]
+
+    async def sleep(seconds):
+        if not stream._due.empty():
+            ticks.append(stream._due.get_nowait()[0])
+        clock[0] += seconds - 0.0016 * (seconds > 0.01 and len(ticks) == 2 and not early)
+        early.extend([True] * (len(ticks) == 2))
+        if clock[0] > 1002:
+            raise TimeoutError
+
+    small_plant.every, ticks, early = 0.25, [], []
+    clocks = SimpleNamespace(time=read_the_clock, monotonic=time.monotonic)
+    monkeypatch.setattr(running, "time", clocks)
+    monkeypatch.setattr(running, "asyncio", SimpleNamespace(sleep=sleep))
+    with pytest.raises(TimeoutError):
+        asyncio.run(stream._tick())
+    assert ticks[:7] == [1000 + i / 4 for i in range(1, 8)]
 
 
 def test_a_check_says_what_each_tag_gave(server, broker, tmp_path):

@@ -160,8 +160,9 @@ class Stream:
         """Takes rows at each multiple of `every` and of the period. It never waits for answers."""
         now = time.time()
         while True:
-            wait = min(step - time.time() % step for step in (self._every, self._period))
-            await asyncio.sleep(min(wait, 1) + 1e-3)
+            # From `now`: a timer may end just early, and the tick pass before this line.
+            due = min((now // step + 1) * step for step in (self._every, self._period))
+            await asyncio.sleep(min(max(due - time.time(), 0), 1) + 1e-3)
             before, now, every, period = now, time.time(), self._every, self._period
             is_due = now // every != before // every
             self._link.tags.save()
