@@ -102,9 +102,6 @@ class Source:
     average: float  # If it is not 0, the readings are the means over this many seconds.
     doubt: str | None  # What was wrong with them.
     gave_readings: bool = True  # False if the lab value came with its own.
-    # Whether the model averaged before it predicted. Values that were stored without this field
-    # belong to predictions from single rows, so `report` takes the mean of those.
-    model_averages: bool = False
     faults: tuple[tuple[str, str], ...] = ()  # Each input and code that the sensor checks flagged.
     held: tuple[str, ...] = ()  # Inputs whose rows repeat a reading, and so cannot show it frozen.
 

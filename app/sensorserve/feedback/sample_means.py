@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from sensorserve.common.arrays import Float64Array
-from sensorserve.feedback.correction.sample_checks import flagged, sudden_checks
+from sensorserve.feedback.correction.sample_checks import flagged
 from sensorserve.feedback.observation import Observation
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import FLAG_CODES
@@ -29,7 +29,8 @@ def with_means(
     windows = Windows([(rows[:-1], rows[-1:])], len(rows), running)
     means, codes = windows.means(card)
     doubt, faults = flagged(predictor.inputs, codes[0]), sample.source.faults
-    if check_sensors and (checks := sudden_checks(card)):
+    if check_sensors and predictor.sensors:
+        checks = predictor.sensors.without_inconsistent()
         found = zip(predictor.inputs, checks(rows[:-1], rows[-1:]).faults[0].tolist(), strict=True)
         faults = tuple((name, FLAG_CODES[code]) for name, code in found if code)
     if running and running.test(rows).fails.any():

@@ -122,6 +122,12 @@ class SensorChecks:
         others._repeats = np.full(len(self._repeats), np.inf)
         return others
 
+    def without_inconsistent(self) -> "SensorChecks":
+        """Returns the checks for frozen sensors and spikes alone."""
+        others = copy(self)
+        others._limits = np.full(len(self._limits), np.inf)
+        return others
+
     @property
     def residual_limits(self) -> Float64Array:
         """Each input's limit, which is endless if the others do not predict it."""

@@ -31,13 +31,7 @@ async def add_lab_value(
         versions = service.models.catalog.versions_of(name)
         new = await service.prediction_log.with_readings(name, versions, new)
     elif card.lab_delay or card.average:  # `report` needs these to find the sample's predictions.
-        source = Source(
-            card.lab_delay,
-            card.average,
-            None,
-            gave_readings=False,
-            model_averages=bool(card.average),
-        )
+        source = Source(card.lab_delay, card.average, None, gave_readings=False)
         new = replace(new, source=source)
         if card.average and new.history is not None:  # Without one, the readings are means.
             new = await asyncio.to_thread(_averaged, model, new)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from sensorserve.common.arrays import Codes, Float64Array
 from sensorserve.feedback.correction.sensor_baseline import SampleResiduals
@@ -12,7 +11,6 @@ from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.result import FLAG_CODES
 from sensorserve.inference.sensor_checks import SensorChecks
 from sensorserve.inference.windows import Series
-from sensorserve.model.card import ModelCard
 
 
 class CheckedSamples(NamedTuple):
@@ -27,8 +25,9 @@ def check_samples(
 ) -> CheckedSamples:
     """Checks each of the series' rows. `readings` has them all or, if the model averages, means."""
     card, checks = predictor.card, predictor.sensors
-    if checks is None or (sudden := sudden_checks(card)) is None:
+    if checks is None:
         return CheckedSamples(np.zeros(readings.shape, np.uint8), None)
+    sudden = checks.without_inconsistent()
     faults = np.concatenate([sudden(*part).faults for part in series])
     if np.isinf(checks.residual_limits).all():
         return CheckedSamples(faults, None)
@@ -37,12 +36,6 @@ def check_samples(
         ranges = [_ranges(checks, card.network_window, *part) for part in series]
         lowest, highest = np.concatenate(ranges, axis=1)
     return CheckedSamples(faults, SampleResiduals(readings, latest, lowest, highest))
-
-
-def sudden_checks(card: ModelCard) -> SensorChecks | None:
-    """Returns the checks for frozen sensors and spikes alone, if the model has limits."""
-    off = [None] * len(card.inputs)
-    return SensorChecks(card, replace(card.sensors, residuals=off)) if card.sensors else None
 
 
 def flagged(inputs: Sequence[str], codes: Codes) -> str | None:

@@ -79,7 +79,6 @@ class PredictionLog:
                 card.lab_delay,
                 card.average,
                 doubt,
-                model_averages=bool(card.average),
                 faults=faults,
                 held=tuple(sorted({key for r in (last, *history) for key in r.held})),
             ),
