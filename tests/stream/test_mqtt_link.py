@@ -129,6 +129,22 @@ def test_a_backlog_of_other_tags_crowds_out_no_lab_value_or_set_point(site):
     assert (site.values(site.lab), site.values(site.b)) == ([54.1], [2])
 
 
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_set_point_whose_change_a_full_queue_lost_does_not_hold(site, retain):
+    def visited():
+        del (link := site.link()).tags.update  # So that the real one runs.
+        uvloop.run(visit(link))
+        return link.tags.value(site.b, 0)
+
+    site.asset["steady"] = ["a", "b"]
+    visited()
+    site.peer.send((site.b, 1))
+    assert visited() == 1
+    site.peer.send(*((site.a, n) for n in range(2100)))
+    site.peer.send((site.b, 2), retain=retain)
+    assert [str(visited()) for _ in range(2)] == ["2.0" if retain else "nan"] * 2
+
+
 def test_a_backlog_that_is_slow_to_take_is_no_timeout_and_stays_replayed(site, monkeypatch):
     uvloop.run(visit(site.link()))
     site.peer.send(*((site.b, n) for n in range(30)))

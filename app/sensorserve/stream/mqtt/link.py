@@ -175,6 +175,8 @@ class MqttLink(Link):
                 _USUAL_QUEUE,
                 client_id,
             )
+            if suffix == _READINGS:  # The subscriptions that follow bring back the retained ones.
+                self.tags.forget_held()
         return connection
 
     async def _subscribe(self, connection: Connection, topics: Mapping[str, int]) -> None:

@@ -139,6 +139,14 @@ class Tags:
         """Returns a number that changes with each new reading of the tag."""
         return latest.serial if (latest := self._latest.get(address)) else 0
 
+    def forget_held(self) -> None:
+        """Makes each value that holds missing until it comes again, as a change may be lost."""
+        for address in (self._steady | self._signals) & self._latest.keys():
+            self._latest[address].reading = Reading(math.nan, None)
+            self._latest[address].fresh_at = _UNKNOWN_AGE
+            self._unsaved[address] = msgspec.json.encode((None, None, None))
+        self.save()
+
     def save(self) -> None:
         """Stores the values that hold and have changed, for the next start."""
         if self._unsaved:
