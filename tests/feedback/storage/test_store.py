@@ -1,6 +1,8 @@
 """The store, on SQLite and on a real PostgreSQL server."""
 
 import itertools
+import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -63,6 +65,21 @@ def test_writers_that_start_together_store_each_id_once(stores):
     with ThreadPoolExecutor(4) as pool:
         assert sorted(itertools.chain(*pool.map(write, stores))) == [*range(15)]
     assert stores[0].changes(0)[0] == 15
+
+
+def test_the_switch_to_wal_waits_for_a_lock_on_a_new_file(tmp_path):
+    path = tmp_path / "labs.db"
+    with (
+        closing(sqlite3.connect(path, check_same_thread=False)) as other,
+        closing(ObservationStore(f"sqlite:///{path}")) as store,
+    ):
+        other.execute("BEGIN IMMEDIATE")
+        (release := threading.Timer(0.3, other.rollback)).start()
+        try:
+            with store.connect() as connection:
+                assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+        finally:
+            release.join()
 
 
 def test_controls_withdrawals_and_the_prediction_log(stores):

@@ -1,6 +1,7 @@
 """Connects to SQLite or PostgreSQL. Every call blocks, and may raise StoreError."""
 
 import logging
+import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -209,7 +210,11 @@ def read_revision(connection: sql.Connection) -> int:
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:
-    connection.execute("PRAGMA journal_mode = WAL")
+    try:
+        connection.execute("PRAGMA journal_mode = WAL")
+    except sqlite3.OperationalError:
+        # The switch ignores the busy timeout if another connection is making it. BEGIN waits.
+        connection.executescript("BEGIN IMMEDIATE; COMMIT; PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = FULL")
     # One asset's rows lie on some 1,500 pages, and the next asset's on the same ones.
     connection.execute("PRAGMA cache_size = -16384")
