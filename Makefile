@@ -80,12 +80,19 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-bench: .venv/.bench
-	$(BIN)/python -m benchmarks.model_call
+bench: .venv/.bench .venv/.openvino
+	$(BIN)/python -m benchmarks.model_call --groups sequences mixes
+	$(BIN)/python -m benchmarks.series
+	$(BIN)/python -m benchmarks.model_call --groups mlp blocks --threads 1 2
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.machine_code
+
+# Besides NumPy, OpenVINO depends only on its telemetry package, which it runs without.
+.venv/.openvino: .venv/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps openvino
+	touch $@
 
 bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 	$(BIN)/python -m benchmarks.serving $(ARGS)

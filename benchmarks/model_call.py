@@ -1,77 +1,95 @@
-"""Times `compile_for_inference` beside ONNX Runtime, eager PyTorch and Inductor."""
+"""Times `compile_for_inference` beside ONNX Runtime, OpenVINO, eager PyTorch and Inductor."""
 
 import argparse
 import statistics
 import tempfile
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import numpy as np
-import onnxruntime
 import torch
 from torch import Tensor, nn
 
+from benchmarks.fma_peak import NEEDED, peak_loop
+from benchmarks.runtimes import ONNX, OPENVINO, OURS, VERSIONS, Runtimes, check, quieten_exporters
 from benchmarks.stock import stock_layers
-from benchmarks.timing import hardware, interleaved
+from benchmarks.timing import hardware, ratio, ratio_with_spread, turns
 from sensorserve import extension
 from sensorserve.model import SensorRegressor, compile_for_inference
-from tests.support import modules
+from tests.support import modules, sequence_models
 
-ROWS, WINDOW_ROWS = (1, 64, 4096, 65536), (1, 64, 4096)
-# Each model, with the shape of one of its rows.
-GROUPS: dict[str, dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]]] = {
-    "mlp": {
-        "4-8-2 ReLU": (partial(SensorRegressor, 4, 8, 2, 1, "relu"), (4,)),
-        "9-64-64-2 SiLU": (partial(SensorRegressor, 9, 64, 2, 2, "silu"), (9,)),
-        "32-256-256-256-4 SiLU": (partial(SensorRegressor, 32, 256, 4, 3, "silu"), (32,)),
-    },
-    "blocks": {"Residual": (modules.Residual, (16,)), "Gated": (modules.Gated, (16,))},
-    "windows": {
-        "Attention": (modules.Attention, (16, 8)),
-        "Convolution": (modules.Convolution, (16, 8)),
-    },
+EAGER, INDUCTOR, PEAK = "Eager", "Inductor", "FMA peak"
+PEERS = {"onnx": ONNX, "openvino": OPENVINO, "eager": EAGER, "inductor": INDUCTOR}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Models that are summarised together, each with the shape of one of its inputs."""
+
+    models: Mapping[str, tuple[Callable[[], nn.Module], tuple[int, ...]]]
+    rows: tuple[int, ...] = (1, 64, 4096, 65536)
+    peers: tuple[str, ...] = tuple(PEERS)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model at one size. The lists have a figure for each round."""
+
+    model: str
+    rows: int
+    calls: int
+    ours: list[float]
+    peers: dict[str, list[float]]
+    peak: list[float] | None  # Multiply-adds per µs.
+
+
+# Inductor unrolls a recurrent layer over its window, which takes minutes.
+over_time = partial(Group, rows=(1, 64, 1024), peers=("onnx", "openvino", "eager"))
+GROUPS = {
+    "sequences": over_time(sequence_models.MODELS),
+    "mixes": over_time(sequence_models.MIXES),
+    "mlp": Group(
+        {
+            "4-8-2 ReLU": (partial(SensorRegressor, 4, 8, 2, 1, "relu"), (4,)),
+            "9-64-64-2 SiLU": (partial(SensorRegressor, 9, 64, 2, 2, "silu"), (9,)),
+            "32-256-256-256-4 SiLU": (partial(SensorRegressor, 32, 256, 4, 3, "silu"), (32,)),
+        }
+    ),
+    "blocks": Group({"Residual": (modules.Residual, (16,)), "Gated": (modules.Gated, (16,))}),
 }
-OURS, ONNX = "sensorserve", "ONNX Runtime"
-ANY_ROWS = ({0: torch.export.Dim.DYNAMIC},)
-
-
-def onnx_runtime(stock: nn.Module, x: Tensor, threads: int) -> Callable[[Any], Any]:
-    options = onnxruntime.SessionOptions()
-    program = torch.onnx.export(
-        stock, (x,), input_names=["x"], dynamic_shapes=ANY_ROWS, verbose=False
-    )
-    content = program.model_proto.SerializeToString()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    return partial(session.run, None)
 
 
 def aot_inductor(stock: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
     """Compiles for any number of rows, and calls the loaded library without its Python wrapper."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        program = torch.export.export(stock, (x,), dynamic_shapes=ANY_ROWS)
+        program = torch.export.export(stock, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
         path = torch._inductor.aoti_compile_and_package(program, package_path=f"{folder}/m.pt2")
         loader = torch._inductor.aoti_load_package(path).loader
     return lambda x: loader.boxed_run([x])[0]
 
 
 def time_model(
-    model: nn.Module, row: tuple[int, ...], threads: int, options: argparse.Namespace
-) -> dict[int, dict[str, float]]:
+    name: str, group: Group, threads: int, options: argparse.Namespace
+) -> Iterator[Cell]:
+    make, row = group.models[name]
+    peers = {PEERS[peer] for peer in options.peers or group.peers}
+    torch.manual_seed(0)
+    model = modules.as_if_trained(make()).to(options.device)
     example = torch.randn(3, *row, device=options.device)
     stock = stock_layers(model).eval() if isinstance(model, SensorRegressor) else model
     ours = compile_for_inference(model, example)
-    session = onnx_runtime(stock, example, threads) if example.is_cpu else None
-    ahead = aot_inductor(stock, example.repeat_interleave(1024, 0)) if options.inductor else None
-    times = {}
-    for rows in ROWS if len(row) == 1 else WINDOW_ROWS:
+    on_cpu = example.is_cpu and peers & {ONNX, OPENVINO}
+    runtimes = Runtimes(stock, example, threads) if on_cpu else None
+    ahead = aot_inductor(stock, example.repeat_interleave(1024, 0)) if INDUCTOR in peers else None
+    for rows in options.rows or group.rows:
         x = torch.randn(rows, *row, device=options.device)
-        rivals: dict[str, Callable[[], Any]] = {OURS: partial(ours, x)}
-        if session:
-            rivals[ONNX] = partial(session, {"x": x.numpy()})
-        rivals["Eager"] = partial(stock, x)
+        rivals = {OURS: partial(ours, x)}
+        if runtimes and ONNX in peers:
+            rivals[ONNX] = runtimes.onnx_runtime(x.numpy())
+        if runtimes and OPENVINO in peers:
+            rivals[OPENVINO] = runtimes.openvino(x.numpy())
+        if EAGER in peers:
+            rivals[EAGER] = partial(stock, x)
         if ahead:
             rivals["AOTInductor"] = partial(ahead, x)
         if ahead and isinstance(model, SensorRegressor):
@@ -79,58 +97,83 @@ def time_model(
             rivals["torch.compile"] = partial(torch.compile(stock, dynamic=False), x)
         with torch.inference_mode():
             expected = stock(x).cpu().numpy()
-            for name, call in rivals.items():
-                answer = call()[0] if name == ONNX else call().cpu().numpy()
-                np.testing.assert_allclose(
-                    answer, expected, atol=1e-5, equal_nan=False, err_msg=name
-                )
-            settle = 0.06 * (threads > 1)
-            times[rows] = interleaved(rivals, rounds=options.rounds, seconds=0.03, settle=settle)
-    return times
+            for rival, call in rivals.items():
+                answer = call()[0] if rival in (ONNX, OPENVINO) else call().cpu().numpy()
+                check(rival, answer, expected)
+            if name in NEEDED and x.is_cpu and threads == 1:
+                rivals[PEAK] = peak_loop()
+            times = turns(rivals, rounds=options.rounds, seconds=0.03, settle=0.06 * (threads > 1))
+        peak = [peak_loop()() / time for time in times.pop(PEAK)] if PEAK in times else None
+        yield Cell(name, rows, len(ours.ops), times.pop(OURS), times, peak)
 
 
-def report(group: str, threads: int, options: argparse.Namespace) -> None:
+def columns(cell: Cell) -> dict[str, str]:
+    shown = {"Model": cell.model, "Rows": f"{cell.rows:,}", "Calls": str(cell.calls)}
+    shown[OURS] = f"{statistics.median(cell.ours):,.1f}"
+    for peer, times in cell.peers.items():
+        shown[peer] = f"{statistics.median(times):,.1f}: {ratio_with_spread(times, cell.ours)}"
+    if cell.peak:
+        at_peak = [cell.rows * NEEDED[cell.model] / rate for rate in cell.peak]
+        shown[f"Share of the {PEAK}"] = f"{ratio(at_peak, cell.ours):.0%}"
+    return shown
+
+
+def summarise(cells: list[Cell]) -> None:
+    for peer in cells[0].peers:
+        ratios = [ratio(cell.peers[peer], cell.ours) for cell in cells]
+        worst = cells[ratios.index(min(ratios))]
+        by_round = [
+            statistics.geometric_mean(cell.peers[peer][i] / cell.ours[i] for cell in cells)
+            for i in range(len(worst.ours))
+        ]
+        print(
+            f"Against {peer}: geometric mean {statistics.geometric_mean(ratios):.2f} "
+            f"({min(by_round):.2f} to {max(by_round):.2f}), "
+            f"worst {min(ratios):.2f} ({worst.model} at {worst.rows:,}), "
+            f"ahead in {sum(r > 1 for r in ratios)} of {len(ratios)}"
+        )
+    if rates := [2 * rate / 1000 for cell in cells for rate in cell.peak or ()]:
+        spread = f"{min(rates):.0f} to {max(rates):.0f}"
+        print(f"{PEAK}: {statistics.median(rates):.0f} GFLOP/s ({spread})")
+
+
+def report(title: str, threads: int, options: argparse.Namespace) -> None:
+    group, cells = GROUPS[title], []
+    names = [name for name in group.models if name in (options.models or group.models)]
+    if not names:
+        return
     torch.set_num_threads(threads)
     print(
-        f"\n{group}, {threads} thread(s). Median µs per call, and how many times as fast we are.\n"
+        f"\n{title}, {threads} thread(s). Median µs per call: how many times as fast we are "
+        "(in the lowest to the highest round).\n"
     )
-    cells = []
-    for label, (make, row) in GROUPS[group].items():
-        torch.manual_seed(0)
-        model = modules.as_if_trained(make()).to(options.device)
-        for rows, times in time_model(model, row, threads, options).items():
+    for name in names:
+        for cell in time_model(name, group, threads, options):
+            shown = columns(cell)
             if not cells:
-                print(f"| Model | Rows | {' | '.join(times)} |\n|{' --- |' * (2 + len(times))}")
-            ours = times.pop(OURS)
-            cells.append({name: time / ours for name, time in times.items()})
-            others = " | ".join(f"{time:,.1f} ({time / ours:.2f})" for time in times.values())
-            print(f"| {label} | {rows:,} | {ours:,.1f} | {others} |", flush=True)
+                print(f"| {' | '.join(shown)} |\n|{' --- |' * len(shown)}")
+            print(f"| {' | '.join(shown.values())} |", flush=True)
+            cells.append(cell)
     print()
-    for name in cells[0]:
-        ratios = [cell[name] for cell in cells]
-        print(
-            f"Against {name}: geometric mean {statistics.geometric_mean(ratios):.2f}, "
-            f"worst {min(ratios):.2f}, ahead in {sum(r > 1 for r in ratios)} of {len(ratios)}"
-        )
+    summarise(cells)
 
 
 def main() -> None:
+    names = [name for group in GROUPS.values() for name in group.models]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--threads", type=int, nargs="+", default=[1])
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--models", nargs="+", choices=names, help="by default, all in the groups")
+    parser.add_argument("--rows", type=int, nargs="+", help="by default, each group's own sizes")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, help="by default, each group's own")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")  # The exporters warn of their own internals.
-    onnxruntime.disable_telemetry_events()
-    print(
-        f"{hardware(options.device)}, {extension.load(options.device).backend}, "
-        f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__} (on the CPU only)"
-    )
+    quieten_exporters()
+    print(f"{hardware(options.device)}, {extension.load(options.device).backend}, {VERSIONS}")
     for threads in options.threads:
-        for group in options.groups:
-            report(group, threads, options)
+        for title in options.groups:
+            report(title, threads, options)
 
 
 if __name__ == "__main__":
