@@ -63,6 +63,11 @@ def is_recording() -> Any:
     return _dispatch_mode_count() or _is_jit_tracing() or forward_ad._current_level >= 0
 
 
+# Pairs each state that a tensor guard does not see with its value while nothing is recording. The
+# guard does see jit.trace and the transforms, in the thread's dispatch keys.
+IDLE_STATES = (_dispatch_mode_count, 0), (partial(getattr, forward_ad, "_current_level"), -1)
+
+
 def in_transform() -> bool:
     """Returns whether torch.func is running, or the legacy vmap behind `vectorize=True`."""
     return bool(_C._dispatch_tls_is_dispatch_key_included(_LEGACY_VMAP) or in_functorch())

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "host/python.h"
+
 namespace sensorserve::host {
 
 constexpr int64_t kMaxAxes = 16;
@@ -61,11 +63,10 @@ inline double bumps(const Surface& surface, const float* place) {
   return double{total[0]} + total[1] + total[2] + total[3];
 }
 
-#pragma GCC visibility push(default)
-extern "C" void sensorserve_correct(const Correction* correction, int64_t rows,
-                                    const double* readings,  // [rows, inputs], with no gaps
-                                    const float* raw,        // [rows, outputs]
-                                    float* corrected) {      // [rows, outputs]
+void correct(const Correction* correction, int64_t rows,
+             const double* readings,  // [rows, inputs], with no gaps
+             const float* raw,        // [rows, outputs]
+             float* corrected) {      // [rows, outputs]
   const int64_t inputs = correction->inputs, outputs = correction->outputs;
   for (int64_t row = 0; row < rows; ++row, readings += inputs) {
     for (int64_t output = 0; output < outputs; ++output, ++raw, ++corrected) {
@@ -82,6 +83,7 @@ extern "C" void sensorserve_correct(const Correction* correction, int64_t rows,
     }
   }
 }
-#pragma GCC visibility pop
+
+SENSORSERVE_BUILTIN(correct, released_if_large);
 
 }  // namespace sensorserve::host

@@ -13,6 +13,8 @@
 #include <string_view>
 #include <vector>
 
+#include "host/python.h"
+
 namespace sensorserve::host {
 
 struct Name {
@@ -183,9 +185,8 @@ bool read_body(Workspace& workspace, std::string_view body, RowReader& reader, F
 
 // Returns the number of rows, or 0 to decline. The body's other fields are not validated.
 // `max_rows` is at least 1.
-extern "C" __attribute__((visibility("default"))) int64_t
-sensorserve_read_rows(const Inputs* inputs, const char* body, int64_t size, double* readings,
-                      int64_t max_rows, Found* found) {
+int64_t read_rows(const Inputs* inputs, const char* body, int64_t size, double* readings,
+                  int64_t max_rows, Found* found) {
   constexpr int64_t kKeptBytes = 1 << 20;  // A larger body's workspace is given back at once.
   thread_local Workspace kept;
   try {
@@ -198,6 +199,8 @@ sensorserve_read_rows(const Inputs* inputs, const char* body, int64_t size, doub
     return 0;
   }
 }
+
+SENSORSERVE_BUILTIN(read_rows, released_if_large);
 
 }  // namespace sensorserve::host
 

@@ -12,4 +12,22 @@ struct NetworkCall {
   float* y;        // [rows, outputs]
 };
 
+// One call of a network over time, on windows of a series that are never copied out of it. Answer
+// i's window is the rows max(t, first[i]), for t from last[i] - window + 1 to last[i].
+struct SeriesCall {
+  const void* network;
+  int64_t answers, window;
+  const float* x;               // [rows, inputs], scaled
+  const int64_t *first, *last;  // [answers]
+  float* y;                     // [answers, outputs]
+};
+
+// A prepared network, with the functions that run it. Each returns false if memory runs out.
+struct Network {
+  const void* prepared;
+  bool (*run)(const NetworkCall*);
+  bool (*run_series)(const SeriesCall*);
+  int64_t tiny_rows;  // This many take only a few microseconds, so the caller keeps the GIL.
+};
+
 }  // namespace sensorserve

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "host/network_call.h"
 #include "ops/backend.h"
@@ -130,6 +131,33 @@ bool sensorserve_run_program(const NetworkCall* call) {
     Program job = *static_cast<const Program*>(call->network);
     job.rows = call->rows, job.x = {call->x, DType::f32}, job.y = {call->y, DType::f32};
     if (job.rows > 0) Backend().run(job);
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+// Gathers a tile of windows at a time, and runs the program on each. Returns false if memory runs
+// out.
+bool sensorserve_run_series(const SeriesCall* call) {
+  constexpr int64_t kTileValues = 1 << 16;
+  try {
+    const Program& program = *static_cast<const Program*>(call->network);
+    const int64_t window = call->window, inputs = program.inputs / window;
+    const int64_t tile = std::min(call->answers, kTileValues / program.inputs);
+    std::vector<float> windows(tile * program.inputs);
+    for (int64_t begin = 0; begin < call->answers; begin += tile) {
+      const int64_t end = std::min(begin + tile, call->answers);
+      float* to = windows.data();
+      for (int64_t i = begin; i < end; ++i) {
+        for (int64_t t = call->last[i] - window + 1; t <= call->last[i]; ++t) {
+          to = std::copy_n(call->x + std::max(t, call->first[i]) * inputs, inputs, to);
+        }
+      }
+      float* const y = call->y + begin * program.last().width;
+      const NetworkCall part{call->network, end - begin, windows.data(), y};
+      if (!sensorserve_run_program(&part)) return false;
+    }
     return true;
   } catch (const std::exception&) {
     return false;

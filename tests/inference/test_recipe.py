@@ -117,14 +117,14 @@ def test_intervals_and_the_correction_go_by_the_means(stored):
         ("Feed < 90 or Feed > 95", False),
     ],
 )
-def test_the_one_call_path_is_taken_only_if_the_ranges_imply_the_condition(
+def test_a_row_in_range_is_tested_unless_the_ranges_imply_the_condition(
     stored, condition, is_implied
 ):
-    predictor, answered = compiled(stored, running_when=[condition]).predictor, []
-    fused = predictor.fused_call
-    predictor.fused_call = lambda rows: answered.append(fused(rows)) or answered[-1]
+    predictor, tested = compiled(stored, running_when=[condition]).predictor, []
+    test = predictor.running.failed_inputs
+    predictor.running.failed_inputs = lambda rows: tested.append(rows) or test(rows)
     assert predictor(np.array([[120.0, 1, 2]])).quality == [GOOD]
-    assert [answer is not None for answer in answered] == [True] * is_implied
+    assert len(tested) == (not is_implied)
     rows = np.array([[feed, 1, 2] for feed in (65.0, 92, 100)])
     assert (predictor(rows).quality == BAD).sum() == (not is_implied)
 

@@ -5,9 +5,8 @@ import pytest
 
 from sensorserve import extension
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.prepare import compile_model
 from sensorserve.inference.scaling import NativeScaling, Scaling
-from sensorserve.inference.verify import WrongAnswerError, verify_fused_call, verify_scaling
+from sensorserve.inference.verify import WrongAnswerError, verify_scaling
 from sensorserve.model.card import Column, ModelCard
 from tests.support.models import small_model
 
@@ -61,28 +60,3 @@ def test_the_start_up_check_notices_a_bound_that_is_one_bit_off(device):
     plain.inputs[3, 1] = np.nextafter(plain.inputs[3, 1], np.inf)
     with pytest.raises(WrongAnswerError, match="range checks"):
         verify_scaling(NativeScaling(card, extension.load(device).path), plain)
-
-
-@pytest.fixture
-def fused():
-    return compile_model("m", 1, small_model(), extension.load("cpu")).predictor
-
-
-def test_good_rows_take_one_call_and_get_the_same_bits(fused):
-    readings = np.random.default_rng(0).uniform(0, 20, (5000, 2))
-    expected = bits(fused.predict_unfused(readings))
-    fused.run = None  # The separate steps would now fail.
-    assert bits(fused(readings)) == expected
-    for spoilt in (np.nan, 21):
-        readings[-1, 0] = spoilt
-        assert fused.fused_call(readings) is None
-    with pytest.raises(ValueError, match="shape"):
-        fused(np.ones((1, 3)))
-
-
-def test_the_start_up_check_notices_a_wrong_single_call(fused):
-    verify_fused_call(fused)
-    right = fused.fused_call
-    fused.fused_call = lambda readings: np.nextafter(right(readings), np.float32(np.inf))
-    with pytest.raises(WrongAnswerError, match="fused call differs"):
-        verify_fused_call(fused)

@@ -1,9 +1,8 @@
 """Calls one row program from a graph, bypassing the dispatcher where it can."""
 
-import struct
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,17 +10,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from sensorserve import extension, torch_internals
-from sensorserve.extension.bindings.host_code import ProgramKernel
+from sensorserve.extension.bindings.host_code import ProgramKernel, dense_strides
 from sensorserve.ops.program.op import ROW_PROGRAM, compute_dtype
 from sensorserve.ops.program.steps import Program
-from sensorserve.torch_internals import empty_strided_cpu, in_functorch, is_recording
 
-_pack = struct.Struct("4q").pack  # For ProgramKernel.run.
-_FLOAT32 = torch.float32
+Sizes = tuple[int, ...]
 
 
 class ProgramCall:
     """Calls `row_program`, without gradients.
+
+    It takes [..., inputs] to [..., outputs] or, given both shapes, [rows, *row_shape] to
+    [rows, *result_shape].
 
     At one row the dispatcher takes many times as long as the work. So for ordinary float32 memory
     on the CPU, which nothing is tracing or transforming, this calls the kernel itself.
@@ -29,65 +29,87 @@ class ProgramCall:
 
     __name__ = "row_program"
 
-    def __init__(self, program: Program, dtype: torch.dtype, device: torch.device) -> None:
-        self._placement, self._layout = (dtype, device), _Layout(lambda _: False, (), (), 0)
+    def __init__(
+        self,
+        program: Program,
+        dtype: torch.dtype,
+        device: torch.device,
+        row_shape: Sizes | None = None,
+        result_shape: Sizes | None = None,
+    ) -> None:
+        self.dtype, self.device = dtype, device
+        self.row_shape = None if row_shape is None else tuple(row_shape)
+        self.result_shape = (program.outputs,) if result_shape is None else tuple(result_shape)
+        if self.row_shape is None:
+            fits = result_shape is None
+        else:
+            fits = prod(self.row_shape) == program.inputs
+        if not fits or prod(self.result_shape) != program.outputs:
+            raise ValueError("the shapes do not fit the program's inputs and outputs")
         constants = program.constants.to(device, compute_dtype(dtype))
         self.program, self.kernel = program._replace(constants=constants), None
+        # A builtin function for tensors like the last one. It returns None for any other.
+        self.direct: Callable[[Tensor], Tensor | None] = _decline
         if dtype == torch.float32 and device.type == "cpu" and (path := extension.load("cpu").path):
-            self.kernel = ProgramKernel(path, constants.numpy(), program.steps, program.inputs)
+            positions = prod((self.row_shape or ())[:-1])
+            self.kernel = ProgramKernel(
+                path, constants.numpy(), program.steps, program.inputs, positions
+            )
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Runs the program on x, which is [..., inputs]."""
-        kernel = self.kernel
-        if kernel is None or is_dynamo_compiling() or is_recording() or in_functorch():
+        """Runs the program on x."""
+        if self.kernel is None or is_dynamo_compiling():
             return self._dispatch(x)
-        has_last_layout, sizes, strides, item_rows = self._layout
-        if not has_last_layout(x):
-            if not _is_plain(x) or x.dim() < 2 or x.shape[-1] != kernel.inputs:
-                return self._dispatch(x)
-            x = x.contiguous()
-            _, sizes, strides, item_rows = self._layout = _Layout.of(x, kernel.outputs)
-        count = x.shape[0]
-        y: Tensor = empty_strided_cpu((count, *sizes), strides, _FLOAT32)
-        if not kernel.run(_pack(kernel.address, count * item_rows, x.data_ptr(), y.data_ptr())):
-            raise MemoryError
-        return y
+        if (y := self.direct(x)) is None and _is_plain(x):
+            y = self._run_with_new_layout(self.kernel, x)
+        return self._dispatch(x) if y is None else y
+
+    def _run_with_new_layout(self, kernel: ProgramKernel, x: Tensor) -> Tensor | None:
+        row = tuple(x.shape[1:])
+        if x.dim() and row == self.row_shape:
+            result_shape = self.result_shape
+        elif self.row_shape is None and row[-1:] == (kernel.inputs,):
+            result_shape = (*row[:-1], kernel.outputs)
+        else:
+            return None
+        if x.stride() != (strides := dense_strides(row)):
+            x = x.detach().contiguous().as_strided(x.shape, strides)
+            if (y := self.direct(x)) is not None:
+                return y
+        direct = self.direct = kernel.for_tensors_like(x, result_shape)
+        return direct(x)
 
     def _dispatch(self, x: Tensor) -> Tensor:
-        if x.dtype != self._placement[0]:
-            raise RuntimeError(f"the dtype of x must be {self._placement[0]}, not {x.dtype}")
-        return ROW_PROGRAM(x.detach() if x.requires_grad else x, *self.program)
+        if self.row_shape is not None and (not x.dim() or x.shape[1:] != self.row_shape):
+            raise wrong_shape(x, self.row_shape)
+        if x.dtype != self.dtype:
+            raise RuntimeError(f"the dtype of x must be {self.dtype}, not {x.dtype}")
+        x = x.detach() if x.requires_grad else x
+        if self.row_shape is None:
+            return ROW_PROGRAM(x, *self.program)
+        x = x if len(self.row_shape) == 1 else x.reshape(x.shape[0], self.program.inputs)
+        y = ROW_PROGRAM(x, *self.program)
+        return y if len(self.result_shape) == 1 else y.reshape(y.shape[0], *self.result_shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProgramCall, (self.program, *self._placement)
+        shapes = () if self.row_shape is None else (self.row_shape, self.result_shape)
+        return ProgramCall, (self.program, self.dtype, self.device, *shapes)
 
 
-class _Layout(NamedTuple):
-    """Caches the result's layout for inputs that differ only in their first size."""
-
-    # It compares the type, dtype, dispatch keys, sizes and strides in one call.
-    matches: Callable[[Tensor], bool]
-    sizes: tuple[int, ...]  # Of the result, after the first.
-    strides: tuple[int, ...]
-    item_rows: int  # The program's rows in x[i].
-
-    @staticmethod
-    def of(x: Tensor, outputs: int) -> "_Layout":
-        row, sizes = x.shape[1:], (*x.shape[1:-1], outputs)
-        guard = torch_internals.TensorGuards(
-            x, dynamic_dims_sizes=[[None, *row]], dynamic_dims_strides=[list(_strides(row))]
-        )
-        return _Layout(guard.check, sizes, _strides(sizes), prod(sizes[:-1]))
+def wrong_shape(x: Tensor, row_shape: tuple[int | None, ...]) -> RuntimeError:
+    """Returns the error for an input whose rows do not have this shape."""
+    sizes = "".join(f", {size}" for size in row_shape)
+    return RuntimeError(f"x must have shape [rows{sizes}], not {list(x.shape)}")
 
 
-def _strides(later_sizes: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(prod(later_sizes[i:]) for i in range(len(later_sizes) + 1))
+def _decline(x: Tensor) -> None:
+    return None
 
 
 def _is_plain(x: Tensor) -> bool:
     return (
-        type(x) is Tensor
-        and (x.dtype, x.device.type, x.layout) == (_FLOAT32, "cpu", torch.strided)
-        and not torch_internals.is_lazy(x)
-        and not (has_torch_function_unary(x) or torch_internals.in_transform())
+        not (torch_internals.is_recording() or torch_internals.in_transform())
+        and type(x) is Tensor
+        and (x.dtype, x.device.type, x.layout) == (torch.float32, "cpu", torch.strided)
+        and not (x.is_nested or torch_internals.is_lazy(x) or has_torch_function_unary(x))
     )

@@ -134,8 +134,9 @@ def run_batch(
             return [_run_one(model, requests[0], corrections)]
         for request in requests:
             _check_sensors(model, request, corrections)
-        series = [part for request in requests for part in request.series]
-        whole = model.route(sum(len(rows) for _, rows in series)).predictor.predict_series(series)
+        series = Fleet.joined([request.series for request in requests])
+        answers = sum(len(request.readings) for request in requests)
+        whole = model.route(answers).predictor.predict_series(series)
     except ModelError as error:
         if len(requests) == 1:
             return [error]
@@ -143,7 +144,7 @@ def run_batch(
     shared = corrections(requests[0].asset or DEFAULT_ASSET)
     # If all are of one asset, one call corrects them.
     if shared.correct and all(r.asset == requests[0].asset and r.assets is None for r in requests):
-        _correct(model, shared, np.concatenate([readings for _, readings in series]), whole)
+        _correct(model, shared, np.concatenate([r.readings for r in requests]), whole)
     results: Results = []
     first, flags, short, raw = 0, whole.input_flags, whole.short, whole.raw
     for request in requests:

@@ -6,6 +6,7 @@ import numpy as np
 
 from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.extension.bindings.device_code import DeviceProgram
+from sensorserve.inference.fused import FusedCall
 from sensorserve.inference.intervals import Intervals
 from sensorserve.inference.result import GOOD, MISSING, UNCERTAIN, InferenceResult
 from sensorserve.inference.scaling import Scaling
@@ -17,9 +18,6 @@ from sensorserve.ops.program.steps import Program
 
 # Scaled inputs, [n, inputs] or [n, window, inputs] -> scaled outputs [n, outputs].
 Runner = Callable[[Float32Array], Float32Array]
-# Readings -> predictions in one native call, which spares one row most of its cost.
-# It returns None unless every row is good.
-FusedCall = Callable[[Float64Array], Float32Array | None]
 
 
 class Predictor:
@@ -40,10 +38,8 @@ class Predictor:
         self.sensors = SensorChecks(card, card.sensors) if card.sensors else None
         self.sensors_but_frozen = self.sensors and self.sensors.without_frozen()
         self.running, (low, high) = RunningCondition.of(card), self.scaling.inputs[2:4]
-        # Native code knows neither the running condition nor an input's own sentinels. It need
-        # not, if it finds every row that they concern to be out of range.
+        # If so, only a row with a flag can be of a stopped unit.
         self._in_range_is_running = not self.running or self.running.test_ranges(low, high).holds
-        self._hides_sentinels = any(((low <= s) & (s <= high)).any() for s in card.own_sentinels)
 
     def __call__(
         self, readings: Float64Array, history: Float64Array | None = None
@@ -58,12 +54,8 @@ class Predictor:
 
     def predict_rows(self, readings: Float64Array) -> InferenceResult:
         """Predicts from each row by itself. If the model averages, the rows are means already."""
-        if self._in_range_is_running:
-            if (result := self.predict_fused(readings)).input_flags is None:
-                return result
-        else:
-            result = self.predict_unfused(readings)
-        if self.running:
+        result = self.predict_fused(readings)
+        if self.running and (result.input_flags is not None or not self._in_range_is_running):
             result.mark_stopped(self.running.failed_inputs(readings))
         return result
 
@@ -74,6 +66,22 @@ class Predictor:
                 return self(series.readings)
             parts = [readings for _, readings in series]
             return self(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        if self.fused_call and not self.card.average:
+            if self._in_range_is_running:
+                result = self.fused_call(series)
+                if result and (result.input_flags is None or not self._has_stop(series)):
+                    return result
+            elif not self._has_stop(series) and (result := self.fused_call(series)):
+                return result
+        return self._predict_in_steps(series)
+
+    def _has_stop(self, series: Sequence[Series]) -> bool:
+        if not self.running:
+            return False
+        fleet = Fleet.of(series)
+        return bool(self.running.test(np.concatenate([fleet.history, fleet.readings])).fails.any())
+
+    def _predict_in_steps(self, series: Sequence[Series]) -> InferenceResult:
         windows = Windows(series, self.card.window, self.running)
         if self.card.average:
             means, codes = windows.means(self.card)
@@ -83,7 +91,11 @@ class Predictor:
             result.quality[windows.short & (result.quality == GOOD)] = UNCERTAIN
         else:
             rows = windows.preprocess(self.scaling, self.card)
-            result = self.scaling.postprocess(windows.run(self.run, rows.scaled), rows)
+            if self.fused_call:
+                outputs = self.fused_call.run_windows(rows.scaled, *windows.edges)
+            else:
+                outputs = windows.run(self.run, rows.scaled)
+            result = self.scaling.postprocess(outputs, rows)
         if self.running and windows.stopped.any():
             result.mark_stopped(self.running.failed_inputs(windows.latest(windows.rows)))
         result.short = windows.short if windows.short.any() else None
@@ -95,11 +107,9 @@ class Predictor:
         return self.predict_series(Fleet.of_windows(stacked))
 
     def predict_fused(self, readings: Float64Array) -> InferenceResult:
-        """Gives `predict_unfused`'s result, in one native call if every row is good."""
-        if self.fused_call:
-            marked = self.card.mark_missing(readings) if self._hides_sentinels else readings
-            if (predictions := self.fused_call(marked)) is not None:
-                return InferenceResult(predictions, np.zeros(len(readings), np.uint8), None)
+        """Gives `predict_unfused`'s result, in one native call if every reading is usable."""
+        if self.fused_call and (result := self.fused_call(((None, readings),))):
+            return result
         return self.predict_unfused(readings)
 
     def predict_unfused(self, readings: Float64Array) -> InferenceResult:

@@ -2,10 +2,10 @@
 
 import time
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from sensorserve.compiler.runtime.compiled import Compiled
 from sensorserve.diagnostics.report import ModelReport
 from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
@@ -14,6 +14,7 @@ from sensorserve.extension.bindings.host_code import RowReader
 from sensorserve.inference.backends.device import cpu_kernels
 from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
 from sensorserve.inference.correction import verify_corrector
+from sensorserve.inference.fused import FusedCall
 from sensorserve.inference.plugins import Plugins
 from sensorserve.inference.predictor import GpuPredictor, Predictor
 from sensorserve.inference.scaling import NativeScaling, Scaling
@@ -24,17 +25,17 @@ from sensorserve.inference.verify import (
     verify_fused_call,
     verify_scaling,
 )
+from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model
 from sensorserve.ops.plugin_reference import PluginError
 
-# Costs are counted in the network's multiplications. About a millisecond's worth may run inline.
-_INLINE_COST, _INLINE_SECONDS = 20_000_000, 1e-3
-# Reading, checking and writing one value, and one byte of a flag's name. With these, an inline
-# request's answer is also under 3 MB.
-_VALUE_COST, _NAME_COST = 500, 10
-_WINDOW_COST = 20  # Copying one value into a window.
-_CORRECTION_COST = 10_000  # One output's, by its operating point.
-_TIMED_ROWS, _TIMINGS = 16, 11
+_INLINE_SECONDS = 1e-3  # About this much work may run on the event loop.
+# The seconds to read, check and write one value, and one byte of a flag's name. With these, an
+# inline request's answer is also under 3 MB.
+_VALUE_SECONDS, _NAME_SECONDS = 25e-9, 0.5e-9
+_WINDOW_SECONDS = 1e-9  # Copying one value into a window.
+_CORRECTION_SECONDS = 0.5e-6  # One output's, by its operating point.
+_TIMED_ROWS, _TIMINGS = (1, 16, 256), 11
 
 
 def compile_model(
@@ -44,19 +45,20 @@ def compile_model(
     card, graph, on_gpu = stored.card, stored.network.graph, kernels.kind == "cuda"
     runner = CudaRunner(graph, device_code.DEVICE, own_products) if on_gpu else CpuRunner(graph)
     native = NativeScaling(card, kernels.path) if kernels.path else None
-    is_one_call = card.network_window == 1 and not card.is_typed  # Native code does the rest.
-    call, ops = runner.compiled.program if is_one_call else None, runner.compiled.ops
+    call, ops = runner.compiled.program, runner.compiled.ops
+    if on_gpu and (card.network_window > 1 or card.is_typed):
+        call = None  # The GPU's own scaling knows neither windows nor categories.
     predictor = Predictor(card, runner, native)
     if call and native and kernels.path and on_gpu:
         predictor = GpuPredictor(card, call.program, native, kernels.path)
-    elif call and native and call.kernel:
-        predictor.fused_call = native.kernels.fused_with(call.kernel)
+    elif call and native and call.kernel and card.input_dtype == card.output_dtype == "float32":
+        predictor.fused_call = FusedCall(card, native, call.kernel)
     return ServedModel(
         name,
         str(version),
         card,
         predictor,
-        max_inline_rows=0 if on_gpu else _INLINE_COST // _row_cost(predictor, runner.compiled),
+        max_inline_rows=0 if on_gpu else int(_INLINE_SECONDS / _seconds_around_network(card)),
         row_reader=RowReader.open(kernels.path, {c.name: c.labels or () for c in card.inputs}),
         report=ModelReport(str(version), list(dict.fromkeys(ops)), len(ops), None, None),
         device=kernels.kind,
@@ -71,26 +73,37 @@ def check_model(model: ServedModel, stored: Model) -> ServedModel:
     if model.predictor.fused_call or isinstance(model.predictor, GpuPredictor):
         verify_fused_call(model.predictor)
     verify_corrector(model.predictor)
-    row_times, inline = _times(model, stored, 1), model.max_inline_rows
-    if inline and (model.report.ops, model.report.calls) != (["row_program"], 1):
-        # Only one row program's cost can be counted, so any other network is timed. The best time
-        # counts, so that a busy moment does not decide how the model is served from then on.
-        fitting = int(_INLINE_SECONDS / min(_times(model, stored, _TIMED_ROWS)) * _TIMED_ROWS)
-        inline = 0 if min(row_times) > _INLINE_SECONDS else max(1, min(inline, fitting))
+    row_times = _times(model, stored, 1)
+    inline = _inline_rows(model, stored, min(row_times)) if model.max_inline_rows else 0
     latency = round(float(np.median(row_times)) * 1e6, 1)
     report = replace(model.report, max_error=error, latency_us=latency)
     return replace(model, max_inline_rows=inline, report=report)
 
 
-def _row_cost(predictor: Predictor, compiled: Compiled) -> int:
-    card, call = predictor.card, compiled.program
+def _inline_rows(model: ServedModel, stored: Model, one_row: float) -> int:
+    """Returns how many rows, or independent windows, take about `_INLINE_SECONDS`.
+
+    The network is timed on larger batches for as long as they may fit, since a call's own cost
+    hides that of a few rows. The best time counts, so that a busy moment does not decide how the
+    model is served from then on.
+    """
+    if one_row > _INLINE_SECONDS:
+        return 0
+    per_row = one_row
+    for fewer, rows in pairwise(_TIMED_ROWS):
+        if fewer == 1 or 4 * fewer * per_row < _INLINE_SECONDS:
+            per_row = min(_times(model, stored, rows)) / rows
+    return max(1, int(_INLINE_SECONDS / (per_row + _seconds_around_network(model.card))))
+
+
+def _seconds_around_network(card: ModelCard) -> float:
+    """Returns an estimate of what one row costs outside the network."""
     passes = card.window.bit_length() if card.average else 1
     return (
-        (call.program.constants.numel() if call else 0)
-        + (card.window - 1) * len(card.inputs) * passes * _WINDOW_COST
-        + _VALUE_COST * (len(card.inputs) + len(card.outputs))
-        + _CORRECTION_COST * len(card.correction or ())
-        + _NAME_COST * len("".join(predictor.inputs).encode())
+        (card.window - 1) * len(card.inputs) * passes * _WINDOW_SECONDS
+        + _VALUE_SECONDS * (len(card.inputs) + len(card.outputs))
+        + _CORRECTION_SECONDS * len(card.correction or ())
+        + _NAME_SECONDS * len("".join(column.name for column in card.inputs).encode())
     )
 
 

@@ -32,7 +32,7 @@ class InferenceRequest:
     @property
     def series(self) -> Sequence[Series]:
         """Each independent series of rows."""
-        if self.lengths is None or self.history is None:
+        if self.lengths is None or self.history is None or len(self.lengths) == 1:
             return ((self.history, self.readings),)
         return Fleet(self.history, self.readings, self.lengths)
 

@@ -22,6 +22,12 @@ class TypedColumns:
         largest = MAX_WHOLE if card.output_dtype == "float64" else MAX_WHOLE_FLOAT32
         self._output_ranges = _ranges([card.outputs[i] for i in self._outputs], largest)
 
+    @property
+    def tables(self) -> tuple[Float64Array, Float64Array]:
+        """The discrete inputs and outputs, each as its position, lowest value and highest."""
+        inputs = np.column_stack([self._inputs, self._low, self._high])
+        return inputs, np.column_stack([self._outputs, *self._output_ranges])
+
     def check_inputs(self, readings: Float64Array, rows: Preprocessed) -> Preprocessed:
         """Makes each row bad whose discrete readings are missing or invalid, and keeps them exact.
 

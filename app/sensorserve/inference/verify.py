@@ -1,18 +1,22 @@
 """Checks a model's compiled code against plain code, on the hardware that will serve it."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
 from sensorserve.common.arrays import Float32Array, Float64Array, Indices
 from sensorserve.diagnostics.plugin_calls import check_plugin_calls
 from sensorserve.errors import ModelError, SensorserveError
+from sensorserve.inference.fused import sentinel_rows
 from sensorserve.inference.predictor import Predictor, Runner
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.scaling import Scaling
+from sensorserve.inference.windows import Fleet, Series
 from sensorserve.model.format.network import Network
 from sensorserve.ops.opinfo.info import Sample
 from sensorserve.ops.plugin_reference import PluginError, UserOpHook
@@ -204,20 +208,50 @@ def verify_scaling(native: Scaling, plain: Scaling) -> None:
 
 
 def verify_fused_call(predictor: Predictor) -> None:
-    """Raises WrongAnswerError unless the fused call gives the bits of the separate steps."""
-    generator, (mean, scale, low, high, *_) = np.random.default_rng(0), predictor.scaling.inputs
-    with np.errstate(over="ignore"):
-        noise = generator.uniform(-2, 2, (max(_BATCH_SIZES), len(mean)))
-        ordinary = (mean + scale * noise).clip(low, high)
+    """Raises WrongAnswerError unless the fused call gives the bits of the separate steps.
 
-    def content(result: InferenceResult) -> tuple[bytes, bytes, bytes]:
-        flags = result.input_flags
-        seen = flags.tobytes() if flags is not None and flags.any() else b""
-        return _bits(result.predictions), result.quality.tobytes(), seen
-
-    for readings in (*(ordinary[:n] for n in _BATCH_SIZES), _edge_readings(predictor.scaling)):
-        fused, separate = predictor.predict_fused(readings), predictor.predict_unfused(readings)
-        if content(fused) != content(separate):
+    Those gather each window in NumPy, so this also checks the work that windows share.
+    """
+    card = structs.replace(predictor.card, running_when=[])  # Or a stop would bypass the call.
+    fused = Predictor(card, predictor.run, predictor.scaling, predictor.fused_call)
+    separate = Predictor(card, predictor.run, predictor.scaling)
+    for series in _trial_series(predictor):
+        if card.network_window > 1:
+            found, wanted = fused.predict_series(series), separate.predict_series(series)
+        else:
+            ((_, readings),) = series
+            found, wanted = predictor.predict_fused(readings), separate.predict_fused(readings)
+        if _content(found) != _content(wanted):
+            rows = len(wanted.quality)
             raise WrongAnswerError(
-                f"at batch size {len(readings)} the fused call differs from the separate steps"
+                f"at batch size {rows} the fused call differs from the separate steps"
             )
+
+
+def _trial_series(predictor: Predictor) -> Iterator[Sequence[Series]]:
+    """Yields ordinary series of several lengths, and then ones with a reading at some edge."""
+    card, scaling, generator = predictor.card, predictor.scaling, np.random.default_rng(0)
+    back, (mean, scale, low, high, _, ceiling) = card.network_window - 1, scaling.inputs
+    most = max(17, _MOST_VALUES // (back + 1) // len(mean)) if back else max(_BATCH_SIZES)
+    sizes = sorted({min(rows, most) for rows in _BATCH_SIZES})
+    with np.errstate(over="ignore"):
+        rows = (mean + scale * generator.uniform(-2, 2, (back + most, len(mean)))).clip(low, high)
+    rows = np.where(scaling.discrete, rows.round(), rows)
+    history, readings = rows[:back], rows[back:]
+    for size in sizes:
+        yield [(history, readings[:size])]
+    if back:
+        stray = history.copy()  # Its first row is out of range, and in only one window.
+        stray[0] = np.where(scaling.discrete, rows[0], np.nextafter(high, ceiling))
+        yield Fleet.of([(history[1:], readings[:3]), (None, readings[3:5]), (stray, readings[:2])])
+    sentinels = sentinel_rows(card)[:8]
+    edges = np.vstack([_edge_readings(scaling), np.where(np.isnan(sentinels), rows[0], sentinels)])
+    yield [(history[1:], edges[:most])]
+    for edge in edges if predictor.fused_call else ():  # One row that it declines hides the rest.
+        yield [(history, edge[None])]
+
+
+def _content(result: InferenceResult) -> list[bytes]:
+    marks = result.quality, result.input_flags, result.short
+    seen = [codes.tobytes() if codes is not None and codes.any() else b"" for codes in marks]
+    return [_bits(result.predictions), *seen]

@@ -46,10 +46,18 @@ class Fleet(Sequence[Series]):
         return Fleet(np.concatenate(histories), np.concatenate(readings), lengths)
 
     @staticmethod
+    def joined(groups: Sequence[Sequence[Series]]) -> Sequence[Series]:
+        """Returns the series of all the groups in turn, without a step for each of a Fleet's."""
+        if Fleet not in map(type, groups):
+            return [series for group in groups for series in group]
+        parts = [(f.history, f.readings, f.lengths) for f in map(Fleet.of, groups)]
+        return Fleet(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @staticmethod
     def of_windows(windows: Float64Array) -> "Fleet":
         """Takes [series, rows, inputs]. Each series' last row is its one reading."""
         count, rows, inputs = windows.shape
-        lengths = np.tile([rows - 1, 1], (count, 1))
+        lengths = np.array([[rows - 1, 1]]).repeat(count, axis=0)
         return Fleet(windows[:, :-1].reshape(-1, inputs), windows[:, -1].copy(), lengths)
 
     @staticmethod
@@ -149,6 +157,11 @@ class Windows:
             chosen = np.maximum(self._last[part, None] + back, self._first[part, None])
             outputs.append(network(scaled[chosen]))
         return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+
+    @property
+    def edges(self) -> tuple[Indices, Indices]:
+        """Each window's first and last row."""
+        return self._first, self._last
 
     def latest(self, values: NDArray[Any]) -> NDArray[Any]:
         """Takes a value for each of `rows`, and returns each window's last."""

@@ -255,23 +255,6 @@ def test_a_wrong_input_is_named():
         run(torch.ones(4, 3, 2))
 
 
-def test_a_plain_call_skips_the_dispatcher_and_a_traced_one_does_not():
-    run, x = compile_for_inference(SensorRegressor()), torch.randn(3, 4)
-    with torch.profiler.profile(acc_events=True) as profile:
-        expected = run(x)
-    assert not any("sensorserve" in event.name for event in profile.events())
-    traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: run(x))(torch.zeros(3, 4))
-    assert same_bits(traced(x), expected)
-    assert_close(torch.vmap(run)(x[None])[0], expected, 1e-6)
-    for unusual in (x.t().contiguous().t(), torch._neg_view(-x), nn.Parameter(x), x[None]):
-        run(x)  # It remembers what the last call's rows were like.
-        assert same_bits(run(unusual).reshape(3, 2), expected)
-    for wrong in (x.double(), x[:, :3].clone(), x.to("meta"), x.to_sparse()):
-        run(x)
-        with pytest.raises(RuntimeError):
-            run(wrong)
-
-
 def test_a_compiled_module_can_be_pickled():
     run, x = compiled(MIXED["an op between programs"][0], 4), torch.randn(3, 4)
     assert same_bits(pickle.loads(pickle.dumps(run))(x), run(x))

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
 from sensorserve.compiler.passes.fuse import lower
 from sensorserve.compiler.passes.library_calls import op_name, to_own_product
-from sensorserve.compiler.program_call import ProgramCall
+from sensorserve.compiler.program_call import ProgramCall, wrong_shape
 from sensorserve.torch_internals import OpOverload, any_autocast_enabled, unwrap_op
 
 _PYTHON_BINDINGS = {
@@ -85,24 +86,26 @@ class Compiled:
         self._arguments, self.graph = (graph, unflatten, any_shape, own_products), lower(graph)
         if own_products:
             self.graph = self.graph.rewritten(to_own_product)
-        (x,), calls = self.graph.inputs, self.graph.calls
+        (x,) = self.graph.inputs
         self._row_shape = None if any_shape or x.shape is None else x.shape[1:]
-        self.program: ProgramCall | None = None  # Set if the whole graph is one program.
-        body = calls[1:] if calls[1:] and _flattens_window(calls[0], x) else calls
-        if len(body) == 1 and self.graph.outputs == body and unflatten is None:
-            self.program = body[0].op if isinstance(body[0].op, ProgramCall) else None
+        # It is set if the whole graph is one program, and then takes x as it is.
+        self.program = None if unflatten else _whole_program(self.graph)
         self._interpreter, self._unflatten = Interpreter(self.graph), unflatten
-        # A program checks the width itself, so a matrix can go straight to it.
-        is_matrix = len(x.shape or ()) == 2
-        self._on_matrix = self.program.__call__ if self.program and is_matrix else None
 
     def __call__(self, x: Tensor) -> Any:
         """Returns the result for a batch of any number of rows."""
-        if self._on_matrix and x.dim() == 2:
-            return self._on_matrix(x)
+        program = self.program
+        # It takes only tensors like one that has passed the checks below.
+        if (
+            program is not None
+            and not is_dynamo_compiling()
+            and (y := program.direct(x)) is not None
+        ):
+            return y
         if self._row_shape is not None and x.shape[1:] != self._row_shape:
-            sizes = "".join(f", {size}" for size in self._row_shape)
-            raise RuntimeError(f"x must have shape [rows{sizes}], not {list(x.shape)}")
+            raise wrong_shape(x, self._row_shape)
+        if program is not None:
+            return program(x)
         x = x.detach() if x.requires_grad else x
         if any_autocast_enabled():
             with torch.autocast(x.device.type, enabled=False):
@@ -137,9 +140,24 @@ def _fastest_callable(call: Node) -> Any:
     return binding or unwrap_op(call.op)
 
 
-def _flattens_window(call: Node, x: Node) -> bool:
-    """Returns whether the call only reshapes x from [rows, window, inputs] to [rows, values]."""
-    if call.op is not torch.reshape or call.args[0] is not x or len(call.shape or ()) != 2:
-        return False
-    window: Any = (x.shape or ())[1:]
-    return len(window) == 2 and None not in window and call.args[1][1] == prod(window)
+def _whole_program(graph: Graph) -> ProgramCall | None:
+    """Returns a call that does all that the graph does, if there is one."""
+    (x,), calls = graph.inputs, graph.calls
+    if not calls or graph.outputs != calls[-1:] or not isinstance(op := calls[-1].op, ProgramCall):
+        return None
+    source, *others = [call for call in calls[:-1] if call.name != "aten.sym_size"] or [x]
+    if others or calls[-1].args[0] is not source:
+        return None
+    if source is x:
+        return op
+    shape: Any = x.shape or ()
+    if (
+        (source.op is torch.reshape or source.name == "aten.reshape")
+        and source.args[0] is x
+        and len(window := shape[1:]) > 1
+        and None not in window
+        and source.shape == (shape[0], prod(window))
+        and op.row_shape is None
+    ):
+        return ProgramCall(op.program, op.dtype, op.device, window, op.result_shape)
+    return None

@@ -1,22 +1,60 @@
-"""Calls the plain C functions in `csrc/host`, which work on NumPy arrays rather than tensors.
+"""Calls the functions in `csrc/host`, which both libraries hold.
 
-Both libraries hold them. They go through ctypes, at a tenth of the cost of torch's dispatcher.
+Each becomes a builtin function, since ctypes would take longer to enter one than it takes for a
+row. They take arrays through the buffer protocol, and rely on this module to check those.
 """
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import c_char_p, c_int64, c_void_p
+from ctypes import c_char_p, c_int64, c_void_p, py_object
+from functools import cache, partial
+from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from sensorserve.common.arrays import Codes, Float32Array, Float64Array
+from sensorserve import torch_internals
+from sensorserve.common.arrays import Codes, Float32Array, Float64Array, Indices
 
-_pointer: Callable[..., Any] = (ctypes.c_char * 0).from_buffer
 _MAX_AXES = _BLOCK = 16  # As in csrc/host/correction.cpp.
 _Found = c_int64 * 3  # As in csrc/host/json_rows.cpp.
-_FLOAT64, _FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
+_FLOAT64, _FLOAT32, _INT64 = np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.int64)
+_TINY_COST = 1 << 16  # In multiplications. Releasing the GIL would add much to less than this.
+_VALUE_COST = 16  # Moving one input.
+
+_new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def _builtin(library: ctypes.CDLL, name: str, setup: object = None) -> Any:
+    """Returns the function that the library exports as `sensorserve_<name>`. See python.h."""
+    return _new_builtin(_address(library, name), setup, None)
+
+
+def _address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.addressof(ctypes.c_char.in_dll(library, f"sensorserve_{name}"))
+
+
+@cache
+def _describe_tensor() -> int:
+    """Returns the address of `dltensor_from_py_object_no_sync`, in DLPack's C exchange API."""
+    pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    api = pointer_in(Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    if (major := ctypes.c_uint32.from_address(api).value) != 1:
+        raise RuntimeError(f"torch has DLPack {major}, and sensorserve needs DLPack 1")
+    return int((c_int64 * 6).from_address(api)[5])
+
+
+def dense_strides(later_sizes: Sequence[int]) -> tuple[int, ...]:
+    """Returns the strides of a contiguous tensor with these sizes after its first."""
+    return tuple(prod(later_sizes[i:]) for i in range(len(later_sizes) + 1))
 
 
 def c_function(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
@@ -34,12 +72,13 @@ def _table_of(*arrays: NDArray[Any]) -> Any:
     return c_struct(*(field for array in arrays for field in (array.ctypes.data, len(array))))
 
 
-def _dense_pointer(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
-    """Returns a pointer to the array, or to a dense copy of it in that dtype."""
+def _dense(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+    """Returns the array, or a dense copy of it in that dtype."""
     if array.shape != shape:
         raise ValueError(f"expected an array of shape {shape}, not {array.shape}")
-    usable = array.dtype is dtype and array.flags.carray
-    return _pointer(array if usable else np.array(array, dtype, order="C"))
+    return (
+        array if array.dtype is dtype and array.flags.carray else np.array(array, dtype, order="C")
+    )
 
 
 def prepare_program(
@@ -55,21 +94,59 @@ def prepare_program(
 
 
 class ProgramKernel:
-    """Runs one float32 row program on the CPU. See csrc/ops/program.cpp."""
+    """Runs one float32 row program on the CPU. See csrc/ops/program.cpp and csrc/host/network.cpp.
+
+    A row uses each constant at up to `positions` places.
+    """
 
     def __init__(
-        self, path: str, constants: Float32Array, steps: Sequence[int], inputs: int
+        self, path: str, constants: Float32Array, steps: Sequence[int], inputs: int, positions: int
     ) -> None:
-        library = ctypes.CDLL(path)
-        self._source = _dense_pointer(constants, _FLOAT32, (constants.size,))
-        address = ctypes.addressof(self._source)
-        self._prepared = prepare_program(library, address, constants.size, steps, inputs)
+        library = self._library = ctypes.CDLL(path)
+        source = _dense(constants, _FLOAT32, (constants.size,))
+        prepared = prepare_program(library, source.ctypes.data, source.size, steps, inputs)
         self.inputs, self.outputs = inputs, steps[-1]
-        self.address = ctypes.addressof(self._prepared)
-        # It takes the bytes of a NetworkCall: `address`, the rows, and the addresses of x and y.
-        # ctypes would take longer to convert four arguments than the kernel takes for a row.
-        self.run = library["sensorserve_run_program"]
-        self.run.restype = ctypes.c_bool
+        functions = _address(library, "run_program"), _address(library, "run_series")
+        tiny_rows = _TINY_COST // (source.size * positions + inputs * _VALUE_COST)
+        self.network = c_struct(ctypes.addressof(prepared), *functions, tiny_rows)
+        self.network.points_into = prepared, source  # So they live as long as it does.
+        self._run_windows = _builtin(library, "run_windows")
+
+    def for_tensors_like(
+        self, x: Tensor, result_shape: tuple[int, ...]
+    ) -> Callable[[Tensor], Tensor | None]:
+        """Returns a function from tensors like x, of any length, to [length, *result_shape].
+
+        x must be ordinary float32 memory, and nothing may be tracing. The function returns None
+        for a tensor of another type, dtype, layout or set of dispatch keys, and under a trace.
+        """
+        row = x.shape[1:]
+        rows = prod(row) // self.inputs
+        if (prod(row), prod(result_shape)) != (rows * self.inputs, rows * self.outputs):
+            raise ValueError("the shapes do not fit the program's inputs and outputs")
+        guard = torch_internals.TensorGuards(
+            x, dynamic_dims_sizes=[[None, *row]], dynamic_dims_strides=[[*dense_strides(row)]]
+        )
+        setup = (  # As TensorSetup reads it.
+            *(ctypes.addressof(self.network), _describe_tensor(), rows),
+            *(guard.check, tuple(chain(*torch_internals.IDLE_STATES))),
+            *(torch_internals.empty_strided_cpu, result_shape, dense_strides(result_shape)),
+            *(torch.float32, self.network),
+        )
+        run: Callable[[Tensor], Tensor | None] = _builtin(self._library, "run_tensor", setup)
+        return run
+
+    def run_windows(
+        self, x: Float32Array, window: int, first: Indices, last: Indices
+    ) -> Float32Array:
+        """Runs it on windows of the rows of x. In a short one, the row `first` repeats."""
+        x = _dense(x, _FLOAT32, (len(x), self.inputs // window))
+        first, last = (_dense(edges, _INT64, (len(last),)) for edges in (first, last))
+        if self.inputs % window or ((first < 0) | (first > last) | (last >= len(x))).any():
+            raise ValueError("the windows do not fit the program or the rows")
+        y = np.empty((len(last), self.outputs), _FLOAT32)
+        self._run_windows(self.network, len(last), window, x, first, last, y)
+        return y
 
 
 class ScalingKernels:
@@ -78,48 +155,47 @@ class ScalingKernels:
     def __init__(
         self, path: str, inputs: Float64Array, outputs: Float64Array, sentinels: Float64Array
     ) -> None:
-        library, common = ctypes.CDLL(path), (c_void_p, c_int64, c_void_p, c_void_p, c_void_p)
-        self._preprocess = c_function(library, "preprocess", ctypes.c_int, *common, c_void_p)
-        self._postprocess = c_function(library, "postprocess", None, *common)
+        library = self._library = ctypes.CDLL(path)
+        self._preprocess = _builtin(library, "preprocess")
+        self._postprocess = _builtin(library, "postprocess")
         self._arrays = [np.array(a, _FLOAT64, order="C") for a in (inputs, outputs, sentinels)]
         self._model = _table_of(*self._arrays)
         self._inputs, self._outputs = len(inputs), len(outputs)
-        self._library = library
 
     def preprocess(self, readings: Float64Array) -> tuple[Float32Array, Codes, Codes, int]:
         """Returns the scaled readings, their flags, each row's quality, and the flags' union."""
         rows, _ = shape = len(readings), self._inputs
-        source = _dense_pointer(readings, _FLOAT64, shape)
+        source = _dense(readings, _FLOAT64, shape)
         scaled, flags = np.empty(shape, np.float32), np.empty(shape, np.uint8)
         quality = np.empty(rows, np.uint8)
-        results = _pointer(scaled), _pointer(flags), _pointer(quality)
-        return scaled, flags, quality, self._preprocess(self._model, rows, source, *results)
+        seen = self._preprocess(self._model, rows, source, scaled, flags, quality)
+        return scaled, flags, quality, seen
 
     def postprocess(self, scaled: Float32Array, quality: Codes) -> Float32Array:
         """Returns the predictions. It updates `quality`, which must be from `preprocess`."""
         rows, _ = shape = len(quality), self._outputs
-        source, predictions = _dense_pointer(scaled, _FLOAT32, shape), np.empty(shape, np.float32)
-        self._postprocess(self._model, rows, source, _pointer(predictions), _pointer(quality))
+        source, predictions = _dense(scaled, _FLOAT32, shape), np.empty(shape, np.float32)
+        self._postprocess(self._model, rows, source, predictions, quality)
         return predictions
 
-    def fused_with(self, network: ProgramKernel) -> Callable[[Float64Array], Float32Array | None]:
-        """Returns a function that predicts in one call, or gives None unless every row is good."""
-        library, inputs, outputs = self._library, self._inputs, self._outputs
-        predict = c_function(library, "predict", ctypes.c_bool, c_void_p, c_int64, *[c_void_p] * 2)
-        if (network.inputs, network.outputs) != (inputs, outputs):
+    def fused_with(
+        self,
+        network: ProgramKernel,
+        window: int,
+        sentinels: Float64Array,
+        whole_columns: tuple[Float64Array, Float64Array],
+        latest_only: Sequence[int],
+    ) -> Callable[..., int]:
+        """Returns `predict` of csrc/host/predict.cpp, with a Pipeline of these as its model."""
+        if (network.inputs, network.outputs) != (window * self._inputs, self._outputs):
             raise ValueError("the program does not fit the model's inputs and outputs")
-        run = ctypes.cast(network.run, c_void_p).value or 0
-        pipeline = c_struct(ctypes.addressof(self._model), run, network.address)
-        pipeline.points_into = self, network  # So they live as long as it does.
-
-        def call(readings: Float64Array) -> Float32Array | None:
-            rows = len(readings)
-            source = _dense_pointer(readings, _FLOAT64, (rows, inputs))
-            predictions = np.empty((rows, outputs), _FLOAT32)
-            good = rows and predict(pipeline, rows, source, _pointer(predictions))
-            return predictions if good else None
-
-        return call
+        tables = self._arrays[0].T[:4], sentinels, *whole_columns
+        arrays = [np.array(table, _FLOAT64, order="C") for table in tables]
+        arrays.append(np.array(latest_only, _INT64))
+        parts = map(ctypes.addressof, (network.network, self._model))
+        pipeline = c_struct(*parts, window, *_table_of(*arrays))
+        pipeline.points_into = self, network, arrays
+        return partial(_builtin(self._library, "predict"), pipeline)
 
     def corrector(
         self, surfaces: Sequence[tuple[float, float, Float64Array, Float64Array, Float64Array]]
@@ -140,17 +216,18 @@ class ScalingKernels:
             fields += [bounds_at, axes_at, len(axes), *samples, table.shape[1]]
         if len(surfaces) != outputs:
             raise ValueError("the correction does not fit the model's outputs")
-        correct = c_function(self._library, "correct", None, c_void_p, c_int64, *[c_void_p] * 3)
+        correct = _builtin(self._library, "correct")
         per_output = c_struct(*fields)
         correction = c_struct(ctypes.addressof(per_output), inputs, outputs)
         correction.points_into = per_output, kept
 
         def call(readings: Float64Array, raw: Float32Array) -> Float32Array:
             rows, _ = shape = len(raw), outputs
-            source = _dense_pointer(readings, _FLOAT64, (rows, inputs))
-            corrected = np.empty(shape, _FLOAT32)
-            predictions = _dense_pointer(raw, _FLOAT32, shape)
-            correct(correction, rows, source, predictions, _pointer(corrected))
+            source, corrected = (
+                _dense(readings, _FLOAT64, (rows, inputs)),
+                np.empty(shape, _FLOAT32),
+            )
+            correct(correction, rows, source, _dense(raw, _FLOAT32, shape), corrected)
             return corrected
 
         return call
@@ -160,9 +237,7 @@ class RowReader:
     """Reads a JSON request's `features` into an array. `inputs` has each one's labels, by name."""
 
     def __init__(self, library: ctypes.CDLL, inputs: Mapping[str, Sequence[str]]) -> None:
-        arguments = c_void_p, c_char_p, c_int64, c_void_p, c_int64, c_void_p
-        self._read = c_function(library, "read_rows", c_int64, *arguments)
-        self._width = len(inputs)
+        self._read, self._width = _builtin(library, "read_rows"), len(inputs)
         self._tables = [*map(_sorted_names, ([*inputs], *inputs.values()))]
         names, *labels = (entries for entries, _ in self._tables)
         self._labels = _table_of(*labels)
@@ -184,7 +259,7 @@ class RowReader:
         """
         capacity = min(max_rows, len(body) // (2 * self._width) + 1)  # At least 2 bytes a reading.
         readings, found = np.empty((capacity, self._width)), _Found()
-        rows = self._read(self._inputs, body, len(body), _pointer(readings), capacity, found)
+        rows = self._read(self._inputs, body, len(body), readings, capacity, found)
         if not rows:
             return None
         rest = b"%s[]%s" % (body[: found[0]], body[found[1] :]) if found[1] else None
