@@ -1,6 +1,5 @@
 """Calls one row program from a graph, bypassing the dispatcher where it can."""
 
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -10,7 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from sensorserve import extension, torch_internals
-from sensorserve.extension.bindings.host_code import ProgramKernel, dense_strides
+from sensorserve.extension.bindings.host_code import ProgramKernel
+from sensorserve.extension.bindings.tensor_code import DirectCall, dense_strides, direct_call
 from sensorserve.ops.program.op import ROW_PROGRAM, compute_dtype
 from sensorserve.ops.program.steps import Program
 
@@ -49,7 +49,7 @@ class ProgramCall:
         constants = program.constants.to(device, compute_dtype(dtype))
         self.program, self.kernel = program._replace(constants=constants), None
         # A builtin function for tensors like the last one. It returns None for any other.
-        self.direct: Callable[[Tensor], Tensor | None] = _decline
+        self.direct: DirectCall = _decline
         if dtype == torch.float32 and device.type == "cpu" and (path := extension.load("cpu").path):
             positions = prod((self.row_shape or ())[:-1])
             self.kernel = ProgramKernel(
@@ -76,7 +76,7 @@ class ProgramCall:
             x = x.detach().contiguous().as_strided(x.shape, strides)
             if (y := self.direct(x)) is not None:
                 return y
-        direct = self.direct = kernel.for_tensors_like(x, result_shape)
+        direct = self.direct = direct_call(kernel, x, result_shape)
         return direct(x)
 
     def _dispatch(self, x: Tensor) -> Tensor:

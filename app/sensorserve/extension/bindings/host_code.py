@@ -6,18 +6,13 @@ row. They take arrays through the buffer protocol, and rely on this module to ch
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import c_char_p, c_int64, c_void_p, py_object
-from functools import cache, partial
-from itertools import chain
-from math import prod
+from ctypes import c_int64, c_void_p, py_object
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from sensorserve import torch_internals
 from sensorserve.common.arrays import Codes, Float32Array, Float64Array, Indices
 
 _MAX_AXES = _BLOCK = 16  # As in csrc/host/correction.cpp.
@@ -31,30 +26,13 @@ _new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
 )
 
 
-def _builtin(library: ctypes.CDLL, name: str, setup: object = None) -> Any:
+def builtin(library: ctypes.CDLL, name: str, setup: object = None) -> Any:
     """Returns the function that the library exports as `sensorserve_<name>`. See python.h."""
     return _new_builtin(_address(library, name), setup, None)
 
 
 def _address(library: ctypes.CDLL, name: str) -> int:
     return ctypes.addressof(ctypes.c_char.in_dll(library, f"sensorserve_{name}"))
-
-
-@cache
-def _describe_tensor() -> int:
-    """Returns the address of `dltensor_from_py_object_no_sync`, in DLPack's C exchange API."""
-    pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    api = pointer_in(Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-    if (major := ctypes.c_uint32.from_address(api).value) != 1:
-        raise RuntimeError(f"torch has DLPack {major}, and sensorserve needs DLPack 1")
-    return int((c_int64 * 6).from_address(api)[5])
-
-
-def dense_strides(later_sizes: Sequence[int]) -> tuple[int, ...]:
-    """Returns the strides of a contiguous tensor with these sizes after its first."""
-    return tuple(prod(later_sizes[i:]) for i in range(len(later_sizes) + 1))
 
 
 def c_function(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
@@ -102,7 +80,7 @@ class ProgramKernel:
     def __init__(
         self, path: str, constants: Float32Array, steps: Sequence[int], inputs: int, positions: int
     ) -> None:
-        library = self._library = ctypes.CDLL(path)
+        library = self.library = ctypes.CDLL(path)
         source = _dense(constants, _FLOAT32, (constants.size,))
         prepared = prepare_program(library, source.ctypes.data, source.size, steps, inputs)
         self.inputs, self.outputs = inputs, steps[-1]
@@ -110,31 +88,7 @@ class ProgramKernel:
         tiny_rows = _TINY_COST // (source.size * positions + inputs * _VALUE_COST)
         self.network = c_struct(ctypes.addressof(prepared), *functions, tiny_rows)
         self.network.points_into = prepared, source  # So they live as long as it does.
-        self._run_windows = _builtin(library, "run_windows")
-
-    def for_tensors_like(
-        self, x: Tensor, result_shape: tuple[int, ...]
-    ) -> Callable[[Tensor], Tensor | None]:
-        """Returns a function from tensors like x, of any length, to [length, *result_shape].
-
-        x must be ordinary float32 memory, and nothing may be tracing. The function returns None
-        for a tensor of another type, dtype, layout or set of dispatch keys, and under a trace.
-        """
-        row = x.shape[1:]
-        rows = prod(row) // self.inputs
-        if (prod(row), prod(result_shape)) != (rows * self.inputs, rows * self.outputs):
-            raise ValueError("the shapes do not fit the program's inputs and outputs")
-        guard = torch_internals.TensorGuards(
-            x, dynamic_dims_sizes=[[None, *row]], dynamic_dims_strides=[[*dense_strides(row)]]
-        )
-        setup = (  # As TensorSetup reads it.
-            *(ctypes.addressof(self.network), _describe_tensor(), rows),
-            *(guard.check, tuple(chain(*torch_internals.IDLE_STATES))),
-            *(torch_internals.empty_strided_cpu, result_shape, dense_strides(result_shape)),
-            *(torch.float32, self.network),
-        )
-        run: Callable[[Tensor], Tensor | None] = _builtin(self._library, "run_tensor", setup)
-        return run
+        self._run_windows = builtin(library, "run_windows")
 
     def run_windows(
         self, x: Float32Array, window: int, first: Indices, last: Indices
@@ -156,8 +110,8 @@ class ScalingKernels:
         self, path: str, inputs: Float64Array, outputs: Float64Array, sentinels: Float64Array
     ) -> None:
         library = self._library = ctypes.CDLL(path)
-        self._preprocess = _builtin(library, "preprocess")
-        self._postprocess = _builtin(library, "postprocess")
+        self._preprocess = builtin(library, "preprocess")
+        self._postprocess = builtin(library, "postprocess")
         self._arrays = [np.array(a, _FLOAT64, order="C") for a in (inputs, outputs, sentinels)]
         self._model = _table_of(*self._arrays)
         self._inputs, self._outputs = len(inputs), len(outputs)
@@ -195,7 +149,7 @@ class ScalingKernels:
         parts = map(ctypes.addressof, (network.network, self._model))
         pipeline = c_struct(*parts, window, *_table_of(*arrays))
         pipeline.points_into = self, network, arrays
-        return partial(_builtin(self._library, "predict"), pipeline)
+        return partial(builtin(self._library, "predict"), pipeline)
 
     def corrector(
         self, surfaces: Sequence[tuple[float, float, Float64Array, Float64Array, Float64Array]]
@@ -216,7 +170,7 @@ class ScalingKernels:
             fields += [bounds_at, axes_at, len(axes), *samples, table.shape[1]]
         if len(surfaces) != outputs:
             raise ValueError("the correction does not fit the model's outputs")
-        correct = _builtin(self._library, "correct")
+        correct = builtin(self._library, "correct")
         per_output = c_struct(*fields)
         correction = c_struct(ctypes.addressof(per_output), inputs, outputs)
         correction.points_into = per_output, kept
@@ -237,7 +191,7 @@ class RowReader:
     """Reads a JSON request's `features` into an array. `inputs` has each one's labels, by name."""
 
     def __init__(self, library: ctypes.CDLL, inputs: Mapping[str, Sequence[str]]) -> None:
-        self._read, self._width = _builtin(library, "read_rows"), len(inputs)
+        self._read, self._width = builtin(library, "read_rows"), len(inputs)
         self._tables = [*map(_sorted_names, ([*inputs], *inputs.values()))]
         names, *labels = (entries for entries, _ in self._tables)
         self._labels = _table_of(*labels)
