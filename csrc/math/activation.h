@@ -44,11 +44,11 @@ struct Silu {
 
   template <typename M, typename V>
   static SENSORSERVE_INLINE V forward(M m, V x) {
-    return x / (1 + m.exp(-x));
+    return x * m.sigmoid(x);
   }
   template <typename M, typename V>
   static SENSORSERVE_INLINE V backward(M m, V grad, V x) {
-    const V sigmoid = 1 / (1 + m.exp(-x));
+    const V sigmoid = m.sigmoid(x);
     return grad * sigmoid * (1 + x * (1 - sigmoid));
   }
 };
@@ -59,11 +59,11 @@ struct Sigmoid {
 
   template <typename M, typename V>
   static SENSORSERVE_INLINE V forward(M m, V x) {
-    return 1 / (1 + m.exp(-x));
+    return m.sigmoid(x);
   }
   template <typename M, typename V>
   static SENSORSERVE_INLINE V backward(M m, V grad, V x) {
-    const V e = m.exp_of_negative(x < V{} ? x : -x);
+    const V e = m.exp_of_negative(m.at_most(x, -x));
     return grad * e / ((1 + e) * (1 + e));
   }
 };
@@ -72,11 +72,9 @@ struct Tanh {
   static constexpr const char* kName = "tanh";
   static constexpr const char* kInputs[] = {"x"};
 
-  // expm1 keeps the digits of a small x.
   template <typename M, typename V>
   static SENSORSERVE_INLINE V forward(M m, V x) {
-    const V e = m.expm1(2 * (x < V{} ? x : -x));
-    return (x < V{} ? e : 0 - e) / (2 + e);
+    return m.tanh(x);
   }
   template <typename M, typename V>
   static SENSORSERVE_INLINE V backward(M m, V grad, V x) {
@@ -92,13 +90,13 @@ struct Gelu {
   template <typename M, typename V>
   static SENSORSERVE_INLINE V forward(M m, V x) {
     const V size = bounded_size(m, x);
-    return m.fma(-size, tail(m, size), m.at_least(x, V{}));
+    return add_tail(m, size, -size, m.at_least(x, V{}));
   }
   template <typename M, typename V>
   static SENSORSERVE_INLINE V backward(M m, V grad, V x) {
     const V size = bounded_size(m, x);
     const V density = m.all(0.39894228040143267794) * m.exp_of_negative(m.all(-0.5) * size * size);
-    const V negative_side = tail(m, size) - size * density;
+    const V negative_side = add_tail(m, size, m.all(1), -size * density);
     return grad * (x < V{} ? negative_side : 1 - negative_side);
   }
 
@@ -106,21 +104,23 @@ struct Gelu {
   // |x|, up to where the tail is below the normal range.
   template <typename M, typename V>
   static SENSORSERVE_INLINE V bounded_size(M m, V x) {
-    return m.at_most(m.at_least(x, -x), m.all(sizeof(typename M::Scalar) == 4 ? 14 : 40));
+    return m.at_most(m.at_least(x, -x), m.all(sizeof(typename M::Scalar) == 4 ? 13 : 40));
   }
 
-  // The chance that a normal variable exceeds `size`. In float it is the exponential of a minimax
-  // polynomial, which needs no division. Its error, and that of size times it, is under 2.2e-7.
+  // factor * the chance that a normal variable exceeds `size`, + addend. In float that chance is 2
+  // to the power of a minimax polynomial, which needs no division. Its error, and that of size
+  // times it, is under 2.2e-7.
   template <typename M, typename V>
-  static SENSORSERVE_INLINE V tail(M m, V size) {
+  static SENSORSERVE_INLINE V add_tail(M m, V size, V factor, V addend) {
     if constexpr (sizeof(typename M::Scalar) == 8) {
-      return 0.5 * m.erfc(size * 0.70710678118654752440);
+      return m.fma(factor, 0.5 * m.erfc(size * 0.70710678118654752440), addend);
     } else {
       const V square = size * size;
       auto pair = [&](float low, float high) { return m.fma(m.all(high), size, m.all(low)); };
-      V sum = m.fma(m.all(1.66340833e-5f), square, pair(0.00543037988f, -0.000479469396f));
-      sum = m.fma(sum, square, pair(-0.318174303f, -0.036769215f));
-      return m.exp_of_negative(m.fma(sum, square, pair(-0.693147182f, -0.79789865f)));
+      V sum =
+          m.fma(pair(-6.8934123e-4f, 2.3861613e-5f), square, pair(-0.053027663f, 0.0078235032f));
+      sum = m.fma(sum, square, pair(-1.1511218f, -0.45904152f));
+      return m.add_half_exp2(sum * size, factor, addend);
     }
   }
 };

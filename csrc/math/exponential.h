@@ -1,5 +1,5 @@
-// exp and expm1, good to a few units in the last place. The CPU and CUDA kernels share them, so
-// that both give the same bits.
+// exp and the functions made of it, good to a few units in the last place. The CPU and CUDA kernels
+// share them, so that both give the same bits.
 //
 // M is the kernels' own set of operations. It derives from this, and V is its value type.
 #pragma once
@@ -40,6 +40,38 @@ struct Exponential {
     return M::fma(ratio * r, power, power - 1);
   }
 
+  // factor * 2^(x - 1) + addend, in float, for -126.5 < x <= 0. Below -125.5 it is just the addend.
+  template <typename V>
+  static SENSORSERVE_INLINE V add_half_exp2(V x, V factor, V addend) {
+    const V rounded = x + (kRounder - 1), r = x - (rounded - (kRounder - 1));
+    const V ratio = polynomial(r, 0.69314698, 0.24022242, 0.055507337, 0.0096715126, 0.0013264729);
+    return M::fma(M::fma(ratio, r, M::all(1)), factor * power_of(rounded), addend);
+  }
+
+  // 1 / (1 + exp(-x)). With c = r coth(r / 2), exp(r) is (c + r) / (c - r). That takes fewer terms
+  // than a polynomial, and its division merges with the one that is needed anyway.
+  template <typename V>
+  static SENSORSERVE_INLINE V sigmoid(V x) {
+    x = M::at_most(M::at_least(x, M::all(-kHighest)), M::all(-kLowest));
+    const V rounded = M::fma(x, M::all(-kLog2E), M::all(kRounder)), n = rounded - kRounder;
+    const V r = M::fma(n, M::all(kLn2Low), M::fma(n, M::all(kLn2High), x)), square = r * r;
+    const V c = M::fma(coth_ratio<2>(square), square, M::all(2)), above = c + r;
+    return above / M::fma(power_of(rounded), c - r, above);
+  }
+
+  // The addition formula for x = a + r, where exp(2 a) is a power of two. For a small x, a is 0 and
+  // nothing cancels. Where a is large, tanh is so flat that r needs no second part of ln 2.
+  template <typename V>
+  static SENSORSERVE_INLINE V tanh(V x) {
+    constexpr T kSaturated = (kMantissaBits + 6) * kLn2 / 2;
+    x = M::at_most(M::at_least(x, M::all(-kSaturated)), M::all(kSaturated));
+    const V rounded = M::fma(x, M::all(2 * kLog2E), M::all(kRounder));
+    const V r = M::fma(rounded - kRounder, M::all(-kLn2 / 2), x), square = r * r;
+    const V power = power_of(rounded), less = power - 1, more = power + 1;
+    const V c = M::fma(coth_ratio<1>(square), square, M::all(1));
+    return M::fma(less, c, more * r) / M::fma(more, c, less * r);
+  }
+
  protected:
   using Limits = std::numeric_limits<T>;
   static constexpr bool kSingle = sizeof(T) == 4;
@@ -70,6 +102,25 @@ struct Exponential {
   static constexpr T kLn2High = kSingle ? 0x1.62ep-1 : 0x1.62e42feep-1;
   static constexpr T kLn2Low = kLn2 - kLn2High;
 
+  // Adding this rounds to an integer n, and leaves n + bias in the low bits.
+  static constexpr T kRounder = T(1.5) * kUnitLastPlace + kBias;
+
+  // 2^n, from n + kRounder.
+  template <typename V>
+  static SENSORSERVE_INLINE V power_of(V rounded) {
+    return M::shift_bits_left(rounded, kMantissaBits);
+  }
+
+  // (r coth(r / K) - K) / r^2, from the square of r, for |r| <= K ln 2 / 4. In float it is a
+  // minimax fit, which leaves a relative error of 2.2e-9 in coth.
+  template <int K, typename V>
+  static SENSORSERVE_INLINE V coth_ratio(V square) {
+    constexpr double k = 1. / K, k2 = k * k, k3 = k * k2, k4 = k2 * k2, k8 = k4 * k4;
+    if constexpr (kSingle) return polynomial(square, k * 0.33333251, k3 * -0.02213387);
+    return polynomial(square, k / 3, -k3 / 45, k * k4 * 2 / 945, -k3 * k4 / 4725,
+                      k * k8 * 2 / 93555, -k3 * k8 * 1382 / 638512875);
+  }
+
   // expm1(r) / r, in double. In float, minimax fits take its place, whose relative errors in exp
   // and in expm1 are 9e-8 and 1.3e-8.
   template <typename V>
@@ -83,11 +134,9 @@ struct Exponential {
   template <typename V>
   static SENSORSERVE_INLINE V reduce(V x, V& power) {
     x = M::at_least(x, M::all(kLowest));
-    // Adding this rounds to an integer, and leaves n + bias in the low bits.
-    constexpr T kRounder = T(1.5) * kUnitLastPlace + kBias;
     const V rounded = M::fma(x, M::all(kLog2E), M::all(kRounder));
     const V n = rounded - kRounder;
-    power = M::shift_bits_left(rounded, kMantissaBits);
+    power = power_of(rounded);
     return M::fma(n, M::all(-kLn2Low), M::fma(n, M::all(-kLn2High), x));
   }
 };
