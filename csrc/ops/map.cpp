@@ -1,10 +1,13 @@
 // Registers every elementwise formula, forward and backward. The inputs broadcast.
 #include <algorithm>
+#include <array>
 
 #include "ops/backend.h"
 
 namespace sensorserve::ops {
 namespace {
+
+using MapInputs = torch::headeronly::HeaderOnlyArrayRef<Tensor>;
 
 // A tensor's size or stride, counted from the last dimension. It is 1 wide where it has none.
 int64_t size_from_end(const Tensor& tensor, size_t d) {
@@ -16,7 +19,7 @@ int64_t stride_from_end(const Tensor& tensor, size_t d) {
   return size_from_end(tensor, d) == 1 ? 0 : tensor.stride(tensor.dim() - 1 - d);
 }
 
-Sizes broadcast_sizes(const std::vector<Tensor>& tensors, const char* const* names) {
+Sizes broadcast_sizes(MapInputs tensors, const char* const* names) {
   Sizes sizes = tensors[0].sizes().vec();
   for (size_t j = 1; j < tensors.size(); ++j) {
     if (tensors[j].sizes().equals(sizes)) continue;
@@ -35,7 +38,7 @@ Sizes broadcast_sizes(const std::vector<Tensor>& tensors, const char* const* nam
 
 // Fills in the job's sizes and strides, merging dimensions wherever every operand allows it.
 // Returns false if too many remain.
-bool describe_layout(const std::vector<Tensor>& tensors, const Sizes& sizes, Map& job) {
+bool describe_layout(MapInputs tensors, SizesView sizes, Map& job) {
   job.dims = 0;
   for (size_t d = 0; d < sizes.size(); ++d) {
     const int64_t size = sizes[sizes.size() - 1 - d];
@@ -57,46 +60,55 @@ bool describe_layout(const std::vector<Tensor>& tensors, const Sizes& sizes, Map
   return true;
 }
 
-Tensor run_map(Map job, std::vector<Tensor> tensors, const char* const* names) {
+Tensor run_map(Map& job, MapInputs tensors, const char* const* names) {
   const Lead lead(tensors[0], names[0]);
-  for (size_t j = 1; j < tensors.size(); ++j) lead.check(tensors[j], names[j]);
-  const Sizes sizes = broadcast_sizes(tensors, names);
-  const Tensor result = new_output(tensors[0], sizes);
+  SizesView sizes = tensors[0].sizes();
+  bool broadcasts = false;
+  for (size_t j = 1; j < tensors.size(); ++j) {
+    lead.check(tensors[j], names[j]);
+    broadcasts |= !tensors[j].sizes().equals(sizes);
+  }
+  Sizes broadcast;
+  if (broadcasts) sizes = broadcast = broadcast_sizes(tensors, names);
+  Tensor result = new_output(tensors[0], sizes);
   job.count = result.numel();
   if (job.count == 0) return result;
-  auto strided = [&](const Tensor& t) { return t.numel() != job.count || !t.is_contiguous(); };
-  if (std::any_of(tensors.begin(), tensors.end(), strided) &&
-      !describe_layout(tensors, sizes, job)) {
-    for (Tensor& tensor : tensors) {
-      Tensor expanded = new_output(tensor, sizes);
-      tensor = torch::stable::copy_(expanded, tensor);
-    }
-  }
+  bool any_strided = false;
   for (size_t j = 0; j < tensors.size(); ++j) {
-    job.inputs[j].array = input(tensors[j]);
-    job.inputs[j].strided = strided(tensors[j]);
+    const Tensor& tensor = tensors[j];
+    job.inputs[j].array = {tensor.const_data_ptr(), lead.dtype};
+    job.inputs[j].strided = (broadcasts && tensor.numel() != job.count) || !tensor.is_contiguous();
+    any_strided |= job.inputs[j].strided;
   }
-  job.output = output(result);
+  if (any_strided && !describe_layout(tensors, sizes, job)) {
+    std::vector<Tensor> copies;
+    for (const Tensor& tensor : tensors) {
+      Tensor expanded = new_output(tensor, sizes);
+      copies.push_back(torch::stable::copy_(expanded, tensor));
+    }
+    return run_map(job, copies, names);
+  }
+  job.output = {result.mutable_data_ptr(), lead.dtype};
   Backend(result).run(job);
   return result;
+}
+
+template <size_t... J>
+std::array<Tensor, sizeof...(J)> tensors_on(StableIValue* stack, std::index_sequence<J...>) {
+  return {torch::stable::detail::to<Tensor>(stack[J])...};
 }
 
 // The schema is the direction's tensors, then up to two floats.
 template <typename D>
 void boxed(StableIValue* stack, uint64_t arguments, uint64_t) {
-  using torch::stable::detail::to;
   Map job{Maps::position<typename D::Formula>(), D::kBackward};
-  std::vector<Tensor> tensors;
-  tensors.reserve(D::kArity);
+  const auto tensors = tensors_on(stack, std::make_index_sequence<D::kArity>{});
   const char* names[D::kArity] = {"grad"};
-  for (int j = 0; j < D::kArity; ++j) {
-    tensors.push_back(to<Tensor>(stack[j]));
-    if (j >= D::kBackward) names[j] = D::Formula::kInputs[j - D::kBackward];
-  }
+  std::copy_n(D::Formula::kInputs, D::kArity - D::kBackward, names + D::kBackward);
   for (uint64_t j = D::kArity; j < arguments && j < D::kArity + 2; ++j) {
-    job.scalars[j - D::kArity] = to<double>(stack[j]);
+    job.scalars[j - D::kArity] = torch::stable::detail::to<double>(stack[j]);
   }
-  stack[0] = torch::stable::detail::from(run_map(job, std::move(tensors), names));
+  stack[0] = torch::stable::detail::from(run_map(job, tensors, names));
 }
 
 }  // namespace

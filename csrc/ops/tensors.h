@@ -30,6 +30,7 @@ template <typename... Parts>
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using Sizes = std::vector<int64_t>;
+using SizesView = torch::headeronly::IntHeaderOnlyArrayRef;
 
 // An argument's name, or that of one element of a list. It becomes text only for an error.
 struct Name {
@@ -42,7 +43,7 @@ struct Name {
   }
 };
 
-inline std::string text(torch::headeronly::IntHeaderOnlyArrayRef sizes) {
+inline std::string text(SizesView sizes) {
   std::string text;
   for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
@@ -50,8 +51,12 @@ inline std::string text(torch::headeronly::IntHeaderOnlyArrayRef sizes) {
 
 inline DType dtype_of(const Tensor& tensor, Name name = "a tensor") {
   SENSORSERVE_CHECK(tensor.defined(), name, " must be a tensor");
+  // scalar_type() looks the code up with a call into torch for each type that it tries.
+  static const int32_t kFloat = aoti_torch_dtype_float32();
+  int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  if (code == kFloat) return DType::f32;
   const ScalarType type = tensor.scalar_type();
-  if (type == ScalarType::Float) return DType::f32;
   if (type == ScalarType::Double) return DType::f64;
   if (type == ScalarType::Half) return DType::f16;
   SENSORSERVE_CHECK(type == ScalarType::BFloat16, name,
@@ -77,7 +82,7 @@ class Lead {
                       name_);
   }
 
-  void check(const Tensor& other, Name name, torch::headeronly::IntHeaderOnlyArrayRef sizes) const {
+  void check(const Tensor& other, Name name, SizesView sizes) const {
     check(other, name);
     SENSORSERVE_CHECK(other.sizes().equals(sizes), name, " must have shape ", text(sizes), ", not ",
                       text(other.sizes()));
@@ -124,22 +129,25 @@ inline void ask_for_huge_pages(const Tensor& tensor) {
 // A contiguous tensor on the device of `like`, with its dtype or else its compute type.
 // torch::stable::new_empty does the same through a boxed call, which costs more than a small
 // kernel.
-inline Tensor new_output(const Tensor& like, const Sizes& sizes, bool compute_type = false) {
-  Sizes strides(sizes.size(), 1);
-  for (size_t i = sizes.size(); i > 1; --i) {
-    strides[i - 2] = strides[i - 1] * (sizes[i - 1] > 0 ? sizes[i - 1] : 1);
+inline Tensor new_output(const Tensor& like, SizesView sizes, bool compute_type = false) {
+  int64_t few[8];
+  Sizes many(sizes.size() > std::size(few) ? sizes.size() : 0);
+  int64_t* const strides = many.empty() ? few : many.data();
+  for (int64_t d = int64_t(sizes.size()) - 1, stride = 1; d >= 0; --d) {
+    strides[d] = stride;
+    stride *= sizes[d] > 0 ? sizes[d] : 1;
   }
   const bool widen = compute_type && dtype_of(like) != DType::f64;
   int32_t dtype = aoti_torch_dtype_float32(), device_type = 0;
   AtenTensorHandle handle = nullptr;
   if (!widen) TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, dtype, device_type,
                                like.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
     // The C interface drops the reason, such as a lack of memory. This call reports it.
     return torch::stable::new_empty(like, sizes, widen ? ScalarType::Float : like.scalar_type());
   }
-  const Tensor tensor(handle);
+  Tensor tensor(handle);
 #ifndef USE_CUDA
   ask_for_huge_pages(tensor);
 #endif

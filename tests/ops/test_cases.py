@@ -57,6 +57,18 @@ def test_activations_are_accurate_to_a_few_ulps_and_match_at_extremes(backend, n
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_activations_saturate_exactly_and_never_overshoot(backend, dtype):
+    x = torch.linspace(0, 40, 4001, dtype=dtype, device=backend.device)
+    assert torch.equal(ops.tanh(-x), -ops.tanh(x))
+    assert ops.tanh(x).max() == ops.sigmoid(x).max() == 1
+    large = torch.logspace(3, 38, 71, dtype=dtype, device=backend.device)
+    assert (ops.tanh(large) == 1).all()
+    for function, top in ((ops.sigmoid, 1), (ops.silu, large), (ops.gelu, large)):
+        assert (function(large) == top).all()
+        assert (function(-large) == 0).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("form", ["none", "tanh"])
 def test_gelu_is_accurate_to_a_few_ulps_of_its_input(backend, form, dtype):
     """Not of its result, whose digits PyTorch also loses where the negative side nears 0."""
@@ -72,6 +84,11 @@ def test_every_16_bit_value_converts_and_rounds_as_in_pytorch(backend, dtype):
     x = torch.arange(-(2**15), 2**15, device=backend.device).short().view(dtype)
     for y in (torch.zeros_like(x), x.roll(1), x.roll(2500), x.roll(-3001)):
         torch.testing.assert_close(ops.add(x, y), x + y, rtol=0, atol=0, equal_nan=True)
+
+
+def test_add_of_nine_dimensions(backend):
+    x = torch.randn([2] * 9, device=backend.device)
+    assert torch.equal(ops.add(x, x.permute(*range(8, -1, -1))), x + x.permute(*range(8, -1, -1)))
 
 
 def test_add_promotes_like_pytorch(device):

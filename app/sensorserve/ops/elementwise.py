@@ -137,6 +137,15 @@ def _gelu_tanh_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return grad * (logit.sigmoid() + _sigmoid_gradient(linear + 3 * cubic, logit))
 
 
+def _add_backward(
+    needs: Sequence[bool], grad: Tensor, x_shape: torch.Size, y_shape: torch.Size
+) -> tuple[Tensor | None, Tensor | None]:
+    # The lengths go first: comparing sizes that do not line up would make a tracer guard on them.
+    if len(x_shape) == len(y_shape) and x_shape == y_shape:
+        return grad, grad
+    return sum_to(grad, x_shape) if needs[0] else None, sum_to(grad, y_shape) if needs[1] else None
+
+
 RELU, RELU_BACKWARD = define_formula("relu", ["x"], [], functional.relu, _relu_gradient)
 ELU, ELU_BACKWARD = define_formula("elu", ["x"], ["alpha"], functional.elu, _elu_gradient)
 SILU, SILU_BACKWARD = define_formula("silu", ["x"], [], functional.silu, _silu_gradient)
@@ -151,7 +160,5 @@ ADD: Op[Tensor] = Op(
     fake=_fake("x", "y"),
     reference=torch.add,
     keep=lambda _, x, y: ((), (x.shape, y.shape)),
-    backward=lambda needs, grad, *shapes: tuple(
-        sum_to(grad, shape) if needs[i] else None for i, shape in enumerate(shapes)
-    ),
+    backward=_add_backward,
 )
