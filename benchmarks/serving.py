@@ -6,24 +6,28 @@ import signal
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+import sensorserve
 from benchmarks.load import JSON, Result, Running, serve
 from benchmarks.stock import onnx_graph, stock_layers
 from sensorserve.common import bundle
 from sensorserve.model.card import means_and_scales
 from sensorserve.model.format.file import read_model
+from tests.support.modules import as_if_trained
+from tests.support.sequence_models import MODELS
 
 OURS, UNDER_UVICORN, BASELINE = "sensorserve", "sensorserve, plain uvicorn", "FastAPI, ONNX Runtime"
-UVICORN = "uvicorn %s:app --no-access-log --workers {n} --port {port}"
+UVICORN = "uvicorn %s:app --host 127.0.0.1 --no-access-log --workers {n} --port {port}"
 FASTAPI = UVICORN % "benchmarks.peers.with_fastapi"
 SERVERS = {
     OURS: ("sensorserve serve --device cpu --workers {n} --port {port}", ""),
@@ -41,6 +45,7 @@ SERVERS = {
     ),
 }
 MODEL = read_model(bundle.MODELS / "turbine/1.safetensors")
+SERVED = "turbine", "gru"
 
 
 class Case(NamedTuple):
@@ -79,19 +84,22 @@ def export_for_peers(folder: Path) -> None:
     (folder / "network.onnx").write_bytes(onnx_graph(MODEL.network.regressor))
 
 
+def post_when_ready(server: Running, route: str, content: bytes) -> Any:
+    """Returns the JSON of the first successful response, within a minute."""
+    for _ in range(120):
+        if (reply := server.client.post(route, content=content, headers=JSON)).is_success:
+            break
+        time.sleep(0.5)
+    return reply.raise_for_status().json()
+
+
 def check_predictions(server: Running) -> None:
     """Waits until the server responds, and compares its predictions with plain PyTorch's."""
     (mean, scale), (output_mean, output_scale) = map(
         means_and_scales, (MODEL.card.inputs, MODEL.card.outputs)
     )
     for rows in (1, 1000):
-        for _ in range(120):
-            if (
-                reply := server.client.post("/predict", content=body(rows), headers=JSON)
-            ).is_success:
-                break
-            time.sleep(0.5)
-        predictions = reply.raise_for_status().json()
+        predictions = post_when_ready(server, "/predict", body(rows))
         x = torch.from_numpy((readings(rows) - mean) / scale).float()
         expected = (
             stock_layers(MODEL.network.regressor)(x).detach().numpy() * output_scale + output_mean
@@ -169,14 +177,75 @@ def time_during_diagnostics(server: Running, seconds: int) -> None:
     print(f"During diagnostics, at worst: {share:.0%} of the throughput, {failed} failed")
 
 
-def main() -> None:
-    """Starts the chosen servers, and runs every measurement."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peers", nargs="*", default=[""], help="parts of their names")
-    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=2)
-    options = parser.parse_args()
+def window_requests(window: np.ndarray) -> dict[str, tuple[str, bytes]]:
+    """Returns the route and the body of each way to send one window. The peer takes the first."""
+    rows = window.tolist()
+    tensor = {"name": "features", "datatype": "FP32", "shape": [1, *window.shape]}
+    requests = {
+        "a window": ("/predict", {"features": [rows]}),
+        "a row and its history": ("/predict", {"features": rows[-1], "history": rows[:-1]}),
+        "a window, in /v2": (
+            "/v2/models/gru/infer",
+            {"inputs": [tensor | {"data": window.ravel().tolist()}]},
+        ),
+    }
+    return {form: (route, json.dumps(sent).encode()) for form, (route, sent) in requests.items()}
+
+
+def export_gru(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Writes the GRU for both servers. Returns a window, and plain PyTorch's answer to it."""
+    make, shape = MODELS["GRU"]
+    torch.manual_seed(0)
+    module, example = as_if_trained(make()), torch.randn(8, *shape)
+    sensorserve.save(module, example, "gru", folder / "models")
+    np.savez(folder / "scaling.npz", 0, 1, 0, 1)
+    any_rows = {"input_names": ["x"], "dynamic_axes": {"x": {0: "rows"}}}
+    with warnings.catch_warnings(action="ignore"):  # The exporter warns of its own internals.
+        torch.onnx.export(module, (example,), folder / "network.onnx", **any_rows, dynamo=False)
+    window = example[0].double().numpy().round(3)
+    return window, module(torch.from_numpy(window).float()[None]).detach().numpy()
+
+
+def compare_on_windows(rounds: int, seconds: int) -> None:
+    """Loads one worker of ours and of the baseline with one window of the GRU in each request."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        window, expected = export_gru(folder)
+        requests, servers = window_requests(window), {}
+        forms = {OURS: list(requests), BASELINE: list(requests)[:1]}
+        for name, (command, engine) in ((name, SERVERS[name]) for name in forms):
+            env = {"PEER_FOLDER": folder, "PEER_ENGINE": engine, "PEER_WINDOWS": 1}
+            server = stack.enter_context(serve(command.replace("{n}", "1"), folder, **env))
+            for route, content in map(requests.get, forms[name]):
+                reply = post_when_ready(server, route, content)
+                found = reply.get("predictions") or [reply["outputs"][0]["data"]]
+                np.testing.assert_allclose(found, expected, atol=1e-5)
+                assert reply.get("quality", ["good"]) == ["good"]
+            if name == OURS:
+                assert server.client.get("/health/ops").json()["status"] == "ok"
+            server.load(requests["a window"][1], 64, 1)
+            server.signal(signal.SIGSTOP)
+            servers[name] = server
+        results: dict[tuple[str, str, int], list[Result]] = {}
+        for _, (name, server) in product(range(rounds), servers.items()):
+            server.signal(signal.SIGCONT)
+            for form, connections in product(forms[name], (1, 64)):
+                route, content = requests[form]
+                result = server.load(content, connections, seconds, route)
+                results.setdefault((name, form, connections), []).append(result)
+                server.client.post(route, content=content, headers=JSON)  # Its queue drains.
+            server.signal(signal.SIGSTOP)
+    print(f"| Server | One GRU request | Connections | Requests/s | Against {BASELINE} | Failed |")
+    print(f"|{' --- |' * 6}")
+    for (name, form, connections), run in results.items():
+        pairs = zip(run, results[BASELINE, "a window", connections], strict=True)
+        ratio = describe_ratios(pairs) if name == OURS else ""
+        rate, failed = statistics.median(r.rate for r in run), sum(r.failed for r in run)
+        print(f"| {name} | {form} | {connections} | {rate:,.0f} | {ratio} | {failed} |")
+
+
+def compare_on_rows(options: argparse.Namespace) -> None:
+    """Starts the chosen servers on the shipped model, and runs every measurement of it."""
     names = [name for name in SERVERS if OURS in name or any(p in name for p in options.peers)]
     with ExitStack() as stack:
         folder, servers = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
@@ -205,6 +274,21 @@ def main() -> None:
         time_named_rows(ours, options.rounds, options.seconds)
         time_binary_tensors(ours, options.seconds)
         time_during_diagnostics(ours, options.seconds)
+
+
+def main() -> None:
+    """Runs the measurements of the chosen models."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", nargs="*", default=[""], help="parts of their names")
+    parser.add_argument("--models", nargs="+", choices=SERVED, default=SERVED)
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=2)
+    options = parser.parse_args()
+    if "turbine" in options.models:
+        compare_on_rows(options)
+    if "gru" in options.models:
+        compare_on_windows(options.rounds, options.seconds)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Servers to compare with. Each takes {"features": rows} and returns {"predictions": rows}.
 
-They run the shipped network, and all but one use ONNX Runtime, its fastest stock engine. They do
-no range checks, and compute no quality.
+They run the network in PEER_FOLDER, and all but one use ONNX Runtime, its fastest stock engine.
+They do no range checks, and compute no quality.
 """
 
 import os

@@ -8,12 +8,14 @@ from pydantic import BaseModel
 from benchmarks.peers import load
 
 app, run = FastAPI(), load(os.environ["PEER_ENGINE"])
+Rows = list[list[float]]
+Features = list[Rows] if os.environ.get("PEER_WINDOWS") else Rows
 
 
 class PredictRequest(BaseModel):
-    """Rows of readings."""
+    """Rows of readings or, for a model over time, windows of them."""
 
-    features: list[list[float]]
+    features: Features
 
 
 class PredictResponse(BaseModel):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from sensorserve import extension
+from sensorserve import extension, local
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.inference import pipeline
 from sensorserve.inference.predictor import Predictor
@@ -169,3 +169,22 @@ def test_the_start_up_check_notices_a_wrong_result(window, field):
     predictor.fused_call.__class__ = Spoilt
     with pytest.raises(WrongAnswerError, match="fused call differs"):
         verify_fused_call(predictor)
+
+
+@pytest.mark.parametrize(
+    ("window", "rows", "history"),
+    [
+        *((1, (3,), None), (1, (9, 3), (2, 3))),
+        *((4, (9, 3), None), (4, (3,), (2, 3)), (4, (2, 3), (9, 3)), (4, (2, 3), (0, 3))),
+        *((4, (1, 4, 3), None), (4, (5, 6, 3), None)),
+    ],
+    ids=str,
+)
+def test_load_takes_arrays_straight_to_the_call(monkeypatch, window, rows, history):
+    model, generator = local.LoadedModel(served(window)), np.random.default_rng(0)
+    rows = generator.uniform(0, 21, rows).astype(np.float32)
+    history = history and generator.uniform(0, 21, history)
+    expected = model.predict(rows.tolist(), history=None if history is None else history.tolist())
+    monkeypatch.delattr(local, "as_batch")
+    found = model.predict(rows, history=history)
+    assert (found.shape, found.tobytes()) == (expected.shape, expected.tobytes())

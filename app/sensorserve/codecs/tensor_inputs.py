@@ -38,9 +38,12 @@ def read_inputs(
     max_rows: int,
 ) -> None:
     """Sets the request's rows, and any history, series and assets, from the tensors."""
-    if len(tensors) == 1 and _is_plain_matrix(tensors[0], card):  # Nearly every request is.
-        check_row_count(tensors[0].shape[0], max_rows)
-        request.readings = _values(tensors[0], binary)
+    if len(tensors) == 1 and _is_plain(tensors[0], card):  # Nearly every request is.
+        check_row_count(math.prod(tensors[0].shape[:-1]), max_rows)
+        if (values := _values(tensors[0], binary)).ndim == 2:
+            request.readings = values
+        else:
+            request.set_windows(Fleet.of_windows(values), card)
         return
     blocks, arrays, is_windows = _blocks(tensors, card), {}, False
     for tensor, data in zip(tensors, _binary_parts(tensors, binary), strict=True):
@@ -69,10 +72,11 @@ def read_inputs(
         request.set_assets(_assets(request, arrays["asset"]), card)
 
 
-def _is_plain_matrix(tensor: InferInput, card: ModelCard) -> bool:
-    rows, *rest = tensor.shape
-    is_matrix = tensor.name == "features" and rows > 0 and rest == [len(card.inputs)]
-    return is_matrix and not card.is_typed and tensor.datatype not in _JSON_TYPES
+def _is_plain(tensor: InferInput, card: ModelCard) -> bool:
+    """Returns whether it holds all the readings as numbers, in rows or in windows."""
+    fits = tensor.shape[1:][-1:] == [len(card.inputs)] and 0 not in tensor.shape
+    is_numbers = not card.is_typed and tensor.datatype not in _JSON_TYPES
+    return tensor.name == "features" and fits and is_numbers
 
 
 def _blocks(tensors: list[InferInput], card: ModelCard) -> dict[str, slice]:

@@ -54,11 +54,12 @@ class Fleet(Sequence[Series]):
         return Fleet(*map(np.concatenate, zip(*parts, strict=True)))
 
     @staticmethod
-    def of_windows(windows: Float64Array) -> "Fleet":
+    def of_windows(windows: NDArray[np.floating]) -> "Fleet":
         """Takes [series, rows, inputs]. Each series' last row is its one reading."""
         count, rows, inputs = windows.shape
+        history = np.ascontiguousarray(windows[:, :-1], np.float64).reshape(-1, inputs)
         lengths = np.array([[rows - 1, 1]]).repeat(count, axis=0)
-        return Fleet(windows[:, :-1].reshape(-1, inputs), windows[:, -1].copy(), lengths)
+        return Fleet(history, windows[:, -1].astype(np.float64, order="C"), lengths)
 
     @staticmethod
     def of_uneven_windows(rows: Float64Array, sizes: Sequence[int]) -> "Fleet":
