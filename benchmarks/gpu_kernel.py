@@ -55,7 +55,7 @@ def rivals(stock: nn.Module, ours: Function, x: Tensor) -> dict[str, Callable[[]
 
 
 def fused_mlp(ours: Function) -> Function | None:
-    from sensorserve.ops.program.steps import read_steps
+    from sensorserve.ops.plan.steps import read_steps
     from sensorserve.ops.triton.mlp import FusedMlp
 
     program = ours.program.program

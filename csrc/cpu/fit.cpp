@@ -9,7 +9,7 @@
 #include "cpu/activate.h"
 #include "cpu/kernels.h"
 #include "cpu/multiply.h"
-#include "cpu/program_tile.h"
+#include "cpu/plan_tile.h"
 #include "cpu/vector_math.h"
 #include "math/activation.h"
 

@@ -6,7 +6,7 @@
 #include "math/fit.h"
 #include "math/gemm.h"
 #include "math/map.h"
-#include "math/program.h"
+#include "math/plan.h"
 #include "math/rows.h"
 #include "math/sum.h"
 

@@ -89,8 +89,14 @@ SENSORSERVE_INLINE void store_first(T* to, Vec<T> v, int count) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(to, (1u << count * sizeof(T) / 4) - 1, (__m512)v);
 #elif defined(__AVX2__)
-  const auto mask = (__m256i)(lane_numbers<T>() < T(count));
-  _mm256_maskstore_ps(reinterpret_cast<float*>(to), mask, (__m256)v);
+  // A masked store takes over ten cycles on AMD's processors.
+  float* at = reinterpret_cast<float*>(to);
+  const int floats = count * (sizeof(T) / 4);
+  if (floats == 8) return store(to, v);
+  __m128 rest = _mm256_castps256_ps128((__m256)v);
+  if (floats & 4) _mm_storeu_ps(at, rest), rest = _mm256_extractf128_ps((__m256)v, 1), at += 4;
+  if (floats & 2) std::memcpy(at, &rest, 8), rest = _mm_movehl_ps(rest, rest), at += 2;
+  if (floats & 1) std::memcpy(at, &rest, 4);
 #else
   for (int lane = 0; lane < kLanes<T>; ++lane) {
     if (lane < count) to[lane] = v[lane];
@@ -191,6 +197,11 @@ SENSORSERVE_INLINE Vec<float> square_root(Vec<float> x) {
   for (int lane = 0; lane < kLanes<float>; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
 #endif
+}
+
+SENSORSERVE_INLINE Vec<double> square_root(Vec<double> x) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = __builtin_sqrt(x[lane]);
+  return x;
 }
 
 // Clamps that keep a NaN in x. On x86 each is one instruction, which compilers fail to find.

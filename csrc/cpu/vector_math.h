@@ -1,14 +1,14 @@
-// What a formula may call, on vectors. log is good to a few units in the last place.
+// What a formula may call, on vectors.
 #pragma once
 
 #include "cpu/simd.h"
-#include "math/exponential.h"
+#include "math/logarithm.h"
 
 namespace sensorserve::cpu {
 inline namespace SENSORSERVE_VARIANT {
 
 template <typename T>
-struct VectorMath : Exponential<VectorMath<T>, T> {
+struct VectorMath : Logarithm<VectorMath<T>, T> {
   using Scalar = T;
   T scalars[2] = {1, 1};
 
@@ -18,28 +18,13 @@ struct VectorMath : Exponential<VectorMath<T>, T> {
   static SENSORSERVE_INLINE Vec<T> fma(Vec<T> a, Vec<T> b, Vec<T> c) { return cpu::fma(a, b, c); }
   static SENSORSERVE_INLINE T log(T x) { return kSingle ? __builtin_logf(x) : __builtin_log(x); }
   static SENSORSERVE_INLINE T sqrt(T x) { return kSingle ? __builtin_sqrtf(x) : __builtin_sqrt(x); }
+  static SENSORSERVE_INLINE Vec<T> log(Vec<T> x) { return Base::logarithm(x); }
+  static SENSORSERVE_INLINE Vec<T> sqrt(Vec<T> x) { return square_root(x); }
+  static SENSORSERVE_INLINE Bits<T> to_bits(Vec<T> x) { return (Bits<T>)x; }
+  static SENSORSERVE_INLINE Vec<T> from_bits(Bits<T> bits) { return (Vec<T>)bits; }
 
   static SENSORSERVE_INLINE Vec<T> shift_bits_left(Vec<T> x, int count) {
     return (Vec<T>)((Bits<T>)x << count);
-  }
-
-  // x = 2^n f with f in [sqrt(1/2), sqrt(2)), and log(f) = 2 atanh((f - 1) / (f + 1)).
-  static SENSORSERVE_INLINE Vec<T> log(Vec<T> x) {
-    constexpr T kInfinity = Limits::infinity();
-    const auto subnormal = x < Limits::min();
-    const auto root_half = (Bits<T>)all(0.70710678118654752440),
-               unit = (Bits<T>)all(kUnitLastPlace);
-    const auto shifted =
-        (Bits<T>)(subnormal ? x * kUnitLastPlace : x) + ((Bits<T>)all(1) - root_half);
-    const auto exponent = shifted >> kMantissaBits;
-    const auto f = (Vec<T>)(shifted - (exponent << kMantissaBits) + root_half);
-    const Vec<T> n =
-        (Vec<T>)(exponent | unit) -
-        (subnormal ? all(kUnitLastPlace + kBias + kMantissaBits) : all(kUnitLastPlace + kBias));
-    const Vec<T> s = (f - 1) / (f + 1);
-    const Vec<T> result = fma(n, all(kLn2), atanh_ratio(s * s) * s);
-    const Vec<T> edge = x == 0 ? all(-kInfinity) : x < 0 ? all(Limits::quiet_NaN()) : x;
-    return (x > 0) & (x < kInfinity) ? result : edge;
   }
 
   // log(1 + x) = 2 atanh(x / (2 + x)), for 0 <= x <= 1.
@@ -57,16 +42,8 @@ struct VectorMath : Exponential<VectorMath<T>, T> {
   }
 
  private:
-  using Base = Exponential<VectorMath, T>;
-  using Base::kBias, Base::kLn2, Base::kMantissaBits, Base::kSingle, Base::kUnitLastPlace;
-  using typename Base::Limits;
-
-  // 2 atanh(s) / s, from the square of s.
-  static SENSORSERVE_INLINE Vec<T> atanh_ratio(Vec<T> square) {
-    if constexpr (kSingle) return Base::polynomial(square, 2, 2. / 3, 2. / 5, 2. / 7, 2. / 9);
-    return Base::polynomial(square, 2, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15,
-                            2. / 17, 2. / 19, 2. / 21);
-  }
+  using Base = Logarithm<VectorMath, T>;
+  using Base::atanh_ratio, Base::kLn2, Base::kSingle;
 };
 
 // to[i] = formula(from[0][i], from[1][i], ...) for i < count, where formula takes an array of

@@ -16,7 +16,7 @@ struct DLTensor {
   float* values() const { return reinterpret_cast<float*>(data + byte_offset); }
 };
 
-// Reads a tuple that ProgramKernel.for_tensors has made.
+// Reads a tuple that PlanKernel.for_tensors has made.
 class TensorSetup {
  public:
   enum Item { kNetwork, kDescribe, kItemRows, kMatches, kIdle, kEmpty, kSizes, kStrides, kDtype };
@@ -65,7 +65,7 @@ class TensorSetup {
 };
 
 // Takes x, and returns the result, or None if x or the thread's state is not what it was set up
-// for.
+// for. It also gives None if the network fails, and leaves the op to say why.
 PyObject* run_tensor(PyObject* items, PyObject* arguments) {
   return python::guarded([&] {
     const TensorSetup setup(items);
@@ -76,9 +76,8 @@ PyObject* run_tensor(PyObject* items, PyObject* arguments) {
     const int64_t rows = count * PyLong_AsLongLong(setup[TensorSetup::kItemRows]);
     python::Reference y(setup.new_result(count));
     const NetworkCall call{network.prepared, rows, x.values(), setup.describe(y).values()};
-    const python::WithoutGil others_run(rows > network.tiny_rows);
-    if (!network.run(&call)) throw std::bad_alloc();
-    return y.release();
+    const bool ran = (python::WithoutGil(rows > network.tiny_rows), network.run(&call));
+    return ran ? y.release() : python::none();
   });
 }
 

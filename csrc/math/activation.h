@@ -143,7 +143,7 @@ struct GeluTanh {
   }
 };
 
-// The ones that a row program and linear_act can apply, in the order of ACTIVATIONS in
+// The ones that a plan and linear_act can apply, in the order of ACTIVATIONS in
 // ops/activations.py. There their scalars are 1.
 using Activations = List<Relu, Elu, Silu, Sigmoid, Tanh, Gelu, GeluTanh>;
 constexpr int kNoActivation = -1;

@@ -1,6 +1,7 @@
-// fused_mlp: the simplest row program, on weights as they are stored; and its backward pass.
+// fused_mlp: the simplest plan, on weights as they are stored; and its backward pass.
 #include <algorithm>
 
+#include "math/mlp_plan.h"
 #include "ops/device.h"
 
 namespace sensorserve::ops {
@@ -8,26 +9,15 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-// One call's limits; ops/mlp/arguments.py mirrors them.
-constexpr int kMaxLayers = 16;
-constexpr int kMaxWidth = 1024;
-static_assert(2 * kMaxWidth <= kMaxSlots);
-
-struct Layer {
-  Input weight;  // [outputs, inputs]
-  Input bias;    // [outputs]
-  int inputs;
-  int outputs;
-};
-
 struct Mlp {
   Layer layers[kMaxLayers];
   int depth;
   int activation;  // Applied between layers, never after the last.
   int64_t rows;
-  Input x;  // [rows, layers[0].inputs]
+  Input x;  // [rows, widths[0]]
+  int widths[kMaxLayers + 1];
 
-  int outputs() const { return layers[depth - 1].outputs; }
+  int outputs() const { return widths[depth]; }
 };
 
 int checked_width(int64_t width) {
@@ -53,7 +43,7 @@ Mlp describe(Tensor& x, Tensors& weights, Tensors& biases, int64_t activation) {
   SENSORSERVE_CHECK(biases.size() == weights.size(), "biases must hold one tensor for each of the ",
                     weights.size(), " weights, not ", biases.size());
   const Lead lead(x, "x");
-  int inputs = checked_width(x.sizes().back());
+  int inputs = mlp.widths[0] = checked_width(x.sizes().back());
   for (int i = 0; i < mlp.depth; ++i) {
     Tensor &weight = weights[i], &bias = biases[i];
     lead.check(weight, {"weights", i});
@@ -63,35 +53,10 @@ Mlp describe(Tensor& x, Tensors& weights, Tensors& biases, int64_t activation) {
     const int outputs = checked_width(weight.size(0));
     lead.check(bias, {"biases", i}, {int64_t{outputs}});
     weight = dense(weight), bias = dense(bias);
-    mlp.layers[i] = {input(weight), input(bias), inputs, outputs};
-    inputs = outputs;
+    mlp.layers[i] = {input(weight), input(bias)};
+    inputs = mlp.widths[i + 1] = outputs;
   }
   return mlp;
-}
-
-// The layers write to two ranges of slots in turn, starting with the input in the first.
-Program as_program(const Mlp& mlp, bool activate_input) {
-  int widths[2] = {mlp.layers[0].inputs, 0};
-  for (int i = 0; i < mlp.depth; ++i) {
-    widths[1 - i % 2] = std::max(widths[1 - i % 2], mlp.layers[i].outputs);
-  }
-  const int starts[2] = {0, static_cast<int>(ceil_div(widths[0], kPanel)) * kPanel};
-  Program job{{}, 0, mlp.layers[0].inputs, starts[1] + widths[1], false, mlp.rows, mlp.x};
-  if (activate_input) {
-    Step& step = job.steps[job.step_count++];
-    step.kind = StepKind::copy, step.activation = mlp.activation;
-    step.inputs = step.width = job.inputs;
-  }
-  for (int i = 0; i < mlp.depth; ++i) {
-    const Layer& layer = mlp.layers[i];
-    Step& step = job.steps[job.step_count++];
-    step.kind = StepKind::linear;
-    step.activation = i + 1 < mlp.depth ? mlp.activation : kNoActivation;
-    step.from = starts[i % 2], step.to = starts[1 - i % 2];
-    step.inputs = layer.inputs, step.width = layer.outputs;
-    step.constants = layer.weight.data, step.bias = layer.bias.data;
-  }
-  return job;
 }
 
 // With activate_input, the activation is also applied to x: this call continues an earlier one.
@@ -100,13 +65,9 @@ Tensor fused_mlp(Tensor x, Tensors weights, Tensors biases, int64_t activation,
   const Mlp mlp = describe(x, weights, biases, activation);
   const Tensor y = new_output(x, with_last(x, mlp.outputs()));
   if (mlp.rows == 0) return y;
-  Program job = as_program(mlp, activate_input);
-  job.y = output(y);
-  Device device(x);
-#ifdef USE_CUDA
-  job.room = device.scratch(job.constant_count()).data;
-#endif
-  device.run(job);
+  MlpPlan job(mlp.layers, mlp.widths, mlp.depth, mlp.activation, activate_input);
+  job.rows = mlp.rows, job.x = mlp.x, job.y = output(y);
+  Device(x).run(static_cast<const Plan&>(job));
   return y;
 }
 
@@ -132,16 +93,16 @@ Tensors fused_mlp_backward(Tensor grad, Tensor x, Tensors weights, Tensors biase
   // Each layer's input, before and after its activation.
   Input before[kMaxLayers] = {mlp.x}, after[kMaxLayers] = {mlp.x};
   for (int i = 0; i < mlp.depth; ++i) {
-    const int64_t width = mlp.layers[i].inputs;
+    const int64_t width = mlp.widths[i];
     if (i > 0) {
       const Layer& last = mlp.layers[i - 1];
       const Output sums = device.scratch(rows * width);
-      device.run(Gemm{{after[i - 1], last.inputs, 1},
-                      {last.weight, 1, last.inputs},
+      device.run(Gemm{{after[i - 1], mlp.widths[i - 1], 1},
+                      {last.weight, 1, mlp.widths[i - 1]},
                       sums,
                       rows,
                       width,
-                      last.inputs,
+                      mlp.widths[i - 1],
                       1,
                       last.bias});
       before[i] = sums;
@@ -156,7 +117,7 @@ Tensors fused_mlp_backward(Tensor grad, Tensor x, Tensors weights, Tensors biase
   grad = dense(grad);
   Input slope = input(grad);  // Of the current layer's output.
   for (int i = mlp.depth - 1; i >= 0; --i) {
-    const int64_t inputs = mlp.layers[i].inputs, outputs = mlp.layers[i].outputs;
+    const int64_t inputs = mlp.widths[i], outputs = mlp.widths[i + 1];
     device.multiply({{slope, 1, outputs},
                      {after[i], inputs, 1},
                      output(results[2 * i]),

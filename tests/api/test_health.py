@@ -100,9 +100,7 @@ def test_a_wrong_forward_kernel_never_serves(tmp_path):
 @pytest.mark.full
 def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(tmp_path):
     env = copy_project(tmp_path, ["row_program", "relu", "logsumexp"])
-    plant(
-        tmp_path / "app/sensorserve/ops/program/op.py", "return x_grad.", "return 1.001 * x_grad."
-    )
+    plant(tmp_path / "app/sensorserve/ops/plan/op.py", "return x_grad.", "return 1.001 * x_grad.")
     plant(
         tmp_path / "app/sensorserve/ops/normalization.py",
         "return LOGSUMEXP(x)",
@@ -128,7 +126,7 @@ def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(
 def test_a_forward_fault_that_only_the_diagnostics_find_ends_serving(tmp_path):
     env = copy_project(tmp_path, ["row_program"])
     reference = "return written[-1][2]"
-    plant(tmp_path / "app/sensorserve/ops/program/op.py", reference, reference + " + 1")
+    plant(tmp_path / "app/sensorserve/ops/plan/op.py", reference, reference + " + 1")
     with Server(tmp_path, env=env) as server:
         assert server.get("/health/ops").status_code == 503
         assert "row_program failed its forward check" in server.predict(READING).json()["detail"]
@@ -153,14 +151,14 @@ SHORT_OF_MEMORY_ONCE = """
     if not marker.exists():
         marker.touch()
         x.new_empty(2**50)
-    return ROW_PROGRAM("""
+    return PLAN("""
 
 
 @pytest.mark.full
 def test_a_lack_of_memory_is_no_verdict_and_the_diagnostics_run_again(tmp_path):
     env = copy_project(tmp_path, ["row_program"])
     op_table = tmp_path / "app/sensorserve/ops/opinfo"
-    plant(op_table / "programs.py", "\n    return ROW_PROGRAM(", SHORT_OF_MEMORY_ONCE)
+    plant(op_table / "plans.py", "\n    return PLAN(", SHORT_OF_MEMORY_ONCE)
     with Server(tmp_path, env=env) as server:
         report = server.get("/health/ops").json()
         assert (report["status"], report["ops"]) == ("degraded", {})

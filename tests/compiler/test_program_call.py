@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from sensorserve.compiler.program_call import ProgramCall
+from sensorserve.compiler.plan_call import PlanCall
 from sensorserve.model import SensorRegressor, compile_for_inference
 from tests.support.ops import assert_close, same_bits
 
@@ -106,7 +106,7 @@ def test_a_wrong_tensor_is_refused(run):
 
 @pytest.mark.parametrize(("row", "result"), [((2, 3), (2, 2)), ((6,), (4, 1)), ((1, 6, 1), (4,))])
 def test_rows_and_results_of_any_shape(run, row, result):
-    call = ProgramCall(run.program.program, torch.float32, torch.device("cpu"), row, result)
+    call = PlanCall(run.program.program, torch.float32, torch.device("cpu"), row, result)
     x, expected = X.reshape(3, *row), run(X).reshape(3, *result)
     for form in call, pickle.loads(pickle.dumps(call)), make_fx(lambda x: call(x))(x * 0):
         assert same_bits(form(x), expected)

@@ -116,9 +116,9 @@ class Emulator(TorchDispatchMode):
 
     @contextlib.contextmanager
     def as_device(self, lane_bytes=1 << 20):
-        """Inside, a DeviceProgram that is made on `path` runs its batches here."""
+        """Inside, a DevicePlan that is made on `path` runs its batches here."""
         host, device = torch.empty(2, 2, lane_bytes, dtype=torch.uint8)
-        free, call = SimpleQueue(), device_code.DeviceProgram._call
+        free, call = SimpleQueue(), device_code.DevicePlan._call
         streams = [self._library.emulator_lane(i) for i in range(2)]
         free.put(device_code.lane_table(streams, host, device))
 
@@ -133,7 +133,7 @@ class Emulator(TorchDispatchMode):
 
         with (
             mock.patch.multiple(device_code, DEVICE="cpu", free_lanes=lambda: free),
-            mock.patch.object(device_code.DeviceProgram, "_call", checked),
+            mock.patch.object(device_code.DevicePlan, "_call", checked),
         ):
             yield
 

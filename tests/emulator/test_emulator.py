@@ -9,8 +9,8 @@ from sensorserve.common import bundle
 from sensorserve.diagnostics.compare import gradients
 from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.table import OPS
-from sensorserve.ops.program.op import ROW_PROGRAM
-from sensorserve.ops.program.steps import Step, StepKind
+from sensorserve.ops.plan.op import PLAN
+from sensorserve.ops.plan.steps import Step, StepKind
 from tests.emulator import TINY, TINY_REVERSED, Emulator, compile_sources
 
 FAULTS = {
@@ -77,7 +77,7 @@ def run_mutant(path, text, emulator_objects, folder):
     make = TensorMaker("cpu", torch.float32)
     with Emulator(objects.values(), folder).on(TINY):
         # Its output lies where the next tile's input goes, which no sample's does.
-        ROW_PROGRAM(make(2001, 8), make(0), list(Step(StepKind.COPY, -1, 1, 4, 0, 2, 2)), 8)
+        PLAN(make(2001, 8), make(0), list(Step(StepKind.COPY, -1, 1, 4, 0, 2, 2)), 8)
         for info in reversed(OPS.values()):
             for sample in info.samples(make):
                 gradients(info, info.function, sample)

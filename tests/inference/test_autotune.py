@@ -150,7 +150,7 @@ def test_a_library_without_memory_is_no_fault_of_the_readings(tmp_path, status):
     def full(_):
         raise RuntimeError(f"CUDA error: {status}")
 
-    full.program = None
+    full.plan = None
     stored = read_model(
         save(modules.Function(torch.tanh), torch.randn(9, 2), name="any", models=tmp_path)
     )

@@ -27,7 +27,7 @@ def test_a_call_is_one_packed_op(device):
     run, x = compile_for_inference(SensorRegressor().to(device)), torch.ones(1, 4, device=device)
     with Calls() as calls:
         run(x)
-    assert [str(op) for op, _ in calls.seen] == ["sensorserve.row_program.default"]
+    assert [str(op) for op, _ in calls.seen] == ["sensorserve.plan.default"]
 
 
 def test_twenty_shapes_in_one_process(device):

@@ -14,10 +14,10 @@ from sensorserve.diagnostics.compare import gradients, widen
 from sensorserve.ops.activations import ACTIVATIONS
 from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, TensorMaker
 from sensorserve.ops.opinfo.mlp import network
-from sensorserve.ops.opinfo.programs import packed
+from sensorserve.ops.opinfo.plans import packed
 from sensorserve.ops.opinfo.table import OPS
-from sensorserve.ops.program.op import reference
-from sensorserve.ops.program.steps import Program
+from sensorserve.ops.plan.op import reference
+from sensorserve.ops.plan.steps import Program
 from tests.support.ops import assert_close, assert_values
 
 

@@ -17,7 +17,7 @@ from sensorserve.extension.bindings.host_code import ScalingKernels
 from sensorserve.inference import predictor as predictors
 from sensorserve.inference.backends import device as devices
 from sensorserve.inference.predictor import Predictor
-from sensorserve.ops.program.op import ROW_PROGRAM
+from sensorserve.ops.plan.op import PLAN
 
 
 def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda y: y):
@@ -27,14 +27,14 @@ def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda
     """
     cpu, command, predict = extension.load("cpu"), isolated._command, Predictor.__call__
 
-    class DeviceProgram:
-        def __init__(self, path, constants, steps, inputs, *tables):
-            self._program, self._scaling = (constants, steps, inputs), ScalingKernels(path, *tables)
+    class DevicePlan:
+        def __init__(self, path, constants, code, *tables):
+            self._plan, self._scaling = (constants, code), ScalingKernels(path, *tables)
 
         def run(self, x):
             time.sleep(gpu_seconds)
             x = torch.from_numpy(np.ascontiguousarray(x))
-            return spoil(ROW_PROGRAM(x, *self._program).numpy())
+            return spoil(PLAN(x, *self._plan).numpy())
 
         def predict(self, readings):
             scaled, flags, quality, _ = self._scaling.preprocess(readings)
@@ -51,7 +51,7 @@ def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda
 
     patch(devices, "_cuda_kernels", lambda: replace(cpu, kind="cuda"))
     patch(device_code, "DEVICE", "cpu")
-    patch(predictors, "DeviceProgram", DeviceProgram)
+    patch(predictors, "DevicePlan", DevicePlan)
     patch(cuda_graph, "capture", capture)
     patch(isolated, "_command", lambda _, arguments: command(cpu, arguments))
     patch(torch.cuda, "get_device_name", lambda: "the CPU, standing in")

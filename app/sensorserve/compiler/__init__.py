@@ -1,4 +1,5 @@
-"""Turns a module into row programs and the calls that remain, for inference.
+"""Turns a module into plans and the calls that remain, for inference.
 
-`frontend` traces the module into a Graph, `passes` rewrite and fuse it, and `runtime` runs it.
+`frontend` traces the module into a Graph, `passes` rewrite it and fuse it by the rules of
+`lowering`, and `runtime` runs it.
 """

@@ -26,7 +26,7 @@ from sensorserve.ops.plugins import REGISTERED
 log = logging.getLogger(__name__)
 
 # These give the same bits on both devices by design. For any other op, a check could pass by luck.
-_EXACT_OPS = {"row_program", "aten.reshape", "aten.cat", "aten.narrow"}
+_EXACT_OPS = {"row_program", "plan", "aten.reshape", "aten.cat", "aten.narrow"}
 _PYTORCHS_PRODUCTS = {"aten.bmm", "aten.scaled_dot_product_attention"}
 
 
@@ -102,8 +102,8 @@ class Autotuner:
             builders["cpu"] = partial(compile_with, extension.load("cpu"))
         if _PYTORCHS_PRODUCTS & set(on_gpu.report.ops):
             builders["cuda-own"] = partial(compile_with, kernels, own_products=True)
-        if self._fast_math and on_gpu.program:
-            makers = fast_runners(stored.network.graph, on_gpu.program)
+        if self._fast_math and on_gpu.plan:
+            makers = fast_runners(stored.network.graph, on_gpu.plan)
             builders |= {name: partial(with_runner, make) for name, make in makers.items()}
         return builders
 

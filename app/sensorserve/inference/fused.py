@@ -6,7 +6,7 @@ import numpy as np
 
 from sensorserve.common.arrays import Float32Array, Float64Array, Indices
 from sensorserve.common.missing import sentinel_values
-from sensorserve.extension.bindings.host_code import ProgramKernel
+from sensorserve.extension.bindings.host_code import PlanKernel
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.scaling import NativeScaling
 from sensorserve.inference.typed_columns import TypedColumns
@@ -24,7 +24,7 @@ class FusedCall:
     of averages.
     """
 
-    def __init__(self, card: ModelCard, scaling: NativeScaling, network: ProgramKernel) -> None:
+    def __init__(self, card: ModelCard, scaling: NativeScaling, network: PlanKernel) -> None:
         self._network, self._window = network, card.network_window
         self._inputs, self._outputs = len(card.inputs), len(card.outputs)
         self._predict = scaling.kernels.fused_with(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sensorserve.common.arrays import Float32Array, Float64Array
-from sensorserve.extension.bindings.device_code import DeviceProgram
+from sensorserve.extension.bindings.device_code import DevicePlan
 from sensorserve.inference.fused import FusedCall
 from sensorserve.inference.intervals import Intervals
 from sensorserve.inference.result import GOOD, MISSING, UNCERTAIN, InferenceResult
@@ -14,7 +14,7 @@ from sensorserve.inference.sensor_checks import SensorChecks
 from sensorserve.inference.windows import Fleet, Series, Windows
 from sensorserve.model.card import ModelCard
 from sensorserve.model.running import RunningCondition
-from sensorserve.ops.program.steps import Program
+from sensorserve.ops.plan.steps import Plan
 
 # Scaled inputs, [n, inputs] or [n, window, inputs] -> scaled outputs [n, outputs].
 Runner = Callable[[Float32Array], Float32Array]
@@ -126,10 +126,10 @@ class Predictor:
 
 
 class GpuPredictor(Predictor):
-    """Runs the range checks, scaling and a row program on the GPU. `path` is the CUDA library."""
+    """Runs the range checks, scaling and a plan on the GPU. `path` is the CUDA library."""
 
-    def __init__(self, card: ModelCard, program: Program, scaling: Scaling, path: str) -> None:
-        self.on_device = DeviceProgram(path, *program, *scaling.tables)
+    def __init__(self, card: ModelCard, plan: Plan, scaling: Scaling, path: str) -> None:
+        self.on_device = DevicePlan(path, *plan, *scaling.tables)
         super().__init__(card, self.on_device.run, scaling)
 
     def predict_fused(self, readings: Float64Array) -> InferenceResult:

@@ -45,12 +45,12 @@ def compile_model(
     card, graph, on_gpu = stored.card, stored.network.graph, kernels.kind == "cuda"
     runner = CudaRunner(graph, device_code.DEVICE, own_products) if on_gpu else CpuRunner(graph)
     native = NativeScaling(card, kernels.path) if kernels.path else None
-    call, ops = runner.compiled.program, runner.compiled.ops
+    call, ops = runner.compiled.plan, runner.compiled.ops
     if on_gpu and (card.network_window > 1 or card.is_typed):
         call = None  # The GPU's own scaling knows neither windows nor categories.
     predictor = Predictor(card, runner, native)
     if call and native and kernels.path and on_gpu:
-        predictor = GpuPredictor(card, call.program, native, kernels.path)
+        predictor = GpuPredictor(card, call.plan, native, kernels.path)
     elif call and native and call.kernel and card.input_dtype == card.output_dtype == "float32":
         predictor.fused_call = FusedCall(card, native, call.kernel)
     return ServedModel(
@@ -62,7 +62,7 @@ def compile_model(
         row_reader=RowReader.open(kernels.path, {c.name: c.labels or () for c in card.inputs}),
         report=ModelReport(str(version), list(dict.fromkeys(ops)), len(ops), None, None),
         device=kernels.kind,
-        program=call.program if call else None,
+        plan=call.plan if call else None,
     )
 
 

@@ -9,7 +9,7 @@ from sensorserve.extension.bindings.host_code import RowReader
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.model.card import ModelCard
-from sensorserve.ops.program.steps import Program
+from sensorserve.ops.plan.steps import Plan
 
 _CHECK_COST, _INLINE_CHECKS = 20, 100_000  # About a millisecond of sensor checks.
 _SERIES_ROWS = 40  # Checking one more series takes about as long as this many rows.
@@ -38,7 +38,7 @@ class ServedModel:
     row_reader: RowReader | None  # The extension's JSON parser, set up for these inputs.
     report: ModelReport
     device: str = "cpu"
-    program: Program | None = None  # If the whole network is one.
+    plan: Plan | None = None  # If the whole network is one.
     later_routes: tuple[Route, ...] = ()  # For larger batches, in order.
 
     def uses(self, op: str) -> bool:

@@ -165,7 +165,7 @@ def _batches(x: Tensor) -> list[Indices]:
 
 
 def have_same_bits(network: Network, one: Runner, other: Runner) -> bool:
-    """Returns whether two runners of row programs agree exactly, in batches of every size."""
+    """Returns whether two runners of plans agree exactly, in batches of every size."""
     samples = network.inputs
     noise = torch.randn(samples.shape, generator=torch.Generator().manual_seed(1))
     x = torch.stack([samples, noise / 100, noise * 30], 1).flatten(0, 1)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from sensorserve.compiler.program_call import ProgramCall
+from sensorserve.compiler.plan_call import PlanCall
 from sensorserve.model import SensorRegressor
 from tests.support import modules
 from tests.support.ops import assert_close
@@ -18,8 +18,8 @@ def programs(monkeypatch):
     """Has an entry for each call of a row program."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    calls, original = [], ProgramCall.__call__
-    monkeypatch.setattr(ProgramCall, "__call__", lambda *a: calls.append(a[0]) or original(*a))
+    calls, original = [], PlanCall.__call__
+    monkeypatch.setattr(PlanCall, "__call__", lambda *a: calls.append(a[0]) or original(*a))
     return calls
 
 

@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from sensorserve import ops
 from sensorserve.compiler.frontend.export import TraceError
 from sensorserve.model import SensorRegressor, compile_for_inference
-from sensorserve.ops.program.steps import StepKind, read_steps
+from sensorserve.ops.plan.steps import StepKind
 from tests.support import modules
 from tests.support.modules import Function
 from tests.support.ops import Calls, assert_close, same_bits
@@ -66,14 +66,14 @@ def test_a_row_wise_module_is_one_program_with_the_same_bits_in_any_batch(name, 
     run, x = compiled(make, inputs, device=device), torch.randn(131, inputs, device=device)
     with Calls() as calls:
         whole = run(x)
-    assert [str(op) for op, _ in calls.seen] == ["sensorserve.row_program.default"]
+    assert [str(op) for op, _ in calls.seen] == ["sensorserve.plan.default"]
     assert run.ops == ["row_program"]
     for rows in (0, 1, 2, 7, 16, 49):
         assert same_bits(run(x[rows : 2 * rows]), whole[rows : 2 * rows])
 
 
 def kinds(run):
-    return [StepKind(step.kind).name for step in read_steps(run.program.program.steps)]
+    return [StepKind(step.kind).name for step in run.plan.plan.steps]
 
 
 def test_batch_norm_and_constants_are_folded_and_dropout_is_dropped():
@@ -85,7 +85,7 @@ def test_batch_norm_and_constants_are_folded_and_dropout_is_dropped():
 
 
 def test_a_piecewise_linear_encoding_is_one_step():
-    assert kinds(compiled(lambda: modules.Ensemble(members=1), 5))[:2] == ["ENCODE", "LINEAR"]
+    assert kinds(compiled(lambda: modules.Ensemble(members=1), 5))[:3] == ["COPY", "ENCODE", "LINEAR"]
 
 
 def test_a_large_mean_costs_no_digits():

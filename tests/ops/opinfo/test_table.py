@@ -14,7 +14,7 @@ from sensorserve.diagnostics.checks import (
 )
 from sensorserve.diagnostics.compare import gradients, upstream, with_gradients
 from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Sample, TensorMaker
-from sensorserve.ops.opinfo.programs import packed
+from sensorserve.ops.opinfo.plans import packed
 from sensorserve.ops.opinfo.table import OPS
 from tests.emulator import TINY
 from tests.support.ops import Calls, assert_close, misaligned, registered_ops, same_bits, strided

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.compiler.origin import origin_of_call
+from sensorserve.compiler.recurrent_shapes import restored
 from sensorserve.ops.plugins import plugin_of
 from sensorserve.torch_internals import OpOverload
 
@@ -31,9 +32,9 @@ def from_fx(traced: fx.GraphModule, constants: Mapping[fx.Node, Any]) -> Graph:
             values[fx_node] = operator.attrgetter(fx_node.target)(traced)
         elif fx_node not in values:
             op = getattr(Tensor, fx_node.target) if fx_node.op == "call_method" else fx_node.target
-            node = Node(None if fx_node.op == "placeholder" else op, args, dict(kwargs))
+            node = restored(Node(None if fx_node.op == "placeholder" else op, args, dict(kwargs)))
             if _is_constant(node):
-                values[fx_node] = op(*args, **kwargs)
+                values[fx_node] = node.op(*node.args, **kwargs)
                 continue
             node.origin = origin_of_call(fx_node.meta)
             _copy_metadata(node, fx_node.meta.get("val", fx_node.meta.get("example_value")))

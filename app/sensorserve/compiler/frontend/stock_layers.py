@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from sensorserve.compiler.recurrent_shapes import traceable
 from sensorserve.torch_internals import assert_async, children_of
 
 aten = torch.ops.aten
@@ -99,7 +100,7 @@ def _keep_assertion(node: fx.Node) -> None:
 
 
 def expand_layers(traced: fx.GraphModule) -> None:
-    """Replaces the layers that PyTorch would flatten across the rows, or leave unchecked."""
+    """Replaces the layers that PyTorch would flatten across the rows, unroll or not check."""
     for node in list(traced.graph.nodes):
         if node.target is aten.one_hot.default and node.args[1:] not in ((), (-1,)):
             node.target = _one_hot
@@ -112,6 +113,8 @@ def expand_layers(traced: fx.GraphModule) -> None:
                 node.update_arg(2, offsets.args[2])
                 for user in [user for user in node.users if user.target is operator.getitem]:
                     user.update_arg(1, 0)
+        elif node.op == "call_function":
+            node.target = traceable(node.target, node.args, node.kwargs)
     traced.recompile()
 
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from sensorserve.compiler.graph import leaves, map_leaves
 from sensorserve.compiler.origin import Line, calling_frame
+from sensorserve.compiler.recurrent_shapes import traceable
 from sensorserve.torch_internals import export_paused, is_fake, traced_value
 
 # The message of an assertion that always holds, and that marks a tensor whose values Python read.
@@ -142,7 +143,7 @@ class _Watcher(TorchFunctionMode):
         return self._call(func, *args, **kwargs)
 
     def _call(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = func(*args, **kwargs)
+        result = traceable(func, args, kwargs)(*args, **kwargs)
         self._values.follow(func, args, kwargs, result)
         if _finds_negative_indices(func, args) or (
             func.__name__ == "any" and args and id(args[0]) in self._negative

@@ -1,1 +1,1 @@
-"""Rewrites a Graph, and fuses its row-wise calls into row programs."""
+"""Rewrites a Graph, and fuses its calls into plans."""

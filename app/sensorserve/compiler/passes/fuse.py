@@ -1,142 +1,267 @@
-"""Fuses each run of row-wise calls into one row program, unless that could change a result."""
+"""Replaces each connected set of calls that treat the rows apart by one plan.
 
+A plan cannot hold both a call and one that depends on it by way of the interpreter. So the calls
+are sorted into stages, and a later stage takes an earlier one's results as inputs.
+"""
+
+import operator
 from collections import defaultdict
-from dataclasses import replace
-from math import prod
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from sensorserve.compiler.graph import Graph, Node, Shape, leaves
-from sensorserve.compiler.passes import fusion_rules
-from sensorserve.compiler.passes.convolutions import as_linear_layers
-from sensorserve.compiler.passes.fusion_rules import RULES, RowValues, require, shape_of
+from sensorserve.compiler.graph import ASSERTIONS, Graph, Node, Shape, leaves
+from sensorserve.compiler.lowering import rows
+from sensorserve.compiler.lowering.number_types import may_index_outside, plan_dtype
+from sensorserve.compiler.lowering.rows import Row
+from sensorserve.compiler.lowering.rules import EXACT, RULES, Context, NoStepError, require
+from sensorserve.compiler.lowering.views import RESHAPES
 from sensorserve.compiler.passes.library_calls import to_library
 from sensorserve.compiler.passes.simplify import simplify
-from sensorserve.compiler.program_call import ProgramCall
-from sensorserve.ops.arguments import FLOATING
-from sensorserve.ops.program.assemble import assemble, fits
-from sensorserve.ops.program.expressions import concatenate
-
-_GRAPH_OUTPUT = Node()  # Counts as a reader of the graph's outputs.
-
-_NAMES = "floor ceil round trunc frac sign remainder fmod floor_divide threshold hardshrink"
-_DISCONTINUOUS = frozenset(f"aten.{name}" for name in _NAMES.split())
-_PRODUCTS = frozenset(["aten.linear", "aten.conv1d", "aten.convolution"])
+from sensorserve.compiler.passes.value_range import Ranges
+from sensorserve.compiler.plan_call import PlanCall
+from sensorserve.ops.plan.assemble import Network, PlanTooLargeError
+from sensorserve.ops.plan.expressions import Builder, Expression
+from sensorserve.ops.plan.steps import StepKind
 
 
-def lower(graph: Graph) -> Graph:
-    """Returns a graph that computes the same, with ProgramCalls among its calls."""
+def _names(text: str) -> frozenset[str]:
+    return frozenset(f"aten.{name}" for name in text.split())
+
+
+_DISCONTINUOUS = _names("floor ceil round trunc frac sign remainder fmod floor_divide")
+_DISCONTINUOUS |= _names("threshold hardshrink")
+# What a library such as cuDNN has a tuned kernel for.
+_SEQUENCE_LAYERS = _names("conv1d conv2d convolution gru lstm rnn_tanh rnn_relu")
+_SEQUENCE_LAYERS |= _names("scaled_dot_product_attention matmul bmm")
+_PRODUCTS = _SEQUENCE_LAYERS | _names("linear gru_cell lstm_cell")
+# Without one of these, a plan gains little.
+_HEAVY = StepKind.LINEAR, StepKind.DOT, StepKind.GATHER, StepKind.PRODUCT, StepKind.ATTENTION
+_MAX_IDS = 1 << 26
+
+
+def lower(graph: Graph, sequence_layers: bool = True) -> Graph:
+    """Returns a graph that computes the same, with PlanCalls among its calls.
+
+    Without `sequence_layers`, convolutions, recurrent layers and attention are left to PyTorch.
+    """
     if _relies_on_strides(graph):
         return graph.pruned()
-    graph = as_linear_layers(simplify(graph))
-    unfusable = _feeds_discontinuity(graph)
-    readers: dict[Node, set[Node]] = defaultdict(set)
+    graph = simplify(graph)
+    fuser = _Fuser(graph, frozenset() if sequence_layers else _SEQUENCE_LAYERS)
     for call in graph.calls:
-        for source in call.sources():
-            readers[source].add(call)
-    for output in leaves(graph.outputs):
-        readers[output].add(_GRAPH_OUTPUT)
-    calls: list[Node] = []
-    group = _FusionGroup(readers)
-    for call in graph.calls:
-        if call not in unfusable and group.try_add(call):
-            continue
-        next_group = _FusionGroup(readers)
-        needs_group = not group.calls.keys().isdisjoint(call.sources())
-        if (call not in unfusable and next_group.try_add(call)) or needs_group:
-            calls += group.finish()
-            group = next_group
-        if call not in group.calls:
-            calls.append(call)
-    return replace(graph, calls=calls + group.finish()).rewritten(to_library)
+        fuser.add(call)
+    return fuser.finish().rewritten(to_library)
 
 
-class _FusionGroup:
-    """Collects the calls for one program. Their tensors all have the same number of rows."""
+@dataclass(eq=False)
+class _Region:
+    """Collects the calls of one plan, each with a row of its result."""
 
-    def __init__(self, readers: dict[Node, set[Node]]) -> None:
-        self.calls: dict[Node, None] = {}
-        self._readers, self._rows = readers, RowValues({}, [])
+    stage: int
+    dtype: torch.dtype
+    inputs: list[tuple[Node, Row]] = field(default_factory=list)
+    values: dict[Node, Row] = field(default_factory=dict)
+    expressions: list[Expression] = field(default_factory=list)
 
-    def try_add(self, call: Node) -> bool:
-        """Adds the call if it is row-wise, and the program stays within the kernels' limits."""
-        rows, calls = self._rows.copy(), self.calls | {call: None}
-        try:
-            require(call.name in RULES and call.dtype in FLOATING)
-            value = RULES[call.name](rows, call, *call.arguments())
-            tensors = [node for node in call.sources() if node in rows.values]
-            require(not self.calls or any(node in self._rows.values for node in tensors))
-            for tensor in (call, *tensors):
-                require((tensor.dtype, tensor.device) == (call.dtype, call.device))
-                require(shape_of(tensor).count(None) <= 1 and 0 not in shape_of(tensor))
-        except fusion_rules.NotRowWiseError:
-            return False
-        rows.values[call] = value
-        outputs = concatenate([rows.values[node] for node in self._outputs(calls)])
-        if not fits([rows.values[node] for node in rows.inputs], outputs):
-            return False
-        self._rows, self.calls = rows, calls
-        return True
 
-    def finish(self) -> list[Node]:
-        """Returns the calls that replace the group. Its outputs stay the same nodes."""
-        if not any(call.name == "aten.linear" for call in self.calls):
-            return list(self.calls)  # Without a linear layer, fusing gains little.
-        values, outputs = self._rows.values, self._outputs(self.calls)
-        inputs = [values[node] for node in self._rows.inputs]
-        program = assemble(inputs, concatenate([values[node] for node in outputs]))
-        like, calls = cast(Any, outputs[0]), list[Node]()
-        assert program is not None
+class _Fuser:
+    def __init__(self, graph: Graph, left_out: frozenset[str]) -> None:
+        self._graph, self._left_out, self._exact = graph, left_out, _feeds_discontinuity(graph)
+        self._builder, self._ranges = Builder(), Ranges()
+        self._regions: dict[Node, _Region] = {}
+        self._readers: dict[tuple[Node, int], _Region] = {}  # Of an input, at each stage.
+        self._uniform: dict[Node, Tensor] = {}
+        self._results: dict[Node, Any] = {}
+        # The first stage at which a node can be used by the interpreter, and by a plan.
+        self._ready, self._usable = defaultdict[Node, int](int), defaultdict[Node, int](int)
 
-        def emit(shape: Shape, op: Any, *args: Any) -> Node:
-            calls.append(replace(like.becomes(op, *args), shape=shape))
-            return calls[-1]
+    def add(self, call: Node) -> None:
+        """Takes the next call into a region, if it can join one."""
+        self._ranges(call)
+        stage = max((self._usable[source] for source in call.sources()), default=0)
+        ready = max((self._ready[source] for source in call.sources()), default=0)
+        if (same := rows.uniform(call, self._uniform)) is not None:
+            self._uniform[call] = same
+        elif call.shape is not None:
+            try:
+                self._join(call, stage)
+                ready = stage + 1
+            except NoStepError:
+                stage = ready
+        self._usable[call], self._ready[call] = stage, ready
 
-        def reshaped(x: Node, shape: Shape) -> Node:
-            sizes = [-1 if size is None else size for size in shape]
-            return x if x.shape == shape else emit(shape, torch.reshape, x, sizes)
+    def _join(self, call: Node, stage: int) -> None:
+        source = call.args[0] if call.op is operator.getitem else call
+        require(isinstance(source, Node) and source.name not in self._left_out)
+        require(source.name in RULES or source.name in RESHAPES)
+        tensors = dict.fromkeys(x for x in source.sources() if x.shape is not None)
+        computed = [x for x in tensors if x not in self._uniform]
+        inside = {x: r for x in computed if (r := self._regions.get(x)) and r.stage == stage}
+        require(computed and self._builder.id_count < _MAX_IDS)
+        known = inside | {x: r for x in computed if (r := self._readers.get((x, stage)))}
+        dtype = plan_dtype(source, call, inside, {r.dtype for r in known.values()}, self._ranges)
+        exact = call in self._exact or _is_discontinuous(call)
+        require(not exact or (source.name in EXACT | RESHAPES and dtype.itemsize >= 4))
+        if may_index_outside(source, self._ranges):  # Only the CPU's kernel can report that.
+            require(source.name != "aten.index" and call.device == torch.device("cpu"))
+        region, first = _Region(stage, dtype), len(self._builder.expressions)
+        operands = {x: r.values.get(x) or dict(r.inputs)[x] for x, r in known.items()}
+        for x in (x for x in computed if x not in known):
+            like = next(iter(operands.values()), None)
+            operands[x] = rows.new_input(self._builder, x.shape or (), like)
+            region.inputs.append((x, operands[x]))
+        require(len({row.count for row in operands.values()}) == 1)
+        constants = {x: self._uniform[x] for x in tensors if x in self._uniform}
+        results = {source: self._results[source]} if source in self._results else {}
+        context = Context(self._builder, source, exact)
+        region.values[call] = rows.lower(context, call, {**operands, **constants}, results)
+        region.expressions = self._builder.expressions[first:]
+        self._results |= results
+        self._merge(region, list(dict.fromkeys(known.values())))
 
-        leading = _batch_shape(self._rows.inputs[0], inputs[0].width)
-        parts = [reshaped(node, (*leading, values[node].width)) for node in self._rows.inputs]
-        x = parts[0] if len(parts) == 1 else emit((*leading, program.inputs), torch.cat, parts, -1)
-        y = emit((*leading, program.outputs), ProgramCall(program, like.dtype, like.device), x)
-        first = 0
-        for output in outputs:
-            part, width = y, values[output].width
+    def _merge(self, new: _Region, others: list[_Region]) -> None:
+        kept, *rest = *sorted(others, key=lambda region: -len(region.values)), new
+        for region in rest:
+            kept.inputs += region.inputs
+            kept.values |= region.values
+            kept.expressions += region.expressions
+        for region in rest or [kept]:
+            self._regions |= dict.fromkeys(region.values, kept)
+            self._readers |= {(x, kept.stage): kept for x, _ in region.inputs}
+
+    def finish(self) -> Graph:
+        """Returns the graph with a plan in the place of each region that is worth one."""
+        regions = [r for r in dict.fromkeys(self._regions.values()) if _is_heavy(r)]
+        while True:
+            planned = {call: region for region in regions for call in region.values}
+            needed, replacements = self._needed(planned), dict[Node, Node]()
+            for region in regions:
+                outputs = [call for call in region.values if call in needed]
+                try:
+                    replacements |= self._calls_for(region, outputs) if outputs else {}
+                except PlanTooLargeError:
+                    regions.remove(region)
+                    break
+            else:
+                for call, new in replacements.items():  # Later calls refer to the same nodes.
+                    call.op, call.args, call.kwargs = new.op, new.args, new.kwargs
+                return _in_order(self._graph, [c for c in self._graph.calls if c in needed])
+
+    def _needed(self, planned: dict[Node, _Region]) -> set[Node]:
+        """Returns the nodes whose results the interpreter must have."""
+        stack = [x for x in leaves(self._graph.outputs) if isinstance(x, Node)]
+        stack += [call for call in self._graph.calls if call.name in ASSERTIONS]
+        needed: set[Node] = set()
+        while stack:
+            if (node := stack.pop()) not in needed:
+                needed.add(node)
+                stack += [x for x, _ in planned[node].inputs] if node in planned else node.sources()
+        return needed
+
+    def _calls_for(self, region: _Region, outputs: list[Node]) -> dict[Node, Node]:
+        """Returns what gives each output, from a call of the region's plan."""
+        given, results = [row for _, row in region.inputs], [region.values[y] for y in outputs]
+        inputs, output = (
+            np.concatenate([r.ids.ravel() for r in each]) for each in (given, results)
+        )
+        expressions = sorted(region.expressions, key=lambda expression: expression.ids[0, 0])
+        network = Network.of(self._builder, inputs, output, expressions)
+        like = replace(outputs[0], dtype=region.dtype)
+        parts = [_rows_first(x, row, like) for x, row in region.inputs]
+        if len(parts) > 1:
+            flat = [
+                _reshaped(x, (given[0].count, r.ids.size))
+                for x, r in zip(parts, given, strict=True)
+            ]
+            parts = [_call(like, (given[0].count, len(inputs)), torch.cat, flat, -1)]
+        shape = _stacked_shape(results[0]) if len(outputs) == 1 else (given[0].count, len(output))
+        assert like.device is not None
+        sizes: Any = (parts[0].shape or ())[1:], shape[1:]
+        is_served = parts == self._graph.inputs and len(sizes[0]) == 2 and like.device.type == "cpu"
+        shared = network.shared_plan(sizes[0][0]) if is_served else None
+        op = PlanCall(network.plan(), region.dtype, like.device, sizes[0], sizes[1], shared)
+        y = _call(like, shape, op, parts[0])
+        calls, first = {}, 0
+        for node, row in zip(outputs, results, strict=True):
+            part = y
             if len(outputs) > 1:
-                part = emit((*leading, width), torch.narrow, y, -1, first, width)
-            reshaped(part, shape_of(output))
-            last = calls.pop()  # Later calls refer to the output's node, so it is reused.
-            output.op, output.args, output.kwargs = last.op, last.args, {}
-            calls.append(output)
-            first += width
+                part = _call(y, (row.count, row.ids.size), torch.narrow, y, -1, first, row.ids.size)
+            calls[node], first = _restored(part, row, node), first + row.ids.size
         return calls
 
-    def _outputs(self, calls: dict[Node, None]) -> list[Node]:
-        return [call for call in calls if not self._readers[call] <= calls.keys()]
+
+def _is_heavy(region: _Region) -> bool:
+    return any(expression.kind in _HEAVY for expression in region.expressions)
 
 
-def _batch_shape(x: Node, width: int) -> Shape:
-    """Returns the leading sizes of x, which are not part of a row of this width."""
-    shape = shape_of(x)
-    for first in (*reversed(range(len(shape))), len(shape)):
-        if None not in shape[first:] and prod(cast(Any, shape[first:])) == width:
-            return shape[:first]
-    raise AssertionError(f"{shape} has no rows of {width}")
+def _call(like: Node, shape: Shape, op: Any, *args: Any) -> Node:
+    return replace(like.becomes(op, *args), shape=shape)
+
+
+def _reshaped(x: Node, shape: Shape) -> Node:
+    sizes = [-1 if size is None else size for size in shape]
+    return x if x.shape == shape else _call(x, shape, torch.reshape, x, sizes)
+
+
+def _moved(x: Node, source: int, target: int) -> Node:
+    shape = [*(x.shape or ())]
+    shape.insert(target, shape.pop(source))
+    return _call(x, tuple(shape), torch.movedim, x, source, target)
+
+
+def _cast(x: Node, dtype: torch.dtype | None) -> Node:
+    return x if x.dtype == dtype else replace(x.becomes(Tensor.to, x, dtype), dtype=dtype)
+
+
+def _stacked_shape(row: Row) -> Shape:
+    """Returns the shape of all the rows, one after another."""
+    sizes = row.ids.shape
+    return row.count, *(sizes[1:] if sizes[:1] == (1,) else sizes)
+
+
+def _rows_first(x: Node, row: Row, like: Node) -> Node:
+    x = _moved(x, row.axis, 0) if row.axis else x
+    return _cast(_reshaped(x, _stacked_shape(row)) if row.axis is None else x, like.dtype)
+
+
+def _restored(y: Node, row: Row, node: Node) -> Node:
+    """Turns [rows, ...] into the node's own shape and type."""
+    if (before := row.values_before) > 1:
+        y = _moved(_reshaped(y, (row.count, before, row.ids.size // before)), 0, 1)
+    return _cast(_reshaped(y, node.shape or ()), node.dtype)
+
+
+def _in_order(graph: Graph, wanted: list[Node]) -> Graph:
+    """Returns the graph of these calls and their sources, each after its own."""
+    done, stack = dict.fromkeys(graph.inputs), wanted[::-1]
+    while stack:
+        if waiting := [source for source in stack[-1].sources() if source not in done]:
+            stack += waiting[::-1]
+        else:
+            done.setdefault(stack.pop())
+    return replace(graph, calls=list(done)[len(graph.inputs) :])
 
 
 def _feeds_discontinuity(graph: Graph) -> set[Node]:
     """Returns the arithmetic whose last bit can decide a comparison, a floor or an index.
 
-    A program divides by multiplying and folds constants, so its 41 / 41 may fall short of 1. No
+    A plan may divide by multiplying, and fold constants, so that its 41 / 41 falls short of 1. No
     module can count on the last bit of a matrix product, so the search ends there.
     """
     exact: set[Node] = set()
     for call in reversed(graph.calls):
         if call in exact or _is_discontinuous(call):
-            exact.update(source for source in call.sources() if source.name not in _PRODUCTS)
+            exact.update(source for source in call.sources() if not _is_product(source))
     return exact
+
+
+def _is_product(call: Node) -> bool:
+    source = call.args[0] if call.op is operator.getitem else call
+    return isinstance(source, Node) and source.name in _PRODUCTS
 
 
 def _relies_on_strides(graph: Graph) -> bool:

@@ -54,7 +54,7 @@ def op_name(call: Node) -> str:
     """Returns the name that the diagnostics know the op by, or else PyTorch's."""
     if plugin := plugin_of(call.op):
         return plugin.info.name
-    if call.op in (torch.reshape, torch.cat, torch.narrow):
+    if call.op in (torch.reshape, torch.cat, torch.narrow, torch.movedim, torch.Tensor.to):
         return f"aten.{call.name}"
     name = str(call.op.overload.overloadpacket) if isinstance(call.op, Op) else call.name
     return name.removeprefix("sensorserve.")

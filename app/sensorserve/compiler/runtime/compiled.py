@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
 from sensorserve.compiler.passes.fuse import lower
 from sensorserve.compiler.passes.library_calls import op_name, to_own_product
-from sensorserve.compiler.program_call import ProgramCall, wrong_shape
+from sensorserve.compiler.plan_call import PlanCall, wrong_shape
 from sensorserve.torch_internals import OpOverload, any_autocast_enabled, unwrap_op
 
 _PYTHON_BINDINGS = {
@@ -39,13 +39,13 @@ class Interpreter:
         last_reader = {source: call for call in graph.calls for source in call.sources()}
         for output in leaves(graph.outputs):
             last_reader.pop(output, None)
-        self._plan = []
+        self._calls = []
         for call in graph.calls:
             op = (op_for or _fastest_callable)(call)
             positions = [(i, arg) for i, arg in enumerate(call.args) if isinstance(arg, Node)]
             nested = len(positions) < len(call.sources())
             dead = {source for source in call.sources() if last_reader.get(source) is call}
-            self._plan.append((call, op, None if nested else positions, tuple(dead)))
+            self._calls.append((call, op, None if nested else positions, tuple(dead)))
 
     def __call__(self, *inputs: Any) -> list[Any]:
         """Returns the graph's outputs for these inputs."""
@@ -54,7 +54,7 @@ class Interpreter:
         def look_up(leaf: Any) -> Any:
             return values[leaf] if type(leaf) is Node else leaf
 
-        for call, op, positions, dead in self._plan:
+        for call, op, positions, dead in self._calls:
             if positions is None:
                 args, kwargs = map_leaves(look_up, call.args), map_leaves(look_up, call.kwargs)
             else:
@@ -88,24 +88,20 @@ class Compiled:
             self.graph = self.graph.rewritten(to_own_product)
         (x,) = self.graph.inputs
         self._row_shape = None if any_shape or x.shape is None else x.shape[1:]
-        # It is set if the whole graph is one program, and then takes x as it is.
-        self.program = None if unflatten else _whole_program(self.graph)
+        # It is set if the whole graph is one plan, and then takes x as it is.
+        self.plan = None if unflatten else _whole_plan(self.graph)
         self._interpreter, self._unflatten = Interpreter(self.graph), unflatten
 
     def __call__(self, x: Tensor) -> Any:
         """Returns the result for a batch of any number of rows."""
-        program = self.program
+        plan = self.plan
         # It takes only tensors like one that has passed the checks below.
-        if (
-            program is not None
-            and not is_dynamo_compiling()
-            and (y := program.direct(x)) is not None
-        ):
+        if plan is not None and not is_dynamo_compiling() and (y := plan.direct(x)) is not None:
             return y
         if self._row_shape is not None and x.shape[1:] != self._row_shape:
             raise wrong_shape(x, self._row_shape)
-        if program is not None:
-            return program(x)
+        if plan is not None:
+            return plan(x)
         x = x.detach() if x.requires_grad else x
         if any_autocast_enabled():
             with torch.autocast(x.device.type, enabled=False):
@@ -117,8 +113,6 @@ class Compiled:
     @property
     def ops(self) -> list[str]:
         """The name of each call's op, except for size arithmetic and picking from a tuple."""
-        if self.program:
-            return [op_name(self.graph.calls[-1])]
         calls = (c for c in self.graph.calls if getattr(c.op, "__module__", "") != "_operator")
         return [name for name in map(op_name, calls) if "aten.sym_" not in name]
 
@@ -140,24 +134,7 @@ def _fastest_callable(call: Node) -> Any:
     return binding or unwrap_op(call.op)
 
 
-def _whole_program(graph: Graph) -> ProgramCall | None:
-    """Returns a call that does all that the graph does, if there is one."""
-    (x,), calls = graph.inputs, graph.calls
-    if not calls or graph.outputs != calls[-1:] or not isinstance(op := calls[-1].op, ProgramCall):
-        return None
-    source, *others = [call for call in calls[:-1] if call.name != "aten.sym_size"] or [x]
-    if others or calls[-1].args[0] is not source:
-        return None
-    if source is x:
-        return op
-    shape: Any = x.shape or ()
-    if (
-        (source.op is torch.reshape or source.name == "aten.reshape")
-        and source.args[0] is x
-        and len(window := shape[1:]) > 1
-        and None not in window
-        and source.shape == (shape[0], prod(window))
-        and op.row_shape is None
-    ):
-        return ProgramCall(op.program, op.dtype, op.device, window, op.result_shape)
-    return None
+def _whole_plan(graph: Graph) -> PlanCall | None:
+    """Returns the graph's one call, if that is a plan."""
+    is_one_call = len(graph.calls) == 1 and graph.outputs == graph.calls
+    return op if is_one_call and isinstance(op := graph.calls[0].op, PlanCall) else None

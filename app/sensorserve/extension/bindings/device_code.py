@@ -1,4 +1,4 @@
-"""Runs a row program on the GPU in one native call, on NumPy arrays. See csrc/cuda/batch.h."""
+"""Runs a plan on the GPU in one native call, on NumPy arrays. See csrc/cuda/batch.h."""
 
 import ctypes
 from functools import cache
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sensorserve.common.arrays import Codes, Float32Array, Float64Array
-from sensorserve.extension.bindings.host_code import c_function, c_struct, prepare_program
+from sensorserve.extension.bindings.host_code import c_function, c_struct, prepare_plan
 
 DEVICE = "cuda"
 _LANES, _LANE_BYTES = 2, 2 << 20
@@ -41,24 +41,23 @@ def free_lanes() -> SimpleQueue[Any]:
     return free
 
 
-class DeviceProgram:
-    """Runs one program, whose `constants` are on the GPU. `tables` are as for ScalingKernels."""
+class DevicePlan:
+    """Runs one plan, whose `constants` are on the GPU. `tables` are as for ScalingKernels."""
 
     def __init__(
-        self, path: str, constants: Tensor, steps: list[int], inputs: int, *tables: Float64Array
+        self, path: str, constants: Tensor, code: list[int], *tables: Float64Array
     ) -> None:
         library = ctypes.CDLL(path)
-        address, count = constants.data_ptr(), constants.numel()
-        self._program = prepare_program(library, address, count, steps, inputs)
+        self._plan, _ = prepare_plan(library, (constants, code))
         self._run = c_function(library, "run_batch", ctypes.c_char_p, ctypes.c_void_p)
         on_device = [torch.from_numpy(np.array(t, float, order="C")).to(DEVICE) for t in tables]
         self._scaling = c_struct(*(n for t in on_device for n in (t.data_ptr(), len(t))))
         self.tensors = constants, *on_device  # The two structs point into them.
-        self._inputs, self._outputs, self._free = inputs, steps[-1], free_lanes()
+        (self._inputs, self._outputs), self._free = code[:2], free_lanes()
         torch.get_device_module(DEVICE).synchronize()  # The lanes will not wait for the copies.
 
     def run(self, x: Float32Array) -> Float32Array:
-        """Runs the program alone, on scaled inputs."""
+        """Runs the plan alone, on scaled inputs."""
         return self._call(0, np.ascontiguousarray(x, np.float32), 0, 0)
 
     def predict(self, readings: Float64Array) -> tuple[Float32Array, Codes, Codes]:
@@ -72,7 +71,7 @@ class DeviceProgram:
             raise ValueError(f"expected an array of shape (rows, {self._inputs}), not {x.shape}")
         y, lanes = np.empty((len(x), self._outputs), np.float32), self._free.get()
         try:
-            setup = ctypes.addressof(self._program), scaling, ctypes.addressof(lanes)
+            setup = ctypes.addressof(self._plan), scaling, ctypes.addressof(lanes)
             arrays = x.ctypes.data, y.ctypes.data, quality, flags
             problem = self._run(c_struct(*setup, len(x), *arrays))
         finally:

@@ -19,7 +19,6 @@ _MAX_AXES = _BLOCK = 16  # As in csrc/host/correction.cpp.
 _Found = c_int64 * 3  # As in csrc/host/json_rows.cpp.
 _FLOAT64, _FLOAT32, _INT64 = np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.int64)
 _TINY_COST = 1 << 16  # In multiplications. Releasing the GIL would add much to less than this.
-_VALUE_COST = 16  # Moving one input.
 
 _new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -59,35 +58,39 @@ def _dense(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) ->
     )
 
 
-def prepare_program(
-    library: ctypes.CDLL, constants: int, count: int, steps: Sequence[int], inputs: int
-) -> Any:
-    """Returns a C Program, which points into the `count` floats at the address `constants`."""
-    types = c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p
-    prepare = c_function(library, "prepare_program", ctypes.c_bool, *types)
-    prepared = (c_int64 * 512)()
-    if not prepare(c_struct(*steps), len(steps), inputs, constants, count, prepared):
-        raise ValueError("the row program is not valid")
-    return prepared
+Code = tuple[Any, Sequence[int]]  # A plan's float32 tensor of constants, and its code.
 
 
-class ProgramKernel:
-    """Runs one float32 row program on the CPU. See csrc/ops/program.cpp and csrc/host/network.cpp.
+def prepare_plan(library: ctypes.CDLL, *forms: Code) -> tuple[Any, int]:
+    """Returns a Prepared of csrc/ops/plan.cpp, and a row's cost in multiply-adds.
 
-    A row uses each constant at up to `positions` places.
+    It takes a plan, and perhaps its form for consecutive windows.
     """
+    types = c_void_p, c_int64, c_void_p, c_int64, c_void_p
+    prepare = c_function(library, "prepare_plan", c_int64, *types)
+    prepared: Any = (c_int64 * 64)()
+    prepared.points_into = [
+        (values.contiguous(), np.array(code, np.int32)) for values, code in forms
+    ]
+    costs = [
+        prepare(code.ctypes.data, len(code), values.data_ptr(), len(values), prepared)
+        for values, code in prepared.points_into
+    ]
+    if not all(costs):
+        raise ValueError("the plan is not valid")
+    return prepared, costs[0]
 
-    def __init__(
-        self, path: str, constants: Float32Array, steps: Sequence[int], inputs: int, positions: int
-    ) -> None:
+
+class PlanKernel:
+    """Runs one float32 plan on the CPU. See csrc/ops/plan.cpp and csrc/host/network.cpp."""
+
+    def __init__(self, path: str, *forms: Code) -> None:
         library = self.library = ctypes.CDLL(path)
-        source = _dense(constants, _FLOAT32, (constants.size,))
-        prepared = prepare_program(library, source.ctypes.data, source.size, steps, inputs)
-        self.inputs, self.outputs = inputs, steps[-1]
-        functions = _address(library, "run_program"), _address(library, "run_series")
-        tiny_rows = _TINY_COST // (source.size * positions + inputs * _VALUE_COST)
-        self.network = c_struct(ctypes.addressof(prepared), *functions, tiny_rows)
-        self.network.points_into = prepared, source  # So they live as long as it does.
+        prepared, cost = prepare_plan(library, *forms)
+        self.inputs, self.outputs = forms[0][1][:2]
+        functions = _address(library, "run_plan"), _address(library, "run_series")
+        self.network = c_struct(ctypes.addressof(prepared), *functions, _TINY_COST // cost)
+        self.network.points_into = prepared  # So it lives as long as that does.
         self._run_windows = builtin(library, "run_windows")
 
     def run_windows(
@@ -97,7 +100,7 @@ class ProgramKernel:
         x = _dense(x, _FLOAT32, (len(x), self.inputs // window))
         first, last = (_dense(edges, _INT64, (len(last),)) for edges in (first, last))
         if self.inputs % window or ((first < 0) | (first > last) | (last >= len(x))).any():
-            raise ValueError("the windows do not fit the program or the rows")
+            raise ValueError("the windows do not fit the plan or the rows")
         y = np.empty((len(last), self.outputs), _FLOAT32)
         self._run_windows(self.network, len(last), window, x, first, last, y)
         return y
@@ -134,7 +137,7 @@ class ScalingKernels:
 
     def fused_with(
         self,
-        network: ProgramKernel,
+        network: PlanKernel,
         window: int,
         sentinels: Float64Array,
         whole_columns: tuple[Float64Array, Float64Array],
@@ -142,7 +145,7 @@ class ScalingKernels:
     ) -> Callable[..., int]:
         """Returns `predict` of csrc/host/predict.cpp, with a Pipeline of these as its model."""
         if (network.inputs, network.outputs) != (window * self._inputs, self._outputs):
-            raise ValueError("the program does not fit the model's inputs and outputs")
+            raise ValueError("the plan does not fit the model's inputs and outputs")
         tables = self._arrays[0].T[:4], sentinels, *whole_columns
         arrays = [np.array(table, _FLOAT64, order="C") for table in tables]
         arrays.append(np.array(latest_only, _INT64))

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from sensorserve import torch_internals
-from sensorserve.extension.bindings.host_code import ProgramKernel, builtin
+from sensorserve.extension.bindings.host_code import PlanKernel, builtin
 
 DirectCall = Callable[[Tensor], Tensor | None]
 
 
-def direct_call(kernel: ProgramKernel, x: Tensor, result_shape: tuple[int, ...]) -> DirectCall:
+def direct_call(kernel: PlanKernel, x: Tensor, result_shape: tuple[int, ...]) -> DirectCall:
     """Returns a function from tensors like x, of any length, to [length, *result_shape].
 
     x must be ordinary float32 memory, and nothing may be tracing. The function returns None for a

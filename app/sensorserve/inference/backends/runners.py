@@ -20,8 +20,8 @@ from sensorserve.errors import ModelError, is_out_of_memory
 from sensorserve.extension.bindings import cuda_graph
 from sensorserve.inference.predictor import Runner
 from sensorserve.ops.activations import NO_ACTIVATION
-from sensorserve.ops.program.op import run_unpacked
-from sensorserve.ops.program.steps import Program, Step, StepKind, read_steps, unpack
+from sensorserve.ops.plan.reference import Reference
+from sensorserve.ops.plan.steps import Plan, StepKind, is_row_program
 
 _VALUES_AT_ONCE = 1 << 19  # In the largest tensor between two calls, which then stays in the cache.
 
@@ -41,7 +41,7 @@ class _Runner:
         try:
             return self.compiled(x)
         except Exception as error:
-            if self.compiled.program or is_out_of_memory(error):
+            if self.compiled.plan or is_out_of_memory(error):
                 raise
             torch.get_device_module(x.device).synchronize()  # It raises if the device has failed.
             raise ModelError(str(error).partition("\n")[0][:200]) from error
@@ -52,7 +52,7 @@ class CpuRunner(_Runner):
 
     def __call__(self, x: Float32Array) -> Float32Array:
         """Returns the network's outputs for scaled inputs."""
-        if self.compiled.program or 0 < len(x) <= self.part_rows:
+        if self.compiled.plan or 0 < len(x) <= self.part_rows:
             return np.ascontiguousarray(self._run(torch.from_numpy(x)).numpy())
         y: Float32Array = np.empty((len(x), self._outputs), self._dtype)
         for first in range(0, len(x), self.part_rows):
@@ -131,35 +131,42 @@ class CudaRunner(_Runner):
         return y
 
 
-def fast_runners(graph: Graph, program: Program) -> dict[str, Callable[[], Runner]]:
-    """Returns a constructor for each fast-math runner that suits this one-program graph."""
-    steps, makers = read_steps(program.steps), dict[str, Callable[[], Runner]]()
-    if _is_mlp(steps) and all(max(step.inputs, step.width) <= _WIDE for step in steps):
-        makers["triton"] = partial(TritonRunner, graph, program)
-    if any(step.kind == StepKind.LINEAR and step.width >= _WIDE for step in steps):
-        makers["cuda-graph"] = partial(GraphRunner, program)
+def fast_runners(graph: Graph, plan: Plan) -> dict[str, Callable[[], Runner]]:
+    """Returns a constructor for each fast-math runner that suits this one-plan graph."""
+    steps, makers = plan.steps, dict[str, Callable[[], Runner]]()
+    linear = [
+        (step.size, step.operands[0].length) for step in steps if step.kind == StepKind.LINEAR
+    ]
+    if _is_mlp(plan) and max(map(max, linear)) <= _WIDE:
+        makers["triton"] = partial(TritonRunner, graph, plan)
+    if is_row_program(steps) and any(width >= _WIDE for _, width in linear):
+        makers["cuda-graph"] = partial(GraphRunner, plan)
     return makers
 
 
-def _is_mlp(steps: list[Step]) -> bool:
-    """Returns whether they are a chain of linear layers, with one activation between them."""
-    written = [(0, steps[0].inputs), *((step.target, step.width) for step in steps[:-1])]
+def _is_mlp(plan: Plan) -> bool:
+    """Returns whether it is a chain of linear layers, with one activation between them."""
+    steps = plan.steps
+    if not is_row_program(steps) or any(step.kind != StepKind.LINEAR for step in steps):
+        return False
+    operands = [[(x.length, *x.addresses) for x in step.operands] for step in steps]
+    written = [(plan.inputs, 0), *(y for y, *_ in operands)]
     return (
-        all(step.kind == StepKind.LINEAR for step in steps)
-        and [(step.source, step.inputs) for step in steps] == written
-        and len({step.activation for step in steps[:-1]}) == 1
-        and steps[-1].activation == NO_ACTIVATION
+        [read for _, _, *read in operands] == [[(0,), y] for y in written[:-1]]
+        and written[-1] == (plan.outputs, plan.inputs)
+        and len({step.function for step in steps[:-1]}) == 1
+        and steps[-1].function == NO_ACTIVATION
     )
 
 
 class TritonRunner(CudaRunner):
     """Runs a plain MLP as one Triton kernel."""
 
-    def __init__(self, graph: Graph, program: Program) -> None:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
         from sensorserve.ops.triton.mlp import FusedMlp  # Triton is optional.
 
-        self._mlp = FusedMlp(program)
-        super().__init__(graph, program.constants.device.type)
+        self._mlp = FusedMlp(plan)
+        super().__init__(graph, plan.constants.device.type)
 
     def _run(self, x: Tensor) -> Tensor:
         return self._mlp(x)
@@ -182,13 +189,11 @@ class GraphRunner:
     _lock = threading.Lock()  # All graphs share one stream, and its cuBLAS workspace.
 
     @torch.inference_mode()
-    def __init__(self, program: Program) -> None:
-        unpacked = unpack(program.constants, program.steps)
-        self._steps = [(step, [t.contiguous() for t in tensors]) for step, tensors in unpacked]
-        self._x = program.constants.new_zeros(self._ROWS[-1], program.inputs)
+    def __init__(self, plan: Plan) -> None:
+        self._x = plan.constants.new_zeros(self._ROWS[-1], plan.inputs)
         self._module = torch.get_device_module(self._x.device)
-        self._stream, self._outputs = _graph_stream(self._x.device), program.outputs
-        run = partial(run_unpacked, steps=self._steps, inputs=program.inputs)
+        self._stream, self._outputs = _graph_stream(self._x.device), plan.outputs
+        run = self._run = partial(Reference(plan.code), constants=plan.constants)
         with self._lock:
             self._module.synchronize()
             self._graphs = {

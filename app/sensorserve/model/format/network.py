@@ -15,6 +15,7 @@ from sensorserve.compiler.passes.plugin_references import (
     find_function_calls,
     with_references,
 )
+from sensorserve.compiler.recurrent_shapes import traceable
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.model.compile import trace_regressor
 from sensorserve.model.regressor import SensorRegressor, linear_layers
@@ -169,7 +170,7 @@ def _run_on_meta(graph: Graph, shape: tuple[int, ...], dtype: torch.dtype) -> di
         elif any(arg.name == "device" for arg in schema_of(call.op).arguments if arg.kwarg_only):
             kwargs["device"] = torch.device("meta")
         try:
-            values[call] = call.op(*args, **kwargs)
+            values[call] = traceable(call.op, args, kwargs)(*args, **kwargs)
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise BatchSizeError(f"{call.name} fails for {shape[0]} rows: {reason}") from error

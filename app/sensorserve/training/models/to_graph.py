@@ -12,18 +12,18 @@ from sensorserve.compiler.graph import Graph, Node
 from sensorserve.model.card import FLOAT32_MAX
 from sensorserve.model.format.network import Network, measure_shapes
 from sensorserve.model.regressor import SensorRegressor, linear_layers
-from sensorserve.ops.program.steps import MAX_SLOTS
 from sensorserve.training.models.blend import BlendedModel, Ensemble
 
 aten = torch.ops.aten
 MAX_MLP_FEATURES = 256  # The most that the MLPs read, before the encoding.
 _MAX_ENCODED, _LAYER_SLOTS = 1024, 400
+_SLOTS = 3000  # For a row. With more, a tile leaves the shared memory of the smallest GPU.
 _SAMPLE_ROWS = 32
 
 
 def max_bins(features: int, mlp_features: int) -> int:
-    """Returns the most bins for each feature of the MLPs that still fit in one row program."""
-    free_slots = (MAX_SLOTS - _LAYER_SLOTS - features) // 2 - mlp_features
+    """Returns the most bins for each feature of the MLPs that keep a row within `_SLOTS`."""
+    free_slots = (_SLOTS - _LAYER_SLOTS - features) // 2 - mlp_features
     return min(_MAX_ENCODED, free_slots) // mlp_features
 
 
@@ -79,7 +79,7 @@ def _add_members(
     call: _GraphBuilder, x: Node, ensemble: Ensemble, shares: Tensor, groups: int, sensors: int
 ) -> list[Node]:
     """Adds the encoding and each MLP to the graph, and returns the MLPs' weighted outputs."""
-    if len(ensemble.sensors) < sensors:  # A row program has no gather, and this product is exact.
+    if len(ensemble.sensors) < sensors:  # This product is exact.
         columns = torch.arange(groups * sensors)
         chosen = columns.view(groups, sensors)[:, ensemble.sensors].flatten()
         x = call.linear(x, (columns[:, None] == chosen).float())

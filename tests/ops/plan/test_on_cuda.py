@@ -5,16 +5,16 @@ import math
 
 import pytest
 import torch
+from sensorserve.ops.opinfo.programs import packed, random_program
+from sensorserve.ops.program import expressions
 
 from sensorserve import extension
 from sensorserve.ops.activations import ACTIVATIONS
 from sensorserve.ops.opinfo import mlp
 from sensorserve.ops.opinfo.info import TensorMaker
-from sensorserve.ops.opinfo.programs import packed, random_program
 from sensorserve.ops.opinfo.table import OPS
-from sensorserve.ops.program import expressions
-from sensorserve.ops.program.assemble import assemble
-from sensorserve.ops.program.op import ROW_PROGRAM
+from sensorserve.ops.plan.assemble import assemble
+from sensorserve.ops.plan.op import PLAN
 from tests.emulator import TINY, Gpu
 from tests.support.ops import same_bits
 
@@ -29,10 +29,10 @@ def agree(request, device):
         pytest.skip("the portable variant has no fused multiply-add")
 
     def compare(x, constants, *steps, gpu=TINY):
-        expected = ROW_PROGRAM(x, constants, *steps)
+        expected = PLAN(x, constants, *steps)
         emulated = request.getfixturevalue("emulator").on(gpu) if device == "cpu" else None
         with emulated or contextlib.nullcontext():
-            found = ROW_PROGRAM(x.to(device), constants.to(device), *steps).cpu()
+            found = PLAN(x.to(device), constants.to(device), *steps).cpu()
         return same_bits(*(y.nan_to_num(7, math.inf, -math.inf) for y in (found, expected)))
 
     return compare
@@ -68,16 +68,14 @@ def test_every_tile_and_patch_has_the_same_bits(agree, device, widths):
 def test_constants_may_start_anywhere(backend):
     x, constants, *steps = random_program(TensorMaker(backend.device, torch.float32), 9, 0).args
     shifted = torch.cat([constants[:1], constants])[1:]
-    assert same_bits(ROW_PROGRAM(x, shifted, *steps), ROW_PROGRAM(x, constants, *steps))
+    assert same_bits(PLAN(x, shifted, *steps), PLAN(x, constants, *steps))
 
 
 @pytest.mark.parametrize(("width", "blocks", "kib"), [(64, 2, 97), (256, 3, 74)])
 def test_persistent_blocks_share_a_multiprocessor(emulator, width, blocks, kib):
     """At width 64 the shared memory also holds the weights."""
     with emulator.on(ONE_OF_H100):
-        ROW_PROGRAM(
-            *packed(mlp.network(MAKE, 5 * 8192 // width, (9, width, width, 2), "silu")).args
-        )
+        PLAN(*packed(mlp.network(MAKE, 5 * 8192 // width, (9, width, width, 2), "silu")).args)
     assert (emulator.last_launch[0], emulator.last_launch[1] // 1024) == (blocks, kib)
 
 
@@ -92,4 +90,4 @@ def test_persistent_blocks_share_a_multiprocessor(emulator, width, blocks, kib):
 )
 def test_a_full_tile_has_no_bank_conflict(emulator, sample):
     with emulator.on(ONE_OF_H100):
-        assert emulator.bank_conflicts(lambda: ROW_PROGRAM(*sample.args)) == 0
+        assert emulator.bank_conflicts(lambda: PLAN(*sample.args)) == 0

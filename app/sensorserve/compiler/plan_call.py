@@ -1,7 +1,6 @@
-"""Calls one row program from a graph, bypassing the dispatcher where it can."""
+"""Calls one plan from a graph, bypassing the dispatcher where it can."""
 
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,66 +8,59 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from sensorserve import extension, torch_internals
-from sensorserve.extension.bindings.host_code import ProgramKernel
+from sensorserve.extension.bindings.host_code import PlanKernel
 from sensorserve.extension.bindings.tensor_code import DirectCall, dense_strides, direct_call
-from sensorserve.ops.program.op import ROW_PROGRAM, compute_dtype
-from sensorserve.ops.program.steps import Program
+from sensorserve.ops.plan.op import PLAN, compute_dtype
+from sensorserve.ops.plan.steps import Plan, is_row_program
 
 Sizes = tuple[int, ...]
 
 
-class ProgramCall:
-    """Calls `row_program`, without gradients.
+class PlanCall:
+    """Runs a plan from [rows, *row_shape] to [rows, *result_shape], without gradients.
 
-    It takes [..., inputs] to [..., outputs] or, given both shapes, [rows, *row_shape] to
-    [rows, *result_shape].
+    If both are flat, it also takes [..., inputs] to [..., outputs]. `shared` is the plan's form
+    for consecutive windows.
 
     At one row the dispatcher takes many times as long as the work. So for ordinary float32 memory
     on the CPU, which nothing is tracing or transforming, this calls the kernel itself.
     """
 
-    __name__ = "row_program"
-
     def __init__(
         self,
-        program: Program,
+        plan: Plan,
         dtype: torch.dtype,
         device: torch.device,
-        row_shape: Sizes | None = None,
-        result_shape: Sizes | None = None,
+        row_shape: Sizes,
+        result_shape: Sizes,
+        shared: Plan | None = None,
     ) -> None:
-        self.dtype, self.device = dtype, device
-        self.row_shape = None if row_shape is None else tuple(row_shape)
-        self.result_shape = (program.outputs,) if result_shape is None else tuple(result_shape)
-        if self.row_shape is None:
-            fits = result_shape is None
-        else:
-            fits = prod(self.row_shape) == program.inputs
-        if not fits or prod(self.result_shape) != program.outputs:
-            raise ValueError("the shapes do not fit the program's inputs and outputs")
-        constants = program.constants.to(device, compute_dtype(dtype))
-        self.program, self.kernel = program._replace(constants=constants), None
+        if (prod(row_shape), prod(result_shape)) != (plan.inputs, plan.outputs):
+            raise ValueError("the shapes do not fit the plan's inputs and outputs")
+        self.__name__ = "row_program" if is_row_program(plan.steps) else "plan"
+        self.dtype, self.row_shape, self.result_shape = dtype, row_shape, result_shape
+        self._is_flat = len(row_shape) == len(result_shape) == 1
+        self.plan = plan._replace(constants=plan.constants.to(device, compute_dtype(dtype)))
+        self.kernel = None
         # A builtin function for tensors like the last one. It returns None for any other.
         self.direct: DirectCall = _decline
         if dtype == torch.float32 and device.type == "cpu" and (path := extension.load("cpu").path):
-            positions = prod((self.row_shape or ())[:-1])
-            self.kernel = ProgramKernel(
-                path, constants.numpy(), program.steps, program.inputs, positions
-            )
+            forms = (form for form in (self.plan, shared) if form)
+            self.kernel = PlanKernel(path, *((f.constants.float(), f.code) for f in forms))
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Runs the program on x."""
+        """Runs the plan on x."""
         if self.kernel is None or is_dynamo_compiling():
             return self._dispatch(x)
         if (y := self.direct(x)) is None and _is_plain(x):
             y = self._run_with_new_layout(self.kernel, x)
         return self._dispatch(x) if y is None else y
 
-    def _run_with_new_layout(self, kernel: ProgramKernel, x: Tensor) -> Tensor | None:
+    def _run_with_new_layout(self, kernel: PlanKernel, x: Tensor) -> Tensor | None:
         row = tuple(x.shape[1:])
         if x.dim() and row == self.row_shape:
             result_shape = self.result_shape
-        elif self.row_shape is None and row[-1:] == (kernel.inputs,):
+        elif self._is_flat and row[-1:] == (kernel.inputs,):
             result_shape = (*row[:-1], kernel.outputs)
         else:
             return None
@@ -80,20 +72,15 @@ class ProgramCall:
         return direct(x)
 
     def _dispatch(self, x: Tensor) -> Tensor:
-        if self.row_shape is not None and (not x.dim() or x.shape[1:] != self.row_shape):
+        if not self._is_flat and (not x.dim() or x.shape[1:] != self.row_shape):
             raise wrong_shape(x, self.row_shape)
         if x.dtype != self.dtype:
             raise RuntimeError(f"the dtype of x must be {self.dtype}, not {x.dtype}")
         x = x.detach() if x.requires_grad else x
-        if self.row_shape is None:
-            return ROW_PROGRAM(x, *self.program)
-        x = x if len(self.row_shape) == 1 else x.reshape(x.shape[0], self.program.inputs)
-        y = ROW_PROGRAM(x, *self.program)
-        return y if len(self.result_shape) == 1 else y.reshape(y.shape[0], *self.result_shape)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        shapes = () if self.row_shape is None else (self.row_shape, self.result_shape)
-        return ProgramCall, (self.program, self.dtype, self.device, *shapes)
+        if self._is_flat:
+            return PLAN(x, *self.plan)
+        y = PLAN(x.reshape(x.shape[0], self.plan.inputs), *self.plan)
+        return y.reshape(y.shape[0], *self.result_shape)
 
 
 def wrong_shape(x: Tensor, row_shape: tuple[int | None, ...]) -> RuntimeError:

@@ -1,1 +1,0 @@
-"""Row programs: many row-wise steps in one kernel call. csrc/math/program.h defines them."""
