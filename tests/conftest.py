@@ -1,6 +1,7 @@
 """Options, and the back ends that op tests run on. Nothing here imports the web stack."""
 
 import contextlib
+import gc
 import os
 import pickle
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from sensorserve.extension.builder.recipe import VARIANT_FLAGS
 from sensorserve.extension.variants import CpuVariants
 from tests import emulator as emulation
 from tests.support.needs import ROOT, need_program
-from tests.support.server import Server
+from tests.support.server import Server, altered
 
 GPUS = {
     "emulator": emulation.TINY,
@@ -54,6 +55,14 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if unwanted & {m.name for m in item.iter_markers()}]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+    # Many short modules come last, so that the workers end together.
+    items.sort(key=lambda item: item.nodeid.startswith("tests/tables/"))
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking torch and the test modules again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):
@@ -120,6 +129,8 @@ def emulator(emulator_objects, tmp_path_factory):
 @pytest.fixture(scope="session")
 def shipped_server(tmp_path_factory, device):
     """`sensorserve serve` with its defaults, in an empty folder. Tests must leave it as it is."""
-    with Server(tmp_path_factory.mktemp("shipped"), "--device", device) as server:
-        server.get("/health/ops")  # It lives too long to leave its diagnostics paused.
+    # Its diagnostics may stay paused for longer than their time limit.
+    code = "from sensorserve.diagnostics import isolated; isolated._TIME_LIMIT_SECONDS *= 100"
+    folder = tmp_path_factory.mktemp("shipped")
+    with Server(folder, "--device", device, command=altered(code)) as server:
         yield server

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.forked import script
 from tests.support.needs import ROOT, need_program
 from tests.support.server import SENSORSERVE, Server, copy_project, plant, run
 
@@ -62,10 +63,10 @@ def test_a_pages_opening_commands(readers_server, tmp_path, page):
         need_program("mosquitto")
     if "sensorserve train" in code:  # It needs a model folder of its own.
         (folder := tmp_path).joinpath("examples").symlink_to(ROOT / "examples")
-    script = 'curl() { command curl --fail --noproxy "*" "$@"; }\n' + code
-    script = script.replace("http://127.0.0.1:8000", readers_server.url)
+    code = 'curl() { command curl --fail --noproxy "*" "$@"; }\n' + code
+    code = code.replace("http://127.0.0.1:8000", readers_server.url)
     env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    run("bash", "-e", "-o", "pipefail", "-c", script, cwd=folder, env=env)
+    run("bash", "-e", "-o", "pipefail", "-c", code, cwd=folder, env=env)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -82,13 +83,13 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_python_examples(tmp_path):
     """Each page's run in a namespace of their own."""
-    script = []
+    pages = []
     for page in ("models", "ops", "own-models", "recipes", "compiler", "adding-an-op", "../README"):
         found = blocks(f"docs/{page}.md")
         code = "\n".join(code for kind, file, code in found if kind == "python" and not file)
         assert "assert" in code or "save(" in code
-        script.append(f"exec({code!r}, {{'__name__': '__main__'}})")
-    run(sys.executable, "-c", "\n".join(script), cwd=tmp_path)
+        pages.append(f"exec({code!r}, {{'__name__': '__main__'}})")
+    run(*script("\n".join(pages)), cwd=tmp_path)
     assert {path.name for path in (tmp_path / "models").iterdir()} == {
         "kiln",
         "net",
@@ -119,7 +120,7 @@ def test_the_tutorials_registered_kernel(tmp_path):
 def test_the_clients_examples(shipped_server, tmp_path, page):
     code = "\n".join(code for kind, _, code in blocks(f"docs/{page}.md") if kind == "python")
     assert "assert" in code or "print" in code
-    run(sys.executable, "-c", code.replace("8000", str(shipped_server.port)), cwd=tmp_path)
+    run(*script(code.replace("8000", str(shipped_server.port))), cwd=tmp_path)
 
 
 def test_the_readmes_curl_example(shipped_server):

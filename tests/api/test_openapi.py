@@ -6,13 +6,14 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from tests.support.server import READING, Server, run
+from tests.support.server import READING, Server, altered, diagnosing_only, run
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, device):
     """Its own, since these tests store observations."""
-    with Server(tmp_path_factory.mktemp("openapi")) as server:
+    command = altered(diagnosing_only("fused_mlp"))
+    with Server(tmp_path_factory.mktemp("openapi"), command=command) as server:
         server.get("/health/ops")
         yield server
 

@@ -26,7 +26,7 @@ from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 from tests.support import modules, stand_in, typed
 from tests.support.models import small_model
-from tests.support.server import READING, Server, copy_project, eventually, plant
+from tests.support.server import READING, Server, copy_project, diagnosing_only, eventually, plant
 
 GPU_WINS_LARGE = {"gpu_seconds": 0.004, "cpu_row_seconds": 2e-5}
 
@@ -217,9 +217,8 @@ def server(tmp_path_factory):
         "        raise RuntimeError('CUDA error while launching a kernel: out of memory')\n"
         "    return y + os.path.exists('wrong')"
     )
-    command = stand_in.command(f"spoil=spoil, **{GPU_WINS_LARGE}", spoil)
-    env = copy_project(folder, ["relu"])
-    with Server(folder, "--device", "cuda", command=command, env=env) as server:
+    command = stand_in.command(f"spoil=spoil, **{GPU_WINS_LARGE}", diagnosing_only("relu") + spoil)
+    with Server(folder, "--device", "cuda", command=command) as server:
         yield server
 
 

@@ -19,7 +19,16 @@ from tests.released import describe
 from tests.released.describe import broken, released
 from tests.support.needs import ROOT
 from tests.support.plant import Streaming, make_certificate, write_plant
-from tests.support.server import INPUTS, READING, SENSORSERVE, Server, eventually, run
+from tests.support.server import (
+    INPUTS,
+    READING,
+    SENSORSERVE,
+    Server,
+    altered,
+    diagnosing_only,
+    eventually,
+    run,
+)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +39,7 @@ def server(tmp_path_factory, device):
         (path := folder / f"models/{name}.safetensors").parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / "models/turbine/1.safetensors", path)
     run(*SENSORSERVE, "shadow", "twin", "1", cwd=folder)
-    with Server(folder, "--device", device) as server:
+    with Server(folder, "--device", device, command=altered(diagnosing_only("relu"))) as server:
         yield server
 
 

@@ -64,6 +64,7 @@ def test_they_share_one_diagnostics_run(server):
     def report(_):
         return Raw(server, b"GET /health/ops HTTP/1.1\r\n\r\n").answer()[2]
 
+    server.resume_diagnostics()
     with ThreadPoolExecutor(12) as pool:
         found = pool.map(report, range(12))  # Each worker adds its own models' figures, at the end.
         assert len({each.partition(b',"models":')[0] for each in found}) == 1

@@ -1,33 +1,54 @@
-"""Starts the command line in a process of its own, forked from one that has imported torch.
+"""Starts a command in a process of its own, forked from one that has done the slow imports.
 
-Those imports are most of a start's time, and the tests start hundreds. Nothing of the project is
-imported before the fork.
+Those imports are most of a start's time, and the tests start hundreds. These start cold: workers,
+builds, any other program or script, and a command with a variable that may matter to the imports.
 """
 
+import contextlib
+import functools
 import multiprocessing
 import os
 import runpy
 import signal
 import subprocess
 import sys
+import textwrap
+from multiprocessing import forkserver
 from pathlib import Path
 
+from tests.support.needs import ROOT
+
 SENSORSERVE = (sys.executable, "-m", "sensorserve")
+UVICORN = (sys.executable, "-m", "uvicorn")
 WITH_SLOW_LISTINGS = (sys.executable, "-m", "tests.support.slow_listings")
+_MAY_FORK = "# This may be forked.\n"
+_READ_AFTER_IMPORT = "SENSORSERVE_", "OTEL_", "NO_PROXY", "CUDA_VISIBLE_DEVICES"
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["torch", "torch._dynamo", "torch._inductor.compile_fx", "pytest"])
+_FORKS.set_forkserver_preload(["tests.support.preload"])
+
+
+def script(code):
+    """Returns a command that runs this code. It may find the project imported already."""
+    return sys.executable, "-c", _MAY_FORK + textwrap.dedent(code)
 
 
 def start(command, env, cwd, stdout, stderr):
     """Returns a Popen, or the like. Its output is appended to these two paths."""
     words, env = [*map(str, command)], {name: str(value) for name, value in (env or {}).items()}
-    # Any other variable may matter to the imports, and workers and builds start their own way.
-    is_plain = all(name.startswith("SENSORSERVE_") for name in env)
-    is_ours = tuple(words[:3]) in (SENSORSERVE, WITH_SLOW_LISTINGS)
-    if is_plain and is_ours and not {"--workers", "build"} & {*words}:
+    is_plain = all(name.startswith(_READ_AFTER_IMPORT) for name in env)
+    is_ours = tuple(words[:3]) in (SENSORSERVE, UVICORN, WITH_SLOW_LISTINGS)
+    is_script = any(word.startswith(_MAY_FORK) for word in words)
+    if is_plain and (is_ours or is_script) and not {"--workers", "build"} & {*words}:
+        _start_parent()
         return _Forked(words, dict(os.environ) | env, cwd or Path.cwd(), stdout, stderr)
     with stdout.open("a") as out, stderr.open("a") as errors:
         return subprocess.Popen(words, env=os.environ | env, cwd=cwd, stdout=out, stderr=errors)
+
+
+@functools.cache
+def _start_parent():
+    with contextlib.chdir(ROOT):  # It finds `preload` in its working folder.
+        forkserver.ensure_running()
 
 
 class _Forked:
@@ -60,4 +81,7 @@ def _run(words, env, cwd, *outputs):
     os.environ.clear()
     os.environ.update(env)
     sys.argv = words[2:]
-    runpy.run_module(words[2], run_name="__main__")
+    if words[1] == "-c":
+        exec(words[2], {"__name__": "__main__"})
+    else:
+        runpy.run_module(words[2], run_name="__main__")

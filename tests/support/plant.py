@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -15,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from sensorserve.stream.spool.file import Spool
 from sensorserve.stream.tags.lab_tags import LabTags
 from sensorserve.stream.tags.values import Tags
+from tests.support import forked
 from tests.support.needs import need_program
 from tests.support.server import SENSORSERVE, eventually
 
@@ -117,9 +119,9 @@ class Streaming:
 
     def __init__(self, path, **env):
         self._log = path.with_name(f"stream-{time.monotonic_ns()}.log")
-        with self._log.open("w") as log:
-            command = [*SENSORSERVE, "stream", path]
-            self.process = subprocess.Popen(command, env=os.environ | env, stderr=log)
+        self._log.touch()
+        command = *SENSORSERVE, "stream", path
+        self.process = forked.start(command, env, None, Path(os.devnull), self._log)
 
     @property
     def log(self):

@@ -6,10 +6,8 @@ import importlib.util
 import json
 import re
 import shutil
-import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import textwrap
 import time
@@ -48,6 +46,7 @@ class Server:
         self.folder, self._headers = folder, {"X-API-Key": key} if key else {}
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         self._log.touch()
+        self._paused = []
         words = *command, *flags, "--host", "127.0.0.1", "--port", "0"
         self.process = forked.start(words, env, folder, self._log, self._log)
 
@@ -74,21 +73,27 @@ class Server:
 
     def _pause_diagnostics(self):
         """Until a test asks for them. Most never do, and each run takes a core for ten seconds."""
-
-        def send(number):
-            for child in psutil.Process(self.process.pid).children():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    if "sensorserve.diagnostics" in child.cmdline():
-                        child.send_signal(number)
-
-        def resume(request):
-            if request.url.path.startswith("/health/ops"):
-                send(signal.SIGCONT)
-
         import psutil
 
-        send(signal.SIGSTOP)
+        def resume(request):
+            # A POST is nearly always a test of access, which is refused.
+            if request.method == "GET" and request.url.path.startswith("/health/ops"):
+                self.resume_diagnostics()
+
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "sensorserve.diagnostics" in child.cmdline():
+                    child.suspend()
+                    self._paused.append(child)
         self.client.event_hooks["request"].append(resume)
+
+    def resume_diagnostics(self):
+        """A GET of them through `client` does this by itself."""
+        import psutil
+
+        while self._paused:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._paused.pop().resume()
 
     def __exit__(self, *_):
         self.client.close()
@@ -100,6 +105,7 @@ class Server:
             self.process.wait(30)
         finally:
             self.process.kill()
+            self.resume_diagnostics()  # Those of a process that was killed would never end.
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
@@ -120,8 +126,9 @@ def copy_project(folder, ops=None):
 
     With `ops`, its diagnostics cover only those, which saves most of their time.
     """
+    half_written = shutil.ignore_patterns("*.pyc.*")  # The finished bytecode saves a second.
     for name in ("app", "csrc", "models"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, folder / name, ignore=half_written)
     if ops:
         table, line = folder / "app/sensorserve/ops/opinfo/table.py", "in family.OP_INFOS"
         plant(table, line, f"{line} if info.name in {ops!r}")
@@ -158,8 +165,24 @@ def memory_growth(server):
 
 def altered(code):
     """A `command` for Server that runs this code first."""
-    script = f"{textwrap.dedent(code)}\nfrom sensorserve.cli import main\nmain()"
-    return sys.executable, "-c", script, "serve"
+    code = f"{textwrap.dedent(code)}\nfrom sensorserve.cli import main\nmain()"
+    return *forked.script(code), "serve"
+
+
+def diagnosing_only(*ops):
+    """Code for `altered`: the diagnostics cover only these ops, which saves most of their time."""
+    narrowed = (
+        "import runpy, sys; from sensorserve.ops.opinfo.table import OPS\n"
+        f"for name in OPS.keys() - {ops!r}: del OPS[name]\n"
+        "runpy.run_module(sys.argv.pop(1))"
+    )
+    return (
+        "from sensorserve.diagnostics import isolated\n"
+        "def narrowed(*arguments, command=isolated._command):\n"
+        "    python, safe_path, _, *rest = command(*arguments)\n"
+        f"    return [python, safe_path, '-c', {narrowed!r}, *rest]\n"
+        "isolated._command = narrowed\n"
+    )
 
 
 class Raw:
