@@ -1,5 +1,6 @@
 """Parses text as timestamps: the date by a table of formats, then the clock and the zone."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -94,14 +95,23 @@ def to_datetimes(seconds: Seconds) -> pl.Series:
 def are_timestamps(text: pl.Series, time_format: str | None = None) -> pl.Series:
     """Returns which cells have the form of a date, a time or both, whatever their digits."""
     shapes = text.str.replace_all(r"\d", "1")
-    distinct = shapes.filter(shapes.str.contains(r"1.+1") & (shapes.str.len_bytes() < 80)).unique()
-    distinct = distinct.filter(~distinct.str.contains(r"(?i)^[+-]?1*[.,]?1*(?:e[+-]?1+)?$"))
-    if len(distinct):
+    shape, number = pl.first().str, r"(?i)^[+-]?1*[.,]?1*(?:e[+-]?1+)?$"
+    is_possible = shape.contains(r"1.+1") & (shape.len_bytes() < 80) & ~shape.contains(number)
+    possible = frozenset(shapes.unique().to_frame().filter(is_possible).to_series())
+    find = _timestamp_shapes if len(possible) < 100 else _timestamp_shapes.__wrapped__
+    matches = shapes.is_in(find(possible)).fill_null(False)
+    return matches | _by_format(text, time_format).is_not_null() if time_format else matches
+
+
+@functools.lru_cache(256)  # Reading one file asks about the same few shapes a dozen times.
+def _timestamp_shapes(shapes: frozenset[str]) -> pl.Series:
+    """Returns the shapes that are a date, a time or both, as a series of one list."""
+    distinct = pl.Series([*shapes], dtype=pl.String)
+    if shapes:
         parts = distinct.str.extract_groups(_PARTS).struct.unnest()
         is_date = _days(parts["date"], _DATE_FORMATS["dmy"]).is_not_null()
         distinct = distinct.filter(is_date | (parts["date"] == "") & parts["clock"].is_not_null())
-    matches = shapes.is_in(distinct.implode()).fill_null(False)
-    return matches | _by_format(text, time_format).is_not_null() if time_format else matches
+    return distinct.implode()
 
 
 def time_format_problem(time_format: str) -> str | None:
