@@ -1,6 +1,7 @@
 """A real Chromium."""
 
 import contextlib
+import shutil
 
 from tests.support.needs import need_program
 
@@ -13,8 +14,10 @@ def open_page(url, width=1200, also="data:", **options):
     from playwright.sync_api import sync_playwright
 
     problems, home = [], "/".join(url.split("/")[:3]) + "/"
+    # The headless shell starts in a third of the whole browser's time.
+    program = shutil.which("chromium-headless-shell") or need_program("chromium")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=need_program("chromium"), args=QUIET)
+        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
         page = browser.new_page(viewport={"width": width, "height": 900}, **options)
         page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: problems.append(error))
