@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Two workers share the cores, so their threads must sleep rather than spin. Cached bytecode saves
-# each of the tests' many processes a second.
-PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadscope
+# each of the tests' many processes a second. A folder's modules stay together, to share its fixtures.
+PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
+	--numprocesses 2 --dist loadscope --no-loadscope-reorder
 NATIVE := $(shell find csrc tests benchmarks examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: run test pytest test-kernels test-full gpu-bundle test-gpu test-image lint format bench bench-http bench-training soak wheel
@@ -14,8 +15,9 @@ run: .venv/.installed
 
 test: lint pytest
 
+# On the tests' small tables, Polars's threads cost more than they save. test-full keeps them.
 pytest: .venv/.dev test-kernels .venv/kserve/installed
-	$(PYTEST) $(ARGS)
+	POLARS_MAX_THREADS=1 $(PYTEST) $(ARGS)
 
 test-full: lint test-kernels .venv/kserve/installed .venv/.ray .venv/.published
 	$(PYTEST) --full $(ARGS)

@@ -109,6 +109,24 @@ def backend(request, device):
         yield Backend(request.param, device)
 
 
+@pytest.fixture(scope="module")
+def each_regressor_traced_once():
+    """For tests that load the same few models again and again, and are not about tracing."""
+    from sensorserve.model.format import network
+
+    graphs, trace = {}, network.trace_regressor
+
+    def trace_once(regressor):
+        weights = (tensor.numpy().tobytes() for tensor in regressor.state_dict().values())
+        if (key := (repr(regressor), *weights)) not in graphs:
+            graphs[key] = trace(regressor)
+        return graphs[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(network, "trace_regressor", trace_once)
+        yield
+
+
 @pytest.fixture(scope="session")
 def emulator_objects(tmp_path_factory):
     need_program("g++")

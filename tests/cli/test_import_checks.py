@@ -18,7 +18,7 @@ from sensorserve.registry.open import open_model
 from tests.support import commands, modules
 from tests.support.modules import Function
 
-pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+pytestmark = pytest.mark.usefixtures("in_a_new_folder", "each_regressor_traced_once")
 ANY_ROWS = ({0: torch.export.Dim.DYNAMIC},)
 
 

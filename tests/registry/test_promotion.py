@@ -24,7 +24,7 @@ from tests.support.models import small_model
 from tests.support.needs import ROOT
 from tests.support.server import Server, run
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "each_regressor_traced_once")
 
 
 class Follower:
