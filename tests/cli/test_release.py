@@ -109,13 +109,15 @@ def test_stage_shadow_compare_promote_and_roll_back_under_load(folder, server):
     assert server.metric("model_requests_total", model="boiler", version="1", status="422") == 1
 
 
-def test_an_idle_version_answers_by_number_with_its_offsets(folder, server):
-    for seed in range(4):
-        add_version(folder / "models", "pump", small_model(seed=seed))
-    eventually(lambda: server.get("/models/pump").json().get("version") == "4")
-    lab = {"features": [10, 10], "measured": {"y": 500}}
-    server.post("/models/pump/observations", json=lab).raise_for_status()
-    answer = server.predict([10, 10], "/models/pump/versions/1/predict").json()
-    assert np.float32(answer["raw"]) == package.load("pump", folder / "models", 1).predict([10, 10])
+def test_an_idle_version_answers_by_number_with_its_offsets(tmp_path, device):
+    with Server(tmp_path) as server:
+        for seed in range(4):
+            add_version(tmp_path / "models", "pump", small_model(seed=seed))
+        eventually(lambda: server.get("/models/pump").json().get("version") == "4")
+        lab = {"features": [10, 10], "measured": {"y": 500}}
+        server.post("/models/pump/observations", json=lab).raise_for_status()
+        answer = server.predict([10, 10], "/models/pump/versions/1/predict").json()
+        assert server.predict([10, 10], "/models/pump/versions/9/predict").status_code == 404
+    first = package.load("pump", tmp_path / "models", 1)
+    assert np.float32(answer["raw"]) == first.predict([10, 10])
     assert answer["predictions"] == [[pytest.approx(500)]]
-    assert server.predict([10, 10], "/models/pump/versions/9/predict").status_code == 404

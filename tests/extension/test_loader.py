@@ -11,6 +11,7 @@ from sensorserve.common.host import available_cpus
 from sensorserve.extension.builder.recipe import VARIANT_FLAGS
 from sensorserve.extension.builder.toolchain import CUDA_ARCHITECTURES, find_toolchain
 from sensorserve.extension.variants import CpuVariants
+from tests.support.forked import script
 from tests.support.needs import need_nvcc, need_program
 from tests.support.server import SENSORSERVE, run
 
@@ -54,8 +55,9 @@ def test_a_prebuilt_library_needs_no_toolchain_and_a_damaged_one_is_passed_over(
 
 
 def test_a_setting_forces_the_variant():
-    assert use(SENSORSERVE_CPU_VARIANT="portable").stdout.endswith(" cpu-portable\n")
-    done = run(sys.executable, "-c", USE, env={"SENSORSERVE_CPU_VARIANT": "mmx"}, check=False)
+    done = run(*script(USE), env={"SENSORSERVE_CPU_VARIANT": "portable"})
+    assert done.stdout.endswith(" cpu-portable\n")
+    done = run(*script(USE), env={"SENSORSERVE_CPU_VARIANT": "mmx"}, check=False)
     assert "'mmx' does not run here" in done.stderr
 
 

@@ -1,14 +1,16 @@
 """Released databases open whole, on SQLite and PostgreSQL, whoever else is starting or dying."""
 
+import fcntl
 import json
 import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
+import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, timedelta
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sql
@@ -23,19 +25,21 @@ from sensorserve.feedback.storage.database import make_engine
 from sensorserve.feedback.storage.location import StoreError
 from sensorserve.feedback.storage.observations import ObservationStore
 from sensorserve.feedback.storage.predictions import PredictionStore
+from tests.support import forked
 from tests.support.needs import ROOT
 from tests.support.observations import FIRST, RECORD, TIME
+from tests.support.server import eventually
 
 FIXTURES = ROOT / "tests/fixtures"  # They are frozen.
 # It migrates, or with "stall" stops between dropping the old index and making the new one.
 STARTER = """
-import sys, time
+import fcntl, sys, time
 from alembic import op
 from sensorserve.feedback.storage.observations import ObservationStore
 if "stall" in sys.argv:
     op.create_index = lambda *_: (print("stalled", flush=True), time.sleep(600))
 print("imported", flush=True)
-sys.stdin.read()
+fcntl.flock(open("gate"), fcntl.LOCK_SH)
 ObservationStore(sys.argv[1]).prepare()
 """
 
@@ -74,18 +78,30 @@ def assert_current(url, observations):
         assert context.get_current_revision() == str(tables.SCHEMA_VERSION)
 
 
-def start(stack, url, *flags):
-    command, pipe = [sys.executable, "-c", STARTER, url, *flags], subprocess.PIPE
-    process = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
-    stack.callback(process.kill)
-    return process
+@pytest.fixture
+def start_together(tmp_path):
+    """Returns a function that starts some migrations at one moment, and returns their processes."""
 
+    def start(url, count, *flags):
+        folder, command = Path(tempfile.mkdtemp(dir=tmp_path)), forked.script(STARTER)
+        (log := folder / "log").touch()
+        with (folder / "gate").open("w") as gate:
+            fcntl.flock(gate, fcntl.LOCK_EX)
+            processes = []
+            for _ in range(count):
+                processes.append(forked.start((*command, url, *flags), None, folder, log, log))
+                stack.callback(processes[-1].wait)
+                stack.callback(processes[-1].kill)
+            eventually(lambda: log.read_text().count("imported") == count)
+        logs.append(log)
+        if "stall" in flags:
+            eventually(lambda: "stalled" in log.read_text())
+        return processes
 
-def let_go(processes):
-    for process in processes:
-        assert process.stdout.readline() == "imported\n"
-    for process in processes:
-        process.stdin.close()
+    logs = []
+    with ExitStack() as stack:
+        yield start
+    print(*(log.read_text() for log in logs))
 
 
 @pytest.mark.parametrize("version", range(1, tables.SCHEMA_VERSION + 1), ids="schema {}".format)
@@ -166,27 +182,22 @@ def test_a_report_reads_schema_4_and_leaves_it_to_its_service(restore):
 
 
 @pytest.mark.parametrize("version", [0, 1], ids=["empty", "schema 1"])
-def test_processes_may_start_at_once(restore, version):
+def test_processes_may_start_at_once(restore, start_together, version):
     url = restore(version)
-    with ExitStack() as stack:
-        let_go(processes := [start(stack, url) for _ in range(4)])
-        assert [process.wait() for process in processes] == [0] * 4
+    assert [process.wait() for process in start_together(url, 4)] == [0] * 4
     assert_current(url, [FIRST] * version)
 
 
-def test_a_killed_migration_leaves_schema_1_and_one_that_waited_finishes(restore):
+def test_a_killed_migration_leaves_schema_1_and_one_that_waited_finishes(restore, start_together):
     url = restore(1)
-    with ExitStack() as stack:
-        stalled, waiting = start(stack, url, "stall"), start(stack, url)
-        let_go([stalled])
-        assert stalled.stdout.readline() == "stalled\n"
-        let_go([waiting])
-        with pytest.raises(subprocess.TimeoutExpired):
-            waiting.wait(tables.WAIT_SECONDS + 1)  # It outwaits the limit on ordinary waits.
-        with connected(url) as connection:
-            assert connection.execute(tables.state.select()).one().schema_version == 1
-        stalled.send_signal(signal.SIGKILL)
-        assert waiting.wait() == 0
+    (stalled,) = start_together(url, 1, "stall")
+    (waiting,) = start_together(url, 1)
+    with pytest.raises(subprocess.TimeoutExpired):
+        waiting.wait(tables.WAIT_SECONDS + 1)  # It outwaits the limit on ordinary waits.
+    with connected(url) as connection:
+        assert connection.execute(tables.state.select()).one().schema_version == 1
+    stalled.send_signal(signal.SIGKILL)
+    assert waiting.wait() == 0
     assert_current(url, [FIRST])
 
 
