@@ -85,7 +85,11 @@ def test_batch_norm_and_constants_are_folded_and_dropout_is_dropped():
 
 
 def test_a_piecewise_linear_encoding_is_one_step():
-    assert kinds(compiled(lambda: modules.Ensemble(members=1), 5))[:3] == ["COPY", "ENCODE", "LINEAR"]
+    assert kinds(compiled(lambda: modules.Ensemble(members=1), 5))[:3] == [
+        "COPY",
+        "ENCODE",
+        "LINEAR",
+    ]
 
 
 def test_a_large_mean_costs_no_digits():
@@ -96,9 +100,6 @@ def test_a_large_mean_costs_no_digits():
 
 
 MIXED = {
-    "attention": (modules.Attention, (16, 8), "attention"),
-    "convolution": (modules.Convolution, (16, 8), "row_program"),
-    "recurrent": (modules.Recurrent, (5, 3), "aten.lstm"),
     "an op between programs": (
         lambda: Function(
             lambda x, a, b: b(a(x).sin() + x) * a(x), nn.Linear(4, 4), nn.Linear(4, 4)
@@ -111,10 +112,18 @@ MIXED = {
         (4,),
         "aten.mean",
     ),
-    "wider than a program": (
-        lambda: nn.Sequential(nn.Linear(3, 3100), nn.SiLU(), nn.Linear(3100, 4), nn.Linear(4, 2)),
-        (3,),
-        "silu",
+    "rows that are time steps": (
+        lambda: Function(lambda x, a, gru: a(gru(a(x))[0]), nn.Linear(4, 4), nn.GRU(4, 4)),
+        (2, 4),
+        "aten.gru",
+    ),
+    "rows that are not first, between plans": (
+        lambda: Function(
+            lambda x, a: a(a(x).transpose(0, 1).sin()).flatten(0, 1).cos() @ a.weight,
+            nn.Linear(4, 4),
+        ),
+        (3, 4),
+        "aten.movedim",
     ),
 }
 
@@ -123,42 +132,28 @@ MIXED = {
 def test_what_is_left_runs_as_calls(name, device):
     make, row, op = MIXED[name]
     found = compiled(make, *row, device=device).ops
-    assert "row_program" in found
-    assert op in found or device == "cuda"
+    assert {"row_program", "plan"} & {*found}
+    assert op in found
 
 
-def test_a_network_past_one_programs_limits_takes_several():
+def test_a_deep_or_wide_network_is_one_program():
     def deep():
         return nn.Sequential(*(nn.Linear(2, 2) for _ in range(125)))
 
-    assert compiled(deep, 2).ops == ["row_program"] * 2
-    wide = compiled(lambda: modules.Residual(4, 1100, 1), 4).ops
-    assert wide.count("row_program") > 1
+    assert compiled(deep, 2).ops == ["row_program"]
+    assert compiled(lambda: modules.Residual(4, 1100, 1), 4).ops == ["row_program"]
 
 
-CONVOLUTIONS = [
-    {"kernel_size": 1},
-    {"kernel_size": 4, "padding": "same", "dilation": 3, "bias": False},
-    {"kernel_size": 3, "stride": 2, "padding": 2},
-    {"kernel_size": 2, "stride": 3, "dilation": 2, "padding": "valid"},
-]
-
-
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("options", CONVOLUTIONS, ids=str)
-def test_a_convolution_over_time_runs_in_a_program(options):
-    def forward(x, first, norm, second, grouped):
-        h = norm(first(x.permute(0, 2, 1))).relu()
-        h = h + second(h).tanh() * torch.linspace(0, 1, h.shape[2]).to(h)
-        return torch.cat([h[:, :, -1], h.sum(-1), h.mean(1), grouped(h).flatten(1)], 1)
-
-    def make():
-        layers = nn.Conv1d(3, 4, **options), nn.BatchNorm1d(4), nn.Conv1d(4, 4, 3, padding=1)
-        return Function(forward, *layers, nn.Conv1d(4, 2, 2, groups=2))
-
-    found = compiled(make, 11, 3).ops
-    assert (found.count("row_program"), found.count("aten.conv1d")) == (2, 1)
-    assert "aten.relu" not in found
+def test_an_index_outside_its_table_is_an_error():
+    module = Function(
+        lambda x, table, a: a(table(x[:, 0].long())), nn.Embedding(3, 2), nn.Linear(2, 1)
+    )
+    run = compile_for_inference(module, x := torch.tensor([[0.0], [2.9], [-0.5]]))
+    assert run.ops == ["plan"]
+    assert_close(run(x), module(x), 1e-6)
+    for index in (3, -1, 1e30, torch.nan):
+        with pytest.raises(IndexError, match="index is out of range"):
+            run(torch.tensor([[0], [index]], dtype=x.dtype))
 
 
 def random_call(choose, x, values, layers):

@@ -35,7 +35,10 @@ def test_random_plans_match_float64(backend):
 
 @pytest.mark.parametrize(
     ("random_plan", "sizes"),
-    [(random_row_program, (1, 2, 3, 6, 7, 8, 16, 17, 48, 49, 131)), (random_window_plan, (1, 3, 8))],
+    [
+        (random_row_program, (1, 2, 3, 6, 7, 8, 16, 17, 48, 49, 131)),
+        (random_window_plan, (1, 3, 8)),
+    ],
     ids=["flat", "window"],
 )
 def test_a_row_has_the_same_bits_in_any_batch_and_keeps_its_nan(backend, random_plan, sizes):
@@ -59,7 +62,9 @@ def test_a_function_over_all_of_float32(backend, name):
     found = plan.sample(x, plan.map(name, *plan.x[:count])).call(PLAN)[:, 0]
     expected = FUNCTIONS[name](*x.double().T[:count]).float()
     rounding = 6e-7 if name in ("exp", "log", "log1p") else 0
-    torch.testing.assert_close(found, expected, rtol=rounding, atol=rounding and 2e-45, equal_nan=True)
+    torch.testing.assert_close(
+        found, expected, rtol=rounding, atol=rounding and 2e-45, equal_nan=True
+    )
 
 
 def operand(length, *addresses):
@@ -77,7 +82,9 @@ def linear(weights=(32, -1), size=1):
 
 def attention(visible):
     keys, rest = operand(2, 0, 2), [operand(0, visible), ABSENT]
-    return Step(StepKind.ATTENTION, 0, 1, [operand(2, 4), operand(2, 0), operand(1, -1), keys, keys, *rest])
+    return Step(
+        StepKind.ATTENTION, 0, 1, [operand(2, 4), operand(2, 0), operand(1, -1), keys, keys, *rest]
+    )
 
 
 UNSOUND = {

@@ -187,10 +187,12 @@ def _not(c: Context, x: Ids) -> Ids:
     return c.plan.map("eq", x, 0.0)
 
 
+@rule("__and__ __or__ __xor__", exact=True)
 @rule("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor", exact=True)
 def _logical(c: Context, x: Any, y: Any) -> Ids:
     require(all(getattr(argument, "dtype", None) == torch.bool for argument in c.call.args))
-    return c.plan.map({"and": "mul", "or": "maximum", "xor": "ne"}[c.name.split("_")[1]], x, y)
+    operation = c.name.strip("_").split("_")[-1]
+    return c.plan.map({"and": "mul", "or": "maximum", "xor": "ne"}[operation], x, y)
 
 
 @rule("isnan", exact=True)

@@ -23,6 +23,7 @@ from sensorserve.ops.plan.expressions import Builder, Ids
 
 _NAMES_ITS_DIMS = {"select", "slice", "narrow", "cat", "concat", "concatenate", "index_select"}
 _NAMES_ITS_DIMS |= {"repeat_interleave"}
+_PLACE_BY_PLACE = "detach", "expand", "__and__", "__or__", "__xor__"
 _RECURRENT = "gru", "lstm", "rnn_tanh", "rnn_relu"
 _FILLS = {"zeros": 0, "ones": 1, "full": None}
 _KEEPS_UNIFORM = "expand", "repeat", "clone", "contiguous", "_to_copy", "unsqueeze", "select"
@@ -147,19 +148,20 @@ def _reshaped(x: Row, shape: Shape) -> Row:
 
 
 def _require_rows_apart(call: Node, rows: dict[Node, Row]) -> None:
-    args, places = named(call), set()
+    args, name, places = named(call), short_name(call), set()
     for key, value in args.items():
         for row in (rows[x] for x in leaves(value) if isinstance(x, Node) and x in rows):
-            rank = row.ids.ndim
-            require(row.axis not in [dim % rank for dim in _worked_along(call, args, key, rank)])
-            from_end = 0 if short_name(call) in _RECURRENT else rank - (row.axis or 0)
-            places.add((from_end, row.split))
+            rank, axis = row.ids.ndim, row.axis or 0
+            require(axis not in [dim % rank for dim in _worked_along(call, args, key, rank)])
+            if (name, key) == ("select_scatter", "src"):  # It lacks that dimension.
+                rank, axis = rank + 1, axis + (axis >= args["dim"] % (rank + 1))
+            places.add((0 if name in _RECURRENT else rank - axis, row.split))
     require(len(places) == 1)
 
 
 def _worked_along(call: Node, args: dict[str, Any], key: str, rank: int) -> Iterable[int]:
     name = short_name(call)
-    if key in ("index", "indices") or name in ("detach", "expand"):
+    if key in ("index", "indices") or name in _PLACE_BY_PLACE:
         return []
     if name in _NAMES_ITS_DIMS:
         return named_dims(args, rank)
@@ -169,11 +171,7 @@ def _worked_along(call: Node, args: dict[str, Any], key: str, rank: int) -> Iter
         return [dim for dim, times in enumerate(args["repeats"][-rank:]) if times != 1]
     if name.endswith(("_pad1d", "_cell")):
         return [-1]
+    if name == "_adaptive_avg_pool2d":
+        return [-2, -1]
     dims = worked_along(call, args, key, rank)
-    return (
-        range(rank)
-        if dims is None and name != "_adaptive_avg_pool2d"
-        else [-2, -1]
-        if dims is None
-        else dims
-    )
+    return range(rank) if dims is None else dims

@@ -38,8 +38,9 @@ _DISCONTINUOUS |= _names("threshold hardshrink")
 _SEQUENCE_LAYERS = _names("conv1d conv2d convolution gru lstm rnn_tanh rnn_relu")
 _SEQUENCE_LAYERS |= _names("scaled_dot_product_attention matmul bmm")
 _PRODUCTS = _SEQUENCE_LAYERS | _names("linear gru_cell lstm_cell")
-# Without one of these, a plan gains little.
+# A plan gains little unless it has one of these, or several other steps.
 _HEAVY = StepKind.LINEAR, StepKind.DOT, StepKind.GATHER, StepKind.PRODUCT, StepKind.ATTENTION
+_ENOUGH_STEPS = 4
 _MAX_IDS = 1 << 26
 
 
@@ -135,7 +136,7 @@ class _Fuser:
 
     def finish(self) -> Graph:
         """Returns the graph with a plan in the place of each region that is worth one."""
-        regions = [r for r in dict.fromkeys(self._regions.values()) if _is_heavy(r)]
+        regions = [r for r in dict.fromkeys(self._regions.values()) if _is_worth_a_plan(r)]
         while True:
             planned = {call: region for region in regions for call in region.values}
             needed, replacements = self._needed(planned), dict[Node, Node]()
@@ -194,8 +195,9 @@ class _Fuser:
         return calls
 
 
-def _is_heavy(region: _Region) -> bool:
-    return any(expression.kind in _HEAVY for expression in region.expressions)
+def _is_worth_a_plan(region: _Region) -> bool:
+    kinds = [expression.kind for expression in region.expressions]
+    return len(kinds) >= _ENOUGH_STEPS or any(kind in _HEAVY for kind in kinds)
 
 
 def _call(like: Node, shape: Shape, op: Any, *args: Any) -> Node:

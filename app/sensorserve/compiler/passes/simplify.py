@@ -119,6 +119,12 @@ def _whole_slice(call: Node, x: Any, dim: int, start: Any, end: Any, step: Any) 
     return x if start in (None, 0) and end in (None, 2**63 - 1) and step == 1 else None
 
 
+@_rule("aten.slice_scatter")
+def _whole_write(call: Node, x: Any, source: Any, *place: Any) -> Any:
+    is_whole = _whole_slice(call, x, *place) is x and source.dtype == call.dtype
+    return call.becomes(aten.clone.default, source) if is_whole else None
+
+
 @_rule("aten.cat", "aten.concat", "aten.concatenate")
 def _one_part(call: Node, parts: Any, dim: Any) -> Node | None:
     return call.becomes(aten.clone.default, parts[0]) if len(parts) == 1 else None

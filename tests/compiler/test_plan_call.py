@@ -71,9 +71,9 @@ def test_transforms_see_the_op(run):
     assert_close(torch.vmap(run)(X[None])[0], run(X), 1e-6)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(X, torch.ones_like(X))
-        assert run.program.direct(dual) is None
+        assert run.plan.direct(dual) is None
     taken = []
-    torch.vmap(lambda z: taken.append(run.program.direct(X)) or z)(X)
+    torch.vmap(lambda z: taken.append(run.plan.direct(X)) or z)(X)
     assert taken == [None]
 
 
@@ -106,7 +106,7 @@ def test_a_wrong_tensor_is_refused(run):
 
 @pytest.mark.parametrize(("row", "result"), [((2, 3), (2, 2)), ((6,), (4, 1)), ((1, 6, 1), (4,))])
 def test_rows_and_results_of_any_shape(run, row, result):
-    call = PlanCall(run.program.program, torch.float32, torch.device("cpu"), row, result)
+    call = PlanCall(run.plan.plan, torch.float32, torch.device("cpu"), row, result)
     x, expected = X.reshape(3, *row), run(X).reshape(3, *result)
     for form in call, pickle.loads(pickle.dumps(call)), make_fx(lambda x: call(x))(x * 0):
         assert same_bits(form(x), expected)
