@@ -18,17 +18,16 @@ struct Part {
   uint8_t* flags;
 
   static int64_t row_bytes(const Batch& batch) {
-    const int64_t inputs = batch.program->inputs, outputs = batch.program->last().width;
+    const int64_t inputs = batch.plan->inputs, outputs = batch.plan->outputs;
     return 4 * (inputs + outputs) + (batch.scaling ? 9 * inputs + 1 : 0);
   }
 
   static Part in(void* buffer, const Batch& batch, int64_t rows) {
-    const int64_t inputs = rows * batch.program->inputs;
+    const int64_t inputs = rows * batch.plan->inputs;
     Part part{rows, static_cast<double*>(buffer)};
     part.scaled = reinterpret_cast<float*>(part.readings + (batch.scaling ? inputs : 0));
     part.predictions = part.scaled + inputs;
-    part.quality =
-        reinterpret_cast<uint8_t*>(part.predictions + rows * batch.program->last().width);
+    part.quality = reinterpret_cast<uint8_t*>(part.predictions + rows * batch.plan->outputs);
     part.flags = part.quality + rows;
     return part;
   }
@@ -53,8 +52,8 @@ class Transfer {
  public:
   explicit Transfer(const Batch& batch)
       : batch_(batch),
-        inputs_(batch.program->inputs),
-        outputs_(batch.program->last().width),
+        inputs_(batch.plan->inputs),
+        outputs_(batch.plan->outputs),
         sent_(inputs_ * (batch.scaling ? sizeof(double) : sizeof(float))) {
     // The smallest part takes about as long to copy as to launch.
     constexpr int64_t kSmallestBytes = 96 * 1024, kWantedParts = 8;
@@ -78,10 +77,10 @@ class Transfer {
     auto scale = [&](auto kernel) {
       launch(kernel, ceil_div(rows, kThreads), kThreads, 0, lane.stream, *batch_.scaling, part);
     };
-    Program job = *batch_.program;
+    Plan job = *batch_.plan;
     job.rows = rows, job.x = {part.scaled, DType::f32}, job.y = {part.predictions, DType::f32};
     if (batch_.scaling) scale(scaling_kernel<true>);
-    run(job, lane.stream);
+    run(job, {batch_.code, lane.workspace}, lane.stream);
     if (batch_.scaling) scale(scaling_kernel<false>);
     const int64_t returned = sizeof(float) * outputs_ + (batch_.scaling ? 1 + inputs_ : 0);
     check(cudaMemcpyAsync(host.predictions, part.predictions, rows * returned,

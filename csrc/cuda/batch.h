@@ -2,7 +2,7 @@
 // that take turns, so that one part's copies overlap another's kernels. It allocates nothing.
 #pragma once
 
-#include "math/program.h"
+#include "math/plan.h"
 #include "math/scaling.h"
 
 namespace sensorserve::cuda {
@@ -19,12 +19,14 @@ struct Lane {
   Stream stream;
   void* host;  // Pinned.
   void* device;
-  int64_t bytes;  // Of each buffer, in every lane.
+  int64_t bytes;    // Of each buffer, in every lane.
+  void* workspace;  // On the device. It has room for any batch of the plan.
 };
 
 struct Batch {
-  const Program* program;  // In float32, with its constants on the device.
-  const Scaling* scaling;  // With its tables on the device. If it is null, only the program runs.
+  const Plan* plan;        // In float32, with its constants on the device.
+  const int32_t* code;     // A copy of the plan's, on the device.
+  const Scaling* scaling;  // With its tables on the device. If it is null, only the plan runs.
   const Lane* lanes;
   int64_t rows;
   const void* x;     // [rows, inputs]: float64 readings with scaling, and float32 without.

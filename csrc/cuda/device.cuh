@@ -7,11 +7,11 @@
 
 #include "math/activation.h"
 #include "math/array.h"
-#include "math/exponential.h"
+#include "math/logarithm.h"
 
 namespace sensorserve::cuda {
 
-constexpr int kThreads = 256;  // In a block, for every kernel but the row program.
+constexpr int kThreads = 256;  // In a block, for every kernel but the plan's.
 // Left to itself, ptxas spills registers to fit more blocks than these on a multiprocessor.
 template <typename T>
 constexpr int kResidentBlocks = sizeof(T) == 4 ? 4 : 1;
@@ -114,11 +114,12 @@ SENSORSERVE_INLINE void store_values(Output to, int count, const T (&values)[kPa
   });
 }
 
-// What a formula may call. A float32 row program uses only those that round as the CPU's do.
+// What a formula may call. A float32 plan uses only those that round as the CPU's do.
 template <typename T>
-struct DeviceMath : Exponential<DeviceMath<T>, T> {
+struct DeviceMath : Logarithm<DeviceMath<T>, T> {
   using Scalar = T;
   static constexpr bool kSingle = sizeof(T) == 4;
+  using Bits = std::conditional_t<kSingle, uint32_t, uint64_t>;
   T scalars[2] = {1, 1};
 
   static SENSORSERVE_INLINE T all(T value) { return value; }
@@ -133,12 +134,18 @@ struct DeviceMath : Exponential<DeviceMath<T>, T> {
   static SENSORSERVE_INLINE T fma(T a, T b, T c) {
     return kSingle ? T(::fmaf(a, b, c)) : T(::fma(a, b, c));
   }
-  static SENSORSERVE_INLINE T shift_bits_left(T x, int count) {
-    std::conditional_t<kSingle, uint32_t, uint64_t> bits;
+  static SENSORSERVE_INLINE Bits to_bits(T x) {
+    Bits bits;
     memcpy(&bits, &x, sizeof x);
-    bits <<= count;
+    return bits;
+  }
+  static SENSORSERVE_INLINE T from_bits(Bits bits) {
+    T x;
     memcpy(&x, &bits, sizeof x);
     return x;
+  }
+  static SENSORSERVE_INLINE T shift_bits_left(T x, int count) {
+    return from_bits(to_bits(x) << count);
   }
 };
 

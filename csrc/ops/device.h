@@ -17,6 +17,16 @@ class Device : public Backend {
     return output(scratch_.emplace_back(new_output(like_, {count}, true)));
   }
 
+  void run_plan(const Plan& plan) {
+#ifdef USE_CUDA
+    const int64_t bytes = cuda::workspace_bytes(plan, false);
+    const int64_t values = ceil_div(bytes, element_bytes(compute_dtype(plan.x.dtype)));
+    cuda::run(plan, {nullptr, values ? scratch(values).data : nullptr}, stream());
+#else
+    run(plan);
+#endif
+  }
+
   // y: [outer, inner] = scale * the sum over the middle of x: [outer, length, inner]. None is zero.
   void sum(Input x, Output y, int64_t outer, int64_t length, int64_t inner, double scale = 1) {
     const int64_t part_length = inner < 16 ? 8192 / inner : 512;

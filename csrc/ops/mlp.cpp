@@ -67,7 +67,7 @@ Tensor fused_mlp(Tensor x, Tensors weights, Tensors biases, int64_t activation,
   if (mlp.rows == 0) return y;
   MlpPlan job(mlp.layers, mlp.widths, mlp.depth, mlp.activation, activate_input);
   job.rows = mlp.rows, job.x = mlp.x, job.y = output(y);
-  Device(x).run(static_cast<const Plan&>(job));
+  Device(x).run_plan(job);
   return y;
 }
 

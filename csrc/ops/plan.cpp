@@ -3,7 +3,7 @@
 
 #include "host/network_call.h"
 #include "math/plan_check.h"
-#include "ops/backend.h"
+#include "ops/device.h"
 
 namespace sensorserve::ops {
 namespace {
@@ -38,7 +38,7 @@ Tensor plan(Tensor x, Tensor constants, Sizes numbers) {
   if (job.rows == 0) return y;
   bool fault = false;
   job.x = input(x), job.y = output(y), job.fault = &fault;
-  Backend(x).run(job);
+  Device(x).run_plan(job);
   if (fault) throw std::out_of_range("an index is out of range for its table");
   return y;
 }
@@ -69,6 +69,17 @@ int64_t sensorserve_prepare_plan(const int32_t* code, int64_t code_size, const f
 }
 
 #ifdef USE_CUDA
+// Returns the bytes of workspace that a lane needs for any batch, or -1 if the plan cannot run.
+int64_t sensorserve_lane_workspace(const Prepared* prepared) {
+  try {
+    Plan job = prepared->plan;
+    job.rows = INT32_MAX, job.x.dtype = DType::f32;
+    return cuda::workspace_bytes(job, true);
+  } catch (const std::exception&) {
+    return -1;
+  }
+}
+
 // Returns null, or what went wrong. That text lasts until this thread's next call.
 const char* sensorserve_run_batch(const cuda::Batch* batch) {
   thread_local std::string problem;

@@ -120,14 +120,14 @@ class Emulator(TorchDispatchMode):
         host, device = torch.empty(2, 2, lane_bytes, dtype=torch.uint8)
         free, call = SimpleQueue(), device_code.DevicePlan._call
         streams = [self._library.emulator_lane(i) for i in range(2)]
-        free.put(device_code.lane_table(streams, host, device))
 
-        def checked(program, *arguments):
-            for tensor in (device.fill_(255), *program.tensors):
+        def checked(plan, *arguments):
+            lanes.reserve(plan._workspace_bytes)
+            for tensor in (device.fill_(255), lanes.workspace.fill_(255), *plan.tensors):
                 span = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
-                self._library.emulator_allow(*span, tensor is device)
+                self._library.emulator_allow(*span, tensor.dtype == torch.uint8)
             try:
-                return call(program, *arguments)
+                return call(plan, *arguments)
             finally:
                 self._library.emulator_end_op()
 
@@ -135,6 +135,7 @@ class Emulator(TorchDispatchMode):
             mock.patch.multiple(device_code, DEVICE="cpu", free_lanes=lambda: free),
             mock.patch.object(device_code.DevicePlan, "_call", checked),
         ):
+            free.put(lanes := device_code.Lanes(streams, host, device))
             yield
 
     def call(self, name, *args, **kwargs):
