@@ -1,4 +1,4 @@
-"""Reads the row program's sm_90 code: registers, and the share of FMAs in its inner loops.
+"""Reads the plan's sm_90 code: registers, and the share of FMAs in its inner loop.
 
 It needs nvcc but no GPU. The disassembler is the one that Triton brings.
 """
@@ -15,7 +15,6 @@ from sensorserve.common import bundle
 from sensorserve.extension.builder.recipe import NVCC_FLAGS
 from sensorserve.extension.builder.toolchain import find_nvcc
 
-KERNELS = {"resident": "program_kernelIfLb1E", "streamed": "program_kernelIfLb0E"}
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([A-Z0-9]+)([^;]*);")
 
 
@@ -30,32 +29,31 @@ def _output(*command: str | Path) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def compile_program(folder: Path) -> Path:
+def compile_plan(folder: Path) -> Path:
     flags = (*NVCC_FLAGS, f"-I{bundle.CSRC}", "-arch=sm_90", "--cubin", "-o", folder / "out.cubin")
-    _output(*find_nvcc().command, *flags, bundle.CSRC / "cuda/program.cu")
+    _output(*find_nvcc().command, *flags, bundle.CSRC / "cuda/plan.cu")
     return folder / "out.cubin"
 
 
-def read_kernel(cubin: Path, name: str) -> Kernel:
+def read_kernel(cubin: Path) -> Kernel:
     usage = _output(knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin)
-    ((symbol, registers),) = re.findall(rf"Function (\S*{KERNELS[name]}\S*):\s+REG:(\d+)", usage)
+    ((symbol, registers),) = re.findall(r"Function (\S*plan_kernelIf\S*):\s+REG:(\d+)", usage)
     listing = _output(knobs.nvidia.cuobjdump.path, "--dump-sass", "--function", symbol, cubin)
     code = [(int(at, 16), op, rest) for at, op, rest in _INSTRUCTION.findall(listing)]
     jumps = [(int(rest.split()[-1], 16), at) for at, op, rest in code if op == "BRA"]
     loops = [[op for at, op, _ in code if first <= at <= last] for first, last in jumps]
-    # The steady loop has no branch but its own. The one that finishes a row's inputs has several.
+    # The steady loop has no branch but its own.
     loop = max((ops for ops in loops if ops.count("BRA") == 1), key=lambda ops: ops.count("FFMA"))
     return Kernel(int(registers), loop.count("FFMA"), len(loop))
 
 
 def main() -> None:
-    print("| Weights | Registers | FMAs | Instructions | Share |\n| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
-        cubin = compile_program(Path(folder))
-        for name in KERNELS:
-            k = read_kernel(cubin, name)
-            share = k.fmas / k.instructions
-            print(f"| {name} | {k.registers} | {k.fmas} | {k.instructions} | {share:.0%} |")
+        kernel = read_kernel(compile_plan(Path(folder)))
+    print(
+        f"{kernel.registers} registers. {kernel.fmas} of the inner loop's {kernel.instructions} "
+        f"instructions are FMAs, {kernel.fmas / kernel.instructions:.0%}."
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,4 @@
-// Checks one CPU variant's row program without torch, so that it can run on an emulated
-// processor.
+// Checks one CPU variant's plan without torch, so that it can run on an emulated processor.
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -7,6 +6,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "math/mlp_plan.h"
 
 using namespace sensorserve;
 
@@ -27,16 +27,16 @@ double activate(int activation, double x) {
 }
 
 template <typename T>
-std::vector<double> plain(const Program& job, const T* x) {
-  std::vector<double> in(x, x + job.inputs);
-  for (int i = 0; i < job.step_count; ++i) {
-    const Step& step = job.steps[i];
-    const T *weight = static_cast<const T*>(step.constants),
-            *bias = static_cast<const T*>(step.bias);
-    std::vector<double> out(bias, bias + step.width);
-    for (int n = 0; n < step.width; ++n) {
-      for (int k = 0; k < step.inputs; ++k) out[n] += weight[n * step.inputs + k] * in[k];
-      out[n] = activate(step.activation, out[n]);
+std::vector<double> plain(const Layer* layers, const int* widths, int depth, int activation,
+                          const T* x) {
+  std::vector<double> in(x, x + widths[0]);
+  for (int i = 0; i < depth; ++i) {
+    const T *weight = static_cast<const T*>(layers[i].weight.data),
+            *bias = static_cast<const T*>(layers[i].bias.data);
+    std::vector<double> out(bias, bias + widths[i + 1]);
+    for (int n = 0; n < widths[i + 1]; ++n) {
+      for (int k = 0; k < widths[i]; ++k) out[n] += weight[n * widths[i] + k] * in[k];
+      if (i + 1 < depth) out[n] = activate(activation, out[n]);
     }
     in = out;
   }
@@ -45,32 +45,32 @@ std::vector<double> plain(const Program& job, const T* x) {
 
 template <typename T>
 bool random_network_is_right(int rows, double tolerance) {
-  auto forward = [](Program job, const T* x, T* y, int rows) {
-    using Kernel = cpu::Kernel<cpu::Variant::SENSORSERVE_VARIANT, Program>;
-    job.rows = rows, job.x = {x, kDType<T>}, job.y = {y, kDType<T>};
-    Kernel::run(job, 0, Kernel::tasks(job).count);
-  };
   auto width = [] { return 1 + static_cast<int>(generator() % (generator() % 2 ? 6 : 70)); };
-  Program mlp{{}, 1 + rows % 4, width(), 160, false};
+  const int depth = 1 + rows % 4, activation = generator() % 3;
+  int widths[5] = {width()};
   std::vector<T> weights[4], biases[4];
-  for (int i = 0; i < mlp.step_count; ++i) {
-    Step& step = mlp.steps[i];
-    step.kind = StepKind::linear, step.activation = generator() % 3;
-    step.from = i % 2 * 80, step.to = 80 - step.from;
-    step.inputs = i ? mlp.steps[i - 1].width : mlp.inputs, step.width = width();
-    weights[i] = random_values<T>(step.width * step.inputs, 1 / std::sqrt(step.inputs));
-    biases[i] = random_values<T>(step.width, 0.5);
-    step.constants = weights[i].data(), step.bias = biases[i].data();
+  Layer layers[4];
+  for (int i = 0; i < depth; ++i) {
+    widths[i + 1] = width();
+    weights[i] = random_values<T>(widths[i + 1] * widths[i], 1 / std::sqrt(widths[i]));
+    biases[i] = random_values<T>(widths[i + 1], 0.5);
+    layers[i] = {{weights[i].data(), kDType<T>}, {biases[i].data(), kDType<T>}};
   }
+  MlpPlan mlp(layers, widths, depth, activation, false);
+  auto forward = [&](const T* x, T* y, int count) {
+    using Kernel = cpu::Kernel<cpu::Variant::SENSORSERVE_VARIANT, Plan>;
+    mlp.rows = count, mlp.x = {x, kDType<T>}, mlp.y = {y, kDType<T>};
+    Kernel::run(mlp, 0, Kernel::tasks(mlp).count);
+  };
   const std::vector<T> x = random_values<T>(rows * mlp.inputs, 1);
-  std::vector<T> y(rows * mlp.last().width, NAN), alone(mlp.last().width);
-  forward(mlp, x.data(), y.data(), rows);
+  std::vector<T> y(rows * mlp.outputs, NAN), alone(mlp.outputs);
+  forward(x.data(), y.data(), rows);
   for (int row = 0; row < rows; ++row) {
-    forward(mlp, &x[row * mlp.inputs], alone.data(), 1);
-    if (std::memcmp(alone.data(), &y[row * mlp.last().width], sizeof(T) * alone.size()))
-      return false;
-    const std::vector<double> expected = plain(mlp, &x[row * mlp.inputs]);
-    for (int n = 0; n < mlp.last().width; ++n) {
+    const T* const inputs = &x[row * mlp.inputs];
+    forward(inputs, alone.data(), 1);
+    if (std::memcmp(alone.data(), &y[row * mlp.outputs], sizeof(T) * alone.size())) return false;
+    const std::vector<double> expected = plain(layers, widths, depth, activation, inputs);
+    for (int n = 0; n < mlp.outputs; ++n) {
       if (!(std::abs(alone[n] - expected[n]) <= tolerance * (1 + std::abs(expected[n])))) {
         return false;
       }

@@ -51,13 +51,12 @@ def test_compiles_without_spills(compiled, source, architecture):
     assert compiled(source, architecture)[0] == []
 
 
-def test_the_row_programs_inner_loop_is_mostly_fmas(compiled):
-    _, cubin = compiled(bundle.CSRC / "cuda/program.cu", "90")
-    for name in machine_code.KERNELS:
-        kernel = machine_code.read_kernel(cubin, name)
-        assert kernel.fmas >= 64
-        assert kernel.fmas / kernel.instructions > 0.8
-        assert 3 * 128 * kernel.registers <= 65536  # Three blocks share a multiprocessor's.
+def test_the_plans_inner_loop_is_mostly_fmas(compiled):
+    _, cubin = compiled(bundle.CSRC / "cuda/plan.cu", "90")
+    kernel = machine_code.read_kernel(cubin)
+    assert kernel.fmas >= 64
+    assert kernel.fmas / kernel.instructions > 0.8
+    assert 3 * 128 * kernel.registers <= 65536  # Three blocks share a multiprocessor's.
 
 
 def test_a_spill_is_noticed(tmp_path):

@@ -9,8 +9,6 @@ from sensorserve.common import bundle
 from sensorserve.diagnostics.compare import gradients
 from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.table import OPS
-from sensorserve.ops.plan.op import PLAN
-from sensorserve.ops.plan.steps import Step, StepKind
 from tests.emulator import TINY, TINY_REVERSED, Emulator, compile_sources
 
 FAULTS = {
@@ -29,11 +27,14 @@ FAULTS = {
     "order dependent": None,
     "bank conflict": None,
 }
-KERNEL = bundle.CSRC / "cuda/program.cu"
-# Each barrier in the shipped kernels. CI removes those of one file, and --full the rest.
+KERNEL = bundle.CSRC / "cuda/plan.cu"
+# Each barrier in the shipped kernels. CI removes one, and --full the rest.
 BARRIERS = [
     pytest.param(
-        path, match.span(), id=f"{path.name}-{i}", marks=[] if path == KERNEL else pytest.mark.full
+        path,
+        match.span(),
+        id=f"{path.name}-{i}",
+        marks=[] if (path, i) == (KERNEL, 0) else pytest.mark.full,
     )
     for path in sorted(bundle.CSRC.glob("cuda/*"))
     for i, match in enumerate(re.finditer(r"__syncthreads\(\);", path.read_text()))
@@ -67,7 +68,7 @@ def test_lanes_run_in_both_orders(emulator):
 
 def run_mutant(path, text, emulator_objects, folder):
     """Runs every op's samples with one file changed. A changed header goes in through its user."""
-    user = "program.cu" if path.name.startswith("program") else "gemm.cu"
+    user = "plan.cu" if path.name.startswith("plan") else "gemm.cu"
     source = path if path.suffix == ".cu" else path.with_name(user)
     (folder / "cuda").mkdir()
     mutant = folder / source.name
@@ -76,8 +77,6 @@ def run_mutant(path, text, emulator_objects, folder):
     objects = emulator_objects | {source: compile_sources([mutant], folder)[mutant]}
     make = TensorMaker("cpu", torch.float32)
     with Emulator(objects.values(), folder).on(TINY):
-        # Its output lies where the next tile's input goes, which no sample's does.
-        PLAN(make(2001, 8), make(0), list(Step(StepKind.COPY, -1, 1, 4, 0, 2, 2)), 8)
         for info in reversed(OPS.values()):
             for sample in info.samples(make):
                 gradients(info, info.function, sample)
@@ -93,7 +92,7 @@ def test_removing_any_barrier_from_a_shipped_kernel_is_caught(
 
 
 def test_an_out_of_bounds_write_in_a_shipped_kernel_is_caught(emulator_objects, tmp_path):
-    tile = KERNEL.with_name("program_tile.cuh")
+    tile = KERNEL.with_name("plan_tile.cuh")
     text = tile.read_text().replace("if (row < count && j", "if (row <= count && j")
     with pytest.raises(RuntimeError, match=r"out-of-bounds write .* global memory"):
         run_mutant(tile, text, emulator_objects, tmp_path)

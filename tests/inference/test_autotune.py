@@ -12,6 +12,8 @@ import torch
 
 from sensorserve import save
 from sensorserve.common import host
+from sensorserve.compiler.passes.fuse import lower
+from sensorserve.compiler.runtime import compiled
 from sensorserve.errors import SensorserveError, is_out_of_memory
 from sensorserve.inference import autotune
 from sensorserve.inference.backends import runners
@@ -19,6 +21,11 @@ from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import Model, read_model
 from sensorserve.model.format.network import Network
+from sensorserve.ops.opinfo.info import TensorMaker
+from sensorserve.ops.opinfo.random_plans import random_row_program
+from sensorserve.ops.plan import reference
+from sensorserve.ops.plan.op import PLAN
+from sensorserve.ops.plan.steps import Plan
 from sensorserve.registry.catalog import PinnedVersions
 from sensorserve.registry.folder import add_version
 from sensorserve.serving import startup
@@ -74,7 +81,7 @@ def test_fast_math_mixes_them_all_the_same(deploy, monkeypatch):
 
 def test_workers_keep_to_the_same_device(deploy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
-    assert Worker(0, 2, folder, 0).agree("device-kiln-1", "cuda") == "cuda"
+    assert Worker(0, 2, folder, 0).agree("path-kiln-1", "cuda") == "cuda"
     deployment = deploy(spoil=last_bit, gpu_seconds=0.03, worker=Worker(1, 2, folder, 0))
     assert routes(deployment) == ["cuda"]
     assert deployment.catalog.find().max_inline_rows == 0
@@ -87,33 +94,87 @@ def test_pytorchs_ops_keep_to_one_device_though_they_agree(deploy, tmp_path):
     assert (len(routes(deployment)), deployment.catalog.find().report.same_bits) == (1, False)
 
 
+@pytest.fixture
+def products(monkeypatch):
+    """A module whose `bmm` stays outside any plan, as one that is too large for a plan does."""
+    monkeypatch.setattr(compiled, "lower", lambda graph, _: lower(graph, sequence_layers=False))
+    return modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
+
+
+def timed_as(monkeypatch, **costs):
+    """Gives each path a fixed cost and one for each row, in microseconds."""
+
+    def timings(passed, _):
+        return {p: {n: costs[p][0] + n * costs[p][1] for n in (1, 1024, 16384)} for p in passed}
+
+    monkeypatch.setattr(autotune, "_time", timings)
+
+
 @pytest.mark.parametrize(("slow", "path"), [("aten.bmm", "cuda-own"), ("bmm", "cuda")])
-def test_our_bmm_serves_only_if_it_measures_faster(deploy, tmp_path, monkeypatch, slow, path):
+def test_our_bmm_serves_only_if_it_measures_faster(
+    deploy, tmp_path, monkeypatch, products, slow, path
+):
     def slowed(runner, x, run=CudaRunner.__call__):
         time.sleep(0.02 * (slow in runner.compiled.ops))
         return run(runner, x)
 
-    module = modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
-    save(module, torch.randn(9, 6), name="products", models=tmp_path)
+    save(products, torch.randn(9, 6), name="products", models=tmp_path)
     monkeypatch.setattr(CudaRunner, "__call__", slowed)
-    monkeypatch.setattr(autotune.Autotuner, "_one_device", lambda *_: "cuda")
+    monkeypatch.setattr(autotune, "_allowed_paths", lambda _: ["cuda", "cuda-own"])
     deployment = deploy(False)
     assert routes(deployment) == [path]
     assert slow not in deployment.catalog.find().report.ops
 
 
-def test_devices_are_not_mixed_when_only_our_bmm_passes(deploy, tmp_path, monkeypatch):
+def test_devices_are_not_mixed_when_only_our_bmm_passes(deploy, tmp_path, monkeypatch, products):
     def faulty(runner, x, run=CudaRunner.__call__):
         return run(runner, x) + ("aten.bmm" in runner.compiled.ops)
 
     loader = deploy().watcher
-    module = modules.Function(lambda x: torch.bmm(x.view(-1, 2, 3), x.view(-1, 3, 2)).flatten(1))
-    save(module, torch.randn(9, 6), name="products", models=tmp_path)
+    save(products, torch.randn(9, 6), name="products", models=tmp_path)
     monkeypatch.setattr(CudaRunner, "__call__", faulty)
     loader.refresh(PinnedVersions())
     model = loader.models["products"].described
     assert [name for name, path in model.report.paths.items() if path.problem] == ["cuda"]
     assert (len(model.report.routes), model.report.same_bits) == (1, False)
+
+
+@pytest.fixture(scope="module")
+def convolutions(tmp_path_factory):
+    """A model over time that is one plan, and one that also calls an op with no step."""
+    folder, layer = tmp_path_factory.mktemp("convolutions"), torch.nn.Conv1d(2, 3, 2)
+    functions = {
+        "whole": lambda x, layer: layer(x.mT).mean(2),
+        "mixed": lambda x, layer: layer(x.mT).mean(2).erfc(),
+    }
+    return {
+        name: read_model(
+            save(modules.Function(function, layer), torch.randn(9, 4, 2), name=name, models=folder)
+        )
+        for name, function in functions.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "math", "cpu_cost", "chosen", "note"),
+    [
+        pytest.param("whole", "exact", 0, ["cpu", "cuda"], "cudnn is faster", id="plans alone"),
+        pytest.param("whole", "exact", 9000, ["cuda"], "cudnn is faster", id="the GPU's plan"),
+        pytest.param("whole", "fast", 0, ["cpu", "cuda", "cudnn"], None, id="all under fast math"),
+        pytest.param("mixed", "exact", 0, ["cpu"], "keeps to cpu", id="the CPU alone"),
+        pytest.param("mixed", "exact", 9000, ["cudnn"], "keeps to cudnn", id="cudnn alone"),
+    ],
+)
+def test_cudnn_is_mixed_with_other_paths_only_under_fast_math(
+    deploy, monkeypatch, convolutions, name, math, cpu_cost, chosen, note
+):
+    timed_as(monkeypatch, cpu=(cpu_cost, 10), cuda=(200, 2), cudnn=(3000, 0.1))
+    deployment = deploy(convolutions[name], math=math)
+    report = deployment.catalog.find().report
+    assert (routes(deployment), report.same_bits) == (chosen, name == "whole")
+    assert report.paths["cudnn"].problem is None
+    assert note in report.note if note else report.note is None
+    assert any("conv" in op for op in report.ops) == ("cudnn" in chosen)
 
 
 def test_a_file_that_is_wrong_on_both_devices_stops_no_other(deploy, tmp_path):
@@ -191,12 +252,21 @@ def test_only_fast_math_enters_more_paths(deploy):
 
 @pytest.mark.parametrize("error", [0, 1e-3])
 def test_a_fast_path_wins_only_if_it_is_right(deploy, monkeypatch, error):
-    right = runners.run_unpacked
-    monkeypatch.setattr(runners, "run_unpacked", lambda *a, **k: right(*a, **k) + error)
+    right = runners.GraphRunner.__call__
+    monkeypatch.setattr(runners.GraphRunner, "__call__", lambda *a: right(*a) + error)
     deployment = deploy(wide_model(), math="fast", gpu_seconds=0.1, cpu_row_seconds=1e-3)
     problem = deployment.catalog.find().report.paths["cuda-graph"].problem
     assert ("cuda-graph" in routes(deployment)) == (error == 0)
     assert "differs from float64" in problem if error else problem is None
+
+
+def test_a_recorded_graph_holds_no_unpacking_of_weights(monkeypatch):
+    stand_in.install(monkeypatch.setattr)
+    make = TensorMaker("cpu", torch.float32)
+    x, *plan = (sample := random_row_program(make, 70, 0)).args
+    runner, expected = runners.GraphRunner(Plan(*plan)), sample.call(PLAN)
+    monkeypatch.delattr(reference, "unpack_layer")  # The stand-in's replay makes the call again.
+    np.testing.assert_allclose(runner(x.numpy()), expected, atol=1e-5)
 
 
 def test_a_fast_path_that_cannot_run_loses(deploy, monkeypatch):

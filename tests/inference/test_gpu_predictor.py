@@ -4,17 +4,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from msgspec.structs import replace
 
-from sensorserve import extension
+from sensorserve import extension, save
+from sensorserve.extension.bindings import device_code
+from sensorserve.extension.bindings.device_code import DevicePlan
 from sensorserve.inference.autotune import Autotuner
+from sensorserve.inference.backends.runners import CudaRunner
 from sensorserve.inference.predictor import GpuPredictor
 from sensorserve.inference.prepare import compile_model
 from sensorserve.inference.result import NOT_RUNNING
-from sensorserve.model.format.file import Model
+from sensorserve.model.format.file import Model, read_model
 from tests.emulator import TINY
 from tests.support.models import small_model
 from tests.support.recipe import averaging
+from tests.support.sequence_models import Recurrent
 
 
 @pytest.fixture
@@ -94,6 +99,32 @@ def test_it_passes_the_start_up_check_with_the_bits_of_the_cpu(gpu, stored):
         "cpu": None,
     }
     assert report.same_bits is True
+
+
+@pytest.fixture(scope="module")
+def long_gru(tmp_path_factory):
+    """Its code is too long for a launch's parameters, and its slots for 64 KiB of shared memory."""
+    torch.manual_seed(0)
+    module, folder = Recurrent(torch.nn.GRU, 9, 8, 1), tmp_path_factory.mktemp("gru")
+    return read_model(save(module, torch.randn(3, 520, 9), name="gru", models=folder))
+
+
+def test_windows_take_one_native_call_and_one_launch(request, device, gpu, long_gru):
+    on_gpu, on_cpu = (compile_model("m", 1, long_gru, k) for k in (gpu, extension.load("cpu")))
+    series = readings(522, 0.001) / 10
+    expected = content(on_cpu.predictor(series[-3:], series[:-3]))
+    assert content(on_gpu.predictor(series[-3:], series[:-3])) == expected
+    assert isinstance(on_gpu.predictor.run.__self__, DevicePlan)
+    if device == "cpu":
+        emulator = request.getfixturevalue("emulator")
+        before = emulator.launches
+        on_gpu.predictor(series[-1:], series[:-1])
+        assert emulator.launches - before == 1
+
+
+def test_a_window_too_large_for_a_lane_is_sent_by_torch(monkeypatch, gpu, long_gru):
+    monkeypatch.setattr(device_code, "_LANE_BYTES", 4096)
+    assert isinstance(compile_model("m", 1, long_gru, gpu).predictor.run, CudaRunner)
 
 
 @pytest.mark.gpu

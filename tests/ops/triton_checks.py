@@ -17,7 +17,7 @@ from sensorserve.ops.opinfo.mlp import network
 from sensorserve.ops.opinfo.plans import packed
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.plan.op import reference
-from sensorserve.ops.plan.steps import Program
+from sensorserve.ops.plan.steps import Plan
 from tests.support.ops import assert_close, assert_values
 
 
@@ -47,8 +47,8 @@ def check_mlp(device):
     shapes = [(9, 64, 64, 2), (1, 1, 1), (17, 40, 5, 33, 19)]
     for i, activation in enumerate(ACTIVATIONS):
         sample = packed(network(make, 1 + 23 * i, shapes[i % 3], activation.name))
-        x, *program = sample.args
-        assert_close(FusedMlp(Program(*program))(x), sample.map(widen).call(reference), 1e-5)
+        x, *plan = sample.args
+        assert_close(FusedMlp(Plan(*plan))(x), sample.map(widen).call(reference), 1e-5)
 
 
 def main(device):

@@ -14,7 +14,6 @@ from sensorserve import extension
 from sensorserve.diagnostics import isolated
 from sensorserve.extension.bindings import cuda_graph, device_code
 from sensorserve.extension.bindings.host_code import ScalingKernels
-from sensorserve.inference import predictor as predictors
 from sensorserve.inference.backends import device as devices
 from sensorserve.inference.predictor import Predictor
 from sensorserve.ops.plan.op import PLAN
@@ -29,11 +28,11 @@ def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda
 
     class DevicePlan:
         def __init__(self, path, constants, code, *tables):
-            self._plan, self._scaling = (constants, code), ScalingKernels(path, *tables)
+            self._plan, self._scaling = (constants, code), tables and ScalingKernels(path, *tables)
 
         def run(self, x):
             time.sleep(gpu_seconds)
-            x = torch.from_numpy(np.ascontiguousarray(x))
+            x = torch.from_numpy(np.ascontiguousarray(x)).flatten(1)
             return spoil(PLAN(x, *self._plan).numpy())
 
         def predict(self, readings):
@@ -51,7 +50,7 @@ def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda
 
     patch(devices, "_cuda_kernels", lambda: replace(cpu, kind="cuda"))
     patch(device_code, "DEVICE", "cpu")
-    patch(predictors, "DevicePlan", DevicePlan)
+    patch(device_code, "DevicePlan", DevicePlan)
     patch(cuda_graph, "capture", capture)
     patch(isolated, "_command", lambda _, arguments: command(cpu, arguments))
     patch(torch.cuda, "get_device_name", lambda: "the CPU, standing in")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from sensorserve import extension
+from sensorserve.compiler.passes.fuse import has_sequence_layers
 from sensorserve.diagnostics.report import PathReport, RouteReport
 from sensorserve.errors import is_out_of_memory
 from sensorserve.extension import Extension
@@ -55,14 +56,20 @@ class Autotuner:
         inline = passed["cpu"].max_inline_rows if "cpu" in passed else 0
         routes, note = choose_routes(timings, inline), None
         same_bits = _devices_match(passed, stored)
-        if same_bits is False and not self._fast_math:
-            device = self._one_device(on_gpu, routes)
-            on_device = {n: times for n, times in timings.items() if passed[n].device == device}
-            routes = choose_routes(on_device, inline)
-            note = (
-                f"The CPU and the GPU may round it differently, so it keeps to {device}. "
-                "--math fast lets it use both."
-            )
+        if not self._fast_math:
+            fastest, allowed = routes, _allowed_paths(passed)
+            routes = choose_routes({name: timings[name] for name in allowed}, inline)
+            if not same_bits and len(passed) > 1:
+                routes = {1: self._one_path(on_gpu, routes, allowed)}
+                note = (
+                    f"Its paths may round it differently, so it keeps to {routes[1]}. "
+                    "--math fast lets it use any."
+                )
+            elif "cudnn" in fastest.values() and "cudnn" not in allowed:
+                note = (
+                    "cudnn is faster for some batches, but its bits depend on the batch. "
+                    "--math fast lets it serve."
+                )
         model = _routed(passed, routes, timings, faults)
         chosen = ", ".join(f"{path} from {rows:,}" for rows, path in routes.items())
         log.info("%s version %s, by rows in a batch: %s", model.name, model.version, chosen)
@@ -100,6 +107,8 @@ class Autotuner:
         builders: dict[str, Callable[[], ServedModel]] = {"cuda": lambda: on_gpu}
         if not any(map(on_gpu.uses, REGISTERED)):  # A plug-in's op is proved on the GPU alone.
             builders["cpu"] = partial(compile_with, extension.load("cpu"))
+        if on_gpu.uses("plan") and has_sequence_layers(stored.network.graph):
+            builders["cudnn"] = partial(compile_with, kernels, sequence_layers=False)
         if _PYTORCHS_PRODUCTS & set(on_gpu.report.ops):
             builders["cuda-own"] = partial(compile_with, kernels, own_products=True)
         if self._fast_math and on_gpu.plan:
@@ -107,10 +116,24 @@ class Autotuner:
             builders |= {name: partial(with_runner, make) for name, make in makers.items()}
         return builders
 
-    def _one_device(self, model: ServedModel, routes: dict[int, str]) -> str:
-        """Returns the GPU only if it never loses. All workers follow the first to decide."""
-        choice = "cpu" if "cpu" in routes.values() else "cuda"
-        return self._agree(f"device-{model.name}-{model.version}", choice)
+    def _one_path(self, model: ServedModel, routes: dict[int, str], allowed: list[str]) -> str:
+        """Returns the CPU if it ever wins, and else the winner of the largest batches.
+
+        All workers follow the first to decide, if that path has passed their own checks.
+        """
+        choice = "cpu" if "cpu" in routes.values() else routes[max(routes)]
+        agreed = self._agree(f"path-{model.name}-{model.version}", choice)
+        return agreed if agreed in allowed else choice
+
+
+def _allowed_paths(passed: dict[str, ServedModel]) -> list[str]:
+    """Returns the paths that may serve under exact math. `cudnn` never displaces an exact one."""
+    return [name for name in passed if name != "cudnn" or not _exact_paths(passed)]
+
+
+def _exact_paths(passed: dict[str, ServedModel]) -> list[str]:
+    """Returns the paths on which a row has the same bits in any batch."""
+    return [name for name, model in passed.items() if set(model.report.ops) <= _EXACT_OPS]
 
 
 def _time(passed: dict[str, ServedModel], stored: Model) -> dict[str, Timings]:
@@ -128,11 +151,8 @@ def _devices_match(passed: dict[str, ServedModel], stored: Model) -> bool | None
     """Returns whether the CPU and the GPU give the same bits, or None if only one is left."""
     if len({model.device for model in passed.values()}) == 1:
         return None
-    gpu = passed.get("cuda")
-    return (
-        gpu is not None
-        and set(gpu.report.ops) <= _EXACT_OPS
-        and have_same_bits(stored.network, passed["cpu"].predictor.run, gpu.predictor.run)
+    return {"cpu", "cuda"} <= set(_exact_paths(passed)) and have_same_bits(
+        stored.network, passed["cpu"].predictor.run, passed["cuda"].predictor.run
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sensorserve.common.arrays import Float32Array, Float64Array
-from sensorserve.extension.bindings.device_code import DevicePlan
+from sensorserve.extension.bindings import device_code
 from sensorserve.inference.fused import FusedCall
 from sensorserve.inference.intervals import Intervals
 from sensorserve.inference.result import GOOD, MISSING, UNCERTAIN, InferenceResult
@@ -129,7 +129,7 @@ class GpuPredictor(Predictor):
     """Runs the range checks, scaling and a plan on the GPU. `path` is the CUDA library."""
 
     def __init__(self, card: ModelCard, plan: Plan, scaling: Scaling, path: str) -> None:
-        self.on_device = DevicePlan(path, *plan, *scaling.tables)
+        self.on_device = device_code.DevicePlan(path, *plan, *scaling.tables)
         super().__init__(card, self.on_device.run, scaling)
 
     def predict_fused(self, readings: Float64Array) -> InferenceResult:

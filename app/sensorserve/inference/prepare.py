@@ -39,19 +39,25 @@ _TIMED_ROWS, _TIMINGS = (1, 16, 256), 11
 
 
 def compile_model(
-    name: str, version: int, stored: Model, kernels: Extension, own_products: bool = False
+    name: str, version: int, stored: Model, kernels: Extension, **lowering: bool
 ) -> ServedModel:
-    """Compiles the model for one device. It must pass `check_model` before it serves."""
+    """Compiles the model for one device. It must pass `check_model` before it serves.
+
+    On a GPU, `lowering` may hold Compiled's `own_products` and `sequence_layers`.
+    """
     card, graph, on_gpu = stored.card, stored.network.graph, kernels.kind == "cuda"
-    runner = CudaRunner(graph, device_code.DEVICE, own_products) if on_gpu else CpuRunner(graph)
+    runner = CudaRunner(graph, device_code.DEVICE, **lowering) if on_gpu else CpuRunner(graph)
     native = NativeScaling(card, kernels.path) if kernels.path else None
     call, ops = runner.compiled.plan, runner.compiled.ops
-    if on_gpu and (card.network_window > 1 or card.is_typed):
-        call = None  # The GPU's own scaling knows neither windows nor categories.
+    is_float32 = card.input_dtype == card.output_dtype == "float32"
+    is_flat = card.network_window == 1 and not card.is_typed
     predictor = Predictor(card, runner, native)
-    if call and native and kernels.path and on_gpu:
-        predictor = GpuPredictor(card, call.plan, native, kernels.path)
-    elif call and native and call.kernel and card.input_dtype == card.output_dtype == "float32":
+    if call and native and kernels.path and on_gpu and is_float32 and device_code.fits(call.plan):
+        if is_flat:
+            predictor = GpuPredictor(card, call.plan, native, kernels.path)
+        else:  # The GPU's own scaling knows neither windows nor categories.
+            predictor.run = device_code.DevicePlan(kernels.path, *call.plan).run
+    elif call and native and not on_gpu and call.kernel and is_float32:
         predictor.fused_call = FusedCall(card, native, call.kernel)
     return ServedModel(
         name,
@@ -62,7 +68,7 @@ def compile_model(
         row_reader=RowReader.open(kernels.path, {c.name: c.labels or () for c in card.inputs}),
         report=ModelReport(str(version), list(dict.fromkeys(ops)), len(ops), None, None),
         device=kernels.kind,
-        plan=call.plan if call else None,
+        plan=call.plan if call and is_flat else None,
     )
 
 

@@ -123,7 +123,7 @@ def test_a_window_of_1024_runs_on_the_smallest_gpu(agree):
 
 
 def test_a_state_that_shared_memory_cannot_hold_has_the_same_bits(agree):
-    assert 4 * 6 * 110 > CRAMPED.shared_bytes  # h, c and four gates.
+    assert CRAMPED.shared_bytes < 4 * 6 * 110  # h, c and four gates.
     assert agree(*recurrent(3, 3, 110), gpu=CRAMPED)
 
 

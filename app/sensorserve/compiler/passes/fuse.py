@@ -58,6 +58,11 @@ def lower(graph: Graph, sequence_layers: bool = True) -> Graph:
     return fuser.finish().rewritten(to_library)
 
 
+def has_sequence_layers(graph: Graph) -> bool:
+    """Returns whether it has any of the layers that `lower` can leave to PyTorch."""
+    return any(call.name in _SEQUENCE_LAYERS for call in graph.calls)
+
+
 @dataclass(eq=False)
 class _Region:
     """Collects the calls of one plan, each with a row of its result."""

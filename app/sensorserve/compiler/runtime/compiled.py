@@ -73,7 +73,8 @@ class Compiled:
 
     `unflatten` turns the graph's list of outputs into the result. By default that is the first.
     Unless `any_shape`, x must have the traced shape in all but its first dimension.
-    With `own_products`, our `bmm` and `attention` run wherever they can.
+    With `own_products`, our `bmm` and `attention` run wherever they can. Without
+    `sequence_layers`, convolutions, recurrent layers and attention are left to PyTorch.
     """
 
     def __init__(
@@ -82,8 +83,10 @@ class Compiled:
         unflatten: Callable[[list[Any]], Any] | None = None,
         any_shape: bool = False,
         own_products: bool = False,
+        sequence_layers: bool = True,
     ) -> None:
-        self._arguments, self.graph = (graph, unflatten, any_shape, own_products), lower(graph)
+        self._arguments = graph, unflatten, any_shape, own_products, sequence_layers
+        self.graph = lower(graph, sequence_layers)
         if own_products:
             self.graph = self.graph.rewritten(to_own_product)
         (x,) = self.graph.inputs

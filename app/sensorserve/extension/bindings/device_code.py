@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sensorserve.common.arrays import Codes, Float32Array, Float64Array
-from sensorserve.extension.bindings.host_code import c_function, c_struct, prepare_plan
+from sensorserve.extension.bindings.host_code import Code, c_function, c_struct, prepare_plan
 
 DEVICE = "cuda"
 _LANES, _LANE_BYTES = 2, 2 << 20
@@ -55,13 +55,17 @@ def free_lanes() -> SimpleQueue[Lanes]:
     return free
 
 
-def fits_a_lane(inputs: int, outputs: int) -> bool:
+def fits(plan: Code) -> bool:
     """Returns whether a lane's buffer holds one row of a plan, with its readings and flags."""
+    inputs, outputs = plan[1][:2]
     return 13 * inputs + 4 * outputs < _LANE_BYTES
 
 
 class DevicePlan:
-    """Runs one plan, whose `constants` are on the GPU. `tables` are as for ScalingKernels."""
+    """Runs one plan, whose `constants` are on the GPU. It must fit a lane.
+
+    Only `predict` needs the `tables`, which are as for ScalingKernels.
+    """
 
     def __init__(
         self, path: str, constants: Tensor, code: list[int], *tables: Float64Array

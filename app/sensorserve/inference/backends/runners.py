@@ -29,8 +29,8 @@ _WIDE = 128  # Up to here a layer fits one Triton tile, and from here cuBLAS has
 
 
 class _Runner:
-    def __init__(self, graph: Graph, own_products: bool = False) -> None:
-        self.compiled = Compiled(graph, own_products=own_products)
+    def __init__(self, graph: Graph, **lowering: bool) -> None:
+        self.compiled = Compiled(graph, None, **lowering)
         (output,) = graph.outputs
         self._outputs: int = output.shape[1]
         self._dtype: Any = np.float64 if output.dtype == torch.float64 else np.float32
@@ -100,10 +100,10 @@ class CudaRunner(_Runner):
     _SPLIT_VALUES = 1 << 16  # A smaller batch copies in less time than a second part takes to send.
     _local = threading.local()
 
-    def __init__(self, graph: Graph, device: str = "cuda", own_products: bool = False) -> None:
+    def __init__(self, graph: Graph, device: str = "cuda", **lowering: bool) -> None:
         # cuDNN's default, TF32, would fail the check of a convolution, an LSTM or a GRU.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        super().__init__(graph.to(device), own_products)
+        super().__init__(graph.to(device), **lowering)
         widest = max(prod(size or 1 for size in graph.inputs[0].shape or ()), self._outputs)
         if torch.float64 in (graph.inputs[0].dtype, graph.outputs[0].dtype):
             widest *= 2  # The buffers are counted in float32 values.
@@ -193,7 +193,8 @@ class GraphRunner:
         self._x = plan.constants.new_zeros(self._ROWS[-1], plan.inputs)
         self._module = torch.get_device_module(self._x.device)
         self._stream, self._outputs = _graph_stream(self._x.device), plan.outputs
-        run = self._run = partial(Reference(plan.code), constants=plan.constants)
+        # The call before the first recording unpacks the weights, and this keeps them alive.
+        run = self._run = partial(Reference(plan.code), constants=plan.constants, kept={})
         with self._lock:
             self._module.synchronize()
             self._graphs = {

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from sensorserve.ops.plan.steps import (
     read_steps,
     unpack_layer,
 )
+
+Kept = dict[object, Any]  # By a step's number, or by a source.
 
 _FEW_PIECES = 32  # Up to here an operand is made of slices, and beyond it by an index.
 
@@ -41,14 +44,21 @@ class Reference:
             self._owner[slots], self._offset[slots] = number, np.arange(len(slots))
         self._output = self._source(Operand(header.outputs, np.array([header.inputs])))
 
-    def __call__(self, x: Tensor, constants: Tensor) -> Tensor:
-        """Returns [..., outputs] for x, which is [..., inputs]."""
+    def __call__(self, x: Tensor, constants: Tensor, kept: Kept | None = None) -> Tensor:
+        """Returns [..., outputs] for x, which is [..., inputs].
+
+        Calls with the same constants may share `kept`. Only the first of them then unpacks the
+        linear steps' weights, and sends indices to the device.
+        """
+        kept = {} if kept is None else kept
         results = [constants[None], x.reshape(-1, self._inputs)]
         rows = results[1].shape[0]
         for step, sources in self._steps:
-            y = _compute(step, [source.read(results) for source in sources])
+            y = _compute(
+                step, [source.read(results, kept) for source in sources], kept, len(results)
+            )
             results.append(y.flatten(1).expand(rows, -1))
-        y = self._output.read(results).expand(rows, -1, -1)
+        y = self._output.read(results, kept).expand(rows, -1, -1)
         return y.reshape(*x.shape[:-1], y.shape[-1])
 
     def _source(self, operand: Operand) -> "_Source":
@@ -88,7 +98,7 @@ class _Source:
         self._index, self._shape = index, (len(operand.addresses), operand.length)
         self._numbers: list[int] = [] if operand.length else operand.addresses.tolist()
 
-    def read(self, results: list[Tensor]) -> Tensor:
+    def read(self, results: list[Tensor], kept: Kept) -> Tensor:
         """Returns [rows, count, length], with one row if it is constant."""
         if self._numbers:
             return torch.tensor(self._numbers, device=results[0].device)
@@ -98,11 +108,13 @@ class _Source:
             parts = [torch.cat([part.expand(rows, -1) for part in parts], 1)]
         values = parts[0] if parts else results[0][:, :0]
         if self._index:
-            values = values.index_select(1, torch.tensor(self._index, device=values.device))
+            if self not in kept:
+                kept[self] = torch.tensor(self._index, device=values.device)
+            values = values.index_select(1, kept[self])
         return values.reshape(values.shape[0], *self._shape)
 
 
-def _compute(step: Step, operands: list[Tensor]) -> Tensor:
+def _compute(step: Step, operands: list[Tensor], kept: Kept, number: int) -> Tensor:
     """Returns [rows, positions, width]."""
     kind, width, (x, *rest) = step.kind, step.operands[0].length, operands
     if kind == StepKind.COPY:
@@ -115,7 +127,9 @@ def _compute(step: Step, operands: list[Tensor]) -> Tensor:
     if kind == StepKind.LINEAR:
         addend, *parts = rest
         joined = torch.cat(_with_same_rows(parts), -1) if parts[1:] else parts[0]
-        y = functional.linear(joined, *unpack_layer(x[0, 0], width))
+        if number not in kept:
+            kept[number] = unpack_layer(x[0, 0], width)
+        y = functional.linear(joined, *kept[number])
         y = y if step.function == NO_ACTIVATION else FUNCTIONS[FUNCTION_NAMES[step.function]](y)
         return y + addend if addend.shape[1] else y
     if kind == StepKind.DOT:
