@@ -186,7 +186,7 @@ def decode_in_python(body: bytes, model: ServedModel, max_rows: int) -> Inferenc
 def _build_request(
     features: Float64Array | Fleet, fields: PredictRequest, card: ModelCard, max_rows: int
 ) -> InferenceRequest:
-    readings = features.readings if isinstance(features, Fleet) else features
+    readings = features if isinstance(features, np.ndarray) else features.readings
     request = InferenceRequest(readings, fields.intervals)
     if isinstance(fields.history, np.ndarray):
         request.history = fields.history
@@ -199,7 +199,7 @@ def _build_request(
         if not fields.explain:
             raise InvalidError(("baseline",), "misplaced", "baseline needs explain")
         request.baseline = one_row(fields.baseline, card.inputs, "baseline")
-    if isinstance(features, Fleet):
+    if not isinstance(features, np.ndarray):
         request.set_windows(features, card)
     if isinstance(fields.asset, list):
         request.set_assets(fields.asset, card)

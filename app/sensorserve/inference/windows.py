@@ -57,6 +57,9 @@ class Fleet(Sequence[Series]):
     def of_windows(windows: NDArray[np.floating]) -> "Fleet":
         """Takes [series, rows, inputs]. Each series' last row is its one reading."""
         count, rows, inputs = windows.shape
+        if count == 1:  # The usual request, which needs no copy.
+            window = np.asarray(windows[0], np.float64)
+            return Fleet(window[:-1], window[-1:], np.array([[rows - 1, 1]]))
         history = np.ascontiguousarray(windows[:, :-1], np.float64).reshape(-1, inputs)
         lengths = np.array([[rows - 1, 1]]).repeat(count, axis=0)
         return Fleet(history, windows[:, -1].astype(np.float64, order="C"), lengths)
