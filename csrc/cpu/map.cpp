@@ -13,20 +13,10 @@ constexpr int64_t kChunk = 1024;
 template <typename T>
 using Loop = void (*)(VectorMath<T>, const T* const*, T*, int64_t);
 
-// Left to itself, GCC on x86 emits one vector's whole formula before the next one's, and the long
-// chains fill the core's queue. Older versions drop -ffp-contract from a function with this
-// attribute.
-#if defined(__x86_64__) && !defined(__clang__)
-#define SENSORSERVE_INTERLEAVED \
-  __attribute__((optimize("schedule-insns", "sched-pressure", "fp-contract=off")))
-#else
-#define SENSORSERVE_INTERLEAVED
-#endif
-
 template <typename D, typename T>
-SENSORSERVE_INTERLEAVED
-    __attribute__((flatten, noinline)) void loop(VectorMath<T> m, const T* const* inputs, T* to,
-                                                 int64_t count) {
+SENSORSERVE_INTERLEAVED __attribute__((flatten, noinline)) void loop(VectorMath<T> m,
+                                                                     const T* const* inputs, T* to,
+                                                                     int64_t count) {
   const T* from[D::kArity];
   for (int j = 0; j < D::kArity; ++j) from[j] = inputs[j];
   transform(from, to, count,

@@ -18,7 +18,7 @@ class Runner {
         memory_(memory),
         // An odd number of cache lines spreads the rows over the cache's sets.
         stride_(padded(plan.slots - plan.inputs - plan.outputs) | kPanel),
-        tile_rows_(smaller(rows, rows <= kFullBlock ? kFullBlock : tallest_tile(stride_ * sizeof(T)))),
+        tile_rows_(rows <= kFullBlock ? rows : tile_height(rows, stride_ * sizeof(T))),
         scratch_(memory.scratch.reserve<T>(tile_rows_ * stride_)) {}
 
   int tile_rows() const { return tile_rows_; }
@@ -47,15 +47,20 @@ class Runner {
  private:
   static constexpr int kFullBlock = 6;  // Rows that fill the registers of a matrix product.
 
-  static int tallest_tile(int64_t row_bytes) {
+  static int tile_height(int64_t rows, int64_t row_bytes) {
     constexpr int64_t kCached = 128 << 10, kMost = 16 << 20;
     if (row_bytes * kFullBlock > kMost) return ceil_div(kMost, row_bytes);
-    return std::clamp<int64_t>(kCached / row_bytes / kFullBlock * kFullBlock, kFullBlock, kItems);
+    // For the narrowest rows, starting a step takes much of its time.
+    const int64_t tallest = row_bytes <= 256 ? kItems : kUsualItems;
+    const int64_t height =
+        std::clamp<int64_t>(kCached / row_bytes / kFullBlock * kFullBlock, kFullBlock, tallest);
+    return rows <= smaller(height * 3 / 2, kItems) ? rows : height;  // A short tile is slow.
   }
 
   void in_chunks(const Step& step, const Tile<T>& tile, const Layer* layer) const {
     const Operand* const operands = plan_.operands(step);
-    const int positions = operands[0].count, at_once = positions == 1 ? 1 : kItems / tile.rows;
+    const int positions = operands[0].count,
+              at_once = positions == 1 ? 1 : std::max(1, kUsualItems / tile.rows);
     Addresses<T> at[kMaxOperands];
     for (int first = 0; first < positions; first += at_once) {
       const int count = smaller(at_once, positions - first);
@@ -108,6 +113,7 @@ class Runner {
                       chunk.at[0], chunk.at + 3, chunk.operands + 3, step.operand_count - 3};
     if (is_relu) product.floor = 0;
     if (chunk.operands[2].count) product.addend = chunk.at[2];
+    if (chunk.operands[0].count == 1) product.y_stride = tile.place(chunk.operands[0], 0).stride;
     if (layer) {
       product.run(*layer, width, memory_.step);
     } else {

@@ -23,7 +23,8 @@ struct Linear {
   int part_count = 1;
   T floor = -INFINITY;
   T* const* addend = nullptr;
-  int shift = 0;  // Added to each address in y and addend.
+  int64_t y_stride = 0;  // From each address in y to the next, if that is constant.
+  int shift = 0;         // Added to each address in y and addend.
 
   // What one row takes at once. It needs many independent sums to hide the latency of an FMA.
   static constexpr int kRowVectors = sizeof(T) == 8 ? 2 : kVariant == Variant::avx2 ? 12 : 8;
@@ -123,43 +124,72 @@ struct Linear {
   // many rows it took.
   template <int Outputs>
   __attribute__((noinline)) int few_outputs(int n, int count) const {
-    const int length = parts->length;
+    const Linear own = *this;  // A local copy cannot alias the stores.
+    const int64_t length = parts->length, j = shift + n;
+    const T* const first_weights = weight + packed_index(n, 0, inputs);
+    Vec<T> starts[Outputs];
+    SENSORSERVE_UNROLL
+    for (int i = 0; i < Outputs; ++i) starts[i] = broadcast(bias && i < count ? bias[n + i] : 0);
     int r = 0;
-    for (; r + kLanes<T> <= rows; r += kLanes<T>) {
+    for (; r + kLanes<T> <= own.rows; r += kLanes<T>) {
       Vec<T> sums[Outputs];
       SENSORSERVE_UNROLL
-      for (int i = 0; i < Outputs; ++i) sums[i] = broadcast(bias && i < count ? bias[n + i] : 0);
-      const T* weights = weight + packed_index(n, 0, inputs);
-      for (int64_t k = 0; k < length; k += kPiece<T>) {
+      for (int i = 0; i < Outputs; ++i) sums[i] = starts[i];
+      const T* weights = first_weights;
+      T* const* const in = own.x[0] + r;
+      int64_t k = 0;
+      do {
         Vec<T> columns[kPiece<T>];
-        load_columns<T>([&](int lane) { return x[0][r + lane] + k; }, columns);
+        load_columns<T>([&](int lane) { return in[lane] + k; }, columns);
         SENSORSERVE_UNROLL
-        for (const Vec<T> column : columns) {
+        for (int c = 0; c < kPiece<T>; ++c, weights += kPanel) {
           SENSORSERVE_UNROLL
-          for (int i = 0; i < Outputs; ++i) sums[i] = fma(broadcast(weights[i]), column, sums[i]);
-          weights += kPanel;
+          for (int i = 0; i < Outputs; ++i)
+            sums[i] = fma(broadcast(weights[i]), columns[c], sums[i]);
         }
+      } while ((k += kPiece<T>) != length);
+      SENSORSERVE_UNROLL
+      for (int i = 0; i < Outputs; ++i) sums[i] = at_least(sums[i], broadcast(own.floor));
+      if (Outputs == 2 && own.y_stride == count && !own.addend) {  // The rows lie end to end.
+        constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
+        T* const to = own.y[r];
+        store(to, count == 1 ? sums[0] : alternate<0>(sums[0], sums[1], lanes));
+        if (count == 2) store(to + kLanes<T>, alternate<1>(sums[0], sums[1], lanes));
+        continue;
       }
       alignas(64) T values[Outputs][kLanes<T>];
       SENSORSERVE_UNROLL
-      for (int i = 0; i < Outputs; ++i) store(values[i], at_least(sums[i], broadcast(floor)));
-      for (int i = 0, j = shift + n; i < count; ++i, ++j) {
-        for (int lane = 0; addend && lane < kLanes<T>; ++lane)
-          values[i][lane] += addend[r + lane][j];
-        SENSORSERVE_UNROLL
-        for (int lane = 0; lane < kLanes<T>; ++lane) y[r + lane][j] = values[i][lane];
+      for (int i = 0; i < Outputs; ++i) store(values[i], sums[i]);
+      for (int i = 0; i < count; ++i) {
+        for (int lane = 0; lane < kLanes<T>; ++lane) {
+          const T value = values[i][lane];
+          own.y[r + lane][j + i] = own.addend ? value + own.addend[r + lane][j + i] : value;
+        }
       }
     }
     return r;
+  }
+
+  // The low (Half = 0) or high (Half = 1) halves of a and b, lane by lane in turn.
+  template <int Half, int... Lane>
+  static SENSORSERVE_INLINE Vec<T> alternate(Vec<T> a, Vec<T> b,
+                                             std::integer_sequence<int, Lane...>) {
+    return shuffle<(Half * kLanes<T> / 2 + Lane / 2 + Lane % 2 * kLanes<T>)...>(a, b);
   }
 
   // Takes the rows from r on in blocks of Rows, and the rest in ever smaller blocks.
   template <int Vectors, int Rows>
   __attribute__((noinline)) void rows_from(int n, int last_lanes, int r) const {
     const T* const weights = weight + packed_index(n, 0, inputs);
+    Vec<T> starts[Vectors];
+    SENSORSERVE_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const int lanes = v + 1 < Vectors ? kLanes<T> : last_lanes;
+      starts[v] = bias ? load_lanes(bias + n + v * kLanes<T>, lanes) : Vec<T>{};
+    }
     // Two blocks of four have more sums in flight than one of two.
     for (; r + Rows <= rows && !(Rows == 6 && r + 8 == rows); r += Rows) {
-      block<Vectors, Rows>(weights, n, last_lanes, r);
+      block<Vectors, Rows>(weights, starts, n, last_lanes, r);
     }
     if constexpr (Rows > 1) {
       constexpr int kNext = Rows > 4 ? 4 : sizeof(T) == 8 ? 1 : (Rows + 1) / 2;
@@ -168,14 +198,13 @@ struct Linear {
   }
 
   template <int Vectors, int Rows>
-  SENSORSERVE_INLINE void block(const T* weights, int n, int last_lanes, int first_row) const {
+  SENSORSERVE_INLINE void block(const T* weights, const Vec<T>* starts, int n, int last_lanes,
+                                int first_row) const {
     Vec<T> sums[Rows][Vectors];
     SENSORSERVE_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      const int lanes = v + 1 < Vectors ? kLanes<T> : last_lanes;
-      const Vec<T> start = bias ? load_lanes(bias + n + v * kLanes<T>, lanes) : Vec<T>{};
       SENSORSERVE_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r][v] = start;
+      for (int r = 0; r < Rows; ++r) sums[r][v] = starts[v];
     }
     const int64_t panel = int64_t{inputs} * kPanel;
     int part = 0;

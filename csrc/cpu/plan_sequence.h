@@ -33,7 +33,7 @@ struct SequenceSteps {
     const Operand &y = operands[0], &q = operands[1], &k = operands[3], &v = operands[4];
     const Operand& mask = operands[6];
     const int heads = step.size, keys = k.count, line = padded(keys) | kPanel;
-    const int block = keys <= 128 ? kItems : 12;
+    const int block = keys <= 128 ? kUsualItems : 12;
     const Operand depth{q.length / heads};
     const int width = y.length / heads;
     const int64_t k_size = packed_size(keys, depth.length), v_size = packed_size(width, keys);
@@ -154,20 +154,39 @@ struct SequenceSteps {
 
   // Each of `memory`'s lines has a state, and then its sums.
   template <typename Cell>
-  SENSORSERVE_STEP advance(const T* x, int64_t x_stride, T* memory, int64_t line, int rows,
-                           int width) {
+  SENSORSERVE_INTERLEAVED SENSORSERVE_STEP advance(const T* x, int64_t x_stride, T* memory,
+                                                   int64_t line, int rows, int width) {
     const int room = padded(width);
-    for (int r = 0; r < rows; ++r, x += x_stride, memory += line) {
-      for (int j = 0; j < width; j += kLanes<T>) {
-        const int lanes = smaller(kLanes<T>, width - j);
-        V from_x[Cell::kGates], from_h[Cell::kGates], kept = load(memory + room + j);
+    // A cell's formula is a long chain, so it takes several vectors at a time.
+    auto update = [&](auto vectors, int j, int lanes) {
+      constexpr int kVectors = decltype(vectors)::value;
+      V h[kVectors], kept[kVectors];
+      SENSORSERVE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int first = j + v * kLanes<T>;
+        V from_x[Cell::kGates], from_h[Cell::kGates];
         SENSORSERVE_UNROLL
         for (int g = 0; g < Cell::kGates; ++g) {
-          from_x[g] = load_lanes(x + g * width + j, lanes);
-          from_h[g] = load(memory + 2 * room + g * width + j);
+          from_x[g] = load_lanes(x + g * width + first, lanes);
+          from_h[g] = load(memory + 2 * room + g * width + first);
         }
-        store(memory + j, Cell::next(VectorMath<T>{}, from_x, from_h, kept));
-        store(memory + room + j, kept);
+        kept[v] = load(memory + room + first);
+        h[v] = Cell::next(VectorMath<T>{}, from_x, from_h, kept[v]);
+      }
+      SENSORSERVE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        store(memory + j + v * kLanes<T>, h[v]);
+        store(memory + room + j + v * kLanes<T>, kept[v]);
+      }
+    };
+    constexpr int kAtOnce = sizeof(T) == 4 && kLanes<T> >= 8 && Cell::kGates > 1 ? 2 : 1;
+    for (int r = 0; r < rows; ++r, x += x_stride, memory += line) {
+      int j = 0;
+      for (; kAtOnce > 1 && j + kAtOnce * kLanes<T> <= width; j += kAtOnce * kLanes<T>) {
+        update(std::integral_constant<int, kAtOnce>{}, j, kLanes<T>);
+      }
+      for (; j < width; j += kLanes<T>) {
+        update(std::integral_constant<int, 1>{}, j, smaller(kLanes<T>, width - j));
       }
     }
   }

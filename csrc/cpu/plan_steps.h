@@ -77,15 +77,32 @@ struct Steps {
   }
 
   template <typename Function>
-  SENSORSERVE_STEP map(T* const* y, const Addresses<T>* arguments, int items, int width) {
+  SENSORSERVE_INTERLEAVED SENSORSERVE_STEP map(T* const* y, const Addresses<T>* arguments,
+                                               int items, int width) {
     constexpr int kCount = kArity<Function>;
+    // An activation's formula is a long chain, so it takes several vectors at a time.
+    constexpr int kPosition = Functions::position<Function>();
+    constexpr bool kIsLong = kPosition > Functions::position<Relu>() &&
+                             kPosition < Activations::kSize && sizeof(T) == 4 && kLanes<T> >= 8;
+    constexpr int kAtOnce = 32 / kLanes<float>;
     for (int r = 0; r < items; ++r) {
       const T* x[kCount];
       SENSORSERVE_UNROLL
       for (int i = 0; i < kCount; ++i) x[i] = arguments[i][r];
-      write_vector(y[r], width, [&](int j, int lanes) {
+      auto value = [&](int j, int lanes) {
         return apply<Function>(VectorMath<T>{}, [&](int i) { return load_lanes(x[i] + j, lanes); });
-      });
+      };
+      T* const to = y[r];
+      int j = 0;
+      for (; kIsLong && j + kAtOnce * kLanes<T> <= width; j += kAtOnce * kLanes<T>) {
+        V results[kAtOnce];
+        SENSORSERVE_UNROLL
+        for (int v = 0; v < kAtOnce; ++v) results[v] = value(j + v * kLanes<T>, kLanes<T>);
+        SENSORSERVE_UNROLL
+        for (int v = 0; v < kAtOnce; ++v) store(to + j + v * kLanes<T>, results[v]);
+      }
+      write_vector(to + j, width - j,
+                   [&](int later, int lanes) { return value(j + later, lanes); });
     }
   }
 

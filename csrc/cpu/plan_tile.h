@@ -10,8 +10,8 @@
 namespace sensorserve::cpu {
 inline namespace SENSORSERVE_VARIANT {
 
-// The most rows in a tile, and the most positions of its rows that a step takes at once.
-constexpr int kItems = 48;
+// An item is one position of one row. A step takes at most this many at once, and usually half.
+constexpr int kItems = 96, kUsualItems = 48;
 
 // For 0 < lanes <= kLanes. No step touches memory outside its operands.
 template <typename T>
@@ -67,14 +67,17 @@ struct Tile {
   __attribute__((noinline)) void list(const Operand& operand, int first, int count, T** to) const {
     typedef uint64_t Pointers __attribute__((vector_size(kVectorBytes < 32 ? 16 : 32)));
     constexpr int kAtOnce = sizeof(Pointers) / sizeof(T*);
+    Pointers lanes;
+    SENSORSERVE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) lanes[i] = i;
     const Tile tile = *this;  // A local copy cannot alias the stores.
     for (int position = first; position < first + count; ++position, to += tile.rows) {
       const Place vector = tile.place(operand, position);
       *to = vector.first;
       if (tile.rows == 1) continue;
       const uint64_t step = vector.stride * sizeof(T);
-      Pointers pointers;
-      for (int i = 0; i < kAtOnce; ++i) pointers[i] = uint64_t(vector.first) + i * step;
+      Pointers pointers =
+          uint64_t(vector.first) + (-(lanes & 1) & step) + (-(lanes >> 1) & 2 * step);
       for (int r = 0; r < tile.rows; r += kAtOnce, pointers += kAtOnce * step) {
         std::memcpy(to + r, &pointers, sizeof pointers);
       }

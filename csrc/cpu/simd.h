@@ -22,6 +22,16 @@
 // Loops over registers must be unrolled, or their arrays land on the stack.
 #define SENSORSERVE_UNROLL _Pragma("GCC unroll 16")
 
+// Left to itself, GCC on x86 emits one vector's whole formula before the next one's, and the long
+// chains fill the core's queue. Older versions drop -ffp-contract from a function with this
+// attribute.
+#if defined(__x86_64__) && !defined(__clang__)
+#define SENSORSERVE_INTERLEAVED \
+  __attribute__((optimize("schedule-insns", "sched-pressure", "fp-contract=off")))
+#else
+#define SENSORSERVE_INTERLEAVED
+#endif
+
 namespace sensorserve::cpu {
 inline namespace SENSORSERVE_VARIANT {
 

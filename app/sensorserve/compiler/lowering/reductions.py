@@ -18,13 +18,31 @@ from sensorserve.compiler.passes.op_families import named, named_dims
 from sensorserve.ops.plan.expressions import Ids, breaks, numbers
 from sensorserve.ops.plan.steps import Reduction
 
+_LONGEST_CHAIN = 256  # Of squares. A longer one would round too much.
+
 
 def _over(c: Context, x: Ids, axes: Sequence[int], how: Reduction, divisor: int = 1) -> Ids:
-    """Reduces x, and keeps its dimensions. An axis whose values lie side by side comes last."""
-    ordered = sorted(axes, key=lambda axis: not breaks(np.moveaxis(x, axis, -1)).any())
-    for i, axis in enumerate(ordered, 1):
-        x = np.expand_dims(c.plan.reduce(x, axis, how, divisor if i == len(axes) else 1), axis)
+    """Reduces x, and keeps its dimensions."""
+    ordered = _strided_first(x, axes)
+    for axis in ordered:
+        y = c.plan.reduce(x, axis, how, divisor if axis == ordered[-1] else 1)
+        x = np.expand_dims(y, axis)
     return x
+
+
+def _strided_first(x: Ids, axes: Sequence[int]) -> list[int]:
+    """Puts an axis whose values lie side by side last, so that the others take whole vectors."""
+    longer = [axis for axis in axes if x.shape[axis] > 1] or axes[:1]
+    return sorted(longer, key=lambda axis: not breaks(np.moveaxis(x, axis, -1)).any())
+
+
+def _squares(c: Context, x: Ids, axes: Sequence[int], divisor: int) -> Ids:
+    """Returns the sum of the squares, over `divisor`."""
+    first = _strided_first(x, axes)[0]
+    if not breaks(np.moveaxis(x, first, -1)).any() or x.shape[first] > _LONGEST_CHAIN:
+        return _over(c, c.plan.map("mul", x, x), axes, Reduction.SUM, divisor)
+    partial = c.plan.dot(0.0, [(part, part) for part in np.split(x, x.shape[first], first)])
+    return _over(c, partial, axes, Reduction.SUM, divisor)
 
 
 def _count(x: Ids, axes: Sequence[int]) -> int:
@@ -41,22 +59,19 @@ def _largest(c: Context, x: Ids, axes: Sequence[int], sign: float = 1) -> Ids:
     return y if sign > 0 else c.plan.map("mul", y, sign)
 
 
-def _centred(c: Context, x: Ids, axes: Sequence[int]) -> Ids:
-    """Subtracts the first value and then the mean, so that a large offset costs no digits."""
-    first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
-    x = c.plan.map("sub", x, first)
-    return c.plan.map("sub", x, _mean(c, x, axes))
+def _moments(c: Context, x: Ids, axes: Sequence[int]) -> tuple[Ids, Ids, Ids]:
+    """Returns x less its mean, what rounding has left of that mean, and the variance.
+
+    With the second, a large common offset costs no digits.
+    """
+    x = c.plan.map("sub", x, _mean(c, x, axes))
+    left, square = _mean(c, x, axes), _squares(c, x, axes, _count(x, axes))
+    return x, left, c.plan.map("relu", c.plan.map("sub", square, c.plan.map("mul", left, left)))
 
 
-def _over_root_mean_square(c: Context, x: Ids, axes: Sequence[int], eps: float) -> Ids:
-    square = c.plan.encode(_mean(c, c.plan.map("mul", x, x), axes), shift=eps)
-    return c.plan.map("mul", x, c.plan.map("div", 1.0, c.plan.map("sqrt", square)))
-
-
-def _affine(c: Context, x: Ids, weight: Any, bias: Any) -> Ids:
-    require_constants(weight, bias)
-    given = {key: v for key, v in (("scale", weight), ("offset", bias)) if v is not None}
-    return c.plan.encode(x, **given) if given else x
+def _over_root(c: Context, weight: Any, square: Ids, eps: float) -> Ids:
+    root = c.plan.map("sqrt", c.plan.encode(square, shift=eps))
+    return c.plan.map("div", 1.0 if weight is None else weight, root)
 
 
 def _axes(c: Context, x: Ids) -> list[int]:
@@ -100,18 +115,17 @@ def _spread(c: Context, x: Ids, *_: Any) -> Ids:
     args, axes = named(c.call), _axes(c, x)
     correction = args.get("correction", args.get("unbiased"))
     freedom = _count(x, axes) - (1 if correction is None else correction)
-    require(freedom >= 1 and freedom == int(freedom))
-    x = _centred(c, x, axes)
-    variance = _over(c, c.plan.map("mul", x, x), axes, Reduction.SUM, int(freedom))
+    require(freedom > 0)
+    variance = c.plan.encode(_moments(c, x, axes)[2], scale=_count(x, axes) / freedom)
     return _shaped(c, c.plan.map("sqrt", variance) if c.name == "std" else variance)
 
 
 @rule("linalg_vector_norm")
 def _norm(c: Context, x: Ids, order: float, *_: Any) -> Ids:
     require(order in (1, 2))
-    terms = c.plan.map("abs", x) if order == 1 else c.plan.map("mul", x, x)
-    total = _over(c, terms, _axes(c, x), Reduction.SUM)
-    return _shaped(c, total if order == 1 else c.plan.map("sqrt", total))
+    if order == 1:
+        return _shaped(c, _over(c, c.plan.map("abs", x), _axes(c, x), Reduction.SUM))
+    return _shaped(c, c.plan.map("sqrt", _squares(c, x, _axes(c, x), 1)))
 
 
 @rule("diff", exact=True)
@@ -146,9 +160,11 @@ def _layer_norm(c: Context, x: Ids, sizes: Any, weight: Any, bias: Any, eps: flo
 
 @rule("rms_norm")
 def _rms_norm(c: Context, x: Ids, sizes: Any, weight: Any, eps: float | None) -> Ids:
+    require_constants(weight)
     eps = c.limits.eps if eps is None else eps
-    y = _over_root_mean_square(c, x, range(x.ndim - len(sizes), x.ndim), eps)
-    return _affine(c, y, weight, None)
+    axes = range(x.ndim - len(sizes), x.ndim)
+    y = c.plan.map("mul", x, _over_root(c, None, _squares(c, x, axes, _count(x, axes)), eps))
+    return y if weight is None else c.plan.encode(y, scale=weight)
 
 
 @rule("group_norm")
@@ -156,12 +172,15 @@ def _group_norm(
     c: Context, x: Ids, groups: int, weight: Any, bias: Any, eps: float, *_: Any
 ) -> Ids:
     require_constants(weight, bias)
-    grouped, axes = x.reshape(len(x), groups, x.shape[1] // groups, -1), (2, 3)
-    y = _over_root_mean_square(c, _centred(c, grouped, axes), axes, eps).reshape(x.shape)
-    per_channel = -1, *[1] * (x.ndim - 2)
-    return _affine(
-        c, y, *(v if v is None else numbers(v).reshape(per_channel) for v in (weight, bias))
+    by_group = len(x), groups, x.shape[1] // groups, -1
+    centred, left, variance = _moments(c, x.reshape(by_group), (2, 3))
+    weight, bias = (
+        np.full(x.shape[1], usual) if given is None else numbers(given)
+        for given, usual in ((weight, 1.0), (bias, 0.0))
     )
+    scale = _over_root(c, weight.reshape(by_group[1:]), variance, eps)
+    start = c.plan.map("sub", bias.reshape(by_group[1:]), c.plan.map("mul", left, scale))
+    return c.plan.dot(start, [(centred, scale)]).reshape(x.shape)
 
 
 @rule("max_pool1d max_pool2d max_pool2d_with_indices", exact=True)

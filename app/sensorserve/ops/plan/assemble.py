@@ -164,9 +164,10 @@ class _Assembler:
             values = self._network.builder.values(places[constant])
             addresses[constant] = self._stored(values).addresses
         if in_pieces.any():
-            copies = self._buffer(places[in_pieces].shape)
-            self._copy(copies.ravel(), places[in_pieces].ravel())
-            addresses[in_pieces] = copies[:, 0]
+            distinct, which = np.unique(places[in_pieces], axis=0, return_inverse=True)
+            copies = self._buffer(distinct.shape)
+            self._copy(copies.ravel(), distinct.ravel())
+            addresses[in_pieces] = copies[which.ravel(), 0]
         return Operand(places.shape[1], addresses)
 
     def _parts(self, places: Indices) -> list[Operand]:
@@ -203,4 +204,8 @@ def _is_better_flat(y: Indices, operands: list[Indices], has_table: bool) -> boo
         return False
     if has_constants and y.shape[1] % PANEL == 0:
         return False
-    return all(not breaks(x.ravel()).any() or breaks(x).any(1).all() for x in operands)
+    return all(not breaks(x.ravel()).any() or _is_copied_whole(x) for x in operands)
+
+
+def _is_copied_whole(x: Indices) -> bool:
+    return bool(breaks(x).any(1).all()) and len(np.unique(x[:, 0])) == len(x)
