@@ -16,7 +16,7 @@ struct DLTensor {
   float* values() const { return reinterpret_cast<float*>(data + byte_offset); }
 };
 
-// Reads a tuple that PlanKernel.for_tensors has made.
+// Reads a tuple that extension/bindings/tensor_code.py has made.
 class TensorSetup {
  public:
   enum Item { kNetwork, kDescribe, kItemRows, kMatches, kIdle, kEmpty, kSizes, kStrides, kDtype };

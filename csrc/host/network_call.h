@@ -22,7 +22,8 @@ struct SeriesCall {
   float* y;                     // [answers, outputs]
 };
 
-// A prepared network, with the functions that run it. Each returns false if memory runs out.
+// A prepared network, with the functions that run it. Each returns false if it fails. A served
+// model guards its indices, so for it that means that memory has run out.
 struct Network {
   const void* prepared;
   bool (*run)(const NetworkCall*);
