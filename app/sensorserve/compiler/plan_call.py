@@ -1,6 +1,7 @@
 """Calls one plan from a graph, bypassing the dispatcher where it can."""
 
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,7 @@ class PlanCall:
         self.dtype, self.row_shape, self.result_shape = dtype, row_shape, result_shape
         self._is_flat = len(row_shape) == len(result_shape) == 1
         self.plan = plan._replace(constants=plan.constants.to(device, compute_dtype(dtype)))
+        self._arguments = self.plan, dtype, device, row_shape, result_shape, shared
         self.kernel = None
         # A builtin function for tensors like the last one. It returns None for any other.
         self.direct: DirectCall = _decline
@@ -81,6 +83,9 @@ class PlanCall:
             return PLAN(x, *self.plan)
         y = PLAN(x.reshape(x.shape[0], self.plan.inputs), *self.plan)
         return y.reshape(y.shape[0], *self.result_shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlanCall, self._arguments
 
 
 def wrong_shape(x: Tensor, row_shape: tuple[int | None, ...]) -> RuntimeError:
