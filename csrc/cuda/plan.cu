@@ -64,11 +64,23 @@ __global__ void __launch_bounds__(kThreads)
   stored.pack(constants, blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads);
 }
 
+template <typename T>
+SENSORSERVE_INLINE void copy_constants(const Plan& plan, T* to, int thread, int threads) {
+  const T* const from = static_cast<const T*>(plan.constants);
+  const int count = plan.constant_count, whole = count & -kQuad;
+#pragma unroll 4
+  for (int i = thread * kQuad; i < whole; i += threads * kQuad) {
+    store_pack(to + i, load_pack<kQuad>(from + i));
+  }
+  if (whole + thread < count) to[whole + thread] = from[whole + thread];
+}
+
 // Returns this block's tile, after copying the code and the constants that it keeps.
 template <typename T>
 SENSORSERVE_INLINE Tile<T> set_up(const Job& job) {
   const Layout& layout = job.layout;
-  T* const shared = reinterpret_cast<T*>(shared_memory) + (layout.code + layout.weights);
+  T* const shared =
+      reinterpret_cast<T*>(shared_memory) + (layout.code + layout.weights + layout.constants);
   T* const global = static_cast<T*>(job.tiles) + blockIdx.x * layout.global_values();
   Tile<T> tile{job.plan, layout,
                layout.shared_slots ? shared + (layout.shared_states ? layout.states : 0)
@@ -81,11 +93,11 @@ SENSORSERVE_INLINE Tile<T> set_up(const Job& job) {
     }
     tile.plan.code = code;
   }
-  if (layout.all_constants) {
-    job.stored.count
-        ? job.stored.pack(tile.weights(), threadIdx.x, layout.threads)
-        : tile.keep(static_cast<const T*>(job.plan.constants), job.plan.constant_count);
-    tile.plan.constants = tile.weights();
+  if (layout.constants) {
+    T* const constants = tile.weights() + layout.weights;
+    job.stored.count ? job.stored.pack(constants, threadIdx.x, layout.threads)
+                     : copy_constants(job.plan, constants, threadIdx.x, layout.threads);
+    tile.plan.constants = constants;
   }
   return tile;
 }
@@ -101,6 +113,7 @@ SENSORSERVE_INLINE void run_products(const Step& step, const Tile<T>& tile) {
     const Operand* const operands = tile.plan.operands(step);
     return {tile.at(operands[1]),
             operands[0].length,
+            step.size,
             step.size,
             operands[0].count << tile.layout.log_rows,
             step.function == kRelu ? T(0) : T(-INFINITY),
@@ -173,7 +186,7 @@ struct Workspace {
 
   Workspace(const Plan& plan, const Planner& planner, bool has_code)
       : tiles(planner.global_bytes()),
-        constants(plan.layers && !planner.layout().all_constants
+        constants(plan.layers && !planner.layout().constants
                       ? plan.constant_count * element_bytes(compute_dtype(plan.x.dtype))
                       : 0),
         code(has_code || plan.code_size <= kShortCode ? 0 : plan.code_size * 4) {}

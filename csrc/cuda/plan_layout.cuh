@@ -35,21 +35,27 @@ SENSORSERVE_ANYWHERE int score_lines(int64_t queries, int keys) {
   return smaller(queries, keys < 128 ? 2048 / keys : 16);
 }
 
+// A scan's weights in shared memory have an odd number of lines in each panel, so that a warp
+// can read a line of two panels at once.
+SENSORSERVE_ANYWHERE int64_t kept_weights(int gates, int width) {
+  return packed_size(gates, width | 1);
+}
+
 struct Layout {
   int log_rows, threads;
   // A row's line has its inputs, outputs and scratch, and then spare values for one step's own use.
   int output_shift, scratch_shift, spare, slot_line;
   int state_line;  // A row's h, what its cell keeps, and the sums of its gates.
   // How many values each of these takes. Those in shared memory lie in this order.
-  int code, weights, states, slots;
-  bool all_constants;  // Whether `weights` holds these, rather than one scan's at a time.
+  // `weights` is for one scan's at a time. The first three are 0 if they get no room there.
+  int code, weights, constants, states, slots;
   bool shared_states, shared_slots;
 
   SENSORSERVE_ANYWHERE int64_t global_values() const {
     return (shared_states ? 0 : states) + (shared_slots ? 0 : slots);
   }
   int64_t shared_values() const {
-    return int64_t{code} + weights + states + slots - global_values();
+    return int64_t{code} + weights + constants + states + slots - global_values();
   }
 };
 
@@ -68,9 +74,9 @@ class Planner {
     const int64_t room = layout_.shared_values() <= half ? half : whole_;
     choose_rows(room);
     const bool few = tiles() <= processors_;
-    const int64_t others = layout_.shared_values() - layout_.weights;
-    layout_.all_constants = others + plan.constant_count + kQuad <= (few ? whole_ : room);
-    if (layout_.all_constants) layout_.weights = whole_quads(plan.constant_count);
+    if (layout_.shared_values() + plan.constant_count + kQuad <= (few ? whole_ : room)) {
+      layout_.constants = whole_quads(plan.constant_count);
+    }
     const bool has_work_for_more = widest_ << layout_.log_rows > 2 * kTileThreads;
     layout_.threads = kTileThreads << ((few || room > half) && has_work_for_more);
   }
@@ -139,8 +145,9 @@ class Planner {
     auto fits = [&](int64_t values) { return layout_.shared_values() + values <= whole_; };
     layout_.shared_states = fits(layout_.states);
     each_step([&](const Step& step, const Operand* operands) {
-      const int more = operands[1].length - layout_.weights;
-      if (step.kind == StepKind::scan && more > 0 && fits(more)) layout_.weights += more;
+      if (step.kind != StepKind::scan) return;
+      const int64_t more = kept_weights(operands[2].length, step.size) - layout_.weights;
+      if (more > 0 && fits(more)) layout_.weights += more;
     });
     layout_.shared_slots = fits(layout_.slots);
   }

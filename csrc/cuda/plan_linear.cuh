@@ -13,7 +13,9 @@ namespace sensorserve::cuda {
 template <typename T>
 struct Linear {
   const T* weight;  // The bias follows it.
-  int width, inputs, items;
+  int width, inputs;
+  int lines;  // Of each panel. Any beyond the inputs are not read.
+  int items;
   T floor;
   const Operand* operands;  // Of a linear step. Without them, it takes each row's h to its sums.
   int parts;
@@ -80,11 +82,11 @@ class Patch {
 
   // Constants are padded to whole panels. A panel past the last repeats the one before it.
   SENSORSERVE_INLINE void start(const Linear<T>& linear, int output) {
-    const T* const bias = linear.weight + int64_t{padded(linear.width)} * linear.inputs;
+    const T* const bias = linear.weight + int64_t{padded(linear.width)} * linear.lines;
 #pragma unroll
     for (int p = 0; p < Panels; ++p) {
       const unsigned n = output + p * kPanel < linear.width ? output + p * kPanel : output;
-      weights_[p] = linear.weight + (n / kPanel * linear.inputs * kPanel + n % kPanel);
+      weights_[p] = linear.weight + (n / kPanel * linear.lines * kPanel + n % kPanel);
       const Values values = load_pack<Outputs>(bias + n);
 #pragma unroll
       for (int r = 0; r < Items; ++r) sums_[r][p] = values;

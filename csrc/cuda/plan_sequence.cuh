@@ -166,7 +166,7 @@ struct Scan {
   SENSORSERVE_INLINE void start() const {
     const Operand given = operands[3];
     const int width = step.size;
-    if (keeps_weights()) tile.keep(tile.at(operands[1]), operands[1].length);
+    if (keeps_weights()) keep_weights();
     tile.each_vector(1, width, [&](Item item, Share share) {
       const T* const from = given.count ? tile.at(given, item) : nullptr;
       T *const h = tile.state(item.row), *const kept = h + whole_quads(width);
@@ -180,7 +180,8 @@ struct Scan {
 
   SENSORSERVE_INLINE Linear<T> linear() const {
     const T* const weight = keeps_weights() ? tile.weights() : tile.at(operands[1]);
-    return {weight, operands[2].length, step.size, tile.rows(), T(-INFINITY), nullptr, 1};
+    const int lines = step.size | keeps_weights();
+    return {weight, operands[2].length, step.size, lines, tile.rows(), T(-INFINITY), nullptr, 1};
   }
 
   SENSORSERVE_INLINE void advance(int time) const {
@@ -211,7 +212,19 @@ struct Scan {
 
  private:
   SENSORSERVE_INLINE bool keeps_weights() const {
-    return !tile.layout.all_constants && operands[1].length <= tile.layout.weights;
+    return kept_weights(operands[2].length, step.size) <= tile.layout.weights;
+  }
+
+  // The bias follows the last panel, and moves as one more panel would.
+  SENSORSERVE_INLINE void keep_weights() const {
+    const T* const from = tile.at(operands[1]);
+    const unsigned count = operands[1].length, panel = step.size * kPanel;
+    const unsigned panels = padded(operands[2].length) / kPanel, gap = step.size % 2 ? 0 : kPanel;
+#pragma unroll 2
+    for (unsigned i = threadIdx.x * kQuad; i < count; i += tile.layout.threads * kQuad) {
+      const unsigned gaps = i / panel < panels ? i / panel : panels;
+      store_pack(tile.weights() + (i + gaps * gap), load_pack<kQuad>(from + i));
+    }
   }
 };
 

@@ -82,9 +82,10 @@ struct Steps {
 #pragma unroll 1
         for (int j = share.first; j < width; j += share.stride) y[j] = value(j);
       };
-      if (step.kind == StepKind::copy) {
-        const bool repeats = operands[1].length == 1;
-        write([&](int j) { return x[repeats ? 0 : j]; });
+      if (step.kind == StepKind::copy && operands[1].length == 1) {
+        write([value = *x](int) { return value; });
+      } else if (step.kind == StepKind::copy) {
+        write([&](int j) { return x[j]; });
       } else if (step.kind == StepKind::encode) {
         const T* const constants = tile.at(operands[2], item);
         write([&](int j) {

@@ -24,7 +24,7 @@ struct Tile {
   const Layout& layout;
   T *slots, *states;
 
-  // Shared memory's room for all the constants, or for a scan's weights.
+  // Shared memory's room for a scan's weights.
   SENSORSERVE_INLINE T* weights() const {
     return reinterpret_cast<T*>(shared_memory) + layout.code;
   }
@@ -91,16 +91,6 @@ struct Tile {
       const auto [j, row] = value(i);
       if (row < count && j < width) store(y, row * width + j, line(row)[first + j]);
     }
-  }
-
-  // Copies constants from global memory to weights().
-  SENSORSERVE_INLINE void keep(const T* from, int count) const {
-    const int thread = threadIdx.x, whole = count & -kQuad;
-#pragma unroll 4
-    for (int i = thread * kQuad; i < whole; i += layout.threads * kQuad) {
-      store_pack(weights() + i, load_pack<kQuad>(from + i));
-    }
-    if (whole + thread < count) weights()[whole + thread] = from[whole + thread];
   }
 
  private:

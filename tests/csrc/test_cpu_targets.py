@@ -74,8 +74,6 @@ def test_the_portable_variant_vectorises_and_is_right_on_arm(tmp_path):
     run_steps([folder_step("cpu", cxx)], tmp_path)
     run(*cxx, "-static", HERE / "driver.cpp", "cpu.o", "-o", "driver", cwd=tmp_path)
     listing = run("aarch64-linux-gnu-objdump", "-dC", tmp_path / "driver").stdout
-    kernel = re.search(
-        r"LinearStep<float>::rows_from<4, 4>[^\n]*>:\n(.*?)\n\n", listing, re.DOTALL
-    )[1]
+    kernel = re.search(r"Linear<float>::rows_from<4, 4>[^\n]*>:\n(.*?)\n\n", listing, re.DOTALL)[1]
     assert len(re.findall(r"fmla\s+v\d+\.4s", kernel)) >= 16
     assert run(need_program("qemu-aarch64"), tmp_path / "driver").stdout == "0 wrong\n"

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from sensorserve import extension
+from sensorserve.extension.bindings.cuda_graph import capture
 from sensorserve.ops.opinfo import mlp
 from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.plans import packed
@@ -136,6 +137,14 @@ def test_a_scans_weights_come_before_the_slots_in_shared_memory(emulator):
     assert emulator.last_launch[1] > weights
 
 
+def test_one_windows_scan_has_no_bank_conflict(emulator):
+    plan = PlanMaker(MAKE, 3, 4 * 64)
+    states = plan.scan(Cell.LSTM, plan.x, MAKE(4 * 64, 64), MAKE(4 * 64), None)
+    sample = plan.sample(MAKE(1, plan.x.size), states)
+    with emulator.on(ONE_OF_H100):
+        assert emulator.bank_conflicts(lambda: sample.call(PLAN)) == 0
+
+
 def test_the_workspace_limits_the_blocks(emulator):
     """Each row's slots take 0.7 MiB, and a multiprocessor gets 1 MiB."""
     x, constants, code = recurrent(4, 2, 2)
@@ -151,6 +160,17 @@ def test_a_plan_is_one_launch_and_long_code_goes_ahead_of_it(emulator):
         with emulator.on(TINY):
             PLAN(*arguments)
         assert emulator.launches - before == launches
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_keeps_long_code():
+    x, constants, code = recurrent(3, 1024, 32)
+    on_gpu = x.cuda(), constants.cuda()
+    torch.cuda.synchronize()
+    replay, y = capture(lambda: PLAN(*on_gpu, list(code)), torch.cuda.Stream())
+    on_gpu[0].neg_()
+    replay()
+    assert same_bits(y, PLAN(*on_gpu, code))
 
 
 @pytest.mark.parametrize(("width", "blocks", "kib"), [(64, 2, 97), (256, 3, 66)])
