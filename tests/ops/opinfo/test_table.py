@@ -13,13 +13,25 @@ from sensorserve.diagnostics.checks import (
     compare_gradients,
 )
 from sensorserve.diagnostics.compare import gradients, upstream, with_gradients
+from sensorserve.ops.opinfo import plan_steps
 from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, Sample, TensorMaker
 from sensorserve.ops.opinfo.plans import packed
 from sensorserve.ops.opinfo.table import OPS
+from sensorserve.ops.plan.functions import FUNCTIONS
+from sensorserve.ops.plan.steps import StepKind, read_steps
 from tests.emulator import TINY
 from tests.support.ops import Calls, assert_close, misaligned, registered_ops, same_bits, strided
 
-every_op = pytest.mark.parametrize("info", OPS.values(), ids=OPS)
+# These entries run the op `plan`, as packed_mlp does. It has no backward kernel.
+PLANS = {"row_program", "plan", *(info.name for info in plan_steps.OP_INFOS)}
+
+
+def entries(in_full_run):
+    marks = {name: [pytest.mark.full] * (name in in_full_run) for name in OPS}
+    return pytest.mark.parametrize("info", [pytest.param(OPS[n], id=n, marks=marks[n]) for n in OPS])
+
+
+every_entry, every_op = entries(()), entries(PLANS)
 TOLERANCE = TOLERANCES[torch.float32]
 
 
@@ -41,7 +53,7 @@ def test_every_registered_op_is_reached_through_the_table():
         for op, _ in kernel_calls(info, sample)
     }
     assert reached == set(registered_ops().values())
-    assert set(OPS) - set(registered_ops()) == {"packed_mlp"}  # It runs as row_program.
+    assert set(OPS) - set(registered_ops()) == PLANS - {"plan"} | {"packed_mlp"}
 
 
 def test_row_programs_own_samples_cover_the_plain_mlps():
@@ -56,7 +68,22 @@ def test_row_programs_own_samples_cover_the_plain_mlps():
     assert covered.isdisjoint(shapes(OPS["packed_mlp"].samples(make)))
 
 
-@every_op
+@pytest.mark.parametrize("name", ["row_program", "plan"])
+def test_an_entry_that_can_stop_a_model_checks_every_step_that_the_model_may_hold(name):
+    samples = OPS[name].samples(TensorMaker("cpu", torch.float32))
+    steps = [step for sample in samples for step in read_steps(sample.args[2])]
+    kinds = {kind for kind in StepKind if name == "plan" or kind < StepKind.GATHER}
+    assert {step.kind for step in steps} == kinds
+    assert len({step.function for step in steps if step.kind == StepKind.MAP}) == len(FUNCTIONS)
+
+
+@pytest.mark.parametrize("name", sorted(PLANS))
+def test_a_plan_passes_its_gradient_check(name, device):
+    check = check_gradients(OPS[name], device)
+    assert check.passed, check.reason
+
+
+@every_entry
 def test_forward_matches_float64(info, backend):
     check = check_forward(info, backend.device, backend.only(TOLERANCES))
     assert check.passed, check.reason
@@ -84,7 +111,7 @@ def test_layout_changes_no_bit(info, backend, dtype):
         assert all(map(same_bits, found, expected))
 
 
-@every_op
+@every_entry
 def test_threads_change_no_bit(info, device):
     sample, before, results = (
         info.benchmark(TensorMaker(device, torch.float32)),
@@ -94,7 +121,8 @@ def test_threads_change_no_bit(info, device):
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append((sample.call(info.function), *gradients(info, info.function, sample)))
+            ours = () if info.name in PLANS else gradients(info, info.function, sample)
+            results.append((sample.call(info.function), *ours))
     finally:
         torch.set_num_threads(before)
     assert all(map(same_bits, *results))
@@ -164,7 +192,7 @@ def test_opcheck(info, device):
 
 
 # These take Inductor the longest, or differ from `silu` only in their formula.
-SLOW = "row_program", "packed_mlp", "sigmoid", "tanh", "gelu", "gelu_tanh", "elu", "focal_loss"
+SLOW = *PLANS, "packed_mlp", "sigmoid", "tanh", "gelu", "gelu_tanh", "elu", "focal_loss"
 
 
 @pytest.mark.parametrize(

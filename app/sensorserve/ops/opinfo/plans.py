@@ -67,7 +67,7 @@ def packed(network: Sample) -> Sample:
 
 def flops(sample: Sample) -> int:
     """Returns the floating-point operations of a plan's products."""
-    x, _, code = sample.args
+    x, _, code, *_ = sample.args
     return 2 * len(x) * multiply_adds(read_steps(code))
 
 
