@@ -129,7 +129,9 @@ def find_rivals(op: OpInfo, sample: Sample, *, compiling: bool) -> dict[str, Fun
         rivals["triton"] = "this op has no Triton kernel"
     elif compiling and on_gpu:
         rivals["triton"] = _checked(op, sample, lambda: getattr(load_triton(), op.name))
-    if compiling:
+    if not op.inductor:
+        rivals["inductor"] = "this op's reference does not suit it"
+    elif compiling:
         rivals["inductor"] = _checked(op, sample, lambda: _compiled(op.reference))
     return rivals
 

@@ -81,6 +81,8 @@ class OpInfo:
     differentiable: int | None = None
     autocast: Literal["narrow", "widen"] | None = None
     triton: bool = False
+    # False if the reference interprets its arguments, or has time steps that Inductor would unroll.
+    inductor: bool = True
     dtypes: tuple[torch.dtype, ...] = tuple(TOLERANCES)
     # The floating-point operations of a call, for an op that arithmetic limits rather than memory.
     flops: Callable[[Sample], int] | None = None

@@ -105,6 +105,7 @@ def _info(name: str, layer: _Layer, stock: Callable[..., Tensor], channels: int 
         lambda make, rows: sample(make, rows, 32, channels, 32),
         benchmark_rows=64,
         differentiable=1,
+        inductor=name != "scan",
         flops=flops if name in ("scan", "convolution", "window_attention") else None,
     )
 

@@ -82,6 +82,7 @@ OP_INFOS = (
         lambda make: [random_row_program(make, 2, 7, widest=3)],
         _residual_network,
         differentiable=1,
+        inductor=False,
         flops=flops,
     ),
     OpInfo(
@@ -92,6 +93,7 @@ OP_INFOS = (
         lambda make: map(packed, mlp.gradient_samples(make)),
         lambda make, rows: packed(mlp.batch(make, rows)),
         differentiable=1,
+        inductor=False,
         flops=flops,
     ),
     OpInfo(
@@ -103,6 +105,7 @@ OP_INFOS = (
         _convolution_and_gru,
         benchmark_rows=64,
         differentiable=1,
+        inductor=False,
         flops=flops,
     ),
 )
