@@ -49,19 +49,22 @@ class Patch {
     const unsigned count = 4 * groups * ((linear.width + kColumns - 1u) / kColumns);
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < count; i += tile.layout.threads) {
-      const int first = i / 4 % groups, output = i / 4 / groups * kColumns + i % 4 * Outputs;
+      int first = i / 4 % groups;
+      const int output = i / 4 / groups * kColumns + i % 4 * Outputs;
       if (output >= linear.width) continue;
       Patch patch;
       patch.start(linear, output);
 #pragma unroll 1
       for (int part = 0; part < linear.parts; ++part) {
         const T* x[Items];
+        forget(first);
 #pragma unroll
         for (int r = 0; r < Items; ++r) {
           x[r] = linear.x(tile, part, least(first + r * groups, linear.items - 1));
         }
         patch.accumulate(x, linear.length(part));
       }
+      forget(first);
 #pragma unroll
       for (int r = 0; r < Items; ++r) {
         const int item = first + r * groups;
@@ -75,6 +78,10 @@ class Patch {
   using Values = Pack<T, Outputs>;
 
   static SENSORSERVE_INLINE int least(int a, int b) { return a < b ? a : b; }
+
+  // Hides a value's origin. Otherwise the compiler keeps every item's place in registers
+  // throughout, and has too few for the sums.
+  static SENSORSERVE_INLINE void forget(int& value) { asm volatile("" : "+r"(value)); }
 
   static SENSORSERVE_INLINE bool is_aligned(uintptr_t address) {
     return address % alignof(Pack<T, kQuad>) == 0;
@@ -94,36 +101,37 @@ class Patch {
   }
 
   // Inputs come a quad at a time if they are aligned, and the rest one by one.
-  SENSORSERVE_INLINE void accumulate(const T* (&x)[Items], int left) {
+  SENSORSERVE_INLINE void accumulate(const T* const (&x)[Items], unsigned length) {
     uintptr_t addresses = 0;
 #pragma unroll
     for (int r = 0; r < Items; ++r) addresses |= reinterpret_cast<uintptr_t>(x[r]);
-    if (left >= Ahead && is_aligned(addresses)) {
+    unsigned done = 0;
+    if (length >= Ahead && is_aligned(addresses)) {
       Values ahead[Ahead][Panels];
 #pragma unroll
       for (int k = 0; k < Ahead; ++k) fetch(k, ahead[k]);
 #pragma unroll 1
-      for (; left >= Ahead; left -= Ahead) {
+      for (; done + Ahead <= length; done += Ahead) {
         Pack<T, kQuad> quads[Items];
 #pragma unroll
         for (int k = 0; k < Ahead; ++k) {
 #pragma unroll
           for (int r = 0; r < Items; ++r) {
-            if (k % kQuad == 0) quads[r] = load_pack<kQuad>(x[r] + k);
+            if (k % kQuad == 0) quads[r] = load_pack<kQuad>(x[r] + done + k);
             add(r, ahead[k], quads[r].values[k % kQuad]);
           }
-          if (left >= 2 * Ahead) fetch(Ahead + k, ahead[k]);
+          if (done + 2 * Ahead <= length) fetch(Ahead + k, ahead[k]);
         }
-        advance(x, Ahead);
+        advance(Ahead);
       }
     }
 #pragma unroll(Outputs == 1 ? 4 : 1)
-    for (; left > 0; --left) {
+    for (; done < length; ++done) {
       Values weights[Panels];
       fetch(0, weights);
 #pragma unroll
-      for (int r = 0; r < Items; ++r) add(r, weights, *x[r]);
-      advance(x, 1);
+      for (int r = 0; r < Items; ++r) add(r, weights, x[r][done]);
+      advance(1);
     }
   }
 
@@ -143,9 +151,7 @@ class Patch {
     }
   }
 
-  SENSORSERVE_INLINE void advance(const T* (&x)[Items], int inputs) {
-#pragma unroll
-    for (int r = 0; r < Items; ++r) x[r] += inputs;
+  SENSORSERVE_INLINE void advance(int inputs) {
 #pragma unroll
     for (int p = 0; p < Panels; ++p) weights_[p] += inputs * kPanel;
   }
