@@ -33,6 +33,7 @@ from tests.support.needs import ROOT
 aten = torch.ops.aten
 TABLE = torch.randn(5, 2, generator=torch.Generator().manual_seed(0))
 LAYERS = nn.ModuleDict({"codes": nn.Embedding(5, 2), "bags": nn.EmbeddingBag(5, 2)}).eval()
+LAYERS.codes.weight.data = (TABLE * 64).round() / 64  # Their sums are exact in any order.
 # Each column of [rows, 3, 2] holds 1, 2, 3 or 4, which every case takes.
 VALID = torch.randint(1, 5, (6, 3, 2), generator=torch.Generator().manual_seed(0)).float()
 UNCASTABLE = math.nan, math.inf, -math.inf, 1e30, -1e19
