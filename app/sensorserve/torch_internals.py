@@ -63,9 +63,10 @@ def is_recording() -> Any:
     return _dispatch_mode_count() or _is_jit_tracing() or forward_ad._current_level >= 0
 
 
-# Pairs each state that a tensor guard does not see with its value while nothing is recording. The
-# guard does see jit.trace and the transforms, in the thread's dispatch keys.
-IDLE_STATES = (_dispatch_mode_count, 0), (partial(getattr, forward_ad, "_current_level"), -1)
+# What a tensor guard does not see: a function that counts the dispatch modes, and the module and
+# the name of the forward-mode AD level. It does see jit.trace and the transforms, in the thread's
+# dispatch keys.
+UNGUARDED_STATE = _dispatch_mode_count, forward_ad, "_current_level"
 
 
 def in_transform() -> bool:

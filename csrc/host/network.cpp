@@ -16,65 +16,54 @@ struct DLTensor {
   float* values() const { return reinterpret_cast<float*>(data + byte_offset); }
 };
 
-// Reads a tuple that extension/bindings/tensor_code.py has made.
-class TensorSetup {
- public:
-  enum Item { kNetwork, kDescribe, kItemRows, kMatches, kIdle, kEmpty, kSizes, kStrides, kDtype };
-
-  explicit TensorSetup(PyObject* items) : items_(items) {}
-  PyObject* operator[](Item item) const { return PyTuple_GetItem(items_, item); }
+// extension/bindings/tensor_code.py fills this in, and keeps its objects alive.
+struct TensorSetup {
+  const Network* network;
+  int (*to_dlpack)(PyObject*, DLTensor*);
+  int64_t item_rows;  // The network's rows in x[i].
+  PyObject *matches, *mode_count;
+  PyObject *forward_ad, *level_name;  // Where to find the level of forward-mode AD.
+  PyObject *empty, *layout_for;       // The second gives the first's arguments, for a length.
+  PyObject* last_layout;              // A list of one item: what it gave for `last_length`.
+  int64_t last_length;
 
   bool accepts(PyObject* arguments) const {
-    PyObject* const idle = (*this)[kIdle];  // Each function, followed by what it must return.
-    for (intptr_t i = 0, count = PyTuple_Size(idle); i < count; i += 2) {
-      const python::Reference state(PyObject_CallNoArgs(PyTuple_GetItem(idle, i)));
-      const int same =
-          PyObject_RichCompareBool(state, PyTuple_GetItem(idle, i + 1), python::kEqual);
-      if (same < 0) throw python::Raised{};
-      if (!same) return false;
-    }
-    return Py_IsTrue(python::Reference(PyObject_CallObject((*this)[kMatches], arguments)));
+    using python::Reference;
+    return PyLong_AsLongLong(Reference(PyObject_CallNoArgs(mode_count))) == 0 &&
+           PyLong_AsLongLong(Reference(PyObject_GetAttr(forward_ad, level_name))) < 0 &&
+           Py_IsTrue(Reference(PyObject_CallObject(matches, arguments)));
   }
 
   DLTensor describe(PyObject* tensor) const {
-    using Describe = int (*)(PyObject*, DLTensor*);
     DLTensor described;
-    if (reinterpret_cast<Describe>(PyLong_AsVoidPtr((*this)[kDescribe]))(tensor, &described) != 0) {
-      throw python::Raised{};
-    }
+    if (to_dlpack(tensor, &described) != 0) throw python::Raised{};
     return described;
   }
 
-  PyObject* new_result(int64_t count) const {
-    PyObject* const later_sizes = (*this)[kSizes];
-    const intptr_t later = PyTuple_Size(later_sizes);
-    const python::Reference sizes(PyTuple_New(1 + later));
-    PyTuple_SetItem(sizes, 0, python::Reference(PyLong_FromLongLong(count)).release());
-    for (intptr_t i = 0; i < later; ++i) {
-      PyObject* const size = PyTuple_GetItem(later_sizes, i);
-      Py_IncRef(size);
-      PyTuple_SetItem(sizes, 1 + i, size);
+  // Another thread may run during each call into Python, but not between them.
+  PyObject* new_result(int64_t length) {
+    if (length != last_length) {
+      python::Reference made(
+          PyObject_CallFunction(layout_for, "L", static_cast<long long>(length)));
+      PyList_SetItem(last_layout, 0, made.release());
+      last_length = length;
     }
-    const python::Reference layout(
-        PyTuple_Pack(3, sizes.get(), (*this)[kStrides], (*this)[kDtype]));
-    return PyObject_CallObject((*this)[kEmpty], layout);
+    PyObject* const layout = PyList_GetItem(last_layout, 0);
+    Py_IncRef(layout);
+    return PyObject_CallObject(empty, python::Reference(layout));
   }
-
- private:
-  PyObject* const items_;
 };
 
 // Takes x, and returns the result, or None if x or the thread's state is not what it was set up
 // for. It also gives None if the network fails, and leaves the op to say why.
 PyObject* run_tensor(PyObject* items, PyObject* arguments) {
   return python::guarded([&] {
-    const TensorSetup setup(items);
+    auto& setup = *static_cast<TensorSetup*>(PyLong_AsVoidPtr(PyTuple_GetItem(items, 0)));
     if (!setup.accepts(arguments)) return python::none();
-    const auto& network = *static_cast<Network*>(PyLong_AsVoidPtr(setup[TensorSetup::kNetwork]));
+    const Network& network = *setup.network;
     const DLTensor x = setup.describe(PyTuple_GetItem(arguments, 0));
-    const int64_t count = x.shape[0];
-    const int64_t rows = count * PyLong_AsLongLong(setup[TensorSetup::kItemRows]);
-    python::Reference y(setup.new_result(count));
+    const int64_t length = x.shape[0], rows = length * setup.item_rows;
+    python::Reference y(setup.new_result(length));
     const NetworkCall call{network.prepared, rows, x.values(), setup.describe(y).values()};
     const bool ran = (python::WithoutGil(rows > network.tiny_rows), network.run(&call));
     return ran ? y.release() : python::none();

@@ -46,20 +46,19 @@ struct PyMethodDef {
 [[gnu::weak]] void PyErr_SetString(PyObject*, const char*);
 [[gnu::weak]] PyThreadState* PyEval_SaveThread();
 [[gnu::weak]] void PyEval_RestoreThread(PyThreadState*);
+[[gnu::weak]] PyObject* PyList_GetItem(PyObject*, intptr_t);
+[[gnu::weak]] int PyList_SetItem(PyObject*, intptr_t, PyObject*);
 [[gnu::weak]] long long PyLong_AsLongLong(PyObject*);
 [[gnu::weak]] void* PyLong_AsVoidPtr(PyObject*);
 [[gnu::weak]] PyObject* PyLong_FromLongLong(long long);
+[[gnu::weak]] PyObject* PyObject_CallFunction(PyObject*, const char*, ...);
 [[gnu::weak]] PyObject* PyObject_CallNoArgs(PyObject*);
 [[gnu::weak]] PyObject* PyObject_CallObject(PyObject*, PyObject*);
+[[gnu::weak]] PyObject* PyObject_GetAttr(PyObject*, PyObject*);
 [[gnu::weak]] int PyObject_GetBuffer(PyObject*, Py_buffer*, int);
-[[gnu::weak]] int PyObject_RichCompareBool(PyObject*, PyObject*, int);
 [[gnu::weak]] PyObject* PySequence_GetItem(PyObject*, intptr_t);
 [[gnu::weak]] intptr_t PySequence_Size(PyObject*);
 [[gnu::weak]] PyObject* PyTuple_GetItem(PyObject*, intptr_t);
-[[gnu::weak]] PyObject* PyTuple_New(intptr_t);
-[[gnu::weak]] PyObject* PyTuple_Pack(intptr_t, ...);
-[[gnu::weak]] int PyTuple_SetItem(PyObject*, intptr_t, PyObject*);
-[[gnu::weak]] intptr_t PyTuple_Size(PyObject*);
 }
 #pragma GCC visibility pop
 
@@ -67,7 +66,6 @@ namespace sensorserve::python {
 
 constexpr int kVarArgs = 0x1, kFastCall = 0x80;                                 // METH_*
 constexpr int kDense = 0, kWritable = 0x1, kWithFormat = 0x4, kStrided = 0x18;  // PyBUF_*
-constexpr int kEqual = 2;                                                       // Py_EQ
 
 // Thrown once Python's own exception is set.
 struct Raised {};
@@ -83,7 +81,6 @@ class Reference {
   Reference& operator=(const Reference&) = delete;
 
   operator PyObject*() const { return object_; }
-  PyObject* get() const { return object_; }
   PyObject* release() { return std::exchange(object_, nullptr); }
 
  private:

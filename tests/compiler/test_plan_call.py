@@ -36,11 +36,11 @@ def run(compiled):
     return compiled
 
 
-def test_a_plain_call_has_one_python_frame_of_ours(run):
+def test_a_call_like_the_last_has_one_python_frame_of_ours(run):
     files = []
     sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
     try:
-        run(X[:1])
+        run(X)
     finally:
         sys.setprofile(None)
     assert [code.co_name for code in files] == ["__call__", "is_dynamo_compiling"]

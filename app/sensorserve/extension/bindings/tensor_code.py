@@ -4,14 +4,13 @@ import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int64, c_uint32, c_void_p, py_object
 from functools import cache
-from itertools import chain
 from math import prod
 
 import torch
 from torch import Tensor
 
 from sensorserve import torch_internals
-from sensorserve.extension.bindings.host_code import PlanKernel, builtin
+from sensorserve.extension.bindings.host_code import PlanKernel, builtin, c_struct
 
 DirectCall = Callable[[Tensor], Tensor | None]
 
@@ -29,13 +28,16 @@ def direct_call(kernel: PlanKernel, x: Tensor, result_shape: tuple[int, ...]) ->
     guard = torch_internals.TensorGuards(
         x, dynamic_dims_sizes=[[None, *row]], dynamic_dims_strides=[[*dense_strides(row)]]
     )
-    setup = (  # As TensorSetup reads it.
-        *(ctypes.addressof(kernel.network), _describe_tensor(), rows),
-        *(guard.check, tuple(chain(*torch_internals.IDLE_STATES))),
-        *(torch_internals.empty_strided_cpu, result_shape, dense_strides(result_shape)),
-        *(torch.float32, kernel.network),
-    )
-    run: DirectCall = builtin(kernel.library, "run_tensor", setup)
+    strides = dense_strides(result_shape)
+
+    def layout_for(length: int) -> tuple[object, ...]:
+        return (length, *result_shape), strides, torch.float32
+
+    objects = guard.check, *torch_internals.UNGUARDED_STATE, torch_internals.empty_strided_cpu
+    held = (*objects, layout_for, [None])  # In the order of TensorSetup's fields.
+    setup = c_struct(ctypes.addressof(kernel.network), _describe_tensor(), rows, *map(id, held), -1)
+    setup.points_into = kernel.network, held
+    run: DirectCall = builtin(kernel.library, "run_tensor", (ctypes.addressof(setup), setup))
     return run
 
 
