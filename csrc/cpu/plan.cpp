@@ -65,7 +65,10 @@ class Runner {
     for (int first = 0; first < positions; first += at_once) {
       const int count = smaller(at_once, positions - first);
       for (int i = 0; i < step.operand_count; ++i) {
-        if (operands[i].count == positions && !(step.kind == StepKind::linear && i == 1)) {
+        if (operands[i].count != positions || (step.kind == StepKind::linear && i == 1)) continue;
+        if (count * tile.rows == 1) {
+          at[i][0] = tile.at(operands[i], first);
+        } else {
           tile.list(operands[i], first, count, at[i]);
         }
       }

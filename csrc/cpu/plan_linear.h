@@ -111,63 +111,80 @@ struct Linear {
       const int last_lanes = smaller(kLanes<T>, end - n - kBeforeLast);
       int r = 0;
       if constexpr (Vectors == 1 && kLanes<T> >= 8 && sizeof(T) == 4) {
-        if (last_lanes <= kFew && part_count == 1 && parts->length % kPiece<T> == 0) {
-          r = last_lanes <= 2 ? few_outputs<2>(n, last_lanes) : few_outputs<kFew>(n, last_lanes);
+        if (rows >= kLanes<T> && last_lanes <= kFew && part_count == 1 &&
+            parts->length % kPiece<T> == 0) {
+          if (last_lanes <= 2) r = few_outputs<2, 2>(n, last_lanes, 0);
+          if (r + kLanes<T> <= rows) r = few_outputs<kFew, 1>(n, last_lanes, r);
         }
+      }
+      if (rows == 1) {
+        rows_from<Vectors, 1>(n, last_lanes, 0);
+        continue;
       }
       if (r < rows) rows_from<Vectors, Rows>(n, last_lanes, r);
     }
     return n;
   }
 
-  // A narrow last layer would leave most lanes idle, so here the rows lie across them. Returns how
-  // many rows it took.
-  template <int Outputs>
-  __attribute__((noinline)) int few_outputs(int n, int count) const {
+  // A narrow last layer would leave most lanes idle, so here the rows from r on lie across those of
+  // Groups vectors. Returns the first row that it leaves.
+  template <int Outputs, int Groups>
+  __attribute__((noinline)) int few_outputs(int n, int count, int r) const {
     const Linear own = *this;  // A local copy cannot alias the stores.
-    const int64_t length = parts->length, j = shift + n;
+    const int64_t length = parts->length;
     const T* const first_weights = weight + packed_index(n, 0, inputs);
     Vec<T> starts[Outputs];
     SENSORSERVE_UNROLL
     for (int i = 0; i < Outputs; ++i) starts[i] = broadcast(bias && i < count ? bias[n + i] : 0);
-    int r = 0;
-    for (; r + kLanes<T> <= own.rows; r += kLanes<T>) {
-      Vec<T> sums[Outputs];
+    for (; r + Groups * kLanes<T> <= own.rows; r += Groups * kLanes<T>) {
+      Vec<T> sums[Groups][Outputs];
       SENSORSERVE_UNROLL
-      for (int i = 0; i < Outputs; ++i) sums[i] = starts[i];
+      for (int i = 0; i < Groups * Outputs; ++i)
+        sums[i / Outputs][i % Outputs] = starts[i % Outputs];
       const T* weights = first_weights;
       T* const* const in = own.x[0] + r;
       int64_t k = 0;
       do {
-        Vec<T> columns[kPiece<T>];
-        load_columns<T>([&](int lane) { return in[lane] + k; }, columns);
+        Vec<T> columns[Groups][kPiece<T>];
+        SENSORSERVE_UNROLL
+        for (int g = 0; g < Groups; ++g) {
+          load_columns<T>([&](int lane) { return in[g * kLanes<T> + lane] + k; }, columns[g]);
+        }
         SENSORSERVE_UNROLL
         for (int c = 0; c < kPiece<T>; ++c, weights += kPanel) {
           SENSORSERVE_UNROLL
-          for (int i = 0; i < Outputs; ++i)
-            sums[i] = fma(broadcast(weights[i]), columns[c], sums[i]);
+          for (int i = 0; i < Groups * Outputs; ++i) {
+            Vec<T>& sum = sums[i % Groups][i / Groups];
+            sum = fma(broadcast(weights[i / Groups]), columns[i % Groups][c], sum);
+          }
         }
       } while ((k += kPiece<T>) != length);
       SENSORSERVE_UNROLL
-      for (int i = 0; i < Outputs; ++i) sums[i] = at_least(sums[i], broadcast(own.floor));
-      if (Outputs == 2 && own.y_stride == count && !own.addend) {  // The rows lie end to end.
-        constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
-        T* const to = own.y[r];
-        store(to, count == 1 ? sums[0] : alternate<0>(sums[0], sums[1], lanes));
-        if (count == 2) store(to + kLanes<T>, alternate<1>(sums[0], sums[1], lanes));
-        continue;
-      }
-      alignas(64) T values[Outputs][kLanes<T>];
-      SENSORSERVE_UNROLL
-      for (int i = 0; i < Outputs; ++i) store(values[i], sums[i]);
-      for (int i = 0; i < count; ++i) {
-        for (int lane = 0; lane < kLanes<T>; ++lane) {
-          const T value = values[i][lane];
-          own.y[r + lane][j + i] = own.addend ? value + own.addend[r + lane][j + i] : value;
-        }
-      }
+      for (int g = 0; g < Groups; ++g) own.write_across(sums[g], n, count, r + g * kLanes<T>);
     }
     return r;
+  }
+
+  // Writes `count` outputs from n, each from a vector that has the rows from r across its lanes.
+  template <int Outputs>
+  SENSORSERVE_INLINE void write_across(Vec<T> (&sums)[Outputs], int n, int count, int r) const {
+    SENSORSERVE_UNROLL
+    for (int i = 0; i < Outputs; ++i) sums[i] = at_least(sums[i], broadcast(floor));
+    if (count <= 2 && y_stride == count && !addend) {  // The rows lie end to end.
+      constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
+      T* const to = y[r];
+      if (count == 1) return store(to, sums[0]);
+      store(to, alternate<0>(sums[0], sums[1], lanes));
+      return store(to + kLanes<T>, alternate<1>(sums[0], sums[1], lanes));
+    }
+    alignas(64) T values[Outputs][kLanes<T>];
+    SENSORSERVE_UNROLL
+    for (int i = 0; i < Outputs; ++i) store(values[i], sums[i]);
+    for (int i = 0, j = shift + n; i < count; ++i, ++j) {
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        y[r + lane][j] = addend ? values[i][lane] + addend[r + lane][j] : values[i][lane];
+      }
+    }
   }
 
   // The low (Half = 0) or high (Half = 1) halves of a and b, lane by lane in turn.

@@ -63,8 +63,11 @@ SENSORSERVE_INLINE void transform(const T* const (&from)[Arity], T* to, int64_t 
   for (; i + kVectors * kLanes<T> <= count; i += kVectors * kLanes<T>) {
     Vec<T> results[kVectors];
     SENSORSERVE_UNROLL
-    for (int line = 0; line < kVectors * kLanes<T>; line += 64 / sizeof(T))
+    for (int line = 0; line < kVectors * kLanes<T>; line += 64 / sizeof(T)) {
       prefetch(to, i + line + 256);
+      SENSORSERVE_UNROLL
+      for (int j = 0; j < Arity && Arity > 1; ++j) prefetch(from[j], i + line + 256);
+    }
     SENSORSERVE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       results[v] = at([&](const T* p) { return load(p + i + v * kLanes<T>); });

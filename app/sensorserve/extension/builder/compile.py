@@ -29,7 +29,8 @@ def run_steps(steps: list[Step], folder: Path) -> None:
     """Runs independent steps in parallel, and stops at the first failure."""
     pool = ThreadPoolExecutor(available_cpus())
     try:
-        labels = {pool.submit(_run, step, folder): step.label for step in steps}
+        in_order = sorted(steps, key=lambda step: not step.is_long)
+        labels = {pool.submit(_run, step, folder): step.label for step in in_order}
         for number, finished in enumerate(as_completed(labels), 1):
             finished.result()
             log.info("[%d/%d] %s", number, len(steps), labels[finished])

@@ -3,7 +3,7 @@
 import hashlib
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -39,6 +39,7 @@ class Step:
     label: str
     command: tuple[str, ...]
     output: str  # Relative to the folder that the command runs in.
+    is_long: bool = False  # Long steps start first, so that the cores finish together.
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _compile_steps(toolchain: Toolchain) -> list[Step]:
     steps = [folder_step("ops", with_torch), *_host_steps(cxx)]
     for variant in VARIANT_FLAGS if platform.machine() == "x86_64" else ["portable"]:
         flags = (*VARIANT_FLAGS[variant], f"-DSENSORSERVE_VARIANT={variant}")
-        steps.append(folder_step("cpu", (*cxx, *flags), f"-{variant}"))
+        steps.append(replace(folder_step("cpu", (*cxx, *flags), f"-{variant}"), is_long=True))
     return steps
 
 
