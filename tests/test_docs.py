@@ -84,7 +84,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_python_examples(tmp_path):
     """Each page's run in a namespace of their own."""
     pages = []
-    for page in ("models", "ops", "own-models", "recipes", "compiler", "adding-an-op", "../README"):
+    names = "models", "ops", "own-models", "recipes", "compiler", "plans", "adding-an-op"
+    for page in (*names, "../README"):
         found = blocks(f"docs/{page}.md")
         code = "\n".join(code for kind, file, code in found if kind == "python" and not file)
         assert "assert" in code or "save(" in code
