@@ -53,6 +53,14 @@ def test_two_sizes_may_vary():
 
 
 @torch.no_grad()
+def test_a_view_of_the_input_can_be_a_result(programs):
+    module = modules.Function(lambda x, a: (a(x), x.view(len(x), -1)[:, 3:]), nn.Linear(4, 4))
+    torch._dynamo.mark_dynamic(x := torch.randn(5, 3, 4), 0)
+    torch.testing.assert_close(torch.compile(module, backend="sensorserve")(x), module(x))
+    assert programs
+
+
+@torch.no_grad()
 def test_weights_are_packed_once_and_any_change_to_them_is_seen(programs):
     module, x = modules.as_if_trained(modules.classifier()), torch.randn(3, 6)
     fused = torch.compile(module, backend="sensorserve")

@@ -25,6 +25,7 @@ WEIGHTS = {
         "mask": (TIMES, TIMES),
         "cell": (12, CHANNELS),
         "state": (12, 4),
+        "taps": (CHANNELS, 2, 4),
     }.items()
 }
 
@@ -49,7 +50,17 @@ def written(x):
     y = x.clone()
     y[:, 2:4] = x[:, :2].tanh()
     y[:, :, 0] = x[:, :, 1]
+    y[:, -1] = 7
     return y
+
+
+def upsampled(x, *args, **options):
+    return f.conv_transpose1d(x.mT, w("taps", x), *args, **options)
+
+
+def learnt_query(x):
+    query = w("channels", x).expand(len(x), 1, -1) @ w("state", x)[:CHANNELS]
+    return query.transpose(0, 1).tanh().transpose(0, 1) @ x[:, :4]
 
 
 def cells(x):
@@ -74,6 +85,9 @@ CASES = {
         "picked columns": lambda x: x[:, :, [4, 0, 0, -1]],
         "index_select": lambda x: x.index_select(1, torch.tensor([8, 2])),
         "upsample": lambda x: f.interpolate(x.mT, scale_factor=2),
+        "upsample, as float32 rounds": lambda x: f.interpolate(x.mT.float()[..., :2], 82).to(x),
+        "a time for each row": lambda x: x[torch.arange(len(x)), (x[:, :2, 0] > 0).sum(1) - 1],
+        "gather": lambda x: x.gather(1, index(x)[:, :2, None].expand(-1, -1, CHANNELS)),
         "written in place": written,
         "a class token": lambda x: torch.cat([w("channels", x).expand(len(x), 1, -1), x], 1),
         "rows merged": lambda x: (
@@ -99,6 +113,10 @@ CASES = {
         "not finite": lambda x: (y := 1 / x.round()).nan_to_num(1, 2, 3) + y.isinf() + y.isfinite(),
         "nan": lambda x: (y := x.sqrt()).nan_to_num(5) + y.isnan(),
         "whole numbers": lambda x: (index(x) * 3 - 1).to(x.dtype) + x[:, :, 1].bool(),
+        "filled whole numbers": lambda x: (x > 0).long().masked_fill(x > 1, 2.7).to(x.dtype),
+        "filled booleans": lambda x: f.pad((x > 0).masked_fill(x < -1, 5), (1, 0), value=2).to(x),
+        "lerp": lambda x: x.lerp(x.flip(1), 0.3) + x.lerp(w("channels", x), x.sigmoid()),
+        "log sigmoid": lambda x: f.logsigmoid(20 * x),
         "addcmul": lambda x: torch.addcmul(x, x.flip(1), x.flip(2)),
     },
     "reductions": {
@@ -108,6 +126,13 @@ CASES = {
         "places": lambda x: torch.cat([x.round().argmax(1), x.argmin(2)], 1).to(x.dtype),
         "any and all": lambda x: ((x > 1).any(1) ^ (x > -1).all(1)).to(x.dtype),
         "spread": lambda x: x.std(1) + x.var(1, unbiased=False) + x.var((1, 2))[:, None],
+        "spread and mean": lambda x: torch.cat([*torch.std_mean(x, 1), *torch.var_mean(x, 2)], 1),
+        "biased spread": lambda x: torch.var_mean(x, (1, 2), correction=0, keepdim=True)[0],
+        "count": lambda x: (x > 0).sum(1).to(x.dtype),
+        "cumsum": lambda x: x.cumsum(1) + x.cumsum(2),
+        "logsumexp": lambda x: (99 * x).logsumexp(1) + (x - math.inf).logsumexp(1).exp(),
+        "interpolate": lambda x: f.interpolate(x.mT, scale_factor=2, mode="linear"),
+        "to the corners": lambda x: f.interpolate(x.mT, 4, mode="linear", align_corners=True),
         "norms": lambda x: f.normalize(x, dim=1) + x.norm(1, 2, True),
         "difference": lambda x: x.diff(2, 1, prepend=x[:, :1]),
         "softmax": lambda x: x.softmax(1) + x.log_softmax(2),
@@ -138,6 +163,17 @@ CASES = {
         "a mask for each head": lambda x: attend(x, attn_mask=x.mT[:, :2, None]),
         "one query": lambda x: f.scaled_dot_product_attention(x[:, :1], x, x[:, :, 1:]),
         "cells": cells,
+        "a learnt query": learnt_query,
+        "a mask for each row": lambda x: attend(
+            x, attn_mask=torch.ones(len(x), 1, TIMES, TIMES, dtype=torch.bool).tril()
+        ),
+        "transposed": lambda x: upsampled(x, w("channels", x)[:2], 2, 1),
+        "transposed, with gaps": lambda x: upsampled(x, None, 5, 3, 2, dilation=2),
+        "einsum": lambda x: torch.einsum("bhqd,bhkd->bkhq", heads(x), heads(x[:, 2:])),
+        "einsum by a constant": lambda x: torch.einsum("tco,...tc->...o", w("matrices", x), x),
+        "einsum with no sum": lambda x: torch.einsum("bt,ca", x[:, :, 0], w("table", x)).movedim(
+            1, 0
+        ),
     },
 }
 

@@ -94,7 +94,9 @@ def test_a_piecewise_linear_encoding_is_one_step():
 
 def test_a_large_mean_costs_no_digits():
     layers = nn.Linear(3, 2), nn.LayerNorm(3)
-    module = Function(lambda x, a, norm: a((x - 101325) / 0.7) + a(norm(x)), *layers)
+    module = Function(
+        lambda x, a, norm: a((x - 101325) / 0.7) + a(norm(x)) + (101325 - x[:, :2]) / 0.3, *layers
+    )
     x = 101325 + torch.randn(50, 3)
     assert_close(compile_for_inference(module, x)(x), module.double()(x.double()), 1e-6)
 
@@ -108,7 +110,10 @@ MIXED = {
         "aten.sin",
     ),
     "rows that depend on each other": (
-        lambda: Function(lambda x, a: a(x).softmax(0) + a(x - x.mean(0)), nn.Linear(4, 4)),
+        lambda: Function(
+            lambda x, a: a(x).softmax(0) + a(x - x.mean(0)) + torch.einsum("bi,cj->bi", a(x), x),
+            nn.Linear(4, 4),
+        ),
         (4,),
         "aten.mean",
     ),
@@ -219,6 +224,13 @@ ALIKE = {
     "a quotient before a floor": lambda x, a: a(z := x / 41) * 0 + z.floor(),
     "a quotient before a threshold": lambda x, a: a(z := x / 410) * 0 + (z > 0.9),
     "a constant that is there to round": lambda x, a: a(x / 99) + 12582912.0 - 12582912.0,
+    "bytes that wrap": lambda x, a: (
+        a(x) * 0 + ((x > 99).byte() - 1) + x.clamp(0, 300).long().char()
+    ),
+    "floats put among booleans": lambda x, a: a(x) * 0 + (x > 9).select_scatter(x[:, 0], 1, 2),
+    "a product of two constants": lambda x, a: torch.baddbmm(
+        a(x)[:, None], w := a.weight.expand(len(x), -1, -1), w
+    ),
     "strides": lambda x, a: (h := a(x)).relu()[:, :2] + h.as_strided((x.shape[0], 2), (4, 1)),
     "a branch inside PyTorch": lambda x, a: torch.cdist(x / 999, a.weight),
 }

@@ -100,12 +100,14 @@ def _keep_assertion(node: fx.Node) -> None:
 
 
 def expand_layers(traced: fx.GraphModule) -> None:
-    """Replaces the layers that PyTorch would flatten across the rows, unroll or not check."""
+    """Replaces the layers that PyTorch would flatten across rows, unroll, not check or fail on."""
     for node in list(traced.graph.nodes):
         if node.target is aten.one_hot.default and node.args[1:] not in ((), (-1,)):
             node.target = _one_hot
         elif node.target is aten.instance_norm.default and not (node.args[5] and node.args[3]):
             node.target = _instance_norm
+        elif getattr(node.target, "overloadpacket", None) is aten.std_mean:
+            node.target = _std_mean
         elif getattr(node.target, "overloadpacket", None) is aten.embedding_bag:
             offsets, picked = node.args[2], {user.args[1] for user in node.users if user.users}
             if offsets.target is aten.arange.start_step and offsets.args[0] == 0 and picked <= {0}:
@@ -122,6 +124,11 @@ def _one_hot(index: Tensor, classes: int) -> Tensor:
     message = f"A class given to one_hot is not from 0 to {classes - 1}"
     aten._assert_async.msg(((index >= 0) & (index < classes)).all(), message)
     return (index[..., None] == torch.arange(classes, device=index.device)).long()
+
+
+def _std_mean(x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = aten.var_mean(x, *args, **kwargs)
+    return variance.sqrt(), mean
 
 
 def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:

@@ -79,6 +79,11 @@ def _softplus(c: Context, x: Ids, beta: float = 1, threshold: float = 20) -> Ids
     return c.plan.map("where", c.plan.map("lt", threshold, scaled), x, y)
 
 
+@rule("log_sigmoid")
+def _log_sigmoid(c: Context, x: Ids) -> Ids:
+    return c.plan.encode(_softplus(c, c.plan.encode(x, scale=-1)), scale=-1)
+
+
 @rule("mish")
 def _mish(c: Context, x: Ids) -> Ids:
     return c.plan.map("mul", x, c.plan.map("tanh", _softplus(c, x)))
@@ -165,6 +170,15 @@ def _add_product(c: Context, x: Any, a: Any, b: Any, value: float) -> Ids:
     return c.plan.dot(x, [(a, b)])
 
 
+@rule("lerp")
+def _blend(c: Context, start: Any, end: Any, weight: Any) -> Ids:
+    """Goes from the nearer end, as PyTorch does, so that a weight of 1 gives `end` itself."""
+    is_near_start = c.plan.map("lt", c.plan.map("abs", weight), 0.5)
+    share = c.plan.map("where", is_near_start, weight, c.plan.map("sub", weight, 1.0))
+    nearer = c.plan.map("where", is_near_start, start, end)
+    return c.plan.dot(nearer, [(share, c.plan.map("sub", end, start))])
+
+
 @rule("eq ne lt le gt ge", exact=True)
 def _compare(c: Context, x: Any, y: Any) -> Ids:
     mirrored = {"gt": "lt", "ge": "le"}.get(c.name)
@@ -178,7 +192,7 @@ def _where(c: Context, condition: Any, x: Any, y: Any) -> Ids:
 
 @rule("masked_fill", exact=True)
 def _masked_fill(c: Context, x: Any, mask: Any, value: Any) -> Ids:
-    return c.plan.map("where", mask, value, x)
+    return c.plan.map("where", mask, c.stored(value), x)
 
 
 @rule("logical_not bitwise_not", exact=True)

@@ -15,9 +15,10 @@ from sensorserve.compiler.lowering.rules import (
     require_constants,
     rule,
 )
-from sensorserve.compiler.passes.op_families import named
+from sensorserve.compiler.passes.op_families import einsum_letters, named
 from sensorserve.ops.plan.expressions import SHORT_RUN, Ids, breaks, numbers
 from sensorserve.ops.plan.functions import Cell
+from sensorserve.ops.plan.steps import Reduction
 
 _MAX_STEPS = 128  # For one call, which takes a step for each group, head or series within a row.
 _CELLS = {"rnn_tanh": Cell.RNN_TANH, "rnn_relu": Cell.RNN_RELU, "gru": Cell.GRU, "lstm": Cell.LSTM}
@@ -33,6 +34,7 @@ def _linear(c: Context, x: Ids, weight: Any, bias: Any) -> Ids:
 
 @rule("matmul bmm mm")
 def _product(c: Context, a: Any, b: Any) -> Ids:
+    require(is_computed(a) or is_computed(b))
     dropped = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     if not is_computed(a):  # Then the constant is the weight of a linear layer.
@@ -45,6 +47,32 @@ def _product(c: Context, a: Any, b: Any) -> Ids:
 def _added_product(c: Context, start: Any, a: Any, b: Any, beta: float, alpha: float) -> Ids:
     require(beta == 1)
     return c.plan.dot(start, [(_product(c, a, b), alpha)])
+
+
+@rule("einsum")
+def _einsum(c: Context, equation: str, operands: list[Any], path: Any) -> Ids:
+    """Arranges two operands as batches of matrices, and multiplies them."""
+    a, b = (x if is_computed(x) else numbers(x) for x in operands)
+    (in_a, in_b), result = einsum_letters(equation, [a.ndim, b.ndim])
+    batch, left, right = (
+        [letter for letter in result if (letter in in_a, letter in in_b) == membership]
+        for membership in ((True, True), (True, False), (False, True))
+    )
+    summed = [letter for letter in in_a if letter not in result]
+
+    def matrices(x: Any, letters: str, *groups: list[str]) -> Any:
+        order = [letter for group in (batch, *groups) for letter in group]
+        require(sorted(order) == sorted(letters))
+        x = x.transpose([letters.index(letter) for letter in order])
+        return x.reshape(
+            *x.shape[: len(batch)], math.prod(x.shape[len(batch) :][: len(groups[0])]), -1
+        )
+
+    sizes = dict(zip(in_a + in_b, a.shape + b.shape, strict=True))
+    require(all(a.shape[in_a.index(letter)] == sizes[letter] for letter in summed))
+    y = _product(c, matrices(a, in_a, left, summed), matrices(b, in_b, summed, right))
+    y = y.reshape((*y.shape[:-2], *(sizes[letter] for letter in left + right)))
+    return np.transpose(y, [(batch + left + right).index(letter) for letter in result])
 
 
 def _products(c: Context, a: Ids, b: Any) -> Ids:
@@ -65,13 +93,15 @@ def _products(c: Context, a: Ids, b: Any) -> Ids:
     return y
 
 
-@rule("conv1d conv2d convolution")
+@rule("conv1d conv2d convolution conv_transpose1d")
 def _convolution(c: Context, x: Ids, weight: Any, bias: Any, *_: Any) -> Ids:
     """Gives a linear layer each position's taps, with the channels last."""
     require_constants(weight, bias)
     args, weight = named(c.call), numbers(weight)
     (outputs, inputs, *taps), groups = weight.shape, args["groups"]
-    require(not args.get("transposed") and x.ndim == weight.ndim)
+    require(x.ndim == weight.ndim)
+    if args.get("transposed", c.name == "conv_transpose1d"):
+        return _transposed(c, x, weight, bias)
     strides, dilations = (np.broadcast_to(args[key], len(taps)) for key in ("stride", "dilation"))
     reach = dilations * (np.array(taps) - 1)
     if isinstance(padding := args["padding"], str):
@@ -101,6 +131,22 @@ def _convolution(c: Context, x: Ids, weight: Any, bias: Any, *_: Any) -> Ids:
         layers = zip(vectors, weight.reshape(groups, outputs // groups, -1), bias, strict=True)
         y = np.stack([c.plan.linear(*layer) for layer in layers], -2)
     return np.moveaxis(y.reshape(*y.shape[:-2], outputs), -1, 1)
+
+
+def _transposed(c: Context, x: Ids, weight: Any, bias: Any) -> Ids:
+    """Gives each position's share of the later ones by a linear layer, and adds up the overlaps."""
+    args, (inputs, outputs, taps), length = named(c.call), weight.shape, (c.call.shape or ())[-1]
+    require(args["groups"] == 1 and length and len(x) * taps * length * outputs <= 4 * MAX_VALUES)
+    stride, padding, dilation = (np.ravel(args[k])[0] for k in ("stride", "padding", "dilation"))
+    shares = c.plan.linear(x.swapaxes(1, 2), weight.T.reshape(-1, inputs))
+    shares = shares.reshape(len(x), -1, taps, outputs)
+    times = np.arange(x.shape[2])[:, None] * stride + np.arange(taps) * dilation - padding
+    source, tap = np.nonzero((times >= 0) & (times < length))
+    terms = np.full((len(x), length or 0, taps, outputs), c.plan.ids(0.0))
+    terms[:, times[source, tap], tap] = shares[:, source, tap]
+    most = max(1, (terms >= 0).sum(2).max())
+    y = c.plan.reduce(np.sort(terms, 2)[:, :, -most:], 2, Reduction.SUM)  # Zeros are sorted first.
+    return (y if bias is None else c.plan.encode(y, shift=bias)).swapaxes(1, 2)
 
 
 def _depthwise(c: Context, x: Ids, weight: Any, bias: Any) -> Ids:

@@ -14,6 +14,7 @@ from sensorserve.compiler.lowering.rules import (
     require_constants,
     rule,
 )
+from sensorserve.compiler.lowering.views import sampled_times
 from sensorserve.compiler.passes.op_families import named, named_dims
 from sensorserve.ops.plan.expressions import Ids, breaks, numbers
 from sensorserve.ops.plan.steps import Reduction
@@ -138,6 +139,23 @@ def _difference(c: Context, x: Any, times: int, dim: int, before: Any, after: An
     return np.moveaxis(y, 0, dim)
 
 
+@rule("cumsum")
+def _running_sum(c: Context, x: Ids, dim: int, dtype: Any) -> Ids:
+    """Doubles the number of terms in each sum with every step."""
+    y, reach = np.moveaxis(x, dim, 0), 1
+    while reach < len(y):
+        y, reach = np.concatenate([y[:reach], c.plan.map("add", y[reach:], y[:-reach])]), 2 * reach
+    return np.moveaxis(y, 0, dim)
+
+
+@rule("logsumexp")
+def _log_sum_exp(c: Context, x: Ids, *_: Any) -> Ids:
+    axes = _axes(c, x)
+    largest = c.plan.encode(_largest(c, x, axes), low=c.limits.min, high=c.limits.max)
+    total = _over(c, c.plan.map("exp", c.plan.map("sub", x, largest)), axes, Reduction.SUM)
+    return _shaped(c, c.plan.map("add", c.plan.map("log", total), largest))
+
+
 @rule("softmax")
 def _softmax(c: Context, x: Ids, dim: int, dtype: Any) -> Ids:
     return np.moveaxis(c.plan.softmax(np.moveaxis(x, dim, -1)), -1, dim)
@@ -213,6 +231,16 @@ def _adaptive_pool(c: Context, x: Ids, sizes: Sequence[int]) -> Any:
         members = [np.arange(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]
         x = _pooled(c, x, axis, members, [*map(len, members)] if "avg" in c.name else None)
     return x if "avg" in c.name else (x,)
+
+
+@rule("upsample_linear1d")
+def _interpolate(c: Context, x: Ids, *options: Any) -> Ids:
+    times = sampled_times(c, x, torch.float64, options)
+    if np.array_equal(times, np.arange(x.shape[-1])):
+        return x
+    before, share = times.astype(np.int64), times % 1
+    after = np.minimum(before + 1, x.shape[-1] - 1)
+    return c.plan.dot(0.0, [(x[..., before], 1 - share), (x[..., after], share)])
 
 
 def _pooled(c: Context, x: Ids, axis: int, members: list[Any], divisors: list[int] | None) -> Ids:

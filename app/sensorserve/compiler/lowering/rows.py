@@ -18,15 +18,22 @@ from torch import Tensor
 from sensorserve.compiler.graph import Node, Shape, leaves, map_leaves
 from sensorserve.compiler.lowering.rules import MAX_VALUES, RULES, Context, NoStepError, require
 from sensorserve.compiler.lowering.views import RESHAPES
-from sensorserve.compiler.passes.op_families import named, named_dims, short_name, worked_along
+from sensorserve.compiler.passes.op_families import (
+    einsum_letters,
+    named,
+    named_dims,
+    short_name,
+    worked_along,
+)
 from sensorserve.ops.plan.expressions import Builder, Ids
 
 _NAMES_ITS_DIMS = {"select", "slice", "narrow", "cat", "concat", "concatenate", "index_select"}
-_NAMES_ITS_DIMS |= {"repeat_interleave"}
+_NAMES_ITS_DIMS |= {"repeat_interleave", "gather"}
 _PLACE_BY_PLACE = "detach", "expand", "__and__", "__or__", "__xor__"
 _RECURRENT = "gru", "lstm", "rnn_tanh", "rnn_relu"
 _FILLS = {"zeros": 0, "ones": 1, "full": None}
 _KEEPS_UNIFORM = "expand", "repeat", "clone", "contiguous", "_to_copy", "unsqueeze", "select"
+_TRIANGLES = "tril", "triu"
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,11 @@ def new_input(plan: Builder, shape: Shape, like: Row | None) -> Row:
     return Row(plan.input(math.prod(sizes) // width, width).reshape(sizes), count, axis)
 
 
+def constant_row(plan: Builder, shape: Shape, values: Tensor) -> Row:
+    """Returns a row of a uniform tensor."""
+    return Row(plan.ids(values), None, shape.index(None))
+
+
 def uniform(call: Node, known: dict[Node, Tensor]) -> Tensor | None:
     """Returns one row of a call's result, if that is the same for every row and every input."""
     name, shape = short_name(call), call.shape or ()
@@ -79,9 +91,8 @@ def uniform(call: Node, known: dict[Node, Tensor]) -> Tensor | None:
             if isinstance(value, Node)
             else torch.full(sizes, value, dtype=call.dtype, device="cpu")
         )
-    if name not in _KEEPS_UNIFORM or any(
-        x.shape is not None and x not in known for x in call.sources()
-    ):
+    keeps = name in _KEEPS_UNIFORM or (name in _TRIANGLES and None not in shape[-2:])
+    if not keeps or any(x.shape is not None and x not in known for x in call.sources()):
         return None
     if call.sources() != [call.args[0]] and name not in ("expand", "repeat"):
         return None
@@ -149,6 +160,8 @@ def _reshaped(x: Row, shape: Shape) -> Row:
 
 def _require_rows_apart(call: Node, rows: dict[Node, Row]) -> None:
     args, name, places = named(call), short_name(call), set()
+    if name == "einsum":
+        return _require_one_letter(args["equation"], args["tensors"], rows)
     for key, value in args.items():
         for row in (rows[x] for x in leaves(value) if isinstance(x, Node) and x in rows):
             rank, axis = row.ids.ndim, row.axis or 0
@@ -156,12 +169,20 @@ def _require_rows_apart(call: Node, rows: dict[Node, Row]) -> None:
             if (name, key) == ("select_scatter", "src"):  # It lacks that dimension.
                 rank, axis = rank + 1, axis + (axis >= args["dim"] % (rank + 1))
             places.add((0 if name in _RECURRENT else rank - axis, row.split))
-    require(len(places) == 1)
+    return require(len(places) == 1)
+
+
+def _require_one_letter(equation: str, operands: list[Any], rows: dict[Node, Row]) -> None:
+    """Requires that an einsum has the same letter for the rows of each operand, and keeps it."""
+    terms, result = einsum_letters(equation, [len(x.shape) for x in operands])
+    pairs = ((t, rows[x]) for t, x in zip(terms, operands, strict=True) if x in rows)
+    places = {(term[row.axis or 0], row.split) for term, row in pairs}
+    require(len(places) == 1 and places.pop()[0] in result)
 
 
 def _worked_along(call: Node, args: dict[str, Any], key: str, rank: int) -> Iterable[int]:
     name = short_name(call)
-    if key in ("index", "indices") or name in _PLACE_BY_PLACE:
+    if (key in ("index", "indices") and name != "gather") or name in _PLACE_BY_PLACE:
         return []
     if name in _NAMES_ITS_DIMS:
         return named_dims(args, rank)

@@ -47,6 +47,13 @@ class Context:
             raise NoStepError
         return torch.finfo(self.call.dtype)
 
+    def stored(self, value: Any) -> Any:
+        """Returns a value to fill the result with, as the call's type holds it."""
+        if self.call.dtype is not None and self.call.dtype.is_floating_point:
+            return value
+        require_constants(value)
+        return torch.as_tensor(value).to(self.call.dtype)
+
 
 def rule(names: str, *, exact: bool = False) -> Callable[[_Rule], _Rule]:
     """Registers a rule for these ATen ops."""

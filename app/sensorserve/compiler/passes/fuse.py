@@ -15,9 +15,9 @@ from torch import Tensor
 
 from sensorserve.compiler.graph import ASSERTIONS, Graph, Node, Shape, leaves
 from sensorserve.compiler.lowering import rows
-from sensorserve.compiler.lowering.number_types import may_index_outside, plan_dtype
+from sensorserve.compiler.lowering.number_types import is_exact, may_index_outside, plan_dtype
 from sensorserve.compiler.lowering.rows import Row
-from sensorserve.compiler.lowering.rules import EXACT, RULES, Context, NoStepError, require
+from sensorserve.compiler.lowering.rules import RULES, Context, NoStepError, require
 from sensorserve.compiler.lowering.views import RESHAPES
 from sensorserve.compiler.passes.library_calls import to_library
 from sensorserve.compiler.passes.simplify import simplify
@@ -36,8 +36,9 @@ _DISCONTINUOUS = _names("floor ceil round trunc frac sign remainder fmod floor_d
 _DISCONTINUOUS |= _names("threshold hardshrink")
 # What a library such as cuDNN has a tuned kernel for.
 _SEQUENCE_LAYERS = _names("conv1d conv2d convolution gru lstm rnn_tanh rnn_relu")
-_SEQUENCE_LAYERS |= _names("scaled_dot_product_attention matmul bmm")
+_SEQUENCE_LAYERS |= _names("scaled_dot_product_attention matmul bmm einsum conv_transpose1d")
 _PRODUCTS = _SEQUENCE_LAYERS | _names("linear gru_cell lstm_cell")
+_REPORTS_ITS_INDEX = _names("embedding index_select")
 # A plan gains little unless it has one of these, or several other steps.
 _HEAVY = StepKind.LINEAR, StepKind.DOT, StepKind.GATHER, StepKind.PRODUCT, StepKind.ATTENTION
 _ENOUGH_STEPS = 4
@@ -77,7 +78,7 @@ class _Region:
 class _Fuser:
     def __init__(self, graph: Graph, left_out: frozenset[str]) -> None:
         self._graph, self._left_out, self._exact = graph, left_out, _feeds_discontinuity(graph)
-        self._builder, self._ranges = Builder(), Ranges()
+        self._builder, self._ranges, self._views = Builder(), Ranges(), _returned_views(graph)
         self._regions: dict[Node, _Region] = {}
         self._readers: dict[tuple[Node, int], _Region] = {}  # Of an input, at each stage.
         self._uniform: dict[Node, Tensor] = {}
@@ -103,28 +104,34 @@ class _Fuser:
     def _join(self, call: Node, stage: int) -> None:
         source = call.args[0] if call.op is operator.getitem else call
         require(isinstance(source, Node) and source.name not in self._left_out)
-        require(source.name in RULES or source.name in RESHAPES)
+        require((source.name in RULES or source.name in RESHAPES) and call not in self._views)
         tensors = dict.fromkeys(x for x in source.sources() if x.shape is not None)
         computed = [x for x in tensors if x not in self._uniform]
         inside = {x: r for x in computed if (r := self._regions.get(x)) and r.stage == stage}
-        require(computed and self._builder.id_count < _MAX_IDS)
+        require((computed or (tensors and source is call)) and self._builder.id_count < _MAX_IDS)
         known = inside | {x: r for x in computed if (r := self._readers.get((x, stage)))}
         dtype = plan_dtype(source, call, inside, {r.dtype for r in known.values()}, self._ranges)
         exact = call in self._exact or _is_discontinuous(call)
-        require(not exact or (source.name in EXACT | RESHAPES and dtype.itemsize >= 4))
+        require(not exact or (is_exact(source) and dtype.itemsize >= 4))
         if may_index_outside(source, self._ranges):  # Only the CPU's kernel can report that.
-            require(source.name != "aten.index" and call.device == torch.device("cpu"))
+            require(source.name in _REPORTS_ITS_INDEX and call.device == torch.device("cpu"))
+        if source.name == "aten.gather":  # Its index may have fewer rows, unless they share a plan.
+            require(len(known) == 2 and len(set(known.values())) == 1)
         region, first = _Region(stage, dtype), len(self._builder.expressions)
         operands = {x: r.values.get(x) or dict(r.inputs)[x] for x, r in known.items()}
         for x in (x for x in computed if x not in known):
             like = next(iter(operands.values()), None)
             operands[x] = rows.new_input(self._builder, x.shape or (), like)
             region.inputs.append((x, operands[x]))
-        require(len({row.count for row in operands.values()}) == 1)
         constants = {x: self._uniform[x] for x in tensors if x in self._uniform}
+        if not computed:  # As for a learnt query. The region gets its inputs when it is merged.
+            operands = {
+                x: rows.constant_row(self._builder, x.shape or (), constants[x]) for x in tensors
+            }
+        require(len({row.count for row in operands.values()}) == 1)
         results = {source: self._results[source]} if source in self._results else {}
         context = Context(self._builder, source, exact)
-        region.values[call] = rows.lower(context, call, {**operands, **constants}, results)
+        region.values[call] = rows.lower(context, call, {**constants, **operands}, results)
         region.expressions = self._builder.expressions[first:]
         self._results |= results
         self._merge(region, list(dict.fromkeys(known.values())))
@@ -202,7 +209,8 @@ class _Fuser:
 
 def _is_worth_a_plan(region: _Region) -> bool:
     kinds = [expression.kind for expression in region.expressions]
-    return len(kinds) >= _ENOUGH_STEPS or any(kind in _HEAVY for kind in kinds)
+    has_work = len(kinds) >= _ENOUGH_STEPS or any(kind in _HEAVY for kind in kinds)
+    return has_work and bool(region.inputs)
 
 
 def _call(like: Node, shape: Shape, op: Any, *args: Any) -> Node:
@@ -269,6 +277,21 @@ def _feeds_discontinuity(graph: Graph) -> set[Node]:
 def _is_product(call: Node) -> bool:
     source = call.args[0] if call.op is operator.getitem else call
     return isinstance(source, Node) and source.name in _PRODUCTS
+
+
+def _returned_views(graph: Graph) -> set[Node]:
+    """Returns the calls that make an output a view of an input.
+
+    They must stay views, since torch.compile applies such an output's strides to the input.
+    """
+    views: set[Node] = set()
+    for node in leaves(graph.outputs):
+        chain = []
+        while isinstance(node, Node) and getattr(node.op, "is_view", False):
+            chain.append(node)
+            node = node.args[0]
+        views.update(chain if isinstance(node, Node) and node.op is None else [])
+    return views
 
 
 def _relies_on_strides(graph: Graph) -> bool:

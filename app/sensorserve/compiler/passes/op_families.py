@@ -114,11 +114,26 @@ def worked_along(call: Node, args: dict[str, Any], key: str, rank: int) -> Itera
     return None
 
 
+def _einsum_sides(equation: str) -> tuple[str, str]:
+    """Returns the operands' letters and the result's, with a dot for an ellipsis."""
+    given, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
+    single = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
+    return given, result if arrow else "." + "".join(single)
+
+
+def einsum_letters(equation: str, ranks: list[int]) -> tuple[list[str], str]:
+    """Returns a letter for each dimension of each operand, and of the result."""
+    given, result = _einsum_sides(equation)
+    terms = given.split(",")
+    counts = [rank - len(term.replace(".", "")) for term, rank in zip(terms, ranks, strict=True)]
+    spare = "".join(chr(256 + i) for i in range(max(counts)))  # For the ellipsis.
+    terms = [t.replace(".", spare[len(spare) - n :]) for t, n in zip(terms, counts, strict=True)]
+    return terms, result.replace(".", spare)
+
+
 def einsum_sums(equation: str, operand: int, rank: int) -> list[int]:
     """Returns the dimensions of an operand that einsum sums over."""
-    given, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
-    if not arrow:
-        result = "." + "".join(letter for letter in given if given.count(letter) == 1)
+    given, result = _einsum_sides(equation)
     term = given.split(",")[operand]
     letters = term.replace(".", "." * (rank - len(term) + 1))
     return [dim for dim, letter in enumerate(letters) if letter not in result]

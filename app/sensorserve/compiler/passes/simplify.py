@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from sensorserve.compiler.graph import Graph, Node, leaves
+from sensorserve.compiler.passes.op_families import named
+from sensorserve.compiler.passes.value_range import Ranges
 from sensorserve.ops.activations import NAMES, NO_ACTIVATION
 
 aten = torch.ops.aten
@@ -181,6 +183,28 @@ def _ensemble(call: Node, x: Any, *options: Any) -> Node | None:
     return call.becomes(call.op, split, [-2])
 
 
+@_rule("aten.index")
+def _one_for_each_row(call: Node, x: Any, indices: list[Any]) -> Node | None:
+    """Turns x[arange(rows), times] into a gather, if every one of the times is valid."""
+    if len(indices) != 2 or not all(isinstance(node, Node) for node in (x, *indices)):
+        return None
+    (rows, times), (_, size, *rest) = indices, x.shape
+    is_counting = rows.op is aten.arange.default and rows.shape == times.shape == (None,)
+    if not is_counting or times.dtype != torch.int64 or None in (size, *rest):
+        return None
+    if not (span := Ranges()(times)).is_within(-size, size - 1):
+        return None
+    if span.low < 0:
+        from_end = replace(times.becomes(aten.lt.Scalar, times, 0), dtype=torch.bool)
+        wrapped = times.becomes(aten.add.Tensor, times, size)
+        times = times.becomes(aten.where.self, from_end, wrapped, times)
+        times = times.becomes(aten.clamp.default, times, 0, size - 1)  # It shows the new range.
+    for op, sizes in (aten.reshape, [1] * len(rest)), (aten.expand, rest):
+        times = replace(times.becomes(op.default, times, [-1, 1, *sizes]), shape=(None, 1, *sizes))
+    picked = replace(call.becomes(aten.gather.default, x, 1, times), shape=times.shape)
+    return call.becomes(aten.select.int, picked, 1, 0)
+
+
 @_rule(operator.getitem.__name__)
 def _getitem(call: Node, parent: Any, index: Any) -> Node | None:
     """Replaces an item of a call's several results by a call that gives only that item."""
@@ -193,6 +217,8 @@ def _getitem(call: Node, parent: Any, index: Any) -> Node | None:
         return call.becomes(aten.slice.Tensor, x, dim, ends[index], ends[index + 1])
     if name == "aten.unbind":
         return call.becomes(aten.select.int, x, rest[0], index)
+    if name == "aten.var_mean":
+        return _moment(call, parent, index)
     if index != 0:
         return None
     if name == "aten.native_layer_norm":
@@ -208,6 +234,15 @@ def _getitem(call: Node, parent: Any, index: Any) -> Node | None:
         attend = aten.scaled_dot_product_attention.default
         return call.becomes(attend, x, k, v, is_causal=causal, scale=scale)
     return None
+
+
+def _moment(call: Node, both: Node, index: int) -> Node:
+    args = named(both)
+    x, dims, keepdim = args["self"], args.get("dim"), args.get("keepdim", False)
+    if index:
+        return call.becomes(aten.mean.dim, x, dims, keepdim)
+    correction = args["correction"] if "correction" in args else int(args["unbiased"])
+    return call.becomes(aten.var.correction, x, dims, correction=correction, keepdim=keepdim)
 
 
 def _batch_norm(call: Node, x: Any, *arguments: Any) -> Node | None:

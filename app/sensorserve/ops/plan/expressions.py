@@ -5,6 +5,7 @@ padding only rearranges the array. Building an expression computes nothing.
 """
 
 import math
+from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -69,7 +70,7 @@ class Builder:
     def __init__(self) -> None:
         self.expressions: list[Expression] = []
         self.id_count = 0
-        self._constants = np.zeros(0)
+        self._constants = array("d")  # It grows without being copied each time.
         self._starts: list[int] = []  # Of each result's ids, and the width of its vectors.
         self._widths: list[int] = []
 
@@ -84,12 +85,12 @@ class Builder:
         values = numbers(value)
         bits, places = np.unique(values.reshape(-1).view(np.int64), return_inverse=True)
         first = len(self._constants)
-        self._constants = np.concatenate([self._constants, bits.view(np.float64)])
+        self._constants.frombytes(bits.tobytes())
         return np.asarray(~(first + places)).reshape(values.shape)
 
     def values(self, ids: Ids) -> Float64Array:
         """Returns the numbers of constants."""
-        return np.asarray(self._constants[~ids])
+        return np.asarray(np.frombuffer(self._constants)[~ids])
 
     def dense(self, x: Ids) -> Ids:
         """Copies x, so that its values lie in order."""

@@ -99,7 +99,7 @@ def _fold(builder: Builder, first: Expression, second: Expression, place: int) -
     if first.kind == StepKind.ENCODE and not _clamps(earlier := _parts(first)):
         if _only_shifts(earlier) and not earlier[0].any():
             return replace(first, table=second.table)
-        if _is_moderate(earlier) and _is_moderate(later):
+        if _is_moderate(earlier) and _is_moderate(later) and _keeps_digits(earlier, later):
             parts = earlier[0], earlier[1] * scale, (earlier[2] + shift) * scale + offset, low, high
             return replace(first, table=np.stack(np.broadcast_arrays(*parts), 1))
     if _clamps(later):
@@ -123,6 +123,12 @@ def _parts(encode: Expression) -> Float64Array:
 def _is_moderate(parts: Float64Array) -> bool:
     """Returns False for large constants, which could overflow once folded or be meant to round."""
     return bool((np.abs(parts[:3]) <= 2**20).all())
+
+
+def _keeps_digits(earlier: Float64Array, later: Float64Array) -> bool:
+    """Returns False if folding would scale two large terms that cancel, as in (9999 - x) / 7."""
+    offset, scale = earlier[2] + later[0], later[1]
+    return bool(((scale == 1) | (np.abs(offset * scale) <= 8)).all())
 
 
 def _clamps(parts: Float64Array) -> bool:
