@@ -125,8 +125,8 @@ def test_a_wrong_gradient_or_unused_op_fails_the_report_but_not_the_predictions(
 
 def test_a_forward_fault_that_only_the_diagnostics_find_ends_serving(tmp_path):
     env = copy_project(tmp_path, ["row_program"])
-    reference = "return written[-1][2]"
-    plant(tmp_path / "app/sensorserve/ops/plan/op.py", reference, reference + " + 1")
+    reference = "(x, constants)\n"
+    plant(tmp_path / "app/sensorserve/ops/plan/op.py", reference, "(x, constants) + 1\n")
     with Server(tmp_path, env=env) as server:
         assert server.get("/health/ops").status_code == 503
         assert "row_program failed its forward check" in server.predict(READING).json()["detail"]

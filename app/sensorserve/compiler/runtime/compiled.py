@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from sensorserve import extension
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
 from sensorserve.compiler.passes.fuse import lower
 from sensorserve.compiler.passes.library_calls import op_name, to_own_product
@@ -86,7 +87,7 @@ class Compiled:
         sequence_layers: bool = True,
     ) -> None:
         self._arguments = graph, unflatten, any_shape, own_products, sequence_layers
-        self.graph = lower(graph, sequence_layers)
+        self.graph = lower(graph, sequence_layers and _has_kernels(graph.inputs[0].device))
         if own_products:
             self.graph = self.graph.rewritten(to_own_product)
         (x,) = self.graph.inputs
@@ -135,6 +136,12 @@ def _fastest_callable(call: Node) -> Any:
         return call.op
     binding = None if call.kwargs else _PYTHON_BINDINGS.get(str(call.op))
     return binding or unwrap_op(call.op)
+
+
+def _has_kernels(device: torch.device | None) -> bool:
+    """Without them a plan runs its reference, which is far slower than PyTorch's own layers."""
+    kind: Any = device.type if device else "cpu"
+    return kind in ("cpu", "cuda") and extension.load(kind).path is not None
 
 
 def _whole_plan(graph: Graph) -> PlanCall | None:
