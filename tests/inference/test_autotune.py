@@ -12,7 +12,7 @@ import torch
 
 from sensorserve import save
 from sensorserve.common import host
-from sensorserve.compiler.passes.fuse import lower
+from sensorserve.compiler.lowering.fuse import lower
 from sensorserve.compiler.runtime import compiled
 from sensorserve.errors import SensorserveError, is_out_of_memory
 from sensorserve.inference import autotune

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from sensorserve import extension
-from sensorserve.compiler.passes.fuse import has_sequence_layers
+from sensorserve.compiler.lowering.fuse import has_sequence_layers
 from sensorserve.diagnostics.report import PathReport, RouteReport
 from sensorserve.errors import is_out_of_memory
 from sensorserve.extension import Extension

@@ -124,6 +124,7 @@ CASES = {
         "a long sum": lambda x: x.repeat(1, 9, 1)[:, 3:].mean(1) + x.flatten(1).sum(1, True),
         "extremes": lambda x: x.amax(1) - x.min(1).values + x.flatten(1).amin(1, True),
         "places": lambda x: torch.cat([x.round().argmax(1), x.argmin(2)], 1).to(x.dtype),
+        "a class": lambda x: (x.softmax(2).argmax(2) + (x[:, :, 0].sigmoid() > 0.5)).to(x.dtype),
         "any and all": lambda x: ((x > 1).any(1) ^ (x > -1).all(1)).to(x.dtype),
         "spread": lambda x: x.std(1) + x.var(1, unbiased=False) + x.var((1, 2))[:, None],
         "spread and mean": lambda x: torch.cat([*torch.std_mean(x, 1), *torch.var_mean(x, 2)], 1),

@@ -28,7 +28,9 @@ PLANS = {"row_program", "plan", *(info.name for info in plan_steps.OP_INFOS)}
 
 def entries(in_full_run):
     marks = {name: [pytest.mark.full] * (name in in_full_run) for name in OPS}
-    return pytest.mark.parametrize("info", [pytest.param(OPS[n], id=n, marks=marks[n]) for n in OPS])
+    return pytest.mark.parametrize(
+        "info", [pytest.param(OPS[n], id=n, marks=marks[n]) for n in OPS]
+    )
 
 
 every_entry, every_op = entries(()), entries(PLANS)

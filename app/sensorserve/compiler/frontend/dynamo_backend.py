@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from sensorserve.compiler.frontend.from_fx import from_fx
 from sensorserve.compiler.frontend.stock_layers import restore_eager_meaning
-from sensorserve.compiler.passes.fuse import lower
+from sensorserve.compiler.lowering.fuse import lower
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.torch_internals import aot_autograd, is_known_contiguous, static_input_indices
 

@@ -18,8 +18,8 @@ from sensorserve.ops.plan.expressions import Ids, numbers
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-@rule("relu abs sqrt floor", exact=True)
-@rule("silu sigmoid tanh exp log log1p")
+@rule("relu silu sigmoid abs sqrt floor", exact=True)
+@rule("tanh exp log log1p")
 def _function(c: Context, x: Ids) -> Ids:
     return c.plan.map(c.name, x)
 
@@ -40,7 +40,7 @@ def _logarithm(c: Context, x: Ids) -> Ids:
     return c.plan.encode(c.plan.map("log", x), scale=1 / math.log(int(c.name[3:])))
 
 
-@rule("gelu")
+@rule("gelu", exact=True)
 def _gelu(c: Context, x: Ids, approximate: str) -> Ids:
     return c.plan.map("gelu" if approximate == "none" else "gelu_tanh", x)
 

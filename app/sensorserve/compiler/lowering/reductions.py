@@ -156,7 +156,7 @@ def _log_sum_exp(c: Context, x: Ids, *_: Any) -> Ids:
     return _shaped(c, c.plan.map("add", c.plan.map("log", total), largest))
 
 
-@rule("softmax")
+@rule("softmax", exact=True)
 def _softmax(c: Context, x: Ids, dim: int, dtype: Any) -> Ids:
     return np.moveaxis(c.plan.softmax(np.moveaxis(x, dim, -1)), -1, dim)
 
@@ -169,7 +169,7 @@ def _log_softmax(c: Context, x: Ids, *_: Any) -> Ids:
     return c.plan.map("sub", x, c.plan.map("log", total))
 
 
-@rule("layer_norm")
+@rule("layer_norm", exact=True)
 def _layer_norm(c: Context, x: Ids, sizes: Any, weight: Any, bias: Any, eps: float, *_: Any) -> Ids:
     require_constants(weight, bias)
     vectors = x.reshape(*x.shape[: x.ndim - len(sizes)], -1)

@@ -19,7 +19,8 @@ MAX_VALUES = 1 << 21  # In one row of a tensor.
 
 _Rule = Callable[..., Any]
 RULES: dict[str, _Rule] = {}
-# The ops whose rules round as PyTorch does when a Context is `exact`.
+# The ops whose rules round as PyTorch does when a Context is `exact`, and those that would run on
+# our own kernels outside a plan too.
 EXACT: set[str] = set()
 
 

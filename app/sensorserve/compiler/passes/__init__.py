@@ -1,1 +1,1 @@
-"""Rewrites a Graph, and fuses its calls into plans."""
+"""Analyses a Graph, and rewrites it into one that computes the same."""

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from sensorserve import extension
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
-from sensorserve.compiler.passes.fuse import lower
+from sensorserve.compiler.lowering.fuse import lower
 from sensorserve.compiler.passes.library_calls import op_name, to_own_product
 from sensorserve.compiler.plan_call import PlanCall, wrong_shape
 from sensorserve.torch_internals import OpOverload, any_autocast_enabled, unwrap_op
