@@ -27,6 +27,8 @@ is_known_contiguous = torch._prims_common.is_contiguous_or_false  # It adds no g
 any_requires_grad = _C._any_requires_grad
 any_autocast_enabled = _C._is_any_autocast_enabled
 in_functorch = _C._are_functorch_transforms_active
+has_function_mode = _C._is_torch_function_mode_enabled
+is_profiling = _C._autograd._profiler_enabled
 jit_tracing_state = _C._get_tracing_state  # Cheaper than torch.jit.is_tracing.
 has_dispatcher_kernel = _C._dispatch_has_kernel
 # The code that torch.compile generates calls these two.

@@ -59,6 +59,8 @@ struct PyMethodDef {
 [[gnu::weak]] PyObject* PySequence_GetItem(PyObject*, intptr_t);
 [[gnu::weak]] intptr_t PySequence_Size(PyObject*);
 [[gnu::weak]] PyObject* PyTuple_GetItem(PyObject*, intptr_t);
+[[gnu::weak]] PyObject* PyTuple_New(intptr_t);
+[[gnu::weak]] int PyTuple_SetItem(PyObject*, intptr_t, PyObject*);
 }
 #pragma GCC visibility pop
 

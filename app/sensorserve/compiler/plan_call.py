@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function_unary
 
-from sensorserve import extension, torch_internals
+from sensorserve import extension
 from sensorserve.extension.bindings.host_code import PlanKernel
-from sensorserve.extension.bindings.tensor_code import DirectCall, dense_strides, direct_call
+from sensorserve.extension.bindings.tensor_code import (
+    DirectCall,
+    decline,
+    dense_strides,
+    direct_call,
+    is_plain,
+)
 from sensorserve.ops.plan.op import PLAN, compute_dtype
 from sensorserve.ops.plan.steps import Plan, is_row_program
 
@@ -45,7 +50,7 @@ class PlanCall:
         self._arguments = self.plan, dtype, device, row_shape, result_shape, shared
         self.kernel = None
         # A builtin function for tensors like the last one. It returns None for any other.
-        self.direct: DirectCall = _decline
+        self.direct: DirectCall = decline
         if dtype == torch.float32 and device.type == "cpu" and (path := extension.load("cpu").path):
             forms = (form for form in (self.plan, shared) if form)
             self.kernel = PlanKernel(path, *((f.constants.float(), f.code) for f in forms))
@@ -54,7 +59,7 @@ class PlanCall:
         """Runs the plan on x."""
         if self.kernel is None or is_dynamo_compiling():
             return self._dispatch(x)
-        if (y := self.direct(x)) is None and _is_plain(x):
+        if (y := self.direct(x)) is None and is_plain(x):
             y = self._run_with_new_layout(self.kernel, x)
         return self._dispatch(x) if y is None else y
 
@@ -92,16 +97,3 @@ def wrong_shape(x: Tensor, row_shape: tuple[int | None, ...]) -> RuntimeError:
     """Returns the error for an input whose rows do not have this shape."""
     sizes = "".join(f", {size}" for size in row_shape)
     return RuntimeError(f"x must have shape [rows{sizes}], not {list(x.shape)}")
-
-
-def _decline(x: Tensor) -> None:
-    return None
-
-
-def _is_plain(x: Tensor) -> bool:
-    return (
-        not (torch_internals.is_recording() or torch_internals.in_transform())
-        and type(x) is Tensor
-        and (x.dtype, x.device.type, x.layout) == (torch.float32, "cpu", torch.strided)
-        and not (x.is_nested or torch_internals.is_lazy(x) or has_torch_function_unary(x))
-    )

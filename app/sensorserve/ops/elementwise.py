@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from sensorserve import extension
+from sensorserve.extension.bindings.tensor_code import DirectCall, decline, formula_call, is_plain
 from sensorserve.ops.arguments import check_floating, check_like
 from sensorserve.ops.backend import triton_for
 from sensorserve.ops.registry import Op
 from sensorserve.ops.sums import sum_to
+from sensorserve.torch_internals import any_autocast_enabled, any_requires_grad
 
 
 def relu(x: Tensor) -> Tensor:
@@ -61,6 +65,34 @@ def add(x: Tensor, y: Tensor) -> Tensor:
     return ADD(x, y)
 
 
+class _FormulaOp(Op[Tensor]):
+    """Is an op of tensors alone, which skips the dispatcher for plain ones that need no gradient.
+
+    The dispatcher and the checks before it take as long as the kernel does for 20,000 values.
+    """
+
+    def __init__(self, schema: str, **parts: Any) -> None:
+        super().__init__(schema, **parts)
+        self._name = schema.partition("(")[0]
+        self._direct: DirectCall = decline  # For arguments like the last ones.
+        self._known: dict[tuple[object, ...], DirectCall] = {}
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        if not is_dynamo_compiling():
+            if (y := self._direct(*arguments)) is not None:
+                return y
+            if not any_requires_grad(*arguments) and all(map(is_plain, arguments)):
+                self._prepare_for(arguments)
+        return super().__call__(*arguments)
+
+    def _prepare_for(self, tensors: tuple[Tensor, ...]) -> None:
+        modes = torch.is_inference_mode_enabled(), any_autocast_enabled()
+        if (key := (*modes, *[(x.dim(), x.is_inference()) for x in tensors])) not in self._known:
+            path = extension.load("cpu").path
+            self._known[key] = formula_call(path, self._name, tensors) if path else decline
+        self._direct = self._known[key]
+
+
 def define_formula(
     name: str,
     inputs: Sequence[str],
@@ -78,7 +110,7 @@ def define_formula(
         fake=_fake("grad", *inputs),
         reference=gradient,
     )
-    forward: Op[Tensor] = Op(
+    forward: Op[Tensor] = (Op if scalars else _FormulaOp)(
         f"{name}({parameters}) -> Tensor",
         fake=_fake(*inputs),
         reference=reference,
@@ -155,7 +187,7 @@ GELU, GELU_BACKWARD = define_formula("gelu", ["x"], [], functional.gelu, _gelu_g
 GELU_TANH, GELU_TANH_BACKWARD = define_formula(
     "gelu_tanh", ["x"], [], partial(functional.gelu, approximate="tanh"), _gelu_tanh_gradient
 )
-ADD: Op[Tensor] = Op(
+ADD = _FormulaOp(
     "add(Tensor x, Tensor y) -> Tensor",
     fake=_fake("x", "y"),
     reference=torch.add,

@@ -1,18 +1,35 @@
-"""Runs a network on a CPU tensor in one builtin function. See csrc/host/network.cpp."""
+"""Runs a kernel on CPU tensors in one builtin function. See csrc/host/tensor_access.h."""
 
 import ctypes
 from collections.abc import Callable, Sequence
-from ctypes import c_char_p, c_int64, c_uint32, c_void_p, py_object
+from ctypes import c_char_p, c_int, c_int64, c_uint32, c_void_p, py_object
 from functools import cache
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from sensorserve import torch_internals
-from sensorserve.extension.bindings.host_code import PlanKernel, builtin, c_struct
+from sensorserve.extension.bindings.host_code import PlanKernel, builtin, c_function, c_struct
 
-DirectCall = Callable[[Tensor], Tensor | None]
+DirectCall = Callable[..., Tensor | None]
+
+
+def decline(*tensors: Tensor) -> None:
+    """Is the direct call that takes no tensor."""
+
+
+def is_plain(x: object) -> bool:
+    """Returns whether x is ordinary float32 memory, which nothing is tracing or transforming."""
+    return (
+        type(x) is Tensor
+        and x.is_cpu
+        and (x.dtype, x.layout) == (torch.float32, torch.strided)
+        and not (torch_internals.is_recording() or torch_internals.in_transform())
+        and not (x.is_nested or torch_internals.is_lazy(x) or has_torch_function_unary(x))
+    )
 
 
 def direct_call(kernel: PlanKernel, x: Tensor, result_shape: tuple[int, ...]) -> DirectCall:
@@ -33,12 +50,32 @@ def direct_call(kernel: PlanKernel, x: Tensor, result_shape: tuple[int, ...]) ->
     def layout_for(length: int) -> tuple[object, ...]:
         return (length, *result_shape), strides, torch.float32
 
-    objects = guard.check, *torch_internals.UNGUARDED_STATE, torch_internals.empty_strided_cpu
-    held = (*objects, layout_for, [None])  # In the order of TensorSetup's fields.
-    setup = c_struct(ctypes.addressof(kernel.network), _describe_tensor(), rows, *map(id, held), -1)
-    setup.points_into = kernel.network, held
-    run: DirectCall = builtin(kernel.library, "run_tensor", (ctypes.addressof(setup), setup))
-    return run
+    fields = ctypes.addressof(kernel.network), rows, id(layout_for), id(last := [None]), -1
+    return _bound(kernel.library, "run_tensor", guard, fields, (kernel.network, layout_for, last))
+
+
+def formula_call(path: str, name: str, tensors: Sequence[Tensor]) -> DirectCall:
+    """Returns a function that applies a formula to tensors like these plain ones, of any sizes.
+
+    It returns None unless they are dense and of one shape. See csrc/ops/map_direct.cpp.
+    """
+    library, free = ctypes.CDLL(path), [[None] * x.dim() for x in tensors]
+    formula = c_function(library, "find_formula", c_int, c_char_p)(name.encode())
+    if formula < 0 or len({x.dim() for x in tensors}) > 1:
+        return decline
+    guard = torch_internals.TensorGuards(
+        *tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free
+    )
+    held = torch.float32, torch_internals.has_function_mode, torch_internals.is_profiling
+    return _bound(library, "run_formula", guard, (formula, len(tensors), *map(id, held)), held)
+
+
+def _bound(library: ctypes.CDLL, name: str, guard: Any, fields: Sequence[int], held: object) -> Any:
+    """Returns a builtin whose setup is a TensorAccess, then `fields` that point into `held`."""
+    access = guard.check, *torch_internals.UNGUARDED_STATE, torch_internals.empty_strided_cpu
+    setup = c_struct(_describe_tensor(), *map(id, access), *fields)
+    setup.points_into = access, held
+    return builtin(library, name, (ctypes.addressof(setup), setup))
 
 
 def dense_strides(later_sizes: Sequence[int]) -> tuple[int, ...]:
