@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from sensorserve import ops
+from sensorserve.ops.opinfo import plan_steps, table
 from sensorserve.ops.opinfo.info import TOLERANCES, TensorMaker
-from sensorserve.ops.opinfo.table import OPS
 from tests.support.ops import Calls, assert_close
 
 pytestmark = [
@@ -25,6 +25,9 @@ pytestmark = [
     # The ops check their arguments' sizes, and a trace keeps no such check.
     pytest.mark.filterwarnings("ignore:Converting a tensor to a Python boolean"),
 ]
+# The entry `plan` has every step. Those for one step each compare it with a stock layer, which
+# PyTorch cannot always transform.
+OPS = {name: info for name, info in table.OPS.items() if info not in plan_steps.OP_INFOS}
 every_op = pytest.mark.parametrize("info", OPS.values(), ids=OPS)
 
 

@@ -70,12 +70,15 @@ def formula_call(path: str, name: str, tensors: Sequence[Tensor]) -> DirectCall:
     return _bound(library, "run_formula", guard, (formula, len(tensors), *map(id, held)), held)
 
 
-def _bound(library: ctypes.CDLL, name: str, guard: Any, fields: Sequence[int], held: object) -> Any:
+def _bound(
+    library: ctypes.CDLL, name: str, guard: Any, fields: Sequence[int], held: object
+) -> DirectCall:
     """Returns a builtin whose setup is a TensorAccess, then `fields` that point into `held`."""
     access = guard.check, *torch_internals.UNGUARDED_STATE, torch_internals.empty_strided_cpu
     setup = c_struct(_describe_tensor(), *map(id, access), *fields)
     setup.points_into = access, held
-    return builtin(library, name, (ctypes.addressof(setup), setup))
+    run: DirectCall = builtin(library, name, (ctypes.addressof(setup), setup))
+    return run
 
 
 def dense_strides(later_sizes: Sequence[int]) -> tuple[int, ...]:

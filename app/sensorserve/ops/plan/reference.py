@@ -24,6 +24,7 @@ from sensorserve.ops.plan.steps import (
 )
 
 Kept = dict[object, Any]  # By a step's number, or by a source.
+from sensorserve.torch_internals import jit_trace_paused
 
 _FEW_PIECES = 32  # Up to here an operand is made of slices, and beyond it by an index.
 
@@ -101,7 +102,7 @@ class _Source:
     def read(self, results: list[Tensor], kept: Kept) -> Tensor:
         """Returns [rows, count, length], with one row if it is constant."""
         if self._numbers:
-            return torch.tensor(self._numbers, device=results[0].device)
+            return _integers(self._numbers, results[0])
         parts = [results[owner][:, first:end] for owner, first, end in self._pieces]
         if len(parts) > 1:
             rows = results[1].shape[0] if any(owner for owner, *_ in self._pieces) else 1
@@ -109,9 +110,14 @@ class _Source:
         values = parts[0] if parts else results[0][:, :0]
         if self._index:
             if self not in kept:
-                kept[self] = torch.tensor(self._index, device=values.device)
+                kept[self] = _integers(self._index, values)
             values = values.index_select(1, kept[self])
         return values.reshape(values.shape[0], *self._shape)
+
+
+def _integers(numbers: list[int], beside: Tensor) -> Tensor:
+    with jit_trace_paused():  # They are constants, of which a trace would warn.
+        return torch.tensor(numbers, device=beside.device)
 
 
 def _compute(step: Step, operands: list[Tensor], kept: Kept, number: int) -> Tensor:
