@@ -117,7 +117,11 @@ def as_series(run):
     return same_bits(torch.from_numpy(together), run(torch.from_numpy(windows)))
 
 
-SEEDS = [seed if seed < 5 else pytest.param(seed, marks=pytest.mark.full) for seed in range(200)]
+# In 125, the tracer is wrong about the strides of a group norm's result.
+SEEDS = [
+    seed if seed < 5 or seed == 125 else pytest.param(seed, marks=pytest.mark.full)
+    for seed in range(200)
+]
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

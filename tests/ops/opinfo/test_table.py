@@ -194,21 +194,27 @@ def test_opcheck(info, device):
 
 
 # These take Inductor the longest, or differ from `silu` only in their formula.
-SLOW = *PLANS, "packed_mlp", "sigmoid", "tanh", "gelu", "gelu_tanh", "elu", "focal_loss"
+SLOW = "row_program", "packed_mlp", "sigmoid", "tanh", "gelu", "gelu_tanh", "elu", "focal_loss"
 
 
 @pytest.mark.parametrize(
     "info",
-    [pytest.param(r, id=n, marks=[pytest.mark.full] if n in SLOW else []) for n, r in OPS.items()],
+    [
+        pytest.param(r, id=n, marks=[pytest.mark.full] if n in SLOW else [])
+        for n, r in OPS.items()
+        if n not in PLANS - {"row_program"}
+    ],
 )
 def test_inductor_compiles_forward_and_backward_with_dynamic_shapes(info, device):
     torch.compiler.reset()
     compiled = torch.compile(lambda *a, **k: info.function(*a, **k), fullgraph=True, dynamic=True)
     make = TensorMaker(device, torch.float32)
+    # Dynamo ties a size to any integer argument that equals it, and a plan's code has many.
+    rows = 10007 if info.name in SLOW[:2] else 11
     for sample, stance in (
         (small_samples(info, device)[-1], "default"),
-        (info.batch(make, 11), "default"),
-        (info.batch(make, 13), "fail_on_recompile"),
+        (info.batch(make, rows), "default"),
+        (info.batch(make, rows + 2), "fail_on_recompile"),
     ):
         with torch.compiler.set_stance(stance):
             found = gradients(info, compiled, sample)

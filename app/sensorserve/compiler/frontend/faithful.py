@@ -19,7 +19,7 @@ from sensorserve.compiler.frontend.export import (
     repeated,
     snapshot,
 )
-from sensorserve.compiler.graph import Graph
+from sensorserve.compiler.graph import Graph, Node
 from sensorserve.compiler.origin import Line, at, recorded_lines
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.torch_internals import pytree, symbol_and_guards, traced_value
@@ -47,7 +47,8 @@ def check_faithful(module: nn.Module, example: Tensor, exported: Exported, graph
         most = min(_MAX_VALUES_UNPROMPTED // width, _MAX_ROWS_UNPROMPTED)
         counts |= {*range(2, 10), most, *_counts_in_code(module, example)}
     tried = sorted(rows for rows in counts if rows == 1 or 0 < rows * width <= _MAX_VALUES)
-    copy, run, generator = snapshot(module), Interpreter(graph), torch.Generator().manual_seed(0)
+    copy, generator = snapshot(module), torch.Generator().manual_seed(0)
+    run = Interpreter(graph.rewritten(_with_any_strides))
     _check_draws_do_not_matter(snapshot(module), repeated(example, _FEW_ROWS))
     for attempt, rows in enumerate([_FEW_ROWS, _FEW_ROWS, *tried]):
         x = repeated(example, rows)
@@ -64,6 +65,12 @@ def check_faithful(module: nn.Module, example: Tensor, exported: Exported, graph
             run, copy, candidate, expected
         ):
             raise _refusal(module, candidate, exported, is_first=attempt < 2)
+
+
+def _with_any_strides(call: Node) -> Node:
+    """Replaces a view by a reshape, since the tracer's idea of a result's strides may be wrong."""
+    is_view = call.op is torch.ops.aten.view.default
+    return call.becomes(torch.ops.aten.reshape.default, *call.args) if is_view else call
 
 
 def in_float64(module: nn.Module, x: Tensor) -> Any:

@@ -154,7 +154,7 @@ def _compute(step: Step, operands: list[Tensor], kept: Kept, number: int) -> Ten
         index = x.where(inside, 0).long().expand(-1, -1, width)
         return table.gather(1, index).where(inside, math.nan)
     if kind == StepKind.PRODUCT:
-        return x @ (rest[0].mT if step.function else rest[0])
+        return x @ (rest[0].transpose(1, 2) if step.function else rest[0])
     return _attention(step, *operands) if kind == StepKind.ATTENTION else _scan(step, *operands)
 
 
@@ -175,11 +175,11 @@ def _attention(
 ) -> Tensor:
     keys = k.shape[1]
     q, k, v = (x.unflatten(-1, (step.size, -1)).transpose(1, 2) for x in (q, k, v))
-    scores = q @ k.mT * scale
+    scores = q @ k.transpose(2, 3) * scale
     if mask.shape[1]:
         scores = scores + mask.unflatten(-1, (-1, keys)).transpose(1, 2)
     scores = scores.where(torch.arange(keys, device=q.device) < visible[:, None], -math.inf)
-    sees = ~scores.isneginf().all(-1, keepdim=True)
+    sees = (scores != -math.inf).any(-1, keepdim=True)
     return (scores.where(sees, 0).softmax(-1).where(sees, 0) @ v).transpose(1, 2).flatten(2)
 
 
