@@ -22,9 +22,9 @@ from sensorserve.ops.plan.steps import (
     read_steps,
     unpack_layer,
 )
+from sensorserve.torch_internals import jit_trace_paused
 
 Kept = dict[object, Any]  # By a step's number, or by a source.
-from sensorserve.torch_internals import jit_trace_paused
 
 _FEW_PIECES = 32  # Up to here an operand is made of slices, and beyond it by an index.
 
@@ -135,7 +135,8 @@ def _compute(step: Step, operands: list[Tensor], kept: Kept, number: int) -> Ten
         joined = torch.cat(_with_same_rows(parts), -1) if parts[1:] else parts[0]
         if number not in kept:
             kept[number] = unpack_layer(x[0, 0], width)
-        y = functional.linear(joined, *kept[number])
+        # On three dimensions, it would fix the number of rows in a traced gradient.
+        y = functional.linear(joined.flatten(0, 1), *kept[number]).view(*joined.shape[:2], width)
         y = y if step.function == NO_ACTIVATION else FUNCTIONS[FUNCTION_NAMES[step.function]](y)
         return y + addend if addend.shape[1] else y
     if kind == StepKind.DOT:
