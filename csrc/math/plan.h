@@ -63,7 +63,6 @@ enum class StepKind : int32_t {
   // take the states after the last few x. A state is h or, where it has that length, [h, c].
   scan,
 };
-constexpr int kStepKinds = 13;
 
 enum class Reduction : int32_t { sum, maximum };
 

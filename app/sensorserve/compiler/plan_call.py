@@ -47,13 +47,13 @@ class PlanCall:
         self.dtype, self.row_shape, self.result_shape = dtype, row_shape, result_shape
         self._is_flat = len(row_shape) == len(result_shape) == 1
         self.plan = plan._replace(constants=plan.constants.to(device, compute_dtype(dtype)))
+        shared = shared and shared._replace(constants=shared.constants.to(self.plan.constants))
         self._arguments = self.plan, dtype, device, row_shape, result_shape, shared
         self.kernel = None
         # A builtin function for tensors like the last one. It returns None for any other.
         self.direct: DirectCall = decline
         if dtype == torch.float32 and device.type == "cpu" and (path := extension.load("cpu").path):
-            forms = (form for form in (self.plan, shared) if form)
-            self.kernel = PlanKernel(path, *((f.constants.float(), f.code) for f in forms))
+            self.kernel = PlanKernel(path, *(form for form in (self.plan, shared) if form))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Runs the plan on x."""

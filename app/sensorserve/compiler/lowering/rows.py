@@ -161,7 +161,8 @@ def _reshaped(x: Row, shape: Shape) -> Row:
 def _require_rows_apart(call: Node, rows: dict[Node, Row]) -> None:
     args, name, places = named(call), short_name(call), set()
     if name == "einsum":
-        return _require_one_letter(args["equation"], args["tensors"], rows)
+        _require_one_letter(args["equation"], args["tensors"], rows)
+        return
     for key, value in args.items():
         for row in (rows[x] for x in leaves(value) if isinstance(x, Node) and x in rows):
             rank, axis = row.ids.ndim, row.axis or 0
@@ -169,7 +170,7 @@ def _require_rows_apart(call: Node, rows: dict[Node, Row]) -> None:
             if (name, key) == ("select_scatter", "src"):  # It lacks that dimension.
                 rank, axis = rank + 1, axis + (axis >= args["dim"] % (rank + 1))
             places.add((0 if name in _RECURRENT else rank - axis, row.split))
-    return require(len(places) == 1)
+    require(len(places) == 1)
 
 
 def _require_one_letter(equation: str, operands: list[Any], rows: dict[Node, Row]) -> None:

@@ -1,6 +1,7 @@
 """Describes plans for the op table. All these entries run one op, on different steps."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from torch import Tensor
 
@@ -71,32 +72,28 @@ def flops(sample: Sample) -> int:
     return 2 * len(x) * multiply_adds(read_steps(code))
 
 
+_PlanInfo = partial(OpInfo, differentiable=1, inductor=False, flops=flops)
+
 # A model lists either row_program or plan, and only that entry's check can stop it. So each of
 # those has every step that such a model may hold among its samples.
 OP_INFOS = (
-    OpInfo(
+    _PlanInfo(
         "row_program",
         run_plan,
         reference,
         _row_programs,
         lambda make: [random_row_program(make, 2, 7, widest=3)],
         _residual_network,
-        differentiable=1,
-        inductor=False,
-        flops=flops,
     ),
-    OpInfo(
+    _PlanInfo(
         "packed_mlp",
         run_plan,
         reference,
         lambda make: [packed(mlp.batch(make, 83))],
         lambda make: map(packed, mlp.gradient_samples(make)),
         lambda make, rows: packed(mlp.batch(make, rows)),
-        differentiable=1,
-        inductor=False,
-        flops=flops,
     ),
-    OpInfo(
+    _PlanInfo(
         "plan",
         run_plan,
         reference,
@@ -104,8 +101,5 @@ OP_INFOS = (
         lambda make: [random_window_plan(make, 1, 4, widest=2)],
         _convolution_and_gru,
         benchmark_rows=64,
-        differentiable=1,
-        inductor=False,
-        flops=flops,
     ),
 )

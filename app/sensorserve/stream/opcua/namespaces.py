@@ -5,7 +5,7 @@ import hashlib
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -132,6 +132,16 @@ class Namespaces:
         namespace, node = self._addresses[address]
         index = self._indexes.get(namespace)
         return None if index is None else ua.NodeId(node.Identifier, ua.Int16(index))
+
+    def resolve(self, addresses: Iterable[str]) -> tuple[dict[str, ua.NodeId], dict[str, str]]:
+        """Returns the node of each address that has one, and why each of the others has none."""
+        nodes, problems = {}, {}
+        for address in addresses:
+            if (node := self.node_id(address)) is None:
+                problems[address] = self.why_absent(address)
+            else:
+                nodes[address] = node
+        return nodes, problems
 
     def why_absent(self, address: str) -> str:
         """Says which namespace the server lacks, and which it has."""

@@ -81,12 +81,7 @@ class Outputs:
 
     async def add(self, addresses: Sequence[str]) -> None:
         """Reads these nodes' types and rights. Each that fails is moved to the end of `missing`."""
-        namespaces, nodes, problems = self._session.namespaces, {}, {}
-        for address in addresses:
-            if (node := namespaces.node_id(address)) is None:
-                problems[address] = namespaces.why_absent(address)
-            else:
-                nodes[address] = node
+        nodes, problems = self._session.namespaces.resolve(addresses)
         types, levels = await asyncio.gather(
             self._session.read(nodes.values(), ua.AttributeIds.DataType),
             self._session.read(nodes.values(), ua.AttributeIds.UserAccessLevel),

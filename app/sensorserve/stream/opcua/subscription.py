@@ -77,12 +77,7 @@ class Subscription:
     async def add(self, addresses: Sequence[str]) -> None:
         """Monitors these tags. Each that fails is moved to the end of `missing`."""
         await self._delete_dead_items()
-        namespaces, nodes, problems = self._session.namespaces, {}, {}
-        for address in addresses:
-            if (node := namespaces.node_id(address)) is None:
-                problems[address] = namespaces.why_absent(address)
-            else:
-                nodes[address] = node
+        nodes, problems = self._session.namespaces.resolve(addresses)
         results = await self._session.read(nodes.values(), ua.AttributeIds.DataType)
         types = {}
         for (address, node), result in zip(nodes.items(), results, strict=True):
