@@ -132,13 +132,13 @@ def test_a_forward_fault_that_only_the_diagnostics_find_ends_serving(tmp_path):
         assert "row_program failed its forward check" in server.predict(READING).json()["detail"]
 
 
-def test_a_crash_in_the_diagnostics_is_a_failed_report_and_a_stop_ends_them(tmp_path):
+def test_killed_diagnostics_have_no_verdict_and_a_stop_ends_them(tmp_path):
     with Server(tmp_path) as server:
         process = psutil.Process(server.process.pid)
         (child,) = process.children()
         child.kill()
         response = server.get("/health/ops")
-        assert response.status_code == 503
+        assert (response.status_code, response.json()["status"]) == (200, "degraded")
         assert "exit status -9" in response.json()["reason"]
         assert server.predict(READING).status_code == 200
     with Server(tmp_path) as server:
@@ -162,6 +162,9 @@ def test_a_lack_of_memory_is_no_verdict_and_the_diagnostics_run_again(tmp_path):
     with Server(tmp_path, env=env) as server:
         report = server.get("/health/ops").json()
         assert (report["status"], report["ops"]) == ("degraded", {})
-        assert "ran out of memory, so it has no verdict" in report["reason"]
+        assert (
+            "ran out of memory while it checked row_program, so it has no verdict"
+            in report["reason"]
+        )
         assert server.predict(READING).status_code == 200
         eventually(lambda: server.get("/health/ops").json()["status"] == "ok")

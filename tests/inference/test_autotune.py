@@ -335,13 +335,10 @@ def test_a_new_model_that_the_gpu_gets_wrong_is_served_by_the_cpu(server):
 @pytest.mark.full
 def test_a_wrong_cpu_op_beside_a_gpu_stops_the_models_that_call_it(tmp_path):
     env = copy_project(tmp_path, ["row_program"])
-    line = "checks = {name: check_forward(r, extension.kind)"
-    wrong = "__import__('dataclasses').replace(r, reference=lambda *a: r.reference(*a) + 1)"
-    plant(
-        tmp_path / "app/sensorserve/diagnostics/__main__.py",
-        line,
-        line.replace("(r,", f"({wrong},"),
-    )
+    line = "check_forward(op, extension.kind)"
+    wrong = "__import__('dataclasses').replace(op, reference=lambda *a: op.reference(*a) + 1)"
+    on_cpu = line.replace("(op,", f"({wrong} if FORWARD_ONLY in arguments else op,")
+    plant(tmp_path / "app/sensorserve/diagnostics/__main__.py", line, on_cpu)
     with Server(tmp_path, "--device", "cuda", command=stand_in.command(), env=env) as server:
         assert "row_program failed its forward check on the CPU" in server.get("/health/ops").text
         assert server.get("/health/ops/row_program").json()["status"] == "failed"

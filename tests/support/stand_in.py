@@ -19,10 +19,13 @@ from sensorserve.inference.predictor import Predictor
 from sensorserve.ops.plan.op import PLAN
 
 
-def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda y: y):
+def install(
+    patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda y: y, exclusive=False
+):
     """Adds `gpu_seconds` to each of the GPU's batches, and passes its results through `spoil`.
 
-    `cpu_row_seconds` slows the CPU's paths, so that the stand-in can win.
+    `cpu_row_seconds` slows the CPU's paths, so that the stand-in can win. With `exclusive`,
+    the diagnostics process is sent to CUDA itself, which it cannot open.
     """
     cpu, command, predict = extension.load("cpu"), isolated._command, Predictor.__call__
 
@@ -52,7 +55,7 @@ def install(patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda
     patch(device_code, "DEVICE", "cpu")
     patch(device_code, "DevicePlan", DevicePlan)
     patch(cuda_graph, "capture", capture)
-    patch(isolated, "_command", lambda _, arguments: command(cpu, arguments))
+    patch(isolated, "_command", lambda own, words: command(own if exclusive else cpu, words))
     patch(torch.cuda, "get_device_name", lambda: "the CPU, standing in")
     if cpu_row_seconds:
         patch(Predictor, "__call__", slowly)

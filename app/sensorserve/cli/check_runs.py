@@ -10,7 +10,8 @@ from sensorserve.diagnostics.isolated import EVERY_RIVAL, CheckResults, run_isol
 from sensorserve.diagnostics.regressions import Baseline
 from sensorserve.diagnostics.report import ModelReport, Report
 from sensorserve.diagnostics.run import check_op, make_report
-from sensorserve.errors import SensorserveError, is_out_of_memory
+from sensorserve.diagnostics.verdict import NoVerdictError, device_fault
+from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.ops.plugins import plugin_modules
@@ -36,13 +37,13 @@ def check_ops(kernels: Extension, names: Sequence[str], fallback: str | None = N
             if (wanted := {name: op for name, op in findings.ops.items() if name in names})
         }
     try:
-        if any(findings.out_of_memory for findings in plugins.values()):
-            raise MemoryError
+        if undecided := [findings.error for findings in plugins.values() if findings.undecided]:
+            raise NoVerdictError(undecided[0])
+        if fault := device_fault(kernels.kind):
+            raise NoVerdictError(f"cannot open {kernels.kind} ({fault})")
         built_in = {name: check_op(OPS[name], kernels) for name in names or OPS if name in OPS}
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise SensorserveError("The checks ran out of memory, so there is no verdict.") from error
+    except NoVerdictError as cause:
+        raise SensorserveError(f"The checks {cause}, so there is no verdict.") from cause
     return make_report(kernels, CheckResults(ops=built_in), plugins, fallback)
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils.benchmark import Measurement, Timer
 
 from sensorserve.common import host
-from sensorserve.diagnostics.checks import reason_for
 from sensorserve.diagnostics.compare import error, gradients, upstream, with_gradients
 from sensorserve.diagnostics.report import Benchmark, Run, Timing
+from sensorserve.diagnostics.verdict import reason_for
 from sensorserve.extension.bindings import cuda_graph
 from sensorserve.ops.backend import load_triton
 from sensorserve.ops.opinfo.info import OpInfo, Sample, TensorMaker
@@ -149,5 +149,5 @@ def _checked(op: OpInfo, sample: Sample, make: Callable[[], Function]) -> Functi
         )
         worst = max(error(a, b, overall=True) for a, b in zip(results, expected, strict=True))
     except Exception as failure:  # No compiler, no Triton, or a fault in either.
-        return f"it does not run: {reason_for(failure)}"
+        return f"it does not run: {reason_for(failure, sample.tensors()[0].device.type)}"
     return function if worst <= _TOLERANCES[results[0].dtype] else f"it is wrong by {worst:.2g}"

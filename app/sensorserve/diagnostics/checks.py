@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sensorserve.diagnostics.compare import error, gradients, upstream, widen, with_gradients
 from sensorserve.diagnostics.report import Check, Comparison
-from sensorserve.errors import is_out_of_memory
+from sensorserve.diagnostics.verdict import NoVerdictError, reason_for
 from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, OpInfo, Sample, TensorMaker
 from sensorserve.ops.plugin_reference import call_reference
 from sensorserve.ops.plugins import REGISTERED
@@ -84,7 +84,7 @@ def check_gradients(op: OpInfo, device: str) -> Check:
                 options: dict[str, Any] = {"eps": _STEP, "atol": 1e-7, "rtol": 1e-5}
                 torch.autograd.gradcheck(function, inputs, fast_mode=large, **options)
     except Exception as failure:
-        reason = f"gradcheck: {reason_for(failure)}"
+        reason = f"gradcheck: {_reason(failure, device, found_wrong=not check.passed)}"
         return replace(check, passed=False, max_error=distance, reason=reason)
     return replace(check, max_error=distance)
 
@@ -115,15 +115,19 @@ def _check_all_samples(
     tolerances: Mapping[torch.dtype, float],
     errors: Callable[[Sample], Iterable[float]],
 ) -> Check:
-    by_dtype = {}
+    by_dtype: dict[str, Comparison] = {}
     for dtype, tolerance in tolerances.items():
         if dtype not in op.dtypes:
             continue
+        found = []
         try:
-            worst = max(max(errors(sample)) for sample in op.samples(TensorMaker(device, dtype)))
+            for sample in op.samples(TensorMaker(device, dtype)):
+                found.append(max(errors(sample)))
+            worst = max(found)
             reason = None if worst <= tolerance else f"error {worst:.2g} exceeds {tolerance:.2g}"
         except Exception as failure:  # A kernel that raises has failed; the report goes on.
-            worst, reason = math.inf, reason_for(failure)
+            passed = [*(e <= tolerance for e in found), *(c.passed for c in by_dtype.values())]
+            worst, reason = math.inf, _reason(failure, device, found_wrong=not all(passed))
         name = str(dtype).removeprefix("torch.")
         by_dtype[name] = Comparison(reason is None, _finite_or_none(worst), tolerance, reason)
     reasons = [f"{name}: {result.reason}" for name, result in by_dtype.items() if not result.passed]
@@ -138,8 +142,11 @@ def _finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def reason_for(failure: Exception) -> str:
-    """Returns an error's first line. Running out of memory is no verdict, so it is raised again."""
-    if is_out_of_memory(failure):
-        raise failure
-    return str(failure).strip().partition("\n")[0] or type(failure).__name__
+def _reason(failure: Exception, device: str, *, found_wrong: bool) -> str:
+    """Does what `reason_for` does, but a wrong result is a verdict whatever comes after it."""
+    try:
+        return reason_for(failure, device)
+    except NoVerdictError as cause:
+        if not found_wrong:
+            raise
+        return f"a result was wrong, and then the check {cause}"

@@ -169,3 +169,5 @@ class Report:
     plugins: dict[str, PluginReport]
     models: dict[str, ModelReport]
     cpu_ops: dict[str, Check] = field(default_factory=dict)  # Forward checks, beside a GPU.
+    forward_only: dict[str, Check] = field(default_factory=dict)  # Of ops that are not in `ops`.
+    no_verdict: str | None = None  # Why the latest run could not decide.

@@ -42,6 +42,8 @@ def gauges(service: Service) -> Iterator[Metric]:
         passed.add_metric([name, "forward"], op.forward.passed)
         if op.gradcheck:
             passed.add_metric([name, "gradcheck"], op.gradcheck.passed)
+    for name, check in report.forward_only.items() if report else ():
+        passed.add_metric([name, "forward"], check.passed)
     yield from (versions, passed)
     yield GaugeMetricFamily(
         "sensorserve_database_up",

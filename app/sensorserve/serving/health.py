@@ -29,6 +29,7 @@ class Health:
         self.failure, self.is_fatal = deployment.failure, False
         self._deployment, self._models = deployment, models
         self._diagnostics, self._metrics = diagnostics, metrics
+        diagnostics.is_used = lambda op: any(model.uses(op) for model in models.catalog)
         if self.failure:
             log.error("No prediction will be served. %s", self.failure)
 
@@ -88,12 +89,13 @@ class Health:
         known = dict.fromkeys(OPS)
         if name in known or plugin_modules():
             report = await self.report()
-            known |= dict.fromkeys(report.ops)
+            known |= dict.fromkeys([*report.ops, *report.forward_only])
         if name not in known:
             raise NotFoundError(f"There is no op {name[:64]!r}. The ops are {', '.join(known)}.")
-        if name not in report.ops:  # The diagnostics crashed.
+        if name not in report.ops:  # The diagnostics crashed, or had no verdict.
             raise NotReadyError(report.reason)
-        failures, fallback = failure_messages(name, report.ops[name]), self._deployment.fallback
+        failures = failure_messages(name, report.ops[name])
+        fallback = " ".join(filter(None, (self._deployment.fallback, report.no_verdict))) or None
         if on_cpu := report.cpu_ops.get(name):
             failures += cpu_failure_messages({name: on_cpu})
         if self.failure and any(model.uses(name) for model in self._models.catalog):
