@@ -50,9 +50,9 @@ class Plugins:
         faults = []
         for module in likely or listed:
             results = self._tried.get(module) or run_isolated(self._kernels, module, FORWARD_ONLY)
-            if not (results.out_of_memory or results.killed):
+            if not results.undecided:
                 self._tried[module] = results
-            if needed.name in results.forward:
+            if needed.name in (*results.forward, *results.unchecked):
                 importlib.import_module(module)
                 return dict(results.forward)
             if results.error and likely:
