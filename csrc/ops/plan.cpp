@@ -55,13 +55,15 @@ struct Prepared {
 extern "C" {
 
 // Fills in one form of `prepared`, which starts as 512 bytes of zeros. The form for consecutive
-// windows comes second. Returns a row's cost, or 0 if the arguments are not valid.
+// windows comes second. Returns a row's cost, or 0 if the arguments are not valid. `shared_cost`
+// gets the part of that cost which each row of a series' history takes too.
 int64_t sensorserve_prepare_plan(const int32_t* code, int64_t code_size, const float* constants,
-                                 int64_t constant_count, Prepared* prepared) {
+                                 int64_t constant_count, Prepared* prepared, int64_t* shared_cost) {
   static_assert(sizeof(Prepared) <= 512);
   try {
     const Plan plan = read_plan(code, code_size, constants, constant_count);
     (plan.time_slots ? prepared->shared : prepared->plan) = plan;
+    *shared_cost = plan.shared_cost;
     return plan.cost;
   } catch (const std::exception&) {
     return 0;

@@ -164,7 +164,8 @@ def _routed(
 ) -> ServedModel:
     """Returns the model of the smallest batches, with the others as its further routes."""
     first = passed[routes[1]]
-    _, *later = (Route(n, passed[p].device, passed[p].predictor) for n, p in routes.items())
+    models = ((rows, passed[path]) for rows, path in routes.items())
+    _, *later = (Route(rows, m.device, m.predictor, m.cost) for rows, m in models)
     paths = {name: PathReport(m.report.max_error, timings[name]) for name, m in passed.items()}
     for name, error in faults.items():
         paths[name] = PathReport(None, {}, str(error).partition("\n")[0][:300] or repr(error))

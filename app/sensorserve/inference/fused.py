@@ -27,6 +27,7 @@ class FusedCall:
     def __init__(self, card: ModelCard, scaling: NativeScaling, network: PlanKernel) -> None:
         self._network, self._window = network, card.network_window
         self._inputs, self._outputs = len(card.inputs), len(card.outputs)
+        self.sharing = network.sharing(self._window)
         self._predict = scaling.kernels.fused_with(
             network,
             self._window,

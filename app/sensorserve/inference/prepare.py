@@ -1,19 +1,16 @@
 """Makes a stored model ready to serve: compiles it, and checks it on the hardware at hand."""
 
-import time
 from dataclasses import replace
-from itertools import pairwise
-
-import numpy as np
 
 from sensorserve.diagnostics.report import ModelReport
 from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
 from sensorserve.extension.bindings import device_code
-from sensorserve.extension.bindings.host_code import RowReader
+from sensorserve.extension.bindings.host_code import NO_SHARING, RowReader
 from sensorserve.inference.backends.device import cpu_kernels
 from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
 from sensorserve.inference.correction import verify_corrector
+from sensorserve.inference.cost import INLINE_SECONDS, Cost, time_network
 from sensorserve.inference.fused import FusedCall
 from sensorserve.inference.plugins import Plugins
 from sensorserve.inference.predictor import GpuPredictor, Predictor
@@ -25,17 +22,8 @@ from sensorserve.inference.verify import (
     verify_fused_call,
     verify_scaling,
 )
-from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model
 from sensorserve.ops.plugin_reference import PluginError
-
-_INLINE_SECONDS = 1e-3  # About this much work may run on the event loop.
-# The seconds to read, check and write one value, and one byte of a flag's name. With these, an
-# inline request's answer is also under 3 MB.
-_VALUE_SECONDS, _NAME_SECONDS = 25e-9, 0.5e-9
-_WINDOW_SECONDS = 1e-9  # Copying one value into a window.
-_CORRECTION_SECONDS = 0.5e-6  # One output's, by its operating point.
-_TIMED_ROWS, _TIMINGS = (1, 16, 256), 11
 
 
 def compile_model(
@@ -59,12 +47,14 @@ def compile_model(
             predictor.run = device_code.DevicePlan(kernels.path, *call.plan).run
     elif call and native and not on_gpu and call.kernel and is_float32:
         predictor.fused_call = FusedCall(card, native, call.kernel)
+    cost = Cost.of(card, on_cpu=not on_gpu)
     return ServedModel(
         name,
         str(version),
         card,
         predictor,
-        max_inline_rows=0 if on_gpu else int(_INLINE_SECONDS / _seconds_around_network(card)),
+        cost,
+        max_inline_rows=0 if on_gpu else int(INLINE_SECONDS / cost.row),
         row_reader=RowReader.open(kernels.path, {c.name: c.labels or () for c in card.inputs}),
         report=ModelReport(str(version), list(dict.fromkeys(ops)), len(ops), None, None),
         device=kernels.kind,
@@ -79,49 +69,12 @@ def check_model(model: ServedModel, stored: Model) -> ServedModel:
     if model.predictor.fused_call or isinstance(model.predictor, GpuPredictor):
         verify_fused_call(model.predictor)
     verify_corrector(model.predictor)
-    row_times = _times(model, stored, 1)
-    inline = _inline_rows(model, stored, min(row_times)) if model.max_inline_rows else 0
-    latency = round(float(np.median(row_times)) * 1e6, 1)
-    report = replace(model.report, max_error=error, latency_us=latency)
-    return replace(model, max_inline_rows=inline, report=report)
-
-
-def _inline_rows(model: ServedModel, stored: Model, one_row: float) -> int:
-    """Returns how many rows, or independent windows, take about `_INLINE_SECONDS`.
-
-    The network is timed on larger batches for as long as they may fit, since a call's own cost
-    hides that of a few rows. The best time counts, so that a busy moment does not decide how the
-    model is served from then on.
-    """
-    if one_row > _INLINE_SECONDS:
-        return 0
-    per_row = one_row
-    for fewer, rows in pairwise(_TIMED_ROWS):
-        if fewer == 1 or 4 * fewer * per_row < _INLINE_SECONDS:
-            per_row = min(_times(model, stored, rows)) / rows
-    return max(1, int(_INLINE_SECONDS / (per_row + _seconds_around_network(model.card))))
-
-
-def _seconds_around_network(card: ModelCard) -> float:
-    """Returns an estimate of what one row costs outside the network."""
-    passes = card.window.bit_length() if card.average else 1
-    return (
-        (card.window - 1) * len(card.inputs) * passes * _WINDOW_SECONDS
-        + _VALUE_SECONDS * (len(card.inputs) + len(card.outputs))
-        + _CORRECTION_SECONDS * len(card.correction or ())
-        + _NAME_SECONDS * len("".join(column.name for column in card.inputs).encode())
-    )
-
-
-def _times(model: ServedModel, stored: Model, rows: int) -> list[float]:
-    """Returns the seconds that each of several calls of the network takes."""
-    samples, times = stored.network.inputs.numpy(), []
-    x = samples[np.arange(rows) % len(samples)]
-    for _ in range(_TIMINGS):
-        started = time.perf_counter()
-        model.predictor.run(x)
-        times.append(time.perf_counter() - started)
-    return times
+    timing = time_network(model.predictor.run, stored.network.inputs.numpy())
+    sharing = fused.sharing if (fused := model.predictor.fused_call) else NO_SHARING
+    cost = Cost.of(model.card, timing.row, timing.least_rows, sharing, model.cost.on_cpu)
+    inline = timing.inline_rows(cost) if model.max_inline_rows else 0
+    report = replace(model.report, max_error=error, latency_us=round(timing.call * 1e6, 1))
+    return replace(model, cost=cost, max_inline_rows=inline, report=report)
 
 
 def compile_and_check(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sensorserve.diagnostics.report import ModelReport
 from sensorserve.extension.bindings.host_code import RowReader
+from sensorserve.inference.cost import Cost
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.model.card import ModelCard
@@ -19,11 +20,12 @@ _MAX_AVERAGED_VALUES, _VALUE_BYTES = 2**22, 24
 
 
 class Route(NamedTuple):
-    """The device and the predictor for batches of `from_rows` rows or more."""
+    """The device, the predictor and its cost, for batches of `from_rows` rows or more."""
 
     from_rows: int
     device: str
     predictor: Predictor
+    cost: Cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +36,18 @@ class ServedModel:
     version: str
     card: ModelCard
     predictor: Predictor  # For the smallest batches, on `device`.
+    cost: Cost  # That predictor's.
     max_inline_rows: int
     row_reader: RowReader | None  # The extension's JSON parser, set up for these inputs.
     report: ModelReport
     device: str = "cpu"
     plan: Plan | None = None  # If the whole network is one.
     later_routes: tuple[Route, ...] = ()  # For larger batches, in order.
+
+    @property
+    def row_seconds(self) -> float:
+        """What `predictor` takes for one row or independent window, on one core."""
+        return self.cost.row
 
     def uses(self, op: str) -> bool:
         """Returns whether the compiled model calls this op."""

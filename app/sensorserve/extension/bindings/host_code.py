@@ -8,7 +8,7 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_int64, c_void_p, py_object
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,24 +61,35 @@ def _dense(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) ->
 Code = tuple[Any, Sequence[int]]  # A plan's float32 tensor of constants, and its code.
 
 
-def prepare_plan(library: ctypes.CDLL, *forms: Code) -> tuple[Any, int]:
-    """Returns a Prepared of csrc/ops/plan.cpp, and a row's cost in multiply-adds.
+class Sharing(NamedTuple):
+    """The work of consecutive windows, as shares of an independent window's."""
 
-    It takes a plan, and perhaps its form for consecutive windows.
+    next_row: float
+    start: float  # For the history that a series starts with.
+
+
+NO_SHARING = Sharing(1, 0)
+
+
+def prepare_plan(library: ctypes.CDLL, *forms: Code) -> tuple[Any, list[int]]:
+    """Returns a Prepared of csrc/ops/plan.cpp, and costs in multiply-adds.
+
+    It takes a plan, and perhaps its form for consecutive windows. The costs are a row's in each
+    form, and then that of a row of history in the last form.
     """
-    types = c_void_p, c_int64, c_void_p, c_int64, c_void_p
+    types, shared = (c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_void_p), c_struct(0)
     prepare = c_function(library, "prepare_plan", c_int64, *types)
     prepared: Any = (c_int64 * 64)()
     prepared.points_into = [
         (values.contiguous(), np.array(code, np.int32)) for values, code in forms
     ]
     costs = [
-        prepare(code.ctypes.data, len(code), values.data_ptr(), len(values), prepared)
+        prepare(code.ctypes.data, len(code), values.data_ptr(), len(values), prepared, shared)
         for values, code in prepared.points_into
     ]
     if not all(costs):
         raise ValueError("the plan is not valid")
-    return prepared, costs[0]
+    return prepared, [*costs, shared[0]]
 
 
 class PlanKernel:
@@ -86,12 +97,19 @@ class PlanKernel:
 
     def __init__(self, path: str, *forms: Code) -> None:
         library = self.library = ctypes.CDLL(path)
-        prepared, cost = prepare_plan(library, *forms)
+        prepared, self._costs = prepare_plan(library, *forms)
         self.inputs, self.outputs = forms[0][1][:2]
         functions = _address(library, "run_plan"), _address(library, "run_series")
-        self.network = c_struct(ctypes.addressof(prepared), *functions, _TINY_COST // cost)
+        self.network = c_struct(
+            ctypes.addressof(prepared), *functions, _TINY_COST // self._costs[0]
+        )
         self.network.points_into = prepared  # So it lives as long as that does.
         self._run_windows = builtin(library, "run_windows")
+
+    def sharing(self, window: int) -> Sharing:
+        """Returns what consecutive windows of this length cost."""
+        alone, (in_series, earlier) = self._costs[0], self._costs[-2:]
+        return Sharing(in_series / alone, (window - 1) * earlier / alone)
 
     def run_windows(
         self, x: Float32Array, window: int, first: Indices, last: Indices
