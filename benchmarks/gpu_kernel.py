@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from benchmarks.timing import hardware, interleaved
 from sensorserve import extension
 from sensorserve.compiler.runtime.compiled import Compiled
+from sensorserve.extension.tf32 import has_tf32, turn_tf32_off
 from sensorserve.model import compile_for_inference
 from tests.support.sequence_models import MODELS
 
@@ -60,7 +61,8 @@ def mlp_rivals(stock: nn.Module, ours: Compiled, x: Tensor) -> Calls:
     compiled = torch.compile(stock, mode="reduce-overhead", dynamic=False)
     functions = {OURS: ours, "eager": stock, "reduce-overhead": compiled, "TF32": in_tf32(stock)}
     calls = with_graphs(functions, x)
-    if x.is_cuda and all(step.operands[0].length <= 128 for step in ours.plan.plan.steps):
+    is_narrow = all(step.operands[0].length <= 128 for step in ours.plan.plan.steps)
+    if x.is_cuda and has_tf32(x.device) and is_narrow:
         from sensorserve.ops.triton.mlp import FusedMlp
 
         calls["Triton TF32x3"] = partial(FusedMlp(ours.plan.plan), x)
@@ -121,7 +123,7 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # Inductor's advice to use TF32.
     torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False  # As in the service.
+    turn_tf32_off()  # As in the service.
     kernels = extension.load(options.device)
     assert kernels.path, kernels.reason
     print(f"{hardware(options.device)}. Our median time, then each rival's as a multiple of it.")

@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from sensorserve import extension
 from sensorserve.extension.builder.recipe import VARIANT_FLAGS
+from sensorserve.extension.tf32 import turn_tf32_off
 from sensorserve.extension.variants import CpuVariants
 from tests import emulator as emulation
 from tests.support.needs import ROOT, need_program
@@ -90,6 +91,7 @@ def device(request):
     kind = request.config.getoption("device")
     loaded = extension.load(kind)
     assert loaded.path, loaded.reason
+    turn_tf32_off()  # As in the service. The tolerances are float32's.
     return kind
 
 
@@ -107,6 +109,17 @@ def backend(request, device):
             stack.callback(variants.select, variants.current())
             variants.select(variant)
         yield Backend(request.param, device)
+
+
+@pytest.fixture
+def gpu_kernels(request, device):
+    """The kernels of the real GPU if there is one, and else of an emulated one."""
+    if device == "cuda":
+        yield extension.load("cuda")
+        return
+    emulator = request.getfixturevalue("emulator").on(emulation.TINY)
+    with emulator.as_device():
+        yield extension.Extension("cuda", "built", "", emulator.path)
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,11 @@ from math import inf, nan
 import pytest
 import torch
 
+from sensorserve import extension
 from sensorserve.diagnostics.benchmark import beyond_cache, find_rivals
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import error
+from sensorserve.diagnostics.run import check_op
 from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.table import OPS
 
@@ -83,3 +85,15 @@ def test_a_gpus_benchmark_outgrows_its_cache(name):
 
     cache = 3 * moved(op.benchmark(make))
     assert 1.5 * cache <= moved(beyond_cache(op, make, cache)) <= 2 * cache
+
+
+def test_rivals_are_checked_without_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    relu, seen = OPS["relu"], set()
+
+    def reference(x):
+        seen.add(torch.backends.cudnn.allow_tf32)
+        return relu.reference(x)
+
+    check_op(replace(relu, reference=reference), extension.load("cpu"))
+    assert seen == {False}

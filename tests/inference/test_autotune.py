@@ -269,6 +269,12 @@ def test_a_recorded_graph_holds_no_unpacking_of_weights(monkeypatch):
     np.testing.assert_allclose(runner(x.numpy()), expected, atol=1e-5)
 
 
+def test_triton_is_not_tried_before_sm_80(deploy):
+    model = Model(Network.from_regressor(SensorRegressor(2, 128, 1, 2)), small_model().card)
+    report = deploy(model, math="fast", capability=(7, 5)).catalog.find().report
+    assert set(report.paths) == {"cpu", "cuda", "cuda-graph"}
+
+
 def test_a_fast_path_that_cannot_run_loses(deploy, monkeypatch):
     monkeypatch.setitem(sys.modules, "sensorserve.ops.triton.mlp", None)
     deployment = deploy(math="fast")

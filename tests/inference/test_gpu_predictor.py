@@ -23,25 +23,16 @@ from tests.support.sequence_models import Recurrent
 
 
 @pytest.fixture
-def gpu(request, device):
-    """The kernels of the GPU."""
-    if device == "cuda":
-        yield extension.load("cuda")
-        return
-    emulator = request.getfixturevalue("emulator").on(TINY)
-    with emulator.as_device():
-        yield extension.Extension("cuda", "built", "", emulator.path)
-
-
-@pytest.fixture
 def stored():
     model = small_model("abcdefghi", "yz")
     return Model(model.network, replace(model.card, missing_values=[-999]))
 
 
 @pytest.fixture
-def predictors(gpu, stored):
-    on_gpu, on_cpu = (compile_model("m", 1, stored, k) for k in (gpu, extension.load("cpu")))
+def predictors(gpu_kernels, stored):
+    on_gpu, on_cpu = (
+        compile_model("m", 1, stored, k) for k in (gpu_kernels, extension.load("cpu"))
+    )
     assert isinstance(on_gpu.predictor, GpuPredictor)
     return on_gpu.predictor, on_cpu.predictor
 
@@ -92,8 +83,12 @@ def test_a_batch_of_another_width_is_refused(predictors):
         predictors[0](np.zeros((4, 8)))
 
 
-def test_it_passes_the_start_up_check_with_the_bits_of_the_cpu(gpu, stored):
-    report = Autotuner().run(compile_model("m", 1, stored, gpu), stored, gpu, starting=True).report
+def test_it_passes_the_start_up_check_with_the_bits_of_the_cpu(gpu_kernels, stored):
+    report = (
+        Autotuner()
+        .run(compile_model("m", 1, stored, gpu_kernels), stored, gpu_kernels, starting=True)
+        .report
+    )
     assert {name: path.problem for name, path in report.paths.items()} == {
         "cuda": None,
         "cpu": None,
@@ -109,8 +104,10 @@ def long_gru(tmp_path_factory):
     return read_model(save(module, torch.randn(3, 520, 9), name="gru", models=folder))
 
 
-def test_windows_take_one_native_call_and_one_launch(request, device, gpu, long_gru):
-    on_gpu, on_cpu = (compile_model("m", 1, long_gru, k) for k in (gpu, extension.load("cpu")))
+def test_windows_take_one_native_call_and_one_launch(request, device, gpu_kernels, long_gru):
+    on_gpu, on_cpu = (
+        compile_model("m", 1, long_gru, k) for k in (gpu_kernels, extension.load("cpu"))
+    )
     series = readings(522, 0.001) / 10
     expected = content(on_cpu.predictor(series[-3:], series[:-3]))
     assert content(on_gpu.predictor(series[-3:], series[:-3])) == expected
@@ -122,9 +119,9 @@ def test_windows_take_one_native_call_and_one_launch(request, device, gpu, long_
         assert emulator.launches - before == 1
 
 
-def test_a_window_too_large_for_a_lane_is_sent_by_torch(monkeypatch, gpu, long_gru):
+def test_a_window_too_large_for_a_lane_is_sent_by_torch(monkeypatch, gpu_kernels, long_gru):
     monkeypatch.setattr(device_code, "_LANE_BYTES", 4096)
-    assert isinstance(compile_model("m", 1, long_gru, gpu).predictor.run, CudaRunner)
+    assert isinstance(compile_model("m", 1, long_gru, gpu_kernels).predictor.run, CudaRunner)
 
 
 @pytest.mark.gpu
@@ -138,11 +135,13 @@ def test_threads_share_the_lanes(predictors):
 
 @pytest.mark.parametrize("average", [0, 300])
 @pytest.mark.parametrize("condition", ["a > -1", "a > 3"], ids=["implied", "not implied"])
-def test_it_applies_the_recipe_as_the_cpu_does(gpu, stored, average, condition):
+def test_it_applies_the_recipe_as_the_cpu_does(gpu_kernels, stored, average, condition):
     inputs = [replace(column, missing_values=[5]) for column in stored.card.inputs[:2]]
     inputs += stored.card.inputs[2:]
     stored = averaging(stored, average, 60, inputs=inputs, running_when=[condition])
-    on_gpu, on_cpu = (compile_model("m", 1, stored, k) for k in (gpu, extension.load("cpu")))
+    on_gpu, on_cpu = (
+        compile_model("m", 1, stored, k) for k in (gpu_kernels, extension.load("cpu"))
+    )
     assert isinstance(on_gpu.predictor, GpuPredictor)
     batch = readings(77, 0.02).round()
     batch[[20, 50], 0] = -2

@@ -20,7 +20,13 @@ from sensorserve.ops.plan.op import PLAN
 
 
 def install(
-    patch=setattr, *, gpu_seconds=0.0, cpu_row_seconds=0.0, spoil=lambda y: y, exclusive=False
+    patch=setattr,
+    *,
+    gpu_seconds=0.0,
+    cpu_row_seconds=0.0,
+    spoil=lambda y: y,
+    exclusive=False,
+    capability=(9, 0),
 ):
     """Adds `gpu_seconds` to each of the GPU's batches, and passes its results through `spoil`.
 
@@ -57,6 +63,7 @@ def install(
     patch(cuda_graph, "capture", capture)
     patch(isolated, "_command", lambda own, words: command(own if exclusive else cpu, words))
     patch(torch.cuda, "get_device_name", lambda: "the CPU, standing in")
+    patch(torch.cuda, "get_device_capability", lambda _=None: capability)
     if cpu_row_seconds:
         patch(Predictor, "__call__", slowly)
 

@@ -5,6 +5,7 @@ cache, and what is timed is the replay of a CUDA graph.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -138,6 +139,7 @@ def find_rivals(op: OpInfo, sample: Sample, *, compiling: bool) -> dict[str, Fun
 
 def _compiled(function: Function) -> Function:
     limit_inductor_threads(host.available_cpus())  # By default it ignores a container's CPU quota.
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # It is off on purpose.
     return compile_afresh(function)
 
 

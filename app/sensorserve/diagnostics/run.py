@@ -12,6 +12,7 @@ from sensorserve.diagnostics.isolated import CheckResults
 from sensorserve.diagnostics.report import Benchmark, Check, OpReport, PluginReport, Report, Run
 from sensorserve.diagnostics.verdict import reason_for
 from sensorserve.extension import Extension
+from sensorserve.extension.tf32 import turn_tf32_off
 from sensorserve.ops.opinfo.info import OpInfo
 from sensorserve.ops.opinfo.table import OPS
 
@@ -30,6 +31,7 @@ def check_op(
     from sensorserve.diagnostics.checks import check_forward, check_gradients
 
     device = extension.kind
+    turn_tf32_off()  # A rival in TF32 would make our kernel look wrong.
     forward = forward or check_forward(op, device)
     gradcheck = None if op.differentiable == 0 else check_gradients(op, device)
     correct = forward.passed and (gradcheck is None or gradcheck.passed)

@@ -5,6 +5,8 @@ the kernel at one row.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,11 +30,29 @@ def compile_for_inference(
         if not isinstance(module, SensorRegressor):
             raise export.TraceError("Only a SensorRegressor compiles without an example input.")
         return Compiled(trace_regressor(module), any_shape=True)
-    module = export.snapshot(module)
+    if isinstance(example, Tensor) and not example.is_cpu:
+        # On a GPU, a probe that the module refuses can end the process's use of the device.
+        with suppress(export.TraceError):  # Unless the module runs nowhere else.
+            graph, unflatten = _checked_graph(_on_cpu(module), example.cpu())
+            return Compiled(graph.to(example.device), unflatten)
+    return Compiled(*_checked_graph(export.snapshot(module), example))
+
+
+def _checked_graph(
+    module: nn.Module, example: Tensor
+) -> tuple[Graph, Callable[[list[Any]], Any] | None]:
     exported = export.export(module, example)
     graph, unflatten = export.from_exported(exported.program)
     check_faithful(module, example, exported, graph)
-    return Compiled(graph, unflatten)
+    return graph, unflatten
+
+
+def _on_cpu(module: nn.Module) -> nn.Module:
+    """Returns a snapshot on the CPU, with the tensors that are plain attributes moved too."""
+    copy = export.snapshot(module).cpu()
+    for names in map(vars, copy.modules()):
+        names.update({name: x.cpu() for name, x in names.items() if isinstance(x, Tensor)})
+    return copy
 
 
 def trace_regressor(model: SensorRegressor) -> Graph:

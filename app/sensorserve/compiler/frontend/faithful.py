@@ -53,7 +53,9 @@ def check_faithful(module: nn.Module, example: Tensor, exported: Exported, graph
     for attempt, rows in enumerate([_FEW_ROWS, _FEW_ROWS, *tried]):
         x = repeated(example, rows)
         candidates = [x]
-        if x.is_floating_point():  # An example of zeros hides much, but an embedding may need it.
+        # An example of zeros hides much, but an embedding may need it. On a GPU, an index past a
+        # table's end is fatal, so there only the example's own rows are safe.
+        if x.is_floating_point() and x.is_cpu:
             candidates.insert(0, x + torch.rand(x.shape, generator=generator).to(x))
         for candidate in candidates:
             with contextlib.suppress(*_MODULE_ERRORS), plain_conditions(x):

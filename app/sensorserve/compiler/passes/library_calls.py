@@ -1,8 +1,9 @@
-"""Replaces the calls that were not fused by our own ops, where those are faster."""
+"""Gives the calls that were not fused their fastest form, which is often one of our own ops."""
 
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from sensorserve.compiler.graph import Node
 from sensorserve.ops.arguments import FLOATING
@@ -15,10 +16,15 @@ from sensorserve.ops.registry import Op
 
 _ACTIVATIONS = {"aten.silu": SILU, "aten.sigmoid": SIGMOID}
 _ATTENTION = "aten.scaled_dot_product_attention"
+_RECURRENT = {
+    f"aten.{mode.lower()}.input": mode for mode in ("GRU", "LSTM", "RNN_TANH", "RNN_RELU")
+}
 
 
 def to_library(call: Node) -> Node:
     """Returns the call on our op if that is faster than PyTorch's, or else unchanged."""
+    if str(call.op) in _RECURRENT:
+        return _with_flat_weights(call)
     if call.dtype not in FLOATING or not call.shape or not call.args:
         return call
     name, (x, *rest) = call.name, call.arguments()
@@ -37,6 +43,29 @@ def to_library(call: Node) -> Node:
     if name == _ATTENTION and call.device and call.device.type == "cpu":
         return to_own_product(call)
     return call
+
+
+def _with_flat_weights(call: Node) -> Node:
+    """Lays a recurrent layer's weights out for cuDNN, which else copies them in every call."""
+    x, state, weights, has_biases, layers, dropout, train, both_ways, *rest = call.arguments()
+    if not all(isinstance(w, Tensor) and w.device.type != "cpu" for w in weights):
+        return call
+    mode = _RECURRENT[str(call.op)]
+    width = len(weights[0]) // {"LSTM": 4, "GRU": 3}.get(mode, 1)
+    projected = weights[1].shape[1] % width  # An LSTM's projection is narrower than its state.
+    layer = nn.RNNBase(
+        *(mode, weights[0].shape[1], width, layers, has_biases),
+        bidirectional=both_ways,
+        proj_size=projected,
+        device="meta",
+    ).requires_grad_(False)
+    copies = zip(layer.state_dict(), map(torch.clone, weights), strict=True)
+    layer.load_state_dict(dict(copies), assign=True)
+    layer.flatten_parameters()
+    flat = [weight.detach() for weight in layer.parameters()]
+    return call.becomes(
+        call.op, x, state, flat, has_biases, layers, dropout, train, both_ways, *rest
+    )
 
 
 def to_own_product(call: Node) -> Node:

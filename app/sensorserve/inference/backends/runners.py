@@ -18,6 +18,7 @@ from sensorserve.compiler.graph import Graph
 from sensorserve.compiler.runtime.compiled import Compiled
 from sensorserve.errors import ModelError, is_out_of_memory
 from sensorserve.extension.bindings import cuda_graph
+from sensorserve.extension.tf32 import has_tf32, turn_tf32_off
 from sensorserve.inference.predictor import Runner
 from sensorserve.ops.activations import NO_ACTIVATION
 from sensorserve.ops.plan.reference import Reference
@@ -101,8 +102,7 @@ class CudaRunner(_Runner):
     _local = threading.local()
 
     def __init__(self, graph: Graph, device: str = "cuda", **lowering: bool) -> None:
-        # cuDNN's default, TF32, would fail the check of a convolution, an LSTM or a GRU.
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        turn_tf32_off()
         super().__init__(graph.to(device), **lowering)
         widest = max(prod(size or 1 for size in graph.inputs[0].shape or ()), self._outputs)
         if torch.float64 in (graph.inputs[0].dtype, graph.outputs[0].dtype):
@@ -137,7 +137,8 @@ def fast_runners(graph: Graph, plan: Plan) -> dict[str, Callable[[], Runner]]:
     linear = [
         (step.size, step.operands[0].length) for step in steps if step.kind == StepKind.LINEAR
     ]
-    if _is_mlp(plan) and max(map(max, linear)) <= _WIDE:
+    # Without TF32, Triton keeps whole operands in shared memory, and a T4's is too small.
+    if _is_mlp(plan) and max(map(max, linear)) <= _WIDE and has_tf32(plan.constants.device):
         makers["triton"] = partial(TritonRunner, graph, plan)
     if is_row_program(steps) and any(width >= _WIDE for _, width in linear):
         makers["cuda-graph"] = partial(GraphRunner, plan)
