@@ -26,8 +26,9 @@ class Tests:
     def command(self, device, out):
         processes = min(self.most_processes, host.available_cpus())
         words = ["pytest", "-q", "-p", "no:benchmark", "-n", str(processes), f"--junitxml={out}"]
-        # The ONNX export does not depend on the device, and its packages are large.
-        words += ["-m", "not emulated", "-k", "not onnx", "--device", device]
+        # These two never use the device. ONNX's packages are large, and the other takes minutes.
+        words += ["-m", "not emulated", "-k", "not onnx and not test_random_modules"]
+        words += ["--device", device]
         return [*words, *["--full"] * (device == "cuda"), *self.paths.split()]
 
     def findings(self, out):
@@ -59,13 +60,17 @@ class Benchmark:
         return {"figures": json.loads(out.read_text())}
 
 
+_SEQUENCES = "tests/compiler/lowering/test_sequence_models.py"
 PARTS = {
     "ops": Tests("tests/ops --ignore tests/ops/test_transforms.py"),
     "transforms": Tests("tests/ops/test_transforms.py"),
     "models": Tests(
-        "tests/compiler tests/model/test_regressor.py tests/model/test_compile.py "
+        f"tests/compiler --ignore {_SEQUENCES} tests/model/test_regressor.py "
+        "tests/model/test_compile.py tests/model/test_compile_on_a_device.py "
         "tests/inference/test_scaling.py tests/inference/test_gpu_predictor.py"
     ),
+    "sequences": Tests(_SEQUENCES),
+    "saved-models": Tests("tests/gpu/model_checks.py", most_processes=1),
     "sanitizer": Tests("tests/gpu/sanitizer_checks.py"),
     "service": Tests("tests/gpu/service_checks.py", most_processes=1),
     "kernel-speed": Benchmark("benchmarks.gpu_kernel"),

@@ -6,6 +6,7 @@ import pytest
 
 from sensorserve.extension.builder.toolchain import find_nvcc
 from sensorserve.ops.opinfo.table import OPS
+from tests.gpu.models import NAMES, save_all
 from tests.support.needs import ROOT, need_nvcc, need_program
 from tests.support.server import run
 
@@ -32,12 +33,19 @@ def test_the_workload_reaches_every_op(device, planted):
     assert run(*WORKLOAD, device, cwd=ROOT).stdout.split() == [*OPS, "batch"]
 
 
+def test_the_workload_reaches_every_model(device, tmp_path):
+    save_all(tmp_path)
+    assert run(*WORKLOAD, device, tmp_path, cwd=ROOT).stdout.split() == [*sorted(NAMES), "batch"]
+
+
 @every_tool
 @pytest.mark.gpu
-def test_our_kernels_are_clean(tool, device):
+@pytest.mark.parametrize("subject", ["ops", "models"])
+def test_our_kernels_are_clean(tool, subject, device, tmp_path):
+    folder = [tmp_path] if subject == "models" and save_all(tmp_path) else []
     # initcheck must also see PyTorch's kernels, which write what ours read.
     only_ours = () if tool == "initcheck" else ("--kernel-name", "kns=sensorserve")
-    done = sanitized(tool, *only_ours, *WORKLOAD, device)
+    done = sanitized(tool, *only_ours, *WORKLOAD, device, *folder)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
     assert "batch" in done.stdout.split()
 

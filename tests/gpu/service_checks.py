@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from sensorserve.extension.tf32 import has_tf32
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.network import Network
@@ -53,6 +54,8 @@ def test_the_diagnostics(tmp_path, device):
     if device == "cuda":
         assert [name for name, op in first["ops"].items() if not op["benchmark"]["replayed"]] == []
         early, late = (report["ops"]["silu"]["benchmark"]["runs"] for report in (first, asked))
+        ops = first["ops"].items()
+        assert [name for name, op in ops if op["benchmark"]["runs"]["custom"]["skipped"]] == []
         assert "on request" in early["inductor"]["skipped"]
         assert (late["inductor"]["skipped"], late["triton"]["skipped"]) == (None, None)
 
@@ -84,7 +87,8 @@ def test_every_answer_is_right_under_load_and_reload(tmp_path, device, math):
     model = report["models"]["kiln"]
     assert model["rows"]["cuda"] >= 6000 * VERSIONS, model
     assert model["rows"]["cpu"] > 0, model
-    assert len(model["paths"]) == {"exact": 2, "fast": 4}[math]
+    has_triton = device == "cpu" or has_tf32(torch.device(device))
+    assert len(model["paths"]) == {"exact": 2, "fast": 3 + has_triton}[math]
     # Triton cannot run on the stand-in, and so must be left out.
     broken = [name for name, path in model["paths"].items() if path["problem"]]
     assert broken == ["triton"] * (math == "fast" and device == "cpu"), model
