@@ -28,6 +28,8 @@ class Settings(BaseSettings):
     default_model: str | None = None
     max_rows: int = Field(default=65536, ge=1)
     max_body_bytes: int = Field(default=8 * 2**20, ge=1024)
+    max_result_values: int = Field(default=2**24, ge=2**17)  # An inline request's has fewer.
+    max_work_seconds: float = Field(default=300, ge=0.1, le=86400)
     max_batch_rows: int = Field(default=8192, ge=1)
     max_queued_rows: int = Field(default=262144, ge=1)
     max_queued_bytes: int = Field(default=128 * 2**20, ge=1024)

@@ -237,7 +237,8 @@ def test_the_description_has_each_columns_recipe(client):
     model = client.describe("reactor")
     found = [(c["missing_values"], c["steady"], c["instant"]) for c in model["inputs"]]
     assert found == [([], False, False), ([-999, 7], False, False), ([], False, True)]
-    assert (model["window"], model["limits"]) == (WINDOW, {"rows": 65536, "body_bytes": 2**20})
+    limits = model["limits"]
+    assert (model["window"], limits["rows"], limits["body_bytes"]) == (WINDOW, 65536, 2**20)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ def explained(network, readings, baseline=None, window=1):
     card = ModelCard(inputs=plain_columns("x", readings.shape[1]), outputs=plain_columns("y", 1))
     predictor = Predictor(replace(card, window=window), lambda x: network(x)[:, None])
     result = predictor(readings)
-    explain(predictor, [(None, readings)], baseline, None, result)
+    assert sum(explain(predictor, [(None, readings)], baseline, None, result, lambda: 300))
     return result
 
 

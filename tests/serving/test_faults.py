@@ -151,12 +151,12 @@ def test_a_vast_flat_row_is_refused_before_it_is_built(server):
 
 @pytest.mark.parametrize("row", [[1, 2], [1, None]], ids=["in one call", "step by step"])
 def test_a_failed_allocation_is_a_503(server, row):
-    """The limit on the process's address space leaves no room for 240 MB of outputs."""
+    """The limit on the process's address space leaves no room for 64 MB of outputs."""
     route, process = "/models/fanned/predict", psutil.Process(server.process.pid)
     server.predict([[1, 2]] * 60_000).raise_for_status()  # Its threads now exist.
-    process.rlimit(resource.RLIMIT_AS, (process.memory_info().vms + 150_000_000, -1))
+    process.rlimit(resource.RLIMIT_AS, (process.memory_info().vms + 30_000_000, -1))
     try:
-        status, headers, body = Raw(server, request_bytes([row] * 60_000, route)).answer()
+        status, headers, body = Raw(server, request_bytes([row] * 16_000, route)).answer()
     finally:
         process.rlimit(resource.RLIMIT_AS, (-1, -1))
     assert (status, headers["retry-after"], b"no memory" in body) == (503, "1", True)

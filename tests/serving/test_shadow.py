@@ -1,6 +1,7 @@
 """A shadow is scored by name, and drops what it has no room for."""
 
 import asyncio
+from dataclasses import replace as with_fields
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 import sensorserve
+from sensorserve.inference.cost import Cost
 from sensorserve.inference.pipeline import predict
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.windows import Fleet
@@ -80,6 +82,34 @@ def test_what_does_not_fit_is_dropped(tmp_path, live, requests, rows):
     assert 0 < counts["scored"] < counts["dropped"] == requests * rows - counts["scored"]
 
 
+def test_a_heavy_shadow_takes_a_slice_and_rests_alone(tmp_path, live):
+    """A turn of the heavy one seems to take a minute, so it then rests for over an hour."""
+    other, light = (summing(tmp_path, "ab", [1.0, 1]) for _ in range(2))
+    heavy, metrics = with_fields(light, cost=Cost(4e-3, 4e-3, 0, 4e-3)), Metrics()
+
+    class Scorer(ShadowScorer):
+        def _score(self, live, shadow, buffer):
+            return super()._score(live, shadow, buffer) + 60 * (shadow is heavy)
+
+    scorer, request = Scorer(metrics.shadow), InferenceRequest(np.ones((100, 2)))
+    scorer.shadows = {live: heavy, other: light}
+
+    def scored(model):
+        return shadow_totals(metrics.counted(), model, light)[0]["scored"]
+
+    async def serve():
+        task = asyncio.create_task(scorer.run())
+        for rounds in (1, 2, 3):
+            for model in scorer.shadows:
+                scorer.offer(model, [request], [predict(model, request)])
+            while scored(other) < 100 * rounds:
+                await asyncio.sleep(0.01)
+        task.cancel()
+
+    asyncio.run(asyncio.wait_for(serve(), 60))
+    assert scored(live) == 3
+
+
 def fleet_request(series):
     request = InferenceRequest(series[0][1])
     request.set_fleet(Fleet.of(series))
@@ -104,8 +134,9 @@ def test_a_fleet_is_scored_series_by_series(latest_and_previous, count):
     counts, found = shadowed(*latest_and_previous, [request])
     assert found["y"] == Disagreement(mean=-1, mean_absolute=1, rms=1, largest=1)
     kept = len(request.readings) - counts["dropped"]
-    begun = np.searchsorted(request.lengths[:, 1].cumsum(), kept) + 1
-    assert (counts["skipped"], counts["failed"]) == (len(series[:begun:4]), 0)
+    earlier, answered = request.lengths.T
+    is_kept = answered.cumsum() - answered >= counts["dropped"]  # From its first row on.
+    assert (counts["skipped"], counts["failed"]) == ((is_kept & (earlier == 0)).sum(), 0)
     assert counts["scored"] + counts["skipped"] == kept
     assert counts["dropped"] == 0 if count == 6 else 10_000 < kept < 20_003
 

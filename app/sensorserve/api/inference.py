@@ -17,7 +17,7 @@ from sensorserve.codecs.predict_json import PredictRequest
 from sensorserve.errors import InvalidError
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.serving.admission import REQUEST_BYTES
+from sensorserve.serving.budget import REQUEST_BYTES
 
 _MAX_BUFFERED_BYTES = 4 * 2**20  # A longer response is streamed, with no Content-Length.
 
@@ -58,18 +58,20 @@ async def _decode(context: RequestContext, codec: Codec, model: ServedModel) -> 
 
 
 async def _response(context: RequestContext, encoded: Encoded) -> Response:
-    """Encodes up to `_MAX_BUFFERED_BYTES` now, yielding to other requests, and streams the rest."""
+    """Encodes up to `_MAX_BUFFERED_BYTES` now, if there is room, and streams the rest."""
     headers, remaining, parts, size = encoded[0], iter(encoded[1]), [], 0
+    memory, length = context.reservation, HeaderLines()
     for part in remaining:
-        context.reservation.add(len(part))
+        memory.set(memory.held + len(part))
         parts.append(part)
-        if (size := size + len(part)) > _MAX_BUFFERED_BYTES:
-            break
-        if size > LARGE_BYTES:
+        if (size := size + len(part)) > LARGE_BYTES:
+            if size > _MAX_BUFFERED_BYTES or memory.budget.is_full:
+                break
             await asyncio.sleep(0)
+    else:
+        length = ((b"content-length", b"%d" % size),)
     if size <= LARGE_BYTES:
         return Reply(200, headers, b"".join(parts)).as_response()
-    length = ((b"content-length", b"%d" % size),) if size <= _MAX_BUFFERED_BYTES else ()
     seconds = context.service.settings.upload_seconds
     return _StreamedResponse(length + headers, chain(parts, remaining), seconds)
 

@@ -99,28 +99,36 @@ class Batch:
         history, readings = fleet[run := ends.searchsorted(index, "right")]
         return np.concatenate([history, readings[: len(readings) + index + 1 - ends[run]]])
 
-    def parts(self, max_rows: int, rows_back: int, max_bytes: float = math.inf) -> Iterator[Part]:
-        """Packs the runs into parts within the limits, which count their histories too.
+    def parts(
+        self,
+        max_rows: int,
+        rows_back: int,
+        max_bytes: float = math.inf,
+        max_answers: float = math.inf,
+    ) -> Iterator[Part]:
+        """Packs the runs into parts within the limits. All but the last count their histories too.
 
         A history keeps its last `rows_back` rows. A run that is too long for one part is cut.
         """
         if not self.row_count:
             return
         row_bytes, assets = 8 * len(self.card.inputs), self.assets
-        if len(self.runs) == 1:
-            limit = int(min(max_rows, max_bytes / row_bytes))
-            yield from (Part(runs, assets) for runs in _cut_run(self.runs[0], limit, rows_back))
+        fleet, count = Fleet.of(self.runs).with_short_histories(rows_back), self.row_count
+        if len(fleet) == 1:
+            step = max(1, int(min(min(max_rows, max_bytes / row_bytes) - rows_back, max_answers)))
+            for first in range(0, count, step):
+                yield Part(fleet.part(slice(first, min(first + step, count)), rows_back)[0], assets)
             return
-        fleet = _with_short_histories(Fleet.of(self.runs), rows_back)
         ends = np.zeros((len(fleet) + 1, 2), np.intp)
         rows = np.cumsum(fleet.lengths, axis=0, out=ends[1:]).sum(axis=1)
         names = 0 if assets is None else np.cumsum([len((name or "").encode()) for name in assets])
         sizes = rows * row_bytes + _RUN_BYTES * np.arange(1, len(fleet) + 1) + names
-        first, rows_before, bytes_before = 0, 0, 0
+        answers, first, rows_before, bytes_before = ends[1:, 1].astype(float), 0, 0, 0
         while first < len(fleet):
             end = min(
                 int(rows.searchsorted(rows_before + max_rows, "right")),
                 int(sizes.searchsorted(bytes_before + max_bytes, "right")),
+                int(answers.searchsorted(ends[first, 1] + max_answers, "right")),
             )
             if end > first:
                 history, readings = map(slice, ends[first], ends[end])
@@ -129,7 +137,7 @@ class Batch:
             else:
                 end = first + 1
                 alone = Batch(self.card, [fleet[first]], 0, assets=assets and assets[first:end])
-                yield from alone.parts(max_rows, rows_back, max_bytes)
+                yield from alone.parts(max_rows, rows_back, max_bytes, max_answers)
             first, rows_before, bytes_before = end, rows[end - 1], sizes[end - 1]
 
     def join(self, results: Sequence[InferenceResult], *, intervals: bool) -> InferenceResult:
@@ -138,7 +146,7 @@ class Batch:
             empty: Any = np.empty((0, len(self.card.outputs)), self.card.output_dtype)
             bounds = empty if intervals else None
             return InferenceResult(empty, np.empty(0, np.uint8), None, lower=bounds, upper=bounds)
-        whole = InferenceResult.joined(results, len(self.card.inputs))
+        whole = InferenceResult.joined(results)
         ordered = whole if self.order is None else whole.rows(self.order)
         ordered.note = next((result.note for result in results if result.note), None)
         return ordered
@@ -192,22 +200,3 @@ def _spans(starts: Indices, lengths: Indices) -> Indices:
     """Returns the indices of several ranges, one after another."""
     shifts = np.repeat(starts - lengths.cumsum() + lengths, lengths)
     return np.asarray(np.arange(len(shifts)) + shifts)
-
-
-def _with_short_histories(fleet: Fleet, rows_back: int) -> Fleet:
-    given, answered = fleet.lengths.T
-    if given.max() <= rows_back:
-        return fleet
-    kept = np.minimum(given, rows_back)
-    history = fleet.history[_spans(given.cumsum() - kept, kept)]
-    return Fleet(history, fleet.readings, np.column_stack([kept, answered]))
-
-
-def _cut_run(run: Series, max_rows: int, rows_back: int) -> Iterator[Fleet]:
-    """Cuts a run into pieces of up to `max_rows`, of which up to `rows_back` are history."""
-    (history, readings), step = run, max(1, max_rows - rows_back)
-    for first in range(0, len(readings), step):
-        earlier, rows = readings[max(0, first - rows_back) : first], readings[first : first + step]
-        if history is not None and len(earlier) < rows_back:
-            earlier = np.concatenate([history[len(earlier) - rows_back :], earlier])
-        yield Fleet(earlier, rows, np.array([[len(earlier), len(rows)]]))

@@ -32,6 +32,8 @@ from sensorserve.model.card import ModelCard
 from sensorserve.model.categories import label_text
 
 _CACHE_SECONDS = 1  # How long a model's description is used before it is fetched again.
+# Together, the parts in flight must fit the limits on work and results, and the usual timeout.
+_PARTS_IN_LIMIT = 10
 _PART_BYTES = 4 * 2**20  # With smaller parts, the overhead of each request shows.
 _PAGE_ROWS = 1000
 _COLUMN_FIELDS = "name", "unit", "min", "max", "type", "labels", "holds", "missing_values", "steady"
@@ -56,6 +58,7 @@ class RemoteModel:
     checked_rows: int | None  # How many it uses with the sensor checks, if it has them.
     repeat_limits: Mapping[str, int]  # More equal readings in a row are a frozen sensor.
     max_rows: int  # The service's limits on one request.
+    max_answers: int
     max_bytes: int
 
     def rows_back(self, *, checked: bool) -> int:
@@ -232,11 +235,12 @@ class Conversations:
         )
         # A part has room for as many rows as its history, which it must repeat.
         part_bytes = min(remote.max_bytes, max(_PART_BYTES, 2 * batch.rows_back * 8 * width))
+        max_answers = max(1, remote.max_answers // _PARTS_IN_LIMIT)
         while True:
             tensor_bytes = int(min(part_bytes, self._proxy_bytes)) - MAX_JSON_BYTES
             max_rows = min(remote.max_rows, tensor_bytes // (8 * width))
             history_rows = max(batch.rows_back, min(remote.history_rows, max_rows // 2))
-            parts = [*batch.parts(remote.max_rows, history_rows, tensor_bytes)]
+            parts = [*batch.parts(remote.max_rows, history_rows, tensor_bytes, max_answers)]
             try:
                 responses = yield [Call("POST", path, partial(body, part)) for part in parts]
                 return batch.join([*map(decode, responses)], intervals=intervals)
@@ -295,6 +299,7 @@ def _remote_model(description: Json) -> RemoteModel:
         checked_rows=(description.get("sensor_checks") or {}).get("history"),
         repeat_limits=(description.get("sensor_checks") or {}).get("repeats", {}),
         max_rows=limits["rows"],
+        max_answers=limits["answers"],
         max_bytes=limits["body_bytes"],
     )
 

@@ -56,6 +56,10 @@ class Cost:
         next_row, series = around + network * sharing.next_row, history + network * sharing.start
         return Cost(around + network + history, next_row, series, network, least_rows, on_cpu)
 
+    def cores(self, threads: int) -> int:
+        """Returns how many times as fast a large batch runs, with these threads."""
+        return threads if self.on_cpu else 1
+
     def of_rows(self, rows: int, series: int) -> float:
         """Returns the seconds for this many rows, in this many independent series."""
         return min(rows * self.row, rows * self.next_row + series * self.series)

@@ -1,11 +1,13 @@
 """The one way from a request to a result: check, predict, correct, then intervals and flags.
 
-The service calls `check_request` as it admits a request, and `run_batch` later. Everything else
-calls `predict`, which does both.
+The service calls `check_request` as it admits a request, and later `run_batch` or, for a large
+request, `run_one` on each slice. Everything else calls `predict`, which checks and answers.
 """
 
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, repeat
 from typing import Protocol
 
@@ -119,19 +121,22 @@ def _plainly_fits(card: ModelCard, row: list[float]) -> bool:
 def predict(model: ServedModel, request: InferenceRequest) -> InferenceResult:
     """Checks and answers one request, with no correction. It raises InvalidError."""
     check_request(model, request)
-    return _run_one(model, request, uncorrected)
+    result = run_one(model, request, uncorrected)
+    if request.explain:
+        deque(explain_result(model, request, result, uncorrected, lambda: sys.maxsize), 0)
+    return result
 
 
 def run_batch(
     model: ServedModel, requests: Sequence[InferenceRequest], corrections: Corrections = uncorrected
 ) -> Results:
-    """Answers checked requests with one call of the model.
+    """Answers checked requests with one call of the model. None may ask for `explain`.
 
     If the model refuses some reading, only the requests that hold such readings get the error.
     """
     try:
         if len(requests) == 1:
-            return [_run_one(model, requests[0], corrections)]
+            return [run_one(model, requests[0], corrections)]
         for request in requests:
             _check_sensors(model, request, corrections)
         series = Fleet.joined([request.series for request in requests])
@@ -154,10 +159,7 @@ def run_batch(
         part.raw = None if raw is None else raw[rows]
         part.short = None if short is None else short[rows]
         part.means = None if whole.means is None else whole.means[rows]
-        try:
-            results.append(_finish(model, request, part, corrections))
-        except ModelError as error:  # The model may refuse a row that `explain` makes up.
-            results.append(error)
+        results.append(_finish(model, request, part, corrections))
     return results
 
 
@@ -166,14 +168,40 @@ def no_lab_values(asset: str) -> str:
     return f"The asset {asset!r} has no applied lab values, so it gets no correction."
 
 
-def _run_one(
+def run_one(
     model: ServedModel, request: InferenceRequest, corrections: Corrections
 ) -> InferenceResult:
+    """Answers a checked request, but for its contributions. It raises ModelError."""
     _check_sensors(model, request, corrections)
     predictor = model.route(len(request.readings)).predictor
     if request.lengths is None:
         return _finish(model, request, predictor(request.readings, request.history), corrections)
     return _finish(model, request, predictor.predict_series(request.series), corrections)
+
+
+def explain_result(
+    model: ServedModel,
+    request: InferenceRequest,
+    result: InferenceResult,
+    corrections: Corrections,
+    most_rows: Callable[[], int],
+) -> Iterator[int]:
+    """Adds the contributions to the request's result, in the steps that `explain` takes."""
+    correct = corrections(request.asset or DEFAULT_ASSET).correct
+    return explain(model.predictor, request.series, request.baseline, correct, result, most_rows)
+
+
+def fleet_note(request: InferenceRequest, corrections: Corrections) -> str | None:
+    """Returns the notes on the first few of the request's assets that have one."""
+    notes, now = dict[str, None](), time.time()
+    for asset in dict.fromkeys(request.assets or ()):
+        correction = corrections(asset or DEFAULT_ASSET)
+        if note := correction.note(asset, now):
+            is_drifting = correction.doubt(checked=request.check_sensors) == DRIFT
+            is_plain = correction.correct is None and not is_drifting  # It is clear whose it is.
+            notes[note if is_plain else f"{asset or DEFAULT_ASSET}: {note}"] = None
+    more = [f"There are notes on {len(notes) - _NOTES:,} more assets."] * (len(notes) > _NOTES)
+    return " ".join([*notes][:_NOTES] + more) or None
 
 
 def _check_sensors(model: ServedModel, request: InferenceRequest, corrections: Corrections) -> None:
@@ -217,8 +245,7 @@ def _correct_by_asset(
     by_row = np.repeat(by_series, request.lengths[:, 1])
     order, ends = by_row.argsort(kind="stable"), np.bincount(by_row).cumsum().tolist()
     raw, filled = result.predictions, _filled(model, request.readings, result)
-    margins, notes, now = np.full(raw.shape, np.nan), dict[str, None](), time.time()
-    doubts = np.zeros(len(raw), np.uint8)
+    margins, doubts = np.full(raw.shape, np.nan), np.zeros(len(raw), np.uint8)
     for asset, (start, end) in zip(numbers, pairwise([0, *ends]), strict=True):
         correction, rows = corrections(asset or DEFAULT_ASSET), order[start:end]
         if correction.margins is not None:
@@ -229,13 +256,9 @@ def _correct_by_asset(
             result.predictions[rows] = correction.correct(filled[rows], raw[rows])
         if doubt := correction.doubt(checked=request.check_sensors):
             doubts[rows] = doubt
-        if note := correction.note(asset, now):
-            is_plain = correction.correct is None and doubt != DRIFT  # It is clear whose it is.
-            notes[note if is_plain else f"{asset or DEFAULT_ASSET}: {note}"] = None
     if doubts.any():
         result.mark_doubts(doubts)
-    more = [f"There are notes on {len(notes) - _NOTES:,} more assets."] * (len(notes) > _NOTES)
-    result.note = " ".join([*notes][:_NOTES] + more) or None
+    result.note = fleet_note(request, corrections)
     return margins
 
 
@@ -263,8 +286,6 @@ def _finish(
             result.mark_doubts(doubt)
     if request.intervals:
         model.predictor.intervals.add_to(result, request.series, adapted)
-    if request.explain:
-        explain(model.predictor, request.series, request.baseline, correction.correct, result)
     if request.faults is not None:
         result.mark(request.faults)
     return result

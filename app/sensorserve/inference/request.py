@@ -1,7 +1,7 @@
 """A request for inference, as every transport hands it to the inference step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sensorserve.common.arrays import Codes, Float64Array, Indices
 from sensorserve.errors import InvalidError
@@ -18,7 +18,7 @@ class InferenceRequest:
     readings: Float64Array  # [rows, inputs] in the model's order. NaN is a missing one.
     intervals: bool = False
     asset: str | None = None  # Whose lab values correct the predictions.
-    timeout_seconds: float | None = None  # How long it may wait for a thread.
+    timeout_seconds: float | None = None  # How long it may take, if it does not run inline.
     history: Float64Array | None = None  # The rows before `readings`, oldest first.
     check_sensors: bool = False
     explain: bool = False
@@ -35,6 +35,20 @@ class InferenceRequest:
         if self.lengths is None or self.history is None or len(self.lengths) == 1:
             return ((self.history, self.readings),)
         return Fleet(self.history, self.readings, self.lengths)
+
+    def with_part(self, part: Fleet, series: slice, card: ModelCard) -> "InferenceRequest":
+        """Returns the same request for a part of its rows, as `Fleet.part` gives it."""
+        if self.lengths is not None:
+            assets = self.assets and self.assets[series]
+            return replace(
+                self,
+                readings=part.readings,
+                history=part.history,
+                lengths=part.lengths,
+                assets=assets,
+            )
+        are_apart = self.history is None and card.window == 1  # Any history says that they are not.
+        return replace(self, readings=part.readings, history=None if are_apart else part.history)
 
     def set_fleet(self, fleet: Fleet) -> None:
         """Replaces the rows by these series."""

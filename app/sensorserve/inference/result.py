@@ -113,20 +113,33 @@ class InferenceResult:
         self.doubts = flags[:, -1] * ~self.short
 
     @staticmethod
-    def joined(parts: Sequence["InferenceResult"], inputs: int) -> "InferenceResult":
+    def joined(parts: Sequence["InferenceResult"]) -> "InferenceResult":
         """Concatenates the parts' rows. Either all have intervals, or none."""
-        shapes = {"input_flags": ((inputs,), "u1"), "short": ((), "?"), "doubts": ((), "u1")}
-        arrays: dict[str, Any] = {}
+        whole, first = parts[0].like(sum(len(part.quality) for part in parts)), 0
+        for part in parts:
+            whole.put(slice(first, first := first + len(part.quality)), part)
+        return whole
+
+    def like(self, rows: int) -> "InferenceResult":
+        """Returns a result of this kind with room for so many rows, which `put` fills in order."""
+        predictions = np.empty((rows, *self.predictions.shape[1:]), self.predictions.dtype)
+        quality = np.empty(rows, np.uint8)
+        return InferenceResult(predictions, quality, None, baseline=self.baseline, note=self.note)
+
+    def put(self, rows: slice, part: "InferenceResult") -> None:
+        """Copies a part into these rows. Flags that only some parts have are 0 in the others."""
+        if self.raw is None and part.raw is not None:
+            self.raw = self.predictions.copy()
         for name in _BY_ROW:
-            columns = [getattr(part, name) for part in parts]
-            if name in shapes and any(column is not None for column in columns):
-                row, dtype = shapes[name]
-                columns = [
-                    np.zeros((len(part.quality), *row), dtype) if column is None else column
-                    for column, part in zip(columns, parts, strict=True)
-                ]
-            arrays[name] = None if columns[0] is None else np.concatenate(columns)
-        return InferenceResult(**arrays, note=parts[0].note)
+            values = (
+                part.uncorrected if name == "raw" and self.raw is not None else getattr(part, name)
+            )
+            if values is not None:
+                if getattr(self, name) is None:
+                    setattr(
+                        self, name, np.zeros((len(self.quality), *values.shape[1:]), values.dtype)
+                    )
+                getattr(self, name)[rows] = values
 
     def rows(self, chosen: slice | Indices) -> "InferenceResult":
         """Returns the result for the chosen rows."""

@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 from sensorserve.diagnostics.report import ModelReport
 from sensorserve.extension.bindings.host_code import RowReader
-from sensorserve.inference.cost import Cost
+from sensorserve.inference.cost import INLINE_SECONDS, Cost
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.request import InferenceRequest
+from sensorserve.inference.shapley import coalition_count
 from sensorserve.model.card import ModelCard
 from sensorserve.ops.plan.steps import Plan
 
-_CHECK_COST, _INLINE_CHECKS = 20, 100_000  # About a millisecond of sensor checks.
+_CHECK_COST, _CHECK_SECONDS = 20, 1e-8  # Checking a row takes (inputs + the first)² of the second.
 _SERIES_ROWS = 40  # Checking one more series takes about as long as this many rows.
-_INLINE_ASSETS = 64  # Each has its own call of the correction.
+_ASSET_SECONDS = 15e-6  # Each asset has its own call of the correction.
+_SHARE_SECONDS = 1e-9  # Adding one term of one input's contribution to one output.
 # A request may always hold the rows of an average, up to this many readings of so many bytes.
 _MAX_AVERAGED_VALUES, _VALUE_BYTES = 2**22, 24
 
@@ -73,14 +75,45 @@ class ServedModel:
                 return route
         return self
 
+    @property
+    def large_cost(self) -> Cost:
+        """The cost on the device that runs the largest batches."""
+        return self.later_routes[-1].cost if self.later_routes else self.cost
+
+    def cost_for(self, request: InferenceRequest) -> Cost:
+        """Returns the cost on the device that does most of this request's work."""
+        return self.cost if request.explain else self.route(len(request.readings)).cost
+
+    def seconds_for(self, request: InferenceRequest) -> float:
+        """Returns an estimate of the request's work, in seconds of one core or of the GPU."""
+        rows, cost, card = len(request.readings), self.cost_for(request), self.card
+        seconds = cost.of_rows(rows, len(request.series)) + self._optional_seconds(request)
+        if request.explain:
+            values = len(card.inputs) * (len(card.outputs) + card.network_window)
+            each = cost.network + values * _SHARE_SECONDS
+            seconds += rows * coalition_count(len(card.inputs)) * each
+        return seconds
+
+    def history_seconds(self, request: InferenceRequest) -> float:
+        """Returns what a series' history costs, which each slice of the series pays again."""
+        checked = self.card.rows_back(checked=True) if request.check_sensors else 0
+        return self.cost_for(request).series + self._check_seconds(checked)
+
     def runs_inline(self, request: InferenceRequest) -> bool:
         """Returns whether the request is quick enough to run on the event loop."""
-        rows = len(request.readings)
-        if request.assets is not None and len(request.assets) > _INLINE_ASSETS:
+        if len(request.readings) > self.max_inline_rows or request.explain:
             return False
+        is_plain = request.assets is None and not request.check_sensors
+        return is_plain or self._optional_seconds(request) <= INLINE_SECONDS
+
+    def _optional_seconds(self, request: InferenceRequest) -> float:
+        """Returns what its sensor checks and its list of assets add."""
+        seconds = len(request.assets or ()) * _ASSET_SECONDS
         if request.check_sensors:
-            checked = rows + (0 if request.history is None else len(request.history))
-            checked += 0 if request.lengths is None else len(request.lengths) * _SERIES_ROWS
-            if checked * (len(self.card.inputs) + _CHECK_COST) ** 2 > _INLINE_CHECKS:
-                return False
-        return rows <= self.max_inline_rows and not request.explain
+            rows = len(request.readings) + (0 if request.history is None else len(request.history))
+            rows += 0 if request.lengths is None else len(request.lengths) * _SERIES_ROWS
+            seconds += self._check_seconds(rows)
+        return seconds
+
+    def _check_seconds(self, rows: int) -> float:
+        return rows * (len(self.card.inputs) + _CHECK_COST) ** 2 * _CHECK_SECONDS

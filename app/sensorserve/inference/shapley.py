@@ -5,7 +5,7 @@ the difference exactly, whether all orders of the inputs are counted or only a s
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -18,60 +18,76 @@ from sensorserve.inference.result import BAD, InferenceResult
 from sensorserve.inference.windows import Series, Windows
 
 EXACT_INPUTS, ORDERS = 10, 32
-MAX_VALUES = 20_000_000  # That go into the network, for one request.
+MAX_VALUES = 20_000_000  # That go into the network for one request, and that come out.
 _VALUES_AT_ONCE = 1 << 20
+
+
+def coalition_count(inputs: int) -> int:
+    """Returns how many rows go through the network to explain one."""
+    return 1 << inputs if inputs <= EXACT_INPUTS else ORDERS * (inputs + 1)
 
 
 def check_explainable(predictor: Predictor, rows: int, baseline: Float64Array | None) -> None:
     """Refuses a baseline with no usable readings, or more rows than `explain` takes."""
     if baseline is not None and predictor.scaling.preprocess(baseline).quality[0] == BAD:
         raise InvalidError(("baseline",), "unusable", "baseline has no usable readings")
-    card, inputs = predictor.card, len(predictor.inputs)
-    coalitions = 2**inputs if inputs <= EXACT_INPUTS else ORDERS * (inputs + 1)
-    if rows > (most := MAX_VALUES // (coalitions * card.network_window * inputs)):
+    if rows > (most := MAX_VALUES // (coalition_count(len(predictor.inputs)) * _width(predictor))):
         message = f"With explain, this model takes at most {most:,} rows at a time, not {rows:,}"
         raise InvalidError(("explain",), "too_long", message)
 
 
-@np.errstate(over="ignore", invalid="ignore")
 def explain(
     predictor: Predictor,
     series: Sequence[Series],
     baseline: Float64Array | None,
     correct: Corrector | None,
     result: InferenceResult,
-) -> None:
-    """Sets the result's `contributions` and `baseline`. They are of the corrected prediction."""
+    most_rows: Callable[[], int],
+) -> Iterator[int]:
+    """Sets the result's `contributions` and `baseline`. They are of the corrected prediction.
+
+    It takes up to `most_rows()` rows through the network at a time, and then yields their number.
+    """
     card, scaling, window = predictor.card, predictor.scaling, predictor.card.network_window
     (mean, scale, *_), (out_mean, out_scale) = scaling.inputs, scaling.outputs
     given = np.array([[column.centre for column in card.inputs]]) if baseline is None else baseline
     coalitions, weights = _coalitions(len(card.inputs))
-    step = max(1, _VALUES_AT_ONCE // (coalitions.size * window))
     start = scaling.preprocess(given).scaled[0]
 
+    @np.errstate(over="ignore", invalid="ignore")
     def values(scaled: Float32Array) -> Float32Array:
         """Takes [rows, window, inputs]."""
         raw = predictor.run(scaled if window > 1 else scaled[:, 0]) * out_scale + out_mean
         predictions = np.asarray(raw, np.float32)
         return correct(scaled[:, -1] * scale + mean, predictions) if correct else predictions
 
-    def shares(windows: Float32Array) -> Float32Array:
-        parts = []
-        for first in range(0, len(windows), step):
-            mixed = np.where(coalitions[:, None], windows[first : first + step, None], start)
-            outputs = values(mixed.reshape(-1, *windows.shape[1:]))
-            outputs = outputs.reshape(len(mixed), len(coalitions), -1)
-            parts.append(np.einsum("rmo,im->roi", outputs.astype(float), weights))
-        is_baseline = (windows == start).all(axis=1)[:, None]  # Its terms cancel, but for rounding.
-        return np.where(is_baseline, 0, np.concatenate(parts)).astype(np.float32, order="C")
-
     series = series if result.means is None else [(None, result.means)]
     windows = Windows(series, window, predictor.running)
-    result.contributions = windows.run(shares, windows.preprocess(scaling, card).scaled)
-    result.contributions[result.quality == BAD] = np.nan
-    result.baseline = values(np.tile(start, (1, window, 1)))[0]
+    scaled, first = windows.preprocess(scaling, card).scaled, 0
+    shares = np.empty((len(result.quality), len(card.outputs), len(card.inputs)), np.float32)
+    while first < len(shares):
+        at_once = max(1, min(most_rows(), _VALUES_AT_ONCE // _width(predictor)))
+        part = slice(first, first := first + max(1, at_once // len(coalitions)))
+        own = windows.gather(scaled, part)
+        outputs = np.empty((len(own), len(coalitions), len(card.outputs)))
+        for some in (slice(i, i + at_once) for i in range(0, len(coalitions), at_once)):
+            mixed = np.where(coalitions[some, None], own[:, None], start).reshape(
+                -1, *own.shape[1:]
+            )
+            outputs[:, some] = values(mixed).reshape(len(own), -1, len(card.outputs))
+            yield len(mixed)
+        is_baseline = (own == start).all(axis=1)[:, None]  # Its terms cancel, but for rounding.
+        with np.errstate(over="ignore", invalid="ignore"):
+            shares[part] = np.where(is_baseline, 0, np.einsum("rmo,im->roi", outputs, weights))
+    shares[result.quality == BAD] = np.nan
+    result.contributions, result.baseline = shares, values(np.tile(start, (1, window, 1)))[0]
     categories = [column.type == "category" for column in card.outputs]  # Indices have no sum.
-    result.contributions[:, categories] = result.baseline[categories] = np.nan
+    shares[:, categories] = result.baseline[categories] = np.nan
+
+
+def _width(predictor: Predictor) -> int:
+    """Returns the values that the network takes for one row or, if more, those that it gives."""
+    return max(predictor.card.network_window * len(predictor.inputs), len(predictor.outputs))
 
 
 @lru_cache(4)

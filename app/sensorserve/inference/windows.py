@@ -37,12 +37,14 @@ class Fleet(Sequence[Series]):
 
     @staticmethod
     def of(series: Sequence[Series]) -> "Fleet":
-        """Joins one or more series."""
+        """Joins the series. A single one is not copied."""
         if isinstance(series, Fleet):
             return series
         histories = [rows[:0] if history is None else history for history, rows in series]
         readings = [rows for _, rows in series]
         lengths = np.array([[*map(len, histories)], [*map(len, readings)]]).T
+        if len(series) == 1:
+            return Fleet(histories[0], readings[0], lengths)
         return Fleet(np.concatenate(histories), np.concatenate(readings), lengths)
 
     @staticmethod
@@ -70,6 +72,39 @@ class Fleet(Sequence[Series]):
         last = np.cumsum(sizes) - 1
         lengths = np.column_stack([np.subtract(sizes, 1), np.ones(len(sizes), int)])
         return Fleet(np.delete(rows, last, axis=0), rows[last], lengths)
+
+    def part(self, rows: slice, back: int) -> tuple["Fleet", slice]:
+        """Returns the series that answer these readings, and which of this fleet's they are.
+
+        One that is cut takes the last `back` of its earlier rows as its history.
+        """
+        ends = self._ends
+        low = int(ends[:, 1].searchsorted(rows.start, "right"))
+        high = int(ends[:, 1].searchsorted(rows.stop)) + 1
+        lengths, (history_start, start) = (
+            self.lengths[low:high].copy(),
+            ends[low] - self.lengths[low],
+        )
+        history = self.history[history_start : ends[high - 1, 0]]
+        if skipped := rows.start - start:
+            given, passed = (
+                lengths[0, 0],
+                self.readings[rows.start - min(skipped, back) : rows.start],
+            )
+            kept = min(given, back - len(passed))
+            history = np.concatenate([history[given - kept : given], passed, history[given:]])
+            lengths[0] = kept + len(passed), lengths[0, 1] - skipped
+        lengths[-1, 1] -= ends[high - 1, 1] - rows.stop
+        return Fleet(history, self.readings[rows], lengths), slice(low, high)
+
+    def with_short_histories(self, back: int) -> "Fleet":
+        """Returns the same series, each with at most the last `back` rows of its history."""
+        given, answered = self.lengths.T
+        if given.max(initial=0) <= back:
+            return self
+        kept = np.minimum(given, back)
+        history = self.history[np.arange(kept.sum()) + np.repeat((given - kept).cumsum(), kept)]
+        return Fleet(history, self.readings, np.column_stack([kept, answered]))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -153,14 +188,17 @@ class Windows:
     def run(
         self, network: Callable[[Float32Array], Float32Array], scaled: Float32Array
     ) -> Float32Array:
-        """Runs the network on each window. In a short one the first row repeats."""
+        """Runs the network on each window."""
         step = max(1, _VALUES_AT_ONCE // (self._window * scaled.shape[1]))
-        back, outputs = np.arange(1 - self._window, 1), []
-        for first in range(0, max(1, len(self._last)), step):
-            part = slice(first, first + step)
-            chosen = np.maximum(self._last[part, None] + back, self._first[part, None])
-            outputs.append(network(scaled[chosen]))
+        firsts = range(0, max(1, len(self._last)), step)
+        outputs = [network(self.gather(scaled, slice(first, first + step))) for first in firsts]
         return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+
+    def gather(self, scaled: Float32Array, part: slice) -> Float32Array:
+        """Returns these windows of the rows. In a short one the first row repeats."""
+        back = np.arange(1 - self._window, 1)
+        chosen: Indices = np.maximum(self._last[part, None] + back, self._first[part, None])
+        return scaled[chosen]
 
     @property
     def edges(self) -> tuple[Indices, Indices]:
@@ -213,11 +251,8 @@ def _concatenate(series: Sequence[Series], back: int) -> tuple[Float64Array, Ind
         ((history, readings),) = series
         earlier = readings[:0] if history is None else history[max(0, len(history) - back) :]
         return np.concatenate([earlier, readings]), np.arange(len(readings)) + len(earlier), 0
-    fleet = Fleet.of(series)
-    (given, answered), history = fleet.lengths.T, fleet.history
-    kept = np.minimum(given, back)
-    if (kept < given).any():
-        history = history[np.arange(kept.sum()) + np.repeat((given - kept).cumsum(), kept)]
+    fleet = Fleet.of(series).with_short_histories(back)
+    (kept, answered), history = fleet.lengths.T, fleet.history
     last = np.arange(len(fleet.readings)) + np.repeat(kept.cumsum(), answered)
     rows = np.empty((len(history) + len(last), history.shape[1]))
     rows[np.arange(len(history)) + np.repeat(answered.cumsum() - answered, kept)] = history

@@ -1,6 +1,7 @@
 """Prometheus metrics. With several workers they are kept in files, and summed when read."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from types import SimpleNamespace
@@ -45,12 +46,11 @@ class Metrics:
         rows = counter("sensorserve_rows", "Rows predicted.", ["model", "quality"])
         self._gpu_rows = counter("sensorserve_gpu_rows", "Rows predicted on a GPU.", ["model"])
         self._fast_path = counter("sensorserve_fast_path", "Requests that the fast path answered.")
-        self.queued_rows = Gauge(
-            "sensorserve_queued_rows",
-            "Rows waiting for a kernel call.",
-            multiprocess_mode="livesum",
-            registry=registry,
-        )
+        gauge = partial(Gauge, labelnames=["model"], multiprocess_mode="livesum", registry=registry)
+        queued_rows = gauge("sensorserve_queued_rows", "Rows waiting for a thread.")
+        queued_seconds = gauge("sensorserve_queued_seconds", "The time that those rows will take.")
+        turns = histogram("sensorserve_turn_seconds", "A model's turns in a thread.", ["model"])
+        self._queued = defaultdict[str, tuple[int, int]](lambda: (0, 0))
         self._uncounted: dict[tuple[str, int, bool, ServedModel | None], list[float]] = {}
         self._holding = False
         # Looking a label up costs more than counting.
@@ -60,6 +60,9 @@ class Metrics:
         self._model_seconds: Callable[..., Histogram] = cache(model_seconds.labels)
         self._batches: Callable[..., Histogram] = cache(batches.labels)
         self._rows: Callable[..., Counter] = cache(rows.labels)
+        self._queued_rows: Callable[..., Gauge] = cache(queued_rows.labels)
+        self._queued_seconds: Callable[..., Gauge] = cache(queued_seconds.labels)
+        self._turns: Callable[..., Histogram] = cache(turns.labels)
 
     def count_request(
         self, route: str, status: int, seconds: float, fast: bool, model: ServedModel | None
@@ -99,6 +102,20 @@ class Metrics:
             return
         for code, name in enumerate(QUALITIES):
             self._rows(model, name).inc(codes.count(code))
+
+    def count_queued(self, model: str, more_rows: int, more_microseconds: int) -> None:
+        """Adds to what waits in a model's queues. Whole numbers let the sums return to 0."""
+        rows, microseconds = self._queued[model]
+        rows, microseconds = self._queued[model] = (
+            rows + more_rows,
+            microseconds + more_microseconds,
+        )
+        self._queued_rows(model).set(rows)
+        self._queued_seconds(model).set(microseconds / 1e6)
+
+    def count_turn(self, model: str, seconds: float) -> None:
+        """Counts a batch or a slice that ran in a thread."""
+        self._turns(model).observe(seconds)
 
     def rows_by_device(self) -> dict[str, dict[str, int]]:
         """Returns how many rows of each model each device has served, in all workers."""

@@ -11,10 +11,11 @@ import torch
 from sensorserve.common import host
 from sensorserve.errors import NotReadyError
 from sensorserve.inference.backends.device import use_threads
-from sensorserve.inference.pipeline import run_batch
 from sensorserve.registry.catalog import PinnedVersions
-from sensorserve.serving.admission import Admission, MemoryBudget
+from sensorserve.serving.admission import Admission
 from sensorserve.serving.batcher import Batcher
+from sensorserve.serving.budget import Budget
+from sensorserve.serving.delivery import Delivery
 from sensorserve.serving.diagnostics import Diagnostics
 from sensorserve.serving.health import Health
 from sensorserve.serving.lab.journal import Journal
@@ -22,6 +23,7 @@ from sensorserve.serving.lab.prediction_log import PredictionLog
 from sensorserve.serving.lab.service import LabService
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.reload import Reloader
+from sensorserve.serving.scheduler import Scheduler
 from sensorserve.serving.shadow import ShadowScorer
 from sensorserve.serving.startup import PINNED_FILE, deploy, unless_stopped
 from sensorserve.serving.worker import Worker
@@ -47,19 +49,21 @@ class Service:
         self.journal = Journal(self.lab, lambda: self.models.catalog, settings)
         self.diagnostics = Diagnostics(self.extension, worker)
         self.health = Health(deployment, self.models, self.diagnostics, self.metrics)
-        self._batcher = Batcher(
-            lambda model, requests: run_batch(model, requests, self.lab.corrections(model)),
+        delivery = Delivery(self.metrics, self._scorer, self.health.exit_after_fatal_error)
+        self._scheduler = Scheduler(
+            self.lab.corrections,
+            delivery,
             settings,
             self.metrics,
             slots=2 if self.extension.kind == "cuda" else 1,  # One batch copies while another runs.
             threads=self.threads,
-            on_fatal=self.health.exit_after_fatal_error,
-            scorer=self._scorer,
         )
+        batcher = Batcher(self.lab.corrections, delivery, settings.max_batch_rows)
         self.admission = Admission(
-            self._batcher, settings.max_rows, self.health.require_ready, self._scorer
+            batcher, self._scheduler, settings, self.health.require_ready, self._scorer
         )
-        self.budget = MemoryBudget(settings.max_queued_bytes)
+        limit = settings.max_queued_bytes
+        self.budget = Budget(limit, f"Requests hold the limit of {limit:,} bytes.")
         # Large bodies are decoded one at a time, since that takes many times their size.
         self.decoding_pool = ThreadPoolExecutor(1, "decoding")
 
@@ -80,7 +84,7 @@ class Service:
             for task in tasks:
                 task.cancel()
             await self.diagnostics.stop()
-            self._batcher.close()
+            self._scheduler.close()
             self.prediction_log.close()
             self.log_listings.close()
             if self.health.is_fatal:

@@ -1,7 +1,8 @@
 """Scores a candidate on the live version's traffic, and measures how the two differ.
 
-A request only leaves its rows in a bounded buffer. A thread scores them later, and rests in
-proportion to the time that it took. Rows that find the buffer full are dropped.
+A request only leaves its rows in a buffer, which holds one slice of its shadow's work. A thread
+scores them later, and that shadow then rests in proportion to the time that it took. Rows that find
+the buffer full are dropped.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -28,6 +29,7 @@ from sensorserve.inference.pipeline import Results
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import BAD, NOT_RUNNING, InferenceResult
 from sensorserve.inference.served_model import ServedModel
+from sensorserve.inference.slices import SLICE_SECONDS
 from sensorserve.inference.windows import Fleet, Series
 from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.categories import UNKNOWN
@@ -212,9 +214,11 @@ def _finding(live: Float64Array, shadow: Float64Array) -> Verdict:
 
 @dataclass
 class _Buffer:
-    requests: list[Sequence[Series]]
-    answers: list[Float32Array]
-    room: int = _BUFFER_VALUES  # How many more readings it takes.
+    seconds: float  # How much more of the shadow's work it takes.
+    due: float = 0  # When the shadow has rested enough to score it.
+    values: int = _BUFFER_VALUES  # How many more readings it takes.
+    requests: list[Sequence[Series]] = field(default_factory=list)
+    answers: list[Float32Array] = field(default_factory=list)
     dropped: int = 0
 
 
@@ -230,33 +234,40 @@ class ShadowScorer:
         """Buffers a batch that the live version has answered."""
         shadow = self.shadows[live]
         if (buffer := self._buffers.get((live, shadow))) is None:
-            buffer = self._buffers[live, shadow] = _Buffer([], [])
+            buffer = self._buffers[live, shadow] = _Buffer(SLICE_SECONDS)
         for request, result in zip(requests, results, strict=True):
-            readings, history = request.readings, request.history
-            if buffer.room <= 0 or len(buffer.requests) == _BUFFER_REQUESTS:
-                buffer.dropped += len(readings)
+            rows, history = len(request.readings), request.history
+            if (
+                buffer.values <= 0
+                or buffer.seconds <= 0
+                or len(buffer.requests) == _BUFFER_REQUESTS
+            ):
+                buffer.dropped += rows
             elif isinstance(result, InferenceResult):
                 series, answers = request.series, result.uncorrected
-                size = readings.size + (0 if history is None else history.size)
-                if size > _BUFFER_VALUES:
-                    series = _first_rows(request, shadow.card.window)
-                    buffer.dropped += len(readings) - len(series.readings)
+                size = request.readings.size + (0 if history is None else history.size)
+                seconds = shadow.cost.of_rows(rows, len(series))
+                if (share := min(_BUFFER_VALUES / size, buffer.seconds / seconds)) < 1:
+                    series = _last_rows(series, math.ceil(rows * share), shadow.card.window - 1)
+                    answers = answers[-len(series.readings) :].copy()
                     size = series.readings.size + series.history.size
-                    answers = answers[: len(series.readings)].copy()
-                buffer.room -= size
+                    seconds *= len(answers) / rows
+                    buffer.dropped += rows - len(answers)
+                buffer.values -= size
+                buffer.seconds -= seconds
                 buffer.requests.append(series)
                 buffer.answers.append(answers)
 
     async def run(self) -> None:
-        """Scores the buffers until it is cancelled."""
+        """Scores the buffers until it is cancelled. Each shadow has an equal share of the time."""
         with ThreadPoolExecutor(1, "shadow", use_threads, (1,)) as pool:
-            busy = 0.0
             while True:
-                await asyncio.sleep(max(_PAUSE_SECONDS, busy / _BUSY_SHARE))
-                buffers, self._buffers, busy = self._buffers, {}, 0
-                for pair, buffer in buffers.items():
-                    if buffer.requests:
-                        busy += await asyncio.wrap_future(pool.submit(self._score, *pair, buffer))
+                await asyncio.sleep(_PAUSE_SECONDS)
+                for pair in [p for p, b in self._buffers.items() if b.due <= time.monotonic()]:
+                    if (buffer := self._buffers.pop(pair)).requests:
+                        following = self._buffers[pair] = _Buffer(SLICE_SECONDS)
+                        busy = await asyncio.wrap_future(pool.submit(self._score, *pair, buffer))
+                        following.due = time.monotonic() + busy * len(self.shadows) / _BUSY_SHARE
 
     def _score(self, live: ServedModel, shadow: ServedModel, buffer: _Buffer) -> float:
         """Scores one buffer, adds it to the metrics, and returns the CPU time that it took."""
@@ -287,19 +298,12 @@ class ShadowScorer:
         return time.thread_time() - started
 
 
-def _first_rows(request: InferenceRequest, window: int) -> Fleet:
-    """Copies as many of a request's first rows as a buffer holds, with the history they need."""
-    readings, history, lengths = request.readings, request.history, request.lengths
-    history = readings[:0] if history is None else history
-    lengths = np.array([[len(history), len(readings)]]) if lengths is None else lengths
-    room = _BUFFER_VALUES // readings.shape[1] + window  # In rows.
-    given, answered = lengths[:room].T
-    earlier = np.minimum(given, window - 1)
-    before = (earlier + answered).cumsum() - answered  # The rows ahead of each series' readings.
-    kept = np.column_stack([earlier, np.minimum(answered, room - before)])[before < room]
-    earlier, ends = kept[:, 0], given[: len(kept)].cumsum()
-    rows = np.arange(earlier.sum()) + np.repeat(ends - earlier.cumsum(), earlier)
-    return Fleet(history[rows], readings[: kept[:, 1].sum()].copy(), kept)
+def _last_rows(series: Sequence[Series], rows: int, back: int) -> Fleet:
+    """Copies the last rows, which are the likeliest to have history, with `back` rows of that."""
+    whole = Fleet.of(series)
+    count = len(whole.readings)
+    part = whole.part(slice(count - rows, count), back)[0].with_short_histories(back)
+    return Fleet(part.history.copy(), part.readings.copy(), part.lengths)
 
 
 def _for_shadow(fleet: Fleet, live: ModelCard, shadow: ModelCard) -> Fleet:

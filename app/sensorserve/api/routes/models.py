@@ -87,6 +87,7 @@ class Limits(BaseModel):
 
     rows: int = Field(description="Including the rows of `history`")
     body_bytes: int
+    answers: int = Field(description="Rows or windows, by the limits on results and work")
 
 
 class ModelInfo(BaseModel):
@@ -164,6 +165,7 @@ def _describe(service: Service, model: ServedModel) -> ModelInfo:
         release=_describe_release(service, versions),
         limits=Limits(
             rows=model.row_limit(settings.max_rows),
+            answers=service.admission.most_answers(model),
             body_bytes=model.body_limit(settings.max_body_bytes),
         ),
         example=example_request(model.card) | {"intervals": False, "asset": None},
