@@ -21,14 +21,15 @@ from sensorserve.convert import signature
 from sensorserve.convert.example import described, scaled_example, scaler_names, with_scaler
 from sensorserve.convert.matrix_module import MatrixModule
 from sensorserve.convert.module_graph import graph_of
-from sensorserve.convert.samples import GIVEN_SAMPLES, sample_rows
+from sensorserve.convert.samples import GIVEN_SAMPLES, module_parts, sample_rows
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.inference.verify import WrongAnswerError, verify
 from sensorserve.model.card import MAX_WHOLE_FLOAT32, Column, ModelCard, plain_columns
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.graph_json import decode_graph, encode_graph, parse_graph
-from sensorserve.model.format.network import Network, measure_shapes
+from sensorserve.model.format.network import Network, measure_shapes, rows_at_once
+from sensorserve.model.format.parts import in_parts
 from sensorserve.model.format.row_independence import check_rows_are_independent
 from sensorserve.model.format.whole_numbers import with_whole_numbers
 from sensorserve.registry.folder import check_writable
@@ -179,7 +180,6 @@ def verified_model(
     graph: Graph, module: Callable[[Tensor], Tensor], card: ModelCard, example: Tensor
 ) -> Model:
     """Returns the model as it will be read from its file, once it passes the checks of loading."""
-    inputs, outputs = sample_rows(module, card, example)
     if graph.outputs != graph.calls[-1:]:  # A file's output is its last call.
         last = Node(torch.ops.aten.clone.default, (graph.outputs[0],))
         graph = Graph(graph.inputs, [*graph.calls, last], [last])
@@ -187,9 +187,11 @@ def verified_model(
     stored = decode_graph(parse_graph(text), tensors)
     for call, traced in zip(stored.calls, graph.calls, strict=True):
         call.origin = traced.origin
-    measure_shapes(stored, inputs)
+    measure_shapes(stored, example)
+    inputs, outputs = sample_rows(module, card, example, most := rows_at_once(stored, example))
     # The graph's guards may reject a made-up row that the module answers, as for a negative index.
-    answered = Interpreter(stored)(inputs)[0].isfinite().all(1)
+    run = Interpreter(stored)
+    answered = in_parts(lambda x: run(x)[0], inputs, most).isfinite().all(1)
     if not answered[: min(len(example), GIVEN_SAMPLES)].all():
         raise ValueError("its example has an index out of range, or fails one of its assertions")
     network = Network(stored, inputs[answered], outputs[answered])
@@ -207,8 +209,11 @@ def _verified(network: Network, module: Callable[[Tensor], Tensor]) -> Network:
     try:
         verify(network, runner)
     except WrongAnswerError:
-        exact = in_float64(module, network.inputs) if isinstance(module, nn.Module) else None
-        if exact is None:
+        if not isinstance(module, nn.Module):
             raise
+        results = [in_float64(module, x) for x in module_parts(network.inputs, network.part_rows)]
+        if any(y is None for y in results):
+            raise
+        exact = torch.cat(results)
         verify(network := Network(network.reference, network.inputs, exact), runner)
     return network

@@ -1,19 +1,20 @@
 """Makes the sample rows that a model file keeps, with the module's outputs for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.network import MAX_SAMPLES
+from sensorserve.model.format.parts import split
 
 GIVEN_SAMPLES = MAX_SAMPLES // 2
 _REFUSES_VALUES = RuntimeError, IndexError, ValueError, AssertionError  # As an embedding may.
 
 
 def sample_rows(
-    module: Callable[[Tensor], Tensor], card: ModelCard, example: Tensor
+    module: Callable[[Tensor], Tensor], card: ModelCard, example: Tensor, part_rows: int
 ) -> tuple[Tensor, Tensor]:
     """Returns the example's rows and others near them, with the module's outputs.
 
@@ -22,10 +23,10 @@ def sample_rows(
     given = example[:GIVEN_SAMPLES]
     _check_labels(module, card, given[:1].expand(2, *given.shape[1:]))
     near = _near_rows(card, example, given)
-    if not _takes(module, near):
+    if not all(_takes(module, part) for part in module_parts(near, part_rows)):
         near = near[[_takes(module, torch.stack([row, row])) for row in near]]
     inputs = torch.cat([given, near if len(near) else given[:1]])
-    outputs = module(inputs.clone())
+    outputs = torch.cat([module(part.clone()) for part in module_parts(inputs, part_rows)])
     if not (finite := outputs.isfinite().all(1))[: len(given)].all():
         raise ValueError("it gives NaN or infinity for its example")
     for column, values in zip(card.outputs, outputs[: len(given)].T, strict=True):
@@ -36,6 +37,11 @@ def sample_rows(
                 f"{values.max():g}"
             )
     return inputs[finite], outputs[finite]
+
+
+def module_parts(x: Tensor, part_rows: int) -> Iterator[Tensor]:
+    """Yields the rows in parts. None has one row alone, which a module's `squeeze` would lose."""
+    return split(x, max(3, part_rows))
 
 
 def _near_rows(card: ModelCard, example: Tensor, given: Tensor) -> Tensor:

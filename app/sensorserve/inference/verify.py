@@ -1,6 +1,7 @@
 """Checks a model's compiled code against plain code, on the hardware that will serve it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sensorserve.common.arrays import Float32Array, Float64Array, Indices
+from sensorserve.common.load_turns import pause
 from sensorserve.diagnostics.plugin_calls import check_plugin_calls
 from sensorserve.errors import ModelError, SensorserveError
 from sensorserve.inference.fused import sentinel_rows
@@ -18,6 +20,7 @@ from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.scaling import Scaling
 from sensorserve.inference.windows import Fleet, Series
 from sensorserve.model.format.network import Network
+from sensorserve.model.format.parts import PART_VALUES, in_parts, split
 from sensorserve.ops.opinfo.info import Sample
 from sensorserve.ops.plugin_reference import PluginError, UserOpHook
 
@@ -43,20 +46,24 @@ def verify(network: Network, run: Runner) -> float:
     """
     x, batches = network.inputs, _batches(network.inputs)
     if network.plugin_calls:
-        samples = (x[rows] for rows in (np.arange(len(x)), *batches))
+        most = network.part_rows
+        samples = chain(split(x, most), (x[rows[:most]] for rows in batches))
         device = _plugin_device(run, x)
         # Real readings also rest at zero and at round numbers, and leave the example's range.
-        probes = x * 0, x.round(), torch.where(x == x.round(), x, x * 16)
+        made_up = x * 0, x.round(), torch.where(x == x.round(), x, x * 16)
+        probes = (part for rows in made_up for part in split(rows, most))
         check_plugin_calls(network.reference, network.plugin_calls, samples, device, probes)
     oracle, worst = _Oracle(network), 0.0
     for rows in batches:
+        pause()
         what = f"at batch size {len(rows)} the compiled model differs from float64"
         worst = max(worst, oracle.check(run(x.numpy()[rows]), rows, what))
     if network.plugin_calls:
         _check_beside_extremes(run, x.numpy(), oracle)
     what = "the compiled model differs from the original module"
     stored = network.outputs.double().numpy()
-    return max(worst, oracle.check(run(x.numpy()), np.arange(len(x)), what, stored))
+    answers = np.concatenate([run(part.numpy()) for part in split(x, network.part_rows)])
+    return max(worst, oracle.check(answers, np.arange(len(x)), what, stored))
 
 
 class _Oracle:
@@ -67,8 +74,9 @@ class _Oracle:
 
     def __init__(self, network: Network) -> None:
         self._network, self._ranges = network, dict[int, Float64Array]()
-        self._plain = network.run_reference(network.inputs).double().numpy()
-        self._expected = network.run_in_float64(network.inputs).numpy()
+        x, most = network.inputs, network.part_rows
+        self._plain = in_parts(network.run_reference, x, most).double().numpy()
+        self._expected = in_parts(network.run_in_float64, x, most).numpy()
         if not np.isfinite(self._plain).all():
             raise OverflowError("its outputs overflow float32")
         sizes = np.abs(self._expected).max(axis=0)
@@ -160,7 +168,7 @@ def _plugin_device(run: Runner, x: Tensor) -> torch.device:
 def _batches(x: Tensor) -> list[Indices]:
     """Returns which samples make up each batch."""
     sizes = *_BATCH_SIZES, *_LARGE_BATCHES
-    most = max(17, _MOST_VALUES // x[0].numel()) if x.dim() == 3 else max(sizes)
+    most = max(17, (_MOST_VALUES if x.dim() == 3 else PART_VALUES) // x[0].numel())
     return [np.arange(rows) % len(x) for rows in sorted({min(rows, most) for rows in sizes})]
 
 
@@ -216,6 +224,7 @@ def verify_fused_call(predictor: Predictor) -> None:
     fused = Predictor(card, predictor.run, predictor.scaling, predictor.fused_call)
     separate = Predictor(card, predictor.run, predictor.scaling)
     for series in _trial_series(predictor):
+        pause()
         if card.network_window > 1:
             found, wanted = fused.predict_series(series), separate.predict_series(series)
         else:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sensorserve.common.load_turns import pause
 from sensorserve.compiler.graph import ASSERTIONS, Graph, Node, Shape, leaves
 from sensorserve.compiler.lowering import rows
 from sensorserve.compiler.lowering.number_types import is_exact, may_index_outside, plan_dtype
@@ -42,7 +43,7 @@ _REPORTS_ITS_INDEX = _names("embedding index_select")
 # A plan gains little unless it has one of these, or several other steps.
 _HEAVY = StepKind.LINEAR, StepKind.DOT, StepKind.GATHER, StepKind.PRODUCT, StepKind.ATTENTION
 _ENOUGH_STEPS = 4
-_MAX_IDS = 1 << 26
+_MAX_IDS = 1 << 24  # Assembling takes about 70 bytes for each.
 
 
 def lower(graph: Graph, sequence_layers: bool = True) -> Graph:
@@ -55,6 +56,7 @@ def lower(graph: Graph, sequence_layers: bool = True) -> Graph:
     graph = simplify(graph)
     fuser = _Fuser(graph, frozenset() if sequence_layers else _SEQUENCE_LAYERS)
     for call in graph.calls:
+        pause()
         fuser.add(call)
     return fuser.finish().rewritten(to_library)
 

@@ -76,11 +76,12 @@ def describe(args: Any, kwargs: Mapping[str, Any]) -> str:
 
 
 @torch.no_grad()
-def find_function_calls(graph: Graph, samples: Tensor) -> list[FunctionCall]:
+def find_function_calls(
+    graph: Graph, samples: Tensor, most_rows: int = _ROWS
+) -> list[FunctionCall]:
     """Returns the calls of registered functions that the graph makes, given rows of its input."""
-    if not any(is_user_op(call.op) for call in graph.calls):
-        return []
-    values = {graph.inputs[0]: samples[torch.linspace(0, len(samples) - 1, _ROWS).long()]}
+    rows = torch.linspace(0, len(samples) - 1, min(_ROWS, most_rows)).long()
+    values = {graph.inputs[0]: samples[rows]}
     found: dict[Node, list[FunctionCall]] = {}
     used: list[FunctionCall] = []
     for position, call in enumerate(graph.calls):

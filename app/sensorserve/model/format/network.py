@@ -1,14 +1,18 @@
 """Holds a model's network: its graph, and the sample rows that every load checks it on."""
 
 import operator
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sensorserve.common.caching import cached_property
+from sensorserve.common.load_turns import pause
 from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
 from sensorserve.compiler.passes.plugin_references import (
     FunctionCall,
@@ -18,7 +22,9 @@ from sensorserve.compiler.passes.plugin_references import (
 from sensorserve.compiler.recurrent_shapes import traceable
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.model.compile import trace_regressor
+from sensorserve.model.format import parts
 from sensorserve.model.regressor import SensorRegressor, linear_layers
+from sensorserve.ops.plugin_reference import is_user_op
 from sensorserve.torch_internals import OpOverload, schema_of
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -27,6 +33,7 @@ _REGRESSOR_SAMPLES = 1301
 _MAX_VALUES = 2**25  # In any one result, for each row.
 _ROUNDING = 2**-21  # A few of float32's last places.
 _PRODUCTS = "aten.linear", "aten.addmm", "aten.matmul", "aten.bmm", "aten.einsum"
+_TRACING = threading.Lock()  # torch.compile changes settings that all threads share.
 
 
 class BatchSizeError(ValueError):
@@ -59,12 +66,26 @@ class Network:
     @cached_property
     def graph(self) -> Graph:
         """The graph to compile. A SensorRegressor's comes from `torch.compile`."""
-        return trace_regressor(self.regressor) if self.regressor else self.reference
+        if self.regressor is None:
+            return self.reference
+        with _TRACING:
+            return trace_regressor(self.regressor)
+
+    @cached_property
+    def part_rows(self) -> int:
+        """How many rows the checks may run at once."""
+        if self.regressor:  # Its reference has no shapes.
+            widest = max(max(layer.weight.shape) for layer in linear_layers(self.regressor))
+            return max(1, parts.PART_VALUES // (2 * widest))
+        return rows_at_once(self.reference, self.inputs)
 
     @cached_property
     def plugin_calls(self) -> list[FunctionCall]:
         """The calls that it makes of plug-ins' registered functions."""
-        return find_function_calls(self.reference, self.inputs)
+        if not any(is_user_op(call.op) for call in self.reference.calls):
+            return []
+        kept = sum(starmap(parts.row_values, _for_two_rows(self.reference, self.inputs).items()))
+        return find_function_calls(self.reference, self.inputs, max(2, parts.PART_VALUES // kept))
 
     @torch.no_grad()
     def run_reference(self, x: Tensor) -> Tensor:
@@ -82,9 +103,9 @@ class Network:
     @torch.no_grad()
     def watch_in_float64(self, x: Tensor, watched: Callable[[Node, Any], Any]) -> None:
         """Runs in float64, with watched(call, op) in the place of each call's op."""
-        Interpreter(self._widened, lambda call: watched(call, partial(_widely, call.op)))(
-            x.double()
-        )
+        run = Interpreter(self._widened, lambda call: watched(call, partial(_widely, call.op)))
+        for part in parts.split(x.double(), self.part_rows):
+            run(part)
 
     @torch.no_grad()
     def run_with_rounding_noise(self, x: Tensor) -> Tensor:
@@ -103,7 +124,8 @@ class Network:
             moved = partial(_with_noise, generator, call.name in _PRODUCTS)
             return lambda *args, **kwargs: map_leaves(moved, _widely(call.op, *args, **kwargs))
 
-        return Interpreter(self._widened, noisy)(x.double())[0]  # type: ignore[no-any-return]
+        run = Interpreter(self._widened, noisy)
+        return parts.in_parts(lambda part: run(part)[0], x.double(), self.part_rows)
 
     @cached_property
     def _plain(self) -> Graph:
@@ -149,6 +171,17 @@ def measure_shapes(graph: Graph, samples: Tensor) -> None:
             sizes = zip(first.shape, second.shape, strict=True)
             node.shape = tuple(a if a == b else None for a, b in sizes)
             node.dtype, node.device = first.dtype, torch.device("cpu")
+    if parts.values_held(graph, two) > parts.MAX_ROW_VALUES:
+        raise ValueError(f"it holds over {parts.MAX_ROW_VALUES:,} values at once for each row")
+
+
+def rows_at_once(graph: Graph, samples: Tensor) -> int:
+    """Returns how many rows like these make one part of a check."""
+    return max(1, parts.PART_VALUES // parts.values_held(graph, _for_two_rows(graph, samples)))
+
+
+def _for_two_rows(graph: Graph, samples: Tensor) -> dict[Node, Any]:
+    return _run_on_meta(graph, (2, *samples.shape[1:]), samples.dtype)
 
 
 def _run_on_meta(graph: Graph, shape: tuple[int, ...], dtype: torch.dtype) -> dict[Node, Any]:
@@ -162,6 +195,7 @@ def _run_on_meta(graph: Graph, shape: tuple[int, ...], dtype: torch.dtype) -> di
         return values[leaf] if isinstance(leaf, Node) else leaf
 
     for call in graph.calls:
+        pause()
         args, kwargs = map_leaves(on_meta, (call.args, call.kwargs))
         if not isinstance(call.op, OpOverload):
             sizes = args[1:] if call.op is operator.getitem else args

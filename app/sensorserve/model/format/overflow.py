@@ -76,8 +76,8 @@ def _largest_products(network: Network, x: Tensor) -> dict[Node, float]:
             result = op(*args, **kwargs)
             values, power = (result, 1) if short_name(call) in _PRODUCTS else (args[:2], 2)
             floats = (y for y in leaves(values) if isinstance(y, Tensor) and y.is_floating_point())
-            peaks = (y.nan_to_num(0, 0, 0).abs().max() ** power for y in floats if y.numel())
-            largest[call] = max(map(float, peaks), default=0)
+            peaks = (y.nan_to_num(0, 0, 0).abs_().max() ** power for y in floats if y.numel())
+            largest[call] = max([largest.get(call, 0), *map(float, peaks)])
             return result
 
         return run if _may_hide_overflow(call) else op

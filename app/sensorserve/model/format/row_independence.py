@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sensorserve.common.load_turns import pause
 from sensorserve.compiler.graph import Graph
 from sensorserve.compiler.origin import at
 from sensorserve.compiler.passes.guards import guard_indices, per_row_assertions
@@ -40,10 +41,12 @@ def check_rows_are_independent(network: Network) -> None:
     It also tries rows in different batches, since the graph does not show what a plug-in does.
     """
     _check_layouts(network.reference)
-    x = network.inputs[torch.arange(_ROWS) % len(network.inputs)].double()
+    rows = _ROWS if network.part_rows >= _ROWS + 4 else 2
+    x = network.inputs[torch.arange(rows) % len(network.inputs)].double()
     together = network.run_in_float64(x)
     allowed = _TOLERANCE * together.abs().amax(0).clamp(min=1e-30)
     for how, y in _in_other_batches(network, x):
+        pause()
         if y.shape != together.shape or not ((y - together).abs() <= allowed).all():
             raise ValueError(f"its rows depend on each other: an answer changes {how}. {_WHY}")
 
@@ -68,7 +71,16 @@ def _in_other_batches(network: Network, x: Tensor) -> Iterator[tuple[str, Tensor
     run = network.run_in_float64
     yield "when its row is alone", torch.cat([run(row[None]) for row in x])
     yield "with the order of the rows", run(x.flip(0)).flip(0)
+    parts = [x] if len(x) == _ROWS else x.split(1)  # A large model takes three rows at once.
     for value in (math.nan, 1e9, -1e9):
-        others = torch.full_like(x[:2], value)
+        others = torch.full_like(parts[0][:2], value)
         with contextlib.suppress(RuntimeError, IndexError):  # A plug-in may refuse such rows.
-            yield f"beside a row of {value:g}", run(torch.cat([others, x, others]))[2:-2]
+            yield (
+                f"beside a row of {value:g}",
+                torch.cat(
+                    [
+                        run(torch.cat([others, part, others]))[len(others) : -len(others)]
+                        for part in parts
+                    ]
+                ),
+            )

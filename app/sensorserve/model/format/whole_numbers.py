@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from sensorserve.compiler.graph import Graph, Node, map_leaves
+from sensorserve.compiler.graph import Graph, Node, leaves, map_leaves
 from sensorserve.compiler.runtime.compiled import Interpreter
 from sensorserve.model.card import MAX_WHOLE_FLOAT32, Column, ModelCard
 from sensorserve.model.format.network import Network
@@ -54,8 +54,17 @@ def _is_float(value: Any) -> bool:
 
 def _tags(graph: Graph, x: Tensor) -> dict[Node, Tensor]:
     """Returns, for each float tensor that only moves values about, where each one comes from."""
-    nodes = [*graph.inputs, *graph.calls]
-    values = dict(zip(nodes, Interpreter(Graph(graph.inputs, graph.calls, nodes))(x), strict=True))
+    values: dict[Node, Any] = {graph.inputs[0]: x}
+
+    def noting(call: Node) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            y = call.op(*args, **kwargs)
+            values[call] = map_leaves(lambda leaf: leaf.to("meta") if _is_float(leaf) else leaf, y)
+            return y
+
+        return run
+
+    Interpreter(graph, noting)(x)  # Of floats, only the shapes are kept.
     tags = {graph.inputs[0]: torch.arange(1.0, x.shape[-1] + 1).expand(x.shape).contiguous()}
 
     def value_of(leaf: Any) -> Any:
@@ -67,6 +76,8 @@ def _tags(graph: Graph, x: Tensor) -> dict[Node, Tensor]:
         return torch.full(value_of(leaf).shape, 0.0 if _is_float(leaf) else _WHOLE)
 
     for call in filter(_is_float, graph.calls):
+        if all(_is_float(y) and y not in tags for y in leaves(call.args[:1])):
+            continue  # All of its tags would be 0.
         if call.name in _KEEPING or _is_guard(call):
             tags[call] = tag_of(call.args[0])
         elif call.name in _MOVING:
