@@ -4,9 +4,12 @@ Its arguments are the server's Extension as JSON, then optionally a plug-in modu
 """
 
 # ruff: noqa: E402 (the process is set up before the slow import of torch)
+import ctypes
 import importlib
 import json
 import os
+import select
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +19,12 @@ os.nice(5)  # Predictions come first.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 _report_file = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)  # Whatever a library prints stays out of the report.
+if sys.platform == "linux":  # However its parent ends, a plug-in that hangs must not stay behind.
+    ctypes.CDLL(None).prctl(1, ctypes.c_ulong(signal.SIGKILL))  # PR_SET_PDEATHSIG
+    _reader = select.poll()
+    _reader.register(_report_file, select.POLLERR)
+    if _reader.poll(0):  # The parent had ended already.
+        os._exit(1)
 
 import msgspec
 import torch
