@@ -48,7 +48,7 @@ _DESCRIPTIONS = {
     413: "The body is over the size limit",
     415: "The Content-Encoding is not gzip or deflate",
     422: "The request is not valid",
-    503: "The service is full, or a kernel or the database has failed",
+    503: "The service is full, the model is loading, or a kernel or the database has failed",
 }
 BODY_ERRORS = (408, 413, 415, 503)  # The errors of any route that reads a body.
 

@@ -19,7 +19,7 @@ from sensorserve.api.access import KeyCheck
 from sensorserve.api.errors import EXPECTED_ERRORS, Reply, error_reply
 from sensorserve.api.inference import FAST_PATH_CODECS
 from sensorserve.codecs.codec import LARGE_BYTES, Codec, Headers
-from sensorserve.errors import NotFoundError
+from sensorserve.errors import BusyError, NotFoundError
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
@@ -84,7 +84,7 @@ class FastPath:
     def _find_target(self, path: str) -> Target | None:
         for route in self._routes:
             if route.path and route.endpoint and (match := route.path_regex.fullmatch(path)):
-                with contextlib.suppress(NotFoundError):
+                with contextlib.suppress(NotFoundError, BusyError):
                     model = self._catalog.find(**(names := match.groupdict()))
                     if model.max_inline_rows:
                         codec = FAST_PATH_CODECS[route.endpoint]

@@ -1,12 +1,13 @@
 """The models being served, by name and version. A catalog never changes: a reload replaces it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sensorserve.errors import NotFoundError
+from sensorserve.errors import BusyError, NotFoundError
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.folder import SHIPPED_MODEL
+from sensorserve.registry.loads import Loading
 from sensorserve.registry.open import describe_no_live
 from sensorserve.registry.release_record import Release
 
@@ -26,7 +27,7 @@ class PinnedVersions:
 
 @dataclass(frozen=True)
 class Versions:
-    """One model's versions. The newest, the live one and the shadow are always loaded."""
+    """One model's versions. The newest, the live one and the shadow are loaded, or loading."""
 
     cards: dict[str, ModelCard]  # Of all that may be asked for, oldest first.
     loaded: dict[str, ServedModel]
@@ -51,6 +52,10 @@ class NotLoadedError(NotFoundError):
     """The version is not loaded, but may be in the model folder."""
 
 
+class StillLoadingError(BusyError):
+    """The model or version is in the folder, and will serve once it has loaded."""
+
+
 class Catalog:
     """Every model's versions, and the default model."""
 
@@ -60,13 +65,14 @@ class Catalog:
         default: str | None,
         problems: list[str],
         previous: PinnedVersions,
+        loading: Sequence[Loading] = (),
     ) -> None:
-        self.versions, self.problems = models, problems
+        self.versions, self.problems, self.loading = models, problems, loading
         self.live = {name: versions.live for name, versions in models.items() if versions.live}
         self.shadows = {m.live: m.shadow for m in models.values() if m.live and m.shadow}
         # Never the first of several, nor another than before: /predict must keep its meaning.
         served = [*(self.live or models)]
-        only = served[0] if len(served) == 1 else None
+        only = served[0] if len({*served, *(v.name for v in loading)}) == len(served) == 1 else None
         usual = SHIPPED_MODEL if SHIPPED_MODEL in served else only
         self.default = default or previous.default or usual
         self.pinned = PinnedVersions(
@@ -93,10 +99,17 @@ class Catalog:
                 "Post to /models/{name}/predict, or start the service with --default-model."
             )
         if name not in self.versions:
+            self.refuse_if_loading(name)
             raise NotFoundError(
                 f"There is no model {name[:64]!r}. The models are {', '.join(self.versions)}."
             )
         return self.versions[name]
+
+    def refuse_if_loading(self, name: str, version: str | None = None) -> None:
+        """Raises StillLoadingError if this version is loading, or by default any of the model's."""
+        for load in self.loading:
+            if load.name == name and version in (None, load.version):
+                raise StillLoadingError(f"{load.describe()} Try again shortly.")
 
     def find(self, name: str | None = None, version: str | None = None) -> ServedModel:
         """Returns the loaded version with this number, or else the live one."""
@@ -104,6 +117,8 @@ class Catalog:
         if model := versions.live if version is None else versions.loaded.get(version):
             return model
         if version is None:
+            if not versions.awaits_promotion:
+                self.refuse_if_loading(name)
             cards = {int(number): card for number, card in versions.cards.items()}
             raise NotFoundError(f"{describe_no_live(name, cards)} GET /models lists any problems.")
         raise NotLoadedError(

@@ -34,6 +34,12 @@ class VersionState:
     problem: str | None = None
     retry_at: float = field(default=math.inf, compare=False)  # Set if the fault is transient.
     retries: int = field(default=0, compare=False)
+    is_new: bool = False  # No caller has seen its card yet, so the file may still change freely.
+
+    @property
+    def known_card(self) -> ModelCard | None:
+        """The card, if callers may rely on it."""
+        return None if self.is_new else self.card
 
     @property
     def is_usable(self) -> bool:
@@ -50,32 +56,32 @@ class VersionLoader:
         self.wrong: dict[tuple[str, int], ServedModel] = {}  # Failed their start-up check.
         self._kernels, self._tuner = kernels, tuner
 
-    def follow(self, name: str, version: int, path: Path, last: VersionState) -> VersionState:
-        """Loads the file if it has changed. At start-up, it reads no more than the card."""
-        if last.stamp == (stamp := _stamp(path)) and time.monotonic() < last.retry_at:
-            return last
-        if self.starting:
+    def follow(self, path: Path, last: VersionState) -> VersionState | None:
+        """Returns the file's state, reading no more than its card, or None if it must be loaded."""
+        if last.stamp == (stamp := stamp_of(path)):
+            return last if time.monotonic() < last.retry_at else None
+        if last.model is None:
             with suppress(ModelFileError):  # `load` reports it.
-                card = read_card(path)
-                if not last.card or replaces_in_place(last.card, card):
-                    return VersionState(stamp, card)
-        return self.load(name, version, path, last)
+                card, known = read_card(path), last.known_card
+                if not known or replaces_in_place(known, card):
+                    return VersionState(stamp, card, is_new=not known)
+        return None
 
     def load(self, name: str, version: int, path: Path, last: VersionState) -> VersionState:
         """Loads the file. If that fails, the model that was loaded from it before is kept."""
-        stamp, label = _stamp(path), f"{name} version {version}"
+        stamp, label = stamp_of(path), f"{name} version {version}"
         retries = last.retries + 1 if last.stamp == stamp else 0
         pause = backoff_seconds(retries, *_PAUSE_SECONDS)
 
         def refused(problem: str, *, for_now: bool = False) -> VersionState:
             retry_at = time.monotonic() + pause if for_now else math.inf
-            return VersionState(stamp, last.card, last.model, problem, retry_at, retries)
+            return VersionState(stamp, last.known_card, last.model, problem, retry_at, retries)
 
         try:
             stored = read_model(path, self.plugins.provide)
         except ModelFileError as error:
             return refused(str(error), for_now=True)
-        if last.card and not replaces_in_place(last.card, stored.card):
+        if last.known_card and not replaces_in_place(last.known_card, stored.card):
             why = "has other columns, labels, units or window than the version that it replaces"
             return refused(f"{path} {why}, so it is not served until a restart.")
         try:
@@ -103,7 +109,8 @@ class VersionLoader:
         return VersionState(stamp, stored.card, model)
 
 
-def _stamp(path: Path) -> object:
+def stamp_of(path: Path) -> object:
+    """Returns a value that changes whenever the file does."""
     try:
         status = path.stat()
     except OSError:

@@ -1,6 +1,7 @@
 """Watches the model folder, and keeps loaded only the versions that are needed."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -11,14 +12,16 @@ from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.catalog import PinnedVersions, Versions
-from sensorserve.registry.compatibility import live_version, why_no_shadow
+from sensorserve.registry.compatibility import incompatibility, live_version, why_no_shadow
 from sensorserve.registry.folder import SHIPPED, SHIPPED_MODEL, find_files, last_live, scan
+from sensorserve.registry.loads import Loading, Loads
 from sensorserve.registry.release_record import Release, ReleaseError, read_release
 from sensorserve.registry.version_loader import VersionLoader, VersionState
 
 log = logging.getLogger(__name__)
 
 Wanted = Collection[tuple[str, str]]  # Names and versions that callers ask for by number.
+_MAX_LOADING = 8  # Of one model's versions. Any more that are asked for by number wait.
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,14 @@ class _Model:
     shadow: int | None
     release: Release | None
     problems: list[str]  # About the model as a whole. Each entry has its own.
+    loading: list[Loading]
+    standby: int | None  # Live before this one. It stays compiled, so that a rollback is quick.
+    needed: set[int | None]
 
     @property
     def loaded(self) -> dict[str, ServedModel]:
-        """The loaded versions, by number."""
-        return {str(version): e.model for version, e in self.entries.items() if e.model}
+        """The versions to serve, by number."""
+        return {str(v): e.model for v, e in self.entries.items() if e.model and v in self.needed}
 
 
 class FolderWatcher:
@@ -49,15 +55,21 @@ class FolderWatcher:
         earlier: PinnedVersions | None,
         tuner: Autotuner | None = None,
         wanted: Wanted = (),
+        plugin_seconds: float = math.inf,
     ) -> None:
-        """Loads the folder. A replacement worker keeps to `earlier`, which the others serve."""
+        """Loads the folder. A replacement worker keeps to `earlier`, which the others serve.
+
+        A model whose plug-in takes over `plugin_seconds` is left in `loading`.
+        """
         self.failure: str | None = None
         # An empty folder at the start means the shipped model, beside whatever comes later.
         self.shipped = earlier.shipped if earlier else find_files(folder)[0] is SHIPPED
         self.uses_folder = bool(earlier and earlier.uses_folder)
         self._folder, self._loader = folder, VersionLoader(kernels, tuner or Autotuner())
-        self.plugins = self._loader.plugins
+        self.plugins, self.loads = self._loader.plugins, Loads(self._loader)
+        self.plugins.patience = plugin_seconds
         self._models: dict[str, _Model] = {}
+        self._lost: dict[str, _Model] = {}  # The last usable ones, while the folder has none.
         self._update(earlier or PinnedVersions(), wanted)
         if (wrong := self._loader.wrong) and (kernels.kind == "cuda" or not self.models):
             for (name, version), model in wrong.items():
@@ -65,7 +77,7 @@ class FolderWatcher:
                 self.failure = self.failure or entries[version].problem
                 entries[version] = VersionState(entries[version].stamp, model.card, model)
             self._update(earlier or PinnedVersions(), wanted)
-        self._loader.starting = False
+        self._loader.starting, self.plugins.patience = False, math.inf
         wrong.clear()
 
     @property
@@ -73,15 +85,20 @@ class FolderWatcher:
         """Each model that has a version loaded."""
         return {
             name: Versions(
-                {str(version): card for version, card in _usable(model.entries).items()},
+                {str(version): card for version, card in _published(model.entries).items()},
                 loaded,
                 loaded.get(str(model.live)),
                 loaded.get(str(model.shadow)),
                 model.release,
             )
-            for name, model in self._models.items()
+            for name, model in (self._lost or self._models).items()
             if (loaded := model.loaded)
         }
+
+    @property
+    def loading(self) -> list[Loading]:
+        """The versions that are being loaded."""
+        return [version for model in self._models.values() for version in model.loading]
 
     @property
     def problems(self) -> list[str]:
@@ -93,18 +110,20 @@ class FolderWatcher:
         return messages
 
     def refresh(self, serving: PinnedVersions, wanted: Wanted = ()) -> bool:
-        """Returns whether anything changed. It blocks, so the service calls it in a thread."""
+        """Returns whether anything changed. It reads files, so the service calls it in a thread."""
         before = self._models, self._folder_problems
         self._update(serving, wanted)
-        if not self.models:  # More likely a lost mount than a wish to serve nothing.
-            self._folder_problems += [p for p in self.problems if p not in self._folder_problems]
-            self._folder_problems.append(
-                f"{self._folder} holds no usable model, so the last ones serve"
-            )
-            self._models = {
+        if any(model.loaded for model in self._models.values()):
+            self._lost = {}
+        else:  # More likely a lost mount than a wish to serve nothing.
+            self._lost = self._lost or {
                 name: replace(model, entries={v: e for v, e in model.entries.items() if e.model})
                 for name, model in before[0].items()
             }
+            if not self.loading:
+                self._folder_problems.append(
+                    f"{self._folder} holds no usable model, so the last ones serve"
+                )
         return (self._models, self._folder_problems) != before
 
     def _update(self, serving: PinnedVersions, wanted: Wanted) -> None:
@@ -116,44 +135,57 @@ class FolderWatcher:
         self._models = {
             name: self._follow(name, paths, serving, wanted) for name, paths in files.items()
         }
+        self.loads.cancel_unasked()
 
     def _follow(
         self, name: str, paths: dict[int, Path], serving: PinnedVersions, wanted: Wanted
     ) -> _Model:
-        known, entries = self._models[name].entries if name in self._models else {}, {}
-        for version, path in paths.items():
-            new = VersionState(object(), serving.version_cards.get(f"{name}/{version}"))
-            entries[version] = self._loader.follow(name, version, path, known.get(version, new))
+        previous = self._models.get(name) or self._lost.get(name)
+        known = previous.entries if previous else {}
+        files = _Files(name, paths, self._loader, self.loads, known, serving)
+        entries, served = files.entries, serving.live.get(name)
         try:  # After the scan, since --stage writes the record before the file.
             release, problems = read_release(self._folder, name), []
         except ReleaseError as error:  # With no record at all, the newest version would go live.
             release, problems = serving.releases.get(name, Release(promoted=())), [str(error)]
 
-        def load(choose: Callable[[dict[int, ModelCard]], int | None]) -> int | None:
-            """Loads the chosen version. If that proves unusable, it chooses again."""
-            while (chosen := choose(_usable(entries))) and not entries[chosen].model:
-                entries[chosen] = self._loader.load(name, chosen, paths[chosen], entries[chosen])
-            return chosen
-
-        def load_version(version: int | None) -> int | None:
-            return load(lambda cards: version if version in cards else None)
-
         def choose_live(cards: dict[int, ModelCard]) -> int | None:
             return live_version(cards, release, serving.cards.get(name) or last_live(paths, cards))
 
-        live = load(choose_live)
+        def choose_meanwhile(cards: dict[int, ModelCard]) -> int | None:
+            """Chooses as if the newer versions had not come, so that no rollback waits for them."""
+            older = choose_live({v: card for v, card in cards.items() if v <= (served or 0)})
+            return (
+                None if not older or incompatibility(serving.cards[name], cards[older]) else older
+            )
+
+        live = chosen = files.load(choose_live, goes_live=True)
         if release and not live and (problems or release.live):
-            live = load_version(serving.live.get(name))  # The promoted file may yet arrive.
-        shadow = load_version(release.shadow if release else None)
-        newest = load(lambda cards: max(cards, default=None))
-        asked = [load_version(version) for version in paths if (name, str(version)) in wanted]
-        needed = {live, serving.live.get(name), shadow, newest, *asked}
-        for version, entry in entries.items():
-            if entry.model and version not in needed:
-                entries[version] = replace(entry, model=None)
+            live = chosen = files.load_version(served)  # The promoted file may yet arrive.
+        if live and served and live > served and not entries[live].model:
+            is_promoted = release is not None and served in release.fallbacks
+            if not (is_promoted and served in _usable(entries)):
+                live = files.load(choose_meanwhile, goes_live=True) or live
+        if live and not entries[live].model:
+            live = served if served in known and known[served].model else None
+            if live and live not in entries:  # Its file is gone, but nothing can replace it yet.
+                entries = dict(sorted((entries | {live: known[live]}).items()))
+                files.entries = entries
+        shadow = files.load_version(release.shadow if release else None)
+        newest = files.load(lambda cards: max(cards.keys() & paths.keys(), default=None))
+        asked = files.load_in_turn([v for v in paths if (name, str(v)) in wanted])
+        needed = {live, served, shadow, newest, *asked}
+        standby = previous.standby if previous else None
+        if newest and not entries[newest].model and previous:  # So that the model stays listed.
+            needed |= {max(map(int, previous.loaded), default=None)}
+        if live and served and live != served:
+            standby = served if served < live else None
+        loading = files.keep_only({*needed, standby})
         cards = _usable(entries)
-        problems += _unmet_requests(name, cards, release, live)
-        fresh = None if release else live_version(cards, None, last_live(paths, cards))
+        problems += _unmet_requests(
+            name, cards if release else _published(entries), release, chosen
+        )
+        fresh = None if release or loading else live_version(cards, None, last_live(paths, cards))
         if live and fresh and fresh < live:
             problems.append(
                 f"{name} version {live} serves, but after a restart version {fresh} would. To "
@@ -162,7 +194,75 @@ class FolderWatcher:
         if live and shadow and (why := why_no_shadow(cards[live], cards[shadow])):
             problems.append(f"{name} version {shadow} cannot shadow version {live}: {why}.")
             shadow = None
-        return _Model(entries, live, None if shadow == live else shadow, release, problems)
+        shadow = None if shadow == live else shadow
+        return _Model(entries, live, shadow, release, problems, loading, standby, needed)
+
+
+class _Files:
+    """Holds the state of one model's files during one refresh, and loads those that are chosen."""
+
+    def __init__(
+        self,
+        name: str,
+        paths: dict[int, Path],
+        loader: VersionLoader,
+        loads: Loads,
+        known: dict[int, VersionState],
+        serving: PinnedVersions,
+    ) -> None:
+        self.entries: dict[int, VersionState] = {}
+        self._name, self._paths, self._loads = name, paths, loads
+        self._served, self._loading = serving.live.get(name, 0), set[int]()
+        for version, path in paths.items():
+            unseen = VersionState(object(), serving.version_cards.get(f"{name}/{version}"))
+            last = loads.finished(name, version) or known.get(version, unseen)
+            self.entries[version] = (state := loader.follow(path, last)) or last
+            if state is None:
+                self._start(version)
+
+    def load(
+        self, choose: Callable[[dict[int, ModelCard]], int | None], *, goes_live: bool = False
+    ) -> int | None:
+        """Returns the chosen version, loaded or loading. If it is unusable, it chooses again."""
+        while (chosen := choose(_usable(self.entries))) and not self.entries[chosen].model:
+            if not self._start(chosen, is_rollback=goes_live and chosen < self._served):
+                break
+        return chosen
+
+    def load_version(self, version: int | None) -> int | None:
+        """Does what `load` does, for one version."""
+        return self.load(lambda cards: version if version in cards else None)
+
+    def load_in_turn(self, versions: list[int]) -> list[int]:
+        """Loads these versions, but starts no more than a few at once. It returns them."""
+        for version in versions:
+            if len(self._loading) < _MAX_LOADING:
+                self.load_version(version)
+        return versions
+
+    def keep_only(self, kept: set[int | None]) -> list[Loading]:
+        """Unloads all other versions, and returns those that are loading."""
+        for version, entry in self.entries.items():
+            if entry.model and version not in kept:
+                self.entries[version] = replace(entry, model=None)
+            elif entry.is_new and version not in self._loading:
+                self.entries[version] = replace(entry, is_new=False)
+        # A file that is tried again is listed as a problem.
+        listed = (v for v in sorted(self._loading) if not self.entries[v].problem)
+        return [self._loads.describe(self._name, version) for version in listed]
+
+    def _start(self, version: int, *, is_rollback: bool = False) -> bool:
+        """Loads the version, and returns whether that has ended."""
+        last, path = self.entries[version], self._paths[version]
+        if state := self._loads.load(self._name, version, path, last, urgent=is_rollback):
+            self.entries[version] = state
+        else:
+            self._loading.add(version)
+        return state is not None
+
+
+def _published(entries: dict[int, VersionState]) -> dict[int, ModelCard]:
+    return {v: card for v, card in _usable(entries).items() if not entries[v].is_new}
 
 
 def _usable(entries: dict[int, VersionState]) -> dict[int, ModelCard]:

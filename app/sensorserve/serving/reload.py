@@ -10,7 +10,8 @@ from dataclasses import replace
 from sensorserve.errors import BusyError
 from sensorserve.inference.backends.device import use_threads
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.registry.catalog import Catalog, NotLoadedError
+from sensorserve.registry.catalog import Catalog, NotLoadedError, StillLoadingError, Versions
+from sensorserve.registry.loads import Loading
 from sensorserve.serving.lab.service import LabService
 from sensorserve.serving.shadow import ShadowScorer
 from sensorserve.serving.startup import PINNED_FILE, Deployment
@@ -18,8 +19,9 @@ from sensorserve.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _PAUSE_SECONDS = 0.5, 0.02  # Between looks at the folder: the most, and the least.
 _LOADING_SECONDS = 30  # How long a request waits for its version to load.
+_SLOW_SECONDS = 60  # A load that takes longer makes the service degraded.
 _IDLE_SECONDS = 60  # A version that was asked for by number is unloaded after so long unused.
 _MAX_REQUESTED = 1024  # Numbers that do not exist count too, until the next poll.
 
@@ -36,7 +38,16 @@ class Reloader:
         self._last_used: dict[tuple[str, str], float] = {}
         self._requested: set[tuple[str, str]] = set()
         self._poll_now, self._polled = asyncio.Event(), asyncio.Event()
+        self._found = deployment.catalog  # What the watcher has, which may lack its corrections.
+        self._found_more = asyncio.Event()
+        self._replaying: dict[ServedModel, Loading] = {}
         self._serve(deployment.catalog, known_problems=[])
+
+    @property
+    def stalled(self) -> list[str]:
+        """A message for each load that is taking very long, and each plug-in that hangs."""
+        slow = (load for load in self.catalog.loading if load.seconds > _SLOW_SECONDS)
+        return [*(load.describe() for load in slow), *self._watcher.plugins.hung]
 
     async def find(self, name: str | None, version: str | None) -> ServedModel:
         """Returns the version named or the live one, after loading it if need be."""
@@ -44,7 +55,8 @@ class Reloader:
             return self.catalog.find(name)
         try:
             model = self.catalog.find(name, version)
-        except NotLoadedError:
+        except (NotLoadedError, StillLoadingError):
+            self.catalog.versions_of(name)  # No request waits for a model's first version.
             model = await self._load(name, version)
         self.used.add(model)
         return model
@@ -56,58 +68,116 @@ class Reloader:
         return self.catalog.versions_of(name).described
 
     async def run(self) -> None:
-        """Polls the folder until it is cancelled."""
-        changed = False  # It stays set until a swap succeeds.
-        with ThreadPoolExecutor(1, "reload", use_threads, (1,)) as pool:
+        """Polls the folder until it is cancelled. Loads and replays go on beside that."""
+        loop, pool = asyncio.get_running_loop(), ThreadPoolExecutor(1, "reload", use_threads, (1,))
+
+        def poll_now() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._poll_now.set)
+
+        self._watcher.loads.on_done = poll_now
+        swapping = asyncio.create_task(self._swap_once_replayed())
+        try:
             while True:
-                await asyncio.sleep(_POLL_SECONDS / 20)
+                await asyncio.sleep(_PAUSE_SECONDS)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._poll_now.wait(), _POLL_SECONDS)
+                    async with asyncio.timeout(_POLL_SECONDS):
+                        await self._poll_now.wait()
                 polled, self._polled = self._polled, asyncio.Event()
                 try:
-                    poll = pool.submit(self._watcher.refresh, self.catalog.pinned, self._wanted())
-                    if changed := await asyncio.wrap_future(poll) or changed:
-                        changed = not await self._swap_catalog()
+                    await self._poll(pool)
                 except Exception:
                     log.exception("The model folder could not be checked")
                 polled.set()
+        finally:
+            swapping.cancel()
+            pool.submit(self._watcher.loads.cancel_all)
+            pool.shutdown(wait=False)
+
+    async def _poll(self, pool: ThreadPoolExecutor) -> None:
+        watcher, pinned = self._watcher, self.catalog.pinned
+        if await asyncio.wrap_future(pool.submit(watcher.refresh, pinned, self._wanted())):
+            self._found = Catalog(watcher.models, None, watcher.problems, pinned, watcher.loading)
+            self._swap_catalog()
+            self._found_more.set()
+
+    async def _swap_once_replayed(self) -> None:
+        while await self._found_more.wait():
+            self._found_more.clear()
+            while self._replaying:
+                await self._lab.next_turn()
+                if any(map(self._may_serve, self._replaying)):
+                    self._swap_catalog()
 
     async def _load(self, name: str, version: str) -> ServedModel:
-        if len(self._requested) < _MAX_REQUESTED:
-            self._requested.add((name, version[:20]))
-        self._poll_now.set()
-        try:
-            await asyncio.wait_for(self._polled.wait(), _LOADING_SECONDS)
-        except TimeoutError:
-            raise BusyError("Models are still being loaded. Try again shortly.") from None
-        versions = self.catalog.versions_of(name)
-        if version in versions.cards and version not in versions.loaded:
-            raise BusyError("That version is not loaded yet. Try again shortly.")
-        return self.catalog.find(name, version)
+        deadline = time.monotonic() + _LOADING_SECONDS
+        while True:
+            if len(self._requested) < _MAX_REQUESTED:
+                self._requested.add((name, version[:20]))
+            self._poll_now.set()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._polled.wait(), deadline - time.monotonic())
+            try:
+                if version not in (versions := self.catalog.versions_of(name)).loaded:
+                    self.catalog.refuse_if_loading(name, version)
+                    if version in versions.cards:
+                        raise BusyError("That version is not loaded yet. Try again shortly.")
+                return self.catalog.find(name, version)
+            except BusyError:
+                is_held = any(m.name == name and m.version == version for m in self._replaying)
+                if time.monotonic() >= deadline or (is_held and self._lab.problem):
+                    raise
+            await asyncio.sleep(_POLL_SECONDS / 5)
 
     def _wanted(self) -> set[tuple[str, str]]:
         """Returns the versions that were requested since the last poll, or used lately."""
         now, requested, self._requested = time.monotonic(), self._requested, set()
         self._last_used |= {(model.name, model.version): now for model in self.used}
+        loading = {(load.name, load.version) for load in self.catalog.loading}
+        self._last_used |= dict.fromkeys(loading & (requested | self._last_used.keys()), now)
         self._last_used = {k: t for k, t in self._last_used.items() if now - t < _IDLE_SECONDS}
         self.used.clear()
         self._poll_now.clear()
         return requested | self._last_used.keys()
 
-    async def _swap_catalog(self) -> bool:
-        """Serves the watcher's models, or returns False. Requests under way keep their own."""
-        old = self.catalog
-        new = Catalog(self._watcher.models, None, self._watcher.problems, old.pinned)
-        await self._lab.follow(new)
-        for model in set(new) - set(old):
-            corrected = (live := old.live.get(model.name)) and self._lab.assets(live)
-            if corrected and not self._lab.has_replayed(model):
-                return False  # The database is down, and the version would lack its corrections.
+    def _may_serve(self, model: ServedModel) -> bool:
+        """Returns whether the version has its corrections, or none can be had or would be lost."""
+        if self._lab.is_replaying(model):
+            return False
+        corrected = (live := self.catalog.live.get(model.name)) and self._lab.assets(live)
+        return not corrected or self._lab.has_replayed(model)
+
+    def _without_waiting(self, name: str, found: Versions) -> Versions | None:
+        """Returns what may serve of a model now. Until its live version may, that is the old."""
+        loaded = {v: model for v, model in found.loaded.items() if model not in self._replaying}
+        if not loaded or found.live in self._replaying:
+            return self.catalog.versions.get(name)
+        shadow = None if found.shadow in self._replaying else found.shadow
+        before = self.catalog.pinned.version_cards
+        unready = {v for v in found.loaded.keys() - loaded if f"{name}/{v}" not in before}
+        cards = {version: card for version, card in found.cards.items() if version not in unready}
+        return replace(found, cards=cards, loaded=loaded, shadow=shadow)
+
+    def _swap_catalog(self) -> None:
+        """Serves each model that is ready. Requests under way keep their own."""
+        old, found = self.catalog, self._found
+        self._replaying = {
+            m: self._replaying.get(m) or Loading(m.name, m.version, "its lab values")
+            for m in sorted(set(found) - set(old), key=lambda m: (m.name, int(m.version)))
+            if not self._may_serve(m)
+        }
+        models = {
+            name: ready
+            for name, versions in found.versions.items()
+            if (ready := self._without_waiting(name, versions))
+        }
+        loading = [*found.loading, *self._replaying.values()]
+        new = Catalog(models or old.versions, None, found.problems, old.pinned, loading)
+        self._lab.follow(set(new), coming=set(self._replaying))
         self._serve(new, old.problems)
         if new.live != old.live:
             serving = (f"{name} {model.version}" for name, model in new.live.items())
             log.info("Serving %s", ", ".join(serving) or "no version")
-        return True
 
     def _serve(self, catalog: Catalog, known_problems: list[str]) -> None:
         self.catalog, self._scorer.shadows = catalog, catalog.shadows

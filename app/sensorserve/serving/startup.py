@@ -1,9 +1,11 @@
 """Start-up: loads the models on the best device that passes, unless a signal cuts it short."""
 
 import asyncio
+import os
 import signal
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,7 @@ from sensorserve.serving.worker import Worker
 from sensorserve.settings import Settings
 
 PINNED_FILE = "pinned.json"  # Among the workers' shared files.
+_PLUGIN_SECONDS = 60  # Then the service starts without that plug-in's models, which go on loading.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,31 @@ class Deployment:
     fallback: str | None  # Why it runs on something slower than the host could offer.
 
 
+@contextmanager
+def _ended_by_signals() -> Iterator[None]:
+    """Makes SIGINT and SIGTERM end the block, where they would otherwise wait or be ignored.
+
+    A server's handler only notes the signal, and a container's first process has no default one.
+    """
+    previous = dict[int, Any]()
+
+    def stop(number: int, frame: Any) -> None:
+        if callable(handler := previous[number]):
+            handler(number, frame)
+        raise SystemExit(128 + number)
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(signal.getsignal(number)) or os.getpid() == 1:
+                previous[number] = signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        while previous:
+            signal.signal(*previous.popitem())
+
+
+@_ended_by_signals()
 def deploy(
     settings: Settings, pinned: PinnedVersions | None = None, worker: Worker | None = None
 ) -> Deployment:
@@ -39,7 +67,7 @@ def deploy(
     def attempt(kernels: Extension) -> tuple[Extension, FolderWatcher]:
         fast = settings.math == "fast"
         tuner = Autotuner(fast, worker.agree) if worker else Autotuner(fast)
-        watcher = FolderWatcher(settings.models, kernels, pinned, tuner)
+        watcher = FolderWatcher(settings.models, kernels, pinned, tuner, (), _PLUGIN_SECONDS)
         if kernels.kind == "cuda" and watcher.failure:
             raise RuntimeError(watcher.failure)
         return kernels, watcher
@@ -47,18 +75,22 @@ def deploy(
     (kernels, watcher), fallback = on_best_device(settings.device, attempt)
     if kernels.kind == "cuda" and (reason := extension.load("cpu").reason):
         fallback = f"The CPU has only the plain PyTorch reference. {reason}"
+    earlier, loading = pinned or PinnedVersions(), {load.name for load in watcher.loading}
+    if loading and (not watcher.models or settings.default_model in loading):
+        watcher.refresh(earlier)  # It cannot start without them, so it waits to the end.
     catalog = Catalog(
-        watcher.models, settings.default_model, watcher.problems, pinned or PinnedVersions()
+        watcher.models, settings.default_model, watcher.problems, earlier, watcher.loading
     )
+    loading = {load.name for load in catalog.loading}
     problems = "; ".join(catalog.problems)
     if not catalog.versions:
         raise SensorserveError(f"There is no model to serve in {settings.models}. {problems}")
-    if pinned is None and catalog.default and catalog.default not in catalog.versions:
+    if pinned is None and catalog.default and catalog.default not in {*catalog.versions, *loading}:
         raise SensorserveError(
             f"The default model {catalog.default!r} is not among those that loaded: "
             f"{', '.join(catalog.versions)}. {problems}".strip()
         )
-    default = catalog.versions.get(catalog.default or "")
+    default = None if catalog.default in loading else catalog.versions.get(catalog.default or "")
     # Having no live version is an error, unless none has been promoted yet.
     if pinned is None and default and not default.live and not default.awaits_promotion:
         raise SensorserveError(f"{catalog.default} has no live version. {problems}")

@@ -90,12 +90,22 @@ class Limits(BaseModel):
     answers: int = Field(description="Rows or windows, by the limits on results and work")
 
 
+class Loading(BaseModel):
+    """A version that will serve once it has been compiled, checked and given its corrections."""
+
+    name: str
+    version: str
+    seconds: int = Field(description="How long it has been loading")
+    waits_for: str | None = Field(description="A plug-in or its lab values; null while it computes")
+
+
 class ModelInfo(BaseModel):
     """One version of a model: what it takes and gives, its accuracy, and how it was trained."""
 
     name: str
     version: str = Field(description="The version that the other fields describe")
     versions: list[str]
+    loading: list[Loading] = Field(description="This model's versions that are being loaded")
     failed: dict[str, list[str]] = Field(description="Why each such version failed its checks")
     description: str
     inputs: list[Quantity]
@@ -127,6 +137,7 @@ class ModelList(BaseModel):
     default: str | None = Field(description="The model behind POST /predict")
     models: list[ModelInfo]
     problems: list[str] = Field(description="Files that are not served or not live, and why")
+    loading: list[Loading] = Field(description="A model is in `models` once a version has loaded")
 
 
 router = APIRouter(tags=["models"])
@@ -138,17 +149,22 @@ async def list_models(request: Request) -> ModelList:
     service = service_of(request)
     catalog = service.models.catalog
     models = [_describe(service, versions.described) for versions in catalog.versions.values()]
-    return ModelList(default=catalog.default, models=models, problems=service.problems)
+    return ModelList(
+        default=catalog.default,
+        models=models,
+        problems=service.problems,
+        loading=_describe_loading(service),
+    )
 
 
-@router.get("/models/{name}", responses=error_responses(404))
+@router.get("/models/{name}", responses=error_responses(404, 503))
 async def get_model(request: Request, name: str) -> ModelInfo:
     """Describes one model: inputs with units and ranges, outputs, accuracy and a valid request."""
     service = service_of(request)
     return _describe(service, await service.models.describing(name, None))
 
 
-@router.get("/models/{name}/versions/{version}", responses=error_responses(404))
+@router.get("/models/{name}/versions/{version}", responses=error_responses(404, 503))
 async def get_model_version(request: Request, name: str, version: str) -> ModelInfo:
     """Describes one version of a model."""
     service = service_of(request)
@@ -161,6 +177,7 @@ def _describe(service: Service, model: ServedModel) -> ModelInfo:
         name=model.name,
         version=model.version,
         versions=list(versions.cards),
+        loading=[load for load in _describe_loading(service) if load.name == model.name],
         failed={v: card.failed_checks for v, card in versions.cards.items() if card.failed_checks},
         release=_describe_release(service, versions),
         limits=Limits(
@@ -173,6 +190,13 @@ def _describe(service: Service, model: ServedModel) -> ModelInfo:
         sensor_checks=_describe_sensor_checks(model.card),
         **msgspec.to_builtins(model.card),
     )
+
+
+def _describe_loading(service: Service) -> list[Loading]:
+    return [
+        Loading(name=v.name, version=v.version, seconds=int(v.seconds), waits_for=v.waits_for)
+        for v in service.models.catalog.loading
+    ]
 
 
 def _describe_sensor_checks(card: ModelCard) -> SensorChecks | None:

@@ -171,9 +171,7 @@ async def restore_observation(request: Request, name: str) -> Stored:
     service = service_of(request)
     model, lab = service.models.catalog.find(name), service.lab
     wanted = decode_struct(await RequestContext(request).read_body(LARGE_BYTES), RestoreRequest)
-    restored, limit = None, service.settings.max_assets
-    if not lab.has_no_file():
-        restored = await lab.write(lambda db: db.restore(name, wanted.id, wanted.withdrawn, limit))
+    restored = await lab.restore(name, wanted.id, wanted.withdrawn)
     if restored is None:
         when = f" at {wanted.withdrawn.isoformat()}" if wanted.withdrawn else ""
         raise NotFoundError(f"{name} has no observation {wanted.id!r} that was withdrawn{when}.")

@@ -42,12 +42,17 @@ function describeRelease({ live, candidates, shadow }) {
   return [state, html("p", {}, `Version ${shadow.version} shadows it, and has scored ${count(shadow.rows.scored, "row")}.`), ...outputs];
 }
 
+function describeLoading({ name, version, seconds, waits_for }) {
+  return html("p", {}, html("strong", {}, name), ` version ${version} has been loading for ${seconds} s`,
+    waits_for ? `, and waits for ${waits_for}.` : ".");
+}
+
 export function showModels(listing) {
   const text = JSON.stringify(listing);
   if (text === shown) return;
   const before = chosen();
   [shown, models] = [text, listing.models];
-  show("model-list", ...listing.problems.map((problem) => notice(problem)),
+  show("model-list", ...listing.problems.map((problem) => notice(problem)), ...listing.loading.map(describeLoading),
     ...models.flatMap((model) => describe(model, model.name === listing.default)));
   const names = models.map((model) => model.name);
   showOptions("model", names);

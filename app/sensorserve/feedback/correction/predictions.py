@@ -1,6 +1,6 @@
 """Runs one version of a model on the readings that are stored with lab values."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -18,6 +18,8 @@ from sensorserve.model.card import Column, ModelCard
 from sensorserve.model.categories import UNKNOWN
 
 _AT_ONCE = 50  # Samples whose histories are in memory together.
+
+_Histories = Callable[[list[int]], Mapping[int, str | None]]
 
 
 class SamplePrediction(msgspec.Struct, array_like=True):
@@ -43,25 +45,34 @@ class KeptPredictions:
         self._packed: dict[int, bytes] = {}  # By the observation's number.
 
     def update(
-        self,
-        predictor: Predictor,
-        observations: Iterable[Observation],
-        histories: Callable[[list[int]], Mapping[int, str | None]],
+        self, predictor: Predictor, observations: Iterable[Observation], histories: _Histories
     ) -> dict[str, SamplePrediction]:
         """Returns these observations' predictions by id, and forgets any other's.
 
         It asks for the histories of the new ones alone, by their numbers.
         """
         by_number = {o.number: o for o in observations}
-        packed = {number: self._packed[number] for number in by_number.keys() & self._packed}
-        new = sorted(by_number.keys() - packed)
-        for numbers in (new[i : i + _AT_ONCE] for i in range(0, len(new), _AT_ONCE)):
+        for _ in self.predict_new(predictor, by_number.values(), histories):
+            pass
+        self._packed = {number: self._packed[number] for number in by_number}
+        return {o.id: _decode(self._packed[number]) for number, o in by_number.items()}
+
+    def predict_new(
+        self,
+        predictor: Predictor,
+        observations: Iterable[Observation],
+        histories: _Histories,
+        at_once: int = _AT_ONCE,
+    ) -> Iterator[None]:
+        """Predicts for the observations that it has not seen, and yields after each few."""
+        by_number, at_once = {o.number: o for o in observations}, min(at_once, _AT_ONCE)
+        new = sorted(by_number.keys() - self._packed)
+        for numbers in (new[i : i + at_once] for i in range(0, len(new), at_once)):
             rows = histories(numbers)
             whole = [replace(by_number[n], history=rows.get(n)) for n in numbers]
             predictions = predict_samples(predictor, whole)
-            packed |= {o.number: msgspec.msgpack.encode(predictions[o.id]) for o in whole}
-        self._packed = packed
-        return {o.id: _decode(packed[number]) for number, o in by_number.items()}
+            self._packed |= {o.number: msgspec.msgpack.encode(predictions[o.id]) for o in whole}
+            yield
 
 
 def predict_samples(

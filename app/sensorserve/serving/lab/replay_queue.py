@@ -3,8 +3,9 @@
 import logging
 import time
 from collections import OrderedDict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -12,17 +13,16 @@ from weakref import WeakKeyDictionary
 from sensorserve.feedback.correction.loop import HISTORY
 from sensorserve.feedback.correction.predictions import KeptPredictions
 from sensorserve.feedback.correction.replay import AssetState, replay
-from sensorserve.feedback.observation import NO_CONTROLS, Observation
+from sensorserve.feedback.observation import NO_CONTROLS, Controls, Observation
 from sensorserve.feedback.storage.location import StoreError
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.registry.catalog import Catalog
 
 if TYPE_CHECKING:
     from sensorserve.feedback.storage.observations import ObservationStore
 
 log = logging.getLogger(__name__)
 
-_TURN_SECONDS = 0.2  # Then writes and polls get their turn, however many assets are left.
+_TURN_SECONDS = 0.02  # Then writes, polls and other versions get their turn.
 
 Key = tuple[str, str]  # A model's name, and an asset.
 
@@ -31,16 +31,27 @@ Key = tuple[str, str]  # A model's name, and an asset.
 class _Progress:
     """Where the queue stood at the end of a turn. It never changes, so any thread may read it."""
 
+    turn: int = 0
     assets_left: int = 0
     known: frozenset[ServedModel] = frozenset()  # Replayed, or else waiting.
     waiting: frozenset[ServedModel] = frozenset()
+    unfinished: frozenset[ServedModel] = frozenset()  # Some asset has yet to have its first replay.
     failures: dict[tuple[ServedModel, str], str] = field(default_factory=dict)  # By asset.
 
 
-class ReplayQueue:
-    """Keeps the assets that wait for a replay, and works through them.
+@dataclass
+class _Job:
+    """The replay of one asset into one version."""
 
-    Only one thread may call `catch_up`. Others may read `progress` and `states`, and nothing else.
+    asked: int  # The turn that found its oldest change.
+    steps: Iterator[None] | None = None  # Once it has begun.
+    asked_again: int | None = None  # The turn that found a change after it had begun.
+
+
+class ReplayQueue:
+    """Keeps the assets that wait for a replay, and works through them. The versions take turns.
+
+    Only one thread may call its methods. Others may read `progress` and `states`.
     """
 
     def __init__(self) -> None:
@@ -48,83 +59,136 @@ class ReplayQueue:
         # Weak, so that a request under way keeps its version's corrections through a reload.
         self.states = WeakKeyDictionary[ServedModel, dict[str, AssetState]]()
         self._kept = WeakKeyDictionary[ServedModel, dict[str, KeptPredictions]]()
-        self._backlog = OrderedDict[Key, set[ServedModel]]()
-        self._known: set[ServedModel] = set()
+        self._backlog = OrderedDict[ServedModel, OrderedDict[str, _Job]]()
+        self._unreplayed: dict[ServedModel, set[str]] = {}  # Each known version's assets.
         self._failures: dict[tuple[ServedModel, str], str] = {}
-        self._revision = self._generation = 0
+        self._read = lru_cache(8)(_read)  # A model's versions share it, until the next change.
+        self._revision = self._generation = self._turn = 0
 
     def catch_up(
-        self, store: "ObservationStore", catalog: Catalog, first: Key | None = None
+        self,
+        store: "ObservationStore",
+        models: Collection[ServedModel],
+        first: Collection[tuple[ServedModel, str]] = (),
     ) -> None:
-        """Takes one turn, beginning with the asset `first` if that is waiting."""
+        """Takes one turn, beginning with these versions' assets if they are waiting."""
+        self._turn += 1
         try:
-            self._find_work(store, catalog)
-            if first is not None and first in self._backlog:
-                self._backlog.move_to_end(first, last=False)
+            self._find_work(store, models)
+            for model, asset in first:
+                if asset in self._backlog.get(model, ()):
+                    self._backlog.move_to_end(model, last=False)
+                    self._backlog[model].move_to_end(asset, last=False)
             deadline = time.monotonic() + _TURN_SECONDS
-            while self._backlog and time.monotonic() < deadline:
-                key = next(iter(self._backlog))
-                self._replay(store, *key)
-                del self._backlog[key]
+            while self._backlog:
+                self._work_on(store, next(iter(self._backlog)), deadline)
+                if time.monotonic() >= deadline:
+                    break
         finally:
-            known, waiting = frozenset(self._known), frozenset().union(*self._backlog.values())
+            known = frozenset(self._unreplayed)
             self._failures = {key: why for key, why in self._failures.items() if key[0] in known}
-            self.progress = _Progress(len(self._backlog), known, waiting, dict(self._failures))
+            self.progress = _Progress(
+                self._turn,
+                sum(map(len, self._backlog.values())),
+                known,
+                frozenset(self._backlog),
+                frozenset(model for model, assets in self._unreplayed.items() if assets),
+                dict(self._failures),
+            )
 
-    def _replay(self, store: "ObservationStore", name: str, asset: str) -> None:
-        """Replays one asset into each waiting version. A fault there costs no other model."""
-        controls = store.controls(name, asset)
-        latest = cache(partial(_history, store, (name, asset), controls.frozen_revision))
-        for model in self._backlog[name, asset] & self._known:
-            assets, kept = self.states.setdefault(model, {}), self._kept.setdefault(model, {})
-            try:
-                history = latest(tuple(model.predictor.outputs))
-                if any(history.values()) or controls != NO_CONTROLS:
-                    samples = chain.from_iterable(history.values())
-                    known = kept.setdefault(asset, KeptPredictions())
-                    predictions = known.update(model.predictor, samples, store.histories)
-                    assets[asset] = replay(model.predictor, history, controls, predictions)
-                else:
-                    assets.pop(asset, None)
-                    kept.pop(asset, None)
-                self._failures.pop((model, asset), None)
-            except (StoreError, MemoryError):
-                raise
-            except Exception as error:
-                why = self._failures[model, asset] = (
-                    f"{name} version {model.version} keeps its last offsets for the asset "
-                    f"{asset!r}, whose lab values could not be replayed: {error!r}"
-                )
-                log.error("%s", why)
-                if asset in assets:
-                    assets[asset] = replace(assets[asset], is_outdated=True)
+    def waits_since(self, model: ServedModel, asset: str) -> int | None:
+        """Returns the turn that found the asset's oldest change which is not yet replayed."""
+        job = self._backlog[model].get(asset) if model in self._backlog else None
+        return job.asked if job else None
 
-    def _find_work(self, store: "ObservationStore", catalog: Catalog) -> None:
+    def _work_on(self, store: "ObservationStore", model: ServedModel, deadline: float) -> None:
+        """Takes at least one step for this version, and sends it to the back of the queue."""
+        jobs = self._backlog[model]
+        self._backlog.move_to_end(model)
+        while jobs:
+            asset, job = next(iter(jobs.items()))
+            steps, job.steps = job.steps or self._replay(store, model, asset), None
+            if next(steps, True) is None:  # If it raises, it begins again in a later turn.
+                job.steps = steps
+            else:
+                del jobs[asset]
+                self._unreplayed[model].discard(asset)
+                if job.asked_again:
+                    jobs[asset] = _Job(job.asked_again)
+            if time.monotonic() >= deadline:
+                break
+        if not jobs:
+            del self._backlog[model]
+
+    def _replay(self, store: "ObservationStore", model: ServedModel, asset: str) -> Iterator[None]:
+        """Replays one asset into one version, in steps. A fault there costs no other model."""
+        assets, kept = self.states.setdefault(model, {}), self._kept.setdefault(model, {})
+        predictor, at_once = (
+            model.predictor,
+            max(1, int(_TURN_SECONDS / model.row_seconds)),
+        )
+        try:
+            controls, history = self._read(store, (model.name, asset), tuple(predictor.outputs))
+            if any(history.values()) or controls != NO_CONTROLS:
+                samples = [*chain.from_iterable(history.values())]
+                known = kept.setdefault(asset, KeptPredictions())
+                yield from known.predict_new(predictor, samples, store.histories, at_once)
+                predictions = known.update(predictor, samples, store.histories)
+                assets[asset] = replay(predictor, history, controls, predictions)
+            else:
+                assets.pop(asset, None)
+                kept.pop(asset, None)
+            self._failures.pop((model, asset), None)
+        except (StoreError, MemoryError):
+            raise
+        except Exception as error:
+            why = self._failures[model, asset] = (
+                f"{model.name} version {model.version} keeps its last offsets for the asset "
+                f"{asset!r}, whose lab values could not be replayed: {error!r}"
+            )
+            log.error("%s", why)
+            if asset in assets:
+                assets[asset] = replace(assets[asset], is_outdated=True)
+
+    def _find_work(self, store: "ObservationStore", models: Collection[ServedModel]) -> None:
         """Queues changed assets first, then all assets of a new version or a restored database."""
         revision, changed = store.changes(self._revision)
-        models = set(catalog)
         restored = revision < self._revision or store.generation != self._generation
+        new_models = [model for model in models if restored or model not in self._unreplayed]
+        stored = store.changes(0)[1] if new_models else ()
+        if changed or new_models:
+            self._read.cache_clear()
         if restored:  # Its numbers may be those of other samples.
             self._kept.clear()
-        if new_models := models if restored else models - self._known:
-            stored = store.changes(0)[1]
-            for model in new_models:
-                assets = {asset for name, asset in stored if name == model.name}
-                for asset in assets.union(self.states.get(model, ())):
-                    self._backlog.setdefault((model.name, asset), set()).add(model)
-        for key in changed:
-            versions = catalog.versions.get(key[0])
-            self._backlog[key] = set(versions.loaded.values() if versions else ())
-            self._backlog.move_to_end(key, last=False)
-        self._known, self._revision, self._generation = models, revision, store.generation
+            for job in chain.from_iterable(jobs.values() for jobs in self._backlog.values()):
+                job.steps = None
+        for model in self._unreplayed.keys() - models:
+            del self._unreplayed[model]
+            self._backlog.pop(model, None)
+        for model in new_models:
+            assets = {asset for name, asset in stored if name == model.name}
+            self._unreplayed[model] = assets.union(self.states.get(model, ()))
+            for asset in self._unreplayed[model]:
+                self._ask(model, asset)
+        for name, asset in changed:
+            for model in (model for model in models if model.name == name):
+                self._ask(model, asset)
+                self._backlog[model].move_to_end(asset, last=False)
+        self._revision, self._generation = revision, store.generation
+
+    def _ask(self, model: ServedModel, asset: str) -> None:
+        """Queues a replay. One that has begun goes on, or frequent changes would let none end."""
+        job = self._backlog.setdefault(model, OrderedDict()).setdefault(asset, _Job(self._turn))
+        if job.steps:
+            job.asked_again = job.asked_again or self._turn
 
 
-def _history(
-    store: "ObservationStore", key: Key, frozen: int | None, outputs: tuple[str, ...]
-) -> dict[str, list[Observation]]:
-    """Returns each output's latest values, and those that a frozen correction was made from."""
-    latest = store.latest(*key, outputs, HISTORY)
-    if frozen is not None:
+def _read(
+    store: "ObservationStore", key: Key, outputs: tuple[str, ...]
+) -> tuple[Controls, dict[str, list[Observation]]]:
+    """Returns the controls, and each output's latest values and those of a frozen correction."""
+    controls, latest = store.controls(*key), store.latest(*key, outputs, HISTORY)
+    if (frozen := controls.frozen_revision) is not None:
         before = store.latest(*key, outputs, HISTORY, frozen)
         latest = {k: [*before[k], *(o for o in latest[k] if o.number > frozen)] for k in outputs}
-    return latest
+    return controls, latest

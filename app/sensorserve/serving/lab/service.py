@@ -8,8 +8,10 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from itertools import starmap
 from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakSet
 
@@ -42,7 +44,10 @@ class LabService:
     """Stores and lists lab values, and polls for those that other workers have stored."""
 
     def __init__(self, settings: Settings, catalog: Catalog, worker: Worker | None) -> None:
-        self._max_assets, self._catalog, self._worker = settings.max_assets, catalog, worker
+        self._max_assets, self._worker = settings.max_assets, worker
+        self._served = self._followed = frozenset(catalog)
+        self._unreplayed = set(catalog)  # Followed, and with neither corrections nor an outage yet.
+        self._has_work, self._turn_ended = asyncio.Event(), asyncio.Event()
         self._url, self._file = locate(settings.database.get_secret_value())
         self._store: ObservationStore | None = None
         if self._file is None:
@@ -96,32 +101,53 @@ class LabService:
         with contextlib.suppress(StoreError):  # The first poll meets it again, and reports it.
             if not self.has_no_file():
                 await asyncio.wrap_future(self._writer.submit(self.store().prepare))
-        await self.follow(self._catalog)
+        await self._catch_up()
 
-    async def follow(self, catalog: Catalog) -> None:
-        """Gives the catalog's new versions their corrections. Call it before they serve."""
-        self._catalog, reported = catalog, time.monotonic()
+    def follow(self, served: Iterable[ServedModel], coming: Iterable[ServedModel]) -> None:
+        """Keeps these versions' corrections up to date. No write waits for the `coming` ones."""
+        self._served, before = frozenset(served), self._followed
+        self._followed = self._served.union(coming)
+        self._unreplayed = self._unreplayed & self._followed | self._followed - before
+        if self._unreplayed:
+            self._has_work.set()
+
+    def is_replaying(self, model: ServedModel) -> bool:
+        """Returns whether the version has yet to get its corrections, or to meet an outage."""
+        return model not in self._followed or (model in self._unreplayed and not self._read_problem)
+
+    def has_replayed(self, model: ServedModel) -> bool:
+        """Returns whether this version has its corrections, and so may replace one that does."""
+        progress = self._queue.progress
+        is_behind = model in progress.unfinished or (
+            self._read_problem and model in progress.waiting
+        )
+        return model in progress.known and not is_behind
+
+    async def next_turn(self) -> None:
+        """Returns once the replays have had another turn."""
+        await self._turn_ended.wait()
+
+    async def run(self) -> None:
+        """Polls the database until it is cancelled."""
+        try:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_POLL_SECONDS):
+                        await self._has_work.wait()
+                self._has_work.clear()
+                await self._catch_up()
+        finally:
+            for pool in (self._writer, self._reader):
+                pool.shutdown(wait=False, cancel_futures=True)
+
+    async def _catch_up(self) -> None:
+        reported = time.monotonic()
         await self._poll()
         while (left := self._queue.progress.assets_left) and not self._read_problem:
             if time.monotonic() > reported + _REPORT_SECONDS:
                 reported = time.monotonic()
                 log.info("Replaying lab values: %d assets are left", left)
             await self._poll()
-
-    def has_replayed(self, model: ServedModel) -> bool:
-        """Returns whether this version has its corrections, and so may replace one that does."""
-        progress = self._queue.progress
-        return model in progress.known and not (self._read_problem and model in progress.waiting)
-
-    async def run(self) -> None:
-        """Polls the database until it is cancelled."""
-        try:
-            while True:
-                await asyncio.sleep(_POLL_SECONDS)
-                await self.follow(self._catalog)
-        finally:
-            for pool in (self._writer, self._reader):
-                pool.shutdown(wait=False, cancel_futures=True)
 
     async def add(self, model: str, observation: Observation) -> Observation | None:
         """Stores the observation, or returns the one that already has its id."""
@@ -130,9 +156,21 @@ class LabService:
 
     async def withdraw(self, model: str, key: str, reason: str | None) -> Observation | None:
         """Withdraws the observation with this id and returns it, or None if there is none."""
+        return await self._change(model, lambda store: store.withdraw(model, key, reason))
+
+    async def restore(self, model: str, key: str, when: datetime | None) -> Observation | None:
+        """Puts a withdrawn observation back and returns it, or None if there is none."""
+        limit = self._max_assets
+        return await self._change(model, lambda store: store.restore(model, key, when, limit))
+
+    async def _change(
+        self, model: str, change: "Callable[[ObservationStore], Observation | None]"
+    ) -> Observation | None:
         if self.has_no_file():
             return None
-        return await self.write(lambda store: store.withdraw(model, key, reason))
+        if observation := await self.write(change):
+            await self._replay((model, observation.asset))
+        return observation
 
     async def control(self, model: str, asset: str, change: "ControlChange") -> Controls:
         """Changes an asset's controls, and returns the new ones once they are in effect."""
@@ -142,7 +180,7 @@ class LabService:
     async def replayed_revision(self, key: Key) -> int:
         """Returns a revision of the database up to which this asset has now been replayed."""
         revision = await in_thread(self._writer, lambda: self.store().revision())
-        await self._poll(key)
+        await self._replay(key)
         return revision
 
     async def make_file(self) -> None:
@@ -178,7 +216,7 @@ class LabService:
         return self._store
 
     async def write(self, change: "Callable[[ObservationStore], _T]", key: Key | None = None) -> _T:
-        """Changes the database, and replays that before it returns, the asset `key` first."""
+        """Changes the database, and replays the asset `key` before it returns."""
         if self._read_problem:
             raise StoreError(self._read_problem)
         try:
@@ -187,12 +225,27 @@ class LabService:
             self._write_problem = str(error)
             raise
         self._write_problem = None
-        await self._poll(key)
+        await (self._replay(key) if key else self._poll())
         return result
 
-    async def _poll(self, first: Key | None = None) -> None:
+    async def _replay(self, key: Key) -> None:
+        """Returns once the served versions have all that was stored for this asset until now."""
+        first = [(model, key[1]) for model in self._served if model.name == key[0]]
+        turn, oldest = await self._poll(first)
+        while oldest is not None and oldest <= turn and not self._read_problem:
+            _, oldest = await self._poll(first)
+
+    async def _poll(
+        self, first: Collection[tuple[ServedModel, str]] = ()
+    ) -> tuple[int, int | None]:
+        """Takes a turn. Returns its number, and that of the earliest since which `first` waits."""
+        turn, oldest, models = 0, None, self._followed
+
         def catch_up() -> None:
-            self._queue.catch_up(self.store(), self._catalog, first)
+            nonlocal turn, oldest, models
+            self._queue.catch_up(self.store(), models := self._followed, first)
+            turn = self._queue.progress.turn
+            oldest = min(filter(None, starmap(self._queue.waits_since, first)), default=None)
             if self._worker and self._file and not self._worker.read(_FILE_MADE, bool):
                 self._worker.write(_FILE_MADE, True)
             if self._write_problem:
@@ -204,12 +257,15 @@ class LabService:
         try:
             if not self.has_no_file():
                 await in_thread(self._writer, catch_up)
-                self._loaded |= self._queue.progress.known - self._queue.progress.waiting
+                replayed = models & self._queue.progress.known - self._queue.progress.unfinished
+                self._loaded |= replayed
+                self._unreplayed -= replayed
             elif self._file:
+                self._unreplayed.clear()
                 if self._is_configured and not os.access(self._file.parent, os.W_OK):
                     problem = f"The database's folder, {self._file.parent}, is absent or read-only."
                 if os.access(self._file.parent, os.X_OK):  # Or the file may be on a lost volume.
-                    self._loaded |= set(self._catalog)
+                    self._loaded |= models
         except StoreError as error:
             problem = str(error)
         except Exception as error:
@@ -219,6 +275,9 @@ class LabService:
         elif self._read_problem and not problem:
             log.info("The database answers again")
         self._read_problem = problem
+        self._turn_ended.set()
+        self._turn_ended.clear()
+        return turn, oldest
 
 
 async def in_thread(pool: ThreadPoolExecutor, work: Callable[[], _T]) -> _T:
