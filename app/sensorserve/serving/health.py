@@ -69,7 +69,12 @@ class Health:
             for path, checked in model.report.paths.items()
             if checked.problem
         ]
-        reasons = self._deployment.fallback, *left_out, report.reason if report else None
+        reasons = (
+            self._deployment.fallback,
+            *left_out,
+            *self._models.stalled,
+            report.reason if report else None,
+        )
         degraded = " ".join(filter(None, reasons))
         return "degraded" if degraded else "ok", degraded or None
 
