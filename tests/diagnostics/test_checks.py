@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from sensorserve import extension
+from sensorserve.diagnostics import benchmark
+from sensorserve.extension.bindings import cuda_graph
 from sensorserve.diagnostics.benchmark import beyond_cache, find_rivals
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import error
@@ -97,3 +99,18 @@ def test_rivals_are_checked_without_tf32(monkeypatch):
 
     check_op(replace(relu, reference=reference), extension.load("cpu"))
     assert seen == {False}
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_no_capture_is_begun_of_a_call_that_waits_for_the_gpu(monkeypatch, waits):
+    modes, captured = [], []
+
+    def call():
+        if waits and modes[-1:] == ["error"]:
+            raise RuntimeError("called a synchronizing CUDA operation")
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
+    monkeypatch.setattr(cuda_graph, "capture", lambda call, _: [captured.append(call)])
+    replays = benchmark._as_cuda_graphs([{"forward": list}, {"backward": call}])
+    assert (replays is None, len(captured), modes[-1]) == (waits, 0 if waits else 2, "default")

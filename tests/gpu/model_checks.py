@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sensorserve import extension
+from sensorserve.compiler.runtime.compiled import Compiled
 from sensorserve.inference.prepare import compile_model
 from sensorserve.model.format.file import read_model
 from sensorserve.ops.plan.steps import StepKind
@@ -46,8 +47,6 @@ def test_the_device_gives_the_right_answers(saved, gpu_kernels, device, name):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_the_models_hold_the_steps_that_they_are_for(saved, name):
-    from sensorserve.compiler.runtime.compiled import Compiled
-
     graph = read_model(saved[0] / name.lower() / "1.safetensors").network.graph
     assert StepKind[STEPS[name]] in {step.kind for step in Compiled(graph).plan.plan.steps}
 

@@ -14,6 +14,7 @@ from sensorserve.extension.tf32 import has_tf32
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.network import Network
+from sensorserve.ops.opinfo import plan_steps
 from sensorserve.ops.opinfo.table import OPS
 from sensorserve.registry.folder import add_version
 from tests.support import stand_in
@@ -52,9 +53,11 @@ def test_the_diagnostics(tmp_path, device):
     assert list(first["ops"]) == list(first["cpu_ops"]) == list(OPS)
     assert first["models"]["turbine"]["same_bits"] is True
     if device == "cuda":
-        assert [name for name, op in first["ops"].items() if not op["benchmark"]["replayed"]] == []
         early, late = (report["ops"]["silu"]["benchmark"]["runs"] for report in (first, asked))
         ops = first["ops"].items()
+        # A plan's gradient is its reference's, which may send indices to the GPU in each call.
+        plans = {"row_program", "packed_mlp", "plan", *(info.name for info in plan_steps.OP_INFOS)}
+        assert {name for name, op in ops if not op["benchmark"]["replayed"]} <= plans
         assert [name for name, op in ops if op["benchmark"]["runs"]["custom"]["skipped"]] == []
         assert "on request" in early["inductor"]["skipped"]
         assert (late["inductor"]["skipped"], late["triton"]["skipped"]) == (None, None)

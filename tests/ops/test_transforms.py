@@ -31,6 +31,15 @@ OPS = {name: info for name, info in table.OPS.items() if info not in plan_steps.
 every_op = pytest.mark.parametrize("info", OPS.values(), ids=OPS)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def without_torchscripts_gpu_fuser():
+    """Its fused kernels read memory directly, which the tensors of a transform do not have."""
+    before = torch._C._jit_can_fuse_on_gpu()
+    torch._C._jit_override_can_fuse_on_gpu(False)
+    yield
+    torch._C._jit_override_can_fuse_on_gpu(before)
+
+
 class Call(nn.Module):
     """A sample's call as a function of its differentiable inputs.
 

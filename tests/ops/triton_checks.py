@@ -11,6 +11,7 @@ import torch
 from sensorserve import ops
 from sensorserve.diagnostics.checks import check_forward, compare_gradients
 from sensorserve.diagnostics.compare import gradients, widen
+from sensorserve.extension.tf32 import has_tf32
 from sensorserve.ops.activations import ACTIVATIONS
 from sensorserve.ops.opinfo.info import GRADIENT_TOLERANCES, TOLERANCES, TensorMaker
 from sensorserve.ops.opinfo.mlp import network
@@ -65,7 +66,8 @@ def main(device):
         with pytest.raises(RuntimeError, match="no second derivatives"):
             first.sum().backward()
     assert "triton" not in type(ops.relu(x).grad_fn).__name__
-    check_mlp(device)
+    if device == "cpu" or has_tf32(torch.device(device)):  # The service tries it nowhere else.
+        check_mlp(device)
     print(*(info.name for info in records), "mlp")
 
 

@@ -6,7 +6,8 @@ cache, and what is timed is the replay of a CUDA graph.
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -87,12 +88,26 @@ def _as_cuda_graphs(passes: list[_Calls]) -> list[_Calls] | None:
     """Returns each call's replay, or None if one cannot be captured, as when it synchronises."""
     stream = torch.cuda.current_stream()
     try:
+        with _refusing_to_synchronise():  # A capture that fails can spoil PyTorch's later ones.
+            for call in (call for calls in passes for call in calls.values()):
+                call()
         return [
             {name: cuda_graph.capture(call, stream)[0] for name, call in calls.items()}
             for calls in passes
         ]
     except RuntimeError:
         return None
+
+
+@contextmanager
+def _refusing_to_synchronise() -> Iterator[None]:
+    """Makes PyTorch raise if it would wait for the GPU, as it does to copy a list of indices."""
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def _backward_call(op: OpInfo, function: Function, sample: Sample) -> Callable[[], object]:

@@ -5,9 +5,9 @@ the kernel at one row.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sensorserve.compiler.frontend import export
@@ -30,11 +30,11 @@ def compile_for_inference(
         if not isinstance(module, SensorRegressor):
             raise export.TraceError("Only a SensorRegressor compiles without an example input.")
         return Compiled(trace_regressor(module), any_shape=True)
-    if isinstance(example, Tensor) and not example.is_cpu:
-        # On a GPU, a probe that the module refuses can end the process's use of the device.
-        with suppress(export.TraceError):  # Unless the module runs nowhere else.
-            graph, unflatten = _checked_graph(_on_cpu(module), example.cpu())
-            return Compiled(graph.to(example.device), unflatten)
+    # On a GPU, a probe that the module refuses can end the process's use of the device.
+    is_elsewhere = isinstance(example, Tensor) and not example.is_cpu
+    if is_elsewhere and (copy := _on_cpu(module, example)) is not None:
+        graph, unflatten = _checked_graph(copy, example.cpu())
+        return Compiled(graph.to(example.device), unflatten)
     return Compiled(*_checked_graph(export.snapshot(module), example))
 
 
@@ -47,11 +47,17 @@ def _checked_graph(
     return graph, unflatten
 
 
-def _on_cpu(module: nn.Module) -> nn.Module:
-    """Returns a snapshot on the CPU, with the tensors that are plain attributes moved too."""
+def _on_cpu(module: nn.Module, example: Tensor) -> nn.Module | None:
+    """Returns a snapshot on the CPU, or None if the module runs only on its own device."""
     copy = export.snapshot(module).cpu()
-    for names in map(vars, copy.modules()):
+    for names in map(vars, copy.modules()):  # A tensor may be a plain attribute.
         names.update({name: x.cpu() for name, x in names.items() if isinstance(x, Tensor)})
+    x = example.detach().to("cpu", copy=True)
+    try:
+        with torch.no_grad(), export.plain_conditions(x):
+            export.snapshot(copy)(x)
+    except RuntimeError:  # As for tensors on two devices, or an op with no CPU kernel.
+        return None
     return copy
 
 

@@ -139,8 +139,12 @@ def assert_empty_batch(info, device):
 
 
 @every_op
-def test_an_empty_batch_has_zero_gradients_and_launches_nothing(info, device, emulator):
+def test_an_empty_batch_has_zero_gradients(info, device):
     assert_empty_batch(info, device)
+
+
+@every_op
+def test_an_empty_batch_launches_nothing(info, emulator):
     before = emulator.launches
     with emulator.on(TINY):
         assert_empty_batch(info, "cpu")
