@@ -15,13 +15,23 @@ from tests.support.modules import Function
 from tests.support.ops import assert_close
 from tests.support.server import run
 
-PROBED = """
+PRELUDE = """
 import torch
 from sensorserve.model import compile_for_inference
 
 if DEVICE == "lazy":
     import torch._lazy.ts_backend
     torch._lazy.ts_backend.init()
+"""
+MOVED = """
+from sensorserve.compiler.runtime.compiled import Compiled
+from sensorserve.model import SensorRegressor
+from sensorserve.model.compile import trace_regressor
+
+ops = Compiled(trace_regressor(SensorRegressor()).to(DEVICE)).ops
+assert ops == ["row_program"], ops
+"""
+PROBED = """
 seen = []
 
 class Lookup(torch.nn.Module):
@@ -43,9 +53,17 @@ assert torch.equal(compiled(x).cpu(), module(x).cpu())
 """
 
 
+def run_apart(code, device):
+    run(*script(f"DEVICE = {device if device == 'cuda' else 'lazy'!r}{PRELUDE}{code}"))
+
+
 def test_probes_run_on_the_cpu(device):
-    """In a process of its own, since on a GPU such a probe ends the process's use of it."""
-    run(*script(f"DEVICE = {device if device == 'cuda' else 'lazy'!r}{PROBED}"))
+    run_apart(PROBED, device)
+
+
+def test_a_graph_that_is_moved_to_a_device_with_no_index_is_still_fused(device):
+    """The service names "cuda", and that is not equal to its tensors' "cuda:0"."""
+    run_apart(MOVED, device)
 
 
 @pytest.mark.gpu

@@ -103,7 +103,7 @@ class Graph:
 
     def to(self, device: torch.device | str) -> "Graph":
         """Returns a copy whose constants and results are on this device."""
-        target = torch.device(device)
+        target = torch.empty(0, device=device).device  # With its index, as a tensor's device has.
 
         def move(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
