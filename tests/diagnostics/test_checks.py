@@ -8,11 +8,11 @@ import torch
 
 from sensorserve import extension
 from sensorserve.diagnostics import benchmark
-from sensorserve.extension.bindings import cuda_graph
 from sensorserve.diagnostics.benchmark import beyond_cache, find_rivals
 from sensorserve.diagnostics.checks import check_forward, check_gradients
 from sensorserve.diagnostics.compare import error
 from sensorserve.diagnostics.run import check_op
+from sensorserve.extension.bindings import cuda_graph
 from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.table import OPS
 

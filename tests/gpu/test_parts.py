@@ -1,6 +1,8 @@
 """`make test-gpu` cannot pass without doing its work."""
 
+import re
 import sys
+import tomllib
 
 import pytest
 import torch
@@ -63,3 +65,14 @@ def test_it_fails_without_a_gpu(tmp_path):
     done = run(*command, env={"CUDA_VISIBLE_DEVICES": ""}, cwd=ROOT, check=False)
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
     assert f"torch {torch.__version__} finds no GPU" in done.stderr
+
+
+def test_the_service_imports_only_what_the_bundle_and_the_host_have():
+    """Polars alone would take the bundle past what a GPU host may be sent."""
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    bundled = (ROOT / "tests/gpu/requirements.txt").read_text().split("\n")
+    indirect = ["torch", "numpy", "filelock", "jinja2", "pydantic", "rich", "sqlalchemy"]
+    absent = {re.match(r"[\w-]+", each)[0] for each in needed} - {*bundled, *indirect}
+    assert "polars" in absent
+    hidden = f"import sys; sys.modules.update(dict.fromkeys({sorted(absent)}))"
+    run(sys.executable, "-c", f"{hidden}; import sensorserve.cli, sensorserve.server.run")

@@ -1,16 +1,12 @@
-"""Writes predictions and lab values as CSV, with formulas escaped for spreadsheets."""
+"""Writes predictions as CSV, with formulas escaped for spreadsheets."""
 
-import csv
-import io
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import starmap
 from typing import Any
 
 import polars as pl
 
-from sensorserve.feedback.correction.replay import AssetState
-from sensorserve.feedback.observation import Observation
 from sensorserve.inference.result import (
     QUALITIES,
     InferenceResult,
@@ -18,7 +14,7 @@ from sensorserve.inference.result import (
     number_columns,
     with_unique_names,
 )
-from sensorserve.model.card import Column, ModelCard
+from sensorserve.model.card import ModelCard
 from sensorserve.tables.columns.parse import as_labels
 from sensorserve.tables.columns.roles import is_time_or_asset
 from sensorserve.tables.errors import TableError
@@ -78,36 +74,6 @@ def result_csv(
     )
 
 
-def observations_header(card: ModelCard) -> str:
-    """Returns the first line of an export of lab values, after the BOM that Excel needs."""
-    names = [f"{c.name} [{c.unit}]" if c.unit else c.name for c in card.inputs + card.outputs]
-    return "\ufeff" + _to_csv([["time", "asset", "id", *map(escape_formula, names)]])
-
-
-def observations_csv(
-    card: ModelCard, observations: Iterable[Observation], states: Mapping[str, AssetState]
-) -> str:
-    """Returns the lab values as CSV rows that `train` reads, without a header.
-
-    A cell is empty if its unit differs from the card's, or if its asset's state refuses it. So
-    are readings that were taken with another lab delay or average.
-    """
-    rows, columns = [], card.inputs + card.outputs
-    for sample in observations:
-        refusals = state.refusals if (state := states.get(sample.asset)) else {}
-        kept = {k: v for k, v in sample.measured.items() if sample.id not in refusals.get(k, ())}
-        is_own = sample.recipe == (card.lab_delay, card.average)
-        values = sample.features | kept if is_own else kept
-        labels = sample.time.isoformat(), escape_formula(sample.asset), escape_formula(sample.id)
-        rows.append(
-            [
-                *labels,
-                *(_as_cell(c, values.get(c.name)) if sample.has(c) else None for c in columns),
-            ]
-        )
-    return _to_csv(rows)
-
-
 def _as_column(name: str, values: Any) -> pl.Series:
     column = pl.Series(name, values, nan_to_null=True)
     if column.dtype.is_float():  # Beside whole numbers it is float64, with no more true digits.
@@ -115,17 +81,5 @@ def _as_column(name: str, values: Any) -> pl.Series:
     return _escape_formulas(column) if column.dtype == pl.String else column
 
 
-def _as_cell(column: Column, value: float | str | None) -> object:
-    if isinstance(value, str):
-        return escape_formula(value)
-    return value if value is None or column.labels else column.shown(value)
-
-
 def _escape_formulas(text: pl.Series) -> pl.Series:
     return text.str.replace(FORMULA, "'$1")
-
-
-def _to_csv(cells: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(cells)
-    return text.getvalue()

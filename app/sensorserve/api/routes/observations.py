@@ -22,7 +22,7 @@ from sensorserve.codecs.validation_errors import decode_struct
 from sensorserve.errors import NotFoundError
 from sensorserve.feedback.observation import MAX_NAME, Observation, Value, Withdrawal
 from sensorserve.model.card import ModelCard
-from sensorserve.reports.csv import observations_csv, observations_header
+from sensorserve.reports.lab_csv import observations_csv, observations_header
 from sensorserve.serving.intake import add_lab_value
 from sensorserve.tables.formats.cells import escape_formula
 
