@@ -103,6 +103,7 @@ bench-http: .venv/.bench .venv/bentoml/bin/bentoml
 	$(BIN)/python -m benchmarks.gpu_host --device cpu
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.releases
+	$(BIN)/python -m benchmarks.loads
 	$(BIN)/python -m benchmarks.turns
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.fleet

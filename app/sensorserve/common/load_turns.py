@@ -79,7 +79,7 @@ class Load(Generic[Result]):
     def _rank(self) -> tuple[int, float]:
         """Returns its place in the queue, which falls each time that its seconds double."""
         used = self._used + self._part_seconds()
-        level = -1 if self.urgent and used < _URGENT_SECONDS else int(math.log2(1 + used))
+        level = -1 if self.urgent and used < _URGENT_SECONDS else int(math.log2(1 + 4 * used))
         return level, self.started
 
     def _may_run(self) -> bool:

@@ -67,6 +67,12 @@ def _safe_factor(network: Network, sizes: Tensor, varies: Tensor) -> float | Non
     return None
 
 
+def _peak(y: Tensor) -> Tensor:
+    """Returns the largest finite size. It copies the tensor only if some value is not finite."""
+    peak = torch.maximum(y.amax(), -y.amin())
+    return peak if peak.isfinite() else y.nan_to_num(0, 0, 0).abs_().max()
+
+
 def _largest_products(network: Network, x: Tensor) -> dict[Node, float]:
     """Returns the largest finite product or square that each call forms, in float64."""
     largest: dict[Node, float] = {}
@@ -76,7 +82,7 @@ def _largest_products(network: Network, x: Tensor) -> dict[Node, float]:
             result = op(*args, **kwargs)
             values, power = (result, 1) if short_name(call) in _PRODUCTS else (args[:2], 2)
             floats = (y for y in leaves(values) if isinstance(y, Tensor) and y.is_floating_point())
-            peaks = (y.nan_to_num(0, 0, 0).abs_().max() ** power for y in floats if y.numel())
+            peaks = (_peak(y) ** power for y in floats if y.numel())
             largest[call] = max([largest.get(call, 0), *map(float, peaks)])
             return result
 
