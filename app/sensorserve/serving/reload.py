@@ -19,7 +19,7 @@ from sensorserve.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS, _PAUSE_SECONDS = 0.5, 0.02  # Between looks at the folder: the most, and the least.
+_POLL_SECONDS, _PAUSE_SECONDS = 0.25, 0.02  # Between looks at the folder: most and least.
 _LOADING_SECONDS = 30  # How long a request waits for its version to load.
 _SLOW_SECONDS = 60  # A load that takes longer makes the service degraded.
 _IDLE_SECONDS = 60  # A version that was asked for by number is unloaded after so long unused.
@@ -127,7 +127,7 @@ class Reloader:
                 is_held = any(m.name == name and m.version == version for m in self._replaying)
                 if time.monotonic() >= deadline or (is_held and self._lab.problem):
                     raise
-            await asyncio.sleep(_POLL_SECONDS / 5)
+            await asyncio.sleep(_PAUSE_SECONDS)
 
     def _wanted(self) -> set[tuple[str, str]]:
         """Returns the versions that were requested since the last poll, or used lately."""
