@@ -3,7 +3,6 @@
 from datetime import datetime
 
 import numpy as np
-import pandas as pd
 import torch
 from msgspec.structs import replace
 
@@ -50,6 +49,8 @@ def averaging(model, average, period, **changes):
 
 def readings(rows=60):
     """There is a stop, a run of sentinels, a missing Feed, and a reading of a sentinel's size."""
+    import pandas as pd  # Not at the top: a GPU host uses the models without it.
+
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"time": pd.date_range(START, periods=rows, freq="min")})
     frame["Feed"] = random.uniform(80, 120, rows).round(2)
@@ -72,6 +73,8 @@ def purity(means):
 
 def expected(frame):
     """Returns each row's means, prediction, quality and flags."""
+    import pandas as pd
+
     rows, answers, start = frame[INPUTS].replace({"Temp": {-999: np.nan, 7: np.nan}}), [], 0
     for i, row in rows.iterrows():
         if row["Feed"] <= 50:
