@@ -195,7 +195,7 @@ def test_a_long_replay_holds_up_only_its_own_version(server):
 def test_the_status_page_lists_a_load(server):
     add_held(server, "shown", 1)
     with open_page(f"{server.url}/#models") as page:
-        page.get_by_text("shown version 1 has been loading").wait_for()
+        page.locator("#model-list").get_by_text("shown version 1 has been loading").wait_for()
 
 
 @pytest.fixture(scope="module")
