@@ -74,7 +74,7 @@ def test_others_are_answered_beside_a_long_request_which_ends_when_its_client_le
     leave(server, long)
     assert server.metric("rows_total", model="lstm") - before < len(ROWS)
     assert server.metric("queued_seconds") == 0
-    assert server.metric("turn_seconds_count", model="lstm") > 10
+    assert server.metric("turn_seconds_count", model="lstm") > 3
 
 
 def test_a_deadline_ends_the_work(server):
@@ -110,9 +110,9 @@ def test_a_full_queue_refuses_only_its_own_models_large_requests(server):
 
 def test_a_sliced_answer_is_the_whole_one(server):
     calls = server.metric("batch_rows_count", model="lstm")
-    found = server.predict(ROWS[:100], LSTM).json()["predictions"]
+    found = server.predict(ROWS[:200], LSTM).json()["predictions"]
     assert server.metric("batch_rows_count", model="lstm") - calls > 5
-    wanted = sensorserve.load("lstm", server.folder / "models").predict(np.array(ROWS[:100]))
+    wanted = sensorserve.load("lstm", server.folder / "models").predict(np.array(ROWS[:200]))
     assert np.array_equal(np.float32(found), wanted)
 
 

@@ -21,6 +21,8 @@ SLICE_SECONDS = 0.01
 _LONGEST_SECONDS = 0.5  # Of a slice that is stretched to make up for its history.
 _TIMES_HISTORY = 30  # So that working through a history again for each slice costs about 3%.
 
+Parts = list[tuple[InferenceRequest, InferenceResult]]
+
 
 def slice_seconds(cost: Cost) -> float:
     """Returns how long a slice takes: longer than usual if fewer rows would waste time."""
@@ -48,20 +50,25 @@ class SlicedRequest:
         self._model, self._request, self._rows_back = model, request, rows_back
         # A lab value that arrives meanwhile must not put a step in the middle of an answer.
         self._corrections = cache(corrections)
-        self._answered: list[tuple[InferenceRequest, InferenceResult]] = []
+        self._answered: Parts = []
         self._steps = self._work()
         cost = model.cost_for(request)
         self._cores = cost.cores(threads)
-        self._least_rows, self._seconds = cost.least_rows * self._cores, slice_seconds(cost)
+        self._least_rows, self._shortest = cost.least_rows * self._cores, slice_seconds(cost)
         if self.rows_left > len(request.series) and not request.explain:
             history = model.history_seconds(request)
-            self._seconds = max(self._seconds, min(_TIMES_HISTORY * history, _LONGEST_SECONDS))
+            self._shortest = max(self._shortest, min(_TIMES_HISTORY * history, _LONGEST_SECONDS))
+        self._seconds = self._shortest  # Of the step under way.
         self._calls = 1 + request.explain * coalition_count(len(model.card.inputs))  # For a row.
         # Rows through the network in a second, those that `explain` makes up included.
         self._rate = self.rows_left * self._calls * self._cores / model.seconds_for(request)
 
-    def step(self) -> list[tuple[InferenceRequest, InferenceResult]]:
-        """Works for one slice's time, and returns the parts that it finished. Raises ModelError."""
+    def step(self, stretch: int = 1) -> Parts:
+        """Works for one slice's time, and returns the parts that it finished. Raises ModelError.
+
+        `stretch` lengthens a slice of the usual time.
+        """
+        self._seconds = max(self._shortest, stretch * SLICE_SECONDS)
         started, rows = perf_counter(), 0
         for done in self._steps:
             rows += done

@@ -44,9 +44,13 @@ class Reservation:
 
     def add(self, size: int) -> None:
         """Reserves more, and raises BusyError if there is no room. It is held even then."""
-        self.set(self.held + size)
         budget = self.budget
-        if budget.held + budget.read_ahead > budget.limit and not budget.has_room_for(self.held):
+        if (held := self.held + size) > budget.small:
+            self.set(held)
+        else:  # The same, without the cost of a call.
+            self.held = held
+            budget.held += size
+        if budget.held + budget.read_ahead > budget.limit and not budget.has_room_for(held):
             raise BusyError(budget.refusal)
 
     def add_body(self, chunk: bytes) -> None:

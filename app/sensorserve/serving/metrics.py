@@ -114,7 +114,7 @@ class Metrics:
         self._queued_seconds(model).set(microseconds / 1e6)
 
     def count_turn(self, model: str, seconds: float) -> None:
-        """Counts a batch or a slice that ran in a thread."""
+        """Counts a batch, or a run of slices, in a thread."""
         self._turns(model).observe(seconds)
 
     def rows_by_device(self) -> dict[str, dict[str, int]]:

@@ -18,7 +18,7 @@ from sensorserve.inference.backends.device import use_threads
 from sensorserve.inference.pipeline import Corrections, run_batch
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.inference.slices import SlicedRequest, slice_seconds
+from sensorserve.inference.slices import Parts, SlicedRequest, slice_seconds
 from sensorserve.serving.budget import Budget, Reservation
 from sensorserve.serving.delivery import Delivery, Waiter
 from sensorserve.serving.metrics import Metrics
@@ -28,6 +28,10 @@ _CREDIT_SECONDS = 0.1  # A queue that has been idle may take this long before it
 # Some work cannot be cut as short as a slice. Once a turn has taken this long, the other queues go
 # on beside it, in up to this many more threads.
 _OVERRUN_SECONDS, _SPARE_THREADS = 0.02, 3
+# While nobody else waits, a request's slices follow each other in its thread for up to this long,
+# and are this many times as large. Going back to the event loop after each would cost a tenth of
+# their speed, and so would the cores' waiting for each other at the end of each.
+_UNBROKEN_SECONDS, _UNBROKEN_STRETCH = 0.5, 3
 _MICROSECONDS = 1_000_000
 
 
@@ -80,7 +84,7 @@ class Scheduler:
             ThreadPoolExecutor(1, "batch", use_threads, (threads,))
             for _ in range(slots + _SPARE_THREADS)
         ]
-        self._busy: dict[ThreadPoolExecutor, float] = {}  # When each began its turn.
+        self._busy: dict[ThreadPoolExecutor, float] = {}  # When each began its batch or slice.
         self._timer: asyncio.TimerHandle | None = None
 
     def submit(
@@ -183,21 +187,31 @@ class Scheduler:
         model, sliced, pool = jobs[0].model, jobs[0].sliced, self._idle.pop()
         work: Callable[[], Any]
         if sliced:
-            work = sliced.step
+            work = partial(self._run_slices, sliced, jobs[0].waiter, pool)
         else:
             for job in jobs:
                 self._set_left(job, 0)
             requests = [job.request for job in jobs]
             work = partial(run_batch, model, requests, self._corrections(model))
-        self._clock, self._busy[pool] = max(self._clock, queue.spent), monotonic()
+        self._clock = max(self._clock, queue.spent)
+        self._busy[pool] = began = monotonic()
         queue.running += 1
         running = asyncio.wrap_future(pool.submit(work))
-        running.add_done_callback(partial(self._finish, pool, queue, jobs))
+        running.add_done_callback(partial(self._finish, pool, queue, jobs, began))
+
+    def _run_slices(self, sliced: SlicedRequest, waiter: Waiter, pool: ThreadPoolExecutor) -> Parts:
+        """Takes one turn, in the pool's thread. It changes nothing here but its own time."""
+        end, parts = monotonic() + _UNBROKEN_SECONDS, sliced.step()
+        while not (sliced.result or self._waiting or waiter.done()) and (now := monotonic()) < end:
+            self._busy[pool] = now
+            parts += sliced.step(_UNBROKEN_STRETCH)
+        return parts
 
     def _finish(
-        self, pool: ThreadPoolExecutor, queue: _Queue, jobs: list[_Job], turn: asyncio.Future[Any]
+        self, pool: ThreadPoolExecutor, queue: _Queue, jobs: list[_Job], began: float, turn: asyncio.Future[Any]
     ) -> None:
-        seconds, job = monotonic() - self._busy.pop(pool), jobs[0]
+        seconds, job = monotonic() - began, jobs[0]
+        del self._busy[pool]
         self._idle.append(pool)
         queue.running -= 1
         queue.spent += seconds
