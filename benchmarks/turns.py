@@ -21,7 +21,7 @@ from sensorserve.registry.open import open_model
 from sensorserve.registry.promotion import promote
 from tests.support.sequence_models import MODELS, Recurrent
 
-LONG_SECONDS, MID_SECONDS, ROUNDS = 20, 0.016, 3
+LONG_SECONDS, MID_SECONDS, ROUNDS = 20, 0.016, 21
 INPUTS = 8
 
 
@@ -114,7 +114,7 @@ def main() -> None:
             server.client.get("/health/ops").raise_for_status()
             rows = rows_for(server, "heavy", LONG_SECONDS)
             beside(server, body(rows))
-            against_one_call(server, rows // 4)
+            against_one_call(server, rows // 20)
 
 
 if __name__ == "__main__":

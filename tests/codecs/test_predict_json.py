@@ -14,8 +14,8 @@ from sensorserve.codecs import json_parts, predict_json
 from sensorserve.codecs.predict_json import PredictionCodec, decode_in_python, decode_natively
 from sensorserve.errors import InvalidError
 from sensorserve.extension.bindings.host_code import RowReader
+from sensorserve.inference.loading.prepare import compile_model
 from sensorserve.inference.pipeline import run_batch
-from sensorserve.inference.prepare import compile_model
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.model.card import Column
 from tests.support.models import small_model

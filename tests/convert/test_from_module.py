@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import sensorserve
 from sensorserve.errors import SensorserveError
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.allowed_ops import ATEN, is_allowed
 from sensorserve.model.format.file import ModelFileError, read_model

@@ -14,7 +14,7 @@ from sensorserve.convert.from_module import Interface
 from sensorserve.convert.from_pt2 import read_exported
 from sensorserve.errors import InvalidError, SensorserveError
 from sensorserve.inference import pipeline
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import BAD, GOOD, MISSING, UNCERTAIN, UNKNOWN_CATEGORY
 from sensorserve.registry.open import open_model

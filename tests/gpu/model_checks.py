@@ -8,7 +8,7 @@ import pytest
 
 from sensorserve import extension
 from sensorserve.compiler.runtime.compiled import Compiled
-from sensorserve.inference.prepare import compile_model
+from sensorserve.inference.loading.prepare import compile_model
 from sensorserve.model.format.file import read_model
 from sensorserve.ops.plan.steps import StepKind
 from tests.gpu.models import NAMES, ROWS, STEPS, save_all
@@ -17,7 +17,7 @@ from tests.support.server import Server, altered, diagnosing_only
 
 # Models this small may never win on the GPU, so every batch is sent to the path that is named.
 ROUTED = """
-from sensorserve.inference import autotune
+from sensorserve.inference.loading import autotune
 autotune.choose_routes = lambda timings, _: {{1: {path!r} if {path!r} in timings else "cuda"}}
 """
 every_model = pytest.mark.parametrize("name", NAMES)

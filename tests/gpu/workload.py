@@ -11,7 +11,7 @@ import torch
 
 from sensorserve import extension
 from sensorserve.diagnostics.compare import gradients
-from sensorserve.inference.prepare import compile_model
+from sensorserve.inference.loading.prepare import compile_model
 from sensorserve.model.format.file import read_model
 from sensorserve.ops.opinfo.info import TensorMaker
 from sensorserve.ops.opinfo.random_plans import PlanMaker

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from sensorserve import extension, local
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.inference import pipeline
+from sensorserve.inference.loading.prepare import compile_model
+from sensorserve.inference.loading.verify import WrongAnswerError, verify_fused_call
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.prepare import compile_model
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import BAD, OUT_OF_RANGE
 from sensorserve.inference.scaling import Scaling
-from sensorserve.inference.verify import WrongAnswerError, verify_fused_call
 from sensorserve.inference.windows import Fleet, Windows
 from sensorserve.model.card import Column, ModelCard, TensorSpec
 from sensorserve.model.format.file import Model

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from sensorserve import extension, save
 from sensorserve.extension.bindings import device_code
 from sensorserve.extension.bindings.device_code import DevicePlan
-from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.backends.runners import CudaRunner
+from sensorserve.inference.loading.autotune import Autotuner
+from sensorserve.inference.loading.prepare import compile_model
 from sensorserve.inference.predictor import GpuPredictor
-from sensorserve.inference.prepare import compile_model
 from sensorserve.inference.result import NOT_RUNNING
 from sensorserve.model.format.file import Model, read_model
 from tests.emulator import TINY

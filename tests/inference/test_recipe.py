@@ -8,8 +8,8 @@ from sensorserve import extension
 from sensorserve.common.conditions import COMPARISONS
 from sensorserve.inference import pipeline
 from sensorserve.inference.correction import CorrectionSurface, corrector
+from sensorserve.inference.loading.prepare import compile_model
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.prepare import compile_model
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import (
     BAD,

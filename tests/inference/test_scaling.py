@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from sensorserve import extension
+from sensorserve.inference.loading.verify import WrongAnswerError, verify_scaling
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.scaling import NativeScaling, Scaling
-from sensorserve.inference.verify import WrongAnswerError, verify_scaling
 from sensorserve.model.card import Column, ModelCard
 from tests.support.models import small_model
 

@@ -12,7 +12,7 @@ import sensorserve
 from sensorserve import extension
 from sensorserve.inference import pipeline, slices
 from sensorserve.inference.cost import Cost
-from sensorserve.inference.prepare import compile_model
+from sensorserve.inference.loading.prepare import compile_model
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import DRIFT, FROZEN, InferenceResult
 from sensorserve.inference.slices import SlicedRequest

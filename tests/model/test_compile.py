@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
-from sensorserve.inference.verify import WrongAnswerError, verify
+from sensorserve.inference.loading.verify import WrongAnswerError, verify
 from sensorserve.model import SensorRegressor, compile_for_inference
 from sensorserve.model.compile import trace_regressor
 from sensorserve.model.format.network import Network

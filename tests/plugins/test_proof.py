@@ -17,11 +17,11 @@ from sensorserve.convert.from_pt2 import read_exported
 from sensorserve.convert.to_onnx import to_onnx
 from sensorserve.diagnostics.checks import check_forward
 from sensorserve.errors import SensorserveError
-from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.backends.device import cpu_kernels
 from sensorserve.inference.backends.runners import CpuRunner
-from sensorserve.inference.prepare import compile_and_check
-from sensorserve.inference.verify import WrongAnswerError, verify
+from sensorserve.inference.loading.autotune import Autotuner
+from sensorserve.inference.loading.prepare import compile_and_check
+from sensorserve.inference.loading.verify import WrongAnswerError, verify
 from sensorserve.model.format.file import read_model
 from sensorserve.model.format.network import Network
 from sensorserve.ops import register

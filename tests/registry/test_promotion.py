@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 import sensorserve
 from sensorserve.errors import NotFoundError, SensorserveError
-from sensorserve.inference import prepare
+from sensorserve.inference.loading import prepare
 from sensorserve.model.format.file import Model
 from sensorserve.registry.catalog import Catalog
 from sensorserve.registry.folder import add_version

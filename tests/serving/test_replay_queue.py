@@ -10,7 +10,7 @@ from sensorserve.feedback.correction import predictions
 from sensorserve.feedback.correction.replay import replay
 from sensorserve.feedback.observation import Observation
 from sensorserve.feedback.storage.observations import ObservationStore
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.serving.lab import replay_queue
 from sensorserve.serving.lab.replay_queue import ReplayQueue
 from tests.support.models import small_model

@@ -5,8 +5,8 @@ import torch
 
 from sensorserve.common import bundle, host
 from sensorserve.errors import SensorserveError
-from sensorserve.inference import prepare
 from sensorserve.inference.backends.runners import CpuRunner
+from sensorserve.inference.loading import prepare
 from sensorserve.model.format.file import encode_model, read_model
 from sensorserve.registry.catalog import PinnedVersions
 from sensorserve.registry.folder import add_version

@@ -10,7 +10,7 @@ import torch
 import sensorserve
 from sensorserve.errors import BusyError
 from sensorserve.registry.folder import add_version
-from sensorserve.serving.budget import Budget, Reservation
+from sensorserve.serving.requests.budget import Budget, Reservation
 from tests.support.models import small_model
 from tests.support.sequence_models import Recurrent
 from tests.support.server import Raw, Server, altered, eventually, memory_growth, request_bytes
@@ -18,7 +18,8 @@ from tests.support.server import Raw, Server, altered, eventually, memory_growth
 # `lstm` takes 2 ms a row on any machine, and a file in the server's folder holds its slices back.
 PACED = """
 import os, pathlib, time
-from sensorserve.inference import prepare, slices
+from sensorserve.inference import slices
+from sensorserve.inference.loading import prepare
 from sensorserve.inference.cost import Timing
 real_run, real_timing = slices.run_one, prepare.time_network
 def run_one(model, part, corrections):

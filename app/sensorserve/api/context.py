@@ -13,7 +13,7 @@ from sensorserve.codecs.codec import LARGE_BYTES, Headers
 from sensorserve.codecs.compression import decompress, too_large
 from sensorserve.errors import InvalidError, TooSlowError
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.serving.budget import Reservation
+from sensorserve.serving.requests.budget import Reservation
 from sensorserve.serving.service import Service
 from sensorserve.settings import Settings
 

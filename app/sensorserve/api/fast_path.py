@@ -23,7 +23,7 @@ from sensorserve.errors import BusyError, NotFoundError
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.serving.budget import Reservation
+from sensorserve.serving.requests.budget import Reservation
 from sensorserve.serving.service import Service
 
 _ROUTER_ONLY = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})

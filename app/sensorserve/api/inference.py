@@ -17,7 +17,7 @@ from sensorserve.codecs.predict_json import PredictRequest
 from sensorserve.errors import InvalidError
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.serving.budget import REQUEST_BYTES
+from sensorserve.serving.requests.budget import REQUEST_BYTES
 
 _MAX_BUFFERED_BYTES = 4 * 2**20  # A longer response is streamed, with no Content-Length.
 

@@ -10,7 +10,7 @@ from sensorserve.api.errors import EXPECTED_ERRORS, Reply, error_reply
 from sensorserve.api.fast_path import FastPath, Target
 from sensorserve.api.request_log import RequestTracker
 from sensorserve.codecs.codec import Headers
-from sensorserve.serving.budget import Reservation
+from sensorserve.serving.requests.budget import Reservation
 from sensorserve.serving.service import Service
 
 DECLINED_KEY = "sensorserve.declined"  # In an ASGI scope: the fast path has declined already.

@@ -101,7 +101,7 @@ def import_model(
 
     from sensorserve.cli import import_columns as columns
     from sensorserve.convert.from_module import Interface
-    from sensorserve.inference.prepare import compile_and_check
+    from sensorserve.inference.loading.prepare import compile_and_check
     from sensorserve.model.format.file import Model, is_model_file, read_card
     from sensorserve.registry.folder import check_name
     from sensorserve.registry.promotion import publish

@@ -24,7 +24,7 @@ from sensorserve.convert.module_graph import graph_of
 from sensorserve.convert.samples import GIVEN_SAMPLES, module_parts, sample_rows
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.runners import CpuRunner
-from sensorserve.inference.verify import WrongAnswerError, verify
+from sensorserve.inference.loading.verify import WrongAnswerError, verify
 from sensorserve.model.card import MAX_WHOLE_FLOAT32, Column, ModelCard, plain_columns
 from sensorserve.model.format.file import Model
 from sensorserve.model.format.graph_json import decode_graph, encode_graph, parse_graph

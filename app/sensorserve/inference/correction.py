@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from sensorserve.common.arrays import Float32Array, Float64Array
 from sensorserve.inference.predictor import Predictor
 from sensorserve.inference.scaling import NativeScaling
-from sensorserve.inference.verify import WrongAnswerError
 from sensorserve.model.card import ModelCard
 
 _MAX_COORDINATE = 1e6  # As in csrc/host/correction.cpp.
@@ -82,13 +81,14 @@ def plain_corrector(card: ModelCard, surfaces: Sequence[CorrectionSurface]) -> C
 
 def corrector(predictor: Predictor, surfaces: Sequence[CorrectionSurface]) -> Corrector:
     """Returns a corrector with a surface for each output. It leaves discrete outputs alone."""
-    correct = _fastest_corrector(predictor, surfaces)
+    correct = fastest_corrector(predictor, surfaces)
     if not any(discrete := [column.is_discrete for column in predictor.card.outputs]):
         return correct
     return lambda readings, raw: np.where(discrete, raw, correct(readings, raw))
 
 
-def _fastest_corrector(predictor: Predictor, surfaces: Sequence[CorrectionSurface]) -> Corrector:
+def fastest_corrector(predictor: Predictor, surfaces: Sequence[CorrectionSurface]) -> Corrector:
+    """Returns a corrector of every output, in native code where there is any."""
     card, scaling = predictor.card, predictor.scaling
     if not any(len(surface.gains) for surface in surfaces):
         offsets = np.array([[surface.at(np.empty((1, 0)))[0] for surface in surfaces]], np.float32)
@@ -100,21 +100,3 @@ def _fastest_corrector(predictor: Predictor, surfaces: Sequence[CorrectionSurfac
         for i, surface in enumerate(surfaces)
     ]
     return scaling.kernels.corrector(tables)
-
-
-def verify_corrector(predictor: Predictor) -> None:
-    """Raises WrongAnswerError unless the native correction is NumPy's, to float32's precision."""
-    if (card := predictor.card).correction is None:
-        return
-    random, (mean, scale, *_) = np.random.default_rng(0), predictor.scaling.inputs
-    surfaces = [
-        CorrectionSurface(
-            0.5, 3, random.normal(size=(21, len(settings.columns))) / 4, random.normal(size=21)
-        )
-        for settings in card.correction
-    ]
-    readings = mean + scale * random.normal(size=(7, len(mean)))
-    raw = np.zeros((7, len(surfaces)), np.float32)
-    native, plain = _fastest_corrector(predictor, surfaces), plain_corrector(card, surfaces)
-    if not np.allclose(native(readings, raw), plain(readings, raw), atol=1e-4):
-        raise WrongAnswerError("the compiled correction differs from NumPy's")

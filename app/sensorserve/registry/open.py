@@ -6,8 +6,8 @@ from pathlib import Path
 
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.device import cpu_kernels
-from sensorserve.inference.plugins import Plugins
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.loading.plugins import Plugins
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, ModelFileError, read_card, read_model

@@ -10,11 +10,11 @@ from pathlib import Path
 from sensorserve.common.backoff import backoff_seconds
 from sensorserve.errors import is_out_of_memory
 from sensorserve.extension import Extension
-from sensorserve.inference.autotune import Autotuner
-from sensorserve.inference.plugins import Plugins
-from sensorserve.inference.prepare import check_model, compile_model
+from sensorserve.inference.loading.autotune import Autotuner
+from sensorserve.inference.loading.plugins import Plugins
+from sensorserve.inference.loading.prepare import check_model, compile_model
+from sensorserve.inference.loading.verify import WrongAnswerError
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.inference.verify import WrongAnswerError
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import ModelFileError, read_card, read_model
 from sensorserve.registry.compatibility import replaces_in_place

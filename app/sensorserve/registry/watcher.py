@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sensorserve.extension import Extension
-from sensorserve.inference.autotune import Autotuner
+from sensorserve.inference.loading.autotune import Autotuner
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.registry.catalog import PinnedVersions, Versions

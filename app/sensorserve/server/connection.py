@@ -20,7 +20,7 @@ from sensorserve.api.middleware import DECLINED_KEY
 from sensorserve.api.request_log import RequestTracker
 from sensorserve.server.heads import Head, cache_head, head_cache, path_of
 from sensorserve.server.writer import ResponseWriter
-from sensorserve.serving.budget import Reservation
+from sensorserve.serving.requests.budget import Reservation
 
 _MAX_HEADER_BYTES, _MAX_HEADER_LINES = 64 * 1024, 256
 _HEADER_SECONDS = 10.0

@@ -15,7 +15,7 @@ from sensorserve.api.request_log import RequestTracker
 from sensorserve.errors import BusyError
 from sensorserve.server.connection import Connection
 from sensorserve.server.heads import Head
-from sensorserve.serving.budget import Reservation
+from sensorserve.serving.requests.budget import Reservation
 
 
 @dataclass(slots=True)

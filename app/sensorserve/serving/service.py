@@ -12,10 +12,6 @@ from sensorserve.common import host
 from sensorserve.errors import NotReadyError
 from sensorserve.inference.backends.device import use_threads
 from sensorserve.registry.catalog import PinnedVersions
-from sensorserve.serving.admission import Admission
-from sensorserve.serving.batcher import Batcher
-from sensorserve.serving.budget import Budget
-from sensorserve.serving.delivery import Delivery
 from sensorserve.serving.diagnostics import Diagnostics
 from sensorserve.serving.health import Health
 from sensorserve.serving.lab.journal import Journal
@@ -23,7 +19,11 @@ from sensorserve.serving.lab.prediction_log import PredictionLog
 from sensorserve.serving.lab.service import LabService
 from sensorserve.serving.metrics import Metrics
 from sensorserve.serving.reload import Reloader
-from sensorserve.serving.scheduler import Scheduler
+from sensorserve.serving.requests.admission import Admission
+from sensorserve.serving.requests.batcher import Batcher
+from sensorserve.serving.requests.budget import Budget
+from sensorserve.serving.requests.delivery import Delivery
+from sensorserve.serving.requests.scheduler import Scheduler
 from sensorserve.serving.shadow import ShadowScorer
 from sensorserve.serving.startup import PINNED_FILE, deploy, unless_stopped
 from sensorserve.serving.worker import Worker

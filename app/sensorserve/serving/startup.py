@@ -12,8 +12,8 @@ from typing import Any
 from sensorserve import extension
 from sensorserve.errors import SensorserveError
 from sensorserve.extension import Extension
-from sensorserve.inference.autotune import Autotuner
 from sensorserve.inference.backends.device import on_best_device
+from sensorserve.inference.loading.autotune import Autotuner
 from sensorserve.registry.catalog import Catalog, PinnedVersions
 from sensorserve.registry.watcher import FolderWatcher
 from sensorserve.serving.worker import Worker

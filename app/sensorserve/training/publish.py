@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import structs
 
 from sensorserve.diagnostics.report import ModelReport
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.model.card import running_conditions
 from sensorserve.registry.promotion import publish
 from sensorserve.tables.options import ReadOptions, Selection

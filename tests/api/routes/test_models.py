@@ -25,6 +25,7 @@ def test_the_shipped_model_describes_itself(shipped_server):
         "default": "turbine",
         "models": [model],
         "problems": [],
+        "loading": [],
     }
     assert [each["name"] for each in model["inputs"]] == INPUTS
     assert model["inputs"][0] == {"name": "AT", "unit": "°C", "min": 0.28985, "max": 34.929} | {

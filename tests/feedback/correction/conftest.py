@@ -1,6 +1,6 @@
 import pytest
 
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.loading.prepare import compile_and_check
 from tests.support.unit import trained
 
 

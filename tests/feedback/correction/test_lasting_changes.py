@@ -11,8 +11,8 @@ from sensorserve.evaluation.evaluate import LabelledRows, evaluate_with_lab
 from sensorserve.feedback.correction.predictions import KeptPredictions, predict_samples
 from sensorserve.feedback.correction.replay import replay
 from sensorserve.feedback.observation import Controls, Source, pack_history
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.inference.pipeline import run_batch
-from sensorserve.inference.prepare import compile_and_check
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import DRIFT, GOOD, INCONSISTENT
 from sensorserve.registry.open import open_model

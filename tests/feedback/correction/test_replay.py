@@ -13,9 +13,9 @@ from sensorserve.feedback.correction.bias_filter import ValidationResiduals
 from sensorserve.feedback.correction.replay import replay
 from sensorserve.feedback.observation import Controls
 from sensorserve.inference import correction
+from sensorserve.inference.loading.verify import WrongAnswerError, verify_corrector
 from sensorserve.inference.pipeline import NO_CORRECTION, run_batch
 from sensorserve.inference.request import InferenceRequest
-from sensorserve.inference.verify import WrongAnswerError
 from tests.support.unit import START, observations, simulate
 
 
@@ -54,7 +54,7 @@ def test_the_extension_gives_numpys_correction_in_any_batch(predictor, monkeypat
 def test_a_wrong_correction_in_the_extension_stops_the_model(predictor, monkeypatch):
     monkeypatch.setattr(correction, "kernel", lambda a, b: np.ones((len(a), len(b))))
     with pytest.raises(WrongAnswerError, match="correction differs"):
-        correction.verify_corrector(predictor)
+        verify_corrector(predictor)
 
 
 def test_any_order_gives_the_same_state(predictor):

@@ -15,8 +15,8 @@ from sensorserve.compiler.runtime.compiled import Compiled, Interpreter
 from sensorserve.convert.from_module import Interface
 from sensorserve.convert.from_pt2 import read_exported
 from sensorserve.convert.to_onnx import to_onnx
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.inference.pipeline import run_batch
-from sensorserve.inference.prepare import compile_and_check
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.result import BAD, GOOD
 from sensorserve.model.format.file import encode_model, read_model

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import sensorserve
 from sensorserve.inference.backends.runners import CpuRunner
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.inference.predictor import Predictor
-from sensorserve.inference.prepare import compile_and_check
 from sensorserve.inference.result import BAD, GOOD
 from sensorserve.model.card import ModelCard, plain_columns
 from sensorserve.model.format.file import read_model

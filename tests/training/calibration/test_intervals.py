@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sensorserve.evaluation.evaluate import LabelledRows, evaluate_model
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.reports.training import find_warnings
 from tests.support.models import predict_with_intervals
 from tests.training.plants import as_rows, plant

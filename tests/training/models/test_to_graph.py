@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sensorserve.inference.backends.runners import CpuRunner
-from sensorserve.inference.verify import verify
+from sensorserve.inference.loading.verify import verify
 from sensorserve.training.data.lag_features import lag_group_edges
 from sensorserve.training.models.blend import BlendedModel, Ensemble, blend
 from sensorserve.training.models.mlp import (

@@ -5,7 +5,7 @@ import pytest
 
 from sensorserve.errors import SensorserveError
 from sensorserve.evaluation.evaluate import evaluate_model, labelled_rows
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.inference.result import MISSING
 from sensorserve.reports.training import describe_model, find_warnings
 from sensorserve.tables.errors import TableError

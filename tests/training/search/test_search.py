@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sensorserve.inference.prepare import compile_and_check
+from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import read_model
 from sensorserve.registry.folder import add_version

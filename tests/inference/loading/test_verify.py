@@ -6,7 +6,7 @@ import torch
 
 from sensorserve.compiler.graph import Graph, Node
 from sensorserve.compiler.runtime.compiled import Interpreter
-from sensorserve.inference.verify import WrongAnswerError, verify
+from sensorserve.inference.loading.verify import WrongAnswerError, verify
 from sensorserve.model.format.network import Network, measure_shapes
 
 aten = torch.ops.aten

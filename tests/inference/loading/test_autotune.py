@@ -15,9 +15,9 @@ from sensorserve.common import host
 from sensorserve.compiler.lowering.fuse import lower
 from sensorserve.compiler.runtime import compiled
 from sensorserve.errors import SensorserveError, is_out_of_memory
-from sensorserve.inference import autotune
 from sensorserve.inference.backends import runners
 from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
+from sensorserve.inference.loading import autotune
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import Model, read_model
 from sensorserve.model.format.network import Network

@@ -9,10 +9,10 @@ from sensorserve.inference.pipeline import check_request
 from sensorserve.inference.request import InferenceRequest, check_row_count
 from sensorserve.inference.result import InferenceResult
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.serving.batcher import Batcher
-from sensorserve.serving.budget import Reservation
-from sensorserve.serving.delivery import Waiter
-from sensorserve.serving.scheduler import Scheduler
+from sensorserve.serving.requests.batcher import Batcher
+from sensorserve.serving.requests.budget import Reservation
+from sensorserve.serving.requests.delivery import Waiter
+from sensorserve.serving.requests.scheduler import Scheduler
 from sensorserve.serving.shadow import ShadowScorer
 from sensorserve.settings import Settings
 

@@ -10,7 +10,7 @@ from functools import partial
 from sensorserve.inference.pipeline import Corrections, run_batch
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.served_model import ServedModel
-from sensorserve.serving.delivery import Delivery, Waiter
+from sensorserve.serving.requests.delivery import Delivery, Waiter
 
 
 class Batcher:

@@ -14,6 +14,7 @@ from sensorserve.common.arrays import Float32Array, Float64Array, Indices
 from sensorserve.common.load_turns import pause
 from sensorserve.diagnostics.plugin_calls import check_plugin_calls
 from sensorserve.errors import ModelError, SensorserveError
+from sensorserve.inference.correction import CorrectionSurface, fastest_corrector, plain_corrector
 from sensorserve.inference.fused import sentinel_rows
 from sensorserve.inference.predictor import Predictor, Runner
 from sensorserve.inference.result import InferenceResult
@@ -264,3 +265,21 @@ def _content(result: InferenceResult) -> list[bytes]:
     marks = result.quality, result.input_flags, result.short
     seen = [codes.tobytes() if codes is not None and codes.any() else b"" for codes in marks]
     return [_bits(result.predictions), *seen]
+
+
+def verify_corrector(predictor: Predictor) -> None:
+    """Raises WrongAnswerError unless the native correction is NumPy's, to float32's precision."""
+    if (card := predictor.card).correction is None:
+        return
+    random, (mean, scale, *_) = np.random.default_rng(0), predictor.scaling.inputs
+    surfaces = [
+        CorrectionSurface(
+            0.5, 3, random.normal(size=(21, len(settings.columns))) / 4, random.normal(size=21)
+        )
+        for settings in card.correction
+    ]
+    readings = mean + scale * random.normal(size=(7, len(mean)))
+    raw = np.zeros((7, len(surfaces)), np.float32)
+    native, plain = fastest_corrector(predictor, surfaces), plain_corrector(card, surfaces)
+    if not np.allclose(native(readings, raw), plain(readings, raw), atol=1e-4):
+        raise WrongAnswerError("the compiled correction differs from NumPy's")

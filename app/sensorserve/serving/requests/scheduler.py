@@ -19,9 +19,9 @@ from sensorserve.inference.pipeline import Corrections, run_batch
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.inference.slices import Parts, SlicedRequest, slice_seconds
-from sensorserve.serving.budget import Budget, Reservation
-from sensorserve.serving.delivery import Delivery, Waiter
 from sensorserve.serving.metrics import Metrics
+from sensorserve.serving.requests.budget import Budget, Reservation
+from sensorserve.serving.requests.delivery import Delivery, Waiter
 from sensorserve.settings import Settings
 
 _CREDIT_SECONDS = 0.1  # A queue that has been idle may take this long before it has to share.
@@ -208,7 +208,12 @@ class Scheduler:
         return parts
 
     def _finish(
-        self, pool: ThreadPoolExecutor, queue: _Queue, jobs: list[_Job], began: float, turn: asyncio.Future[Any]
+        self,
+        pool: ThreadPoolExecutor,
+        queue: _Queue,
+        jobs: list[_Job],
+        began: float,
+        turn: asyncio.Future[Any],
     ) -> None:
         seconds, job = monotonic() - began, jobs[0]
         del self._busy[pool]

@@ -17,10 +17,10 @@ from sensorserve.extension.bindings import device_code
 from sensorserve.inference.backends.device import using_threads
 from sensorserve.inference.backends.runners import fast_runners
 from sensorserve.inference.backends.timing import Timings, choose_routes, time_paths
+from sensorserve.inference.loading.prepare import check_model, compile_model
+from sensorserve.inference.loading.verify import WrongAnswerError, have_same_bits
 from sensorserve.inference.predictor import Predictor, Runner
-from sensorserve.inference.prepare import check_model, compile_model
 from sensorserve.inference.served_model import Route, ServedModel
-from sensorserve.inference.verify import WrongAnswerError, have_same_bits
 from sensorserve.model.format.file import Model
 from sensorserve.ops.plugins import REGISTERED
 

@@ -9,19 +9,19 @@ from sensorserve.extension.bindings import device_code
 from sensorserve.extension.bindings.host_code import NO_SHARING, RowReader
 from sensorserve.inference.backends.device import cpu_kernels
 from sensorserve.inference.backends.runners import CpuRunner, CudaRunner
-from sensorserve.inference.correction import verify_corrector
 from sensorserve.inference.cost import INLINE_SECONDS, Cost, time_network
 from sensorserve.inference.fused import FusedCall
-from sensorserve.inference.plugins import Plugins
-from sensorserve.inference.predictor import GpuPredictor, Predictor
-from sensorserve.inference.scaling import NativeScaling, Scaling
-from sensorserve.inference.served_model import ServedModel
-from sensorserve.inference.verify import (
+from sensorserve.inference.loading.plugins import Plugins
+from sensorserve.inference.loading.verify import (
     WrongAnswerError,
     verify,
+    verify_corrector,
     verify_fused_call,
     verify_scaling,
 )
+from sensorserve.inference.predictor import GpuPredictor, Predictor
+from sensorserve.inference.scaling import NativeScaling, Scaling
+from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.format.file import Model
 from sensorserve.ops.plugin_reference import PluginError
 

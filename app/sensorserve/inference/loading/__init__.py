@@ -1,0 +1,1 @@
+"""Makes a stored model ready to answer: compiles, checks and times it."""

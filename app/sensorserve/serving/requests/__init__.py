@@ -1,0 +1,1 @@
+"""Takes a request from admission to its result: limits, queues and turns."""
