@@ -5,6 +5,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -57,10 +58,10 @@ def rows_for(server: Running, model: str, wanted: float) -> int:
     return round(1000 * wanted / min(seconds(server.client, model, body(1000)) for _ in range(3)))
 
 
-def mid_sized(server: Running, content: bytes, duration: float) -> NDArray[np.float64]:
+def mid_sized(server: Running, content: bytes, is_over: Callable[[], bool]) -> NDArray[np.float64]:
     """Returns the median and the 99th percentile, in ms, of requests with random pauses between."""
-    times, end, random = [], time.monotonic() + duration, np.random.default_rng(0)
-    while time.monotonic() < end:
+    times, random = [], np.random.default_rng(0)
+    while not is_over():
         times.append(seconds(server.client, "other", content))
         time.sleep(random.uniform(0, 2 * MID_SECONDS))
     return np.asarray(np.percentile(times, [50, 99]) * 1e3)
@@ -79,19 +80,21 @@ def rollback_seconds(server: Running, version: int) -> float:
 
 def beside(server: Running, long: bytes) -> None:
     mid = body(rows_for(server, "other", MID_SECONDS))
-    alone = mid_sized(server, mid, LONG_SECONDS / 2)
+    end = time.monotonic() + LONG_SECONDS / 2
+    alone = mid_sized(server, mid, lambda: time.monotonic() > end)
     with (
         ThreadPoolExecutor(1) as pool,
         httpx.Client(base_url=server.client.base_url, timeout=600, trust_env=False) as own,
     ):
         running = pool.submit(seconds, own, "heavy", long)
         time.sleep(0.5)
-        shared = mid_sized(server, mid, LONG_SECONDS * 0.75)
         rollbacks = [rollback_seconds(server, version) for version in (1, 2, 1)]
         assert not running.done(), "the long request ended too soon"
-        running.result()
+        shared = mid_sized(server, mid, running.done)
     print(f"Mid-sized requests alone: median {alone[0]:.1f} ms, p99 {alone[1]:.1f} ms")
-    print(f"Beside the long one: median {shared[0]:.1f} ms, p99 {shared[1]:.1f} ms")
+    print(
+        f"Beside one of {running.result():.0f} s: median {shared[0]:.1f} ms, p99 {shared[1]:.1f} ms"
+    )
     print(f"Changes of the live version beside it: {', '.join(f'{s:.2f}' for s in rollbacks)} s")
 
 
