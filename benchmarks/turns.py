@@ -19,24 +19,24 @@ from benchmarks.load import Running, serve
 from sensorserve.inference.pipeline import predict
 from sensorserve.inference.request import InferenceRequest
 from sensorserve.registry.open import open_model
-from sensorserve.registry.promotion import promote
+from sensorserve.registry.promotion import promote, roll_back
 from tests.support.sequence_models import MODELS, Recurrent
 
 LONG_SECONDS, MID_SECONDS, ROUNDS = 20, 0.016, 21
-INPUTS = 8
+INPUTS, ROLLBACKS = 8, 3
 
 
 def save_models(models: Path) -> None:
-    """Saves a heavy LSTM, and a lighter one with three versions of which the second is live."""
+    """Saves a heavy LSTM, and a lighter one whose versions have been promoted in turn."""
     torch.manual_seed(0)
     heavy = Recurrent(torch.nn.LSTM, INPUTS, 192, 2)
     sensorserve.save(heavy, torch.randn(4, 128, INPUTS), "heavy", models)
     make, shape = MODELS["LSTM"]
     first = sensorserve.save(make(), torch.randn(4, *shape), "other", models)
-    for version in (2, 3):
-        shutil.copy(first, first.with_stem(str(version)))
     promote(models, "other", 1, force=False)
-    promote(models, "other", 2, force=False)
+    for version in range(2, ROLLBACKS + 2):
+        shutil.copy(first, first.with_stem(str(version)))
+        promote(models, "other", version, force=False)
 
 
 def readings(rows: int) -> NDArray[np.float64]:
@@ -67,13 +67,11 @@ def mid_sized(server: Running, content: bytes, is_over: Callable[[], bool]) -> N
     return np.asarray(np.percentile(times, [50, 99]) * 1e3)
 
 
-def rollback_seconds(server: Running, version: int) -> float:
-    """Returns the time from the release record's change to the first answer of that version."""
-    promote(server.folder / "models", "other", version, force=False)
+def rollback_seconds(server: Running) -> float:
+    """Returns the time from the start of `roll_back` to the first answer of the earlier version."""
     started, one = time.perf_counter(), body(1)
-    while server.client.post("/models/other/predict", content=one).json()["version"] != str(
-        version
-    ):
+    version = str(roll_back(server.folder / "models", "other").live)
+    while server.client.post("/models/other/predict", content=one).json()["version"] != version:
         time.sleep(0.02)
     return time.perf_counter() - started
 
@@ -88,14 +86,14 @@ def beside(server: Running, long: bytes) -> None:
     ):
         running = pool.submit(seconds, own, "heavy", long)
         time.sleep(0.5)
-        rollbacks = [rollback_seconds(server, version) for version in (1, 2, 1)]
-        assert not running.done(), "the long request ended too soon"
+        rollbacks = [rollback_seconds(server) for _ in range(ROLLBACKS)]
+        assert not running.done(), rollbacks
         shared = mid_sized(server, mid, running.done)
     print(f"Mid-sized requests alone: median {alone[0]:.1f} ms, p99 {alone[1]:.1f} ms")
     print(
         f"Beside one of {running.result():.0f} s: median {shared[0]:.1f} ms, p99 {shared[1]:.1f} ms"
     )
-    print(f"Changes of the live version beside it: {', '.join(f'{s:.2f}' for s in rollbacks)} s")
+    print(f"Rollbacks beside it: {', '.join(f'{s:.2f}' for s in rollbacks)} s")
 
 
 def against_one_call(server: Running, rows: int) -> None:

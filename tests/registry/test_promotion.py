@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 import sensorserve
 from sensorserve.errors import NotFoundError, SensorserveError
+from sensorserve.inference.backends.device import using_threads
 from sensorserve.inference.loading import prepare
 from sensorserve.model.format.file import Model
 from sensorserve.registry.catalog import Catalog
@@ -107,6 +108,17 @@ def test_promote_refuses_a_version_that_fails_its_check(tmp_path, monkeypatch):
         with pytest.raises(SensorserveError, match=words):
             promote(tmp_path, "kiln", version, force=True)
     assert (tmp_path / "kiln" / RECORD).read_bytes() == before
+
+
+def test_a_rollback_checks_on_one_thread(tmp_path, monkeypatch):
+    add(tmp_path, 2)
+    threads, verify = [], prepare.verify
+    monkeypatch.setattr(
+        prepare, "verify", lambda *args: threads.append(torch.get_num_threads()) or verify(*args)
+    )
+    with using_threads(2):
+        assert roll_back(tmp_path, "kiln").live == 1
+        assert (set(threads), torch.get_num_threads()) == ({1}, 2)
 
 
 def in_unit(unit):

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
 from sensorserve.errors import SensorserveError
+from sensorserve.inference.backends.device import cpu_kernels, using_threads
 from sensorserve.inference.served_model import ServedModel
 from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model, read_card, read_model
@@ -34,6 +35,18 @@ from sensorserve.registry.safeguards import lost_sentinels
 log = logging.getLogger(__name__)
 
 _LOCK_SECONDS = 120
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Keeps a command's checks to one core.
+
+    Threads that wait for each other take fifty times as long beside a service that uses every core,
+    which is just when a rollback is wanted.
+    """
+    cpu_kernels()  # Its first call sets the number of threads to return to.
+    with using_threads(1):
+        yield
 
 
 def publish(folder: Path, name: str, model: Model, *, stage: bool) -> tuple[Path, bool]:
@@ -66,6 +79,7 @@ def _keep_shipped(folder: Path, name: str) -> None:
             log.info("Copied the shipped %s model to %s, so that it stays live.", name, path)
 
 
+@_on_one_thread()
 def promote(folder: Path, name: str, version: int, *, force: bool) -> Release:
     """Checks a version and makes it live. One that may break or mislead callers needs `force`."""
     candidate = open_model(folder, name, version)
@@ -111,6 +125,7 @@ def _objections(
     return f"{breaks}: {why}." if why else "", " ".join(lost)
 
 
+@_on_one_thread()
 def roll_back(folder: Path, name: str) -> Release:
     """Returns to the last usable version that was live before this one."""
     with _changing(folder, name) as (release, live):
@@ -134,6 +149,7 @@ def roll_back(folder: Path, name: str) -> Release:
     )
 
 
+@_on_one_thread()
 def set_shadow(folder: Path, name: str, version: int | None) -> Release | None:
     """Starts shadowing that version, or stops with None."""
     version_files(folder, name)
