@@ -104,6 +104,9 @@ void write(const T* from, int64_t count, Output to) {
     auto* halves = static_cast<uint16_t*>(to.data);
     if (to.dtype == DType::f16) return write_halves<Float16>(from, count, halves);
     if (to.dtype == DType::bf16) return write_halves<Bfloat16>(from, count, halves);
+  } else if (to.dtype == DType::f32) {
+    for (int64_t i = 0; i < count; ++i) static_cast<float*>(to.data)[i] = from[i];
+    return;
   }
   std::memcpy(to.data, from, count * sizeof(T));
 }

@@ -1,6 +1,7 @@
 // Takes a tile of rows at a time through every step, so that activations never leave the cache.
 #include "cpu/kernels.h"
 #include "cpu/plan_sequence.h"
+#include "cpu/plan_trees.h"
 
 namespace sensorserve::cpu {
 namespace {
@@ -18,7 +19,7 @@ class Runner {
         memory_(memory),
         // An odd number of cache lines spreads the rows over the cache's sets.
         stride_(padded(plan.slots - plan.inputs - plan.outputs) | kPanel),
-        tile_rows_(rows <= kFullBlock ? rows : tile_height(rows, stride_ * sizeof(T))),
+        tile_rows_(rows <= kFullBlock ? rows : tile_height(plan, rows, stride_ * sizeof(T))),
         scratch_(memory.scratch.reserve<T>(tile_rows_ * stride_)) {}
 
   int tile_rows() const { return tile_rows_; }
@@ -47,9 +48,11 @@ class Runner {
  private:
   static constexpr int kFullBlock = 6;  // Rows that fill the registers of a matrix product.
 
-  static int tile_height(int64_t rows, int64_t row_bytes) {
+  static int tile_height(const Plan& plan, int64_t rows, int64_t row_bytes) {
     constexpr int64_t kCached = 128 << 10, kMost = 16 << 20;
     if (row_bytes * kFullBlock > kMost) return ceil_div(kMost, row_bytes);
+    // A forest's tables are larger than any tile, and are read once for each.
+    if (plan.has_trees && row_bytes * kItems <= kMost) return smaller(rows, kItems);
     // For the narrowest rows, starting a step takes much of its time.
     const int64_t tallest = row_bytes <= 256 ? kItems : kUsualItems;
     const int64_t height =
@@ -97,6 +100,8 @@ class Runner {
         return Steps<T>::layer_norm(chunk, tile.at(chunk.operands[2], 0));
       case StepKind::softmax:
         return Steps<T>::softmax(chunk);
+      case StepKind::trees:
+        return TreeSteps<T>::run(chunk, tile, memory_.step);
       case StepKind::gather: {
         Addresses<T> table;
         tile.list(chunk.operands[2], 0, 1, table);
@@ -151,7 +156,7 @@ void run_range(const Plan& plan, int64_t first, int64_t end, Memory& memory) {
   const Runner<T> runner(plan, end - first, memory);
   const int64_t inputs = plan.inputs, outputs = plan.outputs, most = runner.tile_rows();
   T *x_buffer = nullptr, *y_buffer = nullptr;
-  if (plan.x.dtype != kDType<T>) {
+  if (plan.x.dtype != kDType<T> || plan.y.dtype != kDType<T>) {
     x_buffer = memory.inputs.reserve<T>(most * (inputs + outputs));
     y_buffer = x_buffer + most * inputs;
   }

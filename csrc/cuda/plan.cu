@@ -1,6 +1,7 @@
 // A whole plan in one launch. The blocks are persistent: each takes one tile of rows after another
 // through every step. plan_layout.cuh says where a block keeps its values.
 #include "cuda/plan_sequence.cuh"
+#include "cuda/plan_trees.cuh"
 #include "math/mlp_plan.h"
 
 namespace sensorserve::cuda {
@@ -156,6 +157,8 @@ SENSORSERVE_INLINE void run_step(const Step& step, const Tile<T>& tile) {
       return MatrixSteps<T>::product(step, operands, tile);
     case StepKind::attention:
       return MatrixSteps<T>::attention(step, operands, tile);
+    case StepKind::trees:
+      return walk_trees(step, operands, tile);
     default:
       return Steps<T>::by_values(step, operands, tile);
   }

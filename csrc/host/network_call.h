@@ -4,12 +4,12 @@
 
 namespace sensorserve {
 
-// One call of a prepared float32 network, on plain memory.
+// One call of a prepared network, on plain memory.
 struct NetworkCall {
   const void* network;
   int64_t rows;
-  const float* x;  // [rows, inputs]
-  float* y;        // [rows, outputs]
+  const void* x;  // [rows, inputs], in float32 or, if the network takes that, float64.
+  float* y;       // [rows, outputs]
 };
 
 // One call of a network over time, on windows of a series that are never copied out of it. Answer
@@ -28,7 +28,8 @@ struct Network {
   const void* prepared;
   bool (*run)(const NetworkCall*);
   bool (*run_series)(const SeriesCall*);
-  int64_t tiny_rows;  // This many take only a few microseconds, so the caller keeps the GIL.
+  int64_t tiny_rows;      // This many take only a few microseconds, so the caller keeps the GIL.
+  int64_t takes_float64;  // Such a network has no window.
 };
 
 }  // namespace sensorserve

@@ -124,16 +124,17 @@ class SeriesList {
 };
 
 // Checks and scales rows, one after another, into one matrix.
+template <typename Scaled>
 class ScaledRows {
  public:
   ScaledRows(const Pipeline& model, int64_t capacity)
       : model_(model),
         width_(model.scaling->input_count),
         capacity_(capacity),
-        scaled_(new float[capacity * width_]) {}
+        scaled_(new Scaled[capacity * width_]) {}
 
   int64_t count() const { return count_; }
-  const float* scaled() const { return scaled_.get(); }
+  const Scaled* scaled() const { return scaled_.get(); }
   // [rows, inputs], or null if every reading is in range.
   const uint8_t* flags() const { return flags_.empty() ? nullptr : flags_.data(); }
 
@@ -156,19 +157,19 @@ class ScaledRows {
 
  private:
   using Pair = double __attribute__((vector_size(16)));
-  using FloatPair = float __attribute__((vector_size(8)));
+  typedef Scaled ScaledPair __attribute__((vector_size(2 * sizeof(Scaled))));
 
   // Returns whether every reading is in range, and none is a sentinel. The divisions take most of
   // the time, so it does two at once.
   bool scale(const double* row) {
     const int64_t width = width_;
     const double *const bounds = model_.bounds.entries, *const sentinels = model_.sentinels.entries;
-    float* const scaled = scaled_.get() + count_ * width;
+    Scaled* const scaled = scaled_.get() + count_ * width;
     auto plain = Pair{} == Pair{};
     const auto step = [&](int64_t i, auto load, size_t count) {
       const Pair reading = load(row + i), mean = load(bounds + i), scale = load(bounds + width + i);
-      const FloatPair result = __builtin_convertvector((reading - mean) / scale, FloatPair);
-      std::memcpy(scaled + i, &result, count * sizeof(float));
+      const ScaledPair result = __builtin_convertvector((reading - mean) / scale, ScaledPair);
+      std::memcpy(scaled + i, &result, count * sizeof(Scaled));
       plain &=
           (reading >= load(bounds + 2 * width + i)) & (reading <= load(bounds + 3 * width + i));
       for (int64_t k = 0; k < model_.sentinels.count; ++k) {
@@ -198,7 +199,7 @@ class ScaledRows {
 
   const Pipeline& model_;
   const int64_t width_, capacity_;
-  const std::unique_ptr<float[]> scaled_;
+  const std::unique_ptr<Scaled[]> scaled_;
   std::vector<uint8_t> flags_;
   int64_t count_ = 0;
 };
@@ -234,11 +235,12 @@ void unscale(const Pipeline& model, int64_t answers, float* predictions, uint8_t
 
 // `pairs` holds each series' history, or None, and its readings. With `lengths`, its one pair holds
 // those of all the series, as a Fleet does.
-int predict(const Pipeline* model, PyObject* pairs, PyObject* lengths, int64_t answers,
-            float* predictions,  // [answers, outputs]
-            uint8_t* quality,    // [answers]
-            uint8_t* flags,      // [answers, inputs]
-            bool* is_short) {    // [answers]
+template <typename Scaled>
+int predict_in(const Pipeline* model, PyObject* pairs, PyObject* lengths, int64_t answers,
+               float* predictions,  // [answers, outputs]
+               uint8_t* quality,    // [answers]
+               uint8_t* flags,      // [answers, inputs]
+               bool* is_short) {    // [answers]
   const Network& network = *model->network;
   const int64_t window = model->window;
   SeriesList given;
@@ -252,7 +254,7 @@ int predict(const Pipeline* model, PyObject* pairs, PyObject* lengths, int64_t a
   if (found != answers) return kDeclined;
 
   const python::WithoutGil others_run(answers > network.tiny_rows);
-  ScaledRows rows(*model, earlier + answers);
+  ScaledRows<Scaled> rows(*model, earlier + answers);
   const std::unique_ptr<int64_t[]> edges(new int64_t[2 * answers]);
   int64_t *const first = edges.get(), *const last = first + answers, answer = 0;
   int outcome = 0;
@@ -267,7 +269,8 @@ int predict(const Pipeline* model, PyObject* pairs, PyObject* lengths, int64_t a
     }
   }
   const NetworkCall by_row{network.prepared, answers, rows.scaled(), predictions};
-  const SeriesCall call{network.prepared, answers, window, rows.scaled(), first, last, predictions};
+  const float* const series = static_cast<const float*>(by_row.x);  // Only if it has a window.
+  const SeriesCall call{network.prepared, answers, window, series, first, last, predictions};
   if (!(window == 1 ? network.run(&by_row) : network.run_series(&call))) throw std::bad_alloc();
   if (rows.flags()) {
     flag_windows(*model, call, rows.flags(), flags, quality);
@@ -275,6 +278,13 @@ int predict(const Pipeline* model, PyObject* pairs, PyObject* lengths, int64_t a
   }
   unscale(*model, answers, predictions, quality);
   return outcome;
+}
+
+int predict(const Pipeline* model, PyObject* pairs, PyObject* lengths, int64_t answers,
+            float* predictions, uint8_t* quality, uint8_t* flags, bool* is_short) {
+  return (model->network->takes_float64 ? predict_in<double>
+                                        : predict_in<float>)(model, pairs, lengths, answers,
+                                                             predictions, quality, flags, is_short);
 }
 
 }  // namespace

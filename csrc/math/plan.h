@@ -62,6 +62,10 @@ enum class StepKind : int32_t {
   // names takes x, the linear layer of its last h, and its state. `size` is the length of h. The y
   // take the states after the last few x. A state is h or, where it has that length, [h, c].
   scan,
+  // y, x, trees!, nodes!, leaves!, rankings?!, tests?!: 0, and then each tree's leaf in turn. No
+  // path
+  // has more than `size` nodes. From `function` rows on, a CPU sweeps; see math/trees.h.
+  trees,
 };
 
 enum class Reduction : int32_t { sum, maximum };
@@ -111,6 +115,7 @@ struct Plan : PlanHeader {
   // If it is not null, each linear step takes its weight and bias from here, in the dtype of x.
   const Layer* layers;
   int64_t cost, shared_cost;  // For each row, roughly, in multiply-adds.
+  bool has_trees;
   int64_t rows;
   Input x;      // [rows, inputs]
   Output y;     // [rows, outputs]

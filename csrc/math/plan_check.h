@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "math/plan.h"
+#include "math/trees.h"
 
 namespace sensorserve {
 
@@ -25,7 +26,7 @@ class PlanCheck {
         plan.shared_steps > plan.step_count || plan.time_slots < 0) {
       return kHeader;
     }
-    plan.cost = plan.shared_cost = 0;
+    plan.cost = plan.shared_cost = plan.has_trees = 0;
     for (int i = 0; i < plan.step_count; ++i) {
       const Step& step = plan.steps()[i];
       if (step.operand_count < 2 || step.operand_count > kMaxOperands || step.first_operand < 0 ||
@@ -35,6 +36,7 @@ class PlanCheck {
       const PlanCheck check(plan, step);
       if (!check.is_within_memory(i < plan.shared_steps) || !check.fits_its_kind()) return i;
       plan.cost += check.cost();
+      plan.has_trees |= step.kind == StepKind::trees;
       if (i < plan.shared_steps) plan.shared_cost = plan.cost;
     }
     return kSound;
@@ -119,6 +121,8 @@ class PlanCheck {
         return count == 7 && attention_fits();
       case StepKind::scan:
         return count == 4 && scan_fits();
+      case StepKind::trees:
+        return count == kTreeOperands && is(1, length, positions) && trees_fit();
     }
     return false;
   }
@@ -158,6 +162,16 @@ class PlanCheck {
            (operands_[3].count == 0 || is(3, state, 1));
   }
 
+  bool trees_fit() const {
+    const auto is_table = [&](int i, int fields) {
+      return is_constant(i, operands_[i].length) && operands_[i].length % fields == 0;
+    };
+    return is_table(kTrees, kTreeFields) && is_table(kNodes, kNodeFields) &&
+           is_table(kLeaves, y_.length) &&
+           (operands_[kTests].count == 0 ||
+            (is_table(kRankings, kRankingFields) && is_table(kTests, kTestFields)));
+  }
+
   int64_t cost() const {
     constexpr int64_t kValue = 16;  // Loading, changing and storing one.
     const int64_t values = int64_t{y_.length} * y_.count;
@@ -171,6 +185,9 @@ class PlanCheck {
                operands_[3].count;
       case StepKind::scan:
         return (kValue + step_.size) * operands_[2].length * operands_[2].count;
+      case StepKind::trees:  // A sweep takes a few cycles for each tree, and a walk for each level.
+        return int64_t{y_.count} * (operands_[kTrees].length / kTreeFields) *
+               (y_.length + (operands_[kTests].count ? 4 : 4 * smaller(step_.size, 20)) * kValue);
       case StepKind::fold:
         return values * (8 * kValue + operands_[1].length);
       default:

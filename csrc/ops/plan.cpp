@@ -43,25 +43,27 @@ Tensor plan(Tensor x, Tensor constants, Sizes numbers) {
   return y;
 }
 
-// A float32 plan, and its form for consecutive windows if that has code.
+// A plan with float32 results, and its form for consecutive windows if that has code.
 struct Prepared {
   Plan plan, shared;
 };
 
 }  // namespace
 
-// These run a float32 plan on plain memory, for extension/bindings/host_code.py and device_code.py.
+// These run such a plan on plain memory, for extension/bindings/host_code.py and device_code.py.
 #pragma GCC visibility push(default)
 extern "C" {
 
 // Fills in one form of `prepared`, which starts as 512 bytes of zeros. The form for consecutive
 // windows comes second. Returns a row's cost, or 0 if the arguments are not valid. `shared_cost`
 // gets the part of that cost which each row of a series' history takes too.
-int64_t sensorserve_prepare_plan(const int32_t* code, int64_t code_size, const float* constants,
-                                 int64_t constant_count, Prepared* prepared, int64_t* shared_cost) {
+int64_t sensorserve_prepare_plan(const int32_t* code, int64_t code_size, const void* constants,
+                                 int64_t constant_count, Prepared* prepared, int64_t* shared_cost,
+                                 bool is_float64) {
   static_assert(sizeof(Prepared) <= 512);
   try {
-    const Plan plan = read_plan(code, code_size, constants, constant_count);
+    Plan plan = read_plan(code, code_size, constants, constant_count);
+    plan.x.dtype = is_float64 ? DType::f64 : DType::f32;
     (plan.time_slots ? prepared->shared : prepared->plan) = plan;
     *shared_cost = plan.shared_cost;
     return plan.cost;
@@ -98,7 +100,7 @@ bool sensorserve_run_plan(const NetworkCall* call) {
   try {
     Plan job = static_cast<const Prepared*>(call->network)->plan;
     bool fault = false;
-    job.rows = call->rows, job.x = {call->x, DType::f32}, job.y = {call->y, DType::f32};
+    job.rows = call->rows, job.x.data = call->x, job.y = {call->y, DType::f32};
     job.fault = &fault;
     if (job.rows > 0) Backend().run(job);
     return !fault;

@@ -17,7 +17,7 @@ from sensorserve.extension.bindings.tensor_code import (
     is_plain,
 )
 from sensorserve.ops.plan.op import PLAN, compute_dtype
-from sensorserve.ops.plan.steps import Plan, is_row_program
+from sensorserve.ops.plan.steps import Plan, StepKind, is_row_program
 
 Sizes = tuple[int, ...]
 
@@ -40,26 +40,35 @@ class PlanCall:
         row_shape: Sizes,
         result_shape: Sizes,
         shared: Plan | None = None,
+        narrow: bool = False,
     ) -> None:
+        """With `narrow`, a float64 plan rounds its results to float32."""
         if (prod(row_shape), prod(result_shape)) != (plan.inputs, plan.outputs):
             raise ValueError("the shapes do not fit the plan's inputs and outputs")
-        self.__name__ = "row_program" if is_row_program(plan.steps) else "plan"
+        steps = plan.steps
+        self.__name__ = "row_program" if is_row_program(steps) else "plan"
+        self.has_trees = any(step.kind == StepKind.TREES for step in steps)
         self.dtype, self.row_shape, self.result_shape = dtype, row_shape, result_shape
         self._is_flat = len(row_shape) == len(result_shape) == 1
         self.plan = plan._replace(constants=plan.constants.to(device, compute_dtype(dtype)))
         shared = shared and shared._replace(constants=shared.constants.to(self.plan.constants))
-        self._arguments = self.plan, dtype, device, row_shape, result_shape, shared
+        self._arguments = self.plan, dtype, device, row_shape, result_shape, shared, narrow
         self.kernel = None
         # A builtin function for tensors like the last one. It returns None for any other.
         self.direct: DirectCall = decline
-        if dtype == torch.float32 and device.type == "cpu" and (path := extension.load("cpu").path):
+        self._result_dtype = torch.float32 if narrow else dtype
+        if (
+            self._result_dtype == torch.float32
+            and device.type == "cpu"
+            and (path := extension.load("cpu").path)
+        ):
             self.kernel = PlanKernel(path, *(form for form in (self.plan, shared) if form))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Runs the plan on x."""
         if self.kernel is None or is_dynamo_compiling():
             return self._dispatch(x)
-        if (y := self.direct(x)) is None and is_plain(x):
+        if (y := self.direct(x)) is None and is_plain(x, self.dtype):
             y = self._run_with_new_layout(self.kernel, x)
         return self._dispatch(x) if y is None else y
 
@@ -85,9 +94,13 @@ class PlanCall:
             raise RuntimeError(f"the dtype of x must be {self.dtype}, not {x.dtype}")
         x = x.detach() if x.requires_grad else x
         if self._is_flat:
-            return PLAN(x, *self.plan)
-        y = PLAN(x.reshape(x.shape[0], self.plan.inputs), *self.plan)
+            return PLAN(x, *self.plan).to(self._result_dtype)
+        y = PLAN(x.reshape(x.shape[0], self.plan.inputs), *self.plan).to(self._result_dtype)
         return y.reshape(y.shape[0], *self.result_shape)
+
+    def narrowed(self) -> "PlanCall":
+        """Returns the same float64 call, with its results rounded to float32."""
+        return PlanCall(*self._arguments[:5], narrow=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PlanCall, self._arguments

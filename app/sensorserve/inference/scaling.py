@@ -3,6 +3,8 @@
 They work in float64, so that a reading such as 101,325.2 keeps its last digit.
 """
 
+from typing import Any
+
 import numpy as np
 
 from sensorserve.common.arrays import Codes, Float32Array, Float64Array
@@ -76,6 +78,8 @@ class Scaling:
         rows = self._scale(readings)
         if self._types is not None:
             rows = self._types.check_inputs(readings, rows)
+        if self._card.float64_inputs:
+            rows = self._unrounded(readings, rows)
         if rows.input_flags is not None and not (self._card.fill_missing or always_fill):
             rows.scaled[(rows.input_flags == MISSING) & (rows.quality != BAD)[:, None]] = np.nan
         return rows
@@ -99,6 +103,15 @@ class Scaling:
         scaled[bad] = 0
         self._fill_gaps(scaled)
         return Preprocessed(scaled, quality, flags if quality.any() else None)
+
+    @np.errstate(over="ignore")
+    def _unrounded(self, readings: Float64Array, rows: Preprocessed) -> Preprocessed:
+        """Scales the usable readings again, in float64. Estimates and bad rows stay as they are."""
+        scaled: Any = np.ascontiguousarray((readings - self.inputs[0]) / self.inputs[1])
+        if rows.input_flags is not None:
+            kept = (rows.input_flags == MISSING) | (rows.quality == BAD)[:, None]
+            scaled[kept] = rows.scaled[kept]
+        return rows._replace(scaled=scaled)
 
     def _fill_gaps(self, scaled: Float32Array) -> None:
         if self._standard is None:

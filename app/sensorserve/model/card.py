@@ -248,6 +248,7 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     output_tensors: list[TensorSpec] = []
     # The predictions' type. It is float64 if some are whole numbers that float32 could round.
     output_dtype: Literal["float32", "float64"] = "float32"
+    float64_inputs: bool = False  # Whether the network takes its readings unrounded.
     fill_missing: bool = True  # Otherwise the network gets NaN for a missing number.
     # The recipe: how its training rows were prepared. Lengths of time are in seconds.
     period: Annotated[float, Meta(gt=0)] | None = None  # Between two rows.
@@ -283,7 +284,8 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def input_dtype(self) -> Literal["float32", "float64"]:
         """The type of the matrix that the network takes. Whole numbers need float64."""
-        return "float64" if any(c.type == "integer" for c in self.inputs) else "float32"
+        is_wide = self.float64_inputs or any(c.type == "integer" for c in self.inputs)
+        return "float64" if is_wide else "float32"
 
     @cached_property
     def latest_only(self) -> list[int]:

@@ -27,6 +27,7 @@ from sensorserve.compiler.plan_call import PlanCall
 from sensorserve.ops.plan.assemble import Network, PlanTooLargeError
 from sensorserve.ops.plan.expressions import Builder, Expression
 from sensorserve.ops.plan.steps import StepKind
+from sensorserve.ops.trees.op import NAME as TREES
 
 
 def _names(text: str) -> frozenset[str]:
@@ -34,14 +35,15 @@ def _names(text: str) -> frozenset[str]:
 
 
 _DISCONTINUOUS = _names("floor ceil round trunc frac sign remainder fmod floor_divide")
-_DISCONTINUOUS |= _names("threshold hardshrink")
+_DISCONTINUOUS |= _names("threshold hardshrink") | {TREES}
 # What a library such as cuDNN has a tuned kernel for.
 _SEQUENCE_LAYERS = _names("conv1d conv2d convolution gru lstm rnn_tanh rnn_relu")
 _SEQUENCE_LAYERS |= _names("scaled_dot_product_attention matmul bmm einsum conv_transpose1d")
 _PRODUCTS = _SEQUENCE_LAYERS | _names("linear gru_cell lstm_cell")
 _REPORTS_ITS_INDEX = _names("embedding index_select")
 # A plan gains little unless it has one of these, or several other steps.
-_HEAVY = StepKind.LINEAR, StepKind.DOT, StepKind.GATHER, StepKind.PRODUCT, StepKind.ATTENTION
+_HEAVY = {StepKind.LINEAR, StepKind.DOT, StepKind.GATHER, StepKind.PRODUCT, StepKind.ATTENTION}
+_HEAVY |= {StepKind.TREES}
 _ENOUGH_STEPS = 4
 _MAX_IDS = 1 << 24  # Assembling takes about 70 bytes for each.
 
@@ -58,7 +60,21 @@ def lower(graph: Graph, sequence_layers: bool = True) -> Graph:
     for call in graph.calls:
         pause()
         fuser.add(call)
-    return fuser.finish().rewritten(to_library)
+    return _with_narrow_result(fuser.finish().rewritten(to_library))
+
+
+def _with_narrow_result(graph: Graph) -> Graph:
+    """Makes one call of a float64 plan and the rounding of its result to float32."""
+    match graph.calls:
+        case [Node(PlanCall(dtype=torch.float64)) as plan, Node(dtype=torch.float32) as last]:
+            if (
+                last.name == "aten._to_copy"
+                and graph.outputs == [last]
+                and last.device == plan.device
+            ):
+                call = last.becomes(plan.op.narrowed(), *plan.args)
+                return Graph(graph.inputs, [call], [call])
+    return graph
 
 
 def has_sequence_layers(graph: Graph) -> bool:

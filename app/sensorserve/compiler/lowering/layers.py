@@ -17,8 +17,11 @@ from sensorserve.compiler.lowering.rules import (
 )
 from sensorserve.compiler.passes.op_families import einsum_letters, named
 from sensorserve.ops.plan.expressions import SHORT_RUN, Ids, breaks, numbers
+from sensorserve.ops.plan.forests import add_forest
 from sensorserve.ops.plan.functions import Cell
 from sensorserve.ops.plan.steps import Reduction
+from sensorserve.ops.trees.forest import Forest
+from sensorserve.ops.trees.op import NAME as TREES
 
 _MAX_STEPS = 128  # For one call, which takes a step for each group, head or series within a row.
 _CELLS = {"rnn_tanh": Cell.RNN_TANH, "rnn_relu": Cell.RNN_RELU, "gru": Cell.GRU, "lstm": Cell.LSTM}
@@ -251,3 +254,9 @@ def _attention(
     q, k, v = (by_time(c.plan.ids(x), x.shape[-2]) for x in (q, k, v))
     y = c.plan.attention(q, k, v, q.shape[-1] ** -0.5 if scale is None else scale, visible, mask)
     return y.swapaxes(0, 1).reshape(*batch, queries, -1)
+
+
+@rule(TREES, exact=True)
+def _tree_ensemble(c: Context, x: Ids, *tensors: Any) -> Ids:
+    require_constants(*tensors)
+    return add_forest(c.plan, x, Forest(*tensors))

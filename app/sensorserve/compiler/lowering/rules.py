@@ -57,12 +57,12 @@ class Context:
 
 
 def rule(names: str, *, exact: bool = False) -> Callable[[_Rule], _Rule]:
-    """Registers a rule for these ATen ops."""
+    """Registers a rule for these ops. A name with no namespace is ATen's."""
 
     def add(function: _Rule) -> _Rule:
-        for name in names.split():
-            RULES[f"aten.{name}"] = function
-            EXACT.update([f"aten.{name}"] if exact else [])
+        for name in (name if "." in name else f"aten.{name}" for name in names.split()):
+            RULES[name] = function
+            EXACT.update([name] if exact else [])
         return function
 
     return add

@@ -36,6 +36,7 @@ _WORKED_ALONG: dict[str, dict[str, list[int]]] = {
     name: dims
     for names, dims in {
         "stack view_as_real prelu": {"": _NONE},
+        "sensorserve.tree_ensemble": {"x": _LAST},
         "bucketize": {"self": _NONE},
         "searchsorted": {"self": _NONE, "": _LAST},
         "linear bilinear _cdist_forward mv dot": {"bias": _NONE, "": _LAST},

@@ -121,6 +121,12 @@ class Compiled:
         return [name for name in map(op_name, calls) if "aten.sym_" not in name]
 
     @property
+    def diagnosed_ops(self) -> list[str]:
+        """Each op that it calls, and each of its plans' steps that has checks of its own."""
+        has_trees = any(isinstance(c.op, PlanCall) and c.op.has_trees for c in self.graph.calls)
+        return [*dict.fromkeys(self.ops + ["tree_ensemble"] * has_trees)]
+
+    @property
     def values_per_row(self) -> int:
         """The approximate number of values for each row in the graph's largest tensor."""
         shapes = (node.shape or () for node in (*self.graph.inputs, *self.graph.calls))

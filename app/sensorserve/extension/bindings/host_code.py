@@ -6,7 +6,7 @@ row. They take arrays through the buffer protocol, and rely on this module to ch
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import c_int64, c_void_p, py_object
+from ctypes import c_bool, c_int64, c_void_p, py_object
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -58,7 +58,7 @@ def _dense(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) ->
     )
 
 
-Code = tuple[Any, Sequence[int]]  # A plan's float32 tensor of constants, and its code.
+Code = tuple[Any, Sequence[int]]  # A plan's tensor of constants, and its code.
 
 
 class Sharing(NamedTuple):
@@ -78,13 +78,14 @@ def prepare_plan(library: ctypes.CDLL, *forms: Code) -> tuple[Any, list[int]]:
     form, and then that of a row of history in the last form.
     """
     types, shared = (c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_void_p), c_struct(0)
-    prepare = c_function(library, "prepare_plan", c_int64, *types)
+    prepare = c_function(library, "prepare_plan", c_int64, *types, c_bool)
     prepared: Any = (c_int64 * 64)()
     prepared.points_into = [
         (values.contiguous(), np.array(code, np.int32)) for values, code in forms
     ]
+    rest = prepared, shared, forms[0][0].element_size() == 8
     costs = [
-        prepare(code.ctypes.data, len(code), values.data_ptr(), len(values), prepared, shared)
+        prepare(code.ctypes.data, len(code), values.data_ptr(), len(values), *rest)
         for values, code in prepared.points_into
     ]
     if not all(costs):
@@ -93,15 +94,19 @@ def prepare_plan(library: ctypes.CDLL, *forms: Code) -> tuple[Any, list[int]]:
 
 
 class PlanKernel:
-    """Runs one float32 plan on the CPU. See csrc/ops/plan.cpp and csrc/host/network.cpp."""
+    """Runs one plan on the CPU. See csrc/ops/plan.cpp and csrc/host/network.cpp.
+
+    Its rows are in the type of its constants, and its results in float32.
+    """
 
     def __init__(self, path: str, *forms: Code) -> None:
         library = self.library = ctypes.CDLL(path)
         prepared, self._costs = prepare_plan(library, *forms)
         self.inputs, self.outputs = forms[0][1][:2]
+        self.takes_float64: bool = forms[0][0].element_size() == 8
         functions = _address(library, "run_plan"), _address(library, "run_series")
         self.network = c_struct(
-            ctypes.addressof(prepared), *functions, _TINY_COST // self._costs[0]
+            ctypes.addressof(prepared), *functions, _TINY_COST // self._costs[0], self.takes_float64
         )
         self.network.points_into = prepared  # So it lives as long as that does.
         self._run_windows = builtin(library, "run_windows")
@@ -117,7 +122,11 @@ class PlanKernel:
         """Runs it on windows of the rows of x. In a short one, the row `first` repeats."""
         x = _dense(x, _FLOAT32, (len(x), self.inputs // window))
         first, last = (_dense(edges, _INT64, (len(last),)) for edges in (first, last))
-        if self.inputs % window or ((first < 0) | (first > last) | (last >= len(x))).any():
+        if (
+            self.takes_float64
+            or self.inputs % window
+            or ((first < 0) | (first > last) | (last >= len(x))).any()
+        ):
             raise ValueError("the windows do not fit the plan or the rows")
         y = np.empty((len(last), self.outputs), _FLOAT32)
         self._run_windows(self.network, len(last), window, x, first, last, y)

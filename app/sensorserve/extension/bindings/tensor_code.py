@@ -21,12 +21,12 @@ def decline(*tensors: Tensor) -> None:
     """Is the direct call that takes no tensor."""
 
 
-def is_plain(x: object) -> bool:
-    """Returns whether x is ordinary float32 memory, which nothing is tracing or transforming."""
+def is_plain(x: object, dtype: torch.dtype = torch.float32) -> bool:
+    """Returns whether x is ordinary memory of this type, which nothing traces or transforms."""
     return (
         type(x) is Tensor
         and x.is_cpu
-        and (x.dtype, x.layout) == (torch.float32, torch.strided)
+        and (x.dtype, x.layout) == (dtype, torch.strided)
         and not (torch_internals.is_recording() or torch_internals.in_transform())
         and not (x.is_nested or torch_internals.is_lazy(x) or has_torch_function_unary(x))
     )
@@ -35,8 +35,8 @@ def is_plain(x: object) -> bool:
 def direct_call(kernel: PlanKernel, x: Tensor, result_shape: tuple[int, ...]) -> DirectCall:
     """Returns a function from tensors like x, of any length, to [length, *result_shape].
 
-    x must be ordinary float32 memory, and nothing may be tracing. The function returns None for a
-    tensor of another type, dtype, layout or set of dispatch keys, and under a trace.
+    x must be ordinary memory of the kernel's type, and nothing may be tracing. The function returns
+    None for a tensor of another type, dtype, layout or set of dispatch keys, and under a trace.
     """
     row = x.shape[1:]
     rows = prod(row) // kernel.inputs

@@ -27,7 +27,7 @@ from sensorserve.ops.plugins import REGISTERED
 log = logging.getLogger(__name__)
 
 # These give the same bits on both devices by design. For any other op, a check could pass by luck.
-_EXACT_OPS = {"row_program", "plan", "aten.reshape", "aten.cat", "aten.narrow"}
+_EXACT_OPS = {"row_program", "plan", "tree_ensemble", "aten.reshape", "aten.cat", "aten.narrow"}
 _PYTORCHS_PRODUCTS = {"aten.bmm", "aten.scaled_dot_product_attention"}
 
 

@@ -22,6 +22,7 @@ from sensorserve.inference.loading.verify import (
 from sensorserve.inference.predictor import GpuPredictor, Predictor
 from sensorserve.inference.scaling import NativeScaling, Scaling
 from sensorserve.inference.served_model import ServedModel
+from sensorserve.model.card import ModelCard
 from sensorserve.model.format.file import Model
 from sensorserve.ops.plugin_reference import PluginError
 
@@ -45,7 +46,7 @@ def compile_model(
             predictor = GpuPredictor(card, call.plan, native, kernels.path)
         else:  # The GPU's own scaling knows neither windows nor categories.
             predictor.run = device_code.DevicePlan(kernels.path, *call.plan).run
-    elif call and native and not on_gpu and call.kernel and is_float32:
+    elif call and native and call.kernel and (is_float32 or _is_flat_float64(card)):
         predictor.fused_call = FusedCall(card, native, call.kernel)
     cost = Cost.of(card, on_cpu=not on_gpu)
     return ServedModel(
@@ -56,10 +57,15 @@ def compile_model(
         cost,
         max_inline_rows=0 if on_gpu else int(INLINE_SECONDS / cost.row),
         row_reader=RowReader.open(kernels.path, {c.name: c.labels or () for c in card.inputs}),
-        report=ModelReport(str(version), list(dict.fromkeys(ops)), len(ops), None, None),
+        report=ModelReport(str(version), runner.compiled.diagnosed_ops, len(ops), None, None),
         device=kernels.kind,
         plan=call.plan if call and is_flat else None,
     )
+
+
+def _is_flat_float64(card: ModelCard) -> bool:
+    """Returns whether the network takes one row of readings that are not rounded."""
+    return card.float64_inputs and card.network_window == 1
 
 
 def check_model(model: ServedModel, stored: Model) -> ServedModel:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from sensorserve.ops.trees.op import TREE_ENSEMBLE
 from sensorserve.torch_internals import OpOverload, has_dispatcher_kernel, schema_of
 
 _ELEMENTWISE = """
@@ -58,6 +59,8 @@ def is_allowed(op: object) -> bool:
     """Returns whether a model file may call this op without a plug-in."""
     if not isinstance(op, OpOverload):
         return op in PYTHON.values()
+    if op is TREE_ENSEMBLE:
+        return True
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or name not in ATEN or schema_of(op).is_mutable:
         return False

@@ -13,6 +13,7 @@ from torch import Tensor
 from sensorserve.compiler.graph import Graph, Node, find_op
 from sensorserve.model.format.allowed_ops import ATEN, PYTHON, is_allowed
 from sensorserve.ops.plugins import REGISTERED, Plugin, plugin_of
+from sensorserve.ops.trees.op import TREE_ENSEMBLE
 from sensorserve.torch_internals import OpOverload, schema_of
 
 _MAX_CALLS = 10_000
@@ -129,6 +130,8 @@ def _argument_names(op: Any) -> list[str]:
 def _resolve_op(name: str, plugins: list[Plugin]) -> Any:
     if name in PYTHON:
         return PYTHON[name]
+    if name == str(TREE_ENSEMBLE):
+        return TREE_ENSEMBLE
     for op in (op for plugin in plugins for op in plugin.torch_ops):
         if str(op) == name:
             return op

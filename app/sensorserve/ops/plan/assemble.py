@@ -110,6 +110,9 @@ class _Assembler:
         elif kind == StepKind.SCAN:
             state = self._vectors(whole[1]) if whole[1:] else ABSENT
             operands = [self._layer(expression), self._vectors(whole[0]), state]
+        elif kind == StepKind.TREES:
+            tables = [self._stored(table.reshape(1, -1)) for table in expression.constants]
+            operands = [self._vectors(x[0]), *tables, ABSENT, ABSENT][:6]
         elif kind == StepKind.ATTENTION:
             assert table is not None
             q, k, v, *mask = map(self._vectors, (x[0], *whole, *x[1:]))

@@ -200,6 +200,13 @@ class Builder:
         self.expressions.append(Expression(StepKind.SCAN, y, (), cell, size, whole, constants))
         return y
 
+    def trees(
+        self, x: Ids, tables: Sequence[Float64Array], width: int, depth: int, swept_rows: int
+    ) -> Ids:
+        """Returns a forest's sums, from the tables that forests.py packs."""
+        options: Any = {"function": swept_rows, "size": depth, "constants": tuple(tables)}
+        return self._along_last(StepKind.TREES, x, width, **options)
+
     def _new(self, positions: int, width: int) -> Ids:
         first = self.id_count + 1  # The gap keeps two results from seeming to lie side by side.
         self.id_count = first + positions * width

@@ -154,6 +154,8 @@ def _compute(step: Step, operands: list[Tensor], kept: Kept, number: int) -> Ten
         inside = (x >= 0) & (x < table.shape[1])
         index = x.where(inside, 0).long().expand(-1, -1, width)
         return table.gather(1, index).where(inside, math.nan)
+    if kind == StepKind.TREES:
+        return _walk(step, *operands[:4])
     if kind == StepKind.PRODUCT:
         return x @ (rest[0].transpose(1, 2) if step.function else rest[0])
     return _attention(step, *operands) if kind == StepKind.ATTENTION else _scan(step, *operands)
@@ -182,6 +184,16 @@ def _attention(
     scores = scores.where(torch.arange(keys, device=q.device) < visible[:, None], -math.inf)
     sees = (scores != -math.inf).any(-1, keepdim=True)
     return (scores.where(sees, 0).softmax(-1).where(sees, 0) @ v).transpose(1, 2).flatten(2)
+
+
+def _walk(step: Step, x: Tensor, trees: Tensor, nodes: Tensor, leaves: Tensor) -> Tensor:
+    column, threshold, first, second = nodes.reshape(-1, 4).unbind(1)
+    node = trees.reshape(-1, 3)[:, 0].long().expand(*x.shape[:2], -1)
+    for _ in range(step.size):
+        at = node.clamp(max=len(column) - 1)
+        goes_second = x.gather(2, column[at].long()) > threshold[at]
+        node = torch.where(node > at, node, second[at].where(goes_second, first[at]).long())
+    return leaves.reshape(-1, step.operands[0].length)[node - len(column)].sum(2)
 
 
 def _scan(step: Step, packed: Tensor, x: Tensor, state: Tensor) -> Tensor:

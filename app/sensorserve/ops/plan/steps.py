@@ -32,6 +32,7 @@ class StepKind(IntEnum):
     PRODUCT = 10
     ATTENTION = 11
     SCAN = 12
+    TREES = 13
 
 
 class Reduction(IntEnum):
