@@ -1,4 +1,5 @@
 import os
+import pickle
 from collections import OrderedDict
 
 import numpy as np
@@ -7,9 +8,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from sensorserve.cli.import_kinds import KINDS
 from sensorserve.convert.from_state_dict import read_state_dict
 from sensorserve.model import SensorRegressor
 from sensorserve.model.format.file import ModelFileError
+from tests.support.commands import command
 from tests.support.server import SENSORSERVE, Server, run
 
 
@@ -111,3 +114,11 @@ def test_a_newer_model_file_is_refused(tmp_path):
     safetensors.torch.save_file(SensorRegressor().state_dict(), tmp_path / "w", metadata)
     words = "import", "w", "--name", "m", "--activation", "relu"
     assert "upgrade sensorserve" in run(*SENSORSERVE, *words, cwd=tmp_path, check=False).stderr
+
+
+@pytest.mark.parametrize("name", ["model.pkl", "model.h5", "model"])
+def test_a_file_of_an_unknown_kind_is_told_the_kinds(tmp_path, name):
+    (tmp_path / name).write_bytes(pickle.dumps({"weights": [1.0]}))
+    with pytest.raises(ModelFileError, match="not a kind of file") as refusal:
+        command(f"import {tmp_path / name} --name m --models {tmp_path}")
+    assert all(kind.name in str(refusal.value) for kind in KINDS)

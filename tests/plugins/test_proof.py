@@ -14,7 +14,7 @@ from torch import nn
 import sensorserve
 from sensorserve.convert.from_module import Interface
 from sensorserve.convert.from_pt2 import read_exported
-from sensorserve.convert.to_onnx import to_onnx
+from sensorserve.convert.onnx.to_onnx import to_onnx
 from sensorserve.diagnostics.checks import check_forward
 from sensorserve.errors import SensorserveError
 from sensorserve.inference.backends.device import cpu_kernels

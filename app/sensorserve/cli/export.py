@@ -16,7 +16,7 @@ def export(
     version: Version = None,
 ) -> None:
     """Write a model with its scaling as ONNX, after checking that ONNX Runtime agrees with it."""
-    from sensorserve.convert.to_onnx import to_onnx
+    from sensorserve.convert.onnx.to_onnx import to_onnx
     from sensorserve.registry.open import open_stored
 
     stored, model = open_stored(models, name, version)

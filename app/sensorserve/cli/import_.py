@@ -14,8 +14,6 @@ from sensorserve.errors import SensorserveError
 from sensorserve.tables.options import ReadOptions, parse_sentinels
 
 if TYPE_CHECKING:
-    from sensorserve.cli.import_columns import ColumnFlags
-    from sensorserve.convert.from_module import Interface
     from sensorserve.inference.predictor import Predictor, Runner
     from sensorserve.model.card import ModelCard
     from sensorserve.model.format.file import Model
@@ -26,22 +24,10 @@ _STATE_DICT_HINT = (
     "Check the scaling flags and the activation. A state dict does not say how its layers are "
     "joined, so for anything but a plain MLP use sensorserve.save, or import a .pt2."
 )
-_VERIFY_HINT = (
-    "Where the model was trained, take some dozens of varied rows x, in the units that callers "
-    "will send, and its predictions y for them. Save both with "
-    'numpy.savez("io.npz", inputs=x, outputs=y), and give --verify io.npz.'
-)
 _FILE = (
-    "A state dict, from torch.save or safetensors; or a .pt2 from torch.export.save. Opening a "
+    "A .pt2 from torch.export.save; or a state dict, from torch.save or safetensors. Opening a "
     ".pt2 can run code, so trust it as you would a script."
 )
-_NAMES_HINT = "Give --input and --output once for each column, in the order of the tensors."
-# A refusal may name an argument of `sensorserve.save`, for which this command has a flag.
-_FLAG_HINTS = {
-    "`inputs`": _NAMES_HINT,
-    "`outputs`": _NAMES_HINT,
-    "fill_missing=False": "The flag for that is --no-fill-missing.",
-}
 
 
 def _list_option(text: str, default: str) -> Any:
@@ -100,7 +86,7 @@ def import_model(
     from msgspec.structs import replace
 
     from sensorserve.cli import import_columns as columns
-    from sensorserve.convert.from_module import Interface
+    from sensorserve.cli.import_kinds import ImportRequest, read_file
     from sensorserve.inference.loading.prepare import compile_and_check
     from sensorserve.model.format.file import Model, is_model_file, read_card
     from sensorserve.registry.folder import check_name
@@ -109,7 +95,7 @@ def import_model(
 
     check_name(name)
     scaling = input_mean, input_scale, output_mean, output_scale
-    if is_model_file(file):
+    if file.is_file() and is_model_file(file):
         read_card(file)  # A damaged or newer one gets its own refusal.
         if not (calibrate or verify) or any((activation, *scaling)):
             raise SensorserveError(
@@ -118,34 +104,20 @@ def import_model(
                 "--calibrate or --verify, without an activation or scaling."
             )
     seconds = duration_flag(period, "--period", zero=False)
-    of_inputs = columns.ColumnFlags("input", inputs, input_mean, input_scale)
-    of_outputs = columns.ColumnFlags("output", outputs, output_mean, output_scale)
-    if file.suffix.lower() == ".pt2" and not is_model_file(file):
-        if activation is not None:
-            raise BadParameter("a .pt2 holds its own activations", param_hint="--activation")
-        categories = columns.parse_categories(category or [], [*(inputs or ()), *(outputs or ())])
-        interface = Interface(
-            inputs=of_inputs.with_labels(categories),
-            outputs=of_outputs.with_labels(categories),
-            missing=parse_sentinels(options.missing),
-            fill_missing=not no_fill_missing,
-        )
-        model = _read_exported(file, interface, of_inputs)
-        card = model.card
-    else:
-        if category or no_fill_missing:
-            flag = "--category" if category else "--no-fill-missing"
-            raise BadParameter("it is only for a .pt2", param_hint=flag)
-        model = _read_stored(file, activation, verify)
-        if (model.card.margins or model.card.accuracy) and (inputs or outputs or options.units):
-            raise SensorserveError(f"{file} is calibrated, so its names and units must stay.")
-        card = replace(
-            model.card,
-            inputs=of_inputs.scaled(of_inputs.renamed(model.card.inputs)),
-            outputs=of_outputs.renamed(model.card.outputs),
-        )
+    request = ImportRequest(
+        path=file,
+        inputs=columns.ColumnFlags("input", inputs, input_mean, input_scale),
+        outputs=columns.ColumnFlags("output", outputs, output_mean, output_scale),
+        categories=category or [],
+        no_fill_missing=no_fill_missing,
+        activation=activation,
+        verify=verify,
+        options=options,
+    )
+    model = read_file(request)
+    card = columns.with_scaled_outputs(model.card, request.outputs)
     card = replace(
-        columns.with_units(columns.with_scaled_outputs(card, of_outputs), options.units),
+        columns.with_units(card, options.units),
         description=description or card.description,
         period=seconds or card.period,
     )
@@ -162,45 +134,6 @@ def import_model(
     card = replace(card, failed_checks=failures)
     path, is_candidate = publish(models, name, Model(model.network, card), stage=stage)
     announce(path, is_candidate=is_candidate)
-
-
-def _read_exported(path: Path, interface: "Interface", inputs: "ColumnFlags") -> "Model":
-    from sensorserve.convert.from_pt2 import read_exported
-
-    _import_plugins()
-    try:
-        return read_exported(path, interface, inputs.scaler)
-    except SensorserveError as error:
-        if hint := next((text for words, text in _FLAG_HINTS.items() if words in str(error)), ""):
-            raise SensorserveError(str(error), hint=hint) from error
-        raise
-
-
-def _read_stored(path: Path, activation: Activation | None, verify: Path | None) -> "Model":
-    """Reads a model file, or a state dict that comes with known outputs."""
-    from sensorserve.convert.from_state_dict import read_state_dict
-    from sensorserve.model.format.file import is_model_file, read_model
-
-    if is_model_file(path):
-        _import_plugins()
-        return read_model(path)
-    if activation is None:
-        raise BadParameter("a state dict needs it", param_hint="--activation")
-    model = read_state_dict(path, activation)  # A file that is no state dict gets its own refusal.
-    if verify is None:
-        raise SensorserveError(
-            "A state dict is imported only with --verify, since it does not say which activations "
-            "the network has, or how its layers are joined.",
-            hint=_VERIFY_HINT,
-        )
-    return model
-
-
-def _import_plugins() -> None:
-    from sensorserve.ops.plugins import import_plugins
-
-    for fault in import_plugins():
-        log.warning("%s", fault)
 
 
 def _check_missing_flags(options: ReadOptions, card: "ModelCard") -> None:

@@ -14,7 +14,7 @@ from sensorserve.compiler.passes.guards import guard_indices
 from sensorserve.compiler.runtime.compiled import Compiled, Interpreter
 from sensorserve.convert.from_module import Interface
 from sensorserve.convert.from_pt2 import read_exported
-from sensorserve.convert.to_onnx import to_onnx
+from sensorserve.convert.onnx.to_onnx import to_onnx
 from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.inference.pipeline import run_batch
 from sensorserve.inference.request import InferenceRequest

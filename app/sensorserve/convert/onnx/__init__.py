@@ -1,0 +1,1 @@
+"""ONNX files: translating one into a model, and writing a model as one."""
