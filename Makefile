@@ -85,6 +85,7 @@ format: .venv/.dev
 bench: .venv/.bench .venv/.openvino
 	$(BIN)/python -m benchmarks.model_call --groups sequences mixes
 	$(BIN)/python -m benchmarks.series
+	$(BIN)/python -m benchmarks.trees
 	$(BIN)/python -m benchmarks.model_call --groups mlp blocks --threads 1 2
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.training

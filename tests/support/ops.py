@@ -21,12 +21,17 @@ class Calls(TorchDispatchMode):
 
 
 def registered_ops():
+    """Those with kernels. `tree_ensemble` gets to its own only as a step of a plan."""
     prefix = "sensorserve::"
     names = [
         n for n in torch._C._dispatch_get_all_op_names() if n.startswith(prefix) and "." not in n
     ]
     short = sorted(name.removeprefix(prefix) for name in names)
-    return {name: getattr(torch.ops.sensorserve, name).default for name in short}
+    return {
+        name: getattr(torch.ops.sensorserve, name).default
+        for name in short
+        if name != "tree_ensemble"
+    }
 
 
 def assert_close(result, expected, tolerance):

@@ -231,6 +231,8 @@ def test_inductor_compiles_forward_and_backward_with_dynamic_shapes(info, device
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_autocast(info, device, dtype):
+    if dtype not in info.dtypes:
+        pytest.skip(f"{info.name} does not take {dtype}")
     sample = small_samples(info, device, dtype)[-1]
     rule = {"narrow": torch.bfloat16, "widen": torch.float32, None: dtype}[info.autocast]
     wanted = dtype if dtype == torch.float64 else rule

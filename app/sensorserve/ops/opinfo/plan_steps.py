@@ -1,4 +1,4 @@
-"""Describes a plan's steps over time for the op table, each beside PyTorch's own layer.
+"""Describes a plan's steps for the op table, each beside PyTorch's own layer.
 
 A sample is x, a plan's two arguments, and then the layer's weights, which only the reference reads.
 """
@@ -14,6 +14,7 @@ from torch.nn import functional
 from sensorserve.ops.opinfo.info import OpInfo, Sample, TensorMaker
 from sensorserve.ops.opinfo.plans import flops, run_plan
 from sensorserve.ops.opinfo.random_plans import PlanMaker
+from sensorserve.ops.opinfo.trees import TREE_INFO
 from sensorserve.ops.plan.expressions import Ids
 from sensorserve.ops.plan.functions import Cell
 from sensorserve.ops.plan.steps import Reduction
@@ -116,4 +117,5 @@ OP_INFOS = (
     _info("pooling", _pooling, _pools, channels=32),
     _info("window_attention", _attention, _causal_attention, channels=32),
     _info("gather", _gather, _embedding, channels=2),
+    TREE_INFO,
 )

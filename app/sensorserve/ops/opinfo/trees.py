@@ -67,16 +67,14 @@ def _reference(x: Tensor, constants: Tensor, code: Any, *forest: Tensor) -> Tens
     return op.reference(x.detach(), *(t.detach() for t in forest)) + 0 * x[:, :1].nan_to_num()
 
 
-OP_INFOS = (
-    OpInfo(
-        "tree_ensemble",
-        lambda x, constants, code, *_: run_plan(x, constants, code),
-        _reference,
-        _samples,
-        lambda make: [_sample(make, make(2, 2), random_forest(0, 2, 4, 2))],
-        lambda make, rows: _sample(make, make(rows, 9), random_forest(0, 20, 31, 9, odd=0)),
-        differentiable=1,
-        inductor=False,
-        dtypes=(torch.float32, torch.float64),  # Narrower types cannot hold its tables' indices.
-    ),
+TREE_INFO = OpInfo(
+    "tree_ensemble",
+    lambda x, constants, code, *_: run_plan(x, constants, code),
+    _reference,
+    _samples,
+    lambda make: [_sample(make, make(2, 2), random_forest(0, 2, 4, 2))],
+    lambda make, rows: _sample(make, make(rows, 9), random_forest(0, 20, 31, 9, odd=0)),
+    differentiable=1,
+    inductor=False,
+    dtypes=(torch.float32, torch.float64),  # Narrower types cannot hold its tables' indices.
 )

@@ -188,12 +188,14 @@ def _attention(
 
 def _walk(step: Step, x: Tensor, trees: Tensor, nodes: Tensor, leaves: Tensor) -> Tensor:
     column, threshold, first, second = nodes.reshape(-1, 4).unbind(1)
+    count = step.operands[3].length // 4
     node = trees.reshape(-1, 3)[:, 0].long().expand(*x.shape[:2], -1)
     for _ in range(step.size):
-        at = node.clamp(max=len(column) - 1)
+        at = node.clamp(max=count - 1)
         goes_second = x.gather(2, column[at].long()) > threshold[at]
         node = torch.where(node > at, node, second[at].where(goes_second, first[at]).long())
-    return leaves.reshape(-1, step.operands[0].length)[node - len(column)].sum(2)
+    y = leaves.reshape(-1, step.operands[0].length)[node - count].sum(2)
+    return y + 0 * x[..., :1].nan_to_num()  # So that x has a gradient, which is 0.
 
 
 def _scan(step: Step, packed: Tensor, x: Tensor, state: Tensor) -> Tensor:
