@@ -86,6 +86,16 @@ def test_every_batch_has_the_bits_of_a_plain_walk(device, shape, dtype):
     np.testing.assert_allclose(reference(x.to(device), *run.plan.plan).cpu(), wanted, atol=1e-5)
 
 
+def test_every_variant_and_the_gpu_give_those_bits(backend, device):
+    for sizes in ((7, 20, 4, 1), (5, 9, 3, 3)):
+        forest = random_forest(2, *sizes)
+        x = on_thresholds(forest, 70, sizes[2], 1)
+        plan, wanted = compiled(forest, x).plan.plan, [walked(forest, row) for row in x.numpy()]
+        for rows in (1, 70):
+            found = PLAN(x[:rows].to(device), plan.constants.to(device), plan.code)
+            np.testing.assert_array_equal(found.cpu().numpy(), wanted[:rows])
+
+
 def stump(thresholds, missing_right=False):
     whole = [0], [0], [[~0, ~1]], [len(thresholds)]
     roots, features, children, counts = (torch.tensor(v, dtype=torch.int32) for v in whole)
