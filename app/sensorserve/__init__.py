@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
-    from torch import nn
 
     from sensorserve.client import AsyncClient, Client
     from sensorserve.local import LoadedModel
@@ -51,7 +50,7 @@ def mount(app: "FastAPI", path: str) -> "FastAPI":
 
 
 def save(
-    module: "nn.Module",
+    module: Any,
     example: Any,
     name: str,
     models: str | os.PathLike[str] = "models",
@@ -61,10 +60,13 @@ def save(
     period: str | float | timedelta | None = None,
     missing: Iterable[float] | Mapping[str, Iterable[float] | float] | None = None,
     scaler: Any = None,
-    fill_missing: bool = True,
+    fill_missing: bool | None = None,
     stage: bool = False,
 ) -> Path:
     """Adds a module to the model folder as the next version of `name`, and returns the file's path.
+
+    `module` is an `nn.Module`, or fitted trees of LightGBM, XGBoost or scikit-learn, whose example
+    is an array or a frame.
 
     `example` holds some real rows as `forward` takes them: a tensor, or a tuple or dict of tensors.
     Each is [rows], [rows, inputs], or [rows, window, inputs] for a model over time.
@@ -75,17 +77,24 @@ def save(
     reading", for all columns or by name, as {"Temp": [-999]}; by default, the live version's.
     `scaler` is a fitted scikit-learn scaler or a pair (mean, scale), which the service applies
     before the module.
-    With `fill_missing=False` the module gets NaN for a missing number.
+    With `fill_missing=False` the module gets NaN for a missing number. Trees get it by default.
     With `stage`, the version is a candidate, and goes live only when it is promoted.
     """
     from sensorserve.convert.from_module import Interface, save_module
+    from sensorserve.convert.trees.to_model import library_of, save_trees
 
+    are_trees = library_of(module) is not None
     interface = Interface(
         inputs=inputs,
         outputs=outputs,
         period=period,
         missing=missing,
         scaler=scaler,
-        fill_missing=fill_missing,
+        fill_missing=not are_trees if fill_missing is None else bool(fill_missing),
     )
+    if are_trees:
+        requires_nan = fill_missing is not None and not fill_missing
+        return save_trees(
+            module, example, name, Path(models), interface, stage, requires_nan=requires_nan
+        )
     return save_module(module, example, name, Path(models), interface, stage)

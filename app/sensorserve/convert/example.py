@@ -60,7 +60,9 @@ def scaler_names(scaler: Any) -> list[str] | None:
 
 def _mean_and_scale(scaler: Any) -> tuple[Float64Array, Float64Array]:
     if isinstance(scaler, tuple | list) and len(scaler) == 2:
-        mean, scale = (np.asarray(v, float).ravel() for v in scaler)
+        mean, scale = (
+            np.asarray([*v.values()] if isinstance(v, dict) else v, float).ravel() for v in scaler
+        )
         return mean, scale
     if not hasattr(scaler, "inverse_transform") or not hasattr(scaler, "n_features_in_"):
         raise ValueError("`scaler` must be a fitted scikit-learn scaler, or a pair (mean, scale)")

@@ -51,6 +51,25 @@ class Interface:
     scaler: Any = None
     fill_missing: bool = True
 
+    @property
+    def seconds(self) -> float | None:
+        """The period."""
+        return _seconds(self.period)
+
+    @property
+    def shared_sentinels(self) -> list[float]:
+        """The readings that mean "no reading" in every column."""
+        return [] if isinstance(self.missing, Mapping) else _sentinels(self.missing)
+
+    def with_own_sentinels(self, card: ModelCard) -> ModelCard:
+        """Returns the card with the sentinels that `missing` gives its columns by name."""
+        by_name = self.missing if isinstance(self.missing, Mapping) else {}
+        numbers = [column.name for column in card.inputs + card.outputs if not column.labels]
+        if unknown := [name for name in by_name if name not in numbers]:
+            raise ValueError(f"`missing` names {unknown[0]!r}, but its numbers are {numbers[:30]}")
+        inputs, outputs = (_with_sentinels(side, by_name) for side in (card.inputs, card.outputs))
+        return replace(card, inputs=inputs, outputs=outputs)
+
 
 def save_module(
     module: nn.Module, example: Any, name: str, models: Path, interface: Interface, stage: bool
@@ -65,6 +84,11 @@ def save_module(
         model = verified_model(graph_of(wrapped, rows), wrapped, card, rows)
     except ValueError as error:
         raise SensorserveError(f"The module cannot be served: {str(error).rstrip('.')}.") from error
+    return publish_saved(model, name, models, interface, stage)
+
+
+def publish_saved(model: Model, name: str, models: Path, interface: Interface, stage: bool) -> Path:
+    """Writes the next version. Unless `missing` is given, it keeps the live one's sentinels."""
     if interface.missing is None and (live := own_live_card(models, name)):
         model = Model(model.network, with_sentinels_of(live, model.card))
     return publish(models, name, model, stage=stage)[0]
@@ -98,7 +122,7 @@ def as_matrix_module(
     inputs = [column for part in parts for column in part.columns]
     inputs = inputs if interface.scaler is None else with_scaler(inputs, interface.scaler)
     by_name = interface.missing if isinstance(interface.missing, Mapping) else {}
-    missing = [] if isinstance(interface.missing, Mapping) else _sentinels(interface.missing)
+    missing = interface.shared_sentinels
     given, inputs = signature.as_matrix(example, parts), _with_sentinels(inputs, by_name)
     if given.isinf().any() or (interface.fill_missing and given.isnan().any()):
         hint = ". If it handles NaN itself, give fill_missing=False" * (not given.isinf().any())
@@ -108,7 +132,7 @@ def as_matrix_module(
         inputs=described(inputs, rows),
         outputs=plain_columns("y", 1),
         window=signature.window_of(parts),
-        period=_seconds(interface.period),
+        period=interface.seconds,
         missing_values=missing,
         fill_missing=bool(interface.fill_missing),
         input_tensors=[part.spec for part in parts if part.path],
@@ -120,10 +144,7 @@ def as_matrix_module(
     wrapped = MatrixModule(module, example, parts, unpack=arguments is not None)
     batches = [rows[torch.arange(count) % len(rows)] for count in row_counts]
     card = _with_outputs(card, wrapped, batches, interface.outputs)
-    numbers = [column.name for column in card.inputs + card.outputs if not column.labels]
-    if unknown := [name for name in by_name if name not in numbers]:
-        raise ValueError(f"`missing` names {unknown[0]!r}, but its numbers are {numbers[:30]}")
-    return wrapped, replace(card, outputs=_with_sentinels(card.outputs, by_name)), rows
+    return wrapped, interface.with_own_sentinels(card), rows
 
 
 def _with_outputs(

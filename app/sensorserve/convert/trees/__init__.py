@@ -1,0 +1,1 @@
+"""Reads the tree ensembles of LightGBM, XGBoost and scikit-learn, through Treelite."""
