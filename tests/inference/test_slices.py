@@ -98,6 +98,7 @@ def shortest_slices(monkeypatch):
     """Then a slice is the model's `least_rows`."""
     monkeypatch.setattr(slices, "SLICE_SECONDS", 0)
     monkeypatch.setattr(slices, "_LONGEST_SECONDS", 0)
+    monkeypatch.setattr(slices, "_LEAST_TIMES_HISTORY", 0)
     return lambda model, rows: replace_fields(model, cost=Cost(1e-12, 1e-12, 0, 1e-12, rows))
 
 
@@ -157,3 +158,21 @@ def test_a_series_that_shares_work_is_costed_as_such(tmp_path, device):
     cost = open_model(tmp_path, "tcn", 1).cost
     assert cost.of_rows(1000, 1) < cost.of_rows(1000, 1000) / 3
     assert cost.series > cost.network / 2
+
+
+def test_a_history_that_outlasts_a_slice_is_not_worked_through_for_every_few_rows(
+    models, monkeypatch
+):
+    """On this clock the history takes 1 s, and a row 0.1 ms."""
+    model = replace_fields(models["averaged"], cost=Cost(1, 1e-4, 1, 1e-4, least_rows=48))
+    now, real = [0], slices.run_one
+
+    def run_one(model, part, corrections):
+        now[0] += 1 + 1e-4 * len(part.readings)
+        assert now[0] < 18  # The whole takes 13 s.
+        return real(model, part, corrections)
+
+    monkeypatch.setattr(slices, "run_one", run_one)
+    monkeypatch.setattr(slices, "perf_counter", lambda: now[0])
+    _, steps = in_steps(model, InferenceRequest(np.full((120_000, 3), 99.0)))
+    assert len(steps) > 1

@@ -20,13 +20,14 @@ from sensorserve.inference.windows import Fleet
 SLICE_SECONDS = 0.01
 _LONGEST_SECONDS = 0.5  # Of a slice that is stretched to make up for its history.
 _TIMES_HISTORY = 30  # So that working through a history again for each slice costs about 3%.
+_LEAST_TIMES_HISTORY = 4  # However long that makes a slice, or each would only repeat the history.
 
 Parts = list[tuple[InferenceRequest, InferenceResult]]
 
 
 def slice_seconds(cost: Cost) -> float:
     """Returns how long a slice takes: longer than usual if fewer rows would waste time."""
-    return max(SLICE_SECONDS, cost.least_rows * cost.row)
+    return max(SLICE_SECONDS, cost.least_rows * cost.network)
 
 
 class SlicedRequest:
@@ -55,13 +56,15 @@ class SlicedRequest:
         cost = model.cost_for(request)
         self._cores = cost.cores(threads)
         self._least_rows, self._shortest = cost.least_rows * self._cores, slice_seconds(cost)
-        if self.rows_left > len(request.series) and not request.explain:
-            history = model.history_seconds(request)
+        seconds = model.seconds_for(request)
+        history = model.history_seconds(request) if self.rows_left > len(request.series) else 0
+        self._least_answers = self.rows_left * _LEAST_TIMES_HISTORY * history / seconds
+        if not request.explain:
             self._shortest = max(self._shortest, min(_TIMES_HISTORY * history, _LONGEST_SECONDS))
         self._seconds = self._shortest  # Of the step under way.
         self._calls = 1 + request.explain * coalition_count(len(model.card.inputs))  # For a row.
         # Rows through the network in a second, those that `explain` makes up included.
-        self._rate = self.rows_left * self._calls * self._cores / model.seconds_for(request)
+        self._rate = self.rows_left * self._calls * self._cores / seconds
 
     def step(self, stretch: int = 1) -> Parts:
         """Works for one slice's time, and returns the parts that it finished. Raises ModelError.
@@ -92,7 +95,8 @@ class SlicedRequest:
         model, request, corrections = self._model, self._request, self._corrections
         fleet, count, whole = Fleet.of(request.series), len(request.readings), None
         while self.rows_left:
-            size, first = ceil(self._network_rows() / self._calls), count - self.rows_left
+            size = ceil(max(self._network_rows() / self._calls, self._least_answers))
+            first = count - self.rows_left
             rows = slice(first, count if 2 * self.rows_left < 3 * size else first + size)
             part = request.with_part(*fleet.part(rows, self._rows_back), model.card)
             result = run_one(model, part, corrections)
