@@ -176,3 +176,10 @@ def test_a_history_that_outlasts_a_slice_is_not_worked_through_for_every_few_row
     monkeypatch.setattr(slices, "perf_counter", lambda: now[0])
     _, steps = in_steps(model, InferenceRequest(np.full((120_000, 3), 99.0)))
     assert len(steps) > 1
+
+
+def test_an_average_is_costed_by_the_rows_that_it_is_given(device):
+    model = compile_model("m", 1, averaging(reactor(), 86_400, 1), extension.load("cpu"))
+    series, fleet = (InferenceRequest(np.ones((60_000, 3))) for _ in range(2))
+    fleet.set_fleet(Fleet.of_windows(fleet.readings[:, None]))
+    assert model.seconds_for(fleet) == model.seconds_for(series) < 60_000 * model.answer_seconds * 2

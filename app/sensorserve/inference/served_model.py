@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 from typing import NamedTuple
 
 from sensorserve.diagnostics.report import ModelReport
@@ -80,6 +81,11 @@ class ServedModel:
         """The cost on the device that runs the largest batches."""
         return self.later_routes[-1].cost if self.later_routes else self.cost
 
+    @property
+    def answer_seconds(self) -> float:
+        """The most that one more answer adds to a large request, within the limit on its rows."""
+        return self.large_cost.next_row if self.card.average else self.large_cost.row
+
     def cost_for(self, request: InferenceRequest) -> Cost:
         """Returns the cost on the device that does most of this request's work."""
         return self.cost if request.explain else self.route(len(request.readings)).cost
@@ -87,7 +93,11 @@ class ServedModel:
     def seconds_for(self, request: InferenceRequest) -> float:
         """Returns an estimate of the request's work, in seconds of one core or of the GPU."""
         rows, cost, card = len(request.readings), self.cost_for(request), self.card
-        seconds = cost.of_rows(rows, len(request.series)) + self._optional_seconds(request)
+        series = len(request.series)
+        if card.average:  # Unlike a network's window, a short history is not filled up.
+            given = rows + (0 if request.history is None else len(request.history))
+            series = min(series, ceil(given / card.window))
+        seconds = cost.of_rows(rows, series) + self._optional_seconds(request)
         if request.explain:
             values = len(card.inputs) * (len(card.outputs) + card.network_window)
             each = cost.network + values * _SHARE_SECONDS

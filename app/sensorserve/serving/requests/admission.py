@@ -80,8 +80,8 @@ class Admission:
     def most_answers(self, model: ServedModel) -> int:
         """Returns how many answers, with intervals, the limits on results and work allow."""
         by_values = self._settings.max_result_values // (_WITH_INTERVAL * len(model.card.outputs))
-        cost = model.large_cost
-        by_work = self._settings.max_work_seconds * cost.cores(self._scheduler.threads) / cost.row
+        cores = model.large_cost.cores(self._scheduler.threads)
+        by_work = self._settings.max_work_seconds * cores / model.answer_seconds
         return min(by_values, int(by_work))
 
     def _rows_back(self, model: ServedModel, request: InferenceRequest) -> int:
