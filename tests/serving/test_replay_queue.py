@@ -8,13 +8,14 @@ import pytest
 
 from sensorserve.feedback.correction import predictions
 from sensorserve.feedback.correction.replay import replay
-from sensorserve.feedback.observation import Observation
+from sensorserve.feedback.observation import Observation, pack_history
 from sensorserve.feedback.storage.observations import ObservationStore
 from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.serving.lab import replay_queue
 from sensorserve.serving.lab.replay_queue import ReplayQueue
 from tests.support.models import small_model
 from tests.support.observations import TIME
+from tests.support.recipe import INPUTS, averaging, reactor
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -52,3 +53,38 @@ def test_versions_take_turns_and_a_change_in_mid_replay_is_not_lost(tmp_path, mo
     found = queue.states[heavy]["u"]
     assert (found.drift, found.residuals) == (unbroken.drift, unbroken.residuals)
     assert len(found.residuals["y"]) == 21
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """It has six samples of one asset, each with a history, and one sample fills a turn."""
+    monkeypatch.setattr(replay_queue, "_TURN_SECONDS", 0)
+    with closing(ObservationStore(f"sqlite:///{tmp_path / 'lab.db'}")) as store:
+        store.prepare()
+        history = pack_history(INPUTS, [[80.0, -5.0, 1.0]] * 5)
+        for i in range(6):
+            features, when = {"Feed": 120.0 + i, "Temp": 5.0, "hour": 1.0}, TIME + timedelta(i)
+            store.add(
+                "m", Observation(str(i), "u", when, features, {"Purity": 0.1}, {}, history), 9
+            )
+        yield store
+
+
+@pytest.fixture(scope="module")
+def averaged():
+    return compile_and_check("m", 1, averaging(reactor(), 360, 60, lab_delay=0))
+
+
+def test_a_sample_that_is_withdrawn_and_restored_in_mid_replay_keeps_its_history(store, averaged):
+    queue, unbroken = ReplayQueue(), ReplayQueue()
+    queue.catch_up(store, [averaged])
+    store.withdraw("m", "1")
+    queue.catch_up(store, [averaged])
+    store.restore("m", "1", None, 9)
+    for each in queue, unbroken:
+        each.catch_up(store, [averaged])
+        while each.progress.assets_left:
+            each.catch_up(store, [averaged])
+    found, wanted = (each.states[averaged]["u"] for each in (queue, unbroken))
+    assert (found.residuals, found.set_aside) == (wanted.residuals, wanted.set_aside)
+    assert len(found.residuals["Purity"]) == 6

@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -37,6 +37,10 @@ class _Progress:
     waiting: frozenset[ServedModel] = frozenset()
     unfinished: frozenset[ServedModel] = frozenset()  # Some asset has yet to have its first replay.
     failures: dict[tuple[ServedModel, str], str] = field(default_factory=dict)  # By asset.
+
+
+class _WithdrawnError(Exception):
+    """A sample has left the database since its replay began."""
 
 
 @dataclass
@@ -108,9 +112,12 @@ class ReplayQueue:
         while jobs:
             asset, job = next(iter(jobs.items()))
             steps, job.steps = job.steps or self._replay(store, model, asset), None
-            if next(steps, True) is None:  # If it raises, it begins again in a later turn.
+            try:
+                next(steps)  # If it raises, it begins again, with the predictions that it has made.
                 job.steps = steps
-            else:
+            except _WithdrawnError:
+                self._read.cache_clear()
+            except StopIteration:
                 del jobs[asset]
                 self._unreplayed[model].discard(asset)
                 if job.asked_again:
@@ -123,23 +130,21 @@ class ReplayQueue:
     def _replay(self, store: "ObservationStore", model: ServedModel, asset: str) -> Iterator[None]:
         """Replays one asset into one version, in steps. A fault there costs no other model."""
         assets, kept = self.states.setdefault(model, {}), self._kept.setdefault(model, {})
-        predictor, at_once = (
-            model.predictor,
-            max(1, int(_TURN_SECONDS / model.row_seconds)),
-        )
+        predictor, histories = model.predictor, partial(_histories, store)
+        at_once = max(1, int(_TURN_SECONDS / model.row_seconds))
         try:
             controls, history = self._read(store, (model.name, asset), tuple(predictor.outputs))
             if any(history.values()) or controls != NO_CONTROLS:
                 samples = [*chain.from_iterable(history.values())]
                 known = kept.setdefault(asset, KeptPredictions())
-                yield from known.predict_new(predictor, samples, store.histories, at_once)
-                predictions = known.update(predictor, samples, store.histories)
+                yield from known.predict_new(predictor, samples, histories, at_once)
+                predictions = known.update(predictor, samples, histories)
                 assets[asset] = replay(predictor, history, controls, predictions)
             else:
                 assets.pop(asset, None)
                 kept.pop(asset, None)
             self._failures.pop((model, asset), None)
-        except (StoreError, MemoryError):
+        except (StoreError, MemoryError, _WithdrawnError):
             raise
         except Exception as error:
             why = self._failures[model, asset] = (
@@ -181,6 +186,13 @@ class ReplayQueue:
         job = self._backlog.setdefault(model, OrderedDict()).setdefault(asset, _Job(self._turn))
         if job.steps:
             job.asked_again = job.asked_again or self._turn
+
+
+def _histories(store: "ObservationStore", numbers: list[int]) -> dict[int, str | None]:
+    """Returns all these samples' histories. A prediction without one would outlast a restore."""
+    if len(histories := store.histories(numbers)) < len(numbers):
+        raise _WithdrawnError
+    return histories
 
 
 def _read(
