@@ -61,7 +61,7 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setattr(replay_queue, "_TURN_SECONDS", 0)
     with closing(ObservationStore(f"sqlite:///{tmp_path / 'lab.db'}")) as store:
         store.prepare()
-        history = pack_history(INPUTS, [[80.0, -5.0, 1.0]] * 5)
+        history = pack_history(INPUTS, [[118.0 + i / 9, 4 + i / 9, 1.0] for i in range(5)])
         for i in range(6):
             features, when = {"Feed": 120.0 + i, "Temp": 5.0, "hour": 1.0}, TIME + timedelta(i)
             store.add(
@@ -88,3 +88,12 @@ def test_a_sample_that_is_withdrawn_and_restored_in_mid_replay_keeps_its_history
     found, wanted = (each.states[averaged]["u"] for each in (queue, unbroken))
     assert (found.residuals, found.set_aside) == (wanted.residuals, wanted.set_aside)
     assert len(found.residuals["Purity"]) == 6
+
+
+def test_a_version_is_unfinished_until_it_has_what_changed_during_its_replay(store, averaged):
+    queue = ReplayQueue()
+    queue.catch_up(store, [averaged])
+    store.withdraw("m", "0")
+    while queue.progress.unfinished:
+        queue.catch_up(store, [averaged])
+    assert len(queue.states[averaged]["u"].residuals["Purity"]) == 5

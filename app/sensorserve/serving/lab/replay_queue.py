@@ -35,7 +35,7 @@ class _Progress:
     assets_left: int = 0
     known: frozenset[ServedModel] = frozenset()  # Replayed, or else waiting.
     waiting: frozenset[ServedModel] = frozenset()
-    unfinished: frozenset[ServedModel] = frozenset()  # Some asset has yet to have its first replay.
+    unfinished: frozenset[ServedModel] = frozenset()  # It lacks what no write would wait for.
     failures: dict[tuple[ServedModel, str], str] = field(default_factory=dict)  # By asset.
 
 
@@ -65,6 +65,7 @@ class ReplayQueue:
         self._kept = WeakKeyDictionary[ServedModel, dict[str, KeptPredictions]]()
         self._backlog = OrderedDict[ServedModel, OrderedDict[str, _Job]]()
         self._unreplayed: dict[ServedModel, set[str]] = {}  # Each known version's assets.
+        self._first_pass_ended: dict[ServedModel, int] = {}  # The turn, once none of those is left.
         self._failures: dict[tuple[ServedModel, str], str] = {}
         self._read = lru_cache(8)(_read)  # A model's versions share it, until the next change.
         self._revision = self._generation = self._turn = 0
@@ -91,12 +92,17 @@ class ReplayQueue:
         finally:
             known = frozenset(self._unreplayed)
             self._failures = {key: why for key, why in self._failures.items() if key[0] in known}
+            self._first_pass_ended = {
+                model: self._first_pass_ended.get(model, self._turn)
+                for model, assets in self._unreplayed.items()
+                if not assets
+            }
             self.progress = _Progress(
                 self._turn,
                 sum(map(len, self._backlog.values())),
                 known,
                 frozenset(self._backlog),
-                frozenset(model for model, assets in self._unreplayed.items() if assets),
+                frozenset(filter(self._is_unfinished, known)),
                 dict(self._failures),
             )
 
@@ -104,6 +110,18 @@ class ReplayQueue:
         """Returns the turn that found the asset's oldest change which is not yet replayed."""
         job = self._backlog[model].get(asset) if model in self._backlog else None
         return job.asked if job else None
+
+    def is_past_first_pass(self, model: ServedModel) -> bool:
+        """Returns whether each asset has had a replay. From then on, writes must wait for it."""
+        return model in self._first_pass_ended
+
+    def _is_unfinished(self, model: ServedModel) -> bool:
+        """Returns whether it lacks its first pass, or a change that was made during that."""
+        if (ended := self._first_pass_ended.get(model)) is None:
+            return True
+        return model in self._backlog and any(
+            job.asked <= ended for job in self._backlog[model].values()
+        )
 
     def _work_on(self, store: "ObservationStore", model: ServedModel, deadline: float) -> None:
         """Takes at least one step for this version, and sends it to the back of the queue."""
@@ -172,6 +190,7 @@ class ReplayQueue:
             self._backlog.pop(model, None)
         for model in new_models:
             assets = {asset for name, asset in stored if name == model.name}
+            self._first_pass_ended.pop(model, None)
             self._unreplayed[model] = assets.union(self.states.get(model, ()))
             for asset in self._unreplayed[model]:
                 self._ask(model, asset)

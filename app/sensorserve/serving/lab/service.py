@@ -8,7 +8,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from itertools import starmap
@@ -104,7 +104,7 @@ class LabService:
         await self._catch_up()
 
     def follow(self, served: Iterable[ServedModel], coming: Iterable[ServedModel]) -> None:
-        """Keeps these versions' corrections up to date. No write waits for the `coming` ones."""
+        """Keeps these versions up to date. No write waits for a coming one's first pass."""
         self._served, before = frozenset(served), self._followed
         self._followed = self._served.union(coming)
         self._unreplayed = self._unreplayed & self._followed | self._followed - before
@@ -229,23 +229,30 @@ class LabService:
         return result
 
     async def _replay(self, key: Key) -> None:
-        """Returns once the served versions have all that was stored for this asset until now."""
-        first = [(model, key[1]) for model in self._served if model.name == key[0]]
-        turn, oldest = await self._poll(first)
+        """Returns once no version can serve without all that is now stored for this asset."""
+        turn, oldest = await self._poll(key)
         while oldest is not None and oldest <= turn and not self._read_problem:
-            _, oldest = await self._poll(first)
+            _, oldest = await self._poll(key)
 
-    async def _poll(
-        self, first: Collection[tuple[ServedModel, str]] = ()
-    ) -> tuple[int, int | None]:
-        """Takes a turn. Returns its number, and that of the earliest since which `first` waits."""
+    def _awaited(self, key: Key | None) -> list[tuple[ServedModel, str]]:
+        """Pairs the asset with each version that serves, or is about to."""
+        return [
+            (model, key[1])
+            for model in self._followed
+            if key and model.name == key[0]
+            if model in self._served or self._queue.is_past_first_pass(model)
+        ]
+
+    async def _poll(self, key: Key | None = None) -> tuple[int, int | None]:
+        """Takes a turn. Returns its number, and that of the earliest since which `key` waits."""
         turn, oldest, models = 0, None, self._followed
 
         def catch_up() -> None:
             nonlocal turn, oldest, models
-            self._queue.catch_up(self.store(), models := self._followed, first)
+            self._queue.catch_up(self.store(), models := self._followed, self._awaited(key))
             turn = self._queue.progress.turn
-            oldest = min(filter(None, starmap(self._queue.waits_since, first)), default=None)
+            since = starmap(self._queue.waits_since, self._awaited(key))
+            oldest = min(filter(None, since), default=None)
             if self._worker and self._file and not self._worker.read(_FILE_MADE, bool):
                 self._worker.write(_FILE_MADE, True)
             if self._write_problem:
