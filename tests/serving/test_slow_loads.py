@@ -19,8 +19,10 @@ GATES = """
 import os, sys, time
 from sensorserve.common import load_turns
 from sensorserve.feedback.correction.predictions import KeptPredictions
+from sensorserve.feedback.storage.location import StoreError
 from sensorserve.registry import version_loader
 from sensorserve.serving import reload, startup
+from sensorserve.serving.lab.replay_queue import ReplayQueue
 
 def check_model(model, stored, real=version_loader.check_model):
     with open("checked", "a") as log:
@@ -34,6 +36,12 @@ def predict_new(self, predictor, *arguments, real=KeptPredictions.predict_new):
         yield time.sleep(0.01)
     yield from real(self, predictor, *arguments)
 
+def find_work(*arguments, real=ReplayQueue._find_work):
+    if os.path.exists("hold-database"):
+        raise StoreError("It is down.")
+    real(*arguments)
+
+ReplayQueue._find_work = find_work
 version_loader.check_model, KeptPredictions.predict_new = check_model, predict_new
 load_turns._STUCK_SECONDS = reload._SLOW_SECONDS = startup._PLUGIN_SECONDS = 0.2
 reload._POLL_SECONDS = 0.05
@@ -189,6 +197,27 @@ def test_a_long_replay_holds_up_only_its_own_version(server):
         server.predict([10, 10], "/models/dryer/predict").json()["predictions"]
         == fan["predictions"]
     )
+
+
+def test_no_rollback_in_an_outage_brings_back_a_withdrawn_lab_value(server):
+    models = server.folder / "models"
+    add_version(models, "oven", small_model())
+    eventually(lambda: live(server, "oven"))
+    server.post("/models/oven/observations", json=LAB | {"id": "a"}).raise_for_status()
+    newest = add_version(models, "oven", small_model())
+    eventually(lambda: live(server, "oven") == "2")
+    add_version(models, "clock", small_model())  # Once it serves, nothing follows version 1.
+    eventually(lambda: live(server, "clock"))
+    server.client.delete("/models/oven/observations/a").raise_for_status()
+    (gate := server.folder / "hold-database").touch()
+    eventually(lambda: not server.metric("database_up"))
+    newest.unlink()
+    eventually(lambda: live(server, "oven") == "1" or loading(server))
+    add_version(models, "clock", small_model())
+    eventually(lambda: live(server, "clock") == "2")
+    assert "raw" not in server.predict([10, 10], "/models/oven/predict").json()
+    gate.unlink()
+    eventually(lambda: live(server, "oven") == "1" and server.metric("database_up"))
 
 
 @pytest.mark.full

@@ -144,7 +144,9 @@ class Reloader:
         """Returns whether the version has its corrections, or none can be had or would be lost."""
         if self._lab.is_replaying(model):
             return False
-        corrected = (live := self.catalog.live.get(model.name)) and self._lab.assets(live)
+        live = self.catalog.live.get(model.name, model)
+        # Its own are from when it last served, and may have been withdrawn since.
+        corrected = self._lab.assets(live) or self._lab.assets(model)
         return not corrected or self._lab.has_replayed(model)
 
     def _without_waiting(self, name: str, found: Versions) -> Versions | None:
