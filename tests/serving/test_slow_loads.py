@@ -199,6 +199,20 @@ def test_a_long_replay_holds_up_only_its_own_version(server):
     )
 
 
+def test_a_version_that_is_ready_beside_a_long_replay_is_not_forgotten(server):
+    models, plain = server.folder / "models", small_model()
+    add_version(models, "press", plain)
+    eventually(lambda: live(server, "press"))
+    server.post("/models/press/observations", json=LAB).raise_for_status()
+    (server.folder / "hold-replay").touch()
+    add_version(models, "press", Model(plain.network, replace(plain.card, description="held")))
+    eventually(lambda: loading(server) == {("press", "2"): "its lab values"})
+    add_version(models, "press", small_model(inputs=("b", "a")))
+    by_number = server.predict([10, 10], "/models/press/versions/3/predict").json()
+    assert by_number["predictions"] != by_number["raw"]
+    assert live(server, "press") == "1"
+
+
 def test_no_rollback_in_an_outage_brings_back_a_withdrawn_lab_value(server):
     models = server.folder / "models"
     add_version(models, "oven", small_model())

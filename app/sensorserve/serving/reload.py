@@ -6,6 +6,7 @@ import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import TypeVar
 
 from sensorserve.errors import BusyError
 from sensorserve.inference.backends.device import use_threads
@@ -24,6 +25,8 @@ _LOADING_SECONDS = 30  # How long a request waits for its version to load.
 _SLOW_SECONDS = 60  # A load that takes longer makes the service degraded.
 _IDLE_SECONDS = 60  # A version that was asked for by number is unloaded after so long unused.
 _MAX_REQUESTED = 1024  # Numbers that do not exist count too, until the next poll.
+
+_T = TypeVar("_T")
 
 
 class Reloader:
@@ -150,14 +153,19 @@ class Reloader:
         return not corrected or self._lab.has_replayed(model)
 
     def _without_waiting(self, name: str, found: Versions) -> Versions | None:
-        """Returns what may serve of a model now. Until its live version may, that is the old."""
+        """Returns what may serve of a model now. The old live version stays until the new may."""
         loaded = {v: model for v, model in found.loaded.items() if model not in self._replaying}
-        if not loaded or found.live in self._replaying:
-            return self.catalog.versions.get(name)
-        shadow = None if found.shadow in self._replaying else found.shadow
+        old, live_waits = self.catalog.versions.get(name), found.live in self._replaying
+        if not loaded or (live_waits and not (old and old.live)):
+            return old
         before = self.catalog.pinned.version_cards
         unready = {v for v in found.loaded.keys() - loaded if f"{name}/{v}" not in before}
         cards = {version: card for version, card in found.cards.items() if version not in unready}
+        if old and live_waits:
+            kept = {model.version: model for model in (old.live, old.shadow) if model}
+            cards |= {version: model.card for version, model in kept.items()}
+            return replace(old, cards=_by_number(cards), loaded=_by_number(loaded | kept))
+        shadow = None if found.shadow in self._replaying else found.shadow
         return replace(found, cards=cards, loaded=loaded, shadow=shadow)
 
     def _swap_catalog(self) -> None:
@@ -175,7 +183,7 @@ class Reloader:
         }
         loading = [*found.loading, *self._replaying.values()]
         new = Catalog(models or old.versions, None, found.problems, old.pinned, loading)
-        self._lab.follow(set(new), coming=set(self._replaying))
+        self._lab.follow(set(new), coming=found)
         self._serve(new, old.problems)
         if new.live != old.live:
             serving = (f"{name} {model.version}" for name, model in new.live.items())
@@ -190,3 +198,7 @@ class Reloader:
             shipped, uses_folder = self._watcher.shipped, self._watcher.uses_folder
             pinned = replace(catalog.pinned, shipped=shipped, uses_folder=uses_folder)
             self._worker.write(PINNED_FILE, pinned)
+
+
+def _by_number(versions: dict[str, _T]) -> dict[str, _T]:
+    return {version: versions[version] for version in sorted(versions, key=int)}
