@@ -213,6 +213,21 @@ def test_a_version_that_is_ready_beside_a_long_replay_is_not_forgotten(server):
     assert live(server, "press") == "1"
 
 
+def test_a_newer_version_stays_compiled_when_an_older_is_promoted_over_it(server):
+    models = server.folder / "models"
+    for _ in range(3):
+        publish(models, "pump", small_model(), stage=True)
+    for version in (2, 1):
+        promote(models, "pump", version, force=False)
+        eventually(lambda version=version: live(server, "pump") == str(version))
+    add_version(models, "pump", small_model())  # By the time it has loaded, 2 could have gone.
+    eventually(lambda: "4" in server.get("/models/pump").json()["versions"])
+    loads = checked(server).count("pump-2")
+    roll_back(models, "pump")
+    eventually(lambda: live(server, "pump") == "2")
+    assert checked(server).count("pump-2") == loads
+
+
 def test_no_rollback_in_an_outage_brings_back_a_withdrawn_lab_value(server):
     models = server.folder / "models"
     add_version(models, "oven", small_model())

@@ -179,7 +179,8 @@ class FolderWatcher:
         if newest and not entries[newest].model and previous:  # So that the model stays listed.
             needed |= {max(map(int, previous.loaded), default=None)}
         if live and served and live != served:
-            standby = served if served < live else None
+            is_behind = served in release.fallbacks if release else served < live
+            standby = served if is_behind else None
         loading = files.keep_only({*needed, standby})
         cards = _usable(entries)
         problems += _unmet_requests(
