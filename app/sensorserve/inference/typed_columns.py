@@ -16,6 +16,7 @@ class TypedColumns:
         self._inputs = np.flatnonzero([column.is_discrete for column in card.inputs])
         inputs = [card.inputs[i] for i in self._inputs]
         self._typical = np.array([column.centre for column in inputs])
+        self._optional = np.array([column.optional for column in inputs], bool)
         self._low, self._high = _ranges(inputs, MAX_WHOLE)
         self._codes = np.array([UNKNOWN_CATEGORY if c.labels else OUT_OF_RANGE for c in inputs])
         self._outputs = np.flatnonzero([column.is_discrete for column in card.outputs])
@@ -31,15 +32,17 @@ class TypedColumns:
     def check_inputs(self, readings: Float64Array, rows: Preprocessed) -> Preprocessed:
         """Makes each row bad whose discrete readings are missing or invalid, and keeps them exact.
 
-        `rows` is the result of treating every reading as a number. A bad row gets typical values.
+        `rows` is the result of treating every reading as a number. A bad row gets typical values,
+        and so does an optional input that is missing.
         """
         scaled, quality, flags = rows
         values = readings[:, self._inputs]
         if not (valid := _is_whole(values, self._low, self._high)).all():
             flags = np.zeros(readings.shape, np.uint8) if flags is None else flags
-            unchanged = valid | np.isnan(values)
+            unchanged = valid | (missing := np.isnan(values))
             flags[:, self._inputs] = np.where(unchanged, flags[:, self._inputs], self._codes)
-            quality[~valid.all(axis=1)] = BAD
+            quality[~(valid | (missing & self._optional)).all(axis=1)] = BAD
+            values = np.where(missing, self._typical, values)
         scaled = scaled.astype(self._dtype, copy=False)
         if flags is not None:
             values[quality == BAD] = self._typical

@@ -50,6 +50,8 @@ class Column(Struct, frozen=True, kw_only=True, dict=True):
     spread: Annotated[float, Meta(gt=0)] | None = None
     type: ColumnType = "number"
     labels: list[str] | None = None  # A category's.
+    optional: bool = False  # Whether this discrete input, if it is missing, is passed on as NaN.
+    probability: bool = False  # Whether this output is a class's, which nobody can measure.
     holds: tuple[float, float] | None = None  # An input beyond these would overflow or be rounded.
     max_scaled: _Positive | None = None  # A larger scaled input may overflow inside the network.
     missing_values: list[float] = []  # Its own sentinels, besides the card's.
@@ -70,6 +72,11 @@ class Column(Struct, frozen=True, kw_only=True, dict=True):
     def is_discrete(self) -> bool:
         """Whether it holds whole numbers or categories."""
         return self.type != "number"
+
+    @property
+    def is_quantity(self) -> bool:
+        """Whether it is a number that can be measured, and so have an interval and a correction."""
+        return not (self.is_discrete or self.probability)
 
     @property
     def valid_range(self) -> tuple[float, float] | None:
@@ -343,6 +350,8 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
                 raise ValueError("two inputs or two outputs have the same name")
             if tensors and sum(tensor.columns for tensor in tensors) != len(columns):
                 raise ValueError("its tensors do not fit its inputs and outputs")
+        if self.fill_missing and any(column.optional for column in self.inputs):
+            raise ValueError("an input can be optional only if fill_missing is false")
         if self.network_window > MAX_WINDOW:
             raise ValueError(f"its window is over {MAX_WINDOW:,} rows")
         if self.average and self.window not in (1, averaged_window(self.average, self.period)):

@@ -11,7 +11,7 @@ KINDS = ["pump", "fan", "mill", "kiln", "belt"]  # Not in the order of the alpha
 
 
 def plant(rows=600, seed=0, *, gaps=True):
-    """Readings with two decimals, so that many lie on thresholds, and a target that needs them all."""
+    """Readings with two decimals, so that many lie on thresholds, and their target."""
     random = np.random.default_rng(seed)
     x = (random.normal(size=(rows, 3)) * [1, 40, 3] + [0, 1013, 0]).round(2)
     x[random.random(rows) < 0.25, 0] = 0

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from sensorserve.common.arrays import Float64Array
 from sensorserve.convert.trees.source import Source
@@ -98,11 +99,12 @@ def output_columns(source: Source, given: Any) -> list[Column]:
         _different(of_targets, targets, "outputs"), of_targets, source.classes, strict=True
     ):
         labels = _class_labels(target, classes) if isinstance(target, Category) else classes
-        columns += [*(_column(f"{name}_{label}") for label in labels), _column(name, labels)]
+        columns += [replace(_column(f"{name}_{label}"), probability=True) for label in labels]
+        columns.append(_column(name, labels))
     if len(wanted) != len(columns):
         return columns
     pairs = zip(_different(wanted, len(columns), "outputs"), columns, strict=True)
-    return [_column(name, column.labels) for name, column in pairs]
+    return [replace(column, name=name) for name, column in pairs]
 
 
 def _class_labels(category: Category, classes: list[str]) -> list[str]:

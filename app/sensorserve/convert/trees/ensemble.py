@@ -148,7 +148,7 @@ class _Nodes:
 
 
 def _category_thresholds(nodes: _Nodes, wanted: Mask, dtype: Any) -> tuple[Indices, NDArray[Any]]:
-    """Returns the owners and the thresholds with which each split's set of categories goes right."""
+    """Returns the owners and the thresholds with which each split's categories go right."""
     if not len(splits := np.flatnonzero(wanted)):
         return splits, np.empty(0, dtype)
     counts, members = nodes.lists("category_list", splits)

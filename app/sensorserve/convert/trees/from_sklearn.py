@@ -17,7 +17,7 @@ from sensorserve.model.categories import label_text
 
 _FAMILIES = "RandomForest", "ExtraTrees", "GradientBoosting", "HistGradientBoosting"
 _HISTOGRAM = estimators.HistGradientBoostingRegressor, estimators.HistGradientBoostingClassifier
-_KINDS = tuple(
+_KINDS: Any = tuple(
     getattr(estimators, family + task)
     for family in _FAMILIES
     for task in ("Regressor", "Classifier")
@@ -26,7 +26,7 @@ _KINDS = tuple(
 
 def read_fitted(fitted: Any) -> Source:
     """Returns an estimator's model."""
-    if not isinstance(fitted, (*_KINDS, estimators.IsolationForest)):
+    if not issubclass(type(fitted), (*_KINDS, estimators.IsolationForest)):
         raise ValueError(
             f"it is a {type(fitted).__name__}, and of scikit-learn's models only "
             f"{', '.join(_FAMILIES)} and IsolationForest are read. Save a search's "

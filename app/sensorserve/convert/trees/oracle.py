@@ -20,7 +20,7 @@ _TOLERANCES = {"float32": 2e-5, "float64": 2e-7}
 
 
 def checked_network(source: Source, graph: Graph, card: ModelCard, rows: NDArray[Any]) -> Network:
-    """Returns the network, with some of the library's answers, if it gives them for all the rows."""
+    """Returns the network, with some of the library's answers, if it gives them for every row."""
     measure_shapes(graph, torch.from_numpy(rows))
     tolerance, runner = _TOLERANCES[card.input_dtype], CpuRunner(graph)
     theirs, near_tie = _library_answers(source, rows, tolerance)

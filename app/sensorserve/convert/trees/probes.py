@@ -40,7 +40,7 @@ def probe_rows(source: Source, inputs: list[Column], *, with_nan: bool) -> NDArr
 
 
 def thresholds_by_input(ensemble: Ensemble) -> list[NDArray[Any]]:
-    """Returns the readings just above each input's thresholds, which lie among its training rows."""
+    """Returns the readings just above each input's thresholds, which are plausible ones."""
     usual = np.abs(ensemble.thresholds) < _LARGEST
     features = ensemble.features[ensemble.owners[usual]]
     order = np.argsort(features, kind="stable")

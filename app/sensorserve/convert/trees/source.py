@@ -1,4 +1,4 @@
-"""Describes a fitted ensemble: its trees, what its library knows of its columns, and its answers."""
+"""Describes a fitted ensemble: its trees, its columns, and its library's answers."""
 
 import importlib
 from collections.abc import Callable, Iterable

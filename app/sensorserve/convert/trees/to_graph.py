@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 def graph_of(source: Source) -> Graph:
-    """Returns a graph that gives float32 values, or each target's probabilities and then its class."""
+    """Returns a graph of float32 values, or of each target's probabilities and then its class."""
     ensemble, x = source.ensemble, Node()
     if ensemble.link not in _LINKS:
         raise ValueError(f"its link function, {ensemble.link}, is not supported")
@@ -40,7 +40,7 @@ def graph_of(source: Source) -> Graph:
 
 
 def _with_classes(y: Node, width: int, class_counts: list[int], dtype: torch.dtype) -> Node:
-    """Takes an equal share of the columns for each target. One is the second class's probability."""
+    """Adds each target's class. A target with one column has its second class's probability."""
     share, columns = width // len(class_counts), []
     for target, count in enumerate(class_counts):
         first = target * share

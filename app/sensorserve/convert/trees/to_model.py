@@ -1,5 +1,6 @@
 """Turns a fitted ensemble, or its library's file, into a model that a file can hold."""
 
+import dataclasses
 import importlib
 import re
 from collections.abc import Callable, Iterator
@@ -66,6 +67,7 @@ def read_trees(
     path: Path, library: str, interface: Interface, scaled: Callable[[list[Column]], list[Column]]
 ) -> Model:
     """Returns the model in a library's file. `scaled` gives the inputs their means and scales."""
+    interface = dataclasses.replace(interface, fill_missing=False)
     with _refusing(str(path)):
         source = _reader(library).read_file(path)
         return _model(source, scaled(input_columns(source, interface.inputs, None)), interface)
@@ -111,6 +113,8 @@ def _model(
         verified=True,
     )
     card = interface.with_own_sentinels(card)
+    if not card.fill_missing:
+        card = replace(card, inputs=[replace(c, optional=c.is_discrete) for c in card.inputs])
     if source.missing:  # Zero is an ordinary reading too, and so gets no flag.
         card = replace(card, inputs=[_with_sentinel(c, source.missing) for c in card.inputs])
     rows = probe_rows(source, card.inputs, with_nan=not card.fill_missing)
@@ -133,7 +137,7 @@ def _with_sentinel(column: Column, sentinel: float) -> Column:
 
 
 def _with_exact_scaler(inputs: list[Column], scaler: Any) -> list[Column]:
-    """Returns the scaled inputs. A last bit can decide a split, so each must be the scaler's own."""
+    """Returns the scaled inputs. A last bit can decide a split, so it must be the scaler's."""
     scaled = with_scaler(inputs, scaler)
     if isinstance(scaler, tuple | list):
         return scaled
