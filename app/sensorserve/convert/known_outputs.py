@@ -30,14 +30,16 @@ def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
         readings = readings.reshape(len(readings), math.prod(readings.shape[1:]))
     if known.ndim == 1 or any(list(known.shape[1:]) == t.shape for t in card.output_tensors):
         known = known.reshape(len(known), math.prod(known.shape[1:]))  # As a horizon is served.
-    if readings.shape[1:] != row or known.shape != (len(readings), len(card.outputs)):
+    given_outputs = _given_outputs(card.outputs, known)
+    outputs = [card.outputs[i] for i in given_outputs]
+    if readings.shape[1:] != row or known.shape != (len(readings), len(outputs)):
         raise SensorserveError(
             f"{path} should have inputs of shape {['rows', *row]} and outputs of shape "
             f"{['rows', len(card.outputs)]}, not {list(readings.shape)} and {list(known.shape)}."
         )
     readings, known = (
         _as_numbers(path, readings, card.inputs),
-        _as_numbers(path, known, card.outputs),
+        _as_numbers(path, known, outputs),
     )
     given = readings if card.fill_missing else readings[~np.isnan(readings)]
     if not (np.isfinite(given).all() and np.isfinite(known).all()):
@@ -45,11 +47,11 @@ def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
     possible = math.prod(len(c.labels) if c.labels else _MIN_ROWS for c in card.inputs)
     if len(np.unique(np.nan_to_num(readings), axis=0)) < (needed := min(possible, _MIN_ROWS)):
         raise SensorserveError(f"{path} needs at least {needed} different rows to prove anything.")
-    predicted = predictor.predict_windows(readings).predictions
-    shares = relative_differences(card.outputs, predicted, known)
+    predicted = predictor.predict_windows(readings).predictions[:, given_outputs]
+    shares = relative_differences(outputs, predicted, known)
     if (worst := float(shares.max())) > TOLERANCE:
         at, output = np.unravel_index(shares.argmax(), shares.shape)
-        column = card.outputs[output]
+        column = outputs[output]
         ours, theirs = (
             repr(column.shown(float(v))) if column.is_discrete else f"{v:.7g}"
             for v in (predicted[at, output], known[at, output])
@@ -60,6 +62,14 @@ def check_known_outputs(predictor: Predictor, path: Path, hint: str) -> float:
             hint=hint,
         )
     return worst
+
+
+def _given_outputs(outputs: list[Column], known: NDArray[Any]) -> list[int]:
+    """Returns which outputs the array has. A classifier's probabilities are enough."""
+    probabilities = [i for i, column in enumerate(outputs) if column.probability]
+    choices = [probabilities, *[probabilities[1:]] * (len(probabilities) == 2)]
+    fitting = (choice for choice in choices if choice and known.shape[1:] == (len(choice),))
+    return next(fitting, [*range(len(outputs))])
 
 
 def relative_differences(
@@ -88,7 +98,8 @@ def _as_numbers(path: Path, values: NDArray[Any], columns: list[Column]) -> Floa
             numbers[..., i] = np.vectorize(column.index_of, "d")(cells) if is_text else cells
         except ValueError as error:
             raise SensorserveError(f"In {path}, {column.name} is no number: {error}") from None
-        if column.labels and (odd := ~np.isin(numbers[..., i], range(len(column.labels)))).any():
+        codes = np.nan_to_num(numbers[..., i]) if column.optional else numbers[..., i]
+        if column.labels and (odd := ~np.isin(codes, range(len(column.labels)))).any():
             wanted = "a label" if is_text else "the index of a label"
             value = cells[odd][0].item()
             raise SensorserveError(f"In {path}, {value!r} is not {wanted} of {column.name}.")

@@ -63,7 +63,8 @@ def labelled_rows(
     """Picks the model's inputs and outputs from the files. It needs some true value."""
     pairing, table = pair_rows(history, card, overrides), history.table
     rows, positions = pairing.rows, pairing.positions
-    present = [i for i, column in enumerate(card.outputs) if table.get(column.name)] or [0]
+    present = [i for i, column in enumerate(card.outputs) if table.get(column.name)]
+    present = present or [i for i, c in enumerate(card.outputs) if not c.probability][:1]
     measured = np.full((table.rows, len(card.outputs)), np.nan)
     measured[:, present] = readings_for(table, [card.outputs[i] for i in present], measured=True)
     known = history.kept & ~np.isnan(measured).all(axis=1)

@@ -70,12 +70,13 @@ def card_accuracy(
     inputs, outputs = columns
 
     def by_output(errors: Values) -> dict[str, Errors]:
-        pairs = ((c.name, e) for c, e in zip(outputs, errors.T, strict=True) if not c.labels)
+        columns = zip(outputs, errors.T, strict=True)
+        pairs = ((c.name, e) for c, e in columns if not (c.labels or c.probability))
         return {name: msgspec.convert(vars(score(values)), Errors) for name, values in pairs}
 
     def margins(errors: Values) -> list[float]:
         pairs = zip(outputs, errors.T, strict=True)
-        return [0.0 if column.is_discrete else conformal_margin(e) for column, e in pairs]
+        return [conformal_margin(e) if column.is_quantity else 0.0 for column, e in pairs]
 
     worse, wider = zip(*((by_output(e), margins(e)) for e in without), strict=True)
     accuracy = Accuracy(

@@ -69,7 +69,7 @@ class Intervals:
         if result.short is not None:
             squares[result.short] += (2 * self._output_spreads) ** 2
         if self._card.is_typed:
-            squares[:, [column.is_discrete for column in self._card.outputs]] = np.nan
+            squares[:, [not column.is_quantity for column in self._card.outputs]] = np.nan
         return np.asarray(np.sqrt(squares) * factor)
 
     @np.errstate(all="ignore")

@@ -83,7 +83,7 @@ class LabService:
                 return state
             if is_loaded and not (failures and (model, asset) in failures):
                 return NO_CORRECTION
-            return NO_CORRECTION if all(c.is_discrete for c in model.card.outputs) else _UNLOADED
+            return _UNLOADED if any(c.is_quantity for c in model.card.outputs) else NO_CORRECTION
 
         return of
 

@@ -32,16 +32,17 @@ def calibrate(
     card = replace(card, inputs=inputs, precision=_precision(inputs, rows.readings))
     predictor = Predictor(card, run)
     residuals = predictor.predict_series(rows.series).predictions - rows.truth
-    for name, count in zip(predictor.outputs, np.isfinite(residuals).sum(axis=0), strict=True):
-        if count < MIN_ROWS:
+    for column, count in zip(card.outputs, np.isfinite(residuals).sum(axis=0), strict=True):
+        if count < MIN_ROWS and not column.probability:
             raise SensorserveError(
-                f"{source} has {count} rows with both a prediction and a true value for {name!r}, "
-                f"and calibration needs {MIN_ROWS}."
+                f"{source} has {count} rows with both a prediction and a true value for "
+                f"{column.name!r}, and calibration needs {MIN_ROWS}."
             )
-    of_mean = np.where(np.isnan(residuals), np.nan, np.nanmean(rows.truth, axis=0) - rows.truth)
+    means = np.nanmean(np.where([c.probability for c in card.outputs], 0, rows.truth), axis=0)
+    of_mean = np.where(np.isnan(residuals), np.nan, means - rows.truth)
     without = []
     for i, column in enumerate(inputs):
-        if column.is_discrete:  # Without it there is no prediction.
+        if column.is_discrete and not column.optional:  # Without it there is no prediction.
             without.append(of_mean)
             continue
         readings = rows.readings.copy()
@@ -58,14 +59,14 @@ def calibrate(
         without,
     )
     outputs = [
-        c if c.is_discrete else replace(c, min=float(np.nanmin(y)), max=float(np.nanmax(y)))
+        replace(c, min=float(np.nanmin(y)), max=float(np.nanmax(y))) if c.is_quantity else c
         for c, y in zip(card.outputs, rows.truth.T, strict=True)
     ]
     return replace(
         _with_period_and_sensor_limits(card, history, in_series),
         outputs=outputs,
         accuracy=accuracy,
-        margins=None if all(column.is_discrete for column in outputs) else margins,
+        margins=margins if any(column.is_quantity for column in outputs) else None,
         widths=None,
         correction=None,
     )
