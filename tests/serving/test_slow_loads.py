@@ -213,6 +213,21 @@ def test_a_version_that_is_ready_beside_a_long_replay_is_not_forgotten(server):
     assert live(server, "press") == "1"
 
 
+def test_a_newer_versions_replay_does_not_keep_a_removed_one_serving(server):
+    models, plain = server.folder / "models", small_model()
+    for version in ("1", "2"):
+        removed = add_version(models, "still", plain)
+        eventually(lambda version=version: live(server, "still") == version)
+    server.post("/models/still/observations", json=LAB).raise_for_status()
+    (gate := server.folder / "hold-replay").touch()
+    add_version(models, "still", Model(plain.network, replace(plain.card, description="held")))
+    eventually(lambda: loading(server) == {("still", "3"): "its lab values"})
+    removed.unlink()
+    eventually(lambda: live(server, "still") == "1")
+    gate.unlink()
+    eventually(lambda: live(server, "still") == "3")
+
+
 def test_a_newer_version_stays_compiled_when_an_older_is_promoted_over_it(server):
     models = server.folder / "models"
     for _ in range(3):

@@ -70,6 +70,7 @@ class FolderWatcher:
         self.plugins.patience = plugin_seconds
         self._models: dict[str, _Model] = {}
         self._lost: dict[str, _Model] = {}  # The last usable ones, while the folder has none.
+        self._replaying: Wanted = ()
         self._update(earlier or PinnedVersions(), wanted)
         if (wrong := self._loader.wrong) and (kernels.kind == "cuda" or not self.models):
             for (name, version), model in wrong.items():
@@ -109,9 +110,12 @@ class FolderWatcher:
             messages += model.problems
         return messages
 
-    def refresh(self, serving: PinnedVersions, wanted: Wanted = ()) -> bool:
-        """Returns whether anything changed. It reads files, so the service calls it in a thread."""
-        before = self._models, self._folder_problems
+    def refresh(self, serving: PinnedVersions, wanted: Wanted = (), replaying: Wanted = ()) -> bool:
+        """Returns whether anything changed. It reads files, so the service calls it in a thread.
+
+        The `replaying` versions have loaded, but cannot serve until they have their corrections.
+        """
+        before, self._replaying = (self._models, self._folder_problems), replaying
         self._update(serving, wanted)
         if any(model.loaded for model in self._models.values()):
             self._lost = {}
@@ -162,10 +166,13 @@ class FolderWatcher:
         live = chosen = files.load(choose_live, goes_live=True)
         if release and not live and (problems or release.live):
             live = chosen = files.load_version(served)  # The promoted file may yet arrive.
-        if live and served and live > served and not entries[live].model:
+        is_replaying = (name, str(live)) in self._replaying
+        if live and served and live > served and (is_replaying or not entries[live].model):
             is_promoted = release is not None and served in release.fallbacks
             if not (is_promoted and served in _usable(entries)):
-                live = files.load(choose_meanwhile, goes_live=True) or live
+                older = files.load(choose_meanwhile, goes_live=True)
+                if older and not (is_replaying and older == served):
+                    live = older
         if live and not entries[live].model:
             live = served if served in known and known[served].model else None
             if live and live not in entries:  # Its file is gone, but nothing can replace it yet.
@@ -174,7 +181,7 @@ class FolderWatcher:
         shadow = files.load_version(release.shadow if release else None)
         newest = files.load(lambda cards: max(cards.keys() & paths.keys(), default=None))
         asked = files.load_in_turn([v for v in paths if (name, str(v)) in wanted])
-        needed = {live, served, shadow, newest, *asked}
+        needed = {live, chosen, served, shadow, newest, *asked}
         standby = previous.standby if previous else None
         if newest and not entries[newest].model and previous:  # So that the model stays listed.
             needed |= {max(map(int, previous.loaded), default=None)}

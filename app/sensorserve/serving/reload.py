@@ -99,7 +99,9 @@ class Reloader:
 
     async def _poll(self, pool: ThreadPoolExecutor) -> None:
         watcher, pinned = self._watcher, self.catalog.pinned
-        if await asyncio.wrap_future(pool.submit(watcher.refresh, pinned, self._wanted())):
+        replaying = {(model.name, model.version) for model in self._replaying}
+        refresh = pool.submit(watcher.refresh, pinned, self._wanted(), replaying)
+        if await asyncio.wrap_future(refresh):
             self._found = Catalog(watcher.models, None, watcher.problems, pinned, watcher.loading)
             self._swap_catalog()
             self._found_more.set()
