@@ -1,9 +1,11 @@
 """Lists the kinds of file that `sensorserve import` takes, each with its reader."""
 
 import logging
+import re
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -26,6 +28,7 @@ _VERIFY_HINT = (
 _NAMES_HINT = "Give --input and --output once for each column, in the order of the tensors."
 # A refusal may name an argument of `sensorserve.save`, for which this command has a flag.
 _FLAG_HINTS = {
+    "by a Category": "Give --input for each input, and --category NAME=LABEL,... for that one.",
     "`inputs`": _NAMES_HINT,
     "`outputs`": _NAMES_HINT,
     "fill_missing=False": "The flag for that is --no-fill-missing.",
@@ -119,6 +122,17 @@ def _read_exported(request: ImportRequest) -> Model:
     return read_exported(request.path, interface, request.inputs.scaler)
 
 
+def _read_trees(library: str, request: ImportRequest) -> Model:
+    from sensorserve.convert.trees.to_model import read_trees
+
+    return read_trees(request.path, library, request.interface(), request.inputs.scaled)
+
+
+def _starts_with(pattern: bytes, path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(pattern, file.read(64)))
+
+
 def _read_state_dict(request: ImportRequest) -> Model:
     from sensorserve.convert.from_state_dict import read_state_dict
 
@@ -161,6 +175,20 @@ KINDS = (
     FileKind("a sensorserve model file", _read_model_file, recognises=is_model_file),
     FileKind(
         "a torch.export program", _read_exported, (".pt2",), ("--category", "--no-fill-missing")
+    ),
+    FileKind(
+        "a LightGBM model",
+        partial(_read_trees, "lightgbm"),
+        (".txt",),
+        ("--category", "--no-fill-missing"),
+        partial(_starts_with, rb"tree\s+version="),
+    ),
+    FileKind(
+        "an XGBoost model",
+        partial(_read_trees, "xgboost"),
+        (".json", ".ubj"),
+        ("--category", "--no-fill-missing"),
+        partial(_starts_with, rb'\{(L\0{7}\x07|\s*")learner'),
     ),
     FileKind(
         "a state dict",
