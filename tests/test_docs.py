@@ -84,7 +84,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_python_examples(tmp_path):
     """Each page's run in a namespace of their own."""
     pages = []
-    names = "models", "ops", "own-models", "recipes", "compiler", "plans", "adding-an-op"
+    names = "models", "ops", "own-models", "trees", "recipes", "compiler", "plans", "adding-an-op"
     for page in (*names, "../README"):
         found = blocks(f"docs/{page}.md")
         code = "\n".join(code for kind, file, code in found if kind == "python" and not file)
@@ -92,6 +92,7 @@ def test_the_python_examples(tmp_path):
         pages.append(f"exec({code!r}, {{'__name__': '__main__'}})")
     run(*script("\n".join(pages)), cwd=tmp_path)
     assert {path.name for path in (tmp_path / "models").iterdir()} == {
+        "baseline",
         "kiln",
         "net",
         "pump",

@@ -6,14 +6,19 @@ import numpy as np
 import torch
 
 import sensorserve
+from sensorserve.model.format.file import read_model
+from sensorserve.registry.folder import add_version
 from tests.support import typed
 from tests.support.modules import as_if_trained
+from tests.support.needs import ROOT
 from tests.support.sequence_models import MODELS
 
 ROWS = 333
 # With the steps that each is there for. Convolutions are LINEAR, and pooling is REDUCE.
 STEPS = {"GRU": "SCAN", "CNN": "REDUCE", "Encoder": "ATTENTION", "Embedded": "GATHER"}
-NAMES = [*map(str.lower, STEPS), "pump", "mill"]
+# Frozen files, since the machine has neither library. The first compares its readings in float64.
+TREES = "lightgbm", "xgboost"
+NAMES = [*map(str.lower, STEPS), "pump", "mill", *TREES]
 
 
 class Known(NamedTuple):
@@ -41,4 +46,10 @@ def save_all(folder):
     load, kind = np.arange(ROWS) / 32 + 0.01, np.arange(ROWS) % len(typed.KINDS)
     wear = load + 10 * kind
     known["mill"] = Known(np.column_stack([load, kind]), np.column_stack([wear, wear > 15]))
+    for name in TREES:
+        model = read_model(ROOT / f"tests/fixtures/model-format-3-{name}.safetensors")
+        add_version(folder, name, model)
+        readings, answers = model.network.inputs.double(), model.network.outputs.double()
+        complete = np.resize(np.flatnonzero(readings.isfinite().all(1)), ROWS)
+        known[name] = Known(readings[complete].numpy(), answers[complete].numpy())
     return known

@@ -103,6 +103,9 @@ def parse_observation(body: bytes, card: ModelCard, zone: str | None) -> tuple[O
     for name, value in request.measured.items():
         if name not in outputs:
             raise unknown_key(("measured",), name, [*outputs], "output")
+        if outputs[name].probability:
+            message = f"{name} is a probability, which cannot be measured. Give the class"
+            raise InvalidError(("measured", name), "not_measured", message)
         measured[name] = _lab_value(value, outputs[name], _sentinels(card, [outputs[name]])[name])
     # For a model that averages, even an empty history says that the readings are not means.
     no_rows = "{}" if card.average and history is not None and "features" in document else None

@@ -58,7 +58,10 @@ def with_sentinels_of(live: ModelCard, new: ModelCard) -> ModelCard:
     own = {column.name: column.missing_values for column in live.inputs + live.outputs}
 
     def inherit(columns: list[Column]) -> list[Column]:
-        return [replace(column, missing_values=own.get(column.name, [])) for column in columns]
+        return [
+            replace(c, missing_values=sorted({*c.missing_values, *own.get(c.name, ())}))
+            for c in columns
+        ]
 
     inputs, outputs = inherit(new.inputs), inherit(new.outputs)
     return replace(new, inputs=inputs, outputs=outputs, missing_values=live.missing_values)

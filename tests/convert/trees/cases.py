@@ -7,6 +7,10 @@ import sensorserve
 from sensorserve.inference.loading.prepare import compile_and_check
 from sensorserve.model.format.file import read_model
 
+LIGHT = {"n_estimators": 8, "num_leaves": 9, "verbose": -1, "n_jobs": 1}
+BOOST = {"n_estimators": 8, "max_depth": 3, "n_jobs": 1}
+FOREST = {"n_estimators": 6, "max_depth": 6, "random_state": 0}
+HIST = {"max_iter": 6, "max_leaf_nodes": 9}
 KINDS = ["pump", "fan", "mill", "kiln", "belt"]  # Not in the order of the alphabet.
 
 
@@ -32,6 +36,17 @@ def frame(rows=600, seed=0, labels=KINDS, *, ordered=False):
 
 def grades(y, count=3):
     return np.digitize(y, np.quantile(y, np.arange(1, count) / count))
+
+
+def assert_same_values(found, wanted):
+    wanted = np.reshape(wanted, found.shape)
+    np.testing.assert_allclose(found, wanted, rtol=2e-6, atol=1e-6)
+
+
+def readings_of(rows, card):
+    """A frame as readings, with the index that the card gives each label."""
+    pairs = zip(card.inputs, rows.items(), strict=True)
+    return np.column_stack([[*map(c.index_of, v)] if c.labels else v for c, (_, v) in pairs])
 
 
 def served(path):

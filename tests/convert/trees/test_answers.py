@@ -10,12 +10,17 @@ from sklearn.base import clone, is_classifier
 from xgboost import XGBClassifier, XGBRegressor, XGBRFRegressor
 
 from sensorserve.inference.result import MISSING, UNCERTAIN
-from tests.convert.trees.cases import grades, plant, saved
+from tests.convert.trees.cases import (
+    BOOST,
+    FOREST,
+    HIST,
+    LIGHT,
+    assert_same_values,
+    grades,
+    plant,
+    saved,
+)
 
-LIGHT = {"n_estimators": 8, "num_leaves": 9, "verbose": -1, "n_jobs": 1}
-BOOST = {"n_estimators": 8, "max_depth": 3, "n_jobs": 1}
-FOREST = {"n_estimators": 6, "max_depth": 6, "random_state": 0}
-HIST = {"max_iter": 6, "max_leaf_nodes": 9}
 TARGETS = {
     "value": lambda y: y,
     "share": lambda y: y / 20,
@@ -83,11 +88,6 @@ def hard_rows(x):
     return np.column_stack(columns)
 
 
-def assert_same_values(found, wanted):
-    wanted = np.reshape(wanted, found.shape)
-    np.testing.assert_allclose(found, wanted, rtol=2e-6, atol=1e-6)
-
-
 @pytest.mark.parametrize(("estimator", "target"), CASES.values(), ids=CASES)
 def test_an_estimator_keeps_its_answers(estimator, target, tmp_path):
     x, y = plant(gaps=not type(estimator).__name__.startswith("Gradient"))
@@ -140,6 +140,7 @@ def test_xgboosts_own_sentinel_is_a_missing_reading(tmp_path):
     x, y = plant()
     x = np.nan_to_num(x, nan=-999)
     fitted = XGBRegressor(**BOOST, missing=-999).fit(x, y)
+    saved(XGBRegressor(**BOOST).fit(x, y), x, tmp_path)  # Its successor inherits no sentinel.
     result = saved(fitted, x, tmp_path)(x)
     assert_same_values(result.predictions, fitted.predict(x))
     assert (result.input_flags == (x == -999) * MISSING).all()

@@ -46,7 +46,7 @@ def compile_model(
             predictor = GpuPredictor(card, call.plan, native, kernels.path)
         else:  # The GPU's own scaling knows neither windows nor categories.
             predictor.run = device_code.DevicePlan(kernels.path, *call.plan).run
-    elif call and native and call.kernel and (is_float32 or _is_flat_float64(card)):
+    elif call and native and call.kernel and not on_gpu and (is_float32 or _is_flat_float64(card)):
         predictor.fused_call = FusedCall(card, native, call.kernel)
     cost = Cost.of(card, on_cpu=not on_gpu)
     return ServedModel(
@@ -65,7 +65,7 @@ def compile_model(
 
 def _is_flat_float64(card: ModelCard) -> bool:
     """Returns whether the network takes one row of readings that are not rounded."""
-    return card.float64_inputs and card.network_window == 1
+    return card.float64_inputs and card.network_window == 1 and card.output_dtype == "float32"
 
 
 def check_model(model: ServedModel, stored: Model) -> ServedModel:
