@@ -79,7 +79,7 @@ def on_tl2cgen(model: Any) -> Predict:
         library.parent.mkdir(parents=True, exist_ok=True)
         tl2cgen.export_lib(model, "gcc", library, {"parallel_comp": 16, "quantize": 1}, nthread=1)
     predictor = tl2cgen.Predictor(library, nthread=1)
-    return lambda x: predictor.predict(tl2cgen.DMatrix(x, dtype=predictor.threshold_type))
+    return lambda x: predictor.predict(tl2cgen.DMatrix(x))
 
 
 def ours(fitted: Any, x: NDArray[np.float32]) -> tuple[Predict, Predict]:
@@ -100,16 +100,18 @@ def compare(name: str, options: argparse.Namespace) -> None:
     peers = {"ONNX Runtime": on_onnx_runtime(in_onnx), "its library": own}
     if name in options.tl2cgen:
         peers["TL2cgen"] = on_tl2cgen(in_treelite)
+    dtypes = dict.fromkeys(peers, "float32") | {"TL2cgen": in_treelite.input_type}
     run, as_argument = ours(fitted, x)
     np.testing.assert_allclose(run(as_argument(later))[:, 0], own(later), rtol=1e-5)
-    for peer in peers.values():  # ONNX rounds the thresholds, which moves a few rows.
-        assert np.isclose(peer(later).ravel(), own(later), rtol=1e-5).mean() > 0.95
+    for peer, call in peers.items():  # ONNX rounds the thresholds, which moves a few rows.
+        answers = call(later.astype(dtypes[peer])).ravel()
+        assert np.isclose(answers, own(later), rtol=1e-5).mean() > 0.95, peer
     for rows in options.rows:
         # The rows change from call to call, so that no branch predictor learns their paths.
         count = max(BATCHES, 1024 // rows)
         batches = later[np.random.default_rng(0).integers(len(later), size=(count, rows))]
         rivals = {OURS: (run, [*map(as_argument, batches)])}
-        rivals |= {peer: (call, [*batches]) for peer, call in peers.items()}
+        rivals |= {peer: (call, [*batches.astype(dtypes[peer])]) for peer, call in peers.items()}
         calls = {
             k: partial(lambda f, xs: f(next(xs)), f, cycle(xs)) for k, (f, xs) in rivals.items()
         }
