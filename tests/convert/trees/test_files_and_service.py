@@ -1,5 +1,6 @@
 """Ensembles from their libraries' files, and through each way of predicting."""
 
+import json
 import shutil
 import sys
 
@@ -105,8 +106,8 @@ def test_readings_on_thresholds_are_never_rounded(folder, server, edges):
         tensor = {"name": "features", "datatype": "BYTES", "shape": part.shape, "data": texts}
         answer = server.post("/v2/models/wear/infer", json={"inputs": [tensor]}).json()
         assert_same_values(np.array(answer["outputs"][0]["data"]), answers[part.index])
-    with sensorserve.Client(str(server.url), model="wear") as client:
-        found["client"] = client.predict(rows)["wear"]
+    with sensorserve.Client(server.url) as client:
+        found["client"] = client.predict(rows, model="wear")["wear"]
     found["load"] = sensorserve.load("wear", folder / "models").predict(rows)["wear"]
     for place in (f"--models {folder}/models", f"--url {server.url}"):
         printed = printed_rows(f"predict wear {folder}/edges.csv {place}")
@@ -194,6 +195,20 @@ def test_a_file_that_is_cut_short_is_refused(folder, name, tmp_path):
     (tmp_path / name).write_bytes(content[: len(content) // 2])
     with pytest.raises(SensorserveError, match=f"{name} cannot be served"):
         imported(tmp_path / name)
+
+
+def test_a_damaged_tree_is_refused_and_does_not_abort(folder, tmp_path):
+    (tmp_path / "m.txt").write_text((folder / "wear.txt").read_text().replace("\nleft_", "\n", 1))
+    with pytest.raises(SensorserveError, match="should contain left_child"):
+        imported(tmp_path / "m.txt")
+
+
+def test_a_name_survives_json_that_python_has_rewritten(tmp_path):
+    (x, y), names = plant(), ["Température", "P", "T"]
+    booster = XGBRegressor(**BOOST).fit(x, y).get_booster()
+    booster.feature_names = names
+    (tmp_path / "m.json").write_text(json.dumps(json.loads(booster.save_raw("json")), indent=1))
+    assert imported(tmp_path / "m.json").inputs == names
 
 
 @pytest.mark.parametrize(("absent", "advice"), [("lightgbm",) * 2, ("treelite", "trees")])

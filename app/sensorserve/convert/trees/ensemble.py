@@ -104,6 +104,9 @@ def from_treelite(model: Any, dtype: type[np.floating]) -> Ensemble:
     children = np.where((kinds == _LEAF)[:, None], -1, children + nodes.firsts[:, None])
     swapped = is_categorical & (nodes.field("category_list_right_child") == 0)
     children[swapped] = children[swapped, ::-1]
+    features = nodes.field("split_index").astype(np.int64)
+    if not np.isin(features[kinds != _LEAF], range(model.num_feature)).all():
+        raise ValueError(f"it splits on an input that is not among its {model.num_feature:,}")
     values, groups = _values_and_groups(nodes, header, kinds == _LEAF)
     link = header("postprocessor")
     is_ratio = link == "exponential_standard_ratio"
@@ -112,7 +115,7 @@ def from_treelite(model: Any, dtype: type[np.floating]) -> Ensemble:
         roots=nodes.roots,
         groups=groups,
         children=children,
-        features=nodes.field("split_index").astype(np.int64),
+        features=features,
         missing_right=(nodes.field("default_left") == 0) ^ swapped,
         is_categorical=is_categorical,
         values=values,

@@ -1,5 +1,6 @@
 """Reads a LightGBM model, and restores the rules for zero that Treelite drops."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ def read_file(path: Path) -> Source:
     text = path.read_text("utf-8-sig")
     if not text.startswith("tree\n") or "\nend of trees" not in text:
         raise ValueError("it is not a whole file from LightGBM's save_model")
-    return read_fitted(lightgbm.Booster(model_str=text))
+    # With that line, LightGBM reads the trees in threads, where a damaged one aborts the process.
+    return read_fitted(lightgbm.Booster(model_str=re.sub("\ntree_sizes=.*", "", text, count=1)))
 
 
 def read_fitted(fitted: Any) -> Source:
@@ -31,11 +33,11 @@ def read_fitted(fitted: Any) -> Source:
     if "\nis_linear=1" in text:
         raise ValueError("it has linear trees. Train it without linear_tree")
     booster: Any = lightgbm.Booster(model_str=text)  # Its `params` have their standard names.
-    summary = booster.dump_model(num_iteration=1)
     ensemble = from_treelite(treelite().frontend.from_lightgbm(booster), np.float64)
     ensemble = _with_lightgbms_zero(ensemble)
     if booster.params.get("zero_as_missing"):
         ensemble = _with_zero_as_missing(ensemble, booster.dump_model()["tree_info"])
+    summary = booster.dump_model(num_iteration=1)
     names, objective = booster.feature_name(), summary.get("objective", "custom").split()[0]
     infos = {names.index(name): info for name, info in summary["feature_infos"].items()}
     categorical = {i for i, info in infos.items() if info["values"]}

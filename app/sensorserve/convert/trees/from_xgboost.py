@@ -23,6 +23,8 @@ def read_file(path: Path) -> Source:
     content = path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip()
     if not content.startswith(b"{") or b"learner" not in content:
         raise ValueError("it is not a file from XGBoost's save_model")
+    if b"\\u" in content and content[1:].lstrip()[:1] == b'"':  # XGBoost leaves those in a name.
+        content = json.dumps(json.loads(content), ensure_ascii=False).encode()
     booster = xgboost.Booster(model_file=bytearray(content))
     if (estimator := booster.attr("scikit_learn")) is None:
         return _read(booster, may_classify=True)
