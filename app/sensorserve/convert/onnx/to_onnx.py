@@ -28,6 +28,7 @@ from sensorserve.model.format.file import Model
 from sensorserve.model.format.network import MAX_SAMPLES
 from sensorserve.model.running import RunningCondition
 from sensorserve.ops.plugins import plugin_of
+from sensorserve.ops.trees.op import TREE_ENSEMBLE
 
 _TOLERANCE = 1e-4
 _MAX_TEST_VALUES = 2**22
@@ -41,6 +42,11 @@ def to_onnx(model: Model, served: Predictor) -> bytes:
     except ImportError:
         raise SensorserveError("ONNX export needs the extra: pip install '.[onnx]'") from None
     for call in model.network.reference.calls:
+        if call.op is TREE_ENSEMBLE:
+            raise SensorserveError(
+                "The model has trees, which are not written as ONNX. Convert them from their own "
+                "library, with onnxmltools or skl2onnx."
+            )
         if (plugin := plugin_of(call.op)) and not plugin.is_one_call:
             raise SensorserveError(
                 f"ONNX has no {call.op}. Its reference can stand in only if the function "
