@@ -51,8 +51,13 @@ def boost():
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, light, boost):
-    """Both, imported with --verify and --calibrate."""
+def plain():
+    return LGBMRegressor(**LIGHT).fit(*plant(gaps=False))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, light, boost, plain):
+    """Two models that are imported with --verify and --calibrate, and one that is saved."""
     folder, (rows, y) = tmp_path_factory.mktemp("trees"), table(1)
     light.booster_.save_model(folder / "wear.txt")
     boost.save_model(folder / "state.ubj")
@@ -67,6 +72,7 @@ def folder(tmp_path_factory, light, boost):
             f"import {folder / file} --name {name} --models {folder}/models --output {name} "
             f"{flags} --verify {folder}/io.npz --calibrate {folder}/held.csv"
         )
+    sensorserve.save(plain, plant(gaps=False)[0], "plain", folder / "models")
     return folder
 
 
@@ -116,6 +122,29 @@ def test_readings_on_thresholds_are_never_rounded(folder, server, edges):
         assert_same_values(np.array(values), answers)
 
 
+def test_nor_are_they_in_a_matrix_of_numbers(server, plain):
+    rows = plant(64, gaps=False)[0].repeat(2, axis=0)
+    root = plain.booster_.dump_model()["tree_info"][0]["tree_structure"]
+    rows[:, root["split_feature"]] = [
+        root["threshold"],
+        np.nextafter(root["threshold"], np.inf),
+    ] * 64
+    answers = plain.predict(rows)
+    assert (np.abs(answers[::2] - answers[1::2]) > 1e-3).sum() >= 5
+    assert server.get("/v2/models/plain").json()["inputs"][0]["datatype"] == "FP64"
+    tensor = {"name": "features", "datatype": "FP64", "shape": rows.shape, "data": rows.tolist()}
+    found = [
+        server.post("/v2/models/plain/infer", json={"inputs": [tensor]}).json()["outputs"][0][
+            "data"
+        ],
+        server.predict(rows.tolist(), "/models/plain/predict").json()["predictions"],
+    ]
+    with sensorserve.Client(server.url) as client:
+        found.append(client.predict(rows, "plain"))
+    for values in found:
+        assert_same_values(np.array(values), answers)
+
+
 def test_contributions_and_lab_values(server, light):
     rows = table(3)[0][:12]
     body = {"features": as_lists(rows), "explain": True, "intervals": True, "asset": "a"}
@@ -147,6 +176,11 @@ def test_a_classifier_is_measured_by_its_class(folder, server, boost):
     answer = server.predict(as_lists(rows), "/models/state/predict").json()["predictions"]
     assert [row[3] for row in answer] == [STATES[i] for i in boost.predict(rows)]
     assert_same_values(np.array([row[:3] for row in answer]), boost.predict_proba(rows))
+
+
+def test_trees_cannot_be_exported(folder):
+    with pytest.raises(SensorserveError, match="has trees"):
+        command(f"export wear --models {folder}/models --onnx {folder}/wear.onnx")
 
 
 def imported(path, flags=""):

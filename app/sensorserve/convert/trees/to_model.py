@@ -77,12 +77,13 @@ def _reader(library: str) -> Any:
     treelite()
     try:
         importlib.import_module(library)
+        return importlib.import_module(f"{__package__}.from_{library}")
     except ImportError:
+        package = "'scikit-learn>=1.6'" if library == "sklearn" else library
         raise SensorserveError(
-            f"The trees are checked against their own library's answers, so reading them needs "
-            f"it: pip install {library}. Serving them does not."
+            "The trees are checked against their own library's answers, so reading them needs "
+            f"it: pip install {package}. Serving them does not."
         ) from None
-    return importlib.import_module(f"{__package__}.from_{library}")
 
 
 @contextmanager
