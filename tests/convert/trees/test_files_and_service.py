@@ -124,11 +124,9 @@ def test_readings_on_thresholds_are_never_rounded(folder, server, edges):
 
 def test_nor_are_they_in_a_matrix_of_numbers(server, plain):
     rows = plant(64, gaps=False)[0].repeat(2, axis=0)
-    root = plain.booster_.dump_model()["tree_info"][0]["tree_structure"]
-    rows[:, root["split_feature"]] = [
-        root["threshold"],
-        np.nextafter(root["threshold"], np.inf),
-    ] * 64
+    splits = plain.booster_.trees_to_dataframe().query("split_feature == 'Column_1'")
+    limit = splits["threshold"].iloc[0]
+    rows[:, 1] = [limit, np.nextafter(limit, np.inf)] * 64
     answers = plain.predict(rows)
     assert (np.abs(answers[::2] - answers[1::2]) > 1e-3).sum() >= 5
     assert server.get("/v2/models/plain").json()["inputs"][0]["datatype"] == "FP64"
