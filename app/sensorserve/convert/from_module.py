@@ -201,14 +201,7 @@ def verified_model(
     graph: Graph, module: Callable[[Tensor], Tensor], card: ModelCard, example: Tensor
 ) -> Model:
     """Returns the model as it will be read from its file, once it passes the checks of loading."""
-    if graph.outputs != graph.calls[-1:]:  # A file's output is its last call.
-        last = Node(torch.ops.aten.clone.default, (graph.outputs[0],))
-        graph = Graph(graph.inputs, [*graph.calls, last], [last])
-    text, tensors = encode_graph(graph)
-    stored = decode_graph(parse_graph(text), tensors)
-    for call, traced in zip(stored.calls, graph.calls, strict=True):
-        call.origin = traced.origin
-    measure_shapes(stored, example)
+    stored = as_stored(graph, example)
     inputs, outputs = sample_rows(module, card, example, most := rows_at_once(stored, example))
     # The graph's guards may reject a made-up row that the module answers, as for a negative index.
     run = Interpreter(stored)
@@ -222,6 +215,19 @@ def verified_model(
     except (OverflowError, WrongAnswerError) as error:
         raise ValueError(str(error)) from error
     return Model(network, with_whole_numbers(card, network))
+
+
+def as_stored(graph: Graph, example: Tensor) -> Graph:
+    """Returns the graph as it will be read from its file, with its shapes."""
+    if graph.outputs != graph.calls[-1:]:  # A file's output is its last call.
+        last = Node(torch.ops.aten.clone.default, (graph.outputs[0],))
+        graph = Graph(graph.inputs, [*graph.calls, last], [last])
+    text, tensors = encode_graph(graph)
+    stored = decode_graph(parse_graph(text), tensors)
+    for call, traced in zip(stored.calls, graph.calls, strict=True):
+        call.origin = traced.origin
+    measure_shapes(stored, example)
+    return stored
 
 
 def _verified(network: Network, module: Callable[[Tensor], Tensor]) -> Network:

@@ -3,8 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial, reduce
-from itertools import accumulate
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from sensorserve.convert import from_module
 from sensorserve.convert.from_module import Interface
 from sensorserve.convert.matrix_module import MatrixModule, join, split
 from sensorserve.convert.module_graph import RandomOpError, allowed_graph
-from sensorserve.convert.signature import input_parts, window_of
+from sensorserve.convert.signature import input_parts, names_by_tensor
 from sensorserve.model.card import Column
 from sensorserve.model.format.file import Model, ModelFileError
 from sensorserve.model.format.network import BatchSizeError, measure_shapes
@@ -53,7 +52,7 @@ def read_exported(
         _check_rows_are_unbounded(traced, program.range_constraints)
         module, example, arguments = _module_and_example(program)
         if isinstance(interface.inputs, list) and not isinstance(example, Tensor):
-            interface = replace(interface, inputs=_by_tensor(example, interface.inputs))
+            interface = replace(interface, inputs=names_by_tensor(example, interface.inputs))
         if scaler_for:
             parts = input_parts(example, interface.inputs, arguments or ())
             scaler = scaler_for([column for part in parts for column in part.columns])
@@ -68,22 +67,6 @@ def read_exported(
     except (ValueError, TraceError) as error:
         fix = f" Export it as {_export_call(program)}." if isinstance(error, _WRONG_EXPORT) else ""
         raise ModelFileError(f"{path} cannot be served: {str(error).rstrip('.')}.{fix}") from error
-
-
-def _by_tensor(example: Any, names: list[Any]) -> dict[Any, Any]:
-    """Shapes a flat list of names like the example. A mask of [rows, window] may take just one."""
-    parts = input_parts(example, None)
-    widths, window = [part.spec.columns for part in parts], window_of(parts)
-    if len(names) != sum(widths):
-        widths = [1 if part.spec.shape == [window] else part.spec.columns for part in parts]
-    if len(names) != sum(widths):
-        counts = " + ".join(map(str, widths))
-        raise ValueError(f"its tensors have {counts} `inputs`, and {len(names)} are named")
-    nested: dict[Any, Any] = {}
-    for part, width, end in zip(parts, widths, accumulate(widths), strict=True):
-        parent = reduce(lambda level, key: level.setdefault(key, {}), part.path[:-1], nested)
-        parent[part.path[-1]] = names[end - width : end]
-    return nested
 
 
 def _export_call(program: Any) -> str:

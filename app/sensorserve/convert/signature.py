@@ -4,6 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate
 from typing import Any, get_args
 
@@ -64,6 +65,22 @@ def input_parts(example: Any, names: Any, argument_names: Sequence[str] = ()) ->
         ]
         parts.append(Part(path, position_of(example, path), _spec(name, tensor, width), columns))
     return _checked(parts, "inputs")
+
+
+def names_by_tensor(example: Any, names: list[Any]) -> dict[Any, Any]:
+    """Shapes a flat list of names like the example. A mask of [rows, window] may take just one."""
+    parts = input_parts(example, None)
+    widths, window = [part.spec.columns for part in parts], window_of(parts)
+    if len(names) != sum(widths):
+        widths = [1 if part.spec.shape == [window] else part.spec.columns for part in parts]
+    if len(names) != sum(widths):
+        counts = " + ".join(map(str, widths))
+        raise ValueError(f"its tensors have {counts} `inputs`, and {len(names)} are named")
+    nested: dict[Any, Any] = {}
+    for part, width, end in zip(parts, widths, accumulate(widths), strict=True):
+        parent = reduce(lambda level, key: level.setdefault(key, {}), part.path[:-1], nested)
+        parent[part.path[-1]] = names[end - width : end]
+    return nested
 
 
 def output_parts(result: Any, names: Any, rows: int) -> list[Part]:
