@@ -85,7 +85,7 @@ def test_the_python_examples(tmp_path):
     """Each page's run in a namespace of their own."""
     pages = []
     names = "models", "ops", "own-models", "trees", "recipes", "compiler", "plans", "adding-an-op"
-    for page in (*names, "../README"):
+    for page in (*names, "onnx", "../README"):
         found = blocks(f"docs/{page}.md")
         code = "\n".join(code for kind, file, code in found if kind == "python" and not file)
         assert "assert" in code or "save(" in code
@@ -100,6 +100,7 @@ def test_the_python_examples(tmp_path):
         "ahead",
         "condition",
         "scaled",
+        "wear",
     }
 
 

@@ -25,8 +25,8 @@ _STATE_DICT_HINT = (
     "joined, so for anything but a plain MLP use sensorserve.save, or import a .pt2."
 )
 _FILE = (
-    "A .pt2 from torch.export.save; or a state dict, from torch.save or safetensors. Opening a "
-    ".pt2 can run code, so trust it as you would a script."
+    "An .onnx file; LightGBM's .txt; XGBoost's .json or .ubj; a .pt2 from torch.export.save; or a "
+    "state dict. Opening a .pt2 can run code, so trust it as you would a script."
 )
 
 
@@ -55,6 +55,10 @@ def import_model(
     ] = None,
     period: Annotated[
         str | None, Option(metavar="TIME", help="The time between two rows, such as 1m.")
+    ] = None,
+    window: Annotated[
+        int | None,
+        Option(min=1, metavar="ROWS", help="For an ONNX file that takes any length: its window."),
     ] = None,
     no_fill_missing: Annotated[
         bool, Option("--no-fill-missing", help="Give the network NaN for a missing reading.")
@@ -110,6 +114,7 @@ def import_model(
         outputs=columns.ColumnFlags("output", outputs, output_mean, output_scale),
         categories=category or [],
         no_fill_missing=no_fill_missing,
+        window=window,
         activation=activation,
         verify=verify,
         options=options,

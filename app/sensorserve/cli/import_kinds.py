@@ -44,6 +44,7 @@ class ImportRequest:
     outputs: ColumnFlags
     categories: list[str]  # Each --category, as it was typed.
     no_fill_missing: bool
+    window: int | None
     activation: Activation | None
     verify: Path | None
     options: ReadOptions
@@ -67,7 +68,7 @@ class FileKind:
     name: str
     read: Callable[[ImportRequest], Model]
     suffixes: tuple[str, ...] = ()
-    flags: tuple[str, ...] = ()  # Which it takes of --activation, --category and --no-fill-missing.
+    flags: tuple[str, ...] = ()  # Which it takes of those that are not for every kind.
     recognises: Callable[[Path], bool] = lambda _: False  # By its content, whatever its name.
 
 
@@ -78,6 +79,7 @@ def read_file(request: ImportRequest) -> Model:
         "--activation": request.activation,
         "--category": request.categories,
         "--no-fill-missing": request.no_fill_missing,
+        "--window": request.window,
     }
     for flag in (flag for flag, value in given.items() if value and flag not in kind.flags):
         takers = " or ".join(other.name for other in KINDS if flag in other.flags)
@@ -131,6 +133,17 @@ def _read_trees(library: str, request: ImportRequest) -> Model:
 def _starts_with(pattern: bytes, path: Path) -> bool:
     with path.open("rb") as file:
         return bool(re.match(pattern, file.read(64)))
+
+
+def _read_onnx(request: ImportRequest) -> Model:
+    try:
+        from sensorserve.convert.onnx.from_onnx import read_onnx
+    except ImportError as error:
+        raise SensorserveError(
+            f"Importing ONNX needs the package {error.name}. Install the extra: "
+            "pip install '.[onnx]'"
+        ) from error
+    return read_onnx(request.path, request.interface(), request.window, request.inputs.scaled)
 
 
 def _read_state_dict(request: ImportRequest) -> Model:
@@ -189,6 +202,9 @@ KINDS = (
         (".json", ".ubj"),
         ("--category", "--no-fill-missing"),
         partial(_starts_with, rb'\{(L\0{7}\x07|\s*")learner'),
+    ),
+    FileKind(
+        "an ONNX file", _read_onnx, (".onnx",), ("--category", "--no-fill-missing", "--window")
     ),
     FileKind(
         "a state dict",

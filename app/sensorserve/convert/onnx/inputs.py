@@ -1,0 +1,146 @@
+"""Lays an ONNX file's input tensors out as named columns."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from msgspec import structs
+from onnx import GraphProto, TensorProto, ValueInfoProto
+
+from sensorserve.convert import signature
+from sensorserve.convert.matrix_module import split
+from sensorserve.convert.onnx.rules.text import Text, Vocabularies
+from sensorserve.convert.onnx.rules.values import DTYPES, Computed, call, cast, reshape
+from sensorserve.convert.signature import Part
+from sensorserve.model.card import Column
+
+_MAX_COLUMNS, _MAX_ROW_VALUES = 100_000, 2**20
+
+
+@dataclass(frozen=True)
+class InputTensor:
+    """Describes one of the file's inputs."""
+
+    name: str
+    dtype: torch.dtype | None  # None is text.
+    shape: list[int]  # Without its first dimension, which is the rows.
+    takes_batches: bool  # Otherwise it is fixed at one row.
+
+
+def input_tensors(graph: GraphProto, window: int | None, named: int) -> list[InputTensor]:
+    """Returns the inputs that are not weights. `named` is how many columns the user has named."""
+    weights = {tensor.name for tensor in graph.initializer}
+    values = [value for value in graph.input if value.name not in weights]
+    tensors = [_input_tensor(value, window, named * (len(values) == 1)) for value in values]
+    if window and not any(tensor.shape[:1] == [window] for tensor in tensors):
+        raise ValueError(f"--window is {window}, but none of its inputs has a window of that size")
+    if not 0 < sum([1, *tensor.shape][-1] for tensor in tensors) <= _MAX_COLUMNS:
+        raise ValueError(f"it must have 1 to {_MAX_COLUMNS:,} input columns")
+    return tensors
+
+
+def _input_tensor(value: ValueInfoProto, window: int | None, width: int) -> InputTensor:
+    kind = value.type.tensor_type
+    sizes = [dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim]
+    shown = ", ".join(
+        str(n or d.dim_param or "?") for n, d in zip(sizes, kind.shape.dim, strict=True)
+    )
+    subject = f"its input {value.name[:80]!r} is [{shown[:200]}]"
+    if len(sizes) not in (1, 2, 3) or not kind.elem_type:
+        raise ValueError(f"{subject}, and must be [rows], [rows, inputs] or [rows, window, inputs]")
+    rows, *shape = sizes
+    if rows not in (None, 1):
+        raise ValueError(
+            f"{subject}, so its batch is fixed at {rows} rows, or the rows are not first. Export "
+            "it with the rows first, and their number open or fixed at 1"
+        )
+    if len(shape) == 1:  # As a padding mask has, beside a window.
+        shape[0] = shape[0] or width or window
+    elif shape:
+        shape = [shape[0] or window, shape[1] or width]
+    if len(shape) == 2 and not shape[0]:
+        raise ValueError(f"{subject}, with a window of any length. Give the length with --window")
+    if not all(shape):
+        raise ValueError(f"{subject}, with any number of columns. Name each one with --input")
+    if math.prod(known := [size or 0 for size in shape]) > _MAX_ROW_VALUES:
+        raise ValueError(f"{subject}, which is over {_MAX_ROW_VALUES:,} values for each row")
+    dtype = None if kind.elem_type == TensorProto.STRING else DTYPES[kind.elem_type]
+    return InputTensor(value.name, dtype, known, takes_batches=rows is None)
+
+
+def default_names(tensor: str, width: int, letter: str, *, is_alone: bool) -> list[str]:
+    """Names a tensor's columns: one after the tensor, and several like x1 or like TENSOR_1."""
+    if width == 1:
+        return [tensor]
+    return [f"{letter if is_alone else f'{tensor}_'}{i + 1}" for i in range(width)]
+
+
+class Inputs:
+    """Splits the matrix of readings into the file's input tensors."""
+
+    def __init__(self, tensors: list[InputTensor], names: Any, vocabularies: Vocabularies) -> None:
+        self.tensors, self._vocabularies = tensors, vocabularies
+        self.parts = _parts(tensors, names)
+        self.window = signature.window_of(self.parts)
+        self._numbers = [  # Each text column's vocabulary starts with the labels that were given.
+            [vocabularies.add(column.labels or ()) for column in part.columns if not tensor.dtype]
+            for tensor, part in zip(tensors, self.parts, strict=True)
+        ]
+        self.has_doubles = any(tensor.dtype == torch.float64 for tensor in tensors)
+        columns = [column for part in self.parts for column in part.columns]
+        is_wide = self.has_doubles or any(column.type == "integer" for column in columns)
+        row = [self.window] * (self.window > 1) + [len(columns)]
+        if math.prod(row) > _MAX_ROW_VALUES:
+            raise ValueError(f"its window times its columns is over {_MAX_ROW_VALUES:,}")
+        self.matrix = Computed.input(row, torch.float64 if is_wide else torch.float32)
+
+    def values(self) -> dict[str, Any]:
+        """Returns each input as the file's nodes get it, for one row."""
+        wide = split(self.matrix, self.matrix.dtype, self.parts, call, torch.float64)
+        narrow = split(cast(self.matrix, torch.float32), torch.float32, self.parts, call)
+        values: dict[str, Any] = {}
+        for i, (tensor, numbers) in enumerate(zip(self.tensors, self._numbers, strict=True)):
+            x = (narrow if tensor.dtype in (None, torch.float32) else wide)[i]
+            x = reshape(x, [1, *tensor.shape])
+            values[tensor.name] = Text(x, torch.tensor(numbers).expand(x.shape)) if numbers else x
+        return values
+
+    def columns(self) -> list[Column]:
+        """Returns the columns. Those of text have their labels once the file is translated."""
+        columns: list[Column] = []
+        for part, numbers in zip(self.parts, self._numbers, strict=True):
+            labels = map(self._vocabularies.labels, numbers)
+            columns += map(_category, part.columns, labels) if numbers else part.columns
+        return columns
+
+
+def _category(column: Column, labels: list[str]) -> Column:
+    if not labels:
+        raise ValueError(
+            f"it compares the text {column.name!r} with no label. Give its labels with --input and "
+            "--category"
+        )
+    return structs.replace(column, type="category", labels=labels)
+
+
+def _parts(tensors: list[InputTensor], names: Any) -> list[Part]:
+    example: Any = {
+        tensor.name: torch.zeros(1, *tensor.shape, dtype=_as_sent(tensor.dtype))
+        for tensor in tensors
+    }
+    if not names:
+        windows = {tensor.shape[0] for tensor in tensors if len(tensor.shape) == 2}
+        names = []
+        for tensor in tensors:
+            is_per_step = tensor.dtype != torch.float32 and [*windows] == tensor.shape
+            width = 1 if is_per_step else [1, *tensor.shape][-1]
+            names += default_names(tensor.name, width, "x", is_alone=len(tensors) == 1)
+    if len(tensors) == 1:
+        return signature.input_parts(example[tensors[0].name], names)
+    return signature.input_parts(example, signature.names_by_tensor(example, names))
+
+
+def _as_sent(dtype: torch.dtype | None) -> torch.dtype:
+    """Returns the type that gives the right kind of column. The matrix itself may be wider."""
+    return torch.float32 if dtype is None or dtype.is_floating_point else dtype

@@ -1,0 +1,117 @@
+"""Gets ONNX Runtime's answers for rows of readings."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from numpy.typing import NDArray
+from onnx import ModelProto, NodeProto
+from torch import Tensor
+
+from sensorserve.common.arrays import Float64Array
+from sensorserve.convert.matrix_module import split
+from sensorserve.convert.onnx.inputs import Inputs
+from sensorserve.convert.signature import Part
+
+_FATAL_ONLY = 4  # A row that it refuses raises an error too, so it need not be logged.
+_BATCH_TOLERANCE, _NEAR_TIES = 1e-3, 0.1  # The second is a share of the rows.
+
+
+class RowRefusedError(ValueError):
+    """ONNX Runtime fails for some readings, as for an index out of range."""
+
+
+class Runtime:
+    """Runs a model that has no external data, as it is written, on one thread."""
+
+    def __init__(self, model: ModelProto, inputs: Inputs, outputs: Mapping[str, Part]) -> None:
+        self._classes = [_classes(node) for node in model.graph.node if node.op_type == "ZipMap"]
+        self._inputs, self._outputs, self._columns = inputs, outputs, inputs.columns()
+        for output in model.graph.output:  # skl2onnx declares doubles where trees give floats.
+            output.ClearField("type")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        onnxruntime.disable_telemetry_events()
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:
+            raise ValueError(f"ONNX Runtime does not load it: {_reason(error)}") from error
+
+    def answer(self, row: Tensor) -> Float64Array:
+        """Returns the outputs for one row alone, side by side."""
+        parts = zip(self._outputs.values(), self._run(row[None]), strict=True)
+        return np.concatenate([_numbers(y.reshape(1, -1), part)[0] for part, y in parts])
+
+    def check_rows_are_independent(self, rows: Tensor, answers: Float64Array) -> None:
+        """Raises ValueError if the file takes batches, and answers these rows otherwise in one."""
+        if not all(tensor.takes_batches for tensor in self._inputs.tensors):
+            return
+        try:
+            together = self._run(rows)
+        except RowRefusedError:  # The export left the batch open, but fixed it at 1 inside.
+            return
+        first = 0
+        for (name, part), y in zip(self._outputs.items(), together, strict=True):
+            alone, first = answers[:, first:][:, : len(part.columns)], first + len(part.columns)
+            allowed = _BATCH_TOLERANCE * max(np.abs(alone).max(), 1e-3)
+            differing = (
+                1 - (np.abs(_numbers(each, part) - alone) <= allowed).all(1).mean()
+                for each in _by_rows(y, len(rows))
+                if each.shape == alone.shape
+            )
+            if min(differing, default=1) > _NEAR_TIES:
+                raise ValueError(
+                    f"its rows depend on each other: its output {name[:80]!r} is not the same for "
+                    "a row alone as in a batch. The rows must be each input's first dimension"
+                )
+
+    def _run(self, rows: Tensor) -> list[NDArray[Any]]:
+        inputs, feeds, first = self._inputs, {}, 0
+        tensors = split(rows, rows.dtype, inputs.parts, lambda f, *a, **k: f(*a, **k), rows.dtype)
+        for tensor, part, x in zip(inputs.tensors, inputs.parts, tensors, strict=True):
+            own, first = self._columns[first:][: len(part.columns)], first + len(part.columns)
+            if tensor.dtype is None:
+                codes = x.to(torch.int64).reshape(-1, len(own)).tolist()
+                texts = [[c.shown(i) for c, i in zip(own, row, strict=True)] for row in codes]
+                feeds[tensor.name] = np.array(texts, object).reshape(x.shape)
+            else:
+                feeds[tensor.name] = x.to(tensor.dtype).contiguous().numpy()
+        try:
+            results = self._session.run([*self._outputs], feeds)
+        except Exception as error:
+            raise RowRefusedError(_reason(error)) from error
+        return [self._from_maps(y) if isinstance(y, list) else y for y in results]
+
+    def _from_maps(self, maps: list[dict[Any, float]]) -> Float64Array:
+        """Undoes a ZipMap, whose dicts are not in the order of its classes."""
+        classes = next(own for own in self._classes if set(own) == maps[0].keys())
+        return np.array([[scores[label] for label in classes] for scores in maps])
+
+
+def _classes(zip_map: NodeProto) -> list[Any]:
+    return [label for a in zip_map.attribute for label in (*a.ints, *map(bytes.decode, a.strings))]
+
+
+def _by_rows(y: NDArray[Any], rows: int) -> Iterator[NDArray[Any]]:
+    """Yields an output as a matrix, for each dimension that may hold its rows."""
+    for axis, size in enumerate(y.shape):
+        if size % rows == 0:
+            yield np.moveaxis(y, axis, 0).reshape(rows, -1)
+
+
+def _numbers(y: NDArray[Any], part: Part) -> Float64Array:
+    """Converts [rows, columns], with each text's index in its place."""
+    if y.shape[1] != len(part.columns):
+        raise ValueError(f"ONNX Runtime gives {part.spec.name!r} another shape than its nodes do")
+    if y.dtype != object:
+        return y.astype(float)
+    return np.array([[c.index_of(v) for c, v in zip(part.columns, row, strict=True)] for row in y])
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split())[:400]
