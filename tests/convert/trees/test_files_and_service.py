@@ -211,6 +211,20 @@ def test_ordered_categories_in_a_file_must_be_named(tmp_path):
     )
 
 
+@pytest.mark.parametrize("first_unit", [0, 1])
+def test_labels_are_not_given_to_another_input_that_holds_codes(first_unit, tmp_path):
+    rows, y = frame(labels=[1, 2, 3], ordered=True)
+    rows["P"] = np.arange(600) % 3 + first_unit
+    fitted = LGBMRegressor(**LIGHT).fit(rows, y + rows["P"], categorical_feature=["P"])
+    fitted.booster_.save_model(path := tmp_path / "m.txt")
+    with pytest.raises(SensorserveError, match="not kept which inputs"):
+        imported(path)
+    flags = "--input F --input kind --input P --input T --category kind=1,2,3 --category P=a,b,c,d"
+    predictor = imported(path, flags)
+    readings = rows.assign(kind=rows["kind"].cat.codes.replace(-1, np.nan)).to_numpy()
+    assert_same_values(predictor(readings).predictions, fitted.predict(rows))
+
+
 def test_an_xgboost_estimators_file_stops_early_and_has_no_ranges(tmp_path):
     (x, y), (held, _) = plant(), plant(seed=1)
     x[:, 1] *= 1e6  # Beyond what an input that is not described may hold.

@@ -1,5 +1,6 @@
 """Names an ensemble's columns, and reads its example into a matrix of readings."""
 
+import re
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -14,6 +15,7 @@ from sensorserve.model.card import Column, plain_columns
 from sensorserve.model.categories import UNKNOWN, Category, label_text
 
 _Name = str | Category
+_NUMBER = re.compile(r"-?[\d.]+|true|false")
 _GIVE_LABELS = "Name it in `inputs` by a Category, with its labels in the order of their codes"
 
 
@@ -72,7 +74,7 @@ def input_columns(source: Source, given: Any, example: Example | None) -> list[C
         if _key(name) != fitted and _key(name) in known:
             raise ValueError(f"it was fitted on {known[:30]}, and `inputs` has another order")
     named = {i: name.labels for i, name in enumerate(wanted) if isinstance(name, Category)}
-    kept = source.labels | _placed(source, {*named, *(example.categories if example else ())})
+    kept = source.labels | _placed(source, named, example.categories if example else set())
     for i, labels in kept.items():
         if labels is None and i not in named:
             raise ValueError(
@@ -116,18 +118,39 @@ def _class_labels(category: Category, classes: list[str]) -> list[str]:
     return category.labels
 
 
-def _placed(source: Source, categories: set[int]) -> dict[int, list[str]]:
-    """Finds the inputs of the labels that the library keeps in order, but without their columns."""
-    lists = source.unplaced_labels
-    for positions in (categories, source.categorical, categories | source.categorical):
+def _placed(source: Source, named: dict[int, list[str]], shown: set[int]) -> dict[int, list[str]]:
+    """Finds the inputs of the labels that the library keeps in order, but without their columns.
+
+    The caller has `named` some inputs' labels, and its example has `shown` which are categories.
+    """
+    lists, told = source.unplaced_labels, shown | named.keys()
+    of_codes = {i for i, labels in named.items() if set(labels) not in map(set, lists)}
+    guessed = source.categorical, told | source.categorical
+    for positions in (told - of_codes, *(each - of_codes for each in guessed), told):
         if len(positions) == len(lists):
-            return dict(zip(sorted(positions), lists, strict=True))
+            placed = dict(zip(sorted(positions), lists, strict=True))
+            if all(i in told or _is_sure(source, i, placed[i]) for i in placed):
+                return placed
     if lists:
         raise ValueError(
             f"{source.library} has not kept which inputs have the labels {str(lists)[:300]}. "
             "Name each of them in `inputs` by a Category"
         )
     return {}
+
+
+def _is_sure(source: Source, position: int, labels: list[str]) -> bool:
+    """Returns whether labels may be given to an input that the library split as a category.
+
+    That input may have held plain codes, and the labels be those of one that it split as a number.
+    Text for the wrong input fails at once, but numbers would pass for each other.
+    """
+    codes = range(len(labels))
+    if (last := source.last_codes.get(position, 0)) not in codes:
+        return False
+    if labels == [*map(str, codes)] or not any(map(_NUMBER.fullmatch, labels)):
+        return True
+    return not any(low in codes and high in codes[last:] for low, high in source.ranges.values())
 
 
 def _frame_keys(keys: list[Any], source: Source, given: list[_Name]) -> list[Any]:

@@ -65,6 +65,7 @@ def read_fitted(fitted: Any) -> Source:
             for i, info in infos.items()
             if i not in categorical
         },
+        last_codes={i: max(info["values"]) for i, info in infos.items() if info["values"]},
     )
 
 

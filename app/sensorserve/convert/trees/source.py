@@ -28,6 +28,7 @@ class Source:
     categorical: frozenset[int] = frozenset()  # The inputs that it was told are categories.
     classes: list[list[str]] = field(default_factory=list)  # A classifier's, for each target.
     ranges: dict[int, tuple[float, float]] = field(default_factory=dict)  # Of the training rows.
+    last_codes: dict[int, int] = field(default_factory=dict)  # Of those inputs, in training.
     takes_nan: bool = True
     missing: float | None = None  # The reading that it treats as NaN.
     offset: float = 0  # Added after the link.
