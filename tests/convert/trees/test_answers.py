@@ -7,6 +7,7 @@ import xgboost
 from lightgbm import LGBMClassifier, LGBMRanker, LGBMRegressor
 from sklearn import ensemble as sk
 from sklearn.base import clone, is_classifier
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from xgboost import XGBClassifier, XGBRegressor, XGBRFRegressor
 
 from sensorserve.inference.result import MISSING, UNCERTAIN
@@ -58,6 +59,8 @@ CASES = {
     "XGBoost, hinge": (XGBClassifier(**BOOST, objective="binary:hinge"), "two"),
     "XGBoost, softmax": (XGBClassifier(**BOOST, objective="multi:softmax"), "three"),
     "XGBoost, several labels": (XGBClassifier(**BOOST), "labels"),
+    "a single tree": (DecisionTreeRegressor(max_depth=6), "value"),
+    "a single tree of classes": (DecisionTreeClassifier(max_depth=6), "text"),
     "RandomForest": (sk.RandomForestRegressor(**FOREST), "value"),
     "RandomForest, tied votes": (sk.RandomForestClassifier(4, random_state=0), "text"),
     "ExtraTrees, targets": (sk.ExtraTreesRegressor(**FOREST), "values"),

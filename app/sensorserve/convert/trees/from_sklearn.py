@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn import ensemble as estimators
 from sklearn.base import is_classifier
+from sklearn.tree import BaseDecisionTree
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -26,9 +27,9 @@ _KINDS: Any = tuple(
 
 def read_fitted(fitted: Any) -> Source:
     """Returns an estimator's model."""
-    if not issubclass(type(fitted), (*_KINDS, estimators.IsolationForest)):
+    if not issubclass(type(fitted), (*_KINDS, BaseDecisionTree, estimators.IsolationForest)):
         raise ValueError(
-            f"it is a {type(fitted).__name__}, and of scikit-learn's models only "
+            f"it is a {type(fitted).__name__}, and of scikit-learn's models only single trees, "
             f"{', '.join(_FAMILIES)} and IsolationForest are read. Save a search's "
             "best_estimator_, or convert any other with skl2onnx and import that"
         )
@@ -36,6 +37,8 @@ def read_fitted(fitted: Any) -> Source:
     readable, classes, predict = copy.copy(fitted), [], fitted.predict
     if isinstance(fitted, _HISTOGRAM):  # Then Treelite reads the trees on the encoded columns.
         readable._preprocessor = None
+    elif isinstance(fitted, BaseDecisionTree):
+        readable = _forest_of(fitted)
     else:  # Early stopping leaves fewer.
         readable.n_estimators = len(fitted.estimators_)
     dtype = np.float64 if isinstance(fitted, _HISTOGRAM) else np.float32
@@ -57,6 +60,15 @@ def read_fitted(fitted: Any) -> Source:
     if isinstance(fitted, estimators.IsolationForest):
         return replace(source, predict=fitted.decision_function, offset=-float(fitted.offset_))
     return _with_categories(source, fitted) if getattr(fitted, "_preprocessor", None) else source
+
+
+def _forest_of(tree: Any) -> Any:
+    """Returns a forest of this one tree, since Treelite reads only ensembles."""
+    task = "Classifier" if is_classifier(tree) else "Regressor"
+    forest = getattr(estimators, f"RandomForest{task}")(n_estimators=1)
+    fitted = {name: value for name, value in vars(tree).items() if name.endswith("_")}
+    vars(forest).update(fitted, estimators_=[tree])
+    return forest
 
 
 def _with_categories(source: Source, fitted: Any) -> Source:
