@@ -147,6 +147,7 @@ REFUSALS = {
         X,
         {},
     ),
+    "only one class, ok": (lambda: LGBMClassifier(**LIGHT).fit(X, ["ok"] * len(X)), X, {}),
     "Custom init estimator": (
         lambda: sk.GradientBoostingRegressor(n_estimators=2, init=Ridge()).fit(X, Y),
         X,

@@ -49,6 +49,8 @@ def read_fitted(fitted: Any) -> Source:
                 f"with its {objective} objective, LightGBM gives no probabilities. To serve its "
                 "raw scores, save its booster_"
             )
+        if len(fitted.classes_) < 2:
+            raise ValueError(f"it was fitted on only one class, {fitted.classes_[0]}")
         classes, predict = [labels_of("class", fitted.classes_)], fitted.predict_proba
     elif is_booster and objective in ("binary", "multiclass", "multiclassova"):
         classes = [labels_of("class", range(max(2, summary["num_class"])))]
