@@ -161,6 +161,14 @@ def test_the_samples_lie_on_thresholds_and_doubles_stay_unrounded(tmp_path):
     assert Compiled(network.graph).diagnosed_ops == ["plan", "tree_ensemble"]
 
 
+def test_a_classifier_of_doubles(tmp_path):
+    """ONNX Runtime does not load the file as it is, since its ZipMap takes only floats."""
+    fitted, x = scaled(linear_model.LogisticRegression()), X.astype(float)
+    answers = predictions(imported(converted(tmp_path / "m.onnx", fitted, x, TARGETS["binary"])), x)
+    assert answers[:, 0].tolist() == fitted.predict(x).tolist()
+    np.testing.assert_allclose(answers[:, 1:], fitted.predict_proba(x), atol=1e-5)
+
+
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
     """A classifier of a frame with numbers, text and whole numbers, and that frame."""

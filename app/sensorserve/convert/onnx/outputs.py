@@ -77,6 +77,8 @@ def _default_names(name: str, example: dict[str, torch.Tensor], classes: list[An
     if _is_by_class(name) and example[name].shape == (1, len(classes)):
         return [f"probability_{label_text(label)}" for label in classes]
     plainer = {"output_label": "label", "variable": "y1"}.get(name, name)  # For skl2onnx's names.
+    if name.isdecimal():  # PyTorch's older exporter numbers an output that it has no name for.
+        plainer = f"y{[*example].index(name) + 1}"
     return default_names(
         name if plainer in example else plainer, width, "y", is_alone=len(example) == 1
     )

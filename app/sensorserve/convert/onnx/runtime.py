@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import torch
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, helper
 from torch import Tensor
 
 from sensorserve.common.arrays import Float64Array
@@ -27,10 +27,8 @@ class Runtime:
     """Runs a model that has no external data, as it is written, on one thread."""
 
     def __init__(self, model: ModelProto, inputs: Inputs, outputs: Mapping[str, Part]) -> None:
-        self._classes = [_classes(node) for node in model.graph.node if node.op_type == "ZipMap"]
         self._inputs, self._outputs, self._columns = inputs, outputs, inputs.columns()
-        for output in model.graph.output:  # skl2onnx declares doubles where trees give floats.
-            output.ClearField("type")
+        _with_plain_outputs(model)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -82,19 +80,23 @@ class Runtime:
             else:
                 feeds[tensor.name] = x.to(tensor.dtype).contiguous().numpy()
         try:
-            results = self._session.run([*self._outputs], feeds)
+            return self._session.run([*self._outputs], feeds)  # type: ignore[no-any-return]
         except Exception as error:
             raise RowRefusedError(_reason(error)) from error
-        return [self._from_maps(y) if isinstance(y, list) else y for y in results]
-
-    def _from_maps(self, maps: list[dict[Any, float]]) -> Float64Array:
-        """Undoes a ZipMap, whose dicts are not in the order of its classes."""
-        classes = next(own for own in self._classes if set(own) == maps[0].keys())
-        return np.array([[scores[label] for label in classes] for scores in maps])
 
 
-def _classes(zip_map: NodeProto) -> list[Any]:
-    return [label for a in zip_map.attribute for label in (*a.ints, *map(bytes.decode, a.strings))]
+def _with_plain_outputs(model: ModelProto) -> None:
+    """Makes each output a tensor of whatever type its node gives. No value changes.
+
+    For a model of doubles, skl2onnx declares outputs and adds a ZipMap that ONNX Runtime refuses.
+    """
+    for output in model.graph.output:
+        output.ClearField("type")
+    for node in model.graph.node:
+        if node.op_type == "ZipMap":
+            node.CopyFrom(helper.make_node("Identity", node.input, node.output))
+    if not any(opset.domain in ("", "ai.onnx") for opset in model.opset_import):
+        model.opset_import.add(domain="", version=13)
 
 
 def _by_rows(y: NDArray[Any], rows: int) -> Iterator[NDArray[Any]]:
