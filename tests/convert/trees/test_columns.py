@@ -165,6 +165,7 @@ REFUSALS = {
     "holds infinity": (light, X + np.inf, {}),
     "needs 3 different names": (light, X, {"inputs": ["a", "b"]}),
     "not a classifier": (light, X, {"outputs": [Category("y", ["a"])]}),
+    "scales in float64": (light, X.astype(np.float32), {"scaler": StandardScaler().fit(X)}),
     "MinMaxScaler does not round": (light, X, {"scaler": MinMaxScaler().fit(X)}),
     "'P', which its example lacks": (lambda: light(ROWS), ROWS.drop(columns="P"), {}),
     "another order": (lambda: light(ROWS), ROWS, {"inputs": ["flow rate", "kind", "T", "P"]}),

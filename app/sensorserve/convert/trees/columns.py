@@ -36,6 +36,12 @@ class Example:
         self._values = [np.asarray(column) for column in columns]
         self.categories = {i for i, c in enumerate(columns) if _is_category(c, self._values[i])}
 
+    @property
+    def is_float32(self) -> bool:
+        """Whether NumPy would scale its numbers in float32."""
+        types = [v.dtype for i, v in enumerate(self._values) if i not in self.categories]
+        return bool(np.result_type(bool, *types) == np.float32)
+
     def readings(self, source: Source, inputs: list[Column]) -> Float64Array:
         """Returns [rows, inputs], with each category's codes."""
         readings = np.empty((len(self._values[0]), len(inputs)))

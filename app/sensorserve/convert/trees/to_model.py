@@ -58,6 +58,11 @@ def save_trees(
         if requires_nan and not source.takes_nan:
             raise ValueError(f"a {type(fitted).__name__} takes no NaN, so leave out fill_missing")
         rows = Example(example, source, interface.inputs)
+        if interface.scaler is not None and rows.is_float32:
+            raise ValueError(
+                "its example is float32, but the service scales in float64, and a last bit can "
+                "decide a split. Train on float64 readings, or with no scaler: trees need none"
+            )
         inputs = input_columns(source, interface.inputs, rows)
         model = _model(source, inputs, interface, rows.readings(source, inputs))
     return publish_saved(model, name, models, interface, stage)
