@@ -70,6 +70,18 @@ def test_a_frames_categories_keep_their_codes(make, labels, ordered, tmp_path):
     assert predictor(np.array([[0, -1, 1013, 0.0]])).quality.tolist() == [BAD]
 
 
+@pytest.mark.parametrize("dtype", ["bool", "category"])
+def test_a_boolean_category_is_sent_as_it_was_fitted(dtype, tmp_path):
+    rows, y = frame()
+    rows["kind"] = (rows["kind"] == "mill").astype(dtype)
+    fitted = sk.HistGradientBoostingRegressor(**HIST, categorical_features=["kind"]).fit(rows, y)
+    predictor = saved(fitted, rows, tmp_path)
+    assert predictor.card.inputs[1].labels == ["false", "true"]
+    assert_same_values(
+        predictor(readings_of(rows, predictor.card)).predictions, fitted.predict(rows)
+    )
+
+
 def test_codes_without_labels_stay_numbers_unless_they_are_given_some(tmp_path):
     (x, y), codes = plant(), np.arange(600) % 5
     x[:, 0] = codes

@@ -35,6 +35,7 @@ class Example:
             raise ValueError(f"its example must be an array or a frame of [rows, {count} inputs]")
         self._values = [np.asarray(column) for column in columns]
         self.categories = {i for i, c in enumerate(columns) if _is_category(c, self._values[i])}
+        self.booleans = {i for i, values in enumerate(self._values) if _are_booleans(values)}
 
     @property
     def is_float32(self) -> bool:
@@ -81,6 +82,9 @@ def input_columns(source: Source, given: Any, example: Example | None) -> list[C
             raise ValueError(f"it was fitted on {known[:30]}, and `inputs` has another order")
     named = {i: name.labels for i, name in enumerate(wanted) if isinstance(name, Category)}
     kept = source.labels | _placed(source, named, example.categories if example else set())
+    for i in example.booleans if example else ():  # scikit-learn keeps them as numbers.
+        if kept.get(i) == ["0", "1"]:
+            kept[i] = ["false", "true"]
     for i, labels in kept.items():
         if labels is None and i not in named:
             raise ValueError(
@@ -209,6 +213,10 @@ def _are_numbers(values: Any) -> bool:
     if values.dtype != object:
         return values.dtype.kind in "biuf"
     return all(isinstance(value, Real | np.bool_) or _is_null(value) for value in values)
+
+
+def _are_booleans(values: Any) -> bool:
+    return isinstance(next((v for v in values if not _is_null(v)), None), bool | np.bool_)
 
 
 def _is_category(column: Any, values: Any) -> bool:
