@@ -122,6 +122,11 @@ def described(columns: list[Column], example: Tensor) -> list[Column]:
     return [_described(column, values[~np.isnan(values)], has_limits) for column, values in pairs]
 
 
+def limit_above_sentinel(low: float) -> float | None:
+    """Returns a lower limit that excludes -999, unless readings as low as this one may reach it."""
+    return _LOWEST if low > _FAR_BELOW_ZERO else None
+
+
 def _described(column: Column, scaled: Float64Array, has_limits: bool) -> Column:
     values = np.sort(scaled) * column.scale + column.mean
     if not len(values):
@@ -137,7 +142,7 @@ def _described(column: Column, scaled: Float64Array, has_limits: bool) -> Column
     column = replace(column, typical=float(values[(len(values) - 1) // 2]))
     if not has_limits:
         return column
-    lowest = _LOWEST if low > _FAR_BELOW_ZERO else None
+    lowest = limit_above_sentinel(low)
     if column.is_discrete or low == high:  # The example says nothing of how far it may go.
         return replace(column, min=lowest)
     margin = max(_RANGES * (high - low), _MAGNITUDES * max(-low, high), _LEAST_MARGIN)

@@ -11,6 +11,7 @@ from xgboost import XGBClassifier, XGBRegressor
 
 import sensorserve
 from sensorserve.errors import SensorserveError
+from sensorserve.inference.result import UNCERTAIN
 from sensorserve.model.format.file import read_card, read_model
 from tests.convert.trees.cases import (
     BOOST,
@@ -225,14 +226,21 @@ def test_labels_are_not_given_to_another_input_that_holds_codes(first_unit, tmp_
     assert_same_values(predictor(readings).predictions, fitted.predict(rows))
 
 
-def test_an_xgboost_estimators_file_stops_early_and_has_no_ranges(tmp_path):
+def test_an_xgboost_estimators_file_stops_early_and_has_no_upper_limits(tmp_path):
     (x, y), (held, _) = plant(), plant(seed=1)
     x[:, 1] *= 1e6  # Beyond what an input that is not described may hold.
     fitted = XGBRegressor(early_stopping_rounds=2, n_jobs=1)
     fitted.fit(x, y, eval_set=[(held, y)], verbose=False).save_model(tmp_path / "m.json")
     predictor = imported(tmp_path / "m.json")
-    assert {(c.min, c.max) for c in predictor.card.inputs} == {(None, None)}
+    assert {(c.min, c.max) for c in predictor.card.inputs} == {(-998, None)}
     assert_same_values(predictor(x).predictions, fitted.predict(x))
+
+
+def test_a_sentinel_that_xgboosts_file_has_lost_is_not_a_good_reading(tmp_path):
+    x, y = plant()
+    x = np.nan_to_num(x, nan=-999)
+    XGBRegressor(**BOOST, missing=-999).fit(x, y).save_model(tmp_path / "m.json")
+    assert (imported(tmp_path / "m.json")(x).quality == (x[:, 2] == -999) * UNCERTAIN).all()
 
 
 @pytest.mark.parametrize("name", ["wear.txt", "state.ubj"])

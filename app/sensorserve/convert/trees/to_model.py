@@ -13,7 +13,13 @@ import torch
 from msgspec.structs import replace
 
 from sensorserve.compiler.frontend.export import ignore_warnings
-from sensorserve.convert.example import described, scaled_example, scaler_names, with_scaler
+from sensorserve.convert.example import (
+    described,
+    limit_above_sentinel,
+    scaled_example,
+    scaler_names,
+    with_scaler,
+)
 from sensorserve.convert.from_module import Interface, publish_saved
 from sensorserve.convert.trees.columns import Example, input_columns, output_columns
 from sensorserve.convert.trees.oracle import checked_network
@@ -177,5 +183,7 @@ def _described_by_trees(source: Source, inputs: list[Column]) -> list[Column]:
         if bounds:
             low, high = (np.array(bounds) * scale[i] + mean[i]).tolist()
             column = replace(column, min=low, max=high)
+        elif len(limits):  # XGBoost's file does not say whether -999 stood for a missing reading.
+            column = replace(column, min=limit_above_sentinel(limits.min() * scale[i] + mean[i]))
         columns.append(column)
     return columns
