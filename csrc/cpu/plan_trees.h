@@ -75,6 +75,7 @@ class TreeSteps {
       const auto go = [&](const T* x, uint32_t node, uint32_t number) {
         walks[going] = {x, reached[number] = node, number};
         going += node < forest.node_count;
+        prefetch(forest.nodes, int64_t{kNodeFields} * node);  // Deep forests outgrow the cache.
       };
       for (uint32_t item = 0; item < items; ++item) {
         for (uint32_t tree = 0; tree < trees; ++tree) {
