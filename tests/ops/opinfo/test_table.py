@@ -72,7 +72,8 @@ def test_row_programs_own_samples_cover_the_plain_mlps():
 
 @pytest.mark.parametrize("name", ["row_program", "plan"])
 def test_an_entry_that_can_stop_a_model_checks_every_step_that_the_model_may_hold(name):
-    samples = OPS[name].samples(TensorMaker("cpu", torch.float32))
+    listed = [name, "tree_ensemble"] if name == "plan" else [name]  # A model with trees has both.
+    samples = (s for op in listed for s in OPS[op].samples(TensorMaker("cpu", torch.float32)))
     steps = [step for sample in samples for step in read_steps(sample.args[2])]
     kinds = {kind for kind in StepKind if name == "plan" or kind < StepKind.GATHER}
     assert {step.kind for step in steps} == kinds

@@ -30,7 +30,7 @@ def test_random_plans_match_float64(backend):
         steps = read_steps(sample.args[2])
         kinds |= {step.kind for step in steps}
         cells |= {step.function for step in steps if step.kind == StepKind.SCAN}
-    assert (kinds, cells) == (set(StepKind), set(Cell))
+    assert (kinds, cells) == (set(StepKind) - {StepKind.TREES}, set(Cell))  # See tests/ops/trees.
 
 
 @pytest.mark.parametrize(

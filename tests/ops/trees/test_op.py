@@ -158,7 +158,7 @@ def test_what_is_not_a_forest_is_refused(forest, words):
 
 
 def test_damaged_tables_keep_the_kernel_within_its_memory(device):
-    """A plan's check cannot see its constants. Under the sanitizers, this finds a stray read."""
+    """A plan's check cannot see its constants. A read far outside them would end the process."""
     forest, random = random_forest(0, 6, 20, 4), np.random.default_rng(0)
     x = on_thresholds(forest, 96, 4, 0)
     constants, code = compiled(forest, x).plan.plan
