@@ -160,6 +160,11 @@ REFUSALS = {
         {},
     ),
     "only one class, ok": (lambda: LGBMClassifier(**LIGHT).fit(X, ["ok"] * len(X)), X, {}),
+    "could rename the classes": (
+        lambda: LGBMClassifier(**LIGHT).fit(X, Y > 6).booster_,
+        X,
+        {"outputs": [Category("state", [1, 0])]},
+    ),
     "Custom init estimator": (
         lambda: sk.GradientBoostingRegressor(n_estimators=2, init=Ridge()).fit(X, Y),
         X,

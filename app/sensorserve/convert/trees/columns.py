@@ -121,9 +121,15 @@ def output_columns(source: Source, given: Any) -> list[Column]:
 
 def _class_labels(category: Category, classes: list[str]) -> list[str]:
     """Returns the library's labels, or those given if its own are only the classes' indices."""
+    are_indices = classes == [str(i) for i in range(len(category.labels))]
     if set(category.labels) == set(classes):
+        if are_indices and category.labels != classes:
+            raise ValueError(
+                f"{category.name!r} has the labels {classes[:30]} in another order, which could "
+                "rename the classes or only list them. Give them in this order, or give other texts"
+            )
         return classes
-    if classes != [str(i) for i in range(len(category.labels))]:
+    if not are_indices:
         raise ValueError(f"{category.name!r} was fitted with other labels: {classes[:30]}")
     return category.labels
 
