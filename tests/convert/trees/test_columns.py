@@ -124,6 +124,13 @@ def test_a_classifier_with_a_polars_example_and_every_option(tmp_path):
     assert sensorserve.load("trees", tmp_path).version == "1"
 
 
+def test_an_examples_numbered_columns_are_found_by_their_numbers(tmp_path):
+    rows, y = frame()
+    rows = rows.drop(columns="kind").set_axis([0, 1, 2], axis=1)
+    predictor = saved(LGBMRegressor(**LIGHT).fit(rows, y), rows[[1, 2, 0]], tmp_path)
+    assert predictor.card.inputs[1].typical == pytest.approx(1013, abs=10)
+
+
 def test_a_scaler_keeps_its_last_bits(tmp_path):
     x, y = plant()
     scaler = StandardScaler().fit(x)

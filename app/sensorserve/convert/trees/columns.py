@@ -171,11 +171,11 @@ def _is_sure(source: Source, position: int, labels: list[str]) -> bool:
 
 def _frame_keys(keys: list[Any], source: Source, given: list[_Name]) -> list[Any]:
     """Returns the frame's columns for the model's inputs. If they have names, those decide."""
-    by_key = {_key(key): key for key in keys if isinstance(key, str)}
+    by_key = {_key(str(key)): key for key in keys}
     for names in (source.names, [*map(_text, given)]):
         if names and all(_key(name) in by_key for name in names):
             return [name if name in keys else by_key[_key(name)] for name in names]
-    if source.names and by_key:
+    if source.names and any(isinstance(key, str) for key in keys):
         lacking = next(name for name in source.names if _key(name) not in by_key)
         raise ValueError(f"it was fitted with the column {lacking!r}, which its example lacks")
     return keys
