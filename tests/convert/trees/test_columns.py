@@ -186,6 +186,8 @@ REFUSALS = {
     "not fitted": (sk.RandomForestRegressor, X, {}),
     "call fit": (XGBRegressor, X, {}),
     "rows, 3 inputs": (light, X[:, :2], {}),
+    "a lazy frame": (light, pl.DataFrame(X).lazy(), {}),
+    "'P' more than once": (lambda: light(ROWS), ROWS[[*ROWS, "P"]], {}),
     "holds infinity": (light, X + np.inf, {}),
     "needs 3 different names": (light, X, {"inputs": ["a", "b"]}),
     "not a classifier": (light, X, {"outputs": [Category("y", ["a"])]}),

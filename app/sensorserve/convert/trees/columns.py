@@ -24,10 +24,14 @@ class Example:
 
     def __init__(self, rows: Any, source: Source, inputs: Any) -> None:
         count, self.names = source.ensemble.inputs, list[str]()
+        if hasattr(type(rows), "collect"):
+            raise ValueError("its example is a lazy frame. Give its collect()")
         if hasattr(rows, "columns"):  # A frame, of pandas or Polars.
             keys = _frame_keys([*rows.columns], source, _names(inputs, "inputs"))
             self.names = keys if all(isinstance(key, str) for key in keys) else []
             columns = [rows[key] for key in keys]
+            for key in (key for key, c in zip(keys, columns, strict=True) if len(c.shape) > 1):
+                raise ValueError(f"its example has the column {key!r} more than once")
         else:
             matrix = np.asarray(rows.detach().cpu() if isinstance(rows, torch.Tensor) else rows)
             columns = [*matrix.T] if matrix.ndim == 2 else []
