@@ -9,7 +9,8 @@ import torch
 from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn import ensemble as sk
 from sklearn.linear_model import Ridge
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler, RobustScaler, StandardScaler
 from xgboost import XGBClassifier, XGBRegressor
 
 import sensorserve
@@ -140,6 +141,17 @@ def test_a_scaler_keeps_its_last_bits(tmp_path):
     assert_same_values(predictor(rows).predictions, fitted.predict(scaler.transform(rows)))
 
 
+@pytest.mark.parametrize("step", [StandardScaler(), RobustScaler(), "passthrough"], ids=str)
+def test_a_pipeline_keeps_its_scaler_and_names(step, tmp_path):
+    rows, y = frame()
+    rows = rows.drop(columns="kind")
+    fitted = make_pipeline(step, XGBRegressor(**BOOST)).fit(rows, y)
+    predictor = saved(fitted, rows.iloc[:, ::-1], tmp_path)
+    assert predictor.inputs == [*rows]
+    assert predictor.card.inputs[1].typical == pytest.approx(1013, abs=10)
+    assert_same_values(predictor(rows.to_numpy()).predictions, fitted.predict(rows))
+
+
 def squared_error(truth, predicted):
     return predicted - truth, np.ones_like(truth)
 
@@ -181,6 +193,11 @@ REFUSALS = {
         lambda: sk.GradientBoostingRegressor(n_estimators=2).fit(X, Y),
         X,
         {"fill_missing": False},
+    ),
+    "its pipeline has MinMaxScaler": (
+        lambda: make_pipeline(MinMaxScaler(), LGBMRegressor(**LIGHT)).fit(X, Y),
+        X,
+        {},
     ),
     "it is a Ridge": (lambda: Ridge().fit(X, Y), X, {}),
     "not fitted": (sk.RandomForestRegressor, X, {}),

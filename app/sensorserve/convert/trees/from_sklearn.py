@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn import ensemble as estimators
 from sklearn.base import is_classifier
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import RobustScaler, StandardScaler
 from sklearn.tree import BaseDecisionTree
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
@@ -23,6 +25,23 @@ _KINDS: Any = tuple(
     for family in _FAMILIES
     for task in ("Regressor", "Classifier")
 )
+
+
+def steps_of(fitted: Any) -> list[Any]:
+    """Returns a pipeline's scaler, if it has one, and its estimator; or an estimator alone."""
+    if type(fitted) is not Pipeline:
+        return [fitted]
+    *first, last = (step for _, step in fitted.steps)
+    first = [step for step in first if step not in (None, "passthrough")]
+    if [*map(type, first)] not in ([], [StandardScaler], [RobustScaler]):
+        raise ValueError(
+            f"its pipeline has {', '.join(type(step).__name__ for step in first)}, and only one "
+            "StandardScaler or RobustScaler may come before the trees. Convert it with skl2onnx, "
+            "and import that"
+        )
+    for step in first:
+        check_is_fitted(step)
+    return [*first, last]
 
 
 def read_fitted(fitted: Any) -> Source:

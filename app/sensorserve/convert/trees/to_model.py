@@ -60,7 +60,13 @@ def save_trees(
     """
     check_writable(models, name)
     with _refusing("The model"):
+        fitted, own_scaler = _unwrapped(fitted)
         source = _reader(library_of(fitted) or "").read_fitted(fitted)
+        if own_scaler is not None:
+            if interface.scaler is not None:
+                raise ValueError("its pipeline has a scaler, so leave out `scaler`")
+            interface = dataclasses.replace(interface, scaler=own_scaler)
+            source = dataclasses.replace(source, names=scaler_names(own_scaler))
         if requires_nan and not source.takes_nan:
             raise ValueError(f"a {type(fitted).__name__} takes no NaN, so leave out fill_missing")
         rows = Example(example, source, interface.inputs)
@@ -70,7 +76,10 @@ def save_trees(
                 "decide a split. Train on float64 readings, or with no scaler: trees need none"
             )
         inputs = input_columns(source, interface.inputs, rows)
-        model = _model(source, inputs, interface, rows.readings(source, inputs))
+        readings = rows.readings(source, inputs)
+        if own_scaler is not None:
+            readings = np.asarray(own_scaler.transform(readings))
+        model = _model(source, inputs, interface, readings)
     return publish_saved(model, name, models, interface, stage)
 
 
@@ -82,6 +91,16 @@ def read_trees(
     with _refusing(str(path)):
         source = _reader(library).read_file(path)
         return _model(source, scaled(input_columns(source, interface.inputs, None)), interface)
+
+
+def _unwrapped(fitted: Any) -> tuple[Any, Any]:
+    """Returns a pipeline's trees, and its scaler or None. Any other model is returned as it is."""
+    if library_of(fitted) != "sklearn":
+        return fitted, None
+    steps = _reader("sklearn").steps_of(fitted)
+    if library_of(steps[-1]) is None:
+        raise ValueError(f"its pipeline ends in a {type(steps[-1]).__name__}, which is not read")
+    return steps[-1], steps[0] if steps[1:] else None
 
 
 def _reader(library: str) -> Any:
