@@ -82,4 +82,5 @@ def _as_column(name: str, values: Any) -> pl.Series:
 
 
 def _escape_formulas(text: pl.Series) -> pl.Series:
-    return text.str.replace(FORMULA, "'$1")
+    is_number = text.str.contains(r"^-[0-9]+(\.[0-9]+)?$").fill_null(False)  # As the class -1 is.
+    return text.zip_with(is_number, text.str.replace(FORMULA, "'$1"))

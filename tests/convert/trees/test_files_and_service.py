@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from lightgbm import LGBMRegressor
+from lightgbm import LGBMClassifier, LGBMRegressor
 from xgboost import XGBClassifier, XGBRegressor
 
 import sensorserve
@@ -175,6 +175,15 @@ def test_a_classifier_is_measured_by_its_class(folder, server, boost):
     answer = server.predict(as_lists(rows), "/models/state/predict").json()["predictions"]
     assert [row[3] for row in answer] == [STATES[i] for i in boost.predict(rows)]
     assert_same_values(np.array([row[:3] for row in answer]), boost.predict_proba(rows))
+
+
+def test_a_negative_class_is_printed_as_it_is_and_a_formula_is_not(tmp_path):
+    (rows, y), labels = table(0), np.array(["-1", "1", "-1+A1"])
+    fitted = LGBMClassifier(**LIGHT).fit(rows, labels[grades(y)])
+    sensorserve.save(fitted, rows, "m", tmp_path, outputs=["state"])
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    printed = printed_rows(f"predict m {tmp_path}/rows.csv --models {tmp_path}")
+    assert {row["state"] for row in printed} == {"-1", "1", "'-1+A1"}
 
 
 def test_trees_cannot_be_exported(folder):
