@@ -134,7 +134,7 @@ def test_an_examples_numbered_columns_are_found_by_their_numbers(tmp_path):
 
 def test_a_scaler_keeps_its_last_bits(tmp_path):
     x, y = plant()
-    scaler = StandardScaler().fit(x)
+    scaler = StandardScaler().set_output(transform="pandas").fit(x)
     fitted, rows = LGBMRegressor(**LIGHT).fit(scaler.transform(x), y), x + 0.005
     predictor = saved(fitted, x, tmp_path, scaler=scaler)
     np.testing.assert_array_equal(predictor.scaling.preprocess(rows).scaled, scaler.transform(rows))

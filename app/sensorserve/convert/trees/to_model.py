@@ -177,7 +177,7 @@ def _with_exact_scaler(inputs: list[Column], scaler: Any) -> list[Column]:
     scale = getattr(scaler, "scale_", None)
     scale = np.ones_like(mean) if scale is None else np.asarray(scale, float)
     readings = mean + scale * readings
-    if (scaler.transform(readings.copy()) != (readings - mean) / scale).any():
+    if not np.array_equal(scaler.transform(readings.copy()), (readings - mean) / scale):
         raise ValueError(
             f"its {type(scaler).__name__} does not round as (reading - mean) / scale does, and a "
             "last bit can decide a split. Use a StandardScaler, or none: trees need no scaling"
