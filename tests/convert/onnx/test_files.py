@@ -115,6 +115,22 @@ def test_a_refusal_names_its_cause(tmp_path, words):
     assert words in refusal(written(tmp_path / "m.onnx", REFUSED[words]))
 
 
+def running_sum(inputs, offset):
+    return f"""({inputs}) => (float[N,2] y) {{
+        axis = Constant<value_int=0>()  offset = {offset}
+        total = CumSum(x, axis)  y = Add(total, offset) }}"""
+
+
+MIXING = {
+    "outputs of plant size": running_sum("float[N,2] x", "Constant<value_float=101325.0>()"),
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_rows_that_depend_on_each_other_are_found(tmp_path, name):
+    assert "rows depend on each other" in refusal(written(tmp_path / "m.onnx", MIXING[name]))
+
+
 def test_a_wrong_translation_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(RULES, ("", "Relu"), Rule(lambda c, x: x, "refuses"))
     assert "differs from ONNX Runtime" in refusal(written(tmp_path / "m.onnx", RELU))

@@ -16,7 +16,8 @@ from sensorserve.convert.onnx.inputs import Inputs
 from sensorserve.convert.signature import Part
 
 _FATAL_ONLY = 4  # A row that it refuses raises an error too, so it need not be logged.
-_BATCH_TOLERANCE, _NEAR_TIES = 1e-3, 0.1  # The second is a share of the rows.
+_OF_SPREAD, _OF_SIZE = 1e-3, 4e-6  # How far rounding may move an output in a batch.
+_NEAR_TIES = 0.1  # A share of the rows.
 
 
 class RowRefusedError(ValueError):
@@ -56,7 +57,8 @@ class Runtime:
         first = 0
         for (name, part), y in zip(self._outputs.items(), together, strict=True):
             alone, first = answers[:, first:][:, : len(part.columns)], first + len(part.columns)
-            allowed = _BATCH_TOLERANCE * max(np.abs(alone).max(), 1e-3)
+            spread = max(np.ptp(alone, axis=0).max(), 1e-3)
+            allowed = _OF_SPREAD * spread + _OF_SIZE * np.abs(alone).max(0)
             differing = (
                 1 - (np.abs(_numbers(each, part) - alone) <= allowed).all(1).mean()
                 for each in _by_rows(y, len(rows))
