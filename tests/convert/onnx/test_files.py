@@ -123,6 +123,7 @@ def running_sum(inputs, offset):
 
 MIXING = {
     "outputs of plant size": running_sum("float[N,2] x", "Constant<value_float=101325.0>()"),
+    "beside an input of one row": running_sum("float[N,2] x, float[1,2] start", "Identity(start)"),
 }
 
 

@@ -48,9 +48,16 @@ class Runtime:
 
     def check_rows_are_independent(self, rows: Tensor, answers: Float64Array) -> None:
         """Raises ValueError if the file takes batches, and answers these rows otherwise in one."""
-        if not all(tensor.takes_batches for tensor in self._inputs.tensors):
+        pairs = zip(self._inputs.tensors, self._inputs.parts, strict=True)
+        is_open = torch.tensor([t.takes_batches for t, part in pairs for _ in part.columns])
+        if not is_open.any():
             return
         try:
+            if not is_open.all():  # An input that is fixed at one row is shared by the batch.
+                rows = torch.where(is_open, rows, rows[0])
+                answers = np.stack([*map(self.answer, rows)])
+                is_finite = np.isfinite(answers).all(1)
+                rows, answers = rows[is_finite], answers[is_finite]
             together = self._run(rows)
         except RowRefusedError:  # The export left the batch open, but fixed it at 1 inside.
             return
@@ -75,6 +82,7 @@ class Runtime:
         tensors = split(rows, rows.dtype, inputs.parts, lambda f, *a, **k: f(*a, **k), rows.dtype)
         for tensor, part, x in zip(inputs.tensors, inputs.parts, tensors, strict=True):
             own, first = self._columns[first:][: len(part.columns)], first + len(part.columns)
+            x = x if tensor.takes_batches else x[:1]
             if tensor.dtype is None:
                 codes = x.to(torch.int64).reshape(-1, len(own)).tolist()
                 texts = [[c.shown(i) for c, i in zip(own, row, strict=True)] for row in codes]
