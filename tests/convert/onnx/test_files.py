@@ -66,6 +66,14 @@ def test_it_gives_onnx_runtimes_answers(tmp_path, name):
     np.testing.assert_allclose(predictions(imported(path), x), wanted, rtol=1e-6)
 
 
+def test_a_binarizer_makes_the_row_of_a_nan_bad(tmp_path):
+    text = """(float[N,1] a, float[N,1] b) => (float[N,1] y) {
+        c = ai.onnx.ml.Imputer<imputed_value_floats=[3.0], replaced_value_float=nan>(a)
+        d = ai.onnx.ml.Binarizer(b)  y = Add(c, d) }"""
+    found = predictions(imported(written(tmp_path / "m.onnx", text)), [[np.nan, 2], [1, np.nan]])
+    np.testing.assert_array_equal(found, [[4], [np.nan]])
+
+
 def test_text_gets_its_labels_from_the_file_and_from_the_flag(tmp_path):
     text = """(string[N] fuel) => (string[N] grade) {
         code = ai.onnx.ml.CategoryMapper<cats_strings=["oil", "gas"], cats_int64s=[5, 9]>(fuel)

@@ -60,7 +60,10 @@ def _imputer(
 @rule("Binarizer", ML)
 def _binarizer(c: Context, x: Value, *, threshold: float = 0.0) -> Any:
     c.mark(x, "thresholds", lambda _: np.array([threshold]))
-    return cast(call(aten.gt.Scalar, x, threshold), x.dtype)
+    above = cast(call(aten.gt.Scalar, x, threshold), torch.int64)
+    # NaN is an error. Its place is beyond this table, which makes its row bad.
+    place = call(aten.masked_fill.Scalar, above, call(aten.isnan.default, x), 2)
+    return look_up(torch.tensor([0, 1], dtype=x.dtype), place)
 
 
 @rule("Normalizer", ML)
