@@ -42,6 +42,8 @@ def stumps(modes):
 
 ANSWERED = {
     "each kind of split": stumps(["LEQ", "LT", "GTE", "GT", "EQ", "NEQ"]),
+    "a test for NaN by equality": """(float[N,2] x) => (float[N,2] y) {
+        fill = Constant<value_float=4.0>()  known = Equal(x, x)  y = Where(known, x, fill) }""",
     "norms side by side": """(float[N,2] x) => (float[N,6] y) {
         z = ai.onnx.ml.Imputer<imputed_value_floats=[0.0], replaced_value_float=nan>(x)
         a = ai.onnx.ml.Normalizer<norm="MAX">(z)

@@ -91,6 +91,8 @@ def _is_infinite(
 def _equal(c: Context, a: Any, b: Any) -> Any:
     if isinstance(a, Text):
         a, b = _comparable(c, a, b)
+    elif a is b:  # `x != x` is a test for NaN.
+        c.mark(a, "gaps")
     return elementwise(aten.eq.Tensor, *(x.codes if isinstance(x, Text) else x for x in (a, b)))
 
 
