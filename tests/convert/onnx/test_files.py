@@ -76,6 +76,13 @@ def test_a_binarizer_makes_the_row_of_a_nan_bad(tmp_path):
     np.testing.assert_array_equal(found, [[4], [np.nan]])
 
 
+def test_a_file_that_answers_only_readings_of_plant_size(tmp_path):
+    text = """(float[N,2] x) => (float[N,2] y) {
+        zero = Constant<value_floats=[273.0, 101325.0]>()  above = Sub(x, zero)  y = Sqrt(above) }"""
+    predictor = imported(written(tmp_path / "m.onnx", text))
+    assert predictions(predictor, [[282, 101425]]).tolist() == [[3, 10]]
+
+
 def test_text_gets_its_labels_from_the_file_and_from_the_flag(tmp_path):
     text = """(string[N] fuel) => (string[N] grade) {
         code = ai.onnx.ml.CategoryMapper<cats_strings=["oil", "gas"], cats_int64s=[5, 9]>(fuel)

@@ -15,7 +15,7 @@ from sensorserve.convert.onnx.inputs import Inputs, input_tensors
 from sensorserve.convert.onnx.rules.table import Findings
 from sensorserve.convert.onnx.rules.values import graph_between
 from sensorserve.convert.onnx.runtime import RowRefusedError, Runtime
-from sensorserve.convert.onnx.sample_rows import Hints, candidate_rows, hints_of
+from sensorserve.convert.onnx.sample_rows import Hints, candidate_rows, enlarged, hints_of
 from sensorserve.convert.onnx.translate import check_supported, translate
 from sensorserve.inference.backends.runners import CpuRunner
 from sensorserve.inference.loading.verify import WrongAnswerError, verify
@@ -77,7 +77,11 @@ def _read(
         verified=True,
     )
     count = np.clip(_CANDIDATE_VALUES // inputs.matrix.meta.numel(), MAX_SAMPLES, _CANDIDATES)
-    rows, answers = _answered(runtime, candidate_rows(inputs.matrix, columns, hints, int(count)))
+    candidates = candidate_rows(inputs.matrix, columns, hints, int(count))
+    try:
+        rows, answers = _answered(runtime, candidates)
+    except RowRefusedError:
+        rows, answers = _answered(runtime, enlarged(candidates, columns, hints))
     _check_labels(runtime, card, rows[0], answers)
     runtime.check_rows_are_independent(rows[:MAX_SAMPLES], answers[:MAX_SAMPLES].numpy())
     if not interface.outputs:
@@ -102,7 +106,7 @@ def _answered(runtime: Runtime, candidates: Tensor) -> tuple[Tensor, Tensor]:
         except RowRefusedError as error:
             cause = str(error)
     if len(answers) < _MIN_SAMPLES:
-        raise ValueError(
+        raise RowRefusedError(
             f"ONNX Runtime answers only {len(answers)} of {len(candidates)} made-up rows, which "
             f"are too few to check it: {cause}"
         )

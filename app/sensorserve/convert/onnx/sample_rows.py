@@ -140,3 +140,16 @@ def candidate_rows(
             x[(kinds == 1) & (random.random(shape) < 0.3)] = np.nan
         drawn.append(x)
     return torch.from_numpy(np.stack(drawn, -1)).to(matrix.dtype)
+
+
+def enlarged(rows: torch.Tensor, columns: list[Column], hints: list[Hints]) -> torch.Tensor:
+    """Returns the rows with readings of up to a million wherever the file shows no others.
+
+    They are for a file that answers none near 0, as with the root of a temperature less 273.15.
+    """
+    is_free = [
+        not (column.is_discrete or own.thresholds) and own.centre is None and own.choices is None
+        for column, own in zip(columns, hints, strict=True)
+    ]
+    sizes = torch.logspace(6, 1, len(rows)).reshape(-1, *[1] * (rows.ndim - 1))
+    return torch.where(torch.tensor(is_free), (1 + rows.abs()) * sizes, rows)
