@@ -58,7 +58,7 @@ def import_model(
     ] = None,
     window: Annotated[
         int | None,
-        Option(min=1, metavar="ROWS", help="For an ONNX file that takes any length: its window."),
+        Option(min=1, metavar="ROWS", help="For an ONNX file: the length of its time axis."),
     ] = None,
     no_fill_missing: Annotated[
         bool, Option("--no-fill-missing", help="Give the network NaN for a missing reading.")

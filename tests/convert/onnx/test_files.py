@@ -78,9 +78,16 @@ def test_a_binarizer_makes_the_row_of_a_nan_bad(tmp_path):
 
 def test_a_file_that_answers_only_readings_of_plant_size(tmp_path):
     text = """(float[N,2] x) => (float[N,2] y) {
-        zero = Constant<value_floats=[273.0, 101325.0]>()  above = Sub(x, zero)  y = Sqrt(above) }"""
+        zero = Constant<value_floats=[273.0, 101325.0]>()
+        above = Sub(x, zero)  y = Sqrt(above) }"""
     predictor = imported(written(tmp_path / "m.onnx", text))
     assert predictions(predictor, [[282, 101425]]).tolist() == [[3, 10]]
+
+
+def test_beside_a_usual_window_no_input_is_turned(tmp_path):
+    text = "(float[N,T,3] x, float[N,1,3] last) => (float[N,T,3] y) { y = Sub(x, last) }"
+    card = imported(written(tmp_path / "m.onnx", text), window=3).card
+    assert [tensor.shape for tensor in card.input_tensors] == [[3, 3], [1, 3]]
 
 
 def test_text_gets_its_labels_from_the_file_and_from_the_flag(tmp_path):

@@ -121,3 +121,38 @@ def test_several_inputs_of_several_types(tmp_path):
     y, best = module(window, padded, kind)
     wanted = torch.cat([y, best[:, None]], 1).detach().index_fill(0, torch.tensor(8), torch.nan)
     np.testing.assert_allclose(predictions(predictor, x), wanted, atol=1e-5)
+
+
+class Stateful(nn.Module):
+    """Takes [time, rows, inputs] and [layers, rows, size], as PyTorch's layers do by default."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.GRU(2, 3, 2)
+
+    def forward(self, x, state):
+        y, state = self.layers(x, state)
+        return y[-1], state
+
+
+@pytest.mark.parametrize("axes", [{}, {"x": {0: "time"}}, {"x": {1: "rows"}, "h": {1: "rows"}}])
+def test_time_may_be_first_and_a_state_is_columns(tmp_path, axes):
+    module, x, state = Stateful().eval(), torch.randn(5, 9, 2), torch.randn(2, 9, 3)
+    options = {"input_names": ["x", "h"], "dynamic_axes": axes, "open_rows": False}
+    path = export(module, (x[:, :1], state[:, :1]), tmp_path / "m.onnx", **options)
+    with pytest.raises(ModelFileError, match="--window"):
+        imported(path)
+    with torch.no_grad():
+        y, last = module(x, state)
+    rows = torch.cat([x, state.transpose(0, 1).flatten(1).expand(5, 9, 6)], 2).transpose(0, 1)
+    wanted = torch.cat([y, last.transpose(0, 1).flatten(1)], 1)
+    np.testing.assert_allclose(predictions(imported(path, window=5), rows), wanted, atol=1e-5)
+
+
+def test_time_may_be_last(tmp_path):
+    module, x = nn.Sequential(nn.Conv1d(2, 3, 4), nn.Flatten()).eval(), torch.randn(9, 2, 5)
+    path = export(module, x[:1], tmp_path / "m.onnx")
+    with pytest.raises(ModelFileError, match=r"time is last.*--window"):
+        read_onnx(path, Interface(inputs=["T", "P"]))
+    found = predictions(imported(path, window=5), x.transpose(1, 2))
+    np.testing.assert_allclose(found, module(x).detach(), atol=1e-5)

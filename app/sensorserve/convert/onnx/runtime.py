@@ -74,7 +74,8 @@ class Runtime:
             if min(differing, default=1) > _NEAR_TIES:
                 raise ValueError(
                     f"its rows depend on each other: its output {name[:80]!r} is not the same for "
-                    "a row alone as in a batch. The rows must be each input's first dimension"
+                    "a row alone as in a batch. If an input is [time, 1, inputs], give its length "
+                    "with --window. Otherwise the rows must be each input's first dimension"
                 )
 
     def _run(self, rows: Tensor) -> list[NDArray[Any]]:
@@ -86,9 +87,10 @@ class Runtime:
             if tensor.dtype is None:
                 codes = x.to(torch.int64).reshape(-1, len(own)).tolist()
                 texts = [[c.shown(i) for c, i in zip(own, row, strict=True)] for row in codes]
-                feeds[tensor.name] = np.array(texts, object).reshape(x.shape)
+                feed = np.array(texts, object)
             else:
-                feeds[tensor.name] = x.to(tensor.dtype).contiguous().numpy()
+                feed = x.to(tensor.dtype).numpy()
+            feeds[tensor.name] = feed.reshape(-1, *tensor.sizes).transpose(tensor.order).copy()
         try:
             return self._session.run([*self._outputs], feeds)  # type: ignore[no-any-return]
         except Exception as error:
