@@ -90,6 +90,13 @@ def test_beside_a_usual_window_no_input_is_turned(tmp_path):
     assert [tensor.shape for tensor in card.input_tensors] == [[3, 3], [1, 3]]
 
 
+@pytest.mark.parametrize("names", [{"inputs": ["T", "P"]}, {"outputs": ["CO", "NOX"]}])
+def test_the_files_own_names_are_not_swapped(tmp_path, names):
+    text = "(float[N] P, float[N] T) => (float[N] NOX, float[N] CO) { NOX = Neg(P)  CO = Abs(T) }"
+    with pytest.raises(ModelFileError, match=r"in the file's order: (P, T|NOX, CO)"):
+        read_onnx(written(tmp_path / "m.onnx", text), Interface(**names))
+
+
 def test_text_gets_its_labels_from_the_file_and_from_the_flag(tmp_path):
     text = """(string[N] fuel) => (string[N] grade) {
         code = ai.onnx.ml.CategoryMapper<cats_strings=["oil", "gas"], cats_int64s=[5, 9]>(fuel)

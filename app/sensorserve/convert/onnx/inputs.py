@@ -1,7 +1,7 @@
 """Lays an ONNX file's input tensors out as named columns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,12 +134,25 @@ def default_names(tensor: str, width: int, letter: str, *, is_alone: bool) -> li
     return [f"{letter if is_alone else f'{tensor}_'}{i + 1}" for i in range(width)]
 
 
+def check_names(parts: Mapping[str, Part], flag: str) -> None:
+    """Refuses a column that was given the name of another tensor of one column."""
+    alone = {name for name, part in parts.items() if len(part.columns) == 1}
+    for name, part in parts.items():
+        if other := next((c.name for c in part.columns if name != c.name in alone), None):
+            raise ValueError(
+                f"{flag} gives its tensor {name[:80]!r} the name of another, {other[:80]!r}. Give "
+                f"the names in the file's order: {', '.join(parts)[:300]}"
+            )
+
+
 class Inputs:
     """Splits the matrix of readings into the file's input tensors."""
 
     def __init__(self, tensors: list[InputTensor], names: Any, vocabularies: Vocabularies) -> None:
         self.tensors, self._vocabularies = tensors, vocabularies
         self.parts = _parts(tensors, names)
+        if names:
+            check_names({t.name: p for t, p in zip(tensors, self.parts, strict=True)}, "--input")
         self.window = signature.window_of(self.parts)
         self._numbers = [  # Each text column's vocabulary starts with the labels that were given.
             [vocabularies.add(column.labels or ()) for column in part.columns if not tensor.dtype]

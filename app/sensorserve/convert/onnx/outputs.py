@@ -10,7 +10,7 @@ from msgspec import structs
 from sensorserve.compiler.passes.value_range import Ranges
 from sensorserve.convert import signature
 from sensorserve.convert.matrix_module import join
-from sensorserve.convert.onnx.inputs import default_names
+from sensorserve.convert.onnx.inputs import check_names, default_names
 from sensorserve.convert.onnx.rules.table import Findings
 from sensorserve.convert.onnx.rules.text import Text
 from sensorserve.convert.onnx.rules.values import (
@@ -39,11 +39,13 @@ def output_parts(results: Mapping[str, Any], names: Any, findings: Findings) -> 
         example[name] = torch.zeros(
             1, *shape, dtype=torch.int64 if isinstance(y, Text) else y.dtype
         )
-    if not names:
+    if not (is_named := bool(names)):
         names = {name: _default_names(name, example, findings.classes) for name in example}
         names = names if len(names) > 1 else next(iter(names.values()))
     whole = example if len(example) > 1 else next(iter(example.values()))
     parts = dict(zip(results, signature.output_parts(whole, names, 1), strict=True))
+    if is_named:
+        check_names(parts, "--output")
     for name, y in results.items():
         if isinstance(y, Text):
             labels = map(findings.vocabularies.labels, y.vocabulary.flatten().tolist())
