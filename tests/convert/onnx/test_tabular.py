@@ -169,6 +169,15 @@ def test_a_classifier_of_doubles(tmp_path):
     np.testing.assert_allclose(answers[:, 1:], fitted.predict_proba(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("gap", [np.nan, -999.0])
+def test_an_imputer_of_doubles(tmp_path, gap):
+    """A frame's numbers are doubles, for which ONNX Runtime has no Imputer."""
+    fitted = make_pipeline(SimpleImputer(missing_values=gap), scaled(linear_model.Ridge()))
+    x = np.where(np.eye(len(X), 3), gap, X.astype(float))
+    answers = predictions(imported(converted(tmp_path / "m.onnx", fitted, x, VALUE)), x)
+    np.testing.assert_allclose(answers[:, 0], fitted.predict(x), atol=1e-5)
+
+
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
     """A classifier of a frame with numbers, text and whole numbers, and that frame."""

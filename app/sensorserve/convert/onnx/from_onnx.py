@@ -14,7 +14,7 @@ from sensorserve.convert.onnx import file, outputs
 from sensorserve.convert.onnx.inputs import Inputs, input_tensors
 from sensorserve.convert.onnx.rules.table import Findings
 from sensorserve.convert.onnx.rules.values import graph_between
-from sensorserve.convert.onnx.runtime import RowRefusedError, Runtime
+from sensorserve.convert.onnx.runtime import RowRefusedError, Runtime, spell_out_imputers
 from sensorserve.convert.onnx.sample_rows import Hints, candidate_rows, enlarged, hints_of
 from sensorserve.convert.onnx.translate import check_supported, translate
 from sensorserve.inference.backends.runners import CpuRunner
@@ -63,6 +63,7 @@ def _read(
     results = translate(model, inputs.values(), findings)
     parts = outputs.output_parts(results, interface.outputs, findings)
     result = outputs.joined(results, parts, inputs.matrix)
+    spell_out_imputers(model, findings.imputed_doubles)
     columns, runtime = scaled(inputs.columns()), Runtime(model, inputs, parts)
     hints = hints_of(inputs.matrix, columns, findings.landmarks)
     card = ModelCard(

@@ -1,13 +1,13 @@
 """Gets ONNX Runtime's answers for rows of readings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import onnxruntime
 import torch
 from numpy.typing import NDArray
-from onnx import ModelProto, helper
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 from torch import Tensor
 
 from sensorserve.common.arrays import Float64Array
@@ -109,6 +109,33 @@ def _with_plain_outputs(model: ModelProto) -> None:
             node.CopyFrom(helper.make_node("Identity", node.input, node.output))
     if not any(opset.domain in ("", "ai.onnx") for opset in model.opset_import):
         model.opset_import.add(domain="", version=13)
+
+
+def spell_out_imputers(model: ModelProto, results: Container[str]) -> None:
+    """Writes the Imputers with these results as plain ops. ONNX Runtime has none for doubles."""
+    nodes = model.graph.node
+    for place in reversed(range(len(nodes))):
+        if nodes[place].op_type == "Imputer" and nodes[place].output[0] in results:
+            for node in reversed(_plain_imputer(nodes.pop(place))):
+                nodes.insert(place, node)
+
+
+def _plain_imputer(node: NodeProto) -> list[NodeProto]:
+    (x,), (y,) = node.input, node.output
+    given = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    fill, replaced = given["imputed_value_floats"], given.get("replaced_value_float", 0.0)
+
+    def constant(name: str, value: Any) -> NodeProto:
+        tensor = numpy_helper.from_array(np.array(value, float))
+        return helper.make_node("Constant", [], [f"{y}/{name}"], value=tensor)
+
+    test, operands = ("IsNaN", [x]) if np.isnan(replaced) else ("Equal", [x, f"{y}/replaced"])
+    return [
+        constant("fill", fill),
+        constant("replaced", replaced),
+        helper.make_node(test, operands, [f"{y}/gaps"]),
+        helper.make_node("Where", [f"{y}/gaps", f"{y}/fill", x], [y]),
+    ]
 
 
 def _by_rows(y: NDArray[Any], rows: int) -> Iterator[NDArray[Any]]:

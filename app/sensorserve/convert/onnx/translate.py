@@ -134,6 +134,8 @@ class _Translator:
         matches = (pattern(*inputs) for pattern in PATTERNS.get(c.op, ()))
         if (y := next((y for y in matches if y is not None), None)) is not None:
             return (y,)
+        if c.op == "Imputer" and inputs[0].dtype == torch.float64:
+            self._findings.imputed_doubles.add(node.output[0])
         results = _applied(RULES[domain, c.op], c, inputs, attributes)
         require(not any(node.output[len(results) :]), f"over {len(results)} outputs")
         for y in leaves(results):

@@ -62,6 +62,7 @@ class Findings:
 
     vocabularies: Vocabularies = field(default_factory=Vocabularies)
     landmarks: list[Landmark] = field(default_factory=list)
+    imputed_doubles: set[str] = field(default_factory=set)  # The results of such Imputers.
     classes: list[Any] = field(default_factory=list)  # The last classifier's labels.
 
 
