@@ -56,8 +56,8 @@ class Runtime:
             if not is_open.all():  # An input that is fixed at one row is shared by the batch.
                 rows = torch.where(is_open, rows, rows[0])
                 answers = np.stack([*map(self.answer, rows)])
-                is_finite = np.isfinite(answers).all(1)
-                rows, answers = rows[is_finite], answers[is_finite]
+                finite = np.flatnonzero(np.isfinite(answers).all(1)).tolist()
+                rows, answers = rows[finite], answers[finite]
             together = self._run(rows)
         except RowRefusedError:  # The export left the batch open, but fixed it at 1 inside.
             return
