@@ -1,5 +1,6 @@
 """A request that is answered in slices gets the bits of one that is answered whole."""
 
+import weakref
 from dataclasses import fields
 from dataclasses import replace as replace_fields
 
@@ -118,6 +119,16 @@ def test_slices_give_the_whole_answer(models, shortest_slices, kind):
             np.testing.assert_array_equal(found_part, wanted, f"{name} of {seed}", strict=True)
         flags |= {*whole.input_flags.ravel()}
     assert FROZEN in flags
+
+
+def test_abandoned_work_is_freed_without_the_cycle_collector(models, shortest_slices):
+    model, request = shortest_slices(models["flat"], 6), InferenceRequest(np.ones((60, 3)))
+    sliced = SlicedRequest(model, request, corrections, threads=1, rows_back=0)
+    sliced.step()
+    sliced.close()
+    readings = weakref.ref(request.readings)
+    del sliced, request
+    assert readings() is None
 
 
 def test_one_row_is_explained_in_several_slices(models, shortest_slices):

@@ -5,6 +5,7 @@ had the least time goes on, so a quick one overtakes a slow one.
 """
 
 import atexit
+import ctypes
 import math
 import threading
 import time
@@ -17,6 +18,8 @@ _AT_ONCE = 2  # The load whose turn it is, and one that has yet to reach a pause
 _URGENT_SECONDS = 2  # For so long, an urgent load waits for nothing.
 _STUCK_SECONDS = 5  # A part that takes longer gives up its place, since it may never end.
 _POLL_SECONDS, _EXIT_SECONDS = 0.1, 1
+# glibc would keep a load's freed memory for each thread's heap, so that reloads seem to leak.
+_trim_heap = ctypes.CDLL(None).malloc_trim
 
 Result = TypeVar("Result")
 
@@ -51,6 +54,7 @@ class Load(Generic[Result]):
             self.future.set_exception(error)
         finally:
             self._step_aside()
+            _trim_heap(0)
 
     def _take_turn(self) -> None:
         with _changed:

@@ -80,16 +80,9 @@ class Graph:
         def renew(leaf: Any) -> Any:
             return new[leaf] if isinstance(leaf, Node) else leaf
 
-        def keep(leaf: Any, origin: str | None) -> None:
-            if isinstance(leaf, Node) and leaf.op is not None and leaf not in calls:
-                for source in leaf.sources():
-                    keep(source, origin)
-                leaf.origin = leaf.origin or origin
-                calls[leaf] = None
-
         for call in self.calls:
             new[call] = rewrite(call.mapped(renew))
-            keep(new[call], call.origin)
+            _add_with_sources(calls, new[call], call.origin)
         return Graph(inputs, list(calls), map_leaves(renew, self.outputs)).pruned()
 
     def pruned(self) -> "Graph":
@@ -114,6 +107,15 @@ class Graph:
         for node in (*graph.inputs, *graph.calls):
             node.device = node.device and target
         return graph
+
+
+def _add_with_sources(calls: dict[Node, None], leaf: Any, origin: str | None) -> None:
+    """Adds a call after those that it needs. As a closure, its cycle would keep weights alive."""
+    if isinstance(leaf, Node) and leaf.op is not None and leaf not in calls:
+        for source in leaf.sources():
+            _add_with_sources(calls, source, origin)
+        leaf.origin = leaf.origin or origin
+        calls[leaf] = None
 
 
 def find_op(name: str) -> OpOverload:

@@ -4,7 +4,7 @@ Each slice is a request of its own, with the earlier rows that it needs, so its 
 of the whole.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import cache
 from math import ceil
 from time import perf_counter
@@ -84,13 +84,17 @@ class SlicedRequest:
         answered, self._answered = self._answered, []
         return answered
 
+    def close(self) -> None:
+        """Frees the rows of unfinished work, which would else wait for the cycle collector."""
+        self._steps.close()
+
     def _network_rows(self) -> int:
         """Returns how many rows a slice takes through the network, in whole tiles for each core."""
         rows = max(self._least_rows, self._rate * self._seconds)
         multiple = self._cores * (TILE_ROWS if rows >= TILE_ROWS * self._cores else 1)
         return multiple * round(rows / multiple)
 
-    def _work(self) -> Iterator[int]:
+    def _work(self) -> Generator[int, None, None]:
         """Yields after each piece of work but the last, with its rows through the network."""
         model, request, corrections = self._model, self._request, self._corrections
         fleet, count, whole = Fleet.of(request.series), len(request.readings), None

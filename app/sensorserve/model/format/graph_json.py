@@ -94,10 +94,11 @@ def decode_graph(stored: StoredGraph, tensors: Mapping[str, Tensor]) -> Graph:
             raise ValueError(f"it needs the op {needed.name!r} of the plug-in {needed.package!r}")
     plugins, nodes = [REGISTERED[needed.name] for needed in stored.plugins], [Node()]
 
-    def decode(value: Any, depth: int = 0) -> Any:
+    def decode(value: Any) -> Any:
+        return [*map(decode_item, value)] if isinstance(value, list) else decode_item(value)
+
+    def decode_item(value: Any) -> Any:
         match value:
-            case list() if depth == 0:
-                return [decode(item, 1) for item in value]
             case {"value": int(number)} if 0 <= number < len(nodes):
                 return nodes[number]
             case {"tensor": str(name)} if name in tensors:

@@ -169,6 +169,8 @@ class Scheduler:
             job = queue.jobs[0]
             if job.waiter.done():
                 self._set_left(job, 0)
+                if job.sliced:
+                    job.sliced.close()
             else:
                 rows, work = rows + job.rows.held, work + job.work.held
                 if jobs and (job.sliced or not self._fits_a_turn(job, rows, work)):
