@@ -97,6 +97,12 @@ def test_the_files_own_names_are_not_swapped(tmp_path, names):
         read_onnx(written(tmp_path / "m.onnx", text), Interface(**names))
 
 
+def test_a_single_score_is_not_called_a_probability(tmp_path):
+    """skl2onnx gives a RidgeClassifier of two classes such an output."""
+    text = "(float[N,1] x) => (float[N,1] probabilities) { probabilities = Neg(x) }"
+    assert imported(written(tmp_path / "m.onnx", text)).card.outputs[0].name == "score"
+
+
 def test_text_gets_its_labels_from_the_file_and_from_the_flag(tmp_path):
     text = """(string[N] fuel) => (string[N] grade) {
         code = ai.onnx.ml.CategoryMapper<cats_strings=["oil", "gas"], cats_int64s=[5, 9]>(fuel)

@@ -1,5 +1,6 @@
 """Lays an ONNX file's output tensors out as named columns."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ from sensorserve.convert.onnx.rules.values import (
 from sensorserve.convert.signature import Part
 from sensorserve.model.card import MAX_WHOLE_FLOAT32, Column
 from sensorserve.model.categories import label_text
+
+_PROBABILITY = re.compile("probabilit(y|ies)")
 
 
 def output_parts(results: Mapping[str, Any], names: Any, findings: Findings) -> dict[str, Part]:
@@ -69,7 +72,7 @@ def with_scores_named(columns: list[Column], answers: torch.Tensor) -> list[Colu
     if ((values > -1e-3) & (values < 1 + 1e-3)).all():
         return columns
     return [
-        structs.replace(c, name=c.name.replace("probability_", "score_", 1)) if c.probability else c
+        structs.replace(c, name=_PROBABILITY.sub("score", c.name)) if c.probability else c
         for c in columns
     ]
 
