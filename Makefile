@@ -86,6 +86,7 @@ bench: .venv/.bench .venv/.openvino
 	$(BIN)/python -m benchmarks.model_call --groups sequences mixes
 	$(BIN)/python -m benchmarks.series
 	$(BIN)/python -m benchmarks.trees
+	$(BIN)/python -m benchmarks.imported
 	$(BIN)/python -m benchmarks.model_call --groups mlp blocks --threads 1 2
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.training
