@@ -108,7 +108,7 @@ class SlicedRequest:
                 yield from explain_result(model, part, result, corrections, self._network_rows)
             whole = whole or result.like(count)
             whole.put(rows, result)
-            self._answered.append((part, result))
+            self._answered.append((part, whole.rows(rows)))  # Views, so nothing is held twice.
             self.rows_left = count - rows.stop
             if self.rows_left:
                 yield rows.stop - rows.start

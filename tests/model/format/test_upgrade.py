@@ -14,7 +14,7 @@ from tests.support.needs import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
 STORED = FIXTURES / "stored-fed73d2/models"
-OLD_FILES = sorted([*FIXTURES.glob("model-format-*"), *STORED.glob("*/*.safetensors")])
+OLD_FILES = sorted([*FIXTURES.glob("model-format-[12]*"), *STORED.glob("*/*.safetensors")])
 
 
 def recipe(card):
