@@ -147,7 +147,8 @@ def test_the_largest_explain_takes_bounded_memory_and_leaves_room(server):
         while not answered.is_set():
             statuses.append(server.predict([1, 2], PLAIN).status_code)
         large.socket.close()
-    assert (set(statuses), growth() < 128e6) == ({200}, True)
+    reserved = 5000 * 1000 * (16 + 2 * 8)  # By admission: for the predictions and contributions.
+    assert (set(statuses), growth() < reserved) == ({200}, True)
 
 
 def test_the_client_keeps_to_the_limits(server):
