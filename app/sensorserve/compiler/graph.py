@@ -68,6 +68,13 @@ class Graph:
     calls: list[Node]
     outputs: list[Any]
 
+    @staticmethod
+    def leading_to(output: Node, x: Node) -> "Graph":
+        """Returns the graph of the calls that give this output from the one input."""
+        calls: dict[Node, None] = {}
+        _add_with_sources(calls, output, None)
+        return Graph([x], list(calls), [output])
+
     def rewritten(self, rewrite: Callable[[Node], Any]) -> "Graph":
         """Returns the graph with rewrite(call) in place of each call, and dead calls removed.
 

@@ -30,6 +30,11 @@ class InferenceRequest:
     check_frozen: bool = True  # False if the caller knows which readings are new, and checks that.
 
     @property
+    def given_rows(self) -> int:
+        """The rows that it holds, those of its history included."""
+        return len(self.readings) + (0 if self.history is None else len(self.history))
+
+    @property
     def series(self) -> Sequence[Series]:
         """Each independent series of rows."""
         if self.lengths is None or self.history is None or len(self.lengths) == 1:

@@ -47,11 +47,6 @@ class ServedModel:
     plan: Plan | None = None  # If the whole network is one.
     later_routes: tuple[Route, ...] = ()  # For larger batches, in order.
 
-    @property
-    def row_seconds(self) -> float:
-        """What `predictor` takes for one row or independent window, on one core."""
-        return self.cost.row
-
     def uses(self, op: str) -> bool:
         """Returns whether the compiled model calls this op."""
         return op in self.report.ops
@@ -95,8 +90,7 @@ class ServedModel:
         rows, cost, card = len(request.readings), self.cost_for(request), self.card
         series = len(request.series)
         if card.average:  # Unlike a network's window, a short history is not filled up.
-            given = rows + (0 if request.history is None else len(request.history))
-            series = min(series, ceil(given / card.window))
+            series = min(series, ceil(request.given_rows / card.window))
         seconds = cost.of_rows(rows, series) + self._optional_seconds(request)
         if request.explain:
             values = len(card.inputs) * (len(card.outputs) + card.network_window)
@@ -120,7 +114,7 @@ class ServedModel:
         """Returns what its sensor checks and its list of assets add."""
         seconds = len(request.assets or ()) * _ASSET_SECONDS
         if request.check_sensors:
-            rows = len(request.readings) + (0 if request.history is None else len(request.history))
+            rows = request.given_rows
             rows += 0 if request.lengths is None else len(request.lengths) * _SERIES_ROWS
             seconds += self._check_seconds(rows)
         return seconds

@@ -34,9 +34,7 @@ def graph_of(source: Source) -> Graph:
     if source.classes:
         y = _with_classes(y, ensemble.base_scores.size, [*map(len, source.classes)], dtype)
     y = y if dtype == torch.float32 else _cast(y, torch.float32)
-    calls: dict[Node, None] = {}
-    _add_in_order(y, calls)
-    return Graph([x], [*calls], [y])
+    return Graph.leading_to(y, x)
 
 
 def _with_classes(y: Node, width: int, class_counts: list[int], dtype: torch.dtype) -> Node:
@@ -60,13 +58,6 @@ def _cast(x: Node, dtype: torch.dtype) -> Node:
 
 def _joined(columns: list[Node]) -> Node:
     return _call(aten.cat.default, columns, 1) if columns[1:] else columns[0]
-
-
-def _add_in_order(call: Node, calls: dict[Node, None]) -> None:
-    if call.op is not None and call not in calls:
-        for source in call.sources():
-            _add_in_order(source, calls)
-        calls[call] = None
 
 
 def _sigmoid(y: Node) -> Node:

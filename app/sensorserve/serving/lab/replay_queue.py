@@ -149,7 +149,7 @@ class ReplayQueue:
         """Replays one asset into one version, in steps. A fault there costs no other model."""
         assets, kept = self.states.setdefault(model, {}), self._kept.setdefault(model, {})
         predictor, histories = model.predictor, partial(_histories, store)
-        at_once = max(1, int(_TURN_SECONDS / model.row_seconds))
+        at_once = max(1, int(_TURN_SECONDS / model.cost.row))
         try:
             controls, history = self._read(store, (model.name, asset), tuple(predictor.outputs))
             if any(history.values()) or controls != NO_CONTROLS:

@@ -38,10 +38,8 @@ class Admission:
         self, model: ServedModel, request: InferenceRequest, memory: Reservation, waiter: Waiter
     ) -> None:
         """Queues the request, or raises its refusal. The waiter is called in a later turn."""
-        card, rows = model.card, len(request.readings)
-        given, held = rows, request.readings.nbytes + rows * len(card.outputs) * _RESULT_BYTES
-        if request.history is not None:
-            given += len(request.history)
+        card, given = model.card, request.given_rows
+        held = request.readings.nbytes + len(request.readings) * len(card.outputs) * _RESULT_BYTES
         if given > self._max_rows:
             check_row_count(given, model.row_limit(self._max_rows))
         if request.history is not None:

@@ -109,7 +109,7 @@ class Scheduler:
             job.work.set(0)
             raise
         self._metrics.count_queued(model.name, job.rows.held, job.work.held)
-        if request.explain or seconds > 2 * slice_seconds(model.cost_for(request)):
+        if request.explain or seconds > _longest_batch(model, request):
             corrections, threads = self._corrections(model), self.threads
             job.sliced = SlicedRequest(
                 model, request, corrections, threads=threads, rows_back=rows_back
@@ -163,7 +163,7 @@ class Scheduler:
         self._start_turns()
 
     def _take(self, queue: _Queue) -> list[_Job]:
-        """Takes one long job, or short ones for about a slice. It drops those that nobody wants."""
+        """Takes one long job, or a batch of short ones. It drops those that nobody wants."""
         jobs, rows, work = list[_Job](), 0, 0
         while queue.jobs:
             job = queue.jobs[0]
@@ -182,7 +182,7 @@ class Scheduler:
         return jobs
 
     def _fits_a_turn(self, job: _Job, rows: int, work: int) -> bool:
-        seconds = 2 * slice_seconds(job.model.cost_for(job.request))
+        seconds = _longest_batch(job.model, job.request)
         return rows <= self._settings.max_batch_rows and work <= seconds * _MICROSECONDS
 
     def _start(self, queue: _Queue, jobs: list[_Job]) -> None:
@@ -239,3 +239,8 @@ class Scheduler:
         else:
             requests, waiters = [job.request for job in jobs], [job.waiter for job in jobs]
             self._delivery.deliver(job.model, requests, waiters, turn.result)
+
+
+def _longest_batch(model: ServedModel, request: InferenceRequest) -> float:
+    """Returns the most seconds of work that run whole: as one request, or as several merged."""
+    return 2 * slice_seconds(model.cost_for(request))
