@@ -130,7 +130,7 @@ def test_a_float64_limit_becomes_the_float32_threshold_with_its_answers(strictly
 
 def test_a_split_on_categories(device):
     x = torch.tensor([-1, -0.5, 0, 0.9, 1, 2, 3, 4, 4.5, 5, 900, 901])[:, None]
-    forest = stump(category_thresholds([3, 0, 4, 900], np.float32))
+    forest = stump(category_thresholds(np.array([4]), [3, 0, 4, 900], np.float32)[1])
     assert compiled(forest, x)(x)[:, 0].tolist() == [0, 0, 1, 1, 0, 0, 1, 1, 1, 0, 1, 0]
 
 

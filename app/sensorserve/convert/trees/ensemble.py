@@ -8,11 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from sensorserve.common.arrays import Float64Array, Indices, Mask
-from sensorserve.ops.trees.forest import MAX_DEPTH, Forest, at_most
+from sensorserve.ops.trees.forest import MAX_DEPTH, Forest, at_most, category_thresholds
 
 _LEAF, _NUMERICAL, _CATEGORICAL = range(3)  # Treelite's types of node.
 _LESS, _AT_MOST = 2, 3  # And its operators.
-_CODES = 2**33  # More than any category's code, plus one.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,12 +153,8 @@ def _category_thresholds(nodes: _Nodes, wanted: Mask, dtype: Any) -> tuple[Indic
     """Returns the owners and the thresholds with which each split's categories go right."""
     if not len(splits := np.flatnonzero(wanted)):
         return splits, np.empty(0, dtype)
-    counts, members = nodes.lists("category_list", splits)
-    keys = splits.repeat(counts) * _CODES + members
-    owners, edges = np.divmod(np.setxor1d(keys, keys + 1), _CODES)
-    empty = splits[counts == 0]
-    never = np.full(len(empty), np.inf, dtype)
-    return np.r_[owners, empty], np.r_[at_most(edges, dtype, strictly=True), never]
+    owners, thresholds = category_thresholds(*nodes.lists("category_list", splits), dtype)
+    return splits[owners], thresholds
 
 
 def _values_and_groups(nodes: _Nodes, header: Any, is_leaf: Mask) -> tuple[Float64Array, Indices]:

@@ -12,6 +12,7 @@ from sensorserve.common.arrays import Indices
 
 MAX_NODES = 2**24  # Thresholds and leaves together. float32 holds every index below it.
 MAX_DEPTH = 4096
+_CODES = 2**33  # More than any category's code, plus one.
 
 
 class Forest(NamedTuple):
@@ -99,8 +100,13 @@ def at_most(limits: Any, dtype: Any, *, strictly: bool = False) -> NDArray[Any]:
     return np.asarray(np.where(is_too_high, below, nearest))
 
 
-def category_thresholds(categories: Any, dtype: Any) -> NDArray[Any]:
-    """Returns the thresholds of a split that goes right just if floor(x) is among these."""
-    members = np.unique(np.asarray(categories, np.int64))
-    edges = np.setxor1d(members, members + 1)
-    return at_most(edges, dtype, strictly=True) if len(edges) else np.array([np.inf], dtype)
+def category_thresholds(counts: Indices, members: Any, dtype: Any) -> tuple[Indices, NDArray[Any]]:
+    """Returns the thresholds of splits that go right just if floor(x) is among their categories.
+
+    `members` has each split's `counts` categories in turn. Each threshold comes with its split.
+    """
+    keys = np.arange(len(counts)).repeat(counts) * _CODES + members
+    owners, edges = np.divmod(np.setxor1d(keys, keys + 1), _CODES)
+    empty = np.flatnonzero(counts == 0)
+    never = np.full(len(empty), np.inf, dtype)
+    return np.r_[owners, empty], np.r_[at_most(edges, dtype, strictly=True), never]
